@@ -1,0 +1,256 @@
+"""Ferry's contract in plain NumPy: the oracle of the tests and of the benchmark.
+
+Each function takes every rank's input, as a list in rank order, and gives what one rank must get::
+
+    routes = [route(topk_idx, num_experts, r, weights=topk_weights) for r in range(ranks)]
+    arrived = dispatch(x, routes[rank])       # compare it where routes[rank].defined is true
+    summed = combine(expert_outputs, routes, rank)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Array = NDArray[Any]
+Indices = NDArray[np.int64]
+
+GROUP = 128
+"""Channels that share one FP8 scale."""
+
+
+@dataclass(frozen=True, eq=False)
+class Route:
+    """What one rank receives, and where its own slots go.
+
+    Arrays with an entry for each output row have the output's leading shape: ``[rows]``, or
+    ``[local experts, capacity]`` when masked.
+    """
+
+    layout: str
+    source: Indices
+    """The rank that each row came from, or -1 for a gap or an unused row."""
+    token: Indices
+    slot: Indices
+    """-1 throughout in the rank layout, whose rows stand for all their slots."""
+    defined: NDArray[np.bool_]
+    """False for the unused rows under a capacity, which may hold anything."""
+    counts: NDArray[np.int32]
+    weights: NDArray[np.float32] | None
+    topk_idx: Array | None
+    """Local expert ids, in the rank layout only."""
+    sent_to: Indices
+    """``[tokens, topk]``: the rank that each of this rank's slots goes to, or -1."""
+    sent_weights: NDArray[np.float32] | None
+
+
+def _mix(v: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    """Murmur3's finaliser, after a step that keeps zero from being a fixed point."""
+    v = v + np.uint32(0x9E3779B9)
+    v = (v ^ (v >> np.uint32(16))) * np.uint32(0x85EBCA6B)
+    v = (v ^ (v >> np.uint32(13))) * np.uint32(0xC2B2AE35)
+    return v ^ (v >> np.uint32(16))
+
+
+def places(topk_idx: Array, placement: ArrayLike | None, weights: Array | None = None) -> Indices:
+    """The place, ``rank * width + column``, of each slot. A token's own routing picks replicas."""
+    ids = topk_idx.astype(np.int64)
+    if placement is None:
+        return ids
+    h = np.zeros(len(ids), np.uint32)
+    for k in range(ids.shape[1]):
+        h = _mix(h + ids[:, k].astype(np.uint32))
+        if weights is not None:
+            h = _mix(h + weights[:, k].view(np.uint32))
+    choice = _mix(h[:, None] + np.arange(ids.shape[1], dtype=np.uint32))
+    table = np.ravel(placement)
+    result = np.full_like(ids, -1)
+    for expert in np.unique(ids[ids >= 0]):
+        replicas = np.flatnonzero(table == expert)
+        result[ids == expert] = replicas[choice[ids == expert] % len(replicas)]
+    return result
+
+
+def _expert_rows(
+    counts: Indices, layout: str, alignment: int, capacity: int | None
+) -> tuple[Indices, NDArray[np.bool_]]:
+    """The flat positions of the used rows, and the mask of used rows and gaps."""
+    aligned = -(-counts // alignment) * alignment
+    if layout == "masked":
+        if capacity is None or counts.max(initial=0) > capacity:
+            raise ValueError(f"capacity is {capacity}, for counts of {counts.tolist()}")
+        starts = np.arange(len(counts)) * capacity
+        defined = np.arange(capacity) < aligned[:, None]
+    else:
+        starts = np.cumsum(aligned) - aligned
+        defined = _leading_rows(int(aligned.sum()), capacity)
+    shift = np.repeat(starts - (np.cumsum(counts) - counts), counts)
+    return np.arange(counts.sum()) + shift, defined
+
+
+def _leading_rows(rows: int, capacity: int | None) -> NDArray[np.bool_]:
+    if capacity is not None and rows > capacity:
+        raise ValueError(f"capacity is {capacity}, for {rows} rows")
+    return np.arange(rows if capacity is None else capacity) < rows
+
+
+def route(
+    topk_idx: Sequence[Array],
+    num_experts: int,
+    rank: int,
+    *,
+    layout: str = "expert",
+    alignment: int = 1,
+    capacity: int | None = None,
+    placement: ArrayLike | None = None,
+    weights: Sequence[Array] | None = None,
+) -> Route:
+    """Work out ``rank``'s rows from every rank's routing. ``capacity`` is that rank's own."""
+    if placement is None:
+        width = -(-num_experts // len(topk_idx))
+        local = min(max(num_experts - rank * width, 0), width)
+    else:
+        width = local = np.shape(placement)[1]
+
+    # All tokens of the group, by (source rank, token).
+    all_weights = None if weights is None else np.concatenate(weights)
+    place = places(np.concatenate(topk_idx), placement, all_weights)
+    sources = np.repeat(np.arange(len(topk_idx)), [len(ids) for ids in topk_idx])
+    tokens = np.concatenate([np.arange(len(ids)) for ids in topk_idx])
+    here = place // width == rank
+    counts = np.bincount(place[here] % width, minlength=local)
+
+    if layout == "rank":
+        picked = np.flatnonzero(here.any(axis=1))
+        slots = np.full_like(picked, -1)
+        rows, defined = np.arange(len(picked)), _leading_rows(len(picked), capacity)
+    else:
+        order = np.argsort(place[here], kind="stable")
+        picked, slots = np.argwhere(here)[order].T
+        rows, defined = _expert_rows(counts, layout, alignment, capacity)
+
+    def by_row(values: Array, fill: int) -> Array:
+        result = np.full((defined.size, *values.shape[1:]), fill, values.dtype)
+        result[rows] = values
+        return result.reshape(defined.shape + values.shape[1:])
+
+    row_weights = local_ids = None
+    if layout == "rank":
+        local_ids = by_row(np.where(here, place % width, -1)[picked], -1)
+        local_ids = local_ids.astype(topk_idx[rank].dtype)
+        if all_weights is not None:
+            row_weights = by_row(np.where(here, all_weights, np.float32(0))[picked], 0)
+    elif all_weights is not None:
+        row_weights = by_row(all_weights[picked, slots], 0)
+
+    return Route(
+        layout=layout,
+        source=by_row(sources[picked], -1),
+        token=by_row(tokens[picked], -1),
+        slot=by_row(slots, -1),
+        defined=defined,
+        counts=counts.astype(np.int32),
+        weights=row_weights,
+        topk_idx=local_ids,
+        sent_to=place[sources == rank] // width,
+        sent_weights=None if weights is None else weights[rank],
+    )
+
+
+def dispatch(x: Sequence[Array], route: Route) -> Array:
+    """The rows that arrive, from every rank's ``[tokens, hidden]``. Other rows are zero bytes."""
+    result = np.zeros((*route.source.shape, x[0].shape[1]), x[0].dtype)
+    for source, rows in enumerate(x):
+        wanted = route.source == source
+        result[wanted] = rows[route.token[wanted]]
+    return result
+
+
+def _round(values: NDArray[np.float32], dtype: np.dtype[Any]) -> Array:
+    """Round to nearest even. The one NaN has every bit set but the sign."""
+    result = values.astype(dtype)
+    result.view(f"i{dtype.itemsize}")[np.isnan(values)] = np.iinfo(f"i{dtype.itemsize}").max
+    return result
+
+
+@np.errstate(all="ignore")
+def combine(
+    x: Sequence[Array] | Callable[[int, Indices], Array],
+    routes: Sequence[Route],
+    rank: int,
+    *,
+    reduction: str = "fast",
+    weighted: bool = True,
+    bias: Sequence[Array] = (),
+) -> Array:
+    """``rank``'s sums, from every rank's expert output and route.
+
+    Where the outputs are too large to hold at once, ``x(peer, rows)`` may compute just those rows
+    of a peer's output, numbered as if it were flat.
+    """
+
+    def fetch(peer: int, rows: Indices) -> Array:
+        if callable(x):
+            return x(peer, rows)
+        return x[peer].reshape(routes[peer].source.size, x[peer].shape[-1])[rows]
+
+    mine = routes[rank]
+    weights = mine.sent_weights if weighted and mine.layout != "rank" else None
+
+    def add(total: NDArray[np.float32], peer: int, slot: int) -> None:
+        """Add what ``peer`` holds for one slot of this rank's tokens."""
+        theirs = routes[peer]
+        rows = np.flatnonzero((theirs.source == rank) & (theirs.slot == slot))
+        tokens = theirs.token.ravel()[rows]
+        term = fetch(peer, rows).astype(np.float32)
+        total[tokens] += term if weights is None else weights[tokens, slot, None] * term
+
+    no_rows = fetch(rank, np.zeros(0, np.int64))
+    tokens, topk = mine.sent_to.shape
+    total = np.zeros((tokens, no_rows.shape[1]), np.float32)
+    for term in bias:
+        total += term.astype(np.float32)
+
+    if mine.layout == "rank":
+        for peer in range(len(routes)):
+            add(total, peer, -1)
+    elif reduction == "exact":
+        for slot in range(topk):
+            for peer in range(len(routes)):
+                add(total, peer, slot)
+    else:
+        for peer in range(len(routes)):
+            partial = np.zeros_like(total)
+            for slot in range(topk):
+                add(partial, peer, slot)
+            there = (mine.sent_to == peer).any(axis=1)
+            total[there] += partial[there].astype(no_rows.dtype).astype(np.float32)
+    return _round(total, no_rows.dtype)
+
+
+@np.errstate(all="ignore")
+def quantize(x: Array, mode: str = "fp8") -> tuple[Array, Array]:
+    """bf16 ``[tokens, hidden]`` to FP8 E4M3 and its scales, as ``dispatch(quantize=mode)`` does."""
+    tokens, hidden = x.shape
+    groups = -(-hidden // GROUP)
+    values = np.pad(x.astype(np.float32), ((0, 0), (0, groups * GROUP - hidden)))
+    values = values.reshape(tokens, groups, GROUP)
+    amax = np.abs(values).max(axis=2, initial=np.float32(1e-4), where=~np.isnan(values))
+
+    scales = amax * (np.float32(1) / np.float32(448))
+    multiplier = np.float32(448) / amax
+    if mode != "fp8":
+        # Any mantissa bit carries into the exponent, which is ceil(log2(scale)) + 127.
+        exponents = (scales.view(np.int32) + 0x7FFFFF) >> 23
+        scales = (exponents << 23).view(np.float32)
+        multiplier = np.float32(1) / scales
+        if mode == "fp8_ue8m0":
+            scales = np.pad(exponents.astype(np.uint8), ((0, 0), (0, -groups % 4))).view(np.int32)
+
+    scaled = (values * multiplier[:, :, None]).reshape(tokens, groups * GROUP)[:, :hidden]
+    return _round(np.clip(scaled, -448, 448), np.dtype(ml_dtypes.float8_e4m3fn)), scales
