@@ -62,7 +62,7 @@ def places(topk_idx: Array, placement: ArrayLike | None, weights: Array | None =
     ids = topk_idx.astype(np.int64)
     if placement is None:
         return ids
-    h = np.zeros(len(ids), np.uint32)
+    h: Array = np.zeros(len(ids), np.uint32)
     for k in range(ids.shape[1]):
         h = _mix(h + ids[:, k].astype(np.uint32))
         if weights is not None:

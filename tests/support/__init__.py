@@ -1,0 +1,1 @@
+"""What the tests share: worlds to run ranks in, and steps to compare with the reference."""

@@ -1,0 +1,198 @@
+"""The heap, the window, and the bytes that cross each link."""
+
+import gc
+
+import numpy as np
+import pytest
+from support import data
+from support.data import assert_same
+from support.failures import raises
+from support.rank import MIB, PATHS
+from support.steps import REDUCTIONS, Step, round_trip
+from support.worlds import CUDA, EACH_DEVICE, on_ranks
+
+import ferry_ep
+from ferry_ep import reference
+
+
+def fill_heap(me, ep):
+    blocks, size = [], ep.info.heap_bytes
+    while size >= 4096:
+        block = ep.empty(size, me.dtype("uint8"))
+        if ep.in_heap(block):
+            blocks.append(block)
+        else:
+            size //= 2
+    return blocks
+
+
+@on_ranks(2, worlds=EACH_DEVICE)
+def test_empty(me):
+    ep = me.communicator(4, heap_bytes=32 * MIB)
+    arrays = [data.rows(data.keys(np.arange(5), i), 33, t) for i, t in enumerate(data.FLOATS)]
+    tensors = [ep.empty(array.shape, me.dtype(array.dtype)) for array in arrays]
+    for tensor, array in zip(tensors, arrays, strict=True):
+        me.write(tensor, array)
+    for tensor, array in zip(tensors, arrays, strict=True):
+        assert ep.in_heap(tensor)
+        assert ep.in_heap(tensor[2:])
+        assert_same(me.get(tensor), array, "a heap tensor")
+    assert sum(array.nbytes for array in arrays) <= ep.info.heap_used <= ep.info.heap_bytes
+    assert not ep.in_heap(me.put(arrays[0]))
+
+    too_large = ep.empty((33, MIB), me.dtype("uint8"))
+    assert tuple(too_large.shape) == (33, MIB)
+    assert not ep.in_heap(too_large)
+    assert tuple(ep.empty((0, 8), me.dtype("float32")).shape) == (0, 8)
+    with raises("-1"):
+        ep.empty((-1, 8), me.dtype("float32"))
+
+
+@on_ranks(2, worlds=EACH_DEVICE)
+def test_only_bulk_outputs_go_to_the_heap(me):
+    ep = me.communicator(4, small_batch=16)
+    assert not ep.in_heap(round_trip(me, ep, tokens=16).x)
+    assert ep.in_heap(round_trip(me, ep, tokens=17).x)
+
+
+@on_ranks(3)
+def test_full_heap_on_one_rank(me):
+    ep = me.communicator(6, "direct", heap_bytes=32 * MIB, window_bytes=MIB)
+    blocks = fill_heap(me, ep) if me.rank == 1 else []
+    for layout, capacity in (("expert", None), ("rank", "loose"), ("masked", "loose")):
+        case = {"tokens": 150, "hidden": 256, "layout": layout, "capacity": capacity}
+        assert ep.in_heap(round_trip(me, ep, in_heap=True, **case).x) == (me.rank != 1)
+    blocks.clear()
+    me.synchronize()
+    assert ep.in_heap(round_trip(me, ep, tokens=150, hidden=256).x)
+
+
+@on_ranks(2, worlds=EACH_DEVICE)
+def test_freed_blocks_are_reused(me):
+    """The outputs add up to several heaps."""
+    ep = me.communicator(2, "direct", heap_bytes=32 * MIB)
+    for turn in range(24):
+        step = Step(me, ep, tokens=8, hidden=2048, capacity=1024 + 50 * (turn % 5))
+        assert ep.in_heap(step.dispatch().x)
+
+
+@pytest.mark.parametrize("path", ["small", "direct"])
+@on_ranks(3)
+def test_outputs_outlive_later_calls_and_the_communicator(me, path):
+    ep = me.communicator(6, path, heap_bytes=2 * MIB, managed=False)
+    kept = []
+    with ep:
+        # The heap fills up on the way.
+        for _ in range(10):
+            step = Step(me, ep, tokens=(60, 30), hidden=1024, scales=(4, "float32"), in_heap=False)
+            got = step.dispatch()
+            kept.append((step, got, step.combine(got.plan)))
+            step.ep = None
+    del ep
+    gc.collect()
+    round_trip(me, me.communicator(6, path), tokens=60, hidden=1024)
+    for step, got, y in kept:
+        step.verify_dispatch(got)
+        step.verify_combine(y)
+
+
+@on_ranks(2, worlds=EACH_DEVICE)
+def test_inputs_are_left_unchanged(me):
+    ep = me.communicator(4, "mixed")
+    step = Step(me, ep, quantize="fp8", biases=1, in_heap=True)
+    routing, sums = step.dispatch_args(), step.combine_args()
+    inputs = [routing["x"], routing["topk_idx"], routing["topk_weights"], sums["x"], sums["bias"]]
+    before = [me.get(tensor) for tensor in inputs]
+    step.verify_combine(ep.combine(plan=ep.dispatch(**routing).plan, **sums))
+    for tensor, array in zip(inputs, before, strict=True):
+        assert_same(me.get(tensor), array, "an input")
+
+
+@on_ranks(1, 3, worlds=EACH_DEVICE)
+def test_size_query_is_exact(me):
+    for options in (
+        {"heap_bytes": None},
+        {"heap_bytes": 0, "window_bytes": MIB + 1, "max_in_flight": 1},
+        {"heap_bytes": 5 * MIB + 3, "window_bytes": 7 * MIB, "max_in_flight": 7},
+    ):
+        needed = ferry_ep.memory_needed(me.size, me.device, **options)
+        with me.communicator(**options) as ep:
+            info = ep.info
+        assert needed == ferry_ep.Memory(info.window_bytes, info.heap_bytes, info.host_bytes)
+
+
+@on_ranks(3, worlds=EACH_DEVICE)
+def test_window_query_gives_the_small_batch_schedule(me):
+    """A small batch shows by its output, which is not in the heap."""
+    window = ferry_ep.window_needed(me.size, 200, 1024, 4)
+    case = {"tokens": 200, "hidden": 512, "routing": "distinct"}
+    for window_bytes, small in ((window, True), (window // 8, False)):
+        ep = me.communicator(12, window_bytes=window_bytes, small_batch=200)
+        assert ep.in_heap(round_trip(me, ep, **case).x) != small
+
+
+def test_decode_window_is_at_most_64_mb():
+    default = ferry_ep.memory_needed(8, "cuda")
+    needed = ferry_ep.window_needed(8, 128, 2 * 7168, 8)
+    assert ferry_ep.memory_needed(8, window_bytes=needed).window_bytes <= default.window_bytes
+    assert default.window_bytes <= 64_000_000
+    assert default.device_bytes == default.window_bytes + (1 << 30)
+
+
+def test_sizes_past_32_bits():
+    assert ferry_ep.memory_needed(16, heap_bytes=40 << 30).heap_bytes == 40 << 30
+    assert ferry_ep.window_needed(16, 1 << 17, 10240, 8) > 1 << 32
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@on_ranks(3, worlds=EACH_DEVICE)
+def test_bytes_on_each_link(me, path, reduction):
+    ep = me.communicator(9, path, reduction=reduction)
+
+    def carried():
+        """[a, b]: the bytes that have gone from a to b, whichever of them moved them."""
+        written, read = np.array(
+            [(b.written, b.read) for b in me.gather(ep.link_bytes())]
+        ).swapaxes(0, 1)
+        return written + read.T
+
+    want = np.zeros((me.size, me.size), np.int64)
+    for case, row_bytes in (
+        ({"in_heap": True}, 512),
+        ({"in_heap": False, "scales": (4, "float32"), "layout": "masked"}, 512 + 16),
+        ({"quantize": "fp8", "layout": "rank"}, 256 + 8),
+    ):
+        step = Step(me, ep, hidden=256, topk=8, **case)
+        going = [route.sent_to[:, :, None] == np.arange(me.size) for route in step.routes]
+        remote = 1 - np.eye(me.size, dtype=np.int64)
+        slots = remote * [hits.sum(axis=(0, 1)) for hits in going]
+        tokens = remote * [hits.any(axis=1).sum(axis=0) for hits in going]
+
+        plan = step.dispatch().plan
+        want += tokens * row_bytes
+        assert_same(carried(), want, f"bytes after the dispatch of {case}")
+        step.combine(plan)
+        want += (slots if reduction == "exact" and plan.layout != "rank" else tokens).T * 512
+        assert_same(carried(), want, f"bytes after the combine of {case}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("heap_bytes", [5 << 30, 0])
+@on_ranks(2, worlds=("threads", *CUDA))
+def test_offsets_past_4_gib(me, heap_bytes):
+    """Rank 1's last expert starts beyond 2^32 bytes, in dispatch's output and combine's input."""
+    ep = me.communicator(6, "direct", heap_bytes=heap_bytes * me.rank)
+    hidden = 16384
+    # The same rows without the space between them are what to expect.
+    step = Step(me, ep, ids=[np.array([[3, 5], [5, 0], [5, 5]])] * 2, hidden=hidden)
+    capacity = (1 << 31) // (2 * hidden) + 8 if me.rank == 1 else 8
+    got = ep.dispatch(**step.dispatch_args() | {"layout": "masked", "capacity": capacity})
+    assert ep.in_heap(got.x) == bool(heap_bytes * me.rank)
+
+    counts = step.route.counts.tolist()
+    arrived = np.concatenate([me.get(got.x[e, :count]) for e, count in enumerate(counts)])
+    assert_same(arrived, reference.dispatch(step.x, step.route), "x")
+    for e, rows in enumerate(np.split(step.expert_output(), np.cumsum(counts)[:-1])):
+        me.write(got.x[e, : len(rows)], rows)
+    step.verify_combine(ep.combine(got.x, got.plan))

@@ -1,0 +1,136 @@
+"""Peers that are late, out of step or gone."""
+
+import os
+import signal
+import threading
+import time
+
+import pytest
+from support.failures import raises, sticks
+from support.steps import Step, round_trip
+from support.worlds import EACH_DEVICE, TORCH, on_ranks
+
+from ferry_ep import Error, PeerError, UsageError
+
+
+@on_ranks(3, worlds=EACH_DEVICE)
+def test_a_late_rank_within_the_timeout(me):
+    ep = me.communicator(6, "mixed")
+    step = Step(me, ep)
+    time.sleep(0.3 * (me.rank == 2))
+    plan = step.dispatch().plan
+    time.sleep(0.3 * (me.rank == 0))
+    step.combine(plan)
+    ep.check()
+
+
+@pytest.mark.parametrize(("operation", "path"), [("dispatch", "small"), ("combine", "direct")])
+@on_ranks(3, worlds=EACH_DEVICE)
+def test_timeout_names_the_late_rank_and_sticks_until_check(me, operation, path):
+    ep = me.communicator(6, path, timeout=me.timeout / 15)
+    step = Step(me, ep)
+    routing, sums = step.dispatch_args(), step.combine_args()
+    me.barrier()
+    plan = ep.dispatch(**routing).plan
+
+    def call():
+        if operation == "combine":
+            ep.combine(plan=plan, **sums)
+        # On CUDA it takes a call that waits to see what became of the combine.
+        if operation == "dispatch" or me.cuda:
+            ep.dispatch(**routing)
+
+    if me.rank != 2:
+        with raises("rank 2", kind=PeerError):
+            call()
+    me.barrier()
+    with raises(kind=PeerError):
+        call()
+    me.barrier()
+    with raises("rank 2", kind=PeerError):
+        ep.check()
+    step.combine(plan)
+    round_trip(me, ep)
+
+
+@on_ranks(3, worlds=EACH_DEVICE)
+def test_a_rank_that_skips_a_combine(me):
+    ep = me.communicator(6)
+    step = Step(me, ep, capacity="loose")
+    plan = step.dispatch().plan
+    routing, sums = step.dispatch_args(), step.combine_args()
+    with sticks(me, ep, "rank 1", "dispatch", "combine", kind=PeerError):
+        if me.rank == 1:
+            ep.dispatch(**routing)
+        else:
+            ep.combine(plan=plan, **sums)
+    round_trip(me, ep)
+
+
+@on_ranks(3, worlds=EACH_DEVICE)
+def test_a_closed_peer_is_reported_without_a_timeout(me):
+    ep = me.communicator(6)
+    args = Step(me, ep).dispatch_args()
+    if me.rank == 1:
+        time.sleep(0.1)
+        ep.close()
+        return
+    start = time.monotonic()
+    with raises("rank 1", "closed|left", kind=PeerError):
+        ep.dispatch(**args)
+    assert time.monotonic() - start < me.timeout / 2
+
+
+@pytest.mark.parametrize("path", ["small", "direct", "staged"])
+@on_ranks(3, worlds=EACH_DEVICE)
+def test_close_fails_nothing_that_a_peer_is_completing(me, path):
+    ep = me.communicator(6, path)
+    step = Step(me, ep)
+    pending = ep.combine_send(plan=step.dispatch().plan, **step.combine_args())
+    time.sleep(0.05 * me.rank)
+    y = pending.wait()
+    ep.close()
+    step.verify_combine(y)
+
+
+@on_ranks(2, worlds=EACH_DEVICE)
+def test_use_after_close(me):
+    ep = me.communicator(4)
+    step = Step(me, ep, in_heap=False)
+    plan = step.dispatch().plan
+    ep.close()
+    ep.close()
+    with raises("closed", kind=UsageError):
+        ep.dispatch(**step.dispatch_args())
+    with raises("closed", kind=UsageError):
+        ep.combine(plan=plan, **step.combine_args())
+    with raises("closed", kind=Error):
+        ep.check()
+
+
+@on_ranks(2, worlds=EACH_DEVICE)
+def test_collection_closes(me):
+    ep = me.communicator(4, managed=False)
+    round_trip(me, ep)
+    if me.rank == 1:
+        del ep
+        me.barrier()
+        return
+    with ep, raises("rank 1", "closed|left", kind=PeerError):
+        ep.dispatch(**Step(me, ep).dispatch_args())
+    me.barrier()
+
+
+@on_ranks(2, worlds=TORCH)
+def test_sigint_interrupts_a_wait(me):
+    ep = me.communicator(4)
+    args = Step(me, ep).dispatch_args()
+    if me.rank == 0:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        start = time.monotonic()
+        with pytest.raises(KeyboardInterrupt):
+            ep.dispatch(**args)
+        ep.close()
+        assert time.monotonic() - start < me.timeout / 2
+    me.barrier()

@@ -1,0 +1,250 @@
+"""Importing, meeting, and communicators that share a process or a machine."""
+
+import datetime
+import gc
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support.failures import raises
+from support.rank import MIB
+from support.steps import Step, round_trip
+from support.worlds import CUDA, EACH_DEVICE, HOST, TORCH, on_ranks
+
+import ferry_ep
+
+ONE_ROUND_TRIP = """
+import numpy as np
+import ferry_ep
+
+with ferry_ep.Communicator(group, 4, "cpu", timeout=20) as ep:
+    x = np.arange(6, dtype="float32").reshape(2, 3) + 10 * ep.rank
+    got = ep.dispatch(x, np.array([[0, 3], [2, -1]]), np.ones((2, 2), "float32"))
+    assert (ep.combine(got.x, got.plan) == x * [[2], [1]]).all()
+    print("ranks:", ep.world_size)
+"""
+
+
+def python(code, launcher=(), **environment):
+    command = [*launcher, sys.executable, "-c", code]
+    done = subprocess.run(
+        command, env=os.environ | environment, capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_import_loads_no_framework_and_no_driver():
+    code = """
+import sys
+import ferry_ep
+ferry_ep.memory_needed(8, "cuda")
+ferry_ep.window_needed(8, 128, 14336, 8)
+print("torch" in sys.modules, "libcuda.so" in open("/proc/self/maps").read())
+"""
+    assert python(code, CUDA_HOME="", PATH="").split() == ["False", "False"]
+
+
+def test_cuda_without_a_gpu_is_a_clear_error():
+    code = """
+import ferry_ep
+try:
+    ferry_ep.Communicator(None, 8, "cuda")
+except ferry_ep.EnvironmentError as error:
+    print(error)
+"""
+    message = python(code, CUDA_VISIBLE_DEVICES="")
+    assert "CUDA" in message
+    assert "cpu" in message
+
+
+def test_one_rank_needs_no_group_and_no_torch():
+    code = f"import sys; sys.modules['torch'] = group = None\n{ONE_ROUND_TRIP}"
+    assert python(code).strip() == "ranks: 1"
+
+
+@pytest.mark.skipif(
+    not (importlib.util.find_spec("mpi4py") and shutil.which("mpirun")), reason="needs MPI"
+)
+def test_mpi4py_communicator():
+    code = f"from mpi4py.MPI import COMM_WORLD as group\n{ONE_ROUND_TRIP}"
+    output = python(
+        code,
+        launcher=("mpirun", "-n", "2"),
+        OMPI_ALLOW_RUN_AS_ROOT="1",
+        OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1",
+        OMPI_MCA_rmaps_base_oversubscribe="1",
+    )
+    assert output.count("ranks: 2") == 2
+
+
+@on_ranks(3, worlds=["threads"])
+def test_groups_known_by_their_methods(me):
+    class LikeMpi:
+        allgather = staticmethod(me.gather)
+
+        def Get_rank(self):
+            return me.rank
+
+        def Get_size(self):
+            return me.size
+
+    class Own:
+        rank, size, all_gather = me.rank, me.size, staticmethod(me.gather)
+
+    for group in (LikeMpi(), Own()):
+        round_trip(me, me.communicator(group=group))
+    with raises("group"):
+        me.communicator(group="everyone")
+
+
+class Subgroup:
+    """Some ranks of a test, renumbered."""
+
+    def __init__(self, me, members):
+        self._me, self.rank, self.size = me, members.index(me.rank), len(members)
+
+    def __getattr__(self, name):
+        return getattr(self._me, name)
+
+
+@on_ranks(4, worlds=TORCH)
+def test_gloo_process_groups(me):
+    """The default group, and two jobs side by side whose ranks interleave."""
+    dist = me.torch.distributed
+    with me.environment("GLOO_SOCKET_IFNAME", "lo"):
+        dist.init_process_group(
+            "gloo",
+            store=dist.PrefixStore("gloo", me.group),
+            rank=me.rank,
+            world_size=me.size,
+            timeout=datetime.timedelta(seconds=me.timeout),
+        )
+        halves = [dist.new_group(members) for members in ([0, 2], [1, 3])]
+    try:
+        implicit = {"rank": None, "world_size": None}
+        whole = me.communicator(8, group=None, **implicit)
+        half = me.communicator(8, "direct", group=halves[me.rank % 2], **implicit)
+        assert (half.rank, half.world_size) == (me.rank // 2, 2)
+    finally:
+        dist.destroy_process_group()
+
+    job = Subgroup(me, [me.rank % 2, me.rank % 2 + 2])
+    seeds = iter(range(1000 * (me.rank % 2), 2000))
+    job.seed = lambda: next(seeds)
+    for _ in range(3):
+        round_trip(me, whole)
+        for _ in range(3):
+            round_trip(job, half, tokens=(150, 40), hidden=512)
+
+
+@on_ranks(3)
+def test_communicators_are_independent(me):
+    first, second = me.communicator(6), me.communicator(11, "staged", reduction="exact")
+    steps = [Step(me, first), Step(me, second, hidden=200)]
+    pending = [step.ep.dispatch_send(**step.dispatch_args()) for step in steps]
+    for step, operation in zip(steps[::-1], pending[::-1], strict=True):
+        got = operation.wait()
+        step.verify_dispatch(got)
+        step.combine(got.plan)
+    first.close()
+    round_trip(me, me.communicator(4, "direct"))
+    round_trip(me, second)
+
+
+@on_ranks(2, worlds=EACH_DEVICE)
+def test_nothing_is_left_behind(me):
+    def cycle():
+        with me.communicator(4, "direct", num_sms=2, managed=False) as ep:
+            round_trip(me, ep, tokens=200, hidden=1024)
+
+    def held():
+        gc.collect()
+        me.synchronize()
+        me.barrier()
+        counts = None
+        if me.rank == 0 or not me.shares_process:
+            with open("/proc/self/maps") as maps:
+                shared = sum("memfd:" in line or "/dev/shm/" in line for line in maps)
+            counts = {name: len(os.listdir(f"/proc/self/{name}")) for name in ("fd", "task")}
+            counts["shared mappings"] = shared
+        return me.gather(counts)[0 if me.shares_process else me.rank]
+
+    cycle()
+    before = held()
+    for _ in range(4):
+        cycle()
+    after = held()
+    assert all(after[name] <= before[name] for name in before)
+
+
+@on_ranks(2)
+def test_attributes(me):
+    ep = me.communicator(7, num_sms=2 + me.rank, reduction="exact")
+    assert (ep.rank, ep.world_size, ep.num_experts) == (me.rank, 2, 7)
+    assert (ep.device, ep.reduction, ep.local_experts) == (me.device, "exact", 4 - me.rank)
+    assert ep.info.num_sms == 2 + me.rank
+    assert 1 <= ep.info.small_batch_sms <= ep.info.num_sms
+    assert "num_experts=7" in repr(ep)
+
+
+@on_ranks(1, worlds=CUDA)
+def test_copy_engine_follows_the_environment(me):
+    assert me.communicator().info.copy_engine == os.environ["FERRY_CUDA_COPY"]
+
+
+@on_ranks(3, worlds=EACH_DEVICE)
+def test_settings_that_must_agree(me):
+    for name, value in (
+        ("num_experts", 17),
+        ("reduction", "exact"),
+        ("window_bytes", 3 * MIB),
+        ("small_batch", 77),
+        ("max_in_flight", 3),
+    ):
+        with raises("rank 1", name):
+            me.communicator(**{name: value} if me.rank == 1 else {})
+    round_trip(me, me.communicator())
+
+
+@on_ranks(3, worlds=HOST)
+def test_one_ranks_bad_setting_raises_on_all(me):
+    for name, value in (
+        ("num_experts", 0),
+        ("num_experts", "many"),
+        ("num_experts", 5000),
+        ("device", "abacus"),
+        ("reduction", "sloppy"),
+        ("num_sms", -2),
+        ("heap_bytes", -5),
+        ("window_bytes", -5),
+        ("max_in_flight", 0),
+        ("small_batch", -5),
+        ("timeout", -3),
+    ):
+        with raises("rank 1", name, str(value)):
+            me.communicator(**{name: value} if me.rank == 1 else {})
+    round_trip(me, me.communicator())
+
+
+@on_ranks(2, worlds=["cpu"])
+def test_ranks_on_different_nodes_are_refused(me):
+    with me.environment("FERRY_NODE_ID", f"node{me.rank}"):
+        with raises("node", kind=ferry_ep.EnvironmentError):
+            me.communicator()
+    with me.environment("FERRY_NODE_ID", "same"):
+        round_trip(me, me.communicator())
+
+
+@on_ranks(1, worlds=["cpu"])
+def test_a_store_needs_rank_and_size(me):
+    with raises("world_size"):
+        me.communicator(world_size=None)
+
+
+def test_a_thread_that_never_joins():
+    with raises("2 threads", kind=ferry_ep.PeerError):
+        ferry_ep.Communicator(ferry_ep.thread_group(2, timeout=0.05)[0], 4, "cpu")

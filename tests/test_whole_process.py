@@ -1,0 +1,69 @@
+"""CUDA tests that change their process for good, and so get new ones."""
+
+import contextlib
+import json
+import os
+
+from support.rank import MIB, PATHS
+from support.steps import LAYOUTS, Step, round_trip
+from support.worlds import ONE_CUDA, World, on_ranks
+
+
+def thread_on_a_gpu(me):
+    """Loading a kernel or growing torch's cache may wait for a peer that spins, so do both first."""
+    torch = me.torch
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for path in PATHS:
+            ep = me.communicator(8, path, num_sms=4)
+            steps = [Step(me, ep, layout=layout, tokens=(60, 5, 100, 0)) for layout in LAYOUTS]
+            steps.append(Step(me, ep, hidden=512, quantize="fp8", capacity="loose"))
+            inputs = [(step.dispatch_args(), step.combine_args()) for step in steps]
+            sizes = [64 * MIB] + 32 * [MIB // 2]
+            cache = [torch.empty(size, dtype=torch.uint8, device=me.device) for size in sizes]
+            del cache
+            me.synchronize()
+            me.barrier()
+
+            results = []
+            for routing, sums in inputs:
+                got = ep.dispatch(**routing)
+                results.append((got, ep.combine(plan=got.plan, **sums)))
+            torch.cuda.current_stream().synchronize()
+            me.barrier()
+
+            for step, (got, y) in zip(steps, results, strict=True):
+                step.verify_dispatch(got)
+                step.verify_combine(y)
+
+
+@on_ranks(1, worlds=ONE_CUDA, fresh={"CUDA_DEVICE_MAX_CONNECTIONS": "32"})
+def test_ranks_as_threads_on_a_gpu(me):
+    World("cuda-tma", pool=None, seed=me.seed(), timeout=me.timeout).run(thread_on_a_gpu, 4)
+
+
+@on_ranks(2, worlds=ONE_CUDA, fresh={})
+def test_no_kernel_exceeds_the_sm_budget(me):
+    profiler = me.torch.profiler
+    eps = []
+    for copy in ("tma", "vector"):
+        with me.environment("FERRY_CUDA_COPY", copy):
+            eps += [me.communicator(8, path, num_sms=3) for path in ("small", "staged")]
+
+    profile = profiler.profile(activities=[profiler.ProfilerActivity.CUDA])
+    with profile if me.rank == 0 else contextlib.nullcontext():
+        me.barrier()
+        for ep in eps:
+            round_trip(me, ep, tokens=128, hidden=1024, quantize="fp8", layout="masked")
+            round_trip(me, ep, tokens=(1500, 128), hidden=256, alignment=16, biases=1)
+        me.synchronize()
+    me.barrier()
+    if me.rank == 0:
+        trace = os.path.join(me.folder, "trace.json")
+        profile.export_chrome_trace(trace)
+        with open(trace) as file:
+            events = json.load(file)["traceEvents"]
+        kernels = [e for e in events if e.get("cat") == "kernel" and "at::" not in e["name"]]
+        assert len(kernels) >= 4 * len(eps), f"the trace has {len(kernels)} of Ferry's kernels"
+        for kernel in kernels:
+            x, y, z = kernel["args"]["grid"]
+            assert x * y * z <= 3, f"{kernel['name']} has the grid {x, y, z}"
