@@ -1,0 +1,1 @@
+"""``ferry-ep bench``: ``command`` makes the ``settings``, and every rank runs ``suite``."""

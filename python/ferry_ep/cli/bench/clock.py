@@ -1,0 +1,98 @@
+"""Times a call that every rank makes at once."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ferry_ep import Communicator
+from ferry_ep.cli.team import Team
+
+T = TypeVar("T")
+
+# Calls between host barriers: few enough that the launch queue never fills and blocks the host.
+_BATCH = 20
+# About half a millisecond, in which the host enqueues the line-up and the call.
+_HEAD_START_CYCLES = 1_000_000
+
+
+class Clock:
+    """Lines the ranks up before each call with an empty dispatch, which waits for every peer."""
+
+    def __init__(self, team: Team, ep: Communicator) -> None:
+        self._team, self._ep = team, ep
+        self._no_rows = torch.empty(0, 128, dtype=torch.bfloat16, device=team.device)
+        self._no_ids = torch.empty(0, 1, dtype=torch.int64, device=team.device)
+
+    def time(self, call: Callable[[], T], iterations: int) -> tuple[NDArray[np.float64], T]:
+        """The slowest rank's microseconds in each iteration, and the last result."""
+        # Pages are committed and kernels loaded on first use.
+        warm_up = max(min(iterations // 5, _BATCH), 1)
+        samples: list[float] = []
+        results: list[T] = []
+        batch = self._on_gpu if self._team.on_gpu else self._on_cpu
+        self._team.settle()
+        batch(call, warm_up, results)
+        while len(samples) < iterations:
+            self._team.settle()
+            samples += batch(call, min(_BATCH, iterations - len(samples)), results)
+        self._ep.check()
+        return np.array(self._team.gather(samples), np.float64).max(axis=0), results[0]
+
+    def host_time(self, call: Callable[[], object]) -> float:
+        """The microseconds for which a call holds the host: the highest of the ranks' medians."""
+        samples = []
+        for _ in range(3):
+            self._team.settle()
+            for _ in range(_BATCH):
+                start = time.perf_counter_ns()
+                result = call()
+                samples.append((time.perf_counter_ns() - start) / 1e3)
+                del result
+        self._ep.check()
+        return max(self._team.gather(float(np.median(samples))))
+
+    def graphed(self, call: Callable[[], T]) -> Callable[[], T]:
+        """Capture ``call``, which has already run once, in a CUDA graph."""
+        self._team.settle()
+        graph = torch.cuda.CUDAGraph()
+        # What other threads do with CUDA meanwhile is no part of the capture.
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            result = call()
+
+        def replay() -> T:
+            graph.replay()
+            return result
+
+        return replay
+
+    def _line_up(self) -> None:
+        self._ep.dispatch(self._no_rows, self._no_ids, capacity=1)
+
+    def _on_cpu(self, call: Callable[[], T], count: int, results: list[T]) -> list[float]:
+        samples = []
+        for _ in range(count):
+            results.clear()  # Frees the last output, whose memory the next one takes.
+            self._line_up()
+            start = time.perf_counter_ns()
+            results.append(call())
+            samples.append((time.perf_counter_ns() - start) / 1e3)
+        return samples
+
+    def _on_gpu(self, call: Callable[[], T], count: int, results: list[T]) -> list[float]:
+        cuda: Any = torch.cuda
+        events = [[cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
+        for start, end in events:
+            results.clear()
+            cuda._sleep(_HEAD_START_CYCLES)
+            self._line_up()
+            start.record()
+            results.append(call())
+            end.record()
+        cuda.synchronize()
+        return [start.elapsed_time(end) * 1e3 for start, end in events]

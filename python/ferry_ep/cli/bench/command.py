@@ -1,0 +1,178 @@
+"""The options of ``ferry-ep bench``."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import sys
+from dataclasses import replace
+from enum import Enum
+from typing import Annotated, Any, TypeVar
+
+import typer
+from rich.console import Console
+
+from ferry_ep.cli import launch, machine, mps, worker
+from ferry_ep.cli.bench import display, models, report, routing, settings
+from ferry_ep.cli.errors import InputError
+from ferry_ep.cli.progress import showing_progress
+
+Choice = TypeVar("Choice", bound=str)
+
+
+class Device(str, Enum):
+    auto = "auto"
+    cuda = "cuda"
+    cpu = "cpu"
+
+
+def _option(panel: str, text: str, *names: str, **details: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel=panel, show_default=False, **details)
+
+
+def _count(panel: str, text: str, least: int = 1) -> Any:
+    return _option(panel, text, metavar="N", min=least)
+
+
+def _list(text: str, metavar: str = "NAME") -> Any:
+    return _option("Configurations (each takes a list, such as 4,8)", text, metavar=metavar)
+
+
+def bench(
+    decode: Annotated[
+        bool,
+        _option(
+            "Workload",
+            "Small batches, in CUDA graphs on a GPU. Defaults to masked, fp8 and exact.",
+            "--decode",
+        ),
+    ] = False,
+    preset: Annotated[
+        str, _option("Workload", f"{models.PRESET_NAMES}. Default: the first.", metavar="NAME")
+    ] = models.PRESETS[0].name,
+    hidden: Annotated[int | None, _count("Workload", "Channels in a row.")] = None,
+    experts: Annotated[int | None, _count("Workload", "Experts in all.")] = None,
+    topk: Annotated[int | None, _count("Workload", "Experts for each token.")] = None,
+    routed_by: Annotated[
+        str,
+        _option(
+            "Workload",
+            "uniform (default), grouped, skewed, or a .npy file of expert ids.",
+            "--routing",
+            metavar="NAME",
+        ),
+    ] = "uniform",
+    seed: Annotated[int, _count("Workload", "Seeds the routing and the rows.", 0)] = 0,
+    tokens: Annotated[list[str] | None, _list("Tokens on each rank.", "N")] = None,
+    layout: Annotated[list[str] | None, _list("expert (default), rank or masked.")] = None,
+    dtype: Annotated[list[str] | None, _list("Dispatch in bf16 (default) or fp8.")] = None,
+    reduction: Annotated[list[str] | None, _list("fast (default) or exact.")] = None,
+    num_sms: Annotated[list[str] | None, _list("SMs, or CPU threads, a rank.", "N")] = None,
+    device: Annotated[
+        Device, _option("Run", "auto (default), cuda or cpu.", metavar="NAME", case_sensitive=False)
+    ] = Device.auto,
+    ranks: Annotated[int | None, _count("Run", "Processes to start.")] = None,
+    staged: Annotated[
+        bool, _option("Run", "Use no heap, so rows go through the window.", "--staged")
+    ] = False,
+    balance: Annotated[
+        int | None, _count("Run", "Measure again, balanced, with N spare places a rank.", 0)
+    ] = None,
+    iterations: Annotated[int | None, _count("Run", "Timed calls of each operation.")] = None,
+    timeout: Annotated[int, _count("Run", "Seconds to wait for a rank. Default: 60.")] = 60,
+    no_baseline: Annotated[bool, _option("Run", "Skip plain torch.", "--no-baseline")] = False,
+    no_mps: Annotated[bool, _option("Run", "Start no MPS daemon.", "--no-mps")] = False,
+    as_json: Annotated[bool, _option("Run", "Print the report as JSON.", "--json")] = False,
+) -> None:
+    """Check and time dispatch and combine, beside plain torch.
+
+    Starts its own ranks, or joins torchrun's. The defaults are sized to the machine.
+    """
+    seat = worker.torchrun_seat()
+    if seat and ranks not in (None, seat.size):
+        raise InputError(f"--ranks is {ranks}, but torchrun started {seat.size}. Leave it out")
+    model = models.preset(preset)
+    generated = routed_by.lower() in routing.KINDS
+    request = settings.Request(
+        model=replace(
+            model,
+            hidden=hidden or model.hidden,
+            experts=experts or model.experts,
+            topk=topk or model.topk,
+        ),
+        routing=routed_by.lower() if generated else "file",
+        file=None if generated else routing.load(routed_by),
+        ranks=seat.size if seat else ranks,
+        decode=decode,
+        tokens=_counts("--tokens", tokens),
+        layouts=_choices("--layout", layout, ("expert", "rank", "masked")),
+        dtypes=_choices("--dtype", dtype, ("bf16", "fp8")),
+        reductions=_choices("--reduction", reduction, ("fast", "exact")),
+        num_sms=_counts("--num-sms", num_sms),
+        staged=staged,
+        balance=balance,
+        baseline=not no_baseline,
+        iterations=iterations,
+        seed=seed,
+        timeout=timeout,
+    )
+    request = settings.fit_to_file(request, topk_given=topk is not None)
+    settings.check(request)
+    machine.require_torch()
+
+    result = _run(request, device.value, seat, start_mps=not no_mps)
+    if seat and seat.rank != 0:
+        return
+    if as_json:
+        typer.echo(json.dumps(result, indent=2))
+        display.warn(result, Console(stderr=True))
+    else:
+        display.show(result, Console())
+
+
+def _run(
+    request: settings.Request, device: str, seat: worker.Seat | None, start_mps: bool
+) -> dict[str, Any]:
+    with contextlib.ExitStack() as stack:
+        progress = stack.enter_context(showing_progress(silent=bool(seat and seat.rank)))
+        progress("starting the ranks", 0.0)
+        found = machine.probe(device)
+        service = mps.absent()
+        local_ranks = seat.local_size if seat else None
+        if found.gpus and (local_ranks or request.ranks or 2) > found.gpus:
+            service = stack.enter_context(mps.service(start=start_mps and seat is None))
+        chosen = settings.resolve(request, found, service.kind is not None, local_ranks)
+        job = launch.Job(
+            "ferry_ep.cli.bench.suite:run", chosen, chosen.ranks, found.device, chosen.timeout
+        )
+        if seat:
+            measured = worker.run_here(job, seat, progress)
+        else:
+            measured = launch.run(job, service, progress)
+    return report.assemble(chosen, measured, service.kind, ["ferry-ep", *sys.argv[1:]])
+
+
+def _items(values: list[str] | None) -> list[str]:
+    return list(dict.fromkeys(item.strip() for value in values or () for item in value.split(",")))
+
+
+def _counts(option: str, values: list[str] | None) -> tuple[int, ...]:
+    items = _items(values)
+    for item in items:
+        if not re.fullmatch(r"[1-9][0-9]{0,8}", item):
+            raise InputError(
+                f"{option} has {item!r}, but takes whole numbers from 1 up. A comma separates two"
+            )
+    return tuple(map(int, items))
+
+
+def _choices(
+    option: str, values: list[str] | None, known: tuple[Choice, ...]
+) -> tuple[Choice, ...]:
+    by_name = {str(choice): choice for choice in known}
+    items = _items(values)
+    for item in items:
+        if item.lower() not in by_name:
+            raise InputError(f"{option} has {item!r}, but takes {' or '.join(known)}")
+    return tuple(by_name[item.lower()] for item in items)

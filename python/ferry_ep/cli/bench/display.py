@@ -1,0 +1,171 @@
+"""Draws a report for a terminal of 80 columns or more. No text is read as markup."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ferry_ep.cli.bench.models import preset
+
+Entry = dict[str, Any]
+
+_TRANSPORTS = {
+    "gloo": "all_to_all_single on gloo, with as many threads as Ferry",
+    "nccl": "all_to_all_single on NCCL, with every SM",
+    "copy": "a copy on the GPU in place of each all-to-all (so it waits for no peer), on every SM",
+}
+
+
+def show(report: Entry, console: Console) -> None:
+    _heading(report, console)
+    cases = report["cases"]
+    for number, case in enumerate(cases):
+        console.print()
+        console.print(Text(_title(report, case), "bold"))
+        console.print(_table(report, case))
+        console.print(Text(_memory(case), "dim"))
+        if case["placement"]:
+            console.print(Text(_effect_of_balance(report, cases[number - 1], case)))
+    console.print()
+    console.print(Text("Every rank's results equal the reference, bit for bit.", "green"))
+    for note in _notes(report):
+        console.print(Text(note))
+    warn(report, console)
+
+
+def warn(report: Entry, console: Console) -> None:
+    for warning in report["warnings"]:
+        console.print(Text(warning, "yellow"))
+
+
+def _heading(report: Entry, console: Console) -> None:
+    settings, hardware = report["settings"], report["hardware"]
+    model, gpu = settings["model"], hardware["gpu"]
+    where = f"{_many(hardware['cores'], 'core')} of {hardware['cpu']}"
+    if gpu:
+        where = f"{gpu['count']} x {gpu['name']}" + (", under MPS" if hardware["mps"] else "")
+    version = report["software"]["ferry_ep"]
+    console.print(Text(f"Ferry {version}: {_many(settings['ranks'], 'rank')} on {where}", "bold"))
+
+    published = preset(model["name"])
+    changed = any(model[key] != getattr(published, key) for key in ("hidden", "experts", "topk"))
+    file = settings["routing_file"]
+    console.print(
+        Text(
+            f"{'Custom shape' if changed else model['name']}: hidden {model['hidden']}, "
+            f"{_many(model['experts'], 'expert')}, top-{model['topk']}, "
+            + (f"routing from {file}" if file else f"{settings['routing']} routing")
+        )
+    )
+
+
+def _title(report: Entry, case: Entry) -> str:
+    parts = [
+        f"{_many(case['tokens'], 'token')} a rank",
+        f"{case['layout']} layout",
+        case["dtype"].upper(),
+        f"{case['reduction']} reduction",
+        _many(case["num_sms"], "SM" if report["hardware"]["gpu"] else "thread"),
+    ]
+    if report["settings"]["staged"]:
+        parts.append("staged")
+    if case["placement"]:
+        parts.append("balanced")
+    return ", ".join(parts)
+
+
+def _time_unit(report: Entry) -> tuple[str, float]:
+    quick = report["settings"]["decode"] or report["hardware"]["gpu"]
+    return ("µs", 1.0) if quick else ("ms", 1e-3)
+
+
+def _table(report: Entry, case: Entry) -> Table:
+    decode, baseline = report["settings"]["decode"], case["baseline"]
+    operations = case["operations"]
+    unit, scale = _time_unit(report)
+    worker = "SMs" if report["hardware"]["gpu"] else "threads"
+    work_unit, work_scale = ("µs", 1.0) if decode else ("ms", 1e-3)
+
+    columns = {f"median\n{unit}": [_number(op["median_us"] * scale) for op in operations]}
+    if decode:
+        columns[f"p99\n{unit}"] = [_number(op["p99_us"] * scale) for op in operations]
+    if operations[0]["host_us"] is not None:
+        columns["host\nµs"] = [_number(op["host_us"]) for op in operations]
+    columns["GB/s\na rank"] = [_number(op["gb_per_s"]) for op in operations]
+    columns[f"{worker}\nx {work_unit}"] = [_number(op["sm_us"] * work_scale) for op in operations]
+    columns["busiest\nlink"] = [_size(max(map(max, op["link_bytes"]))) for op in operations]
+    if baseline:
+        pairs = [(baseline[op["name"]]["median_us"], op["median_us"]) for op in operations]
+        columns[f"torch\n{unit}"] = [_number(theirs * scale) for theirs, _ in pairs]
+        columns["speed-up"] = [f"{theirs / ours:.1f}x" for theirs, ours in pairs]
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="")
+    table.add_column("")
+    for header in columns:
+        # Folded, since a figure that is cut off reads as another figure.
+        table.add_column(header, justify="right", overflow="fold")
+    for row, operation in enumerate(operations):
+        table.add_row(_name(report, operation), *(cells[row] for cells in columns.values()))
+    return table
+
+
+def _name(report: Entry, operation: Entry) -> str:
+    marked = report["settings"]["decode"] and operation["expert_output"] == "heap"
+    return f"{operation['name'].replace('_', ' ')}{', heap' if marked else ''}"
+
+
+def _memory(case: Entry) -> str:
+    memory = case["memory"]
+    heap = "no heap"
+    if memory["heap_bytes"]:
+        heap = f"heap {_size(memory['heap_bytes'])} ({_size(memory['heap_used_bytes'])} in use)"
+    return f"Memory a rank: window {_size(memory['window_bytes'])}, {heap}"
+
+
+def _effect_of_balance(report: Entry, before: Entry, after: Entry) -> str:
+    unit, scale = _time_unit(report)
+    cases = (before, after)
+    rows = " -> ".join(f"{max(case['rows_by_rank']):,}" for case in cases)
+    times = " -> ".join(_number(case["operations"][-1]["median_us"] * scale) for case in cases)
+    name = _name(report, after["operations"][-1])
+    return f"Balancing: busiest rank {rows} rows; {name} {times} {unit}"
+
+
+def _notes(report: Entry) -> list[str]:
+    settings = report["settings"]
+    graphs = report["graph_floor_us"] is not None
+    calls = _many(settings["iterations"], "graph replay" if graphs else "whole call")
+    notes = [f"Times are the slowest rank's, over {calls}."]
+    if graphs:
+        notes.append(
+            f"A graph of one trivial kernel reads {_number(report['graph_floor_us'])} µs, which they "
+            "include. host: the CPU time of one eager Python call."
+        )
+    if settings["decode"] and not settings["staged"]:
+        notes.append("heap: the experts' output is in memory from ep.empty.")
+    notes.append(
+        f"A plain copy, on every rank at once: {_number(report['copy']['gb_per_s'])} GB/s a rank."
+    )
+    if baseline := report["cases"][0]["baseline"]:
+        notes.append(f"torch: sorting, summing and {_TRANSPORTS[baseline['transport']]}.")
+    return notes
+
+
+def _many(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _number(value: float) -> str:
+    """Three figures, or all of a longer whole number."""
+    return f"{value:,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
+
+
+def _size(count: int) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{_number(count / size)} {unit}"
+    return f"{count} B"

@@ -1,0 +1,211 @@
+"""Checks and times Ferry on one case."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+
+from ferry_ep import Communicator, Dispatched
+from ferry_ep.cli.bench.clock import Clock
+from ferry_ep.cli.bench.compare import require_none
+from ferry_ep.cli.bench.settings import Case, Settings
+from ferry_ep.cli.bench.workload import Workload
+from ferry_ep.cli.team import Team
+
+SMALL_BATCH = 128
+HEAP_SLACK = 32 << 20
+
+Results = tuple[Dispatched | None, torch.Tensor | None]
+
+
+@dataclass(frozen=True)
+class _Operation:
+    name: str
+    expert_output: str | None
+    row_bytes: int
+    call: Callable[[], Results]
+
+
+@contextlib.contextmanager
+def communicator(team: Team, settings: Settings, **options: Any) -> Iterator[Communicator]:
+    """A communicator of its own for each measurement, made once the last one's memory is free."""
+    gc.collect()
+    team.settle()
+    if team.on_gpu:
+        torch.cuda.empty_cache()
+    with Communicator(
+        dist.group.WORLD,
+        settings.model.experts,
+        team.device,
+        small_batch=SMALL_BATCH,
+        timeout=settings.timeout,
+        **options,
+    ) as ep:
+        yield ep
+        team.settle()
+
+
+def summarise(samples: NDArray[np.float64]) -> dict[str, float]:
+    return {
+        "median_us": float(np.median(samples)),
+        "p99_us": float(np.percentile(samples, 99)),
+        "min_us": float(samples.min()),
+    }
+
+
+def measure(
+    team: Team, settings: Settings, case: Case, placement: NDArray[np.int32] | None = None
+) -> tuple[dict[str, Any], NDArray[np.int64]]:
+    """The case's entry in the report, and the load on each expert."""
+    work = Workload(team, settings, case, placement)
+    # A graph pins the output that it captured, and decode captures three.
+    outputs = 5 if settings.decode else 2
+    heap_bytes = work.most_rows * (outputs * work.row_bytes + 2 * work.hidden) + HEAP_SLACK
+    with communicator(
+        team,
+        settings,
+        reduction=case.reduction,
+        num_sms=case.num_sms,
+        heap_bytes=0 if settings.staged else -(-heap_bytes // HEAP_SLACK) * HEAP_SLACK,
+    ) as ep:
+        if placement is not None:
+            ep.set_placement(placement)
+        return _Measurement(team, settings, case, work, ep).run()
+
+
+class _Measurement:
+    def __init__(
+        self, team: Team, settings: Settings, case: Case, work: Workload, ep: Communicator
+    ) -> None:
+        self._team, self._settings, self._case = team, settings, case
+        self._work, self._ep, self._clock = work, ep, Clock(team, ep)
+        self._sms = ep.info.small_batch_sms if case.tokens <= SMALL_BATCH else ep.info.num_sms
+        self._graphs = settings.decode and team.on_gpu
+        self._expert_outputs: dict[str, torch.Tensor] = {}
+        shape, dtype = work.output_shape, torch.bfloat16
+        if settings.decode or settings.staged:
+            self._expert_outputs["ordinary"] = torch.empty(shape, dtype=dtype, device=team.device)
+        if not settings.staged:
+            self._expert_outputs["heap"] = ep.empty(shape, dtype)
+        self._refill()
+
+    def run(self) -> tuple[dict[str, Any], NDArray[np.int64]]:
+        team, work, ep = self._team, self._work, self._ep
+        team.settle()
+        first = self._dispatch()
+        ep.check()
+        load, info, plan = ep.expert_load(), ep.info, first.plan
+        del first
+
+        dispatch_bytes, combine_bytes = work.row_bytes, 2 * work.hidden
+
+        def combine(where: str) -> _Operation:
+            x = self._expert_outputs[where]
+            return _Operation("combine", where, combine_bytes, lambda: (None, ep.combine(x, plan)))
+
+        def round_trip(where: str) -> _Operation:
+            def call() -> Results:
+                got = self._dispatch()
+                return got, ep.combine(self._expert_outputs[where], got.plan)
+
+            return _Operation("round_trip", where, dispatch_bytes + combine_bytes, call)
+
+        operations = [
+            _Operation("dispatch", None, dispatch_bytes, lambda: (self._dispatch(), None)),
+            *map(combine, self._expert_outputs),
+            *map(round_trip, self._expert_outputs),
+        ]
+        entry = asdict(self._case) | {
+            "num_sms": self._sms,
+            "capacity": work.capacity,
+            "rows_by_rank": work.rows_by_rank,
+            "copy_engine": info.copy_engine,
+            "memory": {
+                "window_bytes": info.window_bytes,
+                "heap_bytes": info.heap_bytes,
+                "heap_used_bytes": max(team.gather(info.heap_used)),
+                "host_bytes": info.host_bytes,
+            },
+            "operations": [self._measure(operation) for operation in operations],
+        }
+        return entry, load
+
+    def _measure(self, operation: _Operation) -> dict[str, Any]:
+        links = self._first_call(operation)
+        call = self._clock.graphed(operation.call) if self._graphs else operation.call
+        self._refill()
+        samples, results = self._clock.time(call, self._settings.iterations)
+        self._check(operation, results, "last graph replay" if self._graphs else "last timed call")
+        in_heap = all(self._team.gather(self._in_heap(operation, results)))
+        del call, results
+
+        times = summarise(samples)
+        moved = operation.row_bytes * float(np.mean(self._work.rows_by_rank))
+        return {
+            "name": operation.name,
+            "expert_output": operation.expert_output,
+            "in_heap": in_heap,
+            **times,
+            "host_us": self._clock.host_time(operation.call) if self._graphs else None,
+            "bytes": round(moved),
+            "gb_per_s": moved / times["median_us"] / 1e3,
+            "sm_us": self._sms * times["median_us"],
+            "link_bytes": links,
+        }
+
+    def _first_call(self, operation: _Operation) -> Any:
+        """Check one eager call, and count the bytes that it moves ``[from][to]``."""
+        self._team.settle()
+        before = self._link_totals()
+        results = operation.call()
+        self._ep.check()
+        links = self._link_totals() - before
+        self._check(operation, results, "first call")
+        return links.tolist()
+
+    def _link_totals(self) -> NDArray[np.int64]:
+        everyone = self._team.gather(self._ep.link_bytes())
+        written = np.array([counted.written for counted in everyone], np.int64)
+        return written + np.array([counted.read for counted in everyone], np.int64).T
+
+    def _dispatch(self) -> Dispatched:
+        work = self._work
+        return self._ep.dispatch(
+            work.x,
+            work.topk_idx,
+            work.topk_weights,
+            layout=self._case.layout,
+            capacity=work.capacity,
+            quantize="fp8" if work.quantize else None,
+        )
+
+    def _refill(self) -> None:
+        self._work.refill(list(self._expert_outputs.values()))
+
+    def _check(self, operation: _Operation, results: Results, when: str) -> None:
+        got, y = results
+        fault = None if got is None else self._work.dispatch_fault(got)
+        if fault is None and y is not None:
+            fault = self._work.combine_fault(y)
+        case, name = self._case, operation.name.replace("_", " ")
+        if operation.expert_output:
+            name += f" from {operation.expert_output} memory"
+        context = f"{case.tokens} tokens, {case.layout}, {case.dtype}, {case.reduction}"
+        require_none(self._team, fault, f"{context}; {name}, {when}")
+
+    def _in_heap(self, operation: _Operation, results: Results) -> bool:
+        """Whether dispatch's output and combine's input really were in the heap."""
+        tensors = []
+        if (got := results[0]) is not None:
+            tensors.append(got.x[0] if isinstance(got.x, tuple) else got.x)
+        if operation.expert_output:
+            tensors.append(self._expert_outputs[operation.expert_output])
+        return all(self._ep.in_heap(tensor) for tensor in tensors if tensor.numel())

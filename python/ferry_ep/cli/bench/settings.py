@@ -1,0 +1,196 @@
+"""Turns what the user asked for into what will run, with defaults that suit the machine."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ferry_ep.cli.bench.models import Model
+from ferry_ep.cli.bench.routing import RoutingFile, draw
+from ferry_ep.cli.errors import InputError
+from ferry_ep.cli.machine import Machine
+
+if TYPE_CHECKING:
+    from ferry_ep.communicator import Layout, Reduction
+
+GIB = 1 << 30
+DECODE_TOKENS = (1, 16, 128)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options as given. ``None`` and an empty tuple leave the choice to ``resolve``."""
+
+    model: Model
+    routing: str = "uniform"
+    file: RoutingFile | None = None
+    ranks: int | None = None
+    decode: bool = False
+    tokens: tuple[int, ...] = ()
+    layouts: tuple[Layout, ...] = ()
+    dtypes: tuple[str, ...] = ()
+    reductions: tuple[Reduction, ...] = ()
+    num_sms: tuple[int, ...] = ()
+    staged: bool = False
+    balance: int | None = None
+    baseline: bool = True
+    iterations: int | None = None
+    seed: int = 0
+    timeout: float = 60.0
+
+
+@dataclass(frozen=True)
+class Case:
+    """One configuration to measure."""
+
+    tokens: int
+    layout: Layout
+    dtype: str
+    reduction: Reduction
+    num_sms: int | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Everything that a rank needs to know."""
+
+    model: Model
+    routing: str
+    file: RoutingFile | None
+    ranks: int
+    decode: bool
+    cases: tuple[Case, ...]
+    staged: bool
+    balance: int | None
+    baseline: bool
+    iterations: int
+    seed: int
+    timeout: float
+
+    def topk_idx(self, tokens: int) -> NDArray[np.int64]:
+        """Every rank's routing."""
+        if self.file is not None:
+            return self.file.first(self.ranks, tokens)
+        return draw(self.routing, self.model, self.ranks, tokens, self.seed)
+
+
+def fit_to_file(request: Request, topk_given: bool) -> Request:
+    """Take the ranks and top-k from the routing file, if there is one."""
+    file = request.file
+    if file is None:
+        return request
+    shape = f"{file.name} has shape {list(file.ids.shape)}"
+    if topk_given and request.model.topk != file.topk:
+        raise InputError(f"{shape}, so top-k is {file.topk}, but --topk is {request.model.topk}")
+    if file.ranks and request.ranks and file.ranks != request.ranks:
+        raise InputError(f"{shape}, so it needs {file.ranks} ranks, not {request.ranks}")
+    if max(request.tokens, default=0) > file.tokens:
+        raise InputError(
+            f"{shape}, so a rank has {file.tokens} tokens, but --tokens is {max(request.tokens)}"
+        )
+    file.check_ids(request.model.experts)
+    model = replace(request.model, topk=file.topk)
+    return replace(request, model=model, ranks=request.ranks or file.ranks)
+
+
+def check(request: Request) -> None:
+    """Refuse options that contradict each other."""
+    model = request.model
+    if request.file is None and model.topk > model.experts:
+        raise InputError(f"top-k is {model.topk}, but there are only {model.experts} experts")
+    if request.routing == "grouped":
+        if model.groups == 1:
+            raise InputError(
+                f"{model.name} has no expert groups. For --routing grouped, use --preset "
+                "DeepSeek-V3, with --hidden, --experts and --topk if need be"
+            )
+        if model.experts % model.groups:
+            raise InputError(f"{model.experts} experts do not divide into {model.groups} groups")
+        if model.topk > (reach := model.experts // model.groups * model.topk_groups):
+            raise InputError(
+                f"top-k is {model.topk}, but {model.topk_groups} groups hold only {reach} experts"
+            )
+    if request.layouts == ("rank",) and request.reductions == ("exact",):
+        raise InputError("--layout rank returns sums, so it has no --reduction exact. Use fast")
+
+
+def resolve(request: Request, machine: Machine, mps: bool, local_ranks: int | None) -> Settings:
+    """Fill in the defaults. ``local_ranks`` is given when torchrun has started the ranks."""
+    ranks = request.ranks or _default_ranks(machine, mps)
+    per_device = -(-(local_ranks or ranks) // max(machine.gpus, 1))
+    tokens = request.tokens or _default_tokens(request, machine, per_device)
+    needed = per_device * _bytes_a_rank(request, machine, max(tokens))
+    if needed > machine.memory_bytes:
+        raise InputError(
+            f"{per_device} ranks of {max(tokens)} tokens need about {needed / GIB:.1f} GiB, and "
+            f"{'a GPU has' if machine.gpus else 'this machine has available'} "
+            f"{machine.memory_bytes / GIB:.1f} GiB. Lower --tokens or --ranks"
+        )
+
+    if machine.gpus and per_device > 1 and not mps:
+        iterations = 10  # Each takes several time slices.
+    elif request.decode:
+        iterations = 500 if machine.gpus else 200
+    else:
+        iterations = 20
+    return Settings(
+        model=request.model,
+        routing=request.routing,
+        file=request.file,
+        ranks=ranks,
+        decode=request.decode,
+        cases=_cases(request, tokens),
+        staged=request.staged,
+        balance=request.balance,
+        baseline=request.baseline and not request.decode,
+        iterations=request.iterations or iterations,
+        seed=request.seed,
+        timeout=request.timeout,
+    )
+
+
+def _cases(request: Request, tokens: tuple[int, ...]) -> tuple[Case, ...]:
+    decode = request.decode
+    layouts: tuple[Layout, ...] = request.layouts or (("masked",) if decode else ("expert",))
+    reductions: tuple[Reduction, ...] = request.reductions or (("exact",) if decode else ("fast",))
+    dtypes = request.dtypes or (("fp8",) if decode else ("bf16",))
+    budgets: tuple[int | None, ...] = request.num_sms or (None,)
+    cases = (
+        Case(count, layout, dtype, "fast" if layout == "rank" else reduction, budget)
+        for count, layout, dtype, reduction, budget in itertools.product(
+            tokens, layouts, dtypes, reductions, budgets
+        )
+    )
+    return tuple(dict.fromkeys(cases))
+
+
+def _default_ranks(machine: Machine, mps: bool) -> int:
+    if machine.gpus > 1:
+        return machine.gpus
+    return 8 if mps and machine.memory_bytes >= 36 * GIB and machine.cores >= 8 else 2
+
+
+def _default_tokens(request: Request, machine: Machine, per_device: int) -> tuple[int, ...]:
+    if request.file is not None:
+        most = request.file.tokens
+        return tuple(min(count, most) for count in DECODE_TOKENS) if request.decode else (most,)
+    if request.decode:
+        return DECODE_TOKENS
+    tokens = 4096 if machine.gpus else 1024
+    room = 0.7 * machine.memory_bytes / per_device
+    while tokens > 32 and _bytes_a_rank(request, machine, tokens) > room:
+        tokens //= 2
+    return (tokens,)
+
+
+def _bytes_a_rank(request: Request, machine: Machine, tokens: int) -> int:
+    """Roughly the peak with even routing: the heap or the baseline's temporaries, and torch."""
+    model = request.model
+    # A masked decode output has a row for every expert and token. The CPU commits those it uses.
+    rows = tokens * (model.experts if request.decode and machine.gpus else model.topk)
+    copies = 5 if request.baseline or request.decode else 3
+    return copies * rows * model.hidden * 2 + (GIB if machine.gpus else GIB // 3)

@@ -1,0 +1,78 @@
+"""The ranks of a job, as one of them sees them. They talk over gloo, which never touches a GPU."""
+
+from __future__ import annotations
+
+import os
+import threading
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+import ferry_ep
+from ferry_ep.cli import machine
+from ferry_ep.cli.progress import Progress, stdout_to
+
+if TYPE_CHECKING:
+    from ferry_ep.cli.launch import Job
+    from ferry_ep.cli.worker import Seat
+
+T = TypeVar("T")
+
+
+class Team:
+    """Joins the job's process group and takes this rank's device."""
+
+    def __init__(self, seat: Seat, job: Job, progress: Progress, stop: threading.Event) -> None:
+        self.rank, self.size = seat.rank, seat.size
+        self._progress, self._stop = progress, stop
+        torch.set_num_threads(max(machine.cores() // seat.local_size, 1))
+
+        store = None
+        if seat.store_path:
+            store = dist.FileStore(seat.store_path, seat.size)  # type: ignore[attr-defined]
+        # Longer than Ferry's timeout, whose error names the rank that is late.
+        timeout = timedelta(seconds=job.timeout + 120)
+        # Some versions of gloo announce each connection.
+        with open(os.devnull, "wb") as nowhere, stdout_to(nowhere.fileno()):
+            dist.init_process_group(
+                "gloo", store=store, rank=seat.rank, world_size=seat.size, timeout=timeout
+            )
+
+        self.device = torch.device("cpu")
+        self.gpus = 0
+        if job.device == "cuda":
+            self.device = torch.device("cuda", seat.local_rank % torch.cuda.device_count())
+            torch.cuda.set_device(self.device)
+            uuid = str(torch.cuda.get_device_properties(self.device).uuid)
+            self.gpus = len(set(self.gather(uuid)))
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.gpus > 0
+
+    def progress(self, step: str, done: float) -> None:
+        if self.rank == 0:
+            self._progress(step, done)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's ``value``. A request to stop takes effect here, on all ranks together."""
+        everyone: list[Any] = [None] * self.size
+        try:
+            dist.all_gather_object(everyone, (value, self._stop.is_set()))
+        except RuntimeError as error:
+            raise ferry_ep.PeerError("another rank has failed, or has stopped answering") from error
+        if any(stop for _, stop in everyone):
+            raise ferry_ep.PeerError("the run was stopped")
+        return [theirs for theirs, _ in everyone]
+
+    def settle(self) -> None:
+        """Wait until every rank is here, and its device idle."""
+        if self.on_gpu:
+            torch.cuda.synchronize()
+        self.gather(None)
+
+    def leave(self) -> None:
+        self.settle()
+        dist.destroy_process_group()

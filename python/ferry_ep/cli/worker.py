@@ -1,0 +1,97 @@
+"""One rank of a job: a child of ``launch``, or a process that torchrun started."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import pickle
+import pkgutil
+import sys
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ferry_ep
+from ferry_ep.cli.errors import CommandError, describe
+from ferry_ep.cli.launch import Job
+from ferry_ep.cli.progress import Progress, stdout_to
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A rank's place in its job."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    store_path: str | None = None
+    """The file through which ranks meet. Under torchrun they use its store."""
+
+
+def torchrun_seat() -> Seat | None:
+    """This process's place, if torchrun or a launcher with the same variables started it."""
+    variables = os.environ
+    if not all(name in variables for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR")):
+        return None
+    size = int(variables["WORLD_SIZE"])
+    local_size = int(variables.get("LOCAL_WORLD_SIZE", size))
+    return Seat(int(variables["RANK"]), size, int(variables["LOCAL_RANK"]), local_size)
+
+
+def run_here(job: Job, seat: Seat, progress: Progress) -> Any:
+    """Be one of torchrun's ranks."""
+    try:
+        with stdout_to(2):
+            return _call(job, seat, progress, threading.Event())
+    except Exception as error:
+        raise CommandError(describe(error, seat.rank)) from None
+
+
+def _call(job: Job, seat: Seat, progress: Progress, stop: threading.Event) -> Any:
+    from ferry_ep.cli.team import Team
+
+    team = Team(seat, job, progress, stop)
+    result = pkgutil.resolve_name(job.function)(team, job.argument)
+    team.leave()
+    return result
+
+
+def _using_gpu() -> bool:
+    # torch may be half imported.
+    return bool(getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)())
+
+
+def _obey_launcher(stop: threading.Event, under_mps: bool) -> None:
+    """The end of input means stop. An MPS client must first let its kernels finish."""
+    os.read(0, 1)
+    stop.set()
+    if not (under_mps and _using_gpu()):
+        os._exit(1)
+
+
+def main() -> None:
+    """Be a child of ``launch``."""
+    scratch, rank, pipe = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    under_mps = sys.argv[4] == "mps"
+    stop = threading.Event()
+    threading.Thread(target=_obey_launcher, args=(stop, under_mps), daemon=True).start()
+    os.set_inheritable(pipe, False)
+
+    def send(**message: Any) -> None:
+        data = json.dumps(message).encode() + b"\n"
+        with contextlib.suppress(BrokenPipeError):
+            while data:
+                data = data[os.write(pipe, data) :]
+
+    try:
+        job = pickle.loads(Path(scratch, "job").read_bytes())
+        seat = Seat(rank, job.ranks, rank, job.ranks, str(Path(scratch, "store")))
+        send(result=_call(job, seat, lambda step, done: send(step=step, done=done), stop))
+    except Exception as error:
+        send(error=describe(error, rank), echo=isinstance(error, ferry_ep.PeerError))
+    if _using_gpu():
+        with contextlib.suppress(RuntimeError):
+            sys.modules["torch.cuda"].synchronize()
