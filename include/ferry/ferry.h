@@ -1,0 +1,109 @@
+/* Ferry's C API: dispatch and combine for mixture-of-experts layers.
+ *
+ * Every rank of a group makes the same calls in the same order. On CUDA a call enqueues work on
+ * `stream` and returns; only a dispatch without a capacity waits, for its row count.
+ */
+#ifndef FERRY_FERRY_H_
+#define FERRY_FERRY_H_
+
+#include "ferry/types.h"
+
+#define FERRY_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* NOLINTBEGIN(modernize-*): this is C. */
+FERRY_API const char* ferry_version(void);
+/* Whether this build has the CUDA back end. Touches no driver. */
+FERRY_API int ferry_has_cuda(void);
+/* The message of the last call that failed on this thread. */
+FERRY_API const char* ferry_last_error(void);
+
+/* ---- Sizes. These need no device. ---- */
+
+/* Exactly what a communicator with this configuration allocates on each rank. */
+FERRY_API ferry_status ferry_memory_needed(const ferry_config* config, ferry_memory* memory);
+/* The smallest `window_bytes` in which `tokens` rows of `row_bytes`, scales included, take the
+ * small-batch schedule in both directions. */
+FERRY_API ferry_status ferry_window_needed(const ferry_config* config, int64_t tokens,
+                                           int64_t row_bytes, int32_t topk, int64_t* window_bytes);
+
+/* ---- A communicator's life. ---- */
+
+FERRY_API ferry_status ferry_create(const ferry_config* config, ferry_comm** comm);
+/* Local. Waits for the work enqueued so far, then tells the peers that this rank has left. */
+FERRY_API ferry_status ferry_close(ferry_comm* comm);
+/* Closes, if need be, and frees the handle. */
+FERRY_API void ferry_destroy(ferry_comm* comm);
+FERRY_API ferry_status ferry_get_info(ferry_comm* comm, ferry_info* info);
+
+/* ---- Operations. ---- */
+
+FERRY_API ferry_status ferry_dispatch(ferry_comm* comm, const ferry_dispatch_args* args,
+                                      ferry_stream stream, ferry_dispatch_result* result);
+FERRY_API ferry_status ferry_combine(ferry_comm* comm, const ferry_combine_args* args,
+                                     ferry_stream stream, ferry_combine_result* result);
+
+/* The same in two halves, with no SM held between them. The inputs must stay unchanged, and the
+ * allocator valid, until the receive half. */
+FERRY_API ferry_status ferry_dispatch_send(ferry_comm* comm, const ferry_dispatch_args* args,
+                                           ferry_stream stream, ferry_ticket* ticket);
+FERRY_API ferry_status ferry_dispatch_receive(ferry_comm* comm, ferry_ticket ticket,
+                                              ferry_stream stream, ferry_dispatch_result* result);
+FERRY_API ferry_status ferry_combine_send(ferry_comm* comm, const ferry_combine_args* args,
+                                          ferry_stream stream, ferry_ticket* ticket);
+/* Peers read an input in the heap where it lies, so this half ends by waiting until they have.
+ * With `keep_input` it does not: the input must then stay unchanged, and the operation stays in
+ * flight, until ferry_combine_release. */
+FERRY_API ferry_status ferry_combine_receive(ferry_comm* comm, ferry_ticket ticket, int keep_input,
+                                             ferry_stream stream, ferry_combine_result* result);
+FERRY_API ferry_status ferry_combine_release(ferry_comm* comm, ferry_ticket ticket,
+                                             ferry_stream stream);
+
+/* ---- Errors. ---- */
+
+/* Takes this rank's turn in an operation (a FERRY_OP_*) whose input the caller has found bad, so
+ * that every rank fails with `reason`. `host_waits` says whether that operation would have waited
+ * for its row count. Always returns an error. */
+FERRY_API ferry_status ferry_refuse(ferry_comm* comm, int32_t op, int host_waits,
+                                    const char* reason, ferry_stream stream);
+/* Collective. Waits for this rank's operations, returns the error that has stuck, if any, and
+ * makes the communicator usable again. */
+FERRY_API ferry_status ferry_check(ferry_comm* comm, ferry_stream stream);
+
+/* ---- The heap. ---- */
+
+/* `*block` is NULL when the heap has no room. Every stream that uses a block must outlive it. */
+FERRY_API ferry_status ferry_block_alloc(ferry_comm* comm, size_t bytes, ferry_stream stream,
+                                         ferry_block** block);
+FERRY_API void* ferry_block_data(const ferry_block* block);
+/* Says that `stream` uses the block that holds `address`, if one does. Ferry's own operations need
+ * not be declared. */
+FERRY_API ferry_status ferry_record_stream(ferry_comm* comm, const void* address,
+                                           ferry_stream stream);
+/* The memory is reused after the work enqueued so far on every stream that used it. */
+FERRY_API void ferry_block_free(ferry_block* block);
+FERRY_API int ferry_in_heap(ferry_comm* comm, const void* address);
+
+/* ---- Placement and load. ---- */
+
+/* `table` is a host array [ranks, experts_per_rank] of expert ids, with -1 for an empty place;
+ * NULL restores the default. Every rank sets the same table between the same two operations. */
+FERRY_API ferry_status ferry_set_placement(ferry_comm* comm, const int32_t* table,
+                                           int32_t experts_per_rank, ferry_stream stream);
+/* Rows that the whole group has routed to each expert: a host array [num_experts]. Waits. */
+FERRY_API ferry_status ferry_expert_load(ferry_comm* comm, int64_t* load, int reset,
+                                         ferry_stream stream);
+/* Bytes of rows that this rank has written to, and read from, each peer's memory: two host arrays
+ * [ranks]. Waits. */
+FERRY_API ferry_status ferry_link_bytes(ferry_comm* comm, int64_t* written, int64_t* read,
+                                        ferry_stream stream);
+/* NOLINTEND(modernize-*) */
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* FERRY_FERRY_H_ */

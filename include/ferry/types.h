@@ -1,0 +1,197 @@
+/* The plain data of Ferry's C API. This header depends on nothing, and every layer shares it.
+ *
+ * A struct that may grow starts with `size`, which the caller sets to its sizeof. Fields are only
+ * ever appended, and zero always means the default.
+ */
+#ifndef FERRY_TYPES_H_
+#define FERRY_TYPES_H_
+
+/* NOLINTBEGIN(modernize-*): this is C. */
+#include <stddef.h>
+#include <stdint.h>
+
+typedef enum ferry_status {
+  FERRY_OK = 0,
+  FERRY_ERROR_USAGE = 1,       /* Bad input, on this rank or another. */
+  FERRY_ERROR_PEER = 2,        /* A rank is gone, late or out of step. */
+  FERRY_ERROR_CORRUPTION = 3,  /* What a peer sent cannot be right. */
+  FERRY_ERROR_ENVIRONMENT = 4, /* The machine: driver, memory, permissions. */
+  FERRY_ERROR_INTERRUPTED = 5  /* `ferry_config.interrupted` ended a wait. */
+} ferry_status;
+
+enum { FERRY_DEVICE_CPU = 0, FERRY_DEVICE_CUDA = 1 };
+enum { FERRY_LAYOUT_EXPERT = 0, FERRY_LAYOUT_RANK = 1, FERRY_LAYOUT_MASKED = 2 };
+enum { FERRY_REDUCTION_FAST = 0, FERRY_REDUCTION_EXACT = 1 };
+enum { FERRY_SCALES_ROW_MAJOR = 0, FERRY_SCALES_COLUMN_MAJOR = 1 };
+enum { FERRY_OP_DISPATCH = 1, FERRY_OP_COMBINE = 2, FERRY_OP_CHECK = 3 };
+
+/* bf16 to FP8 E4M3, with one scale for each 128 channels. */
+enum {
+  FERRY_QUANTIZE_NONE = 0,
+  FERRY_QUANTIZE_FP8 = 1,      /* fp32 scales. */
+  FERRY_QUANTIZE_FP8_POW2 = 2, /* fp32 scales that are powers of two. */
+  FERRY_QUANTIZE_FP8_UE8M0 = 3 /* Their exponents, four to an int32. */
+};
+
+/* An element type: DLPack's type code, and the bits of one element (a multiple of 8). */
+#define FERRY_DTYPE(code, bits) (((code) << 16) | (bits))
+enum {
+  FERRY_INT32 = FERRY_DTYPE(0, 32),
+  FERRY_INT64 = FERRY_DTYPE(0, 64),
+  FERRY_UINT8 = FERRY_DTYPE(1, 8),
+  FERRY_FLOAT16 = FERRY_DTYPE(2, 16),
+  FERRY_FLOAT32 = FERRY_DTYPE(2, 32),
+  FERRY_BFLOAT16 = FERRY_DTYPE(4, 16),
+  FERRY_FLOAT8_E4M3 = FERRY_DTYPE(10, 8)
+};
+
+/* A view of memory on the communicator's device. `ndim == 0` means that it is absent. */
+typedef struct ferry_tensor {
+  void* data;
+  int32_t dtype;
+  int32_t ndim;
+  int64_t shape[3];
+  int64_t strides[3]; /* In bytes. */
+} ferry_tensor;
+
+typedef struct ferry_comm ferry_comm;
+typedef struct ferry_block ferry_block; /* A piece of the heap. It outlives its communicator. */
+typedef void* ferry_stream;             /* A cudaStream_t. The CPU ignores it. */
+typedef uint64_t ferry_ticket;          /* An operation between its two halves. */
+
+/* For `heap_bytes` and `small_batch`, where zero would mean the default. */
+#define FERRY_NONE (-1)
+
+typedef struct ferry_config {
+  size_t size;
+  int32_t rank;
+  int32_t ranks;
+  /* Called once. Gives every rank's `bytes` bytes in rank order, and returns 0 on success. */
+  int (*all_gather)(void* context, const void* mine, void* all, size_t bytes);
+  /* Optional. Polled on the calling thread while it waits; nonzero ends the wait. */
+  int (*interrupted)(void* context);
+  void* context;
+  int32_t num_experts;
+  int32_t device;        /* FERRY_DEVICE_* */
+  int32_t device_index;  /* Negative for the thread's current CUDA device. */
+  int32_t reduction;     /* FERRY_REDUCTION_* */
+  int32_t num_sms;       /* The most SMs (or CPU threads) that any operation takes. */
+  int32_t max_in_flight; /* Default 4. */
+  int32_t small_batch;   /* The most tokens that take the small-batch schedule. Default 128. */
+  int64_t heap_bytes;    /* Default 1 GiB on CUDA and 4 GiB on the CPU. */
+  int64_t window_bytes;  /* Default 58 MiB. */
+  double timeout;        /* Seconds. Default 600. */
+  /* Set when this rank cannot go on: creation then fails on every rank with this reason. */
+  const char* refusal;
+} ferry_config;
+
+typedef struct ferry_memory {
+  size_t size;
+  int64_t window_bytes; /* The window with its mailboxes, on the device. */
+  int64_t heap_bytes;
+  int64_t host_bytes;
+} ferry_memory;
+
+typedef struct ferry_info {
+  size_t size;
+  int32_t rank;
+  int32_t ranks;
+  int32_t device_index;
+  int32_t local_experts;
+  int32_t num_sms;         /* SMs or threads that a large batch takes. */
+  int32_t small_batch_sms; /* And a small one. */
+  int64_t window_bytes;    /* As allocated: see ferry_memory. */
+  int64_t heap_bytes;
+  int64_t heap_used;
+  int64_t host_bytes;
+  const char* copy_engine; /* "tma", "vector", "avx512", "avx2" or "portable". */
+} ferry_info;
+
+/* Where every row of one dispatch went. Copy it freely; it is valid while its two tables are. */
+typedef struct ferry_plan {
+  void* sent;       /* FERRY_OUTPUT_PLAN_SENT */
+  void* received;   /* FERRY_OUTPUT_PLAN_RECEIVED */
+  int64_t tokens;   /* Of this rank. */
+  int64_t rows;     /* Of the dispatched tensor, gaps and unused rows included. */
+  int64_t arrivals; /* The tokens that `received` has room for. */
+  int64_t capacity; /* Negative when the host waited for the counts. */
+  int32_t rank;
+  int32_t ranks;
+  int32_t topk;
+  int32_t num_experts;
+  int32_t experts_per_rank;
+  int32_t local_experts;
+  int32_t layout;
+  int32_t alignment;
+  int32_t index_dtype;
+  int32_t has_weights;
+  int64_t reserved[6];
+} ferry_plan;
+
+enum {
+  FERRY_OUTPUT_X = 0,
+  FERRY_OUTPUT_SCALES = 1,
+  FERRY_OUTPUT_COUNTS = 2,
+  FERRY_OUTPUT_WEIGHTS = 3,
+  FERRY_OUTPUT_TOPK_IDX = 4,
+  FERRY_OUTPUT_PLAN_SENT = 5,
+  FERRY_OUTPUT_PLAN_RECEIVED = 6,
+  FERRY_OUTPUT_KINDS = 7
+};
+
+/* Supplies the outputs that do not go to the heap. The caller owns what it hands out. */
+typedef struct ferry_allocator {
+  /* Sets `tensor->data` to `bytes` bytes, 16-byte aligned and usable on the call's stream.
+   * `output` is a FERRY_OUTPUT_*. Returns 0 on success. */
+  int (*allocate)(void* context, int32_t output, size_t bytes, ferry_tensor* tensor);
+  void* context;
+} ferry_allocator;
+
+typedef struct ferry_dispatch_args {
+  size_t size;
+  ferry_tensor x;            /* [tokens, hidden] of any type, with contiguous rows. */
+  ferry_tensor scales;       /* Optional: [tokens, any], with any strides. */
+  ferry_tensor topk_idx;     /* [tokens, topk], int32 or int64, with contiguous rows. */
+  ferry_tensor topk_weights; /* Optional: [tokens, topk], fp32, with contiguous rows. */
+  const ferry_plan* plan;    /* In place of the routing, the layout and the next five fields. */
+  int32_t num_experts;       /* Overrides the communicator's for this call. */
+  int32_t layout;            /* FERRY_LAYOUT_* */
+  int32_t alignment;
+  int32_t has_capacity;
+  int64_t capacity;
+  int32_t quantize;     /* FERRY_QUANTIZE_* */
+  int32_t scale_layout; /* FERRY_SCALES_* */
+  ferry_allocator allocator;
+} ferry_dispatch_args;
+
+typedef struct ferry_dispatch_result {
+  size_t size;
+  ferry_tensor x;
+  ferry_tensor scales;
+  ferry_tensor counts;   /* int32 [local experts] */
+  ferry_tensor weights;  /* One for each row; [rows, topk] in the rank layout. */
+  ferry_tensor topk_idx; /* Local expert ids [rows, topk], in the rank layout only. */
+  /* Set where `x` or `scales` lies in the heap. The caller frees them. */
+  ferry_block* x_block;
+  ferry_block* scales_block;
+  ferry_plan plan;
+} ferry_dispatch_result;
+
+typedef struct ferry_combine_args {
+  size_t size;
+  ferry_tensor x; /* bf16, fp16 or fp32, in the plan's layout, with contiguous rows. */
+  const ferry_plan* plan;
+  ferry_tensor bias[2]; /* Optional: [tokens, hidden], of x's type. */
+  ferry_tensor out;     /* Optional: likewise. Without it, the allocator is asked. */
+  int32_t unweighted;   /* The experts have applied the weights already. */
+  ferry_allocator allocator;
+} ferry_combine_args;
+
+typedef struct ferry_combine_result {
+  size_t size;
+  ferry_tensor out;
+  ferry_block* out_block; /* Set where `out` was put in the heap. The caller frees it. */
+} ferry_combine_result;
+/* NOLINTEND(modernize-*) */
+
+#endif /* FERRY_TYPES_H_ */

@@ -1,0 +1,11 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+             OPTIONAL_COMPONENTS Development.SABIModule)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
+  communicator.cpp config.cpp module.cpp operations.cpp tensors.cpp)
+target_link_libraries(_native PRIVATE ferry ferry_options)
+set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN")
+install(TARGETS _native ferry LIBRARY DESTINATION ferry_ep COMPONENT python)

@@ -1,0 +1,120 @@
+// A communicator's life, its callbacks and its errors. operations.cpp has dispatch and combine.
+#include "communicator.h"
+
+#include <cstring>
+
+#include "config.h"
+
+namespace ferry::binding {
+
+Communicator::Communicator(int rank, int ranks, nb::object all_gather, const nb::dict& settings,
+                           nb::object frameworks)
+    : ranks_(ranks), all_gather_(std::move(all_gather)), frameworks_(std::move(frameworks)) {
+  ferry_config config{.size = sizeof config,
+                      .rank = rank,
+                      .ranks = ranks,
+                      .all_gather = &gather,
+                      .interrupted = &poll_signals,
+                      .context = this};
+  std::string refusal;
+  try {
+    read_settings(settings, config);
+  } catch (const BadInput& error) {
+    refusal = error.what();
+    config.refusal = refusal.c_str();
+  }
+  num_experts_ = config.num_experts;
+  try {
+    invoke([&] { return ferry_create(&config, &handle_); });
+    all_gather_.reset();
+    ferry_info info{.size = sizeof info};
+    raise_unless_ok(ferry_get_info(handle_, &info));
+    device_index_ = info.device_index;
+    current_stream_ = frameworks_.attr("bind")(device_index_);
+  } catch (...) {
+    ferry_destroy(handle_);
+    throw;
+  }
+}
+
+Communicator::~Communicator() {
+  const nb::error_scope unwinding;
+  try {
+    close();
+  } catch (const std::exception&) {
+    // A destructor has nobody to tell.
+  }
+  ferry_destroy(handle_);
+}
+
+ferry_stream Communicator::stream() const {
+  if (current_stream_.is_none()) return nullptr;
+  return reinterpret_cast<ferry_stream>(
+      nb::cast<uintptr_t>(current_stream_()));  // NOLINT(*-to-ptr)
+}
+
+int Communicator::gather(void* self, const void* mine, void* all, size_t bytes) noexcept {
+  auto& ep = *static_cast<Communicator*>(self);
+  const nb::gil_scoped_acquire gil;
+  try {
+    const nb::list parts(ep.all_gather_(nb::bytes(mine, bytes)));
+    if (parts.size() != static_cast<size_t>(ep.ranks_)) return 1;
+    for (size_t p = 0; p < parts.size(); ++p) {
+      // Another version's card may differ in length. It still begins with that version.
+      const nb::bytes part{nb::handle(parts[p])};
+      std::memcpy(static_cast<char*>(all) + p * bytes, part.data(), std::min(bytes, part.size()));
+    }
+    return 0;
+  } catch (nb::python_error& error) {
+    ep.interruption_.emplace(std::move(error));
+    return 1;
+  }
+}
+
+int Communicator::poll_signals(void* self) noexcept {
+  auto& ep = *static_cast<Communicator*>(self);
+  const nb::gil_scoped_acquire gil;
+  if (!ep.interruption_ && PyErr_CheckSignals() != 0) ep.interruption_.emplace();
+  return ep.interruption_ ? 1 : 0;
+}
+
+void Communicator::fail(ferry_status status, Tensors* tensors) {
+  if (interruption_) {
+    interruption_->restore();
+    interruption_.reset();
+    throw nb::python_error();
+  }
+  std::string message = ferry_last_error();
+  if (tensors != nullptr && tensors->failure) {
+    message += std::string(". The framework said: ") + nb::str(tensors->failure->value()).c_str();
+  }
+  raise(status, message);
+}
+
+void Communicator::check() {
+  ferry_stream current = stream();
+  invoke([&] { return ferry_check(handle_, current); });
+}
+
+// A large batch moves in its receive half, so peers may be counting on it.
+void Communicator::close() {
+  while (!flights_.empty()) {
+    const auto& [ticket, flight] = *flights_.begin();
+    const ferry_ticket oldest = ticket;
+    try {
+      if (flight.op == FERRY_OP_DISPATCH) {
+        dispatch_receive(oldest);
+      } else if (flight.received) {
+        combine_release(oldest);
+      } else {
+        combine_receive(oldest, false);
+      }
+    } catch (const nb::python_error& error) {
+      if (!error.matches(PyExc_Exception)) throw;
+      flights_.erase(oldest);  // Nobody asked for its result.
+    }
+  }
+  invoke([&] { return ferry_close(handle_); });
+}
+
+}  // namespace ferry::binding

@@ -1,0 +1,97 @@
+// The native half of ferry_ep.Communicator.
+#pragma once
+
+#include <list>
+#include <map>
+
+#include "tensors.h"
+
+namespace ferry::binding {
+
+// Keeps a plan's tables alive.
+struct Plan {
+  ferry_plan plan;
+  nb::object sent;
+  nb::object received;
+  int device_index;
+  std::array<ferry_stream, 2> streams;  // On which they were allocated.
+};
+
+class Communicator {
+ public:
+  // `frameworks` is a ferry_ep.frameworks.Frameworks.
+  Communicator(int rank, int ranks, nb::object all_gather, const nb::dict& settings,
+               nb::object frameworks);
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  ~Communicator();
+
+  [[nodiscard]] ferry_comm* handle() const { return handle_; }
+  [[nodiscard]] int device_index() const { return device_index_; }
+  [[nodiscard]] int ranks() const { return ranks_; }
+  [[nodiscard]] int num_experts() const { return num_experts_; }
+  [[nodiscard]] ferry_stream stream() const;
+
+  // Runs a call of the C API without the GIL, and raises its error.
+  template <class Call>
+  void invoke(Call call, Tensors* tensors = nullptr) {
+    ferry_status status = FERRY_OK;
+    {
+      const nb::gil_scoped_release released;
+      status = call();
+    }
+    if (status != FERRY_OK || interruption_) fail(status, tensors);
+  }
+
+  nb::tuple dispatch(nb::handle x, nb::handle ids, nb::handle weights, const nb::tuple& options);
+  ferry_ticket dispatch_send(nb::handle x, nb::handle ids, nb::handle weights,
+                             const nb::tuple& options);
+  nb::tuple dispatch_receive(ferry_ticket ticket);
+  nb::object combine(nb::handle x, nb::handle plan, const nb::tuple& options);
+  ferry_ticket combine_send(nb::handle x, nb::handle plan, const nb::tuple& options);
+  nb::object combine_receive(ferry_ticket ticket, bool keep_input);
+  void combine_release(ferry_ticket ticket);
+  void check();
+  void close();
+
+ private:
+  struct Flight {
+    int op;
+    ferry_stream stream;  // Of its first half.
+    std::unique_ptr<Tensors> tensors;
+    nb::object plan;  // The one that was passed in, if any.
+    bool received = false;
+  };
+
+  static int gather(void* self, const void* mine, void* all, size_t bytes) noexcept;
+  static int poll_signals(void* self) noexcept;
+  [[noreturn]] void fail(ferry_status status, Tensors* tensors);
+
+  const Framework& framework_of(nb::handle tensor, const char* name);
+  ferry_tensor view(Flight& flight, nb::handle tensor, const char* name,
+                    Framework::Need need = Framework::Need::kRows);
+  const ferry_plan* borrow_plan(Flight& flight, nb::handle plan) const;
+  template <class Read>
+  void read_or_refuse(const Flight& flight, bool host_waits, Read read);
+  ferry_dispatch_args dispatch_args(Flight& flight, nb::handle x, nb::handle ids,
+                                    nb::handle weights, const nb::tuple& options);
+  ferry_combine_args combine_args(Flight& flight, nb::handle x, nb::handle plan,
+                                  const nb::tuple& options);
+  nb::tuple dispatched(Flight& flight, const ferry_dispatch_result& result,
+                       ferry_stream stream) const;
+  static nb::object combined(Flight& flight, const ferry_combine_result& result);
+  Flight resume(ferry_ticket ticket, ferry_stream stream);
+
+  ferry_comm* handle_ = nullptr;
+  int ranks_;
+  int num_experts_ = 0;
+  int device_index_ = -1;
+  nb::object all_gather_;  // During construction only.
+  nb::object frameworks_;
+  nb::object current_stream_;
+  std::list<Framework> known_;
+  std::map<ferry_ticket, Flight> flights_;
+  std::optional<nb::python_error> interruption_;  // Raised by a callback, and not yet passed on.
+};
+
+}  // namespace ferry::binding

@@ -1,0 +1,57 @@
+#include "config.h"
+
+#include <charconv>
+#include <string_view>
+
+#include "values.h"
+
+namespace ferry::binding {
+namespace {
+
+void read_device(nb::handle value, ferry_config& config) {
+  const nb::str owned(value);
+  const std::string_view name = owned.c_str();
+  config.device = name.starts_with("cuda") ? FERRY_DEVICE_CUDA : FERRY_DEVICE_CPU;
+  config.device_index = -1;
+  if (name == "cpu" || name == "cpu:0" || name == "cuda") return;
+  if (name.starts_with("cuda:")) {
+    const char* end = name.data() + name.size();
+    const auto parsed = std::from_chars(name.data() + 5, end, config.device_index);
+    if (parsed.ptr == end && config.device_index >= 0) return;
+  }
+  bad_input("device is ", shown(value), ", but must be 'cpu', 'cuda' or 'cuda:N'");
+}
+
+}  // namespace
+
+void read_settings(const nb::dict& settings, ferry_config& config) {
+  const auto given = [&](const char* name, auto read) {
+    if (settings.contains(name) && !settings[name].is_none()) read(settings[name]);
+  };
+  const auto count = [&]<class T>(const char* name, T& field) {
+    given(name, [&](nb::handle value) { field = integer<T>(value, name, 1); });
+  };
+  const auto count_or_none = [&]<class T>(const char* name, T& field) {
+    given(name, [&](nb::handle value) {
+      field = integer<T>(value, name, 0);
+      if (field == 0) field = FERRY_NONE;
+    });
+  };
+  given("device", [&](nb::handle value) { read_device(value, config); });
+  given("reduction", [&](nb::handle value) {
+    config.reduction = choice(value, "reduction", {"fast", "exact"});
+  });
+  count("num_experts", config.num_experts);
+  count("num_sms", config.num_sms);
+  count("max_in_flight", config.max_in_flight);
+  count("window_bytes", config.window_bytes);
+  count_or_none("heap_bytes", config.heap_bytes);
+  count_or_none("small_batch", config.small_batch);
+  given("timeout", [&](nb::handle value) {
+    if (!nb::try_cast(value, config.timeout) || !(config.timeout > 0)) {
+      bad_input("timeout is ", shown(value), ", but must be a positive number of seconds");
+    }
+  });
+}
+
+}  // namespace ferry::binding

@@ -1,0 +1,168 @@
+// ferry_ep._native. Its types are written out in _native.pyi.
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
+
+#include "communicator.h"
+#include "config.h"
+#include "values.h"
+
+namespace ferry::binding {
+namespace {
+
+using nb::literals::operator""_a;
+
+// Runs `read`, which checks arguments that no peer is waiting on.
+template <class Read>
+auto local(const char* name, Read read) {
+  try {
+    return read();
+  } catch (const BadInput& error) {
+    raise(FERRY_ERROR_USAGE, std::string(name) + ": " + error.what());
+  }
+}
+
+ferry_config config_of(nb::handle ranks, const nb::dict& settings) {
+  ferry_config config{.size = sizeof config, .ranks = integer<int32_t>(ranks, "world_size", 1)};
+  read_settings(settings, config);
+  return config;
+}
+
+void* pointer(uintptr_t address) {
+  return reinterpret_cast<void*>(address);  // NOLINT(*-int-to-ptr)
+}
+
+void bind_sizes(nb::module_& module) {
+  module.def("memory_needed", [](nb::handle ranks, const nb::dict& settings) {
+    const ferry_config config = local("memory_needed", [&] { return config_of(ranks, settings); });
+    ferry_memory memory{.size = sizeof memory};
+    raise_unless_ok(ferry_memory_needed(&config, &memory));
+    return nb::make_tuple(memory.window_bytes, memory.heap_bytes, memory.host_bytes);
+  });
+  module.def("window_needed", [](nb::handle ranks, const nb::dict& settings, nb::handle tokens,
+                                 nb::handle row_bytes, nb::handle topk) {
+    return local("window_needed", [&] {
+      const ferry_config config = config_of(ranks, settings);
+      int64_t bytes = 0;
+      raise_unless_ok(ferry_window_needed(&config, integer<int64_t>(tokens, "tokens", 0),
+                                          integer<int64_t>(row_bytes, "row_bytes", 0),
+                                          integer<int32_t>(topk, "topk", 1), &bytes));
+      return bytes;
+    });
+  });
+}
+
+void bind_data(nb::module_& module) {
+  nb::class_<Plan>(module, "Plan", "Where every row of one dispatch went.",
+                   nb::is_weak_referenceable())
+      .def_prop_ro("tokens", [](const Plan& self) { return self.plan.tokens; })
+      .def_prop_ro("rows", [](const Plan& self) { return self.plan.rows; })
+      .def_prop_ro("topk", [](const Plan& self) { return self.plan.topk; })
+      .def_prop_ro("layout", [](const Plan& self) {
+        return std::array{"expert", "rank", "masked"}.at(self.plan.layout);
+      });
+
+  nb::class_<Block>(module, "Block")
+      .def_prop_ro("address", &Block::address)
+      .def("to_dlpack", [](nb::pointer_and_handle<Block> self, size_t bytes, int device_index) {
+        return nb::ndarray<>(pointer(self.p->address()), {bytes}, self.h, {}, nb::dtype<uint8_t>(),
+                             device_index < 0 ? dlpack::kCpu : dlpack::kCuda,
+                             std::max(device_index, 0));
+      });
+}
+
+nb::dict info_of(Communicator& self) {
+  ferry_info info{.size = sizeof info};
+  self.invoke([&] { return ferry_get_info(self.handle(), &info); });
+  nb::dict fields;
+  fields["local_experts"] = info.local_experts;
+  fields["num_sms"] = info.num_sms;
+  fields["small_batch_sms"] = info.small_batch_sms;
+  fields["copy_engine"] = info.copy_engine;
+  fields["window_bytes"] = info.window_bytes;
+  fields["heap_bytes"] = info.heap_bytes;
+  fields["heap_used"] = info.heap_used;
+  fields["host_bytes"] = info.host_bytes;
+  return fields;
+}
+
+void bind_heap(nb::class_<Communicator>& type) {
+  type.def("allocate",
+           [](Communicator& self, size_t bytes) -> nb::object {
+             ferry_stream stream = self.stream();
+             ferry_block* block = nullptr;
+             self.invoke([&] { return ferry_block_alloc(self.handle(), bytes, stream, &block); });
+             return block != nullptr ? nb::cast(Block(block)) : nb::none();
+           })
+      .def("in_heap",
+           [](Communicator& self, uintptr_t address) {
+             return ferry_in_heap(self.handle(), pointer(address)) != 0;
+           })
+      .def("record_stream", [](Communicator& self, uintptr_t address, uintptr_t stream) {
+        raise_unless_ok(ferry_record_stream(self.handle(), pointer(address), pointer(stream)));
+      });
+}
+
+void bind_counters(nb::class_<Communicator>& type) {
+  type.def(
+          "set_placement",
+          [](Communicator& self, const std::optional<std::vector<int32_t>>& table, int width) {
+            static constexpr int32_t kEmpty = 0;
+            const int32_t* places = !table ? nullptr : table->empty() ? &kEmpty : table->data();
+            ferry_stream stream = self.stream();
+            self.invoke([&] { return ferry_set_placement(self.handle(), places, width, stream); });
+          },
+          "table"_a.none(), "width"_a)
+      .def("expert_load",
+           [](Communicator& self, bool reset) {
+             std::vector<int64_t> load(self.num_experts());
+             ferry_stream stream = self.stream();
+             self.invoke([&] {
+               return ferry_expert_load(self.handle(), load.data(), reset ? 1 : 0, stream);
+             });
+             return load;
+           })
+      .def("link_bytes", [](Communicator& self) {
+        std::vector<int64_t> written(self.ranks());
+        std::vector<int64_t> read(self.ranks());
+        ferry_stream stream = self.stream();
+        self.invoke(
+            [&] { return ferry_link_bytes(self.handle(), written.data(), read.data(), stream); });
+        return nb::make_tuple(written, read);
+      });
+}
+
+void bind_communicator(nb::module_& module) {
+  nb::class_<Communicator> type(module, "Communicator", nb::is_weak_referenceable());
+  const auto x = "x"_a.none();
+  const auto ids = "topk_idx"_a.none();
+  const auto weights = "topk_weights"_a.none();
+  const auto plan = "plan"_a.none();
+  type.def(nb::init<int, int, nb::object, const nb::dict&, nb::object>())
+      .def_prop_ro("device_index", &Communicator::device_index)
+      .def("dispatch", &Communicator::dispatch, x, ids, weights, "options"_a)
+      .def("dispatch_send", &Communicator::dispatch_send, x, ids, weights, "options"_a)
+      .def("dispatch_receive", &Communicator::dispatch_receive)
+      .def("combine", &Communicator::combine, x, plan, "options"_a)
+      .def("combine_send", &Communicator::combine_send, x, plan, "options"_a)
+      .def("combine_receive", &Communicator::combine_receive)
+      .def("combine_release", &Communicator::combine_release)
+      .def("check", &Communicator::check)
+      .def("close", &Communicator::close)
+      .def("info", &info_of);
+  bind_heap(type);
+  bind_counters(type);
+}
+
+}  // namespace
+}  // namespace ferry::binding
+
+NB_MODULE(_native, module) {
+  // torch keeps tensors, and so blocks, alive past the interpreter's end.
+  nanobind::set_leak_warnings(false);
+  module.attr("__version__") = ferry_version();
+  module.def("has_cuda", [] { return ferry_has_cuda() != 0; });
+  ferry::binding::bind_sizes(module);
+  ferry::binding::bind_data(module);
+  ferry::binding::bind_communicator(module);
+}

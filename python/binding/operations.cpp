@@ -1,0 +1,244 @@
+// Dispatch and combine: Python's arguments in, the framework's tensors out.
+#include "communicator.h"
+#include "values.h"
+
+namespace ferry::binding {
+namespace {
+
+// Positions in the tuples of options that communicator.py builds.
+constexpr int kLayout = 0, kAlignment = 1, kCapacity = 2, kQuantize = 3, kScaleLayout = 4,
+              kPlan = 5, kNumExperts = 6;
+constexpr int kWeighted = 0, kBias = 1, kOut = 2;
+
+bool is_sequence(nb::handle value) {
+  return nb::isinstance<nb::tuple>(value) || nb::isinstance<nb::list>(value);
+}
+
+void read_options(const nb::tuple& options, ferry_dispatch_args& args) {
+  const auto given = [&](int index) { return !options[index].is_none(); };
+  if (given(kLayout))
+    args.layout = choice(options[kLayout], "layout", {"expert", "rank", "masked"});
+  if (given(kLayout) && given(kPlan)) bad_input("a plan fixes the layout; pass none with it");
+  if (given(kAlignment)) args.alignment = integer<int32_t>(options[kAlignment], "alignment", 1);
+  if (given(kCapacity)) args.capacity = integer<int64_t>(options[kCapacity], "capacity", 0);
+  args.has_capacity = given(kCapacity) ? 1 : 0;
+  if (given(kQuantize)) {
+    args.quantize = 1 + choice(options[kQuantize], "quantize", {"fp8", "fp8_pow2", "fp8_ue8m0"});
+  }
+  args.scale_layout = choice(options[kScaleLayout], "scale_layout", {"row", "column"});
+  if (given(kNumExperts))
+    args.num_experts = integer<int32_t>(options[kNumExperts], "num_experts", 1);
+}
+
+}  // namespace
+
+const Framework& Communicator::framework_of(nb::handle tensor, const char* name) {
+  for (const Framework& framework : known_) {
+    if (framework.type().is(tensor.type())) return framework;
+  }
+  const nb::object adapter = frameworks_.attr("find")(tensor);
+  if (adapter.is_none()) {
+    bad_input(name, " is ", shown(tensor), ", but must be a torch tensor or a NumPy array");
+  }
+  return known_.emplace_back(tensor.type(), adapter, device_index_);
+}
+
+ferry_tensor Communicator::view(Flight& flight, nb::handle tensor, const char* name,
+                                Framework::Need need) {
+  const Framework& framework = framework_of(tensor, name);
+  if (!flight.tensors) flight.tensors = std::make_unique<Tensors>(framework);
+  nb::object kept = nb::borrow(tensor);
+  const ferry_tensor seen = framework.view(kept, name, need);
+  flight.tensors->keep(std::move(kept));
+  return seen;
+}
+
+const ferry_plan* Communicator::borrow_plan(Flight& flight, nb::handle plan) const {
+  if (!nb::isinstance<Plan>(plan))
+    bad_input("plan is ", shown(plan), ", but must come from dispatch");
+  const Plan& native = nb::cast<const Plan&>(plan);
+  if (native.device_index != device_index_) bad_input("the plan was made on another device");
+  flight.plan = nb::borrow(plan);
+  flight.tensors->keep(native.sent);
+  flight.tensors->keep(native.received);
+  if (native.streams[0] != flight.stream || native.streams[1] != flight.stream) {
+    const nb::object share =
+        flight.tensors->framework().adapter().attr("share_with_current_stream");
+    share(native.sent);
+    share(native.received);
+  }
+  return &native.plan;
+}
+
+// Whatever is wrong with this rank's arguments, its peers must not be left waiting.
+template <class Read>
+void Communicator::read_or_refuse(const Flight& flight, bool host_waits, Read read) {
+  std::string reason;
+  try {
+    return read();
+  } catch (const BadInput& error) {
+    reason = error.what();
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    reason = nb::str(error.value()).c_str();
+  }
+  invoke([&] {
+    return ferry_refuse(handle_, flight.op, host_waits ? 1 : 0, reason.c_str(), flight.stream);
+  });
+}
+
+ferry_dispatch_args Communicator::dispatch_args(Flight& flight, nb::handle x, nb::handle ids,
+                                                nb::handle weights, const nb::tuple& options) {
+  ferry_dispatch_args args{.size = sizeof args};
+  read_or_refuse(flight, options[kCapacity].is_none() && options[kPlan].is_none(), [&] {
+    read_options(options, args);
+    const bool pair = is_sequence(x);
+    if (pair && nb::len(x) != 2) {
+      bad_input("x is a sequence of ", nb::len(x),
+                ", but must be a tensor or a (data, scales) pair");
+    }
+    const nb::object data = pair ? nb::object(x[0]) : nb::borrow(x);
+    args.x = view(flight, data, "x");
+    if (args.quantize == FERRY_QUANTIZE_NONE) flight.tensors->inherit_dtype(FERRY_OUTPUT_X, data);
+    if (pair) {
+      const nb::object scales = x[1];
+      args.scales = view(flight, scales, "scales", Framework::Need::kAnyStrides);
+      if (!framework_of(scales, "scales").adapter().is(flight.tensors->framework().adapter())) {
+        bad_input("x and its scales come from different frameworks");
+      }
+      flight.tensors->inherit_dtype(FERRY_OUTPUT_SCALES, scales);
+    }
+    if (!ids.is_none()) args.topk_idx = view(flight, ids, "topk_idx");
+    if (!weights.is_none()) args.topk_weights = view(flight, weights, "topk_weights");
+    if (!options[kPlan].is_none()) args.plan = borrow_plan(flight, options[kPlan]);
+    args.allocator = flight.tensors->allocator();
+  });
+  return args;
+}
+
+ferry_combine_args Communicator::combine_args(Flight& flight, nb::handle x, nb::handle plan,
+                                              const nb::tuple& options) {
+  ferry_combine_args args{.size = sizeof args};
+  read_or_refuse(flight, false, [&] {
+    args.x = view(flight, x, "x");
+    args.plan = borrow_plan(flight, plan);
+    args.unweighted = static_cast<bool>(nb::bool_(options[kWeighted])) ? 0 : 1;
+    const nb::object bias = options[kBias];
+    const nb::tuple biases = is_sequence(bias) ? nb::tuple(bias) : nb::make_tuple(bias);
+    if (biases.size() > 2) bad_input("there are ", biases.size(), " biases, but the limit is 2");
+    for (size_t i = 0; i < biases.size(); ++i) {
+      if (biases[i].is_none()) continue;
+      args.bias[i] = view(flight, biases[i], "bias");
+    }
+    if (!options[kOut].is_none()) {
+      args.out = view(flight, options[kOut], "out", Framework::Need::kWritable);
+      flight.tensors->supply(FERRY_OUTPUT_X, options[kOut]);
+    }
+    args.allocator = flight.tensors->allocator();
+  });
+  return args;
+}
+
+nb::tuple Communicator::dispatched(Flight& flight, const ferry_dispatch_result& result,
+                                   ferry_stream stream) const {
+  Tensors& tensors = *flight.tensors;
+  tensors.adopt(FERRY_OUTPUT_X, result.x_block, result.x);
+  tensors.adopt(FERRY_OUTPUT_SCALES, result.scales_block, result.scales);
+  nb::object x = tensors.output(FERRY_OUTPUT_X);
+  if (result.scales.ndim != 0) x = nb::make_tuple(x, tensors.output(FERRY_OUTPUT_SCALES));
+  if (!flight.plan.is_valid()) {
+    flight.plan = nb::cast(Plan{result.plan,
+                                tensors.output(FERRY_OUTPUT_PLAN_SENT),
+                                tensors.output(FERRY_OUTPUT_PLAN_RECEIVED),
+                                device_index_,
+                                {flight.stream, stream}});
+  }
+  return nb::make_tuple(x, tensors.output(FERRY_OUTPUT_COUNTS),
+                        tensors.output(FERRY_OUTPUT_WEIGHTS), tensors.output(FERRY_OUTPUT_TOPK_IDX),
+                        flight.plan);
+}
+
+nb::object Communicator::combined(Flight& flight, const ferry_combine_result& result) {
+  flight.tensors->adopt(FERRY_OUTPUT_X, result.out_block, result.out);
+  return flight.tensors->output(FERRY_OUTPUT_X);
+}
+
+nb::tuple Communicator::dispatch(nb::handle x, nb::handle ids, nb::handle weights,
+                                 const nb::tuple& options) {
+  Flight flight{FERRY_OP_DISPATCH, stream()};
+  const ferry_dispatch_args args = dispatch_args(flight, x, ids, weights, options);
+  ferry_dispatch_result result{.size = sizeof result};
+  invoke([&] { return ferry_dispatch(handle_, &args, flight.stream, &result); },
+         flight.tensors.get());
+  return dispatched(flight, result, flight.stream);
+}
+
+nb::object Communicator::combine(nb::handle x, nb::handle plan, const nb::tuple& options) {
+  Flight flight{FERRY_OP_COMBINE, stream()};
+  const ferry_combine_args args = combine_args(flight, x, plan, options);
+  ferry_combine_result result{.size = sizeof result};
+  invoke([&] { return ferry_combine(handle_, &args, flight.stream, &result); },
+         flight.tensors.get());
+  return combined(flight, result);
+}
+
+ferry_ticket Communicator::dispatch_send(nb::handle x, nb::handle ids, nb::handle weights,
+                                         const nb::tuple& options) {
+  Flight flight{FERRY_OP_DISPATCH, stream()};
+  const ferry_dispatch_args args = dispatch_args(flight, x, ids, weights, options);
+  ferry_ticket ticket = 0;
+  invoke([&] { return ferry_dispatch_send(handle_, &args, flight.stream, &ticket); },
+         flight.tensors.get());
+  flights_.emplace(ticket, std::move(flight));
+  return ticket;
+}
+
+ferry_ticket Communicator::combine_send(nb::handle x, nb::handle plan, const nb::tuple& options) {
+  Flight flight{FERRY_OP_COMBINE, stream()};
+  const ferry_combine_args args = combine_args(flight, x, plan, options);
+  ferry_ticket ticket = 0;
+  invoke([&] { return ferry_combine_send(handle_, &args, flight.stream, &ticket); },
+         flight.tensors.get());
+  flights_.emplace(ticket, std::move(flight));
+  return ticket;
+}
+
+Communicator::Flight Communicator::resume(ferry_ticket ticket, ferry_stream stream) {
+  auto found = flights_.extract(ticket);
+  if (found.empty()) {
+    raise(FERRY_ERROR_USAGE, "wait: this operation has failed, or its communicator is closed");
+  }
+  if (found.mapped().stream != stream) found.mapped().tensors->share_with_current_stream();
+  return std::move(found.mapped());
+}
+
+nb::tuple Communicator::dispatch_receive(ferry_ticket ticket) {
+  ferry_stream current = stream();
+  Flight flight = resume(ticket, current);
+  ferry_dispatch_result result{.size = sizeof result};
+  invoke([&] { return ferry_dispatch_receive(handle_, ticket, current, &result); },
+         flight.tensors.get());
+  return dispatched(flight, result, current);
+}
+
+nb::object Communicator::combine_receive(ferry_ticket ticket, bool keep_input) {
+  ferry_stream current = stream();
+  Flight flight = resume(ticket, current);
+  ferry_combine_result result{.size = sizeof result};
+  invoke(
+      [&] { return ferry_combine_receive(handle_, ticket, keep_input ? 1 : 0, current, &result); },
+      flight.tensors.get());
+  nb::object out = combined(flight, result);
+  flight.received = true;
+  if (keep_input) flights_.emplace(ticket, std::move(flight));
+  return out;
+}
+
+void Communicator::combine_release(ferry_ticket ticket) {
+  if (!flights_.contains(ticket)) return;
+  ferry_stream current = stream();
+  const Flight flight = resume(ticket, current);
+  invoke([&] { return ferry_combine_release(handle_, ticket, current); });
+}
+
+}  // namespace ferry::binding

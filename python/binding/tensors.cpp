@@ -1,0 +1,165 @@
+#include "tensors.h"
+
+#include <algorithm>
+
+namespace ferry::binding {
+namespace {
+
+int64_t element_bytes(const ferry_tensor& tensor) { return (tensor.dtype & 0xffff) / 8; }
+
+std::string device_name(int index) {
+  if (index < -1) return "a device that Ferry does not support";
+  return index < 0 ? "the CPU" : "cuda:" + std::to_string(index);
+}
+
+nb::object tuple_of(const int64_t* values, int count, int64_t unit = 1) {
+  nb::object tuple = nb::steal(PyTuple_New(count));
+  for (int i = 0; i < count; ++i)
+    PyTuple_SetItem(tuple.ptr(), i, PyLong_FromLongLong(values[i] / unit));
+  return tuple;
+}
+
+bool is_dense(const ferry_tensor& tensor) {
+  int64_t stride = element_bytes(tensor);
+  for (int axis = tensor.ndim - 1; axis >= 0; --axis) {
+    if (tensor.strides[axis] != stride) return false;
+    stride *= tensor.shape[axis];
+  }
+  return true;
+}
+
+// Whether the engine can take it as rows.
+bool has_rows(const ferry_tensor& tensor) {
+  if (tensor.ndim < 2) return true;  // The engine will say what is wrong with it.
+  const int last = tensor.ndim - 1;
+  return (tensor.shape[last] <= 1 || tensor.strides[last] == element_bytes(tensor)) &&
+         tensor.strides[0] >= 0 && tensor.strides[last - 1] >= 0 &&
+         (tensor.ndim == 2 || tensor.strides[0] == tensor.shape[1] * tensor.strides[1]);
+}
+
+}  // namespace
+
+Framework::Framework(nb::handle type, const nb::object& adapter, int device_index)
+    : type_(nb::borrow(type)),
+      adapter_(adapter),
+      empty_(adapter.attr("empty")),
+      dtypes_(adapter.attr("dtypes")),
+      device_index_(device_index) {
+  if (nb::hasattr(type, "requires_grad")) {
+    requires_grad_ = nb::steal(PyUnicode_InternFromString("requires_grad"));
+  }
+  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0) {
+    const auto* api = static_cast<const dlpack::ExchangeApi*>(
+        PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+    if (api->major == 1 && api->view != nullptr) api_ = api;
+  }
+}
+
+// DLPack's C exchange costs no Python call. The adapter covers whatever lacks it.
+Framework::Description Framework::describe(nb::handle tensor) const {
+  Description seen{{}, -1, true};
+  ferry_tensor& out = seen.tensor;
+  dlpack::Tensor view{};
+  if (api_ != nullptr && api_->view(tensor.ptr(), &view) == 0 && view.strides != nullptr) {
+    out.data = static_cast<char*>(view.data) + view.byte_offset;
+    out.dtype = FERRY_DTYPE(view.code, view.bits * view.lanes);
+    out.ndim = view.ndim;
+    for (int axis = 0; axis < std::min(view.ndim, 3); ++axis) {
+      out.shape[axis] = view.shape[axis];
+      out.strides[axis] = view.strides[axis] * element_bytes(out);
+    }
+    const bool host = view.device_type == dlpack::kCpu || view.device_type == dlpack::kCudaHost;
+    seen.device_index = host ? -1 : view.device_type == dlpack::kCuda ? view.device_id : -2;
+    return seen;
+  }
+  PyErr_Clear();
+  const nb::object parts = adapter_.attr("describe")(tensor);
+  out.data = reinterpret_cast<void*>(nb::cast<uintptr_t>(parts[0]));  // NOLINT(*-int-to-ptr)
+  out.dtype = nb::cast<int32_t>(parts[1]);
+  out.ndim = static_cast<int32_t>(nb::len(nb::handle(parts[2])));
+  for (int axis = 0; axis < std::min(out.ndim, 3); ++axis) {
+    out.shape[axis] = nb::cast<int64_t>(parts[2][axis]);
+    out.strides[axis] = nb::cast<int64_t>(parts[3][axis]);
+  }
+  seen.device_index = nb::cast<int>(parts[4]);
+  seen.writable = nb::cast<bool>(parts[5]);
+  return seen;
+}
+
+ferry_tensor Framework::view(nb::object& tensor, const char* name, Need need) const {
+  if (requires_grad_.is_valid() && nb::getattr(tensor, requires_grad_).ptr() == Py_True &&
+      nb::cast<bool>(adapter_.attr("records_gradients")())) {
+    bad_input(name, " requires a gradient, but Ferry's operations record none. ",
+              "Detach it, or call under torch.no_grad()");
+  }
+  const Description seen = describe(tensor);
+  if (seen.device_index != device_index_) {
+    bad_input(name, " is on ", device_name(seen.device_index), ", but the communicator is on ",
+              device_name(device_index_));
+  }
+  if (seen.tensor.ndim < 1 || seen.tensor.ndim > 3) {
+    bad_input(name, " has ", seen.tensor.ndim, " dimensions, but must have 2");
+  }
+  if (need == Need::kWritable && !seen.writable) bad_input(name, " is read-only");
+  if (need != Need::kRows || has_rows(seen.tensor)) return seen.tensor;
+  tensor = adapter_.attr("contiguous")(tensor);
+  return describe(tensor).tensor;
+}
+
+nb::object Framework::dtype_for(const ferry_tensor& tensor, nb::handle dtype) const {
+  return dtype.is_valid() ? nb::borrow(dtype) : nb::object(dtypes_[nb::int_(tensor.dtype)]);
+}
+
+nb::object Framework::allocate(ferry_tensor& wanted, nb::handle dtype) const {
+  const nb::object shape = tuple_of(wanted.shape, wanted.ndim);
+  nb::object tensor = is_dense(wanted)
+                          ? empty_(shape, dtype_for(wanted, dtype))
+                          : adapter_.attr("empty_strided")(
+                                shape, tuple_of(wanted.strides, wanted.ndim, element_bytes(wanted)),
+                                dtype_for(wanted, dtype));
+  wanted.data = describe(tensor).tensor.data;
+  return tensor;
+}
+
+nb::object Framework::wrap(Block block, const ferry_tensor& tensor, nb::handle dtype) const {
+  return adapter_.attr("wrap")(nb::cast(std::move(block)), tuple_of(tensor.shape, tensor.ndim),
+                               tuple_of(tensor.strides, tensor.ndim, element_bytes(tensor)),
+                               dtype_for(tensor, dtype));
+}
+
+void Tensors::inherit_dtype(int output, nb::handle input) {
+  dtypes_.at(output) = input.attr("dtype");
+}
+
+nb::object Tensors::output(int output) const {
+  return outputs_.at(output).is_valid() ? outputs_.at(output) : nb::none();
+}
+
+void Tensors::adopt(int output, ferry_block* block, const ferry_tensor& tensor) {
+  if (block != nullptr) supply(output, framework_.wrap(Block(block), tensor, dtypes_.at(output)));
+}
+
+void Tensors::share_with_current_stream() const {
+  const nb::object share = framework_.adapter().attr("share_with_current_stream");
+  for (const nb::object& input : inputs_) share(input);
+  for (const nb::object& output : outputs_) {
+    if (output.is_valid()) share(output);
+  }
+}
+
+int Tensors::allocate(void* self, int32_t output, size_t /*bytes*/, ferry_tensor* tensor) noexcept {
+  auto& tensors = *static_cast<Tensors*>(self);
+  const nb::gil_scoped_acquire gil;
+  try {
+    tensors.supply(output, tensors.framework_.allocate(*tensor, tensors.dtypes_.at(output)));
+    return 0;
+  } catch (nb::python_error& error) {
+    tensors.failure.emplace(std::move(error));
+  } catch (const std::exception&) {
+    // The engine reports a failed allocation either way.
+  }
+  return 1;
+}
+
+}  // namespace ferry::binding

@@ -1,0 +1,87 @@
+// Tensors in and out. A Framework is the native face of an adapter in ferry_ep/frameworks.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "dlpack.h"
+#include "errors.h"
+
+namespace ferry::binding {
+
+// Owns a piece of the heap for as long as a tensor refers to it.
+struct Block {
+  std::unique_ptr<ferry_block, decltype(&ferry_block_free)> handle;
+
+  explicit Block(ferry_block* block) : handle(block, ferry_block_free) {}
+  [[nodiscard]] uintptr_t address() const {
+    return reinterpret_cast<uintptr_t>(ferry_block_data(handle.get()));
+  }
+};
+
+class Framework {
+ public:
+  Framework(nb::handle type, const nb::object& adapter, int device_index);
+
+  [[nodiscard]] nb::handle type() const { return type_; }
+  [[nodiscard]] const nb::object& adapter() const { return adapter_; }
+
+  enum class Need { kRows, kAnyStrides, kWritable };
+  // Describes an input. If its strides do not suit, `tensor` is replaced by a copy.
+  ferry_tensor view(nb::object& tensor, const char* name, Need need) const;
+  // `dtype` may be null, for a type that Ferry names itself. Sets `wanted.data`.
+  nb::object allocate(ferry_tensor& wanted, nb::handle dtype) const;
+  nb::object wrap(Block block, const ferry_tensor& tensor, nb::handle dtype) const;
+
+ private:
+  struct Description {
+    ferry_tensor tensor;
+    int device_index;
+    bool writable;
+  };
+  [[nodiscard]] Description describe(nb::handle tensor) const;
+  [[nodiscard]] nb::object dtype_for(const ferry_tensor& tensor, nb::handle dtype) const;
+
+  nb::object type_;
+  nb::object adapter_;
+  nb::object empty_;
+  nb::object dtypes_;
+  nb::object requires_grad_;  // The attribute's name, if this framework has it.
+  const dlpack::ExchangeApi* api_ = nullptr;
+  int device_index_;
+};
+
+// One call's tensors: the inputs that it must keep alive, and the outputs as they are made.
+class Tensors {
+ public:
+  explicit Tensors(const Framework& framework) : framework_(framework) {}
+  Tensors(const Tensors&) = delete;
+  Tensors& operator=(const Tensors&) = delete;
+
+  [[nodiscard]] const Framework& framework() const { return framework_; }
+  [[nodiscard]] ferry_allocator allocator() { return {&Tensors::allocate, this}; }
+  void keep(nb::object input) { inputs_.push_back(std::move(input)); }
+  // That output takes this input's dtype.
+  void inherit_dtype(int output, nb::handle input);
+  void supply(int output, nb::object tensor) { outputs_.at(output) = std::move(tensor); }
+  // None if there is no such output.
+  nb::object output(int output) const;
+  void adopt(int output, ferry_block* block, const ferry_tensor& tensor);
+  // Tells the framework that the current stream uses all of them.
+  void share_with_current_stream() const;
+
+  // Why an allocation failed.
+  std::optional<nb::python_error> failure;
+
+ private:
+  static int allocate(void* self, int32_t output, size_t bytes, ferry_tensor* tensor) noexcept;
+
+  const Framework& framework_;
+  std::vector<nb::object> inputs_;
+  std::array<nb::object, FERRY_OUTPUT_KINDS> dtypes_;
+  std::array<nb::object, FERRY_OUTPUT_KINDS> outputs_;
+};
+
+}  // namespace ferry::binding

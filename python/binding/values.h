@@ -1,0 +1,45 @@
+// Reads Python values, with errors that name the argument.
+#pragma once
+
+#include <algorithm>
+#include <initializer_list>
+#include <limits>
+
+#include "errors.h"
+
+namespace ferry::binding {
+
+// A short description of a value, however large it is.
+inline std::string shown(nb::handle value) {
+  constexpr size_t kLongest = 60;
+  const std::string whole = nb::repr(value).c_str();
+  return whole.size() <= kLongest ? whole : std::string("a ") + nb::inst_name(value).c_str();
+}
+
+template <class T>
+T integer(nb::handle value, const char* name, T least) {
+  const nb::object index = nb::steal(PyNumber_Index(value.ptr()));
+  PyErr_Clear();
+  T result = 0;
+  if (!index.is_valid() || !nb::try_cast(index, result) || result < least) {
+    bad_input(name, " is ", shown(value), ", but must be an integer from ", least, " to ",
+              std::numeric_limits<T>::max());
+  }
+  return result;
+}
+
+// The position of `value` among `choices`.
+inline int32_t choice(nb::handle value, const char* name,
+                      std::initializer_list<const char*> choices) {
+  if (nb::isinstance<nb::str>(value)) {
+    const auto* found = std::ranges::find_if(choices, [&](const char* option) {
+      return PyUnicode_CompareWithASCIIString(value.ptr(), option) == 0;
+    });
+    if (found != choices.end()) return static_cast<int32_t>(found - choices.begin());
+  }
+  std::string all;
+  for (const char* option : choices) all += (all.empty() ? "'" : ", '") + std::string(option) + "'";
+  bad_input(name, " is ", shown(value), ", but must be one of ", all);
+}
+
+}  // namespace ferry::binding

@@ -1,0 +1,37 @@
+"""Expert-parallel dispatch and combine for mixture-of-experts models."""
+
+from ferry_ep._native import Plan, __version__, has_cuda
+from ferry_ep.communicator import Communicator
+from ferry_ep.errors import (
+    CorruptionError,
+    EnvironmentError,  # noqa: A004
+    Error,
+    PeerError,
+    UsageError,
+)
+from ferry_ep.groups import Group, thread_group
+from ferry_ep.placement import balance
+from ferry_ep.results import Dispatched, Info, LinkBytes, Pending
+from ferry_ep.sizes import Memory, memory_needed, window_needed
+
+__all__ = [
+    "Communicator",
+    "CorruptionError",
+    "Dispatched",
+    "EnvironmentError",
+    "Error",
+    "Group",
+    "Info",
+    "LinkBytes",
+    "Memory",
+    "PeerError",
+    "Pending",
+    "Plan",
+    "UsageError",
+    "__version__",
+    "balance",
+    "has_cuda",
+    "memory_needed",
+    "thread_group",
+    "window_needed",
+]

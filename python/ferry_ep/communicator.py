@@ -1,0 +1,277 @@
+"""The communicator: dispatch and combine among the ranks of a group."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ferry_ep import _native
+from ferry_ep._native import Plan
+from ferry_ep.errors import UsageError
+from ferry_ep.frameworks import Frameworks, name_device
+from ferry_ep.groups import meet
+from ferry_ep.results import Dispatched, Info, LinkBytes, Pending, Tensor
+
+Layout = Literal["expert", "rank", "masked"]
+Reduction = Literal["fast", "exact"]
+Quantize = Literal["fp8", "fp8_pow2", "fp8_ue8m0"]
+ScaleLayout = Literal["row", "column"]
+Rows = Tensor | tuple[Tensor, Tensor]
+
+
+class Communicator:
+    """Carries tokens to the ranks that hold their experts, and the results back.
+
+    Construction is collective, and every rank then makes the same calls in the same order.
+
+    Args:
+        group: A torch process group of any backend, a torch ``Store`` (with ``rank`` and
+            ``world_size``), an mpi4py communicator, a member of ``thread_group``, or any
+            ``Group``. ``None`` is torch's default group if there is one, else one rank alone.
+        num_experts: Experts in the whole group.
+        device: ``"cuda"``, ``"cuda:N"``, ``"cpu"`` or a ``torch.device``.
+        reduction: ``"fast"`` returns one row from each rank. ``"exact"`` returns every slot's
+            row, and gives the same bits at every group size.
+        num_sms: The most SMs, or CPU threads, that any operation takes.
+        heap_bytes: Memory that peers can address. By default 1 GiB on CUDA, and on the CPU 4 GiB
+            that are committed as they are touched. With 0, everything goes through the window.
+        window_bytes: Staging memory, shared evenly by the operations in flight. Default 58 MiB.
+        max_in_flight: How many operations may be between their two halves.
+        small_batch: The most tokens that take the small-batch schedule.
+        timeout: Seconds to wait for a peer.
+    """
+
+    def __init__(
+        self,
+        group: Any,
+        num_experts: int,
+        device: Any = "cuda",
+        *,
+        reduction: Reduction = "fast",
+        num_sms: int | None = None,
+        heap_bytes: int | None = None,
+        window_bytes: int | None = None,
+        max_in_flight: int = 4,
+        small_batch: int = 128,
+        timeout: float = 600.0,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        members = meet(group, rank, world_size)
+        settings = {
+            "num_experts": num_experts,
+            "device": name_device(device),
+            "reduction": reduction,
+            "num_sms": num_sms,
+            "heap_bytes": heap_bytes,
+            "window_bytes": window_bytes,
+            "max_in_flight": max_in_flight,
+            "small_batch": small_batch,
+            "timeout": timeout,
+        }
+        self._frameworks = Frameworks()
+        self._native = _native.Communicator(
+            members.rank, members.size, members.all_gather, settings, self._frameworks
+        )
+        self._frameworks.watch_streams(self._native)
+        self.rank: int = members.rank
+        self.world_size: int = members.size
+        self.num_experts = num_experts
+        self.reduction = reduction
+        self.device = (
+            "cpu" if self._native.device_index < 0 else f"cuda:{self._native.device_index}"
+        )
+
+    def dispatch(
+        self,
+        x: Rows,
+        topk_idx: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        *,
+        layout: Layout | None = None,
+        alignment: int | None = None,
+        capacity: int | None = None,
+        quantize: Quantize | None = None,
+        scale_layout: ScaleLayout = "row",
+        plan: Plan | None = None,
+        num_experts: int | None = None,
+    ) -> Dispatched:
+        """Send each token to the ranks that hold its experts.
+
+        Args:
+            x: ``[tokens, hidden]`` of any dtype, or a ``(data, scales)`` pair.
+            topk_idx: ``[tokens, topk]``, int32 or int64. -1 is an unused slot.
+            topk_weights: ``[tokens, topk]``, float32.
+            layout: ``"expert"`` (the default) gives a row for each used slot, ordered by local
+                expert, source rank, token and slot. ``"masked"`` gives the same rows as
+                ``[local experts, capacity, hidden]``. ``"rank"`` gives a row for each token that
+                has an expert here, ordered by source rank and token.
+            alignment: Starts each expert at a multiple of this, with zeroed gaps.
+            capacity: Fixes the output's rows (for each expert, when masked), so that the host
+                never waits and a CUDA graph can capture the call. More rows are an error.
+            quantize: Converts bf16 to FP8 E4M3 on the way, with a scale for each 128 channels:
+                float32, a float32 power of two, or that power's exponent packed four to an int32.
+            scale_layout: The memory order of the scales that arrive.
+            plan: Repeats an earlier dispatch's routing, weights and layout with new rows.
+            num_experts: Overrides the communicator's for this call.
+        """
+        options = (layout, alignment, capacity, quantize, scale_layout, plan, num_experts)
+        return Dispatched(*self._native.dispatch(x, topk_idx, topk_weights, options))
+
+    def combine(
+        self,
+        x: Tensor,
+        plan: Plan,
+        *,
+        weighted: bool = True,
+        bias: Tensor | tuple[Tensor, Tensor] | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Return each row to its token and add them up, giving ``[tokens, hidden]``.
+
+        Args:
+            x: bf16, fp16 or fp32, with the rows of the dispatch that made ``plan``. It is quickest
+                in memory from ``empty``.
+            plan: From ``dispatch``.
+            weighted: Whether to apply the weights. The rank layout never does.
+            bias: One or two ``[tokens, hidden]`` tensors, which come first in the sum.
+            out: Where to write the result.
+        """
+        return self._native.combine(x, plan, (weighted, bias, out))
+
+    def dispatch_send(
+        self,
+        x: Rows,
+        topk_idx: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        *,
+        layout: Layout | None = None,
+        alignment: int | None = None,
+        capacity: int | None = None,
+        quantize: Quantize | None = None,
+        scale_layout: ScaleLayout = "row",
+        plan: Plan | None = None,
+        num_experts: int | None = None,
+    ) -> Pending[Dispatched]:
+        """Run the send half of ``dispatch``. ``wait`` runs the receive half."""
+        native = self._native
+        options = (layout, alignment, capacity, quantize, scale_layout, plan, num_experts)
+        ticket = native.dispatch_send(x, topk_idx, topk_weights, options)
+        return Pending(lambda _: Dispatched(*native.dispatch_receive(ticket)))
+
+    def combine_send(
+        self,
+        x: Tensor,
+        plan: Plan,
+        *,
+        weighted: bool = True,
+        bias: Tensor | tuple[Tensor, Tensor] | None = None,
+        out: Tensor | None = None,
+    ) -> Pending[Tensor]:
+        """Run the send half of ``combine``. ``wait`` runs the receive half, which reads ``bias``."""
+        native = self._native
+        ticket = native.combine_send(x, plan, (weighted, bias, out))
+        return Pending(
+            lambda keep_input: native.combine_receive(ticket, keep_input),
+            lambda: native.combine_release(ticket),
+        )
+
+    def dispatch_async(self, *args: Any, after: Any = None, **options: Any) -> Pending[Dispatched]:
+        """Run ``dispatch`` on the communication stream. ``wait`` makes the current stream wait.
+
+        It starts after the work now on the current stream, or after the CUDA event ``after``.
+        """
+        inputs = (args, tuple(options.values()))
+        return self._frameworks.aside(lambda: self.dispatch(*args, **options), inputs, after)
+
+    def combine_async(self, *args: Any, after: Any = None, **options: Any) -> Pending[Tensor]:
+        """Run ``combine`` on the communication stream, as ``dispatch_async`` does."""
+        inputs = (args, tuple(options.values()))
+        return self._frameworks.aside(lambda: self.combine(*args, **options), inputs, after)
+
+    def empty(self, shape: int | Sequence[int], dtype: Any) -> Tensor:
+        """Allocate a tensor in the heap, or an ordinary one if the heap is full.
+
+        A torch dtype gives a torch tensor, and a NumPy dtype an array.
+        """
+        dims = (shape,) if isinstance(shape, int | np.integer) else tuple(shape)
+        if not all(isinstance(n, int | np.integer) and n >= 0 for n in dims):
+            raise UsageError(f"empty: shape is {shape!r}, but must hold integers of 0 or more")
+        return self._frameworks.empty(self._native, tuple(map(int, dims)), dtype)
+
+    def in_heap(self, tensor: Tensor) -> bool:
+        """Whether peers can address ``tensor`` where it lies."""
+        framework = self._frameworks.find(tensor)
+        return framework is not None and self._native.in_heap(framework.describe(tensor).address)
+
+    def check(self) -> None:
+        """Wait for every operation so far, raise the error that has stuck, if any, and recover.
+
+        Every rank must call it.
+        """
+        self._native.check()
+
+    def set_placement(self, table: ArrayLike | None) -> None:
+        """Say which experts each rank holds, from the next dispatch on.
+
+        ``table`` is ``[ranks, experts per rank]`` of expert ids, with -1 for an empty place. An
+        expert may have several places. ``None`` restores the default. Every rank sets the same
+        table. Captured graphs follow it as long as its width stays the same.
+        """
+        if table is None:
+            self._native.set_placement(None, 0)
+            return
+        try:
+            places = np.asarray(table.tolist() if hasattr(table, "tolist") else table)
+        except ValueError as error:
+            raise UsageError("set_placement: the table's rows differ in length") from error
+        if places.ndim != 2 or len(places) != self.world_size or places.dtype.kind not in "iu":
+            raise UsageError(
+                f"set_placement: the table is {places.dtype} {list(places.shape)}, but must hold "
+                f"integers with one row for each of the {self.world_size} ranks"
+            )
+        outside = places[(places < -1) | (places >= self.num_experts)]
+        if outside.size:
+            raise UsageError(
+                f"set_placement: the table has the expert {outside[0]}, but ids must be from 0 to "
+                f"{self.num_experts - 1}, or -1 for an empty place"
+            )
+        self._native.set_placement(places.ravel().tolist(), places.shape[1])
+
+    def expert_load(self, *, reset: bool = False) -> NDArray[np.int64]:
+        """Rows that the whole group has routed to each expert. Every rank gets the same counts."""
+        return np.array(self._native.expert_load(reset), dtype=np.int64)
+
+    def link_bytes(self) -> LinkBytes:
+        """Bytes of rows that this rank has moved to and from each peer, as counted on the device."""
+        written, read = self._native.link_bytes()
+        return LinkBytes(tuple(written), tuple(read))
+
+    @property
+    def local_experts(self) -> int:
+        """How many experts this rank holds: the length of ``Dispatched.counts``."""
+        return self.info.local_experts
+
+    @property
+    def info(self) -> Info:
+        """What this communicator chose and allocated."""
+        return Info(**self._native.info())
+
+    def close(self) -> None:
+        """Finish this rank's operations and leave the group. Tensors and plans stay valid."""
+        self._native.close()
+
+    def __enter__(self) -> Communicator:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return (
+            f"Communicator(rank={self.rank}, world_size={self.world_size}, "
+            f"num_experts={self.num_experts}, device={self.device!r}, reduction={self.reduction!r})"
+        )

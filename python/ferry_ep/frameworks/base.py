@@ -1,0 +1,97 @@
+"""What the native module needs from a tensor framework."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ferry_ep._native import Block, Communicator
+from ferry_ep.results import Tensor
+
+# DLPack's type codes, by how a type's name begins. Later entries win.
+_TYPE_CODES = {
+    "int": 0,
+    "uint": 1,
+    "float": 2,
+    "bfloat": 4,
+    "complex": 5,
+    "bool": 6,
+    "float8_e3m4": 7,
+    "float8_e4m3": 8,
+    "float8_e4m3b11fnuz": 9,
+    "float8_e4m3fn": 10,
+    "float8_e4m3fnuz": 11,
+    "float8_e5m2": 12,
+    "float8_e5m2fnuz": 13,
+    "float8_e8m0fnu": 14,
+    "float4_e2m1fn": 17,
+}
+_OPAQUE = 3
+
+OUTPUT_TYPES = ("uint8", "int32", "int64", "float16", "bfloat16", "float32", "float8_e4m3fn")
+"""The types that Ferry may choose for an output itself."""
+
+
+def dtype_code(name: str, size: int) -> int:
+    """``FERRY_DTYPE`` for the type of this name and size in bytes."""
+    codes = [code for prefix, code in _TYPE_CODES.items() if name.startswith(prefix)]
+    return (codes[-1] if codes else _OPAQUE) << 16 | size * 8
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Elements from a tensor's first to its last."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+
+
+class Description(NamedTuple):
+    address: int
+    dtype: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In bytes."""
+    device_index: int
+    """-1 for the CPU, and -2 for anything but that and CUDA."""
+    writable: bool
+
+
+class Framework(ABC):
+    """Makes and describes one framework's tensors on one device. Strides are in elements."""
+
+    dtypes: dict[int, Any]
+    """``OUTPUT_TYPES`` by their codes."""
+
+    @abstractmethod
+    def describe(self, tensor: Tensor) -> Description: ...
+
+    @abstractmethod
+    def contiguous(self, tensor: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Tensor: ...
+
+    @abstractmethod
+    def empty_strided(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any
+    ) -> Tensor: ...
+
+    @abstractmethod
+    def wrap(
+        self, block: Block, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any
+    ) -> Tensor:
+        """A tensor on ``block``, which keeps it alive."""
+
+    @abstractmethod
+    def share_with_current_stream(self, tensor: Tensor) -> None:
+        """Keep the tensor's memory from being reused before the current stream is done with it."""
+
+    def empty_in_heap(self, native: Communicator, shape: tuple[int, ...], dtype: Any) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        block = native.allocate(size) if size < 2**63 else None
+        if block is None:
+            return self.empty(shape, dtype)
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return self.wrap(block, shape, strides, dtype)

@@ -1,0 +1,104 @@
+"""Ways for ranks to meet. Ferry needs one all-gather of bytes, at start."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+from ferry_ep.errors import PeerError, UsageError
+
+
+@runtime_checkable
+class Group(Protocol):
+    """Anything with these members can stand as a communicator's group."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def all_gather(self, data: bytes, /) -> Sequence[bytes]:
+        """Return every rank's ``data``, in rank order. All have the same length."""
+
+
+@dataclass(frozen=True)
+class _Members:
+    rank: int
+    size: int
+    gather: Callable[[bytes], Sequence[bytes]]
+
+    def all_gather(self, data: bytes, /) -> Sequence[bytes]:
+        return self.gather(data)
+
+
+def thread_group(size: int, timeout: float = 600.0) -> list[Group]:
+    """Make a group for ``size`` threads of this process. Give each thread one member."""
+    if size < 1:
+        raise UsageError(f"thread_group: size is {size}, but must be at least 1")
+    posted = [b""] * size
+    barrier = threading.Barrier(size, timeout=timeout)
+
+    def member(rank: int) -> Group:
+        def gather(data: bytes) -> list[bytes]:
+            posted[rank] = data
+            try:
+                barrier.wait()
+                everyone = list(posted)
+                barrier.wait()
+            except threading.BrokenBarrierError:
+                raise PeerError(
+                    f"create: not all {size} threads made their communicator within {timeout:g} s"
+                ) from None
+            return everyone
+
+        return _Members(rank, size, gather)
+
+    return [member(rank) for rank in range(size)]
+
+
+def _through_process_group(dist: Any, group: Any) -> Group:
+    size = dist.get_world_size(group)
+
+    def gather(data: bytes) -> list[bytes]:
+        everyone = [b""] * size
+        dist.all_gather_object(everyone, data, group=group)
+        return everyone
+
+    return _Members(dist.get_rank(group), size, gather)
+
+
+def _through_store(store: Any, rank: int | None, size: int | None) -> Group:
+    if rank is None or size is None:
+        raise UsageError("create: a Store knows no ranks; pass rank= and world_size= with it")
+
+    def gather(data: bytes) -> list[bytes]:
+        # Each rank counts its own meetings, so one store serves any number of communicators.
+        meeting = store.add(f"ferry/{size}/meetings/{rank}", 1)
+        store.set(f"ferry/{size}/{meeting}/{rank}", data)
+        return [bytes(store.get(f"ferry/{size}/{meeting}/{peer}")) for peer in range(size)]
+
+    return _Members(rank, size, gather)
+
+
+def meet(group: Any, rank: int | None = None, size: int | None = None) -> Group:
+    """Adapt whatever the user passed as a group. Imports no framework."""
+    dist = sys.modules.get("torch.distributed")
+    if dist is not None and dist.is_available():
+        if isinstance(group, dist.Store):
+            return _through_store(group, rank, size)
+        if isinstance(group, dist.ProcessGroup) or (group is None and dist.is_initialized()):
+            return _through_process_group(dist, group)
+    if group is None:
+        return _Members(0, 1, lambda data: [data])
+    if hasattr(group, "Get_rank"):
+        return _Members(group.Get_rank(), group.Get_size(), group.allgather)
+    if isinstance(group, Group):
+        return group
+    raise UsageError(
+        f"create: group is {group!r}, but must be a torch process group that this rank belongs "
+        "to, a torch Store, an mpi4py communicator or a ferry_ep.Group"
+    )

@@ -1,0 +1,53 @@
+"""How much memory a configuration takes. Nothing here needs a GPU."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ferry_ep import _native
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """The bytes that a communicator allocates on each rank, all at construction."""
+
+    window_bytes: int
+    """The window with its mailboxes."""
+    heap_bytes: int
+    host_bytes: int
+
+    @property
+    def device_bytes(self) -> int:
+        return self.window_bytes + self.heap_bytes
+
+
+def memory_needed(
+    world_size: int,
+    device: Any = "cuda",
+    *,
+    heap_bytes: int | None = None,
+    window_bytes: int | None = None,
+    max_in_flight: int = 4,
+) -> Memory:
+    """Say exactly what ``Communicator`` allocates with these arguments."""
+    settings = {
+        "device": str(device),
+        "heap_bytes": heap_bytes,
+        "window_bytes": window_bytes,
+        "max_in_flight": max_in_flight,
+    }
+    return Memory(*_native.memory_needed(world_size, settings))
+
+
+def window_needed(
+    world_size: int, tokens: int, row_bytes: int, topk: int, *, max_in_flight: int = 4
+) -> int:
+    """The smallest ``window_bytes`` in which a batch takes the small-batch schedule both ways.
+
+    ``row_bytes`` is the wider of dispatch's rows, scales included, and combine's. A smaller window
+    still works, in rounds. For more than 128 tokens, raise ``small_batch`` too.
+    """
+    return _native.window_needed(
+        world_size, {"max_in_flight": max_in_flight}, tokens, row_bytes, topk
+    )

@@ -1,0 +1,70 @@
+# Everything below the C API, as objects, so that unit tests can link to it too.
+add_library(ferry_internal INTERFACE)
+target_include_directories(ferry_internal INTERFACE . ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(ferry_internal INTERFACE ferry_options)
+
+add_library(ferry_engine STATIC
+  core/segment.cpp
+  core/system.cpp
+  core/tensor.cpp
+  cpu/bell.cpp
+  cpu/device.cpp
+  cpu/team.cpp
+  cpu/workers.cpp
+  engine/arguments.cpp
+  engine/card.cpp
+  engine/combiner.cpp
+  engine/communicator.cpp
+  engine/courier.cpp
+  engine/dispatcher.cpp
+  engine/executor_cpu.cpp
+  engine/faults.cpp
+  engine/heap.cpp
+  engine/node.cpp
+  engine/outputs.cpp
+  engine/placement.cpp
+  engine/sequencer.cpp
+  engine/settings.cpp)
+find_package(Threads REQUIRED)
+target_link_libraries(ferry_engine PUBLIC ferry_internal Threads::Threads)
+
+function(ferry_add_row_kernels name symbol)
+  add_library(ferry_rows_${name} OBJECT cpu/rows.cpp)
+  target_link_libraries(ferry_rows_${name} PRIVATE ferry_internal)
+  target_compile_definitions(ferry_rows_${name} PRIVATE
+    FERRY_ROW_KERNELS=${symbol} FERRY_ROW_KERNELS_NAME="${name}")
+  target_compile_options(ferry_rows_${name} PRIVATE ${ARGN})
+  target_sources(ferry_engine PRIVATE $<TARGET_OBJECTS:ferry_rows_${name}>)
+endfunction()
+ferry_add_row_kernels(portable kPortable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  ferry_add_row_kernels(avx2 kAvx2 -mavx2)
+  ferry_add_row_kernels(avx512 kAvx512 -mavx512bw)
+endif()
+
+if(FERRY_WITH_CUDA)
+  target_sources(ferry_engine PRIVATE
+    cuda/device.cpp
+    cuda/driver.cpp
+    cuda/memory.cpp
+    engine/executor_cuda.cu)
+  target_compile_definitions(ferry_engine PRIVATE FERRY_WITH_CUDA)
+  target_include_directories(ferry_engine SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_compile_options(ferry_engine PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--fmad=false;--threads=0>")
+endif()
+
+add_library(ferry SHARED api/ferry.cpp)
+add_library(ferry::ferry ALIAS ferry)
+target_link_libraries(ferry PRIVATE ferry_engine)
+target_compile_definitions(ferry PRIVATE FERRY_VERSION="${PROJECT_VERSION}")
+target_include_directories(ferry PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+# The CUDA runtime inside must not stand in for the one that a framework brings.
+target_link_options(ferry PRIVATE LINKER:--exclude-libs,ALL)
+if(NOT FERRY_SANITIZE)
+  target_link_options(ferry PRIVATE LINKER:--no-undefined)
+endif()
+if(NOT FERRY_PYTHON) # A wheel cannot hold the links that a versioned name needs.
+  set_target_properties(ferry PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+endif()

@@ -1,0 +1,244 @@
+// The C API: locks, checks the structs' sizes, and turns exceptions into statuses.
+#include "ferry/ferry.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <mutex>
+
+#include "engine/communicator.h"
+#include "engine/faults.h"
+
+struct ferry_comm {
+  std::mutex mutex;
+  std::unique_ptr<ferry::Communicator> open;  // Null once closed.
+  std::weak_ptr<ferry::Heap> heap;            // Its blocks may outlive the communicator.
+  pid_t owner = ::getpid();
+};
+
+namespace {
+
+using ferry::Communicator;
+using ferry::Error;
+using ferry::require;
+
+thread_local std::string last_error;  // NOLINT(*-avoid-non-const-global-variables)
+
+template <class Body>
+ferry_status guarded(const char* name, Body body) noexcept {
+  try {
+    body();
+    return FERRY_OK;
+  } catch (const ferry::OperationError& error) {
+    last_error = error.what();
+    return error.status();
+  } catch (const Error& error) {
+    last_error = ferry::text(name, ": ", error.what());
+    return error.status();
+  } catch (const std::exception& error) {
+    last_error = ferry::text(name, ": ", error.what());
+    return FERRY_ERROR_ENVIRONMENT;
+  }
+}
+
+template <class T>
+T& present(T* pointer, const char* name) {
+  require(pointer != nullptr, name, " is NULL");
+  return *pointer;
+}
+
+template <class Body>
+ferry_status with_open(ferry_comm* comm, const char* name, Body body) noexcept {
+  return guarded(name, [&] {
+    const std::scoped_lock lock(present(comm, "the communicator").mutex);
+    require(comm->open != nullptr, "the communicator is closed");
+    body(*comm->open);
+  });
+}
+
+// These are the first release's structs, so none can be shorter. A longer one is from a later
+// header, and is accepted as long as it asks for nothing new.
+template <class T>
+T& sized(T* pointer, const char* name) {
+  T& value = present(pointer, name);
+  require(value.size >= sizeof(T) && value.size <= 4096, "the size field of ", name, " is ",
+          value.size, ", but must be its sizeof, ", sizeof(T));
+  if constexpr (std::is_const_v<T>) {
+    const auto* bytes = reinterpret_cast<const char*>(pointer);
+    require(std::all_of(bytes + sizeof(T), bytes + value.size, [](char c) { return c == 0; }), name,
+            " sets a field that this version of Ferry lacks");
+  }
+  return value;
+}
+
+template <class T>
+void fill(T& result, T value) {
+  value.size = result.size;
+  result = value;
+}
+
+}  // namespace
+
+const char* ferry_version() { return FERRY_VERSION; }
+
+int ferry_has_cuda() { return Communicator::has_cuda() ? 1 : 0; }
+
+const char* ferry_last_error() { return last_error.c_str(); }
+
+ferry_status ferry_memory_needed(const ferry_config* config, ferry_memory* memory) {
+  return guarded("memory_needed", [&] {
+    fill(sized(memory, "memory"),
+         Communicator::memory_needed(ferry::Settings::of(sized(config, "config"))));
+  });
+}
+
+ferry_status ferry_window_needed(const ferry_config* config, int64_t tokens, int64_t row_bytes,
+                                 int32_t topk, int64_t* window_bytes) {
+  return guarded("window_needed", [&] {
+    present(window_bytes, "window_bytes") =
+        ferry::Settings::of(sized(config, "config")).window_needed(tokens, row_bytes, topk);
+  });
+}
+
+ferry_status ferry_create(const ferry_config* config, ferry_comm** comm) {
+  return guarded("create", [&] {
+    present(comm, "comm") = nullptr;
+    auto handle = std::make_unique<ferry_comm>();
+    handle->open = std::make_unique<Communicator>(sized(config, "config"));
+    handle->heap = handle->open->heap();
+    *comm = handle.release();
+  });
+}
+
+ferry_status ferry_close(ferry_comm* comm) {
+  return guarded("close", [&] {
+    // A forked child shares the window, but must not leave the group in its parent's name.
+    if (present(comm, "the communicator").owner != ::getpid()) return;
+    const std::scoped_lock lock(comm->mutex);
+    if (const auto closing = std::move(comm->open)) closing->sequencer().close();
+  });
+}
+
+void ferry_destroy(ferry_comm* comm) {
+  if (comm == nullptr || comm->owner != ::getpid()) return;
+  const std::unique_ptr<ferry_comm> owned(comm);
+  ferry_close(comm);
+}
+
+ferry_status ferry_get_info(ferry_comm* comm, ferry_info* info) {
+  return with_open(comm, "info", [&](Communicator& ep) { fill(sized(info, "info"), ep.info()); });
+}
+
+ferry_status ferry_dispatch(ferry_comm* comm, const ferry_dispatch_args* args, ferry_stream stream,
+                            ferry_dispatch_result* result) {
+  return with_open(comm, "dispatch", [&](Communicator& ep) {
+    ep.dispatcher().dispatch(sized(args, "args"), stream, sized(result, "result"));
+  });
+}
+
+ferry_status ferry_dispatch_send(ferry_comm* comm, const ferry_dispatch_args* args,
+                                 ferry_stream stream, ferry_ticket* ticket) {
+  return with_open(comm, "dispatch", [&](Communicator& ep) {
+    ferry_ticket& issued = present(ticket, "ticket");
+    issued = ep.dispatcher().send(sized(args, "args"), stream);
+  });
+}
+
+ferry_status ferry_dispatch_receive(ferry_comm* comm, ferry_ticket ticket, ferry_stream stream,
+                                    ferry_dispatch_result* result) {
+  return with_open(comm, "dispatch", [&](Communicator& ep) {
+    ep.dispatcher().receive(ticket, stream, sized(result, "result"));
+  });
+}
+
+ferry_status ferry_combine(ferry_comm* comm, const ferry_combine_args* args, ferry_stream stream,
+                           ferry_combine_result* result) {
+  return with_open(comm, "combine", [&](Communicator& ep) {
+    ep.combiner().combine(sized(args, "args"), stream, sized(result, "result"));
+  });
+}
+
+ferry_status ferry_combine_send(ferry_comm* comm, const ferry_combine_args* args,
+                                ferry_stream stream, ferry_ticket* ticket) {
+  return with_open(comm, "combine", [&](Communicator& ep) {
+    ferry_ticket& issued = present(ticket, "ticket");
+    issued = ep.combiner().send(sized(args, "args"), stream);
+  });
+}
+
+ferry_status ferry_combine_receive(ferry_comm* comm, ferry_ticket ticket, int keep_input,
+                                   ferry_stream stream, ferry_combine_result* result) {
+  return with_open(comm, "combine", [&](Communicator& ep) {
+    ep.combiner().receive(ticket, keep_input != 0, stream, sized(result, "result"));
+  });
+}
+
+ferry_status ferry_combine_release(ferry_comm* comm, ferry_ticket ticket, ferry_stream stream) {
+  return with_open(comm, "combine",
+                   [&](Communicator& ep) { ep.combiner().release(ticket, stream); });
+}
+
+ferry_status ferry_refuse(ferry_comm* comm, int32_t op, int host_waits, const char* reason,
+                          ferry_stream stream) {
+  return with_open(comm, ferry::op_name(op), [&](Communicator& ep) {
+    require(op == FERRY_OP_DISPATCH || op == FERRY_OP_COMBINE, "op is ", op,
+            ", but must be FERRY_OP_DISPATCH or FERRY_OP_COMBINE");
+    ep.sequencer().refuse(op, host_waits != 0, Error(FERRY_ERROR_USAGE, &present(reason, "reason")),
+                          stream);
+  });
+}
+
+ferry_status ferry_check(ferry_comm* comm, ferry_stream stream) {
+  return with_open(comm, "check", [&](Communicator& ep) { ep.sequencer().check(stream); });
+}
+
+ferry_status ferry_block_alloc(ferry_comm* comm, size_t bytes, ferry_stream stream,
+                               ferry_block** block) {
+  return with_open(comm, "empty", [&](Communicator& ep) {
+    present(block, "block") = nullptr;
+    ep.sequencer().quarantine_if_stuck();
+    const auto wanted = static_cast<int64_t>(std::min<size_t>(bytes, INT64_MAX));
+    if (auto piece = ep.heap()->allocate(wanted, stream)) {
+      *block = std::make_unique<ferry_block>(ferry_block{std::move(piece)}).release();
+    }
+  });
+}
+
+void* ferry_block_data(const ferry_block* block) {
+  return block != nullptr ? block->block->data() : nullptr;
+}
+
+void ferry_block_free(ferry_block* block) { const std::unique_ptr<ferry_block> owned(block); }
+
+ferry_status ferry_record_stream(ferry_comm* comm, const void* address, ferry_stream stream) {
+  return guarded("record_stream", [&] {
+    if (const auto heap = present(comm, "the communicator").heap.lock()) {
+      heap->record_stream(address, stream);
+    }
+  });
+}
+
+int ferry_in_heap(ferry_comm* comm, const void* address) {
+  const auto heap = comm != nullptr ? comm->heap.lock() : nullptr;
+  return heap && heap->offset_of(address, 1) >= 0 ? 1 : 0;
+}
+
+ferry_status ferry_set_placement(ferry_comm* comm, const int32_t* table, int32_t experts_per_rank,
+                                 ferry_stream stream) {
+  return with_open(comm, "set_placement",
+                   [&](Communicator& ep) { ep.set_placement(table, experts_per_rank, stream); });
+}
+
+ferry_status ferry_expert_load(ferry_comm* comm, int64_t* load, int reset, ferry_stream stream) {
+  return with_open(comm, "expert_load", [&](Communicator& ep) {
+    ep.expert_load(&present(load, "load"), reset != 0, stream);
+  });
+}
+
+ferry_status ferry_link_bytes(ferry_comm* comm, int64_t* written, int64_t* read,
+                              ferry_stream stream) {
+  return with_open(comm, "link_bytes", [&](Communicator& ep) {
+    ep.link_bytes(&present(written, "written"), &present(read, "read"), stream);
+  });
+}

@@ -1,0 +1,57 @@
+// The host's side of a back end: memory and streams. primitives.h has the side that moves rows.
+#pragma once
+
+#include <memory>
+
+#include "core/segment.h"
+#include "ferry/types.h"
+
+namespace ferry {
+
+// A point in a stream's work.
+class Fence {
+ public:
+  virtual ~Fence() = default;
+  // Moves the fence to the end of the work enqueued on `stream` so far.
+  virtual void place(ferry_stream stream) = 0;
+  [[nodiscard]] virtual bool passed() = 0;
+  // Makes later work on `stream` wait for the fence, without blocking the host.
+  virtual void hold(ferry_stream stream) = 0;
+};
+
+struct DeviceTraits {
+  int index = -1;         // The CUDA device, or -1 for the CPU.
+  int processors = 1;     // SMs, or the cores that this rank may use.
+  int default_lanes = 1;  // How many of them a large batch needs.
+  uint64_t identity = 0;  // Equal for ranks that compete for the same processors.
+  const char* copy_engine = "";
+};
+
+class Device {
+ public:
+  virtual ~Device() = default;
+  [[nodiscard]] virtual const DeviceTraits& traits() const = 0;
+
+  virtual std::shared_ptr<Segment> allocate(int64_t bytes) = 0;
+  virtual std::shared_ptr<Segment> map(const Descriptor& descriptor, int64_t bytes) = 0;
+  // Gives this device access to a segment that another thread's device allocated.
+  virtual void reach(const Segment& segment) = 0;
+  // Zeroed host memory that running kernels can read and write at the same address.
+  virtual std::shared_ptr<Segment> allocate_pinned(int64_t bytes) = 0;
+
+  // These three run on a private stream, and return when they are done.
+  virtual void zero(void* device, size_t bytes) = 0;
+  virtual void write(void* device, const void* host, size_t bytes) = 0;
+  virtual void read(void* host, const void* device, size_t bytes) = 0;
+  // The private stream, for work that belongs to no caller.
+  [[nodiscard]] virtual ferry_stream own_stream() const = 0;
+  virtual void synchronize_all() = 0;
+
+  virtual std::unique_ptr<Fence> make_fence() = 0;
+  // Identifies the graph that `stream` is capturing, or is 0.
+  [[nodiscard]] virtual uint64_t capture(ferry_stream stream) = 0;
+  // Expires when the graph that `stream` is capturing can no longer run.
+  virtual std::weak_ptr<void> graph_lifetime(ferry_stream stream) = 0;
+};
+
+}  // namespace ferry

@@ -1,0 +1,38 @@
+// The stated limits, and the arithmetic on sizes that every layer shares.
+#pragma once
+
+#include <cstdint>
+
+namespace ferry {
+
+inline constexpr int kMaxPeers = 72;     // Ranks that map each other's memory.
+inline constexpr int kMaxPlaces = 4096;  // Ranks x experts per rank.
+inline constexpr int kMaxTopk = 256;
+inline constexpr int kMaxLanes = 64;  // SMs or threads that share a large batch.
+inline constexpr int kMaxInFlight = 16;
+inline constexpr int64_t kMaxTokens = (int64_t{1} << 24) - 1;
+inline constexpr int64_t kMaxRows = INT32_MAX - 1;  // Also the most slots, tokens x topk.
+inline constexpr int64_t kMaxRowBytes = int64_t{1} << 28;
+inline constexpr int64_t kMaxMemoryBytes = int64_t{1} << 42;  // Of a heap or a window.
+
+template <class T>
+constexpr T ceil_div(T value, T unit) {
+  return (value + unit - 1) / unit;
+}
+
+constexpr int64_t round_up(int64_t value, int64_t unit) { return ceil_div(value, unit) * unit; }
+
+// A run of items: tokens, rows or columns.
+struct Span {
+  int begin = 0;
+  int count = 0;
+};
+
+// Part `index` when `total` items are cut into `parts` consecutive runs.
+constexpr Span share(int total, int parts, int index) {
+  const int each = total / parts;
+  const int extra = total - each * parts;
+  return {index * each + (index < extra ? index : extra), each + (index < extra ? 1 : 0)};
+}
+
+}  // namespace ferry

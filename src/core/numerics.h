@@ -1,0 +1,52 @@
+// The arithmetic that every back end must share to the bit.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+
+#include "core/limits.h"
+#include "ferry/types.h"
+
+namespace ferry {
+
+constexpr int dtype_bytes(int dtype) { return (dtype & 0xffff) / 8; }
+
+// The one NaN: all ones but the sign.
+inline constexpr uint16_t kNan16 = 0x7fff;
+inline constexpr uint32_t kNan32 = 0x7fffffff;
+
+inline constexpr int kQuantizeGroup = 128;
+inline constexpr float kFp8Max = 448.0F;
+
+// The scales of a quantised row, each of four bytes.
+constexpr int quantized_scales(int hidden, int quantize) {
+  const int groups = ceil_div(hidden, kQuantizeGroup);
+  return quantize == FERRY_QUANTIZE_FP8_UE8M0 ? ceil_div(groups, 4) : groups;
+}
+
+struct GroupScale {
+  float multiplier;  // Takes a value into FP8's range.
+  uint32_t scale;    // The bits of the fp32 that takes it back.
+
+  [[nodiscard]] constexpr uint32_t exponent() const { return scale >> 23; }
+};
+
+// `largest` is the largest magnitude in a group, NaN aside.
+constexpr GroupScale group_scale(float largest, int quantize) {
+  const float range = largest > 1e-4F ? largest : 1e-4F;
+  const auto scale = std::bit_cast<uint32_t>(range * (1.0F / kFp8Max));
+  if (quantize == FERRY_QUANTIZE_FP8) return {kFp8Max / range, scale};
+  // Any mantissa bit carries into the exponent, which rounds up to a power of two exactly.
+  const uint32_t exponent = (scale + 0x7fffff) >> 23;
+  return {exponent < 255 ? std::bit_cast<float>((254 - exponent) << 23) : 0.0F, exponent << 23};
+}
+
+// Picks among an expert's replicas: MurmurHash3's finaliser, moved off its fixed point at zero.
+constexpr uint32_t mix(uint32_t value) {
+  value += 0x9e3779b9;
+  value = (value ^ (value >> 16)) * 0x85ebca6b;
+  value = (value ^ (value >> 13)) * 0xc2b2ae35;
+  return value ^ (value >> 16);
+}
+
+}  // namespace ferry

@@ -1,0 +1,128 @@
+// What a back end gives the schedule: a Team, and the tables of rows that a team moves.
+//
+// A team is a thread block on CUDA and one thread on the CPU. All its threads make the same calls,
+// with the same arguments. Calls marked (b) end in a barrier of the team.
+//
+//   index(), count()     this team among those of the launch
+//   scratch()            memory that its threads share
+//   each(n, f)       (b) f(0) ... f(n - 1), spread over the threads
+//   spread(n, f)         the same with no barrier
+//   all(n, f)        (b) whether f holds for each
+//   add(p, v), min(p, v) atomic, on scratch
+//   number(keys, n, counters, bins, out)
+//                    (b) out[i] = counters[keys[i]]++ in the order of i, skipping negative keys
+//   scan(values, runs, length, sums)
+//                    (b) an exclusive prefix sum within each run
+//   scatter(jobs)    (b) see ScatterJobs. Its writes may still be on their way.
+//   gather(jobs)     (b) see GatherJobs
+//   zero(p, bytes)
+//   complete()       (b) waits until all of the team's writes have been performed
+//   last(counter)    (b) completes, then is true in the one team that gets here last. That team
+//                        has acquired the work of all the others.
+//
+// A single thread may call these:
+//
+//   release(peer, epoch, value)   publishes, at system scope, all that precedes the last barrier
+//   fence(), store_relaxed(peer, epoch, value)    the same in two steps
+//   acquire(epoch), load_relaxed(epoch)
+//   claim(epoch, value)           raises a local epoch, and is true if this call did it
+//   accumulate(counter, value)    a relaxed atomic sum
+//   now()                         nanoseconds
+//   Waiter(team).pause()          yields inside a spin. True when the deadline is worth checking.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "ferry/types.h"
+
+// Marks code that is written once and compiled for each back end.
+#ifdef __CUDACC__
+#define FERRY_SHARED __device__ __forceinline__
+#define FERRY_SHARED_COLD __device__ __noinline__
+#define FERRY_ANYWHERE __host__ __device__
+#else
+#define FERRY_SHARED inline
+#define FERRY_SHARED_COLD __attribute__((cold))
+#define FERRY_ANYWHERE
+#endif
+
+namespace ferry {
+
+// The most entries, jobs x fan-out or jobs x fan-in, in one table.
+inline constexpr int kTableEntries = 2048;
+
+// Where the rows of a tensor, or of a part of a window, lie. All distances are in bytes.
+struct Region {
+  std::byte* data;
+  int64_t pitch;
+  std::byte* scales;
+  int64_t scale_pitch;  // From one row's scales to the next's.
+  int64_t scale_step;   // From one scale of a row to the next.
+  int64_t block_pitch;  // Column-major scales start afresh every `block_rows` rows, if that is > 0.
+  int32_t block_rows;
+  int32_t rows;
+
+  [[nodiscard]] constexpr std::byte* row(int index) const { return data + index * pitch; }
+  [[nodiscard]] constexpr std::byte* row_scales(int index) const {
+    if (block_rows == 0) return scales + index * scale_pitch;
+    const int block = index / block_rows;
+    return scales + block * block_pitch + (index - block * block_rows) * scale_pitch;
+  }
+};
+
+struct alignas(8) RowRef {
+  int32_t region;  // Negative for no row.
+  int32_t row;
+};
+
+// A row as it is written.
+struct RowFormat {
+  int32_t bytes;
+  int32_t scales;
+  int32_t scale_bytes;  // Of each.
+
+  [[nodiscard]] constexpr int64_t total_bytes() const {
+    return bytes + int64_t{scales} * scale_bytes;
+  }
+};
+
+// Job j reads row from[j] once, and writes it to each of to[j * fanout ...].
+struct ScatterJobs {
+  const Region* regions;
+  const RowRef* from;  // Read only for jobs that have a destination.
+  const RowRef* to;
+  int count;
+  int fanout;
+  RowFormat format;
+  int quantize;  // FERRY_QUANTIZE_*. If set, the source holds `format.bytes` bf16 values.
+  bool bulk;     // Throughput matters, not latency.
+};
+
+struct alignas(16) Term {
+  enum Role : uint32_t {
+    kOuter,  // Goes straight into the sum.
+    kInner,  // Goes into a partial sum,
+    kClose   // which this term ends: it is rounded to the rows' type and goes into the sum.
+  };
+  const std::byte* row;  // Null for no term.
+  float weight;
+  Role role;
+};
+
+// Job j adds terms[j * fanin ...] in order, in fp32 from zero, and writes the result to to[j].
+// The back end may rearrange `terms`.
+struct GatherJobs {
+  Term* terms;
+  std::byte* const* to;  // Null to skip a job.
+  int count;
+  int fanin;
+  int dtype;
+  int begin;  // The bytes of each row that take part. `begin` is a multiple of kColumnUnit.
+  int end;
+  bool streaming;  // Nobody will read the results soon.
+};
+
+inline constexpr int kColumnUnit = 512;
+
+}  // namespace ferry

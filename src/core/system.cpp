@@ -1,0 +1,42 @@
+#include "core/system.h"
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdio>
+#include <cstdlib>
+#include <system_error>
+
+#include "core/error.h"
+
+namespace ferry {
+
+Descriptor::~Descriptor() {
+  if (fd_ >= 0) ::close(fd_);
+}
+
+int64_t check_system(int64_t result, std::string_view doing) {
+  if (result >= 0) return result;
+  const int code = errno;
+  blame_environment("cannot ", doing, ": ", std::generic_category().message(code),
+                    code == EMFILE ? ". Raise the limit on open files (ulimit -n)" : "");
+}
+
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): Ferry sets none.
+  return value != nullptr ? value : "";
+}
+
+void log_info(std::string_view message) {
+  if (variable("FERRY_LOG") == "info") std::fputs(text("ferry: ", message, "\n").c_str(), stderr);
+}
+
+uint64_t fingerprint(const void* data, size_t bytes) {
+  uint64_t hash = 0xcbf29ce484222325;
+  for (size_t i = 0; i < bytes; ++i) {
+    hash = (hash ^ static_cast<const unsigned char*>(data)[i]) * 0x100000001b3;
+  }
+  return hash;
+}
+
+}  // namespace ferry

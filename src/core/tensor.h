@@ -1,0 +1,37 @@
+// Checking and describing the tensors that callers pass.
+#pragma once
+
+#include <cstddef>
+#include <initializer_list>
+#include <string>
+
+#include "ferry/types.h"
+
+namespace ferry {
+
+// A tensor as rows with contiguous elements.
+struct Matrix {
+  std::byte* data = nullptr;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t pitch = 0;
+  int32_t dtype = 0;
+
+  [[nodiscard]] int64_t row_bytes() const;
+  // From the first byte to the last.
+  [[nodiscard]] int64_t extent() const { return rows > 0 ? (rows - 1) * pitch + row_bytes() : 0; }
+};
+
+// Throws unless `tensor` is a sound 2-D tensor, of any strides.
+void require_2d(const ferry_tensor& tensor, const char* name);
+// Throws unless it also has contiguous rows. `stacked` folds the first two of three dimensions.
+Matrix as_matrix(const ferry_tensor& tensor, const char* name, bool stacked = false);
+
+// A contiguous tensor that has no memory yet.
+ferry_tensor dense(int32_t dtype, std::initializer_list<int64_t> shape);
+// Reserves all that the strides span, the padding of the last column included.
+int64_t bytes_to_hold(const ferry_tensor& tensor);
+
+std::string dtype_name(int32_t dtype);
+
+}  // namespace ferry

@@ -1,0 +1,131 @@
+// The build defines FERRY_ROW_KERNELS and FERRY_ROW_KERNELS_NAME for each instruction set.
+#include "cpu/rows.h"
+
+#include "cpu/vectors.h"
+
+namespace ferry::cpu {
+namespace {
+
+constexpr int smaller(int a, int b) { return a < b ? a : b; }
+
+void copy(const std::byte* from, std::byte* const* to, int count, int bytes, bool streaming) {
+  constexpr int kPiece = 2048;  // Stays in the first-level cache for all destinations.
+  for (int begin = 0; begin < bytes; begin += kPiece) {
+    const int end = smaller(bytes, begin + kPiece);
+    for (int i = 0; i < count; ++i) {
+      int at = begin;
+      if (streaming && can_stream(to[i])) {
+        for (; at + kWidth <= end; at += kWidth) stream(to[i] + at, load(from + at));
+      }
+      if (at < end) std::memcpy(to[i] + at, from + at, end - at);
+    }
+  }
+}
+
+// Quantises up to 128 channels.
+__attribute__((flatten)) GroupScale quantize_group(const std::byte* from, int channels, int mode,
+                                                   std::byte* to) {
+  constexpr int kVectors = 2 * kQuantizeGroup / kWidth;
+  using Pairs = uint16_t __attribute__((vector_size(kWidth / 2)));
+  Words values[kVectors] = {};
+  std::memcpy(values, from, channels == kQuantizeGroup ? sizeof values : size_t{2} * channels);
+
+  Floats largest{};
+  for (const Words words : values) {
+    for (int part = 0; part < 2; ++part) {
+      const Floats magnitude = BFloat16::widen(words & 0x7fff7fff, part);
+      largest = magnitude > largest ? magnitude : largest;  // False for NaN.
+    }
+  }
+  float range = 0;
+  for (int i = 0; i < kWidth / 4; ++i) range = largest[i] > range ? largest[i] : range;
+  const GroupScale scale = group_scale(range, mode);
+
+  Pairs bytes[kVectors];
+  for (int i = 0; i < kVectors; ++i) {
+    const Words even = to_fp8(BFloat16::widen(values[i], 0) * scale.multiplier);
+    const Words odd = to_fp8(BFloat16::widen(values[i], 1) * scale.multiplier);
+    bytes[i] = __builtin_convertvector(even | odd << 8, Pairs);
+  }
+  std::memcpy(to, bytes, channels);
+  return scale;
+}
+
+void quantize(const std::byte* from, int hidden, int mode, std::byte* to, std::byte* scales) {
+  for (int group = 0, begin = 0; begin < hidden; ++group, begin += kQuantizeGroup) {
+    const GroupScale scale = quantize_group(
+        from + ptrdiff_t{2} * begin, smaller(kQuantizeGroup, hidden - begin), mode, to + begin);
+    if (mode == FERRY_QUANTIZE_FP8_UE8M0) {
+      if (group % 4 == 0) std::memset(scales + group, 0, 4);
+      scales[group] = static_cast<std::byte>(scale.scale >> 23);
+    } else {
+      std::memcpy(scales + ptrdiff_t{4} * group, &scale.scale, 4);
+    }
+  }
+}
+
+// Adds the terms over kVectors vectors, of which each has `bytes` bytes.
+template <class Type, int kVectors>
+__attribute__((always_inline)) inline void sum_columns(const Term* terms, int count, int at,
+                                                       int bytes, Words (&result)[kVectors]) {
+  Floats total[kVectors][Type::kParts] = {};
+  Floats partial[kVectors][Type::kParts] = {};
+  for (const Term* term = terms; term != terms + count; ++term) {
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) {
+      const Words words = load(term->row + at + ptrdiff_t{v} * kWidth, bytes);
+#pragma GCC unroll 2
+      for (int part = 0; part < Type::kParts; ++part) {
+        const Floats product = Type::widen(words, part) * term->weight;
+        if (term->role == Term::kOuter) {
+          total[v][part] += product;
+        } else if (term->role == Term::kInner) {
+          partial[v][part] += product;
+        } else {
+          total[v][part] += Type::widen(Type::round(partial[v][part] + product, part), part);
+          partial[v][part] = Floats{};
+        }
+      }
+    }
+  }
+#pragma GCC unroll 4
+  for (int v = 0; v < kVectors; ++v) {
+    result[v] = Type::round(total[v][0], 0);
+    if constexpr (Type::kParts == 2) result[v] |= Type::round(total[v][1], 1);
+  }
+}
+
+template <class Type>
+void sum_as(const Term* terms, int count, std::byte* to, const GatherJobs& jobs) {
+  constexpr int kVectors = kWidth == 64 ? 4 : 2;  // As many as the registers hold.
+  const bool streaming = jobs.streaming && can_stream(to);
+  const int end = jobs.end;
+  int at = jobs.begin;
+  for (; at + kVectors * kWidth <= end; at += kVectors * kWidth) {
+    Words result[kVectors];
+    sum_columns<Type>(terms, count, at, kWidth, result);
+    if (streaming) {
+      for (int v = 0; v < kVectors; ++v) stream(to + at + ptrdiff_t{v} * kWidth, result[v]);
+    } else {
+      std::memcpy(to + at, result, sizeof result);
+    }
+  }
+  for (; at < end; at += kWidth) {
+    const int bytes = smaller(kWidth, end - at);
+    Words result[1];
+    sum_columns<Type>(terms, count, at, bytes, result);
+    std::memcpy(to + at, result, bytes);
+  }
+}
+
+void sum(const Term* terms, int count, std::byte* to, const GatherJobs& jobs) {
+  if (jobs.dtype == FERRY_BFLOAT16) return sum_as<BFloat16>(terms, count, to, jobs);
+  if (jobs.dtype == FERRY_FLOAT16) return sum_as<Float16>(terms, count, to, jobs);
+  return sum_as<Float32>(terms, count, to, jobs);
+}
+
+}  // namespace
+
+const RowKernels FERRY_ROW_KERNELS = {FERRY_ROW_KERNELS_NAME, copy, quantize, sum};
+
+}  // namespace ferry::cpu

@@ -1,0 +1,26 @@
+// The CPU's loops over one row. rows.cpp is compiled once for each instruction set.
+#pragma once
+
+#include <cstddef>
+
+#include "core/primitives.h"
+
+namespace ferry::cpu {
+
+struct RowKernels {
+  const char* name;
+  // Reads `from` once for each of a few pages, and writes it to every one of `to`.
+  void (*copy)(const std::byte* from, std::byte* const* to, int count, int bytes, bool streaming);
+  // `scales` receives quantized_scales(hidden, mode) words.
+  void (*quantize)(const std::byte* from, int hidden, int mode, std::byte* to, std::byte* scales);
+  // `terms` are `count` present terms. Only the type and columns of `jobs` are read.
+  void (*sum)(const Term* terms, int count, std::byte* to, const GatherJobs& jobs);
+};
+
+extern const RowKernels kPortable;
+#ifdef __x86_64__
+extern const RowKernels kAvx2;
+extern const RowKernels kAvx512;
+#endif
+
+}  // namespace ferry::cpu

@@ -1,0 +1,135 @@
+// The CPU's team is one thread. core/primitives.h says what each member means.
+#pragma once
+
+#include <cstring>
+#include <functional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "core/primitives.h"
+#include "core/system.h"
+#include "cpu/bell.h"
+#include "cpu/rows.h"
+
+namespace ferry::cpu {
+
+// What a thread keeps from one operation to the next.
+struct Workspace {
+  std::vector<std::byte> scratch;
+  std::vector<std::byte> quantized;  // Room for one quantised row with its scales.
+};
+
+struct TeamSetup {
+  int index;
+  int count;
+  int rank;
+  int spins;
+  std::span<Bell* const> bells;  // By rank.
+  const RowKernels* kernels;
+  Workspace* workspace;
+  const std::function<void()>* idle;  // Called between sleeps, or null.
+};
+
+// While a team exists, its thread rounds to nearest and keeps subnormals, whatever the caller set.
+class Team {
+ public:
+  explicit Team(const TeamSetup& setup);
+  Team(const Team&) = delete;
+  Team& operator=(const Team&) = delete;
+  ~Team();
+
+  [[nodiscard]] int index() const { return setup_.index; }
+  [[nodiscard]] int count() const { return setup_.count; }
+  [[nodiscard]] std::byte* scratch() const { return setup_.workspace->scratch.data(); }
+
+  template <class F>
+  static void each(int n, F f) {
+    for (int i = 0; i < n; ++i) f(i);
+  }
+  template <class F>
+  static void spread(int n, F f) {
+    each(n, f);
+  }
+  template <class F>
+  static bool all(int n, F f) {
+    bool holds = true;
+    for (int i = 0; i < n; ++i) holds = f(i) && holds;
+    return holds;
+  }
+  static void add(int* to, int value) { *to += value; }
+  static void min(int* to, int value) { *to = value < *to ? value : *to; }
+
+  static void number(const int* keys, int n, int* counters, int /*bins*/, int* out) {
+    for (int i = 0; i < n; ++i) {
+      if (keys[i] >= 0) out[i] = counters[keys[i]]++;
+    }
+  }
+  static void scan(int64_t* values, int runs, int length, int64_t* sums) {
+    for (int run = 0; run < runs; ++run) {
+      int64_t sum = 0;
+      for (int i = 0; i < length; ++i) sum += std::exchange(*values++, sum);
+      sums[run] = sum;
+    }
+  }
+
+  void scatter(const ScatterJobs& jobs) const;
+  void gather(const GatherJobs& jobs) const;
+  static void zero(std::byte* to, int64_t bytes) {
+    if (bytes > 0) std::memset(to, 0, bytes);
+  }
+
+  // Scatter and gather drain their streaming stores themselves.
+  static void complete() {}
+  [[nodiscard]] bool last(uint32_t& counter) const {
+    const std::atomic_ref arrived(counter);
+    if (arrived.fetch_add(1) + 1 != static_cast<uint32_t>(count())) return false;
+    arrived.store(0);
+    return true;
+  }
+
+  // Every access to an epoch is sequentially consistent, which the bell needs.
+  void release(int peer, uint64_t& epoch, uint64_t value) const {
+    std::atomic_ref(epoch).store(value);
+    setup_.bells[peer]->ring();
+  }
+  static void fence();
+  void store_relaxed(int peer, uint64_t& epoch, uint64_t value) const {
+    release(peer, epoch, value);
+  }
+  static uint64_t acquire(uint64_t& epoch) { return std::atomic_ref(epoch).load(); }
+  static uint64_t load_relaxed(uint64_t& epoch) { return acquire(epoch); }
+  bool claim(uint64_t& epoch, uint64_t value) const {
+    const bool raised = std::atomic_ref(epoch).exchange(value) != value;
+    setup_.bells[setup_.rank]->ring();
+    return raised;
+  }
+  static void accumulate(uint64_t& counter, uint64_t value) {
+    std::atomic_ref(counter).fetch_add(value, std::memory_order_relaxed);
+  }
+  static uint64_t now() {
+    return std::chrono::nanoseconds(Clock::now().time_since_epoch()).count();
+  }
+
+  class Waiter {
+   public:
+    explicit Waiter(const Team& team)
+        : idle_(team.setup_.idle),
+          listener_(*team.setup_.bells[team.setup_.rank], team.setup_.spins) {}
+    bool pause() {
+      if (!listener_.pause(std::chrono::milliseconds(20))) return false;
+      if (idle_ != nullptr) (*idle_)();
+      return true;
+    }
+
+   private:
+    const std::function<void()>* idle_;
+    Listener listener_;
+  };
+
+ private:
+  TeamSetup setup_;
+  uint64_t callers_float_mode_;
+};
+
+}  // namespace ferry::cpu

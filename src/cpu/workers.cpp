@@ -1,0 +1,49 @@
+#include "cpu/workers.h"
+
+namespace ferry::cpu {
+
+using std::chrono_literals::operator""ms;
+using std::chrono_literals::operator""s;
+
+Workers::Workers(int count, int spins) : spins_(spins) {
+  try {
+    for (int index = 1; index < count; ++index) threads_.emplace_back(&Workers::serve, this, index);
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+Workers::~Workers() { stop(); }
+
+void Workers::stop() {
+  task_ = nullptr;
+  started_.fetch_add(1);
+  start_.ring();
+  for (std::thread& thread : threads_) thread.join();
+}
+
+void Workers::run(int count, const std::function<void(int)>& task,
+                  const std::function<void()>& idle) {
+  if (count > 1) {
+    task_ = &task;
+    running_.store(count - 1);
+    started_.fetch_add(1);
+    start_.ring();
+  }
+  task(0);
+  for (Listener listener(end_, spins_); running_.load() != 0;) {
+    if (listener.pause(20ms)) idle();
+  }
+}
+
+void Workers::serve(int index) {
+  for (uint64_t served = 0;; ++served) {
+    for (Listener listener(start_, spins_); started_.load() == served;) listener.pause(60s);
+    if (task_ == nullptr) return;
+    (*task_)(index);
+    if (running_.fetch_sub(1) == 1) end_.ring();
+  }
+}
+
+}  // namespace ferry::cpu

@@ -1,0 +1,34 @@
+// The threads of one communicator. The caller's own thread is worker 0.
+#pragma once
+
+#include <functional>
+#include <thread>
+#include <vector>
+
+#include "cpu/bell.h"
+
+namespace ferry::cpu {
+
+class Workers {
+ public:
+  Workers(int count, int spins);
+  ~Workers();
+
+  // Runs task(0) ... task(count - 1) at once, and calls `idle` now and then while it waits for the
+  // other threads. `count` is 1 or all of them.
+  void run(int count, const std::function<void(int)>& task, const std::function<void()>& idle);
+
+ private:
+  void serve(int index);
+  void stop();
+
+  int spins_;
+  const std::function<void(int)>* task_ = nullptr;  // Published by `started_`. Null to quit.
+  std::atomic<uint64_t> started_ = 0;
+  std::atomic<int> running_ = 0;
+  Bell start_{};
+  Bell end_{};
+  std::vector<std::thread> threads_;
+};
+
+}  // namespace ferry::cpu

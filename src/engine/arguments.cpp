@@ -1,0 +1,256 @@
+#include "engine/arguments.h"
+
+#include <algorithm>
+
+#include "core/tensor.h"
+
+namespace ferry {
+namespace {
+
+Plan tables_of(const ferry_plan& plan) {
+  return {static_cast<std::byte*>(plan.sent),
+          static_cast<std::byte*>(plan.received),
+          static_cast<int32_t>(plan.tokens),
+          plan.topk,
+          plan.ranks,
+          plan.experts_per_rank,
+          plan.layout,
+          static_cast<int32_t>(plan.arrivals)};
+}
+
+void require_own(const ferry_plan& plan, const Node& node) {
+  require(plan.sent != nullptr && plan.topk >= 1, "the plan does not come from a dispatch");
+  require(plan.rank == node.rank() && plan.ranks == node.settings().ranks,
+          "the plan was made by rank ", plan.rank, " of ", plan.ranks, ", but this is rank ",
+          node.rank(), " of ", node.settings().ranks);
+}
+
+void describe_plan(const ferry_plan& plan, int op, Header& header) {
+  int64_t* field = header.shape.field;
+  field[Shape::kOp] = op;
+  field[Shape::kLayout] = plan.layout;
+  field[Shape::kTopk] = plan.topk;
+  field[Shape::kExperts] = plan.num_experts;
+  field[Shape::kExpertsPerRank] = plan.experts_per_rank;
+  field[Shape::kAlignment] = plan.alignment;
+  field[Shape::kWeighted] = plan.has_weights;
+  header.tokens = plan.tokens;
+  header.capacity = plan.capacity;
+  header.lent.offset = -1;
+}
+
+void require_shape(const Matrix& matrix, const char* name, int64_t rows, int64_t columns) {
+  require(matrix.rows == rows && matrix.columns == columns, name, " has the shape [", matrix.rows,
+          ", ", matrix.columns, "], but must have [", rows, ", ", columns, "]");
+}
+
+ferry_plan new_plan(const ferry_dispatch_args& args, const Node& node, const Places& places,
+                    DispatchCall& call) {
+  require(args.topk_idx.ndim != 0, "there is neither topk_idx nor a plan");
+  const Matrix ids = as_matrix(args.topk_idx, "topk_idx");
+  require(ids.dtype == FERRY_INT32 || ids.dtype == FERRY_INT64, "topk_idx is ",
+          dtype_name(ids.dtype), ", but must be int32 or int64");
+  require(ids.columns >= 1 && ids.columns <= kMaxTopk, "top-k is ", ids.columns,
+          ", but must be from 1 to ", kMaxTopk);
+  require(ids.rows <= kMaxTokens && ids.rows * ids.columns <= kMaxRows, "there are ", ids.rows,
+          " tokens, but the limit is ", std::min(kMaxTokens, kMaxRows / ids.columns));
+  call.ids = ids.data;
+  call.ids_pitch = ids.pitch;
+  if (args.topk_weights.ndim != 0) {
+    const Matrix weights = as_matrix(args.topk_weights, "topk_weights");
+    require(weights.dtype == FERRY_FLOAT32, "topk_weights is ", dtype_name(weights.dtype),
+            ", but must be float32");
+    require_shape(weights, "topk_weights", ids.rows, ids.columns);
+    call.weights = weights.data;
+    call.weights_pitch = weights.pitch;
+  }
+
+  const bool masked = args.layout == FERRY_LAYOUT_MASKED;
+  require(args.layout >= FERRY_LAYOUT_EXPERT && args.layout <= FERRY_LAYOUT_MASKED, "layout is ",
+          args.layout, ", which is no FERRY_LAYOUT_*");
+  require(args.alignment >= 0 && args.alignment <= 1 << 20, "alignment is ", args.alignment,
+          ", but must be from 1 to ", 1 << 20);
+  require(!masked || args.has_capacity != 0, "the masked layout needs a capacity");
+  const int64_t blocks = masked ? places.local_experts : 1;
+  const int64_t most = kMaxRows / (masked ? places.experts_per_rank : 1);
+  require(args.has_capacity == 0 || (args.capacity >= 0 && args.capacity <= most), "capacity is ",
+          args.capacity, ", but must be from 0 to ", most);
+  const int64_t rows = args.has_capacity != 0 ? blocks * args.capacity : 0;
+  return {.tokens = ids.rows,
+          .rows = rows,
+          .arrivals = rows,
+          .capacity = args.has_capacity != 0 ? args.capacity : -1,
+          .rank = node.rank(),
+          .ranks = node.settings().ranks,
+          .topk = static_cast<int32_t>(ids.columns),
+          .num_experts = places.num_experts,
+          .experts_per_rank = places.experts_per_rank,
+          .local_experts = places.local_experts,
+          .layout = args.layout,
+          .alignment = args.layout == FERRY_LAYOUT_RANK ? 1 : std::max(args.alignment, 1),
+          .index_dtype = ids.dtype,
+          .has_weights = args.topk_weights.ndim != 0 ? 1 : 0};
+}
+
+void describe_scales(const ferry_tensor& scales, int64_t tokens, DispatchCall& call) {
+  require_2d(scales, "scales");
+  require(scales.shape[0] == tokens, "scales has ", scales.shape[0], " rows, but x has ", tokens);
+  const int size = dtype_bytes(scales.dtype);
+  const int count = static_cast<int>(scales.shape[1]);
+  call.header.shape.field[Shape::kScaleDtype] = scales.dtype;
+  call.header.shape.field[Shape::kScales] = count;
+  call.x.scales = static_cast<std::byte*>(scales.data);
+  call.x.scale_pitch = scales.strides[0];
+  call.x.scale_step = scales.strides[1];
+  call.format.scales = count;
+  call.format.scale_bytes = size;
+  // Small scales that lie side by side at both ends can travel as words.
+  if (size < 4 && !call.column_scales && call.x.scale_step == size &&
+      (reinterpret_cast<intptr_t>(scales.data) | call.x.scale_pitch | int64_t{count} * size) % 4 ==
+          0) {
+    call.format.scales = count * size / 4;
+    call.format.scale_bytes = 4;
+    call.x.scale_step = 4;
+  }
+}
+
+void describe_rows(const ferry_dispatch_args& args, int64_t tokens, DispatchCall& call) {
+  const Matrix x = as_matrix(args.x, "x");
+  require(x.rows == tokens, "x has ", x.rows, " rows, but ", call.replay ? "the plan" : "topk_idx",
+          " has ", tokens, " tokens");
+  require(args.quantize >= FERRY_QUANTIZE_NONE && args.quantize <= FERRY_QUANTIZE_FP8_UE8M0,
+          "quantize is ", args.quantize, ", which is no FERRY_QUANTIZE_*");
+  require(
+      args.scale_layout == FERRY_SCALES_ROW_MAJOR || args.scale_layout == FERRY_SCALES_COLUMN_MAJOR,
+      "scale_layout is ", args.scale_layout, ", which is no FERRY_SCALES_*");
+  int64_t* field = call.header.shape.field;
+  field[Shape::kDtype] = x.dtype;
+  field[Shape::kHidden] = x.columns;
+  field[Shape::kQuantize] = call.quantize = args.quantize;
+  field[Shape::kScaleLayout] = args.scale_layout;
+  call.column_scales = args.scale_layout == FERRY_SCALES_COLUMN_MAJOR;
+  call.x = {x.data, x.pitch, nullptr, 0, 0, 0, 0, static_cast<int32_t>(tokens)};
+  call.format.bytes = static_cast<int32_t>(x.row_bytes());
+
+  if (args.quantize != FERRY_QUANTIZE_NONE) {
+    require(x.dtype == FERRY_BFLOAT16 && args.scales.ndim == 0, "quantize needs x alone and in ",
+            "bfloat16, but it is ", dtype_name(x.dtype),
+            args.scales.ndim != 0 ? " with scales" : "");
+    const int hidden = static_cast<int>(x.columns);
+    call.format = {hidden, quantized_scales(hidden, args.quantize), 4};
+    field[Shape::kScaleDtype] =
+        args.quantize == FERRY_QUANTIZE_FP8_UE8M0 ? FERRY_INT32 : FERRY_FLOAT32;
+    field[Shape::kScales] = call.format.scales;
+  } else if (args.scales.ndim != 0) {
+    describe_scales(args.scales, tokens, call);
+  }
+}
+
+CombineCall::Rows token_rows(const ferry_tensor& tensor, const char* name, const Matrix& x,
+                             int64_t tokens) {
+  const Matrix matrix = as_matrix(tensor, name);
+  require(matrix.dtype == x.dtype, name, " is ", dtype_name(matrix.dtype), ", but x is ",
+          dtype_name(x.dtype));
+  require_shape(matrix, name, tokens, x.columns);
+  return {matrix.data, matrix.pitch};
+}
+
+bool overlap(const Matrix& a, const Matrix& b) {
+  return a.extent() > 0 && b.extent() > 0 && a.data < b.data + b.extent() &&
+         b.data < a.data + a.extent();
+}
+
+void describe_output(const ferry_combine_args& args, const Matrix& x, CombineCall& call) {
+  call.out = token_rows(args.out, "out", x, args.plan->tokens);
+  const Matrix out = as_matrix(args.out, "out");
+  require(out.pitch >= out.row_bytes(), "the rows of out overlap each other");
+  require(!overlap(out, x), "out overlaps x, which is read while out is written");
+  for (const ferry_tensor& tensor : args.bias) {
+    if (tensor.ndim == 0) continue;
+    const Matrix bias = as_matrix(tensor, "bias");
+    require(!overlap(out, bias) || (out.data == bias.data && out.pitch == bias.pitch),
+            "out overlaps a bias without being that bias");
+  }
+}
+
+}  // namespace
+
+DispatchCall dispatch_call(const ferry_dispatch_args& args, const Node& node, const Places& places,
+                           ferry_plan& plan) {
+  DispatchCall call{};
+  call.replay = args.plan != nullptr;
+  if (call.replay) {
+    require(args.topk_idx.ndim == 0 && args.topk_weights.ndim == 0 && args.layout == 0 &&
+                args.alignment == 0 && args.has_capacity == 0 && args.num_experts == 0,
+            "a plan fixes topk_idx, topk_weights, layout, alignment, capacity and num_experts; "
+            "pass none of them with it");
+    require_own(*args.plan, node);
+    plan = *args.plan;
+  } else {
+    plan = new_plan(args, node, places, call);
+  }
+  describe_plan(plan, FERRY_OP_DISPATCH, call.header);
+  describe_rows(args, plan.tokens, call);
+  call.plan = tables_of(plan);
+  call.wide_ids = plan.index_dtype == FERRY_INT64;
+  call.num_experts = plan.num_experts;
+  call.local_experts = plan.local_experts;
+  call.alignment = plan.alignment;
+
+  const Settings& settings = node.settings();
+  const int64_t cell = cell_bytes(call.format.bytes, call.format.total_bytes() - call.format.bytes);
+  const int64_t token_bytes = routes_bytes(1, plan.topk) + cell;
+  settings.require_room_for(token_bytes);
+  // Beside a small batch, a large one has only its own region for its rounds.
+  const int64_t needed =
+      std::max(routes_bytes(plan.tokens, plan.topk) + plan.tokens * cell, kStages * token_bytes);
+  const bool small = plan.tokens <= settings.small_batch &&
+                     needed <= settings.window().region_bytes(settings.ranks);
+  call.header.small = small || plan.tokens == 0 ? 1 : 0;
+  return call;
+}
+
+CombineCall combine_call(const ferry_combine_args& args, const Node& node) {
+  require(args.plan != nullptr, "there is no plan");
+  const ferry_plan& plan = *args.plan;
+  require_own(plan, node);
+  const bool by_rank = plan.layout == FERRY_LAYOUT_RANK;
+  const Matrix x = as_matrix(args.x, "x", plan.layout == FERRY_LAYOUT_MASKED);
+  require(x.dtype == FERRY_BFLOAT16 || x.dtype == FERRY_FLOAT16 || x.dtype == FERRY_FLOAT32,
+          "x is ", dtype_name(x.dtype), ", but must be bfloat16, float16 or float32");
+  require(args.x.ndim == 2 ||
+              (args.x.shape[0] == plan.local_experts && args.x.shape[1] == plan.capacity),
+          "x has ", args.x.shape[0], " experts of ", args.x.shape[1],
+          " rows, but its dispatch had ", plan.local_experts, " of ", plan.capacity);
+  require(x.rows == plan.rows, "x has ", x.rows, " rows, but its dispatch had ", plan.rows);
+
+  CombineCall call{};
+  call.plan = tables_of(plan);
+  call.grouped = by_rank || node.settings().reduction == FERRY_REDUCTION_FAST;
+  call.weighted = !by_rank && args.unweighted == 0;
+  require(!call.weighted || plan.has_weights != 0,
+          "the dispatch had no topk_weights; pass them there, or weighted=False here");
+  call.dtype = x.dtype;
+  call.row_bytes = static_cast<int32_t>(x.row_bytes());
+  call.x = {x.data, x.pitch};
+  for (const ferry_tensor& bias : args.bias) {
+    if (bias.ndim != 0) call.bias[call.biases++] = token_rows(bias, "bias", x, plan.tokens);
+  }
+  if (args.out.ndim != 0) describe_output(args, x, call);
+
+  describe_plan(plan, FERRY_OP_COMBINE, call.header);
+  call.header.shape.field[Shape::kDtype] = x.dtype;
+  call.header.shape.field[Shape::kHidden] = x.columns;
+  call.header.shape.field[Shape::kWeighted] = call.weighted ? 1 : 0;
+  call.header.lent = {-1, x.pitch, x.rows};
+
+  const Settings& settings = node.settings();
+  call.cells = call.grouped ? std::min(plan.topk, plan.ranks) : plan.topk;
+  const int64_t token_bytes = call.cells * cell_bytes(call.row_bytes, 0);
+  settings.require_room_for(token_bytes);
+  call.small_tokens = static_cast<int32_t>(
+      std::min<int64_t>(settings.small_batch, settings.window().share_bytes / token_bytes));
+  return call;
+}
+
+}  // namespace ferry

@@ -1,0 +1,107 @@
+// The arguments that the host hands to the schedule. All are plain data, passed by value.
+#pragma once
+
+#include "core/numerics.h"
+#include "core/primitives.h"
+#include "engine/plan.h"
+#include "engine/wire.h"
+
+namespace ferry {
+
+// One launch runs one or more steps of an operation.
+enum Step : uint32_t {
+  kSend = 1,     // Posts the header, and a small batch's rows. Waits for no peer to arrive.
+  kCount = 2,    // Tells the host how many rows are coming.
+  kReceive = 4,  // Everything else.
+  kRelease = 8,  // Waits until the peers have read an input that was lent to them.
+  kHalt = 16,    // Gives up, and tells the peers.
+};
+
+struct Context {
+  int32_t op;
+  uint32_t steps;
+  int32_t ticket;
+  int32_t rank;
+  int32_t ranks;
+  int32_t depth;
+  int32_t lanes;
+  uint64_t call;  // Echoed in Report::answered, or 0 if the host is not listening.
+  uint64_t timeout_ns;
+  Report* report;
+  WindowLayout window;
+  int64_t region_bytes;
+  std::byte* segment[kMaxPeers];
+};
+
+struct DispatchCall {
+  Header header;
+  Plan plan;
+  bool replay;  // The plan is complete already.
+  bool wide_ids;
+  bool column_scales;
+  int32_t quantize;
+  int32_t num_experts;
+  int32_t local_experts;
+  int32_t alignment;
+  RowFormat format;
+  Region x;
+  const std::byte* ids;
+  int64_t ids_pitch;
+  const std::byte* weights;
+  int64_t weights_pitch;
+
+  // Known in the receive step only.
+  Offer offer;
+  std::byte* out_data;
+  std::byte* out_scales;
+  int32_t* out_counts;
+  float* out_weights;
+  std::byte* out_ids;
+
+  // Where the rows of an output lie, on this rank or another.
+  [[nodiscard]] constexpr Region output(std::byte* data, std::byte* scales, int64_t rows,
+                                        int64_t capacity) const {
+    const int64_t size = format.scale_bytes;
+    Region region{
+        data, format.bytes, scales, format.scales * size, size, 0, 0, static_cast<int32_t>(rows)};
+    if (column_scales) {
+      const bool masked = plan.layout == FERRY_LAYOUT_MASKED;
+      region.scale_pitch = size;
+      region.scale_step = round_up(masked ? capacity : rows, 4) * size;
+      region.block_rows = masked ? static_cast<int32_t>(capacity) : 0;
+      region.block_pitch = format.scales * region.scale_step;
+    }
+    return region;
+  }
+};
+
+struct CombineCall {
+  Header header;
+  Plan plan;
+  bool grouped;   // One row comes back from each rank, not from each slot.
+  bool weighted;  // Never in the rank layout.
+  int32_t dtype;
+  int32_t row_bytes;
+  int32_t cells;         // That a token takes in its owner's window.
+  int32_t small_tokens;  // An owner with no more than this gets its rows in the send step.
+  int32_t biases;
+  struct Rows {
+    std::byte* data;
+    int64_t pitch;
+  };
+  Rows x;
+  Rows bias[2];
+  Rows out;
+
+  // Whether the rank with this header has anything to write to its tokens' owners.
+  [[nodiscard]] constexpr bool pushes(const Header& of) const {
+    return of.lent.offset < 0 || (grouped && plan.width() > 1);
+  }
+};
+
+// An operation that moves no rows: a check, a refusal, a release or a halt.
+struct ControlCall {
+  Header header;
+};
+
+}  // namespace ferry

@@ -1,0 +1,93 @@
+#include "engine/card.h"
+
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cstring>
+#include <fstream>
+
+namespace ferry {
+namespace {
+
+// Processors that a rank has to itself. It may be none.
+int processors_of(std::span<const Card> cards, const Card& card) {
+  const auto rivals =
+      std::ranges::count(cards, card.processors_identity, &Card::processors_identity);
+  return card.processors / static_cast<int>(rivals);
+}
+
+// Teams wait for their peers' teams, so on a GPU all must fit at once.
+int teams_of(std::span<const Card> cards, const Card& card, int by_default) {
+  const int wanted = card.settings.num_sms;
+  if (wanted == 0) return std::clamp(processors_of(cards, card), 1, by_default);
+  return card.settings.device == FERRY_DEVICE_CUDA ? std::min(wanted, card.processors) : wanted;
+}
+
+}  // namespace
+
+Note::Note(const Error& error) : status(error.status()) {
+  std::string_view(error.what()).copy(message.data(), message.size() - 1);
+}
+
+Error Note::blaming(int64_t rank) const {
+  const bool known = status >= FERRY_ERROR_USAGE && status <= FERRY_ERROR_ENVIRONMENT;
+  return {known ? static_cast<ferry_status>(status) : FERRY_ERROR_PEER,
+          text("rank ", rank, ": ",
+               std::string_view(message.data(), ::strnlen(message.data(), message.size())))};
+}
+
+uint64_t node_identity() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  struct stat network {};  // Abstract sockets do not cross network namespaces.
+  ::stat("/proc/self/ns/net", &network);
+  const std::string all = text(boot, " ", network.st_ino, " ", variable("FERRY_NODE_ID"));
+  return fingerprint(all.data(), all.size());
+}
+
+void require_agreement(std::span<const Card> cards) {
+  const int ranks = static_cast<int>(cards.size());
+  for (int p = 0; p < ranks; ++p) {
+    require(cards[p].version == kProtocolVersion, "rank ", p, " speaks protocol ", cards[p].version,
+            " and this rank ", kProtocolVersion, "; install the same Ferry everywhere");
+    if (cards[p].failure.status != FERRY_OK) throw cards[p].failure.blaming(p);
+  }
+  for (int p = 0; p < ranks; ++p) {
+    require(cards[p].rank == p, "rank ", p, " of the group calls itself rank ", cards[p].rank);
+    const Settings& first = cards[0].settings;
+    const Settings& other = cards[p].settings;
+    const auto same = [p](const char* name, auto at_first, auto at_other) {
+      require(at_first == at_other, name, " is ", at_other, " on rank ", p, " but ", at_first,
+              " on rank 0; it must be the same on every rank");
+    };
+    const auto device = [](const Settings& s) -> std::string_view {
+      return s.device == FERRY_DEVICE_CUDA ? "cuda" : "cpu";
+    };
+    const auto reduction = [](const Settings& s) -> std::string_view {
+      return s.reduction == FERRY_REDUCTION_EXACT ? "exact" : "fast";
+    };
+    same("the group's size", first.ranks, other.ranks);
+    same("num_experts", first.num_experts, other.num_experts);
+    same("device", device(first), device(other));
+    same("reduction", reduction(first), reduction(other));
+    same("window_bytes", first.window_bytes, other.window_bytes);
+    same("max_in_flight", first.depth, other.depth);
+    same("small_batch", first.small_batch, other.small_batch);
+    if (cards[p].node != cards[0].node) {
+      blame_environment("rank ", p,
+                        " is not on the node of rank 0: their hosts, network namespaces or "
+                        "FERRY_NODE_ID differ. A group must lie within one node");
+    }
+  }
+}
+
+Budget Budget::of(std::span<const Card> cards, int rank) {
+  int lanes = kMaxLanes;
+  for (const Card& card : cards) lanes = std::min(lanes, teams_of(cards, card, card.default_lanes));
+  const Card& own = cards[rank];
+  const bool cuda = own.settings.device == FERRY_DEVICE_CUDA;
+  return {lanes, cuda ? teams_of(cards, own, own.processors) : lanes,
+          processors_of(cards, own) >= lanes};
+}
+
+}  // namespace ferry

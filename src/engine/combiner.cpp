@@ -1,0 +1,108 @@
+#include "engine/combiner.h"
+
+#include "core/tensor.h"
+#include "engine/arguments.h"
+#include "engine/scratch.h"
+
+namespace ferry {
+namespace {
+
+// Above this, the host's allocator returns fresh pages, and faulting them in costs more than the
+// sum does. The heap's pages stay committed.
+constexpr int64_t kLargeHostOutput = 1 << 20;
+
+bool lends(const CombineCall& call) { return call.header.lent.offset >= 0; }
+
+}  // namespace
+
+void Combiner::combine(const ferry_combine_args& args, ferry_stream stream,
+                       ferry_combine_result& result) {
+  std::unique_ptr<ferry_block> block;
+  Flight& flight = begin(args, stream, &block);
+  launch(flight, kSend | kReceive | (lends(flight.call) ? kRelease : 0U), stream);
+  result.out = flight.out;
+  result.out_block = block.release();
+}
+
+ferry_ticket Combiner::send(const ferry_combine_args& args, ferry_stream stream) {
+  Flight& flight = begin(args, stream, nullptr);
+  launch(flight, kSend, stream);
+  return flight.ticket;
+}
+
+void Combiner::receive(ferry_ticket ticket, bool keep_input, ferry_stream stream,
+                       ferry_combine_result& result) {
+  sequencer_.require_in_flight(ticket, FERRY_OP_COMBINE);
+  Flight& flight = flights_.at(sequencer_.index(ticket));
+  require(!flight.received, "this combine has been received already");
+  std::unique_ptr<ferry_block> block;
+  try {
+    block = allocate(flight, stream);
+  } catch (const Error& error) {
+    sequencer_.retire(ticket);
+    sequencer_.abandon(FERRY_OP_COMBINE, error, stream);
+  }
+  launch(flight, kReceive | (lends(flight.call) && !keep_input ? kRelease : 0U), stream);
+  result.out = flight.out;
+  result.out_block = block.release();
+}
+
+void Combiner::release(ferry_ticket ticket, ferry_stream stream) {
+  if (!sequencer_.in_flight(ticket, FERRY_OP_COMBINE)) return;
+  const Flight& flight = flights_.at(sequencer_.index(ticket));
+  require(flight.received, "this combine has not been received yet");
+  heap_.record_stream(flight.call.x.data, stream);
+  sequencer_.run({FERRY_OP_COMBINE, ticket, kRelease, 1, stream}, ControlCall{});
+  sequencer_.retire(ticket);
+}
+
+// Allocates the output too, if `block` is given.
+Combiner::Flight& Combiner::begin(const ferry_combine_args& args, ferry_stream stream,
+                                  std::unique_ptr<ferry_block>* block) {
+  const ferry_ticket ticket = sequencer_.next_ticket();
+  Flight& flight = flights_.at(sequencer_.index(ticket));
+  try {
+    flight = {ticket, combine_call(args, node_), args.out, args.allocator, false};
+    CombineCall& call = flight.call;
+    executor_.require_scratch(scratch_bytes(sequencer_.context(), call));
+    call.header.host_waits = sequencer_.synchronous() ? 1 : 0;
+    HeapRows& lent = call.header.lent;
+    if (lent.rows > 0 && lent.pitch <= INT32_MAX) {
+      lent.offset = heap_.offset_of(call.x.data, (lent.rows - 1) * lent.pitch + call.row_bytes);
+    }
+    if (block != nullptr) *block = allocate(flight, stream);
+  } catch (const Error& error) {
+    sequencer_.refuse(FERRY_OP_COMBINE, false, error, stream);
+  }
+  return flight;
+}
+
+std::unique_ptr<ferry_block> Combiner::allocate(Flight& flight, ferry_stream stream) {
+  if (flight.out.ndim != 0) return nullptr;
+  CombineCall& call = flight.call;
+  flight.out = dense(call.dtype, {call.plan.tokens, call.row_bytes / dtype_bytes(call.dtype)});
+  std::unique_ptr<ferry_block> block;
+  if (sequencer_.synchronous() && bytes_to_hold(flight.out) >= kLargeHostOutput) {
+    block = allocate_in_heap(heap_, flight.out, stream);
+  }
+  if (!block) allocate_output(flight.allocator, FERRY_OUTPUT_X, flight.out);
+  call.out = {static_cast<std::byte*>(flight.out.data), call.row_bytes};
+  return block;
+}
+
+void Combiner::launch(Flight& flight, uint32_t steps, ferry_stream stream) {
+  const CombineCall& call = flight.call;
+  const bool receiving = (steps & kReceive) != 0;
+  int teams = call.plan.tokens <= call.small_tokens ? node_.budget().small : node_.budget().lanes;
+  if (!receiving && !call.pushes(call.header)) teams = 1;  // There is only the header to write.
+  for (const auto& rows : {call.x, call.bias[0], call.bias[1], call.out}) {
+    heap_.record_stream(rows.data, stream);
+  }
+  sequencer_.run({FERRY_OP_COMBINE, flight.ticket, steps, teams, stream,
+                  receiving && sequencer_.synchronous()},
+                 call);
+  flight.received = receiving;
+  if (receiving && (!lends(call) || (steps & kRelease) != 0)) sequencer_.retire(flight.ticket);
+}
+
+}  // namespace ferry

@@ -1,0 +1,103 @@
+#include "engine/communicator.h"
+
+namespace ferry {
+namespace {
+
+std::unique_ptr<Executor> make_executor(int device, [[maybe_unused]] int device_index) {
+  if (device == FERRY_DEVICE_CPU) return make_cpu_executor();
+#ifdef FERRY_WITH_CUDA
+  return make_cuda_executor(device_index);
+#else
+  blame_environment(
+      "this build of Ferry has no CUDA back end, because no CUDA toolkit was found. "
+      "Reinstall it with nvcc on PATH, or use device=\"cpu\"");
+#endif
+}
+
+int default_local_experts(const Node& node) {
+  const Settings& settings = node.settings();
+  return Places::by_default(settings.num_experts, settings.ranks, node.rank()).local_experts;
+}
+
+}  // namespace
+
+bool Communicator::has_cuda() {
+#ifdef FERRY_WITH_CUDA
+  return true;
+#else
+  return false;
+#endif
+}
+
+ferry_memory Communicator::memory_needed(const Settings& settings) {
+  return {sizeof(ferry_memory), settings.window_segment_bytes(), settings.heap_bytes,
+          Node::page_bytes() + Sequencer::report_bytes()};
+}
+
+Communicator::Communicator(const ferry_config& config)
+    : node_(config,
+            [&](const Settings& settings) {
+              executor_ = make_executor(settings.device, config.device_index);
+              return executor_->device();
+            }),
+      heap_(std::make_shared<Heap>(node_.device(), node_.heap(node_.rank()))),
+      sequencer_(node_, *executor_, *heap_),
+      dispatcher_(node_, *executor_, sequencer_, *heap_),
+      combiner_(node_, *executor_, sequencer_, *heap_),
+      local_experts_(default_local_experts(node_)) {
+  log_info(text("rank ", node_.rank(), " moves rows with ", node_.device()->traits().copy_engine,
+                " on ", node_.budget().lanes, " SMs or threads, or ", node_.budget().small,
+                " for a small batch"));
+}
+
+State& Communicator::state() const {
+  return reinterpret_cast<Control*>(node_.window(node_.rank())->data())->state;
+}
+
+ferry_info Communicator::info() const {
+  const std::shared_ptr<Segment>& heap = node_.heap(node_.rank());
+  return {.size = sizeof(ferry_info),
+          .rank = node_.rank(),
+          .ranks = node_.settings().ranks,
+          .device_index = node_.device()->traits().index,
+          .local_experts = local_experts_,
+          .num_sms = node_.budget().lanes,
+          .small_batch_sms = node_.budget().small,
+          .window_bytes = node_.window(node_.rank())->bytes(),
+          .heap_bytes = heap ? heap->bytes() : 0,
+          .heap_used = heap_->used(),
+          .host_bytes = memory_needed(node_.settings()).host_bytes,
+          .copy_engine = node_.device()->traits().copy_engine};
+}
+
+void Communicator::set_placement(const int32_t* table, int experts_per_rank, ferry_stream stream) {
+  const Settings& settings = node_.settings();
+  require(sequencer_.idle(), "an operation is in flight; wait for it first");
+  const auto placement = std::make_unique<Placement>();
+  if (table != nullptr) {
+    require(experts_per_rank >= 1 && experts_per_rank <= kMaxPlaces / settings.ranks,
+            "the table has ", experts_per_rank, " places a rank, but must have from 1 to ",
+            kMaxPlaces / settings.ranks);
+    index_placement({table, static_cast<size_t>(settings.ranks) * experts_per_rank},
+                    experts_per_rank, settings.num_experts, *placement);
+  }
+  sequencer_.settle(stream);
+  node_.device()->write(&state().placement, placement.get(), sizeof(Placement));
+  dispatcher_.set_table_width(table != nullptr ? experts_per_rank : 0);
+  local_experts_ = table != nullptr ? experts_per_rank : default_local_experts(node_);
+}
+
+void Communicator::expert_load(int64_t* load, bool reset, ferry_stream stream) {
+  sequencer_.settle(stream);
+  node_.device()->read(load, state().load, node_.settings().num_experts * sizeof(int64_t));
+  if (reset) node_.device()->zero(state().load, sizeof(State::load));
+}
+
+void Communicator::link_bytes(int64_t* written, int64_t* read, ferry_stream stream) {
+  sequencer_.settle(stream);
+  const size_t bytes = node_.settings().ranks * sizeof(int64_t);
+  node_.device()->read(written, state().link_bytes[0], bytes);
+  node_.device()->read(read, state().link_bytes[1], bytes);
+}
+
+}  // namespace ferry

@@ -1,0 +1,40 @@
+// One rank's membership of a group: the engine's parts, put together.
+#pragma once
+
+#include "engine/combiner.h"
+#include "engine/dispatcher.h"
+
+namespace ferry {
+
+// Not thread-safe, apart from its heap.
+class Communicator {
+ public:
+  explicit Communicator(const ferry_config& config);
+
+  static bool has_cuda();
+  static ferry_memory memory_needed(const Settings& settings);
+
+  [[nodiscard]] const std::shared_ptr<Heap>& heap() const { return heap_; }
+  Sequencer& sequencer() { return sequencer_; }
+  Dispatcher& dispatcher() { return dispatcher_; }
+  Combiner& combiner() { return combiner_; }
+
+  [[nodiscard]] ferry_info info() const;
+  void set_placement(const int32_t* table, int experts_per_rank, ferry_stream stream);
+  void expert_load(int64_t* load, bool reset, ferry_stream stream);
+  void link_bytes(int64_t* written, int64_t* read, ferry_stream stream);
+
+ private:
+  // On the device: take addresses from it, and read nothing.
+  [[nodiscard]] State& state() const;
+
+  std::unique_ptr<Executor> executor_;
+  Node node_;
+  std::shared_ptr<Heap> heap_;
+  Sequencer sequencer_;
+  Dispatcher dispatcher_;
+  Combiner combiner_;
+  int local_experts_;
+};
+
+}  // namespace ferry

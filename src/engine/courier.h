@@ -1,0 +1,44 @@
+// Passes descriptors between the ranks of a node, over Unix sockets that have no file.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "core/segment.h"
+
+namespace ferry {
+
+using Nonce = std::array<uint64_t, 2>;
+Nonce random_nonce();
+
+using Segments = std::vector<std::shared_ptr<Segment>>;
+
+// Another rank's segments: the objects themselves if it is in this process, else descriptors.
+struct Parcel {
+  int rank;
+  Segments segments;
+  std::vector<Descriptor> descriptors;
+};
+
+// Deals only with processes of this user, and accepts only parcels that name this group.
+class Courier {
+ public:
+  static constexpr size_t kMostSegments = 3;
+
+  Courier();
+
+  [[nodiscard]] const Nonce& address() const { return address_; }
+
+  // Returns without waiting for the other rank.
+  static void send(const Nonce& to, int to_rank, const Nonce& group, int rank,
+                   const Segments& segments);
+  // False if none has come within a few tens of milliseconds.
+  bool receive(const Nonce& group, Parcel& parcel) const;
+
+ private:
+  Nonce address_;
+  Descriptor listener_;
+};
+
+}  // namespace ferry

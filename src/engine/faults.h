@@ -1,0 +1,11 @@
+// Puts a fault into words: the culprit, the offending value and what to do.
+#pragma once
+
+#include "engine/node.h"
+
+namespace ferry {
+
+const char* op_name(int64_t op);
+Error explain(const Fault& fault, const Node& node);
+
+}  // namespace ferry

@@ -1,0 +1,259 @@
+// Builds the tables that take a dispatch's rows to their final addresses. dispatch.h says when.
+#pragma once
+
+#include "engine/schedule/rounds.h"
+
+namespace ferry {
+
+// How rows reach this rank.
+enum class Way { kSmall, kDirect, kStaged };
+
+template <class Team>
+class Delivery {
+ public:
+  FERRY_SHARED Delivery(const Operation<Team>& op, const DispatchCall& call,
+                        const DispatchScratch& scratch)
+      : op_(op),
+        team_(op.team),
+        call_(call),
+        plan_(call.plan),
+        scratch_(scratch),
+        fixed_(*scratch.fixed),
+        me_(op.context.rank) {}
+
+  // Indices of regions. Rank p's output is region p.
+  [[nodiscard]] FERRY_SHARED int window_of(int rank) const { return plan_.ranks + rank; }
+  [[nodiscard]] FERRY_SHARED int input() const { return 2 * plan_.ranks; }
+
+  // A run of tokens lies in a window as its routes, then a cell for each.
+  [[nodiscard]] FERRY_SHARED int64_t bytes_for(int tokens) const {
+    return routes_bytes(tokens, plan_.topk) + tokens * cell();
+  }
+  [[nodiscard]] FERRY_SHARED Region cells(std::byte* area, int tokens) const {
+    std::byte* data = area + routes_bytes(tokens, plan_.topk);
+    return {data,
+            cell(),
+            data + scales_in_cell(call_.format.bytes),
+            cell(),
+            call_.format.scale_bytes,
+            0,
+            0,
+            tokens};
+  }
+  // Says where `collect` finds a source's tokens.
+  FERRY_SHARED void expect(int source, std::byte* area, int tokens) const {
+    fixed_.routes[source] = reinterpret_cast<const Route*>(area);
+    scratch_.regions[window_of(source)] = cells(area, tokens);
+  }
+
+  [[nodiscard]] FERRY_SHARED Region own_output() const {
+    return call_.output(call_.out_data, call_.out_scales, call_.offer.data.rows,
+                        call_.header.capacity);
+  }
+
+  // Returns whether rank p takes its rows directly. Its region has no rows if not.
+  FERRY_SHARED bool accept_offer(int p) const {
+    const Offer offer = op_.inbox().offer[p];
+    const bool direct = offer.data.offset >= 0;
+    if (p == me_) return direct;
+    scratch_.regions[p].rows = -1;
+    if (!direct) return false;
+
+    const auto heap = op_.state().heap[p];
+    const int64_t rows = offer.data.rows;
+    const int64_t capacity = op_.headers[p].capacity;
+    const auto inside = [&](int64_t offset, int64_t bytes) {
+      return offset >= 0 && offset % 16 == 0 && offset <= heap.bytes - bytes;
+    };
+    if (rows >= 0 && rows <= kMaxRows && capacity <= kMaxRows &&
+        inside(offer.data.offset, rows * call_.format.bytes)) {
+      Region region = call_.output(heap.data + offer.data.offset, nullptr, rows, capacity);
+      const int64_t blocks = region.block_rows > 0 ? ceil_div<int64_t>(rows, region.block_rows) : 1;
+      if (inside(offer.scales_offset,
+                 call_.column_scales ? blocks * region.block_pitch : rows * region.scale_pitch)) {
+        region.scales = heap.data + offer.scales_offset;
+        scratch_.regions[p] = region;
+        return true;
+      }
+    }
+    op_.fail({Fault::kOutOfBounds, p, {offer.data.offset, heap.bytes}});
+    return true;
+  }
+
+  // The owner's side of a round. Publishes the tokens' routes in `area`, and their rows too if
+  // some rank is `staged`. Writes one row to each direct rank, and all of this rank's own.
+  FERRY_SHARED void publish(Span tokens, std::byte* area, bool staged) const {
+    const int topk = plan_.topk;
+    const int fanout = topk + (staged ? 1 : 0);
+    team_.spread(1, [&](int) { scratch_.regions[window_of(me_)] = cells(area, tokens.count); });
+    in_pieces({0, tokens.count}, table_rows(fanout), [&](Span piece) {
+      team_.each(piece.count * topk, [&](int i) {
+        const int job = i / topk;
+        const int slot = i - job * topk;
+        const Route route = plan_.routes(tokens.begin + piece.begin)[i];
+        reinterpret_cast<Route*>(area)[piece.begin * topk + i] = route;
+        RowRef to{-1, 0};
+        if (route.place >= 0) {
+          const int rank = plan_.rank_of(route.place);
+          const bool wanted = route.member == 0 || (rank == me_ && !plan_.by_rank());
+          const int64_t row = plan_.row_of(route, rank, scratch_.base);
+          const int rows = scratch_.regions[rank].rows;
+          if (wanted && rows >= 0 && within(row, rows, rank)) {
+            to = {rank, static_cast<int32_t>(row)};
+            if (rank != me_) team_.add(&op_.scratch.moved[0][rank], 1);
+          }
+        }
+        fixed_.table.to[job * fanout + slot] = to;
+        if (slot != 0) return;
+        fixed_.table.from[job] = {input(), tokens.begin + piece.begin + job};
+        if (staged) fixed_.table.to[job * fanout + topk] = {window_of(me_), piece.begin + job};
+      });
+      scatter(piece.count, fanout, call_.quantize, /*bulk=*/true);
+    });
+  }
+
+  // The receiver's side, for `part` of the sources' tokens.
+  FERRY_SHARED void collect(const Spans<Team>& spans, Span part, Way way) const {
+    const int topk = plan_.topk;
+    in_pieces(part, table_rows(topk), [&](Span piece) {
+      team_.each(piece.count * topk, [&](int i) {
+        const int job = i / topk;
+        fixed_.table.to[i] = collect_slot(spans[piece.begin + job], i - job * topk, way, job);
+      });
+      // In the rank layout, a direct row is the only copy.
+      if (way == Way::kDirect && plan_.by_rank()) return;
+      scatter(piece.count, topk, FERRY_QUANTIZE_NONE, way != Way::kSmall);
+    });
+  }
+
+  // Zeroes the alignment gaps, and marks the rank layout's spare rows. The teams share the work.
+  FERRY_SHARED void clear_unused_rows() const {
+    const Region out = own_output();
+    if (plan_.by_rank()) {
+      const int used = op_.scratch.first[plan_.ranks];
+      const Span spare = share(std::max(0, out.rows - used), team_.count(), team_.index());
+      return clear_ids({used + spare.begin, spare.count});
+    }
+    if (call_.alignment == 1) return;
+    const int first_place = me_ * plan_.experts_per_rank;
+    for (int local = team_.index(); local < call_.local_experts; local += team_.count()) {
+      const int64_t count = scratch_.total[first_place + local];
+      const int64_t start = scratch_.start[first_place + local];
+      const int64_t room =
+          plan_.layout == FERRY_LAYOUT_MASKED ? call_.header.capacity : out.rows - start;
+      const int begin = static_cast<int>(start + count);
+      const int rows = static_cast<int>(std::min(round_up(count, call_.alignment), room) - count);
+      if (rows <= 0) continue;
+      team_.zero(out.row(begin), rows * out.pitch);
+      if (call_.out_weights != nullptr) {
+        team_.spread(rows, [&](int i) { call_.out_weights[begin + i] = 0; });
+      }
+      const int scales = call_.format.scales;
+      in_pieces({begin, scales > 0 ? rows : 0}, INT32_MAX / std::max(scales, 2), [&](Span piece) {
+        team_.spread(piece.count * scales, [&](int i) {
+          std::byte* scale = out.row_scales(piece.begin + i / scales) + i % scales * out.scale_step;
+          for (int b = 0; b < call_.format.scale_bytes; ++b) scale[b] = std::byte{0};
+        });
+      });
+    }
+  }
+
+  // Sets every id of these rows of the rank layout to -1.
+  FERRY_SHARED void clear_ids(Span rows) const {
+    if (!plan_.by_rank()) return;
+    in_pieces(rows, 1 << 20, [&](Span piece) {
+      team_.spread(piece.count * plan_.topk,
+                   [&](int i) { write_id(int64_t{piece.begin} * plan_.topk + i, -1); });
+    });
+  }
+
+ private:
+  [[nodiscard]] FERRY_SHARED int64_t cell() const {
+    return cell_bytes(call_.format.bytes, call_.format.total_bytes() - call_.format.bytes);
+  }
+  static FERRY_SHARED int table_rows(int fanout) {
+    return std::min(kTableEntries / fanout, int{kScatterRows});
+  }
+  FERRY_SHARED void scatter(int jobs, int fanout, int quantize, bool bulk) const {
+    team_.scatter({scratch_.regions, fixed_.table.from, fixed_.table.to, jobs, fanout, call_.format,
+                   quantize, bulk});
+  }
+  FERRY_SHARED void write_id(int64_t at, int id) const {
+    if (call_.wide_ids) {
+      reinterpret_cast<int64_t*>(call_.out_ids)[at] = id;
+    } else {
+      reinterpret_cast<int32_t*>(call_.out_ids)[at] = id;
+    }
+  }
+
+  // Nothing that a peer supplied becomes an address unchecked.
+  [[nodiscard]] FERRY_SHARED bool within(int64_t value, int64_t limit, int peer) const {
+    if (value >= 0 && value < limit) return true;
+    op_.fail({Fault::kOutOfBounds, peer, {value, limit}});
+    return false;
+  }
+
+  // Records one slot of a source's token, and returns the row that still needs its data, if any.
+  FERRY_SHARED RowRef collect_slot(typename Spans<Team>::Item token, int slot, Way way,
+                                   int job) const {
+    constexpr RowRef kNoRow{-1, 0};
+    const int source = token.peer;
+    const Route* routes = fixed_.routes[source] + token.offset * plan_.topk;
+    const Route route = routes[slot];
+    const int first_place = me_ * plan_.experts_per_rank;
+    const int local = route.place - first_place;
+    const bool lead = route.member == 0;
+    if (local < 0 || local >= plan_.experts_per_rank || (plan_.by_rank() && !lead)) return kNoRow;
+
+    const int64_t arrival = int64_t{op_.scratch.first[source]} + route.arrival;
+    const int64_t row = plan_.by_rank()
+                            ? arrival
+                            : scratch_.start[route.place] + route.ordinal +
+                                  scratch_.incoming[source * plan_.experts_per_rank + local];
+    if (!within(arrival, plan_.arrival_room, source) || !within(route.others, plan_.topk, source) ||
+        !within(route.member, route.others + 1, source) ||
+        !within(row, call_.offer.data.rows, source)) {
+      return kNoRow;
+    }
+
+    const RowRef own_row{me_, static_cast<int32_t>(row)};
+    if (!call_.replay) {
+      const int index = static_cast<int>(arrival);
+      plan_.members(index)[route.member] = {own_row.row, slot, route.weight};
+      if (lead) plan_.arrivals()[index] = {token.index, plan_.by_rank() ? 1 : route.others + 1};
+    }
+    if (plan_.by_rank()) {
+      for (int k = 0; k < plan_.topk; ++k) {
+        const Route sibling = routes[k];
+        const int expert = sibling.place - first_place;
+        const bool here = expert >= 0 && expert < plan_.experts_per_rank;
+        write_id(row * plan_.topk + k, here ? expert : -1);
+        if (call_.out_weights != nullptr) {
+          call_.out_weights[row * plan_.topk + k] = here ? sibling.weight : 0.0F;
+        }
+      }
+    } else if (call_.out_weights != nullptr) {
+      call_.out_weights[row] = route.weight;
+    }
+
+    if (way != Way::kSmall && source == me_) return kNoRow;  // `publish` wrote all its rows.
+    if (!lead) return own_row;
+    if (way == Way::kDirect) {
+      fixed_.table.from[job] = own_row;
+      return kNoRow;
+    }
+    fixed_.table.from[job] = {window_of(source), token.offset};
+    if (way == Way::kStaged) team_.add(&op_.scratch.moved[1][source], 1);
+    return own_row;
+  }
+
+  const Operation<Team>& op_;
+  Team& team_;
+  const DispatchCall& call_;
+  const Plan& plan_;
+  const DispatchScratch& scratch_;
+  DispatchScratch::Fixed& fixed_;
+  int me_;
+};
+
+}  // namespace ferry

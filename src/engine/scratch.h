@@ -1,0 +1,132 @@
+// How a team's scratch memory is divided. It is shared memory on CUDA.
+#pragma once
+
+#include "engine/calls.h"
+
+namespace ferry {
+
+// Slots that the planner takes at a time, and rows that a scatter does.
+inline constexpr int kPlanSlots = 1024;
+inline constexpr int kScatterRows = 256;
+
+// Hands out consecutive arrays. With a null base it only measures.
+class Carver {
+ public:
+  FERRY_ANYWHERE explicit Carver(std::byte* base) : base_(base) {}
+
+  template <class T>
+  FERRY_ANYWHERE T* take(int count = 1) {
+    const int offset = used_;
+    used_ += (count * static_cast<int>(sizeof(T)) + 15) & ~15;
+#ifndef __CUDA_ARCH__
+    if (base_ == nullptr) return nullptr;
+#endif
+    return reinterpret_cast<T*>(base_ + offset);
+  }
+  [[nodiscard]] FERRY_ANYWHERE int used() const { return used_; }
+
+ private:
+  std::byte* base_;
+  int used_ = 0;
+};
+
+// What every operation keeps. Arrays of fixed size come first, so their addresses are constants.
+struct OperationScratch {
+  Fault verdict;
+  int32_t moved[2][kMaxPeers];  // Rows written to, and read from, each peer.
+  Span spans[kMaxPeers];        // A run of tokens or arrivals for each peer.
+  int32_t first[kMaxPeers + 1];
+};
+
+struct DispatchScratch {
+  struct Fixed {
+    int32_t bad_slot;
+    int32_t keys[2 * kPlanSlots];
+    float weights[kPlanSlots];
+    union {
+      struct {
+        int32_t numbers[2 * kPlanSlots];
+        struct {
+          uint8_t lead, order, member, others;
+        } kin[kPlanSlots];
+      } planner;
+      struct {
+        RowRef from[kScatterRows];
+        RowRef to[kTableEntries];
+      } table;
+    };
+    int64_t rows[kMaxPeers];  // That each rank receives.
+    const Route* routes[kMaxPeers];
+  };
+
+  FERRY_ANYWHERE DispatchScratch(Carver carver, const DispatchCall& call)
+      : common(carver.take<OperationScratch>()),
+        fixed(carver.take<Fixed>()),
+        headers(carver.take<Header>(call.plan.ranks)),
+        regions(carver.take<Region>(2 * call.plan.ranks + 1)),
+        total(carver.take<int32_t>(call.plan.bins())),
+        base(carver.take<int32_t>(call.plan.bins())),
+        incoming(carver.take<int32_t>(call.plan.places())),
+        start(carver.take<int64_t>(call.plan.places())),
+        bytes(carver.used()) {}
+
+  OperationScratch* common;
+  Fixed* fixed;
+  Header* headers;
+  Region* regions;    // Each rank's destination, then each rank's window, then x.
+  int32_t* total;     // By bin. The planner's counters, then the whole group's sums.
+  int32_t* base;      // By bin. This rank's first row.
+  int32_t* incoming;  // By source and local expert: the rows that earlier sources have there.
+  int64_t* start;     // By place. The expert's first row.
+  int bytes;
+};
+
+struct CombineScratch {
+  struct Fixed {
+    Term terms[kTableEntries];
+    std::byte* to[kTableEntries];
+    PlanHead head;
+    int32_t cursor[kMaxPeers];  // The next arrival to return to each owner.
+    int32_t taken[kMaxPeers];
+    int32_t first_token[kMaxPeers];  // Of each owner's cells.
+    int32_t end_token[kMaxPeers];
+    std::byte* cells[kMaxPeers];
+    CombineCall::Rows input[kMaxPeers];  // Null where it cannot be read in place.
+  };
+
+  FERRY_ANYWHERE CombineScratch(Carver carver, const CombineCall& call)
+      : common(carver.take<OperationScratch>()),
+        fixed(carver.take<Fixed>()),
+        headers(carver.take<Header>(call.plan.ranks)),
+        base(carver.take<int32_t>(call.plan.bins())),
+        bytes(carver.used()) {}
+
+  OperationScratch* common;
+  Fixed* fixed;
+  Header* headers;
+  int32_t* base;
+  int bytes;
+};
+
+struct ControlScratch {
+  FERRY_ANYWHERE ControlScratch(Carver carver, int ranks)
+      : common(carver.take<OperationScratch>()),
+        headers(carver.take<Header>(ranks)),
+        bytes(carver.used()) {}
+
+  OperationScratch* common;
+  Header* headers;
+  int bytes;
+};
+
+inline int scratch_bytes(const Context& /*context*/, const DispatchCall& call) {
+  return DispatchScratch(Carver(nullptr), call).bytes;
+}
+inline int scratch_bytes(const Context& /*context*/, const CombineCall& call) {
+  return CombineScratch(Carver(nullptr), call).bytes;
+}
+inline int scratch_bytes(const Context& context, const ControlCall& /*call*/) {
+  return ControlScratch(Carver(nullptr), context.ranks).bytes;
+}
+
+}  // namespace ferry

@@ -1,0 +1,253 @@
+#include "engine/sequencer.h"
+
+#include <algorithm>
+#include <atomic>
+#include <thread>
+
+#include "engine/faults.h"
+
+namespace ferry {
+namespace {
+
+constexpr std::string_view kHowToRecover = ". Then call check() on every rank to recover";
+
+ControlCall control_call(int op, bool host_waits, const Fault& fault = {}) {
+  ControlCall call{};
+  call.header.shape.field[Shape::kOp] = op;
+  call.header.host_waits = host_waits ? 1 : 0;
+  call.header.lent.offset = -1;
+  call.header.fault = fault;
+  return call;
+}
+
+uint64_t acquire(uint64_t& word) { return std::atomic_ref(word).load(std::memory_order_acquire); }
+
+}  // namespace
+
+int64_t Sequencer::report_bytes() { return round_up(sizeof(Report), 4096); }
+
+Sequencer::Sequencer(Node& node, Executor& executor, Heap& heap)
+    : node_(node),
+      device_(*node.device()),
+      executor_(executor),
+      heap_(heap),
+      report_(device_.allocate_pinned(report_bytes())),
+      eager_{device_.make_fence()},
+      captured_{device_.make_fence()} {
+  const Settings& settings = node.settings();
+  context_.rank = node.rank();
+  context_.ranks = settings.ranks;
+  context_.depth = settings.depth;
+  context_.lanes = node.budget().lanes;
+  context_.timeout_ns = static_cast<uint64_t>(settings.timeout * 1e9);
+  context_.report = reinterpret_cast<Report*>(report_->data());
+  context_.window = settings.window();
+  context_.region_bytes = settings.window().region_bytes(settings.ranks);
+  for (int p = 0; p < settings.ranks; ++p) context_.segment[p] = node.window(p)->data();
+  executor.start(node, [this] { poll_interrupt(); });
+}
+
+ferry_ticket Sequencer::next_ticket() {
+  throw_if_stuck();
+  require_vacant(issued_ + 1);
+  return issued_ + 1;
+}
+
+void Sequencer::require_vacant(ferry_ticket ticket) const {
+  const Flight& earlier = flights_.at(index(ticket));
+  require(earlier.ticket == 0, "rank ", context_.rank,
+          " has too many operations in flight: ", "max_in_flight is ", context_.depth, ", and the ",
+          op_name(earlier.op), " begun ", context_.depth,
+          " operations ago is unfinished. Wait for it, or raise max_in_flight");
+}
+
+bool Sequencer::in_flight(ferry_ticket ticket, int op) const {
+  const Flight& flight = flights_.at(index(ticket));
+  return ticket != 0 && flight.ticket == ticket && flight.op == op;
+}
+
+void Sequencer::require_in_flight(ferry_ticket ticket, int op) {
+  throw_if_stuck();
+  require(in_flight(ticket, op), "this ", op_name(op),
+          " is not in flight: it has been received already, or an error ended it");
+}
+
+void Sequencer::retire(ferry_ticket ticket) {
+  Flight& flight = flights_.at(index(ticket));
+  if (flight.ticket == ticket) flight = {};
+}
+
+bool Sequencer::idle() const {
+  return std::ranges::all_of(flights_, [](const Flight& flight) { return flight.ticket == 0; });
+}
+
+void Sequencer::prepare(const Steps& steps) {
+  capture_ = device_.capture(steps.stream);
+  require(capture_ == 0 || !steps.listen, "the host would have to wait, which a CUDA graph ",
+          "cannot capture");
+  const Tail& tail = capture_ == 0 ? eager_ : captured_;
+  if (tail.placed && tail.capture == capture_ && tail.stream != steps.stream) {
+    tail.fence->hold(steps.stream);
+  }
+  if ((steps.steps & kSend) != 0) {
+    issued_ = steps.ticket;
+    flights_.at(index(steps.ticket)) = {steps.ticket, steps.op};
+  }
+  context_.op = steps.op;
+  context_.steps = steps.steps;
+  context_.ticket = index(steps.ticket);
+  context_.call = steps.listen ? ++calls_ : 0;
+}
+
+void Sequencer::conclude(const Steps& steps) {
+  Tail& tail = capture_ == 0 ? eager_ : captured_;
+  tail.fence->place(steps.stream);
+  tail.stream = steps.stream;
+  tail.capture = capture_;
+  tail.placed = true;
+
+  Report& report = *context_.report;
+  if (steps.listen) wait_until([&] { return acquire(report.answered) == calls_; });
+  if (!steps.listen && !synchronous()) return;
+  std::atomic_ref(report.abort).store(0);
+  if ((steps.steps & kHalt) != 0) return;
+  throw_if_stuck();
+  if (steps.listen && report.verdict.code != Fault::kNone) throw explain(report.verdict, node_);
+}
+
+// Every wait on the device has its own deadline, so this needs none.
+template <class Done>
+void Sequencer::wait_until(Done done) {
+  const auto stop_spinning = after(2e-3);
+  auto next_poll = stop_spinning;
+  while (!done()) {
+    const auto now = Clock::now();
+    if (now < stop_spinning) {
+      relax();
+      continue;
+    }
+    std::this_thread::sleep_for(std::chrono::microseconds(20));
+    if (now < next_poll) continue;
+    next_poll = after(10e-3);
+    poll_interrupt();
+    std::ignore = eager_.fence->passed();  // Throws if the device has failed.
+  }
+}
+
+void Sequencer::poll_interrupt() {
+  if (node_.interrupted()()) std::atomic_ref(context_.report->abort).store(generation_);
+}
+
+bool Sequencer::stuck() const { return acquire(context_.report->halted) == generation_; }
+
+OperationError Sequencer::stuck_error(std::string_view advice) const {
+  const Fault& fault = context_.report->fault;
+  const Error error = explain(fault, node_);
+  if (fault.code == Fault::kClosed)
+    return {error.status(), text(op_name(context_.op), ": ", error.what())};
+  return {error.status(), text(op_name(fault.op), ": ", error.what(), advice)};
+}
+
+bool Sequencer::quarantine_if_stuck() {
+  if (!stuck()) return false;
+  heap_.quarantine(true);
+  return true;
+}
+
+void Sequencer::throw_if_stuck() {
+  if (quarantine_if_stuck()) throw stuck_error(kHowToRecover);
+}
+
+void Sequencer::refuse(int op, bool host_waits, const Error& error, ferry_stream stream) {
+  const ferry_ticket ticket = next_ticket();
+  // A capture communicates with nobody, so nobody is waiting to hear of this.
+  if (device_.capture(stream) == 0) {
+    host_waits = host_waits || synchronous();
+    const Fault fault{Fault::kRefused, context_.rank, {node_.write_note(error)}};
+    try {
+      run({op, ticket, kSend, 1, stream, host_waits}, control_call(op, host_waits, fault));
+    } catch (const Error&) {
+      // Its own reason is the one that this rank's caller needs, even if a peer had another.
+    }
+    retire(ticket);
+    if (!host_waits || stuck()) {
+      throw Error(error.status(), text(Note(error).blaming(context_.rank).what(), kHowToRecover));
+    }
+  }
+  throw Note(error).blaming(context_.rank);
+}
+
+void Sequencer::halt(int op, const Fault& fault, ferry_stream stream) {
+  const bool listen = device_.capture(stream) == 0;
+  run({op, 0, kHalt, 1, stream, listen}, control_call(op, listen, fault));
+}
+
+void Sequencer::abandon(int op, const Error& error, ferry_stream stream) {
+  if (device_.capture(stream) == 0) {
+    halt(op, {Fault::kAbandoned, context_.rank, {node_.write_note(error)}}, stream);
+    throw_if_stuck();
+  }
+  throw Note(error).blaming(context_.rank);
+}
+
+void Sequencer::check(ferry_stream stream) {
+  // As an operation, it fails on every rank if one has halted or is doing something else.
+  const ferry_ticket ticket = issued_ + 1;
+  if (!stuck()) require_vacant(ticket);
+  try {
+    run({FERRY_OP_CHECK, ticket, kSend, 1, stream, true}, control_call(FERRY_OP_CHECK, true));
+    retire(ticket);
+    return;
+  } catch (const OperationError& error) {
+    if (error.status() == FERRY_ERROR_INTERRUPTED && node_.interrupted()()) throw;
+  }
+  const OperationError error = stuck_error("");
+  try {
+    recover();
+  } catch (const Error& failure) {
+    throw OperationError(error.status(), text(error.what(), ". Recovery failed: ", failure.what()));
+  }
+  throw OperationError(error);
+}
+
+// Once all hosts have met, no kernel of the old generation is running anywhere. The sequence then
+// jumps past every epoch that one may have left behind.
+void Sequencer::recover() {
+  wait_until([&] { return eager_.fence->passed(); });
+  std::byte* segment = context_.segment[context_.rank];
+  Progress* on_device = &reinterpret_cast<Control*>(segment)->state.progress;
+  Progress progress{};
+  device_.read(&progress, on_device, sizeof progress);
+  const uint64_t latest = std::ranges::max(node_.meet(generation_ + 1, progress.next.sequence));
+
+  std::array<uint64_t, kMaxPeers> credit{};
+  credit.fill(latest);
+  for (int slot = 0; slot < context_.depth; ++slot) {
+    device_.write(segment + WindowLayout::kSlotsOffset + slot * context_.window.slot_stride +
+                      offsetof(Mailbox, credit),
+                  credit.data(), sizeof credit);
+  }
+  progress.next = {latest + 1, (latest + 1) % context_.depth};
+  progress.generation = ++generation_;
+  device_.write(on_device, &progress, sizeof progress);
+  flights_ = {};
+  heap_.quarantine(false);
+}
+
+void Sequencer::settle(ferry_stream stream) {
+  require(device_.capture(stream) == 0, "the host would have to wait, which a CUDA graph ",
+          "cannot capture");
+  const std::unique_ptr<Fence> fence = device_.make_fence();
+  fence->place(stream);
+  wait_until([&] { return fence->passed() && eager_.fence->passed(); });
+  std::atomic_ref(context_.report->abort).store(0);
+}
+
+void Sequencer::close() {
+  // Replays are on streams that this object never saw.
+  if (captured_.placed) device_.synchronize_all();
+  halt(0, {Fault::kClosed, context_.rank, {}}, device_.own_stream());
+  wait_until([&] { return eager_.fence->passed(); });
+}
+
+}  // namespace ferry

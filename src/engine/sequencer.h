@@ -1,0 +1,114 @@
+// The host's side of the protocol: puts this rank's operations in order, keeps count of those in
+// flight, raises what the device reports, and recovers from a halt.
+#pragma once
+
+#include <array>
+
+#include "engine/executor.h"
+#include "engine/heap.h"
+
+namespace ferry {
+
+// An error whose message names its operation already.
+class OperationError : public Error {
+ public:
+  using Error::Error;
+};
+
+class Sequencer {
+ public:
+  // Some steps of one operation.
+  struct Steps {
+    int op;
+    ferry_ticket ticket;
+    uint32_t steps;
+    int teams;
+    ferry_stream stream;
+    bool listen = false;  // Wait for them, and throw their error.
+  };
+
+  Sequencer(Node& node, Executor& executor, Heap& heap);
+
+  static int64_t report_bytes();
+
+  [[nodiscard]] bool synchronous() const { return executor_.synchronous(); }
+  [[nodiscard]] const Report& report() const { return *context_.report; }
+  [[nodiscard]] const Context& context() const { return context_; }
+  [[nodiscard]] int index(ferry_ticket ticket) const {
+    return static_cast<int>(ticket % context_.depth);
+  }
+
+  // The ticket of the next operation. Throws if an error has stuck, or too many are in flight.
+  ferry_ticket next_ticket();
+  // Throws unless the operation is in flight.
+  void require_in_flight(ferry_ticket ticket, int op);
+  [[nodiscard]] bool in_flight(ferry_ticket ticket, int op) const;
+  [[nodiscard]] bool idle() const;
+  void retire(ferry_ticket ticket);
+
+  // An operation is in flight from its send step until `retire`, or until a step throws.
+  template <class Call>
+  void run(const Steps& steps, const Call& call) {
+    prepare(steps);
+    try {
+      executor_.launch({steps.teams, steps.stream}, context_, call);
+      conclude(steps);
+    } catch (...) {
+      retire(steps.ticket);
+      throw;
+    }
+  }
+
+  // Takes this rank's turn with an error, so that every rank fails with it.
+  [[noreturn]] void refuse(int op, bool host_waits, const Error& error, ferry_stream stream);
+  // Gives up in the middle of an operation.
+  [[noreturn]] void abandon(int op, const Error& error, ferry_stream stream);
+  // Returns whether an error has stuck.
+  bool quarantine_if_stuck();
+  void check(ferry_stream stream);
+  // Waits for every operation so far, and for `stream`.
+  void settle(ferry_stream stream);
+  void close();
+
+ private:
+  struct Flight {
+    ferry_ticket ticket;
+    int op;
+  };
+
+  void require_vacant(ferry_ticket ticket) const;
+  void prepare(const Steps& steps);
+  void conclude(const Steps& steps);
+  void halt(int op, const Fault& fault, ferry_stream stream);
+  template <class Done>
+  void wait_until(Done done);
+  void poll_interrupt();
+  [[nodiscard]] bool stuck() const;
+  void throw_if_stuck();
+  [[nodiscard]] OperationError stuck_error(std::string_view advice) const;
+  void recover();
+
+  Node& node_;
+  Device& device_;
+  Executor& executor_;
+  Heap& heap_;
+  std::shared_ptr<Segment> report_;
+  Context context_{};
+  uint64_t generation_ = 1;
+  uint64_t calls_ = 0;
+  ferry_ticket issued_ = 0;
+  std::array<Flight, kMaxInFlight> flights_{};
+
+  // Launches share this rank's state, so each follows the last, whatever their streams.
+  struct Tail {
+    std::unique_ptr<Fence> fence;
+    ferry_stream stream = nullptr;
+    uint64_t capture = 0;
+    bool placed = false;
+  };
+  Tail eager_;
+  Tail captured_;
+  uint64_t capture_ = 0;  // Of the launch under way.
+};
+
+}  // namespace ferry

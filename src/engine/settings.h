@@ -1,0 +1,36 @@
+// A configuration with its defaults filled in and its limits checked.
+#pragma once
+
+#include "engine/wire.h"
+#include "ferry/types.h"
+
+namespace ferry {
+
+struct Settings {
+  int32_t ranks = 1;
+  int32_t num_experts = 0;
+  int32_t device = FERRY_DEVICE_CPU;
+  int32_t reduction = FERRY_REDUCTION_FAST;
+  int32_t num_sms = 0;  // 0 leaves the choice to the back end.
+  int32_t depth = 0;
+  int32_t small_batch = 0;
+  int64_t window_bytes = 0;
+  int64_t heap_bytes = 0;  // As allocated.
+  double timeout = 0;
+
+  // Checks everything but the rank and the number of experts, which sizes do not depend on.
+  static Settings of(const ferry_config& config);
+
+  [[nodiscard]] WindowLayout window() const { return WindowLayout::of(ranks, depth, window_bytes); }
+  [[nodiscard]] int64_t window_segment_bytes() const;
+
+  // Throws unless the window can carry tokens of this size in rounds.
+  void require_room_for(int64_t token_bytes) const;
+  // The smallest window in which both directions take the small-batch schedule.
+  [[nodiscard]] int64_t window_needed(int64_t tokens, int64_t row_bytes, int topk) const;
+};
+
+// Experts for each rank when no placement table says otherwise. Throws past the limit.
+int default_experts_per_rank(int num_experts, int ranks);
+
+}  // namespace ferry

@@ -1,0 +1,223 @@
+// What ranks write to each other, and where it lies.
+//
+// Each rank has one window segment, which all its peers map:
+//
+//   Control | slot 0 | slot 1 | ...          one slot for each operation that may be in flight
+//   slot =  Mailbox | counts [ranks][kMaxBins] | the slot's share of the window
+//
+// Operation n uses slot n % depth. Entry [p] of any array is written by rank p alone. Every flag is
+// an epoch: it only rises, and nothing ever clears it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/limits.h"
+
+namespace ferry {
+
+// Raise it with any change to this file: ranks of different versions refuse to meet.
+inline constexpr uint32_t kProtocolVersion = 1;
+
+// A rank counts its slots for each place, then its tokens for each rank.
+inline constexpr int kMaxBins = kMaxPlaces + kMaxPeers;
+inline constexpr int kMaxPlanners = 16;
+inline constexpr int64_t kCellAlignment = 128;
+
+// Why an operation failed. faults.cpp turns each into words.
+struct Fault {
+  enum Code : int64_t {
+    kNone,
+    kRefused,         // note
+    kBadExpert,       // token, slot, id, number of experts
+    kMismatch,        // field, the rank's value, another rank, that rank's value
+    kCapacity,        // rows, capacity, local expert or -1
+    kTooManyRows,     // rows
+    kDeadPlan,        //
+    kPlacementWidth,  // the operation's, the table's
+    kLate,            // the rank that waited
+    kInterrupted,     //
+    kClosed,          //
+    kAbandoned,       // note
+    kOutOfBounds,     // value, limit
+  };
+  int64_t code;
+  int64_t rank;  // The culprit.
+  int64_t value[4];
+  int64_t op;  // Filled in when a rank halts.
+};
+
+// What must be equal on all ranks.
+struct Shape {
+  enum Field : int {
+    kOp,
+    kLayout,
+    kTopk,
+    kExperts,
+    kDtype,
+    kHidden,
+    kScaleDtype,
+    kScales,
+    kQuantize,
+    kScaleLayout,
+    kAlignment,
+    kWeighted,
+    kPlan,  // Which dispatch made the plan, or 0 for new routing.
+    kPlacement,
+    kExpertsPerRank,
+    kFields
+  };
+  int64_t field[kFields];
+};
+
+// Rows in a rank's heap. The offset is negative when they lie elsewhere.
+struct HeapRows {
+  int64_t offset;
+  int64_t pitch;
+  int64_t rows;
+};
+
+// Opens every operation.
+struct Header {
+  Shape shape;
+  int64_t tokens;
+  int64_t capacity;    // Negative for none.
+  int64_t small;       // Dispatch: the rows came with this header.
+  int64_t host_waits;  // An error sticks unless every rank's host will see it.
+  HeapRows lent;       // Combine: the input, if peers may read it in place.
+  Fault fault;
+};
+inline constexpr int kHeaderWords = sizeof(Header) / sizeof(int64_t);
+
+// Where a dispatch's output lies. It follows the header, because the counts may decide it.
+struct Offer {
+  HeapRows data;
+  int64_t scales_offset;
+};
+
+// One slot of one token, as its owner planned it.
+struct alignas(16) Route {
+  int32_t ordinal;        // Among the owner's slots for this place.
+  uint32_t arrival : 24;  // Among the owner's tokens for this place's rank.
+  uint32_t order : 8;     // Among the token's slots, sorted by rank. Unused slots come last.
+  float weight;
+  int16_t place;   // Rank x experts per rank + local expert. Negative for an unused slot.
+  uint8_t member;  // Among the token's slots on that rank. Member 0 carries the row there.
+  uint8_t others;  // How many other slots the token has on that rank.
+};
+static_assert(sizeof(Route) == 16 && kMaxTokens < 1 << 24 && kMaxTopk <= 256);
+
+struct Mailbox {
+  uint64_t posted[kMaxPeers];   // n: p's header, counts and small batch for operation n are here.
+  uint64_t offered[kMaxPeers];  // n: so is its offer.
+  uint64_t credit[kMaxPeers];   // n: p has finished n, so its slot may be written for n + depth.
+  uint64_t filled[kMaxLanes][kMaxPeers];   // round_epoch: p's lane has produced that round,
+  uint64_t drained[kMaxLanes][kMaxPeers];  // or consumed it.
+  Header header[kMaxPeers];
+  Offer offer[kMaxPeers];
+};
+
+constexpr uint64_t round_epoch(uint64_t sequence, int round) {
+  return sequence * (kMaxTokens + 1) + round + 1;
+}
+
+// Where an operation stands in the order of all operations.
+struct Turn {
+  uint64_t sequence;
+  uint64_t slot;
+};
+
+// Which places hold which expert.
+struct Placement {
+  int64_t stamp;  // A fingerprint of the table, or 0 when expert e simply has place e.
+  int64_t experts_per_rank;
+  int16_t first[kMaxPlaces + 1];  // Expert e has places[first[e] ... first[e + 1]).
+  int16_t places[kMaxPlaces];
+  int16_t expert[kMaxPlaces];  // By place.
+};
+
+// A rank's heap, as this rank maps it.
+struct PeerHeap {
+  std::byte* data;
+  int64_t bytes;
+};
+
+// The part of a rank's state that a recovery replaces.
+struct Progress {
+  Turn next;
+  uint64_t generation;  // From 1. Each recovery raises it.
+  uint64_t halted;      // The generation in which this rank last gave up,
+  uint64_t announced;   // and in which it last told its peers so.
+  Fault fault;          // Why.
+};
+
+// Private to a rank. It is on the device, so that a graph's replays advance it too.
+struct State {
+  Progress progress;
+  uint32_t arrived[2];  // Teams that have reached the end of each half.
+  Turn tickets[kMaxInFlight];
+  uint64_t identity;  // Of the group.
+  PeerHeap heap[kMaxPeers];
+  uint64_t link_bytes[2][kMaxPeers];            // Written, read.
+  uint64_t planned[kMaxPlanners];               // n: that planner's part of operation n is counted,
+  int32_t partial[kMaxPlanners][kMaxBins + 1];  // here, followed by its first bad slot.
+  uint64_t load[kMaxPlaces];
+  Placement placement;
+};
+
+struct Control {
+  alignas(128) std::byte bell[128];  // The CPU back end's.
+  alignas(128) State state;
+  alignas(128) uint64_t halted[kMaxPeers];  // g: p gave up in generation g,
+  Fault last_words[kMaxPeers];              // for this reason.
+};
+
+// From a rank's kernels to its host, in pinned memory.
+struct Report {
+  uint64_t answered;  // The call that the next four fields are about.
+  Fault verdict;
+  int64_t rows;
+  int64_t arrivals;
+  int64_t any_bulk;
+  uint64_t halted;  // g: this rank gave up in generation g,
+  Fault fault;      // for this reason.
+  uint64_t abort;   // From the host. g: give up in generation g.
+};
+
+struct WindowLayout {
+  int64_t slot_stride;
+  int64_t share_offset;  // Within a slot.
+  int64_t share_bytes;
+
+  static constexpr int64_t kSlotsOffset = round_up(sizeof(Control), kCellAlignment);
+
+  static constexpr WindowLayout of(int ranks, int depth, int64_t window_bytes) {
+    const int64_t counts = int64_t{ranks} * kMaxBins * int64_t{sizeof(int32_t)};
+    const int64_t offset = round_up(int64_t{sizeof(Mailbox)} + counts, kCellAlignment);
+    const int64_t bytes = window_bytes / depth / kCellAlignment * kCellAlignment;
+    return {offset + bytes, offset, bytes};
+  }
+  [[nodiscard]] constexpr int64_t segment_bytes(int depth) const {
+    return kSlotsOffset + depth * slot_stride;
+  }
+  // A small dispatch has this much to itself on each rank.
+  [[nodiscard]] constexpr int64_t region_bytes(int ranks) const {
+    return share_bytes / ranks / kCellAlignment * kCellAlignment;
+  }
+};
+
+// Rounds of a large batch rotate through this many stages, so that a lane may run a round ahead.
+inline constexpr int kStages = 3;
+
+// The window holds a row, followed by its scales, in a cell.
+constexpr int64_t scales_in_cell(int64_t row_bytes) { return round_up(row_bytes, 16); }
+constexpr int64_t cell_bytes(int64_t row_bytes, int64_t scale_bytes) {
+  const int64_t bytes = scales_in_cell(row_bytes) + scale_bytes;
+  return bytes > 0 ? round_up(bytes, kCellAlignment) : kCellAlignment;
+}
+// A dispatched token takes its routes and one cell.
+constexpr int64_t routes_bytes(int64_t tokens, int topk) {
+  return round_up(tokens * topk * int64_t{sizeof(Route)}, kCellAlignment);
+}
+
+}  // namespace ferry
