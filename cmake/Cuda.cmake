@@ -33,6 +33,10 @@ if(FERRY_WITH_CUDA)
     set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
   endif()
   set(CMAKE_CUDA_STANDARD 20)
+  if(NOT CMAKE_CUDA20_EXTENSION_COMPILE_OPTION) # Debian 12's CMake 3.25.1 does not know the flag.
+    set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+    set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  endif()
   set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
   # Static, so that the library loads on a machine that has no driver.
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
