@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import threading
 from datetime import timedelta
@@ -42,6 +43,7 @@ class Team:
 
         self.device = torch.device("cpu")
         self.gpus = 0
+        self._nccl: Any = None
         if job.device == "cuda":
             self.device = torch.device("cuda", seat.local_rank % torch.cuda.device_count())
             torch.cuda.set_device(self.device)
@@ -51,6 +53,12 @@ class Team:
     @property
     def on_gpu(self) -> bool:
         return self.gpus > 0
+
+    def nccl(self) -> Any:
+        """An NCCL group of all the ranks. The first call is collective."""
+        if self._nccl is None:
+            self._nccl = dist.new_group(backend="nccl")
+        return self._nccl
 
     def progress(self, step: str, done: float) -> None:
         if self.rank == 0:
@@ -74,5 +82,7 @@ class Team:
         self.gather(None)
 
     def leave(self) -> None:
-        self.settle()
+        """Free the groups now: a gloo thread that outlives the interpreter aborts the process."""
+        self._nccl = None
         dist.destroy_process_group()
+        gc.collect()

@@ -55,6 +55,7 @@ def _call(job: Job, seat: Seat, progress: Progress, stop: threading.Event) -> An
 
     team = Team(seat, job, progress, stop)
     result = pkgutil.resolve_name(job.function)(team, job.argument)
+    team.settle()
     team.leave()
     return result
 
@@ -95,3 +96,6 @@ def main() -> None:
     if _using_gpu():
         with contextlib.suppress(RuntimeError):
             sys.modules["torch.cuda"].synchronize()
+    # After a failure the process group is in no state to be torn down.
+    sys.stdout.flush()
+    os._exit(0)

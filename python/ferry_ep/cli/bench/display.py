@@ -14,7 +14,7 @@ from ferry_ep.cli.bench.models import preset
 Entry = dict[str, Any]
 
 _TRANSPORTS = {
-    "gloo": "all_to_all_single on gloo, with as many threads as Ferry",
+    "gloo": "all_to_all_single on gloo, as many threads as Ferry",
     "nccl": "all_to_all_single on NCCL, with every SM",
     "copy": "a copy on the GPU in place of each all-to-all (so it waits for no peer), on every SM",
 }
@@ -142,8 +142,8 @@ def _notes(report: Entry) -> list[str]:
     notes = [f"Times are the slowest rank's, over {calls}."]
     if graphs:
         notes.append(
-            f"A graph of one trivial kernel reads {_number(report['graph_floor_us'])} µs, which they "
-            "include. host: the CPU time of one eager Python call."
+            f"A graph of one trivial kernel reads {_number(report['graph_floor_us'])} µs, which "
+            "they include. host: the CPU time of one eager Python call."
         )
     if settings["decode"] and not settings["staged"]:
         notes.append("heap: the experts' output is in memory from ep.empty.")
@@ -151,7 +151,7 @@ def _notes(report: Entry) -> list[str]:
         f"A plain copy, on every rank at once: {_number(report['copy']['gb_per_s'])} GB/s a rank."
     )
     if baseline := report["cases"][0]["baseline"]:
-        notes.append(f"torch: sorting, summing and {_TRANSPORTS[baseline['transport']]}.")
+        notes.append(f"torch: sort, sum and {_TRANSPORTS[baseline['transport']]}.")
     return notes
 
 

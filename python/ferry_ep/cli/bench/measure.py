@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
-from ferry_ep import Communicator, Dispatched
+from ferry_ep import Communicator, Dispatched, memory_needed, window_needed
 from ferry_ep.cli.bench.clock import Clock
 from ferry_ep.cli.bench.compare import require_none
 from ferry_ep.cli.bench.settings import Case, Settings
@@ -66,8 +66,9 @@ def measure(
 ) -> tuple[dict[str, Any], NDArray[np.int64]]:
     """The case's entry in the report, and the load on each expert."""
     work = Workload(team, settings, case, placement)
-    # A graph pins the output that it captured, and decode captures three.
-    outputs = 5 if settings.decode else 2
+    # A small batch's output is ordinary memory. A graph pins the heap output that it captured, and
+    # decode captures three.
+    outputs = 0 if _is_small(settings, case) else 5 if settings.decode else 2
     heap_bytes = work.most_rows * (outputs * work.row_bytes + 2 * work.hidden) + HEAP_SLACK
     with communicator(
         team,
@@ -81,13 +82,21 @@ def measure(
         return _Measurement(team, settings, case, work, ep).run()
 
 
+def _is_small(settings: Settings, case: Case) -> bool:
+    """Whether the case takes the small-batch schedule, with the default window."""
+    model, ranks = settings.model, settings.ranks
+    needed = window_needed(ranks, case.tokens, 2 * model.hidden, model.topk)
+    return case.tokens <= SMALL_BATCH and needed <= memory_needed(ranks).window_bytes
+
+
 class _Measurement:
     def __init__(
         self, team: Team, settings: Settings, case: Case, work: Workload, ep: Communicator
     ) -> None:
         self._team, self._settings, self._case = team, settings, case
         self._work, self._ep, self._clock = work, ep, Clock(team, ep)
-        self._sms = ep.info.small_batch_sms if case.tokens <= SMALL_BATCH else ep.info.num_sms
+        self._small = _is_small(settings, case)
+        self._sms = ep.info.small_batch_sms if self._small else ep.info.num_sms
         self._graphs = settings.decode and team.on_gpu
         self._expert_outputs: dict[str, torch.Tensor] = {}
         shape, dtype = work.output_shape, torch.bfloat16
@@ -195,16 +204,15 @@ class _Measurement:
         fault = None if got is None else self._work.dispatch_fault(got)
         if fault is None and y is not None:
             fault = self._work.combine_fault(y)
-        case, name = self._case, operation.name.replace("_", " ")
+        name = operation.name.replace("_", " ")
         if operation.expert_output:
             name += f" from {operation.expert_output} memory"
-        context = f"{case.tokens} tokens, {case.layout}, {case.dtype}, {case.reduction}"
-        require_none(self._team, fault, f"{context}; {name}, {when}")
+        require_none(self._team, fault, f"{self._case}; {name}, {when}")
 
     def _in_heap(self, operation: _Operation, results: Results) -> bool:
-        """Whether dispatch's output and combine's input really were in the heap."""
+        """Whether the tensors that belong in the heap really were there."""
         tensors = []
-        if (got := results[0]) is not None:
+        if (got := results[0]) is not None and not self._small:
             tensors.append(got.x[0] if isinstance(got.x, tuple) else got.x)
         if operation.expert_output:
             tensors.append(self._expert_outputs[operation.expert_output])

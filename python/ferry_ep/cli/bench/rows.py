@@ -34,9 +34,9 @@ def narrow_rows(key: tuple[int, ...], rows: NDArray[np.int64], hidden: int) -> N
     noise ^= noise >> np.uint32(15)
     noise *= np.uint32(0x85EBCA6B)
     # A sign, three bits of exponent and the mantissa; then a magnitude for the row.
-    bits: NDArray[Any] = (noise >> np.uint32(16)).astype(np.uint16) & np.uint16(0x83FF)
+    bits = (noise >> np.uint32(16)).astype(np.uint16) & np.uint16(0x83FF)
     bits += ((120 + numbers % 8) << 7).astype(np.uint16)
-    return bits.view(ml_dtypes.bfloat16)
+    return np.asarray(bits.view(ml_dtypes.bfloat16))
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,10 @@ class Case:
     reduction: Reduction
     num_sms: int | None
 
+    def __str__(self) -> str:
+        tokens = f"{self.tokens} token{'' if self.tokens == 1 else 's'}"
+        return f"{tokens}, {self.layout}, {self.dtype}, {self.reduction}"
+
 
 @dataclass(frozen=True)
 class Settings:

@@ -25,9 +25,8 @@ def run(team: Team, settings: Settings) -> dict[str, Any]:
     entries = []
     baselines: dict[object, dict[str, Any]] = {}
     for number, case in enumerate(settings.cases):
-        label = f"{case.tokens} tokens, {case.layout}, {case.dtype}, {case.reduction}"
         done, share = number / len(settings.cases), 1 / len(settings.cases)
-        team.progress(f"Ferry: {label}", done + 0.1 * share)
+        team.progress(f"Ferry: {case}", done + 0.1 * share)
         entry, load = measure(team, settings, case)
 
         baseline = None
@@ -35,13 +34,13 @@ def run(team: Team, settings: Settings) -> dict[str, Any]:
             threads = 0 if team.on_gpu else entry["num_sms"]
             key = (case.tokens, case.layout == "rank", case.dtype, threads)
             if key not in baselines:
-                team.progress(f"plain torch: {label}", done + 0.4 * share)
+                team.progress(f"plain torch: {case}", done + 0.4 * share)
                 baselines[key] = yardsticks.torch_baseline(team, settings, case, threads)
             baseline = baselines[key]
         entries.append(entry | {"placement": None, "baseline": baseline})
 
         if settings.balance is not None:
-            team.progress(f"Ferry, balanced: {label}", done + 0.7 * share)
+            team.progress(f"Ferry, balanced: {case}", done + 0.7 * share)
             places = -(-settings.model.experts // team.size) + settings.balance
             table = ferry_ep.balance(load, team.size, places)
             entry, _ = measure(team, settings, case, table)

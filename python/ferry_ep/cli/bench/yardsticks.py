@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +17,8 @@ from ferry_ep.cli.bench.settings import Case, Settings
 from ferry_ep.cli.bench.workload import Workload
 from ferry_ep.cli.team import Team
 
-_MOST_ITERATIONS = 7
+_COPY_ITERATIONS = 7
+_BASELINE_ITERATIONS = {"cpu": 3, "cuda": 10}
 _COPY_BYTES = {"cpu": 128 << 20, "cuda": 256 << 20}
 
 
@@ -28,7 +28,7 @@ def copy_speed(team: Team, settings: Settings) -> dict[str, Any]:
     with communicator(team, settings, heap_bytes=HEAP_SLACK) as ep:
         source = torch.ones(size // 4, device=team.device)
         target = torch.empty_like(source)
-        samples, _ = Clock(team, ep).time(lambda: target.copy_(source), _MOST_ITERATIONS)
+        samples, _ = Clock(team, ep).time(lambda: target.copy_(source), _COPY_ITERATIONS)
     return {"bytes": size, "gb_per_s": size / float(np.median(samples)) / 1e3}
 
 
@@ -60,7 +60,8 @@ def torch_baseline(team: Team, settings: Settings, case: Case, threads: int) -> 
             "combine": lambda: exchange.combine(expert_output, plan),
             "round_trip": lambda: exchange.combine(expert_output, exchange.dispatch(*inputs)[1]),
         }
-        clock, iterations = Clock(team, ep), min(settings.iterations, _MOST_ITERATIONS)
+        clock = Clock(team, ep)
+        iterations = min(settings.iterations, _BASELINE_ITERATIONS[team.device.type])
         before = torch.get_num_threads()
         if not team.on_gpu:
             torch.set_num_threads(threads)
@@ -69,11 +70,10 @@ def torch_baseline(team: Team, settings: Settings, case: Case, threads: int) -> 
     return {"transport": transport, "iterations": iterations, **times}
 
 
-@functools.cache
 def _transport(team: Team) -> tuple[str, Any]:
     if not team.on_gpu:
         return "gloo", dist.group.WORLD
     if team.gpus == team.size > 1:
-        return "nccl", dist.new_group(backend="nccl")
+        return "nccl", team.nccl()
     # Between ranks on one GPU, NCCL and gloo both go through the host, which would flatter Ferry.
     return "copy", None
