@@ -1,0 +1,158 @@
+"""Decode: FP8 quantisation fused into dispatch, the masked layout and `exact` reduction."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import one_gpu
+import torch
+from one_gpu import EXPERTS, HIDDEN, RANKS, Batch, event, sample, to_numpy
+
+from ferry_ep import Communicator, reference
+
+REPEATS = 20
+HALVES = ("dispatch send", "receive", "combine send", "receive", "release")
+
+
+class Step:
+    """One round trip of every rank, half by half."""
+
+    def __init__(self, eps: list[Communicator], tokens: int, in_heap: bool) -> None:
+        self.eps = eps
+        self.batch = Batch(tokens)
+        self.options: dict[str, Any] = {
+            "layout": "masked",
+            "capacity": RANKS * tokens,
+            "quantize": "fp8",
+            "scale_layout": "column",
+        }
+        shape = (EXPERTS // RANKS, RANKS * tokens, HIDDEN)
+        self.rows = [
+            ep.empty(shape, torch.bfloat16) if in_heap else self.batch.x[0].new_empty(shape)
+            for ep in eps
+        ]
+        for rows in self.rows:
+            rows.normal_()
+        self.in_heap = in_heap
+        self.sent: list[Any] = [None] * RANKS
+        self.got: list[Any] = [None] * RANKS
+        self.sums: list[Any] = [None] * RANKS
+
+    def inputs(self, rank: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        return self.batch.x[rank], self.batch.ids[rank], self.batch.weights[rank]
+
+    def half(self, index: int) -> None:
+        for rank, ep in enumerate(self.eps):
+            if index == 0:
+                self.sent[rank] = ep.dispatch_send(*self.inputs(rank), **self.options)
+            elif index == 1:
+                self.got[rank] = self.sent[rank].wait()
+            elif index == 2:
+                self.sent[rank] = ep.combine_send(self.rows[rank], self.got[rank].plan)
+            elif index == 3:
+                self.sums[rank] = self.sent[rank].wait(keep_input=True)
+            else:
+                self.sent[rank].release()
+
+    def whole(self, rank: int) -> None:
+        self.got[rank] = self.eps[rank].dispatch(*self.inputs(rank), **self.options)
+        self.sums[rank] = self.eps[rank].combine(self.rows[rank], self.got[rank].plan)
+
+    def check(self) -> None:
+        routes = self.batch.routes("masked", self.options["capacity"])
+        quantized = [reference.quantize(to_numpy(x)) for x in self.batch.x]
+        for part, pick in enumerate((sample, lambda scales: scales)):
+            arrived = [pick(got.x[part]) for got in self.got]
+            one_gpu.check_dispatch(arrived, [pick(sent[part]) for sent in quantized], routes)
+        sums, rows = ([sample(t) for t in each] for each in (self.sums, self.rows))
+        one_gpu.check_combine(sums, rows, routes, "exact")
+
+
+def capture(call: Callable[..., None], *args: int) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call(*args)
+    return graph
+
+
+def in_turns(step: Step) -> list[float]:
+    """Microseconds a rank for each half: a graph of the eight ranks' kernels, over eight."""
+    graphs = [capture(step.half, index) for index in range(5 if step.in_heap else 4)]
+    if not step.in_heap:
+        step.half(4)
+    runs = []
+    for _ in range(REPEATS + 2):
+        one_gpu.let_the_host_run_ahead()
+        marks = [event()]
+        for graph in graphs:
+            graph.replay()
+            marks.append(event())
+        torch.cuda.synchronize()
+        runs.append([a.elapsed_time(b) * 1000 / RANKS for a, b in zip(marks, marks[1:], strict=False)])
+    step.check()
+    return [statistics.median(times) for times in zip(*runs[2:], strict=True)]
+
+
+def at_once(step: Step) -> float:
+    """Microseconds for a round trip of all the ranks: a graph of ten for each, over ten."""
+
+    def ten(rank: int) -> None:
+        for _ in range(10):
+            step.whole(rank)
+
+    graphs = [capture(ten, rank) for rank in range(RANKS)]
+    streams = [torch.cuda.Stream() for _ in range(RANKS)]
+    microseconds, _ = one_gpu.time_together(streams, lambda rank: graphs[rank].replay(), REPEATS)
+    step.check()
+    return microseconds / 10
+
+
+def host_times(step: Step) -> list[float]:
+    """Median microseconds that an eager dispatch, and a combine, keep the host."""
+    streams = [torch.cuda.Stream() for _ in range(RANKS)]
+    runs = []
+    for _ in range(50):
+        for rank, ep in enumerate(step.eps):
+            inputs, rows = step.inputs(rank), step.rows[rank]
+            with torch.cuda.stream(streams[rank]):
+                start = time.perf_counter()
+                got = ep.dispatch(*inputs, **step.options)
+                middle = time.perf_counter()
+                step.sums[rank] = ep.combine(rows, got.plan)
+                runs.append((middle - start, time.perf_counter() - middle))
+                step.got[rank] = got
+        torch.cuda.synchronize()
+    step.check()
+    return [statistics.median(times) * 1e6 for times in zip(*runs, strict=True)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16, 128])
+    arguments = parser.parse_args()
+    cases = [(tokens, in_heap) for tokens in arguments.tokens for in_heap in (False, True)]
+
+    gpu = torch.cuda.get_device_properties(0)
+    eps = one_gpu.communicators(reduction="exact", num_sms=gpu.multi_processor_count)
+    print(f"{gpu.name}; the window takes {eps[0].info.window_bytes / 1e6:.1f} MB a rank")
+    print(f"In turns with the whole GPU, microseconds a rank: {' + '.join(HALVES)}")
+    for tokens, in_heap in cases:
+        halves = in_turns(Step(eps, tokens, in_heap))
+        parts = " + ".join(f"{half:4.1f}" for half in halves)
+        print(f"{tokens:5} tokens {'heap' if in_heap else '':4} {sum(halves):6.1f} = {parts}")
+
+    eps = one_gpu.communicators(reduction="exact")
+    print(f"All at once on {eps[0].info.small_batch_sms} SMs each, microseconds a round trip")
+    for tokens, in_heap in cases:
+        microseconds = at_once(Step(eps, tokens, in_heap))
+        print(f"{tokens:5} tokens {'heap' if in_heap else '':4} {microseconds:6.1f}")
+    dispatch, combine = host_times(Step(eps, 16, in_heap=False))
+    print(f"Host time of one call, microseconds: dispatch {dispatch:.1f}, combine {combine:.1f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+// A thread block's shape, and the shared memory that its primitives keep for themselves.
+#pragma once
+
+#include "core/primitives.h"
+
+namespace ferry::cuda {
+
+// With twice the threads, each would have too few registers for the schedule and its loads.
+inline constexpr int kThreads = 512;
+inline constexpr int kWarps = kThreads / 32;
+inline constexpr unsigned kAllLanes = 0xffffffff;
+
+// Dynamic shared memory is the schedule's scratch, then a work area that primitives use in turn.
+struct BlockSetup {
+  int work_offset;
+  int work_bytes;
+  bool tma;
+};
+
+struct BlockState {
+  BlockSetup setup;
+  int next_job;
+  int terms;
+  uint64_t barrier[kWarps];  // Each warp's, for its stage.
+  uint8_t phase[kWarps];
+  bool storing[kWarps];  // It may have bulk stores under way.
+};
+
+// Static in each kernel that uses them.
+__shared__ BlockState block_state;
+extern __shared__ __align__(128) std::byte block_memory[];
+
+__device__ __forceinline__ std::byte* work_area() { return block_memory + block_state.setup.work_offset; }
+__device__ __forceinline__ int thread_index() { return static_cast<int>(threadIdx.x); }
+__device__ __forceinline__ int lane_index() { return thread_index() % 32; }
+__device__ __forceinline__ int warp_index() { return thread_index() / 32; }
+
+// Across a call that is not inlined, the compiler forgets where a pointer points.
+template <class T>
+__device__ __forceinline__ T* in_shared(T* pointer) {
+  __builtin_assume(__isShared(pointer));
+  return pointer;
+}
+
+}  // namespace ferry::cuda

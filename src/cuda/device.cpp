@@ -1,0 +1,151 @@
+#include "cuda/device.h"
+
+#include "core/error.h"
+#include "core/limits.h"
+#include "cuda/memory.h"
+
+namespace ferry::cuda {
+namespace {
+
+cudaStream_t as_cuda(ferry_stream stream) { return static_cast<cudaStream_t>(stream); }
+
+// Enough SMs to fill the generation's NVLink in one direction, with a quarter more for the rows
+// that stay local or are duplicated on arrival.
+int default_sms(int major, bool tma) {
+  const int link_gb_per_s = major >= 10 ? 900 : major == 9 ? 450 : 300;
+  const int sm_gb_per_s = tma ? 50 : 35;
+  return static_cast<int>(round_up(ceil_div(link_gb_per_s * 5, sm_gb_per_s * 4), 2));
+}
+
+bool choose_tma(int major) {
+  const std::string wanted = variable("FERRY_CUDA_COPY");
+  require(wanted.empty() || wanted == "tma" || wanted == "vector", "FERRY_CUDA_COPY is '", wanted,
+          "', but must be tma or vector");
+  if (wanted == "tma" && major < 9) {
+    blame_environment("FERRY_CUDA_COPY is tma, which needs compute capability 9.0; unset it");
+  }
+  return major >= 9 && wanted != "vector";
+}
+
+class Event final : public Fence {
+ public:
+  explicit Event(const Gpu& gpu) : gpu_(gpu) {
+    const OnGpu on(gpu_);
+    check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "create an event");
+  }
+  Event(const Event&) = delete;
+  Event& operator=(const Event&) = delete;
+  ~Event() override {
+    const OnGpu on(gpu_);
+    cudaEventDestroy(event_);
+  }
+
+  void place(ferry_stream stream) override {
+    const OnGpu on(gpu_);
+    check(cudaEventRecord(event_, as_cuda(stream)), "record an event");
+  }
+  bool passed() override {
+    const BesideCapture beside(gpu_);
+    const cudaError_t status = cudaEventQuery(event_);
+    if (status == cudaErrorNotReady) return false;
+    check(status, "wait for the GPU");
+    return true;
+  }
+  void hold(ferry_stream stream) override {
+    const OnGpu on(gpu_);
+    check(cudaStreamWaitEvent(as_cuda(stream), event_), "order two streams");
+  }
+
+ private:
+  Gpu gpu_;
+  cudaEvent_t event_ = nullptr;
+};
+
+}  // namespace
+
+GpuDevice::GpuDevice(int index) : gpu_(Gpu::open(index)) {
+  const BesideCapture beside(gpu_);
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, gpu_.index), "inspect the GPU");
+  if (properties.major < 8) {
+    blame_environment(properties.name, " has compute capability ", properties.major, ".",
+                      properties.minor, ", but Ferry needs 8.0 or later");
+  }
+  uses_tma_ = choose_tma(properties.major);
+  shared_bytes_ = static_cast<int>(properties.sharedMemPerBlockOptin);
+  traits_ = {.index = gpu_.index,
+             .processors = properties.multiProcessorCount,
+             .default_lanes = default_sms(properties.major, uses_tma_),
+             .identity = fingerprint(&properties.uuid, sizeof properties.uuid),
+             .copy_engine = uses_tma_ ? "tma" : "vector"};
+  check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "create a stream");
+}
+
+GpuDevice::~GpuDevice() {
+  const BesideCapture beside(gpu_);
+  cudaStreamDestroy(stream_);
+}
+
+std::shared_ptr<Segment> GpuDevice::allocate(int64_t bytes) { return allocate_segment(gpu_, bytes); }
+
+std::shared_ptr<Segment> GpuDevice::map(const Descriptor& descriptor, int64_t bytes) {
+  return map_segment(gpu_, descriptor, bytes);
+}
+
+void GpuDevice::reach(const Segment& segment) { grant_access(gpu_, segment); }
+
+std::shared_ptr<Segment> GpuDevice::allocate_pinned(int64_t bytes) {
+  return allocate_pinned_segment(gpu_, bytes);
+}
+
+void GpuDevice::zero(void* device, size_t bytes) {
+  const BesideCapture beside(gpu_);
+  check(cudaMemsetAsync(device, 0, bytes, stream_), "zero GPU memory");
+  check(cudaStreamSynchronize(stream_), "zero GPU memory");
+}
+
+void GpuDevice::copy(void* to, const void* from, size_t bytes) {
+  const BesideCapture beside(gpu_);
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "copy to or from the GPU");
+  check(cudaStreamSynchronize(stream_), "copy to or from the GPU");
+}
+
+void GpuDevice::write(void* device, const void* host, size_t bytes) { copy(device, host, bytes); }
+
+void GpuDevice::read(void* host, const void* device, size_t bytes) { copy(host, device, bytes); }
+
+void GpuDevice::synchronize_all() {
+  const BesideCapture beside(gpu_);
+  check(cudaDeviceSynchronize(), "wait for the GPU");
+}
+
+std::unique_ptr<Fence> GpuDevice::make_fence() { return std::make_unique<Event>(gpu_); }
+
+uint64_t GpuDevice::capture(ferry_stream stream) {
+  const OnGpu on(gpu_);
+  cudaStreamCaptureStatus status{};
+  unsigned long long id = 0;  // NOLINT(google-runtime-int): the runtime's type.
+  check(cudaStreamGetCaptureInfo(as_cuda(stream), &status, &id), "inspect the stream");
+  return status == cudaStreamCaptureStatusNone ? 0 : id + 1;
+}
+
+std::weak_ptr<void> GpuDevice::graph_lifetime(ferry_stream stream) {
+  const OnGpu on(gpu_);
+  cudaStreamCaptureStatus status{};
+  cudaGraph_t graph = nullptr;
+  check(cudaStreamGetCaptureInfo(as_cuda(stream), &status, nullptr, &graph), "find the graph");
+
+  // The graph, and each of its executable copies, keeps the user object alive.
+  using Token = std::shared_ptr<int>;
+  auto token = std::make_unique<Token>(std::make_shared<int>());
+  const std::weak_ptr<void> lifetime = *token;
+  cudaUserObject_t object = nullptr;
+  const auto destroy = [](void* owned) { const std::unique_ptr<Token> ended(static_cast<Token*>(owned)); };
+  check(cudaUserObjectCreate(&object, token.get(), destroy, 1, cudaUserObjectNoDestructorSync),
+        "tie memory to the graph");
+  std::ignore = token.release();
+  check(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove), "tie memory to the graph");
+  return lifetime;
+}
+
+}  // namespace ferry::cuda

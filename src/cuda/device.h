@@ -1,0 +1,45 @@
+// The CUDA back end's memory and streams.
+#pragma once
+
+#include "core/device.h"
+#include "cuda/driver.h"
+
+namespace ferry::cuda {
+
+class GpuDevice final : public Device {
+ public:
+  // Copies with TMA where the GPU has it, unless FERRY_CUDA_COPY says otherwise.
+  explicit GpuDevice(int index);
+  GpuDevice(const GpuDevice&) = delete;
+  GpuDevice& operator=(const GpuDevice&) = delete;
+  ~GpuDevice() override;
+
+  [[nodiscard]] const Gpu& gpu() const { return gpu_; }
+  [[nodiscard]] bool uses_tma() const { return uses_tma_; }
+  [[nodiscard]] int shared_bytes() const { return shared_bytes_; }  // The most for one block.
+
+  [[nodiscard]] const DeviceTraits& traits() const override { return traits_; }
+  std::shared_ptr<Segment> allocate(int64_t bytes) override;
+  std::shared_ptr<Segment> map(const Descriptor& descriptor, int64_t bytes) override;
+  void reach(const Segment& segment) override;
+  std::shared_ptr<Segment> allocate_pinned(int64_t bytes) override;
+  void zero(void* device, size_t bytes) override;
+  void write(void* device, const void* host, size_t bytes) override;
+  void read(void* host, const void* device, size_t bytes) override;
+  [[nodiscard]] ferry_stream own_stream() const override { return stream_; }
+  void synchronize_all() override;
+  std::unique_ptr<Fence> make_fence() override;
+  [[nodiscard]] uint64_t capture(ferry_stream stream) override;
+  std::weak_ptr<void> graph_lifetime(ferry_stream stream) override;
+
+ private:
+  void copy(void* to, const void* from, size_t bytes);
+
+  Gpu gpu_;
+  DeviceTraits traits_;
+  bool uses_tma_ = false;
+  int shared_bytes_ = 0;
+  cudaStream_t stream_ = nullptr;
+};
+
+}  // namespace ferry::cuda

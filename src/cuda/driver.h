@@ -1,0 +1,69 @@
+// The CUDA driver, loaded on first use. Ferry does not link to it.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+namespace ferry::cuda {
+
+// Throw an environment error that reads "cannot <doing>: <why>".
+void check(cudaError_t status, const char* doing);
+void check(CUresult status, const char* doing);
+
+struct Driver {
+  decltype(&cuGetErrorString) error_string;
+  decltype(&cuDeviceGet) device_get;
+  decltype(&cuDevicePrimaryCtxRetain) retain_primary_context;
+  decltype(&cuCtxGetCurrent) current_context;
+  decltype(&cuCtxPushCurrent) push_context;
+  decltype(&cuCtxPopCurrent) pop_context;
+  decltype(&cuMemGetAllocationGranularity) granularity;
+  decltype(&cuMemCreate) create;
+  decltype(&cuMemRelease) release;
+  decltype(&cuMemExportToShareableHandle) export_handle;
+  decltype(&cuMemImportFromShareableHandle) import_handle;
+  decltype(&cuMemAddressReserve) reserve;
+  decltype(&cuMemAddressFree) unreserve;
+  decltype(&cuMemMap) map;
+  decltype(&cuMemUnmap) unmap;
+  decltype(&cuMemSetAccess) set_access;
+};
+
+// Throws, with the remedy, if there is no usable driver or no GPU.
+const Driver& driver();
+
+// A device's primary context, which the frameworks use too.
+struct Gpu {
+  int index;
+  CUcontext context;
+
+  // A negative index means the thread's current device.
+  static Gpu open(int index);
+};
+
+// Makes a GPU current, without leaving a context on any other.
+class OnGpu {
+ public:
+  explicit OnGpu(const Gpu& gpu);
+  OnGpu(const OnGpu&) = delete;
+  OnGpu& operator=(const OnGpu&) = delete;
+  ~OnGpu();
+
+ private:
+  bool pushed_ = false;
+};
+
+// The same, for calls that have nothing to do with any graph but would spoil one being captured.
+class BesideCapture {
+ public:
+  explicit BesideCapture(const Gpu& gpu);
+  BesideCapture(const BesideCapture&) = delete;
+  BesideCapture& operator=(const BesideCapture&) = delete;
+  ~BesideCapture();
+
+ private:
+  OnGpu on_gpu_;
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+}  // namespace ferry::cuda

@@ -1,0 +1,115 @@
+#include "cuda/memory.h"
+
+#include <fcntl.h>
+
+#include <cstring>
+
+#include "core/error.h"
+
+namespace ferry::cuda {
+namespace {
+
+constexpr CUmemAllocationHandleType kDescriptorHandle = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+
+// The memory lives until every process has unmapped it, so a peer's exit faults nobody.
+class GpuSegment final : public Segment {
+ public:
+  GpuSegment(const Gpu& gpu, int64_t bytes) : gpu_(gpu) { bytes_ = bytes; }
+
+  ~GpuSegment() override {
+    const BesideCapture beside(gpu_);
+    if (data_ != nullptr) {
+      cudaDeviceSynchronize();  // Unmapping need not wait for the kernels that still use it.
+      driver().unmap(address_, bytes_);
+    }
+    if (address_ != 0) driver().unreserve(address_, bytes_);
+    if (handle_ != 0) driver().release(handle_);
+  }
+
+  void create() {
+    CUmemAllocationProp properties{};
+    properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+    properties.requestedHandleTypes = kDescriptorHandle;
+    properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    properties.location.id = gpu_.index;
+    size_t page = 0;
+    check(driver().granularity(&page, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM),
+          "find the GPU's page size");
+    if (bytes_ % page != 0) blame_environment("this GPU's pages of ", page, " bytes are unsupported");
+    check(driver().create(&handle_, bytes_, &properties, 0),
+          text("allocate ", bytes_, " bytes on the GPU for heap_bytes or window_bytes").c_str());
+    int fd = -1;
+    check(driver().export_handle(&fd, handle_, kDescriptorHandle, 0), "share GPU memory");
+    descriptor_ = Descriptor(fd);
+    ::fcntl(fd, F_SETFD, FD_CLOEXEC);
+  }
+
+  void import(const Descriptor& descriptor) {
+    void* fd = reinterpret_cast<void*>(intptr_t{descriptor.get()});  // NOLINT(*-int-to-ptr)
+    check(driver().import_handle(&handle_, fd, kDescriptorHandle), "import a peer's GPU memory");
+  }
+
+  void map() {
+    check(driver().reserve(&address_, bytes_, 0, 0, 0), "reserve GPU addresses");
+    check(driver().map(address_, bytes_, 0, handle_, 0), "map GPU memory");
+    data_ = reinterpret_cast<std::byte*>(address_);  // NOLINT(*-int-to-ptr)
+    grant_access(gpu_, *this);
+  }
+
+ private:
+  Gpu gpu_;
+  CUmemGenericAllocationHandle handle_ = 0;
+  CUdeviceptr address_ = 0;
+};
+
+class PinnedSegment final : public Segment {
+ public:
+  PinnedSegment(const Gpu& gpu, int64_t bytes) : gpu_(gpu) {
+    const BesideCapture beside(gpu_);
+    void* memory = nullptr;
+    check(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped), "allocate pinned host memory");
+    data_ = static_cast<std::byte*>(std::memset(memory, 0, bytes));
+    bytes_ = bytes;
+  }
+  ~PinnedSegment() override {
+    const BesideCapture beside(gpu_);
+    cudaFreeHost(data_);
+  }
+
+ private:
+  Gpu gpu_;
+};
+
+}  // namespace
+
+std::shared_ptr<Segment> allocate_segment(const Gpu& gpu, int64_t bytes) {
+  const BesideCapture beside(gpu);
+  auto segment = std::make_shared<GpuSegment>(gpu, bytes);
+  segment->create();
+  segment->map();
+  return segment;
+}
+
+std::shared_ptr<Segment> map_segment(const Gpu& gpu, const Descriptor& descriptor, int64_t bytes) {
+  const BesideCapture beside(gpu);
+  auto segment = std::make_shared<GpuSegment>(gpu, bytes);
+  segment->import(descriptor);
+  segment->map();
+  return segment;
+}
+
+void grant_access(const Gpu& gpu, const Segment& segment) {
+  const BesideCapture beside(gpu);
+  CUmemAccessDesc access{};
+  access.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  access.location.id = gpu.index;
+  access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+  check(driver().set_access(reinterpret_cast<CUdeviceptr>(segment.data()), segment.bytes(), &access, 1),
+        "get access to GPU memory (see nvidia-smi topo -p2p w)");
+}
+
+std::shared_ptr<Segment> allocate_pinned_segment(const Gpu& gpu, int64_t bytes) {
+  return std::make_shared<PinnedSegment>(gpu, bytes);
+}
+
+}  // namespace ferry::cuda

@@ -1,0 +1,79 @@
+// bf16 to FP8 on the way out. A lane has 16 channels, so a warp has four groups of 128.
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include "core/numerics.h"
+#include "cuda/row_job.cuh"
+
+namespace ferry::cuda {
+
+inline constexpr int kQuantizePiece = 4 * kQuantizeGroup;
+
+// Saturates, and gives 0x7f for any NaN.
+__device__ __forceinline__ uint32_t to_fp8x2(uint32_t bf16x2, float multiplier) {
+  const float2 pair{__fmul_rn(__uint_as_float(bf16x2 << 16), multiplier),
+                    __fmul_rn(__uint_as_float(bf16x2 & 0xffff0000), multiplier)};
+  return __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3);
+}
+
+__device__ __forceinline__ void quantize_piece(const RowJob& job, int hidden, int mode, int piece) {
+  const int lane = lane_index();
+  const int first = piece * kQuantizePiece + lane * 16;
+  const bool aligned = job.aligned(hidden, 16);
+  const auto* channels = reinterpret_cast<const uint16_t*>(job.source_row()) + first;
+
+  uint32_t pairs[8] = {};
+  if (aligned && first < hidden) {
+    const uint4 low = ptx::load_once(reinterpret_cast<const std::byte*>(channels));
+    const uint4 high = ptx::load_once(reinterpret_cast<const std::byte*>(channels + 8));
+    const uint32_t words[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) pairs[i] = words[i];
+  } else if (!aligned) {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      if (first + i < hidden) pairs[i / 2] |= uint32_t{channels[i]} << (i % 2 * 16);
+    }
+  }
+
+  float largest = 0;  // fmaxf passes over NaN.
+#pragma unroll
+  for (const uint32_t pair : pairs) {
+    largest = fmaxf(largest, fabsf(__uint_as_float(pair << 16)));
+    largest = fmaxf(largest, fabsf(__uint_as_float(pair & 0xffff0000)));
+  }
+#pragma unroll
+  for (int distance = 1; distance < 8; distance *= 2) {
+    largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, distance));
+  }
+  const GroupScale scale = group_scale(largest, mode);
+
+  uint32_t bytes[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    bytes[i] = to_fp8x2(pairs[2 * i], scale.multiplier) | to_fp8x2(pairs[2 * i + 1], scale.multiplier) << 16;
+  }
+  job.each_row([&](std::byte* row) {
+    if (aligned) {
+      if (first < hidden) ptx::store_once(row + first, {bytes[0], bytes[1], bytes[2], bytes[3]});
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      if (first + i < hidden) row[first + i] = static_cast<std::byte>(bytes[i / 4] >> (i % 4 * 8));
+    }
+  });
+
+  // A group's first lane holds its scale. Packed, the warp's four make one word.
+  const bool holds_scale = lane % 8 == 0 && first < hidden;
+  const bool packed = mode == FERRY_QUANTIZE_FP8_UE8M0;
+  const uint32_t word =
+      packed ? __reduce_or_sync(kAllLanes, holds_scale ? scale.exponent() << lane : 0) : scale.scale;
+  const int index = packed ? piece : first / kQuantizeGroup;
+  job.each_scales([&](std::byte* scales, int64_t step) {
+    if (packed ? lane == 0 : holds_scale) *reinterpret_cast<uint32_t*>(scales + index * step) = word;
+  });
+}
+
+}  // namespace ferry::cuda

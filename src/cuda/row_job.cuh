@@ -1,0 +1,151 @@
+// One job of a scatter, as a whole warp sees it, and the plain ways to copy it.
+#pragma once
+
+#include "cuda/block.cuh"
+#include "cuda/ptx.cuh"
+
+namespace ferry::cuda {
+
+class RowJob {
+ public:
+  __device__ __forceinline__ RowJob(const ScatterJobs& jobs, int job)
+      : regions_(in_shared(jobs.regions)),
+        to_(in_shared(jobs.to) + job * jobs.fanout),
+        from_(in_shared(jobs.from) + job),
+        fanout_(jobs.fanout) {
+    unsigned seen = 0;
+    each_own_target([&](const Region& region, int row) { seen |= kAny | low_bits(region.row(row)); });
+    seen_ = __reduce_or_sync(kAllLanes, seen);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ bool empty() const { return seen_ == 0; }
+  [[nodiscard]] __device__ __forceinline__ const Region& source() const { return regions_[from_->region]; }
+  [[nodiscard]] __device__ __forceinline__ const std::byte* source_row() const {
+    return source().row(from_->row);
+  }
+  [[nodiscard]] __device__ __forceinline__ const std::byte* source_scales() const {
+    return source().row_scales(from_->row);
+  }
+  // Whether the row's length, its source and all its targets are multiples of `unit`, at most 16.
+  [[nodiscard]] __device__ __forceinline__ bool aligned(int bytes, unsigned unit) const {
+    return ((seen_ | low_bits(source_row()) | bytes) & (unit - 1)) == 0;
+  }
+
+  // The targets, spread over the lanes.
+  template <class F>
+  __device__ __forceinline__ void each_own_target(F f) const {
+    for (int k = lane_index(); k < fanout_; k += 32) {
+      const RowRef to = to_[k];
+      if (to.region >= 0) f(regions_[to.region], to.row);
+    }
+  }
+  // Every lane gets every target's `address(region, row)`, and its region.
+  template <class Address, class F>
+  __device__ __forceinline__ void each_target(Address address, F f) const {
+    for (int first = 0; first < fanout_; first += 32) {
+      const RowRef to = first + lane_index() < fanout_ ? to_[first + lane_index()] : RowRef{-1, 0};
+      const std::byte* own = to.region >= 0 ? address(regions_[to.region], to.row) : nullptr;
+      for (unsigned left = __ballot_sync(kAllLanes, to.region >= 0); left != 0; left &= left - 1) {
+        const int lane = __ffs(static_cast<int>(left)) - 1;
+        const uintptr_t theirs = __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own), lane);
+        f(reinterpret_cast<std::byte*>(theirs), regions_[to_[first + lane].region]);
+      }
+    }
+  }
+  template <class F>
+  __device__ __forceinline__ void each_row(F f) const {
+    each_target([](const Region& region, int row) { return region.row(row); },
+                [&](std::byte* row, const Region&) { f(row); });
+  }
+  template <class F>
+  __device__ __forceinline__ void each_scales(F f) const {
+    each_target([](const Region& region, int row) { return region.row_scales(row); },
+                [&](std::byte* scales, const Region& region) { f(scales, region.scale_step); });
+  }
+
+ private:
+  static constexpr unsigned kAny = 16;
+  static __device__ __forceinline__ unsigned low_bits(const std::byte* pointer) {
+    return reinterpret_cast<uintptr_t>(pointer) % 16;
+  }
+
+  const Region* regions_;
+  const RowRef* to_;
+  const RowRef* from_;
+  int fanout_;
+  unsigned seen_;
+};
+
+inline constexpr int kLoadsInFlight = 8;
+inline constexpr int kCopyPiece = kLoadsInFlight * 32 * sizeof(uint4);
+
+// Copies bytes [begin, end) of the row in units of T.
+template <class T>
+__device__ __forceinline__ void copy_as(const RowJob& job, int begin, int end) {
+  constexpr int kStride = 32 * sizeof(T);
+  const std::byte* from = job.source_row();
+  for (; begin < end; begin += kLoadsInFlight * kStride) {
+    const int at = begin + lane_index() * static_cast<int>(sizeof(T));
+    T values[kLoadsInFlight] = {};
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      if (at + i * kStride >= end) continue;
+      if constexpr (sizeof(T) == sizeof(uint4)) {
+        values[i] = ptx::load_once(from + at + i * kStride);
+      } else {
+        values[i] = *reinterpret_cast<const T*>(from + at + i * kStride);
+      }
+    }
+    job.each_row([&](std::byte* row) {
+#pragma unroll
+      for (int i = 0; i < kLoadsInFlight; ++i) {
+        if (at + i * kStride >= end) continue;
+        if constexpr (sizeof(T) == sizeof(uint4)) {
+          ptx::store_once(row + at + i * kStride, values[i]);
+        } else {
+          *reinterpret_cast<T*>(row + at + i * kStride) = values[i];
+        }
+      }
+    });
+  }
+}
+
+__device__ __forceinline__ void copy_bytes(const RowJob& job, int row_bytes, int begin, int end) {
+  if (job.aligned(row_bytes, 16)) {
+    copy_as<uint4>(job, begin, end);
+  } else if (job.aligned(row_bytes, 2)) {
+    copy_as<uint16_t>(job, begin, end);
+  } else {
+    copy_as<uint8_t>(job, begin, end);
+  }
+}
+
+// Each scale is `parts` values of type T.
+template <class T>
+__device__ __forceinline__ void copy_scales_as(const RowJob& job, int scales, int parts) {
+  const std::byte* from = job.source_scales();
+  const int64_t from_step = job.source().scale_step;
+  for (int part = 0; part < parts; ++part) {
+    for (int first = 0; first < scales; first += 64) {
+      const int low = first + lane_index();
+      const int high = low + 32;
+      const T a = low < scales ? reinterpret_cast<const T*>(from + low * from_step)[part] : T{};
+      const T b = high < scales ? reinterpret_cast<const T*>(from + high * from_step)[part] : T{};
+      job.each_scales([&](std::byte* to, int64_t step) {
+        if (low < scales) reinterpret_cast<T*>(to + low * step)[part] = a;
+        if (high < scales) reinterpret_cast<T*>(to + high * step)[part] = b;
+      });
+    }
+  }
+}
+
+__device__ __forceinline__ void copy_scales(const RowJob& job, const RowFormat& format) {
+  if (format.scales == 0) return;
+  if (format.scale_bytes % 4 == 0) {
+    copy_scales_as<uint32_t>(job, format.scales, format.scale_bytes / 4);
+  } else {
+    copy_scales_as<uint8_t>(job, format.scales, format.scale_bytes);
+  }
+}
+
+}  // namespace ferry::cuda

@@ -1,0 +1,98 @@
+// Scatter: through shared memory with bulk copies for throughput, or through registers with each
+// row split across warps for latency and for GPUs without TMA.
+#pragma once
+
+#include "core/limits.h"
+#include "cuda/quantize.cuh"
+
+namespace ferry::cuda {
+
+inline constexpr int kLargestStage = 16384;
+
+// A row's scales are one more piece of it.
+__device__ __noinline__ void scatter_in_pieces(const ScatterJobs jobs) {
+  const int bytes = jobs.format.bytes;
+  const int data_pieces = ceil_div(bytes, kCopyPiece);
+  const int pieces = data_pieces + (jobs.format.scales > 0 ? 1 : 0);
+  for (int unit = warp_index(); unit < jobs.count * pieces; unit += kWarps) {
+    const int index = unit / pieces;
+    const int piece = unit - index * pieces;
+    const RowJob job(jobs, index);
+    if (job.empty()) continue;
+    if (piece == data_pieces) {
+      copy_scales(job, jobs.format);
+    } else {
+      copy_bytes(job, bytes, piece * kCopyPiece, min(bytes, (piece + 1) * kCopyPiece));
+    }
+  }
+}
+
+__device__ __noinline__ void scatter_quantizing(const ScatterJobs jobs) {
+  const int pieces = ceil_div(jobs.format.bytes, kQuantizePiece);
+  for (int unit = warp_index(); unit < jobs.count * pieces; unit += kWarps) {
+    const int index = unit / pieces;
+    const RowJob job(jobs, index);
+    if (!job.empty()) quantize_piece(job, jobs.format.bytes, jobs.quantize, unit - index * pieces);
+  }
+}
+
+#if FERRY_HAS_TMA
+// Each warp has a stage. One lane loads a piece of a row into it, and then each lane that has a
+// target stores it. The stage's size depends on the row's alone, so it is the same in every call.
+__device__ __noinline__ void scatter_in_bulk(const ScatterJobs jobs) {
+  const int bytes = jobs.format.bytes;
+  const int stage_bytes = (ceil_div(bytes, ceil_div(bytes, kLargestStage)) + 127) & ~127;
+  const int warp = warp_index();
+  if ((warp + 1) * stage_bytes > block_state.setup.work_bytes) return;
+  std::byte* stage = work_area() + warp * stage_bytes;
+  uint64_t* barrier = &block_state.barrier[warp];
+  uint32_t phase = block_state.phase[warp];
+
+  // The sources were acquired, and the targets last used, by ordinary accesses.
+  ptx::fence_proxy();
+  for (;;) {
+    int index = 0;
+    if (lane_index() == 0) index = atomicAdd(&block_state.next_job, 1);
+    index = __shfl_sync(kAllLanes, index, 0);
+    if (index >= jobs.count) break;
+    const RowJob job(jobs, index);
+    if (job.empty()) continue;
+    if (!job.aligned(bytes, 16)) {
+      copy_bytes(job, bytes, 0, bytes);
+      copy_scales(job, jobs.format);
+      continue;
+    }
+    for (int at = 0; at < bytes; at += stage_bytes) {
+      const int size = min(stage_bytes, bytes - at);
+      ptx::bulk_wait_stage_free();
+      __syncwarp();
+      if (lane_index() == 0) ptx::bulk_load(stage, job.source_row() + at, size, barrier);
+      if (at == 0) copy_scales(job, jobs.format);
+      ptx::barrier_wait(barrier, phase);
+      phase ^= 1;
+      job.each_own_target(
+          [&](const Region& region, int row) { ptx::bulk_store(region.row(row) + at, stage, size); });
+    }
+  }
+  if (lane_index() == 0) {
+    block_state.phase[warp] = phase;
+    block_state.storing[warp] = true;
+  }
+}
+#endif
+
+__device__ __forceinline__ void scatter(const ScatterJobs& jobs) {
+  if (jobs.quantize != FERRY_QUANTIZE_NONE) {
+    scatter_quantizing(jobs);
+#if FERRY_HAS_TMA
+  } else if (jobs.bulk && block_state.setup.tma && jobs.format.bytes > 0) {
+    scatter_in_bulk(jobs);
+#endif
+  } else {
+    scatter_in_pieces(jobs);
+  }
+  __syncthreads();
+  if (thread_index() == 0) block_state.next_job = 0;  // The next table's barrier covers this.
+}
+
+}  // namespace ferry::cuda

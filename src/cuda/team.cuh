@@ -1,0 +1,120 @@
+// CUDA's team is a thread block. core/primitives.h says what each member means.
+#pragma once
+
+#include "cuda/counting.cuh"
+#include "cuda/gather.cuh"
+#include "cuda/scatter.cuh"
+
+namespace ferry::cuda {
+
+// It has no fields: what it keeps is in shared memory, so passing it around costs no register.
+class Team {
+ public:
+  // The schedule reaches a barrier before it uses any primitive.
+  __device__ __forceinline__ explicit Team(const BlockSetup& setup) {
+    if (thread_index() >= kWarps) return;
+    block_state.phase[thread_index()] = 0;
+    block_state.storing[thread_index()] = false;
+#if FERRY_HAS_TMA
+    if (setup.tma) ptx::barrier_init(&block_state.barrier[thread_index()]);
+#endif
+    if (thread_index() != 0) return;
+    block_state.setup = setup;
+    block_state.next_job = block_state.terms = 0;
+  }
+
+  static FERRY_SHARED int index() { return static_cast<int>(blockIdx.x); }
+  static FERRY_SHARED int count() { return static_cast<int>(gridDim.x); }
+  static FERRY_SHARED std::byte* scratch() { return block_memory; }
+
+  template <class F>
+  static FERRY_SHARED void spread(int n, F f) {
+#pragma unroll 1
+    for (int i = thread_index(); i < n; i += kThreads) f(i);
+  }
+  template <class F>
+  static FERRY_SHARED void each(int n, F f) {
+    spread(n, f);
+    __syncthreads();
+  }
+  template <class F>
+  static FERRY_SHARED bool all(int n, F f) {
+    bool holds = true;
+    spread(n, [&](int i) { holds = f(i) && holds; });
+    return __syncthreads_and(holds) != 0;
+  }
+  static FERRY_SHARED void add(int* to, int value) { atomicAdd(to, value); }
+  static FERRY_SHARED void min(int* to, int value) { atomicMin(to, value); }
+
+  static FERRY_SHARED void number(const int* keys, int n, int* counters, int bins, int* out) {
+    cuda::number(keys, n, counters, bins, out);
+  }
+  static FERRY_SHARED void scan(int64_t* values, int runs, int length, int64_t* sums) {
+    cuda::scan(values, runs, length, sums);
+  }
+  static FERRY_SHARED void scatter(const ScatterJobs& jobs) { cuda::scatter(jobs); }
+  static FERRY_SHARED void gather(const GatherJobs& jobs) { cuda::gather(jobs); }
+
+  static FERRY_SHARED void zero(std::byte* to, int64_t bytes) {
+    const bool aligned = ((reinterpret_cast<intptr_t>(to) | bytes) & 15) == 0;
+    const int unit = aligned ? 16 : 1;
+    for (int64_t at = thread_index() * unit; at < bytes; at += kThreads * unit) {
+      if (aligned) {
+        ptx::store_once(to + at, {});
+      } else {
+        to[at] = std::byte{0};
+      }
+    }
+  }
+
+  // Each thread waits for its own bulk stores to be written, not merely read, and hands them over
+  // to the ordinary proxy. The barrier then puts all of the block's writes before a release.
+  static FERRY_SHARED void complete() {
+#if FERRY_HAS_TMA
+    if (block_state.storing[warp_index()]) {
+      ptx::bulk_wait_written();
+      ptx::fence_proxy();
+    }
+#endif
+    __syncthreads();
+  }
+
+  // Releases chain: each block's, at this GPU's scope, is acquired by the last block, whose own
+  // release at system scope is then cumulative over all of them.
+  static FERRY_SHARED bool last(uint32_t& counter) {
+    complete();
+    if (count() == 1) return true;
+    const uint32_t final = count() - 1;
+    return __syncthreads_or(thread_index() == 0 && ptx::increment_acq_rel_gpu(&counter, final) == final) != 0;
+  }
+
+  static FERRY_SHARED void fence() { ptx::fence_acq_rel_sys(); }
+  static FERRY_SHARED void store_relaxed(int /*peer*/, uint64_t& epoch, uint64_t value) {
+    ptx::store_relaxed_sys(&epoch, value);
+  }
+  static FERRY_SHARED void release(int peer, uint64_t& epoch, uint64_t value) {
+    fence();
+    store_relaxed(peer, epoch, value);
+  }
+  static FERRY_SHARED uint64_t acquire(uint64_t& epoch) { return ptx::load_acquire_sys(&epoch); }
+  static FERRY_SHARED uint64_t load_relaxed(uint64_t& epoch) { return ptx::load_relaxed_sys(&epoch); }
+  static FERRY_SHARED bool claim(uint64_t& epoch, uint64_t value) {
+    return atomicExch(reinterpret_cast<unsigned long long*>(&epoch), value) != value;
+  }
+  static FERRY_SHARED void accumulate(uint64_t& counter, uint64_t value) {
+    atomicAdd(reinterpret_cast<unsigned long long*>(&counter), value);
+  }
+  static FERRY_SHARED uint64_t now() { return ptx::nanoseconds(); }
+
+  class Waiter {
+   public:
+    __device__ __forceinline__ explicit Waiter(const Team& /*team*/) {}
+    // The checks read host memory, so they come only every few hundred microseconds.
+    FERRY_SHARED bool pause() { return ++spins_ % 1024 == 0; }
+
+   private:
+    uint32_t spins_ = 0;
+  };
+};
+
+}  // namespace ferry::cuda

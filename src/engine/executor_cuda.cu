@@ -1,0 +1,89 @@
+#include "cuda/device.h"
+#include "cuda/team.cuh"
+#include "engine/executor.h"
+#include "engine/schedule/schedule.h"
+
+namespace ferry {
+namespace {
+
+// A block takes all of an SM's registers, so the grid's size is the number of SMs.
+template <class Call>
+__global__ __launch_bounds__(cuda::kThreads, 1) void ferry_kernel(
+    const __grid_constant__ Context context, const __grid_constant__ Call call,
+    const cuda::BlockSetup setup) {
+  cuda::Team team(setup);
+  run(team, context, call);
+}
+
+// The most that a primitive needs of the work area, bulk copies aside.
+constexpr int kWorkBytes = std::max(cuda::number_work_bytes(kMaxBins), cuda::kGatherWorkBytes);
+static_assert(kWorkBytes >= cuda::kLargestStage);
+
+class CudaExecutor final : public Executor {
+ public:
+  explicit CudaExecutor(int device_index) : device_(std::make_shared<cuda::GpuDevice>(device_index)) {
+    // This loads the kernels too. A lazy load may wait for a peer's kernel that waits for ours.
+    const cuda::BesideCapture beside(device_->gpu());
+    prepare<DispatchCall>();
+    prepare<CombineCall>();
+    prepare<ControlCall>();
+  }
+
+  [[nodiscard]] std::shared_ptr<Device> device() const override { return device_; }
+  void start(const Node& /*node*/, std::function<void()> /*idle*/) override {}
+  [[nodiscard]] bool synchronous() const override { return false; }
+
+  void require_scratch(int bytes) const override {
+    require(work_offset(bytes) + kWorkBytes <= shared_bytes(), "this many experts and ranks need ",
+            work_offset(bytes) + kWorkBytes, " bytes of shared memory, but this GPU has ",
+            shared_bytes());
+  }
+
+  void launch(const Launch& how, const Context& context, const DispatchCall& call) override {
+    // The stages take all that is left. A rank with a small batch most likely needs none.
+    const bool tma = device_->uses_tma() && call.header.small == 0 && (context.steps & kReceive) != 0;
+    enqueue(how, context, call, tma ? 0 : cuda::number_work_bytes(call.plan.bins()), tma);
+  }
+  void launch(const Launch& how, const Context& context, const CombineCall& call) override {
+    enqueue(how, context, call, cuda::kGatherWorkBytes, false);
+  }
+  void launch(const Launch& how, const Context& context, const ControlCall& call) override {
+    enqueue(how, context, call, 0, false);
+  }
+
+ private:
+  static int work_offset(int scratch) { return static_cast<int>(round_up(scratch, 128)); }
+  [[nodiscard]] int shared_bytes() const {
+    return device_->shared_bytes() - static_cast<int>(round_up(sizeof(cuda::BlockState), 1024));
+  }
+
+  template <class Call>
+  void prepare() const {
+    cuda::check(cudaFuncSetAttribute(ferry_kernel<Call>, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                     shared_bytes()),
+                "load Ferry's kernels on this GPU");
+  }
+
+  template <class Call>
+  void enqueue(const Launch& how, const Context& context, const Call& call, int work_bytes,
+               bool tma) const {
+    const int offset = work_offset(scratch_bytes(context, call));
+    const cuda::BlockSetup setup{offset, tma ? shared_bytes() - offset : work_bytes, tma};
+    const cudaLaunchConfig_t config{.gridDim = dim3(how.teams),
+                                    .blockDim = dim3(cuda::kThreads),
+                                    .dynamicSmemBytes = static_cast<size_t>(offset + setup.work_bytes),
+                                    .stream = static_cast<cudaStream_t>(how.stream)};
+    const cuda::OnGpu on(device_->gpu());
+    cuda::check(cudaLaunchKernelEx(&config, ferry_kernel<Call>, context, call, setup), "launch a kernel");
+  }
+
+  std::shared_ptr<cuda::GpuDevice> device_;
+};
+
+}  // namespace
+
+std::unique_ptr<Executor> make_cuda_executor(int device_index) {
+  return std::make_unique<CudaExecutor>(device_index);
+}
+
+}  // namespace ferry
