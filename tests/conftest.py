@@ -5,10 +5,11 @@ cpu           torch CPU tensors, ranks as processes.
 cuda-tma      torch CUDA tensors, ranks as processes, bulk copies.
 cuda-vector   The same with vector copies.
 
-Tests that need no ranks count as part of `threads`.
+Tests that need no ranks count as part of `threads`, and those in subfolders as part of `cpu`.
 """
 
 import zlib
+from pathlib import Path
 
 import pytest
 from support.worlds import CUDA, EVERY, Pool, World, gpu_generation
@@ -38,6 +39,8 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     def world_of(item):
+        if item.path.parent != Path(__file__).parent:
+            return "cpu"
         spec = getattr(item, "callspec", None)
         return spec.params.get("world", "threads") if spec else "threads"
 
@@ -54,12 +57,13 @@ def pool():
 
 
 @pytest.fixture(scope="session")
-def gpu(pool):
-    return World("cpu", pool, seed=0, timeout=60).run(gpu_generation, 1)[0]
+def gpu(pool, tmp_path_factory):
+    probe = World("cpu", pool, seed=0, timeout=60, folder=str(tmp_path_factory.mktemp("gpu")))
+    return probe.run(gpu_generation, 1)[0]
 
 
 @pytest.fixture
-def world(request):
+def world(request, tmp_path_factory):
     name = request.param
     if name in CUDA:
         generation = request.getfixturevalue("gpu")
@@ -70,4 +74,5 @@ def world(request):
         pool=None if name == "threads" else request.getfixturevalue("pool"),
         seed=zlib.crc32(request.node.name.encode()),
         timeout=request.config.getoption("--peer-timeout"),
+        folder=str(tmp_path_factory.getbasetemp()),
     )

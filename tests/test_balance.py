@@ -2,12 +2,11 @@
 
 import numpy as np
 import pytest
+from ferry_ep import balance
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.failures import raises
 from support.worlds import TORCH, on_ranks
-
-from ferry_ep import balance
 
 
 def busiest(load, table):

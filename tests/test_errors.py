@@ -1,5 +1,6 @@
 """One rank's bad input raises on every rank, names the rank and the value, and harms nothing."""
 
+import ferry_ep
 import numpy as np
 import pytest
 from support.failures import raises, sticks
@@ -7,16 +8,15 @@ from support.rank import MIB
 from support.steps import Step, round_trip
 from support.worlds import EACH_DEVICE, ONE_CUDA, TORCH, on_ranks
 
-import ferry_ep
-
 CULPRIT = 1
 
 
 def spoiled(me, args, **changes):
-    """`args`, with changes on the culprit only. Arrays are put on the device."""
+    """`args`, with changes on the culprit only. Arrays go to the device, unless they are views."""
     if me.rank != CULPRIT:
         return args
-    return args | {k: me.put(v) if isinstance(v, np.ndarray) else v for k, v in changes.items()}
+    arrays = {k: v for k, v in changes.items() if isinstance(v, np.ndarray) and v.base is None}
+    return args | changes | {k: me.put(v) for k, v in arrays.items()}
 
 
 def with_bad_id(me, step, value):
@@ -79,7 +79,7 @@ def test_dispatches_that_disagree(me, path):
     for changes, value in (
         ({"x": np.zeros((tokens, 80), "uint8")}, "80"),
         ({"x": np.zeros((tokens, 64), "int8")}, "int8|d?type"),
-        ({"x": (args["x"], me.put(np.zeros((tokens, 17), "uint8")))}, "17"),
+        ({"x": (args["x"], me.put(np.zeros((tokens, 17), "uint8")))}, "scales"),
         (wider, "11"),
         ({"topk_weights": None}, "(topk_)?weights"),
         ({"layout": "rank"}, "layout"),
@@ -143,7 +143,7 @@ def test_bad_combine_arguments(me, path):
         ({"bias": np.zeros((tokens, 99), "bfloat16")}, "99"),
         ({"bias": np.zeros((tokens, 72), "float32")}, "bias"),
         ({"out": np.zeros((tokens + 30, 72), "bfloat16")}, str(tokens + 30)),
-        ({"out": args["x"][:tokens]}, "out"),
+        ({"out": args["x"][:tokens]}, "overlaps"),
     ):
         with sticks(me, ep, "combine", "rank 1", value):
             ep.combine(**spoiled(me, args, **changes))
@@ -192,7 +192,7 @@ def test_tensors_that_ferry_cannot_take(me):
     with raises("rank 1", "cpu|CPU|meta"):
         ep.dispatch(**spoiled(me, args, x=elsewhere))
     tracked = args["x"].clone().requires_grad_()
-    with raises("rank 1", "requires.grad"):
+    with raises("rank 1", "gradient"):
         ep.dispatch(**spoiled(me, args, x=tracked))
     with me.torch.no_grad():
         step.verify_dispatch(ep.dispatch(**args | {"x": tracked}))
@@ -204,6 +204,7 @@ def test_an_error_sticks_where_no_host_waits(me, path):
     ep = me.communicator(6, path)
     step = Step(me, ep, capacity="loose")
     plan = step.dispatch().plan
+    step.combine(plan)
     good, bad, sums = step.dispatch_args(), with_bad_id(me, step, 6), step.combine_args()
     me.synchronize()
 

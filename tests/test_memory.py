@@ -2,17 +2,16 @@
 
 import gc
 
+import ferry_ep
 import numpy as np
 import pytest
+from ferry_ep import reference
 from support import data
 from support.data import assert_same
 from support.failures import raises
 from support.rank import MIB, PATHS
 from support.steps import REDUCTIONS, Step, round_trip
 from support.worlds import CUDA, EACH_DEVICE, on_ranks
-
-import ferry_ep
-from ferry_ep import reference
 
 
 def fill_heap(me, ep):
@@ -141,7 +140,7 @@ def test_decode_window_is_at_most_64_mb():
 
 def test_sizes_past_32_bits():
     assert ferry_ep.memory_needed(16, heap_bytes=40 << 30).heap_bytes == 40 << 30
-    assert ferry_ep.window_needed(16, 1 << 17, 10240, 8) > 1 << 32
+    assert ferry_ep.window_needed(16, 1 << 16, 10240, 8) > 1 << 32
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -178,7 +177,7 @@ def test_bytes_on_each_link(me, path, reduction):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("heap_bytes", [5 << 30, 0])
+@pytest.mark.parametrize("heap_bytes", [7 << 30, 0])
 @on_ranks(2, worlds=("threads", *CUDA))
 def test_offsets_past_4_gib(me, heap_bytes):
     """Rank 1's last expert starts beyond 2^32 bytes, in dispatch's output and combine's input."""

@@ -48,12 +48,14 @@ def test_one_micro_batch_combines_while_the_next_dispatches(me, path):
 
 
 @on_ranks(2, worlds=EACH_DEVICE)
-def test_whole_calls_pass_a_pending_one(me):
-    ep = me.communicator(4, max_in_flight=2)
+def test_whole_calls_pass_a_pending_one_up_to_the_depth(me):
+    ep = me.communicator(4, max_in_flight=5)
     step = Step(me, ep)
     pending = ep.dispatch_send(**step.dispatch_args())
-    for _ in range(4):
+    for _ in range(2):
         round_trip(me, ep)
+    with raises("max_in_flight"):
+        ep.dispatch(**step.dispatch_args())
     step.verify_dispatch(pending.wait())
 
 

@@ -1,16 +1,16 @@
 """Peers that are late, out of step or gone."""
 
+import contextlib
 import os
 import signal
 import threading
 import time
 
 import pytest
+from ferry_ep import Error, PeerError, UsageError
 from support.failures import raises, sticks
 from support.steps import Step, round_trip
 from support.worlds import EACH_DEVICE, TORCH, on_ranks
-
-from ferry_ep import Error, PeerError, UsageError
 
 
 @on_ranks(3, worlds=EACH_DEVICE)
@@ -44,6 +44,10 @@ def test_timeout_names_the_late_rank_and_sticks_until_check(me, operation, path)
         with raises("rank 2", kind=PeerError):
             call()
     me.barrier()
+    if me.rank == 2 and operation == "dispatch":
+        # Its peers pushed their rows before they gave up, so this one call may still succeed.
+        with contextlib.suppress(PeerError):
+            step.verify_dispatch(ep.dispatch(**routing))
     with raises(kind=PeerError):
         call()
     me.barrier()

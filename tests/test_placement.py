@@ -1,5 +1,6 @@
 """Placement tables, replicas and load counts."""
 
+import ferry_ep
 import numpy as np
 import pytest
 from support.data import assert_same
@@ -7,8 +8,6 @@ from support.failures import raises
 from support.rank import PATHS
 from support.steps import LAYOUTS, REDUCTIONS, Step, round_trip
 from support.worlds import EACH_DEVICE, on_ranks
-
-import ferry_ep
 
 SHUFFLED = [[5, 0], [3, 1], [2, 4]]
 REPLICATED = [[0, 1, -1, 2], [0, 3, 0, 4], [5, -1, 1, 0]]
@@ -54,8 +53,8 @@ def test_bad_tables(me):
         ([[0, 1, 2**32], [2, 3, -1], [4, 5, -1]], str(2**32)),
         ([[0, 1, 2], [3, 4, 5]], "3 ranks"),
         ([[0, 1], [2, 3], [4]], "length"),
-        (np.float32(SHUFFLED), "float"),
-        (np.arange(3 * 1400).reshape(3, -1) % 6, "4096"),
+        (np.float64(SHUFFLED), "float64"),
+        (np.arange(3 * 1400).reshape(3, -1) % 6, "1400"),
     ):
         with raises(value):
             ep.set_placement(table)

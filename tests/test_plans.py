@@ -1,12 +1,11 @@
 """A plan is row indices: reusable both ways, many at once, on any communicator of the group."""
 
+import ferry_ep
 import pytest
 from support.failures import raises, sticks
 from support.rank import PATHS
 from support.steps import LAYOUTS, Step, round_trip
 from support.worlds import EACH_DEVICE, on_ranks
-
-import ferry_ep
 
 
 @pytest.mark.parametrize("path", PATHS)

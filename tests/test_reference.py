@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-
 from ferry_ep import reference
 
 IDS = [np.array([[1, 0], [2, -1]]), np.array([[0, 0], [2, 1]])]

@@ -4,16 +4,16 @@ import hashlib
 import random
 import time
 
+import ferry_ep
 import numpy as np
 import pytest
+from ferry_ep import reference
 from support import data
 from support.data import FLOATS, assert_same
+from support.failures import raises
 from support.rank import PATHS
 from support.steps import LAYOUTS, REDUCTIONS, Step, round_trip
 from support.worlds import EACH_DEVICE, on_ranks
-
-import ferry_ep
-from ferry_ep import reference
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -73,22 +73,22 @@ def test_out_may_be_the_bias(me):
 @pytest.mark.parametrize("isa", ["avx512", "avx2", "portable"])
 @on_ranks(2, worlds=["threads"])
 def test_each_instruction_set(me, isa):
+    with open("/proc/cpuinfo") as cpu:
+        supported = {"avx512": "avx512bw", "avx2": "avx2", "portable": ""}[isa] in cpu.read()
     with me.environment("FERRY_CPU_ISA", isa):
-        try:
-            eps = [me.communicator(6, "mixed", reduction=name) for name in REDUCTIONS]
-        except ferry_ep.EnvironmentError as error:
-            with open("/proc/cpuinfo") as cpu:
-                assert {"avx512": "avx512bw", "avx2": "avx2"}[isa] not in cpu.read(), error
+        if not supported:
+            with raises(isa, kind=ferry_ep.EnvironmentError):
+                me.communicator()
             return
+        eps = [me.communicator(6, "mixed", reduction=name) for name in REDUCTIONS]
     for ep in eps:
         assert ep.info.copy_engine == isa
         for dtype in FLOATS:
             for values, hidden in (("normal", 1001), ("tiny", 64), ("edges", 203), ("normal", 7)):
                 round_trip(me, ep, sum_dtype=dtype, values=values, hidden=hidden, biases=hidden % 3)
+    every = data.every_bf16()
     for mode in ("fp8", "fp8_pow2", "fp8_ue8m0"):
-        Step(
-            me, eps[0], x=[data.every_bf16()] * 2, tokens=data.EVERY_BF16_ROWS, quantize=mode
-        ).dispatch()
+        Step(me, eps[0], x=[every] * 2, tokens=len(every), quantize=mode).dispatch()
         round_trip(me, eps[0], hidden=333, quantize=mode)
     round_trip(me, eps[0], tokens=600, hidden=2051)
 

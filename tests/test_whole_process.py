@@ -10,7 +10,7 @@ from support.worlds import ONE_CUDA, World, on_ranks
 
 
 def thread_on_a_gpu(me):
-    """Loading a kernel or growing torch's cache may wait for a peer that spins, so do both first."""
+    """Loading a kernel or growing torch's cache may wait for a spinning peer, so both go first."""
     torch = me.torch
     with torch.cuda.stream(torch.cuda.Stream()):
         for path in PATHS:
@@ -38,7 +38,8 @@ def thread_on_a_gpu(me):
 
 @on_ranks(1, worlds=ONE_CUDA, fresh={"CUDA_DEVICE_MAX_CONNECTIONS": "32"})
 def test_ranks_as_threads_on_a_gpu(me):
-    World("cuda-tma", pool=None, seed=me.seed(), timeout=me.timeout).run(thread_on_a_gpu, 4)
+    threads = World("cuda-tma", pool=None, seed=me.seed(), timeout=me.timeout, folder=me.folder)
+    threads.run(thread_on_a_gpu, 4)
 
 
 @on_ranks(2, worlds=ONE_CUDA, fresh={})

@@ -104,9 +104,6 @@ def assert_same(got, want, what, where=None):
         )
 
 
-EVERY_BF16_ROWS = 100
-
-
 def every_bf16():
     """Rows that put every bf16 value through the quantiser, in three kinds of company."""
     ascending = np.arange(1 << 16, dtype=np.uint16)
@@ -114,7 +111,5 @@ def every_bf16():
     # Beside 448 the multiplier is 1, so these meet every tie and subnormal of FP8.
     pinned = np.resize(ascending[(ascending & 0x7FFF) <= 0x43E0], (512, 128))
     pinned[:, 0] = 0x43E0
-    groups = np.concatenate([ascending, shuffled, pinned.ravel()])
-    return (
-        np.pad(groups, (0, EVERY_BF16_ROWS * 2048 - len(groups))).reshape(-1, 2048).view("bfloat16")
-    )
+    groups = np.concatenate([ascending, shuffled, pinned.ravel(), np.zeros(2048, np.uint16)])
+    return groups.reshape(-1, 2048).view("bfloat16")

@@ -3,9 +3,8 @@
 import contextlib
 import re
 
-import pytest
-
 import ferry_ep
+import pytest
 
 
 def assert_says(error, patterns):

@@ -4,10 +4,9 @@ import contextlib
 import datetime
 import os
 
+import ferry_ep
 import ml_dtypes
 import numpy as np
-
-import ferry_ep
 
 MIB = 1 << 20
 
@@ -62,7 +61,7 @@ class Rank:
         self.gather(None)
 
     def seed(self):
-        """A number that is new at every call, differs between tests and is the same on all ranks."""
+        """A number that is new at every call, differs between tests and is common to all ranks."""
         self._seed += 1
         return self._seed
 

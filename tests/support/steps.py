@@ -4,8 +4,8 @@ import contextlib
 from dataclasses import dataclass
 
 import numpy as np
-
 from ferry_ep import reference
+
 from support import data
 from support.data import assert_same
 
@@ -50,16 +50,16 @@ class Case:
 class Step:
     """Every rank builds the whole group's inputs from one seed, and checks its own results.
 
-    `x`, `ids` and `weights`, lists by rank, replace the generated inputs. `like` takes the routing
+    `x` and `ids`, lists by rank, replace the generated inputs. `like` takes the routing
     of an earlier step.
     """
 
-    def __init__(self, me, ep, *, x=None, ids=None, weights=None, like=None, **case):
+    def __init__(self, me, ep, *, x=None, ids=None, like=None, **case):
         self.me, self.ep, self.seed = me, ep, me.seed()
         self.case = case = Case(**case)
         self.reduction = ep.reduction
         if like is None:
-            self._route(ids, weights)
+            self._route(ids)
         else:
             self.ids, self.weights = like.ids, like.weights
             self.routes, self.capacities = like.routes, like.capacities
@@ -73,7 +73,7 @@ class Step:
             self._rows(2 + i, me.rank, self.sum_hidden, case.sum_dtype) for i in range(case.biases)
         ]
 
-    def _route(self, ids, weights):
+    def _route(self, ids):
         case, ranks = self.case, range(self.me.size)
         rng = np.random.default_rng(self.seed)
         experts = case.experts or self.ep.num_experts
@@ -82,8 +82,8 @@ class Step:
             for tokens in np.resize(case.tokens, len(ranks))
         ]
         self.ids = [mine.astype(case.index) for mine in ids]
-        self.weights = weights
-        if case.weights and weights is None:
+        self.weights = None
+        if case.weights:
             self.weights = [rng.standard_normal(mine.shape, np.float32) for mine in ids]
             for mine in self.weights:
                 mine[np.abs(mine) < 0.02] = 0
@@ -132,7 +132,7 @@ class Step:
             yield
         except Exception as error:
             changed = {k: v for k, v in vars(self.case).items() if v is not getattr(Case, k)}
-            error.add_note(f"in step {self.seed}, reduction {self.reduction}, {changed}")
+            error.args = (f"{error}\nin step {self.seed}, reduction {self.reduction}, {changed}",)
             raise
 
     def dispatch_args(self, plan=None):

@@ -18,9 +18,9 @@ import traceback
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 
+import ferry_ep
 import pytest
 
-import ferry_ep
 from support.rank import AbandonedError, Rank, TorchRank
 
 EVERY = ("threads", "cpu", "cuda-tma", "cuda-vector")
@@ -79,7 +79,8 @@ class Outcome:
 def _describe(error):
     """A traceback with the test's variables, since workers lack pytest's rewritten asserts."""
     text = "".join(traceback.format_exception(error))
-    brief = reprlib.Repr(maxstring=200, maxother=200)
+    brief = reprlib.Repr()
+    brief.maxstring = brief.maxother = 80
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_code.co_name.startswith("test_"):
             with contextlib.suppress(Exception):
@@ -222,6 +223,8 @@ class World:
     pool: Pool | None
     seed: int
     timeout: float
+    folder: str
+    """Must outlast the test: a FileStore aborts its process if it is collected without one."""
 
     def run(self, body, size, arguments=None, fresh=None):
         """Call the module-level function `body(me, **arguments)` on each rank; give its results."""
@@ -237,7 +240,7 @@ class World:
                 arguments=arguments or {},
                 seed=self.seed,
                 timeout=self.timeout,
-                folder=stack.enter_context(tempfile.TemporaryDirectory(prefix="ferry-test-")),
+                folder=tempfile.mkdtemp(dir=self.folder),
                 environment=environment,
             )
             if fresh is not None:
@@ -246,7 +249,10 @@ class World:
             outcome = (self.pool.run if self.pool else _in_threads)(job, 5 * self.timeout)
         if outcome.failures:
             reports = [f"--- rank {rank}: {text}" for rank, text in outcome.failures.items()]
-            ends = [f"{report[:12]} ... {report[-400:]}" for report in reports[2:]]
+            ends = [
+                report if len(report) < 500 else f"{report[:11]} ...{report[-400:]}"
+                for report in reports[2:]
+            ]
             pytest.fail("\n".join(reports[:2] + ends), pytrace=False)
         return [outcome.results[rank] for rank in range(size)]
 
