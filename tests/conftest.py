@@ -31,6 +31,12 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "worlds(*names): the worlds that a test runs in")
 
 
+def pytest_ignore_collect(collection_path, config):
+    # Merely collecting the subfolders would import torch.
+    subfolder = collection_path.is_dir() and collection_path.parent == Path(__file__).parent
+    return True if subfolder and "cpu" not in (config.getoption("--world") or EVERY) else None
+
+
 def pytest_generate_tests(metafunc):
     if "world" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("worlds")
