@@ -7,9 +7,9 @@ if(FERRY_WERROR)
   list(APPEND cxx_flags -Werror)
 endif()
 if(FERRY_SANITIZE)
-  list(APPEND cxx_flags -fsanitize=${FERRY_SANITIZE} -fno-sanitize-recover=all -g
+  list(APPEND cxx_flags -fsanitize=${FERRY_SANITIZE} -fno-sanitize-recover=all -O1 -g1
        -fno-omit-frame-pointer)
-  target_compile_definitions(ferry_options INTERFACE FERRY_SANITIZED)
+  target_compile_definitions(ferry_options INTERFACE FERRY_SANITIZED _GLIBCXX_ASSERTIONS)
   target_link_options(ferry_options INTERFACE -fsanitize=${FERRY_SANITIZE})
 endif()
 target_compile_options(ferry_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${cxx_flags}>")

@@ -1,0 +1,111 @@
+// Programs built against an earlier header rely on these numbers. Append to them; change none.
+#include <gtest/gtest.h>
+
+#include <vector>
+
+#include "ferry/ferry.h"
+
+namespace {
+
+using Numbers = std::vector<size_t>;
+
+// The offset of each field, and then the size of the struct.
+template <class T, class... Fields>
+Numbers layout(Fields T::*... fields) {
+  const T value{};
+  const auto address = [](const auto& object) { return reinterpret_cast<uintptr_t>(&object); };
+  return {address(value.*fields) - address(value)..., sizeof value};
+}
+
+TEST(Abi, Tensor) {
+  using T = ferry_tensor;
+  EXPECT_EQ(layout(&T::data, &T::dtype, &T::ndim, &T::shape, &T::strides),
+            (Numbers{0, 8, 12, 16, 40, 64}));
+}
+
+TEST(Abi, Config) {
+  using T = ferry_config;
+  EXPECT_EQ(layout(&T::size, &T::rank, &T::ranks, &T::all_gather, &T::interrupted, &T::context,
+                   &T::num_experts, &T::device, &T::device_index, &T::reduction, &T::num_sms,
+                   &T::max_in_flight, &T::small_batch, &T::heap_bytes, &T::window_bytes,
+                   &T::timeout, &T::refusal),
+            (Numbers{0, 8, 12, 16, 24, 32, 40, 44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104}));
+}
+
+TEST(Abi, Memory) {
+  using T = ferry_memory;
+  EXPECT_EQ(layout(&T::size, &T::window_bytes, &T::heap_bytes, &T::host_bytes),
+            (Numbers{0, 8, 16, 24, 32}));
+}
+
+TEST(Abi, Info) {
+  using T = ferry_info;
+  EXPECT_EQ(layout(&T::size, &T::rank, &T::ranks, &T::device_index, &T::local_experts, &T::num_sms,
+                   &T::small_batch_sms, &T::window_bytes, &T::heap_bytes, &T::heap_used,
+                   &T::host_bytes, &T::copy_engine),
+            (Numbers{0, 8, 12, 16, 20, 24, 28, 32, 40, 48, 56, 64, 72}));
+}
+
+TEST(Abi, Plan) {
+  using T = ferry_plan;
+  EXPECT_EQ(
+      layout(&T::sent, &T::received, &T::tokens, &T::rows, &T::arrivals, &T::capacity, &T::rank,
+             &T::ranks, &T::topk, &T::num_experts, &T::experts_per_rank, &T::local_experts,
+             &T::layout, &T::alignment, &T::index_dtype, &T::has_weights, &T::reserved),
+      (Numbers{0, 8, 16, 24, 32, 40, 48, 52, 56, 60, 64, 68, 72, 76, 80, 84, 88, 136}));
+}
+
+TEST(Abi, Allocator) {
+  using T = ferry_allocator;
+  EXPECT_EQ(layout(&T::allocate, &T::context), (Numbers{0, 8, 16}));
+}
+
+TEST(Abi, DispatchArgs) {
+  using T = ferry_dispatch_args;
+  EXPECT_EQ(layout(&T::size, &T::x, &T::scales, &T::topk_idx, &T::topk_weights, &T::plan,
+                   &T::num_experts, &T::layout, &T::alignment, &T::has_capacity, &T::capacity,
+                   &T::quantize, &T::scale_layout, &T::allocator),
+            (Numbers{0, 8, 72, 136, 200, 264, 272, 276, 280, 284, 288, 296, 300, 304, 320}));
+}
+
+TEST(Abi, DispatchResult) {
+  using T = ferry_dispatch_result;
+  EXPECT_EQ(layout(&T::size, &T::x, &T::scales, &T::counts, &T::weights, &T::topk_idx, &T::x_block,
+                   &T::scales_block, &T::plan),
+            (Numbers{0, 8, 72, 136, 200, 264, 328, 336, 344, 480}));
+}
+
+TEST(Abi, CombineArgs) {
+  using T = ferry_combine_args;
+  EXPECT_EQ(layout(&T::size, &T::x, &T::plan, &T::bias, &T::out, &T::unweighted, &T::allocator),
+            (Numbers{0, 8, 72, 80, 208, 272, 280, 296}));
+}
+
+TEST(Abi, CombineResult) {
+  using T = ferry_combine_result;
+  EXPECT_EQ(layout(&T::size, &T::out, &T::out_block), (Numbers{0, 8, 72, 80}));
+}
+
+TEST(Abi, Constants) {
+  EXPECT_EQ((Numbers{FERRY_OK, FERRY_ERROR_USAGE, FERRY_ERROR_PEER, FERRY_ERROR_CORRUPTION,
+                     FERRY_ERROR_ENVIRONMENT, FERRY_ERROR_INTERRUPTED}),
+            (Numbers{0, 1, 2, 3, 4, 5}));
+  EXPECT_EQ((Numbers{FERRY_DEVICE_CPU, FERRY_DEVICE_CUDA}), (Numbers{0, 1}));
+  EXPECT_EQ((Numbers{FERRY_LAYOUT_EXPERT, FERRY_LAYOUT_RANK, FERRY_LAYOUT_MASKED}),
+            (Numbers{0, 1, 2}));
+  EXPECT_EQ((Numbers{FERRY_REDUCTION_FAST, FERRY_REDUCTION_EXACT}), (Numbers{0, 1}));
+  EXPECT_EQ((Numbers{FERRY_SCALES_ROW_MAJOR, FERRY_SCALES_COLUMN_MAJOR}), (Numbers{0, 1}));
+  EXPECT_EQ((Numbers{FERRY_OP_DISPATCH, FERRY_OP_COMBINE, FERRY_OP_CHECK}), (Numbers{1, 2, 3}));
+  EXPECT_EQ((Numbers{FERRY_QUANTIZE_NONE, FERRY_QUANTIZE_FP8, FERRY_QUANTIZE_FP8_POW2,
+                     FERRY_QUANTIZE_FP8_UE8M0}),
+            (Numbers{0, 1, 2, 3}));
+  EXPECT_EQ((Numbers{FERRY_OUTPUT_X, FERRY_OUTPUT_SCALES, FERRY_OUTPUT_COUNTS, FERRY_OUTPUT_WEIGHTS,
+                     FERRY_OUTPUT_TOPK_IDX, FERRY_OUTPUT_PLAN_SENT, FERRY_OUTPUT_PLAN_RECEIVED}),
+            (Numbers{0, 1, 2, 3, 4, 5, 6}));
+  EXPECT_EQ((Numbers{FERRY_INT32, FERRY_INT64, FERRY_UINT8, FERRY_FLOAT16, FERRY_FLOAT32,
+                     FERRY_BFLOAT16, FERRY_FLOAT8_E4M3}),
+            (Numbers{0x20, 0x40, 0x10008, 0x20010, 0x20020, 0x40010, 0xa0008}));
+  EXPECT_EQ(FERRY_NONE, -1);
+}
+
+}  // namespace
