@@ -1,0 +1,72 @@
+# Each target sets up all that it needs, in .venv and build/. See docs/development.md.
+PYTHON ?= python3
+CUDA ?= AUTO
+CMAKE_ARGS ?=
+PYTEST_ARGS ?=
+
+BIN := $(CURDIR)/.venv/bin
+PIP_INSTALL := "$(BIN)/python" -m pip install --disable-pip-version-check
+export PATH := $(BIN):$(PATH)
+export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
+export CMAKE_CUDA_COMPILER_LAUNCHER ?= $(CMAKE_CXX_COMPILER_LAUNCHER)
+CONFIGURE := "$(BIN)/cmake" -S . -G Ninja --log-level=WARNING -DFERRY_PYTHON=ON \
+  -DFERRY_BUILD_TESTS=ON -DPython_EXECUTABLE="$(BIN)/python" $(CMAKE_ARGS)
+
+.PHONY: demo test build test-wheel lint format sanitize sanitize-address sanitize-thread clean \
+  prerequisites
+.NOTPARALLEL:
+
+demo: build
+	@"$(BIN)/ferry-ep" bench
+
+test: build
+	@"$(BIN)/cmake" --build build/dev
+	@"$(BIN)/ctest" --test-dir build/dev --output-on-failure --no-tests=error
+	@"$(BIN)/pytest" $(PYTEST_ARGS)
+
+build: .venv/dev.stamp
+	@$(CONFIGURE) -B build/dev -DFERRY_CUDA=$(CUDA)
+	@"$(BIN)/cmake" --build build/dev --target _native
+	@rm -f python/ferry_ep/*.so
+	@"$(BIN)/cmake" --install build/dev --component python --prefix python > /dev/null
+	@echo; cat build/dev/back-ends.txt; echo
+
+test-wheel: .venv/dev.stamp
+	@scripts/check-wheel
+
+lint: .venv/lint.stamp
+	@$(CONFIGURE) -B build/lint -DFERRY_CUDA=$(CUDA)
+	@scripts/lint build/lint
+
+format: .venv/lint.stamp
+	@scripts/format
+
+sanitize: sanitize-address sanitize-thread
+sanitize-address: SANITIZERS := address,undefined
+sanitize-thread: SANITIZERS := thread
+sanitize-address sanitize-thread: .venv/dev.stamp
+	@$(CONFIGURE) -B build/$@ -DFERRY_CUDA=OFF -DFERRY_SANITIZE=$(SANITIZERS)
+	@"$(BIN)/cmake" --build build/$@
+	@scripts/sanitize build/$@ $(SANITIZERS) $(PYTEST_ARGS)
+
+clean:
+	rm -rf build python/ferry_ep/*.so
+
+prerequisites:
+	@scripts/prerequisites "$(PYTHON)" "$(CXX)"
+
+# The editable install only points .venv at python/. `build` puts the native code there. A plain
+# path replaces the install's import hook, which would win over the sanitizers' PYTHONPATH.
+.venv/dev.stamp: pyproject.toml | prerequisites
+	@echo "Setting up .venv. The first time, this downloads PyTorch and takes a few minutes."
+	@test -x "$(BIN)/pip" || "$(PYTHON)" -m venv .venv
+	@$(PIP_INSTALL) --quiet "pip>=25.1"
+	@$(PIP_INSTALL) --group build --group test
+	@$(PIP_INSTALL) --quiet --no-build-isolation -e . \
+	  -Cwheel.cmake=false -Cwheel.py-api=py3 -Ceditable.mode=inplace
+	@echo "$(CURDIR)/python" | tee .venv/lib/*/site-packages/*ferry_ep*.pth > /dev/null
+	@touch $@
+
+.venv/lint.stamp: .venv/dev.stamp
+	@$(PIP_INSTALL) --quiet --group lint
+	@touch $@
