@@ -61,7 +61,7 @@ prerequisites:
 	@echo "Setting up .venv. The first time, this downloads PyTorch and takes a few minutes."
 	@test -x "$(BIN)/pip" || "$(PYTHON)" -m venv .venv
 	@$(PIP_INSTALL) --quiet "pip>=25.1"
-	@$(PIP_INSTALL) --group build --group test
+	@$(PIP_INSTALL) --quiet --group build --group test
 	@$(PIP_INSTALL) --quiet --no-build-isolation -e . \
 	  -Cwheel.cmake=false -Cwheel.py-api=py3 -Ceditable.mode=inplace
 	@echo "$(CURDIR)/python" | tee .venv/lib/*/site-packages/*ferry_ep*.pth > /dev/null

@@ -5,10 +5,9 @@ Run it with: torchrun --standalone --nproc-per-node 2 examples/moe_layer.py
 
 import os
 
+import ferry_ep
 import torch
 import torch.distributed as dist
-
-import ferry_ep
 
 TOKENS, HIDDEN, TOPK, EXPERTS_PER_RANK = 256, 64, 2, 4
 

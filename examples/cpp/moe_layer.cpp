@@ -69,7 +69,7 @@ bool layer_is_right(Member member) {
   }
 
   ferry_combine_args results{};
-  results.x = got.x;
+  results.x = got.x.view();
   const ferry::Tensor y = ep.combine(results, got.plan);
 
   std::vector<float> expected(x.size());

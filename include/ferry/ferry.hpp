@@ -61,6 +61,8 @@ struct Tensor : ferry_tensor {
   Block block;                   // Holds the memory if that is in the heap,
   std::shared_ptr<void> memory;  // and this does if it came from the allocator.
 
+  // For passing it on as an input.
+  [[nodiscard]] const ferry_tensor& view() const { return *this; }
   template <class T>
   [[nodiscard]] T* as() const {
     return static_cast<T*>(data);

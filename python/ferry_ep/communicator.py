@@ -171,7 +171,7 @@ class Communicator:
         bias: Tensor | tuple[Tensor, Tensor] | None = None,
         out: Tensor | None = None,
     ) -> Pending[Tensor]:
-        """Run the send half of ``combine``. ``wait`` runs the receive half, which reads ``bias``."""
+        """Run the send half of ``combine``. ``wait`` runs the receive half and reads ``bias``."""
         native = self._native
         ticket = native.combine_send(x, plan, (weighted, bias, out))
         return Pending(
@@ -246,7 +246,7 @@ class Communicator:
         return np.array(self._native.expert_load(reset), dtype=np.int64)
 
     def link_bytes(self) -> LinkBytes:
-        """Bytes of rows that this rank has moved to and from each peer, as counted on the device."""
+        """Bytes of rows that this rank has moved to and from each peer, counted on the device."""
         written, read = self._native.link_bytes()
         return LinkBytes(tuple(written), tuple(read))
 

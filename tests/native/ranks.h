@@ -88,7 +88,7 @@ struct Batch {
 };
 
 inline ferry_combine_args unchanged(const Dispatched& got) {
-  return {.size = sizeof(ferry_combine_args), .x = got.x, .plan = &got.plan};
+  return {.size = sizeof(ferry_combine_args), .x = got.x.view(), .plan = &got.plan};
 }
 
 inline std::vector<float> values(const Tensor& y) {
