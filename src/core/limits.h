@@ -22,17 +22,4 @@ constexpr T ceil_div(T value, T unit) {
 
 constexpr int64_t round_up(int64_t value, int64_t unit) { return ceil_div(value, unit) * unit; }
 
-// A run of items: tokens, rows or columns.
-struct Span {
-  int begin = 0;
-  int count = 0;
-};
-
-// Part `index` when `total` items are cut into `parts` consecutive runs.
-constexpr Span share(int total, int parts, int index) {
-  const int each = total / parts;
-  const int extra = total - each * parts;
-  return {index * each + (index < extra ? index : extra), each + (index < extra ? 1 : 0)};
-}
-
 }  // namespace ferry

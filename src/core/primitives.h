@@ -7,18 +7,19 @@
 //   scratch()            memory that its threads share
 //   each(n, f)       (b) f(0) ... f(n - 1), spread over the threads
 //   spread(n, f)         the same with no barrier
-//   all(n, f)        (b) whether f holds for each
-//   add(p, v), min(p, v) atomic, on scratch
-//   number(keys, n, counters, bins, out)
+//   beside(k, n, f)      the same on other threads for each k from 1 to 4, so that small tasks
+//   overlap all(n, f)        (b) whether f holds for each barrier()        (b) add(p, v), min(p,
+//   v), max(p, v)    atomic, on scratch number(keys, n, counters, bins, out)
 //                    (b) out[i] = counters[keys[i]]++ in the order of i, skipping negative keys
 //   scan(values, runs, length, sums)
 //                    (b) an exclusive prefix sum within each run
 //   scatter(jobs)    (b) see ScatterJobs. Its writes may still be on their way.
 //   gather(jobs)     (b) see GatherJobs
-//   zero(p, bytes)
+//   zero(p, bytes), prefetch(p, bytes)
 //   complete()       (b) waits until all of the team's writes have been performed
-//   last(counter)    (b) completes, then is true in the one team that gets here last. That team
-//                        has acquired the work of all the others.
+//   meet(counter, flag)
+//                    (b) follows complete(). The team that gets here last has acquired the work of
+//                        all the others, and learns whether any of them raised the flag.
 //
 // A single thread may call these:
 //
@@ -49,6 +50,45 @@
 
 namespace ferry {
 
+// n / d, for n >= 0 and d > 0. A GPU has no integer division, and its stand-in is a chain of some
+// twenty instructions. Below 2^20, (n + 0.5) / d lies further from an integer than a product with
+// the approximate reciprocal can err.
+FERRY_ANYWHERE inline int quotient(int n, int d) {
+#ifdef __CUDA_ARCH__
+  if (n < 1 << 20) [[likely]] {
+    constexpr float kUnits = 0x1p23F;  // Its last place is 1.
+    const float half_up = __int_as_float(n | __float_as_int(kUnits)) - (kUnits - 0.5F);
+    return __float_as_int(__fmaf_rz(half_up, __fdividef(1.0F, static_cast<float>(d)), kUnits)) &
+           0x7fffff;
+  }
+#endif
+  return n / d;
+}
+
+// f(0) ... f(n - 1), unrolled so that the loads of eight are in flight together.
+template <class F>
+FERRY_SHARED void in_eights(int n, F f) {
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+  for (int first = 0; first < n; first += 8) {
+    for (int i = 0; i < 8; ++i) {
+      if (first + i < n) f(first + i);
+    }
+  }
+}
+
+// Teams meet at a counter, whose low half counts them and whose high half counts their flags.
+struct Meeting {
+  bool last;
+  bool flagged;
+
+  static constexpr uint32_t share(bool flag) { return flag ? 0x10001 : 1; }
+  static constexpr Meeting at(uint32_t counter, int teams) {
+    return {static_cast<int>(counter & 0xffff) == teams, counter > 0xffff};
+  }
+};
+
 // The most entries, jobs x fan-out or jobs x fan-in, in one table.
 inline constexpr int kTableEntries = 2048;
 
@@ -64,9 +104,9 @@ struct Region {
   int32_t rows;
 
   [[nodiscard]] constexpr std::byte* row(int index) const { return data + index * pitch; }
-  [[nodiscard]] constexpr std::byte* row_scales(int index) const {
+  [[nodiscard]] FERRY_ANYWHERE std::byte* row_scales(int index) const {
     if (block_rows == 0) return scales + index * scale_pitch;
-    const int block = index / block_rows;
+    const int block = quotient(index, block_rows);
     return scales + block * block_pitch + (index - block * block_rows) * scale_pitch;
   }
 };

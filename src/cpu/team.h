@@ -52,6 +52,11 @@ class Team {
     each(n, f);
   }
   template <class F>
+  static void beside(int /*side*/, int n, F f) {
+    each(n, f);
+  }
+  static void barrier() {}
+  template <class F>
   static bool all(int n, F f) {
     bool holds = true;
     for (int i = 0; i < n; ++i) holds = f(i) && holds;
@@ -59,6 +64,8 @@ class Team {
   }
   static void add(int* to, int value) { *to += value; }
   static void min(int* to, int value) { *to = value < *to ? value : *to; }
+
+  static void max(int* to, int value) { *to = value > *to ? value : *to; }
 
   static void number(const int* keys, int n, int* counters, int /*bins*/, int* out) {
     for (int i = 0; i < n; ++i) {
@@ -79,13 +86,16 @@ class Team {
     if (bytes > 0) std::memset(to, 0, bytes);
   }
 
+  static void prefetch(const std::byte* /*from*/, int /*bytes*/) {}
+
   // Scatter and gather drain their streaming stores themselves.
   static void complete() {}
-  [[nodiscard]] bool last(uint32_t& counter) const {
+  [[nodiscard]] Meeting meet(uint32_t& counter, bool flag) const {
     const std::atomic_ref arrived(counter);
-    if (arrived.fetch_add(1) + 1 != static_cast<uint32_t>(count())) return false;
-    arrived.store(0);
-    return true;
+    const uint32_t own = Meeting::share(flag);
+    const Meeting meeting = Meeting::at(arrived.fetch_add(own) + own, count());
+    if (meeting.last) arrived.store(0);
+    return meeting;
   }
 
   // Every access to an epoch is sequentially consistent, which the bell needs.

@@ -20,17 +20,21 @@ struct BlockSetup {
 struct BlockState {
   BlockSetup setup;
   int next_job;
-  int terms;
+  int live_jobs;
+  Meeting meeting;
   uint64_t barrier[kWarps];  // Each warp's, for its stage.
   uint8_t phase[kWarps];
-  bool storing[kWarps];  // It may have bulk stores under way.
+  volatile char sink[kWarps];  // Keeps loads alive whose values nobody needs.
+  bool storing[kWarps];        // It may have bulk stores under way.
 };
 
 // Static in each kernel that uses them.
 __shared__ BlockState block_state;
 extern __shared__ __align__(128) std::byte block_memory[];
 
-__device__ __forceinline__ std::byte* work_area() { return block_memory + block_state.setup.work_offset; }
+__device__ __forceinline__ std::byte* work_area() {
+  return block_memory + block_state.setup.work_offset;
+}
 __device__ __forceinline__ int thread_index() { return static_cast<int>(threadIdx.x); }
 __device__ __forceinline__ int lane_index() { return thread_index() % 32; }
 __device__ __forceinline__ int warp_index() { return thread_index() / 32; }

@@ -5,7 +5,9 @@
 
 namespace ferry::cuda {
 
-constexpr int number_work_bytes(int bins) { return (kThreads + bins) * static_cast<int>(sizeof(int)); }
+constexpr int number_work_bytes(int bins) {
+  return (kThreads + bins) * static_cast<int>(sizeof(int));
+}
 
 // Within a warp, equal keys rank by lane. Across warps, the first lane of each set links itself
 // into its key's list. The lists' order is a race, but the sums over them do not depend on it.

@@ -72,6 +72,7 @@ GpuDevice::GpuDevice(int index) : gpu_(Gpu::open(index)) {
                       properties.minor, ", but Ferry needs 8.0 or later");
   }
   uses_tma_ = choose_tma(properties.major);
+  starts_kernels_early_ = properties.major >= 9 && CUDART_VERSION >= 12030;  // Graphs need 12.3.
   shared_bytes_ = static_cast<int>(properties.sharedMemPerBlockOptin);
   traits_ = {.index = gpu_.index,
              .processors = properties.multiProcessorCount,
@@ -86,7 +87,9 @@ GpuDevice::~GpuDevice() {
   cudaStreamDestroy(stream_);
 }
 
-std::shared_ptr<Segment> GpuDevice::allocate(int64_t bytes) { return allocate_segment(gpu_, bytes); }
+std::shared_ptr<Segment> GpuDevice::allocate(int64_t bytes) {
+  return allocate_segment(gpu_, bytes);
+}
 
 std::shared_ptr<Segment> GpuDevice::map(const Descriptor& descriptor, int64_t bytes) {
   return map_segment(gpu_, descriptor, bytes);
@@ -140,11 +143,14 @@ std::weak_ptr<void> GpuDevice::graph_lifetime(ferry_stream stream) {
   auto token = std::make_unique<Token>(std::make_shared<int>());
   const std::weak_ptr<void> lifetime = *token;
   cudaUserObject_t object = nullptr;
-  const auto destroy = [](void* owned) { const std::unique_ptr<Token> ended(static_cast<Token*>(owned)); };
+  const auto destroy = [](void* owned) {
+    const std::unique_ptr<Token> ended(static_cast<Token*>(owned));
+  };
   check(cudaUserObjectCreate(&object, token.get(), destroy, 1, cudaUserObjectNoDestructorSync),
         "tie memory to the graph");
   std::ignore = token.release();
-  check(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove), "tie memory to the graph");
+  check(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove),
+        "tie memory to the graph");
   return lifetime;
 }
 

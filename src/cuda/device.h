@@ -16,6 +16,8 @@ class GpuDevice final : public Device {
 
   [[nodiscard]] const Gpu& gpu() const { return gpu_; }
   [[nodiscard]] bool uses_tma() const { return uses_tma_; }
+  // Whether a kernel's launch may overlap the end of the one before it.
+  [[nodiscard]] bool starts_kernels_early() const { return starts_kernels_early_; }
   [[nodiscard]] int shared_bytes() const { return shared_bytes_; }  // The most for one block.
 
   [[nodiscard]] const DeviceTraits& traits() const override { return traits_; }
@@ -38,6 +40,7 @@ class GpuDevice final : public Device {
   Gpu gpu_;
   DeviceTraits traits_;
   bool uses_tma_ = false;
+  bool starts_kernels_early_ = false;
   int shared_bytes_ = 0;
   cudaStream_t stream_ = nullptr;
 };

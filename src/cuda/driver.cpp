@@ -17,8 +17,9 @@ int count_gpus() {
   int version = 0;
   cudaDriverGetVersion(&version);
   if (version == 0) {
-    blame_environment("CUDA is unavailable: there is no NVIDIA driver (libcuda.so.1). Install one, ",
-                      "pass the GPU into the container", kOrUseTheCpu);
+    blame_environment(
+        "CUDA is unavailable: there is no NVIDIA driver (libcuda.so.1). Install one, ",
+        "pass the GPU into the container", kOrUseTheCpu);
   }
   if (status == cudaErrorInsufficientDriver) {
     blame_environment("CUDA is unavailable: the driver supports CUDA ", version / 1000,
@@ -62,15 +63,16 @@ Driver load_driver() {
 void check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // Or the next launch would report it again.
-  blame_environment("cannot ", doing, ": ", cudaGetErrorString(status), " (CUDA error ", status, ")");
+  blame_environment("cannot ", doing, ": ", cudaGetErrorString(status), " (CUDA error ", status,
+                    ")");
 }
 
 void check(CUresult status, const char* doing) {
   if (status == CUDA_SUCCESS) return;
   const char* why = nullptr;
   driver().error_string(status, &why);
-  blame_environment("cannot ", doing, ": ", why != nullptr ? why : "unknown", " (CUDA error ", status,
-                    ")");
+  blame_environment("cannot ", doing, ": ", why != nullptr ? why : "unknown", " (CUDA error ",
+                    status, ")");
 }
 
 const Driver& driver() {
@@ -82,7 +84,8 @@ Gpu Gpu::open(int index) {
   const Driver& api = driver();
   if (index < 0) check(cudaGetDevice(&index), "find the current GPU");
   const int count = count_gpus();
-  if (index >= count) blame_environment("device is cuda:", index, ", but only ", count, " are visible");
+  if (index >= count)
+    blame_environment("device is cuda:", index, ", but only ", count, " are visible");
   CUdevice device = 0;
   check(api.device_get(&device, index), "find the GPU");
   // Never released, like the runtime's own reference: tensors may outlive every communicator.

@@ -15,8 +15,12 @@ namespace ferry::cuda {
 struct Float32 {
   using Element = uint32_t;
   static constexpr int kPerWord = 1;
-  static __device__ __forceinline__ void widen(uint32_t word, float* to) { to[0] = __uint_as_float(word); }
-  static __device__ __forceinline__ uint32_t round(const float* from) { return __float_as_uint(from[0]); }
+  static __device__ __forceinline__ void widen(uint32_t word, float* to) {
+    to[0] = __uint_as_float(word);
+  }
+  static __device__ __forceinline__ uint32_t round(const float* from) {
+    return __float_as_uint(from[0]);
+  }
 };
 
 struct BFloat16 {
@@ -60,7 +64,8 @@ class Sum {
       for (int i = 0; i < kValues; ++i) partial_[i] = __fadd_rn(partial_[i], products[i]);
       if (role == Term::kInner) return;
 #pragma unroll
-      for (int i = 0; i < kValues; i += Type::kPerWord) Type::widen(Type::round(partial_ + i), products + i);
+      for (int i = 0; i < kValues; i += Type::kPerWord)
+        Type::widen(Type::round(partial_ + i), products + i);
 #pragma unroll
       for (float& value : partial_) value = 0;
     }
@@ -77,7 +82,7 @@ class Sum {
   float partial_[kValues] = {};
 };
 
-// Adds at most kTerms terms over kColumns units, or any number over one.
+// Adds at most kTerms terms, kColumns units at a time. Only with one column may there be more.
 template <class Type, bool kNested, int kTerms, int kColumns>
 __device__ __forceinline__ void add_vectors(const Term* terms, int count, std::byte* to, int begin,
                                             int end) {
@@ -88,15 +93,17 @@ __device__ __forceinline__ void add_vectors(const Term* terms, int count, std::b
       uint4 loaded[kTerms][kColumns] = {};  // Unset, they would hold registers across the loops.
 #pragma unroll
       for (int t = 0; t < kTerms; ++t) {
-        if (first + t >= count) break;
-        const std::byte* row = terms[first + t].row + at;
+        const bool present = first + t < count;
+        const std::byte* row = terms[present ? first + t : 0].row + at;
 #pragma unroll
         for (int c = 0; c < kColumns; ++c) {
-          if (c == 0 || at + c * kColumnUnit < end) loaded[t][c] = ptx::load_once(row + c * kColumnUnit);
+          if (present && at + c * kColumnUnit < end)
+            loaded[t][c] = ptx::load_once(row + c * kColumnUnit);
         }
       }
 #pragma unroll
       for (int c = 0; c < kColumns; ++c) {
+        if (at + c * kColumnUnit >= end) break;
         if (c > 0) sum = {};
 #pragma unroll
         for (int t = 0; t < kTerms; ++t) {
@@ -104,8 +111,9 @@ __device__ __forceinline__ void add_vectors(const Term* terms, int count, std::b
           const uint4 v = loaded[t][c];
           sum.add({v.x, v.y, v.z, v.w}, terms[first + t]);
         }
-        if (kColumns > 1 ? at + c * kColumnUnit < end : first + kTerms >= count) {
-          ptx::store_once(to + at + c * kColumnUnit, {sum.word(0), sum.word(1), sum.word(2), sum.word(3)});
+        if (kColumns > 1 || first + kTerms >= count) {
+          ptx::store_once(to + at + c * kColumnUnit,
+                          {sum.word(0), sum.word(1), sum.word(2), sum.word(3)});
         }
       }
       first += kTerms;
@@ -115,7 +123,8 @@ __device__ __forceinline__ void add_vectors(const Term* terms, int count, std::b
 
 // For rows that are not whole, aligned vectors.
 template <class Type>
-__device__ __noinline__ void add_elements(const Term* terms, int count, std::byte* to, int begin, int end) {
+__device__ __noinline__ void add_elements(const Term* terms, int count, std::byte* to, int begin,
+                                          int end) {
   using Element = typename Type::Element;
   constexpr int kSize = sizeof(Element);
   for (int at = begin + lane_index() * kSize; at < end; at += 32 * kSize) {
@@ -128,8 +137,6 @@ __device__ __noinline__ void add_elements(const Term* terms, int count, std::byt
   }
 }
 
-inline constexpr int kLoads = 16;
-
 // A job that has a result to write.
 struct alignas(4) LiveJob {
   uint16_t index;
@@ -139,30 +146,44 @@ struct alignas(4) LiveJob {
 };
 inline constexpr int kGatherWorkBytes = kTableEntries * sizeof(LiveJob);
 
+// Units to a piece. With few jobs each warp gets one piece; with many, enough to even them out.
+__device__ __forceinline__ int piece_units(int live, int units) {
+  const int pieces = 2 * live <= kWarps ? quotient(kWarps, live) : quotient(6 * kWarps, live) + 1;
+  const int each = quotient(units + pieces - 1, pieces);
+  return 2 * live <= kWarps ? each : min((each + 3) & ~3, 16);
+}
+
 template <class Type>
-__device__ __noinline__ void add_rows(const GatherJobs jobs, int live, int piece_bytes) {
-  const int pieces = ceil_div(jobs.end - jobs.begin, piece_bytes);
-  for (int unit = warp_index(); unit < live * pieces; unit += kWarps) {
-    const int position = unit / pieces;
+__device__ __noinline__ void add_rows(const GatherJobs jobs, int live) {
+  const int units = ceil_div(jobs.end - jobs.begin, kColumnUnit);
+  const int each = piece_units(live, units);
+  const int pieces = quotient(units + each - 1, each);
+  // Sums differ in length, so after its first piece a warp takes whichever is next.
+  for (int unit = warp_index(); unit < live * pieces;) {
+    const int position = quotient(unit, pieces);
     const LiveJob job = reinterpret_cast<const LiveJob*>(work_area())[position];
     const Term* terms = in_shared(jobs.terms) + job.index * jobs.fanin;
     std::byte* to = in_shared(jobs.to)[job.index];
-    const int begin = jobs.begin + (unit - position * pieces) * piece_bytes;
-    const int end = min(jobs.end, begin + piece_bytes);
+    const int begin = jobs.begin + (unit - position * pieces) * each * kColumnUnit;
+    const int end = min(jobs.end, begin + each * kColumnUnit);
     const int count = job.terms;
+    if (lane_index() == 0) unit = kWarps + atomicAdd(&block_state.next_job, 1);
     if (!job.aligned) {
       add_elements<Type>(terms, count, to, begin, end);
-    } else if (job.nested && count <= 8 && piece_bytes != kColumnUnit) {
-      add_vectors<Type, true, 8, kLoads / 8>(terms, count, to, begin, end);
+    } else if (count > 8) {
+      add_vectors<Type, true, 16, 1>(terms, count, to, begin, end);
     } else if (job.nested) {
-      add_vectors<Type, true, 8, 1>(terms, count, to, begin, end);
-    } else if (count > kLoads / 2 || piece_bytes == kColumnUnit) {
-      add_vectors<Type, false, 8, 1>(terms, count, to, begin, end);
-    } else if (count > kLoads / 4) {
-      add_vectors<Type, false, kLoads / 2, 2>(terms, count, to, begin, end);
+      add_vectors<Type, true, 8, 2>(terms, count, to, begin, end);
+    } else if (count > 4) {
+      add_vectors<Type, false, 8, 2>(terms, count, to, begin, end);
+    } else if (count > 2) {
+      add_vectors<Type, false, 4, 4>(terms, count, to, begin, end);
+    } else if (count > 1) {
+      add_vectors<Type, false, 2, 8>(terms, count, to, begin, end);
     } else {
-      add_vectors<Type, false, kLoads / 4, 4>(terms, count, to, begin, end);
+      add_vectors<Type, false, 1, 16>(terms, count, to, begin, end);
     }
+    unit = __shfl_sync(kAllLanes, unit, 0);
   }
 }
 
@@ -170,43 +191,44 @@ __device__ __noinline__ void add_rows(const GatherJobs jobs, int live, int piece
 __device__ __forceinline__ void list_live_jobs(const GatherJobs& jobs) {
   for (int index = thread_index(); index < jobs.count; index += kThreads) {
     if (jobs.to[index] == nullptr) continue;
+    const int position = atomicAdd(&block_state.live_jobs, 1);
     Term* terms = jobs.terms + index * jobs.fanin;
-    uintptr_t offsets = reinterpret_cast<uintptr_t>(jobs.to[index]) | jobs.end;
+    unsigned offsets = reinterpret_cast<uintptr_t>(jobs.to[index]) | jobs.end;
+    unsigned roles = 0;
     int count = 0;
-    bool nested = false;
-    for (int t = 0; t < jobs.fanin; ++t) {
-      const Term term = terms[t];
-      if (term.row == nullptr) continue;
-      if (count != t) terms[count] = term;
-      ++count;
-      offsets |= reinterpret_cast<uintptr_t>(term.row);
-      nested = nested || term.role != Term::kOuter;
+#pragma unroll 1
+    for (int first = 0; first < jobs.fanin; first += 8) {
+      Term batch[8];
+#pragma unroll
+      for (int t = 0; t < 8; ++t) batch[t] = first + t < jobs.fanin ? terms[first + t] : Term{};
+#pragma unroll
+      for (const Term& term : batch) {
+        if (term.row == nullptr) continue;
+        terms[count++] = term;
+        offsets |= reinterpret_cast<uintptr_t>(term.row);
+        roles |= term.role;
+      }
     }
-    atomicAdd(&block_state.terms, count);
-    reinterpret_cast<LiveJob*>(work_area())[atomicAdd(&block_state.next_job, 1)] = {
-        static_cast<uint16_t>(index), static_cast<uint16_t>(count), offsets % 16 == 0, nested};
+    reinterpret_cast<LiveJob*>(work_area())[position] = {static_cast<uint16_t>(index),
+                                                         static_cast<uint16_t>(count),
+                                                         offsets % 16 == 0, roles != Term::kOuter};
   }
   __syncthreads();
 }
 
 __device__ __forceinline__ void gather(const GatherJobs& jobs) {
   list_live_jobs(jobs);
-  const int live = block_state.next_job;
-  // Wide pieces let short sums keep enough loads in flight, but there must be some for every warp.
-  constexpr int kWidePiece = 4 * kColumnUnit;
-  const int wide_units = live * ceil_div(jobs.end - jobs.begin, kWidePiece);
-  const bool wide = wide_units >= (block_state.terms <= 4 * live ? kWarps / 2 : 4 * kWarps);
-  const int piece_bytes = wide ? kWidePiece : kColumnUnit;
-  if (jobs.dtype == FERRY_BFLOAT16) {
-    add_rows<BFloat16>(jobs, live, piece_bytes);
-  } else if (jobs.dtype == FERRY_FLOAT16) {
-    add_rows<Float16>(jobs, live, piece_bytes);
-  } else {
-    add_rows<Float32>(jobs, live, piece_bytes);
+  const int live = jobs.end > jobs.begin ? block_state.live_jobs : 0;
+  if (live > 0 && jobs.dtype == FERRY_BFLOAT16) {
+    add_rows<BFloat16>(jobs, live);
+  } else if (live > 0 && jobs.dtype == FERRY_FLOAT16) {
+    add_rows<Float16>(jobs, live);
+  } else if (live > 0) {
+    add_rows<Float32>(jobs, live);
   }
   __syncthreads();
   // The next table's barrier covers this.
-  if (thread_index() == 0) block_state.next_job = block_state.terms = 0;
+  if (thread_index() == 0) block_state.next_job = block_state.live_jobs = 0;
 }
 
 }  // namespace ferry::cuda

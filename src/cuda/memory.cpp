@@ -35,7 +35,8 @@ class GpuSegment final : public Segment {
     size_t page = 0;
     check(driver().granularity(&page, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM),
           "find the GPU's page size");
-    if (bytes_ % page != 0) blame_environment("this GPU's pages of ", page, " bytes are unsupported");
+    if (bytes_ % page != 0)
+      blame_environment("this GPU's pages of ", page, " bytes are unsupported");
     check(driver().create(&handle_, bytes_, &properties, 0),
           text("allocate ", bytes_, " bytes on the GPU for heap_bytes or window_bytes").c_str());
     int fd = -1;
@@ -104,7 +105,8 @@ void grant_access(const Gpu& gpu, const Segment& segment) {
   access.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
   access.location.id = gpu.index;
   access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-  check(driver().set_access(reinterpret_cast<CUdeviceptr>(segment.data()), segment.bytes(), &access, 1),
+  check(driver().set_access(reinterpret_cast<CUdeviceptr>(segment.data()), segment.bytes(), &access,
+                            1),
         "get access to GPU memory (see nvidia-smi topo -p2p w)");
 }
 

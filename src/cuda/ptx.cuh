@@ -30,16 +30,25 @@ __device__ __forceinline__ void store_relaxed_sys(uint64_t* to, uint64_t value) 
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
 }
 
-__device__ __forceinline__ void fence_acq_rel_sys() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+__device__ __forceinline__ void fence_acq_rel_sys() {
+  asm volatile("fence.acq_rel.sys;" ::: "memory");
+}
 
-// Returns the old value, and wraps to 0 after `last`.
-__device__ __forceinline__ uint32_t increment_acq_rel_gpu(uint32_t* counter, uint32_t last) {
+// Returns the old value.
+__device__ __forceinline__ uint32_t add_acq_rel_gpu(uint32_t* counter, uint32_t value) {
   uint32_t old;
-  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;"
                : "=r"(old)
-               : "l"(counter), "r"(last)
+               : "l"(counter), "r"(value)
                : "memory");
   return old;
+}
+
+// A kernel that may start early goes no further until the one before it has ended and flushed.
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if FERRY_HAS_TMA
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 __device__ __forceinline__ uint64_t nanoseconds() {
@@ -61,6 +70,10 @@ __device__ __forceinline__ uint4 load_once(const std::byte* from) {
 __device__ __forceinline__ void store_once(std::byte* to, uint4 v) {
   asm volatile("st.global.L1::no_allocate.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.x),
                "r"(v.y), "r"(v.z), "r"(v.w));
+}
+
+__device__ __forceinline__ void prefetch_to_l2(const std::byte* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
 }
 
 // ---- Rounding, to nearest even. A NaN becomes all ones but the sign. ----
@@ -97,8 +110,8 @@ __device__ __forceinline__ void bulk_load(void* stage, const std::byte* from, ui
                                           uint64_t* barrier) {
   asm volatile(
       "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;\n\t"
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-          shared_address(stage)),
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(stage)),
       "l"(from), "r"(bytes), "r"(shared_address(barrier))
       : "memory");
 }

@@ -52,27 +52,32 @@ __device__ __forceinline__ void quantize_piece(const RowJob& job, int hidden, in
   uint32_t bytes[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    bytes[i] = to_fp8x2(pairs[2 * i], scale.multiplier) | to_fp8x2(pairs[2 * i + 1], scale.multiplier) << 16;
+    bytes[i] = to_fp8x2(pairs[2 * i], scale.multiplier) |
+               to_fp8x2(pairs[2 * i + 1], scale.multiplier) << 16;
   }
-  job.each_row([&](std::byte* row) {
-    if (aligned) {
+  if (aligned) {
+    job.each_row([&](std::byte* row) {
       if (first < hidden) ptx::store_once(row + first, {bytes[0], bytes[1], bytes[2], bytes[3]});
-      return;
-    }
-#pragma unroll
+    });
+  } else {
     for (int i = 0; i < 16; ++i) {
-      if (first + i < hidden) row[first + i] = static_cast<std::byte>(bytes[i / 4] >> (i % 4 * 8));
+      const uint32_t word = i < 4 ? bytes[0] : i < 8 ? bytes[1] : i < 12 ? bytes[2] : bytes[3];
+      job.each_row([&](std::byte* row) {
+        if (first + i < hidden) row[first + i] = static_cast<std::byte>(word >> (i % 4 * 8));
+      });
     }
-  });
+  }
 
-  // A group's first lane holds its scale. Packed, the warp's four make one word.
-  const bool holds_scale = lane % 8 == 0 && first < hidden;
+  // Each of a group's eight lanes writes its scale to one target. Packed, four make one word.
   const bool packed = mode == FERRY_QUANTIZE_FP8_UE8M0;
+  const int own_group = piece * 4 + lane / 8;
+  const bool exists = own_group * kQuantizeGroup < hidden;
   const uint32_t word =
-      packed ? __reduce_or_sync(kAllLanes, holds_scale ? scale.exponent() << lane : 0) : scale.scale;
-  const int index = packed ? piece : first / kQuantizeGroup;
-  job.each_scales([&](std::byte* scales, int64_t step) {
-    if (packed ? lane == 0 : holds_scale) *reinterpret_cast<uint32_t*>(scales + index * step) = word;
+      packed ? __reduce_or_sync(kAllLanes, exists ? scale.exponent() << (lane & 24) : 0)
+             : scale.scale;
+  job.each_scales([&](std::byte* scales, int64_t step, int group) {
+    if (packed ? group != 0 : !exists) return;
+    *reinterpret_cast<uint32_t*>(scales + (packed ? piece : own_group) * step) = word;
   });
 }
 

@@ -14,12 +14,15 @@ class RowJob {
         from_(in_shared(jobs.from) + job),
         fanout_(jobs.fanout) {
     unsigned seen = 0;
-    each_own_target([&](const Region& region, int row) { seen |= kAny | low_bits(region.row(row)); });
+    each_own_target(
+        [&](const Region& region, int row) { seen |= kAny | low_bits(region.row(row)); });
     seen_ = __reduce_or_sync(kAllLanes, seen);
   }
 
   [[nodiscard]] __device__ __forceinline__ bool empty() const { return seen_ == 0; }
-  [[nodiscard]] __device__ __forceinline__ const Region& source() const { return regions_[from_->region]; }
+  [[nodiscard]] __device__ __forceinline__ const Region& source() const {
+    return regions_[from_->region];
+  }
   [[nodiscard]] __device__ __forceinline__ const std::byte* source_row() const {
     return source().row(from_->row);
   }
@@ -39,32 +42,53 @@ class RowJob {
       if (to.region >= 0) f(regions_[to.region], to.row);
     }
   }
-  // Every lane gets every target's `address(region, row)`, and its region.
-  template <class Address, class F>
-  __device__ __forceinline__ void each_target(Address address, F f) const {
-    for (int first = 0; first < fanout_; first += 32) {
-      const RowRef to = first + lane_index() < fanout_ ? to_[first + lane_index()] : RowRef{-1, 0};
-      const std::byte* own = to.region >= 0 ? address(regions_[to.region], to.row) : nullptr;
-      for (unsigned left = __ballot_sync(kAllLanes, to.region >= 0); left != 0; left &= left - 1) {
-        const int lane = __ffs(static_cast<int>(left)) - 1;
-        const uintptr_t theirs = __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own), lane);
-        f(reinterpret_cast<std::byte*>(theirs), regions_[to_[first + lane].region]);
+  // Every lane gets every target's row.
+  template <class F>
+  __device__ __forceinline__ void each_row(F f) const {
+    for (int first = 0; first < fanout_; first += 8) {
+      const RowRef to = target(first + lane_index() % 8);
+      const std::byte* own = to.region >= 0 ? regions_[to.region].row(to.row) : nullptr;
+      std::byte* rows[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) rows[i] = from_lane(own, i);
+#pragma unroll
+      for (std::byte* row : rows) {
+        if (row != nullptr) f(row);
       }
     }
   }
-  template <class F>
-  __device__ __forceinline__ void each_row(F f) const {
-    each_target([](const Region& region, int row) { return region.row(row); },
-                [&](std::byte* row, const Region&) { f(row); });
-  }
+  // Each target's scales go to four lanes: f(scales, their step, which of the four this is).
   template <class F>
   __device__ __forceinline__ void each_scales(F f) const {
-    each_target([](const Region& region, int row) { return region.row_scales(row); },
-                [&](std::byte* scales, const Region& region) { f(scales, region.scale_step); });
+    for (int first = 0; first < fanout_; first += 8) {
+      const RowRef to = target(first + lane_index() % 8);
+      if (to.region < 0) continue;
+      const Region& region = regions_[to.region];
+      f(region.row_scales(to.row), region.scale_step, lane_index() / 8);
+    }
+  }
+  // Or to every lane: f(scales, their step).
+  template <class F>
+  __device__ __forceinline__ void each_scales_together(F f) const {
+    for (int first = 0; first < fanout_; first += 32) {
+      const RowRef to = target(first + lane_index());
+      const std::byte* own = to.region >= 0 ? regions_[to.region].row_scales(to.row) : nullptr;
+      for (unsigned left = __ballot_sync(kAllLanes, to.region >= 0); left != 0; left &= left - 1) {
+        const int lane = __ffs(static_cast<int>(left)) - 1;
+        f(from_lane(own, lane), regions_[to_[first + lane].region].scale_step);
+      }
+    }
   }
 
  private:
   static constexpr unsigned kAny = 16;
+  [[nodiscard]] __device__ __forceinline__ RowRef target(int k) const {
+    return k < fanout_ ? to_[k] : RowRef{-1, 0};
+  }
+  static __device__ __forceinline__ std::byte* from_lane(const std::byte* own, int lane) {
+    return reinterpret_cast<std::byte*>(
+        __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own), lane));
+  }
   static __device__ __forceinline__ unsigned low_bits(const std::byte* pointer) {
     return reinterpret_cast<uintptr_t>(pointer) % 16;
   }
@@ -81,7 +105,7 @@ inline constexpr int kCopyPiece = kLoadsInFlight * 32 * sizeof(uint4);
 
 // Copies bytes [begin, end) of the row in units of T.
 template <class T>
-__device__ __forceinline__ void copy_as(const RowJob& job, int begin, int end) {
+__device__ __forceinline__ void copy_as(const RowJob job, int begin, int end) {
   constexpr int kStride = 32 * sizeof(T);
   const std::byte* from = job.source_row();
   for (; begin < end; begin += kLoadsInFlight * kStride) {
@@ -110,10 +134,8 @@ __device__ __forceinline__ void copy_as(const RowJob& job, int begin, int end) {
   }
 }
 
-__device__ __forceinline__ void copy_bytes(const RowJob& job, int row_bytes, int begin, int end) {
-  if (job.aligned(row_bytes, 16)) {
-    copy_as<uint4>(job, begin, end);
-  } else if (job.aligned(row_bytes, 2)) {
+__device__ __noinline__ void copy_unaligned(const RowJob job, int row_bytes, int begin, int end) {
+  if (job.aligned(row_bytes, 2)) {
     copy_as<uint16_t>(job, begin, end);
   } else {
     copy_as<uint8_t>(job, begin, end);
@@ -131,7 +153,7 @@ __device__ __forceinline__ void copy_scales_as(const RowJob& job, int scales, in
       const int high = low + 32;
       const T a = low < scales ? reinterpret_cast<const T*>(from + low * from_step)[part] : T{};
       const T b = high < scales ? reinterpret_cast<const T*>(from + high * from_step)[part] : T{};
-      job.each_scales([&](std::byte* to, int64_t step) {
+      job.each_scales_together([&](std::byte* to, int64_t step) {
         if (low < scales) reinterpret_cast<T*>(to + low * step)[part] = a;
         if (high < scales) reinterpret_cast<T*>(to + high * step)[part] = b;
       });

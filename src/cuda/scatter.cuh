@@ -15,14 +15,18 @@ __device__ __noinline__ void scatter_in_pieces(const ScatterJobs jobs) {
   const int data_pieces = ceil_div(bytes, kCopyPiece);
   const int pieces = data_pieces + (jobs.format.scales > 0 ? 1 : 0);
   for (int unit = warp_index(); unit < jobs.count * pieces; unit += kWarps) {
-    const int index = unit / pieces;
+    const int index = quotient(unit, pieces);
     const int piece = unit - index * pieces;
     const RowJob job(jobs, index);
     if (job.empty()) continue;
+    const int begin = piece * kCopyPiece;
+    const int end = min(bytes, begin + kCopyPiece);
     if (piece == data_pieces) {
       copy_scales(job, jobs.format);
+    } else if (job.aligned(bytes, 16)) {
+      copy_as<uint4>(job, begin, end);
     } else {
-      copy_bytes(job, bytes, piece * kCopyPiece, min(bytes, (piece + 1) * kCopyPiece));
+      copy_unaligned(job, bytes, begin, end);
     }
   }
 }
@@ -30,7 +34,7 @@ __device__ __noinline__ void scatter_in_pieces(const ScatterJobs jobs) {
 __device__ __noinline__ void scatter_quantizing(const ScatterJobs jobs) {
   const int pieces = ceil_div(jobs.format.bytes, kQuantizePiece);
   for (int unit = warp_index(); unit < jobs.count * pieces; unit += kWarps) {
-    const int index = unit / pieces;
+    const int index = quotient(unit, pieces);
     const RowJob job(jobs, index);
     if (!job.empty()) quantize_piece(job, jobs.format.bytes, jobs.quantize, unit - index * pieces);
   }
@@ -58,7 +62,7 @@ __device__ __noinline__ void scatter_in_bulk(const ScatterJobs jobs) {
     const RowJob job(jobs, index);
     if (job.empty()) continue;
     if (!job.aligned(bytes, 16)) {
-      copy_bytes(job, bytes, 0, bytes);
+      copy_unaligned(job, bytes, 0, bytes);
       copy_scales(job, jobs.format);
       continue;
     }
@@ -70,8 +74,9 @@ __device__ __noinline__ void scatter_in_bulk(const ScatterJobs jobs) {
       if (at == 0) copy_scales(job, jobs.format);
       ptx::barrier_wait(barrier, phase);
       phase ^= 1;
-      job.each_own_target(
-          [&](const Region& region, int row) { ptx::bulk_store(region.row(row) + at, stage, size); });
+      job.each_own_target([&](const Region& region, int row) {
+        ptx::bulk_store(region.row(row) + at, stage, size);
+      });
     }
   }
   if (lane_index() == 0) {

@@ -20,7 +20,7 @@ class Team {
 #endif
     if (thread_index() != 0) return;
     block_state.setup = setup;
-    block_state.next_job = block_state.terms = 0;
+    block_state.next_job = block_state.live_jobs = 0;
   }
 
   static FERRY_SHARED int index() { return static_cast<int>(blockIdx.x); }
@@ -32,6 +32,14 @@ class Team {
 #pragma unroll 1
     for (int i = thread_index(); i < n; i += kThreads) f(i);
   }
+  // Sides start at the last warps, which a short `spread` leaves idle.
+  template <class F>
+  static FERRY_SHARED void beside(int side, int n, F f) {
+    const int first = side < 4 ? kThreads - 64 * side : 0;
+#pragma unroll 1
+    for (int i = (thread_index() + kThreads - first) % kThreads; i < n; i += kThreads) f(i);
+  }
+  static FERRY_SHARED void barrier() { __syncthreads(); }
   template <class F>
   static FERRY_SHARED void each(int n, F f) {
     spread(n, f);
@@ -45,6 +53,8 @@ class Team {
   }
   static FERRY_SHARED void add(int* to, int value) { atomicAdd(to, value); }
   static FERRY_SHARED void min(int* to, int value) { atomicMin(to, value); }
+
+  static FERRY_SHARED void max(int* to, int value) { atomicMax(to, value); }
 
   static FERRY_SHARED void number(const int* keys, int n, int* counters, int bins, int* out) {
     cuda::number(keys, n, counters, bins, out);
@@ -67,6 +77,10 @@ class Team {
     }
   }
 
+  static FERRY_SHARED void prefetch(const std::byte* from, int bytes) {
+    if (thread_index() * 128 < bytes) ptx::prefetch_to_l2(from + thread_index() * 128);
+  }
+
   // Each thread waits for its own bulk stores to be written, not merely read, and hands them over
   // to the ordinary proxy. The barrier then puts all of the block's writes before a release.
   static FERRY_SHARED void complete() {
@@ -81,11 +95,15 @@ class Team {
 
   // Releases chain: each block's, at this GPU's scope, is acquired by the last block, whose own
   // release at system scope is then cumulative over all of them.
-  static FERRY_SHARED bool last(uint32_t& counter) {
-    complete();
-    if (count() == 1) return true;
-    const uint32_t final = count() - 1;
-    return __syncthreads_or(thread_index() == 0 && ptx::increment_acq_rel_gpu(&counter, final) == final) != 0;
+  static FERRY_SHARED Meeting meet(uint32_t& counter, bool flag) {
+    const uint32_t own = Meeting::share(flag);
+    if (thread_index() == 0) {
+      const uint32_t sum = count() == 1 ? own : ptx::add_acq_rel_gpu(&counter, own) + own;
+      block_state.meeting = Meeting::at(sum, count());
+      if (count() > 1 && block_state.meeting.last) counter = 0;
+    }
+    __syncthreads();
+    return block_state.meeting;
   }
 
   static FERRY_SHARED void fence() { ptx::fence_acq_rel_sys(); }
@@ -97,7 +115,9 @@ class Team {
     store_relaxed(peer, epoch, value);
   }
   static FERRY_SHARED uint64_t acquire(uint64_t& epoch) { return ptx::load_acquire_sys(&epoch); }
-  static FERRY_SHARED uint64_t load_relaxed(uint64_t& epoch) { return ptx::load_relaxed_sys(&epoch); }
+  static FERRY_SHARED uint64_t load_relaxed(uint64_t& epoch) {
+    return ptx::load_relaxed_sys(&epoch);
+  }
   static FERRY_SHARED bool claim(uint64_t& epoch, uint64_t value) {
     return atomicExch(reinterpret_cast<unsigned long long*>(&epoch), value) != value;
   }

@@ -25,7 +25,8 @@ struct Context {
   int32_t ranks;
   int32_t depth;
   int32_t lanes;
-  uint64_t call;  // Echoed in Report::answered, or 0 if the host is not listening.
+  uint64_t call;      // Echoed in Report::answered, or 0 if the host is not listening.
+  uint64_t identity;  // Of the group.
   uint64_t timeout_ns;
   Report* report;
   WindowLayout window;

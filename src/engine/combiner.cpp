@@ -19,6 +19,7 @@ void Combiner::combine(const ferry_combine_args& args, ferry_stream stream,
                        ferry_combine_result& result) {
   std::unique_ptr<ferry_block> block;
   Flight& flight = begin(args, stream, &block);
+  flight.call.header.alone = 1;  // The device knows whether an earlier one is in flight.
   launch(flight, kSend | kReceive | (lends(flight.call) ? kRelease : 0U), stream);
   result.out = flight.out;
   result.out_block = block.release();

@@ -6,12 +6,26 @@
 namespace ferry {
 namespace {
 
+// Parameters come through the constant cache, which is cold at every launch. A warp for each line
+// takes the misses all at once, which would otherwise come one after another.
+template <class T>
+__device__ __forceinline__ void fetch_early(const T& parameter, int bytes, int first_warp) {
+  constexpr int kLine = 64;
+  const int at = (cuda::warp_index() + cuda::kWarps - first_warp) % cuda::kWarps * kLine;
+  if (at < bytes)
+    cuda::block_state.sink[cuda::warp_index()] = reinterpret_cast<const char*>(&parameter)[at];
+}
+
 // A block takes all of an SM's registers, so the grid's size is the number of SMs.
 template <class Call>
-__global__ __launch_bounds__(cuda::kThreads, 1) void ferry_kernel(
-    const __grid_constant__ Context context, const __grid_constant__ Call call,
-    const cuda::BlockSetup setup) {
+__global__ __launch_bounds__(cuda::kThreads,
+                             1) void ferry_kernel(const __grid_constant__ Context context,
+                                                  const __grid_constant__ Call call,
+                                                  const cuda::BlockSetup setup) {
   cuda::Team team(setup);
+  fetch_early(context, offsetof(Context, segment) + context.ranks * sizeof context.segment[0], 0);
+  fetch_early(call, sizeof call, 4);
+  cuda::ptx::wait_for_previous_kernel();
   run(team, context, call);
 }
 
@@ -21,7 +35,8 @@ static_assert(kWorkBytes >= cuda::kLargestStage);
 
 class CudaExecutor final : public Executor {
  public:
-  explicit CudaExecutor(int device_index) : device_(std::make_shared<cuda::GpuDevice>(device_index)) {
+  explicit CudaExecutor(int device_index)
+      : device_(std::make_shared<cuda::GpuDevice>(device_index)) {
     // This loads the kernels too. A lazy load may wait for a peer's kernel that waits for ours.
     const cuda::BesideCapture beside(device_->gpu());
     prepare<DispatchCall>();
@@ -41,7 +56,8 @@ class CudaExecutor final : public Executor {
 
   void launch(const Launch& how, const Context& context, const DispatchCall& call) override {
     // The stages take all that is left. A rank with a small batch most likely needs none.
-    const bool tma = device_->uses_tma() && call.header.small == 0 && (context.steps & kReceive) != 0;
+    const bool tma =
+        device_->uses_tma() && call.header.small == 0 && (context.steps & kReceive) != 0;
     enqueue(how, context, call, tma ? 0 : cuda::number_work_bytes(call.plan.bins()), tma);
   }
   void launch(const Launch& how, const Context& context, const CombineCall& call) override {
@@ -59,8 +75,8 @@ class CudaExecutor final : public Executor {
 
   template <class Call>
   void prepare() const {
-    cuda::check(cudaFuncSetAttribute(ferry_kernel<Call>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                     shared_bytes()),
+    cuda::check(cudaFuncSetAttribute(ferry_kernel<Call>,
+                                     cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes()),
                 "load Ferry's kernels on this GPU");
   }
 
@@ -69,12 +85,18 @@ class CudaExecutor final : public Executor {
                bool tma) const {
     const int offset = work_offset(scratch_bytes(context, call));
     const cuda::BlockSetup setup{offset, tma ? shared_bytes() - offset : work_bytes, tma};
-    const cudaLaunchConfig_t config{.gridDim = dim3(how.teams),
-                                    .blockDim = dim3(cuda::kThreads),
-                                    .dynamicSmemBytes = static_cast<size_t>(offset + setup.work_bytes),
-                                    .stream = static_cast<cudaStream_t>(how.stream)};
+    cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{
+        .gridDim = dim3(how.teams),
+        .blockDim = dim3(cuda::kThreads),
+        .dynamicSmemBytes = static_cast<size_t>(offset + setup.work_bytes),
+        .stream = static_cast<cudaStream_t>(how.stream),
+        .attrs = &early,
+        .numAttrs = device_->starts_kernels_early() ? 1U : 0U};
     const cuda::OnGpu on(device_->gpu());
-    cuda::check(cudaLaunchKernelEx(&config, ferry_kernel<Call>, context, call, setup), "launch a kernel");
+    cuda::check(cudaLaunchKernelEx(&config, ferry_kernel<Call>, context, call, setup),
+                "launch a kernel");
   }
 
   std::shared_ptr<cuda::GpuDevice> device_;

@@ -84,12 +84,7 @@ void Node::allocate(const ferry_config& config, const OpenDevice& open_device) {
   if (settings_.heap_bytes > 0) heap_[rank_] = device_->allocate(settings_.heap_bytes);
 
   // Every epoch starts at zero, before any peer can map it.
-  std::byte* base = window_[rank_]->data();
-  device_->zero(base, sizeof(Control));
-  for (int slot = 0; slot < settings_.depth; ++slot) {
-    device_->zero(base + WindowLayout::kSlotsOffset + slot * settings_.window().slot_stride,
-                  settings_.window().share_offset);
-  }
+  device_->zero(window_[rank_]->data(), settings_.window().shares_offset);
 }
 
 std::vector<Parcel> Node::exchange(const Courier& courier, std::span<const Card> cards) {
@@ -149,9 +144,9 @@ void Node::map_peers(const std::vector<Parcel>& parcels, std::span<const Card> c
   for (int p = 0; p < settings_.ranks; ++p) {
     if (heap_[p]) heaps.at(p) = {heap_[p]->data(), heap_[p]->bytes()};
   }
-  const Progress progress{.next = {1, 1 % static_cast<uint64_t>(settings_.depth)}, .generation = 1};
+  const Progress progress{.next = {1, 1 % settings_.depth}, .generation = 1};
   device_->write(state.heap, heaps.data(), sizeof heaps);
-  device_->write(&state.identity, identity_.data(), sizeof state.identity);
+
   device_->write(&state.progress, &progress, sizeof progress);
 }
 

@@ -43,7 +43,9 @@ struct Plan {
   [[nodiscard]] constexpr int bins() const { return places() + ranks; }
   [[nodiscard]] constexpr bool by_rank() const { return layout == FERRY_LAYOUT_RANK; }
   [[nodiscard]] constexpr int width() const { return by_rank() ? 1 : topk; }
-  [[nodiscard]] constexpr int rank_of(int place) const { return place / experts_per_rank; }
+  [[nodiscard]] FERRY_ANYWHERE int rank_of(int place) const {
+    return quotient(place, experts_per_rank);
+  }
 
   // A slot's row on its rank, given base[]: the first row that this rank's slots have in each bin.
   [[nodiscard]] constexpr int64_t row_of(const Route& route, int rank, const int32_t* base) const {

@@ -1,6 +1,7 @@
 // How a team's scratch memory is divided. It is shared memory on CUDA.
 #pragma once
 
+#include "core/runs.h"
 #include "engine/calls.h"
 
 namespace ferry {
@@ -30,33 +31,44 @@ class Carver {
   int used_ = 0;
 };
 
+// What a team has found out about an operation. Threads only ever raise these.
+struct Summary {
+  int32_t failed;
+  int32_t overflowed;     // Some rank has too many rows.
+  int32_t longest_small;  // In tokens.
+  int32_t longest_bulk;
+  int32_t any_pushes;
+  int32_t any_lender;  // Other than this rank.
+  int32_t crowded;     // Some rank is not alone: see Header.
+};
+
 // What every operation keeps. Arrays of fixed size come first, so their addresses are constants.
 struct OperationScratch {
   Fault verdict;
-  int32_t moved[2][kMaxPeers];  // Rows written to, and read from, each peer.
-  Span spans[kMaxPeers];        // A run of tokens or arrivals for each peer.
-  int32_t first[kMaxPeers + 1];
+  Summary summary;
+  int32_t moved[2][kMaxPeers];   // Rows written to, and read from, each peer.
+  Span spans[kMaxPeers];         // A run of tokens or arrivals for each peer.
+  int32_t first[kMaxPeers + 1];  // Arrival, by source.
 };
 
 struct DispatchScratch {
   struct Fixed {
-    int32_t bad_slot;
-    int32_t keys[2 * kPlanSlots];
-    float weights[kPlanSlots];
     union {
       struct {
+        int32_t keys[2 * kPlanSlots];
         int32_t numbers[2 * kPlanSlots];
-        struct {
-          uint8_t lead, order, member, others;
+        float weights[kPlanSlots];
+        struct alignas(4) {
+          uint8_t after_lead, order, member, others;
         } kin[kPlanSlots];
+        RowRef to[kPlanSlots];  // For a small batch's push.
       } planner;
-      struct {
-        RowRef from[kScatterRows];
-        RowRef to[kTableEntries];
-      } table;
+      RowRef to[kTableEntries];
     };
-    int64_t rows[kMaxPeers];  // That each rank receives.
-    const Route* routes[kMaxPeers];
+    RowRef from[kScatterRows];
+    int32_t bad_slot;
+    int64_t rows[kMaxPeers];   // That each rank receives.
+    Route* routes[kMaxPeers];  // In a window.
   };
 
   FERRY_ANYWHERE DispatchScratch(Carver carver, const DispatchCall& call)
@@ -82,16 +94,24 @@ struct DispatchScratch {
 };
 
 struct CombineScratch {
+  // A rank, as the owner of the tokens that are being returned.
+  struct Owner {
+    std::byte* cells;
+    Span due;  // The tokens that those cells are for.
+    int32_t tokens;
+    int32_t end_arrival;
+    int32_t taken;  // Arrivals that were due.
+  };
+  struct Input {
+    CombineCall::Rows at;  // Null where it cannot be read in place.
+    int64_t rows;
+  };
   struct Fixed {
     Term terms[kTableEntries];
     std::byte* to[kTableEntries];
-    PlanHead head;
-    int32_t cursor[kMaxPeers];  // The next arrival to return to each owner.
-    int32_t taken[kMaxPeers];
-    int32_t first_token[kMaxPeers];  // Of each owner's cells.
-    int32_t end_token[kMaxPeers];
-    std::byte* cells[kMaxPeers];
-    CombineCall::Rows input[kMaxPeers];  // Null where it cannot be read in place.
+    int64_t stamp;
+    Owner owners[kMaxPeers];
+    Input inputs[kMaxPeers];
   };
 
   FERRY_ANYWHERE CombineScratch(Carver carver, const CombineCall& call)

@@ -39,6 +39,7 @@ Sequencer::Sequencer(Node& node, Executor& executor, Heap& heap)
   context_.ranks = settings.ranks;
   context_.depth = settings.depth;
   context_.lanes = node.budget().lanes;
+  context_.identity = node.identity();
   context_.timeout_ns = static_cast<uint64_t>(settings.timeout * 1e9);
   context_.report = reinterpret_cast<Report*>(report_->data());
   context_.window = settings.window();
@@ -223,11 +224,11 @@ void Sequencer::recover() {
   std::array<uint64_t, kMaxPeers> credit{};
   credit.fill(latest);
   for (int slot = 0; slot < context_.depth; ++slot) {
-    device_.write(segment + WindowLayout::kSlotsOffset + slot * context_.window.slot_stride +
-                      offsetof(Mailbox, credit),
+    device_.write(segment + context_.window.mailbox_offset(slot) + offsetof(Mailbox, credit),
                   credit.data(), sizeof credit);
   }
-  progress.next = {latest + 1, (latest + 1) % context_.depth};
+  progress.next = {latest + 1, index(latest + 1)};
+  progress.finished = latest;
   progress.generation = ++generation_;
   device_.write(on_device, &progress, sizeof progress);
   flights_ = {};

@@ -2,10 +2,10 @@
 //
 // Each rank has one window segment, which all its peers map:
 //
-//   Control | slot 0 | slot 1 | ...          one slot for each operation that may be in flight
-//   slot =  Mailbox | counts [ranks][kMaxBins] | the slot's share of the window
+//   Control | Mailbox, counts [ranks][kMaxBins] for each slot | the window: a share for each slot
 //
-// Operation n uses slot n % depth. Entry [p] of any array is written by rank p alone. Every flag is
+// There is a slot for each operation that may be in flight, and operation n uses slot n % depth.
+// Entry [p] of any array is written by rank p alone. Every flag is
 // an epoch: it only rises, and nothing ever clears it.
 #pragma once
 
@@ -84,6 +84,7 @@ struct Header {
   int64_t capacity;    // Negative for none.
   int64_t small;       // Dispatch: the rows came with this header.
   int64_t host_waits;  // An error sticks unless every rank's host will see it.
+  int64_t alone;       // No other operation of this rank is in flight before this one ends.
   HeapRows lent;       // Combine: the input, if peers may read it in place.
   Fault fault;
 };
@@ -122,9 +123,9 @@ constexpr uint64_t round_epoch(uint64_t sequence, int round) {
 }
 
 // Where an operation stands in the order of all operations.
-struct Turn {
+struct alignas(16) Turn {
   uint64_t sequence;
-  uint64_t slot;
+  int32_t slot;
 };
 
 // Which places hold which expert.
@@ -145,6 +146,7 @@ struct PeerHeap {
 // The part of a rank's state that a recovery replaces.
 struct Progress {
   Turn next;
+  uint64_t finished;    // Operations, counted as the sequence is.
   uint64_t generation;  // From 1. Each recovery raises it.
   uint64_t halted;      // The generation in which this rank last gave up,
   uint64_t announced;   // and in which it last told its peers so.
@@ -156,7 +158,7 @@ struct State {
   Progress progress;
   uint32_t arrived[2];  // Teams that have reached the end of each half.
   Turn tickets[kMaxInFlight];
-  uint64_t identity;  // Of the group.
+
   PeerHeap heap[kMaxPeers];
   uint64_t link_bytes[2][kMaxPeers];            // Written, read.
   uint64_t planned[kMaxPlanners];               // n: that planner's part of operation n is counted,
@@ -185,20 +187,22 @@ struct Report {
 };
 
 struct WindowLayout {
-  int64_t slot_stride;
-  int64_t share_offset;  // Within a slot.
+  int32_t mailbox_stride;
+  int64_t shares_offset;
   int64_t share_bytes;
 
-  static constexpr int64_t kSlotsOffset = round_up(sizeof(Control), kCellAlignment);
-
   static constexpr WindowLayout of(int ranks, int depth, int64_t window_bytes) {
-    const int64_t counts = int64_t{ranks} * kMaxBins * int64_t{sizeof(int32_t)};
-    const int64_t offset = round_up(int64_t{sizeof(Mailbox)} + counts, kCellAlignment);
-    const int64_t bytes = window_bytes / depth / kCellAlignment * kCellAlignment;
-    return {offset + bytes, offset, bytes};
+    const size_t bytes = sizeof(Mailbox) + sizeof(int32_t) * kMaxBins * ranks;
+    WindowLayout layout{static_cast<int32_t>(round_up(static_cast<int64_t>(bytes), kCellAlignment)),
+                        0, window_bytes / depth / kCellAlignment * kCellAlignment};
+    layout.shares_offset = layout.mailbox_offset(depth);
+    return layout;
+  }
+  [[nodiscard]] constexpr int32_t mailbox_offset(int slot) const {
+    return static_cast<int32_t>(sizeof(Control)) + slot * mailbox_stride;
   }
   [[nodiscard]] constexpr int64_t segment_bytes(int depth) const {
-    return kSlotsOffset + depth * slot_stride;
+    return shares_offset + depth * share_bytes;
   }
   // A small dispatch has this much to itself on each rank.
   [[nodiscard]] constexpr int64_t region_bytes(int ranks) const {

@@ -15,6 +15,9 @@ namespace ferry {
 
 template <class Team>
 class Combine {
+  using Owner = CombineScratch::Owner;
+  using Input = CombineScratch::Input;
+
  public:
   FERRY_SHARED Combine(Team& team, const Context& context, const CombineCall& call)
       : scratch_(Carver(team.scratch()), call),
@@ -27,25 +30,19 @@ class Combine {
         me_(context.rank) {}
 
   FERRY_SHARED void run() const {
-    // The barrier of the first wait covers these.
-    team_.spread(sizeof(PlanHead) / sizeof(int32_t), [&](int i) {
-      reinterpret_cast<int32_t*>(&fixed_.head)[i] = reinterpret_cast<int32_t*>(plan_.sent)[i];
-    });
-    team_.spread(op_.has(kReceive) ? plan_.bins() : 0,
-                 [&](int bin) { scratch_.base[bin] = plan_.base()[bin]; });
+    prepare();
     if (op_.has(kSend)) {
       if (op_.begin()) send();
       op_.post(call_.row_bytes);
     }
     if (!op_.has(kReceive)) return;
-    if (op_.agree([] {})) receive();
+    if (op_.agree([&] { team_.beside(1, plan_.ranks, [&](int p) { survey(p); }); })) receive();
     if (op_.last_to_receive(call_.row_bytes)) finish();
   }
 
  private:
-  [[nodiscard]] FERRY_SHARED bool small(int owner) const {
-    return fixed_.head.tokens[owner] <= call_.small_tokens;
-  }
+  [[nodiscard]] FERRY_SHARED const Summary& summary() const { return op_.scratch.summary; }
+  [[nodiscard]] FERRY_SHARED bool small(int tokens) const { return tokens <= call_.small_tokens; }
   [[nodiscard]] FERRY_SHARED int64_t cell() const { return cell_bytes(call_.row_bytes, 0); }
   // A token has a cell for each slot, or for each rank where those are fewer.
   [[nodiscard]] FERRY_SHARED std::byte* cell_of(std::byte* cells, int token, int rank,
@@ -54,97 +51,114 @@ class Combine {
     return cells + (int64_t{token} * call_.cells + index) * cell();
   }
 
+  // Reads what it will need of the plan. The barrier of the first wait covers this.
+  FERRY_SHARED void prepare() const {
+    team_.beside(2, plan_.ranks, [&](int p) {
+      const PlanHead& head = plan_.head();
+      const int first = head.first_arrival[p];
+      Owner owner{op_.window(p), {0, head.tokens[p]}, head.tokens[p], head.first_arrival[p + 1], 0};
+      if (p == 0) fixed_.stamp = head.stamp;
+      const bool sent_at_once = head.stamp != 0 && p != me_ && small(owner.tokens);
+      op_.scratch.spans[p] = {first, sent_at_once ? owner.end_arrival - first : 0};
+      fixed_.owners[p] = owner;
+    });
+    team_.beside(3, op_.has(kReceive) ? plan_.bins() : 0,
+                 [&](int bin) { scratch_.base[bin] = plan_.base()[bin]; });
+  }
+
   // ---- The send step ----
 
   FERRY_SHARED void send() const {
-    const int64_t stamp = fixed_.head.stamp;
     if (team_.index() == team_.count() - 1) {
-      op_.write_header(call_.header, [&](Header& header) {
-        header.shape.field[Shape::kPlan] = stamp;
-        if (stamp == 0) header.fault = {Fault::kDeadPlan, me_, {}};
-      });
+      op_.write_header(call_.header, {fixed_.stamp, 0});
+      if (fixed_.stamp == 0) op_.write_fault([&] { return Fault{Fault::kDeadPlan, me_}; });
     }
-    if (stamp == 0 || !call_.pushes(call_.header)) return;
-    const Spans<Team> arrivals(op_, [&](int p) {
-      fixed_.cells[p] = op_.window(p);
-      fixed_.first_token[p] = fixed_.taken[p] = 0;
-      fixed_.end_token[p] = fixed_.head.tokens[p];
-      const int first = fixed_.head.first_arrival[p];
-      return Span{first, p != me_ && small(p) ? fixed_.head.first_arrival[p + 1] - first : 0};
-    });
-    push(arrivals, my_part(arrivals.total()));
+    if (!call_.pushes(call_.header)) return;
+    int longest = 0;
+    in_eights(plan_.ranks, [&](int p) { longest = std::max(longest, op_.scratch.spans[p].count); });
+    push(my_part(longest * plan_.ranks));
   }
 
   // ---- The receive step ----
 
+  // Finds out where rank p's input lies, and what it will push.
+  FERRY_SHARED void survey(int p) const {
+    const Header& header = op_.inbox().header[p];
+    const HeapRows lent = header.lent;
+    const PeerHeap heap = op_.state().heap[p];
+    Summary& found = op_.scratch.summary;
+    if (header.alone == 0) team_.max(&found.crowded, 1);
+    if (call_.pushes(header)) team_.max(&found.any_pushes, 1);
+    if (!small(fixed_.owners[p].tokens)) team_.max(&found.longest_bulk, fixed_.owners[p].tokens);
+
+    Input input{p == me_ ? call_.x : CombineCall::Rows{nullptr, 0}, lent.rows};
+    if (p != me_ && lent.offset >= 0) {
+      team_.max(&found.any_lender, 1);
+      const bool sound = lent.rows > 0 && lent.rows <= kMaxRows && lent.pitch >= 0 &&
+                         lent.pitch <= INT32_MAX &&
+                         ((lent.offset | lent.pitch) & (dtype_bytes(call_.dtype) - 1)) == 0 &&
+                         lent.offset <= heap.bytes - call_.row_bytes - (lent.rows - 1) * lent.pitch;
+      // With no rows, any attempt to read one is an error.
+      input = sound ? Input{{heap.data + lent.offset, lent.pitch}, lent.rows}
+                    : Input{{op_.window(me_), 0}, 0};
+    }
+    fixed_.inputs[p] = input;
+  }
+
+  [[nodiscard]] FERRY_SHARED bool in_rounds() const {
+    return summary().longest_bulk > 0 && summary().any_pushes != 0 && plan_.ranks > 1;
+  }
+  // With no other operation in flight on any rank, the rounds take every slot's share.
+  [[nodiscard]] FERRY_SHARED bool takes_whole_window() const {
+    return in_rounds() && summary().crowded == 0;
+  }
+
   FERRY_SHARED void receive() const {
-    team_.each(plan_.ranks, [&](int p) { borrow(p); });
-    int most_bulk_tokens = 0;
-    bool any_pushes = false;
-    for (int p = 0; p < plan_.ranks; ++p) {
-      if (!small(p)) most_bulk_tokens = std::max(most_bulk_tokens, fixed_.head.tokens[p]);
-      any_pushes = any_pushes || call_.pushes(op_.headers[p]);
-    }
-    const bool in_rounds = most_bulk_tokens > 0 && any_pushes && plan_.ranks > 1;
-    if (small(me_) || !in_rounds) add(my_part(plan_.tokens), op_.window(me_), 0);
-    if (in_rounds) receive_in_rounds(most_bulk_tokens);
+    if (small(plan_.tokens) || !in_rounds()) add(my_part(plan_.tokens), op_.window(me_), 0);
+    if (in_rounds()) receive_in_rounds();
   }
 
-  FERRY_SHARED void borrow(int p) const {
-    fixed_.input[p] = p == me_ ? call_.x : CombineCall::Rows{nullptr, 0};
-    const HeapRows lent = op_.headers[p].lent;
-    if (p == me_ || lent.offset < 0) return;
-    const auto heap = op_.state().heap[p];
-    const bool sound = lent.rows > 0 && lent.rows <= kMaxRows && lent.pitch >= 0 &&
-                       lent.pitch <= INT32_MAX &&
-                       ((lent.offset | lent.pitch) & (dtype_bytes(call_.dtype) - 1)) == 0 &&
-                       lent.offset <= heap.bytes - call_.row_bytes - (lent.rows - 1) * lent.pitch;
-    if (sound) {
-      fixed_.input[p] = {heap.data + lent.offset, lent.pitch};
-    } else {
-      op_.fail({Fault::kOutOfBounds, p, {lent.offset, heap.bytes}});
-    }
-  }
-
-  FERRY_SHARED void receive_in_rounds(int most_tokens) const {
-    const Rounds rounds(context_.window.share_bytes, call_.cells * cell(), context_.lanes,
-                        kTableEntries / (plan_.topk + 2), most_tokens);
+  FERRY_SHARED void receive_in_rounds() const {
+    const bool whole = takes_whole_window();
+    const Rounds rounds(context_.window.share_bytes * (whole ? context_.depth : 1),
+                        call_.cells * cell(), context_.lanes, kTableEntries / (plan_.topk + 2),
+                        summary().longest_bulk);
     const int lane = team_.index();
     if (lane >= rounds.lanes) return;
-    const auto tile = [&](int p, int round) {
-      return rounds.span(small(p) ? 0 : fixed_.head.tokens[p], lane, round);
+    const auto stage = [&](int p, int round) {
+      return (whole ? op_.whole_window(p) : op_.window(p)) + rounds.offset(lane, round);
     };
-    team_.each(plan_.ranks, [&](int p) {
-      fixed_.cursor[p] = first_arrival_from(p, tile(p, 0).begin);
-      fixed_.taken[p] = 0;
-    });
+    const auto tile = [&](int p, int round) {
+      const int tokens = fixed_.owners[p].tokens;
+      return rounds.span(small(tokens) ? 0 : tokens, lane, round);
+    };
     run_rounds(
         op_, rounds,
         [&](int round) {
           if (!call_.pushes(call_.header)) return;
           // A tile's tokens are among the next arrivals, as many as it has tokens.
-          const Spans<Team> arrivals(op_, [&](int p) {
-            const Span tokens = tile(p, round);
-            fixed_.cells[p] = op_.window(p) + rounds.offset(lane, round);
-            fixed_.first_token[p] = tokens.begin;
-            fixed_.end_token[p] = tokens.begin + tokens.count;
-            fixed_.cursor[p] += fixed_.taken[p];
-            fixed_.taken[p] = 0;
-            const int left = fixed_.head.first_arrival[p + 1] - fixed_.cursor[p];
-            return Span{fixed_.cursor[p], p == me_ ? 0 : std::min(left, tokens.count)};
+          team_.each(plan_.ranks, [&](int p) {
+            Owner& owner = fixed_.owners[p];
+            Span& arrivals = op_.scratch.spans[p];
+            owner.cells = stage(p, round);
+            owner.due = tile(p, round);
+            arrivals.begin =
+                round == 0 ? first_arrival_from(p, owner.due.begin) : arrivals.begin + owner.taken;
+            arrivals.count =
+                p == me_ ? 0 : std::min(owner.end_arrival - arrivals.begin, owner.due.count);
+            owner.taken = 0;
           });
-          push(arrivals, {{0, arrivals.total()}, {0, call_.row_bytes}});
+          push({{0, rounds.tile * plan_.ranks}, {0, call_.row_bytes}});
         },
         [&](int round) {
           const Span tokens = tile(me_, round);
-          add({tokens, {0, call_.row_bytes}}, op_.window(me_) + rounds.offset(lane, round),
-              tokens.begin);
+          add({tokens, {0, call_.row_bytes}}, stage(me_, round), tokens.begin);
         });
   }
 
   [[nodiscard]] FERRY_SHARED int first_arrival_from(int owner, int token) const {
-    int low = fixed_.head.first_arrival[owner];
-    int high = std::min(fixed_.head.first_arrival[owner + 1], low + token);
+    int low = plan_.head().first_arrival[owner];
+    int high = std::min(fixed_.owners[owner].end_arrival, low + token);
     while (low < high) {
       const int middle = low + (high - low) / 2;
       if (plan_.arrivals()[middle].token < token) {
@@ -168,8 +182,8 @@ class Combine {
     if (rows == 0 || 2 * rows > team_.count()) {
       return {share(rows, team_.count(), team_.index()), {0, call_.row_bytes}};
     }
-    const int slices = team_.count() / rows;
-    const int row = team_.index() / slices;
+    const int slices = quotient(team_.count(), rows);
+    const int row = quotient(team_.index(), slices);
     const Span units =
         share(ceil_div(call_.row_bytes, int{kColumnUnit}), slices, team_.index() - row * slices);
     const int begin = units.begin * kColumnUnit;
@@ -183,30 +197,33 @@ class Combine {
   }
 
   // The experts' side: writes rows, or their partial sums, into their owners' cells.
-  FERRY_SHARED void push(const Spans<Team>& arrivals, Part part) const {
+  FERRY_SHARED void push(Part part) const {
     const int width = plan_.width();
     const bool lending = call_.header.lent.offset >= 0;
-    in_pieces(part.rows, kTableEntries / width, [&](Span piece) {
+    in_pieces(part.rows, quotient(kTableEntries, width), [&](Span piece) {
       team_.each(piece.count * width, [&](int i) {
-        const int job = i / width;
+        const int job = quotient(i, width);
         const int index = i - job * width;
-        const auto item = arrivals[piece.begin + job];
-        const int owner = item.peer;
-        const Arrival arrival = plan_.arrivals()[item.index];
-        const Member member = plan_.members(item.index)[index];
-        const bool due =
-            arrival.token >= fixed_.first_token[owner] && arrival.token < fixed_.end_token[owner];
-        if (due && index == 0) team_.add(&fixed_.taken[owner], 1);
+        const Interleaved item(op_.scratch.spans, plan_.ranks, piece.begin + job);
+        Owner& owner = fixed_.owners[item.peer];
+        Arrival arrival{-1, 0};
+        Member member{};
+        if (item.index >= 0) {
+          arrival = plan_.arrivals()[item.index];
+          member = plan_.members(item.index)[index];
+        }
+        const int token = arrival.token - owner.due.begin;
+        const bool due = token >= 0 && token < owner.due.count;
+        if (due && index == 0) team_.add(&owner.taken, 1);
         const bool pushed = due && index < arrival.members && !(lending && arrival.members == 1);
 
         // Unless the sum is grouped, each row goes alone and as it is: its owner weights it.
         fixed_.terms[i] = {pushed ? call_.x.data + member.row * call_.x.pitch : nullptr,
                            call_.grouped && call_.weighted ? member.weight : 1.0F, Term::kOuter};
         if (call_.grouped && index != 0) return;
-        const int token = arrival.token - fixed_.first_token[owner];
         fixed_.to[call_.grouped ? job : i] =
-            pushed ? cell_of(fixed_.cells[owner], token, me_, member.slot) : nullptr;
-        if (pushed && part.bytes.begin == 0) team_.add(&op_.scratch.moved[0][owner], 1);
+            pushed ? cell_of(owner.cells, token, me_, member.slot) : nullptr;
+        if (pushed && part.bytes.begin == 0) team_.add(&op_.scratch.moved[0][item.peer], 1);
       });
       gather(call_.grouped ? piece.count : piece.count * width, call_.grouped ? width : 1,
              part.bytes, /*streaming=*/false);
@@ -216,9 +233,9 @@ class Combine {
   // The owner's side. `cells` begins with those of `first_token`.
   FERRY_SHARED void add(Part part, std::byte* cells, int first_token) const {
     const int fanin = plan_.topk + call_.biases;
-    in_pieces(part.rows, kTableEntries / fanin, [&](Span piece) {
+    in_pieces(part.rows, quotient(kTableEntries, fanin), [&](Span piece) {
       team_.each(piece.count * plan_.topk, [&](int i) {
-        const int job = i / plan_.topk;
+        const int job = quotient(i, plan_.topk);
         const int slot = i - job * plan_.topk;
         const int token = piece.begin + job;
         const Route route = plan_.routes(token)[slot];
@@ -231,7 +248,7 @@ class Combine {
           terms[b] = {call_.bias[b].data + token * call_.bias[b].pitch, 1.0F, Term::kOuter};
         }
       });
-      gather(piece.count, fanin, part.bytes, /*streaming=*/!small(me_));
+      gather(piece.count, fanin, part.bytes, /*streaming=*/!small(plan_.tokens));
     });
   }
 
@@ -245,13 +262,13 @@ class Combine {
     if (plan_.by_rank() && !lead) return kNoTerm;
     const bool partial = call_.grouped && !plan_.by_rank();
 
-    const CombineCall::Rows input = fixed_.input[rank];
+    const auto [input, rows] = fixed_.inputs[rank];
     if (rank != me_ && (input.data == nullptr || (partial && route.others > 0))) {
       if (partial && !lead) return kNoTerm;
       return {cell_of(cells, token, rank, slot), partial ? 1.0F : weight, Term::kOuter};
     }
     const int64_t row = plan_.row_of(route, rank, scratch_.base);
-    const int64_t rows = op_.headers[rank].lent.rows;
+
     if (row < 0 || row >= rows) {
       op_.fail({Fault::kOutOfBounds, rank, {row, rows}});
       return kNoTerm;
@@ -263,22 +280,12 @@ class Combine {
 
   // ---- The end ----
 
-  // A lender that timed out did not wait for this rank, and may have reused its input since. It
-  // says that it has halted before it does, so looking after the last read settles the matter.
-  FERRY_SHARED void distrust_halted_lenders() const {
-    team_.each(plan_.ranks, [&](int p) {
-      team_.fence();
-      if (p != me_ && op_.headers[p].lent.offset >= 0 && op_.has_halted(p)) {
-        op_.fail(op_.control(me_).last_words[p]);
-      }
-    });
-  }
-
   FERRY_SHARED void finish() const {
-    distrust_halted_lenders();
+    if (op_.succeeded() && summary().any_lender != 0) op_.distrust_halted_lenders();
     if (!op_.succeeded()) poison();
-    op_.finish(/*fenced=*/true);
-    if (op_.has(kRelease)) op_.release();
+    op_.finish();
+    // The next operation's credit covers only its own slot.
+    if (op_.has(kRelease) || (op_.succeeded() && takes_whole_window())) op_.release();
     op_.answer();
   }
 

@@ -41,9 +41,37 @@ class Delivery {
             tokens};
   }
   // Says where `collect` finds a source's tokens.
-  FERRY_SHARED void expect(int source, std::byte* area, int tokens) const {
-    fixed_.routes[source] = reinterpret_cast<const Route*>(area);
-    scratch_.regions[window_of(source)] = cells(area, tokens);
+  FERRY_SHARED void expect(int source, std::byte* area, Span tokens) const {
+    op_.scratch.spans[source] = tokens;
+    fixed_.routes[source] = reinterpret_cast<Route*>(area);
+    scratch_.regions[window_of(source)] = cells(area, tokens.count);
+  }
+
+  // A small batch's token t goes to cell t of this rank's area on each of its ranks, so that no
+  // count is needed. A barrier must come after each of the first two of these three.
+  template <class AreaOn>
+  FERRY_SHARED void prepare_push(Span tokens, AreaOn area_on) const {
+    if (tokens.count > 0)
+      team_.prefetch(call_.x.row(tokens.begin),
+                     call_.format.bytes * (call_.quantize != FERRY_QUANTIZE_NONE ? 2 : 1));
+    team_.beside(2, plan_.ranks, [&](int p) {
+      fixed_.routes[p] = reinterpret_cast<Route*>(area_on(p));
+      scratch_.regions[p] = cells(area_on(p), plan_.tokens);
+      if (p == 0) scratch_.regions[input()] = call_.x;
+    });
+  }
+  FERRY_SHARED void push_slot(Span piece, int slot, const Route& route) const {
+    const int job = quotient(slot, plan_.topk);
+    const int rank = route.place >= 0 && route.member == 0 ? plan_.rank_of(route.place) : -1;
+    fixed_.planner.to[slot] = {rank, piece.begin + job};
+    if (slot == job * plan_.topk) fixed_.from[job] = {input(), piece.begin + job};
+    if (rank >= 0 && rank != me_) team_.add(&op_.scratch.moved[0][rank], 1);
+    in_eights(plan_.ranks,
+              [&](int p) { fixed_.routes[p][piece.begin * plan_.topk + slot] = route; });
+  }
+  FERRY_SHARED void push_rows(Span piece) const {
+    team_.scatter({scratch_.regions, fixed_.from, fixed_.planner.to, piece.count, plan_.topk,
+                   call_.format, call_.quantize, /*bulk=*/false});
   }
 
   [[nodiscard]] FERRY_SHARED Region own_output() const {
@@ -88,7 +116,7 @@ class Delivery {
     team_.spread(1, [&](int) { scratch_.regions[window_of(me_)] = cells(area, tokens.count); });
     in_pieces({0, tokens.count}, table_rows(fanout), [&](Span piece) {
       team_.each(piece.count * topk, [&](int i) {
-        const int job = i / topk;
+        const int job = quotient(i, topk);
         const int slot = i - job * topk;
         const Route route = plan_.routes(tokens.begin + piece.begin)[i];
         reinterpret_cast<Route*>(area)[piece.begin * topk + i] = route;
@@ -103,22 +131,23 @@ class Delivery {
             if (rank != me_) team_.add(&op_.scratch.moved[0][rank], 1);
           }
         }
-        fixed_.table.to[job * fanout + slot] = to;
+        fixed_.to[job * fanout + slot] = to;
         if (slot != 0) return;
-        fixed_.table.from[job] = {input(), tokens.begin + piece.begin + job};
-        if (staged) fixed_.table.to[job * fanout + topk] = {window_of(me_), piece.begin + job};
+        fixed_.from[job] = {input(), tokens.begin + piece.begin + job};
+        if (staged) fixed_.to[job * fanout + topk] = {window_of(me_), piece.begin + job};
       });
       scatter(piece.count, fanout, call_.quantize, /*bulk=*/true);
     });
   }
 
-  // The receiver's side, for `part` of the sources' tokens.
-  FERRY_SHARED void collect(const Spans<Team>& spans, Span part, Way way) const {
+  // The receiver's side, for `part` of the sources' interleaved tokens.
+  FERRY_SHARED void collect(Span part, Way way) const {
     const int topk = plan_.topk;
     in_pieces(part, table_rows(topk), [&](Span piece) {
       team_.each(piece.count * topk, [&](int i) {
-        const int job = i / topk;
-        fixed_.table.to[i] = collect_slot(spans[piece.begin + job], i - job * topk, way, job);
+        const int job = quotient(i, topk);
+        fixed_.to[i] = collect_slot({op_.scratch.spans, plan_.ranks, piece.begin + job},
+                                    i - job * topk, way, job);
       });
       // In the rank layout, a direct row is the only copy.
       if (way == Way::kDirect && plan_.by_rank()) return;
@@ -128,13 +157,13 @@ class Delivery {
 
   // Zeroes the alignment gaps, and marks the rank layout's spare rows. The teams share the work.
   FERRY_SHARED void clear_unused_rows() const {
+    if (!plan_.by_rank() && call_.alignment == 1) return;
     const Region out = own_output();
     if (plan_.by_rank()) {
       const int used = op_.scratch.first[plan_.ranks];
       const Span spare = share(std::max(0, out.rows - used), team_.count(), team_.index());
       return clear_ids({used + spare.begin, spare.count});
     }
-    if (call_.alignment == 1) return;
     const int first_place = me_ * plan_.experts_per_rank;
     for (int local = team_.index(); local < call_.local_experts; local += team_.count()) {
       const int64_t count = scratch_.total[first_place + local];
@@ -172,11 +201,11 @@ class Delivery {
     return cell_bytes(call_.format.bytes, call_.format.total_bytes() - call_.format.bytes);
   }
   static FERRY_SHARED int table_rows(int fanout) {
-    return std::min(kTableEntries / fanout, int{kScatterRows});
+    return std::min(quotient(kTableEntries, fanout), int{kScatterRows});
   }
   FERRY_SHARED void scatter(int jobs, int fanout, int quantize, bool bulk) const {
-    team_.scatter({scratch_.regions, fixed_.table.from, fixed_.table.to, jobs, fanout, call_.format,
-                   quantize, bulk});
+    team_.scatter(
+        {scratch_.regions, fixed_.from, fixed_.to, jobs, fanout, call_.format, quantize, bulk});
   }
   FERRY_SHARED void write_id(int64_t at, int id) const {
     if (call_.wide_ids) {
@@ -194,9 +223,9 @@ class Delivery {
   }
 
   // Records one slot of a source's token, and returns the row that still needs its data, if any.
-  FERRY_SHARED RowRef collect_slot(typename Spans<Team>::Item token, int slot, Way way,
-                                   int job) const {
+  FERRY_SHARED RowRef collect_slot(const Interleaved& token, int slot, Way way, int job) const {
     constexpr RowRef kNoRow{-1, 0};
+    if (token.index < 0) return kNoRow;
     const int source = token.peer;
     const Route* routes = fixed_.routes[source] + token.offset * plan_.topk;
     const Route route = routes[slot];
@@ -239,10 +268,10 @@ class Delivery {
     if (way != Way::kSmall && source == me_) return kNoRow;  // `publish` wrote all its rows.
     if (!lead) return own_row;
     if (way == Way::kDirect) {
-      fixed_.table.from[job] = own_row;
+      fixed_.from[job] = own_row;
       return kNoRow;
     }
-    fixed_.table.from[job] = {window_of(source), token.offset};
+    fixed_.from[job] = {window_of(source), token.offset};
     if (way == Way::kStaged) team_.add(&op_.scratch.moved[1][source], 1);
     return own_row;
   }

@@ -29,11 +29,11 @@ class Dispatch {
   FERRY_SHARED void run() const {
     bool counting = op_.has(kCount);
     if (op_.has(kSend)) {
-      if (op_.begin()) send();
+      send();
       counting = op_.post(call_.format.total_bytes()) && counting;
     }
     if (!counting && !op_.has(kReceive)) return;
-    const bool agreed = Tally<Team>(op_, call_, scratch_).run();
+    const bool agreed = Tally<Team>(op_, call_, scratch_).run([&] { survey(); });
     if (counting) return report_rows(agreed);
     if (agreed) receive();
     if (op_.last_to_receive(call_.format.total_bytes())) finish();
@@ -42,89 +42,71 @@ class Dispatch {
  private:
   [[nodiscard]] FERRY_SHARED Delivery<Team> delivery() const { return {op_, call_, scratch_}; }
   [[nodiscard]] FERRY_SHARED Planner<Team> planner() const { return {op_, call_, scratch_}; }
+  [[nodiscard]] FERRY_SHARED const Summary& summary() const { return op_.scratch.summary; }
 
   // ---- The send step ----
 
-  FERRY_SHARED void send() const {
-    const bool small = call_.header.small != 0;
-    const bool usable = !call_.replay || plan_.head().stamp != 0;
-    // A small batch has one planner, and the other teams push its rows meanwhile.
-    const int wanted = small || call_.replay ? 1 : ceil_div(plan_.tokens, planner().tile());
-    const int planners = std::max(1, std::min({wanted, team_.count(), int{kMaxPlanners}}));
-    if (team_.index() < planners) {
-      const bool planned = call_.replay || planner().plan(team_.index(), planners);
-      if (planned && team_.index() == planners - 1) post_plan(small && usable);
-    }
-    const int idle = team_.count() > 1 ? 1 : 0;
-    if (small && usable && team_.index() >= idle) {
-      push(share(plan_.tokens, team_.count() - idle, team_.index() - idle));
-    }
+  // The teams that take part in it. The last of them comes to know all the counts, and posts them.
+  [[nodiscard]] FERRY_SHARED int senders() const {
+    if (call_.header.small != 0) return std::min(team_.count(), plan_.tokens + 1);
+    const int tiles = call_.replay ? 1 : quotient(plan_.tokens, planner().tile()) + 1;
+    return std::min({team_.count(), tiles, int{kMaxPlanners}});
   }
 
-  FERRY_SHARED void post_plan(bool with_routes) const {
+  FERRY_SHARED void send() const {
+    const int teams = senders();
+    if (team_.index() >= teams) return;
+    const bool small = call_.header.small != 0;
+    const Span tokens = share(plan_.tokens, teams, team_.index());
+    const Span seen = small ? Span{0, tokens.end()} : tokens;
+    const int64_t stamp = call_.replay ? plan_.head().stamp : op_.state().placement.stamp;
+    if (!call_.replay) planner().prepare(seen);
+    if (small) delivery().prepare_push(tokens, [&](int p) { return region(p, context_.rank); });
+    if (!op_.begin()) return;
+
+    const auto emit = [&](Span piece, int slot, const Route& route) {
+      if (small) delivery().push_slot(piece, slot, route);
+    };
+    const auto flush = [&](Span piece) {
+      if (small) delivery().push_rows(piece);
+    };
+    if (!call_.replay) {
+      planner().plan(seen, tokens.begin, emit, flush);
+      if (!small && teams > 1 && !planner().follow_earlier_teams(tokens)) return;
+    } else if (small && stamp != 0) {
+      in_pieces(tokens, planner().tile(), [&](Span piece) {
+        team_.each(piece.count * plan_.topk,
+                   [&](int slot) { emit(piece, slot, plan_.routes(piece.begin)[slot]); });
+        flush(piece);
+      });
+    }
+    if (team_.index() == teams - 1) post_counts(stamp);
+  }
+
+  // `stamp` is that of the plan to repeat, or else of the placement table.
+  FERRY_SHARED void post_counts(int64_t stamp) const {
     const int me = context_.rank;
     team_.spread(plan_.bins(), [&](int bin) {
       const int32_t count = call_.replay ? plan_.counts()[bin] : scratch_.total[bin];
       if (!call_.replay) plan_.counts()[bin] = count;
-      for (int p = 0; p < plan_.ranks; ++p) op_.counts(p, me)[bin] = count;
+      in_eights(plan_.ranks, [&](int p) { op_.counts(p, me)[bin] = count; });
     });
-    team_.spread(with_routes ? plan_.tokens * plan_.topk : 0, [&](int i) {
-      const Route route = plan_.routes(0)[i];
-      for (int p = 0; p < plan_.ranks; ++p) reinterpret_cast<Route*>(region(p, me))[i] = route;
-    });
-    op_.write_header(call_.header, [&](Header& header) {
-      if (call_.replay) {
-        header.shape.field[Shape::kPlan] = plan_.head().stamp;
-        if (plan_.head().stamp == 0) header.fault = {Fault::kDeadPlan, me, {}};
-      } else {
-        header.shape.field[Shape::kPlacement] = op_.state().placement.stamp;
-        header.fault = planner().fault();
-      }
-    });
-  }
-
-  // Token t goes to cell t of this rank's region on each of its ranks, so no count is needed.
-  FERRY_SHARED void push(Span tokens) const {
-    DispatchScratch::Fixed& fixed = *scratch_.fixed;
-    const int me = context_.rank;
-    const int topk = plan_.topk;
-    team_.spread(plan_.ranks, [&](int p) {
-      scratch_.regions[p] = delivery().cells(region(p, me), plan_.tokens);
-      if (p == 0) scratch_.regions[delivery().input()] = call_.x;
-    });
-    in_pieces(tokens, std::min(planner().tile(), int{kScatterRows}), [&](Span piece) {
-      if (call_.replay) {
-        team_.each(piece.count * topk,
-                   [&](int i) { fixed.keys[i] = plan_.routes(piece.begin)[i].place; });
-      } else {
-        planner().resolve(piece);
-      }
-      team_.each(piece.count * topk, [&](int i) {
-        const int job = i / topk;
-        const int token = piece.begin + job;
-        int rank = fixed.keys[i] >= 0 ? plan_.rank_of(fixed.keys[i]) : -1;
-        const int lowest = rank * plan_.experts_per_rank;
-        for (int earlier = job * topk; earlier < i; ++earlier) {
-          const int place = fixed.keys[earlier];
-          if (place >= lowest && place < lowest + plan_.experts_per_rank) rank = -1;
-        }
-        if (i == job * topk) fixed.table.from[job] = {delivery().input(), token};
-        fixed.table.to[i] = {rank, token};
-        if (rank >= 0 && rank != me) team_.add(&op_.scratch.moved[0][rank], 1);
+    op_.write_header(call_.header, {call_.replay ? stamp : 0, call_.replay ? 0 : stamp});
+    if (call_.replay ? stamp == 0 : planner().faulty()) {
+      op_.write_fault([&] {
+        return call_.replay ? Fault{Fault::kDeadPlan, me} : planner().fault();
       });
-      team_.scatter({scratch_.regions, fixed.table.from, fixed.table.to, piece.count, topk,
-                     call_.format, call_.quantize, /*bulk=*/false});
-    });
+    }
   }
 
   // ---- The count step ----
 
   FERRY_SHARED void report_rows(bool agreed) const {
     if (agreed) {
-      team_.each(1, [&](int) {
+      team_.spread(1, [&](int) {
         context_.report->rows = scratch_.fixed->rows[context_.rank];
         context_.report->arrivals = op_.scratch.first[plan_.ranks];
-        context_.report->any_bulk = survey().most_bulk_tokens > 0 ? 1 : 0;
+        context_.report->any_bulk = summary().longest_bulk;
       });
     } else {
       op_.finish();
@@ -134,68 +116,65 @@ class Dispatch {
 
   // ---- The receive step ----
 
-  struct Survey {
-    int most_bulk_tokens = 0;
-    bool any_small = false;
-  };
-  [[nodiscard]] FERRY_SHARED Survey survey() const {
-    Survey survey;
-    for (int p = 0; p < plan_.ranks; ++p) {
-      const int tokens = static_cast<int>(op_.headers[p].tokens);
-      const bool small = op_.headers[p].small != 0;
-      survey.any_small = survey.any_small || (small && tokens > 0);
-      if (!small) survey.most_bulk_tokens = std::max(survey.most_bulk_tokens, tokens);
-    }
-    return survey;
+  // Finds out which ranks' batches are small, and where they lie.
+  FERRY_SHARED void survey() const {
+    team_.beside(2, plan_.ranks, [&](int p) {
+      const Header& header = op_.inbox().header[p];
+      const bool small = header.small != 0;
+      const int tokens = static_cast<int>(header.tokens & kMaxTokens);
+      Summary& found = op_.scratch.summary;
+      team_.max(small ? &found.longest_small : &found.longest_bulk, tokens);
+      delivery().expect(p, region(context_.rank, p), {0, small ? tokens : 0});
+    });
+    team_.beside(3, 1, [&](int) {
+      scratch_.regions[context_.rank] = delivery().own_output();
+      scratch_.regions[delivery().input()] = call_.x;
+    });
   }
 
   FERRY_SHARED void receive() const {
     const int me = context_.rank;
-    const Survey batches = survey();
-    if (batches.most_bulk_tokens > 0 && team_.index() == 0) {
-      team_.each(plan_.ranks, [&](int p) { op_.mailbox(p).offer[me] = call_.offer; });
-      op_.signal([](Mailbox& mailbox) { return mailbox.offered; }, op_.sequence());
+    const bool bulk = summary().longest_bulk > 0;
+    if (bulk && team_.index() == 0) {
+      team_.spread(plan_.ranks, [&](int p) {
+        op_.mailbox(p).offer[me] = call_.offer;
+        team_.release(p, op_.mailbox(p).offered[me], op_.sequence());
+      });
     }
-    team_.spread(1, [&](int) {
-      scratch_.regions[me] = delivery().own_output();
-      scratch_.regions[delivery().input()] = call_.x;
-    });
     if (team_.index() == team_.count() - 1) record();
     delivery().clear_unused_rows();
-    if (batches.any_small) receive_small();
-    if (batches.most_bulk_tokens > 0 && team_.index() < context_.lanes) receive_bulk(batches);
+    receive_small();
+    if (bulk && team_.index() < context_.lanes) receive_bulk();
   }
 
   FERRY_SHARED void receive_small() const {
-    const Spans<Team> spans(op_, [&](int p) {
-      const Header& header = op_.headers[p];
-      int tokens = header.small != 0 ? static_cast<int>(header.tokens) : 0;
-      if (delivery().bytes_for(tokens) > context_.region_bytes) {
-        op_.fail({Fault::kOutOfBounds, p, {delivery().bytes_for(tokens), context_.region_bytes}});
-        tokens = 0;
-      }
-      delivery().expect(p, region(context_.rank, p), tokens);
-      return Span{0, tokens};
+    const int longest = summary().longest_small;
+    const int64_t bytes = delivery().bytes_for(longest);
+    if (bytes <= context_.region_bytes) {
+      delivery().collect(share(longest * plan_.ranks, team_.count(), team_.index()), Way::kSmall);
+      return;
+    }
+    team_.spread(plan_.ranks, [&](int p) {
+      if (op_.scratch.spans[p].count != longest) return;
+      op_.fail({Fault::kOutOfBounds, p, {bytes, context_.region_bytes}});
     });
-    delivery().collect(spans, share(spans.total(), team_.count(), team_.index()), Way::kSmall);
   }
 
-  FERRY_SHARED void receive_bulk(const Survey& batches) const {
+  FERRY_SHARED void receive_bulk() const {
     if (!op_.wait(op_.inbox().offered, op_.sequence())) return;
     const bool all_direct =
         team_.all(plan_.ranks, [&](int p) { return delivery().accept_offer(p); });
     const bool staged = !all_direct && plan_.ranks > 1;
 
     // A bulk rank's own region is free. The whole share is, unless a small batch has come.
-    const int64_t ring_bytes =
-        batches.any_small ? context_.region_bytes : context_.window.share_bytes;
-    const int64_t token_bytes = staged ? delivery().bytes_for(1) : routes_bytes(1, plan_.topk);
-    const Rounds rounds(ring_bytes, token_bytes, context_.lanes, kScatterRows,
-                        batches.most_bulk_tokens);
+    const bool mixed = summary().longest_small > 0;
+    const Rounds rounds(mixed ? context_.region_bytes : context_.window.share_bytes,
+                        staged ? delivery().bytes_for(1) : routes_bytes(1, plan_.topk),
+                        context_.lanes, kScatterRows, summary().longest_bulk);
     const int lane = team_.index();
     if (lane >= rounds.lanes) return;
     const auto stage = [&](int p, int round) {
-      return (batches.any_small ? region(p, p) : op_.window(p)) + rounds.offset(lane, round);
+      return (mixed ? region(p, p) : op_.window(p)) + rounds.offset(lane, round);
     };
     const auto tile = [&](int p, int round) {
       const Header& header = op_.headers[p];
@@ -207,12 +186,9 @@ class Dispatch {
           delivery().publish(tile(context_.rank, round), stage(context_.rank, round), staged);
         },
         [&](int round) {
-          const Spans<Team> spans(op_, [&](int p) {
-            const Span tokens = tile(p, round);
-            delivery().expect(p, stage(p, round), tokens.count);
-            return tokens;
-          });
-          delivery().collect(spans, {0, spans.total()},
+          team_.each(plan_.ranks,
+                     [&](int p) { delivery().expect(p, stage(p, round), tile(p, round)); });
+          delivery().collect({0, rounds.tile * plan_.ranks},
                              call_.offer.data.offset >= 0 ? Way::kDirect : Way::kStaged);
         });
   }
@@ -220,15 +196,20 @@ class Dispatch {
   // Writes the counts, and what the tally adds to a new plan.
   FERRY_SHARED void record() const {
     const int first_place = context_.rank * plan_.experts_per_rank;
-    team_.spread(call_.local_experts,
+    team_.beside(1, call_.local_experts,
                  [&](int local) { call_.out_counts[local] = scratch_.total[first_place + local]; });
     if (call_.replay) return;
     State& state = op_.state();
-    team_.spread(plan_.bins(), [&](int bin) {
+    PlanHead& head = plan_.head();
+    team_.beside(2, plan_.ranks, [&](int p) {
+      head.tokens[p] = static_cast<int32_t>(op_.headers[p].tokens);
+      head.first_arrival[p + 1] = op_.scratch.first[p + 1];
+      if (p != 0) return;
+      head.first_arrival[0] = 0;
+      head.stamp = static_cast<int64_t>((context_.identity + op_.sequence()) << 1 | 1);
+    });
+    team_.beside(3, plan_.bins(), [&](int bin) {
       plan_.base()[bin] = scratch_.base[bin];
-      if (bin <= plan_.ranks) plan_.head().first_arrival[bin] = op_.scratch.first[bin];
-      if (bin < plan_.ranks)
-        plan_.head().tokens[bin] = static_cast<int32_t>(op_.headers[bin].tokens);
       if (bin >= plan_.places() || scratch_.total[bin] == 0) return;
       const bool placed = op_.headers[0].shape.field[Shape::kPlacement] != 0;
       const int expert = placed ? state.placement.expert[bin] : bin;
@@ -237,14 +218,8 @@ class Dispatch {
   }
 
   FERRY_SHARED void finish() const {
-    const bool succeeded = op_.succeeded();
-    if (!call_.replay) {
-      team_.spread(1, [&](int) {
-        const uint64_t stamp = (op_.state().identity + op_.sequence()) << 1 | 1;
-        plan_.head().stamp = succeeded ? static_cast<int64_t>(stamp) : 0;
-      });
-    }
-    if (!succeeded) {
+    if (!op_.succeeded()) {
+      team_.spread(call_.replay ? 0 : 1, [&](int) { plan_.head().stamp = 0; });
       team_.spread(call_.local_experts, [&](int local) { call_.out_counts[local] = 0; });
       delivery().clear_ids({0, static_cast<int>(call_.offer.data.rows)});
     }

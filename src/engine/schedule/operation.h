@@ -9,83 +9,10 @@
 // nothing more until the hosts start a new generation.
 #pragma once
 
-#include "engine/calls.h"
+#include "engine/schedule/halting.h"
 #include "engine/scratch.h"
 
 namespace ferry {
-
-template <class Team>
-FERRY_SHARED_COLD void halt(const Team& team, const Context& context, const Fault& fault) {
-  Progress& progress = reinterpret_cast<Control*>(context.segment[context.rank])->state.progress;
-  // The first reason stands. Only the last team reads it, having acquired this one's work.
-  if (!team.claim(progress.halted, progress.generation)) return;
-  progress.fault = fault;
-  if (fault.op == 0) progress.fault.op = context.op;
-}
-
-// The slow side of a wait. Returns whether `epoch` reached `value`, and halts this rank if not.
-template <class Team>
-FERRY_SHARED_COLD bool keep_waiting(const Team& team, const Context& context, uint64_t& epoch,
-                                    uint64_t value, int peer) {
-  Control& control = *reinterpret_cast<Control*>(context.segment[context.rank]);
-  Progress& progress = control.state.progress;
-  uint64_t deadline = 0;
-  for (typename Team::Waiter waiter(team);;) {
-    const bool overdue = waiter.pause();
-    // Read before the epoch: a peer releases all that it ever will before it says that it halted.
-    const bool peer_halted = overdue && team.acquire(control.halted[peer]) >= progress.generation;
-    if (team.acquire(epoch) >= value) return true;
-    if (!overdue) continue;
-    if (team.load_relaxed(progress.halted) == progress.generation) return false;
-    if (deadline == 0) deadline = team.now() + context.timeout_ns;
-    if (peer_halted) {
-      halt(team, context, control.last_words[peer]);
-    } else if (team.load_relaxed(context.report->abort) == progress.generation) {
-      halt(team, context, {Fault::kInterrupted, context.rank, {}});
-    } else if (team.now() > deadline) {
-      halt(team, context, {Fault::kLate, peer, {context.rank}});
-    } else {
-      continue;
-    }
-    return false;
-  }
-}
-
-// Blames the first rank that differs from the commonest value of a field, if one does.
-FERRY_SHARED Fault find_mismatch(const Header* headers, int ranks, int field) {
-  int usual = 0;
-  for (int p = 0, most = 0; p < ranks; ++p) {
-    int alike = 0;
-    for (int q = 0; q < ranks; ++q) {
-      alike += headers[q].shape.field[field] == headers[p].shape.field[field] ? 1 : 0;
-    }
-    if (alike > most) {
-      most = alike;
-      usual = p;
-    }
-  }
-  const int64_t expected = headers[usual].shape.field[field];
-  for (int p = 0; p < ranks; ++p) {
-    const int64_t value = headers[p].shape.field[field];
-    if (value != expected) return {Fault::kMismatch, p, {field, value, usual, expected}};
-  }
-  return {};
-}
-
-// A function of the headers alone, so every team of every rank finds the same fault.
-template <class Team>
-FERRY_SHARED_COLD void find_fault(const Header* headers, int ranks, Fault& fault) {
-  fault = find_mismatch(headers, ranks, Shape::kOp);
-  for (int p = 0; p < ranks && fault.code == Fault::kNone; ++p) {
-    fault = headers[p].fault;
-    if (headers[p].tokens < 0 || headers[p].tokens > kMaxTokens) {
-      fault = {Fault::kOutOfBounds, p, {headers[p].tokens, kMaxTokens}};
-    }
-  }
-  for (int field = 0; field < Shape::kFields && fault.code == Fault::kNone; ++field) {
-    fault = find_mismatch(headers, ranks, field);
-  }
-}
 
 template <class Team>
 class Operation {
@@ -94,12 +21,15 @@ class Operation {
                          Header* headers)
       : team(team), context(context), scratch(scratch), headers(headers) {
     const State& own = state();
-    turn_ = has(kSend) ? own.progress.next : own.tickets[context.ticket];
+    turn_ = *(has(kSend) ? &own.progress.next : &own.tickets[context.ticket]);
     generation_ = own.progress.generation;
+    finished_ = own.progress.finished;
     // The barrier of the first wait covers these.
-    team.spread(context.ranks, [&](int p) {
+    team.beside(1, context.ranks, [&](int p) {
       scratch.moved[0][p] = scratch.moved[1][p] = 0;
-      if (p == 0) scratch.verdict.code = Fault::kNone;
+      if (p != 0) return;
+      scratch.verdict.code = Fault::kNone;
+      scratch.summary = {};
     });
   }
 
@@ -114,92 +44,95 @@ class Operation {
     return *reinterpret_cast<Control*>(context.segment[rank]);
   }
   [[nodiscard]] FERRY_SHARED State& state() const { return control(context.rank).state; }
-  [[nodiscard]] FERRY_SHARED Mailbox& mailbox(int rank) const {
-    return *reinterpret_cast<Mailbox*>(slot(rank));
-  }
+  [[nodiscard]] FERRY_SHARED Mailbox& mailbox(int rank) const { return mailbox(rank, turn_.slot); }
   [[nodiscard]] FERRY_SHARED Mailbox& inbox() const { return mailbox(context.rank); }
   [[nodiscard]] FERRY_SHARED int32_t* counts(int rank, int source) const {
-    return reinterpret_cast<int32_t*>(slot(rank) + sizeof(Mailbox)) + int64_t{source} * kMaxBins;
+    return reinterpret_cast<int32_t*>(&mailbox(rank) + 1) + ptrdiff_t{source} * kMaxBins;
   }
+  [[nodiscard]] FERRY_SHARED std::byte* whole_window(int rank) const {
+    return context.segment[rank] + context.window.shares_offset;
+  }
+  // This operation's share of a rank's window.
   [[nodiscard]] FERRY_SHARED std::byte* window(int rank) const {
-    return slot(rank) + context.window.share_offset;
+    return whole_window(rank) + turn_.slot * context.window.share_bytes;
   }
 
-  // Any one thread may call this.
-  FERRY_SHARED void fail(const Fault& fault) const { halt(team, context, fault); }
+  // Any one thread may call this, after the first wait.
+  FERRY_SHARED void fail(const Fault& fault) const {
+    halt(team, context, fault);
+    team.max(&scratch.summary.failed, 1);
+  }
 
   // Acquires epochs[p] >= value for each p < n. False if this rank has halted, then or before.
   FERRY_SHARED bool wait(uint64_t* epochs, int n, uint64_t value, bool own_teams = false) const {
-    return team.all(n, [&](int p) {
+    return note(team.all(n, [&](int p) {
       const bool live = !halted();
-      if (team.acquire(epochs[p]) >= value || !live) return live;
-      return keep_waiting(team, context, epochs[p], value, own_teams ? context.rank : p);
-    });
+      return await(team.acquire(epochs[p]), live, epochs[p], value, own_teams ? context.rank : p);
+    }));
   }
   FERRY_SHARED bool wait(uint64_t* epochs, uint64_t value) const {
     return wait(epochs, context.ranks, value);
   }
 
-  // Releases this rank's entry of an array of epochs in every mailbox. It must follow a barrier.
-  template <class Epochs>
-  FERRY_SHARED void signal(Epochs epochs_in, uint64_t value) const {
-    team.spread(context.ranks,
-                [&](int p) { team.release(p, epochs_in(mailbox(p))[context.rank], value); });
-  }
-
   FERRY_SHARED bool begin() const {
-    const auto depth = static_cast<uint64_t>(context.depth);
-    return wait(inbox().credit, turn_.sequence > depth ? turn_.sequence - depth : 0);
+    return wait_in_slot([](Mailbox& mailbox) { return mailbox.credit; }, context.depth);
   }
 
-  // One team calls this. `amend(header)` adds what only the device knows.
-  template <class Amend>
-  FERRY_SHARED void write_header(const Header& header, Amend amend) const {
-    auto* words = reinterpret_cast<int64_t*>(headers);
-    team.each(kHeaderWords,
-              [&](int i) { words[i] = reinterpret_cast<const int64_t*>(&header)[i]; });
-    team.each(1, [&](int) { amend(headers[0]); });
-    team.spread(context.ranks * kHeaderWords, [&](int i) {
-      Header& copy = mailbox(i / kHeaderWords).header[context.rank];
-      reinterpret_cast<int64_t*>(&copy)[i % kHeaderWords] = words[i % kHeaderWords];
+  // What only the device knows of a header.
+  struct Stamps {
+    int64_t plan;
+    int64_t placement;
+  };
+  // One team calls this, and then `write_fault` if it has one.
+  FERRY_SHARED void write_header(const Header& header, Stamps stamps) const {
+    team.beside(2, context.ranks * kHeaderWords, [&](int i) {
+      const int word = i % kHeaderWords;
+      int64_t value = reinterpret_cast<const int64_t*>(&header)[word];
+      if (word == Shape::kPlan) value = stamps.plan;
+      if (word == Shape::kPlacement) value = stamps.placement;
+      // A graph may be replayed while an operation that its capture never saw is in flight.
+      if (word == word_of(offsetof(Header, alone)) && finished_ + 1 != turn_.sequence) value = 0;
+      reinterpret_cast<int64_t*>(&mailbox(i / kHeaderWords).header[context.rank])[word] = value;
     });
+  }
+  template <class Find>
+  FERRY_SHARED void write_fault(Find find) const {
+    team.barrier();
+    team.each(context.ranks, [&](int p) { mailbox(p).header[context.rank].fault = find(); });
   }
 
   // Every team calls this. It is true in the last, which has acquired the others' writes, so that
   // its release covers them all.
   FERRY_SHARED bool post(int64_t row_bytes) const {
-    flush_link_bytes(row_bytes);
-    if (!team.last(state().arrived[0])) return false;
-    if (!live()) {
+    if (!arrive(state().arrived[0], row_bytes)) return false;
+    if (failed_) {
       if (!has(kReceive)) announce();  // Otherwise other teams are still at work.
       return true;
     }
-    team.spread(context.ranks, [&](int p) {
-      if (p == 0) {
-        const uint64_t next_slot = turn_.slot + 1;
-        state().tickets[context.ticket] = turn_;
-        state().progress.next = {turn_.sequence + 1,
-                                 next_slot == static_cast<uint64_t>(context.depth) ? 0 : next_slot};
-      }
-      team.release(p, mailbox(p).posted[context.rank], turn_.sequence);
+    team.spread(context.ranks,
+                [&](int p) { team.release(p, mailbox(p).posted[context.rank], turn_.sequence); });
+    team.beside(2, 1, [&](int) {
+      state().tickets[context.ticket] = turn_;
+      state().progress.next = {turn_.sequence + 1,
+                               turn_.slot + 1 == context.depth ? 0 : turn_.slot + 1};
     });
     return true;
   }
 
-  // Acquires every peer's `posted`. `also` runs beside the reading of their headers, and must
+  // Acquires every peer's `posted`. `also` runs beside the reading of their headers, so it must
   // trust nothing that it reads.
   template <class Also>
   FERRY_SHARED bool agree(Also also) const {
-    if (!wait(inbox().posted, turn_.sequence)) return false;
-    const Header* posted = inbox().header;
+    if (!wait_in_slot([](Mailbox& mailbox) { return mailbox.posted; }, 0)) return false;
+    const auto* posted = reinterpret_cast<const int64_t*>(inbox().header);
     also();
     const bool sound = team.all(context.ranks * kHeaderWords, [&](int i) {
       const int word = i % kHeaderWords;
-      const int64_t value = reinterpret_cast<const int64_t*>(posted)[i];
-      const int64_t first = reinterpret_cast<const int64_t*>(posted)[word];
+      const int64_t value = posted[i];
+      const int64_t first = posted[word];
       reinterpret_cast<int64_t*>(headers)[i] = value;
-      if (word == offsetof(Header, tokens) / sizeof value) return value >= 0 && value <= kMaxTokens;
-      if (word == offsetof(Header, fault) / sizeof value) return value == Fault::kNone;
+      if (word == word_of(offsetof(Header, tokens))) return value >= 0 && value <= kMaxTokens;
+      if (word == word_of(offsetof(Header, fault))) return value == Fault::kNone;
       return word >= Shape::kFields || value == first;
     });
     if (!sound) reject([&](Fault& fault) { find_fault<Team>(headers, context.ranks, fault); });
@@ -210,41 +143,55 @@ class Operation {
   // are waiting to raise it.
   template <class Find>
   FERRY_SHARED void reject(Find find) const {
-    team.each(1, [&](int) {
+    rejected_ = true;
+    note(team.all(1, [&](int) {
       find(scratch.verdict);
       for (int p = 0; p < context.ranks; ++p) {
-        if (headers[p].host_waits == 0) return fail(scratch.verdict);
+        if (headers[p].host_waits != 0) continue;
+        fail(scratch.verdict);
+        return false;
       }
-    });
+      return true;
+    }));
   }
 
-  // Every team calls this. True in the last, which must then call `succeeded` and `finish`.
+  // Every team calls this. It is true in the last, which must then call `finish`.
   FERRY_SHARED bool last_to_receive(int64_t row_bytes) const {
-    flush_link_bytes(row_bytes);
-    return team.last(state().arrived[1]);
+    return arrive(state().arrived[1], row_bytes);
+  }
+  [[nodiscard]] FERRY_SHARED bool succeeded() const { return !failed_ && !rejected_; }
+
+  // A lender that timed out did not wait for this rank, and may have reused its input since. It
+  // says that it has halted before it does, so looking after the last read settles the matter.
+  FERRY_SHARED void distrust_halted_lenders() const {
+    Control& own = control(context.rank);
+    fenced_ = true;
+    note(team.all(context.ranks, [&](int p) {
+      team.fence();
+      if (headers[p].lent.offset < 0 || team.acquire(own.halted[p]) < generation_) return true;
+      fail(own.last_words[p]);
+      return false;
+    }));
   }
 
-  [[nodiscard]] FERRY_SHARED bool succeeded() const {
-    return team.all(1, [&](int) { return !halted() && scratch.verdict.code == Fault::kNone; });
-  }
-
-  // `fenced` says that each thread p < ranks has just called team.fence().
-  FERRY_SHARED void finish(bool fenced = false) const {
-    if (!live()) return announce();
+  FERRY_SHARED void finish() const {
+    if (failed_) return announce();
     team.spread(context.ranks, [&](int p) {
-      if (!fenced) team.fence();
+      if (!fenced_) team.fence();
       team.store_relaxed(p, mailbox(p).credit[context.rank], turn_.sequence);
     });
+    team.beside(2, 1, [&](int) { state().progress.finished = finished_ + 1; });
   }
 
-  // Waits until every peer has finished, and so reads this rank's heap no more.
+  // Waits until every peer has finished, and so touches this rank's memory no more.
   FERRY_SHARED void release() const {
     if (!wait(inbox().credit, turn_.sequence)) announce();
   }
 
-  // Wakes the host, if it is listening. It must follow a barrier.
+  // Wakes the host, if it is listening.
   FERRY_SHARED void answer() const {
     if (context.call == 0) return;
+    team.barrier();
     team.each(1, [&](int) {
       context.report->verdict = scratch.verdict;
       team.release(context.rank, context.report->answered, context.call);
@@ -259,7 +206,7 @@ class Operation {
       control(p).last_words[context.rank] = progress.fault;
       team.release(p, control(p).halted[context.rank], generation_);
       // Later kernels may overwrite an input that this rank lent. This pairs with the fence in
-      // Combine::distrust_halted_lenders: a peer that read such bytes also sees the halt.
+      // distrust_halted_lenders: a peer that read such bytes also sees the halt.
       team.fence();
     });
     team.each(1, [&](int) {
@@ -269,35 +216,61 @@ class Operation {
     });
   }
 
-  [[nodiscard]] FERRY_SHARED bool has_halted(int peer) const {
-    return team.acquire(control(context.rank).halted[peer]) >= generation_;
-  }
-
  private:
-  [[nodiscard]] FERRY_SHARED std::byte* slot(int rank) const {
-    return context.segment[rank] + WindowLayout::kSlotsOffset +
-           static_cast<int64_t>(turn_.slot) * context.window.slot_stride;
+  static constexpr int word_of(size_t offset) { return static_cast<int>(offset / sizeof(int64_t)); }
+
+  [[nodiscard]] FERRY_SHARED Mailbox& mailbox(int rank, int slot) const {
+    return *reinterpret_cast<Mailbox*>(context.segment[rank] + context.window.mailbox_offset(slot));
   }
   [[nodiscard]] FERRY_SHARED bool halted() const {
     return team.load_relaxed(state().progress.halted) == generation_;
   }
-  [[nodiscard]] FERRY_SHARED bool live() const {
-    return team.all(1, [&](int) { return !halted(); });
+  FERRY_SHARED bool note(bool fine) const {
+    failed_ = failed_ || !fine;
+    return fine;
+  }
+  FERRY_SHARED bool await(uint64_t seen, bool live, uint64_t& epoch, uint64_t value,
+                          int peer) const {
+    return live && (seen >= value || keep_waiting(team, context, epoch, value, peer));
   }
 
-  // Follows the barrier of the last table.
-  FERRY_SHARED void flush_link_bytes(int64_t row_bytes) const {
-    team.spread(context.ranks, [&](int p) {
+  // Waits for the epoch of `earlier` operations ago. It reads those of every slot, which spares
+  // waiting for the turn to be read first.
+  template <class Epochs>
+  FERRY_SHARED bool wait_in_slot(Epochs epochs_in, uint64_t earlier) const {
+    return note(team.all(context.depth * context.ranks, [&](int i) {
+      const int slot = quotient(i, context.ranks);
+      const int p = i - slot * context.ranks;
+      uint64_t& epoch = epochs_in(mailbox(context.rank, slot))[p];
+      const uint64_t halted_in = team.load_relaxed(state().progress.halted);
+      const uint64_t seen = team.acquire(epoch);
+      const uint64_t value = turn_.sequence > earlier ? turn_.sequence - earlier : 0;
+      return slot != turn_.slot || await(seen, halted_in != generation_, epoch, value, p);
+    }));
+  }
+
+  // The last team learns whether any has failed.
+  FERRY_SHARED bool arrive(uint32_t& counter, int64_t row_bytes) const {
+    team.complete();
+    const Meeting meeting = team.meet(counter, failed_ || scratch.summary.failed != 0);
+    team.beside(1, context.ranks, [&](int p) {
       for (int way = 0; way < 2; ++way) {
         int32_t& rows = scratch.moved[way][p];
         if (rows != 0) team.accumulate(state().link_bytes[way][p], rows * row_bytes);
         rows = 0;
       }
     });
+    note(!meeting.flagged);
+    return meeting.last;
   }
 
   Turn turn_{};
   uint64_t generation_ = 0;
+  uint64_t finished_ = 0;
+  // Alike in all of a team's threads.
+  mutable bool failed_ = false;    // This rank has halted.
+  mutable bool rejected_ = false;  // The ranks have found a fault together.
+  mutable bool fenced_ = false;    // Each thread p < ranks has fenced since the last read of a row.
 };
 
 }  // namespace ferry

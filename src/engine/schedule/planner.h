@@ -1,155 +1,91 @@
 // Turns a rank's routing into routes and counts. It needs nothing from any peer.
 //
 // Ordinals come from a stable count, never from racing atomics, so a row's position depends on the
-// routing alone.
+// routing alone. A team that plans some of the tokens needs the counts of those before them. In a
+// small batch it counts them itself; in a large one it waits for the teams that have them.
 #pragma once
 
-#include "engine/schedule/rounds.h"
+#include "engine/schedule/operation.h"
 
 namespace ferry {
 
 template <class Team>
 class Planner {
  public:
-  static constexpr int kNoBadSlot = INT32_MAX;
-
   FERRY_SHARED Planner(const Operation<Team>& op, const DispatchCall& call,
                        const DispatchScratch& scratch)
-      : op_(op), team_(op.team), call_(call), plan_(call.plan), scratch_(scratch) {}
+      : op_(op),
+        team_(op.team),
+        call_(call),
+        plan_(call.plan),
+        scratch_(scratch),
+        fixed_(*scratch.fixed) {}
 
-  [[nodiscard]] FERRY_SHARED int tile() const { return kPlanSlots / plan_.topk; }
-
-  // Puts the place of each slot of `tokens` in keys[], with -1 for an unused or bad one.
-  FERRY_SHARED void resolve(Span tokens) const {
-    DispatchScratch::Fixed& fixed = *scratch_.fixed;
-    const Placement& placement = op_.state().placement;
-    team_.each(tokens.count * plan_.topk, [&](int i) {
-      const int token = tokens.begin + i / plan_.topk;
-      const int slot = i % plan_.topk;
-      const bool placed = placement.stamp != 0;
-      const int64_t expert = id(token, slot);
-      fixed.weights[i] = weight(token, slot);
-      int place = -1;
-      if (expert >= 0 && expert < call_.num_experts) {
-        place = placed ? replica(static_cast<int>(expert), token, slot) : static_cast<int>(expert);
-      } else if (expert != -1) {
-        team_.min(&fixed.bad_slot, token * plan_.topk + slot);
-      }
-      fixed.keys[i] = place;
-    });
+  // The most tokens that it takes at a time.
+  [[nodiscard]] FERRY_SHARED int tile() const {
+    return std::min(quotient(kPlanSlots, plan_.topk), int{kScatterRows});
   }
 
-  // Plans part `index` of `planners`. Afterwards scratch.total holds the counts of all tokens up to
-  // the end of that part, and `fault` knows their first bad id.
-  FERRY_SHARED bool plan(int index, int planners) const {
-    const Span tokens = share(plan_.tokens, planners, index);
-    team_.each(plan_.bins(), [&](int bin) {
+  // Starts on the tokens that `plan` will see. A barrier must come between the two.
+  FERRY_SHARED void prepare(Span seen) const {
+    resolve({seen.begin, std::min(seen.count, tile())});
+    team_.beside(2, plan_.bins(), [&](int bin) {
       scratch_.total[bin] = 0;
-      if (bin == 0) scratch_.fixed->bad_slot = kNoBadSlot;
+      if (bin == 0) fixed_.bad_slot = kNoBadSlot;
     });
-    in_pieces(tokens, tile(), [&](Span piece) { route(piece); });
-    return planners == 1 || follow_earlier_planners(index, tokens);
   }
 
-  [[nodiscard]] FERRY_SHARED Fault fault() const {
-    const Placement& placement = op_.state().placement;
-    const int rank = op_.context.rank;
-    if (placement.experts_per_rank != plan_.experts_per_rank && placement.stamp != 0) {
-      return {Fault::kPlacementWidth, rank, {plan_.experts_per_rank, placement.experts_per_rank}};
-    }
-    const int bad = scratch_.fixed->bad_slot;
-    if (bad == kNoBadSlot) return {};
-    const int token = bad / plan_.topk;
-    const int slot = bad % plan_.topk;
-    return {Fault::kBadExpert, rank, {token, slot, id(token, slot), call_.num_experts}};
-  }
-
- private:
-  [[nodiscard]] FERRY_SHARED int64_t id(int token, int slot) const {
-    const std::byte* row = call_.ids + token * call_.ids_pitch;
-    return call_.wide_ids ? reinterpret_cast<const int64_t*>(row)[slot]
-                          : reinterpret_cast<const int32_t*>(row)[slot];
-  }
-  [[nodiscard]] FERRY_SHARED float weight(int token, int slot) const {
-    if (call_.weights == nullptr) return 1.0F;
-    return reinterpret_cast<const float*>(call_.weights + token * call_.weights_pitch)[slot];
-  }
-
-  // The choice follows from the token's own routing, so that its result does not depend on the
-  // batch around it.
-  [[nodiscard]] FERRY_SHARED int replica(int expert, int token, int slot) const {
-    const Placement& placement = op_.state().placement;
-    // A graph may have been captured for another width. `fault` reports that.
-    if (placement.experts_per_rank != plan_.experts_per_rank) return -1;
-    const int first = placement.first[expert];
-    const int replicas = placement.first[expert + 1] - first;
-    if (replicas <= 1) return replicas == 1 ? placement.places[first] : -1;
-    uint32_t hash = 0;
-    for (int k = 0; k < plan_.topk; ++k) {
-      hash = mix(hash + static_cast<uint32_t>(id(token, k)));
-      if (call_.weights != nullptr) hash = mix(hash + std::bit_cast<uint32_t>(weight(token, k)));
-    }
-    return placement.places[first + mix(hash + slot) % replicas];
-  }
-
-  FERRY_SHARED void route(Span tokens) const {
-    DispatchScratch::Fixed& fixed = *scratch_.fixed;
-    const int slots = tokens.count * plan_.topk;
-    resolve(tokens);
-
-    // Compare each slot with its token's other slots.
-    team_.each(slots, [&](int i) {
-      const int slot = i % plan_.topk;
-      const int* siblings = fixed.keys + i - slot;
-      const bool used = siblings[slot] >= 0;
-      const int rank = used ? plan_.rank_of(siblings[slot]) : plan_.ranks;
-      const int lowest = rank * plan_.experts_per_rank;
-      int lead = slot;
-      int before = 0;
-      int member = 0;
-      int members = 0;
-      for (int k = plan_.topk - 1; k >= 0; --k) {
-        const int place = siblings[k] >= 0 ? siblings[k] : plan_.places();
-        const bool same = place >= lowest && place < lowest + plan_.experts_per_rank;
-        before += place < lowest ? 1 : 0;
-        members += same ? 1 : 0;
-        member += same && k < slot ? 1 : 0;
-        lead = same ? k : lead;
+  // Counts the tokens of `seen` into scratch.total, and routes those from `first_own` on. For each
+  // piece of these it calls emit(piece, slot of the piece, route), and then flush(piece).
+  template <class Emit, class Flush>
+  FERRY_SHARED void plan(Span seen, int first_own, Emit emit, Flush flush) const {
+    in_pieces(seen, tile(), [&](Span piece) {
+      if (piece.begin != seen.begin) {
+        resolve(piece);
+        team_.barrier();
       }
-      fixed.planner.kin[i] = {static_cast<uint8_t>(lead), static_cast<uint8_t>(before + member),
-                              static_cast<uint8_t>(member), static_cast<uint8_t>(members - 1)};
-      fixed.keys[slots + i] = used && member == 0 ? plan_.places() + rank : -1;
-    });
+      const int earlier = std::clamp(first_own - piece.begin, 0, piece.count);
+      const Span own{piece.begin + earlier, piece.count - earlier};
+      const int skipped = earlier * plan_.topk;
+      const int slots = own.count * plan_.topk;
+      team_.beside(1, skipped, [&](int i) { count(piece, i); });
+      team_.each(slots, [&](int i) { relate(piece, skipped + i, slots); });
+      if (slots == 0) return;
 
-    int32_t* numbers = fixed.planner.numbers;
-    team_.number(fixed.keys, 2 * slots, scratch_.total, plan_.bins(), numbers);
-
-    team_.each(slots, [&](int i) {
-      const auto kin = fixed.planner.kin[i];
-      Route route{
-          0,          0,         kin.order, fixed.weights[i], static_cast<int16_t>(fixed.keys[i]),
-          kin.member, kin.others};
-      if (route.place >= 0) {
-        route.ordinal = numbers[i];
-        route.arrival = numbers[slots + i - i % plan_.topk + kin.lead];
-      }
-      plan_.routes(tokens.begin)[i] = route;
+      // The keys of the slots' places, then those of the tokens' ranks.
+      const int32_t* keys = fixed_.planner.keys + skipped;
+      int32_t* numbers = fixed_.planner.numbers;
+      team_.number(keys, 2 * slots, scratch_.total, plan_.bins(), numbers);
+      team_.each(slots, [&](int i) {
+        const auto kin = fixed_.planner.kin[skipped + i];
+        const auto place = static_cast<int16_t>(std::max(keys[i], -1));
+        Route route{0,     0,          kin.order, fixed_.planner.weights[skipped + i],
+                    place, kin.member, kin.others};
+        if (place >= 0) {
+          route.ordinal = numbers[i];
+          route.arrival = numbers[slots + i - kin.after_lead];
+        }
+        plan_.routes(own.begin)[i] = route;
+        emit(own, i, route);
+      });
+      flush(own);
     });
   }
 
-  // Each planner numbered its part from zero. This adds the counts of the parts before it.
-  FERRY_SHARED bool follow_earlier_planners(int index, Span tokens) const {
+  // Each team of a large batch numbered its part from zero. This adds the parts before it.
+  FERRY_SHARED bool follow_earlier_teams(Span tokens) const {
     State& state = op_.state();
+    const int index = team_.index();
     const int bins = plan_.bins();
-    int32_t& bad_slot = scratch_.fixed->bad_slot;
     team_.each(bins + 1, [&](int bin) {
-      state.partial[index][bin] = bin < bins ? scratch_.total[bin] : bad_slot;
+      state.partial[index][bin] = bin < bins ? scratch_.total[bin] : fixed_.bad_slot;
     });
     team_.spread(
         1, [&](int) { team_.release(op_.context.rank, state.planned[index], op_.sequence()); });
     if (!op_.wait(state.planned, index, op_.sequence(), /*own_teams=*/true)) return false;
 
-    team_.spread(index, [&](int other) { team_.min(&bad_slot, state.partial[other][bins]); });
+    team_.beside(3, index,
+                 [&](int other) { team_.min(&fixed_.bad_slot, state.partial[other][bins]); });
     team_.each(bins, [&](int bin) {
       int earlier = 0;
       for (int other = 0; other < index; ++other) earlier += state.partial[other][bin];
@@ -166,11 +102,132 @@ class Planner {
     return true;
   }
 
+  // These two speak of all the tokens that have been counted.
+  [[nodiscard]] FERRY_SHARED bool faulty() const {
+    return fixed_.bad_slot != kNoBadSlot || wrong_width();
+  }
+  [[nodiscard]] FERRY_SHARED Fault fault() const {
+    const int rank = op_.context.rank;
+    if (wrong_width()) {
+      return {Fault::kPlacementWidth, rank, {plan_.experts_per_rank, placement().experts_per_rank}};
+    }
+    const int token = fixed_.bad_slot / plan_.topk;
+    const int slot = fixed_.bad_slot % plan_.topk;
+    return {Fault::kBadExpert, rank, {token, slot, id(token, slot), call_.num_experts}};
+  }
+
+ private:
+  static constexpr int kNoBadSlot = INT32_MAX;
+  static constexpr int kUnused = -1;
+  static constexpr int kBad = -2;
+
+  [[nodiscard]] FERRY_SHARED const Placement& placement() const { return op_.state().placement; }
+  // A graph may have been captured for a table of another width.
+  [[nodiscard]] FERRY_SHARED bool wrong_width() const {
+    const int64_t width = placement().experts_per_rank;
+    return width != 0 && width != plan_.experts_per_rank;
+  }
+  [[nodiscard]] FERRY_SHARED int64_t id(int token, int slot) const {
+    const std::byte* row = call_.ids + token * call_.ids_pitch;
+    return call_.wide_ids ? reinterpret_cast<const int64_t*>(row)[slot]
+                          : reinterpret_cast<const int32_t*>(row)[slot];
+  }
+  [[nodiscard]] FERRY_SHARED float weight(int token, int slot) const {
+    if (call_.weights == nullptr) return 1.0F;
+    return reinterpret_cast<const float*>(call_.weights + token * call_.weights_pitch)[slot];
+  }
+
+  // Puts each slot's place in keys[].
+  FERRY_SHARED void resolve(Span tokens) const {
+    team_.beside(3, tokens.count * plan_.topk, [&](int i) {
+      const int row = quotient(i, plan_.topk);
+      const int token = tokens.begin + row;
+      const int slot = i - row * plan_.topk;
+      const bool placed = placement().stamp != 0;
+      const float factor = weight(token, slot);
+      const int64_t expert = id(token, slot);
+      int place = expert == -1 ? kUnused : kBad;
+      if (expert >= 0 && expert < call_.num_experts) {
+        place = placed ? replica(static_cast<int>(expert), token, slot) : static_cast<int>(expert);
+      }
+      fixed_.planner.keys[i] = place;
+      fixed_.planner.weights[i] = factor;
+    });
+  }
+
+  // The choice follows from the token's own routing, so that its result does not depend on the
+  // batch around it.
+  [[nodiscard]] FERRY_SHARED int replica(int expert, int token, int slot) const {
+    if (wrong_width()) return kUnused;
+    const int first = placement().first[expert];
+    const int replicas = placement().first[expert + 1] - first;
+    if (replicas <= 1) return replicas == 1 ? placement().places[first] : kBad;
+    uint32_t hash = 0;
+    for (int k = 0; k < plan_.topk; ++k) {
+      hash = mix(hash + static_cast<uint32_t>(id(token, k)));
+      if (call_.weights != nullptr) hash = mix(hash + std::bit_cast<uint32_t>(weight(token, k)));
+    }
+    return placement().places[first + mix(hash + slot) % replicas];
+  }
+
+  // Slot i of a piece, among its token's slots.
+  struct Slot {
+    const int32_t* siblings;
+    int index;
+    int place;
+    int rank;    // One past the last for an unused slot,
+    int lowest;  // and that rank's first place.
+  };
+  [[nodiscard]] FERRY_SHARED Slot slot_at(Span piece, int i) const {
+    const int index = i - quotient(i, plan_.topk) * plan_.topk;
+    const int place = fixed_.planner.keys[i];
+    if (place == kBad) team_.min(&fixed_.bad_slot, piece.begin * plan_.topk + i);
+    const int rank = place >= 0 ? plan_.rank_of(place) : plan_.ranks;
+    return {fixed_.planner.keys + i - index, index, place, rank, rank * plan_.experts_per_rank};
+  }
+  [[nodiscard]] FERRY_SHARED bool same_rank(const Slot& slot, int place) const {
+    return static_cast<unsigned>(place - slot.lowest) <
+           static_cast<unsigned>(plan_.experts_per_rank);
+  }
+
+  // For another team's slot. A sum does not depend on its order.
+  FERRY_SHARED void count(Span piece, int i) const {
+    const Slot slot = slot_at(piece, i);
+    if (slot.place < 0) return;
+    bool follows = false;
+    in_eights(slot.index, [&](int k) { follows |= same_rank(slot, slot.siblings[k]); });
+    team_.add(&scratch_.total[slot.place], 1);
+    if (!follows) team_.add(&scratch_.total[plan_.places() + slot.rank], 1);
+  }
+
+  // For one of this team's `slots` slots.
+  FERRY_SHARED void relate(Span piece, int i, int slots) const {
+    const Slot slot = slot_at(piece, i);
+    int lead = slot.index;
+    int before = 0;
+    int member = 0;
+    int members = 0;
+    in_eights(plan_.topk, [&](int k) {
+      const int place = slot.siblings[k] >= 0 ? slot.siblings[k] : plan_.places();
+      const bool same = same_rank(slot, place);
+      before += place < slot.lowest ? 1 : 0;
+      members += same ? 1 : 0;
+      member += same && k < slot.index ? 1 : 0;
+      lead = same ? std::min(lead, k) : lead;
+    });
+    fixed_.planner.kin[i] = {static_cast<uint8_t>(slot.index - lead),
+                             static_cast<uint8_t>(before + member), static_cast<uint8_t>(member),
+                             static_cast<uint8_t>(members - 1)};
+    fixed_.planner.keys[slots + i] =
+        slot.place >= 0 && member == 0 ? plan_.places() + slot.rank : -1;
+  }
+
   const Operation<Team>& op_;
   Team& team_;
   const DispatchCall& call_;
   const Plan& plan_;
   const DispatchScratch& scratch_;
+  DispatchScratch::Fixed& fixed_;
 };
 
 }  // namespace ferry

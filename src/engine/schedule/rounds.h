@@ -5,8 +5,6 @@
 // produces tile r into stage r % kStages, then consumes tile r - 1.
 #pragma once
 
-#include <algorithm>
-
 #include "engine/schedule/operation.h"
 
 namespace ferry {
@@ -23,8 +21,9 @@ struct Rounds {
                       int most_tokens) {
     const int64_t room = ring_bytes / (kStages * token_bytes);
     lanes = static_cast<int>(std::min<int64_t>(most_lanes, room));
-    tile = static_cast<int>(std::min<int64_t>(largest_tile, room / lanes));
-    count = ceil_div(ceil_div(most_tokens, lanes), tile);
+    const int run = ceil_div(most_tokens, lanes);
+    count = ceil_div(run, static_cast<int>(std::min<int64_t>(largest_tile, room / lanes)));
+    tile = ceil_div(run, count);
     stage_bytes = tile * token_bytes;
   }
 
@@ -39,30 +38,26 @@ struct Rounds {
   }
 };
 
-// `produce(round)` and `consume(round)` each end in a barrier.
 template <class Team, class Produce, class Consume>
 FERRY_SHARED void run_rounds(const Operation<Team>& op, const Rounds& rounds, Produce produce,
                              Consume consume) {
   const int lane = op.team.index();
+  const int me = op.context.rank;
   const auto epoch = [&](int round) { return round_epoch(op.sequence(), round); };
   for (int round = 0; round <= rounds.count; ++round) {
     if (round < rounds.count) {
       // The stage's last contents must have been read by everyone.
       if (round >= kStages && !op.wait(op.inbox().drained[lane], epoch(round - kStages))) return;
       produce(round);
+      // One fence serves for what this round produced and for what the one before consumed. It
+      // comes only once the writes are complete: that their source has been read is not enough.
+      op.team.complete();
+      op.team.spread(op.context.ranks, [&](int p) {
+        op.team.fence();
+        op.team.store_relaxed(p, op.mailbox(p).filled[lane][me], epoch(round));
+        if (round >= 2) op.team.store_relaxed(p, op.mailbox(p).drained[lane][me], epoch(round - 2));
+      });
     }
-    // One release serves for what this round produced and for what the one before consumed. It
-    // comes only once the writes are complete: that their source has been read is not enough.
-    op.team.complete();
-    op.team.spread(op.context.ranks, [&](int p) {
-      if (round == rounds.count) return;
-      Mailbox& mailbox = op.mailbox(p);
-      op.team.fence();
-      op.team.store_relaxed(p, mailbox.filled[lane][op.context.rank], epoch(round));
-      if (round >= 2) {
-        op.team.store_relaxed(p, mailbox.drained[lane][op.context.rank], epoch(round - 2));
-      }
-    });
     if (round >= 1) {
       if (!op.wait(op.inbox().filled[lane], epoch(round - 1))) return;
       consume(round - 1);
@@ -70,41 +65,18 @@ FERRY_SHARED void run_rounds(const Operation<Team>& op, const Rounds& rounds, Pr
   }
 }
 
-// Lays the peers' spans end to end, so that one table can cover them all.
-template <class Team>
-class Spans {
- public:
-  struct Item {
-    int peer;
-    int offset;  // Within the peer's span.
-    int index;
-  };
+// One table covers a span for each peer by taking them in turn, which also keeps every link busy.
+// So `ranks` x the longest span positions cover them all, and some stand for nothing.
+struct Interleaved {
+  int peer;
+  int offset;  // Within the peer's span.
+  int index;   // Negative past its end.
 
-  template <class SpanOf>
-  FERRY_SHARED Spans(const Operation<Team>& op, SpanOf span_of) : spans_(op.scratch.spans) {
-    op.team.each(op.context.ranks, [&](int p) { op.scratch.spans[p] = span_of(p); });
-    for (int p = 0; p < op.context.ranks; ++p) total_ += spans_[p].count;
-    op.team.each(0, [](int) {});  // Nobody rewrites the spans before everybody has added them up.
+  FERRY_SHARED Interleaved(const Span* spans, int ranks, int position)
+      : offset(quotient(position, ranks)) {
+    peer = position - offset * ranks;
+    index = offset < spans[peer].count ? spans[peer].begin + offset : -1;
   }
-
-  [[nodiscard]] FERRY_SHARED int total() const { return total_; }
-  [[nodiscard]] FERRY_SHARED Item operator[](int position) const {
-    int peer = 0;
-    for (; position >= spans_[peer].count; ++peer) position -= spans_[peer].count;
-    return {peer, position, spans_[peer].begin + position};
-  }
-
- private:
-  const Span* spans_;
-  int total_ = 0;
 };
-
-// Calls body(span) on consecutive pieces of `whole` that have at most `most` items.
-template <class Body>
-FERRY_SHARED void in_pieces(Span whole, int most, Body body) {
-  for (int done = 0; done < whole.count; done += most) {
-    body(Span{whole.begin + done, std::min(most, whole.count - done)});
-  }
-}
 
 }  // namespace ferry

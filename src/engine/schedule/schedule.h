@@ -22,11 +22,11 @@ FERRY_SHARED void run(Team& team, const Context& context, const ControlCall& cal
   const ControlScratch scratch(Carver(team.scratch()), context.ranks);
   const Operation<Team> op(team, context, *scratch.common, scratch.headers);
   if (op.has(kHalt)) {
-    team.each(1, [&](int) { op.fail(call.header.fault); });
+    team.each(1, [&](int) { halt(team, context, call.header.fault); });
     op.announce();
   }
   if (op.has(kSend)) {
-    if (op.begin()) op.write_header(call.header, [](Header&) {});
+    if (op.begin()) op.write_header(call.header, {});
     op.post(0);
     op.agree([] {});
     op.finish();

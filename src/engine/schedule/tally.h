@@ -2,8 +2,6 @@
 // reaches the same layout, and the same verdict on every rank's capacity, without a word more.
 #pragma once
 
-#include <algorithm>
-
 #include "engine/schedule/operation.h"
 
 namespace ferry {
@@ -16,78 +14,109 @@ class Tally {
       : op_(op), team_(op.team), call_(call), plan_(call.plan), scratch_(scratch) {}
 
   // Waits for the peers, and fills the scratch's total, base, incoming, start, rows and first.
-  [[nodiscard]] FERRY_SHARED bool run() const {
-    if (!op_.agree([&] { add_sources(); })) return false;
-    int64_t* rows = scratch_.fixed->rows;
-    team_.scan(scratch_.start, plan_.ranks, plan_.experts_per_rank, rows);
-
-    const bool fits = team_.all(plan_.bins(), [&](int bin) {
-      if (bin < plan_.places() && !plan_.by_rank()) {
-        const int rank = plan_.rank_of(bin);
-        const int local = bin - rank * plan_.experts_per_rank;
-        if (masked()) scratch_.start[bin] = local * op_.headers[rank].capacity;
-        scratch_.base[bin] = static_cast<int32_t>(scratch_.base[bin] + scratch_.start[bin]);
-      } else if (bin >= plan_.places() && plan_.by_rank()) {
-        rows[bin - plan_.places()] = scratch_.total[bin];
-      }
-      return overflow(bin).code == Fault::kNone;
+  // `also` is as for Operation::agree.
+  template <class Also>
+  [[nodiscard]] FERRY_SHARED bool run(Also also) const {
+    const bool agreed = op_.agree([&] {
+      team_.beside(4, plan_.bins(), [&](int bin) { add_up(bin); });
+      team_.beside(1, plan_.experts_per_rank + 1, [&](int local) { add_up_incoming(local); });
+      also();
     });
-    if (fits) return true;
+    if (!agreed) return false;
+    if (plan_.layout == FERRY_LAYOUT_EXPERT) pack_experts();
+    if (op_.scratch.summary.overflowed == 0) return true;
     op_.reject([&](Fault& fault) {
-      for (int bin = 0; fault.code == Fault::kNone; ++bin) fault = overflow(bin);
+      for (int bin = 0; bin < plan_.bins() && fault.code == Fault::kNone; ++bin) {
+        if (!answers(bin)) continue;
+        const int rank = rank_of(bin);
+        const int64_t rows = masked() ? scratch_.total[bin] : scratch_.fixed->rows[rank];
+        const int64_t capacity = op_.headers[rank].capacity;
+        if (fits(rows, capacity)) continue;
+        const int local = masked() ? bin - rank * plan_.experts_per_rank : -1;
+        fault = {
+            capacity >= 0 ? Fault::kCapacity : Fault::kTooManyRows, rank, {rows, capacity, local}};
+      }
     });
     return false;
   }
 
  private:
   [[nodiscard]] FERRY_SHARED bool masked() const { return plan_.layout == FERRY_LAYOUT_MASKED; }
-
-  FERRY_SHARED void add_sources() const {
-    const int me = op_.context.rank;
-    const int32_t* counts = op_.counts(me, 0);
-    team_.spread(plan_.bins(), [&](int bin) {
-      const int local = bin - me * plan_.experts_per_rank;
-      const bool my_expert = local >= 0 && local < plan_.experts_per_rank;
-      const bool my_arrivals = bin == plan_.places() + me;
-      uint32_t sum = 0;          // Stops just past the limit, whatever a peer wrote.
-      constexpr int kBatch = 8;  // Loads that are in flight together.
-      for (int first = 0; first < plan_.ranks; first += kBatch) {
-        uint32_t batch[kBatch];
-        for (int i = 0; i < kBatch; ++i) {
-          batch[i] = first + i < plan_.ranks ? counts[(first + i) * kMaxBins + bin] : 0;
-        }
-        for (int i = 0; i < kBatch; ++i) {
-          const int source = first + i;
-          if (source >= plan_.ranks) continue;
-          if (source == me) scratch_.base[bin] = static_cast<int32_t>(sum);
-          if (my_expert) {
-            scratch_.incoming[source * plan_.experts_per_rank + local] = static_cast<int32_t>(sum);
-          }
-          if (my_arrivals) op_.scratch.first[source] = static_cast<int32_t>(sum);
-          sum = std::min<uint32_t>(sum + std::min<uint32_t>(batch[i], INT32_MAX), INT32_MAX);
-        }
-      }
-      scratch_.total[bin] = static_cast<int32_t>(sum);
-      if (my_arrivals) op_.scratch.first[plan_.ranks] = static_cast<int32_t>(sum);
-      if (bin < plan_.places()) {
-        const auto alignment = static_cast<uint32_t>(call_.alignment);
-        scratch_.start[bin] = int64_t{ceil_div(sum, alignment)} * alignment;
-      }
-    });
+  [[nodiscard]] FERRY_SHARED int rank_of(int bin) const {
+    return bin < plan_.places() ? plan_.rank_of(bin) : bin - plan_.places();
+  }
+  // An expert's bin answers for its capacity when masked; otherwise its rank's bin does.
+  [[nodiscard]] FERRY_SHARED bool answers(int bin) const {
+    return masked() == (bin < plan_.places());
+  }
+  static FERRY_SHARED bool fits(int64_t rows, int64_t capacity) {
+    return rows <= kMaxRows && (capacity < 0 || rows <= capacity);
+  }
+  FERRY_SHARED void require_fit(int64_t rows, int64_t capacity) const {
+    if (!fits(rows, capacity)) team_.max(&op_.scratch.summary.overflowed, 1);
   }
 
-  // An expert's bin answers for its capacity when masked; otherwise its rank's bin does.
-  [[nodiscard]] FERRY_SHARED Fault overflow(int bin) const {
-    if (masked() != (bin < plan_.places())) return {};
-    const int rank = masked() ? plan_.rank_of(bin) : bin - plan_.places();
-    const int64_t rows = masked() ? scratch_.total[bin] : scratch_.fixed->rows[rank];
-    const int64_t capacity = op_.headers[rank].capacity;
-    if (capacity >= 0 && rows > capacity) {
-      return {Fault::kCapacity,
-              rank,
-              {rows, capacity, masked() ? bin - rank * plan_.experts_per_rank : -1}};
+  // Calls f(source, the sum over earlier sources), and returns the sum over all, which stops just
+  // past the limit whatever a peer wrote.
+  template <class F>
+  FERRY_SHARED int32_t sum_sources(int bin, F f) const {
+    const auto* counts = reinterpret_cast<const uint32_t*>(op_.counts(op_.context.rank, 0)) + bin;
+    uint64_t sum = 0;
+    for (int first = 0; first < plan_.ranks; first += 8) {
+      uint32_t batch[8];  // Loads that are in flight together.
+      for (int i = 0; i < 8; ++i) {
+        batch[i] = first + i < plan_.ranks ? counts[ptrdiff_t{first + i} * kMaxBins] : 0;
+      }
+      for (int i = 0; i < 8; ++i) {
+        if (first + i < plan_.ranks) f(first + i, static_cast<int32_t>(sum));
+        sum += batch[i];
+      }
     }
-    return rows > kMaxRows ? Fault{Fault::kTooManyRows, rank, {rows}} : Fault{};
+    return static_cast<int32_t>(std::min<uint64_t>(sum, kMaxRows + 1));
+  }
+
+  FERRY_SHARED void add_up(int bin) const {
+    const int rank = rank_of(bin);
+    const int64_t capacity = op_.inbox().header[rank].capacity;
+    int64_t base = 0;
+    const int32_t total = sum_sources(bin, [&](int source, int32_t earlier) {
+      if (source == op_.context.rank) base = earlier;
+    });
+    if (bin >= plan_.places()) {
+      scratch_.fixed->rows[rank] = total;
+    } else if (masked()) {
+      scratch_.start[bin] = (bin - rank * plan_.experts_per_rank) * (capacity & INT32_MAX);
+      base += scratch_.start[bin];
+    } else {
+      const int alignment = call_.alignment;
+      scratch_.start[bin] =
+          total > 0 ? (quotient(total - 1, alignment) + int64_t{1}) * alignment : 0;
+    }
+    scratch_.total[bin] = total;
+    scratch_.base[bin] = static_cast<int32_t>(base);
+    if (answers(bin)) require_fit(total, capacity);
+  }
+
+  // For each of this rank's experts, and then for its arrivals.
+  FERRY_SHARED void add_up_incoming(int local) const {
+    const int me = op_.context.rank;
+    const bool arrivals = local == plan_.experts_per_rank;
+    int32_t* to = arrivals ? op_.scratch.first : scratch_.incoming + local;
+    const int step = arrivals ? 1 : plan_.experts_per_rank;
+    const int32_t total =
+        sum_sources(arrivals ? plan_.places() + me : me * plan_.experts_per_rank + local,
+                    [&](int source, int32_t earlier) { to[ptrdiff_t{source} * step] = earlier; });
+    if (arrivals) to[plan_.ranks] = total;
+  }
+
+  // In the expert layout, each expert starts where the one before ends.
+  FERRY_SHARED void pack_experts() const {
+    int64_t* rows = scratch_.fixed->rows;
+    team_.scan(scratch_.start, plan_.ranks, plan_.experts_per_rank, rows);
+    team_.beside(1, plan_.ranks, [&](int p) { require_fit(rows[p], op_.headers[p].capacity); });
+    team_.each(plan_.places(), [&](int place) {
+      scratch_.base[place] = static_cast<int32_t>(scratch_.base[place] + scratch_.start[place]);
+    });
   }
 
   const Operation<Team>& op_;

@@ -1,0 +1,35 @@
+// Cutting runs of items into parts. This is on the path of every table, so it avoids division.
+#pragma once
+
+#include <algorithm>
+
+#include "core/primitives.h"
+
+namespace ferry {
+
+// A run of items: tokens, rows or columns.
+struct Span {
+  int begin;
+  int count;
+
+  [[nodiscard]] constexpr int end() const { return begin + count; }
+};
+
+// Part `index` when `total` items are cut into `parts` consecutive runs.
+FERRY_SHARED Span share(int total, int parts, int index) {
+  const int each = quotient(total, parts);
+  const int extra = total - each * parts;
+  return {index * each + std::min(index, extra), each + (index < extra ? 1 : 0)};
+}
+
+// Calls body(span) on consecutive pieces of `whole` that have at most `most` items.
+template <class Body>
+FERRY_SHARED void in_pieces(Span whole, int most, Body body) {
+  for (int done = 0; done < whole.count;) {
+    const int count = std::min(most, whole.count - done);
+    body(Span{whole.begin + done, count});
+    done += count;
+  }
+}
+
+}  // namespace ferry
