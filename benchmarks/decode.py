@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -79,11 +80,8 @@ def capture(call: Callable[..., None], *args: int) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def in_turns(step: Step) -> list[float]:
-    """Microseconds a rank for each half: a graph of the eight ranks' kernels, over eight."""
-    graphs = [capture(step.half, index) for index in range(5 if step.in_heap else 4)]
-    if not step.in_heap:
-        step.half(4)
+def replay_times(graphs: list[torch.cuda.CUDAGraph]) -> list[float]:
+    """Median microseconds of each graph, over the number of ranks."""
     runs = []
     for _ in range(REPEATS + 2):
         one_gpu.let_the_host_run_ahead()
@@ -92,9 +90,25 @@ def in_turns(step: Step) -> list[float]:
             graph.replay()
             marks.append(event())
         torch.cuda.synchronize()
-        runs.append([a.elapsed_time(b) * 1000 / RANKS for a, b in zip(marks, marks[1:], strict=False)])
-    step.check()
+        runs.append([a.elapsed_time(b) * 1000 / RANKS for a, b in itertools.pairwise(marks)])
     return [statistics.median(times) for times in zip(*runs[2:], strict=True)]
+
+
+def in_turns(step: Step) -> list[float]:
+    """Microseconds a rank for the round trip as one graph, then for each half as its own."""
+
+    def round_trip() -> None:
+        for index in range(len(HALVES)):
+            step.half(index)
+
+    times = replay_times([capture(round_trip)])
+    step.check()
+    halves = [capture(step.half, index) for index in range(5 if step.in_heap else 4)]
+    if not step.in_heap:
+        step.half(4)  # Launches nothing: only an input in the heap needs a release.
+    times += replay_times(halves)
+    step.check()
+    return times
 
 
 def at_once(step: Step) -> float:
@@ -139,11 +153,11 @@ def main() -> None:
     gpu = torch.cuda.get_device_properties(0)
     eps = one_gpu.communicators(reduction="exact", num_sms=gpu.multi_processor_count)
     print(f"{gpu.name}; the window takes {eps[0].info.window_bytes / 1e6:.1f} MB a rank")
-    print(f"In turns with the whole GPU, microseconds a rank: {' + '.join(HALVES)}")
+    print(f"In turns with the whole GPU, microseconds a rank ({' + '.join(HALVES)})")
     for tokens, in_heap in cases:
-        halves = in_turns(Step(eps, tokens, in_heap))
+        whole, *halves = in_turns(Step(eps, tokens, in_heap))
         parts = " + ".join(f"{half:4.1f}" for half in halves)
-        print(f"{tokens:5} tokens {'heap' if in_heap else '':4} {sum(halves):6.1f} = {parts}")
+        print(f"{tokens:5} tokens {'heap' if in_heap else '':4} {whole:6.1f}   ({parts})")
 
     eps = one_gpu.communicators(reduction="exact")
     print(f"All at once on {eps[0].info.small_batch_sms} SMs each, microseconds a round trip")

@@ -14,7 +14,7 @@ from support.worlds import EACH_DEVICE, on_ranks
 @pytest.mark.parametrize("path", PATHS)
 @on_ranks(3)
 def test_operations_in_flight(me, path):
-    ep = me.communicator(8, path)
+    ep = me.communicator(8, path, max_in_flight=4)
     for order in ((0, 1), (2, 0, 3, 1)):
         steps = [
             Step(me, ep, layout=LAYOUTS[i % 3], capacity=(None, "loose")[i % 2]) for i in order

@@ -201,7 +201,7 @@ def test_settings_that_must_agree(me):
         ("reduction", "exact"),
         ("window_bytes", 3 * MIB),
         ("small_batch", 77),
-        ("max_in_flight", 3),
+        ("max_in_flight", 2),
     ):
         with raises("rank 1", name):
             me.communicator(**{name: value} if me.rank == 1 else {})

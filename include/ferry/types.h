@@ -76,7 +76,7 @@ typedef struct ferry_config {
   int32_t device_index;  /* Negative for the thread's current CUDA device. */
   int32_t reduction;     /* FERRY_REDUCTION_* */
   int32_t num_sms;       /* The most SMs (or CPU threads) that any operation takes. */
-  int32_t max_in_flight; /* Default 4. */
+  int32_t max_in_flight; /* Default 3. */
   int32_t small_batch;   /* The most tokens that take the small-batch schedule. Default 128. */
   int64_t heap_bytes;    /* Default 1 GiB on CUDA and 4 GiB on the CPU. */
   int64_t window_bytes;  /* Default 58 MiB. */
@@ -110,7 +110,7 @@ typedef struct ferry_info {
 /* Where every row of one dispatch went. Copy it freely; it is valid while its two tables are. */
 typedef struct ferry_plan {
   void* sent;       /* FERRY_OUTPUT_PLAN_SENT */
-  void* received;   /* FERRY_OUTPUT_PLAN_RECEIVED */
+  void* received;   /* FERRY_OUTPUT_PLAN_RECEIVED, or the rest of `sent` under a capacity. */
   int64_t tokens;   /* Of this rank. */
   int64_t rows;     /* Of the dispatched tensor, gaps and unused rows included. */
   int64_t arrivals; /* The tokens that `received` has room for. */

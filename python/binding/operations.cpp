@@ -60,12 +60,12 @@ const ferry_plan* Communicator::borrow_plan(Flight& flight, nb::handle plan) con
   if (native.device_index != device_index_) bad_input("the plan was made on another device");
   flight.plan = nb::borrow(plan);
   flight.tensors->keep(native.sent);
-  flight.tensors->keep(native.received);
+  if (!native.received.is_none()) flight.tensors->keep(native.received);
   if (native.streams[0] != flight.stream || native.streams[1] != flight.stream) {
     const nb::object share =
         flight.tensors->framework().adapter().attr("share_with_current_stream");
     share(native.sent);
-    share(native.received);
+    if (!native.received.is_none()) share(native.received);
   }
   return &native.plan;
 }

@@ -19,15 +19,6 @@ nb::object tuple_of(const int64_t* values, int count, int64_t unit = 1) {
   return tuple;
 }
 
-bool is_dense(const ferry_tensor& tensor) {
-  int64_t stride = element_bytes(tensor);
-  for (int axis = tensor.ndim - 1; axis >= 0; --axis) {
-    if (tensor.strides[axis] != stride) return false;
-    stride *= tensor.shape[axis];
-  }
-  return true;
-}
-
 // Whether the engine can take it as rows.
 bool has_rows(const ferry_tensor& tensor) {
   if (tensor.ndim < 2) return true;  // The engine will say what is wrong with it.
@@ -42,7 +33,7 @@ bool has_rows(const ferry_tensor& tensor) {
 Framework::Framework(nb::handle type, const nb::object& adapter, int device_index)
     : type_(nb::borrow(type)),
       adapter_(adapter),
-      empty_(adapter.attr("empty")),
+      empty_strided_(adapter.attr("empty_strided")),
       dtypes_(adapter.attr("dtypes")),
       device_index_(device_index) {
   if (nb::hasattr(type, "requires_grad")) {
@@ -112,12 +103,9 @@ nb::object Framework::dtype_for(const ferry_tensor& tensor, nb::handle dtype) co
 }
 
 nb::object Framework::allocate(ferry_tensor& wanted, nb::handle dtype) const {
-  const nb::object shape = tuple_of(wanted.shape, wanted.ndim);
-  nb::object tensor = is_dense(wanted)
-                          ? empty_(shape, dtype_for(wanted, dtype))
-                          : adapter_.attr("empty_strided")(
-                                shape, tuple_of(wanted.strides, wanted.ndim, element_bytes(wanted)),
-                                dtype_for(wanted, dtype));
+  nb::object tensor = empty_strided_(tuple_of(wanted.shape, wanted.ndim),
+                                     tuple_of(wanted.strides, wanted.ndim, element_bytes(wanted)),
+                                     dtype_for(wanted, dtype));
   wanted.data = describe(tensor).tensor.data;
   return tensor;
 }

@@ -46,7 +46,7 @@ class Framework {
 
   nb::object type_;
   nb::object adapter_;
-  nb::object empty_;
+  nb::object empty_strided_;
   nb::object dtypes_;
   nb::object requires_grad_;  // The attribute's name, if this framework has it.
   const dlpack::ExchangeApi* api_ = nullptr;

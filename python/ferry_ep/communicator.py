@@ -38,8 +38,8 @@ class Communicator:
         num_sms: The most SMs, or CPU threads, that any operation takes.
         heap_bytes: Memory that peers can address. By default 1 GiB on CUDA, and on the CPU 4 GiB
             that are committed as they are touched. With 0, everything goes through the window.
-        window_bytes: Staging memory, shared evenly by the operations in flight. Default 58 MiB.
-        max_in_flight: How many operations may be between their two halves.
+        window_bytes: Staging memory, in ``max_in_flight + 1`` equal shares. Default 58 MiB.
+        max_in_flight: An operation must be finished before the one this many later begins.
         small_batch: The most tokens that take the small-batch schedule.
         timeout: Seconds to wait for a peer.
     """
@@ -54,7 +54,7 @@ class Communicator:
         num_sms: int | None = None,
         heap_bytes: int | None = None,
         window_bytes: int | None = None,
-        max_in_flight: int = 4,
+        max_in_flight: int = 3,
         small_batch: int = 128,
         timeout: float = 600.0,
         rank: int | None = None,
@@ -225,7 +225,7 @@ class Communicator:
             self._native.set_placement(None, 0)
             return
         try:
-            places = np.asarray(table.tolist() if hasattr(table, "tolist") else table)
+            places = np.asarray(table.cpu() if hasattr(table, "cpu") else table)
         except ValueError as error:
             raise UsageError("set_placement: the table's rows differ in length") from error
         if places.ndim != 2 or len(places) != self.world_size or places.dtype.kind not in "iu":

@@ -28,7 +28,7 @@ def memory_needed(
     *,
     heap_bytes: int | None = None,
     window_bytes: int | None = None,
-    max_in_flight: int = 4,
+    max_in_flight: int = 3,
 ) -> Memory:
     """Say exactly what ``Communicator`` allocates with these arguments."""
     settings = {
@@ -41,7 +41,7 @@ def memory_needed(
 
 
 def window_needed(
-    world_size: int, tokens: int, row_bytes: int, topk: int, *, max_in_flight: int = 4
+    world_size: int, tokens: int, row_bytes: int, topk: int, *, max_in_flight: int = 3
 ) -> int:
     """The smallest ``window_bytes`` in which a batch takes the small-batch schedule both ways.
 

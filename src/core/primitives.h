@@ -15,11 +15,11 @@
 //                    (b) an exclusive prefix sum within each run
 //   scatter(jobs)    (b) see ScatterJobs. Its writes may still be on their way.
 //   gather(jobs)     (b) see GatherJobs
-//   zero(p, bytes), prefetch(p, bytes)
+//   zero(p, bytes)
 //   complete()       (b) waits until all of the team's writes have been performed
 //   meet(counter, flag)
 //                    (b) follows complete(). The team that gets here last has acquired the work of
-//                        all the others, and learns whether any of them raised the flag.
+//                        all the others, and learns whether any of them raised flag().
 //
 // A single thread may call these:
 //
@@ -28,6 +28,7 @@
 //   acquire(epoch), load_relaxed(epoch)
 //   claim(epoch, value)           raises a local epoch, and is true if this call did it
 //   accumulate(counter, value)    a relaxed atomic sum
+//   prefetch(p, bytes)            a hint, for this device's own memory
 //   now()                         nanoseconds
 //   Waiter(team).pause()          yields inside a spin. True when the deadline is worth checking.
 #pragma once
@@ -65,17 +66,13 @@ FERRY_ANYWHERE inline int quotient(int n, int d) {
   return n / d;
 }
 
-// f(0) ... f(n - 1), unrolled so that the loads of eight are in flight together.
+// f(0) ... f(n - 1) in one thread, with the loads of several in flight together.
 template <class F>
-FERRY_SHARED void in_eights(int n, F f) {
+FERRY_SHARED void repeat(int n, F f) {
 #ifdef __CUDA_ARCH__
-#pragma unroll 1
+#pragma unroll 8
 #endif
-  for (int first = 0; first < n; first += 8) {
-    for (int i = 0; i < 8; ++i) {
-      if (first + i < n) f(first + i);
-    }
-  }
+  for (int i = 0; i < n; ++i) f(i);
 }
 
 // Teams meet at a counter, whose low half counts them and whose high half counts their flags.

@@ -45,10 +45,9 @@ void copy_scales(const std::byte* from, int64_t from_step, std::byte* to, int64_
 
 }  // namespace
 
-Team::Team(const TeamSetup& setup)
-    : setup_(setup), callers_float_mode_(swap_float_mode(kIeeeFloatMode)) {}
+IeeeArithmetic::IeeeArithmetic() : callers_mode_(swap_float_mode(kIeeeFloatMode)) {}
 
-Team::~Team() { swap_float_mode(callers_float_mode_); }
+IeeeArithmetic::~IeeeArithmetic() { swap_float_mode(callers_mode_); }
 
 void Team::fence() {
 #ifndef FERRY_SANITIZED  // ThreadSanitizer refuses fences.

@@ -31,13 +31,21 @@ struct TeamSetup {
   const std::function<void()>* idle;  // Called between sleeps, or null.
 };
 
-// While a team exists, its thread rounds to nearest and keeps subnormals, whatever the caller set.
+// While it exists, its thread rounds to nearest and keeps subnormals, whatever the caller set.
+class IeeeArithmetic {
+ public:
+  IeeeArithmetic();
+  IeeeArithmetic(const IeeeArithmetic&) = delete;
+  IeeeArithmetic& operator=(const IeeeArithmetic&) = delete;
+  ~IeeeArithmetic();
+
+ private:
+  uint64_t callers_mode_;
+};
+
 class Team {
  public:
-  explicit Team(const TeamSetup& setup);
-  Team(const Team&) = delete;
-  Team& operator=(const Team&) = delete;
-  ~Team();
+  explicit Team(const TeamSetup& setup) : setup_(setup) {}
 
   [[nodiscard]] int index() const { return setup_.index; }
   [[nodiscard]] int count() const { return setup_.count; }
@@ -90,9 +98,10 @@ class Team {
 
   // Scatter and gather drain their streaming stores themselves.
   static void complete() {}
-  [[nodiscard]] Meeting meet(uint32_t& counter, bool flag) const {
+  template <class Flag>
+  [[nodiscard]] Meeting meet(uint32_t& counter, Flag flag) const {
     const std::atomic_ref arrived(counter);
-    const uint32_t own = Meeting::share(flag);
+    const uint32_t own = Meeting::share(flag());
     const Meeting meeting = Meeting::at(arrived.fetch_add(own) + own, count());
     if (meeting.last) arrived.store(0);
     return meeting;
@@ -138,8 +147,7 @@ class Team {
   };
 
  private:
-  TeamSetup setup_;
-  uint64_t callers_float_mode_;
+  const TeamSetup& setup_;
 };
 
 }  // namespace ferry::cpu

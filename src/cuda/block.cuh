@@ -22,22 +22,21 @@ struct BlockState {
   int next_job;
   int live_jobs;
   Meeting meeting;
-  uint64_t barrier[kWarps];  // Each warp's, for its stage.
-  uint8_t phase[kWarps];
-  volatile char sink[kWarps];  // Keeps loads alive whose values nobody needs.
-  bool storing[kWarps];        // It may have bulk stores under way.
+  uint32_t staging;  // A bit for each warp: its barrier is set up,
+  uint32_t phases;   // and is in its odd phase.
 };
 
 // Static in each kernel that uses them.
 __shared__ BlockState block_state;
+__shared__ uint64_t stage_barriers[kWarps];
 extern __shared__ __align__(128) std::byte block_memory[];
 
 __device__ __forceinline__ std::byte* work_area() {
   return block_memory + block_state.setup.work_offset;
 }
 __device__ __forceinline__ int thread_index() { return static_cast<int>(threadIdx.x); }
-__device__ __forceinline__ int lane_index() { return thread_index() % 32; }
-__device__ __forceinline__ int warp_index() { return thread_index() / 32; }
+__device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % 32); }
+__device__ __forceinline__ int warp_index() { return static_cast<int>(threadIdx.x / 32); }
 
 // Across a call that is not inlined, the compiler forgets where a pointer points.
 template <class T>

@@ -170,6 +170,8 @@ __device__ __noinline__ void add_rows(const GatherJobs jobs, int live) {
     if (lane_index() == 0) unit = kWarps + atomicAdd(&block_state.next_job, 1);
     if (!job.aligned) {
       add_elements<Type>(terms, count, to, begin, end);
+    } else if (each == 1 && count <= 8 && !job.nested) {
+      add_vectors<Type, false, 8, 1>(terms, count, to, begin, end);
     } else if (count > 8) {
       add_vectors<Type, true, 16, 1>(terms, count, to, begin, end);
     } else if (job.nested) {
@@ -178,7 +180,7 @@ __device__ __noinline__ void add_rows(const GatherJobs jobs, int live) {
       add_vectors<Type, false, 8, 2>(terms, count, to, begin, end);
     } else if (count > 2) {
       add_vectors<Type, false, 4, 4>(terms, count, to, begin, end);
-    } else if (count > 1) {
+    } else if (count > 1 || each <= 8) {
       add_vectors<Type, false, 2, 8>(terms, count, to, begin, end);
     } else {
       add_vectors<Type, false, 1, 16>(terms, count, to, begin, end);
@@ -187,31 +189,41 @@ __device__ __noinline__ void add_rows(const GatherJobs jobs, int live) {
   }
 }
 
-// Closes the gaps in each job's terms, and lists the jobs that have a result.
-__device__ __forceinline__ void list_live_jobs(const GatherJobs& jobs) {
-  for (int index = thread_index(); index < jobs.count; index += kThreads) {
-    if (jobs.to[index] == nullptr) continue;
-    const int position = atomicAdd(&block_state.live_jobs, 1);
-    Term* terms = jobs.terms + index * jobs.fanin;
-    unsigned offsets = reinterpret_cast<uintptr_t>(jobs.to[index]) | jobs.end;
-    unsigned roles = 0;
-    int count = 0;
+// Closes the gaps in one job's terms, and lists it. `kLanes` is 1, or a whole warp.
+template <int kLanes>
+__device__ __forceinline__ void list_job(const GatherJobs& jobs, int index) {
+  const int lane = lane_index() % kLanes;
+  if (jobs.to[index] == nullptr) return;
+  const int position = lane == 0 ? atomicAdd(&block_state.live_jobs, 1) : 0;
+  Term* terms = jobs.terms + index * jobs.fanin;
+  constexpr unsigned kNested = 16;
+  unsigned traits = (reinterpret_cast<uintptr_t>(jobs.to[index]) | jobs.end) % 16;
+  int count = 0;
 #pragma unroll 1
-    for (int first = 0; first < jobs.fanin; first += 8) {
-      Term batch[8];
-#pragma unroll
-      for (int t = 0; t < 8; ++t) batch[t] = first + t < jobs.fanin ? terms[first + t] : Term{};
-#pragma unroll
-      for (const Term& term : batch) {
-        if (term.row == nullptr) continue;
-        terms[count++] = term;
-        offsets |= reinterpret_cast<uintptr_t>(term.row);
-        roles |= term.role;
-      }
-    }
-    reinterpret_cast<LiveJob*>(work_area())[position] = {static_cast<uint16_t>(index),
-                                                         static_cast<uint16_t>(count),
-                                                         offsets % 16 == 0, roles != Term::kOuter};
+  for (int first = 0; first < jobs.fanin; first += kLanes) {
+    const Term term = first + lane < jobs.fanin ? terms[first + lane] : Term{};
+    const bool present = term.row != nullptr;
+    const unsigned all = kLanes == 1 ? present : __ballot_sync(kAllLanes, present);
+    if (kLanes > 1) __syncwarp();
+    if (present) terms[count + __popc(all & ((1U << lane) - 1))] = term;
+    count += __popc(all);
+    traits |=
+        reinterpret_cast<uintptr_t>(term.row) % 16 | (term.role != Term::kOuter ? kNested : 0);
+  }
+  if (kLanes > 1) traits = __reduce_or_sync(kAllLanes, traits);
+  if (lane != 0) return;
+  reinterpret_cast<LiveJob*>(work_area())[position] = {static_cast<uint16_t>(index),
+                                                       static_cast<uint16_t>(count),
+                                                       traits % 16 == 0, traits >= kNested};
+}
+
+__device__ __forceinline__ void list_live_jobs(const GatherJobs& jobs) {
+  if (jobs.count <= kWarps) {
+    if (warp_index() < jobs.count) list_job<32>(jobs, warp_index());
+  } else {
+#pragma unroll 1
+    for (int index = thread_index(); index < jobs.count; index += kThreads)
+      list_job<1>(jobs, index);
   }
   __syncthreads();
 }

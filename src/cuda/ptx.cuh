@@ -12,6 +12,16 @@
 
 namespace ferry::cuda::ptx {
 
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// The same value, by a way that the compiler cannot repeat. The whole warp must call it.
+__device__ __forceinline__ uint32_t in_register(uint32_t value) {
+  asm volatile("shfl.sync.bfly.b32 %0, %0, 0, 31, 0xffffffff;" : "+r"(value));
+  return value;
+}
+
 // ---- Epochs. System scope reaches other GPUs and the host. ----
 
 __device__ __forceinline__ uint64_t load_acquire_sys(const uint64_t* from) {
@@ -72,8 +82,12 @@ __device__ __forceinline__ void store_once(std::byte* to, uint4 v) {
                "r"(v.y), "r"(v.z), "r"(v.w));
 }
 
-__device__ __forceinline__ void prefetch_to_l2(const std::byte* from) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+// Both arguments are multiples of 16.
+__device__ __forceinline__ void prefetch_to_l2([[maybe_unused]] const std::byte* from,
+                                               [[maybe_unused]] uint32_t bytes) {
+#if FERRY_HAS_TMA
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
 }
 
 // ---- Rounding, to nearest even. A NaN becomes all ones but the sign. ----
@@ -93,10 +107,6 @@ __device__ __forceinline__ uint32_t round_to_f16x2(float low, float high) {
 #if FERRY_HAS_TMA
 
 // ---- Bulk copies. They run in the async proxy, which ordinary fences do not order. ----
-
-__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
 
 // Orders this thread's ordinary and bulk accesses, in shared and global memory.
 __device__ __forceinline__ void fence_proxy() { asm volatile("fence.proxy.async;" ::: "memory"); }

@@ -56,10 +56,11 @@ __device__ __forceinline__ void quantize_piece(const RowJob& job, int hidden, in
                to_fp8x2(pairs[2 * i + 1], scale.multiplier) << 16;
   }
   if (aligned) {
-    job.each_row([&](std::byte* row) {
+    job.each_row_unrolled([&](std::byte* row) {
       if (first < hidden) ptx::store_once(row + first, {bytes[0], bytes[1], bytes[2], bytes[3]});
     });
   } else {
+#pragma unroll 1
     for (int i = 0; i < 16; ++i) {
       const uint32_t word = i < 4 ? bytes[0] : i < 8 ? bytes[1] : i < 12 ? bytes[2] : bytes[3];
       job.each_row([&](std::byte* row) {

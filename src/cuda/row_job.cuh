@@ -37,6 +37,7 @@ class RowJob {
   // The targets, spread over the lanes.
   template <class F>
   __device__ __forceinline__ void each_own_target(F f) const {
+#pragma unroll 1
     for (int k = lane_index(); k < fanout_; k += 32) {
       const RowRef to = to_[k];
       if (to.region >= 0) f(regions_[to.region], to.row);
@@ -45,6 +46,13 @@ class RowJob {
   // Every lane gets every target's row.
   template <class F>
   __device__ __forceinline__ void each_row(F f) const {
+    each_address([](const Region& region, int row) { return region.row(row); },
+                 [&](std::byte* row, int) { f(row); });
+  }
+  // The same unrolled, which is quicker when `f` is one instruction.
+  template <class F>
+  __device__ __forceinline__ void each_row_unrolled(F f) const {
+#pragma unroll 1
     for (int first = 0; first < fanout_; first += 8) {
       const RowRef to = target(first + lane_index() % 8);
       const std::byte* own = to.region >= 0 ? regions_[to.region].row(to.row) : nullptr;
@@ -60,6 +68,7 @@ class RowJob {
   // Each target's scales go to four lanes: f(scales, their step, which of the four this is).
   template <class F>
   __device__ __forceinline__ void each_scales(F f) const {
+#pragma unroll 1
     for (int first = 0; first < fanout_; first += 8) {
       const RowRef to = target(first + lane_index() % 8);
       if (to.region < 0) continue;
@@ -70,17 +79,24 @@ class RowJob {
   // Or to every lane: f(scales, their step).
   template <class F>
   __device__ __forceinline__ void each_scales_together(F f) const {
+    each_address([](const Region& region, int row) { return region.row_scales(row); },
+                 [&](std::byte* scales, int k) { f(scales, regions_[to_[k].region].scale_step); });
+  }
+
+ private:
+  template <class Address, class F>
+  __device__ __forceinline__ void each_address(Address address, F f) const {
+#pragma unroll 1
     for (int first = 0; first < fanout_; first += 32) {
       const RowRef to = target(first + lane_index());
-      const std::byte* own = to.region >= 0 ? regions_[to.region].row_scales(to.row) : nullptr;
+      const std::byte* own = to.region >= 0 ? address(regions_[to.region], to.row) : nullptr;
       for (unsigned left = __ballot_sync(kAllLanes, to.region >= 0); left != 0; left &= left - 1) {
         const int lane = __ffs(static_cast<int>(left)) - 1;
-        f(from_lane(own, lane), regions_[to_[first + lane].region].scale_step);
+        f(from_lane(own, lane), first + lane);
       }
     }
   }
 
- private:
   static constexpr unsigned kAny = 16;
   [[nodiscard]] __device__ __forceinline__ RowRef target(int k) const {
     return k < fanout_ ? to_[k] : RowRef{-1, 0};
@@ -108,6 +124,7 @@ template <class T>
 __device__ __forceinline__ void copy_as(const RowJob job, int begin, int end) {
   constexpr int kStride = 32 * sizeof(T);
   const std::byte* from = job.source_row();
+#pragma unroll 1
   for (; begin < end; begin += kLoadsInFlight * kStride) {
     const int at = begin + lane_index() * static_cast<int>(sizeof(T));
     T values[kLoadsInFlight] = {};
@@ -147,7 +164,9 @@ template <class T>
 __device__ __forceinline__ void copy_scales_as(const RowJob& job, int scales, int parts) {
   const std::byte* from = job.source_scales();
   const int64_t from_step = job.source().scale_step;
+#pragma unroll 1
   for (int part = 0; part < parts; ++part) {
+#pragma unroll 1
     for (int first = 0; first < scales; first += 64) {
       const int low = first + lane_index();
       const int high = low + 32;

@@ -49,8 +49,12 @@ __device__ __noinline__ void scatter_in_bulk(const ScatterJobs jobs) {
   const int warp = warp_index();
   if ((warp + 1) * stage_bytes > block_state.setup.work_bytes) return;
   std::byte* stage = work_area() + warp * stage_bytes;
-  uint64_t* barrier = &block_state.barrier[warp];
-  uint32_t phase = block_state.phase[warp];
+  uint64_t* barrier = &stage_barriers[warp];
+  const uint32_t first_phase = block_state.phases >> warp & 1;
+  uint32_t phase = first_phase;
+  if (lane_index() == 0 && (atomicOr(&block_state.staging, 1U << warp) >> warp & 1) == 0) {
+    ptx::barrier_init(barrier);
+  }
 
   // The sources were acquired, and the targets last used, by ordinary accesses.
   ptx::fence_proxy();
@@ -79,10 +83,7 @@ __device__ __noinline__ void scatter_in_bulk(const ScatterJobs jobs) {
       });
     }
   }
-  if (lane_index() == 0) {
-    block_state.phase[warp] = phase;
-    block_state.storing[warp] = true;
-  }
+  if (lane_index() == 0) atomicXor(&block_state.phases, (phase ^ first_phase) << warp);
 }
 #endif
 

@@ -7,46 +7,43 @@
 
 namespace ferry::cuda {
 
-// It has no fields: what it keeps is in shared memory, so passing it around costs no register.
 class Team {
  public:
   // The schedule reaches a barrier before it uses any primitive.
-  __device__ __forceinline__ explicit Team(const BlockSetup& setup) {
-    if (thread_index() >= kWarps) return;
-    block_state.phase[thread_index()] = 0;
-    block_state.storing[thread_index()] = false;
-#if FERRY_HAS_TMA
-    if (setup.tma) ptx::barrier_init(&block_state.barrier[thread_index()]);
-#endif
-    if (thread_index() != 0) return;
-    block_state.setup = setup;
-    block_state.next_job = block_state.live_jobs = 0;
+  __device__ __forceinline__ explicit Team(const BlockSetup& setup)
+      : tma_(setup.tma),
+        thread_(ptx::in_register(threadIdx.x)),
+        scratch_(ptx::in_register(ptx::shared_address(block_memory))) {
+    __builtin_assume(thread_ < kThreads);
+    if (thread_ == kThreads / 2) block_state = {setup};
   }
 
   static FERRY_SHARED int index() { return static_cast<int>(blockIdx.x); }
   static FERRY_SHARED int count() { return static_cast<int>(gridDim.x); }
-  static FERRY_SHARED std::byte* scratch() { return block_memory; }
+  FERRY_SHARED std::byte* scratch() const {
+    return static_cast<std::byte*>(__cvta_shared_to_generic(scratch_));
+  }
 
   template <class F>
-  static FERRY_SHARED void spread(int n, F f) {
+  FERRY_SHARED void spread(int n, F f) const {
 #pragma unroll 1
-    for (int i = thread_index(); i < n; i += kThreads) f(i);
+    for (int i = static_cast<int>(thread_); i < n; i += kThreads) f(i);
   }
   // Sides start at the last warps, which a short `spread` leaves idle.
   template <class F>
-  static FERRY_SHARED void beside(int side, int n, F f) {
-    const int first = side < 4 ? kThreads - 64 * side : 0;
+  FERRY_SHARED void beside(int side, int n, F f) const {
+    const unsigned shift = side < 4 ? 64 * side : 0;
 #pragma unroll 1
-    for (int i = (thread_index() + kThreads - first) % kThreads; i < n; i += kThreads) f(i);
+    for (int i = static_cast<int>((thread_ + shift) % kThreads); i < n; i += kThreads) f(i);
   }
   static FERRY_SHARED void barrier() { __syncthreads(); }
   template <class F>
-  static FERRY_SHARED void each(int n, F f) {
+  FERRY_SHARED void each(int n, F f) const {
     spread(n, f);
     __syncthreads();
   }
   template <class F>
-  static FERRY_SHARED bool all(int n, F f) {
+  FERRY_SHARED bool all(int n, F f) const {
     bool holds = true;
     spread(n, [&](int i) { holds = f(i) && holds; });
     return __syncthreads_and(holds) != 0;
@@ -78,14 +75,15 @@ class Team {
   }
 
   static FERRY_SHARED void prefetch(const std::byte* from, int bytes) {
-    if (thread_index() * 128 < bytes) ptx::prefetch_to_l2(from + thread_index() * 128);
+    if (((reinterpret_cast<uintptr_t>(from) | bytes) & 15) == 0 && bytes > 0)
+      ptx::prefetch_to_l2(from, bytes);
   }
 
   // Each thread waits for its own bulk stores to be written, not merely read, and hands them over
   // to the ordinary proxy. The barrier then puts all of the block's writes before a release.
-  static FERRY_SHARED void complete() {
+  FERRY_SHARED void complete() const {
 #if FERRY_HAS_TMA
-    if (block_state.storing[warp_index()]) {
+    if (tma_) {
       ptx::bulk_wait_written();
       ptx::fence_proxy();
     }
@@ -95,9 +93,10 @@ class Team {
 
   // Releases chain: each block's, at this GPU's scope, is acquired by the last block, whose own
   // release at system scope is then cumulative over all of them.
-  static FERRY_SHARED Meeting meet(uint32_t& counter, bool flag) {
-    const uint32_t own = Meeting::share(flag);
-    if (thread_index() == 0) {
+  template <class Flag>
+  FERRY_SHARED Meeting meet(uint32_t& counter, Flag flag) const {
+    if (thread_ == 0) {
+      const uint32_t own = Meeting::share(flag());
       const uint32_t sum = count() == 1 ? own : ptx::add_acq_rel_gpu(&counter, own) + own;
       block_state.meeting = Meeting::at(sum, count());
       if (count() > 1 && block_state.meeting.last) counter = 0;
@@ -135,6 +134,12 @@ class Team {
    private:
     uint32_t spins_ = 0;
   };
+
+ private:
+  bool tma_;
+  // Left to itself, the compiler rereads these two from slow special registers at every use.
+  unsigned thread_;
+  unsigned scratch_;
 };
 
 }  // namespace ferry::cuda

@@ -23,7 +23,7 @@ struct Context {
   int32_t ticket;
   int32_t rank;
   int32_t ranks;
-  int32_t depth;
+  int32_t slots;
   int32_t lanes;
   uint64_t call;      // Echoed in Report::answered, or 0 if the host is not listening.
   uint64_t identity;  // Of the group.

@@ -7,10 +7,6 @@
 namespace ferry {
 namespace {
 
-// Above this, the host's allocator returns fresh pages, and faulting them in costs more than the
-// sum does. The heap's pages stay committed.
-constexpr int64_t kLargeHostOutput = 1 << 20;
-
 bool lends(const CombineCall& call) { return call.header.lent.offset >= 0; }
 
 }  // namespace
@@ -83,7 +79,7 @@ std::unique_ptr<ferry_block> Combiner::allocate(Flight& flight, ferry_stream str
   CombineCall& call = flight.call;
   flight.out = dense(call.dtype, {call.plan.tokens, call.row_bytes / dtype_bytes(call.dtype)});
   std::unique_ptr<ferry_block> block;
-  if (sequencer_.synchronous() && bytes_to_hold(flight.out) >= kLargeHostOutput) {
+  if (spares_page_faults(*node_.device(), flight.out)) {
     block = allocate_in_heap(heap_, flight.out, stream);
   }
   if (!block) allocate_output(flight.allocator, FERRY_OUTPUT_X, flight.out);

@@ -74,8 +74,12 @@ Dispatcher::Flight& Dispatcher::begin(const ferry_dispatch_args& args, ferry_str
     call.header.host_waits = flight.counted || sequencer_.synchronous() ? 1 : 0;
     executor_.require_scratch(scratch_bytes(sequencer_.context(), call));
     if (!call.replay) {
+      // One allocation holds both tables when the second's size is known.
+      const int64_t sent = call.plan.sent_bytes();
       flight.plan.sent = call.plan.sent =
-          allocate_table(args.allocator, FERRY_OUTPUT_PLAN_SENT, call.plan.sent_bytes());
+          allocate_table(args.allocator, FERRY_OUTPUT_PLAN_SENT,
+                         sent + (flight.counted ? 0 : call.plan.received_bytes()));
+      if (!flight.counted) flight.plan.received = call.plan.received = call.plan.sent + sent;
     }
     if (outputs != nullptr && !flight.counted) {
       allocate(flight, call.header.small == 0, stream, *outputs);
@@ -134,7 +138,8 @@ void Dispatcher::allocate_rows(Flight& flight, bool bulk, ferry_stream stream, O
     scales.strides[scales.ndim - 1] = region.scale_step;
   }
 
-  if (bulk) outputs.x = allocate_in_heap(heap_, x, stream);
+  if (bulk || spares_page_faults(*node_.device(), x))
+    outputs.x = allocate_in_heap(heap_, x, stream);
   if (outputs.x && has_scales) {
     outputs.scales = allocate_in_heap(heap_, scales, stream);
     if (!outputs.scales) outputs.x.reset();
@@ -172,7 +177,7 @@ void Dispatcher::allocate(Flight& flight, bool bulk, ferry_stream stream, Output
     call.out_ids =
         output(FERRY_OUTPUT_TOPK_IDX, result.topk_idx, per_row(plan, plan.index_dtype, plan.topk));
   }
-  if (!call.replay) {
+  if (flight.counted) {
     call.plan.arrival_room = static_cast<int32_t>(plan.arrivals);
     plan.received = call.plan.received =
         allocate_table(flight.allocator, FERRY_OUTPUT_PLAN_RECEIVED, call.plan.received_bytes());

@@ -52,8 +52,16 @@ class CpuExecutor final : public Executor {
   void run_teams(int teams, const Context& context, const Call& call) {
     for (cpu::Workspace& space : workspaces_) grow(space.scratch, scratch_bytes(context, call));
     const auto task = [&](int index) {
-      cpu::Team team({index, teams, context.rank, spins_, bells_, &device_->kernels(),
-                      &workspaces_[index], index == 0 ? &idle_ : nullptr});
+      const cpu::TeamSetup setup{index,
+                                 teams,
+                                 context.rank,
+                                 spins_,
+                                 bells_,
+                                 &device_->kernels(),
+                                 &workspaces_[index],
+                                 index == 0 ? &idle_ : nullptr};
+      const cpu::IeeeArithmetic arithmetic;
+      cpu::Team team(setup);
       run(team, context, call);
     };
     workers_->run(teams, std::cref(task), idle_);

@@ -6,16 +6,6 @@
 namespace ferry {
 namespace {
 
-// Parameters come through the constant cache, which is cold at every launch. A warp for each line
-// takes the misses all at once, which would otherwise come one after another.
-template <class T>
-__device__ __forceinline__ void fetch_early(const T& parameter, int bytes, int first_warp) {
-  constexpr int kLine = 64;
-  const int at = (cuda::warp_index() + cuda::kWarps - first_warp) % cuda::kWarps * kLine;
-  if (at < bytes)
-    cuda::block_state.sink[cuda::warp_index()] = reinterpret_cast<const char*>(&parameter)[at];
-}
-
 // A block takes all of an SM's registers, so the grid's size is the number of SMs.
 template <class Call>
 __global__ __launch_bounds__(cuda::kThreads,
@@ -23,8 +13,6 @@ __global__ __launch_bounds__(cuda::kThreads,
                                                   const __grid_constant__ Call call,
                                                   const cuda::BlockSetup setup) {
   cuda::Team team(setup);
-  fetch_early(context, offsetof(Context, segment) + context.ranks * sizeof context.segment[0], 0);
-  fetch_early(call, sizeof call, 4);
   cuda::ptx::wait_for_previous_kernel();
   run(team, context, call);
 }
@@ -70,7 +58,9 @@ class CudaExecutor final : public Executor {
  private:
   static int work_offset(int scratch) { return static_cast<int>(round_up(scratch, 128)); }
   [[nodiscard]] int shared_bytes() const {
-    return device_->shared_bytes() - static_cast<int>(round_up(sizeof(cuda::BlockState), 1024));
+    return device_->shared_bytes() -
+           static_cast<int>(
+               round_up(sizeof(cuda::BlockState) + sizeof(uint64_t) * cuda::kWarps, 1024));
   }
 
   template <class Call>

@@ -144,7 +144,7 @@ void Node::map_peers(const std::vector<Parcel>& parcels, std::span<const Card> c
   for (int p = 0; p < settings_.ranks; ++p) {
     if (heap_[p]) heaps.at(p) = {heap_[p]->data(), heap_[p]->bytes()};
   }
-  const Progress progress{.next = {1, 1 % settings_.depth}, .generation = 1};
+  const Progress progress{.next = {1, 1}, .generation = 1};
   device_->write(state.heap, heaps.data(), sizeof heaps);
 
   device_->write(&state.progress, &progress, sizeof progress);

@@ -46,6 +46,9 @@ struct Summary {
 struct OperationScratch {
   Fault verdict;
   Summary summary;
+  bool earlier_finished;  // All of this rank's operations before this one.
+  bool later_begun;
+  bool credit_owed;
   int32_t moved[2][kMaxPeers];   // Rows written to, and read from, each peer.
   Span spans[kMaxPeers];         // A run of tokens or arrivals for each peer.
   int32_t first[kMaxPeers + 1];  // Arrival, by source.
@@ -57,9 +60,10 @@ struct DispatchScratch {
       struct {
         int32_t keys[2 * kPlanSlots];
         int32_t numbers[2 * kPlanSlots];
+        uint16_t sorts[kPlanSlots];  // Rank, then slot.
         float weights[kPlanSlots];
         struct alignas(4) {
-          uint8_t after_lead, order, member, others;
+          uint8_t slot, order, member, others;
         } kin[kPlanSlots];
         RowRef to[kPlanSlots];  // For a small batch's push.
       } planner;

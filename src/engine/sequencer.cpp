@@ -37,7 +37,7 @@ Sequencer::Sequencer(Node& node, Executor& executor, Heap& heap)
   const Settings& settings = node.settings();
   context_.rank = node.rank();
   context_.ranks = settings.ranks;
-  context_.depth = settings.depth;
+  context_.slots = settings.slots();
   context_.lanes = node.budget().lanes;
   context_.identity = node.identity();
   context_.timeout_ns = static_cast<uint64_t>(settings.timeout * 1e9);
@@ -57,8 +57,8 @@ ferry_ticket Sequencer::next_ticket() {
 void Sequencer::require_vacant(ferry_ticket ticket) const {
   const Flight& earlier = flights_.at(index(ticket));
   require(earlier.ticket == 0, "rank ", context_.rank,
-          " has too many operations in flight: ", "max_in_flight is ", context_.depth, ", and the ",
-          op_name(earlier.op), " begun ", context_.depth,
+          " has too many operations in flight: ", "max_in_flight is ", node_.settings().depth,
+          ", and the ", op_name(earlier.op), " begun ", node_.settings().depth,
           " operations ago is unfinished. Wait for it, or raise max_in_flight");
 }
 
@@ -223,11 +223,12 @@ void Sequencer::recover() {
 
   std::array<uint64_t, kMaxPeers> credit{};
   credit.fill(latest);
-  for (int slot = 0; slot < context_.depth; ++slot) {
+  for (int slot = 0; slot < context_.slots; ++slot) {
     device_.write(segment + context_.window.mailbox_offset(slot) + offsetof(Mailbox, credit),
                   credit.data(), sizeof credit);
   }
-  progress.next = {latest + 1, index(latest + 1)};
+  progress.next = {latest + 1, static_cast<int32_t>((latest + 1) % context_.slots)};
+  progress.credit_owed = 0;
   progress.finished = latest;
   progress.generation = ++generation_;
   device_.write(on_device, &progress, sizeof progress);

@@ -35,7 +35,7 @@ class Sequencer {
   [[nodiscard]] const Report& report() const { return *context_.report; }
   [[nodiscard]] const Context& context() const { return context_; }
   [[nodiscard]] int index(ferry_ticket ticket) const {
-    return static_cast<int>(ticket % context_.depth);
+    return static_cast<int>(ticket % node_.settings().depth);
   }
 
   // The ticket of the next operation. Throws if an error has stuck, or too many are in flight.

@@ -38,7 +38,7 @@ Settings Settings::of(const ferry_config& config) {
       .device = config.device,
       .reduction = config.reduction,
       .num_sms = chosen(config.num_sms, 0, INT32_MAX, "num_sms"),
-      .depth = chosen(config.max_in_flight, 4, kMaxInFlight, "max_in_flight"),
+      .depth = chosen(config.max_in_flight, 3, kMaxInFlight, "max_in_flight"),
       .small_batch = chosen(config.small_batch, 128, 1 << 16, "small_batch", true),
       .window_bytes = chosen(config.window_bytes, 58 * kMiB, kMaxMemoryBytes, "window_bytes"),
       .heap_bytes = round_up(chosen(config.heap_bytes, heap, kMaxMemoryBytes, "heap_bytes", true),
@@ -48,13 +48,13 @@ Settings Settings::of(const ferry_config& config) {
 }
 
 int64_t Settings::window_segment_bytes() const {
-  return round_up(window().segment_bytes(depth), page_bytes(device));
+  return round_up(window().segment_bytes(slots()), page_bytes(device));
 }
 
 void Settings::require_room_for(int64_t token_bytes) const {
   require(kStages * token_bytes <= window().share_bytes, "a token of this shape takes ",
           token_bytes, " bytes of the window, so window_bytes must be at least ",
-          kStages * token_bytes * depth, ", but it is ", window_bytes);
+          kStages * token_bytes * slots(), ", but it is ", window_bytes);
 }
 
 int64_t Settings::window_needed(int64_t tokens, int64_t row_bytes, int topk) const {
@@ -66,7 +66,7 @@ int64_t Settings::window_needed(int64_t tokens, int64_t row_bytes, int topk) con
   const int64_t cell = cell_bytes(row_bytes, row_bytes % 16 == 0 ? 0 : 15);
   const int64_t region = std::max(routes_bytes(tokens, topk) + tokens * cell,
                                   kStages * (routes_bytes(1, topk) + cell));
-  return depth * std::max(ranks * region, std::max<int64_t>(tokens, kStages) * topk * cell);
+  return slots() * std::max(ranks * region, std::max<int64_t>(tokens, kStages) * topk * cell);
 }
 
 int default_experts_per_rank(int num_experts, int ranks) {

@@ -12,7 +12,7 @@ struct Settings {
   int32_t device = FERRY_DEVICE_CPU;
   int32_t reduction = FERRY_REDUCTION_FAST;
   int32_t num_sms = 0;  // 0 leaves the choice to the back end.
-  int32_t depth = 0;
+  int32_t depth = 0;    // Operations in flight.
   int32_t small_batch = 0;
   int64_t window_bytes = 0;
   int64_t heap_bytes = 0;  // As allocated.
@@ -21,7 +21,10 @@ struct Settings {
   // Checks everything but the rank and the number of experts, which sizes do not depend on.
   static Settings of(const ferry_config& config);
 
-  [[nodiscard]] WindowLayout window() const { return WindowLayout::of(ranks, depth, window_bytes); }
+  [[nodiscard]] int slots() const { return depth + 1; }
+  [[nodiscard]] WindowLayout window() const {
+    return WindowLayout::of(ranks, slots(), window_bytes);
+  }
   [[nodiscard]] int64_t window_segment_bytes() const;
 
   // Throws unless the window can carry tokens of this size in rounds.

@@ -4,7 +4,7 @@
 //
 //   Control | Mailbox, counts [ranks][kMaxBins] for each slot | the window: a share for each slot
 //
-// There is a slot for each operation that may be in flight, and operation n uses slot n % depth.
+// There is one slot more than there may be operations in flight. Operation n uses slot n % slots.
 // Entry [p] of any array is written by rank p alone. Every flag is
 // an epoch: it only rises, and nothing ever clears it.
 #pragma once
@@ -111,7 +111,7 @@ static_assert(sizeof(Route) == 16 && kMaxTokens < 1 << 24 && kMaxTopk <= 256);
 struct Mailbox {
   uint64_t posted[kMaxPeers];   // n: p's header, counts and small batch for operation n are here.
   uint64_t offered[kMaxPeers];  // n: so is its offer.
-  uint64_t credit[kMaxPeers];   // n: p has finished n, so its slot may be written for n + depth.
+  uint64_t credit[kMaxPeers];   // n: p has finished n, so its slot may be written for n + slots.
   uint64_t filled[kMaxLanes][kMaxPeers];   // round_epoch: p's lane has produced that round,
   uint64_t drained[kMaxLanes][kMaxPeers];  // or consumed it.
   Header header[kMaxPeers];
@@ -146,11 +146,12 @@ struct PeerHeap {
 // The part of a rank's state that a recovery replaces.
 struct Progress {
   Turn next;
-  uint64_t finished;    // Operations, counted as the sequence is.
-  uint64_t generation;  // From 1. Each recovery raises it.
-  uint64_t halted;      // The generation in which this rank last gave up,
-  uint64_t announced;   // and in which it last told its peers so.
-  Fault fault;          // Why.
+  uint64_t finished;     // Operations, counted as the sequence is.
+  uint64_t credit_owed;  // For the operation before `next`.
+  uint64_t generation;   // From 1. Each recovery raises it.
+  uint64_t halted;       // The generation in which this rank last gave up,
+  uint64_t announced;    // and in which it last told its peers so.
+  Fault fault;           // Why.
 };
 
 // Private to a rank. It is on the device, so that a graph's replays advance it too.
@@ -191,18 +192,18 @@ struct WindowLayout {
   int64_t shares_offset;
   int64_t share_bytes;
 
-  static constexpr WindowLayout of(int ranks, int depth, int64_t window_bytes) {
+  static constexpr WindowLayout of(int ranks, int slots, int64_t window_bytes) {
     const size_t bytes = sizeof(Mailbox) + sizeof(int32_t) * kMaxBins * ranks;
     WindowLayout layout{static_cast<int32_t>(round_up(static_cast<int64_t>(bytes), kCellAlignment)),
-                        0, window_bytes / depth / kCellAlignment * kCellAlignment};
-    layout.shares_offset = layout.mailbox_offset(depth);
+                        0, window_bytes / slots / kCellAlignment * kCellAlignment};
+    layout.shares_offset = layout.mailbox_offset(slots);
     return layout;
   }
   [[nodiscard]] constexpr int32_t mailbox_offset(int slot) const {
     return static_cast<int32_t>(sizeof(Control)) + slot * mailbox_stride;
   }
-  [[nodiscard]] constexpr int64_t segment_bytes(int depth) const {
-    return shares_offset + depth * share_bytes;
+  [[nodiscard]] constexpr int64_t segment_bytes(int slots) const {
+    return shares_offset + slots * share_bytes;
   }
   // A small dispatch has this much to itself on each rank.
   [[nodiscard]] constexpr int64_t region_bytes(int ranks) const {

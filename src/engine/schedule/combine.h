@@ -75,8 +75,9 @@ class Combine {
     }
     if (!call_.pushes(call_.header)) return;
     int longest = 0;
-    in_eights(plan_.ranks, [&](int p) { longest = std::max(longest, op_.scratch.spans[p].count); });
-    push(my_part(longest * plan_.ranks));
+    repeat(plan_.ranks, [&](int p) { longest = std::max(longest, op_.scratch.spans[p].count); });
+    // Arrivals differ in their rows, and narrower parts of more of them come out more even.
+    push(my_part(longest * plan_.ranks, /*slices=*/4), /*prefetch=*/true);
   }
 
   // ---- The receive step ----
@@ -114,13 +115,13 @@ class Combine {
   }
 
   FERRY_SHARED void receive() const {
-    if (small(plan_.tokens) || !in_rounds()) add(my_part(plan_.tokens), op_.window(me_), 0);
+    if (small(plan_.tokens) || !in_rounds()) add(my_part(plan_.tokens, 1), op_.window(me_), 0);
     if (in_rounds()) receive_in_rounds();
   }
 
   FERRY_SHARED void receive_in_rounds() const {
     const bool whole = takes_whole_window();
-    const Rounds rounds(context_.window.share_bytes * (whole ? context_.depth : 1),
+    const Rounds rounds(context_.window.share_bytes * (whole ? context_.slots : 1),
                         call_.cells * cell(), context_.lanes, kTableEntries / (plan_.topk + 2),
                         summary().longest_bulk);
     const int lane = team_.index();
@@ -148,7 +149,7 @@ class Combine {
                 p == me_ ? 0 : std::min(owner.end_arrival - arrivals.begin, owner.due.count);
             owner.taken = 0;
           });
-          push({{0, rounds.tile * plan_.ranks}, {0, call_.row_bytes}});
+          push({{0, rounds.tile * plan_.ranks}, {0, call_.row_bytes}}, /*prefetch=*/false);
         },
         [&](int round) {
           const Span tokens = tile(me_, round);
@@ -177,17 +178,19 @@ class Combine {
     Span bytes;  // Of each row.
   };
 
-  // This team's share of `rows` rows. Where teams outnumber rows, they split each row too.
-  [[nodiscard]] FERRY_SHARED Part my_part(int rows) const {
-    if (rows == 0 || 2 * rows > team_.count()) {
-      return {share(rows, team_.count(), team_.index()), {0, call_.row_bytes}};
-    }
-    const int slices = quotient(team_.count(), rows);
-    const int row = quotient(team_.index(), slices);
+  // This team's share of `rows` rows. Where there are teams to spare, they split each row too.
+  [[nodiscard]] FERRY_SHARED Part my_part(int rows, int slices) const {
+    const int teams = team_.count();
+    if (rows == 0) return {};
+    slices = std::max(teams >= 16 * slices ? slices : 1, quotient(teams, rows));
+    if (slices == 1) return {share(rows, teams, team_.index()), {0, call_.row_bytes}};
+    const int groups = quotient(teams, slices);
+    const int group = quotient(team_.index(), slices);
     const Span units =
-        share(ceil_div(call_.row_bytes, int{kColumnUnit}), slices, team_.index() - row * slices);
+        share(ceil_div(call_.row_bytes, int{kColumnUnit}), slices, team_.index() - group * slices);
+    if (group >= groups || units.count == 0) return {};
     const int begin = units.begin * kColumnUnit;
-    return {{row, row < rows && units.count > 0 ? 1 : 0},
+    return {share(rows, groups, group),
             {begin, std::min(units.count * kColumnUnit, call_.row_bytes - begin)}};
   }
 
@@ -197,7 +200,7 @@ class Combine {
   }
 
   // The experts' side: writes rows, or their partial sums, into their owners' cells.
-  FERRY_SHARED void push(Part part) const {
+  FERRY_SHARED void push(Part part, bool prefetch) const {
     const int width = plan_.width();
     const bool lending = call_.header.lent.offset >= 0;
     in_pieces(part.rows, quotient(kTableEntries, width), [&](Span piece) {
@@ -217,9 +220,11 @@ class Combine {
         if (due && index == 0) team_.add(&owner.taken, 1);
         const bool pushed = due && index < arrival.members && !(lending && arrival.members == 1);
 
+        const std::byte* row = pushed ? call_.x.data + member.row * call_.x.pitch : nullptr;
+        if (pushed && prefetch) team_.prefetch(row + part.bytes.begin, part.bytes.count);
         // Unless the sum is grouped, each row goes alone and as it is: its owner weights it.
-        fixed_.terms[i] = {pushed ? call_.x.data + member.row * call_.x.pitch : nullptr,
-                           call_.grouped && call_.weighted ? member.weight : 1.0F, Term::kOuter};
+        fixed_.terms[i] = {row, call_.grouped && call_.weighted ? member.weight : 1.0F,
+                           Term::kOuter};
         if (call_.grouped && index != 0) return;
         fixed_.to[call_.grouped ? job : i] =
             pushed ? cell_of(owner.cells, token, me_, member.slot) : nullptr;
@@ -283,9 +288,10 @@ class Combine {
   FERRY_SHARED void finish() const {
     if (op_.succeeded() && summary().any_lender != 0) op_.distrust_halted_lenders();
     if (!op_.succeeded()) poison();
-    op_.finish();
-    // The next operation's credit covers only its own slot.
-    if (op_.has(kRelease) || (op_.succeeded() && takes_whole_window())) op_.release();
+    // The next operation's credit covers only its own slot, so the whole window takes a release.
+    const bool whole = op_.succeeded() && takes_whole_window();
+    op_.finish(/*awaited=*/whole || summary().any_lender != 0 || call_.header.lent.offset >= 0);
+    if (whole || op_.has(kRelease)) op_.release();
     op_.answer();
   }
 

@@ -51,9 +51,10 @@ class Delivery {
   // count is needed. A barrier must come after each of the first two of these three.
   template <class AreaOn>
   FERRY_SHARED void prepare_push(Span tokens, AreaOn area_on) const {
-    if (tokens.count > 0)
-      team_.prefetch(call_.x.row(tokens.begin),
-                     call_.format.bytes * (call_.quantize != FERRY_QUANTIZE_NONE ? 2 : 1));
+    team_.spread(tokens.count, [&](int i) {
+      const int size = call_.quantize != FERRY_QUANTIZE_NONE ? 2 : 1;
+      team_.prefetch(call_.x.row(tokens.begin + i), call_.format.bytes * size);
+    });
     team_.beside(2, plan_.ranks, [&](int p) {
       fixed_.routes[p] = reinterpret_cast<Route*>(area_on(p));
       scratch_.regions[p] = cells(area_on(p), plan_.tokens);
@@ -66,8 +67,7 @@ class Delivery {
     fixed_.planner.to[slot] = {rank, piece.begin + job};
     if (slot == job * plan_.topk) fixed_.from[job] = {input(), piece.begin + job};
     if (rank >= 0 && rank != me_) team_.add(&op_.scratch.moved[0][rank], 1);
-    in_eights(plan_.ranks,
-              [&](int p) { fixed_.routes[p][piece.begin * plan_.topk + slot] = route; });
+    repeat(plan_.ranks, [&](int p) { fixed_.routes[p][piece.begin * plan_.topk + slot] = route; });
   }
   FERRY_SHARED void push_rows(Span piece) const {
     team_.scatter({scratch_.regions, fixed_.from, fixed_.planner.to, piece.count, plan_.topk,
@@ -215,9 +215,11 @@ class Delivery {
     }
   }
 
+  static FERRY_SHARED bool below(uint64_t value, uint64_t limit) { return value < limit; }
   // Nothing that a peer supplied becomes an address unchecked.
   [[nodiscard]] FERRY_SHARED bool within(int64_t value, int64_t limit, int peer) const {
-    if (value >= 0 && value < limit) return true;
+    if (below(value, limit)) [[likely]]
+      return true;
     op_.fail({Fault::kOutOfBounds, peer, {value, limit}});
     return false;
   }
@@ -234,16 +236,18 @@ class Delivery {
     const bool lead = route.member == 0;
     if (local < 0 || local >= plan_.experts_per_rank || (plan_.by_rank() && !lead)) return kNoRow;
 
+    if (way == Way::kSmall && lead) {
+      team_.prefetch(scratch_.regions[window_of(source)].row(token.offset),
+                     static_cast<int>(cell()));
+    }
     const int64_t arrival = int64_t{op_.scratch.first[source]} + route.arrival;
     const int64_t row = plan_.by_rank()
                             ? arrival
                             : scratch_.start[route.place] + route.ordinal +
                                   scratch_.incoming[source * plan_.experts_per_rank + local];
-    if (!within(arrival, plan_.arrival_room, source) || !within(route.others, plan_.topk, source) ||
-        !within(route.member, route.others + 1, source) ||
-        !within(row, call_.offer.data.rows, source)) {
-      return kNoRow;
-    }
+    const bool sound = below(arrival, plan_.arrival_room) && route.member <= route.others &&
+                       route.others < plan_.topk;
+    if (!within(sound ? row : -1, call_.offer.data.rows, source)) return kNoRow;
 
     const RowRef own_row{me_, static_cast<int32_t>(row)};
     if (!call_.replay) {

@@ -89,7 +89,7 @@ class Dispatch {
     team_.spread(plan_.bins(), [&](int bin) {
       const int32_t count = call_.replay ? plan_.counts()[bin] : scratch_.total[bin];
       if (!call_.replay) plan_.counts()[bin] = count;
-      in_eights(plan_.ranks, [&](int p) { op_.counts(p, me)[bin] = count; });
+      repeat(plan_.ranks, [&](int p) { op_.counts(p, me)[bin] = count; });
     });
     op_.write_header(call_.header, {call_.replay ? stamp : 0, call_.replay ? 0 : stamp});
     if (call_.replay ? stamp == 0 : planner().faulty()) {
@@ -223,7 +223,7 @@ class Dispatch {
       team_.spread(call_.local_experts, [&](int local) { call_.out_counts[local] = 0; });
       delivery().clear_ids({0, static_cast<int>(call_.offer.data.rows)});
     }
-    op_.finish();
+    op_.finish(/*awaited=*/false);
     op_.answer();
   }
 

@@ -6,7 +6,7 @@
 namespace ferry {
 
 template <class Team>
-FERRY_SHARED_COLD void halt(const Team& team, const Context& context, const Fault& fault) {
+FERRY_SHARED_COLD void halt(const Team team, const Context& context, const Fault& fault) {
   Progress& progress = reinterpret_cast<Control*>(context.segment[context.rank])->state.progress;
   // The first reason stands. Only the last team reads it, having acquired this one's work.
   if (!team.claim(progress.halted, progress.generation)) return;
@@ -16,7 +16,7 @@ FERRY_SHARED_COLD void halt(const Team& team, const Context& context, const Faul
 
 // The slow side of a wait. Returns whether `epoch` reached `value`, and halts this rank if not.
 template <class Team>
-FERRY_SHARED_COLD bool keep_waiting(const Team& team, const Context& context, uint64_t& epoch,
+FERRY_SHARED_COLD bool keep_waiting(const Team team, const Context& context, uint64_t& epoch,
                                     uint64_t value, int peer) {
   Control& control = *reinterpret_cast<Control*>(context.segment[context.rank]);
   Progress& progress = control.state.progress;

@@ -22,14 +22,16 @@ class Operation {
       : team(team), context(context), scratch(scratch), headers(headers) {
     const State& own = state();
     turn_ = *(has(kSend) ? &own.progress.next : &own.tickets[context.ticket]);
-    generation_ = own.progress.generation;
-    finished_ = own.progress.finished;
+
     // The barrier of the first wait covers these.
     team.beside(1, context.ranks, [&](int p) {
       scratch.moved[0][p] = scratch.moved[1][p] = 0;
       if (p != 0) return;
       scratch.verdict.code = Fault::kNone;
       scratch.summary = {};
+      scratch.earlier_finished = own.progress.finished + 1 == turn_.sequence;
+      scratch.later_begun = !has(kSend) && own.progress.next.sequence != turn_.sequence + 1;
+      scratch.credit_owed = own.progress.credit_owed != 0;
     });
   }
 
@@ -75,7 +77,7 @@ class Operation {
   }
 
   FERRY_SHARED bool begin() const {
-    return wait_in_slot([](Mailbox& mailbox) { return mailbox.credit; }, context.depth);
+    return wait_in_slot([](Mailbox& mailbox) { return mailbox.credit; }, context.slots);
   }
 
   // What only the device knows of a header.
@@ -91,7 +93,7 @@ class Operation {
       if (word == Shape::kPlan) value = stamps.plan;
       if (word == Shape::kPlacement) value = stamps.placement;
       // A graph may be replayed while an operation that its capture never saw is in flight.
-      if (word == word_of(offsetof(Header, alone)) && finished_ + 1 != turn_.sequence) value = 0;
+      if (word == word_of(offsetof(Header, alone)) && !scratch.earlier_finished) value = 0;
       reinterpret_cast<int64_t*>(&mailbox(i / kHeaderWords).header[context.rank])[word] = value;
     });
   }
@@ -109,12 +111,19 @@ class Operation {
       if (!has(kReceive)) announce();  // Otherwise other teams are still at work.
       return true;
     }
-    team.spread(context.ranks,
-                [&](int p) { team.release(p, mailbox(p).posted[context.rank], turn_.sequence); });
+    team.spread(context.ranks, [&](int p) {
+      uint64_t& posted = mailbox(p).posted[context.rank];
+      uint64_t& credit =
+          mailbox(p, (turn_.slot == 0 ? context.slots : turn_.slot) - 1).credit[context.rank];
+      team.fence();
+      team.store_relaxed(p, posted, turn_.sequence);
+      if (scratch.credit_owed) team.store_relaxed(p, credit, turn_.sequence - 1);
+    });
     team.beside(2, 1, [&](int) {
       state().tickets[context.ticket] = turn_;
+      state().progress.credit_owed = 0;
       state().progress.next = {turn_.sequence + 1,
-                               turn_.slot + 1 == context.depth ? 0 : turn_.slot + 1};
+                               turn_.slot + 1 == context.slots ? 0 : turn_.slot + 1};
     });
     return true;
   }
@@ -168,19 +177,26 @@ class Operation {
     fenced_ = true;
     note(team.all(context.ranks, [&](int p) {
       team.fence();
-      if (headers[p].lent.offset < 0 || team.acquire(own.halted[p]) < generation_) return true;
+      if (headers[p].lent.offset < 0 || team.acquire(own.halted[p]) < generation()) return true;
       fail(own.last_words[p]);
       return false;
     }));
   }
 
-  FERRY_SHARED void finish() const {
+  // A fence at system scope is a large part of a small batch's time. So unless a peer `awaits` the
+  // credit, it goes with the next operation's post. There is one slot more than there are
+  // operations in flight, so a peer has seen that post before it needs this slot again.
+  FERRY_SHARED void finish(bool awaited = true) const {
     if (failed_) return announce();
-    team.spread(context.ranks, [&](int p) {
+    const bool later = !awaited && !rejected_ && scratch.earlier_finished && !scratch.later_begun;
+    team.spread(later ? 0 : context.ranks, [&](int p) {
       if (!fenced_) team.fence();
       team.store_relaxed(p, mailbox(p).credit[context.rank], turn_.sequence);
     });
-    team.beside(2, 1, [&](int) { state().progress.finished = finished_ + 1; });
+    team.beside(2, 1, [&](int) {
+      team.accumulate(state().progress.finished, 1);
+      if (later) state().progress.credit_owed = 1;
+    });
   }
 
   // Waits until every peer has finished, and so touches this rank's memory no more.
@@ -201,18 +217,18 @@ class Operation {
   // Tells the peers and the host that this rank has halted. No team moves a row after this.
   FERRY_SHARED void announce() const {
     Progress& progress = state().progress;
-    if (team.all(1, [&](int) { return progress.announced == generation_; })) return;
+    if (team.all(1, [&](int) { return progress.announced == generation(); })) return;
     team.each(context.ranks, [&](int p) {
       control(p).last_words[context.rank] = progress.fault;
-      team.release(p, control(p).halted[context.rank], generation_);
+      team.release(p, control(p).halted[context.rank], generation());
       // Later kernels may overwrite an input that this rank lent. This pairs with the fence in
       // distrust_halted_lenders: a peer that read such bytes also sees the halt.
       team.fence();
     });
     team.each(1, [&](int) {
-      progress.announced = generation_;
+      progress.announced = generation();
       context.report->fault = progress.fault;
-      team.release(context.rank, context.report->halted, generation_);
+      team.release(context.rank, context.report->halted, generation());
     });
   }
 
@@ -222,8 +238,9 @@ class Operation {
   [[nodiscard]] FERRY_SHARED Mailbox& mailbox(int rank, int slot) const {
     return *reinterpret_cast<Mailbox*>(context.segment[rank] + context.window.mailbox_offset(slot));
   }
+  [[nodiscard]] FERRY_SHARED uint64_t generation() const { return state().progress.generation; }
   [[nodiscard]] FERRY_SHARED bool halted() const {
-    return team.load_relaxed(state().progress.halted) == generation_;
+    return team.load_relaxed(state().progress.halted) == generation();
   }
   FERRY_SHARED bool note(bool fine) const {
     failed_ = failed_ || !fine;
@@ -238,21 +255,23 @@ class Operation {
   // waiting for the turn to be read first.
   template <class Epochs>
   FERRY_SHARED bool wait_in_slot(Epochs epochs_in, uint64_t earlier) const {
-    return note(team.all(context.depth * context.ranks, [&](int i) {
+    return note(team.all(context.slots * context.ranks, [&](int i) {
       const int slot = quotient(i, context.ranks);
       const int p = i - slot * context.ranks;
       uint64_t& epoch = epochs_in(mailbox(context.rank, slot))[p];
+      const uint64_t current = generation();
       const uint64_t halted_in = team.load_relaxed(state().progress.halted);
       const uint64_t seen = team.acquire(epoch);
       const uint64_t value = turn_.sequence > earlier ? turn_.sequence - earlier : 0;
-      return slot != turn_.slot || await(seen, halted_in != generation_, epoch, value, p);
+      return slot != turn_.slot || await(seen, halted_in != current, epoch, value, p);
     }));
   }
 
   // The last team learns whether any has failed.
   FERRY_SHARED bool arrive(uint32_t& counter, int64_t row_bytes) const {
     team.complete();
-    const Meeting meeting = team.meet(counter, failed_ || scratch.summary.failed != 0);
+    const Meeting meeting =
+        team.meet(counter, [&] { return failed_ || scratch.summary.failed != 0; });
     team.beside(1, context.ranks, [&](int p) {
       for (int way = 0; way < 2; ++way) {
         int32_t& rows = scratch.moved[way][p];
@@ -265,8 +284,7 @@ class Operation {
   }
 
   Turn turn_{};
-  uint64_t generation_ = 0;
-  uint64_t finished_ = 0;
+
   // Alike in all of a team's threads.
   mutable bool failed_ = false;    // This rank has halted.
   mutable bool rejected_ = false;  // The ranks have found a fault together.

@@ -63,7 +63,7 @@ class Planner {
                     place, kin.member, kin.others};
         if (place >= 0) {
           route.ordinal = numbers[i];
-          route.arrival = numbers[slots + i - kin.after_lead];
+          route.arrival = numbers[slots + i - kin.slot + kin.order - kin.member];
         }
         plan_.routes(own.begin)[i] = route;
         emit(own, i, route);
@@ -151,6 +151,7 @@ class Planner {
         place = placed ? replica(static_cast<int>(expert), token, slot) : static_cast<int>(expert);
       }
       fixed_.planner.keys[i] = place;
+      fixed_.planner.sorts[i] = sort_key(place >= 0 ? plan_.rank_of(place) : plan_.ranks, slot);
       fixed_.planner.weights[i] = factor;
     });
   }
@@ -170,56 +171,48 @@ class Planner {
     return placement().places[first + mix(hash + slot) % replicas];
   }
 
-  // Slot i of a piece, among its token's slots.
-  struct Slot {
-    const int32_t* siblings;
-    int index;
-    int place;
-    int rank;    // One past the last for an unused slot,
-    int lowest;  // and that rank's first place.
+  // Sorting a token's slots by this puts each rank's together, and the unused ones last.
+  static constexpr int sort_key(int rank, int slot) { return rank * kMaxTopk + slot; }
+
+  // How many of a token's slots sort before its slot i, before those of i's rank, and up to their
+  // end.
+  struct Position {
+    int rank;
+    int slot;
+    int order;
+    int begin;
+    int end;
   };
-  [[nodiscard]] FERRY_SHARED Slot slot_at(Span piece, int i) const {
-    const int index = i - quotient(i, plan_.topk) * plan_.topk;
-    const int place = fixed_.planner.keys[i];
-    if (place == kBad) team_.min(&fixed_.bad_slot, piece.begin * plan_.topk + i);
-    const int rank = place >= 0 ? plan_.rank_of(place) : plan_.ranks;
-    return {fixed_.planner.keys + i - index, index, place, rank, rank * plan_.experts_per_rank};
-  }
-  [[nodiscard]] FERRY_SHARED bool same_rank(const Slot& slot, int place) const {
-    return static_cast<unsigned>(place - slot.lowest) <
-           static_cast<unsigned>(plan_.experts_per_rank);
+  [[nodiscard]] FERRY_SHARED Position position(Span piece, int i) const {
+    if (fixed_.planner.keys[i] == kBad) team_.min(&fixed_.bad_slot, piece.begin * plan_.topk + i);
+    const unsigned own = fixed_.planner.sorts[i];
+    Position at{static_cast<int>(own / kMaxTopk), static_cast<int>(own % kMaxTopk), 0, 0, 0};
+    const unsigned lowest = sort_key(at.rank, 0);
+    const uint16_t* siblings = fixed_.planner.sorts + i - at.slot;
+    repeat(plan_.topk, [&](int k) {
+      at.order += siblings[k] < own ? 1 : 0;
+      at.begin += siblings[k] < lowest ? 1 : 0;
+      at.end += siblings[k] < lowest + kMaxTopk ? 1 : 0;
+    });
+    return at;
   }
 
   // For another team's slot. A sum does not depend on its order.
   FERRY_SHARED void count(Span piece, int i) const {
-    const Slot slot = slot_at(piece, i);
-    if (slot.place < 0) return;
-    bool follows = false;
-    in_eights(slot.index, [&](int k) { follows |= same_rank(slot, slot.siblings[k]); });
-    team_.add(&scratch_.total[slot.place], 1);
-    if (!follows) team_.add(&scratch_.total[plan_.places() + slot.rank], 1);
+    const Position at = position(piece, i);
+    if (at.rank == plan_.ranks) return;
+    team_.add(&scratch_.total[fixed_.planner.keys[i]], 1);
+    if (at.order == at.begin) team_.add(&scratch_.total[plan_.places() + at.rank], 1);
   }
 
-  // For one of this team's `slots` slots.
+  // For one of this team's `slots` slots. A token's keys for its ranks go in sorted order.
   FERRY_SHARED void relate(Span piece, int i, int slots) const {
-    const Slot slot = slot_at(piece, i);
-    int lead = slot.index;
-    int before = 0;
-    int member = 0;
-    int members = 0;
-    in_eights(plan_.topk, [&](int k) {
-      const int place = slot.siblings[k] >= 0 ? slot.siblings[k] : plan_.places();
-      const bool same = same_rank(slot, place);
-      before += place < slot.lowest ? 1 : 0;
-      members += same ? 1 : 0;
-      member += same && k < slot.index ? 1 : 0;
-      lead = same ? std::min(lead, k) : lead;
-    });
-    fixed_.planner.kin[i] = {static_cast<uint8_t>(slot.index - lead),
-                             static_cast<uint8_t>(before + member), static_cast<uint8_t>(member),
-                             static_cast<uint8_t>(members - 1)};
-    fixed_.planner.keys[slots + i] =
-        slot.place >= 0 && member == 0 ? plan_.places() + slot.rank : -1;
+    const Position at = position(piece, i);
+    fixed_.planner.kin[i] = {static_cast<uint8_t>(at.slot), static_cast<uint8_t>(at.order),
+                             static_cast<uint8_t>(at.order - at.begin),
+                             static_cast<uint8_t>(at.end - at.begin - 1)};
+    const bool lead = at.rank != plan_.ranks && at.order == at.begin;
+    fixed_.planner.keys[slots + i - at.slot + at.order] = lead ? plan_.places() + at.rank : -1;
   }
 
   const Operation<Team>& op_;
