@@ -57,11 +57,11 @@ INSTANTIATE_TEST_SUITE_P(Tokens, AllocatorFailure, testing::Values(kFewTokens, k
 
 TEST_P(AllocatorFailure, BeforeDispatchSends) {
   run([](Rank& me) {
-    // With a capacity, the two tables, the counts and the weights all come before the send half.
+    // With a capacity, the plan, the counts and the weights all come before the send half.
     ferry_dispatch_args args = me.batch.routed();
     args.has_capacity = 1;
     args.capacity = me.batch.tokens * 2 * kRanks;
-    for (int successes = 0; successes < 4; ++successes) {
+    for (int successes = 0; successes < 3; ++successes) {
       me.successes_left = successes;
       EXPECT_THAT([&] { me.ep.dispatch(args); }, blames_culprit());
       expect_round_trip(me.ep, me.batch);

@@ -107,8 +107,8 @@ TEST_F(Misuse, NullsInsideArguments) {
 TEST_F(Misuse, BadTickets) {
   const auto unknown = IsUsageError("not in flight");
   ASSERT_EQ(ferry_dispatch_send(comm, &dispatch, nullptr, &ticket), FERRY_OK);
-  // ticket + 4 has the same place among the four operations that may be in flight.
-  for (const ferry_ticket bad : {ferry_ticket{0}, ticket - 1, ticket + 4, ~ferry_ticket{0}}) {
+  // ticket + 12 has the same place in a ring of three or four operations.
+  for (const ferry_ticket bad : {ferry_ticket{0}, ticket - 1, ticket + 12, ~ferry_ticket{0}}) {
     EXPECT_THAT(ferry_dispatch_receive(comm, bad, nullptr, &dispatched), unknown) << bad;
   }
   EXPECT_THAT(ferry_combine_receive(comm, ticket, 0, nullptr, &combined), unknown);
