@@ -15,7 +15,9 @@
 //                    (b) an exclusive prefix sum within each run
 //   scatter(jobs)    (b) see ScatterJobs. Its writes may still be on their way.
 //   gather(jobs)     (b) see GatherJobs
+//   gather_few(jobs, describe)    see FewJobs
 //   zero(p, bytes)
+//   near_end()           a hint: this launch has no more rows to move, and no peer to wait for
 //   complete()       (b) waits until all of the team's writes have been performed
 //   meet(counter, flag)
 //                    (b) follows complete(). The team that gets here last has acquired the work of
@@ -155,11 +157,27 @@ struct GatherJobs {
   int count;
   int fanin;
   int dtype;
-  int begin;  // The bytes of each row that take part. `begin` is a multiple of kColumnUnit.
-  int end;
+  int bytes;       // Of a row.
   bool streaming;  // Nobody will read the results soon.
 };
 
-inline constexpr int kColumnUnit = 512;
+// For latency, all teams together can take a few jobs with no table: describe(job, k, once) gives
+// each of a job's `fanin` entries. Rows are split, so it is called once for each part of a row.
+struct FewJobs {
+  int count;
+  int fanin;  // At most kFewTerms.
+  int dtype;
+  int bytes;
+  bool separately;  // Each term is copied as it is to its own `to`. Otherwise entry 0's takes the
+                    // sum.
+};
+
+struct Entry {
+  Term term;
+  int position;  // In the sum.
+  std::byte* to;
+};
+
+inline constexpr int kFewTerms = 32;
 
 }  // namespace ferry

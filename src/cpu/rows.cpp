@@ -99,8 +99,8 @@ template <class Type>
 void sum_as(const Term* terms, int count, std::byte* to, const GatherJobs& jobs) {
   constexpr int kVectors = kWidth == 64 ? 4 : 2;  // As many as the registers hold.
   const bool streaming = jobs.streaming && can_stream(to);
-  const int end = jobs.end;
-  int at = jobs.begin;
+  const int end = jobs.bytes;
+  int at = 0;
   for (; at + kVectors * kWidth <= end; at += kVectors * kWidth) {
     Words result[kVectors];
     sum_columns<Type>(terms, count, at, kWidth, result);

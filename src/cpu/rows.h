@@ -13,7 +13,7 @@ struct RowKernels {
   void (*copy)(const std::byte* from, std::byte* const* to, int count, int bytes, bool streaming);
   // `scales` receives quantized_scales(hidden, mode) words.
   void (*quantize)(const std::byte* from, int hidden, int mode, std::byte* to, std::byte* scales);
-  // `terms` are `count` present terms. Only the type and columns of `jobs` are read.
+  // `terms` are `count` present terms. Only the last three fields of `jobs` are read.
   void (*sum)(const Term* terms, int count, std::byte* to, const GatherJobs& jobs);
 };
 

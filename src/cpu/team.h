@@ -1,6 +1,7 @@
 // The CPU's team is one thread. core/primitives.h says what each member means.
 #pragma once
 
+#include <array>
 #include <cstring>
 #include <functional>
 #include <span>
@@ -90,11 +91,29 @@ class Team {
 
   void scatter(const ScatterJobs& jobs) const;
   void gather(const GatherJobs& jobs) const;
+  template <class Describe>
+  void gather_few(const FewJobs& jobs, Describe describe) const {
+    std::array<Term, kFewTerms> terms{};
+    for (int job = index(); job < jobs.count; job += count()) {
+      std::byte* to = nullptr;
+      for (int k = 0; k < jobs.fanin; ++k) {
+        const Entry entry = describe(job, k, true);
+        terms.at(entry.position) = entry.term;
+        if (k == 0) to = entry.to;
+        if (jobs.separately && entry.to != nullptr && jobs.bytes > 0)
+          std::memcpy(entry.to, entry.term.row, jobs.bytes);
+      }
+      if (!jobs.separately)
+        gather({terms.data(), &to, 1, jobs.fanin, jobs.dtype, jobs.bytes, false});
+    }
+  }
   static void zero(std::byte* to, int64_t bytes) {
     if (bytes > 0) std::memset(to, 0, bytes);
   }
 
   static void prefetch(const std::byte* /*from*/, int /*bytes*/) {}
+
+  static void near_end() {}
 
   // Scatter and gather drain their streaming stores themselves.
   static void complete() {}

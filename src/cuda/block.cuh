@@ -38,6 +38,11 @@ __device__ __forceinline__ int thread_index() { return static_cast<int>(threadId
 __device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % 32); }
 __device__ __forceinline__ int warp_index() { return static_cast<int>(threadIdx.x / 32); }
 
+__device__ __forceinline__ std::byte* from_lane(const std::byte* own, int lane) {
+  return reinterpret_cast<std::byte*>(
+      __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own), lane));
+}
+
 // Across a call that is not inlined, the compiler forgets where a pointer points.
 template <class T>
 __device__ __forceinline__ T* in_shared(T* pointer) {

@@ -61,6 +61,13 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 #endif
 }
 
+// Such a kernel may be launched once every block has said this, or has ended. It orders nothing.
+__device__ __forceinline__ void let_next_kernel_start() {
+#if FERRY_HAS_TMA
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 __device__ __forceinline__ uint64_t nanoseconds() {
   uint64_t time;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));

@@ -101,10 +101,6 @@ class RowJob {
   [[nodiscard]] __device__ __forceinline__ RowRef target(int k) const {
     return k < fanout_ ? to_[k] : RowRef{-1, 0};
   }
-  static __device__ __forceinline__ std::byte* from_lane(const std::byte* own, int lane) {
-    return reinterpret_cast<std::byte*>(
-        __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own), lane));
-  }
   static __device__ __forceinline__ unsigned low_bits(const std::byte* pointer) {
     return reinterpret_cast<uintptr_t>(pointer) % 16;
   }

@@ -62,6 +62,11 @@ class Team {
   static FERRY_SHARED void scatter(const ScatterJobs& jobs) { cuda::scatter(jobs); }
   static FERRY_SHARED void gather(const GatherJobs& jobs) { cuda::gather(jobs); }
 
+  template <class Describe>
+  static FERRY_SHARED void gather_few(const FewJobs& jobs, Describe describe) {
+    cuda::gather_few(jobs, describe);
+  }
+
   static FERRY_SHARED void zero(std::byte* to, int64_t bytes) {
     const bool aligned = ((reinterpret_cast<intptr_t>(to) | bytes) & 15) == 0;
     const int unit = aligned ? 16 : 1;
@@ -78,6 +83,8 @@ class Team {
     if (((reinterpret_cast<uintptr_t>(from) | bytes) & 15) == 0 && bytes > 0)
       ptx::prefetch_to_l2(from, bytes);
   }
+
+  static FERRY_SHARED void near_end() { ptx::let_next_kernel_start(); }
 
   // Each thread waits for its own bulk stores to be written, not merely read, and hands them over
   // to the ordinary proxy. The barrier then puts all of the block's writes before a release.

@@ -59,6 +59,9 @@ struct DispatchCall {
   float* out_weights;
   std::byte* out_ids;
 
+  // The most teams worth giving to the planning of a small batch.
+  [[nodiscard]] constexpr int small_planners() const { return plan.tokens * plan.topk / 128 + 1; }
+
   // Where the rows of an output lie, on this rank or another.
   [[nodiscard]] constexpr Region output(std::byte* data, std::byte* scales, int64_t rows,
                                         int64_t capacity) const {

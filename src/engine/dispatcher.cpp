@@ -193,7 +193,7 @@ void Dispatcher::launch(const Flight& flight, uint32_t steps, ferry_stream strea
   if (steps == kCount) {
     teams = 1;
   } else if (!receiving && !sequencer_.synchronous()) {
-    teams = std::min(teams, call.plan.tokens + 1);  // One for each token, and one for the counts.
+    teams = std::min(teams, call.plan.tokens + call.small_planners());  // A pusher for each token.
   }
   for (const void* input :
        std::initializer_list<const void*>{call.x.data, call.x.scales, call.ids, call.weights}) {

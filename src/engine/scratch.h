@@ -65,7 +65,7 @@ struct DispatchScratch {
         struct alignas(4) {
           uint8_t slot, order, member, others;
         } kin[kPlanSlots];
-        RowRef to[kPlanSlots];  // For a small batch's push.
+
       } planner;
       RowRef to[kTableEntries];
     };

@@ -16,6 +16,7 @@ namespace ferry {
 template <class Team>
 class Combine {
   using Owner = CombineScratch::Owner;
+
   using Input = CombineScratch::Input;
 
  public:
@@ -37,13 +38,14 @@ class Combine {
     }
     if (!op_.has(kReceive)) return;
     if (op_.agree([&] { team_.beside(1, plan_.ranks, [&](int p) { survey(p); }); })) receive();
-    if (op_.last_to_receive(call_.row_bytes)) finish();
+    if (op_.last_to_receive(call_.row_bytes, op_.has(kRelease) || !small(plan_.tokens))) finish();
   }
 
  private:
   [[nodiscard]] FERRY_SHARED const Summary& summary() const { return op_.scratch.summary; }
   [[nodiscard]] FERRY_SHARED bool small(int tokens) const { return tokens <= call_.small_tokens; }
   [[nodiscard]] FERRY_SHARED int64_t cell() const { return cell_bytes(call_.row_bytes, 0); }
+  [[nodiscard]] FERRY_SHARED int fanin() const { return plan_.topk + call_.biases; }
   // A token has a cell for each slot, or for each rank where those are fewer.
   [[nodiscard]] FERRY_SHARED std::byte* cell_of(std::byte* cells, int token, int rank,
                                                 int slot) const {
@@ -62,7 +64,7 @@ class Combine {
       op_.scratch.spans[p] = {first, sent_at_once ? owner.end_arrival - first : 0};
       fixed_.owners[p] = owner;
     });
-    team_.beside(3, op_.has(kReceive) ? plan_.bins() : 0,
+    team_.beside(4, op_.has(kReceive) ? plan_.bins() : 0,
                  [&](int bin) { scratch_.base[bin] = plan_.base()[bin]; });
   }
 
@@ -76,8 +78,11 @@ class Combine {
     if (!call_.pushes(call_.header)) return;
     int longest = 0;
     repeat(plan_.ranks, [&](int p) { longest = std::max(longest, op_.scratch.spans[p].count); });
-    // Arrivals differ in their rows, and narrower parts of more of them come out more even.
-    push(my_part(longest * plan_.ranks, /*slices=*/4), /*prefetch=*/true);
+    const int positions = longest * plan_.ranks;
+    if (plan_.width() > kFewTerms) return push(share(positions, team_.count(), team_.index()));
+    team_.gather_few(
+        {positions, plan_.width(), call_.dtype, call_.row_bytes, !call_.grouped},
+        [&](int position, int index, bool once) { return pushed_entry(position, index, once); });
   }
 
   // ---- The receive step ----
@@ -115,8 +120,16 @@ class Combine {
   }
 
   FERRY_SHARED void receive() const {
-    if (small(plan_.tokens) || !in_rounds()) add(my_part(plan_.tokens, 1), op_.window(me_), 0);
-    if (in_rounds()) receive_in_rounds();
+    std::byte* cells = op_.window(me_);
+    if (small(plan_.tokens) && fanin() <= kFewTerms) {
+      team_.gather_few(
+          {plan_.tokens, fanin(), call_.dtype, call_.row_bytes, /*separately=*/false},
+          [&](int token, int slot, bool once) { return added_entry(token, slot, cells, 0, once); });
+    } else if (small(plan_.tokens) || !in_rounds()) {
+      add(share(plan_.tokens, team_.count(), team_.index()), cells, 0);
+    }
+    if (in_rounds()) [[unlikely]]
+      receive_in_rounds();
   }
 
   FERRY_SHARED void receive_in_rounds() const {
@@ -137,6 +150,7 @@ class Combine {
         op_, rounds,
         [&](int round) {
           if (!call_.pushes(call_.header)) return;
+          team_.barrier();  // The send step, or a small batch's sum, may still be reading these.
           // A tile's tokens are among the next arrivals, as many as it has tokens.
           team_.each(plan_.ranks, [&](int p) {
             Owner& owner = fixed_.owners[p];
@@ -149,11 +163,11 @@ class Combine {
                 p == me_ ? 0 : std::min(owner.end_arrival - arrivals.begin, owner.due.count);
             owner.taken = 0;
           });
-          push({{0, rounds.tile * plan_.ranks}, {0, call_.row_bytes}}, /*prefetch=*/false);
+          push({0, rounds.tile * plan_.ranks});
         },
         [&](int round) {
           const Span tokens = tile(me_, round);
-          add({tokens, {0, call_.row_bytes}}, stage(me_, round), tokens.begin);
+          add(tokens, stage(me_, round), tokens.begin);
         });
   }
 
@@ -171,94 +185,45 @@ class Combine {
     return low;
   }
 
-  // ---- Tables ----
+  // ---- What to move. `once` is true in just one of the calls for an entry. ----
 
-  struct Part {
-    Span rows;
-    Span bytes;  // Of each row.
-  };
+  // The experts' side: one of an arrival's rows, and the owner's cell that it goes to.
+  FERRY_SHARED Entry pushed_entry(int position, int index, bool once) const {
+    const Interleaved item(op_.scratch.spans, plan_.ranks, position);
+    if (item.index < 0) return {{}, index, nullptr};
+    Owner& owner = fixed_.owners[item.peer];
+    const Arrival arrival = plan_.arrivals()[item.index];
+    const Member member = plan_.members(item.index)[index];
+    const int token = arrival.token - owner.due.begin;
+    const bool due = token >= 0 && token < owner.due.count;
+    if (once && due && index == 0) team_.add(&owner.taken, 1);
+    const bool lent = call_.header.lent.offset >= 0 && arrival.members == 1;
+    if (!due || index >= arrival.members || lent) return {{}, index, nullptr};
 
-  // This team's share of `rows` rows. Where there are teams to spare, they split each row too.
-  [[nodiscard]] FERRY_SHARED Part my_part(int rows, int slices) const {
-    const int teams = team_.count();
-    if (rows == 0) return {};
-    slices = std::max(teams >= 16 * slices ? slices : 1, quotient(teams, rows));
-    if (slices == 1) return {share(rows, teams, team_.index()), {0, call_.row_bytes}};
-    const int groups = quotient(teams, slices);
-    const int group = quotient(team_.index(), slices);
-    const Span units =
-        share(ceil_div(call_.row_bytes, int{kColumnUnit}), slices, team_.index() - group * slices);
-    if (group >= groups || units.count == 0) return {};
-    const int begin = units.begin * kColumnUnit;
-    return {share(rows, groups, group),
-            {begin, std::min(units.count * kColumnUnit, call_.row_bytes - begin)}};
+    if (once && (index == 0 || !call_.grouped)) team_.add(&op_.scratch.moved[0][item.peer], 1);
+    // Unless the sum is grouped, each row goes alone and as it is: its owner weights it.
+    const float weight = call_.grouped && call_.weighted ? member.weight : 1.0F;
+    return {{call_.x.data + member.row * call_.x.pitch, weight, Term::kOuter},
+            index,
+            cell_of(owner.cells, token, me_, member.slot)};
   }
 
-  FERRY_SHARED void gather(int jobs, int fanin, Span bytes, bool streaming) const {
-    team_.gather({fixed_.terms, fixed_.to, jobs, fanin, call_.dtype, bytes.begin,
-                  bytes.begin + bytes.count, streaming});
-  }
-
-  // The experts' side: writes rows, or their partial sums, into their owners' cells.
-  FERRY_SHARED void push(Part part, bool prefetch) const {
-    const int width = plan_.width();
-    const bool lending = call_.header.lent.offset >= 0;
-    in_pieces(part.rows, quotient(kTableEntries, width), [&](Span piece) {
-      team_.each(piece.count * width, [&](int i) {
-        const int job = quotient(i, width);
-        const int index = i - job * width;
-        const Interleaved item(op_.scratch.spans, plan_.ranks, piece.begin + job);
-        Owner& owner = fixed_.owners[item.peer];
-        Arrival arrival{-1, 0};
-        Member member{};
-        if (item.index >= 0) {
-          arrival = plan_.arrivals()[item.index];
-          member = plan_.members(item.index)[index];
-        }
-        const int token = arrival.token - owner.due.begin;
-        const bool due = token >= 0 && token < owner.due.count;
-        if (due && index == 0) team_.add(&owner.taken, 1);
-        const bool pushed = due && index < arrival.members && !(lending && arrival.members == 1);
-
-        const std::byte* row = pushed ? call_.x.data + member.row * call_.x.pitch : nullptr;
-        if (pushed && prefetch) team_.prefetch(row + part.bytes.begin, part.bytes.count);
-        // Unless the sum is grouped, each row goes alone and as it is: its owner weights it.
-        fixed_.terms[i] = {row, call_.grouped && call_.weighted ? member.weight : 1.0F,
-                           Term::kOuter};
-        if (call_.grouped && index != 0) return;
-        fixed_.to[call_.grouped ? job : i] =
-            pushed ? cell_of(owner.cells, token, me_, member.slot) : nullptr;
-        if (pushed && part.bytes.begin == 0) team_.add(&op_.scratch.moved[0][item.peer], 1);
-      });
-      gather(call_.grouped ? piece.count : piece.count * width, call_.grouped ? width : 1,
-             part.bytes, /*streaming=*/false);
-    });
-  }
-
-  // The owner's side. `cells` begins with those of `first_token`.
-  FERRY_SHARED void add(Part part, std::byte* cells, int first_token) const {
-    const int fanin = plan_.topk + call_.biases;
-    in_pieces(part.rows, quotient(kTableEntries, fanin), [&](Span piece) {
-      team_.each(piece.count * plan_.topk, [&](int i) {
-        const int job = quotient(i, plan_.topk);
-        const int slot = i - job * plan_.topk;
-        const int token = piece.begin + job;
-        const Route route = plan_.routes(token)[slot];
-        Term* terms = fixed_.terms + job * fanin;
-        terms[call_.biases + (call_.grouped ? static_cast<int>(route.order) : slot)] =
-            term(route, slot, cells, token - first_token, part.bytes.begin == 0);
-        if (slot != 0) return;
-        fixed_.to[job] = call_.out.data + token * call_.out.pitch;
-        for (int b = 0; b < call_.biases; ++b) {
-          terms[b] = {call_.bias[b].data + token * call_.bias[b].pitch, 1.0F, Term::kOuter};
-        }
-      });
-      gather(piece.count, fanin, part.bytes, /*streaming=*/!small(plan_.tokens));
-    });
+  // The owner's side: one of a token's slots, or after them its biases, which come first in the
+  // sum. `cells` begins with those of `first_token`.
+  FERRY_SHARED Entry added_entry(int token, int slot, std::byte* cells, int first_token,
+                                 bool once) const {
+    std::byte* to = call_.out.data + token * call_.out.pitch;
+    if (slot >= plan_.topk) {
+      const CombineCall::Rows bias = call_.bias[slot - plan_.topk];
+      return {{bias.data + token * bias.pitch, 1.0F, Term::kOuter}, slot - plan_.topk, to};
+    }
+    const Route route = plan_.routes(token)[slot];
+    return {term(route, slot, cells, token - first_token, once),
+            call_.biases + (call_.grouped ? static_cast<int>(route.order) : slot), to};
   }
 
   FERRY_SHARED Term term(const Route& route, int slot, std::byte* cells, int token,
-                         bool counted) const {
+                         bool once) const {
     constexpr Term kNoTerm{nullptr, 0.0F, Term::kOuter};
     if (route.place < 0) return kNoTerm;
     const int rank = plan_.rank_of(route.place);
@@ -278,16 +243,48 @@ class Combine {
       op_.fail({Fault::kOutOfBounds, rank, {row, rows}});
       return kNoTerm;
     }
-    if (rank != me_ && counted) team_.add(&op_.scratch.moved[1][rank], 1);
+    if (rank != me_ && once) team_.add(&op_.scratch.moved[1][rank], 1);
     const Term::Role role = route.member == route.others ? Term::kClose : Term::kInner;
     return {input.data + row * input.pitch, weight, partial ? role : Term::kOuter};
+  }
+
+  // ---- Tables of those entries, for one team to work through ----
+
+  FERRY_SHARED void push(Span positions) const {
+    const int width = plan_.width();
+    const int fanin = call_.grouped ? width : 1;
+    in_pieces(positions, quotient(kTableEntries, width), [&](Span piece) {
+      team_.each(piece.count * width, [&](int i) {
+        const int job = quotient(i, width);
+        const Entry entry = pushed_entry(piece.begin + job, i - job * width, true);
+        fixed_.terms[i] = entry.term;
+        if (!call_.grouped || entry.position == 0) fixed_.to[call_.grouped ? job : i] = entry.to;
+      });
+      team_.gather({fixed_.terms, fixed_.to, call_.grouped ? piece.count : piece.count * width,
+                    fanin, call_.dtype, call_.row_bytes, /*streaming=*/false});
+    });
+  }
+
+  FERRY_SHARED void add(Span tokens, std::byte* cells, int first_token) const {
+    in_pieces(tokens, quotient(kTableEntries, fanin()), [&](Span piece) {
+      team_.each(piece.count * fanin(), [&](int i) {
+        const int job = quotient(i, fanin());
+        const int slot = i - job * fanin();
+        const Entry entry = added_entry(piece.begin + job, slot, cells, first_token, true);
+        fixed_.terms[job * fanin() + entry.position] = entry.term;
+        if (slot == 0) fixed_.to[job] = entry.to;
+      });
+      team_.gather({fixed_.terms, fixed_.to, piece.count, fanin(), call_.dtype, call_.row_bytes,
+                    /*streaming=*/true});
+    });
   }
 
   // ---- The end ----
 
   FERRY_SHARED void finish() const {
     if (op_.succeeded() && summary().any_lender != 0) op_.distrust_halted_lenders();
-    if (!op_.succeeded()) poison();
+    if (!op_.succeeded()) [[unlikely]]
+      poison();
     // The next operation's credit covers only its own slot, so the whole window takes a release.
     const bool whole = op_.succeeded() && takes_whole_window();
     op_.finish(/*awaited=*/whole || summary().any_lender != 0 || call_.header.lent.offset >= 0);

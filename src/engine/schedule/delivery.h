@@ -48,30 +48,44 @@ class Delivery {
   }
 
   // A small batch's token t goes to cell t of this rank's area on each of its ranks, so that no
-  // count is needed. A barrier must come after each of the first two of these three.
+  // count is needed. A barrier must come between these two and the next two.
   template <class AreaOn>
-  FERRY_SHARED void prepare_push(Span tokens, AreaOn area_on) const {
-    team_.spread(tokens.count, [&](int i) {
-      const int size = call_.quantize != FERRY_QUANTIZE_NONE ? 2 : 1;
-      team_.prefetch(call_.x.row(tokens.begin + i), call_.format.bytes * size);
-    });
+  FERRY_SHARED void prepare_push(AreaOn area_on) const {
     team_.beside(2, plan_.ranks, [&](int p) {
       fixed_.routes[p] = reinterpret_cast<Route*>(area_on(p));
       scratch_.regions[p] = cells(area_on(p), plan_.tokens);
       if (p == 0) scratch_.regions[input()] = call_.x;
     });
   }
-  FERRY_SHARED void push_slot(Span piece, int slot, const Route& route) const {
-    const int job = quotient(slot, plan_.topk);
-    const int rank = route.place >= 0 && route.member == 0 ? plan_.rank_of(route.place) : -1;
-    fixed_.planner.to[slot] = {rank, piece.begin + job};
-    if (slot == job * plan_.topk) fixed_.from[job] = {input(), piece.begin + job};
-    if (rank >= 0 && rank != me_) team_.add(&op_.scratch.moved[0][rank], 1);
-    repeat(plan_.ranks, [&](int p) { fixed_.routes[p][piece.begin * plan_.topk + slot] = route; });
+  template <class PlaceOf>
+  FERRY_SHARED void aim(Span piece, PlaceOf place_of) const {
+    team_.beside(3, piece.count * plan_.ranks, [&](int i) {
+      const int job = quotient(i, plan_.ranks);
+      const int rank = i - job * plan_.ranks;
+      const int token = piece.begin + job;
+      if (rank == 0) {
+        const int size = call_.quantize != FERRY_QUANTIZE_NONE ? 2 : 1;
+        team_.prefetch(call_.x.row(token), call_.format.bytes * size);
+        fixed_.from[job] = {input(), token};
+      }
+      bool wanted = false;
+      repeat(plan_.topk, [&](int slot) {
+        wanted |=
+            below(place_of(token, slot) - rank * plan_.experts_per_rank, plan_.experts_per_rank);
+      });
+      fixed_.to[i] = {wanted ? rank : -1, token};
+    });
   }
   FERRY_SHARED void push_rows(Span piece) const {
-    team_.scatter({scratch_.regions, fixed_.from, fixed_.planner.to, piece.count, plan_.topk,
-                   call_.format, call_.quantize, /*bulk=*/false});
+    scatter(piece.count, plan_.ranks, call_.quantize, /*bulk=*/false);
+  }
+  FERRY_SHARED void push_route(int slot, const Route& route) const {
+    repeat(plan_.ranks, [&](int p) { fixed_.routes[p][slot] = route; });
+  }
+
+  // The most rows in one table.
+  static FERRY_SHARED int table_rows(int fanout) {
+    return std::min(quotient(kTableEntries, fanout), int{kScatterRows});
   }
 
   [[nodiscard]] FERRY_SHARED Region own_output() const {
@@ -199,9 +213,6 @@ class Delivery {
  private:
   [[nodiscard]] FERRY_SHARED int64_t cell() const {
     return cell_bytes(call_.format.bytes, call_.format.total_bytes() - call_.format.bytes);
-  }
-  static FERRY_SHARED int table_rows(int fanout) {
-    return std::min(quotient(kTableEntries, fanout), int{kScatterRows});
   }
   FERRY_SHARED void scatter(int jobs, int fanout, int quantize, bool bulk) const {
     team_.scatter(

@@ -36,7 +36,7 @@ class Dispatch {
     const bool agreed = Tally<Team>(op_, call_, scratch_).run([&] { survey(); });
     if (counting) return report_rows(agreed);
     if (agreed) receive();
-    if (op_.last_to_receive(call_.format.total_bytes())) finish();
+    if (op_.last_to_receive(call_.format.total_bytes(), /*may_release=*/false)) finish();
   }
 
  private:
@@ -46,41 +46,63 @@ class Dispatch {
 
   // ---- The send step ----
 
-  // The teams that take part in it. The last of them comes to know all the counts, and posts them.
-  [[nodiscard]] FERRY_SHARED int senders() const {
-    if (call_.header.small != 0) return std::min(team_.count(), plan_.tokens + 1);
+  // Each planner takes a part of the tokens. The last comes to know all the counts, and posts them.
+  [[nodiscard]] FERRY_SHARED int planners() const {
+    if (call_.header.small != 0)
+      return std::clamp(team_.count() - plan_.tokens, 1, call_.small_planners());
     const int tiles = call_.replay ? 1 : quotient(plan_.tokens, planner().tile()) + 1;
     return std::min({team_.count(), tiles, int{kMaxPlanners}});
   }
 
+  // A small batch's rows need no count, so the other teams push them meanwhile.
   FERRY_SHARED void send() const {
-    const int teams = senders();
-    if (team_.index() >= teams) return;
+    const int planning = planners();
+    const bool small = call_.header.small != 0;
+    if (small) delivery().prepare_push([&](int p) { return region(p, context_.rank); });
+    if (team_.index() < planning && !plan(planning)) return;
+    const int first_pusher = team_.count() > 1 ? planning : 0;
+    if (small && team_.index() >= first_pusher) {
+      push(share(plan_.tokens, team_.count() - first_pusher, team_.index() - first_pusher));
+    }
+  }
+
+  FERRY_SHARED bool plan(int teams) const {
     const bool small = call_.header.small != 0;
     const Span tokens = share(plan_.tokens, teams, team_.index());
     const Span seen = small ? Span{0, tokens.end()} : tokens;
     const int64_t stamp = call_.replay ? plan_.head().stamp : op_.state().placement.stamp;
     if (!call_.replay) planner().prepare(seen);
-    if (small) delivery().prepare_push(tokens, [&](int p) { return region(p, context_.rank); });
-    if (!op_.begin()) return;
+    if (!op_.begin()) return false;
 
-    const auto emit = [&](Span piece, int slot, const Route& route) {
-      if (small) delivery().push_slot(piece, slot, route);
-    };
-    const auto flush = [&](Span piece) {
-      if (small) delivery().push_rows(piece);
-    };
     if (!call_.replay) {
-      planner().plan(seen, tokens.begin, emit, flush);
-      if (!small && teams > 1 && !planner().follow_earlier_teams(tokens)) return;
+      planner().plan(seen, tokens.begin, [&](int slot, const Route& route) {
+        if (small) delivery().push_route(slot, route);
+      });
+      if (!small && teams > 1 && !planner().follow_earlier_teams(tokens)) return false;
     } else if (small && stamp != 0) {
-      in_pieces(tokens, planner().tile(), [&](Span piece) {
-        team_.each(piece.count * plan_.topk,
-                   [&](int slot) { emit(piece, slot, plan_.routes(piece.begin)[slot]); });
-        flush(piece);
+      team_.spread(tokens.count * plan_.topk, [&](int i) {
+        delivery().push_route(tokens.begin * plan_.topk + i, plan_.routes(tokens.begin)[i]);
       });
     }
     if (team_.index() == teams - 1) post_counts(stamp);
+    return true;
+  }
+
+  FERRY_SHARED void push(Span tokens) const {
+    const bool placed = op_.state().placement.stamp != 0;
+    in_pieces(tokens, Delivery<Team>::table_rows(plan_.ranks), [&](Span piece) {
+      if (op_.failed()) return;
+      if (call_.replay || placed) [[unlikely]] {
+        delivery().aim(piece, [&](int token, int slot) {
+          return call_.replay ? plan_.routes(token)[slot].place
+                              : planner().place_of(token, slot, true);
+        });
+      } else {
+        delivery().aim(piece,
+                       [&](int token, int slot) { return planner().place_of(token, slot, false); });
+      }
+      if (op_.begin()) delivery().push_rows(piece);
+    });
   }
 
   // `stamp` is that of the plan to repeat, or else of the placement table.
@@ -89,6 +111,8 @@ class Dispatch {
     team_.spread(plan_.bins(), [&](int bin) {
       const int32_t count = call_.replay ? plan_.counts()[bin] : scratch_.total[bin];
       if (!call_.replay) plan_.counts()[bin] = count;
+      const int rank = bin - plan_.places();
+      if (rank >= 0 && rank != me && call_.header.small != 0) op_.scratch.moved[0][rank] = count;
       repeat(plan_.ranks, [&](int p) { op_.counts(p, me)[bin] = count; });
     });
     op_.write_header(call_.header, {call_.replay ? stamp : 0, call_.replay ? 0 : stamp});
@@ -144,7 +168,8 @@ class Dispatch {
     if (team_.index() == team_.count() - 1) record();
     delivery().clear_unused_rows();
     receive_small();
-    if (bulk && team_.index() < context_.lanes) receive_bulk();
+    if (bulk && team_.index() < context_.lanes) [[unlikely]]
+      receive_bulk();
   }
 
   FERRY_SHARED void receive_small() const {
@@ -218,7 +243,7 @@ class Dispatch {
   }
 
   FERRY_SHARED void finish() const {
-    if (!op_.succeeded()) {
+    if (!op_.succeeded()) [[unlikely]] {
       team_.spread(call_.replay ? 0 : 1, [&](int) { plan_.head().stamp = 0; });
       team_.spread(call_.local_experts, [&](int local) { call_.out_counts[local] = 0; });
       delivery().clear_ids({0, static_cast<int>(call_.offer.data.rows)});

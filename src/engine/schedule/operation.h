@@ -106,7 +106,7 @@ class Operation {
   // Every team calls this. It is true in the last, which has acquired the others' writes, so that
   // its release covers them all.
   FERRY_SHARED bool post(int64_t row_bytes) const {
-    if (!arrive(state().arrived[0], row_bytes)) return false;
+    if (!arrive(state().arrived[0], row_bytes, context.steps == kSend)) return false;
     if (failed_) {
       if (!has(kReceive)) announce();  // Otherwise other teams are still at work.
       return true;
@@ -165,9 +165,10 @@ class Operation {
   }
 
   // Every team calls this. It is true in the last, which must then call `finish`.
-  FERRY_SHARED bool last_to_receive(int64_t row_bytes) const {
-    return arrive(state().arrived[1], row_bytes);
+  FERRY_SHARED bool last_to_receive(int64_t row_bytes, bool may_release) const {
+    return arrive(state().arrived[1], row_bytes, !may_release);
   }
+  [[nodiscard]] FERRY_SHARED bool failed() const { return failed_; }
   [[nodiscard]] FERRY_SHARED bool succeeded() const { return !failed_ && !rejected_; }
 
   // A lender that timed out did not wait for this rank, and may have reused its input since. It
@@ -268,8 +269,9 @@ class Operation {
   }
 
   // The last team learns whether any has failed.
-  FERRY_SHARED bool arrive(uint32_t& counter, int64_t row_bytes) const {
+  FERRY_SHARED bool arrive(uint32_t& counter, int64_t row_bytes, bool ending) const {
     team.complete();
+    if (ending) team.near_end();
     const Meeting meeting =
         team.meet(counter, [&] { return failed_ || scratch.summary.failed != 0; });
     team.beside(1, context.ranks, [&](int p) {

@@ -35,10 +35,17 @@ class Planner {
     });
   }
 
-  // Counts the tokens of `seen` into scratch.total, and routes those from `first_own` on. For each
-  // piece of these it calls emit(piece, slot of the piece, route), and then flush(piece).
-  template <class Emit, class Flush>
-  FERRY_SHARED void plan(Span seen, int first_own, Emit emit, Flush flush) const {
+  // Negative for an unused or bad slot. `placed` says whether there is a placement table.
+  [[nodiscard]] FERRY_SHARED int place_of(int token, int slot, bool placed) const {
+    const int64_t expert = id(token, slot);
+    if (expert < 0 || expert >= call_.num_experts) return expert == -1 ? kUnused : kBad;
+    return placed ? replica(static_cast<int>(expert), token, slot) : static_cast<int>(expert);
+  }
+
+  // Counts the tokens of `seen` into scratch.total, and routes those from `first_own` on, calling
+  // emit(slot of the batch, route) for each.
+  template <class Emit>
+  FERRY_SHARED void plan(Span seen, int first_own, Emit emit) const {
     in_pieces(seen, tile(), [&](Span piece) {
       if (piece.begin != seen.begin) {
         resolve(piece);
@@ -66,9 +73,8 @@ class Planner {
           route.arrival = numbers[slots + i - kin.slot + kin.order - kin.member];
         }
         plan_.routes(own.begin)[i] = route;
-        emit(own, i, route);
+        emit(own.begin * plan_.topk + i, route);
       });
-      flush(own);
     });
   }
 
@@ -145,11 +151,7 @@ class Planner {
       const int slot = i - row * plan_.topk;
       const bool placed = placement().stamp != 0;
       const float factor = weight(token, slot);
-      const int64_t expert = id(token, slot);
-      int place = expert == -1 ? kUnused : kBad;
-      if (expert >= 0 && expert < call_.num_experts) {
-        place = placed ? replica(static_cast<int>(expert), token, slot) : static_cast<int>(expert);
-      }
+      const int place = place_of(token, slot, placed);
       fixed_.planner.keys[i] = place;
       fixed_.planner.sorts[i] = sort_key(place >= 0 ? plan_.rank_of(place) : plan_.ranks, slot);
       fixed_.planner.weights[i] = factor;
