@@ -13,7 +13,7 @@ CONFIGURE := "$(BIN)/cmake" -S . -G Ninja --log-level=WARNING -DFERRY_PYTHON=ON 
   -DFERRY_BUILD_TESTS=ON -DPython_EXECUTABLE="$(BIN)/python" $(CMAKE_ARGS)
 
 .PHONY: demo test build test-wheel lint format sanitize sanitize-address sanitize-thread clean \
-  prerequisites
+  memcheck prerequisites
 .NOTPARALLEL:
 
 demo: build
@@ -48,6 +48,9 @@ sanitize-address sanitize-thread: .venv/dev.stamp
 	@$(CONFIGURE) -B build/$@ -DFERRY_CUDA=OFF -DFERRY_SANITIZE=$(SANITIZERS)
 	@"$(BIN)/cmake" --build build/$@
 	@scripts/sanitize build/$@ $(SANITIZERS) $(PYTEST_ARGS)
+
+memcheck: build
+	@scripts/memcheck $(PYTEST_ARGS)
 
 clean:
 	rm -rf build python/ferry_ep/*.so

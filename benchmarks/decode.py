@@ -11,11 +11,11 @@ from typing import Any
 
 import one_gpu
 import torch
+from ferry_ep import Communicator, reference
 from one_gpu import EXPERTS, HIDDEN, RANKS, Batch, event, sample, to_numpy
 
-from ferry_ep import Communicator, reference
-
 REPEATS = 20
+TRIPS = 10
 HALVES = ("dispatch send", "receive", "combine send", "receive", "release")
 
 
@@ -80,49 +80,44 @@ def capture(call: Callable[..., None], *args: int) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def replay_times(graphs: list[torch.cuda.CUDAGraph]) -> list[float]:
-    """Median microseconds of each graph, over the number of ranks."""
+def in_turns(step: Step) -> list[float]:
+    """Microseconds a rank for a round trip, then for each half, from events within one graph."""
+    marks = [torch.cuda.Event(enable_timing=True, external=True) for _ in range(len(HALVES) + 2)]
+
+    def round_trips() -> None:
+        for trip in range(TRIPS + 1):
+            if trip == 1:
+                marks[0].record()
+            for index in range(len(HALVES)):
+                step.half(index)
+        marks[1].record()
+        for index, mark in enumerate(marks[2:]):
+            step.half(index)
+            mark.record()
+
+    graph = capture(round_trips)
     runs = []
     for _ in range(REPEATS + 2):
-        one_gpu.let_the_host_run_ahead()
-        marks = [event()]
-        for graph in graphs:
-            graph.replay()
-            marks.append(event())
+        graph.replay()
         torch.cuda.synchronize()
         runs.append([a.elapsed_time(b) * 1000 / RANKS for a, b in itertools.pairwise(marks)])
-    return [statistics.median(times) for times in zip(*runs[2:], strict=True)]
-
-
-def in_turns(step: Step) -> list[float]:
-    """Microseconds a rank for the round trip as one graph, then for each half as its own."""
-
-    def round_trip() -> None:
-        for index in range(len(HALVES)):
-            step.half(index)
-
-    times = replay_times([capture(round_trip)])
     step.check()
-    halves = [capture(step.half, index) for index in range(5 if step.in_heap else 4)]
-    if not step.in_heap:
-        step.half(4)  # Launches nothing: only an input in the heap needs a release.
-    times += replay_times(halves)
-    step.check()
-    return times
+    trips, *halves = (statistics.median(times) for times in zip(*runs[2:], strict=True))
+    return [trips / TRIPS, *halves[: 5 if step.in_heap else 4]]
 
 
 def at_once(step: Step) -> float:
-    """Microseconds for a round trip of all the ranks: a graph of ten for each, over ten."""
+    """Microseconds for a round trip of all the ranks: from a graph of several for each."""
 
-    def ten(rank: int) -> None:
-        for _ in range(10):
+    def trips(rank: int) -> None:
+        for _ in range(TRIPS):
             step.whole(rank)
 
-    graphs = [capture(ten, rank) for rank in range(RANKS)]
+    graphs = [capture(trips, rank) for rank in range(RANKS)]
     streams = [torch.cuda.Stream() for _ in range(RANKS)]
     microseconds, _ = one_gpu.time_together(streams, lambda rank: graphs[rank].replay(), REPEATS)
     step.check()
-    return microseconds / 10
+    return microseconds / TRIPS
 
 
 def host_times(step: Step) -> list[float]:

@@ -15,13 +15,11 @@ from typing import Any, TypeVar
 # Ranks wait for each other, so each stream needs a hardware queue of its own.
 os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
 
-import ml_dtypes
-import numpy as np
-import torch
-from numpy.typing import NDArray
-
 import ferry_ep
+import ml_dtypes
+import torch
 from ferry_ep import reference
+from numpy.typing import NDArray
 
 RANKS, EXPERTS, TOPK, HIDDEN = 8, 256, 8, 7168
 T = TypeVar("T")

@@ -8,9 +8,8 @@ from typing import Any
 
 import one_gpu
 import torch
-from one_gpu import HIDDEN, RANKS, Batch, sample, time_together, to_numpy
-
 from ferry_ep import Communicator, Dispatched
+from one_gpu import HIDDEN, RANKS, Batch, sample, time_together, to_numpy
 
 CAPACITY = {"rank": 22_500, "expert": 34_000}
 REPEATS = 5

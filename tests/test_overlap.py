@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 import pytest
-from support.failures import raises
+from support.failures import raises, sticks
 from support.rank import MIB, PATHS
 from support.steps import LAYOUTS, Step, round_trip
 from support.worlds import EACH_DEVICE, on_ranks
@@ -181,3 +181,41 @@ def test_1000_rounds_with_a_rank_delayed(me):
         for step, (got, y) in zip(steps, results, strict=True):
             step.verify_dispatch(got)
             step.verify_combine(y)
+
+
+@on_ranks(2, worlds=EACH_DEVICE)
+def test_a_kept_input_is_in_flight_where_nothing_was_lent_too(me):
+    """Otherwise only the lender would refuse a call, and the ranks would end up one apart."""
+    ep = me.communicator(4, max_in_flight=1)
+    step = Step(me, ep, in_heap=me.rank == 0)
+    pending = ep.combine_send(plan=step.dispatch().plan, **step.combine_args())
+    step.verify_combine(pending.wait(keep_input=True))
+    with raises("max_in_flight"):
+        ep.dispatch(**step.dispatch_args())
+    pending.release()
+    round_trip(me, ep)
+
+
+@pytest.mark.parametrize("end", ["check", "close"])
+@on_ranks(2, worlds=EACH_DEVICE)
+def test_unfinished_operations_are_finished_and_keep_their_results(me, end):
+    ep = me.communicator(4, "mixed", max_in_flight=2)
+    dropped, kept = Step(me, ep), Step(me, ep)
+    ep.dispatch_send(**dropped.dispatch_args())
+    pending = ep.dispatch_send(**kept.dispatch_args())
+    getattr(ep, end)()
+    kept.verify_dispatch(pending.wait())
+    if end == "check":
+        round_trip(me, ep)
+
+
+@on_ranks(2, worlds=EACH_DEVICE)
+def test_a_bias_for_two_halves_is_never_copied(me):
+    """It may be computed between them, so one that would need a copy is refused."""
+    ep = me.communicator(4)
+    step = Step(me, ep, biases=1)
+    plan, args = step.dispatch().plan, step.combine_args()
+    strided = me.put(step.biases[0].repeat(2, axis=1))[:, ::2]
+    with sticks(me, ep, "bias", "contiguous"):
+        ep.combine_send(plan=plan, **args | {"bias": strided})
+    step.verify_combine(ep.combine(plan=plan, **args | {"bias": strided}))

@@ -138,3 +138,19 @@ def test_sigint_interrupts_a_wait(me):
         ep.close()
         assert time.monotonic() - start < me.timeout / 2
     me.barrier()
+
+
+@on_ranks(2, worlds=TORCH)
+def test_a_signal_handler_that_calls_the_communicator_does_not_deadlock(me):
+    ep = me.communicator(4)
+    args = Step(me, ep).dispatch_args()
+    if me.rank == 0:
+        previous = signal.signal(signal.SIGALRM, lambda *_: ep.close())
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        with raises("signal handler"):
+            ep.dispatch(**args)
+        signal.signal(signal.SIGALRM, previous)
+    me.barrier()
+    with raises("rank 0", kind=PeerError):
+        ep.check()
+    round_trip(me, ep)

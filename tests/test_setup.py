@@ -185,7 +185,7 @@ def test_attributes(me):
     ep = me.communicator(7, num_sms=2 + me.rank, reduction="exact")
     assert (ep.rank, ep.world_size, ep.num_experts) == (me.rank, 2, 7)
     assert (ep.device, ep.reduction, ep.local_experts) == (me.device, "exact", 4 - me.rank)
-    assert 1 <= ep.info.small_batch_sms <= ep.info.num_sms <= 2 + me.rank
+    assert 2 == ep.info.num_sms <= ep.info.small_batch_sms <= 2 + me.rank
     assert "num_experts=7" in repr(ep)
 
 

@@ -25,7 +25,7 @@ FERRY_API const char* ferry_last_error(void);
 
 /* Exactly what a communicator with this configuration allocates on each rank. */
 FERRY_API ferry_status ferry_memory_needed(const ferry_config* config, ferry_memory* memory);
-/* The smallest `window_bytes` in which `tokens` rows of `row_bytes`, scales included, take the
+/* A `window_bytes` in which `tokens` rows of `row_bytes`, scales included, take the
  * small-batch schedule in both directions. */
 FERRY_API ferry_status ferry_window_needed(const ferry_config* config, int64_t tokens,
                                            int64_t row_bytes, int32_t topk, int64_t* window_bytes);
@@ -33,7 +33,8 @@ FERRY_API ferry_status ferry_window_needed(const ferry_config* config, int64_t t
 /* ---- A communicator's life. ---- */
 
 FERRY_API ferry_status ferry_create(const ferry_config* config, ferry_comm** comm);
-/* Local. Waits for the work enqueued so far, then tells the peers that this rank has left. */
+/* Local. Waits for the work enqueued so far, then tells the peers that this rank has left. Finish
+ * the operations in flight first: a large batch moves in its receive half, so peers need it. */
 FERRY_API ferry_status ferry_close(ferry_comm* comm);
 /* Closes, if need be, and frees the handle. */
 FERRY_API void ferry_destroy(ferry_comm* comm);
@@ -47,7 +48,7 @@ FERRY_API ferry_status ferry_combine(ferry_comm* comm, const ferry_combine_args*
                                      ferry_stream stream, ferry_combine_result* result);
 
 /* The same in two halves, with no SM held between them. The inputs must stay unchanged, and the
- * allocator valid, until the receive half. */
+ * allocator valid, until the receive half. Every rank receives in the same order. */
 FERRY_API ferry_status ferry_dispatch_send(ferry_comm* comm, const ferry_dispatch_args* args,
                                            ferry_stream stream, ferry_ticket* ticket);
 FERRY_API ferry_status ferry_dispatch_receive(ferry_comm* comm, ferry_ticket ticket,

@@ -76,7 +76,7 @@ class Communicator {
   ferry_dispatch_args dispatch_args(Flight& flight, nb::handle x, nb::handle ids,
                                     nb::handle weights, const nb::tuple& options);
   ferry_combine_args combine_args(Flight& flight, nb::handle x, nb::handle plan,
-                                  const nb::tuple& options);
+                                  const nb::tuple& options, bool in_halves);
   nb::tuple dispatched(Flight& flight, const ferry_dispatch_result& result,
                        ferry_stream stream) const;
   static nb::object combined(Flight& flight, const ferry_combine_result& result);

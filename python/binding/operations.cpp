@@ -117,7 +117,7 @@ ferry_dispatch_args Communicator::dispatch_args(Flight& flight, nb::handle x, nb
 }
 
 ferry_combine_args Communicator::combine_args(Flight& flight, nb::handle x, nb::handle plan,
-                                              const nb::tuple& options) {
+                                              const nb::tuple& options, bool in_halves) {
   ferry_combine_args args{.size = sizeof args};
   read_or_refuse(flight, false, [&] {
     args.x = view(flight, x, "x");
@@ -128,7 +128,9 @@ ferry_combine_args Communicator::combine_args(Flight& flight, nb::handle x, nb::
     if (biases.size() > 2) bad_input("there are ", biases.size(), " biases, but the limit is 2");
     for (size_t i = 0; i < biases.size(); ++i) {
       if (biases[i].is_none()) continue;
-      args.bias[i] = view(flight, biases[i], "bias");
+      // A copy made now would miss a bias that is computed between the halves.
+      args.bias[i] = view(flight, biases[i], "bias",
+                          in_halves ? Framework::Need::kAnyStrides : Framework::Need::kRows);
     }
     if (!options[kOut].is_none()) {
       args.out = view(flight, options[kOut], "out", Framework::Need::kWritable);
@@ -175,7 +177,7 @@ nb::tuple Communicator::dispatch(nb::handle x, nb::handle ids, nb::handle weight
 
 nb::object Communicator::combine(nb::handle x, nb::handle plan, const nb::tuple& options) {
   Flight flight{FERRY_OP_COMBINE, stream()};
-  const ferry_combine_args args = combine_args(flight, x, plan, options);
+  const ferry_combine_args args = combine_args(flight, x, plan, options, false);
   ferry_combine_result result{.size = sizeof result};
   invoke([&] { return ferry_combine(handle_, &args, flight.stream, &result); },
          flight.tensors.get());
@@ -195,7 +197,7 @@ ferry_ticket Communicator::dispatch_send(nb::handle x, nb::handle ids, nb::handl
 
 ferry_ticket Communicator::combine_send(nb::handle x, nb::handle plan, const nb::tuple& options) {
   Flight flight{FERRY_OP_COMBINE, stream()};
-  const ferry_combine_args args = combine_args(flight, x, plan, options);
+  const ferry_combine_args args = combine_args(flight, x, plan, options, true);
   ferry_ticket ticket = 0;
   invoke([&] { return ferry_combine_send(handle_, &args, flight.stream, &ticket); },
          flight.tensors.get());

@@ -10,8 +10,9 @@ from ferry_ep.errors import (
     UsageError,
 )
 from ferry_ep.groups import Group, thread_group
+from ferry_ep.pending import Pending
 from ferry_ep.placement import balance
-from ferry_ep.results import Dispatched, Info, LinkBytes, Pending
+from ferry_ep.results import Dispatched, Info, LinkBytes
 from ferry_ep.sizes import Memory, memory_needed, window_needed
 
 __all__ = [

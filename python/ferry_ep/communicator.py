@@ -13,7 +13,8 @@ from ferry_ep._native import Plan
 from ferry_ep.errors import UsageError
 from ferry_ep.frameworks import Frameworks, name_device
 from ferry_ep.groups import meet
-from ferry_ep.results import Dispatched, Info, LinkBytes, Pending, Tensor
+from ferry_ep.pending import InFlight, Pending
+from ferry_ep.results import Dispatched, Info, LinkBytes, Tensor
 
 Layout = Literal["expert", "rank", "masked"]
 Reduction = Literal["fast", "exact"]
@@ -73,6 +74,7 @@ class Communicator:
             "timeout": timeout,
         }
         self._frameworks = Frameworks()
+        self._in_flight = InFlight()
         self._native = _native.Communicator(
             members.rank, members.size, members.all_gather, settings, self._frameworks
         )
@@ -160,7 +162,9 @@ class Communicator:
         native = self._native
         options = (layout, alignment, capacity, quantize, scale_layout, plan, num_experts)
         ticket = native.dispatch_send(x, topk_idx, topk_weights, options)
-        return Pending(lambda _: Dispatched(*native.dispatch_receive(ticket)))
+        return self._in_flight.add(
+            ticket, lambda ticket, _: Dispatched(*native.dispatch_receive(ticket)), lambda _: None
+        )
 
     def combine_send(
         self,
@@ -174,10 +178,7 @@ class Communicator:
         """Run the send half of ``combine``. ``wait`` runs the receive half and reads ``bias``."""
         native = self._native
         ticket = native.combine_send(x, plan, (weighted, bias, out))
-        return Pending(
-            lambda keep_input: native.combine_receive(ticket, keep_input),
-            lambda: native.combine_release(ticket),
-        )
+        return self._in_flight.add(ticket, native.combine_receive, native.combine_release)
 
     def dispatch_async(self, *args: Any, after: Any = None, **options: Any) -> Pending[Dispatched]:
         """Run ``dispatch`` on the communication stream. ``wait`` makes the current stream wait.
@@ -210,8 +211,9 @@ class Communicator:
     def check(self) -> None:
         """Wait for every operation so far, raise the error that has stuck, if any, and recover.
 
-        Every rank must call it.
+        Every rank must call it. Operations between their halves are finished, oldest first.
         """
+        self._in_flight.finish_all()
         self._native.check()
 
     def set_placement(self, table: ArrayLike | None) -> None:
@@ -262,6 +264,7 @@ class Communicator:
 
     def close(self) -> None:
         """Finish this rank's operations and leave the group. Tensors and plans stay valid."""
+        self._in_flight.finish_all()
         self._native.close()
 
     def __enter__(self) -> Communicator:

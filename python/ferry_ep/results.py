@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from ferry_ep._native import Plan
 
 Tensor = Any
 """A torch tensor or a NumPy array. Outputs are of the same kind as the inputs."""
-
-T = TypeVar("T")
 
 
 @dataclass(slots=True, eq=False)
@@ -51,36 +48,3 @@ class LinkBytes:
 
     written: tuple[int, ...]
     read: tuple[int, ...]
-
-
-class Pending(Generic[T]):
-    """An operation that has begun. Its inputs must stay unchanged until ``wait`` has returned."""
-
-    __slots__ = ("_finish", "_release", "_result")
-
-    def __init__(self, finish: Callable[[bool], T], release: Callable[[], None] | None = None):
-        self._finish: Callable[[bool], T] | None = finish
-        self._release = release
-        self._result: T
-
-    def wait(self, *, keep_input: bool = False) -> T:
-        """Finish the operation on the current stream, and return its result.
-
-        Peers read a combine's input where it lies if that is in the heap, so the operation ends by
-        waiting until they have. ``keep_input=True`` puts that off until ``release``: until then the
-        input must stay unchanged, and the operation counts as in flight.
-        """
-        if self._finish is not None:
-            self._result = self._finish(keep_input)
-            self._finish = None
-        if not keep_input:
-            self.release()
-        return self._result
-
-    def release(self) -> None:
-        """End an operation that ``wait(keep_input=True)`` left in flight."""
-        if self._finish is not None:
-            self.wait()
-        elif self._release is not None:
-            release, self._release = self._release, None
-            release()

@@ -43,7 +43,7 @@ def memory_needed(
 def window_needed(
     world_size: int, tokens: int, row_bytes: int, topk: int, *, max_in_flight: int = 3
 ) -> int:
-    """The smallest ``window_bytes`` in which a batch takes the small-batch schedule both ways.
+    """A ``window_bytes`` in which a batch is small both ways, whatever the reduction.
 
     ``row_bytes`` is the wider of dispatch's rows, scales included, and combine's. A smaller window
     still works, in rounds. For more than 128 tokens, raise ``small_batch`` too.

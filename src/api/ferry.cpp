@@ -11,7 +11,8 @@
 #include "engine/faults.h"
 
 struct ferry_comm {
-  std::mutex mutex;
+  std::recursive_mutex mutex;
+  bool busy = false;  // In a call, whose callback may be running the caller's code.
   std::unique_ptr<ferry::Communicator> open;  // Null once closed.
   std::weak_ptr<ferry::Heap> heap;            // Its blocks may outlive the communicator.
   pid_t owner = ::getpid();
@@ -48,13 +49,40 @@ T& present(T* pointer, const char* name) {
   return *pointer;
 }
 
+// One call at a time. A second from the same thread could never get its turn, so it is refused.
+class Exclusive {
+ public:
+  explicit Exclusive(ferry_comm& comm) : comm_(comm), lock_(comm.mutex) {
+    require(!comm.busy, "this thread is inside another call of the communicator. ",
+            "From a signal handler, raise an exception instead");
+    comm.busy = true;
+  }
+  Exclusive(const Exclusive&) = delete;
+  Exclusive& operator=(const Exclusive&) = delete;
+  ~Exclusive() { comm_.busy = false; }
+
+ private:
+  ferry_comm& comm_;
+  std::scoped_lock<std::recursive_mutex> lock_;
+};
+
 template <class Body>
 ferry_status with_open(ferry_comm* comm, const char* name, Body body) noexcept {
   return guarded(name, [&] {
-    const std::scoped_lock lock(present(comm, "the communicator").mutex);
+    const Exclusive call(present(comm, "the communicator"));
     require(comm->open != nullptr, "the communicator is closed");
     body(*comm->open);
   });
+}
+
+// Runs `read`, which checks an operation's structs. If they are bad, the peers must be told too.
+template <class Read>
+void read_or_refuse(Communicator& ep, int op, ferry_stream stream, Read read) {
+  try {
+    read();
+  } catch (const Error& error) {
+    ep.sequencer().refuse(op, /*host_waits=*/false, error, stream);
+  }
 }
 
 // These are the first release's structs, so none can be shorter. A longer one is from a later
@@ -115,7 +143,7 @@ ferry_status ferry_close(ferry_comm* comm) {
   return guarded("close", [&] {
     // A forked child shares the window, but must not leave the group in its parent's name.
     if (present(comm, "the communicator").owner != ::getpid()) return;
-    const std::scoped_lock lock(comm->mutex);
+    const Exclusive call(*comm);
     if (const auto closing = std::move(comm->open)) closing->sequencer().close();
   });
 }
@@ -133,15 +161,22 @@ ferry_status ferry_get_info(ferry_comm* comm, ferry_info* info) {
 ferry_status ferry_dispatch(ferry_comm* comm, const ferry_dispatch_args* args, ferry_stream stream,
                             ferry_dispatch_result* result) {
   return with_open(comm, "dispatch", [&](Communicator& ep) {
-    ep.dispatcher().dispatch(sized(args, "args"), stream, sized(result, "result"));
+    read_or_refuse(ep, FERRY_OP_DISPATCH, stream, [&] {
+      sized(args, "args");
+      sized(result, "result");
+    });
+    ep.dispatcher().dispatch(*args, stream, *result);
   });
 }
 
 ferry_status ferry_dispatch_send(ferry_comm* comm, const ferry_dispatch_args* args,
                                  ferry_stream stream, ferry_ticket* ticket) {
   return with_open(comm, "dispatch", [&](Communicator& ep) {
-    ferry_ticket& issued = present(ticket, "ticket");
-    issued = ep.dispatcher().send(sized(args, "args"), stream);
+    read_or_refuse(ep, FERRY_OP_DISPATCH, stream, [&] {
+      sized(args, "args");
+      present(ticket, "ticket");
+    });
+    *ticket = ep.dispatcher().send(*args, stream);
   });
 }
 
@@ -155,15 +190,22 @@ ferry_status ferry_dispatch_receive(ferry_comm* comm, ferry_ticket ticket, ferry
 ferry_status ferry_combine(ferry_comm* comm, const ferry_combine_args* args, ferry_stream stream,
                            ferry_combine_result* result) {
   return with_open(comm, "combine", [&](Communicator& ep) {
-    ep.combiner().combine(sized(args, "args"), stream, sized(result, "result"));
+    read_or_refuse(ep, FERRY_OP_COMBINE, stream, [&] {
+      sized(args, "args");
+      sized(result, "result");
+    });
+    ep.combiner().combine(*args, stream, *result);
   });
 }
 
 ferry_status ferry_combine_send(ferry_comm* comm, const ferry_combine_args* args,
                                 ferry_stream stream, ferry_ticket* ticket) {
   return with_open(comm, "combine", [&](Communicator& ep) {
-    ferry_ticket& issued = present(ticket, "ticket");
-    issued = ep.combiner().send(sized(args, "args"), stream);
+    read_or_refuse(ep, FERRY_OP_COMBINE, stream, [&] {
+      sized(args, "args");
+      present(ticket, "ticket");
+    });
+    *ticket = ep.combiner().send(*args, stream);
   });
 }
 

@@ -17,6 +17,8 @@ class Fence {
   [[nodiscard]] virtual bool passed() = 0;
   // Makes later work on `stream` wait for the fence, without blocking the host.
   virtual void hold(ferry_stream stream) = 0;
+  // Makes the graph that `stream` is capturing wait for the fence, wherever it is at each replay.
+  virtual void hold_replays(ferry_stream /*stream*/) {}
 };
 
 struct DeviceTraits {

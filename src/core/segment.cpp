@@ -37,7 +37,7 @@ std::shared_ptr<Segment> allocate_host_segment(int64_t bytes) {
 }
 
 std::shared_ptr<Segment> map_host_segment(const Descriptor& descriptor, int64_t bytes) {
-  struct stat status {};
+  struct stat status{};
   check_system(::fstat(descriptor.get(), &status), "inspect a peer's shared memory");
   if (status.st_size != bytes) {
     throw Error(FERRY_ERROR_CORRUPTION,

@@ -64,6 +64,8 @@ void quantize(const std::byte* from, int hidden, int mode, std::byte* to, std::b
   }
 }
 
+constexpr int kPrefetchAhead = 1024;
+
 // Adds the terms over kVectors vectors, of which each has `bytes` bytes.
 template <class Type, int kVectors>
 __attribute__((always_inline)) inline void sum_columns(const Term* terms, int count, int at,
@@ -73,6 +75,8 @@ __attribute__((always_inline)) inline void sum_columns(const Term* terms, int co
   for (const Term* term = terms; term != terms + count; ++term) {
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
+      // The processor's own prefetch stops at each page, and is slow to start on so many streams.
+      __builtin_prefetch(term->row + at + kPrefetchAhead + ptrdiff_t{v} * kWidth);
       const Words words = load(term->row + at + ptrdiff_t{v} * kWidth, bytes);
 #pragma GCC unroll 2
       for (int part = 0; part < Type::kParts; ++part) {

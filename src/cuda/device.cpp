@@ -55,6 +55,10 @@ class Event final : public Fence {
     const OnGpu on(gpu_);
     check(cudaStreamWaitEvent(as_cuda(stream), event_), "order two streams");
   }
+  void hold_replays(ferry_stream stream) override {
+    const OnGpu on(gpu_);
+    check(cudaStreamWaitEvent(as_cuda(stream), event_, cudaEventWaitExternal), "order the graph");
+  }
 
  private:
   Gpu gpu_;
@@ -80,6 +84,12 @@ GpuDevice::GpuDevice(int index) : gpu_(Gpu::open(index)) {
              .identity = fingerprint(&properties.uuid, sizeof properties.uuid),
              .copy_engine = uses_tma_ ? "tma" : "vector"};
   check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "create a stream");
+}
+
+void GpuDevice::keep_to_sm80() {
+  uses_tma_ = choose_tma(8);
+  starts_kernels_early_ = false;
+  traits_.copy_engine = "vector";
 }
 
 GpuDevice::~GpuDevice() {

@@ -14,6 +14,9 @@ class GpuDevice final : public Device {
   GpuDevice& operator=(const GpuDevice&) = delete;
   ~GpuDevice() override;
 
+  // For kernels that were compiled for sm_80 alone, whatever this GPU is.
+  void keep_to_sm80();
+
   [[nodiscard]] const Gpu& gpu() const { return gpu_; }
   [[nodiscard]] bool uses_tma() const { return uses_tma_; }
   // Whether a kernel's launch may overlap the end of the one before it.

@@ -100,6 +100,7 @@ OnGpu::OnGpu(const Gpu& gpu) {
   pushed_ = current != gpu.context && driver().push_context(gpu.context) == CUDA_SUCCESS;
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has loaded the driver.
 OnGpu::~OnGpu() {
   CUcontext popped = nullptr;
   if (pushed_) driver().pop_context(&popped);

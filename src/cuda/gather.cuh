@@ -36,6 +36,7 @@ __device__ __forceinline__ void list_live_jobs(const GatherJobs& jobs) {
   __syncthreads();
 }
 
+template <class Type>
 __device__ __noinline__ void add_live_jobs(const GatherJobs jobs, int live) {
   // Enough pieces to even out the warps, but none so narrow that a short sum has few loads.
   const int units = ceil_div(jobs.bytes, kColumnUnit);
@@ -48,15 +49,17 @@ __device__ __noinline__ void add_live_jobs(const GatherJobs jobs, int live) {
     const int begin = (unit - position * pieces) * piece_bytes;
     const LiveJob job = reinterpret_cast<const LiveJob*>(work_area())[position];
     if (lane_index() == 0) unit = kWarps + atomicAdd(&block_state.next_job, 1);
-    add_piece(jobs.dtype, jobs.terms + job.index * jobs.fanin, job.terms, job.traits,
-              in_shared(jobs.to)[job.index], begin, min(jobs.bytes, begin + piece_bytes));
+    add_piece<Type>(in_shared(jobs.terms) + job.index * jobs.fanin, job.terms, job.traits,
+                    in_shared(jobs.to)[job.index], begin, min(jobs.bytes, begin + piece_bytes));
     unit = __shfl_sync(kAllLanes, unit, 0);
   }
 }
 
 __device__ __forceinline__ void gather(const GatherJobs& jobs) {
   list_live_jobs(jobs);
-  if (block_state.live_jobs > 0 && jobs.bytes > 0) add_live_jobs(jobs, block_state.live_jobs);
+  const int live = jobs.bytes > 0 ? block_state.live_jobs : 0;
+  if (live > 0)
+    with_type(jobs.dtype, [&](auto type) { add_live_jobs<decltype(type)>(jobs, live); });
   __syncthreads();
   // The next table's barrier covers this.
   if (thread_index() == 0) block_state.next_job = block_state.live_jobs = 0;
@@ -98,6 +101,13 @@ __device__ __forceinline__ void copy_separately(const Entry& own, int bytes, int
   }
 }
 
+// Out of line, so that the common case below is short.
+template <class Type>
+__device__ __noinline__ void add_any_piece(const Term* terms, int count, unsigned traits,
+                                           std::byte* to, int begin, int end) {
+  add_piece<Type>(in_shared(terms), count, traits, to, begin, end);
+}
+
 // Every warp of the grid takes its own pieces, a lane for each term, and waits for no other warp.
 template <class Describe>
 __device__ __forceinline__ void gather_few(const FewJobs& jobs, Describe describe) {
@@ -127,7 +137,14 @@ __device__ __forceinline__ void gather_few(const FewJobs& jobs, Describe describ
         kAllLanes, traits_of(own.term) | traits_of(to) | (jobs.bytes & kUnaligned));
     if (bit != 0) terms[__popc(present & (bit - 1))] = own.term;
     __syncwarp();
-    add_piece(jobs.dtype, terms, __popc(present), traits, to, begin, end);
+    const int count = __popc(present);
+    if (jobs.dtype == FERRY_BFLOAT16 && traits == 0 && count <= 8 && part.count == 1) {
+      add_vectors<BFloat16, false, 8, 1>(terms, count, to, begin, end);
+    } else {
+      with_type(jobs.dtype, [&](auto type) {
+        add_any_piece<decltype(type)>(terms, count, traits, to, begin, end);
+      });
+    }
     __syncwarp();
   }
 }

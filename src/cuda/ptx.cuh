@@ -136,7 +136,7 @@ __device__ __forceinline__ void bulk_load(void* stage, const std::byte* from, ui
 // This waits for the copy engine alone, never for a peer, so it needs no deadline.
 __device__ __forceinline__ void barrier_wait(uint64_t* barrier, uint32_t phase) {
   uint32_t done = 0;
-  while (done == 0) {
+  while (done == 0) {  // NOLINT(bugprone-infinite-loop): the PTX sets it.
     asm volatile(
         "{\n\t.reg .pred p;\n\t"
         "mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;\n\t"

@@ -152,12 +152,9 @@ __device__ __forceinline__ unsigned traits_of(const Term& term) {
 
 // `terms` has no gaps. Few terms take several units at a time, to keep the loads in flight.
 template <class Type>
-__device__ __noinline__ void add_piece_as(const Term* list, int count, unsigned traits,
+__device__ __forceinline__ void add_piece(const Term* terms, int count, unsigned traits,
                                           std::byte* to, int begin, int end) {
-  const Term* terms = in_shared(list);
-  if (traits == 0 && count <= 8 && end - begin <= kColumnUnit) {
-    add_vectors<Type, false, 8, 1>(terms, count, to, begin, end);
-  } else if ((traits & kUnaligned) != 0) {
+  if ((traits & kUnaligned) != 0) {
     add_elements<Type>(terms, count, to, begin, end);
   } else if (count > 8) {
     add_vectors<Type, true, 16, 1>(terms, count, to, begin, end);
@@ -172,14 +169,15 @@ __device__ __noinline__ void add_piece_as(const Term* list, int count, unsigned 
   }
 }
 
-__device__ __forceinline__ void add_piece(int dtype, const Term* terms, int count, unsigned traits,
-                                          std::byte* to, int begin, int end) {
+// Calls f with a value of the type that `dtype` names.
+template <class F>
+__device__ __forceinline__ void with_type(int dtype, F f) {
   if (dtype == FERRY_BFLOAT16) {
-    add_piece_as<BFloat16>(terms, count, traits, to, begin, end);
+    f(BFloat16{});
   } else if (dtype == FERRY_FLOAT16) {
-    add_piece_as<Float16>(terms, count, traits, to, begin, end);
+    f(Float16{});
   } else {
-    add_piece_as<Float32>(terms, count, traits, to, begin, end);
+    f(Float32{});
   }
 }
 

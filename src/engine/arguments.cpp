@@ -195,6 +195,9 @@ DispatchCall dispatch_call(const ferry_dispatch_args& args, const Node& node, co
   call.wide_ids = plan.index_dtype == FERRY_INT64;
   call.num_experts = plan.num_experts;
   call.local_experts = plan.local_experts;
+  const Places by_default = Places::by_default(plan.num_experts, plan.ranks, plan.rank);
+  call.default_experts_per_rank = by_default.experts_per_rank;
+  call.default_local_experts = by_default.local_experts;
   call.alignment = plan.alignment;
 
   const Settings& settings = node.settings();

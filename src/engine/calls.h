@@ -20,7 +20,8 @@ enum Step : uint32_t {
 struct Context {
   int32_t op;
   uint32_t steps;
-  int32_t ticket;
+  int32_t ticket;  // Where a step leaves the operation's turn for the next,
+  uint32_t claim;  // under this name.
   int32_t rank;
   int32_t ranks;
   int32_t slots;
@@ -43,6 +44,8 @@ struct DispatchCall {
   int32_t quantize;
   int32_t num_experts;
   int32_t local_experts;
+  int32_t default_experts_per_rank;  // With no placement table.
+  int32_t default_local_experts;
   int32_t alignment;
   RowFormat format;
   Region x;

@@ -13,6 +13,7 @@ namespace {
 int processors_of(std::span<const Card> cards, const Card& card) {
   const auto rivals =
       std::ranges::count(cards, card.processors_identity, &Card::processors_identity);
+  // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): `card` is one of `cards`.
   return card.processors / static_cast<int>(rivals);
 }
 
@@ -39,7 +40,7 @@ Error Note::blaming(int64_t rank) const {
 uint64_t node_identity() {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  struct stat network {};  // Abstract sockets do not cross network namespaces.
+  struct stat network{};  // Abstract sockets do not cross network namespaces.
   ::stat("/proc/self/ns/net", &network);
   const std::string all = text(boot, " ", network.st_ino, " ", variable("FERRY_NODE_ID"));
   return fingerprint(all.data(), all.size());
@@ -86,8 +87,10 @@ Budget Budget::of(std::span<const Card> cards, int rank) {
   for (const Card& card : cards) lanes = std::min(lanes, teams_of(cards, card, card.default_lanes));
   const Card& own = cards[rank];
   const bool cuda = own.settings.device == FERRY_DEVICE_CUDA;
-  return {lanes, cuda ? teams_of(cards, own, own.processors) : lanes,
-          processors_of(cards, own) >= lanes};
+  // Half the GPU at most. If a kernel that waits for peers held all of it, another library's that
+  // does the same could start first on one rank and not at all on another.
+  const int small = cuda ? teams_of(cards, own, std::max(own.processors / 2, lanes)) : lanes;
+  return {lanes, small, processors_of(cards, own) >= lanes};
 }
 
 }  // namespace ferry

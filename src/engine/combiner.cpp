@@ -17,6 +17,7 @@ void Combiner::combine(const ferry_combine_args& args, ferry_stream stream,
   Flight& flight = begin(args, stream, &block);
   flight.call.header.alone = 1;  // The device knows whether an earlier one is in flight.
   launch(flight, kSend | kReceive | (lends(flight.call) ? kRelease : 0U), stream);
+  sequencer_.retire(flight.ticket);
   result.out = flight.out;
   result.out_block = block.release();
 }
@@ -40,6 +41,8 @@ void Combiner::receive(ferry_ticket ticket, bool keep_input, ferry_stream stream
     sequencer_.abandon(FERRY_OP_COMBINE, error, stream);
   }
   launch(flight, kReceive | (lends(flight.call) && !keep_input ? kRelease : 0U), stream);
+  // Whether or not this rank lends: the operations in flight must be the same on every rank.
+  if (!keep_input) sequencer_.retire(ticket);
   result.out = flight.out;
   result.out_block = block.release();
 }
@@ -48,8 +51,10 @@ void Combiner::release(ferry_ticket ticket, ferry_stream stream) {
   if (!sequencer_.in_flight(ticket, FERRY_OP_COMBINE)) return;
   const Flight& flight = flights_.at(sequencer_.index(ticket));
   require(flight.received, "this combine has not been received yet");
-  heap_.record_stream(flight.call.x.data, stream);
-  sequencer_.run({FERRY_OP_COMBINE, ticket, kRelease, 1, stream}, ControlCall{});
+  if (lends(flight.call)) {
+    heap_.record_stream(flight.call.x.data, stream);
+    sequencer_.run({FERRY_OP_COMBINE, ticket, kRelease, 1, stream}, ControlCall{});
+  }
   sequencer_.retire(ticket);
 }
 
@@ -99,7 +104,6 @@ void Combiner::launch(Flight& flight, uint32_t steps, ferry_stream stream) {
                   receiving && sequencer_.synchronous()},
                  call);
   flight.received = receiving;
-  if (receiving && (!lends(call) || (steps & kRelease) != 0)) sequencer_.retire(flight.ticket);
 }
 
 }  // namespace ferry

@@ -30,6 +30,9 @@ class CudaExecutor final : public Executor {
     prepare<DispatchCall>();
     prepare<CombineCall>();
     prepare<ControlCall>();
+    cudaFuncAttributes compiled{};
+    cuda::check(cudaFuncGetAttributes(&compiled, ferry_kernel<ControlCall>), "inspect a kernel");
+    if (compiled.ptxVersion < 90) device_->keep_to_sm80();
   }
 
   [[nodiscard]] std::shared_ptr<Device> device() const override { return device_; }

@@ -97,7 +97,12 @@ Error explain(const Fault& fault, const Node& node) {
       return blame(FERRY_ERROR_USAGE, " passed the plan of a dispatch that failed. Dispatch again");
     case Fault::kPlacementWidth:
       return blame(FERRY_ERROR_USAGE, " replayed a graph made for ", a,
-                   " experts a rank, but the placement table has ", b, ". Capture it again");
+                   " places on it, but the placement now gives it ", b,
+                   ". Capture the graph again");
+    case Fault::kLostTicket:
+      return blame(
+          FERRY_ERROR_USAGE, " ran a receive half whose send half is not the one in flight. ",
+          "Capture both halves in one graph, or replay their graphs in the order of capture");
     case Fault::kLate:
       return blame(FERRY_ERROR_PEER, " is late: rank ", a, " waited for it until its timeout (",
                    node.settings().timeout, " s here). See its log, or raise timeout");

@@ -22,6 +22,7 @@ class Carver {
 #ifndef __CUDA_ARCH__
     if (base_ == nullptr) return nullptr;
 #endif
+    // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): only the host measures.
     return reinterpret_cast<T*>(base_ + offset);
   }
   [[nodiscard]] FERRY_ANYWHERE int used() const { return used_; }

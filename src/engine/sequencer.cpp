@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <atomic>
+#include <list>
+#include <mutex>
 #include <thread>
 
 #include "engine/faults.h"
@@ -86,17 +88,26 @@ void Sequencer::prepare(const Steps& steps) {
   capture_ = device_.capture(steps.stream);
   require(capture_ == 0 || !steps.listen, "the host would have to wait, which a CUDA graph ",
           "cannot capture");
+  if (capture_ != 0 && capture_ != captured_.capture) {
+    // Each replay follows whatever was last launched eagerly, on any stream.
+    eager_.fence->hold_replays(steps.stream);
+    std::erase_if(graphs_, [](const auto& graph) { return graph.expired(); });
+    graphs_.push_back(device_.graph_lifetime(steps.stream));
+  }
   const Tail& tail = capture_ == 0 ? eager_ : captured_;
   if (tail.placed && tail.capture == capture_ && tail.stream != steps.stream) {
     tail.fence->hold(steps.stream);
   }
   if ((steps.steps & kSend) != 0) {
     issued_ = steps.ticket;
-    flights_.at(index(steps.ticket)) = {steps.ticket, steps.op};
+    flights_.at(index(steps.ticket)) = {steps.ticket, steps.op, capture_ != 0};
   }
   context_.op = steps.op;
   context_.steps = steps.steps;
-  context_.ticket = index(steps.ticket);
+  // A replay must not disturb the ticket of an eager operation that is in flight around it.
+  context_.ticket =
+      index(steps.ticket) + (flights_.at(index(steps.ticket)).captured ? kMaxInFlight : 0);
+  context_.claim = static_cast<uint32_t>(steps.ticket);
   context_.call = steps.listen ? ++calls_ : 0;
 }
 
@@ -214,6 +225,7 @@ void Sequencer::check(ferry_stream stream) {
 // Once all hosts have met, no kernel of the old generation is running anywhere. The sequence then
 // jumps past every epoch that one may have left behind.
 void Sequencer::recover() {
+  if (captured_.placed) device_.synchronize_all();
   wait_until([&] { return eager_.fence->passed(); });
   std::byte* segment = context_.segment[context_.rank];
   Progress* on_device = &reinterpret_cast<Control*>(segment)->state.progress;
@@ -250,6 +262,29 @@ void Sequencer::close() {
   if (captured_.placed) device_.synchronize_all();
   halt(0, {Fault::kClosed, context_.rank, {}}, device_.own_stream());
   wait_until([&] { return eager_.fence->passed(); });
+  outlive_graphs();
+}
+
+// A graph that is replayed now finds this rank halted, and gives zero counts and NaN. What it
+// touches must stay mapped for that. The next communicator to close frees it, once the graphs are
+// gone.
+void Sequencer::outlive_graphs() {
+  struct Remains {
+    std::vector<std::weak_ptr<void>> graphs;
+    std::vector<std::shared_ptr<void>> resources;
+  };
+  static std::mutex mutex;
+  // Never destroyed: at exit, the driver may be gone already.
+  static auto* const kept = new std::list<Remains>;  // NOLINT(*-owning-memory)
+  std::list<Remains> freed;
+  const std::scoped_lock lock(mutex);
+  kept->push_back(
+      {graphs_, {node_.window(context_.rank), node_.heap(context_.rank), report_, eager_.fence}});
+  for (auto it = kept->begin(); it != kept->end();) {
+    const auto remains = it++;
+    if (std::ranges::all_of(remains->graphs, &std::weak_ptr<void>::expired))
+      freed.splice(freed.end(), *kept, remains);
+  }
 }
 
 }  // namespace ferry

@@ -74,6 +74,7 @@ class Sequencer {
   struct Flight {
     ferry_ticket ticket;
     int op;
+    bool captured;
   };
 
   void require_vacant(ferry_ticket ticket) const;
@@ -87,6 +88,7 @@ class Sequencer {
   void throw_if_stuck();
   [[nodiscard]] OperationError stuck_error(std::string_view advice) const;
   void recover();
+  void outlive_graphs();
 
   Node& node_;
   Device& device_;
@@ -101,14 +103,15 @@ class Sequencer {
 
   // Launches share this rank's state, so each follows the last, whatever their streams.
   struct Tail {
-    std::unique_ptr<Fence> fence;
+    std::shared_ptr<Fence> fence;
     ferry_stream stream = nullptr;
     uint64_t capture = 0;
     bool placed = false;
   };
   Tail eager_;
   Tail captured_;
-  uint64_t capture_ = 0;  // Of the launch under way.
+  std::vector<std::weak_ptr<void>> graphs_;  // That hold a launch.
+  uint64_t capture_ = 0;                     // Of the launch under way.
 };
 
 }  // namespace ferry

@@ -36,6 +36,7 @@ struct Fault {
     kDeadPlan,        //
     kPlacementWidth,  // the operation's, the table's
     kLate,            // the rank that waited
+    kLostTicket,      //
     kInterrupted,     //
     kClosed,          //
     kAbandoned,       // note
@@ -126,6 +127,7 @@ constexpr uint64_t round_epoch(uint64_t sequence, int round) {
 struct alignas(16) Turn {
   uint64_t sequence;
   int32_t slot;
+  uint32_t claim;  // In a ticket: the launch that may take it up next. See Context.
 };
 
 // Which places hold which expert.
@@ -157,8 +159,8 @@ struct Progress {
 // Private to a rank. It is on the device, so that a graph's replays advance it too.
 struct State {
   Progress progress;
-  uint32_t arrived[2];  // Teams that have reached the end of each half.
-  Turn tickets[kMaxInFlight];
+  uint32_t arrived[2];             // Teams that have reached the end of each half.
+  Turn tickets[2 * kMaxInFlight];  // Of operations between steps: eager ones, then captured ones.
 
   PeerHeap heap[kMaxPeers];
   uint64_t link_bytes[2][kMaxPeers];            // Written, read.

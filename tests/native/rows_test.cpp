@@ -33,7 +33,7 @@ const std::byte* bytes(const Row& row) { return reinterpret_cast<const std::byte
 Row sum(const RowKernels& kernels, int dtype, const std::vector<Term>& terms) {
   Row row(kValues);
   kernels.sum(terms.data(), static_cast<int>(terms.size()),
-              reinterpret_cast<std::byte*>(row.data()), {.dtype = dtype, .end = 2 * kValues});
+              reinterpret_cast<std::byte*>(row.data()), {.dtype = dtype, .bytes = 2 * kValues});
   return row;
 }
 

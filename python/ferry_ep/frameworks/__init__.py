@@ -13,7 +13,8 @@ from ferry_ep._native import Communicator
 from ferry_ep.errors import UsageError
 from ferry_ep.frameworks.base import Framework
 from ferry_ep.frameworks.for_numpy import NumPy
-from ferry_ep.results import Pending, Tensor
+from ferry_ep.pending import Pending
+from ferry_ep.results import Tensor
 
 if TYPE_CHECKING:
     from ferry_ep.frameworks.for_torch import Torch

@@ -12,7 +12,8 @@ import torch
 
 from ferry_ep._native import Block, Communicator
 from ferry_ep.frameworks.base import OUTPUT_TYPES, Description, Framework, dtype_code, span
-from ferry_ep.results import Dispatched, Pending, Tensor
+from ferry_ep.pending import Pending
+from ferry_ep.results import Dispatched, Tensor
 
 T = TypeVar("T")
 

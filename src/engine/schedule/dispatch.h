@@ -117,9 +117,8 @@ class Dispatch {
     });
     op_.write_header(call_.header, {call_.replay ? stamp : 0, call_.replay ? 0 : stamp});
     if (call_.replay ? stamp == 0 : planner().faulty()) {
-      op_.write_fault([&] {
-        return call_.replay ? Fault{Fault::kDeadPlan, me} : planner().fault();
-      });
+      op_.write_fault(
+          [&] { return call_.replay ? Fault{Fault::kDeadPlan, me} : planner().fault(); });
     }
   }
 

@@ -120,7 +120,8 @@ class Operation {
       if (scratch.credit_owed) team.store_relaxed(p, credit, turn_.sequence - 1);
     });
     team.beside(2, 1, [&](int) {
-      state().tickets[context.ticket] = turn_;
+      if (!has(kReceive))
+        state().tickets[context.ticket] = {turn_.sequence, turn_.slot, context.claim};
       state().progress.credit_owed = 0;
       state().progress.next = {turn_.sequence + 1,
                                turn_.slot + 1 == context.slots ? 0 : turn_.slot + 1};
@@ -132,6 +133,8 @@ class Operation {
   // trust nothing that it reads.
   template <class Also>
   FERRY_SHARED bool agree(Also also) const {
+    if (!has(kSend) && turn_.claim != context.claim) [[unlikely]]
+      return lose_ticket();
     if (!wait_in_slot([](Mailbox& mailbox) { return mailbox.posted; }, 0)) return false;
     const auto* posted = reinterpret_cast<const int64_t*>(inbox().header);
     also();
@@ -149,14 +152,16 @@ class Operation {
   }
 
   // Ends the operation with a fault that every rank finds too. It sticks unless all their hosts
-  // are waiting to raise it.
+  // are waiting to raise it, and none has halted since it posted.
   template <class Find>
   FERRY_SHARED void reject(Find find) const {
     rejected_ = true;
     note(team.all(1, [&](int) {
       find(scratch.verdict);
       for (int p = 0; p < context.ranks; ++p) {
-        if (headers[p].host_waits != 0) continue;
+        if (headers[p].host_waits != 0 &&
+            team.acquire(control(context.rank).halted[p]) < generation())
+          continue;
         fail(scratch.verdict);
         return false;
       }
@@ -196,13 +201,15 @@ class Operation {
     });
     team.beside(2, 1, [&](int) {
       team.accumulate(state().progress.finished, 1);
+      if (!has(kSend)) state().tickets[context.ticket].claim = ~context.claim;
       if (later) state().progress.credit_owed = 1;
     });
   }
 
   // Waits until every peer has finished, and so touches this rank's memory no more.
   FERRY_SHARED void release() const {
-    if (!wait(inbox().credit, turn_.sequence)) announce();
+    const bool lost = context.steps == kRelease && turn_.claim != ~context.claim;
+    if (!(lost ? lose_ticket() : wait(inbox().credit, turn_.sequence))) announce();
   }
 
   // Wakes the host, if it is listening.
@@ -250,6 +257,12 @@ class Operation {
   FERRY_SHARED bool await(uint64_t seen, bool live, uint64_t& epoch, uint64_t value,
                           int peer) const {
     return live && (seen >= value || keep_waiting(team, context, epoch, value, peer));
+  }
+
+  // Graphs that hold single halves were replayed out of order, or the send step had halted.
+  FERRY_SHARED bool lose_ticket() const {
+    team.each(1, [&](int) { halt(team, context, {Fault::kLostTicket, context.rank}); });
+    return note(false);
   }
 
   // Waits for the epoch of `earlier` operations ago. It reads those of every slot, which spares

@@ -115,7 +115,7 @@ class Planner {
   [[nodiscard]] FERRY_SHARED Fault fault() const {
     const int rank = op_.context.rank;
     if (wrong_width()) {
-      return {Fault::kPlacementWidth, rank, {plan_.experts_per_rank, placement().experts_per_rank}};
+      return {Fault::kPlacementWidth, rank, {call_.local_experts, places_now()}};
     }
     const int token = fixed_.bad_slot / plan_.topk;
     const int slot = fixed_.bad_slot % plan_.topk;
@@ -128,10 +128,15 @@ class Planner {
   static constexpr int kBad = -2;
 
   [[nodiscard]] FERRY_SHARED const Placement& placement() const { return op_.state().placement; }
-  // A graph may have been captured for a table of another width.
+  // A graph may have been captured under another placement, which its shapes depend on.
+  [[nodiscard]] FERRY_SHARED int places_now() const {
+    if (placement().stamp != 0) return static_cast<int>(placement().experts_per_rank);
+    return call_.default_local_experts;
+  }
   [[nodiscard]] FERRY_SHARED bool wrong_width() const {
-    const int64_t width = placement().experts_per_rank;
-    return width != 0 && width != plan_.experts_per_rank;
+    const int64_t width =
+        placement().stamp != 0 ? placement().experts_per_rank : call_.default_experts_per_rank;
+    return width != plan_.experts_per_rank || places_now() != call_.local_experts;
   }
   [[nodiscard]] FERRY_SHARED int64_t id(int token, int slot) const {
     const std::byte* row = call_.ids + token * call_.ids_pitch;
@@ -161,7 +166,7 @@ class Planner {
   // The choice follows from the token's own routing, so that its result does not depend on the
   // batch around it.
   [[nodiscard]] FERRY_SHARED int replica(int expert, int token, int slot) const {
-    if (wrong_width()) return kUnused;
+    if (placement().experts_per_rank != plan_.experts_per_rank) return kUnused;  // See `fault`.
     const int first = placement().first[expert];
     const int replicas = placement().first[expert + 1] - first;
     if (replicas <= 1) return replicas == 1 ? placement().places[first] : kBad;
