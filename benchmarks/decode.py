@@ -12,7 +12,7 @@ from typing import Any
 import one_gpu
 import torch
 from ferry_ep import Communicator, reference
-from one_gpu import EXPERTS, HIDDEN, RANKS, Batch, event, sample, to_numpy
+from one_gpu import EXPERTS, HIDDEN, RANKS, Batch, sample, to_numpy
 
 REPEATS = 20
 TRIPS = 10
