@@ -41,8 +41,7 @@ class Clock:
         while len(samples) < iterations:
             self._team.settle()
             samples += batch(call, min(_BATCH, iterations - len(samples)), results)
-        self._ep.check()
-        return np.array(self._team.gather(samples), np.float64).max(axis=0), results[0]
+        return self._slowest(samples), results[0]
 
     def host_time(self, call: Callable[[], object]) -> float:
         """The microseconds for which a call holds the host: the highest of the ranks' medians."""
@@ -57,19 +56,35 @@ class Clock:
         self._ep.check()
         return max(self._team.gather(float(np.median(samples))))
 
-    def graphed(self, call: Callable[[], T]) -> Callable[[], T]:
-        """Capture ``call``, which has already run once, in a CUDA graph."""
+    def time_in_graph(
+        self, call: Callable[[], T], iterations: int
+    ) -> tuple[NDArray[np.float64], T]:
+        """As ``time``, for replays of ``call``, which has already run once.
+
+        The line-up and the events are in the graph too. A model's graph holds many layers, so the
+        cost of launching it, and the ranks' skew in doing so, are no part of one call.
+        """
+        cuda: Any = torch.cuda
+        start, end = (cuda.Event(enable_timing=True, external=True) for _ in range(2))
         self._team.settle()
-        graph = torch.cuda.CUDAGraph()
+        graph = cuda.CUDAGraph()
         # What other threads do with CUDA meanwhile is no part of the capture.
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        with cuda.graph(graph, capture_error_mode="thread_local"):
+            self._line_up()
+            start.record()
             result = call()
-
-        def replay() -> T:
+            end.record()
+        samples = []
+        for _ in range(_BATCH + iterations):
             graph.replay()
-            return result
+            cuda.synchronize()
+            samples.append(start.elapsed_time(end) * 1e3)
+        return self._slowest(samples[_BATCH:]), result
 
-        return replay
+    def _slowest(self, samples: list[float]) -> NDArray[np.float64]:
+        self._ep.check()
+        slowest: NDArray[np.float64] = np.array(self._team.gather(samples), np.float64).max(axis=0)
+        return slowest
 
     def _line_up(self) -> None:
         self._ep.dispatch(self._no_rows, self._no_ids, capacity=1)

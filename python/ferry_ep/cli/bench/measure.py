@@ -149,12 +149,12 @@ class _Measurement:
 
     def _measure(self, operation: _Operation) -> dict[str, Any]:
         links = self._first_call(operation)
-        call = self._clock.graphed(operation.call) if self._graphs else operation.call
+        time = self._clock.time_in_graph if self._graphs else self._clock.time
         self._refill()
-        samples, results = self._clock.time(call, self._settings.iterations)
+        samples, results = time(operation.call, self._settings.iterations)
         self._check(operation, results, "last graph replay" if self._graphs else "last timed call")
         in_heap = all(self._team.gather(self._in_heap(operation, results)))
-        del call, results
+        del results
 
         times = summarise(samples)
         moved = operation.row_bytes * float(np.mean(self._work.rows_by_rank))

@@ -37,9 +37,7 @@ def graph_floor(team: Team, settings: Settings) -> float:
     with communicator(team, settings, heap_bytes=HEAP_SLACK) as ep:
         clock, counter = Clock(team, ep), torch.zeros(1, device=team.device)
         counter.add_(1)
-        samples, _ = clock.time(
-            clock.graphed(lambda: counter.add_(1)), min(settings.iterations, 40)
-        )
+        samples, _ = clock.time_in_graph(lambda: counter.add_(1), min(settings.iterations, 40))
     return float(np.median(samples))
 
 
