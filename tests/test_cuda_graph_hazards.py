@@ -2,7 +2,7 @@
 
 import ferry_ep
 import pytest
-from support.failures import raises
+from support.failures import raises, sticks
 from support.graphs import Layer
 from support.steps import Step, round_trip
 from support.worlds import ONE_CUDA, on_ranks
@@ -52,6 +52,17 @@ def test_a_receive_half_replayed_without_its_send_is_an_error(me):
     send.replay()
     receive.replay()
     step.verify_dispatch(got)
+    receive.replay()
+    assert not got.counts.any()
+    with raises("send half"):
+        ep.check()
+
+    # Nor does a send half from before a recovery count.
+    send.replay()
+    with sticks(me, ep, "x"):
+        ep.dispatch(**args | {"x": None})
+    for _ in range(4):
+        ep.dispatch(**args)
     receive.replay()
     assert not got.counts.any()
     with raises("send half"):

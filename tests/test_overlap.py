@@ -196,17 +196,32 @@ def test_a_kept_input_is_in_flight_where_nothing_was_lent_too(me):
     round_trip(me, ep)
 
 
-@pytest.mark.parametrize("end", ["check", "close"])
 @on_ranks(2, worlds=EACH_DEVICE)
-def test_unfinished_operations_are_finished_and_keep_their_results(me, end):
-    ep = me.communicator(4, "mixed", max_in_flight=2)
-    dropped, kept = Step(me, ep), Step(me, ep)
-    ep.dispatch_send(**dropped.dispatch_args())
-    pending = ep.dispatch_send(**kept.dispatch_args())
-    getattr(ep, end)()
-    kept.verify_dispatch(pending.wait())
-    if end == "check":
-        round_trip(me, ep)
+def test_check_finishes_a_dropped_operation(me):
+    ep = me.communicator(4, "mixed", max_in_flight=1)
+    ep.dispatch_send(**Step(me, ep).dispatch_args())
+    ep.check()
+    round_trip(me, ep)
+
+
+@on_ranks(2, worlds=EACH_DEVICE)
+def test_check_leaves_a_held_operation_to_its_wait(me):
+    ep = me.communicator(4, "mixed")
+    step = Step(me, ep, biases=1)
+    bias = me.put(step.biases[0] * 0)
+    pending = ep.combine_send(plan=step.dispatch().plan, **step.combine_args() | {"bias": bias})
+    ep.check()
+    me.write(bias, step.biases[0])
+    step.verify_combine(pending.wait())
+
+
+@on_ranks(2, worlds=EACH_DEVICE)
+def test_wait_after_close_raises(me):
+    ep = me.communicator(4, "mixed")
+    pending = ep.dispatch_send(**Step(me, ep).dispatch_args())
+    ep.close()
+    with raises("closed"):
+        pending.wait()
 
 
 @on_ranks(2, worlds=EACH_DEVICE)

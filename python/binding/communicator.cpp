@@ -1,6 +1,7 @@
 // A communicator's life, its callbacks and its errors. operations.cpp has dispatch and combine.
 #include "communicator.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "config.h"
@@ -74,7 +75,9 @@ int Communicator::gather(void* self, const void* mine, void* all, size_t bytes) 
 int Communicator::poll_signals(void* self) noexcept {
   auto& ep = *static_cast<Communicator*>(self);
   const nb::gil_scoped_acquire gil;
+  ep.handling_signals_ = std::this_thread::get_id();
   if (!ep.interruption_ && PyErr_CheckSignals() != 0) ep.interruption_.emplace();
+  ep.handling_signals_ = {};
   return ep.interruption_ ? 1 : 0;
 }
 
@@ -91,29 +94,43 @@ void Communicator::fail(ferry_status status, Tensors* tensors) {
   raise(status, message);
 }
 
-void Communicator::check() {
+// The C API refuses such a call too, but only after an operation's tensors would have been let go.
+void Communicator::require_no_signal_handler() const {
+  if (handling_signals_ != std::this_thread::get_id()) return;
+  raise(FERRY_ERROR_USAGE,
+        "a signal handler called the communicator during another call; raise an exception instead");
+}
+
+// Oldest first. A large batch moves in its receive half, so peers may be counting on it.
+void Communicator::finish_all_but(const std::vector<ferry_ticket>& held) {
+  require_no_signal_handler();
+  for (auto it = flights_.begin(); it != flights_.end();) {
+    const ferry_ticket ticket = it->first;
+    try {
+      if (std::ranges::find(held, ticket) != held.end()) {
+        // Its holder will wait for it.
+      } else if (it->second.op == FERRY_OP_DISPATCH) {
+        dispatch_receive(ticket);
+      } else if (it->second.received) {
+        combine_release(ticket);
+      } else {
+        combine_receive(ticket, false);
+      }
+    } catch (const nb::python_error& error) {
+      if (!error.matches(PyExc_Exception)) throw;  // Nobody asked for its result.
+    }
+    it = flights_.upper_bound(ticket);
+  }
+}
+
+void Communicator::check(const std::vector<ferry_ticket>& held) {
+  finish_all_but(held);
   ferry_stream current = stream();
   invoke([&] { return ferry_check(handle_, current); });
 }
 
-// A large batch moves in its receive half, so peers may be counting on it.
 void Communicator::close() {
-  while (!flights_.empty()) {
-    const auto& [ticket, flight] = *flights_.begin();
-    const ferry_ticket oldest = ticket;
-    try {
-      if (flight.op == FERRY_OP_DISPATCH) {
-        dispatch_receive(oldest);
-      } else if (flight.received) {
-        combine_release(oldest);
-      } else {
-        combine_receive(oldest, false);
-      }
-    } catch (const nb::python_error& error) {
-      if (!error.matches(PyExc_Exception)) throw;
-      flights_.erase(oldest);  // Nobody asked for its result.
-    }
-  }
+  finish_all_but({});
   invoke([&] { return ferry_close(handle_); });
 }
 

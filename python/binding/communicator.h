@@ -3,6 +3,7 @@
 
 #include <list>
 #include <map>
+#include <thread>
 
 #include "tensors.h"
 
@@ -51,7 +52,8 @@ class Communicator {
   ferry_ticket combine_send(nb::handle x, nb::handle plan, const nb::tuple& options);
   nb::object combine_receive(ferry_ticket ticket, bool keep_input);
   void combine_release(ferry_ticket ticket);
-  void check();
+  // First finishes the operations in flight that nobody holds a ticket for.
+  void check(const std::vector<ferry_ticket>& held);
   void close();
 
  private:
@@ -80,6 +82,8 @@ class Communicator {
   nb::tuple dispatched(Flight& flight, const ferry_dispatch_result& result,
                        ferry_stream stream) const;
   static nb::object combined(Flight& flight, const ferry_combine_result& result);
+  void finish_all_but(const std::vector<ferry_ticket>& held);
+  void require_no_signal_handler() const;
   Flight resume(ferry_ticket ticket, ferry_stream stream);
 
   ferry_comm* handle_ = nullptr;
@@ -91,6 +95,7 @@ class Communicator {
   nb::object current_stream_;
   std::list<Framework> known_;
   std::map<ferry_ticket, Flight> flights_;
+  std::thread::id handling_signals_;  // The thread that is running Python's handlers within a call.
   std::optional<nb::python_error> interruption_;  // Raised by a callback, and not yet passed on.
 };
 

@@ -206,6 +206,7 @@ ferry_ticket Communicator::combine_send(nb::handle x, nb::handle plan, const nb:
 }
 
 Communicator::Flight Communicator::resume(ferry_ticket ticket, ferry_stream stream) {
+  require_no_signal_handler();
   auto found = flights_.extract(ticket);
   if (found.empty()) {
     raise(FERRY_ERROR_USAGE, "wait: this operation has failed, or its communicator is closed");

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any, Literal
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,7 +14,7 @@ from ferry_ep._native import Plan
 from ferry_ep.errors import UsageError
 from ferry_ep.frameworks import Frameworks, name_device
 from ferry_ep.groups import meet
-from ferry_ep.pending import InFlight, Pending
+from ferry_ep.pending import Pending
 from ferry_ep.results import Dispatched, Info, LinkBytes, Tensor
 
 Layout = Literal["expert", "rank", "masked"]
@@ -74,7 +75,7 @@ class Communicator:
             "timeout": timeout,
         }
         self._frameworks = Frameworks()
-        self._in_flight = InFlight()
+        self._held: WeakValueDictionary[int, Pending[Any]] = WeakValueDictionary()
         self._native = _native.Communicator(
             members.rank, members.size, members.all_gather, settings, self._frameworks
         )
@@ -162,9 +163,9 @@ class Communicator:
         native = self._native
         options = (layout, alignment, capacity, quantize, scale_layout, plan, num_experts)
         ticket = native.dispatch_send(x, topk_idx, topk_weights, options)
-        return self._in_flight.add(
-            ticket, lambda ticket, _: Dispatched(*native.dispatch_receive(ticket)), lambda _: None
-        )
+        pending = Pending(lambda _: Dispatched(*native.dispatch_receive(ticket)))
+        self._held[ticket] = pending
+        return pending
 
     def combine_send(
         self,
@@ -178,7 +179,12 @@ class Communicator:
         """Run the send half of ``combine``. ``wait`` runs the receive half and reads ``bias``."""
         native = self._native
         ticket = native.combine_send(x, plan, (weighted, bias, out))
-        return self._in_flight.add(ticket, native.combine_receive, native.combine_release)
+        pending = Pending(
+            lambda keep_input: native.combine_receive(ticket, keep_input),
+            lambda: native.combine_release(ticket),
+        )
+        self._held[ticket] = pending
+        return pending
 
     def dispatch_async(self, *args: Any, after: Any = None, **options: Any) -> Pending[Dispatched]:
         """Run ``dispatch`` on the communication stream. ``wait`` makes the current stream wait.
@@ -211,10 +217,9 @@ class Communicator:
     def check(self) -> None:
         """Wait for every operation so far, raise the error that has stuck, if any, and recover.
 
-        Every rank must call it. Operations between their halves are finished, oldest first.
+        Every rank must call it. It finishes any operation whose ``Pending`` was dropped.
         """
-        self._in_flight.finish_all()
-        self._native.check()
+        self._native.check(list(self._held))
 
     def set_placement(self, table: ArrayLike | None) -> None:
         """Say which experts each rank holds, from the next dispatch on.
@@ -264,7 +269,6 @@ class Communicator:
 
     def close(self) -> None:
         """Finish this rank's operations and leave the group. Tensors and plans stay valid."""
-        self._in_flight.finish_all()
         self._native.close()
 
     def __enter__(self) -> Communicator:

@@ -228,7 +228,8 @@ void Sequencer::recover() {
   if (captured_.placed) device_.synchronize_all();
   wait_until([&] { return eager_.fence->passed(); });
   std::byte* segment = context_.segment[context_.rank];
-  Progress* on_device = &reinterpret_cast<Control*>(segment)->state.progress;
+  State& state = reinterpret_cast<Control*>(segment)->state;
+  Progress* on_device = &state.progress;
   Progress progress{};
   device_.read(&progress, on_device, sizeof progress);
   const uint64_t latest = std::ranges::max(node_.meet(generation_ + 1, progress.next.sequence));
@@ -244,6 +245,7 @@ void Sequencer::recover() {
   progress.finished = latest;
   progress.generation = ++generation_;
   device_.write(on_device, &progress, sizeof progress);
+  device_.zero(state.tickets, sizeof state.tickets);  // Or a graph's receive half could claim one.
   flights_ = {};
   heap_.quarantine(false);
 }

@@ -38,7 +38,7 @@ class Combine {
     }
     if (!op_.has(kReceive)) return;
     if (op_.agree([&] { team_.beside(1, plan_.ranks, [&](int p) { survey(p); }); })) receive();
-    if (op_.last_to_receive(call_.row_bytes, op_.has(kRelease) || !small(plan_.tokens))) finish();
+    if (op_.last_to_receive(call_.row_bytes, op_.has(kRelease) || in_rounds())) finish();
   }
 
  private:

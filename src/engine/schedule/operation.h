@@ -105,8 +105,9 @@ class Operation {
 
   // Every team calls this. It is true in the last, which has acquired the others' writes, so that
   // its release covers them all.
-  FERRY_SHARED bool post(int64_t row_bytes) const {
-    if (!arrive(state().arrived[0], row_bytes, context.steps == kSend)) return false;
+  FERRY_SHARED bool post(int64_t row_bytes, bool then_agrees = false) const {
+    if (!arrive(state().arrived[0], row_bytes, context.steps == kSend && !then_agrees))
+      return false;
     if (failed_) {
       if (!has(kReceive)) announce();  // Otherwise other teams are still at work.
       return true;

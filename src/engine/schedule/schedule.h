@@ -27,7 +27,7 @@ FERRY_SHARED void run(Team& team, const Context& context, const ControlCall& cal
   }
   if (op.has(kSend)) {
     if (op.begin()) op.write_header(call.header, {});
-    op.post(0);
+    op.post(0, /*then_agrees=*/true);
     op.agree([] {});
     op.finish();
   }
