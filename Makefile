@@ -3,6 +3,8 @@ PYTHON ?= python3
 CUDA ?= AUTO
 CMAKE_ARGS ?=
 PYTEST_ARGS ?=
+# A process each: under compute-sanitizer, closed communicators' memory adds up until the GPU is full.
+MEMCHECK ?= sums formats plans errors shapes
 
 BIN := $(CURDIR)/.venv/bin
 PIP_INSTALL := "$(BIN)/python" -m pip install --disable-pip-version-check
@@ -50,7 +52,7 @@ sanitize-address sanitize-thread: .venv/dev.stamp
 	@scripts/sanitize build/$@ $(SANITIZERS) $(PYTEST_ARGS)
 
 memcheck: build
-	@scripts/memcheck $(PYTEST_ARGS)
+	@for topic in $(MEMCHECK); do scripts/memcheck tests/test_$$topic.py $(PYTEST_ARGS) || exit; done
 
 clean:
 	rm -rf build python/ferry_ep/*.so
