@@ -7,9 +7,12 @@
 //   scratch()            memory that its threads share
 //   each(n, f)       (b) f(0) ... f(n - 1), spread over the threads
 //   spread(n, f)         the same with no barrier
-//   beside(k, n, f)      the same on other threads for each k from 1 to 4, so that small tasks
-//   overlap all(n, f)        (b) whether f holds for each barrier()        (b) add(p, v), min(p,
-//   v), max(p, v)    atomic, on scratch number(keys, n, counters, bins, out)
+//   beside(k, n, f)      the same, on other threads for each k from 1 to 4, so that tasks overlap
+//   all(n, f)        (b) whether f holds for each
+//   barrier()        (b)
+//   add(p, v), min(p, v), max(p, v)
+//                        atomic, on scratch
+//   number(keys, n, counters, bins, out)
 //                    (b) out[i] = counters[keys[i]]++ in the order of i, skipping negative keys
 //   scan(values, runs, length, sums)
 //                    (b) an exclusive prefix sum within each run

@@ -5,8 +5,8 @@
 //   Control | Mailbox, counts [ranks][kMaxBins] for each slot | the window: a share for each slot
 //
 // There is one slot more than there may be operations in flight. Operation n uses slot n % slots.
-// Entry [p] of any array is written by rank p alone. Every flag is
-// an epoch: it only rises, and nothing ever clears it.
+// Entry [p] of any array is written by rank p alone. Every flag is an epoch: it only rises, and
+// nothing ever clears it.
 #pragma once
 
 #include <cstddef>

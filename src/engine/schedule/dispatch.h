@@ -1,8 +1,8 @@
 // Dispatch. Each token's row crosses to a rank once, by one of three ways:
 //
-//   small    its owner pushes it into that rank's window in the send step, before any count is
-//   known direct   its owner writes it to its final address in that rank's heap staged   its owner
-//   publishes it in its own window, and that rank pulls it
+//   small    its owner pushes it into that rank's window at once, before any count is known
+//   direct   its owner writes it to its final address in that rank's heap
+//   staged   its owner publishes it in its own window, and that rank pulls it
 //
 // Then that rank collects: from the token's routes it fills in its plan, and copies the row to
 // wherever it is still missing. The owner's batch decides between the first way and the others, and
