@@ -120,10 +120,12 @@ def test_input_is_free_once_combine_has_ended(me, path):
         step.verify_combine(y)
 
 
+@pytest.mark.parametrize("lenders", [(0, 1), (0,)])
 @on_ranks(2, worlds=EACH_DEVICE)
-def test_a_kept_input_counts_as_in_flight(me):
+def test_a_kept_input_counts_as_in_flight(me, lenders):
+    """On every rank: if only lenders refused a call, the ranks would end up one apart."""
     ep = me.communicator(4, max_in_flight=1)
-    step = Step(me, ep, in_heap=True)
+    step = Step(me, ep, in_heap=me.rank in lenders)
     pending = ep.combine_send(plan=step.dispatch().plan, **step.combine_args())
     step.verify_combine(pending.wait(keep_input=True))
     with raises("max_in_flight"):
@@ -181,19 +183,6 @@ def test_1000_rounds_with_a_rank_delayed(me):
         for step, (got, y) in zip(steps, results, strict=True):
             step.verify_dispatch(got)
             step.verify_combine(y)
-
-
-@on_ranks(2, worlds=EACH_DEVICE)
-def test_a_kept_input_is_in_flight_where_nothing_was_lent_too(me):
-    """Otherwise only the lender would refuse a call, and the ranks would end up one apart."""
-    ep = me.communicator(4, max_in_flight=1)
-    step = Step(me, ep, in_heap=me.rank == 0)
-    pending = ep.combine_send(plan=step.dispatch().plan, **step.combine_args())
-    step.verify_combine(pending.wait(keep_input=True))
-    with raises("max_in_flight"):
-        ep.dispatch(**step.dispatch_args())
-    pending.release()
-    round_trip(me, ep)
 
 
 @on_ranks(2, worlds=EACH_DEVICE)

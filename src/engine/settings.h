@@ -29,7 +29,7 @@ struct Settings {
 
   // Throws unless the window can carry tokens of this size in rounds.
   void require_room_for(int64_t token_bytes) const;
-  // The smallest window in which both directions take the small-batch schedule.
+  // A window in which both directions take the small-batch schedule, under either reduction.
   [[nodiscard]] int64_t window_needed(int64_t tokens, int64_t row_bytes, int topk) const;
 };
 
