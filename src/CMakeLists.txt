@@ -3,10 +3,13 @@ add_library(ferry_internal INTERFACE)
 target_include_directories(ferry_internal INTERFACE . ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(ferry_internal INTERFACE ferry_options)
 
+find_package(Threads REQUIRED)
+add_library(ferry_core STATIC core/segment.cpp core/system.cpp core/tensor.cpp)
+target_link_libraries(ferry_core PUBLIC ferry_internal Threads::Threads)
+
+add_subdirectory(net)
+
 add_library(ferry_engine STATIC
-  core/segment.cpp
-  core/system.cpp
-  core/tensor.cpp
   cpu/bell.cpp
   cpu/device.cpp
   cpu/team.cpp
@@ -25,8 +28,7 @@ add_library(ferry_engine STATIC
   engine/placement.cpp
   engine/sequencer.cpp
   engine/settings.cpp)
-find_package(Threads REQUIRED)
-target_link_libraries(ferry_engine PUBLIC ferry_internal Threads::Threads)
+target_link_libraries(ferry_engine PUBLIC ferry_core ferry_net)
 
 function(ferry_add_row_kernels name symbol)
   add_library(ferry_rows_${name} OBJECT cpu/rows.cpp)

@@ -1,0 +1,1 @@
+# Tests of src/net, which need nothing above it.
