@@ -47,6 +47,30 @@ def test_fast_rounds_at_each_rank_and_exact_once():
     assert reference.combine(x, routes, 0, reduction="exact").tolist() == [[258]]
 
 
+@pytest.mark.parametrize(
+    ("nodes", "grouped"), [(None, 258), ("aaa", 258), ("aab", 256), ("aba", 256), ("abb", 258)]
+)
+def test_fast_and_the_rank_layout_round_at_each_node_and_exact_does_not(nodes, grouped):
+    # The three ranks hold 256, 1 and 1. A node that adds 256 and one 1 loses it to the tie.
+    ids = [np.array([[0, 1, 2]]), np.zeros((0, 3), int), np.zeros((0, 3), int)]
+    x = [np.array([[value]], "bfloat16") for value in (256, 1, 1)]
+
+    def total(layout, reduction):
+        routes = [reference.route(ids, 3, rank, layout=layout) for rank in range(3)]
+        return reference.combine(x, routes, 0, reduction=reduction, nodes=nodes).item()
+
+    assert total("expert", "fast") == total("rank", "fast") == total("rank", "exact") == grouped
+    assert total("expert", "exact") == 258
+
+
+def test_the_bias_comes_first_and_nodes_in_the_order_of_their_lowest_ranks():
+    # In fp32 the 0.5 survives only if it is added after 2^24 and its negative have cancelled.
+    ids = [np.array([[0, 1]]), np.zeros((0, 2), int)]
+    routes = [reference.route(ids, 2, rank) for rank in (0, 1)]
+    x, bias = [np.float32([[-(2**24)]]), np.float32([[0.5]])], [np.float32([[2**24]])]
+    assert reference.combine(x, routes, 0, bias=bias, nodes="ba").tolist() == [[0.5]]
+
+
 def test_products_are_rounded_before_they_are_added():
     # (1 + 2^-12)^2 is 1 + 2^-11 + 2^-24, whose last term only a fused operation would keep.
     near_one = np.float32([[1 + 2**-12]])

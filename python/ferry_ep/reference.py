@@ -9,7 +9,7 @@ Each function takes every rank's input, as a list in rank order, and gives what 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -187,12 +187,18 @@ def combine(
     reduction: str = "fast",
     weighted: bool = True,
     bias: Sequence[Array] = (),
+    nodes: Sequence[Hashable] | None = None,
 ) -> Array:
     """``rank``'s sums, from every rank's expert output and route.
 
     Where the outputs are too large to hold at once, ``x(peer, rows)`` may compute just those rows
     of a peer's output, numbered as if it were flat.
+
+    ``nodes`` gives each rank's node, as ``Communicator.nodes`` does. Where there are several, the
+    sums of ``fast`` and of the rank layout are rounded once more, for each node.
     """
+    if nodes is not None and len(nodes) != len(routes):
+        raise ValueError(f"nodes has {len(nodes)} entries, for {len(routes)} ranks")
 
     def fetch(peer: int, rows: Indices) -> Array:
         if callable(x):
@@ -216,20 +222,42 @@ def combine(
     for term in bias:
         total += term.astype(np.float32)
 
-    if mine.layout == "rank":
-        for peer in range(len(routes)):
-            add(total, peer, -1)
-    elif reduction == "exact":
+    def add_rounded(
+        total: NDArray[np.float32], partial: NDArray[np.float32], peers: Sequence[int]
+    ) -> None:
+        """Add the sum that ``peers`` made, to those tokens that have a slot there."""
+        there = np.isin(mine.sent_to, peers).any(axis=1)
+        total[there] += partial[there].astype(no_rows.dtype).astype(np.float32)
+
+    def add_ranks(total: NDArray[np.float32], peers: Sequence[int]) -> None:
+        for peer in peers:
+            if mine.layout == "rank":
+                add(total, peer, -1)
+            else:
+                partial = np.zeros_like(total)
+                for slot in range(topk):
+                    add(partial, peer, slot)
+                add_rounded(total, partial, [peer])
+
+    # Nodes come in the order of their lowest ranks.
+    members: dict[Hashable, list[int]] = {}
+    for peer in range(len(routes)):
+        members.setdefault(0 if nodes is None else nodes[peer], []).append(peer)
+    # Most ranks of a large group hold nothing of this rank's.
+    holders = set(mine.sent_to.ravel().tolist())
+    groups = [[peer for peer in peers if peer in holders] for peers in members.values()]
+
+    if reduction == "exact" and mine.layout != "rank":
         for slot in range(topk):
-            for peer in range(len(routes)):
+            for peer in sorted(holders - {-1}):
                 add(total, peer, slot)
+    elif len(groups) == 1:
+        add_ranks(total, groups[0])
     else:
-        for peer in range(len(routes)):
+        for peers in groups:
             partial = np.zeros_like(total)
-            for slot in range(topk):
-                add(partial, peer, slot)
-            there = (mine.sent_to == peer).any(axis=1)
-            total[there] += partial[there].astype(no_rows.dtype).astype(np.float32)
+            add_ranks(partial, peers)
+            add_rounded(total, partial, peers)
     return _round(total, no_rows.dtype)
 
 
