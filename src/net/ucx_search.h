@@ -1,0 +1,46 @@
+// Where UCX is installed, and what each installation can do, found without loading any.
+#pragma once
+
+#include <compare>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace ferry::net::ucx {
+
+inline constexpr const char* kLibraryName = "libucp.so.0";
+
+struct Version {
+  unsigned major = 0;
+  unsigned minor = 0;
+  unsigned release = 0;
+
+  auto operator<=>(const Version&) const = default;
+  [[nodiscard]] std::string name() const;  // As "UCX 1.22.0".
+};
+
+struct Wishes {
+  bool rdma = false;
+  bool cuda = false;
+};
+
+// Somewhere to look.
+struct Place {
+  std::string name;
+  std::vector<std::filesystem::path> folders;
+};
+
+// The wheel, the system, then the conda environment.
+std::vector<Place> usual_places();
+
+// Every libucp in `places`: first those with the modules that are wished for, and else in order.
+std::vector<std::filesystem::path> find_libraries(const std::vector<Place>& places, Wishes wishes);
+
+// `module` is "ib" or "cuda".
+bool has_module(const std::filesystem::path& library, const char* module);
+
+// The version that is written in the file, if just one is.
+std::optional<Version> version_in(const std::filesystem::path& library);
+
+}  // namespace ferry::net::ucx
