@@ -23,7 +23,7 @@ struct Nic {
 
 // It starts with eth0, which has the default route, no RDMA device and no memlock limit.
 class Machine : public testing::Test {
- protected:
+ public:
   Machine() {
     std::string pattern = fs::temp_directory_path() / "ferry-machine-XXXXXX";
     root = ::mkdtemp(pattern.data());
@@ -38,6 +38,7 @@ class Machine : public testing::Test {
     fs::remove_all(root);
   }
 
+ protected:
   // NOLINTBEGIN(concurrency-mt-unsafe): no other thread reads the environment.
   static void set(const char* name, const char* value) { ::setenv(name, value, 1); }
   static void forget_variables() {
@@ -47,7 +48,8 @@ class Machine : public testing::Test {
   }
   // NOLINTEND(concurrency-mt-unsafe)
 
-  void write(const fs::path& file, const std::string& line, std::ios::openmode mode = {}) const {
+  void write(const fs::path& file, const std::string& line,
+             std::ios::openmode mode = std::ios::out) const {
     fs::create_directories((root / file).parent_path());
     std::ofstream(root / file, mode) << line << "\n";
   }
