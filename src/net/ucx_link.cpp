@@ -52,6 +52,7 @@ class UcxLink final : public Link {
     int rank;
     Endpoint* endpoint = nullptr;
     Status failure = Status::kOk;
+    bool eager = false;           // Host memory goes to it without a rendezvous.
     mutable Transport transport;  // As last seen: UCX forgets the lanes of a lost peer.
   };
   // UCX reads the header for as long as a send lasts.
@@ -99,13 +100,12 @@ UcxLink::UcxLink(std::unique_ptr<Session> session, LinkTraits traits)
       traits_(std::move(traits)),
       bell_(check_system(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd")),
       session_(std::move(session)) {
-  const HandlerParams handler{
-      .mask = HandlerParams::kId | HandlerParams::kFlags | HandlerParams::kCallback |
-              HandlerParams::kArgument,
-      .id = kMessageId,
-      .flags = HandlerParams::kWholeMessages | HandlerParams::kKeepableData,
-      .callback = on_arrival,
-      .argument = this};
+  const HandlerParams handler{.mask = HandlerParams::kId | HandlerParams::kFlags |
+                                      HandlerParams::kCallback | HandlerParams::kArgument,
+                              .id = kMessageId,
+                              .flags = HandlerParams::kWholeMessages | HandlerParams::kKeepableData,
+                              .callback = on_arrival,
+                              .argument = this};
   Worker* worker = session_->worker();
   session_->must("receive messages",
                  [&] { return api_.worker_set_am_recv_handler(worker, &handler); });
@@ -181,6 +181,9 @@ void UcxLink::connect(int peer, Bytes address) {
     blame_environment(error.what(), ". Check that FERRY_TRANSPORT, FERRY_NIC and FERRY_INTERFACE ",
                       "put both ranks on one network");
   }
+  // Over TCP the answer to a rendezvous queues behind the payloads that are going the other way,
+  // which costs a link that is busy in both directions up to half of its rate.
+  entry->second.eager = !transport(peer).rdma && variable("UCX_RNDV_THRESH").empty();
 }
 
 Transport UcxLink::transport(int peer) const {
@@ -209,9 +212,12 @@ void UcxLink::send(int peer, Bytes envelope, Bytes payload) {
   params.mask |= RequestParams::kCallback | RequestParams::kArgument | RequestParams::kFlags;
   params.on_sent = on_sent;
   params.argument = &departure;
-  // An eager send would copy from the GPU with a CUDA call, where the NIC can read it itself.
-  if (params.memory_type == MemoryType::kCuda) params.flags = RequestParams::kSendByRendezvous;
-  if (payload.empty()) params.flags = RequestParams::kSendEagerly;
+  if (params.memory_type == MemoryType::kCuda) {
+    // An eager send would copy from the GPU with a CUDA call, where the NIC can read it itself.
+    params.flags = RequestParams::kSendByRendezvous;
+  } else if (to.eager || payload.empty()) {
+    params.flags = RequestParams::kSendEagerly;
+  }
   const Complaints of_a_lost_peer;
   const Status status =
       status_of(api_.am_send_nbx(to.endpoint, kMessageId, departure.envelope.bytes.data(),

@@ -32,9 +32,13 @@ LogVerdict Complaints::handle(const char* /*file*/, unsigned /*line*/, const cha
   std::vsnprintf(message.data(), message.size(), format, copy);
   va_end(copy);
   std::string& heard = innermost->heard_;
-  if (heard.size() < kEnough && heard.find(message.data()) == std::string::npos) {
-    heard += text(heard.empty() ? "" : "; ", message.data());
-    log_info(text("UCX says: ", message.data()));
+  const std::string_view said = message.data();
+  // Ferry's settings serve several releases and kinds of NIC, so some are always left unused.
+  const bool expected =
+      said.starts_with("invalid configuration") || said.starts_with("transport 'srd' is not");
+  if (!expected && heard.size() < kEnough && heard.find(said) == std::string::npos) {
+    heard += text(heard.empty() ? "" : "; ", said);
+    log_info(text("UCX says: ", said));
   }
   return variable("UCX_LOG_LEVEL").empty() ? LogVerdict::kStop : LogVerdict::kPassOn;
 }

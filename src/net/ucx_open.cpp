@@ -46,8 +46,8 @@ std::unique_ptr<Session> start_tcp(const Library& ucx, const Choice& choice, boo
     return std::make_unique<Session>(ucx, settings_for(choice, cuda, ucx.version));
   } catch (const Error& error) {
     const std::string overrides = path_overrides();
-    blame_environment(error.what(), ". Check ",
-                      overrides.empty() ? "" : text(overrides, ", "), "any other UCX_* variables, ",
+    blame_environment(error.what(), ". Check ", overrides.empty() ? "" : text(overrides, ", "),
+                      "any other UCX_* variables, ",
                       "`ulimit -n`, and that FERRY_INTERFACE or Ferry's choice, ", choice.interface,
                       ", is listed by `ucx_info -d`");
   }
@@ -64,7 +64,10 @@ std::unique_ptr<Link> open(const LinkNeeds& needs, Choice choice) {
     try {
       session = start_rdma(ucx, choice, cuda);
     } catch (const Error& error) {
-      if (rdma_required) blame_environment("FERRY_TRANSPORT is rdma, but ", error.what());
+      if (rdma_required) {
+        blame_environment("RDMA is required, by FERRY_TRANSPORT=rdma or ",
+                          "for want of an IP interface, but ", error.what());
+      }
       choice.fallback = error.what();
       choice.rdma_port.clear();
       cuda = wants_gpu_memory(needs, choice);

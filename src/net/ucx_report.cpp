@@ -51,7 +51,8 @@ Transport data_lanes(const std::string& endpoint_info) {
   }
   if (lanes.empty()) return {.name = "unknown"};
   Transport transport;
-  for (const std::string& lane : lanes) transport.name += (transport.name.empty() ? "" : ",") + lane;
+  for (const std::string& lane : lanes)
+    transport.name += (transport.name.empty() ? "" : ",") + lane;
   transport.rdma = std::ranges::any_of(lanes, is_rdma) &&
                    std::ranges::none_of(lanes, [](auto& lane) { return lane.starts_with("tcp/"); });
   return transport;

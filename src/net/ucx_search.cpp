@@ -135,7 +135,9 @@ bool has_module(const fs::path& library, const char* module) {
 std::optional<Version> version_in(const fs::path& library) {
   std::set<Version> versions;
   for_each_string(library, [&](std::string_view word) {
-    if (const auto version = parse_version(word)) versions.insert(*version);
+    // Other data may run into it, and the versions of the compiler and of libc are there too.
+    const auto version = parse_version(word.substr(word.find_last_not_of("0123456789.") + 1));
+    if (version && version->major == 1) versions.insert(*version);
   });
   return versions.size() == 1 ? std::optional(*versions.begin()) : std::nullopt;
 }

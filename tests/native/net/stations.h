@@ -31,7 +31,9 @@ class Variable {
   ~Variable() { assign(before_ ? before_->c_str() : nullptr); }
 
  private:
-  void assign(const char* value) { value != nullptr ? ::setenv(name_, value, 1) : ::unsetenv(name_); }
+  void assign(const char* value) {
+    value != nullptr ? ::setenv(name_, value, 1) : ::unsetenv(name_);
+  }
   // NOLINTEND(concurrency-mt-unsafe)
 
   const char* name_;

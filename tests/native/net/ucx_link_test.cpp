@@ -44,9 +44,8 @@ TEST(Link, CarriesEverySizeBothWaysAtOnce) {
       from->send(from == &a, i, Bytes(from->memory).subspan(starts[i], sizes[i]));
     }
   }
-  ASSERT_TRUE(drive({&a, &b}, [&] {
-    return a.inbox.size() == sizes.size() && b.inbox.size() == sizes.size();
-  }));
+  ASSERT_TRUE(drive(
+      {&a, &b}, [&] { return a.inbox.size() == sizes.size() && b.inbox.size() == sizes.size(); }));
   for (Station* to : {&a, &b}) {
     std::ranges::reverse(to->inbox);  // The receiver may fetch in any order.
     for (const Station::Message& message : to->inbox) {
@@ -109,7 +108,8 @@ TEST(Link, NamesItsTransport) {
   join(a, b);
   const std::string port = test_path().rdma_port;
   const Transport transport = a.link->transport(1);
-  EXPECT_THAT(transport.name, testing::MatchesRegex(port.empty() ? "tcp/lo" : "rc_[a-z5]+/" + port));
+  EXPECT_THAT(transport.name,
+              testing::MatchesRegex(port.empty() ? "tcp/lo" : "rc_[a-z5]+/" + port));
   EXPECT_EQ(transport.rdma, !port.empty());
   EXPECT_THAT(a.link->traits().library, testing::StartsWith("UCX 1."));
   EXPECT_EQ(a.link->traits().fallback, "");

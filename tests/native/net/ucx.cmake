@@ -1,0 +1,36 @@
+# These need no UCX.
+ferry_add_tests(ferry_ucx_setup_tests ferry_net ucx_search_test.cpp ucx_settings_test.cpp)
+
+add_executable(ferry_ucx_peer ucx_peer.cpp)
+target_link_libraries(ferry_ucx_peer PRIVATE ferry_net)
+add_executable(ferry_ucx_tests ucx_link_test.cpp ucx_open_test.cpp ucx_process_test.cpp)
+target_link_libraries(ferry_ucx_tests PRIVATE ferry_net GTest::gmock_main)
+target_compile_options(ferry_ucx_tests PRIVATE -O0)
+target_compile_definitions(ferry_ucx_tests PRIVATE PEER="$<TARGET_FILE:ferry_ucx_peer>")
+add_dependencies(ferry_ucx_tests ferry_ucx_peer)
+
+# The rest run once for each UCX that is installed.
+function(ferry_test_with_ucx name library headers)
+  if(library)
+    add_test(NAME ucx-${name} COMMAND ferry_ucx_tests)
+    set_tests_properties(ucx-${name} PROPERTIES TIMEOUT 300 ENVIRONMENT FERRY_UCX=${library})
+  else()
+    add_test(NAME ucx-${name} COMMAND ${CMAKE_COMMAND} -E echo "Not installed, so skipped.")
+    set_tests_properties(ucx-${name} PROPERTIES SKIP_REGULAR_EXPRESSION "skipped")
+  endif()
+  if(headers)
+    add_executable(ferry_ucx_abi_${name} ucx_abi_test.cpp)
+    target_include_directories(ferry_ucx_abi_${name} SYSTEM PRIVATE ${headers})
+    target_link_libraries(ferry_ucx_abi_${name} PRIVATE ferry_internal)
+    add_test(NAME ucx-abi-${name} COMMAND ferry_ucx_abi_${name})
+  endif()
+endfunction()
+
+find_library(FERRY_SYSTEM_UCX libucp.so.0)
+find_path(FERRY_SYSTEM_UCX_HEADERS ucp/api/ucp.h)
+ferry_test_with_ucx(system "${FERRY_SYSTEM_UCX}" "${FERRY_SYSTEM_UCX_HEADERS}")
+
+file(GLOB wheel ${PROJECT_SOURCE_DIR}/.venv/lib/python3*/site-packages/libucx)
+find_library(FERRY_WHEEL_UCX libucp.so.0 PATHS ${wheel} PATH_SUFFIXES lib NO_DEFAULT_PATH)
+find_path(FERRY_WHEEL_UCX_HEADERS ucp/api/ucp.h PATHS ${wheel} PATH_SUFFIXES include NO_DEFAULT_PATH)
+ferry_test_with_ucx(wheel "${FERRY_WHEEL_UCX}" "${FERRY_WHEEL_UCX_HEADERS}")
