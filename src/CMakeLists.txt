@@ -15,6 +15,7 @@ add_library(ferry_engine STATIC
   cpu/team.cpp
   cpu/workers.cpp
   engine/arguments.cpp
+  engine/bulletin.cpp
   engine/card.cpp
   engine/combiner.cpp
   engine/communicator.cpp
@@ -23,11 +24,18 @@ add_library(ferry_engine STATIC
   engine/executor_cpu.cpp
   engine/faults.cpp
   engine/heap.cpp
+  engine/network/channels.cpp
+  engine/network/inbox.cpp
+  engine/network/network.cpp
+  engine/network/proxy.cpp
   engine/node.cpp
   engine/outputs.cpp
+  engine/paths.cpp
   engine/placement.cpp
   engine/sequencer.cpp
-  engine/settings.cpp)
+  engine/settings.cpp
+  engine/tiling.cpp
+  engine/topology.cpp)
 target_link_libraries(ferry_engine PUBLIC ferry_core ferry_net)
 
 function(ferry_add_row_kernels name symbol)
@@ -49,7 +57,9 @@ if(FERRY_WITH_CUDA)
     cuda/device.cpp
     cuda/driver.cpp
     cuda/memory.cpp
-    engine/executor_cuda.cu)
+    engine/executor_cuda.cu
+    engine/kernels_across.cu
+    engine/kernels_within.cu)
   target_compile_definitions(ferry_engine PRIVATE FERRY_WITH_CUDA)
   target_include_directories(ferry_engine SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_compile_options(ferry_engine PRIVATE

@@ -25,6 +25,9 @@ FERRY_API const char* ferry_last_error(void);
 
 /* Exactly what a communicator with this configuration allocates on each rank. */
 FERRY_API ferry_status ferry_memory_needed(const ferry_config* config, ferry_memory* memory);
+/* And what it allocates besides, if its ranks are spread evenly over `nodes` nodes. */
+FERRY_API ferry_status ferry_link_memory_needed(const ferry_config* config, int32_t nodes,
+                                                int64_t* bytes);
 /* A `window_bytes` in which `tokens` rows of `row_bytes`, scales included, take the
  * small-batch schedule in both directions. */
 FERRY_API ferry_status ferry_window_needed(const ferry_config* config, int64_t tokens,
@@ -39,6 +42,8 @@ FERRY_API ferry_status ferry_close(ferry_comm* comm);
 /* Closes, if need be, and frees the handle. */
 FERRY_API void ferry_destroy(ferry_comm* comm);
 FERRY_API ferry_status ferry_get_info(ferry_comm* comm, ferry_info* info);
+FERRY_API ferry_status ferry_get_path(ferry_comm* comm, int32_t rank, ferry_path* path);
+FERRY_API ferry_status ferry_get_network(ferry_comm* comm, ferry_network* network);
 
 /* ---- Operations. ---- */
 
@@ -98,7 +103,7 @@ FERRY_API ferry_status ferry_set_placement(ferry_comm* comm, const int32_t* tabl
 FERRY_API ferry_status ferry_expert_load(ferry_comm* comm, int64_t* load, int reset,
                                          ferry_stream stream);
 /* Bytes of rows that this rank has written to, and read from, each peer's memory: two host arrays
- * [ranks]. Waits. */
+ * [ranks]. For a rank of another node, all the bytes sent to it count as written. Waits. */
 FERRY_API ferry_status ferry_link_bytes(ferry_comm* comm, int64_t* written, int64_t* read,
                                         ferry_stream stream);
 /* NOLINTEND(modernize-*) */

@@ -66,7 +66,8 @@ typedef struct ferry_config {
   size_t size;
   int32_t rank;
   int32_t ranks;
-  /* Called once. Gives every rank's `bytes` bytes in rank order, and returns 0 on success. */
+  /* Called during ferry_create only: once, or five times if the group spans nodes.
+   * Gives every rank's `bytes` bytes in rank order, and returns 0 on success. */
   int (*all_gather)(void* context, const void* mine, void* all, size_t bytes);
   /* Optional. Polled on the calling thread while it waits; nonzero ends the wait. */
   int (*interrupted)(void* context);
@@ -83,6 +84,8 @@ typedef struct ferry_config {
   double timeout;        /* Seconds. Default 600. */
   /* Set when this rank cannot go on: creation then fails on every rank with this reason. */
   const char* refusal;
+  /* Optional, in place of FERRY_NODE_ID: ranks whose texts differ are on different nodes. */
+  const char* node_id;
 } ferry_config;
 
 typedef struct ferry_memory {
@@ -107,6 +110,31 @@ typedef struct ferry_info {
   const char* copy_engine; /* "tma", "vector", "avx512", "avx2" or "portable". */
 } ferry_info;
 
+/* How this rank reaches another. The text lives until the communicator is closed. */
+typedef struct ferry_path {
+  size_t size;
+  int32_t node; /* The other's. Nodes are numbered in the order of their lowest ranks. */
+  int32_t via;  /* The other itself, or this rank's relay on its node. */
+  int32_t rdma;
+  const char* transport; /* "self", "shared memory", or as UCX reports it: "tcp/ib0". */
+} ferry_path;
+
+/* This rank's link between nodes, with its totals so far. All zero if the group has one node. */
+typedef struct ferry_network {
+  size_t size;
+  const char* library;  /* "UCX 1.22.0" */
+  const char* fallback; /* Why it has no RDMA, or "". */
+  const char* memory;   /* What the link reads and writes: "host", "pinned" or "gpu". */
+  int64_t memory_bytes;
+  int64_t connections;
+  int64_t bytes_sent; /* Of every kind: rows, routes, headers and signals. */
+  int64_t messages_sent;
+  int64_t chunks_sent;
+  int64_t chunks_received;
+  int64_t messages_refused; /* As not from this group. */
+  double proxy_seconds;     /* That its thread has spent on work. */
+} ferry_network;
+
 /* Where every row of one dispatch went. Copy it freely; it is valid while its two tables are. */
 typedef struct ferry_plan {
   void* sent;       /* FERRY_OUTPUT_PLAN_SENT */
@@ -125,7 +153,8 @@ typedef struct ferry_plan {
   int32_t alignment;
   int32_t index_dtype;
   int32_t has_weights;
-  int64_t reserved[6];
+  int64_t across_nodes;
+  int64_t reserved[5];
 } ferry_plan;
 
 enum {

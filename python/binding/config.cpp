@@ -41,6 +41,12 @@ void read_settings(const nb::dict& settings, ferry_config& config) {
   given("reduction", [&](nb::handle value) {
     config.reduction = choice(value, "reduction", {"fast", "exact"});
   });
+  given("node_id", [&](nb::handle value) {
+    // The text is the string's own, which `settings` keeps alive.
+    if (!nb::try_cast(value, config.node_id)) {
+      bad_input("node_id is ", shown(value), ", but must be a string");
+    }
+  });
   count("num_experts", config.num_experts);
   count("num_sms", config.num_sms);
   count("max_in_flight", config.max_in_flight);

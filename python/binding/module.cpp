@@ -33,11 +33,16 @@ void* pointer(uintptr_t address) {
 }
 
 void bind_sizes(nb::module_& module) {
-  module.def("memory_needed", [](nb::handle ranks, const nb::dict& settings) {
-    const ferry_config config = local("memory_needed", [&] { return config_of(ranks, settings); });
-    ferry_memory memory{.size = sizeof memory};
-    raise_unless_ok(ferry_memory_needed(&config, &memory));
-    return nb::make_tuple(memory.window_bytes, memory.heap_bytes, memory.host_bytes);
+  module.def("memory_needed", [](nb::handle ranks, const nb::dict& settings, nb::handle nodes) {
+    return local("memory_needed", [&] {
+      const ferry_config config = config_of(ranks, settings);
+      ferry_memory memory{.size = sizeof memory};
+      int64_t link = 0;
+      raise_unless_ok(ferry_memory_needed(&config, &memory));
+      raise_unless_ok(
+          ferry_link_memory_needed(&config, integer<int32_t>(nodes, "nodes", 1), &link));
+      return nb::make_tuple(memory.window_bytes, memory.heap_bytes, memory.host_bytes, link);
+    });
   });
   module.def("window_needed", [](nb::handle ranks, const nb::dict& settings, nb::handle tokens,
                                  nb::handle row_bytes, nb::handle topk) {
@@ -83,6 +88,31 @@ nb::dict info_of(Communicator& self) {
   fields["heap_bytes"] = info.heap_bytes;
   fields["heap_used"] = info.heap_used;
   fields["host_bytes"] = info.host_bytes;
+  return fields;
+}
+
+nb::tuple path_of(Communicator& self, int rank) {
+  ferry_path path{.size = sizeof path};
+  self.invoke([&] { return ferry_get_path(self.handle(), rank, &path); });
+  return nb::make_tuple(path.node, path.transport, path.via, path.rdma != 0);
+}
+
+nb::object network_of(Communicator& self) {
+  ferry_network network{.size = sizeof network};
+  self.invoke([&] { return ferry_get_network(self.handle(), &network); });
+  if (network.connections == 0) return nb::none();
+  nb::dict fields;
+  fields["library"] = network.library;
+  fields["fallback"] = network.fallback;
+  fields["memory"] = network.memory;
+  fields["memory_bytes"] = network.memory_bytes;
+  fields["connections"] = network.connections;
+  fields["bytes_sent"] = network.bytes_sent;
+  fields["messages_sent"] = network.messages_sent;
+  fields["chunks_sent"] = network.chunks_sent;
+  fields["chunks_received"] = network.chunks_received;
+  fields["messages_refused"] = network.messages_refused;
+  fields["proxy_seconds"] = network.proxy_seconds;
   return fields;
 }
 
@@ -149,7 +179,9 @@ void bind_communicator(nb::module_& module) {
       .def("combine_release", &Communicator::combine_release)
       .def("check", &Communicator::check)
       .def("close", &Communicator::close)
-      .def("info", &info_of);
+      .def("info", &info_of)
+      .def("path", &path_of)
+      .def("network", &network_of);
   bind_heap(type);
   bind_counters(type);
 }

@@ -12,7 +12,7 @@ from ferry_ep.errors import (
 from ferry_ep.groups import Group, thread_group
 from ferry_ep.pending import Pending
 from ferry_ep.placement import balance
-from ferry_ep.results import Dispatched, Info, LinkBytes
+from ferry_ep.results import Dispatched, Info, LinkBytes, Network, Path
 from ferry_ep.sizes import Memory, memory_needed, window_needed
 
 __all__ = [
@@ -25,6 +25,8 @@ __all__ = [
     "Info",
     "LinkBytes",
     "Memory",
+    "Network",
+    "Path",
     "PeerError",
     "Pending",
     "Plan",

@@ -15,7 +15,7 @@ from ferry_ep.errors import UsageError
 from ferry_ep.frameworks import Frameworks, name_device
 from ferry_ep.groups import meet
 from ferry_ep.pending import Pending
-from ferry_ep.results import Dispatched, Info, LinkBytes, Tensor
+from ferry_ep.results import Dispatched, Info, LinkBytes, Network, Path, Tensor
 
 Layout = Literal["expert", "rank", "masked"]
 Reduction = Literal["fast", "exact"]
@@ -44,6 +44,8 @@ class Communicator:
         max_in_flight: An operation must be finished before the one this many later begins.
         small_batch: The most tokens that take the small-batch schedule.
         timeout: Seconds to wait for a peer.
+        node_id: In place of ``FERRY_NODE_ID``: ranks that give different ones are on different
+            nodes, even on one machine.
     """
 
     def __init__(
@@ -59,6 +61,7 @@ class Communicator:
         max_in_flight: int = 3,
         small_batch: int = 128,
         timeout: float = 600.0,
+        node_id: str | None = None,
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
@@ -73,6 +76,7 @@ class Communicator:
             "max_in_flight": max_in_flight,
             "small_batch": small_batch,
             "timeout": timeout,
+            "node_id": node_id,
         }
         self._frameworks = Frameworks()
         self._held: WeakValueDictionary[int, Pending[Any]] = WeakValueDictionary()
@@ -82,6 +86,8 @@ class Communicator:
         self._frameworks.watch_streams(self._native)
         self.rank: int = members.rank
         self.world_size: int = members.size
+        self.nodes = tuple(self._native.path(peer)[0] for peer in range(members.size))
+        """Each rank's node. Nodes are numbered in the order of their lowest ranks."""
         self.num_experts = num_experts
         self.reduction = reduction
         self.device = (
@@ -253,9 +259,18 @@ class Communicator:
         return np.array(self._native.expert_load(reset), dtype=np.int64)
 
     def link_bytes(self) -> LinkBytes:
-        """Bytes of rows that this rank has moved to and from each peer, counted on the device."""
+        """Bytes that this rank has moved to and from each other rank."""
         written, read = self._native.link_bytes()
         return LinkBytes(tuple(written), tuple(read))
+
+    def paths(self) -> tuple[Path, ...]:
+        """How this rank reaches each rank."""
+        return tuple(Path(*self._native.path(peer)[1:]) for peer in range(self.world_size))
+
+    def network(self) -> Network | None:
+        """This rank's link between nodes, with its totals so far. ``None`` on one node."""
+        fields = self._native.network()
+        return None if fields is None else Network(**fields)
 
     @property
     def local_experts(self) -> int:

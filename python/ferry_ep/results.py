@@ -44,7 +44,44 @@ class Info:
 
 @dataclass(frozen=True, slots=True)
 class LinkBytes:
-    """Bytes of rows that this rank has moved, by peer. Its own entry is always 0."""
+    """Bytes that this rank has moved, by rank. Its own entry is always 0.
+
+    Within its node these are rows, counted on the device. For a rank of another node, all that was
+    sent to it counts as written.
+    """
 
     written: tuple[int, ...]
     read: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Path:
+    """How this rank reaches another."""
+
+    transport: str
+    """``"self"``, ``"shared memory"``, or as UCX reports it, such as ``"rc_mlx5/mlx5_0:1"``."""
+    via: int
+    """The other rank itself, or this rank's relay on its node."""
+    rdma: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Network:
+    """A rank's link between nodes, with its totals so far."""
+
+    library: str
+    fallback: str
+    """Why it has no RDMA. Empty if it has, or if TCP was asked for."""
+    memory: str
+    """What the link reads and writes: ``"host"``, ``"pinned"`` or ``"gpu"``."""
+    memory_bytes: int
+    connections: int
+    bytes_sent: int
+    """Of every kind: rows, routes, headers and signals."""
+    messages_sent: int
+    chunks_sent: int
+    chunks_received: int
+    messages_refused: int
+    """As not from this group."""
+    proxy_seconds: float
+    """That the link's thread has spent on work."""

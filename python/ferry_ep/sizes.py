@@ -16,6 +16,8 @@ class Memory:
     """The window with its mailboxes."""
     heap_bytes: int
     host_bytes: int
+    link_bytes: int = 0
+    """Besides those, across nodes. On a GPU, ``Network.memory`` says where most of it lies."""
 
     @property
     def device_bytes(self) -> int:
@@ -29,15 +31,16 @@ def memory_needed(
     heap_bytes: int | None = None,
     window_bytes: int | None = None,
     max_in_flight: int = 3,
+    nodes: int = 1,
 ) -> Memory:
-    """Say exactly what ``Communicator`` allocates with these arguments."""
+    """Say exactly what ``Communicator`` allocates with these arguments, on even ``nodes``."""
     settings = {
         "device": str(device),
         "heap_bytes": heap_bytes,
         "window_bytes": window_bytes,
         "max_in_flight": max_in_flight,
     }
-    return Memory(*_native.memory_needed(world_size, settings))
+    return Memory(*_native.memory_needed(world_size, settings, nodes))
 
 
 def window_needed(

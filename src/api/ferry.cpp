@@ -9,6 +9,7 @@
 
 #include "engine/communicator.h"
 #include "engine/faults.h"
+#include "engine/paths.h"
 
 struct ferry_comm {
   std::recursive_mutex mutex;
@@ -85,19 +86,28 @@ void read_or_refuse(Communicator& ep, int op, ferry_stream stream, Read read) {
   }
 }
 
-// These are the first release's structs, so none can be shorter. A longer one is from a later
+// A struct can be no shorter than it was in its `first` release. A longer one is from a later
 // header, and is accepted as long as it asks for nothing new.
 template <class T>
-T& sized(T* pointer, const char* name) {
+T& sized(T* pointer, const char* name, size_t first = sizeof(T)) {
   T& value = present(pointer, name);
-  require(value.size >= sizeof(T) && value.size <= 4096, "the size field of ", name, " is ",
-          value.size, ", but must be its sizeof, ", sizeof(T));
+  require(value.size >= first && value.size <= 4096, "the size field of ", name, " is ", value.size,
+          ", but must be its sizeof, ", sizeof(T));
   if constexpr (std::is_const_v<T>) {
     const auto* bytes = reinterpret_cast<const char*>(pointer);
-    require(std::all_of(bytes + sizeof(T), bytes + value.size, [](char c) { return c == 0; }), name,
-            " sets a field that this version of Ferry lacks");
+    require(std::all_of(bytes + std::min(sizeof(T), value.size), bytes + value.size,
+                        [](char c) { return c == 0; }),
+            name, " sets a field that this version of Ferry lacks");
   }
   return value;
+}
+
+// With the defaults for the fields that an earlier header lacks.
+ferry_config whole(const ferry_config* given) {
+  const size_t size = sized(given, "config", offsetof(ferry_config, node_id)).size;
+  ferry_config config{};
+  std::memcpy(&config, given, std::min(size, sizeof config));
+  return config;
 }
 
 template <class T>
@@ -116,8 +126,14 @@ const char* ferry_last_error() { return last_error.c_str(); }
 
 ferry_status ferry_memory_needed(const ferry_config* config, ferry_memory* memory) {
   return guarded("memory_needed", [&] {
-    fill(sized(memory, "memory"),
-         Communicator::memory_needed(ferry::Settings::of(sized(config, "config"))));
+    fill(sized(memory, "memory"), Communicator::memory_needed(ferry::Settings::of(whole(config))));
+  });
+}
+
+ferry_status ferry_link_memory_needed(const ferry_config* config, int32_t nodes, int64_t* bytes) {
+  return guarded("memory_needed", [&] {
+    present(bytes, "bytes") =
+        Communicator::link_memory_needed(ferry::Settings::of(whole(config)), nodes);
   });
 }
 
@@ -125,7 +141,7 @@ ferry_status ferry_window_needed(const ferry_config* config, int64_t tokens, int
                                  int32_t topk, int64_t* window_bytes) {
   return guarded("window_needed", [&] {
     present(window_bytes, "window_bytes") =
-        ferry::Settings::of(sized(config, "config")).window_needed(tokens, row_bytes, topk);
+        ferry::Settings::of(whole(config)).window_needed(tokens, row_bytes, topk);
   });
 }
 
@@ -133,7 +149,7 @@ ferry_status ferry_create(const ferry_config* config, ferry_comm** comm) {
   return guarded("create", [&] {
     present(comm, "comm") = nullptr;
     auto handle = std::make_unique<ferry_comm>();
-    handle->open = std::make_unique<Communicator>(sized(config, "config"));
+    handle->open = std::make_unique<Communicator>(whole(config));
     handle->heap = handle->open->heap();
     *comm = handle.release();
   });
@@ -156,6 +172,19 @@ void ferry_destroy(ferry_comm* comm) {
 
 ferry_status ferry_get_info(ferry_comm* comm, ferry_info* info) {
   return with_open(comm, "info", [&](Communicator& ep) { fill(sized(info, "info"), ep.info()); });
+}
+
+ferry_status ferry_get_path(ferry_comm* comm, int32_t rank, ferry_path* path) {
+  return with_open(comm, "paths", [&](Communicator& ep) {
+    fill(sized(path, "path"), ferry::path_to(ep.node(), rank));
+  });
+}
+
+ferry_status ferry_get_network(ferry_comm* comm, ferry_network* network) {
+  return with_open(comm, "network", [&](Communicator& ep) {
+    const ferry::Network* own = ep.node().network();
+    fill(sized(network, "network"), own != nullptr ? own->describe() : ferry_network{});
+  });
 }
 
 ferry_status ferry_dispatch(ferry_comm* comm, const ferry_dispatch_args* args, ferry_stream stream,

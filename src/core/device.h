@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <string>
 
 #include "core/segment.h"
 #include "ferry/types.h"
@@ -27,6 +28,8 @@ struct DeviceTraits {
   int default_lanes = 1;  // How many of them a large batch needs.
   uint64_t identity = 0;  // Equal for ranks that compete for the same processors.
   const char* copy_engine = "";
+  std::string bus_id;             // Of the GPU.
+  bool takes_nic_writes = false;  // A running kernel can be sure to see them.
 };
 
 class Device {
@@ -40,6 +43,17 @@ class Device {
   virtual void reach(const Segment& segment) = 0;
   // Zeroed host memory that running kernels can read and write at the same address.
   virtual std::shared_ptr<Segment> allocate_pinned(int64_t bytes) = 0;
+  // Device memory that no peer maps, and that a NIC may be able to reach.
+  virtual std::shared_ptr<Segment> allocate_private(int64_t bytes) { return allocate(bytes); }
+
+  // For the link. Other libraries' calls on this thread use this device while the result lives.
+  [[nodiscard]] virtual std::shared_ptr<void> make_current() { return nullptr; }
+  // Orders the writes that a NIC has completed before whatever a running kernel is told next.
+  virtual void flush_nic_writes() {}
+  // Wakes the teams that sleep on a bell. They have news from the proxy.
+  virtual void ring(std::byte* /*bell*/) {}
+  // Holds later work on `stream`, and no processor, until a word of pinned memory is 0.
+  virtual void wait_for_zero(ferry_stream /*stream*/, const uint32_t& /*word*/) {}
 
   // These three run on a private stream, and return when they are done.
   virtual void zero(void* device, size_t bytes) = 0;

@@ -5,6 +5,7 @@
 
 namespace ferry {
 
+inline constexpr int kMaxRanks = 1024;
 inline constexpr int kMaxPeers = 72;     // Ranks that map each other's memory.
 inline constexpr int kMaxPlaces = 4096;  // Ranks x experts per rank.
 inline constexpr int kMaxTopk = 256;

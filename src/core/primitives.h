@@ -32,7 +32,8 @@
 //   fence(), store_relaxed(peer, epoch, value)    the same in two steps
 //   acquire(epoch), load_relaxed(epoch)
 //   claim(epoch, value)           raises a local epoch, and is true if this call did it
-//   accumulate(counter, value)    a relaxed atomic sum
+//   accumulate(counter, value)    a relaxed atomic sum. Gives the value before it.
+//   nudge()                       wakes this rank's proxy, unless it polls
 //   prefetch(p, bytes)            a hint, for this device's own memory
 //   now()                         nanoseconds
 //   Waiter(team).pause()          yields inside a spin. True when the deadline is worth checking.

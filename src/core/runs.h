@@ -16,7 +16,7 @@ struct Span {
 };
 
 // Part `index` when `total` items are cut into `parts` consecutive runs.
-FERRY_SHARED Span share(int total, int parts, int index) {
+FERRY_ANYWHERE inline Span share(int total, int parts, int index) {
   const int each = quotient(total, parts);
   const int extra = total - each * parts;
   return {index * each + std::min(index, extra), each + (index < extra ? 1 : 0)};

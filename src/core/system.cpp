@@ -5,6 +5,8 @@
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
+#include <mutex>
+#include <set>
 #include <system_error>
 
 #include "core/error.h"
@@ -27,8 +29,21 @@ std::string variable(const char* name) {
   return value != nullptr ? value : "";
 }
 
+bool logs_info() { return variable("FERRY_LOG") == "info"; }
+
 void log_info(std::string_view message) {
-  if (variable("FERRY_LOG") == "info") std::fputs(text("ferry: ", message, "\n").c_str(), stderr);
+  if (logs_info()) std::fputs(text("ferry: ", message, "\n").c_str(), stderr);
+}
+
+void log_warning(std::string_view message) {
+  std::fputs(text("ferry: warning: ", message, "\n").c_str(), stderr);
+}
+
+void log_warning_once(const std::string& cause, std::string_view message) {
+  static std::mutex mutex;
+  static std::set<std::string> causes;
+  const std::scoped_lock lock(mutex);
+  if (causes.insert(cause).second) log_warning(message);
 }
 
 uint64_t fingerprint(const void* data, size_t bytes) {

@@ -31,8 +31,11 @@ int64_t check_system(int64_t result, std::string_view doing);
 // An environment variable's value, or "".
 std::string variable(const char* name);
 
-// Prints to stderr when FERRY_LOG is `info`.
+// These print to stderr: the first only when FERRY_LOG is `info`, the last once for each `cause`.
+bool logs_info();
 void log_info(std::string_view message);
+void log_warning(std::string_view message);
+void log_warning_once(const std::string& cause, std::string_view message);
 
 using Clock = std::chrono::steady_clock;
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/error.h"
+#include "cpu/bell.h"
 
 namespace ferry::cpu {
 namespace {
@@ -66,6 +67,8 @@ std::shared_ptr<Segment> HostDevice::allocate(int64_t bytes) {
 std::shared_ptr<Segment> HostDevice::map(const Descriptor& descriptor, int64_t bytes) {
   return map_host_segment(descriptor, bytes);
 }
+
+void HostDevice::ring(std::byte* bell) { reinterpret_cast<Bell*>(bell)->ring(); }
 
 void HostDevice::zero(void* device, size_t bytes) { std::memset(device, 0, bytes); }
 

@@ -30,6 +30,7 @@ struct TeamSetup {
   const RowKernels* kernels;
   Workspace* workspace;
   const std::function<void()>* idle;  // Called between sleeps, or null.
+  const std::function<void()>* nudge;
 };
 
 // While it exists, its thread rounds to nearest and keeps subnormals, whatever the caller set.
@@ -142,9 +143,10 @@ class Team {
     setup_.bells[setup_.rank]->ring();
     return raised;
   }
-  static void accumulate(uint64_t& counter, uint64_t value) {
-    std::atomic_ref(counter).fetch_add(value, std::memory_order_relaxed);
+  static uint64_t accumulate(uint64_t& counter, uint64_t value) {
+    return std::atomic_ref(counter).fetch_add(value, std::memory_order_relaxed);
   }
+  void nudge() const { (*setup_.nudge)(); }
   static uint64_t now() {
     return std::chrono::nanoseconds(Clock::now().time_since_epoch()).count();
   }

@@ -1,5 +1,7 @@
 #include "cuda/device.h"
 
+#include <array>
+
 #include "core/error.h"
 #include "core/limits.h"
 #include "cuda/memory.h"
@@ -25,6 +27,14 @@ bool choose_tma(int major) {
     blame_environment("FERRY_CUDA_COPY is tma, which needs compute capability 9.0; unset it");
   }
   return major >= 9 && wanted != "vector";
+}
+
+// As sysfs spells it.
+std::string bus_id_of(const Gpu& gpu) {
+  std::array<char, 32> id{};
+  check(cudaDeviceGetPCIBusId(id.data(), id.size(), gpu.index), "find the GPU on its bus");
+  for (char& c : id) c = c >= 'A' && c <= 'F' ? static_cast<char>(c - 'A' + 'a') : c;
+  return id.data();
 }
 
 class Event final : public Fence {
@@ -82,7 +92,12 @@ GpuDevice::GpuDevice(int index) : gpu_(Gpu::open(index)) {
              .processors = properties.multiProcessorCount,
              .default_lanes = default_sms(properties.major, uses_tma_),
              .identity = fingerprint(&properties.uuid, sizeof properties.uuid),
-             .copy_engine = uses_tma_ ? "tma" : "vector"};
+             .copy_engine = uses_tma_ ? "tma" : "vector",
+             .bus_id = bus_id_of(gpu_)};
+  orders_nic_writes_ =
+      properties.gpuDirectRDMAWritesOrdering >= cudaGPUDirectRDMAWritesOrderingOwner;
+  traits_.takes_nic_writes = orders_nic_writes_ || (properties.gpuDirectRDMAFlushWritesOptions &
+                                                    cudaFlushGPUDirectRDMAWritesOptionHost) != 0;
   check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "create a stream");
 }
 
@@ -109,6 +124,27 @@ void GpuDevice::reach(const Segment& segment) { grant_access(gpu_, segment); }
 
 std::shared_ptr<Segment> GpuDevice::allocate_pinned(int64_t bytes) {
   return allocate_pinned_segment(gpu_, bytes);
+}
+
+std::shared_ptr<Segment> GpuDevice::allocate_private(int64_t bytes) {
+  return allocate_private_segment(gpu_, bytes);
+}
+
+std::shared_ptr<void> GpuDevice::make_current() { return std::make_shared<BesideCapture>(gpu_); }
+
+// Only this GPU reads its inbox, so ordering at the owner's scope is enough.
+void GpuDevice::flush_nic_writes() {
+  if (orders_nic_writes_) return;
+  check(cudaDeviceFlushGPUDirectRDMAWrites(cudaFlushGPUDirectRDMAWritesTargetCurrentDevice,
+                                           cudaFlushGPUDirectRDMAWritesToOwner),
+        "make the NIC's writes visible to the GPU");
+}
+
+void GpuDevice::wait_for_zero(ferry_stream stream, const uint32_t& word) {
+  const OnGpu on(gpu_);
+  check(driver().wait_value(as_cuda(stream), reinterpret_cast<CUdeviceptr>(&word), 0,
+                            CU_STREAM_WAIT_VALUE_EQ),
+        "make the stream wait for the network");
 }
 
 void GpuDevice::zero(void* device, size_t bytes) {

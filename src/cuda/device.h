@@ -28,6 +28,10 @@ class GpuDevice final : public Device {
   std::shared_ptr<Segment> map(const Descriptor& descriptor, int64_t bytes) override;
   void reach(const Segment& segment) override;
   std::shared_ptr<Segment> allocate_pinned(int64_t bytes) override;
+  std::shared_ptr<Segment> allocate_private(int64_t bytes) override;
+  [[nodiscard]] std::shared_ptr<void> make_current() override;
+  void flush_nic_writes() override;
+  void wait_for_zero(ferry_stream stream, const uint32_t& word) override;
   void zero(void* device, size_t bytes) override;
   void write(void* device, const void* host, size_t bytes) override;
   void read(void* host, const void* device, size_t bytes) override;
@@ -44,6 +48,8 @@ class GpuDevice final : public Device {
   DeviceTraits traits_;
   bool uses_tma_ = false;
   bool starts_kernels_early_ = false;
+  bool orders_nic_writes_ = false;
+
   int shared_bytes_ = 0;
   cudaStream_t stream_ = nullptr;
 };

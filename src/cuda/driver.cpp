@@ -55,6 +55,8 @@ Driver load_driver() {
   find(functions.map, "cuMemMap");
   find(functions.unmap, "cuMemUnmap");
   find(functions.set_access, "cuMemSetAccess");
+  find(functions.set_pointer_attribute, "cuPointerSetAttribute");
+  find(functions.wait_value, "cuStreamWaitValue32_v2");
   return functions;
 }
 

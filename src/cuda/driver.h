@@ -27,6 +27,8 @@ struct Driver {
   decltype(&cuMemMap) map;
   decltype(&cuMemUnmap) unmap;
   decltype(&cuMemSetAccess) set_access;
+  decltype(&cuPointerSetAttribute) set_pointer_attribute;
+  decltype(&cuStreamWaitValue32) wait_value;
 };
 
 // Throws, with the remedy, if there is no usable driver or no GPU.

@@ -63,6 +63,25 @@ class GpuSegment final : public Segment {
   CUdeviceptr address_ = 0;
 };
 
+// From cudaMalloc, which every way of giving a NIC access to a GPU accepts.
+class PrivateSegment final : public Segment {
+ public:
+  PrivateSegment(const Gpu& gpu, int64_t bytes) : gpu_(gpu) {
+    void* memory = nullptr;
+    check(cudaMalloc(&memory, bytes),
+          text("allocate ", bytes, " bytes on the GPU for the link").c_str());
+    data_ = static_cast<std::byte*>(memory);
+    bytes_ = bytes;
+  }
+  ~PrivateSegment() override {
+    const BesideCapture beside(gpu_);
+    cudaFree(data_);
+  }
+
+ private:
+  Gpu gpu_;
+};
+
 class PinnedSegment final : public Segment {
  public:
   PinnedSegment(const Gpu& gpu, int64_t bytes) : gpu_(gpu) {
@@ -108,6 +127,16 @@ void grant_access(const Gpu& gpu, const Segment& segment) {
   check(driver().set_access(reinterpret_cast<CUdeviceptr>(segment.data()), segment.bytes(), &access,
                             1),
         "get access to GPU memory (see nvidia-smi topo -p2p w)");
+}
+
+std::shared_ptr<Segment> allocate_private_segment(const Gpu& gpu, int64_t bytes) {
+  const BesideCapture beside(gpu);
+  auto segment = std::make_shared<PrivateSegment>(gpu, bytes);
+  const unsigned on = 1;  // GPUDirect RDMA asks for this of any memory that a NIC touches.
+  check(driver().set_pointer_attribute(&on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
+                                       reinterpret_cast<CUdeviceptr>(segment->data())),
+        "prepare GPU memory for the link");
+  return segment;
 }
 
 std::shared_ptr<Segment> allocate_pinned_segment(const Gpu& gpu, int64_t bytes) {

@@ -147,7 +147,8 @@ __device__ __forceinline__ void copy_as(const RowJob job, int begin, int end) {
   }
 }
 
-__device__ __noinline__ void copy_unaligned(const RowJob job, int row_bytes, int begin, int end) {
+inline __device__ __noinline__ void copy_unaligned(const RowJob job, int row_bytes, int begin,
+                                                   int end) {
   if (job.aligned(row_bytes, 2)) {
     copy_as<uint16_t>(job, begin, end);
   } else {

@@ -10,7 +10,7 @@ namespace ferry::cuda {
 inline constexpr int kLargestStage = 16384;
 
 // A row's scales are one more piece of it.
-__device__ __noinline__ void scatter_in_pieces(const ScatterJobs jobs) {
+inline __device__ __noinline__ void scatter_in_pieces(const ScatterJobs jobs) {
   const int bytes = jobs.format.bytes;
   const int data_pieces = ceil_div(bytes, kCopyPiece);
   const int pieces = data_pieces + (jobs.format.scales > 0 ? 1 : 0);
@@ -31,7 +31,7 @@ __device__ __noinline__ void scatter_in_pieces(const ScatterJobs jobs) {
   }
 }
 
-__device__ __noinline__ void scatter_quantizing(const ScatterJobs jobs) {
+inline __device__ __noinline__ void scatter_quantizing(const ScatterJobs jobs) {
   const int pieces = ceil_div(jobs.format.bytes, kQuantizePiece);
   for (int unit = warp_index(); unit < jobs.count * pieces; unit += kWarps) {
     const int index = quotient(unit, pieces);
@@ -43,7 +43,7 @@ __device__ __noinline__ void scatter_quantizing(const ScatterJobs jobs) {
 #if FERRY_HAS_TMA
 // Each warp has a stage. One lane loads a piece of a row into it, and then each lane that has a
 // target stores it. The stage's size depends on the row's alone, so it is the same in every call.
-__device__ __noinline__ void scatter_in_bulk(const ScatterJobs jobs) {
+inline __device__ __noinline__ void scatter_in_bulk(const ScatterJobs jobs) {
   const int bytes = jobs.format.bytes;
   const int stage_bytes = (ceil_div(bytes, ceil_div(bytes, kLargestStage)) + 127) & ~127;
   const int warp = warp_index();

@@ -127,9 +127,10 @@ class Team {
   static FERRY_SHARED bool claim(uint64_t& epoch, uint64_t value) {
     return atomicExch(reinterpret_cast<unsigned long long*>(&epoch), value) != value;
   }
-  static FERRY_SHARED void accumulate(uint64_t& counter, uint64_t value) {
-    atomicAdd(reinterpret_cast<unsigned long long*>(&counter), value);
+  static FERRY_SHARED uint64_t accumulate(uint64_t& counter, uint64_t value) {
+    return atomicAdd(reinterpret_cast<unsigned long long*>(&counter), value);
   }
+  static FERRY_SHARED void nudge() {}
   static FERRY_SHARED uint64_t now() { return ptx::nanoseconds(); }
 
   class Waiter {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/tensor.h"
+#include "engine/tiling.h"
 
 namespace ferry {
 namespace {
@@ -23,6 +24,8 @@ void require_own(const ferry_plan& plan, const Node& node) {
   require(plan.rank == node.rank() && plan.ranks == node.settings().ranks,
           "the plan was made by rank ", plan.rank, " of ", plan.ranks, ", but this is rank ",
           node.rank(), " of ", node.settings().ranks);
+  require(plan.across_nodes == 0 || node.network() != nullptr,
+          "the plan was made across nodes, but this communicator's ranks all share one");
 }
 
 void describe_plan(const ferry_plan& plan, int op, Header& header) {
@@ -89,7 +92,8 @@ ferry_plan new_plan(const ferry_dispatch_args& args, const Node& node, const Pla
           .layout = args.layout,
           .alignment = args.layout == FERRY_LAYOUT_RANK ? 1 : std::max(args.alignment, 1),
           .index_dtype = ids.dtype,
-          .has_weights = args.topk_weights.ndim != 0 ? 1 : 0};
+          .has_weights = args.topk_weights.ndim != 0 ? 1 : 0,
+          .across_nodes = node.network() != nullptr ? 1 : 0};
 }
 
 void describe_scales(const ferry_tensor& scales, int64_t tokens, DispatchCall& call) {
@@ -201,7 +205,12 @@ DispatchCall dispatch_call(const ferry_dispatch_args& args, const Node& node, co
   call.alignment = plan.alignment;
 
   const Settings& settings = node.settings();
-  const int64_t cell = cell_bytes(call.format.bytes, call.format.total_bytes() - call.format.bytes);
+  if (node.network() != nullptr) {
+    call.tiles = cut_into_tiles(node, call);
+    call.header.small = plan.tokens <= settings.small_batch ? 1 : 0;
+    return call;
+  }
+  const int64_t cell = call.cell();
   const int64_t token_bytes = routes_bytes(1, plan.topk) + cell;
   settings.require_room_for(token_bytes);
   // Beside a small batch, a large one has only its own region for its rounds.
@@ -248,8 +257,13 @@ CombineCall combine_call(const ferry_combine_args& args, const Node& node) {
   call.header.lent = {-1, x.pitch, x.rows};
 
   const Settings& settings = node.settings();
-  call.cells = call.grouped ? std::min(plan.topk, plan.ranks) : plan.topk;
-  const int64_t token_bytes = call.cells * cell_bytes(call.row_bytes, 0);
+  call.cells = call.cells_among(static_cast<int>(node.members().size()));
+  if (node.network() != nullptr) {
+    call.tiles = cut_into_tiles(node, call);
+    call.small_tokens = settings.small_batch;
+    return call;
+  }
+  const int64_t token_bytes = call.cells * call.cell();
   settings.require_room_for(token_bytes);
   call.small_tokens = static_cast<int32_t>(
       std::min<int64_t>(settings.small_batch, settings.window().share_bytes / token_bytes));

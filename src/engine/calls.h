@@ -3,8 +3,8 @@
 
 #include "core/numerics.h"
 #include "core/primitives.h"
+#include "engine/link_wire.h"
 #include "engine/plan.h"
-#include "engine/wire.h"
 
 namespace ferry {
 
@@ -22,7 +22,9 @@ struct Context {
   uint32_t steps;
   int32_t ticket;  // Where a step leaves the operation's turn for the next,
   uint32_t claim;  // under this name.
-  int32_t rank;
+  int32_t peer;    // This rank's number in its node,
+  int32_t peers;
+  int32_t rank;  // and in the group.
   int32_t ranks;
   int32_t slots;
   int32_t lanes;
@@ -33,6 +35,10 @@ struct Context {
   WindowLayout window;
   int64_t region_bytes;
   std::byte* segment[kMaxPeers];
+  Reach reach;
+
+  [[nodiscard]] constexpr bool across() const { return reach.map != nullptr; }
+  [[nodiscard]] constexpr int rank_of(int p) const { return across() ? reach.map->source[p] : p; }
 };
 
 struct DispatchCall {
@@ -53,6 +59,7 @@ struct DispatchCall {
   int64_t ids_pitch;
   const std::byte* weights;
   int64_t weights_pitch;
+  Tiles tiles;  // Across nodes only.
 
   // Known in the receive step only.
   Offer offer;
@@ -64,6 +71,11 @@ struct DispatchCall {
 
   // The most teams worth giving to the planning of a small batch.
   [[nodiscard]] constexpr int small_planners() const { return plan.tokens * plan.topk / 128 + 1; }
+
+  [[nodiscard]] constexpr int64_t cell() const {
+    return cell_bytes(format.bytes, format.total_bytes() - format.bytes);
+  }
+  [[nodiscard]] constexpr Record record() const { return Record::of(format, plan.topk); }
 
   // Where the rows of an output lie, on this rank or another.
   [[nodiscard]] constexpr Region output(std::byte* data, std::byte* scales, int64_t rows,
@@ -99,6 +111,14 @@ struct CombineCall {
   Rows x;
   Rows bias[2];
   Rows out;
+  Tiles tiles;  // Across nodes only.
+
+  [[nodiscard]] constexpr int64_t cell() const { return cell_bytes(row_bytes, 0); }
+  [[nodiscard]] constexpr int cells_among(int peers) const {
+    return grouped ? std::min(plan.topk, peers) : plan.topk;
+  }
+  // The most rows that one rank, or one node, returns for a token.
+  [[nodiscard]] constexpr int returns() const { return grouped ? 1 : plan.topk; }
 
   // Whether the rank with this header has anything to write to its tokens' owners.
   [[nodiscard]] constexpr bool pushes(const Header& of) const {

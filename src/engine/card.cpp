@@ -1,6 +1,7 @@
 #include "engine/card.h"
 
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
@@ -37,13 +38,22 @@ Error Note::blaming(int64_t rank) const {
                std::string_view(message.data(), ::strnlen(message.data(), message.size())))};
 }
 
-uint64_t node_identity() {
+void Card::describe(const Settings& chosen, const DeviceTraits& device, const char* node_id) {
+  const auto identify = [](const auto&... parts) {
+    const std::string all = text(parts...);
+    return fingerprint(all.data(), all.size());
+  };
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
   struct stat network{};  // Abstract sockets do not cross network namespaces.
   ::stat("/proc/self/ns/net", &network);
-  const std::string all = text(boot, " ", network.st_ino, " ", variable("FERRY_NODE_ID"));
-  return fingerprint(all.data(), all.size());
+  host = identify(boot, " ", network.st_ino);
+  node = identify(host, " ", ::geteuid(), " ",
+                  node_id != nullptr ? node_id : variable("FERRY_NODE_ID"));
+  processors_identity = identify(boot, " ", device.identity);
+  processors = device.processors;
+  default_lanes = device.default_lanes;
+  settings = chosen;
 }
 
 void require_agreement(std::span<const Card> cards) {
@@ -74,23 +84,21 @@ void require_agreement(std::span<const Card> cards) {
     same("window_bytes", first.window_bytes, other.window_bytes);
     same("max_in_flight", first.depth, other.depth);
     same("small_batch", first.small_batch, other.small_batch);
-    if (cards[p].node != cards[0].node) {
-      blame_environment("rank ", p,
-                        " is not on the node of rank 0: their hosts, network namespaces or "
-                        "FERRY_NODE_ID differ. A group must lie within one node");
-    }
   }
 }
 
 Budget Budget::of(std::span<const Card> cards, int rank) {
   int lanes = kMaxLanes;
   for (const Card& card : cards) lanes = std::min(lanes, teams_of(cards, card, card.default_lanes));
-  const Card& own = cards[rank];
-  const bool cuda = own.settings.device == FERRY_DEVICE_CUDA;
   // Half the GPU at most. If a kernel that waits for peers held all of it, another library's that
   // does the same could start first on one rank and not at all on another.
-  const int small = cuda ? teams_of(cards, own, std::max(own.processors / 2, lanes)) : lanes;
-  return {lanes, small, processors_of(cards, own) >= lanes};
+  const auto small = [&](const Card& card) {
+    if (card.settings.device != FERRY_DEVICE_CUDA) return lanes;
+    return teams_of(cards, card, std::max(card.processors / 2, lanes));
+  };
+  int small_lanes = kMaxLanes;
+  for (const Card& card : cards) small_lanes = std::min(small_lanes, small(card));
+  return {lanes, small(cards[rank]), small_lanes, processors_of(cards, cards[rank]) >= lanes};
 }
 
 }  // namespace ferry

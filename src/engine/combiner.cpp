@@ -96,7 +96,9 @@ void Combiner::launch(Flight& flight, uint32_t steps, ferry_stream stream) {
   const CombineCall& call = flight.call;
   const bool receiving = (steps & kReceive) != 0;
   int teams = call.plan.tokens <= call.small_tokens ? node_.budget().small : node_.budget().lanes;
-  if (!receiving && !call.pushes(call.header)) teams = 1;  // There is only the header to write.
+  const bool moves = sequencer_.context().across() ? call.plan.tokens <= call.small_tokens
+                                                   : call.pushes(call.header);
+  if (!receiving && !moves) teams = 1;  // There is only the header to write.
   for (const auto& rows : {call.x, call.bias[0], call.bias[1], call.out}) {
     heap_.record_stream(rows.data, stream);
   }

@@ -1,5 +1,7 @@
 #include "engine/communicator.h"
 
+#include "net/open.h"
+
 namespace ferry {
 namespace {
 
@@ -21,6 +23,8 @@ int default_local_experts(const Node& node) {
 
 }  // namespace
 
+Communicator::Parts Communicator::Parts::real() { return {ferry::make_executor, net::open_link}; }
+
 bool Communicator::has_cuda() {
 #ifdef FERRY_WITH_CUDA
   return true;
@@ -31,15 +35,23 @@ bool Communicator::has_cuda() {
 
 ferry_memory Communicator::memory_needed(const Settings& settings) {
   return {sizeof(ferry_memory), settings.window_segment_bytes(), settings.heap_bytes,
-          Node::page_bytes() + Sequencer::report_bytes()};
+          Node::host_bytes(settings.ranks)};
 }
 
-Communicator::Communicator(const ferry_config& config)
-    : node_(config,
-            [&](const Settings& settings) {
-              executor_ = make_executor(settings.device, config.device_index);
-              return executor_->device();
-            }),
+int64_t Communicator::link_memory_needed(const Settings& settings, int nodes) {
+  require(nodes >= 1 && nodes <= settings.ranks, "nodes is ", nodes, ", but must be from 1 to ",
+          settings.ranks);
+  return nodes == 1 ? 0 : LinkSizes::of(settings, nodes - 1, nodes - 1).total();
+}
+
+Communicator::Communicator(const ferry_config& config, const Parts& parts)
+    : node_(
+          config,
+          [&](const Settings& settings) {
+            executor_ = parts.make_executor(settings.device, config.device_index);
+            return executor_->device();
+          },
+          parts.open_link),
       heap_(std::make_shared<Heap>(node_.device(), node_.heap(node_.rank()))),
       sequencer_(node_, *executor_, *heap_),
       dispatcher_(node_, *executor_, sequencer_, *heap_),
@@ -95,9 +107,15 @@ void Communicator::expert_load(int64_t* load, bool reset, ferry_stream stream) {
 
 void Communicator::link_bytes(int64_t* written, int64_t* read, ferry_stream stream) {
   sequencer_.settle(stream);
-  const size_t bytes = node_.settings().ranks * sizeof(int64_t);
-  node_.device()->read(written, state().link_bytes[0], bytes);
-  node_.device()->read(read, state().link_bytes[1], bytes);
+  std::array<std::array<int64_t, kMaxPeers>, 2> by_peer{};
+  node_.device()->read(by_peer.data(), state().link_bytes, sizeof by_peer);
+  std::fill_n(written, node_.settings().ranks, 0);
+  std::fill_n(read, node_.settings().ranks, 0);
+  for (const int rank : node_.members()) {
+    written[rank] = by_peer[0].at(node_.topology().peer_of(rank));
+    read[rank] = by_peer[1].at(node_.topology().peer_of(rank));
+  }
+  if (node_.network() != nullptr) node_.network()->count_bytes_sent(written);
 }
 
 }  // namespace ferry

@@ -9,11 +9,21 @@ namespace ferry {
 // Not thread-safe, apart from its heap.
 class Communicator {
  public:
-  explicit Communicator(const ferry_config& config);
+  // What a communicator is built on.
+  struct Parts {
+    std::function<std::unique_ptr<Executor>(int device, int device_index)> make_executor;
+    OpenLink open_link;
+
+    static Parts real();
+  };
+
+  explicit Communicator(const ferry_config& config, const Parts& parts = Parts::real());
 
   static bool has_cuda();
   static ferry_memory memory_needed(const Settings& settings);
+  static int64_t link_memory_needed(const Settings& settings, int nodes);
 
+  [[nodiscard]] const Node& node() const { return node_; }
   [[nodiscard]] const std::shared_ptr<Heap>& heap() const { return heap_; }
   Sequencer& sequencer() { return sequencer_; }
   Dispatcher& dispatcher() { return dispatcher_; }

@@ -20,11 +20,14 @@ class CpuExecutor final : public Executor {
   void require_scratch(int /*bytes*/) const override {}
 
   void start(const Node& node, std::function<void()> idle) override {
-    for (int p = 0; p < node.settings().ranks; ++p) {
-      auto* control = reinterpret_cast<Control*>(node.window(p)->data());
+    for (const int rank : node.members()) {
+      auto* control = reinterpret_cast<Control*>(node.window(rank)->data());
       bells_.push_back(reinterpret_cast<cpu::Bell*>(control->bell));
     }
     idle_ = std::move(idle);
+    nudge_ = [network = node.network()] {
+      if (network != nullptr) network->nudge();
+    };
     spins_ = node.budget().dedicated ? kDedicatedSpins : kSharedSpins;
     workspaces_.resize(node.budget().lanes);
     workers_ = std::make_unique<cpu::Workers>(node.budget().lanes, spins_);
@@ -54,15 +57,16 @@ class CpuExecutor final : public Executor {
     const auto task = [&](int index) {
       const cpu::TeamSetup setup{index,
                                  teams,
-                                 context.rank,
+                                 context.peer,
                                  spins_,
                                  bells_,
                                  &device_->kernels(),
                                  &workspaces_[index],
-                                 index == 0 ? &idle_ : nullptr};
+                                 index == 0 ? &idle_ : nullptr,
+                                 &nudge_};
       const cpu::IeeeArithmetic arithmetic;
       cpu::Team team(setup);
-      run(team, context, call);
+      context.across() ? run<true>(team, context, call) : run<false>(team, context, call);
     };
     workers_->run(teams, std::cref(task), idle_);
   }
@@ -70,6 +74,7 @@ class CpuExecutor final : public Executor {
   std::shared_ptr<cpu::HostDevice> device_ = std::make_shared<cpu::HostDevice>();
   std::vector<cpu::Bell*> bells_;
   std::function<void()> idle_;
+  std::function<void()> nudge_;
   int spins_ = 0;
   std::vector<cpu::Workspace> workspaces_;
   std::unique_ptr<cpu::Workers> workers_;

@@ -1,21 +1,11 @@
 #include "cuda/device.h"
 #include "cuda/team.cuh"
 #include "engine/executor.h"
-#include "engine/schedule/schedule.h"
+#include "engine/kernels.h"
+#include "engine/scratch.h"
 
 namespace ferry {
 namespace {
-
-// A block takes all of an SM's registers, so the grid's size is the number of SMs.
-template <class Call>
-__global__ __launch_bounds__(cuda::kThreads,
-                             1) void ferry_kernel(const __grid_constant__ Context context,
-                                                  const __grid_constant__ Call call,
-                                                  const cuda::BlockSetup setup) {
-  cuda::Team team(setup);
-  cuda::ptx::wait_for_previous_kernel();
-  run(team, context, call);
-}
 
 // The most that a primitive needs of the work area, bulk copies aside.
 constexpr int kWorkBytes = std::max(cuda::number_work_bytes(kMaxBins), cuda::kGatherWorkBytes);
@@ -27,16 +17,22 @@ class CudaExecutor final : public Executor {
       : device_(std::make_shared<cuda::GpuDevice>(device_index)) {
     // This loads the kernels too. A lazy load may wait for a peer's kernel that waits for ours.
     const cuda::BesideCapture beside(device_->gpu());
-    prepare<DispatchCall>();
-    prepare<CombineCall>();
-    prepare<ControlCall>();
+    for (const Kernels& kernels : {kernels_within_node(), kernels_across_nodes()}) {
+      for (const void* kernel : {kernels.dispatch, kernels.combine, kernels.control}) {
+        cuda::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                         shared_bytes()),
+                    "load Ferry's kernels on this GPU");
+      }
+    }
     cudaFuncAttributes compiled{};
-    cuda::check(cudaFuncGetAttributes(&compiled, ferry_kernel<ControlCall>), "inspect a kernel");
+    cuda::check(cudaFuncGetAttributes(&compiled, kernels_.control), "inspect a kernel");
     if (compiled.ptxVersion < 90) device_->keep_to_sm80();
   }
 
   [[nodiscard]] std::shared_ptr<Device> device() const override { return device_; }
-  void start(const Node& /*node*/, std::function<void()> /*idle*/) override {}
+  void start(const Node& node, std::function<void()> /*idle*/) override {
+    if (node.network() != nullptr) kernels_ = kernels_across_nodes();
+  }
   [[nodiscard]] bool synchronous() const override { return false; }
 
   void require_scratch(int bytes) const override {
@@ -49,13 +45,14 @@ class CudaExecutor final : public Executor {
     // The stages take all that is left. A rank with a small batch most likely needs none.
     const bool tma =
         device_->uses_tma() && call.header.small == 0 && (context.steps & kReceive) != 0;
-    enqueue(how, context, call, tma ? 0 : cuda::number_work_bytes(call.plan.bins()), tma);
+    enqueue(kernels_.dispatch, how, context, call,
+            tma ? 0 : cuda::number_work_bytes(call.plan.bins()), tma);
   }
   void launch(const Launch& how, const Context& context, const CombineCall& call) override {
-    enqueue(how, context, call, cuda::kGatherWorkBytes, false);
+    enqueue(kernels_.combine, how, context, call, cuda::kGatherWorkBytes, false);
   }
   void launch(const Launch& how, const Context& context, const ControlCall& call) override {
-    enqueue(how, context, call, 0, false);
+    enqueue(kernels_.control, how, context, call, 0, false);
   }
 
  private:
@@ -67,15 +64,8 @@ class CudaExecutor final : public Executor {
   }
 
   template <class Call>
-  void prepare() const {
-    cuda::check(cudaFuncSetAttribute(ferry_kernel<Call>,
-                                     cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes()),
-                "load Ferry's kernels on this GPU");
-  }
-
-  template <class Call>
-  void enqueue(const Launch& how, const Context& context, const Call& call, int work_bytes,
-               bool tma) const {
+  void enqueue(const void* kernel, const Launch& how, const Context& context, const Call& call,
+               int work_bytes, bool tma) const {
     const int offset = work_offset(scratch_bytes(context, call));
     const cuda::BlockSetup setup{offset, tma ? shared_bytes() - offset : work_bytes, tma};
     cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
@@ -86,13 +76,15 @@ class CudaExecutor final : public Executor {
         .dynamicSmemBytes = static_cast<size_t>(offset + setup.work_bytes),
         .stream = static_cast<cudaStream_t>(how.stream),
         .attrs = &early,
-        .numAttrs = device_->starts_kernels_early() ? 1U : 0U};
+        .numAttrs = device_->starts_kernels_early() && !context.across() ? 1U : 0U};
     const cuda::OnGpu on(device_->gpu());
-    cuda::check(cudaLaunchKernelEx(&config, ferry_kernel<Call>, context, call, setup),
+    std::array<const void*, 3> arguments{&context, &call, &setup};
+    cuda::check(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(arguments.data())),
                 "launch a kernel");
   }
 
   std::shared_ptr<cuda::GpuDevice> device_;
+  Kernels kernels_ = kernels_within_node();
 };
 
 }  // namespace

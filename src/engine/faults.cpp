@@ -80,7 +80,7 @@ Error explain(const Fault& fault, const Node& node) {
   switch (fault.code) {
     case Fault::kRefused:
     case Fault::kAbandoned:
-      return node.read_note(fault.rank, a);
+      return node.bulletins().read_note(fault.rank, a);
     case Fault::kBadExpert:
       return blame(FERRY_ERROR_USAGE, " has expert id ", c, " at token ", a, ", slot ", b,
                    ". Ids must be from 0 to ", d - 1, ", or -1 for an unused slot");
@@ -106,6 +106,9 @@ Error explain(const Fault& fault, const Node& node) {
     case Fault::kLate:
       return blame(FERRY_ERROR_PEER, " is late: rank ", a, " waited for it until its timeout (",
                    node.settings().timeout, " s here). See its log, or raise timeout");
+    case Fault::kUnreachable:
+      return blame(FERRY_ERROR_PEER, " cannot be reached: its connection to rank ", a,
+                   " broke. Its process has died, or the network has failed; see its log");
     case Fault::kInterrupted:
       return blame(fault.rank == node.rank() ? FERRY_ERROR_INTERRUPTED : FERRY_ERROR_PEER,
                    " was interrupted while it waited");

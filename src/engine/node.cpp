@@ -1,32 +1,23 @@
 #include "engine/node.h"
 
 #include <algorithm>
-#include <atomic>
-#include <thread>
+
+#include "engine/paths.h"
 
 namespace ferry {
+namespace {
 
-// Host memory that one rank writes and its peers read. It is all zeros at first.
-struct Node::Page {
-  static constexpr int kNotes = 2 * kMaxInFlight;
+constexpr int64_t kReportBytes = round_up(sizeof(Report), 4096);
 
-  std::atomic<uint64_t> meeting;  // Releases values[meeting % 2].
-  std::atomic<uint64_t> gone;
-  std::array<uint64_t, 2> values;
-  std::array<std::atomic<int64_t>, kNotes> numbers;
-  std::array<Note, kNotes> notes;
-};
+}  // namespace
 
-int64_t Node::page_bytes() { return round_up(sizeof(Page), 4096); }
+int64_t Node::host_bytes(int ranks) { return Bulletin::page_bytes(ranks) + kReportBytes; }
 
-Node::Page& Node::page(int64_t rank) const { return *reinterpret_cast<Page*>(page_[rank]->data()); }
-
-Node::Node(const ferry_config& config, const OpenDevice& open_device)
+Node::Node(const ferry_config& config, const OpenDevice& open_device, const OpenLink& open_link)
     : rank_(config.rank), interrupted_([poll = config.interrupted, context = config.context] {
         return poll != nullptr && poll(context) != 0;
       }) {
-  require(config.ranks >= 1 && config.ranks <= kMaxPeers, "the group has ", config.ranks,
-          " ranks, but must have from 1 to ", kMaxPeers);
+  require_group_size(config.ranks);
   require(rank_ >= 0 && rank_ < config.ranks, "rank is ", rank_, ", but the group has ",
           config.ranks, " ranks");
   require(config.ranks == 1 || config.all_gather != nullptr, "the configuration has no all_gather");
@@ -40,88 +31,94 @@ Node::Node(const ferry_config& config, const OpenDevice& open_device)
   try {
     allocate(config, open_device);
     courier = std::make_unique<Courier>();
+    card.describe(settings_, device_->traits(), config.node_id);
     card.address = courier->address();
-    card.node = node_identity();
-    card.processors_identity = device_->traits().identity;
-    card.processors = device_->traits().processors;
-    card.default_lanes = device_->traits().default_lanes;
-    card.settings = settings_;
   } catch (const Error& error) {
     card.failure = Note(error);
   }
-  std::vector<Card> cards(config.ranks, card);
-  if (config.ranks > 1 &&
-      config.all_gather(config.context, &card, cards.data(), sizeof card) != 0) {
-    throw Error(FERRY_ERROR_PEER, "the group's all-gather failed");
-  }
+  const Gathering gathering(config);
+  const std::vector<Card> cards = gathering.all(&card);
   require_agreement(cards);
   identity_ = cards[0].address;
   budget_ = Budget::of(cards, rank_);
+  topology_.emplace(config.ranks, [&](int a, int b) { return cards[a].node == cards[b].node; });
 
   // Peer access is found by trying, and a failure on one rank must reach the others.
-  const std::vector<Parcel> parcels = exchange(*courier, cards);
-  int64_t note = 0;
-  try {
-    map_peers(parcels, cards);
-  } catch (const Error& error) {
-    note = write_note(error);
+  Unmapped unmapped;
+  if (topology_->nodes() == 1) {
+    unmapped = map_peers(exchange(*courier, cards), cards);
+    prepare_state();
+    open_bulletins();
+    if (std::ranges::max(bulletins_.meet(1, unmapped.count())) == 0) return;
   }
-  const std::vector<uint64_t> notes = meet(1, note);
-  for (int p = 0; p < config.ranks; ++p) {
-    if (notes[p] != 0) throw read_note(p, static_cast<int64_t>(notes[p]));
-  }
+  regroup(gathering.results([&] {
+    return topology_->nodes() == 1 ? unmapped : map_peers(exchange(*courier, cards), cards);
+  }));
+  const auto elsewhere = [&](const Card& other) { return other.host != card.host; };
+  join_network(gathering, open_link, std::ranges::none_of(cards, elsewhere));
 }
 
-Node::~Node() { page(rank_).gone.store(1); }
+Node::~Node() {
+  network_.reset();  // Until then, its copies of the neighbours' bulletins may grow.
+  Bulletin::of(rank_, *page_[rank_]).absence.store(Bulletin::kClosed);
+}
 
 void Node::allocate(const ferry_config& config, const OpenDevice& open_device) {
   if (config.refusal != nullptr) throw Error(FERRY_ERROR_USAGE, config.refusal);
   settings_ = Settings::of(config);
   default_experts_per_rank(settings_.num_experts, settings_.ranks);
   device_ = open_device(settings_);
-  page_[rank_] = allocate_host_segment(page_bytes());
+  page_[rank_] = allocate_host_segment(Bulletin::page_bytes(settings_.ranks));
+  report_ = device_->allocate_pinned(kReportBytes);
   window_[rank_] = device_->allocate(settings_.window_segment_bytes());
   if (settings_.heap_bytes > 0) heap_[rank_] = device_->allocate(settings_.heap_bytes);
 
   // Every epoch starts at zero, before any peer can map it.
-  device_->zero(window_[rank_]->data(), settings_.window().shares_offset);
+  std::byte* window = window_[rank_]->data();
+  device_->zero(window, sizeof(Control));
+  for (int slot = 0; slot < settings_.slots(); ++slot) {
+    device_->zero(window + settings_.window().mailbox_offset(slot), sizeof(Mailbox));
+  }
 }
 
 std::vector<Parcel> Node::exchange(const Courier& courier, std::span<const Card> cards) {
   Segments own{page_[rank_], window_[rank_]};
   if (heap_[rank_]) own.push_back(heap_[rank_]);
-  const int ranks = settings_.ranks;
+  const std::vector<int>& ranks = members();
+  const auto ahead = [&](size_t step) { return ranks[(peer() + step) % ranks.size()]; };
   // Every rank has just come through the all-gather, so one that stays silent has failed.
   const double patience = std::min(settings_.timeout, 60.0);
   const auto deadline = after(patience);
   std::vector<Parcel> parcels;
   // One out and one in at a time, since the kernel limits the descriptors in transit.
-  for (int step = 1; step < ranks; ++step) {
-    const int to = (rank_ + step) % ranks;
-    Courier::send(cards[to].address, to, identity_, rank_, own);
+  for (size_t step = 1; step < ranks.size(); ++step) {
+    Courier::send(cards[ahead(step)].address, ahead(step), identity_, rank_, own);
     Parcel parcel{};
     while (!courier.receive(identity_, parcel)) {
       if (interrupted_()) throw Error(FERRY_ERROR_INTERRUPTED, "interrupted");
       if (Clock::now() < deadline) continue;
-      int missing = (rank_ + ranks - 1) % ranks;
-      while (page_[missing]) missing = (missing + ranks - 1) % ranks;
-      throw Error(FERRY_ERROR_PEER, text("rank ", missing, " did not share its memory within ",
-                                         patience, " s; see its log"));
+      size_t missing = ranks.size() - 1;
+      while (page_[ahead(missing)]) --missing;
+      throw Error(FERRY_ERROR_PEER,
+                  text("rank ", ahead(missing), " did not share its memory within ", patience,
+                       " s; see its log"));
     }
     const int p = parcel.rank;
-    if (p < 0 || p >= ranks || page_[p] ||
+    if (std::ranges::count(ranks, p) == 0 || page_[p] ||
         parcel.segments.size() + parcel.descriptors.size() !=
             (cards[p].settings.heap_bytes > 0 ? 3U : 2U)) {
       throw Error(FERRY_ERROR_CORRUPTION, text("rank ", p, " did not share what it announced"));
     }
-    page_[p] = parcel.segments.empty() ? map_host_segment(parcel.descriptors[0], page_bytes())
-                                       : parcel.segments[0];
+    page_[p] = parcel.segments.empty()
+                   ? map_host_segment(parcel.descriptors[0], page_[rank_]->bytes())
+                   : parcel.segments[0];
     parcels.push_back(std::move(parcel));
   }
   return parcels;
 }
 
-void Node::map_peers(const std::vector<Parcel>& parcels, std::span<const Card> cards) {
+Node::Unmapped Node::map_peers(const std::vector<Parcel>& parcels, std::span<const Card> cards) {
+  Unmapped unmapped;
   for (const Parcel& parcel : parcels) {
     const auto map = [&](size_t index, int64_t bytes) {
       if (parcel.segments.empty()) return device_->map(parcel.descriptors[index], bytes);
@@ -132,60 +129,76 @@ void Node::map_peers(const std::vector<Parcel>& parcels, std::span<const Card> c
     try {
       window_[p] = map(1, settings_.window_segment_bytes());
       if (cards[p].settings.heap_bytes > 0) heap_[p] = map(2, cards[p].settings.heap_bytes);
+      log_info(text("rank ", rank_, " reaches rank ", p, " through shared memory: it is ",
+                    parcel.segments.empty() ? "another process of this node" : "in this process"));
     } catch (const Error& error) {
-      throw Error(error.status(), text("no access to the memory of rank ", p, ": ", error.what()));
+      unmapped.set(topology_->peer_of(p));
+      log_warning_once(error.what(), text("rank ", rank_, " has no access to the memory of rank ",
+                                          p, ", so the network will join them: ", error.what()));
     }
-    log_info(text("rank ", rank_, " reaches rank ", p, " through shared memory: it is ",
-                  parcel.segments.empty() ? "another process of this node" : "in this process"));
   }
+  return unmapped;
+}
 
+void Node::regroup(const std::vector<Unmapped>& unmapped) {
+  const Topology hoped = *topology_;
+  topology_.emplace(hoped.ranks(), [&](int a, int b) {
+    return hoped.node_of(a) == hoped.node_of(b) && !unmapped[a][hoped.peer_of(b)] &&
+           !unmapped[b][hoped.peer_of(a)];
+  });
+  extremes_ = topology_->extremes();
+  for (const int rank : hoped.members(hoped.node_of(rank_))) {
+    if (topology_->node_of(rank) == topology_->node_of(rank_)) continue;
+    page_[rank] = window_[rank] = heap_[rank] = nullptr;
+  }
+}
+
+void Node::prepare_state() {
   State& state = reinterpret_cast<Control*>(window_[rank_]->data())->state;
   std::array<PeerHeap, kMaxPeers> heaps{};
-  for (int p = 0; p < settings_.ranks; ++p) {
-    if (heap_[p]) heaps.at(p) = {heap_[p]->data(), heap_[p]->bytes()};
+  for (const int rank : members()) {
+    if (heap_[rank])
+      heaps.at(topology_->peer_of(rank)) = {heap_[rank]->data(), heap_[rank]->bytes()};
   }
   const Progress progress{.next = {1, 1}, .generation = 1};
   device_->write(state.heap, heaps.data(), sizeof heaps);
-
   device_->write(&state.progress, &progress, sizeof progress);
 }
 
-int64_t Node::write_note(const Error& error) {
-  const int64_t number = ++notes_written_;
-  page(rank_).notes.at(number % Page::kNotes) = Note(error);
-  page(rank_).numbers.at(number % Page::kNotes).store(number);
-  return number;
+void Node::open_bulletins() {
+  std::vector<Bulletins::Copy> copies;
+  for (int rank = 0; rank < settings_.ranks; ++rank) {
+    const int keeper = topology_->relay(rank, topology_->node_of(rank_));
+    copies.push_back({&Bulletin::of(rank, *page_[keeper]), keeper});
+  }
+  bulletins_ = {rank_, std::move(copies), settings_.timeout, interrupted_, [this] {
+                  if (network_) network_->nudge();
+                }};
 }
 
-Error Node::read_note(int64_t rank, int64_t number) const {
-  if (rank >= 0 && rank < settings_.ranks && number > 0 &&
-      page(rank).numbers.at(number % Page::kNotes).load() == number) {
-    return page(rank).notes.at(number % Page::kNotes).blaming(rank);
-  }
-  return {FERRY_ERROR_USAGE, text("rank ", rank, " refused its input; see its log")};
-}
+void Node::join_network(const Gathering& gathering, const OpenLink& open_link, bool one_host) {
+  std::vector<std::byte> address;
+  const std::vector<size_t> sizes = gathering.results([&] {
+    prepare_state();
+    network_ = std::make_unique<Network>(
+        Network::Setup{settings_, *topology_, budget_, rank_, one_host, device_}, open_link);
+    address = network_->address();
+    return address.size();
+  });
+  address.resize(std::ranges::max(sizes));
+  const std::vector<std::byte> addresses = gathering.all(address.data(), address.size());
 
-std::vector<uint64_t> Node::meet(uint64_t meeting, uint64_t value) {
-  Page& own = page(rank_);
-  if (own.meeting.load() < meeting) {
-    own.values.at(meeting % 2) = value;
-    own.meeting.store(meeting);
-  }
-  const auto deadline = after(settings_.timeout);
-  std::vector<uint64_t> values;
-  for (int p = 0; p < settings_.ranks; ++p) {
-    for (bool gone = false; page(p).meeting.load() < meeting; gone = page(p).gone.load() != 0) {
-      if (gone) throw Error(FERRY_ERROR_PEER, text("rank ", p, " has closed its communicator"));
-      if (interrupted_()) throw Error(FERRY_ERROR_INTERRUPTED, "interrupted");
-      if (Clock::now() > deadline) {
-        throw Error(FERRY_ERROR_PEER,
-                    text("rank ", p, " did not arrive within ", settings_.timeout, " s"));
-      }
-      std::this_thread::sleep_for(std::chrono::microseconds(200));
-    }
-    values.push_back(page(p).values.at(meeting % 2));
-  }
-  return values;
+  const std::vector<uint64_t> fallbacks = gathering.results([&] {
+    network_->connect(
+        [&](int rank) { return Bytes(addresses).subspan(rank * address.size(), sizes[rank]); },
+        {identity_, *page_[rank_], *reinterpret_cast<Report*>(report_->data()),
+         reinterpret_cast<Control*>(window_[rank_]->data())->bell},
+        interrupted_);
+    const std::string& fallback = network_->traits().fallback;
+    return fingerprint(fallback.data(), fallback.size());
+  });
+  open_bulletins();
+  announce_paths(*this, fallbacks);
 }
 
 }  // namespace ferry

@@ -1,6 +1,8 @@
 // A plan's two tables. They hold row indices and never an address.
 #pragma once
 
+#include <algorithm>
+
 #include "core/primitives.h"
 #include "engine/wire.h"
 
@@ -8,8 +10,12 @@ namespace ferry {
 
 struct PlanHead {
   int64_t stamp;  // Names the dispatch, alike on all ranks. 0 if it failed.
-  int32_t tokens[kMaxPeers];
-  int32_t first_arrival[kMaxPeers + 1];  // By source.
+};
+
+// A rank, as the owner of tokens. One more at the end says how many arrivals there are.
+struct Source {
+  int32_t tokens;
+  int32_t first_arrival;
 };
 
 // A token that reached this rank. Arrivals are ordered by source, then token.
@@ -27,7 +33,7 @@ struct Member {
 
 // A plan's dimensions, and the way into its tables:
 //
-//   sent     = PlanHead | counts [bins] | base [bins] | Route [tokens][topk]
+//   sent     = PlanHead | Source [ranks + 1] | counts [bins] | base [bins] | Route [tokens][topk]
 //   received = Arrival [arrivals] | Member [arrivals][width]
 struct Plan {
   std::byte* sent;
@@ -53,9 +59,11 @@ struct Plan {
                      : int64_t{base[route.place]} + route.ordinal;
   }
 
-  static constexpr int64_t kCountsOffset = round_up(sizeof(PlanHead), 16);
-  [[nodiscard]] constexpr int64_t routes_offset() const {
-    return round_up(kCountsOffset + 2 * int64_t{sizeof(int32_t)} * bins(), 16);
+  [[nodiscard]] constexpr int counts_offset() const {
+    return static_cast<int>(sizeof(PlanHead) + sizeof(Source) * (ranks + 1));
+  }
+  [[nodiscard]] constexpr int routes_offset() const {
+    return (counts_offset() + 2 * int{sizeof(int32_t)} * bins() + 15) & ~15;
   }
   [[nodiscard]] constexpr int64_t sent_bytes() const {
     return routes_offset() + int64_t{sizeof(Route)} * tokens * topk;
@@ -65,8 +73,11 @@ struct Plan {
   }
 
   [[nodiscard]] FERRY_ANYWHERE PlanHead& head() const { return *reinterpret_cast<PlanHead*>(sent); }
+  [[nodiscard]] FERRY_ANYWHERE Source* sources() const {
+    return reinterpret_cast<Source*>(sent + sizeof(PlanHead));
+  }
   [[nodiscard]] FERRY_ANYWHERE int32_t* counts() const {
-    return reinterpret_cast<int32_t*>(sent + kCountsOffset);
+    return reinterpret_cast<int32_t*>(sent + counts_offset());
   }
   [[nodiscard]] FERRY_ANYWHERE int32_t* base() const { return counts() + bins(); }
   [[nodiscard]] FERRY_ANYWHERE Route* routes(int token) const {
@@ -77,6 +88,23 @@ struct Plan {
   }
   [[nodiscard]] FERRY_ANYWHERE Member* members(int arrival) const {
     return reinterpret_cast<Member*>(arrivals() + arrival_room) + int64_t{arrival} * width();
+  }
+
+  // The first of a source's arrivals that is this token or a later one.
+  [[nodiscard]] FERRY_ANYWHERE int first_arrival_from(int source, int token) const {
+    const int first = sources()[source].first_arrival;
+    const int end = sources()[source + 1].first_arrival;
+    int low = std::max(first, end - (sources()[source].tokens - token));
+    int high = std::min(end, first + token);
+    while (low < high) {
+      const int middle = low + (high - low) / 2;
+      if (arrivals()[middle].token < token) {
+        low = middle + 1;
+      } else {
+        high = middle;
+      }
+    }
+    return low;
   }
 };
 

@@ -61,7 +61,7 @@ struct DispatchScratch {
       struct {
         int32_t keys[2 * kPlanSlots];
         int32_t numbers[2 * kPlanSlots];
-        uint16_t sorts[kPlanSlots];  // Rank, then slot.
+        uint32_t sorts[kPlanSlots];  // Rank, then slot.
         float weights[kPlanSlots];
         struct alignas(4) {
           uint8_t slot, order, member, others;
@@ -72,25 +72,28 @@ struct DispatchScratch {
     };
     RowRef from[kScatterRows];
     int32_t bad_slot;
-    int64_t rows[kMaxPeers];   // That each rank receives.
+
     Route* routes[kMaxPeers];  // In a window.
   };
 
-  FERRY_ANYWHERE DispatchScratch(Carver carver, const DispatchCall& call)
+  // On one node, there are as many peers and seats as ranks.
+  FERRY_ANYWHERE DispatchScratch(Carver carver, const DispatchCall& call, int peers, int seats)
       : common(carver.take<OperationScratch>()),
         fixed(carver.take<Fixed>()),
-        headers(carver.take<Header>(call.plan.ranks)),
-        regions(carver.take<Region>(2 * call.plan.ranks + 1)),
+        headers(carver.take<Header>(peers)),
+        regions(carver.take<Region>(2 * peers + 1)),
+        rows(carver.take<int64_t>(call.plan.ranks)),
         total(carver.take<int32_t>(call.plan.bins())),
         base(carver.take<int32_t>(call.plan.bins())),
-        incoming(carver.take<int32_t>(call.plan.places())),
+        incoming(carver.take<int32_t>(seats * call.plan.experts_per_rank)),
         start(carver.take<int64_t>(call.plan.places())),
         bytes(carver.used()) {}
 
   OperationScratch* common;
   Fixed* fixed;
   Header* headers;
-  Region* regions;    // Each rank's destination, then each rank's window, then x.
+  Region* regions;    // Each peer's destination, then each peer's window, then x.
+  int64_t* rows;      // That each rank receives.
   int32_t* total;     // By bin. The planner's counters, then the whole group's sums.
   int32_t* base;      // By bin. This rank's first row.
   int32_t* incoming;  // By source and local expert: the rows that earlier sources have there.
@@ -119,11 +122,11 @@ struct CombineScratch {
     Input inputs[kMaxPeers];
   };
 
-  FERRY_ANYWHERE CombineScratch(Carver carver, const CombineCall& call)
+  FERRY_ANYWHERE CombineScratch(Carver carver, int peers, int bins)
       : common(carver.take<OperationScratch>()),
         fixed(carver.take<Fixed>()),
-        headers(carver.take<Header>(call.plan.ranks)),
-        base(carver.take<int32_t>(call.plan.bins())),
+        headers(carver.take<Header>(peers)),
+        base(carver.take<int32_t>(bins)),
         bytes(carver.used()) {}
 
   OperationScratch* common;
@@ -134,9 +137,9 @@ struct CombineScratch {
 };
 
 struct ControlScratch {
-  FERRY_ANYWHERE ControlScratch(Carver carver, int ranks)
+  FERRY_ANYWHERE ControlScratch(Carver carver, int peers)
       : common(carver.take<OperationScratch>()),
-        headers(carver.take<Header>(ranks)),
+        headers(carver.take<Header>(peers)),
         bytes(carver.used()) {}
 
   OperationScratch* common;
@@ -144,14 +147,53 @@ struct ControlScratch {
   int bytes;
 };
 
-inline int scratch_bytes(const Context& /*context*/, const DispatchCall& call) {
-  return DispatchScratch(Carver(nullptr), call).bytes;
+// ---- Across nodes, these follow the above ----
+
+// Numbers the rows of a chunk.
+struct ChunkScratch {
+  int32_t keys[kPlanSlots];
+  int32_t numbers[kPlanSlots];
+  int16_t nodes[kPlanSlots];  // Of each slot.
+  int32_t rows[kMaxRanks];    // By node.
+};
+
+// A *node bin* is one of this node's places, or after those one of its ranks.
+struct RelayScratch {
+  FERRY_ANYWHERE RelayScratch(Carver carver, const Context& context, const DispatchCall& call)
+      : bins(context.peers * (call.plan.experts_per_rank + 1)),
+        chunk(carver.take<ChunkScratch>()),
+        records(carver.take<int32_t>(kScatterRows)),
+        exits(carver.take<Region>(context.reach.nodes)),
+        first(carver.take<int32_t>(context.ranks + 1)),
+        total(carver.take<int32_t>(bins)),
+        start(carver.take<int64_t>(bins)),
+        base(carver.take<int32_t>(context.reach.waves * bins)),
+        bytes(carver.used()) {}
+
+  int bins;
+  ChunkScratch* chunk;
+  int32_t* records;  // By token of a tile: its place in the chunk that came, or -1.
+  Region* exits;     // By node: the chunk that goes there. For this node, x.
+  int32_t* first;    // Arrival, by source.
+  int32_t* total;    // As in DispatchScratch, by node bin,
+  int64_t* start;
+  int32_t* base;  // and by wave too.
+  int bytes;
+};
+
+inline int scratch_bytes(const Context& context, const DispatchCall& call) {
+  const Carver none(nullptr);
+  if (!context.across()) return DispatchScratch(none, call, context.ranks, context.ranks).bytes;
+  return DispatchScratch(none, call, context.peers, context.reach.waves * context.peers).bytes +
+         RelayScratch(none, context, call).bytes;
 }
-inline int scratch_bytes(const Context& /*context*/, const CombineCall& call) {
-  return CombineScratch(Carver(nullptr), call).bytes;
+inline int scratch_bytes(const Context& context, const CombineCall& call) {
+  const Carver none(nullptr);
+  if (!context.across()) return CombineScratch(none, context.ranks, call.plan.bins()).bytes;
+  return CombineScratch(none, context.peers, 0).bytes + static_cast<int>(sizeof(ChunkScratch));
 }
 inline int scratch_bytes(const Context& context, const ControlCall& /*call*/) {
-  return ControlScratch(Carver(nullptr), context.ranks).bytes;
+  return ControlScratch(Carver(nullptr), context.peers).bytes;
 }
 
 }  // namespace ferry

@@ -26,27 +26,30 @@ uint64_t acquire(uint64_t& word) { return std::atomic_ref(word).load(std::memory
 
 }  // namespace
 
-int64_t Sequencer::report_bytes() { return round_up(sizeof(Report), 4096); }
-
 Sequencer::Sequencer(Node& node, Executor& executor, Heap& heap)
     : node_(node),
       device_(*node.device()),
       executor_(executor),
       heap_(heap),
-      report_(device_.allocate_pinned(report_bytes())),
+
       eager_{device_.make_fence()},
       captured_{device_.make_fence()} {
   const Settings& settings = node.settings();
+  context_.peer = node.peer();
+  context_.peers = static_cast<int>(node.members().size());
   context_.rank = node.rank();
   context_.ranks = settings.ranks;
   context_.slots = settings.slots();
   context_.lanes = node.budget().lanes;
   context_.identity = node.identity();
   context_.timeout_ns = static_cast<uint64_t>(settings.timeout * 1e9);
-  context_.report = reinterpret_cast<Report*>(report_->data());
+  context_.report = reinterpret_cast<Report*>(node.report()->data());
   context_.window = settings.window();
   context_.region_bytes = settings.window().region_bytes(settings.ranks);
-  for (int p = 0; p < settings.ranks; ++p) context_.segment[p] = node.window(p)->data();
+  for (int p = 0; p < context_.peers; ++p) {
+    context_.segment[p] = node.window(node.members()[p])->data();
+  }
+  if (node.network() != nullptr) context_.reach = node.network()->reach();
   executor.start(node, [this] { poll_interrupt(); });
 }
 
@@ -109,6 +112,9 @@ void Sequencer::prepare(const Steps& steps) {
       index(steps.ticket) + (flights_.at(index(steps.ticket)).captured ? kMaxInFlight : 0);
   context_.claim = static_cast<uint32_t>(steps.ticket);
   context_.call = steps.listen ? ++calls_ : 0;
+  if (context_.across() && (steps.steps & kAfterSend) != 0) {
+    device_.wait_for_zero(steps.stream, context_.reach.board.doorbells().silent[context_.ticket]);
+  }
 }
 
 void Sequencer::conclude(const Steps& steps) {
@@ -117,6 +123,7 @@ void Sequencer::conclude(const Steps& steps) {
   tail.stream = steps.stream;
   tail.capture = capture_;
   tail.placed = true;
+  if (context_.across()) node_.network()->nudge();  // Orders are on their way.
 
   Report& report = *context_.report;
   if (steps.listen) wait_until([&] { return acquire(report.answered) == calls_; });
@@ -175,7 +182,7 @@ void Sequencer::refuse(int op, bool host_waits, const Error& error, ferry_stream
   // A capture communicates with nobody, so nobody is waiting to hear of this.
   if (device_.capture(stream) == 0) {
     host_waits = host_waits || synchronous();
-    const Fault fault{Fault::kRefused, context_.rank, {node_.write_note(error)}};
+    const Fault fault{Fault::kRefused, context_.rank, {node_.bulletins().write_note(error)}};
     try {
       run({op, ticket, kSend, 1, stream, host_waits}, control_call(op, host_waits, fault));
     } catch (const Error&) {
@@ -196,7 +203,7 @@ void Sequencer::halt(int op, const Fault& fault, ferry_stream stream) {
 
 void Sequencer::abandon(int op, const Error& error, ferry_stream stream) {
   if (device_.capture(stream) == 0) {
-    halt(op, {Fault::kAbandoned, context_.rank, {node_.write_note(error)}}, stream);
+    halt(op, {Fault::kAbandoned, context_.rank, {node_.bulletins().write_note(error)}}, stream);
     throw_if_stuck();
   }
   throw Note(error).blaming(context_.rank);
@@ -227,12 +234,13 @@ void Sequencer::check(ferry_stream stream) {
 void Sequencer::recover() {
   if (captured_.placed) device_.synchronize_all();
   wait_until([&] { return eager_.fence->passed(); });
-  std::byte* segment = context_.segment[context_.rank];
+  std::byte* segment = context_.segment[context_.peer];
   State& state = reinterpret_cast<Control*>(segment)->state;
   Progress* on_device = &state.progress;
   Progress progress{};
   device_.read(&progress, on_device, sizeof progress);
-  const uint64_t latest = std::ranges::max(node_.meet(generation_ + 1, progress.next.sequence));
+  const uint64_t latest =
+      std::ranges::max(node_.bulletins().meet(generation_ + 1, progress.next.sequence));
 
   std::array<uint64_t, kMaxPeers> credit{};
   credit.fill(latest);
@@ -240,6 +248,7 @@ void Sequencer::recover() {
     device_.write(segment + context_.window.mailbox_offset(slot) + offsetof(Mailbox, credit),
                   credit.data(), sizeof credit);
   }
+  if (context_.across()) node_.network()->grant_credit(latest);
   progress.next = {latest + 1, static_cast<int32_t>((latest + 1) % context_.slots)};
   progress.credit_owed = 0;
   progress.finished = latest;
@@ -281,7 +290,11 @@ void Sequencer::outlive_graphs() {
   std::list<Remains> freed;
   const std::scoped_lock lock(mutex);
   kept->push_back(
-      {graphs_, {node_.window(context_.rank), node_.heap(context_.rank), report_, eager_.fence}});
+      {graphs_,
+       {node_.window(context_.rank), node_.heap(context_.rank), node_.report(), eager_.fence}});
+  if (context_.across()) {
+    std::ranges::copy(node_.network()->segments(), std::back_inserter(kept->back().resources));
+  }
   for (auto it = kept->begin(); it != kept->end();) {
     const auto remains = it++;
     if (std::ranges::all_of(remains->graphs, &std::weak_ptr<void>::expired))

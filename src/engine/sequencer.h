@@ -29,8 +29,6 @@ class Sequencer {
 
   Sequencer(Node& node, Executor& executor, Heap& heap);
 
-  static int64_t report_bytes();
-
   [[nodiscard]] bool synchronous() const { return executor_.synchronous(); }
   [[nodiscard]] const Report& report() const { return *context_.report; }
   [[nodiscard]] const Context& context() const { return context_; }
@@ -48,15 +46,14 @@ class Sequencer {
 
   // An operation is in flight from its send step until `retire`, or until a step throws.
   template <class Call>
-  void run(const Steps& steps, const Call& call) {
-    prepare(steps);
-    try {
-      executor_.launch({steps.teams, steps.stream}, context_, call);
-      conclude(steps);
-    } catch (...) {
-      retire(steps.ticket);
-      throw;
+  void run(Steps steps, const Call& call) {
+    // Across nodes the stream waits for the network after the send step, between two launches.
+    if (context_.across() && (steps.steps & kSend) != 0 && (steps.steps & kAfterSend) != 0) {
+      launch({steps.op, steps.ticket, kSend, steps.teams, steps.stream}, call);
+      steps.steps &= ~kSend;
+      if (steps.steps == kCount) steps.teams = 1;
     }
+    launch(steps, call);
   }
 
   // Takes this rank's turn with an error, so that every rank fails with it.
@@ -77,6 +74,20 @@ class Sequencer {
     bool captured;
   };
 
+  static constexpr uint32_t kAfterSend = kCount | kReceive;
+
+  template <class Call>
+  void launch(const Steps& steps, const Call& call) {
+    prepare(steps);
+    try {
+      executor_.launch({steps.teams, steps.stream}, context_, call);
+      conclude(steps);
+    } catch (...) {
+      retire(steps.ticket);
+      throw;
+    }
+  }
+
   void require_vacant(ferry_ticket ticket) const;
   void prepare(const Steps& steps);
   void conclude(const Steps& steps);
@@ -94,7 +105,7 @@ class Sequencer {
   Device& device_;
   Executor& executor_;
   Heap& heap_;
-  std::shared_ptr<Segment> report_;
+
   Context context_{};
   uint64_t generation_ = 1;
   uint64_t calls_ = 0;

@@ -20,11 +20,25 @@ T chosen(T value, T by_default, T most, const char* name, bool may_be_none = fal
   return value == 0 ? by_default : value;
 }
 
+// A rank's rings, its own included, are together as large as a share. Past this many they stop
+// shrinking, since by default one then just holds a small batch of 7168 bf16 channels.
+int rings_in_share(int neighbours) { return std::min(neighbours + 1, 8); }
+
+void require_room(int64_t token_bytes, int64_t needed, int64_t window_bytes) {
+  require(needed <= window_bytes, "a token of this shape takes ", token_bytes,
+          " bytes of the window, so window_bytes must be at least ", needed, ", but it is ",
+          window_bytes);
+}
+
 }  // namespace
 
+void require_group_size(int ranks) {
+  require(ranks >= 1 && ranks <= kMaxRanks, "the group has ", ranks,
+          " ranks, but must have from 1 to ", kMaxRanks);
+}
+
 Settings Settings::of(const ferry_config& config) {
-  require(config.ranks >= 1 && config.ranks <= kMaxPeers, "the group has ", config.ranks,
-          " ranks, but must have from 1 to ", kMaxPeers);
+  require_group_size(config.ranks);
   require(config.device == FERRY_DEVICE_CPU || config.device == FERRY_DEVICE_CUDA, "device is ",
           config.device, ", which is no FERRY_DEVICE_*");
   require(config.reduction == FERRY_REDUCTION_FAST || config.reduction == FERRY_REDUCTION_EXACT,
@@ -51,10 +65,17 @@ int64_t Settings::window_segment_bytes() const {
   return round_up(window().segment_bytes(slots()), page_bytes(device));
 }
 
+int64_t Settings::ring_bytes(int neighbours) const {
+  return window().share_bytes / rings_in_share(neighbours) / kCellAlignment * kCellAlignment;
+}
+
+// A token's bytes are whole cells, so nothing is lost to the rounding of shares and rings.
 void Settings::require_room_for(int64_t token_bytes) const {
-  require(kStages * token_bytes <= window().share_bytes, "a token of this shape takes ",
-          token_bytes, " bytes of the window, so window_bytes must be at least ",
-          kStages * token_bytes * slots(), ", but it is ", window_bytes);
+  require_room(token_bytes, kStages * token_bytes * slots(), window_bytes);
+}
+
+void Settings::require_ring_for(int64_t token_bytes, int neighbours) const {
+  require_room(token_bytes, 2 * token_bytes * rings_in_share(neighbours) * slots(), window_bytes);
 }
 
 int64_t Settings::window_needed(int64_t tokens, int64_t row_bytes, int topk) const {

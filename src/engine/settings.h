@@ -27,11 +27,18 @@ struct Settings {
   }
   [[nodiscard]] int64_t window_segment_bytes() const;
 
+  // Of each ring of the link, if no rank has more than this many neighbours.
+  [[nodiscard]] int64_t ring_bytes(int neighbours) const;
+
   // Throws unless the window can carry tokens of this size in rounds.
   void require_room_for(int64_t token_bytes) const;
+  // And that the rings can, in chunks.
+  void require_ring_for(int64_t token_bytes, int neighbours) const;
   // A window in which both directions take the small-batch schedule, under either reduction.
   [[nodiscard]] int64_t window_needed(int64_t tokens, int64_t row_bytes, int topk) const;
 };
+
+void require_group_size(int ranks);
 
 // Experts for each rank when no placement table says otherwise. Throws past the limit.
 int default_experts_per_rank(int num_experts, int ranks);

@@ -1,11 +1,15 @@
-// What ranks write to each other, and where it lies.
+// What the ranks of a node write to each other, and where it lies. link_wire.h has the rest.
 //
 // Each rank has one window segment, which all its peers map:
 //
-//   Control | Mailbox, counts [ranks][kMaxBins] for each slot | the window: a share for each slot
+//   Control | a mailbox for each slot | the window: a share for each slot
+//   mailbox = Mailbox | counts [peers][kMaxBins] | Header [ranks] | node counts [ranks][node bins]
+//
+// A *rank* is numbered in its group and a *peer* in its node. On one node the two are the same, and
+// the last two parts of a mailbox are unused.
 //
 // There is one slot more than there may be operations in flight. Operation n uses slot n % slots.
-// Entry [p] of any array is written by rank p alone. Every flag is an epoch: it only rises, and
+// Entry [p] of any array is written by peer p alone. Every flag is an epoch: it only rises, and
 // nothing ever clears it.
 #pragma once
 
@@ -16,11 +20,11 @@
 
 namespace ferry {
 
-// Raise it with any change to this file: ranks of different versions refuse to meet.
-inline constexpr uint32_t kProtocolVersion = 1;
+// Raise it with any change to this file or link_wire.h: ranks of different versions refuse to meet.
+inline constexpr uint32_t kProtocolVersion = 2;
 
 // A rank counts its slots for each place, then its tokens for each rank.
-inline constexpr int kMaxBins = kMaxPlaces + kMaxPeers;
+inline constexpr int kMaxBins = kMaxPlaces + kMaxRanks;
 inline constexpr int kMaxPlanners = 16;
 inline constexpr int64_t kCellAlignment = 128;
 
@@ -41,6 +45,7 @@ struct Fault {
     kClosed,          //
     kAbandoned,       // note
     kOutOfBounds,     // value, limit
+    kUnreachable,     // the rank that lost its connection
   };
   int64_t code;
   int64_t rank;  // The culprit.
@@ -113,6 +118,8 @@ struct Mailbox {
   uint64_t posted[kMaxPeers];   // n: p's header, counts and small batch for operation n are here.
   uint64_t offered[kMaxPeers];  // n: so is its offer.
   uint64_t credit[kMaxPeers];   // n: p has finished n, so its slot may be written for n + slots.
+  uint64_t relayed[kMaxPeers];  // n: the headers and counts of the ranks that p carries are here.
+  uint64_t voted[kMaxPeers];    // 2n: p relays combine n in its receive half. 2n + 1: or at once.
   uint64_t filled[kMaxLanes][kMaxPeers];   // round_epoch: p's lane has produced that round,
   uint64_t drained[kMaxLanes][kMaxPeers];  // or consumed it.
   Header header[kMaxPeers];
@@ -160,6 +167,7 @@ struct Progress {
 struct State {
   Progress progress;
   uint32_t arrived[2];             // Teams that have reached the end of each half.
+  uint64_t orders;                 // Given to the proxy.
   Turn tickets[2 * kMaxInFlight];  // Of operations between steps: eager ones, then captured ones.
 
   PeerHeap heap[kMaxPeers];
@@ -191,13 +199,18 @@ struct Report {
 
 struct WindowLayout {
   int32_t mailbox_stride;
+  int32_t headers_offset;  // Within a mailbox.
   int64_t shares_offset;
   int64_t share_bytes;
 
   static constexpr WindowLayout of(int ranks, int slots, int64_t window_bytes) {
-    const size_t bytes = sizeof(Mailbox) + sizeof(int32_t) * kMaxBins * ranks;
+    const int peers = ranks < kMaxPeers ? ranks : kMaxPeers;
+    const size_t headers = sizeof(Mailbox) + sizeof(int32_t) * kMaxBins * peers;
+    const size_t bytes =
+        headers + sizeof(Header) * ranks + sizeof(int32_t) * (kMaxPlaces + ranks) * peers;
     WindowLayout layout{static_cast<int32_t>(round_up(static_cast<int64_t>(bytes), kCellAlignment)),
-                        0, window_bytes / slots / kCellAlignment * kCellAlignment};
+                        static_cast<int32_t>(headers), 0,
+                        window_bytes / slots / kCellAlignment * kCellAlignment};
     layout.shares_offset = layout.mailbox_offset(slots);
     return layout;
   }

@@ -28,8 +28,8 @@ TEST(Abi, Config) {
   EXPECT_EQ(layout(&T::size, &T::rank, &T::ranks, &T::all_gather, &T::interrupted, &T::context,
                    &T::num_experts, &T::device, &T::device_index, &T::reduction, &T::num_sms,
                    &T::max_in_flight, &T::small_batch, &T::heap_bytes, &T::window_bytes,
-                   &T::timeout, &T::refusal),
-            (Numbers{0, 8, 12, 16, 24, 32, 40, 44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104}));
+                   &T::timeout, &T::refusal, &T::node_id),
+            (Numbers{0, 8, 12, 16, 24, 32, 40, 44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112}));
 }
 
 TEST(Abi, Memory) {
@@ -46,13 +46,27 @@ TEST(Abi, Info) {
             (Numbers{0, 8, 12, 16, 20, 24, 28, 32, 40, 48, 56, 64, 72}));
 }
 
+TEST(Abi, Path) {
+  using T = ferry_path;
+  EXPECT_EQ(layout(&T::size, &T::node, &T::via, &T::rdma, &T::transport),
+            (Numbers{0, 8, 12, 16, 24, 32}));
+}
+
+TEST(Abi, Network) {
+  using T = ferry_network;
+  EXPECT_EQ(layout(&T::size, &T::library, &T::fallback, &T::memory, &T::memory_bytes,
+                   &T::connections, &T::bytes_sent, &T::messages_sent, &T::chunks_sent,
+                   &T::chunks_received, &T::messages_refused, &T::proxy_seconds),
+            (Numbers{0, 8, 16, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96}));
+}
+
 TEST(Abi, Plan) {
   using T = ferry_plan;
-  EXPECT_EQ(
-      layout(&T::sent, &T::received, &T::tokens, &T::rows, &T::arrivals, &T::capacity, &T::rank,
-             &T::ranks, &T::topk, &T::num_experts, &T::experts_per_rank, &T::local_experts,
-             &T::layout, &T::alignment, &T::index_dtype, &T::has_weights, &T::reserved),
-      (Numbers{0, 8, 16, 24, 32, 40, 48, 52, 56, 60, 64, 68, 72, 76, 80, 84, 88, 136}));
+  EXPECT_EQ(layout(&T::sent, &T::received, &T::tokens, &T::rows, &T::arrivals, &T::capacity,
+                   &T::rank, &T::ranks, &T::topk, &T::num_experts, &T::experts_per_rank,
+                   &T::local_experts, &T::layout, &T::alignment, &T::index_dtype, &T::has_weights,
+                   &T::across_nodes, &T::reserved),
+            (Numbers{0, 8, 16, 24, 32, 40, 48, 52, 56, 60, 64, 68, 72, 76, 80, 84, 88, 96, 136}));
 }
 
 TEST(Abi, Allocator) {

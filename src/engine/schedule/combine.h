@@ -9,6 +9,7 @@
 // computes a partial sum does the same arithmetic, so the way never changes a bit.
 #pragma once
 
+#include "engine/schedule/returns.h"
 #include "engine/schedule/rounds.h"
 
 namespace ferry {
@@ -17,18 +18,16 @@ template <class Team>
 class Combine {
   using Owner = CombineScratch::Owner;
 
-  using Input = CombineScratch::Input;
-
  public:
   FERRY_SHARED Combine(Team& team, const Context& context, const CombineCall& call)
-      : scratch_(Carver(team.scratch()), call),
+      : scratch_(Carver(team.scratch()), call.plan.ranks, call.plan.bins()),
         op_(team, context, *scratch_.common, scratch_.headers),
         team_(team),
         context_(context),
         call_(call),
         plan_(call.plan),
         fixed_(*scratch_.fixed),
-        me_(context.rank) {}
+        me_(context.peer) {}
 
   FERRY_SHARED void run() const {
     prepare();
@@ -44,21 +43,15 @@ class Combine {
  private:
   [[nodiscard]] FERRY_SHARED const Summary& summary() const { return op_.scratch.summary; }
   [[nodiscard]] FERRY_SHARED bool small(int tokens) const { return tokens <= call_.small_tokens; }
-  [[nodiscard]] FERRY_SHARED int64_t cell() const { return cell_bytes(call_.row_bytes, 0); }
+
   [[nodiscard]] FERRY_SHARED int fanin() const { return plan_.topk + call_.biases; }
-  // A token has a cell for each slot, or for each rank where those are fewer.
-  [[nodiscard]] FERRY_SHARED std::byte* cell_of(std::byte* cells, int token, int rank,
-                                                int slot) const {
-    const int index = call_.cells < plan_.topk ? rank : slot;
-    return cells + (int64_t{token} * call_.cells + index) * cell();
-  }
 
   // Reads what it will need of the plan. The barrier of the first wait covers this.
   FERRY_SHARED void prepare() const {
     team_.beside(2, plan_.ranks, [&](int p) {
       const PlanHead& head = plan_.head();
-      const int first = head.first_arrival[p];
-      Owner owner{op_.window(p), {0, head.tokens[p]}, head.tokens[p], head.first_arrival[p + 1], 0};
+      const auto [tokens, first] = plan_.sources()[p];
+      Owner owner{op_.window(p), {0, tokens}, tokens, plan_.sources()[p + 1].first_arrival, 0};
       if (p == 0) fixed_.stamp = head.stamp;
       const bool sent_at_once = head.stamp != 0 && p != me_ && small(owner.tokens);
       op_.scratch.spans[p] = {first, sent_at_once ? owner.end_arrival - first : 0};
@@ -71,10 +64,7 @@ class Combine {
   // ---- The send step ----
 
   FERRY_SHARED void send() const {
-    if (team_.index() == team_.count() - 1) {
-      op_.write_header(call_.header, {fixed_.stamp, 0});
-      if (fixed_.stamp == 0) op_.write_fault([&] { return Fault{Fault::kDeadPlan, me_}; });
-    }
+    if (team_.index() == team_.count() - 1) write_combine_header(op_, call_, fixed_.stamp);
     if (!call_.pushes(call_.header)) return;
     int longest = 0;
     repeat(plan_.ranks, [&](int p) { longest = std::max(longest, op_.scratch.spans[p].count); });
@@ -90,25 +80,13 @@ class Combine {
   // Finds out where rank p's input lies, and what it will push.
   FERRY_SHARED void survey(int p) const {
     const Header& header = op_.inbox().header[p];
-    const HeapRows lent = header.lent;
+
     const PeerHeap heap = op_.state().heap[p];
     Summary& found = op_.scratch.summary;
     if (header.alone == 0) team_.max(&found.crowded, 1);
     if (call_.pushes(header)) team_.max(&found.any_pushes, 1);
     if (!small(fixed_.owners[p].tokens)) team_.max(&found.longest_bulk, fixed_.owners[p].tokens);
-
-    Input input{p == me_ ? call_.x : CombineCall::Rows{nullptr, 0}, lent.rows};
-    if (p != me_ && lent.offset >= 0) {
-      team_.max(&found.any_lender, 1);
-      const bool sound = lent.rows > 0 && lent.rows <= kMaxRows && lent.pitch >= 0 &&
-                         lent.pitch <= INT32_MAX &&
-                         ((lent.offset | lent.pitch) & (dtype_bytes(call_.dtype) - 1)) == 0 &&
-                         lent.offset <= heap.bytes - call_.row_bytes - (lent.rows - 1) * lent.pitch;
-      // With no rows, any attempt to read one is an error.
-      input = sound ? Input{{heap.data + lent.offset, lent.pitch}, lent.rows}
-                    : Input{{op_.window(me_), 0}, 0};
-    }
-    fixed_.inputs[p] = input;
+    fixed_.inputs[p] = find_input(op_, call_, p, header.lent, heap);
   }
 
   [[nodiscard]] FERRY_SHARED bool in_rounds() const {
@@ -135,8 +113,8 @@ class Combine {
   FERRY_SHARED void receive_in_rounds() const {
     const bool whole = takes_whole_window();
     const Rounds rounds(context_.window.share_bytes * (whole ? context_.slots : 1),
-                        call_.cells * cell(), context_.lanes, kTableEntries / (plan_.topk + 2),
-                        summary().longest_bulk);
+                        call_.cells * call_.cell(), context_.lanes,
+                        kTableEntries / (plan_.topk + 2), summary().longest_bulk);
     const int lane = team_.index();
     if (lane >= rounds.lanes) return;
     const auto stage = [&](int p, int round) {
@@ -157,8 +135,8 @@ class Combine {
             Span& arrivals = op_.scratch.spans[p];
             owner.cells = stage(p, round);
             owner.due = tile(p, round);
-            arrivals.begin =
-                round == 0 ? first_arrival_from(p, owner.due.begin) : arrivals.begin + owner.taken;
+            arrivals.begin = round == 0 ? plan_.first_arrival_from(p, owner.due.begin)
+                                        : arrivals.begin + owner.taken;
             arrivals.count =
                 p == me_ ? 0 : std::min(owner.end_arrival - arrivals.begin, owner.due.count);
             owner.taken = 0;
@@ -169,20 +147,6 @@ class Combine {
           const Span tokens = tile(me_, round);
           add(tokens, stage(me_, round), tokens.begin);
         });
-  }
-
-  [[nodiscard]] FERRY_SHARED int first_arrival_from(int owner, int token) const {
-    int low = plan_.head().first_arrival[owner];
-    int high = std::min(fixed_.owners[owner].end_arrival, low + token);
-    while (low < high) {
-      const int middle = low + (high - low) / 2;
-      if (plan_.arrivals()[middle].token < token) {
-        low = middle + 1;
-      } else {
-        high = middle;
-      }
-    }
-    return low;
   }
 
   // ---- What to move. `once` is true in just one of the calls for an entry. ----
@@ -205,7 +169,7 @@ class Combine {
     const float weight = call_.grouped && call_.weighted ? member.weight : 1.0F;
     return {{call_.x.data + member.row * call_.x.pitch, weight, Term::kOuter},
             index,
-            cell_of(owner.cells, token, me_, member.slot)};
+            cell_of(call_, owner.cells, token, me_, member.slot)};
   }
 
   // The owner's side: one of a token's slots, or after them its biases, which come first in the
@@ -235,12 +199,12 @@ class Combine {
     const auto [input, rows] = fixed_.inputs[rank];
     if (rank != me_ && (input.data == nullptr || (partial && route.others > 0))) {
       if (partial && !lead) return kNoTerm;
-      return {cell_of(cells, token, rank, slot), partial ? 1.0F : weight, Term::kOuter};
+      return {cell_of(call_, cells, token, rank, slot), partial ? 1.0F : weight, Term::kOuter};
     }
     const int64_t row = plan_.row_of(route, rank, scratch_.base);
 
     if (row < 0 || row >= rows) {
-      op_.fail({Fault::kOutOfBounds, rank, {row, rows}});
+      op_.blame(rank, row, rows);
       return kNoTerm;
     }
     if (rank != me_ && once) team_.add(&op_.scratch.moved[1][rank], 1);
@@ -284,21 +248,12 @@ class Combine {
   FERRY_SHARED void finish() const {
     if (op_.succeeded() && summary().any_lender != 0) op_.distrust_halted_lenders();
     if (!op_.succeeded()) [[unlikely]]
-      poison();
+      poison(team_, call_);
     // The next operation's credit covers only its own slot, so the whole window takes a release.
     const bool whole = op_.succeeded() && takes_whole_window();
     op_.finish(/*awaited=*/whole || summary().any_lender != 0 || call_.header.lent.offset >= 0);
     if (whole || op_.has(kRelease)) op_.release();
     op_.answer();
-  }
-
-  FERRY_SHARED void poison() const {
-    const bool wide = call_.dtype == FERRY_FLOAT32;
-    for (int token = 0; token < plan_.tokens; ++token) {
-      auto* halves = reinterpret_cast<uint16_t*>(call_.out.data + token * call_.out.pitch);
-      team_.spread(call_.row_bytes / 2,
-                   [&](int i) { halves[i] = wide && i % 2 == 0 ? 0xffff : kNan16; });
-    }
   }
 
   CombineScratch scratch_;

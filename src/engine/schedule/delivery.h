@@ -11,15 +11,16 @@ enum class Way { kSmall, kDirect, kStaged };
 template <class Team>
 class Delivery {
  public:
-  FERRY_SHARED Delivery(const Operation<Team>& op, const DispatchCall& call,
+  // It sees one node. Across nodes, `plan` and `scratch` are cut down to that node's ranks.
+  FERRY_SHARED Delivery(const Operation<Team>& op, const DispatchCall& call, const Plan& plan,
                         const DispatchScratch& scratch)
       : op_(op),
         team_(op.team),
         call_(call),
-        plan_(call.plan),
+        plan_(plan),
         scratch_(scratch),
         fixed_(*scratch.fixed),
-        me_(op.context.rank) {}
+        me_(op.context.peer) {}
 
   // Indices of regions. Rank p's output is region p.
   [[nodiscard]] FERRY_SHARED int window_of(int rank) const { return plan_.ranks + rank; }
@@ -93,6 +94,14 @@ class Delivery {
                         call_.header.capacity);
   }
 
+  // One team calls this.
+  FERRY_SHARED void make_offer() const {
+    team_.spread(plan_.ranks, [&](int p) {
+      op_.mailbox(p).offer[me_] = call_.offer;
+      team_.release(p, op_.mailbox(p).offered[me_], op_.sequence());
+    });
+  }
+
   // Returns whether rank p takes its rows directly. Its region has no rows if not.
   FERRY_SHARED bool accept_offer(int p) const {
     const Offer offer = op_.inbox().offer[p];
@@ -118,21 +127,24 @@ class Delivery {
         return true;
       }
     }
-    op_.fail({Fault::kOutOfBounds, p, {offer.data.offset, heap.bytes}});
+    op_.blame(p, offer.data.offset, heap.bytes);
     return true;
   }
 
   // The owner's side of a round. Publishes the tokens' routes in `area`, and their rows too if
   // some rank is `staged`. Writes one row to each direct rank, and all of this rank's own.
-  FERRY_SHARED void publish(Span tokens, std::byte* area, bool staged) const {
+  // Token t has the routes route_of(t, slot), and row row_of(t) of the input, or -1 for none.
+  template <class RouteOf, class RowOf>
+  FERRY_SHARED void publish(int tokens, std::byte* area, bool staged, int quantize,
+                            RouteOf route_of, RowOf row_of) const {
     const int topk = plan_.topk;
     const int fanout = topk + (staged ? 1 : 0);
-    team_.spread(1, [&](int) { scratch_.regions[window_of(me_)] = cells(area, tokens.count); });
-    in_pieces({0, tokens.count}, table_rows(fanout), [&](Span piece) {
+    team_.spread(1, [&](int) { scratch_.regions[window_of(me_)] = cells(area, tokens); });
+    in_pieces({0, tokens}, table_rows(fanout), [&](Span piece) {
       team_.each(piece.count * topk, [&](int i) {
         const int job = quotient(i, topk);
         const int slot = i - job * topk;
-        const Route route = plan_.routes(tokens.begin + piece.begin)[i];
+        const Route route = route_of(piece.begin + job, slot);
         reinterpret_cast<Route*>(area)[piece.begin * topk + i] = route;
         RowRef to{-1, 0};
         if (route.place >= 0) {
@@ -147,10 +159,12 @@ class Delivery {
         }
         fixed_.to[job * fanout + slot] = to;
         if (slot != 0) return;
-        fixed_.from[job] = {input(), tokens.begin + piece.begin + job};
-        if (staged) fixed_.to[job * fanout + topk] = {window_of(me_), piece.begin + job};
+        const int from = row_of(piece.begin + job);
+        fixed_.from[job] = {input(), from};
+        if (!staged) return;
+        fixed_.to[job * fanout + topk] = {from >= 0 ? window_of(me_) : -1, piece.begin + job};
       });
-      scatter(piece.count, fanout, call_.quantize, /*bulk=*/true);
+      scatter(piece.count, fanout, quantize, /*bulk=*/true);
     });
   }
 
@@ -211,9 +225,7 @@ class Delivery {
   }
 
  private:
-  [[nodiscard]] FERRY_SHARED int64_t cell() const {
-    return cell_bytes(call_.format.bytes, call_.format.total_bytes() - call_.format.bytes);
-  }
+  [[nodiscard]] FERRY_SHARED int64_t cell() const { return call_.cell(); }
   FERRY_SHARED void scatter(int jobs, int fanout, int quantize, bool bulk) const {
     team_.scatter(
         {scratch_.regions, fixed_.from, fixed_.to, jobs, fanout, call_.format, quantize, bulk});
@@ -231,7 +243,7 @@ class Delivery {
   [[nodiscard]] FERRY_SHARED bool within(int64_t value, int64_t limit, int peer) const {
     if (below(value, limit)) [[likely]]
       return true;
-    op_.fail({Fault::kOutOfBounds, peer, {value, limit}});
+    op_.blame(peer, value, limit);
     return false;
   }
 

@@ -9,7 +9,7 @@
 // the receiver's heap between those, so one dispatch may use all three.
 #pragma once
 
-#include "engine/schedule/delivery.h"
+#include "engine/schedule/outcome.h"
 #include "engine/schedule/planner.h"
 #include "engine/schedule/tally.h"
 
@@ -19,7 +19,7 @@ template <class Team>
 class Dispatch {
  public:
   FERRY_SHARED Dispatch(Team& team, const Context& context, const DispatchCall& call)
-      : scratch_(Carver(team.scratch()), call),
+      : scratch_(Carver(team.scratch()), call, call.plan.ranks, call.plan.ranks),
         op_(team, context, *scratch_.common, scratch_.headers),
         team_(team),
         context_(context),
@@ -34,13 +34,19 @@ class Dispatch {
     }
     if (!counting && !op_.has(kReceive)) return;
     const bool agreed = Tally<Team>(op_, call_, scratch_).run([&] { survey(); });
-    if (counting) return report_rows(agreed);
+    if (counting) {
+      agreed ? outcome().report_rows() : op_.finish();
+      return op_.answer();
+    }
     if (agreed) receive();
     if (op_.last_to_receive(call_.format.total_bytes(), /*may_release=*/false)) finish();
   }
 
  private:
-  [[nodiscard]] FERRY_SHARED Delivery<Team> delivery() const { return {op_, call_, scratch_}; }
+  [[nodiscard]] FERRY_SHARED Delivery<Team> delivery() const {
+    return {op_, call_, plan_, scratch_};
+  }
+  [[nodiscard]] FERRY_SHARED Outcome<Team> outcome() const { return {op_, call_, scratch_}; }
   [[nodiscard]] FERRY_SHARED Planner<Team> planner() const { return {op_, call_, scratch_}; }
   [[nodiscard]] FERRY_SHARED const Summary& summary() const { return op_.scratch.summary; }
 
@@ -58,7 +64,7 @@ class Dispatch {
   FERRY_SHARED void send() const {
     const int planning = planners();
     const bool small = call_.header.small != 0;
-    if (small) delivery().prepare_push([&](int p) { return region(p, context_.rank); });
+    if (small) delivery().prepare_push([&](int p) { return region(p, context_.peer); });
     if (team_.index() < planning && !plan(planning)) return;
     const int first_pusher = team_.count() > 1 ? planning : 0;
     if (small && team_.index() >= first_pusher) {
@@ -70,7 +76,7 @@ class Dispatch {
     const bool small = call_.header.small != 0;
     const Span tokens = share(plan_.tokens, teams, team_.index());
     const Span seen = small ? Span{0, tokens.end()} : tokens;
-    const int64_t stamp = call_.replay ? plan_.head().stamp : op_.state().placement.stamp;
+    const int64_t stamp = planner().stamp();
     if (!call_.replay) planner().prepare(seen);
     if (!op_.begin()) return false;
 
@@ -105,36 +111,13 @@ class Dispatch {
     });
   }
 
-  // `stamp` is that of the plan to repeat, or else of the placement table.
   FERRY_SHARED void post_counts(int64_t stamp) const {
-    const int me = context_.rank;
-    team_.spread(plan_.bins(), [&](int bin) {
-      const int32_t count = call_.replay ? plan_.counts()[bin] : scratch_.total[bin];
-      if (!call_.replay) plan_.counts()[bin] = count;
+    const int me = context_.peer;
+    planner().conclude(stamp, [&](int bin, int32_t count) {
       const int rank = bin - plan_.places();
       if (rank >= 0 && rank != me && call_.header.small != 0) op_.scratch.moved[0][rank] = count;
       repeat(plan_.ranks, [&](int p) { op_.counts(p, me)[bin] = count; });
     });
-    op_.write_header(call_.header, {call_.replay ? stamp : 0, call_.replay ? 0 : stamp});
-    if (call_.replay ? stamp == 0 : planner().faulty()) {
-      op_.write_fault(
-          [&] { return call_.replay ? Fault{Fault::kDeadPlan, me} : planner().fault(); });
-    }
-  }
-
-  // ---- The count step ----
-
-  FERRY_SHARED void report_rows(bool agreed) const {
-    if (agreed) {
-      team_.spread(1, [&](int) {
-        context_.report->rows = scratch_.fixed->rows[context_.rank];
-        context_.report->arrivals = op_.scratch.first[plan_.ranks];
-        context_.report->any_bulk = summary().longest_bulk;
-      });
-    } else {
-      op_.finish();
-    }
-    op_.answer();
   }
 
   // ---- The receive step ----
@@ -147,24 +130,18 @@ class Dispatch {
       const int tokens = static_cast<int>(header.tokens & kMaxTokens);
       Summary& found = op_.scratch.summary;
       team_.max(small ? &found.longest_small : &found.longest_bulk, tokens);
-      delivery().expect(p, region(context_.rank, p), {0, small ? tokens : 0});
+      delivery().expect(p, region(context_.peer, p), {0, small ? tokens : 0});
     });
     team_.beside(3, 1, [&](int) {
-      scratch_.regions[context_.rank] = delivery().own_output();
+      scratch_.regions[context_.peer] = delivery().own_output();
       scratch_.regions[delivery().input()] = call_.x;
     });
   }
 
   FERRY_SHARED void receive() const {
-    const int me = context_.rank;
     const bool bulk = summary().longest_bulk > 0;
-    if (bulk && team_.index() == 0) {
-      team_.spread(plan_.ranks, [&](int p) {
-        op_.mailbox(p).offer[me] = call_.offer;
-        team_.release(p, op_.mailbox(p).offered[me], op_.sequence());
-      });
-    }
-    if (team_.index() == team_.count() - 1) record();
+    if (bulk && team_.index() == 0) delivery().make_offer();
+    if (team_.index() == team_.count() - 1) outcome().record(op_.scratch.first);
     delivery().clear_unused_rows();
     receive_small();
     if (bulk && team_.index() < context_.lanes) [[unlikely]]
@@ -180,7 +157,7 @@ class Dispatch {
     }
     team_.spread(plan_.ranks, [&](int p) {
       if (op_.scratch.spans[p].count != longest) return;
-      op_.fail({Fault::kOutOfBounds, p, {bytes, context_.region_bytes}});
+      op_.blame(p, bytes, context_.region_bytes);
     });
   }
 
@@ -207,7 +184,11 @@ class Dispatch {
     run_rounds(
         op_, rounds,
         [&](int round) {
-          delivery().publish(tile(context_.rank, round), stage(context_.rank, round), staged);
+          const Span own = tile(context_.peer, round);
+          delivery().publish(
+              own.count, stage(context_.peer, round), staged, call_.quantize,
+              [&](int token, int slot) { return plan_.routes(own.begin + token)[slot]; },
+              [&](int token) { return own.begin + token; });
         },
         [&](int round) {
           team_.each(plan_.ranks,
@@ -217,36 +198,9 @@ class Dispatch {
         });
   }
 
-  // Writes the counts, and what the tally adds to a new plan.
-  FERRY_SHARED void record() const {
-    const int first_place = context_.rank * plan_.experts_per_rank;
-    team_.beside(1, call_.local_experts,
-                 [&](int local) { call_.out_counts[local] = scratch_.total[first_place + local]; });
-    if (call_.replay) return;
-    State& state = op_.state();
-    PlanHead& head = plan_.head();
-    team_.beside(2, plan_.ranks, [&](int p) {
-      head.tokens[p] = static_cast<int32_t>(op_.headers[p].tokens);
-      head.first_arrival[p + 1] = op_.scratch.first[p + 1];
-      if (p != 0) return;
-      head.first_arrival[0] = 0;
-      head.stamp = static_cast<int64_t>((context_.identity + op_.sequence()) << 1 | 1);
-    });
-    team_.beside(3, plan_.bins(), [&](int bin) {
-      plan_.base()[bin] = scratch_.base[bin];
-      if (bin >= plan_.places() || scratch_.total[bin] == 0) return;
-      const bool placed = op_.headers[0].shape.field[Shape::kPlacement] != 0;
-      const int expert = placed ? state.placement.expert[bin] : bin;
-      if (expert >= 0) team_.accumulate(state.load[expert], scratch_.total[bin]);
-    });
-  }
-
   FERRY_SHARED void finish() const {
-    if (!op_.succeeded()) [[unlikely]] {
-      team_.spread(call_.replay ? 0 : 1, [&](int) { plan_.head().stamp = 0; });
-      team_.spread(call_.local_experts, [&](int local) { call_.out_counts[local] = 0; });
-      delivery().clear_ids({0, static_cast<int>(call_.offer.data.rows)});
-    }
+    if (!op_.succeeded()) [[unlikely]]
+      outcome().wipe(delivery());
     op_.finish(/*awaited=*/false);
     op_.answer();
   }

@@ -7,34 +7,68 @@ namespace ferry {
 
 template <class Team>
 FERRY_SHARED_COLD void halt(const Team team, const Context& context, const Fault& fault) {
-  Progress& progress = reinterpret_cast<Control*>(context.segment[context.rank])->state.progress;
+  Progress& progress = reinterpret_cast<Control*>(context.segment[context.peer])->state.progress;
   // The first reason stands. Only the last team reads it, having acquired this one's work.
   if (!team.claim(progress.halted, progress.generation)) return;
   progress.fault = fault;
   if (fault.op == 0) progress.fault.op = context.op;
 }
 
+// Across nodes, a rank may be waiting for one that is itself waiting. Each step further from the
+// cause of a delay is given longer, so that the first to give up is one that knows the culprit.
+enum class Patience : uint8_t { kSpent, kDirect, kOneStep, kTwoSteps, kThreeSteps };
+
+FERRY_SHARED uint64_t nanoseconds(Patience patience, uint64_t timeout) {
+  if (patience == Patience::kSpent) return 0;
+  return timeout + (static_cast<int>(patience) - 1) * (timeout / 4 + 500'000'000);
+}
+
+// What a wait knows of the rank that it waits for. Neighbours are numbered after the peers.
+struct Awaited {
+  int rank;
+  uint64_t* halted;
+  const Fault* last_words;
+  uint64_t* lost;  // Null for a peer.
+
+  static constexpr int neighbour(int index) { return kMaxPeers + index; }
+
+  static FERRY_SHARED Awaited of(const Context& context, int who) {
+    if (who < kMaxPeers) {
+      Control& control = *reinterpret_cast<Control*>(context.segment[context.peer]);
+      return {context.rank_of(who), &control.halted[who], &control.last_words[who], nullptr};
+    }
+    Notice& notice = context.reach.board.notice(who - kMaxPeers);
+    return {context.reach.map->neighbour[who - kMaxPeers], &notice.halted, &notice.last_words,
+            &notice.lost};
+  }
+};
+
 // The slow side of a wait. Returns whether `epoch` reached `value`, and halts this rank if not.
 template <class Team>
 FERRY_SHARED_COLD bool keep_waiting(const Team team, const Context& context, uint64_t& epoch,
-                                    uint64_t value, int peer) {
-  Control& control = *reinterpret_cast<Control*>(context.segment[context.rank]);
-  Progress& progress = control.state.progress;
+                                    uint64_t value, int who, Patience patience) {
+  Progress& progress = reinterpret_cast<Control*>(context.segment[context.peer])->state.progress;
   uint64_t deadline = 0;
   for (typename Team::Waiter waiter(team);;) {
-    const bool overdue = waiter.pause();
-    // Read before the epoch: a peer releases all that it ever will before it says that it halted.
-    const bool peer_halted = overdue && team.acquire(control.halted[peer]) >= progress.generation;
+    if (!waiter.pause()) {
+      if (team.acquire(epoch) >= value) return true;
+      continue;
+    }
+    // Read before the epoch: a rank releases all that it ever will before it says that it halted.
+    const Awaited other = Awaited::of(context, who);
+    const bool lost = other.lost != nullptr && team.acquire(*other.lost) != 0;
+    const bool halted = team.acquire(*other.halted) >= progress.generation;
     if (team.acquire(epoch) >= value) return true;
-    if (!overdue) continue;
     if (team.load_relaxed(progress.halted) == progress.generation) return false;
-    if (deadline == 0) deadline = team.now() + context.timeout_ns;
-    if (peer_halted) {
-      halt(team, context, control.last_words[peer]);
+    if (deadline == 0) deadline = team.now() + nanoseconds(patience, context.timeout_ns);
+    if (halted) {
+      halt(team, context, *other.last_words);
+    } else if (lost) {
+      halt(team, context, {Fault::kUnreachable, other.rank, {context.rank}});
     } else if (team.load_relaxed(context.report->abort) == progress.generation) {
       halt(team, context, {Fault::kInterrupted, context.rank, {}});
     } else if (team.now() > deadline) {
-      halt(team, context, {Fault::kLate, peer, {context.rank}});
+      halt(team, context, {Fault::kLate, other.rank, {context.rank}});
     } else {
       continue;
     }
@@ -45,7 +79,7 @@ FERRY_SHARED_COLD bool keep_waiting(const Team team, const Context& context, uin
 // Blames the first rank that differs from the commonest value of a field, if one does.
 FERRY_SHARED Fault find_mismatch(const Header* headers, int ranks, int field) {
   int usual = 0;
-  for (int p = 0, most = 0; p < ranks; ++p) {
+  for (int p = 0, most = 0; p < ranks && 2 * most < ranks; ++p) {
     int alike = 0;
     for (int q = 0; q < ranks; ++q) {
       alike += headers[q].shape.field[field] == headers[p].shape.field[field] ? 1 : 0;

@@ -19,12 +19,12 @@ class Operation {
  public:
   FERRY_SHARED Operation(Team& team, const Context& context, OperationScratch& scratch,
                          Header* headers)
-      : team(team), context(context), scratch(scratch), headers(headers) {
+      : team(team), context(context), scratch(scratch), headers(headers), everyone(headers) {
     const State& own = state();
     turn_ = *(has(kSend) ? &own.progress.next : &own.tickets[context.ticket]);
 
     // The barrier of the first wait covers these.
-    team.beside(1, context.ranks, [&](int p) {
+    team.beside(1, context.peers, [&](int p) {
       scratch.moved[0][p] = scratch.moved[1][p] = 0;
       if (p != 0) return;
       scratch.verdict.code = Fault::kNone;
@@ -38,25 +38,26 @@ class Operation {
   Team& team;
   const Context& context;
   OperationScratch& scratch;
-  Header* headers;  // Every rank's, once `agree` has returned.
+  Header* headers;         // By peer, once `agree` has returned,
+  const Header* everyone;  // and by rank.
 
   [[nodiscard]] FERRY_SHARED bool has(Step step) const { return (context.steps & step) != 0; }
   [[nodiscard]] FERRY_SHARED uint64_t sequence() const { return turn_.sequence; }
-  [[nodiscard]] FERRY_SHARED Control& control(int rank) const {
-    return *reinterpret_cast<Control*>(context.segment[rank]);
+  [[nodiscard]] FERRY_SHARED Control& control(int peer) const {
+    return *reinterpret_cast<Control*>(context.segment[peer]);
   }
-  [[nodiscard]] FERRY_SHARED State& state() const { return control(context.rank).state; }
-  [[nodiscard]] FERRY_SHARED Mailbox& mailbox(int rank) const { return mailbox(rank, turn_.slot); }
-  [[nodiscard]] FERRY_SHARED Mailbox& inbox() const { return mailbox(context.rank); }
-  [[nodiscard]] FERRY_SHARED int32_t* counts(int rank, int source) const {
-    return reinterpret_cast<int32_t*>(&mailbox(rank) + 1) + ptrdiff_t{source} * kMaxBins;
+  [[nodiscard]] FERRY_SHARED State& state() const { return control(context.peer).state; }
+  [[nodiscard]] FERRY_SHARED Mailbox& mailbox(int peer) const { return mailbox(peer, turn_.slot); }
+  [[nodiscard]] FERRY_SHARED Mailbox& inbox() const { return mailbox(context.peer); }
+  [[nodiscard]] FERRY_SHARED int32_t* counts(int peer, int source) const {
+    return reinterpret_cast<int32_t*>(&mailbox(peer) + 1) + ptrdiff_t{source} * kMaxBins;
   }
-  [[nodiscard]] FERRY_SHARED std::byte* whole_window(int rank) const {
-    return context.segment[rank] + context.window.shares_offset;
+  [[nodiscard]] FERRY_SHARED std::byte* whole_window(int peer) const {
+    return context.segment[peer] + context.window.shares_offset;
   }
   // This operation's share of a rank's window.
-  [[nodiscard]] FERRY_SHARED std::byte* window(int rank) const {
-    return whole_window(rank) + turn_.slot * context.window.share_bytes;
+  [[nodiscard]] FERRY_SHARED std::byte* window(int peer) const {
+    return whole_window(peer) + turn_.slot * context.window.share_bytes;
   }
 
   // Any one thread may call this, after the first wait.
@@ -65,15 +66,24 @@ class Operation {
     team.max(&scratch.summary.failed, 1);
   }
 
+  // Blames a peer for an index or a size.
+  FERRY_SHARED void blame(int peer, int64_t value, int64_t limit) const {
+    fail({Fault::kOutOfBounds, context.rank_of(peer), {value, limit}});
+  }
+  // Nothing that this team has produced may be signalled unless this holds.
+  FERRY_SHARED bool sound() const {
+    return note(team.all(1, [&](int) { return !failed_ && scratch.summary.failed == 0; }));
+  }
+
   // Acquires epochs[p] >= value for each p < n. False if this rank has halted, then or before.
   FERRY_SHARED bool wait(uint64_t* epochs, int n, uint64_t value, bool own_teams = false) const {
     return note(team.all(n, [&](int p) {
       const bool live = !halted();
-      return await(team.acquire(epochs[p]), live, epochs[p], value, own_teams ? context.rank : p);
+      return await(team.acquire(epochs[p]), live, epochs[p], value, own_teams ? context.peer : p);
     }));
   }
   FERRY_SHARED bool wait(uint64_t* epochs, uint64_t value) const {
-    return wait(epochs, context.ranks, value);
+    return wait(epochs, context.peers, value);
   }
 
   FERRY_SHARED bool begin() const {
@@ -87,20 +97,20 @@ class Operation {
   };
   // One team calls this, and then `write_fault` if it has one.
   FERRY_SHARED void write_header(const Header& header, Stamps stamps) const {
-    team.beside(2, context.ranks * kHeaderWords, [&](int i) {
+    team.beside(2, context.peers * kHeaderWords, [&](int i) {
       const int word = i % kHeaderWords;
       int64_t value = reinterpret_cast<const int64_t*>(&header)[word];
       if (word == Shape::kPlan) value = stamps.plan;
       if (word == Shape::kPlacement) value = stamps.placement;
       // A graph may be replayed while an operation that its capture never saw is in flight.
       if (word == word_of(offsetof(Header, alone)) && !scratch.earlier_finished) value = 0;
-      reinterpret_cast<int64_t*>(&mailbox(i / kHeaderWords).header[context.rank])[word] = value;
+      reinterpret_cast<int64_t*>(&mailbox(i / kHeaderWords).header[context.peer])[word] = value;
     });
   }
   template <class Find>
   FERRY_SHARED void write_fault(Find find) const {
     team.barrier();
-    team.each(context.ranks, [&](int p) { mailbox(p).header[context.rank].fault = find(); });
+    team.each(context.peers, [&](int p) { mailbox(p).header[context.peer].fault = find(); });
   }
 
   // Every team calls this. It is true in the last, which has acquired the others' writes, so that
@@ -112,10 +122,10 @@ class Operation {
       if (!has(kReceive)) announce();  // Otherwise other teams are still at work.
       return true;
     }
-    team.spread(context.ranks, [&](int p) {
-      uint64_t& posted = mailbox(p).posted[context.rank];
+    team.spread(context.peers, [&](int p) {
+      uint64_t& posted = mailbox(p).posted[context.peer];
       uint64_t& credit =
-          mailbox(p, (turn_.slot == 0 ? context.slots : turn_.slot) - 1).credit[context.rank];
+          mailbox(p, (turn_.slot == 0 ? context.slots : turn_.slot) - 1).credit[context.peer];
       team.fence();
       team.store_relaxed(p, posted, turn_.sequence);
       if (scratch.credit_owed) team.store_relaxed(p, credit, turn_.sequence - 1);
@@ -134,22 +144,9 @@ class Operation {
   // trust nothing that it reads.
   template <class Also>
   FERRY_SHARED bool agree(Also also) const {
-    if (!has(kSend) && turn_.claim != context.claim) [[unlikely]]
-      return lose_ticket();
-    if (!wait_in_slot([](Mailbox& mailbox) { return mailbox.posted; }, 0)) return false;
-    const auto* posted = reinterpret_cast<const int64_t*>(inbox().header);
+    if (!await_posts()) return false;
     also();
-    const bool sound = team.all(context.ranks * kHeaderWords, [&](int i) {
-      const int word = i % kHeaderWords;
-      const int64_t value = posted[i];
-      const int64_t first = posted[word];
-      reinterpret_cast<int64_t*>(headers)[i] = value;
-      if (word == word_of(offsetof(Header, tokens))) return value >= 0 && value <= kMaxTokens;
-      if (word == word_of(offsetof(Header, fault))) return value == Fault::kNone;
-      return word >= Shape::kFields || value == first;
-    });
-    if (!sound) reject([&](Fault& fault) { find_fault<Team>(headers, context.ranks, fault); });
-    return sound;
+    return settle(alike(inbox().header, context.peers, headers));
   }
 
   // Ends the operation with a fault that every rank finds too. It sticks unless all their hosts
@@ -160,8 +157,8 @@ class Operation {
     note(team.all(1, [&](int) {
       find(scratch.verdict);
       for (int p = 0; p < context.ranks; ++p) {
-        if (headers[p].host_waits != 0 &&
-            team.acquire(control(context.rank).halted[p]) < generation())
+        if (everyone[p].host_waits != 0 &&
+            (p >= context.peers || team.acquire(control(context.peer).halted[p]) < generation()))
           continue;
         fail(scratch.verdict);
         return false;
@@ -180,9 +177,9 @@ class Operation {
   // A lender that timed out did not wait for this rank, and may have reused its input since. It
   // says that it has halted before it does, so looking after the last read settles the matter.
   FERRY_SHARED void distrust_halted_lenders() const {
-    Control& own = control(context.rank);
+    Control& own = control(context.peer);
     fenced_ = true;
-    note(team.all(context.ranks, [&](int p) {
+    note(team.all(context.peers, [&](int p) {
       team.fence();
       if (headers[p].lent.offset < 0 || team.acquire(own.halted[p]) < generation()) return true;
       fail(own.last_words[p]);
@@ -196,9 +193,9 @@ class Operation {
   FERRY_SHARED void finish(bool awaited = true) const {
     if (failed_) return announce();
     const bool later = !awaited && !rejected_ && scratch.earlier_finished && !scratch.later_begun;
-    team.spread(later ? 0 : context.ranks, [&](int p) {
+    team.spread(later ? 0 : context.peers, [&](int p) {
       if (!fenced_) team.fence();
-      team.store_relaxed(p, mailbox(p).credit[context.rank], turn_.sequence);
+      team.store_relaxed(p, mailbox(p).credit[context.peer], turn_.sequence);
     });
     team.beside(2, 1, [&](int) {
       team.accumulate(state().progress.finished, 1);
@@ -219,17 +216,18 @@ class Operation {
     team.barrier();
     team.each(1, [&](int) {
       context.report->verdict = scratch.verdict;
-      team.release(context.rank, context.report->answered, context.call);
+      team.release(context.peer, context.report->answered, context.call);
     });
   }
 
-  // Tells the peers and the host that this rank has halted. No team moves a row after this.
+  // Tells the peers, the host and the proxy that this rank has halted. No team moves a row after
+  // this.
   FERRY_SHARED void announce() const {
     Progress& progress = state().progress;
     if (team.all(1, [&](int) { return progress.announced == generation(); })) return;
-    team.each(context.ranks, [&](int p) {
-      control(p).last_words[context.rank] = progress.fault;
-      team.release(p, control(p).halted[context.rank], generation());
+    team.each(context.peers, [&](int p) {
+      control(p).last_words[context.peer] = progress.fault;
+      team.release(p, control(p).halted[context.peer], generation());
       // Later kernels may overwrite an input that this rank lent. This pairs with the fence in
       // distrust_halted_lenders: a peer that read such bytes also sees the halt.
       team.fence();
@@ -237,15 +235,40 @@ class Operation {
     team.each(1, [&](int) {
       progress.announced = generation();
       context.report->fault = progress.fault;
-      team.release(context.rank, context.report->halted, generation());
+      team.release(context.peer, context.report->halted, generation());
+      team.nudge();
     });
   }
 
- private:
-  static constexpr int word_of(size_t offset) { return static_cast<int>(offset / sizeof(int64_t)); }
+ protected:
+  FERRY_SHARED bool await_posts() const {
+    if (!has(kSend) && turn_.claim != context.claim) [[unlikely]]
+      return lose_ticket();
+    return wait_in_slot([](Mailbox& mailbox) { return mailbox.posted; }, 0);
+  }
 
-  [[nodiscard]] FERRY_SHARED Mailbox& mailbox(int rank, int slot) const {
-    return *reinterpret_cast<Mailbox*>(context.segment[rank] + context.window.mailbox_offset(slot));
+  // Whether these headers describe one operation, with no fault. Copies them to `copy`, if given.
+  FERRY_SHARED bool alike(const Header* posted, int count, Header* copy) const {
+    const auto* words = reinterpret_cast<const int64_t*>(posted);
+    return team.all(count * kHeaderWords, [&](int i) {
+      const int word = i % kHeaderWords;
+      const int64_t value = words[i];
+      const int64_t first = words[word];
+      if (copy != nullptr) reinterpret_cast<int64_t*>(copy)[i] = value;
+      if (word == word_of(offsetof(Header, tokens))) return value >= 0 && value <= kMaxTokens;
+      if (word == word_of(offsetof(Header, fault))) return value == Fault::kNone;
+      return word >= Shape::kFields || value == first;
+    });
+  }
+  FERRY_SHARED bool settle(bool agreed) const {
+    if (!agreed) reject([&](Fault& fault) { find_fault<Team>(everyone, context.ranks, fault); });
+    return agreed;
+  }
+
+  [[nodiscard]] FERRY_SHARED int slot() const { return turn_.slot; }
+
+  [[nodiscard]] FERRY_SHARED Mailbox& mailbox(int peer, int slot) const {
+    return *reinterpret_cast<Mailbox*>(context.segment[peer] + context.window.mailbox_offset(slot));
   }
   [[nodiscard]] FERRY_SHARED uint64_t generation() const { return state().progress.generation; }
   [[nodiscard]] FERRY_SHARED bool halted() const {
@@ -257,8 +280,13 @@ class Operation {
   }
   FERRY_SHARED bool await(uint64_t seen, bool live, uint64_t& epoch, uint64_t value,
                           int peer) const {
-    return live && (seen >= value || keep_waiting(team, context, epoch, value, peer));
+    return live && (seen >= value || keep_waiting(team, context, epoch, value, peer, patience_));
   }
+
+  mutable Patience patience_ = Patience::kDirect;
+
+ private:
+  static constexpr int word_of(size_t offset) { return static_cast<int>(offset / sizeof(int64_t)); }
 
   // Graphs that hold single halves were replayed out of order, or the send step had halted.
   FERRY_SHARED bool lose_ticket() const {
@@ -270,15 +298,15 @@ class Operation {
   // waiting for the turn to be read first.
   template <class Epochs>
   FERRY_SHARED bool wait_in_slot(Epochs epochs_in, uint64_t earlier) const {
-    return note(team.all(context.slots * context.ranks, [&](int i) {
-      const int slot = quotient(i, context.ranks);
-      const int p = i - slot * context.ranks;
-      uint64_t& epoch = epochs_in(mailbox(context.rank, slot))[p];
+    return note(team.all(context.slots * context.peers, [&](int i) {
+      const int in = quotient(i, context.peers);
+      const int p = i - in * context.peers;
+      uint64_t& epoch = epochs_in(mailbox(context.peer, in))[p];
       const uint64_t current = generation();
       const uint64_t halted_in = team.load_relaxed(state().progress.halted);
       const uint64_t seen = team.acquire(epoch);
       const uint64_t value = turn_.sequence > earlier ? turn_.sequence - earlier : 0;
-      return slot != turn_.slot || await(seen, halted_in != current, epoch, value, p);
+      return in != turn_.slot || await(seen, halted_in != current, epoch, value, p);
     }));
   }
 
@@ -288,7 +316,7 @@ class Operation {
     if (ending) team.near_end();
     const Meeting meeting =
         team.meet(counter, [&] { return failed_ || scratch.summary.failed != 0; });
-    team.beside(1, context.ranks, [&](int p) {
+    team.beside(1, context.peers, [&](int p) {
       for (int way = 0; way < 2; ++way) {
         int32_t& rows = scratch.moved[way][p];
         if (rows != 0) team.accumulate(state().link_bytes[way][p], rows * row_bytes);

@@ -87,7 +87,7 @@ class Planner {
       state.partial[index][bin] = bin < bins ? scratch_.total[bin] : fixed_.bad_slot;
     });
     team_.spread(
-        1, [&](int) { team_.release(op_.context.rank, state.planned[index], op_.sequence()); });
+        1, [&](int) { team_.release(op_.context.peer, state.planned[index], op_.sequence()); });
     if (!op_.wait(state.planned, index, op_.sequence(), /*own_teams=*/true)) return false;
 
     team_.beside(3, index,
@@ -108,12 +108,33 @@ class Planner {
     return true;
   }
 
-  // These two speak of all the tokens that have been counted.
-  [[nodiscard]] FERRY_SHARED bool faulty() const {
-    return fixed_.bad_slot != kNoBadSlot || wrong_width();
+  // That of the plan to repeat, or else of the placement table.
+  [[nodiscard]] FERRY_SHARED int64_t stamp() const {
+    return call_.replay ? plan_.head().stamp : placement().stamp;
   }
+
+  // The team that has counted all the tokens writes the header, and calls post(bin, count).
+  template <class Post>
+  FERRY_SHARED void conclude(int64_t stamp, Post post) const {
+    team_.spread(plan_.bins(), [&](int bin) {
+      const int32_t count = call_.replay ? plan_.counts()[bin] : scratch_.total[bin];
+      if (!call_.replay) plan_.counts()[bin] = count;
+      post(bin, count);
+    });
+    op_.write_header(call_.header, {call_.replay ? stamp : 0, call_.replay ? 0 : stamp});
+    if (call_.replay ? stamp == 0 : fixed_.bad_slot != kNoBadSlot || wrong_width()) {
+      op_.write_fault([&] { return fault(); });
+    }
+  }
+
+ private:
+  static constexpr int kNoBadSlot = INT32_MAX;
+  static constexpr int kUnused = -1;
+  static constexpr int kBad = -2;
+
   [[nodiscard]] FERRY_SHARED Fault fault() const {
     const int rank = op_.context.rank;
+    if (call_.replay) return {Fault::kDeadPlan, rank};
     if (wrong_width()) {
       return {Fault::kPlacementWidth, rank, {call_.local_experts, places_now()}};
     }
@@ -121,11 +142,6 @@ class Planner {
     const int slot = fixed_.bad_slot % plan_.topk;
     return {Fault::kBadExpert, rank, {token, slot, id(token, slot), call_.num_experts}};
   }
-
- private:
-  static constexpr int kNoBadSlot = INT32_MAX;
-  static constexpr int kUnused = -1;
-  static constexpr int kBad = -2;
 
   [[nodiscard]] FERRY_SHARED const Placement& placement() const { return op_.state().placement; }
   // A graph may have been captured under another placement, which its shapes depend on.
@@ -195,7 +211,7 @@ class Planner {
     const unsigned own = fixed_.planner.sorts[i];
     Position at{static_cast<int>(own / kMaxTopk), static_cast<int>(own % kMaxTopk), 0, 0, 0};
     const unsigned lowest = sort_key(at.rank, 0);
-    const uint16_t* siblings = fixed_.planner.sorts + i - at.slot;
+    const uint32_t* siblings = fixed_.planner.sorts + i - at.slot;
     repeat(plan_.topk, [&](int k) {
       at.order += siblings[k] < own ? 1 : 0;
       at.begin += siblings[k] < lowest ? 1 : 0;

@@ -16,6 +16,7 @@ struct Rounds {
   int count;
   int64_t stage_bytes;
 
+  Rounds() = default;
   // `ring_bytes` holds at least kStages tokens: the host has checked.
   FERRY_SHARED Rounds(int64_t ring_bytes, int64_t token_bytes, int most_lanes, int largest_tile,
                       int most_tokens) {
@@ -42,7 +43,7 @@ template <class Team, class Produce, class Consume>
 FERRY_SHARED void run_rounds(const Operation<Team>& op, const Rounds& rounds, Produce produce,
                              Consume consume) {
   const int lane = op.team.index();
-  const int me = op.context.rank;
+  const int me = op.context.peer;
   const auto epoch = [&](int round) { return round_epoch(op.sequence(), round); };
   for (int round = 0; round <= rounds.count; ++round) {
     if (round < rounds.count) {
@@ -52,7 +53,8 @@ FERRY_SHARED void run_rounds(const Operation<Team>& op, const Rounds& rounds, Pr
       // One fence serves for what this round produced and for what the one before consumed. It
       // comes only once the writes are complete: that their source has been read is not enough.
       op.team.complete();
-      op.team.spread(op.context.ranks, [&](int p) {
+      if (!op.sound()) return;
+      op.team.spread(op.context.peers, [&](int p) {
         op.team.fence();
         op.team.store_relaxed(p, op.mailbox(p).filled[lane][me], epoch(round));
         if (round >= 2) op.team.store_relaxed(p, op.mailbox(p).drained[lane][me], epoch(round - 2));

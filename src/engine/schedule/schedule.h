@@ -1,36 +1,60 @@
-// The whole schedule, for a back end to compile against its Team.
+// The whole schedule, for a back end to compile against its Team: once for a group on one node, and
+// once for a group across nodes.
 #pragma once
 
+#include <type_traits>
+
+#include "engine/schedule/across/combine.h"
+#include "engine/schedule/across/dispatch.h"
 #include "engine/schedule/combine.h"
 #include "engine/schedule/dispatch.h"
 
 namespace ferry {
 
-template <class Team>
+template <bool kAcross, class Team>
 FERRY_SHARED void run(Team& team, const Context& context, const DispatchCall& call) {
-  Dispatch<Team>(team, context, call).run();
+  std::conditional_t<kAcross, DispatchAcross<Team>, Dispatch<Team>>(team, context, call).run();
+}
+
+template <bool kAcross, class Team>
+FERRY_SHARED void run(Team& team, const Context& context, const CombineCall& call) {
+  std::conditional_t<kAcross, CombineAcross<Team>, Combine<Team>>(team, context, call).run();
 }
 
 template <class Team>
-FERRY_SHARED void run(Team& team, const Context& context, const CombineCall& call) {
-  Combine<Team>(team, context, call).run();
+FERRY_SHARED void take_turn(const Operation<Team>& op, const Header& header) {
+  if (op.begin()) op.write_header(header, {});
+  op.post(0, /*then_agrees=*/true);
+  op.agree([] {});
+  op.finish();
+}
+
+// The verdict would need the peers' receive halves, which may come only after one of this rank's.
+// So a rank that refuses does its part for the others, and goes by its own fault.
+template <class Team>
+FERRY_SHARED void take_turn(const Across<Team>& op, const Header& header) {
+  if (op.begin()) op.write_header(header, {});
+  op.post(0, 0, /*then_agrees=*/true);
+  if (header.fault.code == Fault::kNone) {
+    op.agree([] {});
+  } else if (op.relay([] {}) && header.host_waits == 0) {
+    op.team.each(1, [&](int) { op.fail(header.fault); });
+    op.sound();
+  }
+  op.finish();
 }
 
 // One team runs this.
-template <class Team>
+template <bool kAcross, class Team>
 FERRY_SHARED void run(Team& team, const Context& context, const ControlCall& call) {
-  const ControlScratch scratch(Carver(team.scratch()), context.ranks);
-  const Operation<Team> op(team, context, *scratch.common, scratch.headers);
+  const ControlScratch scratch(Carver(team.scratch()), context.peers);
+  const std::conditional_t<kAcross, Across<Team>, Operation<Team>> op(
+      team, context, *scratch.common, scratch.headers);
   if (op.has(kHalt)) {
     team.each(1, [&](int) { halt(team, context, call.header.fault); });
     op.announce();
   }
-  if (op.has(kSend)) {
-    if (op.begin()) op.write_header(call.header, {});
-    op.post(0, /*then_agrees=*/true);
-    op.agree([] {});
-    op.finish();
-  }
+  if (op.has(kSend)) take_turn(op, call.header);
   if (op.has(kRelease)) op.release();
   op.answer();
 }

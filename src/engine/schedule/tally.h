@@ -6,6 +6,24 @@
 
 namespace ferry {
 
+// Adds up `sources` counts that lie `stride` apart, calling f(source, the sum over earlier ones).
+// The sum stops just past the limit, whatever a peer wrote.
+template <class F>
+FERRY_SHARED int32_t sum_counts(const int32_t* counts, int stride, int sources, F f) {
+  uint64_t sum = 0;
+  for (int first = 0; first < sources; first += 8) {
+    uint32_t batch[8];  // Loads that are in flight together.
+    for (int i = 0; i < 8; ++i) {
+      batch[i] = first + i < sources ? counts[ptrdiff_t{first + i} * stride] : 0;
+    }
+    for (int i = 0; i < 8; ++i) {
+      if (first + i < sources) f(first + i, static_cast<int32_t>(sum));
+      sum += batch[i];
+    }
+  }
+  return static_cast<int32_t>(std::min<uint64_t>(sum, kMaxRows + 1));
+}
+
 template <class Team>
 class Tally {
  public:
@@ -18,19 +36,30 @@ class Tally {
   template <class Also>
   [[nodiscard]] FERRY_SHARED bool run(Also also) const {
     const bool agreed = op_.agree([&] {
-      team_.beside(4, plan_.bins(), [&](int bin) { add_up(bin); });
+      team_.beside(4, plan_.bins(), [&](int bin) { add_up(bin, op_.inbox().header); });
       team_.beside(1, plan_.experts_per_rank + 1, [&](int local) { add_up_incoming(local); });
       also();
     });
-    if (!agreed) return false;
+    return agreed && lay_out();
+  }
+
+  // Across nodes, each peer's counts are the sums over the ranks that it carries. That is enough
+  // for total, start and rows.
+  [[nodiscard]] FERRY_SHARED bool run_on_sums() const {
+    team_.each(plan_.bins(), [&](int bin) { add_up(bin, op_.everyone); });
+    return lay_out();
+  }
+
+ private:
+  [[nodiscard]] FERRY_SHARED bool lay_out() const {
     if (plan_.layout == FERRY_LAYOUT_EXPERT) pack_experts();
     if (op_.scratch.summary.overflowed == 0) return true;
     op_.reject([&](Fault& fault) {
       for (int bin = 0; bin < plan_.bins() && fault.code == Fault::kNone; ++bin) {
         if (!answers(bin)) continue;
         const int rank = rank_of(bin);
-        const int64_t rows = masked() ? scratch_.total[bin] : scratch_.fixed->rows[rank];
-        const int64_t capacity = op_.headers[rank].capacity;
+        const int64_t rows = masked() ? scratch_.total[bin] : scratch_.rows[rank];
+        const int64_t capacity = op_.everyone[rank].capacity;
         if (fits(rows, capacity)) continue;
         const int local = masked() ? bin - rank * plan_.experts_per_rank : -1;
         fault = {
@@ -40,7 +69,6 @@ class Tally {
     return false;
   }
 
- private:
   [[nodiscard]] FERRY_SHARED bool masked() const { return plan_.layout == FERRY_LAYOUT_MASKED; }
   [[nodiscard]] FERRY_SHARED int rank_of(int bin) const {
     return bin < plan_.places() ? plan_.rank_of(bin) : bin - plan_.places();
@@ -56,34 +84,20 @@ class Tally {
     if (!fits(rows, capacity)) team_.max(&op_.scratch.summary.overflowed, 1);
   }
 
-  // Calls f(source, the sum over earlier sources), and returns the sum over all, which stops just
-  // past the limit whatever a peer wrote.
   template <class F>
   FERRY_SHARED int32_t sum_sources(int bin, F f) const {
-    const auto* counts = reinterpret_cast<const uint32_t*>(op_.counts(op_.context.rank, 0)) + bin;
-    uint64_t sum = 0;
-    for (int first = 0; first < plan_.ranks; first += 8) {
-      uint32_t batch[8];  // Loads that are in flight together.
-      for (int i = 0; i < 8; ++i) {
-        batch[i] = first + i < plan_.ranks ? counts[ptrdiff_t{first + i} * kMaxBins] : 0;
-      }
-      for (int i = 0; i < 8; ++i) {
-        if (first + i < plan_.ranks) f(first + i, static_cast<int32_t>(sum));
-        sum += batch[i];
-      }
-    }
-    return static_cast<int32_t>(std::min<uint64_t>(sum, kMaxRows + 1));
+    return sum_counts(op_.counts(op_.context.peer, 0) + bin, kMaxBins, op_.context.peers, f);
   }
 
-  FERRY_SHARED void add_up(int bin) const {
+  FERRY_SHARED void add_up(int bin, const Header* headers) const {
     const int rank = rank_of(bin);
-    const int64_t capacity = op_.inbox().header[rank].capacity;
+    const int64_t capacity = headers[rank].capacity;
     int64_t base = 0;
     const int32_t total = sum_sources(bin, [&](int source, int32_t earlier) {
-      if (source == op_.context.rank) base = earlier;
+      if (source == op_.context.peer) base = earlier;
     });
     if (bin >= plan_.places()) {
-      scratch_.fixed->rows[rank] = total;
+      scratch_.rows[rank] = total;
     } else if (masked()) {
       scratch_.start[bin] = (bin - rank * plan_.experts_per_rank) * (capacity & INT32_MAX);
       base += scratch_.start[bin];
@@ -99,7 +113,7 @@ class Tally {
 
   // For each of this rank's experts, and then for its arrivals.
   FERRY_SHARED void add_up_incoming(int local) const {
-    const int me = op_.context.rank;
+    const int me = op_.context.peer;
     const bool arrivals = local == plan_.experts_per_rank;
     int32_t* to = arrivals ? op_.scratch.first : scratch_.incoming + local;
     const int step = arrivals ? 1 : plan_.experts_per_rank;
@@ -111,9 +125,9 @@ class Tally {
 
   // In the expert layout, each expert starts where the one before ends.
   FERRY_SHARED void pack_experts() const {
-    int64_t* rows = scratch_.fixed->rows;
+    int64_t* rows = scratch_.rows;
     team_.scan(scratch_.start, plan_.ranks, plan_.experts_per_rank, rows);
-    team_.beside(1, plan_.ranks, [&](int p) { require_fit(rows[p], op_.headers[p].capacity); });
+    team_.beside(1, plan_.ranks, [&](int p) { require_fit(rows[p], op_.everyone[p].capacity); });
     team_.each(plan_.places(), [&](int place) {
       scratch_.base[place] = static_cast<int32_t>(scratch_.base[place] + scratch_.start[place]);
     });

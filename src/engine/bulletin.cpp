@@ -1,0 +1,89 @@
+#include "engine/bulletin.h"
+
+#include <thread>
+
+namespace ferry {
+namespace {
+
+void doze() { std::this_thread::sleep_for(std::chrono::microseconds(200)); }
+
+}  // namespace
+
+void Bulletin::add_note(uint64_t number, const Note& note) {
+  notes.at(number % kNotes) = note;
+  last_note.store(number);
+}
+
+void Bulletin::attend(uint64_t number, uint64_t value) {
+  if (meeting.load() >= number) return;
+  values.at(number % 2) = value;
+  meeting.store(number);
+}
+
+int64_t Bulletin::page_bytes(int ranks) {
+  return round_up(int64_t{sizeof(Bulletin)} * ranks, 4096);
+}
+
+Bulletins::Bulletins(int rank, std::vector<Copy> by_rank, double timeout, Interrupted interrupted,
+                     std::function<void()> published)
+    : rank_(rank),
+      copies_(std::move(by_rank)),
+      timeout_(timeout),
+      interrupted_(std::move(interrupted)),
+      published_(std::move(published)) {}
+
+int64_t Bulletins::write_note(const Error& error) {
+  Bulletin& own = *copies_[rank_].bulletin;
+  const uint64_t number = own.last_note.load() + 1;
+  own.add_note(number, Note(error));
+  published_();
+  return static_cast<int64_t>(number);
+}
+
+Error Bulletins::read_note(int64_t rank, int64_t number) const {
+  if (rank >= 0 && rank < std::ssize(copies_) && number > 0) {
+    const Bulletin& bulletin = *copies_[rank].bulletin;
+    const auto age = [&] { return static_cast<int64_t>(bulletin.last_note.load()) - number; };
+    // News of a halt spreads from rank to rank, and may outrun the note that it names.
+    for (const auto deadline = after(1); age() < 0 && Clock::now() < deadline;) doze();
+    if (age() >= 0 && age() < Bulletin::kNotes) {
+      return bulletin.notes.at(number % Bulletin::kNotes).blaming(rank);
+    }
+  }
+  return {FERRY_ERROR_USAGE, text("rank ", rank, " refused its input; see its log")};
+}
+
+std::vector<uint64_t> Bulletins::meet(uint64_t meeting, uint64_t value) {
+  copies_[rank_].bulletin->attend(meeting, value);
+  published_();
+  const auto deadline = after(timeout_);
+  std::vector<uint64_t> values;
+  for (int rank = 0; rank < std::ssize(copies_); ++rank) {
+    const Bulletin& bulletin = *copies_[rank].bulletin;
+    for (; bulletin.meeting.load() < meeting; doze()) {
+      require_present(rank, meeting);
+      if (interrupted_()) throw Error(FERRY_ERROR_INTERRUPTED, "interrupted");
+      if (Clock::now() > deadline) {
+        throw Error(FERRY_ERROR_PEER,
+                    text("rank ", rank, " did not arrive within ", timeout_, " s"));
+      }
+    }
+    values.push_back(bulletin.values.at(meeting % 2));
+  }
+  return values;
+}
+
+// Without its relay, no more is heard of a rank.
+void Bulletins::require_present(int rank, uint64_t meeting) const {
+  for (const int needed : {rank, copies_[rank].keeper}) {
+    const Bulletin::Absence absence = copies_[needed].bulletin->absence.load();
+    // It may have come, and left, since the caller looked.
+    if (absence == Bulletin::kPresent || copies_[rank].bulletin->meeting.load() >= meeting)
+      continue;
+    throw Error(FERRY_ERROR_PEER, text("rank ", needed,
+                                       absence == Bulletin::kClosed ? " has closed its communicator"
+                                                                    : " cannot be reached"));
+  }
+}
+
+}  // namespace ferry

@@ -1,0 +1,84 @@
+// The thread that drives a rank's link. It carries out the kernels' orders, passes on the host's
+// news, and rings the doorbells. It waits for nothing but work, and launches nothing on the GPU.
+#pragma once
+
+#include <future>
+#include <thread>
+
+#include "engine/network/inbox.h"
+
+namespace ferry {
+
+class Proxy {
+ public:
+  struct Setup {
+    Link& link;
+    Device& device;
+    Reach reach;
+    bool on_gpu;  // The inbox and the outbox.
+    Nonce group;
+    int rank;
+    std::vector<int> neighbours;
+    const Segment& page;
+    Report& report;
+    std::byte* bell;  // Control::bell.
+    double timeout;
+  };
+
+  // The link is connected to the neighbours, and is this object's until it is destroyed.
+  explicit Proxy(const Setup& setup);
+  Proxy(const Proxy&) = delete;
+  Proxy& operator=(const Proxy&) = delete;
+  // Waits until the neighbours have all that this rank sent, for as long as they respond.
+  ~Proxy();
+
+  // Waits until every neighbour has answered, and gives the transport to each.
+  std::vector<Transport> await_neighbours(const Interrupted& interrupted);
+  // There is news in the orders, the report or the bulletin.
+  void nudge();
+
+  [[nodiscard]] const Channels& channels() const { return channels_; }
+  [[nodiscard]] int64_t chunks_sent() const { return chunks_sent_; }
+  [[nodiscard]] int64_t chunks_received() const { return inbox_.chunks(); }
+  [[nodiscard]] double busy_seconds() const { return static_cast<double>(busy_ns_) * 1e-9; }
+
+ private:
+  // A stream may be waiting at a doorbell for the neighbours' posts.
+  struct Vigil {
+    Order order;
+    Clock::time_point deadline;
+  };
+
+  void run();
+  void greet();
+  void serve();
+  void leave();
+  bool step();
+  void rest(Clock::duration idle);
+  bool send_news();
+  bool send_notes();
+  bool take_orders();
+  void broadcast(const Message& message, Bytes payload = {});
+  void ring_doorbells();
+  [[nodiscard]] bool worth_waking(const Order& post) const;
+  void give_up(const std::string& why);
+
+  Setup setup_;
+  const Board& board_;
+  Bulletin& bulletin_;
+  Channels channels_;
+  Inbox inbox_;
+  uint64_t orders_ = 0;  // Each of these four has been passed on.
+  uint64_t notes_ = 0;
+  uint64_t meeting_ = 0;
+  uint64_t halted_ = 0;
+  std::vector<Vigil> vigils_;
+  std::promise<std::vector<Transport>> greeted_;
+  std::atomic<int64_t> chunks_sent_;
+  std::atomic<int64_t> busy_ns_;
+  std::atomic<bool> sleeping_;
+  std::atomic<bool> stopping_;
+  std::thread thread_;
+};
+
+}  // namespace ferry

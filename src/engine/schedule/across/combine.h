@@ -1,0 +1,298 @@
+// Combine across nodes, in three stages that overlap:
+//
+//   offer    each rank tells the owner's relay which rows it has for a tile: lent, or pushed
+//   relay    the relay adds them up, or under `exact` lines them up, and sends them as one chunk
+//   add      the owner adds the chunks of all nodes. On its own node it is its own relay.
+//
+// If all batches are small and a node's ranks reach their send steps together, they do the first
+// two stages there, and the network works between the halves. The sums are the same either way.
+#pragma once
+
+#include "engine/schedule/across/chunks.h"
+#include "engine/schedule/across/items.h"
+#include "engine/schedule/returns.h"
+
+namespace ferry {
+
+template <class Team>
+class CombineAcross {
+ public:
+  FERRY_SHARED CombineAcross(Team& team, const Context& context, const CombineCall& call)
+      : scratch_(Carver(team.scratch()), context.peers, 0),
+        chunk_(*reinterpret_cast<ChunkScratch*>(team.scratch() + scratch_.bytes)),
+        op_(team, context, *scratch_.common, scratch_.headers),
+        team_(team),
+        context_(context),
+        call_(call),
+        plan_(call.plan),
+        fixed_(*scratch_.fixed),
+        me_(context.peer) {}
+
+  FERRY_SHARED void run() const {
+    const bool sending = op_.has(kSend);
+    const bool fine = sending ? send() : op_.agree([] {});
+    const bool relayed = fine && !sending && op_.peers_gathered();
+    const int longest = fine ? survey() : 0;
+    const bool relays = sending ? fine && early(longest) && op_.gather_peers(whole()) : !relayed;
+
+    // The tiles that no round adds: the last ones, or all.
+    Span late{0, sending ? 0 : call_.tiles.count(longest)};
+    int lanes = team_.count();
+    if (relays && longest > 0) {
+      const Items items(context_, call_.tiles, longest, token_bytes(), team_.index());
+      if (!items.idle()) relay_all(items, /*adding=*/!sending);
+      late.begin = std::max(late.count - call_.tiles.lead(), 0);
+      late.count -= late.begin;
+      lanes = items.rounds.lanes;
+    }
+    for (int i = team_.index(); i < late.count && team_.index() < lanes; i += lanes) {
+      add(late.begin + i);
+    }
+
+    if (sending) return op_.post(call_.row_bytes, 0);
+    if (!op_.last_to_receive(call_.row_bytes, op_.has(kRelease))) return;
+    if (!op_.succeeded()) poison(team_, call_);
+    op_.finish();
+    if (op_.has(kRelease)) op_.release();
+    op_.answer();
+  }
+
+ private:
+  [[nodiscard]] FERRY_SHARED Chunks<Team> chunks() const {
+    return {op_, plan_, call_.tiles, chunk_};
+  }
+  [[nodiscard]] FERRY_SHARED bool whole() const { return call_.header.alone != 0; }
+  [[nodiscard]] FERRY_SHARED bool early(int longest) const {
+    return longest > 0 && longest <= op_.reach.small_batch &&
+           call_.tiles.count(longest) <= call_.tiles.stages;
+  }
+  [[nodiscard]] FERRY_SHARED int tokens_of(int rank) const {
+    return rank < 0 ? 0 : plan_.sources()[rank].tokens;
+  }
+
+  // A stage of a relay's window is Piece [peers][tile][returns], then each token's cells.
+  [[nodiscard]] FERRY_SHARED int64_t token_bytes() const {
+    return pieces_bytes(context_.peers, call_.returns()) + call_.cells * call_.cell();
+  }
+  [[nodiscard]] FERRY_SHARED std::byte* cells_in(std::byte* stage, int tile) const {
+    return stage + tile * pieces_bytes(context_.peers, call_.returns());
+  }
+
+  // Returns whether the plan can be used.
+  [[nodiscard]] FERRY_SHARED bool send() const {
+    const int64_t stamp = plan_.head().stamp;
+    if (!op_.begin()) return false;
+    if (team_.index() == team_.count() - 1) write_combine_header(op_, call_, stamp);
+    return stamp != 0;
+  }
+
+  // Returns the group's longest batch.
+  [[nodiscard]] FERRY_SHARED int survey() const {
+    int32_t& longest = op_.scratch.summary.longest_bulk;
+    team_.each(plan_.ranks, [&](int rank) { team_.max(&longest, tokens_of(rank)); });
+    return longest;
+  }
+
+  FERRY_SHARED void relay_all(const Items& items, bool adding) const {
+    team_.each(context_.peers, [&](int p) {
+      fixed_.inputs[p] = find_input(op_, call_, p, op_.headers[p].lent, op_.state().heap[p]);
+    });
+    const auto stage = [&](int p, int round) {
+      return op_.whole_window(p) + items.rounds.offset(items.lane, round);
+    };
+    run_rounds(
+        op_, items.rounds,
+        [&](int round) {
+          const Items::Item item = items.at(round);
+          team_.each(context_.peers, [&](int p) { find_arrivals(item, p, stage(p, round)); });
+          offer(items.rounds.tile);
+        },
+        [&](int round) {
+          const Items::Item item = items.at(round);
+          relay(item, stage(me_, round), items.rounds.tile);
+          const int behind = item.tile - call_.tiles.lead();
+          if (adding && item.wave == 0 && behind >= 0) add(behind);
+        });
+  }
+
+  // ---- Offer ----
+
+  // A tile's tokens are among the next arrivals, as many as it has tokens.
+  FERRY_SHARED void find_arrivals(Items::Item item, int p, std::byte* stage) const {
+    const int rank = op_.source(item.wave, p);
+    const Span due = call_.tiles.span(tokens_of(rank), item.tile);
+    fixed_.owners[p].cells = stage;
+    fixed_.owners[p].due = due;
+    Span arrivals{0, 0};
+    if (due.count > 0) {
+      arrivals.begin = plan_.first_arrival_from(rank, due.begin);
+      arrivals.count =
+          std::min(plan_.sources()[rank + 1].first_arrival - arrivals.begin, due.count);
+    }
+    op_.scratch.spans[p] = arrivals;
+  }
+
+  FERRY_SHARED void offer(int tile) const {
+    const int width = plan_.width();
+    in_pieces({0, tile * context_.peers}, quotient(kTableEntries, width), [&](Span part) {
+      team_.each(part.count * width, [&](int i) {
+        const int job = quotient(i, width);
+        const Entry entry = offered_entry(part.begin + job, i - job * width, tile);
+        fixed_.terms[i] = entry.term;
+        if (!call_.grouped || entry.position == 0) fixed_.to[call_.grouped ? job : i] = entry.to;
+      });
+      team_.gather({fixed_.terms, fixed_.to, call_.grouped ? part.count : part.count * width,
+                    call_.grouped ? width : 1, call_.dtype, call_.row_bytes, /*streaming=*/false});
+    });
+  }
+
+  // Writes the piece for one of an arrival's rows, and returns what to push for it. Every piece of
+  // the stage is written, so none is left from an earlier round.
+  FERRY_SHARED Entry offered_entry(int position, int index, int tile) const {
+    const Interleaved item(op_.scratch.spans, context_.peers, position);
+    const CombineScratch::Owner& owner = fixed_.owners[item.peer];
+    Piece piece{-1, 0, -1, 1.0F};
+    Entry entry{{}, index, nullptr};
+    if (item.index >= 0) {
+      const Arrival arrival = plan_.arrivals()[item.index];
+      const Member member = plan_.members(item.index)[index];
+      const int token = arrival.token - owner.due.begin;
+      // Unless the sum is grouped, each row goes alone and as it is: its owner weights it.
+      const float weight = call_.grouped && call_.weighted ? member.weight : 1.0F;
+      const bool readable = item.peer == me_ || call_.header.lent.offset >= 0;
+      if (token < 0 || token >= owner.due.count || index >= arrival.members) {
+        // It belongs to a later tile, or is no row.
+      } else if (readable && (!call_.grouped || arrival.members == 1)) {
+        piece = {token, member.slot, member.row, weight};
+      } else {
+        piece = {token, member.slot, -1, 1.0F};
+        entry = {{call_.x.data + member.row * call_.x.pitch, weight, Term::kOuter},
+                 index,
+                 cell_of(call_, cells_in(owner.cells, tile), token, me_, member.slot)};
+        const bool crosses = item.peer != me_ && index < call_.returns();
+        if (crosses) team_.add(&op_.scratch.moved[0][item.peer], 1);
+      }
+    }
+    if (index < call_.returns()) {
+      const int at = (me_ * tile + item.offset) * call_.returns() + index;
+      reinterpret_cast<Piece*>(owner.cells)[at] = piece;
+    }
+    return entry;
+  }
+
+  // ---- Relay ----
+
+  FERRY_SHARED void relay(Items::Item item, std::byte* stage, int tile) const {
+    const Span tokens = call_.tiles.span(tokens_of(op_.source(item.wave, me_)), item.tile);
+    const auto carried = [&](int) { return op_.map.carried[item.wave]; };
+    if (tokens.count == 0 || !chunks().await_room(item.tile, 1, carried)) return;
+
+    const int jobs = tokens.count * call_.returns();
+    const int fanin = call_.grouped ? context_.peers : 1;
+    team_.each(jobs * fanin, [&](int i) {
+      fixed_.terms[i].row = nullptr;
+      if (i < jobs) chunk_.keys[i] = -1;
+      if (i == 0) chunk_.rows[0] = 0;
+    });
+    team_.each(context_.peers * tile * call_.returns(), [&](int i) {
+      const Piece piece = reinterpret_cast<const Piece*>(stage)[i];
+      if (piece.token < 0) return;
+      const int p = quotient(i, tile * call_.returns());
+      const Term term = term_of(piece, p, cells_in(stage, tile), tokens.count);
+      if (term.row == nullptr) return;
+      const int job = call_.grouped ? piece.token : piece.token * plan_.topk + piece.slot;
+      fixed_.terms[call_.grouped ? job * fanin + p : job] = term;
+      team_.max(&chunk_.keys[job], 0);
+    });
+    team_.number(chunk_.keys, jobs, chunk_.rows, 1, chunk_.numbers);
+    std::byte* chunk = chunks().outgoing(carried(0), item.tile);
+    team_.each(jobs, [&](int job) {
+      fixed_.to[job] = chunk_.keys[job] < 0 ? nullptr : chunk + chunk_.numbers[job] * call_.cell();
+    });
+    team_.gather({fixed_.terms, fixed_.to, jobs, fanin, call_.dtype, call_.row_bytes,
+                  /*streaming=*/false});
+    // Once the chunk has left, it is too late to find that a lender had given up.
+    if (op_.scratch.summary.any_lender != 0) op_.distrust_halted_lenders();
+    chunks().send(item.tile, 1, carried, [&](int) { return chunk_.rows[0] * call_.cell(); });
+  }
+
+  FERRY_SHARED Term term_of(const Piece& piece, int p, std::byte* cells, int tokens) const {
+    const auto [input, rows] = fixed_.inputs[p];
+    if (piece.token >= tokens || piece.slot < 0 || piece.slot >= plan_.topk) {
+      op_.blame(p, piece.token, tokens);
+    } else if (piece.row < 0) {
+      return {cell_of(call_, cells, piece.token, p, piece.slot), 1.0F, Term::kOuter};
+    } else if (input.data == nullptr || piece.row >= rows) {
+      // Rows of no bytes have no address.
+      if (call_.row_bytes > 0) op_.blame(p, piece.row, rows);
+      return {call_.row_bytes > 0 ? nullptr : cells, 1.0F, Term::kOuter};
+    } else {
+      if (p != me_) team_.add(&op_.scratch.moved[1][p], 1);
+      // A weighted row is that rank's whole partial sum, and is rounded as one.
+      return {input.data + piece.row * input.pitch, piece.weight,
+              piece.weight == 1.0F ? Term::kOuter : Term::kClose};
+    }
+    return {};
+  }
+
+  // ---- Add ----
+
+  FERRY_SHARED void add(int tile) const {
+    const Span tokens = call_.tiles.span(plan_.tokens, tile);
+    const int nodes = op_.reach.nodes;
+    const auto relay_on = [&](int node) { return op_.map.relay[node]; };
+    if (tokens.count == 0) return;
+    chunks().number(tokens, /*every_slot=*/!call_.grouped);
+    if (!chunks().await_chunks(tile, nodes, relay_on)) return;
+
+    team_.beside(1, nodes, [&](int node) {
+      const int64_t bytes = chunks().incoming_bytes(relay_on(node), tile);
+      const int64_t expected = chunk_.rows[node] * call_.cell();
+      if (bytes == expected) return;
+      op_.fail({Fault::kOutOfBounds, op_.map.neighbour[relay_on(node)], {bytes, expected}});
+    });
+    const int fanin = plan_.topk + call_.biases;
+    team_.each(tokens.count * fanin, [&](int i) {
+      const int job = quotient(i, fanin);
+      const int slot = i - job * fanin;
+      const Entry entry = added_entry(tile, tokens.begin + job, job * plan_.topk, slot);
+      fixed_.terms[job * fanin + entry.position] = entry.term;
+      if (slot == 0) fixed_.to[job] = call_.out.data + (tokens.begin + job) * call_.out.pitch;
+    });
+    team_.gather({fixed_.terms, fixed_.to, tokens.count, fanin, call_.dtype, call_.row_bytes,
+                  /*streaming=*/true});
+    chunks().drain(tile, plan_.tokens, nodes, relay_on);
+  }
+
+  // One of a token's slots, which start at `first` in the tile, or after them one of its biases.
+  FERRY_SHARED Entry added_entry(int tile, int token, int first, int slot) const {
+    if (slot >= plan_.topk) {
+      const CombineCall::Rows bias = call_.bias[slot - plan_.topk];
+      return {{bias.data + token * bias.pitch, 1.0F, Term::kOuter}, slot - plan_.topk, nullptr};
+    }
+    const int16_t* nodes = chunk_.nodes + first;
+    int order = 0;  // By node, then by slot.
+    for (int k = 0; k < plan_.topk; ++k) {
+      order += nodes[k] < nodes[slot] || (nodes[k] == nodes[slot] && k < slot) ? 1 : 0;
+    }
+    Entry entry{{}, call_.biases + (call_.grouped ? order : slot), nullptr};
+    const int node = chunk_.keys[first + slot];
+    if (node < 0) return entry;
+    entry.term = {
+        chunks().incoming(op_.map.relay[node], tile) + chunk_.numbers[first + slot] * call_.cell(),
+        call_.weighted && !call_.grouped ? plan_.routes(token)[slot].weight : 1.0F, Term::kOuter};
+    return entry;
+  }
+
+  CombineScratch scratch_;
+  ChunkScratch& chunk_;
+  Across<Team> op_;
+  Team& team_;
+  const Context& context_;
+  const CombineCall& call_;
+  const Plan& plan_;
+  CombineScratch::Fixed& fixed_;
+  int me_;
+};
+
+}  // namespace ferry
