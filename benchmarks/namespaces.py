@@ -60,6 +60,15 @@ class Host:
             raise UnavailableError(f"`{line}` failed: {(done.stderr or done.stdout).strip()}")
         return done.stdout
 
+    def limit(self, mbit_per_s: float | None) -> None:
+        """Limit what this host sends to the others, or lift the limit."""
+        queue = "noqueue"
+        if mbit_per_s:
+            # The bucket holds 2 ms, and at least two of the kernel's 64 KB segments.
+            burst = max(int(mbit_per_s * 250), 140_000)
+            queue = f"tbf rate {mbit_per_s:f}mbit burst {burst} latency 100ms"
+        self.run(f"tc qdisc replace dev {INTERFACE} root {queue}")
+
 
 @contextlib.contextmanager
 def hosts(count: int, mbit_per_s: float | None = None) -> Iterator[list[Host]]:
@@ -81,12 +90,7 @@ def hosts(count: int, mbit_per_s: float | None = None) -> Iterator[list[Host]]:
             host.run(f"ip link set {INTERFACE} up")
             host.run("ip link set lo up")
             if mbit_per_s:
-                # The bucket holds 2 ms, and at least two of the kernel's 64 KB segments.
-                burst = max(int(mbit_per_s * 250), 140_000)
-                host.run(
-                    f"tc qdisc add dev {INTERFACE} root tbf rate {mbit_per_s:f}mbit "
-                    f"burst {burst} latency 100ms"
-                )
+                host.limit(mbit_per_s)
         yield made
 
 

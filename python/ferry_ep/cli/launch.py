@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -50,14 +50,17 @@ class _Rank:
     """The last message: a ``result``, or an ``error`` and whether it is a peer's ``echo``."""
 
 
-def run(job: Job, mps: Service, progress: Progress) -> Any:
-    """Run ``job`` to its end, or raise the error that is likeliest to be the cause."""
+def run(job: Job, mps: Service, progress: Progress, prefixes: Sequence[list[str]] = ()) -> Any:
+    """Run ``job`` to its end, or raise the error that is likeliest to be the cause.
+
+    ``prefixes`` holds, for each rank, the start of a command line that executes the rest.
+    """
     ranks: list[_Rank] = []
     with tempfile.TemporaryDirectory(prefix="ferry-") as scratch:
         Path(scratch, "job").write_bytes(pickle.dumps(job))
         try:
             for number in range(job.ranks):
-                ranks.append(_start(number, scratch, mps))
+                ranks.append(_start(number, scratch, mps, prefixes[number] if prefixes else []))
             _listen(ranks, progress)
         finally:
             with _uninterrupted():
@@ -66,18 +69,19 @@ def run(job: Job, mps: Service, progress: Progress) -> Any:
     return ranks[0].outcome["result"]
 
 
-def _start(number: int, scratch: str, mps: Service) -> _Rank:
+def _start(number: int, scratch: str, mps: Service, prefix: list[str]) -> _Rank:
     ours, theirs = os.pipe()
     arguments = [scratch, str(number), str(theirs), "mps" if mps.kind else "plain"]
     environment = mps.environment | {
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
+        "FERRY_INTERFACE": mps.environment.get("FERRY_INTERFACE", "lo"),
         # A rank imports what the launcher does, whatever lies in the current folder.
         "PYTHONPATH": os.pathsep.join(sys.path),
         "PYTHONSAFEPATH": "1",
     }
     process = subprocess.Popen(
-        [sys.executable, "-c", "from ferry_ep.cli.worker import main; main()", *arguments],
+        [*prefix, sys.executable, "-c", "from ferry_ep.cli.worker import main; main()", *arguments],
         stdin=subprocess.PIPE,
         stdout=2,  # The command's standard output is for the report alone.
         pass_fds=[theirs],

@@ -50,6 +50,11 @@ def cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
+def identity() -> str:
+    """The same in every container and namespace of one running machine."""
+    return _read("/proc/sys/kernel/random/boot_id") or platform.node()
+
+
 def cpu_name() -> str:
     found = re.search(r"^model name\s*: (.+)$", _read("/proc/cpuinfo"), re.MULTILINE)
     return found[1] if found else platform.machine()

@@ -1,4 +1,4 @@
-"""One rank of a job: a child of ``launch``, or a process that torchrun started."""
+"""One rank of a job: a child of ``launch``, or a process that torchrun or mpirun started."""
 
 from __future__ import annotations
 
@@ -14,9 +14,15 @@ from pathlib import Path
 from typing import Any
 
 import ferry_ep
-from ferry_ep.cli.errors import CommandError, describe
+from ferry_ep.cli.errors import CommandError, InputError, describe
 from ferry_ep.cli.launch import Job
 from ferry_ep.cli.progress import Progress, stdout_to
+
+# The rank, the size, the local rank and the local size, as Open MPI and MPICH give them.
+_MPI_VARIABLES = (
+    tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+)
 
 
 @dataclass(frozen=True)
@@ -28,21 +34,32 @@ class Seat:
     local_rank: int
     local_size: int
     store_path: str | None = None
-    """The file through which ranks meet. Under torchrun they use its store."""
+    """The file through which ranks meet. Under a launcher they meet at ``MASTER_ADDR``."""
 
 
-def torchrun_seat() -> Seat | None:
-    """This process's place, if torchrun or a launcher with the same variables started it."""
+def launcher_seat() -> Seat | None:
+    """This process's place, if mpirun, torchrun or a launcher with its variables started it."""
     variables = os.environ
-    if not all(name in variables for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR")):
-        return None
-    size = int(variables["WORLD_SIZE"])
-    local_size = int(variables.get("LOCAL_WORLD_SIZE", size))
-    return Seat(int(variables["RANK"]), size, int(variables["LOCAL_RANK"]), local_size)
+    if all(name in variables for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR")):
+        size = int(variables["WORLD_SIZE"])
+        local_size = int(variables.get("LOCAL_WORLD_SIZE", size))
+        return Seat(int(variables["RANK"]), size, int(variables["LOCAL_RANK"]), local_size)
+    for names in _MPI_VARIABLES:
+        if not all(name in variables for name in names):
+            continue
+        if not (variables.get("MASTER_ADDR") and variables.get("MASTER_PORT")):
+            raise InputError(
+                "mpirun started this rank, but did not say where the ranks meet. Give them all "
+                "MASTER_ADDR, the host of rank 0, and MASTER_PORT, a free port there: with Open "
+                "MPI, mpirun -x MASTER_ADDR=host -x MASTER_PORT=29500"
+            )
+        rank, size, local_rank, local_size = (int(variables[name]) for name in names)
+        return Seat(rank, size, local_rank, local_size)
+    return None
 
 
 def run_here(job: Job, seat: Seat, progress: Progress) -> Any:
-    """Be one of torchrun's ranks."""
+    """Be one of the ranks that torchrun or mpirun started."""
     try:
         with stdout_to(2):
             return _call(job, seat, progress, threading.Event())

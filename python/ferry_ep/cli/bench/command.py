@@ -73,6 +73,10 @@ def bench(
         Device, _option("Run", "auto (default), cuda or cpu.", metavar="NAME", case_sensitive=False)
     ] = Device.auto,
     ranks: Annotated[int | None, _count("Run", "Processes to start.")] = None,
+    nodes: Annotated[
+        int | None, _count("Run", "Split the ranks into N nodes, even on one machine.")
+    ] = None,
+    window_bytes: Annotated[int | None, _count("Run", "Staging memory on each rank.")] = None,
     staged: Annotated[
         bool, _option("Run", "Use no heap, so rows go through the window.", "--staged")
     ] = False,
@@ -87,11 +91,11 @@ def bench(
 ) -> None:
     """Check and time dispatch and combine, beside plain torch.
 
-    Starts its own ranks, or joins torchrun's. The defaults are sized to the machine.
+    Starts its own ranks, or joins those of torchrun or mpirun. The defaults suit the machine.
     """
-    seat = worker.torchrun_seat()
+    seat = worker.launcher_seat()
     if seat and ranks not in (None, seat.size):
-        raise InputError(f"--ranks is {ranks}, but torchrun started {seat.size}. Leave it out")
+        raise InputError(f"--ranks is {ranks}, but the launcher started {seat.size}. Leave it out")
     model = models.preset(preset)
     generated = routed_by.lower() in routing.KINDS
     request = settings.Request(
@@ -104,6 +108,8 @@ def bench(
         routing=routed_by.lower() if generated else "file",
         file=None if generated else routing.load(routed_by),
         ranks=seat.size if seat else ranks,
+        nodes=nodes,
+        window_bytes=window_bytes,
         decode=decode,
         tokens=_counts("--tokens", tokens),
         layouts=_choices("--layout", layout, ("expert", "rank", "masked")),
@@ -140,7 +146,7 @@ def _run(
         found = machine.probe(device)
         service = mps.absent()
         local_ranks = seat.local_size if seat else None
-        if found.gpus and (local_ranks or request.ranks or 2) > found.gpus:
+        if found.gpus and (local_ranks or request.ranks or max(request.nodes or 1, 2)) > found.gpus:
             service = stack.enter_context(mps.service(start=start_mps and seat is None))
         chosen = settings.resolve(request, found, service.kind is not None, local_ranks)
         job = launch.Job(

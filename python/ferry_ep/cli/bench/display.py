@@ -1,7 +1,11 @@
-"""Draws a report for a terminal of 80 columns or more. No text is read as markup."""
+"""Draws a report for a terminal of 80 columns or more. No text is read as markup.
+
+A stored report may lack the fields that describe a network.
+"""
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
 from rich import box
@@ -27,6 +31,8 @@ def show(report: Entry, console: Console) -> None:
         console.print()
         console.print(Text(_title(report, case), "bold"))
         console.print(_table(report, case))
+        if case.get("network"):
+            console.print(Text(_network_rates(case)))
         console.print(Text(_memory(case), "dim"))
         if case["placement"]:
             console.print(Text(_effect_of_balance(report, cases[number - 1], case)))
@@ -48,6 +54,8 @@ def _heading(report: Entry, console: Console) -> None:
     where = f"{_many(hardware['cores'], 'core')} of {hardware['cpu']}"
     if gpu:
         where = f"{gpu['count']} x {gpu['name']}" + (", under MPS" if hardware["mps"] else "")
+    if (machines := len(set(hardware.get("machines", ())))) > 1:
+        where += f" in {machines} machines" if gpu else f", the first of {machines} machines"
     version = report["software"]["ferry_ep"]
     console.print(Text(f"Ferry {version}: {_many(settings['ranks'], 'rank')} on {where}", "bold"))
 
@@ -61,6 +69,27 @@ def _heading(report: Entry, console: Console) -> None:
             + (f"routing from {file}" if file else f"{settings['routing']} routing")
         )
     )
+    if network := report["cases"][0].get("network"):
+        console.print(Text(_nodes(network)))
+
+
+def _nodes(network: Entry) -> str:
+    sizes = list(Counter(network["nodes"]).values())
+    each = (
+        _many(sizes[0], "rank") if len(set(sizes)) == 1 else f"{min(sizes)} to {max(sizes)} ranks"
+    )
+    memory = " and ".join(network["memory"]).replace("gpu", "GPU")
+    return (
+        f"{len(sizes)} nodes of {each}, linked by {', '.join(network['transports'])} "
+        f"({network['library']}, {memory} memory)"
+    )
+
+
+def _network_rates(case: Entry) -> str:
+    # Both of decode's combines send the same bytes. The last is the one from the heap.
+    rates = {op["name"]: op["network"]["gb_per_s"] for op in case["operations"]}
+    parts = (f"{name.replace('_', ' ')} {_number(rate)}" for name, rate in rates.items())
+    return f"Network, GB/s sent by a rank: {', '.join(parts)}"
 
 
 def _title(report: Entry, case: Entry) -> str:
@@ -123,7 +152,8 @@ def _memory(case: Entry) -> str:
     heap = "no heap"
     if memory["heap_bytes"]:
         heap = f"heap {_size(memory['heap_bytes'])} ({_size(memory['heap_used_bytes'])} in use)"
-    return f"Memory a rank: window {_size(memory['window_bytes'])}, {heap}"
+    link = f", link {_size(case['network']['memory_bytes'])}" if case.get("network") else ""
+    return f"Memory a rank: window {_size(memory['window_bytes'])}, {heap}{link}"
 
 
 def _effect_of_balance(report: Entry, before: Entry, after: Entry) -> str:

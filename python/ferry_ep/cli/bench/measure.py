@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from ferry_ep import Communicator, Dispatched, memory_needed, window_needed
+from ferry_ep.cli.bench import network
 from ferry_ep.cli.bench.clock import Clock
 from ferry_ep.cli.bench.compare import require_none
 from ferry_ep.cli.bench.settings import Case, Settings
@@ -22,6 +23,7 @@ from ferry_ep.cli.team import Team
 
 SMALL_BATCH = 128
 HEAP_SLACK = 32 << 20
+OPERATIONS = ("dispatch", "combine", "round_trip")
 
 Results = tuple[Dispatched | None, torch.Tensor | None]
 
@@ -47,6 +49,8 @@ def communicator(team: Team, settings: Settings, **options: Any) -> Iterator[Com
         team.device,
         small_batch=SMALL_BATCH,
         timeout=settings.timeout,
+        window_bytes=settings.window_bytes,
+        node_id=settings.node_id(team.rank),
         **options,
     ) as ep:
         yield ep
@@ -62,7 +66,11 @@ def summarise(samples: NDArray[np.float64]) -> dict[str, float]:
 
 
 def measure(
-    team: Team, settings: Settings, case: Case, placement: NDArray[np.int32] | None = None
+    team: Team,
+    settings: Settings,
+    case: Case,
+    placement: NDArray[np.int32] | None = None,
+    only: Collection[str] = OPERATIONS,
 ) -> tuple[dict[str, Any], NDArray[np.int64]]:
     """The case's entry in the report, and the load on each expert."""
     work = Workload(team, settings, case, placement)
@@ -79,14 +87,15 @@ def measure(
     ) as ep:
         if placement is not None:
             ep.set_placement(placement)
-        return _Measurement(team, settings, case, work, ep).run()
+        return _Measurement(team, settings, case, work, ep).run(only)
 
 
 def _is_small(settings: Settings, case: Case) -> bool:
-    """Whether the case takes the small-batch schedule, with the default window."""
+    """Whether the case takes the small-batch schedule."""
     model, ranks = settings.model, settings.ranks
     needed = window_needed(ranks, case.tokens, 2 * model.hidden, model.topk)
-    return case.tokens <= SMALL_BATCH and needed <= memory_needed(ranks).window_bytes
+    window = settings.window_bytes or memory_needed(ranks).window_bytes
+    return case.tokens <= SMALL_BATCH and needed <= window
 
 
 class _Measurement:
@@ -106,7 +115,7 @@ class _Measurement:
             self._expert_outputs["heap"] = ep.empty(shape, dtype)
         self._refill()
 
-    def run(self) -> tuple[dict[str, Any], NDArray[np.int64]]:
+    def run(self, only: Collection[str]) -> tuple[dict[str, Any], NDArray[np.int64]]:
         team, work, ep = self._team, self._work, self._ep
         team.settle()
         first = self._dispatch()
@@ -143,7 +152,8 @@ class _Measurement:
                 "heap_used_bytes": max(team.gather(info.heap_used)),
                 "host_bytes": info.host_bytes,
             },
-            "operations": [self._measure(operation) for operation in operations],
+            "network": network.describe(team, ep),
+            "operations": [self._measure(each) for each in operations if each.name in only],
         }
         return entry, load
 
@@ -168,11 +178,11 @@ class _Measurement:
             "gb_per_s": moved / times["median_us"] / 1e3,
             "sm_us": self._sms * times["median_us"],
             "link_bytes": links,
+            "network": network.traffic(self._team, self._ep, operation.call, times["median_us"]),
         }
 
     def _first_call(self, operation: _Operation) -> Any:
         """Check one eager call, and count the bytes that it moves ``[from][to]``."""
-        self._team.settle()
         before = self._link_totals()
         results = operation.call()
         self._ep.check()
@@ -181,6 +191,8 @@ class _Measurement:
         return links.tolist()
 
     def _link_totals(self) -> NDArray[np.int64]:
+        # What a rank sends to another node is counted by the time that its peers are done.
+        self._team.settle()
         everyone = self._team.gather(self._ep.link_bytes())
         written = np.array([counted.written for counted in everyone], np.int64)
         return written + np.array([counted.read for counted in everyone], np.int64).T
@@ -203,7 +215,7 @@ class _Measurement:
         got, y = results
         fault = None if got is None else self._work.dispatch_fault(got)
         if fault is None and y is not None:
-            fault = self._work.combine_fault(y)
+            fault = self._work.combine_fault(y, self._ep.nodes)
         name = operation.name.replace("_", " ")
         if operation.expert_output:
             name += f" from {operation.expert_output} memory"

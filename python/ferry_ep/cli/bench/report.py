@@ -34,6 +34,8 @@ def assemble(
         "settings": {
             "model": asdict(settings.model),
             "ranks": settings.ranks,
+            "nodes": settings.nodes,
+            "window_bytes": settings.window_bytes,
             "routing": settings.routing,
             "routing_file": settings.file.name if settings.file else None,
             "decode": settings.decode,
@@ -64,11 +66,18 @@ def _warnings(
                 "dominates these figures. Run under MPS (nvidia-cuda-mps-control), or give each "
                 "rank a GPU."
             )
-    if not hardware["gpu"] and settings.ranks > hardware["cores"]:
+    if not hardware["gpu"] and (here := hardware["machines"].count(0)) > hardware["cores"]:
         warnings.append(
-            f"{settings.ranks} ranks share {hardware['cores']} cores, so these times include "
-            "waiting for a core."
+            f"{here} ranks share {hardware['cores']} cores, so these times include waiting for a "
+            "core."
         )
+    if network := cases[0]["network"]:
+        if max(network["nodes"]) > max(hardware["machines"]):
+            warnings.append(
+                "Some nodes are on the same machine, so their figures say nothing about a network "
+                "between machines."
+            )
+        warnings += [f"TCP stands in for RDMA: {reason}" for reason in network["fallbacks"]]
     if not settings.staged and any(
         operation["expert_output"] != "ordinary" and not operation["in_heap"]
         for case in cases

@@ -29,6 +29,8 @@ class Request:
     routing: str = "uniform"
     file: RoutingFile | None = None
     ranks: int | None = None
+    nodes: int | None = None
+    window_bytes: int | None = None
     decode: bool = False
     tokens: tuple[int, ...] = ()
     layouts: tuple[Layout, ...] = ()
@@ -66,6 +68,9 @@ class Settings:
     routing: str
     file: RoutingFile | None
     ranks: int
+    nodes: int | None
+    """How many nodes to split the ranks into, whatever machines they are on."""
+    window_bytes: int | None
     decode: bool
     cases: tuple[Case, ...]
     staged: bool
@@ -80,6 +85,10 @@ class Settings:
         if self.file is not None:
             return self.file.first(self.ranks, tokens)
         return draw(self.routing, self.model, self.ranks, tokens, self.seed)
+
+    def node_id(self, rank: int) -> str | None:
+        """Consecutive ranks share a node, and the nodes differ in size by one at most."""
+        return None if self.nodes is None else str(rank * self.nodes // self.ranks)
 
 
 def fit_to_file(request: Request, topk_given: bool) -> Request:
@@ -118,13 +127,19 @@ def check(request: Request) -> None:
             raise InputError(
                 f"top-k is {model.topk}, but {model.topk_groups} groups hold only {reach} experts"
             )
+    if request.ranks and request.nodes and request.nodes > request.ranks:
+        raise InputError(
+            f"--nodes is {request.nodes}, but each node needs a rank and the run has "
+            f"{request.ranks}. Lower --nodes, or start more ranks"
+        )
     if request.layouts == ("rank",) and request.reductions == ("exact",):
         raise InputError("--layout rank returns sums, so it has no --reduction exact. Use fast")
 
 
 def resolve(request: Request, machine: Machine, mps: bool, local_ranks: int | None) -> Settings:
-    """Fill in the defaults. ``local_ranks`` is given when torchrun has started the ranks."""
-    ranks = request.ranks or _default_ranks(machine, mps)
+    """Fill in the defaults. ``local_ranks`` is given when a launcher has started the ranks."""
+    nodes = request.nodes or 1
+    ranks = request.ranks or -(-_default_ranks(machine, mps) // nodes) * nodes
     per_device = -(-(local_ranks or ranks) // max(machine.gpus, 1))
     tokens = request.tokens or _default_tokens(request, machine, per_device)
     needed = per_device * _bytes_a_rank(request, machine, max(tokens))
@@ -146,6 +161,8 @@ def resolve(request: Request, machine: Machine, mps: bool, local_ranks: int | No
         routing=request.routing,
         file=request.file,
         ranks=ranks,
+        nodes=request.nodes,
+        window_bytes=request.window_bytes,
         decode=request.decode,
         cases=_cases(request, tokens),
         staged=request.staged,

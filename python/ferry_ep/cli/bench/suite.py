@@ -16,7 +16,7 @@ from ferry_ep.cli.team import Team
 
 def run(team: Team, settings: Settings) -> dict[str, Any]:
     """The measured parts of the report."""
-    # Under torchrun each rank has sized the defaults by its own view of the machine.
+    # Under a launcher each rank has sized the defaults by its own view of the machine.
     settings = team.gather(settings if team.rank == 0 else None)[0] or settings
     team.progress("copy speed", 0.0)
     copy = yardsticks.copy_speed(team, settings)
@@ -67,7 +67,10 @@ def _hardware(team: Team) -> dict[str, Any]:
             "cuda": torch.version.cuda,
             "shared": team.gpus < team.size,
         }
+    machines = team.gather(machine.identity())
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(machines))}
     return {
+        "machines": [numbers[name] for name in machines],
         "device": team.device.type,
         "cpu": machine.cpu_name(),
         "cores": machine.cores(),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -57,8 +58,10 @@ class Workload:
 
         self._expect_dispatch(team, case.tokens, route)
         self._expert_output = self._bits(self._expert_rows(team.rank, used))
-        summed = reference.combine(self._expert_rows, routes, team.rank, reduction=case.reduction)
-        self._summed = Expected("combine's result", self._bits(summed), (case.tokens,))
+        self._combine = functools.partial(
+            reference.combine, self._expert_rows, routes, team.rank, reduction=case.reduction
+        )
+        self._sums: dict[tuple[int, ...], Expected] = {}
 
         self._inputs = [
             torch.empty(case.tokens, width, dtype=dtype, device=team.device)
@@ -97,8 +100,12 @@ class Workload:
         ]
         return next(filter(None, faults), None)
 
-    def combine_fault(self, y: torch.Tensor) -> str | None:
-        return self._summed.fault(y, self._columns[0])
+    def combine_fault(self, y: torch.Tensor, nodes: tuple[int, ...]) -> str | None:
+        """Likewise for a sum, whose order depends on each rank's node."""
+        if nodes not in self._sums:
+            bits = self._bits(self._combine(nodes=nodes))
+            self._sums[nodes] = Expected("combine's result", bits, (len(bits),))
+        return self._sums[nodes].fault(y, self._columns[0])
 
     def _expect_dispatch(self, team: Team, tokens: int, route: reference.Route) -> None:
         def arriving(name: str, values: NDArray[Any]) -> Expected:

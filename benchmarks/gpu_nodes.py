@@ -1,0 +1,183 @@
+"""Ferry's own cost between nodes: all the nodes' ranks are processes that share one GPU under MPS.
+
+The environment chooses the link. With UCX_TLS=tcp,cuda_ipc,cuda_copy and FERRY_GPUDIRECT=1 it is a
+copy within the card, which leaves the kernels and the proxy as the limit. This says nothing about a
+real NIC.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ferry_ep.cli import launch, machine, mps
+from ferry_ep.cli.bench.models import preset
+from ferry_ep.cli.bench.settings import Case, Request, Settings, resolve
+from ferry_ep.cli.errors import CommandError
+from row_counts import RowCounts
+
+if TYPE_CHECKING:
+    from ferry_ep.cli.team import Team
+    from ferry_ep.communicator import Layout, Reduction
+
+
+@dataclass(frozen=True)
+class Row:
+    layout: Layout
+    dtype: str
+    reduction: Reduction
+    operation: str
+
+
+LARGE = {
+    "rank-fp8": Row("rank", "fp8", "fast", "dispatch"),
+    "rank-bf16": Row("rank", "bf16", "fast", "dispatch"),
+    "rank-combine": Row("rank", "bf16", "fast", "combine"),
+    "expert-fp8": Row("expert", "fp8", "fast", "dispatch"),
+    "expert-bf16": Row("expert", "bf16", "fast", "dispatch"),
+    "fast-combine": Row("expert", "bf16", "fast", "combine"),
+    "exact-combine": Row("expert", "bf16", "exact", "combine"),
+}
+DECODE = {
+    "fast-decode": Row("masked", "fp8", "fast", "round_trip"),
+    "exact-decode": Row("masked", "fp8", "exact", "round_trip"),
+}
+ROWS = LARGE | DECODE
+MOST_DECODE_TOKENS = 128
+HEADING = (
+    f"{'':20}{'tokens':>7}{'SMs':>5}{'median us':>11}{'least us':>10}{'net GB/s':>10}"
+    f"{'mem TB/s':>10}{'chunks':>8}{'proxy us/chunk':>16}"
+)
+
+
+def _cases(options: argparse.Namespace) -> dict[Case, dict[str, str]]:
+    """For each case, the operations to time and the names of their rows."""
+    cases: dict[Case, dict[str, str]] = {}
+    for tokens in options.tokens:
+        for sms in options.sms:
+            for name in options.only or (DECODE if tokens <= MOST_DECODE_TOKENS else LARGE):
+                row = ROWS[name]
+                case = Case(tokens, row.layout, row.dtype, row.reduction, sms)
+                cases.setdefault(case, {})[row.operation] = name
+    return cases
+
+
+def run(team: Team, job: tuple[Settings, argparse.Namespace]) -> dict[str, Any]:
+    """What each rank runs. Its progress messages are the lines of the table."""
+    from ferry_ep.cli.bench import measure, yardsticks
+
+    settings, options = job
+    # On one node, since ranks that a network lines up would not start their copies together.
+    copy = yardsticks.copy_speed(team, replace(settings, nodes=1))["gb_per_s"] * team.size / 500
+    team.progress(f"A plain copy on every rank at once reads and writes {copy:.3f} TB/s", 0)
+
+    entries: list[dict[str, Any]] = []
+    for case, names in _cases(options).items():
+        decode = case.layout == "masked"
+        iterations = options.iterations or (50 if decode else 5)
+        chosen = replace(settings, decode=decode, iterations=iterations)
+        entry, _ = measure.measure(team, chosen, case, only=names)
+        if not entries:
+            team.progress(f"{_link(entry)}\n{HEADING}", 0)
+        entries.append(entry)
+        if team.rank != 0:
+            continue
+        counts = RowCounts(settings, case)
+        for operation in entry["operations"]:
+            if not decode:
+                row_bytes = operation["bytes"] * team.size / sum(entry["rows_by_rank"])
+                moved = counts.memory_passes(operation["name"]) * row_bytes
+                operation["memory_tb_per_s"] = moved / operation["median_us"] / 1e6
+            team.progress(_line(names[operation["name"]], entry, operation), 0)
+    return {"copy_tb_per_s": copy, "cases": entries}
+
+
+def _link(entry: dict[str, Any]) -> str:
+    link = entry["network"]
+    return (
+        f"Link: {', '.join(link['transports'])} ({link['library']}), with "
+        f"{link['memory_bytes'] / 1e6:.1f} MB of {' and '.join(link['memory'])} memory a rank; "
+        f"window {entry['memory']['window_bytes'] / 1e6:.1f} MB; copies by {entry['copy_engine']}"
+    )
+
+
+def _line(name: str, entry: dict[str, Any], operation: dict[str, Any]) -> str:
+    traffic, chunks = operation["network"], operation["network"]["chunks_sent"]
+    memory = "" if name in DECODE else f"{operation['memory_tb_per_s']:.3f}"
+    proxy = f"{traffic['proxy_us'] / chunks:.1f}" if chunks else ""
+    staged = operation["expert_output"] != "ordinary" and not operation["in_heap"]
+    if name in DECODE and operation["expert_output"] == "heap":
+        name += ", heap"
+    return (
+        f"{name:20}{entry['tokens']:7}{entry['num_sms']:5}{operation['median_us']:11.0f}"
+        f"{operation['min_us']:10.0f}{traffic['gb_per_s']:10.2f}{memory:>10}{chunks:8.1f}"
+        f"{proxy:>16}{'  (not in the heap)' if staged else ''}"
+    )
+
+
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--nodes", type=int, default=2)
+    add("--ranks-per-node", type=int, default=4)
+    add("--sms", type=int, nargs="+", help="default: 14, or one thread on the CPU")
+    add("--tokens", type=int, nargs="+", default=[4096], help="up to 128 selects the decode rows")
+    add("--only", nargs="+", choices=ROWS, metavar="ROW", help=", ".join(ROWS))
+    add("--window-bytes", type=int)
+    add("--iterations", type=int, help="default: 5, or 50 for decode")
+    add("--timeout", type=float, default=15, help="seconds to wait for a rank")
+    add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu tries out this script")
+    add("--json", type=Path, metavar="FILE", help="also write every figure here")
+    options = parser.parse_args()
+    options.sms = options.sms or [14 if options.device == "cuda" else 1]
+    if options.nodes < 2:
+        parser.error("--nodes must be at least 2. throughput.py measures one node")
+    given = [options.window_bytes, options.iterations, options.timeout, options.ranks_per_node]
+    if any(count is not None and count <= 0 for count in given + options.sms + options.tokens):
+        parser.error("every number must be above 0")
+    return options
+
+
+def main() -> None:
+    options = _options()
+    ranks = options.nodes * options.ranks_per_node
+    found = machine.probe(options.device)
+    if found.gpus > 1:
+        raise CommandError(f"{found.gpus} GPUs are visible. Pick one with CUDA_VISIBLE_DEVICES")
+    request = Request(
+        preset("DeepSeek-V3"),
+        ranks=ranks,
+        nodes=options.nodes,
+        window_bytes=options.window_bytes,
+        tokens=tuple(options.tokens),
+        baseline=False,
+        timeout=options.timeout,
+    )
+    settings = resolve(request, found, mps=True, local_ranks=None)
+
+    def show(line: str, done: float) -> None:
+        if done < 1:
+            print(line, flush=True)
+
+    absent = contextlib.nullcontext(mps.absent())
+    with mps.service(start=True) if found.gpus else absent as service:
+        if found.gpus and service.kind is None:
+            raise CommandError(f"MPS did not start. Put a working {mps.CONTROL} on the PATH")
+        show(f"{options.nodes} nodes x {options.ranks_per_node} ranks on {found.device}", 0)
+        job = launch.Job("gpu_nodes:run", (settings, options), ranks, found.device, options.timeout)
+        result = launch.run(job, service, show)
+    print("Every rank's results equal the reference, bit for bit.")
+    if options.json:
+        options.json.write_text(json.dumps(result, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except CommandError as error:
+        sys.exit(f"error: {error}")

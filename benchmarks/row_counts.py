@@ -1,0 +1,56 @@
+"""How many rows an operation moves across nodes, worked out from the routing alone."""
+
+from __future__ import annotations
+
+import numpy as np
+from ferry_ep.cli.bench.settings import Case, Settings
+
+
+class RowCounts:
+    """Totals over all ranks, for nodes of equal size and experts in their default places."""
+
+    def __init__(self, settings: Settings, case: Case) -> None:
+        assert settings.nodes is not None
+        ranks, nodes = settings.ranks, settings.nodes
+        size = ranks // nodes
+        self._exact = case.reduction == "exact"
+
+        holders = settings.topk_idx(case.tokens) // -(-settings.model.experts // ranks)
+        rows = (holders[..., None] == np.arange(ranks)).sum(axis=2)
+        if case.layout == "rank":
+            rows = rows.clip(max=1)
+        # [owner, token, node, local index]: the token's rows on each rank.
+        self._rows = rows.reshape(ranks, case.tokens, nodes, size)
+        self._on_node = self._rows.any(axis=3)
+        owners = np.arange(ranks)[:, None, None]
+        self._remote = np.arange(nodes) != owners // size
+        # The owner on its own node, and its relay on each other.
+        self._forwards = np.arange(size) == owners[..., None] % size
+
+    def crossing(self, operation: str) -> int:
+        """Rows that must cross the network."""
+        if operation == "round_trip":
+            return self.crossing("dispatch") + self.crossing("combine")
+        each_slot = operation == "combine" and self._exact
+        return int(((self._rows.sum(axis=3) if each_slot else self._on_node) * self._remote).sum())
+
+    def memory_passes(self, operation: str) -> int:
+        """Rows read plus rows written, where the link is a copy within the same memory."""
+        link = 2 * self.crossing(operation)
+        return link + (self._dispatching() if operation == "dispatch" else self._combining())
+
+    def _dispatching(self) -> int:
+        rows, leaving = self._rows, self._on_node & self._remote
+        packing = leaving.any(axis=2).sum() + leaving.sum()
+        # Every output row is written once. A rank that was given one of several reads it back.
+        forwarding = self._on_node.sum() + rows.sum()
+        return int(packing + forwarding + ((rows > 1) & ~self._forwards).sum())
+
+    def _combining(self) -> int:
+        rows = self._rows
+        results = rows.shape[0] * rows.shape[1]
+        if self._exact:
+            # Each row is read and written by the forwarder, and then read by the owner.
+            return int(3 * rows.sum() + results)
+        # A rank's partial sum, and then a node's, is written once and read once.
+        return int(rows.sum() + 2 * (rows > 1).sum() + 2 * self._on_node.sum() + results)
