@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import os
 import shutil
 import subprocess
@@ -41,7 +42,9 @@ class Host:
         # UCX lists interfaces from /sys, which shows those of the namespace that mounted it.
         _check("unshare", _libc.unshare(_CLONE_NEWNS))
         _check("mount", _libc.mount(None, b"/", None, ctypes.c_ulong(_MS_REC | _MS_PRIVATE), None))
-        _check("mount", _libc.mount(b"sysfs", b"/sys", b"sysfs", ctypes.c_ulong(0), None))
+        status = _libc.mount(b"sysfs", b"/sys", b"sysfs", ctypes.c_ulong(0), None)
+        if ctypes.get_errno() != errno.EBUSY:  # Which means that the thread was here already.
+            _check("mount", status)
 
     def command(self, *words: str) -> list[str]:
         """A command line that becomes ``words`` in here, keeping its process id."""
