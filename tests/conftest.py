@@ -1,23 +1,57 @@
-"""One suite, run in four worlds.
+"""One suite, run in four worlds and on any topology.
 
 threads       NumPy arrays, ranks as threads. Never imports torch, so it suits the sanitizers.
 cpu           torch CPU tensors, ranks as processes.
 cuda-tma      torch CUDA tensors, ranks as processes, bulk copies.
 cuda-vector   The same with vector copies.
 
-Tests that need no ranks count as part of `threads`, and those in subfolders as part of `cpu`.
+Tests that need no ranks count as part of `threads`, and those in subfolders as part of `cpu`. Both
+count as one node's.
 """
 
+import contextlib
+import importlib.util
+import os
+import re
+import resource
+import shutil
+import subprocess
 import zlib
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
-from support.worlds import CUDA, EVERY, Pool, World, gpu_generation
+from support.hosts import UnavailableError, separate_hosts
+from support.runner import Pool
+from support.topologies import ONE_NODE, USUAL, Topology
+from support.worlds import CUDA, EVERY, World, gpu_generation
+
+
+class Place(NamedTuple):
+    world: str
+    topology: str
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--world", action="append", choices=EVERY, help="run only in this world; may be repeated"
+    )
+    parser.addoption(
+        "--nodes",
+        action="append",
+        metavar="TOPOLOGY",
+        help="spread the ranks over nodes: 2x8 (nodes x ranks), 3+5, interleaved, rotate (one of "
+        f"{', '.join(USUAL)} for each test) or 1 (the default); may be repeated",
+    )
+    parser.addoption(
+        "--netns",
+        action="store_true",
+        help="give each node a network namespace; runs only the tests whose nodes are processes",
+    )
+    parser.addoption(
+        "--ucx",
+        metavar="PATH",
+        help="the UCX to use: libucp.so.0, its folder, 'pip' or 'system'",
     )
     parser.addoption(
         "--peer-timeout",
@@ -27,32 +61,108 @@ def pytest_addoption(parser):
     )
 
 
+def topologies(config):
+    return list(dict.fromkeys(config.getoption("--nodes") or [ONE_NODE]))
+
+
+def find_ucx(name):
+    if name == "pip":
+        if package := importlib.util.find_spec("libucx"):
+            return package.submodule_search_locations[0]
+        raise pytest.UsageError("--ucx pip: there is none. Run pip install libucx-cu13")
+    if name == "system":
+        ldconfig = shutil.which("ldconfig") or "/sbin/ldconfig"
+        known = subprocess.run([ldconfig, "-p"], capture_output=True, text=True, check=True).stdout
+        if found := re.search(r"\slibucp\.so\.0 .* => (.+)", known):
+            return found[1]
+        raise pytest.UsageError("--ucx system: there is none. On Debian, install libucx0")
+    if not os.path.exists(name):
+        raise pytest.UsageError(f"--ucx: {name} does not exist")
+    return os.path.abspath(name)
+
+
 def pytest_configure(config):
-    config.addinivalue_line("markers", "worlds(*names): the worlds that a test runs in")
+    for line in (
+        "worlds(*names): the worlds that a test runs in",
+        "nodes(*topologies, netns): the topologies that a test runs on, in place of --nodes",
+        "or_more: the test's group grows to the size of the topology",
+        "one_node(reason): what the test states is true on one node only",
+    ):
+        config.addinivalue_line("markers", line)
+    for name in topologies(config):
+        try:
+            Topology.for_test(name, "")
+        except ValueError as error:
+            raise pytest.UsageError(f"--nodes: {error}") from None
+    if ucx := config.getoption("--ucx"):
+        os.environ["FERRY_UCX"] = find_ucx(ucx)
+    # As threads, the ranks of a large group have thousands of sockets in one process.
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def runs_rankless_tests(config):
+    return ONE_NODE in topologies(config) and not config.getoption("--netns")
 
 
 def pytest_ignore_collect(collection_path, config):
     # Merely collecting the subfolders would import torch.
     subfolder = collection_path.is_dir() and collection_path.parent == Path(__file__).parent
-    return True if subfolder and "cpu" not in (config.getoption("--world") or EVERY) else None
+    wanted = "cpu" in (config.getoption("--world") or EVERY) and runs_rankless_tests(config)
+    return True if subfolder and not wanted else None
 
 
 def pytest_generate_tests(metafunc):
     if "world" in metafunc.fixturenames:
-        marker = metafunc.definition.get_closest_marker("worlds")
-        metafunc.parametrize("world", marker.args if marker else EVERY, indirect=True)
+        worlds, own = map(metafunc.definition.get_closest_marker, ("worlds", "nodes"))
+        places = [
+            Place(world, topology)
+            for world in (worlds.args if worlds else EVERY)
+            for topology in (own.args if own else topologies(metafunc.config))
+        ]
+        ids = ["-".join(place).removesuffix(f"-{ONE_NODE}") for place in places]
+        metafunc.parametrize("world", places, ids=ids, indirect=True)
+
+
+def wants_namespaces(item):
+    """True or False if the test insists, else None."""
+    own = item.get_closest_marker("nodes")
+    return own.kwargs.get("netns") if own else None
 
 
 def pytest_collection_modifyitems(config, items):
-    def world_of(item):
-        if item.path.parent != Path(__file__).parent:
-            return "cpu"
-        spec = getattr(item, "callspec", None)
-        return spec.params.get("world", "threads") if spec else "threads"
+    worlds, seen = config.getoption("--world") or EVERY, set()
 
-    wanted = config.getoption("--world") or EVERY
-    config.hook.pytest_deselected(items=[item for item in items if world_of(item) not in wanted])
-    items[:] = [item for item in items if world_of(item) in wanted]
+    def wanted(item):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        place = parameters.get("world")
+        if not isinstance(place, Place):
+            world = "threads" if item.path.parent == Path(__file__).parent else "cpu"
+            return world in worlds and runs_rankless_tests(config)
+        if place.world not in worlds:
+            return False
+        if config.getoption("--netns") and (
+            place.world == "threads"
+            or place.topology == ONE_NODE
+            or wants_namespaces(item) is False
+        ):
+            return False
+        if place.topology == ONE_NODE or "ranks" not in parameters:
+            return True
+        # One rank cannot be spread, and on a small group several topologies give the same layout.
+        topology = Topology.for_test(place.topology, item.name)
+        layout = topology.layout(parameters["ranks"], bool(item.get_closest_marker("or_more")))
+        others = {
+            name: value for name, value in parameters.items() if name not in ("world", "ranks")
+        }
+        run = (item.function, place.world, layout, repr(others))
+        is_new = run not in seen
+        seen.add(run)
+        return is_new and len(layout) > 1
+
+    chosen = {item: wanted(item) for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if not chosen[item]])
+    items[:] = filter(chosen.get, items)
 
 
 @pytest.fixture(scope="session")
@@ -68,17 +178,34 @@ def gpu(pool, tmp_path_factory):
     return probe.run(gpu_generation, 1)[0]
 
 
+@pytest.fixture(scope="session")
+def hosts(request):
+    names = [*USUAL, *topologies(request.config)]
+    count = 1 + max(max(Topology.for_test(name, "").nodes) for name in names)
+    with contextlib.ExitStack() as stack:
+        try:
+            made = stack.enter_context(separate_hosts(count))
+        except UnavailableError as error:
+            pytest.skip(f"no network namespaces: {error}")
+        yield tuple(made)
+
+
 @pytest.fixture
 def world(request, tmp_path_factory):
-    name = request.param
+    (name, topology), item = request.param, request.node
+    if topology != ONE_NODE and (marker := item.get_closest_marker("one_node")):
+        pytest.skip(f"on one node only: {marker.args[0]}")
     if name in CUDA:
         generation = request.getfixturevalue("gpu")
         if generation < (9 if name == "cuda-tma" else 8):
             pytest.skip(f"no GPU for {name}")
+    apart = request.config.getoption("--netns") or wants_namespaces(item)
     return World(
         name,
         pool=None if name == "threads" else request.getfixturevalue("pool"),
-        seed=zlib.crc32(request.node.name.encode()),
+        seed=zlib.crc32(item.name.encode()),
         timeout=request.config.getoption("--peer-timeout"),
         folder=str(tmp_path_factory.getbasetemp()),
+        topology=Topology.for_test(topology, item.name),
+        hosts=request.getfixturevalue("hosts") if apart else None,
     )

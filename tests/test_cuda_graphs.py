@@ -33,10 +33,10 @@ def test_replays_in_random_order_with_prefill_between(me, reduction):
     ep.check()
 
 
-@on_ranks(3, worlds=ONE_CUDA)
+@on_ranks(3, worlds=ONE_CUDA, or_more=True)
 def test_replays_back_to_back_and_beside_eager_calls(me):
     """A rank may replay what its peers call eagerly, and no host keeps the ranks in step."""
-    ep = me.communicator(6)
+    ep = me.communicator(2 * me.size)
     step = Step(me, ep, capacity="loose")
     routing, sums = step.dispatch_args(), step.combine_args()
 
@@ -75,9 +75,9 @@ def test_graphs_follow_the_placement_and_count_load(me):
         assert ep.expert_load().tolist() == np.bincount(ids[ids >= 0], minlength=6).tolist()
 
 
-@on_ranks(3, worlds=ONE_CUDA)
+@on_ranks(3, worlds=ONE_CUDA, or_more=True)
 def test_a_graph_survives_an_error(me):
-    ep = me.communicator(6)
+    ep = me.communicator(2 * me.size)
     layer = Layer(me, ep)
     layer.load()
     if me.rank == 1:

@@ -24,14 +24,14 @@ def samples(page):
 
 
 def torchrun_environment(me):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
+    with socket.create_server((me.address, 0)) as probe:
         port = probe.getsockname()[1]
     return {
         "RANK": str(me.rank),
         "WORLD_SIZE": str(me.size),
-        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_ADDR": me.gather(me.address)[0],
         "MASTER_PORT": str(me.gather(port)[0]),
-        "GLOO_SOCKET_IFNAME": "lo",
+        "GLOO_SOCKET_IFNAME": me.interface,
     }
 
 

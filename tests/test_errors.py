@@ -32,7 +32,7 @@ def test_errors_share_a_base():
 
 
 @pytest.mark.parametrize("path", ["small", "direct", "staged"])
-@on_ranks(3, worlds=EACH_DEVICE)
+@on_ranks(3, worlds=EACH_DEVICE, or_more=True)
 def test_id_out_of_range(me, path):
     ep = me.communicator(256, path)
     for value, index in ((256, "int32"), (-2, "int64"), (2**32 + 1, "int64"), (-(2**31), "int32")):
@@ -54,9 +54,9 @@ def test_id_of_a_place_that_holds_no_expert(me):
 
 
 @pytest.mark.parametrize("path", ["small", "direct", "staged"])
-@on_ranks(3, worlds=EACH_DEVICE)
+@on_ranks(3, worlds=EACH_DEVICE, or_more=True)
 def test_capacity_too_small(me, path):
-    ep = me.communicator(6, path)
+    ep = me.communicator(2 * me.size, path)
     for layout, alignment in (("expert", None), ("expert", 16), ("rank", None), ("masked", None)):
         step = Step(me, ep, layout=layout, alignment=alignment, capacity="tight")
         needed = step.capacities[CULPRIT]
@@ -67,9 +67,9 @@ def test_capacity_too_small(me, path):
 
 
 @pytest.mark.parametrize("path", ["small", "direct"])
-@on_ranks(3, worlds=EACH_DEVICE)
+@on_ranks(3, worlds=EACH_DEVICE, or_more=True)
 def test_dispatches_that_disagree(me, path):
-    ep = me.communicator(6, path)
+    ep = me.communicator(2 * me.size, path)
     step = Step(me, ep, hidden=64, dtype="uint8")
     args, tokens = step.dispatch_args(), len(step.ids[CULPRIT])
     wider = {
@@ -83,16 +83,16 @@ def test_dispatches_that_disagree(me, path):
         (wider, "11"),
         ({"topk_weights": None}, "(topk_)?weights"),
         ({"layout": "rank"}, "layout"),
-        ({"num_experts": 12}, "12"),
+        ({"num_experts": 4 * me.size}, str(4 * me.size)),
     ):
         with raises("rank 1", value):
             ep.dispatch(**spoiled(me, args, **changes))
     round_trip(me, ep)
 
 
-@on_ranks(3, worlds=EACH_DEVICE)
+@on_ranks(3, worlds=EACH_DEVICE, or_more=True)
 def test_bad_dispatch_arguments(me):
-    ep = me.communicator(6)
+    ep = me.communicator(2 * me.size)
     step = Step(me, ep)
     args, tokens = step.dispatch_args(), len(step.ids[CULPRIT])
     for changes, value in (
@@ -127,9 +127,9 @@ def test_bad_dispatch_arguments(me):
 
 
 @pytest.mark.parametrize("path", ["small", "direct"])
-@on_ranks(3, worlds=EACH_DEVICE)
+@on_ranks(3, worlds=EACH_DEVICE, or_more=True)
 def test_bad_combine_arguments(me, path):
-    ep = me.communicator(6, path)
+    ep = me.communicator(2 * me.size, path)
     step = Step(me, ep)
     plan = step.dispatch().plan
     args = step.combine_args() | {"plan": plan}
@@ -150,9 +150,9 @@ def test_bad_combine_arguments(me, path):
     step.combine(plan)
 
 
-@on_ranks(2, worlds=EACH_DEVICE)
+@on_ranks(2, worlds=EACH_DEVICE, or_more=True)
 def test_weighted_combine_needs_weights(me):
-    ep = me.communicator(4)
+    ep = me.communicator(2 * me.size)
     step = Step(me, ep, weights=False)
     plan = step.dispatch().plan
     with sticks(me, ep, "weighted"):
@@ -160,12 +160,12 @@ def test_weighted_combine_needs_weights(me):
     step.combine(plan)
 
 
-@on_ranks(3, worlds=EACH_DEVICE)
+@on_ranks(3, worlds=EACH_DEVICE, or_more=True)
 def test_bad_input_to_a_send_half(me):
-    ep = me.communicator(6, max_in_flight=2)
+    ep = me.communicator(2 * me.size, max_in_flight=2)
     step = Step(me, ep)
     for args, value in 2 * (
-        (with_bad_id(me, step, 77), "77"),
+        (with_bad_id(me, step, 777), "777"),
         (spoiled(me, step.dispatch_args(), layout="diagonal"), "diagonal"),
     ):
         pending = None if me.rank == CULPRIT else ep.dispatch_send(**args)
@@ -183,9 +183,9 @@ def test_window_too_small_for_a_row(me):
     round_trip(me, ep)
 
 
-@on_ranks(2, worlds=TORCH)
+@on_ranks(2, worlds=TORCH, or_more=True)
 def test_tensors_that_ferry_cannot_take(me):
-    ep = me.communicator(4)
+    ep = me.communicator(2 * me.size)
     step = Step(me, ep)
     args = step.dispatch_args()
     elsewhere = args["x"].to("cpu" if me.cuda else "meta")
@@ -199,13 +199,17 @@ def test_tensors_that_ferry_cannot_take(me):
 
 
 @pytest.mark.parametrize("path", ["small", "direct"])
-@on_ranks(3, worlds=ONE_CUDA)
+@on_ranks(3, worlds=ONE_CUDA, or_more=True)
 def test_an_error_sticks_where_no_host_waits(me, path):
-    ep = me.communicator(6, path)
+    ep = me.communicator(2 * me.size, path)
     step = Step(me, ep, capacity="loose")
     plan = step.dispatch().plan
     step.combine(plan)
-    good, bad, sums = step.dispatch_args(), with_bad_id(me, step, 6), step.combine_args()
+    good, bad, sums = (
+        step.dispatch_args(),
+        with_bad_id(me, step, ep.num_experts),
+        step.combine_args(),
+    )
     me.synchronize()
 
     # The culprit goes last, so the others queue all this before there is an error to see.

@@ -10,9 +10,9 @@ from support.worlds import EACH_DEVICE, on_ranks
 MODES = ("fp8", "fp8_pow2", "fp8_ue8m0")
 
 
-@on_ranks(2, worlds=EACH_DEVICE)
+@on_ranks(2, worlds=EACH_DEVICE, or_more=True)
 def test_any_dtype(me):
-    ep = me.communicator(4, "mixed")
+    ep = me.communicator(2 * me.size, "mixed")
     narrow = ("bool", "uint8", "int8", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu")
     wide = ("int16", "float16", "int32", "float32", "int64", "float64", "complex64", "complex128")
     for dtype in narrow + wide:
@@ -20,9 +20,9 @@ def test_any_dtype(me):
 
 
 @pytest.mark.parametrize("path", PATHS)
-@on_ranks(3)
+@on_ranks(3, or_more=True)
 def test_rows_with_scales(me, path):
-    ep = me.communicator(8, path)
+    ep = me.communicator(3 * me.size - 1, path)
     fp8 = {"dtype": "float8_e4m3fn", "hidden": 7168, "sum_hidden": 64}
     for case in (
         fp8 | {"scales": (56, "float32")},
@@ -38,9 +38,9 @@ def test_rows_with_scales(me, path):
 
 
 @pytest.mark.parametrize("path", PATHS)
-@on_ranks(3)
+@on_ranks(3, or_more=True)
 def test_fused_quantisation(me, path):
-    ep = me.communicator(8, path)
+    ep = me.communicator(3 * me.size - 1, path)
     for turn, hidden in enumerate((3, 128, 129, 1001, 2880, 7168, 512, 640, 16384)):
         case = {
             "quantize": MODES[turn % 3],

@@ -6,7 +6,7 @@ import ferry_ep
 import numpy as np
 import pytest
 from ferry_ep import reference
-from support import data
+from support import data, topologies
 from support.data import assert_same
 from support.failures import raises
 from support.rank import MIB, PATHS
@@ -54,9 +54,9 @@ def test_only_bulk_outputs_go_to_the_heap(me):
     assert ep.in_heap(round_trip(me, ep, tokens=17).x)
 
 
-@on_ranks(3)
+@on_ranks(3, or_more=True)
 def test_full_heap_on_one_rank(me):
-    ep = me.communicator(6, "direct", heap_bytes=32 * MIB, window_bytes=MIB)
+    ep = me.communicator(2 * me.size, "direct", heap_bytes=32 * MIB, window_bytes=MIB)
     blocks = fill_heap(me, ep) if me.rank == 1 else []
     for layout, capacity in (("expert", None), ("rank", "loose"), ("masked", "loose")):
         case = {"tokens": 150, "hidden": 256, "layout": layout, "capacity": capacity}
@@ -95,9 +95,9 @@ def test_outputs_outlive_later_calls_and_the_communicator(me, path):
         step.verify_combine(y)
 
 
-@on_ranks(2, worlds=EACH_DEVICE)
+@on_ranks(2, worlds=EACH_DEVICE, or_more=True)
 def test_inputs_are_left_unchanged(me):
-    ep = me.communicator(4, "mixed")
+    ep = me.communicator(2 * me.size, "mixed")
     step = Step(me, ep, quantize="fp8", biases=1, in_heap=True)
     routing, sums = step.dispatch_args(), step.combine_args()
     inputs = [routing["x"], routing["topk_idx"], routing["topk_weights"], sums["x"], sums["bias"]]
@@ -107,6 +107,7 @@ def test_inputs_are_left_unchanged(me):
         assert_same(me.get(tensor), array, "an input")
 
 
+@pytest.mark.one_node("the query knows only even nodes, which test_nodes_setup.py gives it")
 @on_ranks(1, 3, worlds=EACH_DEVICE)
 def test_size_query_is_exact(me):
     for options in (
@@ -143,11 +144,25 @@ def test_sizes_past_32_bits():
     assert ferry_ep.window_needed(16, 1 << 16, 10240, 8) > 1 << 32
 
 
+def rows_on_each_link(step, by_slot=False):
+    """[a, b]: the tokens, or slots, that go from a to b. They enter another node at a relay."""
+    nodes = step.me.nodes
+    rows = np.zeros((len(nodes), len(nodes)), np.int64)
+    for source, route in enumerate(step.routes):
+        for node in set(nodes):
+            relay, there = topologies.relay(nodes, source, node), topologies.members(nodes, node)
+            for a, b, targets in [(source, relay, there), *((relay, p, [p]) for p in there)]:
+                hits = np.isin(route.sent_to, targets)
+                rows[a, b] += (hits if by_slot else hits.any(axis=1)).sum()
+    np.fill_diagonal(rows, 0)
+    return rows
+
+
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("reduction", REDUCTIONS)
-@on_ranks(3, worlds=EACH_DEVICE)
+@on_ranks(3, worlds=EACH_DEVICE, or_more=True)
 def test_bytes_on_each_link(me, path, reduction):
-    ep = me.communicator(9, path, reduction=reduction)
+    ep = me.communicator(3 * me.size, path, reduction=reduction)
 
     def carried():
         """[a, b]: the bytes that have gone from a to b, whichever of them moved them."""
@@ -156,24 +171,29 @@ def test_bytes_on_each_link(me, path, reduction):
         ).swapaxes(0, 1)
         return written + read.T
 
+    ranks = range(me.size)
+    linked = np.array([np.isin(ranks, list(topologies.neighbours(me.nodes, r))) for r in ranks])
     want = np.zeros((me.size, me.size), np.int64)
+
+    def compare(what):
+        """Between nodes the count includes each token's routing, and the protocol's messages."""
+        got = carried()
+        assert_same(got, want, what, where=~linked)
+        assert (got >= want)[linked].all(), f"{what} are {got}, but must be at least {want}"
+
     for case, row_bytes in (
         ({"in_heap": True}, 512),
         ({"in_heap": False, "scales": (4, "float32"), "layout": "masked"}, 512 + 16),
         ({"quantize": "fp8", "layout": "rank"}, 256 + 8),
     ):
         step = Step(me, ep, hidden=256, topk=8, **case)
-        going = [route.sent_to[:, :, None] == np.arange(me.size) for route in step.routes]
-        remote = 1 - np.eye(me.size, dtype=np.int64)
-        slots = remote * [hits.sum(axis=(0, 1)) for hits in going]
-        tokens = remote * [hits.any(axis=1).sum(axis=0) for hits in going]
-
         plan = step.dispatch().plan
-        want += tokens * row_bytes
-        assert_same(carried(), want, f"bytes after the dispatch of {case}")
+        want += rows_on_each_link(step) * row_bytes
+        compare(f"bytes after the dispatch of {case}")
         step.combine(plan)
-        want += (slots if reduction == "exact" and plan.layout != "rank" else tokens).T * 512
-        assert_same(carried(), want, f"bytes after the combine of {case}")
+        by_slot = reduction == "exact" and plan.layout != "rank"
+        want += rows_on_each_link(step, by_slot).T * 512
+        compare(f"bytes after the combine of {case}")
 
 
 @pytest.mark.slow

@@ -12,9 +12,9 @@ from support.worlds import EACH_DEVICE, on_ranks
 
 
 @pytest.mark.parametrize("path", PATHS)
-@on_ranks(3)
+@on_ranks(3, or_more=True)
 def test_operations_in_flight(me, path):
-    ep = me.communicator(8, path, max_in_flight=4)
+    ep = me.communicator(3 * me.size - 1, path, max_in_flight=4)
     for order in ((0, 1), (2, 0, 3, 1)):
         steps = [
             Step(me, ep, layout=LAYOUTS[i % 3], capacity=(None, "loose")[i % 2]) for i in order
@@ -32,9 +32,9 @@ def test_operations_in_flight(me, path):
 
 
 @pytest.mark.parametrize("path", ["small", "mixed"])
-@on_ranks(3)
+@on_ranks(3, or_more=True)
 def test_one_micro_batch_combines_while_the_next_dispatches(me, path):
-    ep = me.communicator(8, path, max_in_flight=2)
+    ep = me.communicator(3 * me.size - 1, path, max_in_flight=2)
     previous = Step(me, ep)
     plan = previous.dispatch().plan
     for _ in range(6):
@@ -47,9 +47,9 @@ def test_one_micro_batch_combines_while_the_next_dispatches(me, path):
         previous, plan = step, got.plan
 
 
-@on_ranks(2, worlds=EACH_DEVICE)
+@on_ranks(2, worlds=EACH_DEVICE, or_more=True)
 def test_whole_calls_pass_a_pending_one_up_to_the_depth(me):
-    ep = me.communicator(4, max_in_flight=5)
+    ep = me.communicator(2 * me.size, max_in_flight=5)
     step = Step(me, ep)
     pending = ep.dispatch_send(**step.dispatch_args())
     for _ in range(2):
@@ -60,10 +60,10 @@ def test_whole_calls_pass_a_pending_one_up_to_the_depth(me):
 
 
 @pytest.mark.parametrize("path", ["small", "staged"])
-@on_ranks(3, worlds=EACH_DEVICE)
+@on_ranks(3, worlds=EACH_DEVICE, or_more=True)
 def test_a_send_half_ends_before_any_peer_has_begun(me, path):
     """So it makes no round trip, and leaves no kernel running."""
-    ep = me.communicator(6, path)
+    ep = me.communicator(2 * me.size, path)
 
     def rank_0_first(send, **args):
         if me.rank == 0:
@@ -78,21 +78,22 @@ def test_a_send_half_ends_before_any_peer_has_begun(me, path):
     step.verify_combine(rank_0_first(ep.combine_send, plan=got.plan, **step.combine_args()))
 
 
-@on_ranks(3, worlds=EACH_DEVICE)
+@on_ranks(3, worlds=EACH_DEVICE, or_more=True)
 def test_small_batches_arrive_without_the_senders_receive_half(me):
-    ep = me.communicator(6)
+    """Across nodes a rank needs those of its own node, which relay for it, and of no other."""
+    ep = me.communicator(2 * me.size)
     step = Step(me, ep)
     pending = ep.dispatch_send(**step.dispatch_args())
     for turn in range(me.size):
-        if turn == me.rank:
+        if turn == (me.node if me.spans else me.rank):
             step.verify_dispatch(pending.wait())
         me.barrier()
 
 
 @pytest.mark.parametrize("depth", [1, 3])
-@on_ranks(2, worlds=EACH_DEVICE)
+@on_ranks(2, worlds=EACH_DEVICE, or_more=True)
 def test_too_many_in_flight(me, depth):
-    ep = me.communicator(4, max_in_flight=depth)
+    ep = me.communicator(2 * me.size, max_in_flight=depth)
     steps = [Step(me, ep) for _ in range(depth)]
     pending = [ep.dispatch_send(**step.dispatch_args()) for step in steps]
     if me.rank == 1:
@@ -105,9 +106,9 @@ def test_too_many_in_flight(me, depth):
 
 
 @pytest.mark.parametrize("path", ["small", "direct"])
-@on_ranks(3, worlds=EACH_DEVICE)
+@on_ranks(3, worlds=EACH_DEVICE, or_more=True)
 def test_input_is_free_once_combine_has_ended(me, path):
-    ep = me.communicator(6, path)
+    ep = me.communicator(2 * me.size, path)
     for keep_input in (False, True):
         step = Step(me, ep, in_heap=True)
         plan, args = step.dispatch().plan, step.combine_args()
@@ -121,10 +122,10 @@ def test_input_is_free_once_combine_has_ended(me, path):
 
 
 @pytest.mark.parametrize("lenders", [(0, 1), (0,)])
-@on_ranks(2, worlds=EACH_DEVICE)
+@on_ranks(2, worlds=EACH_DEVICE, or_more=True)
 def test_a_kept_input_counts_as_in_flight(me, lenders):
     """On every rank: if only lenders refused a call, the ranks would end up one apart."""
-    ep = me.communicator(4, max_in_flight=1)
+    ep = me.communicator(2 * me.size, max_in_flight=1)
     step = Step(me, ep, in_heap=me.rank in lenders)
     pending = ep.combine_send(plan=step.dispatch().plan, **step.combine_args())
     step.verify_combine(pending.wait(keep_input=True))
@@ -134,9 +135,9 @@ def test_a_kept_input_counts_as_in_flight(me, lenders):
     round_trip(me, ep)
 
 
-@on_ranks(3, worlds=EACH_DEVICE)
+@on_ranks(3, worlds=EACH_DEVICE, or_more=True)
 def test_async_calls(me):
-    ep = me.communicator(6, "mixed")
+    ep = me.communicator(2 * me.size, "mixed")
     steps = [Step(me, ep, capacity=capacity) for capacity in (None, "loose")]
     pending = [ep.dispatch_async(**step.dispatch_args()) for step in steps]
     got = [operation.wait() for operation in pending]
@@ -185,17 +186,17 @@ def test_1000_rounds_with_a_rank_delayed(me):
             step.verify_combine(y)
 
 
-@on_ranks(2, worlds=EACH_DEVICE)
+@on_ranks(2, worlds=EACH_DEVICE, or_more=True)
 def test_check_finishes_a_dropped_operation(me):
-    ep = me.communicator(4, "mixed", max_in_flight=1)
+    ep = me.communicator(2 * me.size, "mixed", max_in_flight=1)
     ep.dispatch_send(**Step(me, ep).dispatch_args())
     ep.check()
     round_trip(me, ep)
 
 
-@on_ranks(2, worlds=EACH_DEVICE)
+@on_ranks(2, worlds=EACH_DEVICE, or_more=True)
 def test_check_leaves_a_held_operation_to_its_wait(me):
-    ep = me.communicator(4, "mixed")
+    ep = me.communicator(2 * me.size, "mixed")
     step = Step(me, ep, biases=1)
     bias = me.put(step.biases[0] * 0)
     pending = ep.combine_send(plan=step.dispatch().plan, **step.combine_args() | {"bias": bias})
@@ -204,20 +205,20 @@ def test_check_leaves_a_held_operation_to_its_wait(me):
     step.verify_combine(pending.wait())
 
 
-@on_ranks(2, worlds=EACH_DEVICE)
+@on_ranks(2, worlds=EACH_DEVICE, or_more=True)
 def test_wait_after_close_raises(me):
-    ep = me.communicator(4, "mixed")
+    ep = me.communicator(2 * me.size, "mixed")
     pending = ep.dispatch_send(**Step(me, ep).dispatch_args())
     ep.close()
     with raises("closed"):
         pending.wait()
 
 
-@on_ranks(2, worlds=EACH_DEVICE)
+@on_ranks(2, worlds=EACH_DEVICE, or_more=True)
 def test_a_bias_for_two_halves_is_never_copied(me):
     """It may be computed between them, so one that would need a copy is refused."""
-    ep = me.communicator(4)
-    step = Step(me, ep, biases=1)
+    ep = me.communicator(2 * me.size)
+    step = Step(me, ep, biases=1, tokens=(13, 7))
     plan, args = step.dispatch().plan, step.combine_args()
     strided = me.put(step.biases[0].repeat(2, axis=1))[:, ::2]
     with sticks(me, ep, "bias", "contiguous"):

@@ -13,9 +13,9 @@ from support.steps import Step, round_trip
 from support.worlds import EACH_DEVICE, TORCH, on_ranks
 
 
-@on_ranks(3, worlds=EACH_DEVICE)
+@on_ranks(3, worlds=EACH_DEVICE, or_more=True)
 def test_a_late_rank_within_the_timeout(me):
-    ep = me.communicator(6, "mixed")
+    ep = me.communicator(2 * me.size, "mixed")
     step = Step(me, ep)
     time.sleep(0.3 * (me.rank == 2))
     plan = step.dispatch().plan
@@ -25,9 +25,9 @@ def test_a_late_rank_within_the_timeout(me):
 
 
 @pytest.mark.parametrize(("operation", "path"), [("dispatch", "small"), ("combine", "direct")])
-@on_ranks(3, worlds=EACH_DEVICE)
+@on_ranks(3, worlds=EACH_DEVICE, or_more=True)
 def test_timeout_names_the_late_rank_and_sticks_until_check(me, operation, path):
-    ep = me.communicator(6, path, timeout=me.timeout / 15)
+    ep = me.communicator(2 * me.size, path, timeout=me.timeout / 15)
     step = Step(me, ep)
     routing, sums = step.dispatch_args(), step.combine_args()
     me.barrier()
@@ -57,9 +57,9 @@ def test_timeout_names_the_late_rank_and_sticks_until_check(me, operation, path)
     round_trip(me, ep)
 
 
-@on_ranks(3, worlds=EACH_DEVICE)
+@on_ranks(3, worlds=EACH_DEVICE, or_more=True)
 def test_a_rank_that_skips_a_combine(me):
-    ep = me.communicator(6)
+    ep = me.communicator(2 * me.size)
     step = Step(me, ep, capacity="loose")
     plan = step.dispatch().plan
     routing, sums = step.dispatch_args(), step.combine_args()
@@ -71,9 +71,9 @@ def test_a_rank_that_skips_a_combine(me):
     round_trip(me, ep)
 
 
-@on_ranks(3, worlds=EACH_DEVICE)
+@on_ranks(3, worlds=EACH_DEVICE, or_more=True)
 def test_a_closed_peer_is_reported_without_a_timeout(me):
-    ep = me.communicator(6)
+    ep = me.communicator(2 * me.size)
     args = Step(me, ep).dispatch_args()
     if me.rank == 1:
         time.sleep(0.1)
@@ -86,20 +86,20 @@ def test_a_closed_peer_is_reported_without_a_timeout(me):
 
 
 @pytest.mark.parametrize("path", ["small", "direct", "staged"])
-@on_ranks(3, worlds=EACH_DEVICE)
+@on_ranks(3, worlds=EACH_DEVICE, or_more=True)
 def test_close_fails_nothing_that_a_peer_is_completing(me, path):
-    ep = me.communicator(6, path)
+    ep = me.communicator(2 * me.size, path)
     step = Step(me, ep)
     pending = ep.combine_send(plan=step.dispatch().plan, **step.combine_args())
-    time.sleep(0.05 * me.rank)
+    time.sleep(0.05 * (me.rank % 3))
     y = pending.wait()
     ep.close()
     step.verify_combine(y)
 
 
-@on_ranks(2, worlds=EACH_DEVICE)
+@on_ranks(2, worlds=EACH_DEVICE, or_more=True)
 def test_use_after_close(me):
-    ep = me.communicator(4)
+    ep = me.communicator(2 * me.size)
     step = Step(me, ep, in_heap=False)
     plan = step.dispatch().plan
     ep.close()
@@ -125,9 +125,9 @@ def test_collection_closes(me):
     me.barrier()
 
 
-@on_ranks(2, worlds=TORCH)
+@on_ranks(2, worlds=TORCH, or_more=True)
 def test_sigint_interrupts_a_wait(me):
-    ep = me.communicator(4)
+    ep = me.communicator(2 * me.size)
     args = Step(me, ep).dispatch_args()
     if me.rank == 0:
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -140,9 +140,9 @@ def test_sigint_interrupts_a_wait(me):
     me.barrier()
 
 
-@on_ranks(2, worlds=TORCH)
+@on_ranks(2, worlds=TORCH, or_more=True)
 def test_a_signal_handler_that_calls_the_communicator_does_not_deadlock(me):
-    ep = me.communicator(4)
+    ep = me.communicator(2 * me.size)
     args = Step(me, ep).dispatch_args()
     if me.rank == 0:
         previous = signal.signal(signal.SIGALRM, lambda *_: ep.close())

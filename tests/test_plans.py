@@ -9,9 +9,9 @@ from support.worlds import EACH_DEVICE, on_ranks
 
 
 @pytest.mark.parametrize("path", PATHS)
-@on_ranks(3)
+@on_ranks(3, or_more=True)
 def test_repeat_with_other_rows(me, path):
-    ep = me.communicator(8, path)
+    ep = me.communicator(3 * me.size - 1, path)
     for layout, capacity in zip(LAYOUTS, (None, "some", "loose"), strict=True):
         first = Step(me, ep, layout=layout, capacity=capacity, alignment=4)
         plan = first.dispatch().plan
@@ -21,10 +21,10 @@ def test_repeat_with_other_rows(me, path):
         first.combine(plan)
 
 
-@on_ranks(3)
+@on_ranks(3, or_more=True)
 def test_many_live_plans(me):
     """As in training: every layer forwards, then every layer backwards."""
-    ep = me.communicator(8, "mixed")
+    ep = me.communicator(3 * me.size - 1, "mixed")
     steps = [Step(me, ep, tokens=(3 * i, 20 - 2 * i), layout=LAYOUTS[i % 3]) for i in range(9)]
     plans = [step.dispatch().plan for step in steps]
     for step, plan in zip(steps[::-1], plans[::-1], strict=True):
@@ -34,21 +34,21 @@ def test_many_live_plans(me):
 
 
 @pytest.mark.parametrize(("made_on", "used_on"), [("small", "staged"), ("staged", "small")])
-@on_ranks(3, worlds=EACH_DEVICE)
+@on_ranks(3, worlds=EACH_DEVICE, or_more=True)
 def test_plan_outlives_its_communicator(me, made_on, used_on):
-    maker = me.communicator(8, made_on)
+    maker = me.communicator(3 * me.size - 1, made_on)
     first = Step(me, maker, alignment=2)
     plan = first.dispatch().plan
     maker.close()
-    other = me.communicator(8, used_on, reduction="exact")
+    other = me.communicator(3 * me.size - 1, used_on, reduction="exact")
     step = Step(me, other, like=first)
     step.combine(plan)
     step.dispatch(plan)
 
 
-@on_ranks(2, worlds=EACH_DEVICE)
+@on_ranks(2, worlds=EACH_DEVICE, or_more=True)
 def test_attributes(me):
-    ep = me.communicator(4)
+    ep = me.communicator(2 * me.size)
     for layout in LAYOUTS:
         step = Step(me, ep, layout=layout, topk=3, alignment=4)
         plan = step.dispatch().plan
@@ -58,9 +58,9 @@ def test_attributes(me):
         plan.tokens = 1
 
 
-@on_ranks(3, worlds=EACH_DEVICE)
+@on_ranks(3, worlds=EACH_DEVICE, or_more=True)
 def test_plans_of_different_dispatches(me):
-    ep = me.communicator(8)
+    ep = me.communicator(3 * me.size - 1)
     steps = [Step(me, ep) for _ in range(2)]
     plans = [step.dispatch().plan for step in steps]
     mine = int(me.rank == 1)
@@ -72,9 +72,9 @@ def test_plans_of_different_dispatches(me):
     steps[0].combine(plans[0])
 
 
-@on_ranks(2, worlds=EACH_DEVICE)
+@on_ranks(2, worlds=EACH_DEVICE, or_more=True)
 def test_plan_excludes_routing_and_layout(me):
-    ep = me.communicator(4)
+    ep = me.communicator(2 * me.size)
     step = Step(me, ep)
     plan = step.dispatch().plan
     fresh = step.dispatch_args()
@@ -89,9 +89,9 @@ def test_plan_excludes_routing_and_layout(me):
     round_trip(me, ep)
 
 
-@on_ranks(2, worlds=["threads"])
+@on_ranks(2, worlds=["threads"], or_more=True)
 def test_plan_of_another_group(me):
-    ep = me.communicator(4)
+    ep = me.communicator(2 * me.size)
     step = Step(me, ep)
     plan = step.dispatch().plan
     with ferry_ep.Communicator(ferry_ep.thread_group(1)[0], 4, "cpu") as alone, raises("plan"):

@@ -50,7 +50,8 @@ OWN = st.fixed_dictionaries(
 
 
 def run_cases(me, shared, own, cases):
-    ep = me.communicator(**shared, **own[me.rank])
+    window = {"window_bytes": me.window(shared["window_bytes"])}
+    ep = me.communicator(**shared | window, **own[me.rank])
     for case in cases:
         round_trip(me, ep, **case)
 

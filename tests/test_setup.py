@@ -1,7 +1,6 @@
 """Importing, meeting, and communicators that share a process or a machine."""
 
 import datetime
-import gc
 import importlib.util
 import os
 import shutil
@@ -11,6 +10,7 @@ import sys
 import ferry_ep
 import pytest
 from support.failures import raises
+from support.process import held
 from support.rank import MIB
 from support.steps import Step, round_trip
 from support.worlds import CUDA, EACH_DEVICE, HOST, TORCH, on_ranks
@@ -80,7 +80,7 @@ def test_mpi4py_communicator():
     assert output.count("ranks: 2") == 2
 
 
-@on_ranks(3, worlds=["threads"])
+@on_ranks(3, worlds=["threads"], or_more=True)
 def test_groups_known_by_their_methods(me):
     class LikeMpi:
         allgather = staticmethod(me.gather)
@@ -105,6 +105,7 @@ class Subgroup:
 
     def __init__(self, me, members):
         self._me, self.rank, self.size = me, members.index(me.rank), len(members)
+        self.spans = len({me.nodes[rank] for rank in members}) > 1
 
     def __getattr__(self, name):
         return getattr(self._me, name)
@@ -114,7 +115,7 @@ class Subgroup:
 def test_gloo_process_groups(me):
     """The default group, and two jobs side by side whose ranks interleave."""
     dist = me.torch.distributed
-    with me.environment("GLOO_SOCKET_IFNAME", "lo"):
+    with me.environment("GLOO_SOCKET_IFNAME", me.interface):
         dist.init_process_group(
             "gloo",
             store=dist.PrefixStore("gloo", me.group),
@@ -140,9 +141,12 @@ def test_gloo_process_groups(me):
             round_trip(job, half, tokens=(150, 40), hidden=512)
 
 
-@on_ranks(3)
+@on_ranks(3, or_more=True)
 def test_communicators_are_independent(me):
-    first, second = me.communicator(6), me.communicator(11, "staged", reduction="exact")
+    first, second = (
+        me.communicator(2 * me.size),
+        me.communicator(4 * me.size - 1, "staged", reduction="exact"),
+    )
     steps = [Step(me, first), Step(me, second, hidden=200)]
     pending = [step.ep.dispatch_send(**step.dispatch_args()) for step in steps]
     for step, operation in zip(steps[::-1], pending[::-1], strict=True):
@@ -150,7 +154,7 @@ def test_communicators_are_independent(me):
         step.verify_dispatch(got)
         step.combine(got.plan)
     first.close()
-    round_trip(me, me.communicator(4, "direct"))
+    round_trip(me, me.communicator(me.size + 1, "direct"))
     round_trip(me, second)
 
 
@@ -160,23 +164,11 @@ def test_nothing_is_left_behind(me):
         with me.communicator(4, "direct", num_sms=2, managed=False) as ep:
             round_trip(me, ep, tokens=200, hidden=1024)
 
-    def held():
-        gc.collect()
-        me.synchronize()
-        me.barrier()
-        counts = None
-        if me.rank == 0 or not me.shares_process:
-            with open("/proc/self/maps") as maps:
-                shared = sum("memfd:" in line or "/dev/shm/" in line for line in maps)
-            counts = {name: len(os.listdir(f"/proc/self/{name}")) for name in ("fd", "task")}
-            counts["shared mappings"] = shared
-        return me.gather(counts)[0 if me.shares_process else me.rank]
-
     cycle()
-    before = held()
+    before = held(me)
     for _ in range(4):
         cycle()
-    after = held()
+    after = held(me)
     assert all(after[name] <= before[name] for name in before)
 
 
@@ -194,7 +186,7 @@ def test_copy_engine_follows_the_environment(me):
     assert me.communicator().info.copy_engine == os.environ["FERRY_CUDA_COPY"]
 
 
-@on_ranks(3, worlds=EACH_DEVICE)
+@on_ranks(3, worlds=EACH_DEVICE, or_more=True)
 def test_settings_that_must_agree(me):
     for name, value in (
         ("num_experts", 17),
@@ -208,7 +200,7 @@ def test_settings_that_must_agree(me):
     round_trip(me, me.communicator())
 
 
-@on_ranks(3, worlds=HOST)
+@on_ranks(3, worlds=HOST, or_more=True)
 def test_one_ranks_bad_setting_raises_on_all(me):
     for name, value in (
         ("num_experts", 0),
@@ -226,15 +218,6 @@ def test_one_ranks_bad_setting_raises_on_all(me):
         with raises("rank 1", name, str(value)):
             me.communicator(**{name: value} if me.rank == 1 else {})
     round_trip(me, me.communicator())
-
-
-@on_ranks(2, worlds=["cpu"])
-def test_ranks_on_different_nodes_are_refused(me):
-    apart = me.environment("FERRY_NODE_ID", f"node{me.rank}")
-    with apart, raises("node", kind=ferry_ep.EnvironmentError):
-        me.communicator()
-    with me.environment("FERRY_NODE_ID", "same"):
-        round_trip(me, me.communicator())
 
 
 @on_ranks(1, worlds=["cpu"])

@@ -20,9 +20,9 @@ def test_group_sizes(me, path):
 
 
 @every_path
-@on_ranks(3)
+@on_ranks(3, or_more=True)
 def test_widths(me, path):
-    ep = me.communicator(24, path, window_bytes=16 * MIB if path == "small" else 4 * MIB)
+    ep = me.communicator(8 * me.size, path, window_bytes=16 * MIB if path == "small" else 4 * MIB)
     for turn, hidden in enumerate((1, 3, 1001, 1024, 1536, 2880, 7168, 16384)):
         round_trip(me, ep, hidden=hidden, topk=6, layout=LAYOUTS[turn % 2])
     round_trip(me, ep, hidden=1001, layout="expert", alignment=4)
@@ -31,9 +31,10 @@ def test_widths(me, path):
 
 @every_path
 @pytest.mark.parametrize("reduction", REDUCTIONS)
-@on_ranks(3)
+@on_ranks(3, or_more=True)
 def test_topk(me, path, reduction):
-    ep = me.communicator(50, path, reduction=reduction)
+    window = {"window_bytes": me.window(MIB)} if path in ("staged", "mixed") else {}
+    ep = me.communicator(17 * me.size - 1, path, reduction=reduction, **window)
     for turn, topk in enumerate((1, 2, 8, 10, 22, 32, 33, 40, 256)):
         layout = "rank" if turn % 3 == 1 and reduction == "fast" else "expert"
         round_trip(me, ep, topk=topk, hidden=40, layout=layout, index=("int32", "int64")[turn % 2])
@@ -59,9 +60,9 @@ def test_expert_counts(me, path):
 
 
 @every_path
-@on_ranks(3)
+@on_ranks(3, or_more=True)
 def test_empty_ranks(me, path):
-    ep = me.communicator(8, path)
+    ep = me.communicator(3 * me.size - 1, path)
     for layout in LAYOUTS:
         round_trip(me, ep, layout=layout, tokens=(0, 1, 0), topk=8)
         round_trip(me, ep, layout=layout, tokens=0, topk=8, capacity="some", biases=1)
@@ -69,40 +70,41 @@ def test_empty_ranks(me, path):
 
 
 @every_path
-@on_ranks(3)
+@on_ranks(3, or_more=True)
 def test_extreme_routing(me, path):
-    ep = me.communicator(9, path)
+    ep = me.communicator(3 * me.size, path)
     for routing in ("first", "last", "unused", "skewed"):
         for layout in ("expert", "rank"):
             round_trip(me, ep, routing=routing, layout=layout, tokens=(128, 5, 128), topk=8)
 
 
 @pytest.mark.parametrize("heap_bytes", [64 * MIB, 0])
-@on_ranks(3)
+@on_ranks(3, or_more=True)
 def test_one_token_beside_4096(me, heap_bytes):
-    ep = me.communicator(32, heap_bytes=heap_bytes, window_bytes=4 * MIB, num_sms=3)
+    ep = me.communicator(11 * me.size - 1, heap_bytes=heap_bytes, window_bytes=4 * MIB, num_sms=3)
     round_trip(me, ep, tokens=(1, 4096, 0), hidden=128, topk=8)
     round_trip(me, ep, tokens=(4096, 1, 129), hidden=128, layout="rank", capacity="loose")
     round_trip(me, ep, tokens=(127, 128, 129), layout="masked")
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
-@on_ranks(3)
+@on_ranks(3, or_more=True)
 def test_window_far_smaller_than_the_batch(me, reduction):
-    ep = me.communicator(12, "staged", window_bytes=MIB // 4, reduction=reduction, num_sms=2)
+    window = me.window(MIB // 4)
+    ep = me.communicator(4 * me.size, "staged", window_bytes=window, reduction=reduction, num_sms=2)
     round_trip(me, ep, tokens=(600, 3, 350), hidden=520)
     round_trip(me, ep, tokens=(0, 500, 90), hidden=1001, routing="last", layout="rank")
     round_trip(me, ep, tokens=(300, 200), hidden=512, routing="first", quantize="fp8", biases=2)
 
 
-@on_ranks(2)
+@on_ranks(2, or_more=True)
 def test_small_batch_too_wide_for_its_share_of_the_window(me):
-    ep = me.communicator(8, window_bytes=MIB)
+    ep = me.communicator(4 * me.size, window_bytes=MIB)
     round_trip(me, ep, tokens=(100, 2), hidden=2880)
     round_trip(me, ep, tokens=(100, 2), hidden=8, sum_hidden=2880)
 
 
-@on_ranks(8)
+@on_ranks(8, or_more=True)
 def test_deepseek_v3_decode(me):
     ep = me.communicator(256)
     case = {"tokens": (128, 16, 1, 9), "hidden": 7168, "topk": 8, "routing": "distinct"}
@@ -110,9 +112,9 @@ def test_deepseek_v3_decode(me):
 
 
 @every_path
-@on_ranks(3)
+@on_ranks(3, or_more=True)
 def test_alignment_and_capacity(me, path):
-    ep = me.communicator(7, path)
+    ep = me.communicator(2 * me.size + 1, path)
     # Freed blocks come back dirty, so gaps that are merely left alone would show.
     round_trip(me, ep, tokens=90, hidden=256)
     for layout in LAYOUTS:
@@ -123,9 +125,9 @@ def test_alignment_and_capacity(me, path):
 
 
 @every_path
-@on_ranks(2)
+@on_ranks(2, or_more=True)
 def test_non_contiguous_input(me, path):
-    ep = me.communicator(6, path)
+    ep = me.communicator(3 * me.size, path)
     options = {"in_heap": False, "biases": 2}
     for view in ("offset", "padded", "alternate rows", "alternate columns", "transposed"):
         round_trip(me, ep, view=view, scales=(5, "float32"), **options)

@@ -18,9 +18,9 @@ from support.worlds import EACH_DEVICE, on_ranks
 
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("reduction", REDUCTIONS)
-@on_ranks(3)
+@on_ranks(3, or_more=True)
 def test_types_weights_and_biases(me, path, reduction):
-    ep = me.communicator(6, path, reduction=reduction)
+    ep = me.communicator(2 * me.size, path, reduction=reduction)
     for turn, dtype in enumerate(FLOATS):
         case = {"sum_dtype": dtype, "topk": 6}
         round_trip(me, ep, **case, in_heap=True, biases=turn, values="edges", hidden=203)
@@ -31,9 +31,9 @@ def test_types_weights_and_biases(me, path, reduction):
 
 
 @pytest.mark.parametrize("path", ["small", "direct"])
-@on_ranks(3)
+@on_ranks(3, or_more=True)
 def test_combine_of_the_dispatched_tensor(me, path):
-    ep = me.communicator(6, path)
+    ep = me.communicator(2 * me.size, path)
     for layout in LAYOUTS:
         step = Step(me, ep, layout=layout, alignment=4)
         got = step.dispatch()
@@ -42,10 +42,10 @@ def test_combine_of_the_dispatched_tensor(me, path):
 
 
 @pytest.mark.parametrize("path", ["small", "direct", "staged"])
-@on_ranks(2)
+@on_ranks(2, or_more=True)
 def test_views_as_input_and_out(me, path):
     """Peers read a strided view of the heap, and `out` leaves its surroundings alone."""
-    ep = me.communicator(6, path)
+    ep = me.communicator(3 * me.size, path)
     step = Step(me, ep, biases=1)
     plan = step.dispatch().plan
     output = step.expert_output()
@@ -61,9 +61,9 @@ def test_views_as_input_and_out(me, path):
         assert_same(me.get(base), around, "the tensor that out is part of")
 
 
-@on_ranks(2, worlds=EACH_DEVICE)
+@on_ranks(2, worlds=EACH_DEVICE, or_more=True)
 def test_out_may_be_the_bias(me):
-    ep = me.communicator(6, "mixed")
+    ep = me.communicator(3 * me.size, "mixed")
     step = Step(me, ep, biases=1)
     args = step.combine_args()
     ep.combine(plan=step.dispatch().plan, out=args["bias"], **args)
@@ -137,7 +137,7 @@ def batch(seed, tokens, experts):
     return x, data.routing(rng, "any", tokens, 8, experts), rng.random((tokens, 8), np.float32)
 
 
-@on_ranks(1, 2, 3, 5, 8)
+@on_ranks(1, 2, 3, 5, 8, or_more=True)
 def test_exact_bits_are_the_same_at_every_size_and_on_every_device(me):
     x, ids, weights = batch(0, 60, 23)
     alone = reference.route([ids], 23, 0, weights=[weights])
@@ -168,9 +168,9 @@ def test_a_token_does_not_feel_its_neighbours(me, replicas):
     assert len(seen) == 1
 
 
-@on_ranks(3)
+@on_ranks(3, or_more=True)
 def test_timing_changes_no_bit(me):
-    ep = me.communicator(8, "mixed")
+    ep = me.communicator(3 * me.size - 1, "mixed")
     step = Step(me, ep, tokens=(40, 6, 70), alignment=4)
     routing, sums = step.dispatch_args(), step.combine_args()
     delays, digests = random.Random(me.rank), set()

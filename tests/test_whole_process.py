@@ -1,9 +1,7 @@
 """CUDA tests that change their process for good, and so get new ones."""
 
-import contextlib
-import json
-import os
-
+import pytest
+from support.kernels import kernels_of_rank_0
 from support.rank import MIB, PATHS
 from support.steps import LAYOUTS, Step, round_trip
 from support.worlds import ONE_CUDA, World, on_ranks
@@ -36,34 +34,29 @@ def thread_on_a_gpu(me):
                 step.verify_combine(y)
 
 
-@on_ranks(1, worlds=ONE_CUDA, fresh={"CUDA_DEVICE_MAX_CONNECTIONS": "32"})
-def test_ranks_as_threads_on_a_gpu(me):
-    threads = World("cuda-tma", pool=None, seed=me.seed(), timeout=me.timeout, folder=me.folder)
+def threads_on_a_gpu(me, topology):
+    threads = World("cuda-tma", None, me.seed(), me.timeout, me.folder, topology)
     threads.run(thread_on_a_gpu, 4)
+
+
+@pytest.mark.worlds(*ONE_CUDA)
+def test_ranks_as_threads_on_a_gpu(world):
+    fresh = {"CUDA_DEVICE_MAX_CONNECTIONS": "32"}
+    world.run(threads_on_a_gpu, 1, {"topology": world.topology}, fresh=fresh)
 
 
 @on_ranks(2, worlds=ONE_CUDA, fresh={})
 def test_no_kernel_exceeds_the_sm_budget(me):
-    profiler = me.torch.profiler
     eps = []
     for copy in ("tma", "vector"):
         with me.environment("FERRY_CUDA_COPY", copy):
             eps += [me.communicator(8, path, num_sms=3) for path in ("small", "staged")]
 
-    profile = profiler.profile(activities=[profiler.ProfilerActivity.CUDA])
-    with profile if me.rank == 0 else contextlib.nullcontext():
-        me.barrier()
+    with kernels_of_rank_0(me) as kernels:
         for ep in eps:
             round_trip(me, ep, tokens=128, hidden=1024, quantize="fp8", layout="masked")
             round_trip(me, ep, tokens=(1500, 128), hidden=256, alignment=16, biases=1)
-        me.synchronize()
-    me.barrier()
     if me.rank == 0:
-        trace = os.path.join(me.folder, "trace.json")
-        profile.export_chrome_trace(trace)
-        with open(trace) as file:
-            events = json.load(file)["traceEvents"]
-        kernels = [e for e in events if e.get("cat") == "kernel" and "at::" not in e["name"]]
         assert len(kernels) >= 4 * len(eps), f"the trace has {len(kernels)} of Ferry's kernels"
         for kernel in kernels:
             x, y, z = kernel["args"]["grid"]

@@ -17,7 +17,7 @@ def assert_says(error, patterns):
 def raises(*patterns, kind=ferry_ep.UsageError):
     """The block must raise, with a message that holds every pattern."""
     with pytest.raises(kind) as caught:
-        yield
+        yield caught
     assert_says(caught.value, patterns)
 
 

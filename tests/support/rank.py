@@ -3,10 +3,15 @@
 import contextlib
 import datetime
 import os
+import signal
 
 import ferry_ep
 import ml_dtypes
 import numpy as np
+
+from support import topologies
+from support.hosts import INTERFACE
+from support.process import variables
 
 MIB = 1 << 20
 
@@ -40,6 +45,12 @@ class Rank:
     def __init__(self, job, rank, pipe, group):
         self.rank = rank
         self.size = job.size
+        self.nodes = job.nodes
+        self.node = job.nodes[rank]
+        self.spans = any(job.nodes)
+        self.in_namespace = bool(job.hosts)
+        self.interface = INTERFACE if job.hosts else "lo"
+        self.address = job.hosts[self.node].address if job.hosts else "127.0.0.1"
         self.timeout = job.timeout
         self.folder = job.folder
         self.group = group
@@ -69,33 +80,40 @@ class Rank:
         """How many rounds of a long loop this world can afford."""
         return wanted
 
+    def window(self, on_one_node):
+        """A `window_bytes` that takes tokens as wide as this one does on one node."""
+        return on_one_node * topologies.rings(self.nodes)
+
+    def die(self):
+        """End this rank's process as a crash does. The others' gathers get None in its place."""
+        assert not self.shares_process
+        self._pipe.send(("dying", None))
+        os.kill(os.getpid(), signal.SIGKILL)
+
     def communicator(self, num_experts=16, path="small", *, managed=True, **options):
         """Make a communicator. A managed one is closed when the test ends."""
         defaults = {"device": self.device, "timeout": self.timeout, **self._defaults()}
+        as_laid_out = not {"group", "node_id"} & set(options)
         options = defaults | path_options(path, self.rank) | options
         self.barrier()
         ep = ferry_ep.Communicator(options.pop("group"), num_experts, **options)
+        if as_laid_out and self.spans:
+            assert ep.nodes == self.nodes, f"the nodes are {ep.nodes}, not {self.nodes}"
         return self._open.enter_context(ep) if managed else ep
 
     def _defaults(self):
-        return {"group": self.group, "num_sms": None if self.cuda else 1}
+        node = {"node_id": f"node{self.node}"} if self.spans and self.shares_process else {}
+        return {"group": self.group, "num_sms": None if self.cuda else 1} | node
 
     @contextlib.contextmanager
     def environment(self, name, value):
         """Set a variable, at a moment when no other rank of this process can be reading it."""
         writes = self.rank == 0 or not self.shares_process
-        before = os.environ.get(name)
         self.barrier()
-        if writes:
-            os.environ[name] = value
-        try:
+        with variables({name: value} if writes else {}):
             self.barrier()
             yield
             self.barrier()
-        finally:
-            if writes:
-                del os.environ[name]
-                os.environ.update({} if before is None else {name: before})
 
     def close(self):
         self._open.close()

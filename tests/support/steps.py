@@ -1,6 +1,7 @@
 """One dispatch and combine: its inputs, and the comparison of its results with the reference."""
 
 import contextlib
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,6 +59,7 @@ class Step:
         self.me, self.ep, self.seed = me, ep, me.seed()
         self.case = case = Case(**case)
         self.reduction = ep.reduction
+        self.nodes = ep.nodes if me.spans else None
         if like is None:
             self._route(ids)
         else:
@@ -205,14 +207,29 @@ class Step:
             args["out"] = me.put(np.full((self.tokens, self.sum_hidden), 7, case.sum_dtype))
         return args
 
+    def _returning_rows(self):
+        """`expert_rows` for this rank's tokens only, computed once a peer and not once a slot."""
+
+        @functools.cache
+        def mine(peer):
+            rows = np.flatnonzero(self.routes[peer].source == self.me.rank)
+            return rows, self.expert_rows(peer, rows)
+
+        def fetch(peer, wanted):
+            rows, values = mine(peer)
+            return values[rows.searchsorted(wanted)]
+
+        return fetch
+
     def verify_combine(self, y, experts=None):
         want = reference.combine(
-            experts or self.expert_rows,
+            experts or self._returning_rows(),
             self.routes,
             self.me.rank,
             reduction=self.reduction,
             weighted=self.case.weighted,
             bias=self.biases,
+            nodes=self.nodes,
         )
         with self.explained():
             assert_same(self.me.get(y), want, "the sum")
