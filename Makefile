@@ -5,6 +5,7 @@ CMAKE_ARGS ?=
 PYTEST_ARGS ?=
 # A process each: under compute-sanitizer, closed communicators' memory adds up until the GPU is full.
 MEMCHECK ?= sums formats plans errors shapes
+NODES ?= 2x2 2x8 3+5 4x2 8x1 interleaved
 
 BIN := $(CURDIR)/.venv/bin
 PIP_INSTALL := "$(BIN)/python" -m pip install --disable-pip-version-check
@@ -15,7 +16,7 @@ CONFIGURE := "$(BIN)/cmake" -S . -G Ninja --log-level=WARNING -DFERRY_PYTHON=ON 
   -DFERRY_BUILD_TESTS=ON -DPython_EXECUTABLE="$(BIN)/python" $(CMAKE_ARGS)
 
 .PHONY: demo test build test-wheel lint format sanitize sanitize-address sanitize-thread clean \
-  memcheck prerequisites
+  memcheck prerequisites setup test-nodes test-nodes-brief test-rdma
 .NOTPARALLEL:
 
 demo: build
@@ -24,7 +25,18 @@ demo: build
 test: build
 	@"$(BIN)/cmake" --build build/dev
 	@"$(BIN)/ctest" --test-dir build/dev --output-on-failure --no-tests=error
-	@"$(BIN)/pytest" $(PYTEST_ARGS)
+	@"$(BIN)/pytest" --nodes 1 --nodes rotate $(PYTEST_ARGS)
+
+test-nodes: build
+	@for way in "--ucx pip" "--ucx system" "--ucx pip --netns"; do \
+	  echo "-- $$way"; "$(BIN)/pytest" $(NODES:%=--nodes %) $$way $(PYTEST_ARGS) || exit; done
+
+test-nodes-brief: build
+	@"$(BIN)/pytest" --nodes rotate --ucx system --netns tests/test_nodes_*.py tests/test_peers.py \
+	  $(PYTEST_ARGS)
+
+test-rdma: build
+	@tests/rdma/run $(PYTEST_ARGS)
 
 build: .venv/dev.stamp
 	@$(CONFIGURE) -B build/dev -DFERRY_CUDA=$(CUDA)
@@ -53,6 +65,8 @@ sanitize-address sanitize-thread: .venv/dev.stamp
 
 memcheck: build
 	@for topic in $(MEMCHECK); do scripts/memcheck tests/test_$$topic.py $(PYTEST_ARGS) || exit; done
+
+setup: .venv/lint.stamp
 
 clean:
 	rm -rf build python/ferry_ep/*.so
