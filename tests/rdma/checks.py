@@ -1,0 +1,148 @@
+"""Real verbs RDMA, and what keeps a rank from it. Run this with tests/rdma/run.
+
+One boot of the guest runs the jobs of all selected tests, which then judge the outcomes here. The
+file's name keeps it out of the ordinary suite.
+"""
+
+import json
+import subprocess
+import sys
+import zlib
+
+import jobs
+import pytest
+from ferry_ep import reference
+
+WARNING = "uses TCP between nodes"
+LARGEST_PACKET = 4096
+CAUSES = {
+    "denied": ("rxe0: permission to open", "mode or group"),
+    "memlock": ("the memlock limit is 64 KiB, but RDMA needs", "ulimit -l"),
+    "one-denied": ("rxe0: permission to open", "mode or group"),
+    "missing": ("rxe0: its node in /dev/infiniband is missing", "--device"),
+    "nodev": ("rxe0: its node in /dev/infiniband is on a nodev mount", "--device"),
+    "cgroup": ("rxe0: the device cgroup forbids", "--device"),
+    "provider": ("rxe0: libibverbs has no provider", "ibverbs-providers"),
+    "down": ("rxe0:1: the port is disabled", "Bring it up"),
+}
+
+
+def on(*names, ucx=tuple(jobs.UCX)):
+    return pytest.mark.parametrize("name", [f"{u}/{name}" for u in ucx for name in names])
+
+
+def has_ucx(name):
+    return (jobs.UCX[name.split("/")[0]] / "libucp.so.0").exists()
+
+
+@pytest.fixture(scope="session")
+def outcomes(request):
+    names = dict.fromkeys(item.callspec.params["name"] for item in request.session.items)
+    command = [jobs.ROOT / "scripts/softroce-vm", "env", "OPENBLAS_NUM_THREADS=1"]
+    command += ["PYTHONPATH=tests", "PYTHONDONTWRITEBYTECODE=1", sys.executable]
+    command += ["tests/rdma/guest.py", *filter(has_ucx, names)]
+    guest = subprocess.run(
+        command, cwd=jobs.ROOT, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
+    assert guest.returncode == 0, guest.stdout
+    lines = [json.loads(line) for line in guest.stdout.splitlines() if line.startswith("{")]
+    return {line["name"]: line for line in lines}
+
+
+@pytest.fixture
+def job(name):
+    return jobs.JOBS[name.split("/")[1]]
+
+
+@pytest.fixture
+def outcome(name, outcomes):
+    if not has_ucx(name):
+        assert name.startswith("1.22"), "Debian's UCX is missing. Run: apt-get install libucx0"
+        pytest.skip("no UCX 1.22 with verbs: install micromamba, and tests/rdma/run fetches it")
+    print(json.dumps(outcomes[name], indent=1))
+    assert {rank["status"] for rank in outcomes[name]["ranks"]} == {0}
+    return outcomes[name]
+
+
+def expected_checksums(job, reduction, step):
+    """For each rank."""
+    ranks = range(len(job.nodes))
+    x, topk_idx, weights = zip(*(jobs.batch(rank, step) for rank in ranks), strict=True)
+    routes = [reference.route(topk_idx, jobs.EXPERTS, rank, weights=weights) for rank in ranks]
+    arrived = [reference.dispatch(x, route) for route in routes]
+    made = [jobs.experts(rows) for rows in arrived]
+    for rank in ranks:
+        y = reference.combine(made, routes, rank, reduction=reduction, nodes=job.nodes)
+        yield [zlib.crc32(a.tobytes()) for a in (arrived[rank], routes[rank].weights, y)]
+
+
+def assert_right_results(job, outcome):
+    assert [rank.get("error") for rank in outcome["ranks"]] == [None] * len(job.nodes)
+    for number, reduction in enumerate(job.reductions):
+        for i in range(len(jobs.BATCHES)):
+            got = [rank["communicators"][number]["checksums"][i] for rank in outcome["ranks"]]
+            assert got == list(expected_checksums(job, reduction, number * len(jobs.BATCHES) + i))
+
+
+def remote_paths(job, outcome):
+    """Each (transport, rdma) by which some rank reaches another node."""
+    return {
+        (path["transport"], path["rdma"])
+        for node, rank in zip(job.nodes, outcome["ranks"], strict=True)
+        for ep in rank["communicators"]
+        for other, path in zip(job.nodes, ep["paths"], strict=True)
+        if other != node
+    }
+
+
+def assert_over_rdma(job, outcome):
+    assert remote_paths(job, outcome) == {("rc_verbs/rxe0:1", True)}
+    networks = [ep["network"] for rank in outcome["ranks"] for ep in rank["communicators"]]
+    assert {network["fallback"] for network in networks} == {""}
+    assert min(network["chunks_sent"] for network in networks) > 4
+    # The device's own count shows that the rows took the path that UCX names.
+    assert outcome["packets"] * LARGEST_PACKET >= sum(n["bytes_sent"] for n in networks)
+
+
+def output_of(outcome):
+    return "".join(rank["output"] for rank in outcome["ranks"])
+
+
+@on("two-ranks", "three-ranks")
+def test_rows_cross_by_verbs(name, job, outcome):
+    assert_right_results(job, outcome)
+    assert_over_rdma(job, outcome)
+    assert output_of(outcome) == ""
+    library = outcome["ranks"][0]["communicators"][0]["network"]["library"]
+    assert library.startswith("UCX 1.22") == name.startswith("1.22")
+
+
+@on("unprivileged")
+def test_any_user_with_enough_memlock_gets_the_device_that_works(job, outcome):
+    assert_right_results(job, outcome)
+    assert_over_rdma(job, outcome)
+    assert WARNING not in output_of(outcome)
+    for rank in outcome["ranks"]:
+        assert "skipping bare:1: RoCE has no usable GID" in rank["output"]
+        assert "rc_verbs/rxe0:1" in rank["output"]
+
+
+@on("denied", "memlock", "one-denied")
+def test_without_rdma_there_is_one_warning_and_then_tcp(name, job, outcome):
+    assert_right_results(job, outcome)
+    assert remote_paths(job, outcome) == {("tcp/lo", False)}
+    (warning,) = output_of(outcome).splitlines()
+    first = min(job.unprivileged)
+    fallback = outcome["ranks"][first]["communicators"][0]["network"]["fallback"]
+    assert warning == f"ferry: warning: rank {first} {WARNING}: {fallback}"
+    for words in CAUSES[name.split("/")[1]]:
+        assert words in warning
+
+
+@on(*(f"{cause}-strict" for cause in CAUSES), ucx=["debian"])
+def test_a_demand_for_rdma_fails_on_every_rank_with_the_cause(name, outcome):
+    # A rank that had waited for its peer until the timeout would report a PeerError.
+    assert [rank.get("kind") for rank in outcome["ranks"]] == ["EnvironmentError"] * 2
+    for rank in outcome["ranks"]:
+        for words in ("FERRY_TRANSPORT", *CAUSES[name.split("/")[1].removesuffix("-strict")]):
+            assert words in rank["error"]

@@ -1,0 +1,167 @@
+"""Runs jobs inside the guest, and prints what came of each as a line of JSON. It judges nothing.
+
+Usage: guest.py UCX/JOB...
+
+Emulated, importing NumPy takes ten seconds. So it is done once, and the ranks are forked.
+"""
+
+import dataclasses
+import json
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+import time
+import traceback
+import zlib
+from contextlib import contextmanager
+from pathlib import Path
+
+import ferry_ep
+import jobs
+
+NOBODY = 65534
+SECONDS_FOR_A_JOB = 120
+PACKETS = Path("/sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts")
+CGROUP = "/sys/fs/cgroup"
+
+# Shell commands that make each, and that mend it. $PPID is this process, whose ranks inherit it.
+TROUBLES = {
+    "": ("", ""),
+    "mode": ("chmod 600 /dev/infiniband/*", "chmod 666 /dev/infiniband/*"),
+    "missing": ("mount -t tmpfs none /dev/infiniband", "umount /dev/infiniband"),
+    "nodev": ("mount -o bind,nodev /dev/infiniband /dev/infiniband", "umount /dev/infiniband"),
+    "cgroup": (
+        f"mount -t cgroup -o devices none {CGROUP}; cd {CGROUP}; mkdir pod; "
+        "echo 'c 231:* rw' > pod/devices.deny; echo $PPID > pod/cgroup.procs",
+        f"echo $PPID > {CGROUP}/cgroup.procs",
+    ),
+    "provider": ("mount -t tmpfs none /etc/libibverbs.d", "umount /etc/libibverbs.d"),
+    "down": ("ip link set dummy0 down", "ip link set dummy0 up"),
+    # A second device, listed first, on an interface that has no address.
+    "bare": (
+        "ip link add bare0 up type dummy; rdma link add bare type rxe netdev bare0; "
+        "chmod 666 /dev/infiniband/*",
+        "rdma link delete bare; ip link delete bare0",
+    ),
+}
+
+
+@contextmanager
+def trouble(name):
+    make, mend = TROUBLES[name]
+    subprocess.run(["sh", "-ec", make], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run(["sh", "-ec", mend], check=True)
+
+
+class Mesh:
+    """A group whose ranks have a socket to one another."""
+
+    def __init__(self, rank, size, pairs):
+        self.rank, self.size = rank, size
+        self.peers = {a + b - rank: ends[rank == b] for (a, b), ends in pairs if rank in (a, b)}
+
+    def all_gather(self, data):
+        for peer in self.peers.values():
+            peer.sendall(data)
+        return [
+            data if r == self.rank else self.peers[r].recv(len(data), socket.MSG_WAITALL)
+            for r in range(self.size)
+        ]
+
+
+def exchange(job, group):
+    """What each communicator reported, with checksums of what it delivered."""
+    results = []
+    for number, reduction in enumerate(job.reductions):
+        sizes = {"heap_bytes": 16 << 20, "window_bytes": jobs.WINDOW_BYTES}
+        with ferry_ep.Communicator(
+            group, jobs.EXPERTS, "cpu", reduction=reduction, timeout=60, **sizes
+        ) as ep:
+            checksums = []
+            for step in range(number * len(jobs.BATCHES), (number + 1) * len(jobs.BATCHES)):
+                got = ep.dispatch(*jobs.batch(group.rank, step))
+                y = ep.combine(jobs.experts(got.x), got.plan)
+                checksums.append([zlib.crc32(a.tobytes()) for a in (got.x, got.weights, y)])
+            paths = [dataclasses.asdict(path) for path in ep.paths()]
+            network = dataclasses.asdict(ep.network())
+            results.append({"checksums": checksums, "paths": paths, "network": network})
+    return results
+
+
+def be_rank(ucx, job, group):
+    signal.alarm(SECONDS_FOR_A_JOB)
+    os.environ.update(
+        FERRY_UCX=str(jobs.UCX[ucx]),
+        FERRY_NODE_ID=job.nodes[group.rank],
+        FERRY_TRANSPORT=job.transport,
+        FERRY_LOG=job.log,
+    )
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (job.memlock, job.memlock))
+    if group.rank in job.unprivileged:
+        os.setgroups([])
+        os.setgid(NOBODY)
+        os.setuid(NOBODY)
+    try:
+        return {"communicators": exchange(job, group)}
+    except ferry_ep.Error as error:
+        return {"error": str(error), "kind": type(error).__name__}
+
+
+def fork_rank(ucx, job, group):
+    """Starts a rank, and returns a function that waits for its report."""
+    output, report = os.memfd_create("output"), os.memfd_create("report")
+    if (pid := os.fork()) == 0:
+        try:
+            os.dup2(output, 1)
+            os.dup2(output, 2)
+            os.write(report, json.dumps(be_rank(ucx, job, group)).encode())
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+
+    def finish():
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        said, reported = (os.pread(file, 1 << 16, 0) for file in (output, report))
+        os.close(output)
+        os.close(report)
+        return {"status": status, "output": said.decode(), **json.loads(reported or "{}")}
+
+    return finish
+
+
+def run(ucx, job):
+    size = len(job.nodes)
+    for rank in range(size):  # The ranks inherit these, and later jobs use them again.
+        for step in range(len(job.reductions) * len(jobs.BATCHES)):
+            jobs.batch(rank, step)
+    pairs = [((a, b), socket.socketpair()) for b in range(size) for a in range(b)]
+    start, packets = time.monotonic(), int(PACKETS.read_text())
+    with trouble(job.trouble):
+        running = [fork_rank(ucx, job, Mesh(rank, size, pairs)) for rank in range(size)]
+        ranks = [finish() for finish in running]
+    packets = int(PACKETS.read_text()) - packets
+    return {"ranks": ranks, "packets": packets, "seconds": round(time.monotonic() - start, 1)}
+
+
+def main():
+    if os.environ.get("SOFTROCE_GUEST") != "1":
+        sys.exit("This breaks the RDMA devices of the machine that it runs on. Use tests/rdma/run")
+    # The checkout, or Python itself, may be in a home that is closed to other users.
+    for folder in {*jobs.UCX["1.22"].parents, *Path(os.__file__).parents}:
+        if folder.exists() and not folder.stat().st_mode & 1:
+            folder.chmod(folder.stat().st_mode | 1)
+    PACKETS.with_name("lifespan").write_text("0")  # Or the kernel would answer from a cache.
+    for name in sys.argv[1:]:
+        ucx, job = name.split("/")
+        print(json.dumps({"name": name, **run(ucx, jobs.JOBS[job])}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""The jobs that run in the guest, and their data. The host makes the same data to check them."""
+
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from support import data
+
+ROOT = Path(__file__).parents[2]
+UCX = {"debian": Path("/usr/lib/x86_64-linux-gnu"), "1.22": ROOT / "build/ucx-verbs/lib"}
+
+EXPERTS, TOPK, HIDDEN = 8, 3, 1024
+# The large batch is many chunks, and more than this window's rings hold, so it needs credits.
+BATCHES = (9, 400)
+WINDOW_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class Job:
+    """Ranks that make a communicator for each reduction, and send each batch there and back."""
+
+    nodes: str = "ab"  # A letter for each rank.
+    transport: str = "auto"
+    reductions: tuple = ("fast",)
+    trouble: str = ""  # One of guest.TROUBLES.
+    unprivileged: tuple = ()  # The ranks that are not root.
+    memlock: int = -1
+    log: str = "warn"
+
+
+BOTH = (0, 1)
+# The engine's memory is well within the 16 MiB that this leaves beyond UCX's share.
+ENOUGH_MEMLOCK = 272 << 20
+
+JOBS = {
+    "two-ranks": Job(transport="rdma", reductions=("fast", "exact")),
+    "three-ranks": Job(nodes="aba", reductions=("fast", "exact")),
+    "unprivileged": Job(unprivileged=BOTH, memlock=ENOUGH_MEMLOCK, trouble="bare", log="info"),
+    "denied": Job(trouble="mode", unprivileged=BOTH),
+    "memlock": Job(unprivileged=BOTH, memlock=65536),
+    "one-denied": Job(trouble="mode", unprivileged=(1,)),
+    "denied-strict": Job(transport="rdma", trouble="mode", unprivileged=BOTH),
+    "memlock-strict": Job(transport="rdma", unprivileged=BOTH, memlock=65536),
+    "one-denied-strict": Job(transport="rdma", trouble="mode", unprivileged=(1,)),
+    "missing-strict": Job(transport="rdma", trouble="missing"),
+    "nodev-strict": Job(transport="rdma", trouble="nodev"),
+    "cgroup-strict": Job(transport="rdma", trouble="cgroup"),
+    "provider-strict": Job(transport="rdma", trouble="provider"),
+    "down-strict": Job(transport="rdma", trouble="down"),
+}
+
+
+@cache
+def batch(rank, step):
+    """A rank's x, topk_idx and topk_weights. Steps go through the batches again and again."""
+    tokens = np.arange(BATCHES[step % len(BATCHES)] + rank)
+    key = data.keys(rank, step, tokens)
+    slots = data.keys(key[:, None], np.arange(TOPK))
+    topk_idx = (slots % (EXPERTS + 1)).astype(np.int64) - 1
+    topk_weights = (slots >> 16).astype(np.float32) / 65536
+    return data.rows(key, HIDDEN, "bfloat16"), topk_idx, topk_weights
+
+
+def experts(x):
+    """Changes each row by its position, so that a row that returns from the wrong one shows."""
+    return (x.view(np.uint16) ^ (np.arange(len(x), dtype=np.uint16) % 127)[:, None]).view(x.dtype)
