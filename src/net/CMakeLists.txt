@@ -4,4 +4,4 @@ target_sources(ferry_net PRIVATE choice.cpp choice_obstacles.cpp probe_files.cpp
 target_link_libraries(ferry_net PUBLIC ferry_core ${CMAKE_DL_LIBS})
 target_sources(ferry_net PRIVATE
   ucx_library.cpp ucx_link.cpp ucx_log.cpp ucx_open.cpp ucx_payload.cpp ucx_report.cpp
-  ucx_search.cpp ucx_session.cpp ucx_settings.cpp)
+  ucx_search.cpp ucx_session.cpp ucx_settings.cpp ucx_sleeper.cpp)

@@ -1,16 +1,13 @@
 #include "net/ucx_link.h"
 
-#include <poll.h>
-#include <sys/eventfd.h>
-
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <deque>
 #include <unordered_map>
 
 #include "core/system.h"
 #include "net/ucx_payload.h"
+#include "net/ucx_sleeper.h"
 
 namespace ferry::net::ucx {
 namespace {
@@ -18,6 +15,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr unsigned kMessageId = 0;
+// Below this, copying a payload at both ends costs less than the round trip of an RDMA read.
+constexpr size_t kSmallestRead = 16 << 10;
 // At destruction: for the last messages to leave, and then again for the connections to close.
 constexpr auto kParting = 20ms;
 
@@ -44,7 +43,7 @@ class UcxLink final : public Link {
   void send(int peer, Bytes envelope, Bytes payload) override;
   bool progress(Listener& listener) override;
   void sleep(std::chrono::microseconds longest) override;
-  void wake() override;
+  void wake() override { sleeper_.wake(); }
 
  private:
   struct Peer {
@@ -52,7 +51,6 @@ class UcxLink final : public Link {
     int rank;
     Endpoint* endpoint = nullptr;
     Status failure = Status::kOk;
-    bool eager = false;           // Host memory goes to it without a rendezvous.
     mutable Transport transport;  // As last seen: UCX forgets the lanes of a lost peer.
   };
   // UCX reads the header for as long as a send lasts.
@@ -73,12 +71,14 @@ class UcxLink final : public Link {
 
   void finish(Departure& departure, Status status);
   void lose(Peer& peer, Status status);
+  [[nodiscard]] uint32_t protocol(const Peer& to, size_t bytes, const RequestParams& memory) const;
+  [[nodiscard]] bool has_news() const { return moved_ || !arrivals_.empty() || !losses_.empty(); }
   bool turn();
-  void wait_for_events(std::chrono::nanoseconds longest);
   void settle(const std::vector<Started>& operations);
 
   const Library& api_;
   LinkTraits traits_;
+  const bool user_threshold_ = !variable("UCX_RNDV_THRESH").empty();
   std::unordered_map<int, Peer> peers_;
   std::deque<Departure> departures_;
   std::vector<Departure*> spare_;
@@ -87,18 +87,14 @@ class UcxLink final : public Link {
   bool stirred_ = true;  // The worker may have work that no event will announce.
   bool moved_ = false;   // It has done some that `progress` has yet to report.
 
-  int events_ = -1;  // The worker's own.
-  Descriptor bell_;
-  std::atomic<bool> woken_ = false;
-  std::atomic<bool> asleep_ = false;
-
+  Sleeper sleeper_;
   std::unique_ptr<Session> session_;  // Destroyed first, since that may run the callbacks.
 };
 
 UcxLink::UcxLink(std::unique_ptr<Session> session, LinkTraits traits)
     : api_(session->api()),
       traits_(std::move(traits)),
-      bell_(check_system(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd")),
+      sleeper_(*session),
       session_(std::move(session)) {
   const HandlerParams handler{.mask = HandlerParams::kId | HandlerParams::kFlags |
                                       HandlerParams::kCallback | HandlerParams::kArgument,
@@ -109,7 +105,6 @@ UcxLink::UcxLink(std::unique_ptr<Session> session, LinkTraits traits)
   Worker* worker = session_->worker();
   session_->must("receive messages",
                  [&] { return api_.worker_set_am_recv_handler(worker, &handler); });
-  session_->must("report events", [&] { return api_.worker_get_efd(worker, &events_); });
 }
 
 UcxLink::~UcxLink() {
@@ -142,7 +137,7 @@ void UcxLink::settle(const std::vector<Started>& operations) {
     const bool busy = turn();
     arrivals_.clear();
     if (std::ranges::none_of(operations, running) || Clock::now() >= deadline) return;
-    if (!busy) wait_for_events(1ms);
+    if (!busy) sleeper_.sleep(1ms);
   }
 }
 
@@ -181,9 +176,7 @@ void UcxLink::connect(int peer, Bytes address) {
     blame_environment(error.what(), ". Check that FERRY_TRANSPORT, FERRY_NIC and FERRY_INTERFACE ",
                       "put both ranks on one network");
   }
-  // Over TCP the answer to a rendezvous queues behind the payloads that are going the other way,
-  // which costs a link that is busy in both directions up to half of its rate.
-  entry->second.eager = !transport(peer).rdma && variable("UCX_RNDV_THRESH").empty();
+  entry->second.transport = session_->transport(endpoint);
 }
 
 Transport UcxLink::transport(int peer) const {
@@ -212,18 +205,25 @@ void UcxLink::send(int peer, Bytes envelope, Bytes payload) {
   params.mask |= RequestParams::kCallback | RequestParams::kArgument | RequestParams::kFlags;
   params.on_sent = on_sent;
   params.argument = &departure;
-  if (params.memory_type == MemoryType::kCuda) {
-    // An eager send would copy from the GPU with a CUDA call, where the NIC can read it itself.
-    params.flags = RequestParams::kSendByRendezvous;
-  } else if (to.eager || payload.empty()) {
-    params.flags = RequestParams::kSendEagerly;
-  }
+  params.flags = protocol(to, payload.size(), params);
   const Complaints of_a_lost_peer;
   const Status status =
       status_of(api_.am_send_nbx(to.endpoint, kMessageId, departure.envelope.bytes.data(),
                                  envelope.size(), payload.data(), payload.size(), &params));
   if (status != Status::kInProgress) finish(departure, status);
   stirred_ = true;
+}
+
+// Left to choose, UCX counts the cost of registering memory that is registered already.
+uint32_t UcxLink::protocol(const Peer& to, size_t bytes, const RequestParams& memory) const {
+  if (bytes == 0) return RequestParams::kSendEagerly;
+  // An eager send would copy from the GPU with a CUDA call, where the NIC can read it itself.
+  if (memory.memory_type == MemoryType::kCuda) return RequestParams::kSendByRendezvous;
+  if (user_threshold_) return 0;
+  // Over TCP the answer to a rendezvous queues behind the payloads that are going the other way,
+  // which costs a link that is busy in both directions up to half of its rate.
+  const bool read = to.transport.rdma && memory.memory != nullptr && bytes >= kSmallestRead;
+  return read ? RequestParams::kSendByRendezvous : RequestParams::kSendEagerly;
 }
 
 void UcxLink::finish(Departure& departure, Status status) {
@@ -269,7 +269,7 @@ bool UcxLink::turn() {
 }
 
 bool UcxLink::progress(Listener& listener) {
-  const bool moved = turn() || moved_ || !arrivals_.empty() || !losses_.empty();
+  const bool moved = turn() || has_news();
   moved_ = false;
   while (!arrivals_.empty()) {
     Arrival arrival = std::move(arrivals_.front());
@@ -285,29 +285,9 @@ bool UcxLink::progress(Listener& listener) {
   return moved;
 }
 
-void UcxLink::wait_for_events(std::chrono::nanoseconds longest) {
-  if (api_.worker_arm(session_->worker()) == Status::kBusy) return;
-  std::array<pollfd, 2> watched{{{events_, POLLIN, 0}, {bell_.get(), POLLIN, 0}}};
-  const timespec limit{.tv_sec = longest / 1s, .tv_nsec = (longest % 1s).count()};
-  ::ppoll(watched.data(), watched.size(), &limit, nullptr);
-  eventfd_t rings = 0;
-  if (watched[1].revents != 0) ::eventfd_read(bell_.get(), &rings);
-}
-
 void UcxLink::sleep(std::chrono::microseconds longest) {
-  // A worker may be armed only once it has nothing left to do.
   if (stirred_ && turn()) moved_ = true;
-  if (!moved_ && arrivals_.empty() && losses_.empty()) {
-    // Each side sets its flag and then reads the other's, so at least one of them sees both.
-    asleep_ = true;
-    if (!woken_) wait_for_events(std::clamp<std::chrono::microseconds>(longest, 0us, 24h));
-    asleep_ = false;
-  }
-  woken_.exchange(false);  // Acquires what the waker wrote, for the caller to find.
-}
-
-void UcxLink::wake() {
-  if (!woken_.exchange(true) && asleep_) ::eventfd_write(bell_.get(), 1);
+  sleeper_.sleep(has_news() ? 0us : longest);
 }
 
 }  // namespace

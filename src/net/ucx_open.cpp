@@ -8,9 +8,8 @@ namespace {
 
 bool wants_gpu_memory(const LinkNeeds& needs, const Choice& choice) {
   const std::string wish = variable("FERRY_GPUDIRECT");
-  if (!wish.empty() && wish != "auto" && wish != "0" && wish != "1") {
-    blame_environment("FERRY_GPUDIRECT is '", wish, "', but must be auto, 1 or 0");
-  }
+  require(wish.empty() || wish == "auto" || wish == "0" || wish == "1", "FERRY_GPUDIRECT is '",
+          wish, "', but must be auto, 1 or 0");
   if (needs.gpu_bus_id.empty() || wish == "0") return false;
   return wish == "1" || (!choice.rdma_port.empty() && choice.gpu_direct);
 }

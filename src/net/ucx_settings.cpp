@@ -46,12 +46,13 @@ std::vector<Setting> settings_for(const Choice& choice, bool cuda, const Version
     set("TCP_CONN_NB", "y");  // Or connecting to a host that is down blocks for minutes.
     // The chosen interface may be a bridge, which recent releases would hide.
     if (version >= Version{1, 17, 0}) set("TCP_BRIDGE_ENABLE", "y");
-    // A chunk then fits one segment, and is not pieced together. TX may not exceed RX.
+    // Most chunks then fit one segment, and are not pieced together. TX may not exceed RX.
     set("TCP_TX_SEG_SIZE", "512k", {"TCP_RX_SEG_SIZE"});
     set("TCP_RX_SEG_SIZE", "512k");
   }
   if (tcp && rdma) set("TCP_PUT_ENABLE", "n");  // So that no payload is striped over both.
   if (rdma) {
+    set("RNDV_SCHEME", "get_zcopy");  // The receiving NIC reads a payload: no CPU copies it.
     // No socket closes when a peer dies, and by default it takes most of a minute to notice.
     set("KEEPALIVE_INTERVAL", "1s");
     set("UD_TIMEOUT", "10s", {"UD_VERBS_TIMEOUT", "UD_MLX5_TIMEOUT"});

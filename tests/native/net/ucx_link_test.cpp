@@ -116,6 +116,7 @@ TEST(Link, NamesItsTransport) {
 }
 
 TEST(Link, ReachesAPeerThatHasOnlyTcp) {
+  const Variable rendezvous("UCX_RNDV_THRESH", "1k");  // Which has to do without an RDMA read.
   Station a(4 * kChunk), b(4 * kChunk, {.interface = "lo"});
   join(a, b);
   a.send(1, 0, a.memory);

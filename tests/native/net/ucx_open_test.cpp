@@ -95,7 +95,8 @@ TEST(Open, TakesGpuMemoryOnlyWhereItShould) {
   EXPECT_FALSE(takes("1", {}));
   EXPECT_FALSE(takes("0", gpu));
   EXPECT_FALSE(takes("auto", gpu));
-  EXPECT_THAT(refusal([&] { takes("yes", {}); }), HasSubstr("must be auto, 1 or 0"));
+  EXPECT_THAT(refusal([&] { takes("yes", {}); }, FERRY_ERROR_USAGE),
+              HasSubstr("must be auto, 1 or 0"));
   const Variable without_cuda("UCX_TLS", "tcp");
   EXPECT_FALSE(takes("1", gpu));
 }
