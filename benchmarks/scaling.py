@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 import ferry_ep
 import numpy as np
@@ -21,25 +21,25 @@ from ferry_ep.cli import machine
 
 NODE_SIZE, TOPK, HIDDEN = 8, 8, 16
 WINDOW_BYTES = 1 << 20
-# Generous allowances for what UCX and the node's shared memory take.
-BYTES_A_RANK, DESCRIPTORS_A_RANK, DESCRIPTORS_A_CONNECTION = 40 << 20, 24, 1
+# Allowances for what UCX and the node's shared memory take. A connection is one more descriptor.
+BYTES_A_RANK, DESCRIPTORS_A_RANK = 16 << 20, 16
 
 
 @dataclass(frozen=True)
 class Cost:
-    """One rank's, with times in microseconds of CPU for one dispatch."""
+    """A rank's mean, with times in microseconds of CPU for one dispatch."""
 
-    connections: int
+    connections: float
     messages: float
     bytes_sent: float
     caller_us: float
-    proxy_us: float
+    link_us: float
 
 
 def _obstacle(ranks: int) -> str | None:
     """Why this process cannot hold that many ranks, if it cannot."""
     connections = ranks // NODE_SIZE - 1
-    needed = ranks * (DESCRIPTORS_A_RANK + DESCRIPTORS_A_CONNECTION * connections)
+    needed = ranks * (DESCRIPTORS_A_RANK + connections)
     if needed > (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[0]):
         return f"needs about {needed} descriptors, of {limit}"
     if (needed := ranks * BYTES_A_RANK) > (limit := machine.probe("cpu").memory_bytes):
@@ -47,33 +47,33 @@ def _obstacle(ranks: int) -> str | None:
     return None
 
 
-def measure(ranks: int, calls: int) -> list[Cost]:
+def measure(ranks: int, calls: int) -> Cost:
     """Dispatch one narrow token from each rank, so that nearly all the work is planning."""
     experts = max(ranks, 256)
     random = np.random.default_rng(ranks)
     ids = list(random.random((ranks, 1, experts)).argsort()[..., :TOPK].copy())
     x = list(random.random((ranks, 1, HIDDEN), np.float32))
-    together = threading.Barrier(ranks)
+    process_times: list[float] = []
+    together = threading.Barrier(ranks, lambda: process_times.append(time.process_time()))
 
-    def work(ep: ferry_ep.Communicator) -> Cost:
+    def work(ep: ferry_ep.Communicator) -> tuple[float, ...]:
         def totals() -> tuple[float, ...]:
             together.wait()
             link = ep.network()
             assert link is not None
-            return link.messages_sent, link.bytes_sent, time.thread_time(), link.proxy_seconds
+            return link.connections, link.messages_sent, link.bytes_sent, time.thread_time()
 
         got = ep.dispatch(x[ep.rank], ids[ep.rank])
         before = totals()
         for _ in range(calls):
             got = ep.dispatch(x[ep.rank], ids[ep.rank])
-        messages, sent, caller, proxy = np.subtract(totals(), before) / calls
+        each_call = np.subtract(totals(), before)[1:] / calls
+        together.wait()  # A rank that closes sends messages.
         if not np.array_equal(got.x, reference.dispatch(x, reference.route(ids, experts, ep.rank))):
             raise SystemExit(f"rank {ep.rank}'s dispatch differs from the reference")
-        link = ep.network()
-        assert link is not None
-        return Cost(link.connections, messages, sent, caller * 1e6, proxy * 1e6)
+        return before[0], *each_call
 
-    def rank(member: ferry_ep.Group) -> Cost:
+    def rank(member: ferry_ep.Group) -> tuple[float, ...]:
         try:
             with ferry_ep.Communicator(
                 member,
@@ -95,7 +95,10 @@ def measure(ranks: int, calls: int) -> list[Cost]:
     for future in futures:
         if (error := future.exception()) and not isinstance(error, threading.BrokenBarrierError):
             raise error
-    return [future.result() for future in futures]
+    connections, messages, sent, caller = np.mean([future.result() for future in futures], axis=0)
+    # The proxy's own count is of elapsed time, which with this many threads is mostly waiting.
+    whole = (process_times[1] - process_times[0]) / ranks / calls
+    return Cost(connections, messages, sent, caller * 1e6, (whole - caller) * 1e6)
 
 
 def _print_computed(sizes: list[int]) -> None:
@@ -113,16 +116,15 @@ def _print_measured(sizes: list[int], calls: int) -> None:
         f"\nMeasured on {machine.cores()} cores, at a load of {os.getloadavg()[0]:.1f}: a rank's "
         "mean for a dispatch of one token, with CPU time in microseconds"
     )
-    print(f"{'ranks':>6}{'connections':>13}{'messages':>10}{'bytes':>10}{'caller':>9}{'proxy':>9}")
+    print(f"{'ranks':>6}{'connections':>13}{'messages':>10}{'bytes':>10}{'caller':>9}{'link':>9}")
     for ranks in sizes:
         if obstacle := _obstacle(ranks):
             print(f"{ranks:6}  not run: {obstacle}")
             continue
-        connections, messages, sent, caller, proxy = np.mean(
-            [astuple(cost) for cost in measure(ranks, calls)], axis=0
-        )
+        cost = measure(ranks, calls)
         print(
-            f"{ranks:6}{connections:13.0f}{messages:10.1f}{sent:10.0f}{caller:9.0f}{proxy:9.0f}",
+            f"{ranks:6}{cost.connections:13.0f}{cost.messages:10.1f}{cost.bytes_sent:10.0f}"
+            f"{cost.caller_us:9.0f}{cost.link_us:9.0f}",
             flush=True,
         )
 
@@ -130,7 +132,7 @@ def _print_measured(sizes: list[int], calls: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[16, 32, 64, 128, 256, 512, 1024])
-    parser.add_argument("--calls", type=int, default=10)
+    parser.add_argument("--calls", type=int, default=20)
     options = parser.parse_args()
     if any(ranks % NODE_SIZE or not 16 <= ranks <= 1024 for ranks in options.ranks):
         parser.error(f"--ranks takes multiples of {NODE_SIZE} from 16 to 1024")

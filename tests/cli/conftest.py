@@ -23,8 +23,9 @@ class Command:
         self.folder = folder
         self.scratch = folder / "scratch"
         self.scratch.mkdir()
+        self.launcher: list[str] = []
         self.environment = os.environ | {"TMPDIR": str(self.scratch), "COLUMNS": "80"}
-        for name in ("FERRY_LOG", "FORCE_COLOR", "GITHUB_ACTIONS", "RANK"):
+        for name in ("FERRY_LOG", "FORCE_COLOR", "GITHUB_ACTIONS", "RANK", "FERRY_NODE_ID"):
             self.environment.pop(name, None)
 
     def inject(self, code: str) -> None:
@@ -35,7 +36,7 @@ class Command:
 
     def start(self, line: str) -> subprocess.Popen[str]:
         return subprocess.Popen(
-            [sys.executable, "-m", "ferry_ep", *line.split()],
+            [*self.launcher, sys.executable, "-m", "ferry_ep", *line.split()],
             cwd=self.folder,
             env=self.environment,
             stdout=subprocess.PIPE,

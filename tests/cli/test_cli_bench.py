@@ -8,6 +8,8 @@ import os
 import shutil
 import signal
 import socket
+import sys
+from pathlib import Path
 from typing import Any
 
 import ferry_ep
@@ -57,6 +59,7 @@ def test_report_agrees_with_the_routing_file(command: Any) -> None:
         assert case["baseline"]["transport"] == "gloo"
         dispatch, combine, round_trip = case["operations"]
         assert round_trip["in_heap"]
+        assert case["network"] is round_trip["network"] is None
         assert combine["bytes"] == np.mean(case["rows_by_rank"]) * 800
         assert combine["gb_per_s"] == pytest.approx(combine["bytes"] / combine["median_us"] / 1e3)
         # A token crosses a link once each way, however many of its experts are beyond it.
@@ -97,28 +100,81 @@ def test_staged_run_prints_a_table(command: Any) -> None:
     assert "150 tokens" in err
 
 
-def test_joins_ranks_that_a_launcher_started(command: Any) -> None:
-    # As torchrun's agent does, the test serves the store, and the ranks are its clients.
+def test_simulated_nodes(command: Any) -> None:
+    ids = np.random.default_rng(0).integers(-1, 9, (3, 300, 3))
+    np.save(command.folder / "ids.npy", ids)
+    command.environment["FERRY_TRANSPORT"] = "tcp"
+    line = "bench --device cpu --hidden 2048 --experts 9 --iterations 2 --routing ids.npy"
+    report = command.report(f"{line} --nodes 2 --reduction fast,exact --no-baseline")
+
+    nodes = np.array([0, 0, 1])
+    away = (ids >= 0) & (nodes[ids // 3] != nodes[:, None, None])
+    for case in report["cases"]:
+        assert case["network"]["nodes"] == nodes.tolist()
+        assert (case["network"]["transports"], case["network"]["rdma"]) == (["tcp/lo"], False)
+        dispatch, combine, _ = case["operations"]
+        tokens = away.any(axis=2).sum()
+        for operation, rows in (
+            (dispatch, tokens),
+            (combine, tokens if case["reduction"] == "fast" else away.sum()),
+        ):
+            sent = sum(operation["network"]["bytes_sent"])
+            assert rows * 4096 <= sent <= rows * 4096 * 1.05
+            rate = sent / 3 / operation["median_us"] / 1e3
+            assert operation["network"]["gb_per_s"] == pytest.approx(rate, rel=1e-3)
+
+    text = drawn(report)
+    assert "2 nodes of 1 to 2 ranks, linked by tcp/lo" in text
+    assert text.count("Network, GB/s sent by a rank: dispatch") == 2
+    assert "Some nodes are on the same machine" in text
+
+
+def test_a_stored_report_from_one_node_is_drawn_whole() -> None:
+    text = drawn(json.loads(Path(__file__).with_name("report-version-1.json").read_text()))
+    for part in ("2 ranks on 2 cores", "round trip", "speed-up", "Memory a rank", "A plain copy"):
+        assert part in text
+    assert "Network" not in text
+
+
+@pytest.fixture
+def store(command: Any) -> Any:
+    """As torchrun's agent does, the test serves the store, and the ranks are its clients."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
-        store = torch.distributed.TCPStore(
+        served = torch.distributed.TCPStore(
             "127.0.0.1", port, is_master=True, master_listen_fd=listener.detach()
         )
     command.environment |= {
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(store.port),
+        "MASTER_PORT": str(port),
         "GLOO_SOCKET_IFNAME": "lo",
-        "WORLD_SIZE": "2",
+        "FERRY_INTERFACE": "lo",
     }
+    return served
+
+
+@pytest.mark.usefixtures("store")
+def test_joins_the_ranks_of_torchrun_on_two_nodes(command: Any) -> None:
+    command.environment |= {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
     line = f"{SMALL} --tokens 20 --json"
-    command.environment |= {"RANK": "1", "LOCAL_RANK": "1"}
+    command.environment |= {"RANK": "1", "FERRY_NODE_ID": "second"}
     with command.start(line) as second:
-        command.environment |= {"RANK": "0", "LOCAL_RANK": "0"}
+        command.environment |= {"RANK": "0", "FERRY_NODE_ID": "first"}
         out, _ = command.run(line)
         printed = second.communicate(timeout=60)
     assert (second.returncode, printed[0]) == (0, ""), printed[1]
-    assert json.loads(out)["settings"]["ranks"] == 2
+    assert json.loads(out)["cases"][0]["network"]["nodes"] == [0, 1]
+
+
+@pytest.mark.usefixtures("store")
+def test_joins_the_ranks_of_mpirun(command: Any) -> None:
+    mpirun = shutil.which("mpirun", path=Path(sys.executable).parent)
+    if mpirun is None:
+        pytest.skip("this environment has no mpirun")
+    command.launcher = [mpirun, "--allow-run-as-root", "--oversubscribe", "-n", "2"]
+    report = command.report(f"{SMALL} --decode --tokens 4 --nodes 2")
+    assert report["cases"][0]["network"]["nodes"] == [0, 1]
 
 
 @pytest.mark.parametrize(

@@ -82,6 +82,7 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path: Path, cause: str) -> None:
         ("--routing ids.npy --ranks 2", "needs 3 ranks, not 2"),
         ("--routing ids.npy --topk 8", "top-k is 3, but --topk is 8"),
         ("--routing ids.npy --tokens 5", "has 2 tokens, but --tokens is 5"),
+        ("--routing ids.npy --nodes 4", "each node needs a rank and the run has 3"),
         ("--preset g", "must be one of DeepSeek-V3, "),
         ("--experts 4", "top-k is 8, but there are only 4 experts"),
         ("--preset mixtral --routing grouped", "Mixtral has no expert groups"),
@@ -127,6 +128,22 @@ def test_drawn_routing(kind: str) -> None:
 def test_defaults_fit_the_machine(machine: Machine, mps: bool, ranks: int, tokens: int) -> None:
     chosen = settings.resolve(Request(DEEPSEEK), machine, mps, local_ranks=None)
     assert (chosen.ranks, [case.tokens for case in chosen.cases]) == (ranks, [tokens])
+
+
+def test_mpirun_must_say_where_ranks_meet(monkeypatch: Any) -> None:
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    for name, value in {"RANK": 0, "SIZE": 2, "LOCAL_RANK": 0, "LOCAL_SIZE": 1}.items():
+        monkeypatch.setenv(f"OMPI_COMM_WORLD_{name}", str(value))
+    assert "mpirun -x MASTER_ADDR=host -x MASTER_PORT=" in refusal("")
+
+
+@pytest.mark.parametrize(
+    ("ranks", "nodes", "ids"), [(None, 2, "01"), (None, 3, "012"), (8, 3, "00011122")]
+)
+def test_ranks_are_split_into_nodes(ranks: int | None, nodes: int, ids: str) -> None:
+    request = Request(DEEPSEEK, ranks=ranks, nodes=nodes)
+    chosen = settings.resolve(request, Machine(2, 0, 64 * GIB), False, None)
+    assert [chosen.node_id(rank) for rank in range(chosen.ranks)] == list(ids)
 
 
 def test_a_batch_that_cannot_fit_is_refused() -> None:

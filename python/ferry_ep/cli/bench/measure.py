@@ -90,12 +90,12 @@ def measure(
         return _Measurement(team, settings, case, work, ep).run(only)
 
 
-def _is_small(settings: Settings, case: Case) -> bool:
-    """Whether the case takes the small-batch schedule."""
+def _is_small(settings: Settings, case: Case, across_nodes: bool = False) -> bool:
+    """Whether the case takes the small-batch schedule. On one node it must also fit the window."""
     model, ranks = settings.model, settings.ranks
     needed = window_needed(ranks, case.tokens, 2 * model.hidden, model.topk)
     window = settings.window_bytes or memory_needed(ranks).window_bytes
-    return case.tokens <= SMALL_BATCH and needed <= window
+    return case.tokens <= SMALL_BATCH and (across_nodes or needed <= window)
 
 
 class _Measurement:
@@ -104,7 +104,7 @@ class _Measurement:
     ) -> None:
         self._team, self._settings, self._case = team, settings, case
         self._work, self._ep, self._clock = work, ep, Clock(team, ep)
-        self._small = _is_small(settings, case)
+        self._small = _is_small(settings, case, across_nodes=ep.network() is not None)
         self._sms = ep.info.small_batch_sms if self._small else ep.info.num_sms
         self._graphs = settings.decode and team.on_gpu
         self._expert_outputs: dict[str, torch.Tensor] = {}
