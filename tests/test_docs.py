@@ -11,7 +11,7 @@ import pytest
 from support.worlds import TORCH, on_ranks
 
 ROOT = Path(__file__).parents[1]
-PAGES = ("README.md", "docs/usage.md", "docs/decode.md", "docs/errors.md")
+PAGES = ("README.md", "docs/usage.md", "docs/decode.md", "docs/errors.md", "docs/cluster.md")
 SAMPLE = re.compile(r"^(?P<cuda><!-- needs CUDA -->\n)?```python\n(?P<code>.*?)^```$", re.M | re.S)
 
 

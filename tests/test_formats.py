@@ -40,7 +40,7 @@ def test_rows_with_scales(me, path):
 @pytest.mark.parametrize("path", PATHS)
 @on_ranks(3, or_more=True)
 def test_fused_quantisation(me, path):
-    ep = me.communicator(3 * me.size - 1, path)
+    ep = me.communicator(3 * me.size - 1, path, **me.wide_window(path))
     for turn, hidden in enumerate((3, 128, 129, 1001, 2880, 7168, 512, 640, 16384)):
         case = {
             "quantize": MODES[turn % 3],

@@ -123,10 +123,13 @@ def test_size_query_is_exact(me):
 
 @on_ranks(3, worlds=EACH_DEVICE)
 def test_window_query_gives_the_small_batch_schedule(me):
-    """A small batch shows by its output, which is not in the heap."""
+    """A small batch shows by its output, which is not in the heap.
+
+    Across nodes `small_batch` alone decides where the output goes.
+    """
     window = ferry_ep.window_needed(me.size, 200, 1024, 4)
     case = {"tokens": 200, "hidden": 512, "routing": "distinct"}
-    for window_bytes, small in ((window, True), (window // 8, False)):
+    for window_bytes, small in ((window, True), (window // 8, me.spans)):
         ep = me.communicator(12, window_bytes=window_bytes, small_batch=200)
         assert ep.in_heap(round_trip(me, ep, **case).x) != small
 
@@ -166,6 +169,8 @@ def test_bytes_on_each_link(me, path, reduction):
 
     def carried():
         """[a, b]: the bytes that have gone from a to b, whichever of them moved them."""
+        me.synchronize()
+        me.barrier()  # A proxy may be sending for an operation that has ended on its own rank.
         written, read = np.array(
             [(b.written, b.read) for b in me.gather(ep.link_bytes())]
         ).swapaxes(0, 1)

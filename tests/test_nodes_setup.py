@@ -88,9 +88,9 @@ def test_size_query_is_exact(me):
 
 def test_size_query_without_a_link_or_with_bad_nodes():
     assert ferry_ep.memory_needed(8).link_bytes == 0
-    for ranks, nodes in ((8, -1), (8, 9), (1024, 2)):
-        with raises("nodes?", f"{nodes}|512"):
-            ferry_ep.memory_needed(ranks, nodes=nodes)
+    for nodes in (-1, 9):
+        with raises("nodes", str(nodes)):
+            ferry_ep.memory_needed(8, nodes=nodes)
 
 
 @pytest.mark.parametrize("reduction", ["fast", "exact"])

@@ -105,7 +105,6 @@ class Subgroup:
 
     def __init__(self, me, members):
         self._me, self.rank, self.size = me, members.index(me.rank), len(members)
-        self.spans = len({me.nodes[rank] for rank in members}) > 1
 
     def __getattr__(self, name):
         return getattr(self._me, name)

@@ -33,8 +33,7 @@ def test_widths(me, path):
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @on_ranks(3, or_more=True)
 def test_topk(me, path, reduction):
-    window = {"window_bytes": me.window(MIB)} if path in ("staged", "mixed") else {}
-    ep = me.communicator(17 * me.size - 1, path, reduction=reduction, **window)
+    ep = me.communicator(17 * me.size - 1, path, reduction=reduction, **me.wide_window(path))
     for turn, topk in enumerate((1, 2, 8, 10, 22, 32, 33, 40, 256)):
         layout = "rank" if turn % 3 == 1 and reduction == "fast" else "expert"
         round_trip(me, ep, topk=topk, hidden=40, layout=layout, index=("int32", "int64")[turn % 2])

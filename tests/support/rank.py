@@ -84,6 +84,11 @@ class Rank:
         """A `window_bytes` that takes tokens as wide as this one does on one node."""
         return on_one_node * topologies.rings(self.nodes)
 
+    def wide_window(self, path):
+        """The argument that widens a path's window in that way, if the path sets one."""
+        options = path_options(path, self.rank)
+        return {name: self.window(size) for name, size in options.items() if name == "window_bytes"}
+
     def die(self):
         """End this rank's process as a crash does. The others' gathers get None in its place."""
         assert not self.shares_process
@@ -97,7 +102,7 @@ class Rank:
         options = defaults | path_options(path, self.rank) | options
         self.barrier()
         ep = ferry_ep.Communicator(options.pop("group"), num_experts, **options)
-        if as_laid_out and self.spans:
+        if as_laid_out:
             assert ep.nodes == self.nodes, f"the nodes are {ep.nodes}, not {self.nodes}"
         return self._open.enter_context(ep) if managed else ep
 

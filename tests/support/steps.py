@@ -59,7 +59,7 @@ class Step:
         self.me, self.ep, self.seed = me, ep, me.seed()
         self.case = case = Case(**case)
         self.reduction = ep.reduction
-        self.nodes = ep.nodes if me.spans else None
+        self.nodes = ep.nodes
         if like is None:
             self._route(ids)
         else:
