@@ -84,4 +84,4 @@ class Network:
     messages_refused: int
     """As not from this group."""
     proxy_seconds: float
-    """That the link's thread has spent on work."""
+    """That have passed while the link's thread was at work."""

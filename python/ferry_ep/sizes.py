@@ -32,6 +32,7 @@ def memory_needed(
     window_bytes: int | None = None,
     max_in_flight: int = 3,
     nodes: int = 1,
+    reduction: str = "fast",
 ) -> Memory:
     """Say exactly what ``Communicator`` allocates with these arguments, on even ``nodes``."""
     settings = {
@@ -39,6 +40,7 @@ def memory_needed(
         "heap_bytes": heap_bytes,
         "window_bytes": window_bytes,
         "max_in_flight": max_in_flight,
+        "reduction": reduction,
     }
     return Memory(*_native.memory_needed(world_size, settings, nodes))
 

@@ -36,7 +36,7 @@
 //   nudge()                       wakes this rank's proxy, unless it polls
 //   prefetch(p, bytes)            a hint, for this device's own memory
 //   now()                         nanoseconds
-//   Waiter(team).pause()          yields inside a spin. True when the deadline is worth checking.
+//   Waiter(team).pause(most_ns)   yields inside a spin. True when the deadline is worth checking.
 #pragma once
 
 #include <cstddef>

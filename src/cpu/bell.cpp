@@ -21,14 +21,14 @@ Listener::~Listener() {
   if (registered_) bell_.sleepers.fetch_sub(1);
 }
 
-bool Listener::pause(std::chrono::milliseconds longest) {
+bool Listener::pause(std::chrono::nanoseconds longest) {
   if (spins_ > 0) {
     --spins_;
     relax();
     return false;
   }
   if (registered_) {
-    const timespec limit{longest.count() / 1000, longest.count() % 1000 * 1000000};
+    const timespec limit{longest.count() / 1'000'000'000, longest.count() % 1'000'000'000};
     ::syscall(SYS_futex, &bell_.rings, FUTEX_WAIT, heard_, &limit, nullptr, 0);
   } else {
     // No sleep yet: the caller must look once more now that ringers know of this thread.

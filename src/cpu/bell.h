@@ -26,7 +26,7 @@ class Listener {
   ~Listener();
 
   // Returns false while it is still spinning.
-  bool pause(std::chrono::milliseconds longest);
+  bool pause(std::chrono::nanoseconds longest);
 
  private:
   Bell& bell_;

@@ -1,6 +1,7 @@
 // The CPU's team is one thread. core/primitives.h says what each member means.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <functional>
@@ -156,8 +157,9 @@ class Team {
     explicit Waiter(const Team& team)
         : idle_(team.setup_.idle),
           listener_(*team.setup_.bells[team.setup_.rank], team.setup_.spins) {}
-    bool pause() {
-      if (!listener_.pause(std::chrono::milliseconds(20))) return false;
+    bool pause(uint64_t most_ns = UINT64_MAX) {
+      const std::chrono::nanoseconds longest(std::min<uint64_t>(most_ns, 20'000'000));
+      if (!listener_.pause(longest)) return false;
       if (idle_ != nullptr) (*idle_)();
       return true;
     }

@@ -137,7 +137,7 @@ class Team {
    public:
     __device__ __forceinline__ explicit Waiter(const Team& /*team*/) {}
     // The checks read host memory, so they come only every few hundred microseconds.
-    FERRY_SHARED bool pause() { return ++spins_ % 1024 == 0; }
+    FERRY_SHARED bool pause(uint64_t /*most_ns*/ = 0) { return ++spins_ % 1024 == 0; }
 
    private:
     uint32_t spins_ = 0;

@@ -39,8 +39,9 @@ ferry_memory Communicator::memory_needed(const Settings& settings) {
 }
 
 int64_t Communicator::link_memory_needed(const Settings& settings, int nodes) {
-  require(nodes >= 1 && nodes <= settings.ranks, "nodes is ", nodes, ", but must be from 1 to ",
-          settings.ranks);
+  const int fewest = ceil_div(settings.ranks, kMaxPeers);
+  require(nodes >= fewest && nodes <= settings.ranks, "nodes is ", nodes, ", but for ",
+          settings.ranks, " ranks it must be from ", fewest, " to ", settings.ranks);
   return nodes == 1 ? 0 : LinkSizes::of(settings, nodes - 1, nodes - 1).total();
 }
 

@@ -94,8 +94,7 @@ struct alignas(64) Order {
 };
 
 struct alignas(128) Doorbells {
-  uint32_t silent[2 * kMaxInFlight];  // By ticket. A stream waits for 0.
-  uint64_t overdue;                   // n: it rang for operation n because time was up.
+  uint32_t silent[kTickets];  // A stream waits for 0.
 };
 
 // Doorbells | Notice [neighbours] | Pigeonhole [slots][neighbours + 1] | Order [orders]

@@ -110,6 +110,7 @@ void Sequencer::prepare(const Steps& steps) {
   // A replay must not disturb the ticket of an eager operation that is in flight around it.
   context_.ticket =
       index(steps.ticket) + (flights_.at(index(steps.ticket)).captured ? kMaxInFlight : 0);
+  if (steps.whole) context_.ticket = kTickets - 1;
   context_.claim = static_cast<uint32_t>(steps.ticket);
   context_.call = steps.listen ? ++calls_ : 0;
   if (context_.across() && (steps.steps & kAfterSend) != 0) {

@@ -25,6 +25,7 @@ class Sequencer {
     int teams;
     ferry_stream stream;
     bool listen = false;  // Wait for them, and throw their error.
+    bool whole = false;   // No other launch comes between the send step and the last.
   };
 
   Sequencer(Node& node, Executor& executor, Heap& heap);
@@ -49,7 +50,8 @@ class Sequencer {
   void run(Steps steps, const Call& call) {
     // Across nodes the stream waits for the network after the send step, between two launches.
     if (context_.across() && (steps.steps & kSend) != 0 && (steps.steps & kAfterSend) != 0) {
-      launch({steps.op, steps.ticket, kSend, steps.teams, steps.stream}, call);
+      steps.whole = (steps.steps & kReceive) != 0;
+      launch({steps.op, steps.ticket, kSend, steps.teams, steps.stream, false, steps.whole}, call);
       steps.steps &= ~kSend;
       if (steps.steps == kCount) steps.teams = 1;
     }

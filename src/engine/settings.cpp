@@ -24,6 +24,9 @@ T chosen(T value, T by_default, T most, const char* name, bool may_be_none = fal
 // shrinking, since by default one then just holds a small batch of 7168 bf16 channels.
 int rings_in_share(int neighbours) { return std::min(neighbours + 1, 8); }
 
+// Under `exact` a chunk needs room for every slot's row, of which it gets only some.
+int ring_scale(int reduction) { return reduction == FERRY_REDUCTION_EXACT ? 4 : 1; }
+
 void require_room(int64_t token_bytes, int64_t needed, int64_t window_bytes) {
   require(needed <= window_bytes, "a token of this shape takes ", token_bytes,
           " bytes of the window, so window_bytes must be at least ", needed, ", but it is ",
@@ -66,7 +69,8 @@ int64_t Settings::window_segment_bytes() const {
 }
 
 int64_t Settings::ring_bytes(int neighbours) const {
-  return window().share_bytes / rings_in_share(neighbours) / kCellAlignment * kCellAlignment;
+  const int64_t part = window().share_bytes / rings_in_share(neighbours);
+  return part / kCellAlignment * kCellAlignment * ring_scale(reduction);
 }
 
 // A token's bytes are whole cells, so nothing is lost to the rounding of shares and rings.
@@ -75,7 +79,9 @@ void Settings::require_room_for(int64_t token_bytes) const {
 }
 
 void Settings::require_ring_for(int64_t token_bytes, int neighbours) const {
-  require_room(token_bytes, 2 * token_bytes * rings_in_share(neighbours) * slots(), window_bytes);
+  const int64_t part =
+      round_up(ceil_div<int64_t>(2 * token_bytes, ring_scale(reduction)), kCellAlignment);
+  require_room(token_bytes, part * rings_in_share(neighbours) * slots(), window_bytes);
 }
 
 int64_t Settings::window_needed(int64_t tokens, int64_t row_bytes, int topk) const {

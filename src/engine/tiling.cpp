@@ -6,13 +6,15 @@ namespace ferry {
 namespace {
 
 // Large enough for a NIC's or a socket's full rate, and to make the proxy's work on it negligible.
-constexpr int64_t kChunkBytes = int64_t{512} << 10;
+// With its envelope it fits one of the link's TCP segments.
+constexpr int64_t kChunkBytes = int64_t{500} << 10;
 
 // The most that one token takes.
 struct Footprint {
   int64_t in_chunk;
   int64_t in_window;
   int in_table;
+  int chances;  // That a row of a chunk has to be for a given node.
 };
 
 Tiles cut(const Node& node, const Plan& plan, const Footprint& token) {
@@ -27,10 +29,10 @@ Tiles cut(const Node& node, const Plan& plan, const Footprint& token) {
   const int64_t window = settings.window().share_bytes * settings.slots();
   // A ring holds the tiles of about four rounds: two on their way, and two being drained.
   const int rounds = std::clamp(4 * lanes / most.nodes, 4, kMaxChunks);
-  // With more nodes than slots, most of a tile's tokens are not in a given node's chunk.
-  const int64_t sparseness = std::max(most.nodes / plan.topk, 1);
+  // A chunk has room for every row of its tile, but most of those may go to other nodes.
+  const int64_t sparseness = std::max(most.nodes / token.chances, 1);
   const int64_t wanted = std::max<int64_t>(
-      std::min({ceil_div(kChunkBytes, token.in_chunk) * sparseness, room / rounds,
+      std::min({kChunkBytes * sparseness / token.in_chunk, room / rounds,
                 window / (lanes * kStages * token.in_window), int64_t{kScatterRows},
                 int64_t{kPlanSlots / plan.topk}, int64_t{kTableEntries / token.in_table}}),
       1);
@@ -49,7 +51,8 @@ Tiles cut(const Node& node, const Plan& plan, const Footprint& token) {
 
 Tiles cut_into_tiles(const Node& node, const DispatchCall& call) {
   const int topk = call.plan.topk;
-  return cut(node, call.plan, {call.record().bytes, routes_bytes(1, topk) + call.cell(), topk});
+  return cut(node, call.plan,
+             {call.record().bytes, routes_bytes(1, topk) + call.cell(), topk, topk});
 }
 
 Tiles cut_into_tiles(const Node& node, const CombineCall& call) {
@@ -57,7 +60,7 @@ Tiles cut_into_tiles(const Node& node, const CombineCall& call) {
   return cut(node, call.plan,
              {call.returns() * call.cell(),
               pieces_bytes(peers, call.returns()) + call.cells_among(peers) * call.cell(),
-              std::max(call.plan.topk + 2, peers)});
+              std::max(call.plan.topk + 2, peers), call.plan.topk / call.returns()});
 }
 
 }  // namespace ferry

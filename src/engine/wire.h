@@ -137,6 +137,9 @@ struct alignas(16) Turn {
   uint32_t claim;  // In a ticket: the launch that may take it up next. See Context.
 };
 
+// For operations between steps: eager ones, captured ones, and a whole call of two launches.
+inline constexpr int kTickets = 2 * kMaxInFlight + 1;
+
 // Which places hold which expert.
 struct Placement {
   int64_t stamp;  // A fingerprint of the table, or 0 when expert e simply has place e.
@@ -166,9 +169,9 @@ struct Progress {
 // Private to a rank. It is on the device, so that a graph's replays advance it too.
 struct State {
   Progress progress;
-  uint32_t arrived[2];             // Teams that have reached the end of each half.
-  uint64_t orders;                 // Given to the proxy.
-  Turn tickets[2 * kMaxInFlight];  // Of operations between steps: eager ones, then captured ones.
+  uint32_t arrived[2];  // Teams that have reached the end of each half.
+  uint64_t orders;      // Given to the proxy.
+  Turn tickets[kTickets];
 
   PeerHeap heap[kMaxPeers];
   uint64_t link_bytes[2][kMaxPeers];            // Written, read.

@@ -173,7 +173,7 @@ bool Proxy::take_orders() {
       send_notes();  // The header may name one.
       broadcast(message,
                 bytes_of(board_.hole(message.slot, reach.self()).manifest).first(order.bytes));
-      if (order.doorbell >= 0) vigils_.push_back({order, after(setup_.timeout)});
+      if (order.doorbell >= 0) vigils_.push_back({order, after(setup_.timeout / 8)});
     } else if (message.kind == Message::kCredit) {
       broadcast(message);
     } else {
@@ -192,15 +192,12 @@ void Proxy::broadcast(const Message& message, Bytes payload) {
   }
 }
 
-// A doorbell only saves an SM from waiting. The kernel behind it checks every epoch for itself.
+// A doorbell only saves an SM from waiting. The kernel behind it checks every epoch, and keeps the
+// deadline, for itself. It is woken well within a step of Patience, so that blame falls rightly.
 void Proxy::ring_doorbells() {
   std::erase_if(vigils_, [&](const Vigil& vigil) {
-    Doorbells& doorbells = board_.doorbells();
-    if (!worth_waking(vigil.order)) {
-      if (Clock::now() < vigil.deadline) return false;
-      std::atomic_ref(doorbells.overdue).store(vigil.order.message.epoch);
-    }
-    std::atomic_ref(doorbells.silent[vigil.order.doorbell]).store(0);
+    if (!worth_waking(vigil.order) && Clock::now() < vigil.deadline) return false;
+    std::atomic_ref(board_.doorbells().silent[vigil.order.doorbell]).store(0);
     return true;
   });
 }

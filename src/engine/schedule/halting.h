@@ -16,11 +16,10 @@ FERRY_SHARED_COLD void halt(const Team team, const Context& context, const Fault
 
 // Across nodes, a rank may be waiting for one that is itself waiting. Each step further from the
 // cause of a delay is given longer, so that the first to give up is one that knows the culprit.
-enum class Patience : uint8_t { kSpent, kDirect, kOneStep, kTwoSteps, kThreeSteps };
+enum class Patience : uint8_t { kDirect, kOneStep, kTwoSteps, kThreeSteps };
 
 FERRY_SHARED uint64_t nanoseconds(Patience patience, uint64_t timeout) {
-  if (patience == Patience::kSpent) return 0;
-  return timeout + (static_cast<int>(patience) - 1) * (timeout / 4 + 500'000'000);
+  return timeout + static_cast<int>(patience) * (timeout / 4 + 500'000'000);
 }
 
 // What a wait knows of the rank that it waits for. Neighbours are numbered after the peers.

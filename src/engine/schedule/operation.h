@@ -312,6 +312,7 @@ class Operation {
 
   // The last team learns whether any has failed.
   FERRY_SHARED bool arrive(uint32_t& counter, int64_t row_bytes, bool ending) const {
+    fenced_ = false;
     team.complete();
     if (ending) team.near_end();
     const Meeting meeting =

@@ -30,16 +30,22 @@ FERRY_SHARED void take_turn(const Operation<Team>& op, const Header& header) {
 }
 
 // The verdict would need the peers' receive halves, which may come only after one of this rank's.
-// So a rank that refuses does its part for the others, and goes by its own fault.
+// So a rank that refuses does its part for the others, and goes by its own fault. Even their posts
+// may be waiting for it to receive an earlier operation: if they do not come, it has to halt.
 template <class Team>
 FERRY_SHARED void take_turn(const Across<Team>& op, const Header& header) {
   if (op.begin()) op.write_header(header, {});
   op.post(0, 0, /*then_agrees=*/true);
   if (header.fault.code == Fault::kNone) {
     op.agree([] {});
-  } else if (op.relay([] {}) && header.host_waits == 0) {
-    op.team.each(1, [&](int) { op.fail(header.fault); });
-    op.sound();
+  } else {
+    const uint64_t patience = std::min<uint64_t>(op.context.timeout_ns / 2, 2'000'000'000);
+    const bool free =
+        op.scratch.earlier_finished || op.posts_come_within(patience, op.reach.board.neighbours);
+    if (!free || (op.relay([] {}) && header.host_waits == 0)) {
+      op.team.each(1, [&](int) { op.fail(header.fault); });
+      op.sound();
+    }
   }
   op.finish();
 }

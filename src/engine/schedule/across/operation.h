@@ -76,8 +76,8 @@ class Across : public Operation<Team> {
 
   FERRY_SHARED bool begin() const {
     const uint64_t earlier = sequence() - std::min<uint64_t>(sequence(), context.slots);
-    return Base::begin() && wait_for_all([](Pigeonhole& hole) -> uint64_t& { return hole.credit; },
-                                         earlier, Patience::kDirect);
+    return Base::begin() &&
+           wait_for_all([](Pigeonhole& hole) -> uint64_t& { return hole.credit; }, earlier);
   }
 
   // Every team calls this. The manifest's `bins` counts are in place, and so is the peers' header.
@@ -101,11 +101,7 @@ class Across : public Operation<Team> {
     uint64_t& own = this->inbox().relayed[context.peer];
     if (team.all(1, [&](int) { return team.acquire(own) >= sequence(); })) return true;
 
-    // If the stream has waited out the timeout already, there is no more to wait for.
-    const bool overdue = team.all(
-        1, [&](int) { return team.load_relaxed(reach.board.doorbells().overdue) == sequence(); });
-    if (!wait_for_all([](Pigeonhole& hole) -> uint64_t& { return hole.posted; }, sequence(),
-                      overdue ? Patience::kSpent : Patience::kDirect)) {
+    if (!wait_for_all([](Pigeonhole& hole) -> uint64_t& { return hole.posted; }, sequence())) {
       return false;
     }
     team.beside(1, reach.waves * kHeaderWords, [&](int i) {
@@ -136,17 +132,30 @@ class Across : public Operation<Team> {
     return this->settle(this->alike(this->everyone, context.ranks, nullptr));
   }
 
+  // Of all the peers, and of the first so many neighbours. To miss them is no fault.
+  [[nodiscard]] FERRY_SHARED bool posts_come_within(uint64_t nanoseconds, int neighbours) const {
+    const uint64_t until = team.now() + nanoseconds;
+    return team.all(context.peers + neighbours, [&](int i) {
+      uint64_t& posted = i < neighbours ? hole(i).posted : this->inbox().posted[i - neighbours];
+      for (typename Team::Waiter waiter(team); team.acquire(posted) < sequence();) {
+        const uint64_t now = team.now();
+        if (now >= until) return false;
+        waiter.pause(until - now);
+      }
+      return true;
+    });
+  }
+
   // Whether all the peers are in their send halves together, and so can go through rounds there.
-  // One that `waits` is in a whole call. The others give their peers only a moment to arrive. A
-  // rank votes yes only if it has seen all arrive, so that it waits for their votes only briefly.
-  [[nodiscard]] FERRY_SHARED bool gather_peers(bool waits) const {
+  // A rank votes yes only if it has seen all arrive, so it waits for their votes only briefly.
+  [[nodiscard]] FERRY_SHARED bool gather_peers(bool whole_call) const {
     const uint64_t no = 2 * sequence();
     if (team.index() == team.count() - 1) {  // It wrote the header.
       team.barrier();
       team.spread(context.peers, [&](int p) {
         team.release(p, this->mailbox(p).posted[context.peer], sequence());
       });
-      const bool here = waits ? this->wait(this->inbox().posted, sequence()) : all_arrive_soon();
+      const bool here = posts_come_within(whole_call ? kWholeNs : kHalfNs, 0);
       const uint64_t vote = here && peers_alike() ? no + 1 : no;
       team.spread(context.peers,
                   [&](int p) { team.release(p, this->mailbox(p).voted[context.peer], vote); });
@@ -170,7 +179,9 @@ class Across : public Operation<Team> {
   }
 
  private:
-  static constexpr uint64_t kMomentNs = 100'000;
+  // How long a send half, and a whole call, wait for their peers to come too.
+  static constexpr uint64_t kHalfNs = 100'000;
+  static constexpr uint64_t kWholeNs = 10'000'000;
 
   [[nodiscard]] FERRY_SHARED Header* all_headers(int peer) const {
     return reinterpret_cast<Header*>(reinterpret_cast<std::byte*>(&this->mailbox(peer)) +
@@ -186,19 +197,9 @@ class Across : public Operation<Team> {
     return this->alike(this->inbox().header, context.peers, this->headers);
   }
   template <class EpochIn>
-  FERRY_SHARED bool wait_for_all(EpochIn epoch_in, uint64_t value, Patience patience) const {
-    return wait_for(reach.board.neighbours, [](int i) { return i; }, epoch_in, value, patience);
-  }
-  [[nodiscard]] FERRY_SHARED bool all_arrive_soon() const {
-    const uint64_t until = team.now() + kMomentNs;
-    return team.all(context.peers, [&](int p) {
-      for (typename Team::Waiter waiter(team);
-           team.acquire(this->inbox().posted[p]) < sequence();) {
-        if (team.now() > until) return false;
-        waiter.pause();
-      }
-      return true;
-    });
+  FERRY_SHARED bool wait_for_all(EpochIn epoch_in, uint64_t value) const {
+    return wait_for(
+        reach.board.neighbours, [](int i) { return i; }, epoch_in, value, Patience::kDirect);
   }
 };
 
