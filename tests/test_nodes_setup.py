@@ -76,6 +76,7 @@ def test_network_namespaces_are_nodes(me):
 def test_size_query_is_exact(me):
     for options in (
         {"heap_bytes": 0},
+        {"heap_bytes": 0, "reduction": "exact"},
         {"heap_bytes": 5 * MIB + 3, "window_bytes": 7 * MIB + 1, "max_in_flight": 7},
     ):
         needed = ferry_ep.memory_needed(me.size, me.device, nodes=max(me.nodes) + 1, **options)
@@ -88,9 +89,9 @@ def test_size_query_is_exact(me):
 
 def test_size_query_without_a_link_or_with_bad_nodes():
     assert ferry_ep.memory_needed(8).link_bytes == 0
-    for nodes in (-1, 9):
+    for ranks, nodes in ((8, -1), (8, 9), (1024, 2)):
         with raises("nodes", str(nodes)):
-            ferry_ep.memory_needed(8, nodes=nodes)
+            ferry_ep.memory_needed(ranks, nodes=nodes)
 
 
 @pytest.mark.parametrize("reduction", ["fast", "exact"])
