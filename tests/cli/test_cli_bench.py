@@ -172,7 +172,8 @@ def test_joins_the_ranks_of_mpirun(command: Any) -> None:
     mpirun = shutil.which("mpirun", path=Path(sys.executable).parent)
     if mpirun is None:
         pytest.skip("this environment has no mpirun")
-    command.launcher = [mpirun, "--allow-run-as-root", "--oversubscribe", "-n", "2"]
+    options = "--allow-run-as-root --oversubscribe --bind-to none -n 2"
+    command.launcher = [mpirun, *options.split()]
     report = command.report(f"{SMALL} --decode --tokens 4 --nodes 2")
     assert report["cases"][0]["network"]["nodes"] == [0, 1]
 
