@@ -14,7 +14,7 @@ TOKENS, HIDDEN, TOPK, EXPERTS_PER_RANK = 256, 64, 2, 4
 dist.init_process_group("gloo")  # Ferry uses the group only to meet, so any backend will do.
 rank, ranks = dist.get_rank(), dist.get_world_size()
 device = "cpu"
-if ferry_ep.has_cuda() and torch.cuda.device_count() >= ranks:
+if ferry_ep.has_cuda() and torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
     device = f"cuda:{os.environ['LOCAL_RANK']}"
     torch.cuda.set_device(device)
 

@@ -147,7 +147,28 @@ struct ControlScratch {
   int bytes;
 };
 
-// ---- Across nodes, these follow the above ----
+// ---- Across nodes, the first of these comes before the above and the others after ----
+
+// The parts of the Map that are in use. Every item starts with a chain of look-ups in it, and a
+// GPU's first-level cache would lose it at each acquire.
+struct MapScratch {
+  FERRY_ANYWHERE MapScratch(Carver carver, const Context& context)
+      : node(carver.take<int16_t>(context.ranks)),
+        seat(carver.take<int16_t>(context.ranks)),
+        source(carver.take<int16_t>(context.reach.waves * context.peers)),
+        relay(carver.take<int16_t>(context.reach.nodes)),
+        carried(carver.take<int16_t>(context.reach.waves)),
+        tokens(carver.take<int32_t>(context.ranks)),
+        bytes(carver.used()) {}
+
+  int16_t* node;
+  int16_t* seat;
+  int16_t* source;
+  int16_t* relay;
+  int16_t* carried;
+  int32_t* tokens;  // By rank, in this operation.
+  int bytes;
+};
 
 // Numbers the rows of a chunk.
 struct ChunkScratch {
@@ -155,6 +176,12 @@ struct ChunkScratch {
   int32_t numbers[kPlanSlots];
   int16_t nodes[kPlanSlots];  // Of each slot.
   int32_t rows[kMaxRanks];    // By node.
+};
+
+struct ReturnScratch {
+  static constexpr int kSearches = 512;
+  ChunkScratch chunk;
+  Span arrivals[kSearches];  // By round and peer: those that may belong to its tile.
 };
 
 // A *node bin* is one of this node's places, or after those one of its ranks.
@@ -181,19 +208,24 @@ struct RelayScratch {
   int bytes;
 };
 
+FERRY_ANYWHERE inline int map_bytes(const Context& context) {
+  return MapScratch(Carver(nullptr), context).bytes;
+}
 inline int scratch_bytes(const Context& context, const DispatchCall& call) {
   const Carver none(nullptr);
   if (!context.across()) return DispatchScratch(none, call, context.ranks, context.ranks).bytes;
-  return DispatchScratch(none, call, context.peers, context.reach.waves * context.peers).bytes +
+  return map_bytes(context) +
+         DispatchScratch(none, call, context.peers, context.reach.waves * context.peers).bytes +
          RelayScratch(none, context, call).bytes;
 }
 inline int scratch_bytes(const Context& context, const CombineCall& call) {
   const Carver none(nullptr);
   if (!context.across()) return CombineScratch(none, context.ranks, call.plan.bins()).bytes;
-  return CombineScratch(none, context.peers, 0).bytes + static_cast<int>(sizeof(ChunkScratch));
+  return map_bytes(context) + CombineScratch(none, context.peers, 0).bytes +
+         static_cast<int>(sizeof(ReturnScratch));
 }
 inline int scratch_bytes(const Context& context, const ControlCall& /*call*/) {
-  return ControlScratch(Carver(nullptr), context.peers).bytes;
+  return map_bytes(context) + ControlScratch(Carver(nullptr), context.peers).bytes;
 }
 
 }  // namespace ferry

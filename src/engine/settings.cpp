@@ -20,12 +20,12 @@ T chosen(T value, T by_default, T most, const char* name, bool may_be_none = fal
   return value == 0 ? by_default : value;
 }
 
-// A rank's rings, its own included, are together as large as a share. Past this many they stop
+// A rank's rings, its own included, divide `ring_shares` among them. Past this many they stop
 // shrinking, since by default one then just holds a small batch of 7168 bf16 channels.
-int rings_in_share(int neighbours) { return std::min(neighbours + 1, 8); }
+int ring_parts(int neighbours) { return std::min(neighbours + 1, 16); }
 
 // Under `exact` a chunk needs room for every slot's row, of which it gets only some.
-int ring_scale(int reduction) { return reduction == FERRY_REDUCTION_EXACT ? 4 : 1; }
+int ring_shares(int reduction) { return reduction == FERRY_REDUCTION_EXACT ? 6 : 2; }
 
 void require_room(int64_t token_bytes, int64_t needed, int64_t window_bytes) {
   require(needed <= window_bytes, "a token of this shape takes ", token_bytes,
@@ -69,8 +69,8 @@ int64_t Settings::window_segment_bytes() const {
 }
 
 int64_t Settings::ring_bytes(int neighbours) const {
-  const int64_t part = window().share_bytes / rings_in_share(neighbours);
-  return part / kCellAlignment * kCellAlignment * ring_scale(reduction);
+  const int64_t part = window().share_bytes / ring_parts(neighbours);
+  return part / kCellAlignment * kCellAlignment * ring_shares(reduction);
 }
 
 // A token's bytes are whole cells, so nothing is lost to the rounding of shares and rings.
@@ -80,8 +80,8 @@ void Settings::require_room_for(int64_t token_bytes) const {
 
 void Settings::require_ring_for(int64_t token_bytes, int neighbours) const {
   const int64_t part =
-      round_up(ceil_div<int64_t>(2 * token_bytes, ring_scale(reduction)), kCellAlignment);
-  require_room(token_bytes, part * rings_in_share(neighbours) * slots(), window_bytes);
+      round_up(ceil_div<int64_t>(2 * token_bytes, ring_shares(reduction)), kCellAlignment);
+  require_room(token_bytes, part * ring_parts(neighbours) * slots(), window_bytes);
 }
 
 int64_t Settings::window_needed(int64_t tokens, int64_t row_bytes, int topk) const {

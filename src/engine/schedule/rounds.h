@@ -39,9 +39,10 @@ struct Rounds {
   }
 };
 
-template <class Team, class Produce, class Consume>
+// `announce` may give signals of its own for what a round has produced, beside those to the peers.
+template <class Team, class Produce, class Announce, class Consume>
 FERRY_SHARED void run_rounds(const Operation<Team>& op, const Rounds& rounds, Produce produce,
-                             Consume consume) {
+                             Announce announce, Consume consume) {
   const int lane = op.team.index();
   const int me = op.context.peer;
   const auto epoch = [&](int round) { return round_epoch(op.sequence(), round); };
@@ -54,6 +55,7 @@ FERRY_SHARED void run_rounds(const Operation<Team>& op, const Rounds& rounds, Pr
       // comes only once the writes are complete: that their source has been read is not enough.
       op.team.complete();
       if (!op.sound()) return;
+      announce(round);
       op.team.spread(op.context.peers, [&](int p) {
         op.team.fence();
         op.team.store_relaxed(p, op.mailbox(p).filled[lane][me], epoch(round));
@@ -65,6 +67,12 @@ FERRY_SHARED void run_rounds(const Operation<Team>& op, const Rounds& rounds, Pr
       consume(round - 1);
     }
   }
+}
+
+template <class Team, class Produce, class Consume>
+FERRY_SHARED void run_rounds(const Operation<Team>& op, const Rounds& rounds, Produce produce,
+                             Consume consume) {
+  run_rounds(op, rounds, produce, [](int /*round*/) {}, consume);
 }
 
 // One table covers a span for each peer by taking them in turn, which also keeps every link busy.

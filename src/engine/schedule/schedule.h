@@ -53,7 +53,8 @@ FERRY_SHARED void take_turn(const Across<Team>& op, const Header& header) {
 // One team runs this.
 template <bool kAcross, class Team>
 FERRY_SHARED void run(Team& team, const Context& context, const ControlCall& call) {
-  const ControlScratch scratch(Carver(team.scratch()), context.peers);
+  const ControlScratch scratch(Carver(team.scratch() + (kAcross ? map_bytes(context) : 0)),
+                               context.peers);
   const std::conditional_t<kAcross, Across<Team>, Operation<Team>> op(
       team, context, *scratch.common, scratch.headers);
   if (op.has(kHalt)) {

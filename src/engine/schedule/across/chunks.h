@@ -38,12 +38,11 @@ class Chunks {
         Patience::kTwoSteps);
   }
 
-  // Sends the chunks that this team has written, once they are complete.
+  // These two are signals, so they follow `complete`, and the first `sound` too. They have no
+  // barrier.
   template <class NeighbourOf, class BytesOf>
   FERRY_SHARED void send(int tile, int n, NeighbourOf neighbour_of, BytesOf bytes_of) const {
-    team_.complete();
-    if (!op_.sound()) return;
-    team_.each(n, [&](int i) {
+    team_.beside(2, n, [&](int i) {
       const int neighbour = neighbour_of(i);
       if (neighbour == op_.reach.self()) {
         Pigeonhole::Chunk& filled = op_.hole(neighbour).filled[stage(tile)];
@@ -58,7 +57,6 @@ class Chunks {
   template <class NeighbourOf>
   FERRY_SHARED void drain(int tile, int tokens, int n, NeighbourOf neighbour_of) const {
     if (tile + tiles_.stages >= tiles_.count(tokens)) return;
-    team_.complete();
     team_.beside(1, n, [&](int i) {
       const int neighbour = neighbour_of(i);
       if (neighbour == op_.reach.self()) {

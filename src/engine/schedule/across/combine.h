@@ -18,8 +18,10 @@ template <class Team>
 class CombineAcross {
  public:
   FERRY_SHARED CombineAcross(Team& team, const Context& context, const CombineCall& call)
-      : scratch_(Carver(team.scratch()), context.peers, 0),
-        chunk_(*reinterpret_cast<ChunkScratch*>(team.scratch() + scratch_.bytes)),
+      : scratch_(Carver(team.scratch() + map_bytes(context)), context.peers, 0),
+        returns_(*reinterpret_cast<ReturnScratch*>(team.scratch() + map_bytes(context) +
+                                                   scratch_.bytes)),
+        chunk_(returns_.chunk),
         op_(team, context, *scratch_.common, scratch_.headers),
         team_(team),
         context_(context),
@@ -66,9 +68,6 @@ class CombineAcross {
     return longest > 0 && longest <= op_.reach.small_batch &&
            call_.tiles.count(longest) <= call_.tiles.stages;
   }
-  [[nodiscard]] FERRY_SHARED int tokens_of(int rank) const {
-    return rank < 0 ? 0 : plan_.sources()[rank].tokens;
-  }
 
   // A stage of a relay's window is Piece [peers][tile][returns], then each token's cells.
   [[nodiscard]] FERRY_SHARED int64_t token_bytes() const {
@@ -89,7 +88,10 @@ class CombineAcross {
   // Returns the group's longest batch.
   [[nodiscard]] FERRY_SHARED int survey() const {
     int32_t& longest = op_.scratch.summary.longest_bulk;
-    team_.each(plan_.ranks, [&](int rank) { team_.max(&longest, tokens_of(rank)); });
+    team_.each(plan_.ranks, [&](int rank) {
+      op_.map.tokens[rank] = plan_.sources()[rank].tokens;
+      team_.max(&longest, op_.map.tokens[rank]);
+    });
     return longest;
   }
 
@@ -97,19 +99,17 @@ class CombineAcross {
     team_.each(context_.peers, [&](int p) {
       fixed_.inputs[p] = find_input(op_, call_, p, op_.headers[p].lent, op_.state().heap[p]);
     });
-    const auto stage = [&](int p, int round) {
-      return op_.whole_window(p) + items.rounds.offset(items.lane, round);
-    };
+
     run_rounds(
         op_, items.rounds,
         [&](int round) {
-          const Items::Item item = items.at(round);
-          team_.each(context_.peers, [&](int p) { find_arrivals(item, p, stage(p, round)); });
+          find_arrivals(items, round);
           offer(items.rounds.tile);
         },
         [&](int round) {
           const Items::Item item = items.at(round);
-          relay(item, stage(me_, round), items.rounds.tile);
+          relay(item, op_.whole_window(me_) + items.rounds.offset(items.lane, round),
+                items.rounds.tile);
           const int behind = item.tile - call_.tiles.lead();
           if (adding && item.wave == 0 && behind >= 0) add(behind);
         });
@@ -117,19 +117,32 @@ class CombineAcross {
 
   // ---- Offer ----
 
-  // A tile's tokens are among the next arrivals, as many as it has tokens.
-  FERRY_SHARED void find_arrivals(Items::Item item, int p, std::byte* stage) const {
-    const int rank = op_.source(item.wave, p);
-    const Span due = call_.tiles.span(tokens_of(rank), item.tile);
-    fixed_.owners[p].cells = stage;
-    fixed_.owners[p].due = due;
-    Span arrivals{0, 0};
-    if (due.count > 0) {
-      arrivals.begin = plan_.first_arrival_from(rank, due.begin);
-      arrivals.count =
-          std::min(plan_.sources()[rank + 1].first_arrival - arrivals.begin, due.count);
+  // A tile's tokens are among the next arrivals, as many as it has tokens. Finding those is a long
+  // chain of loads, so it is done for many rounds at once.
+  FERRY_SHARED void find_arrivals(const Items& items, int round) const {
+    const int peers = context_.peers;
+    const int batch = quotient(ReturnScratch::kSearches, peers);
+    const auto due = [&](int in_round, int p) {
+      const Items::Item item = items.at(in_round);
+      return call_.tiles.span(op_.tokens_of(op_.source(item.wave, p)), item.tile);
+    };
+    if (round % batch == 0) {
+      team_.each(std::min(batch, items.rounds.count - round) * peers, [&](int i) {
+        const int later = round + quotient(i, peers);
+        const Span tokens = due(later, i % peers);
+        returns_.arrivals[i] = {0, 0};
+        if (tokens.count == 0) return;
+        const int rank = op_.source(items.at(later).wave, i % peers);
+        const int first = plan_.first_arrival_from(rank, tokens.begin);
+        const int end = plan_.sources()[rank + 1].first_arrival;
+        returns_.arrivals[i] = {first, std::min(end - first, tokens.count)};
+      });
     }
-    op_.scratch.spans[p] = arrivals;
+    team_.each(peers, [&](int p) {
+      fixed_.owners[p].cells = op_.whole_window(p) + items.rounds.offset(items.lane, round);
+      fixed_.owners[p].due = due(round, p);
+      op_.scratch.spans[p] = returns_.arrivals[round % batch * peers + p];
+    });
   }
 
   FERRY_SHARED void offer(int tile) const {
@@ -183,7 +196,7 @@ class CombineAcross {
   // ---- Relay ----
 
   FERRY_SHARED void relay(Items::Item item, std::byte* stage, int tile) const {
-    const Span tokens = call_.tiles.span(tokens_of(op_.source(item.wave, me_)), item.tile);
+    const Span tokens = call_.tiles.span(op_.tokens_of(op_.source(item.wave, me_)), item.tile);
     const auto carried = [&](int) { return op_.map.carried[item.wave]; };
     if (tokens.count == 0 || !chunks().await_room(item.tile, 1, carried)) return;
 
@@ -213,7 +226,9 @@ class CombineAcross {
                   /*streaming=*/false});
     // Once the chunk has left, it is too late to find that a lender had given up.
     if (op_.scratch.summary.any_lender != 0) op_.distrust_halted_lenders();
-    chunks().send(item.tile, 1, carried, [&](int) { return chunk_.rows[0] * call_.cell(); });
+    const int64_t bytes = chunk_.rows[0] * call_.cell();
+    team_.complete();
+    if (op_.sound()) chunks().send(item.tile, 1, carried, [&](int) { return bytes; });
   }
 
   FERRY_SHARED Term term_of(const Piece& piece, int p, std::byte* cells, int tokens) const {
@@ -249,7 +264,7 @@ class CombineAcross {
       const int64_t bytes = chunks().incoming_bytes(relay_on(node), tile);
       const int64_t expected = chunk_.rows[node] * call_.cell();
       if (bytes == expected) return;
-      op_.fail({Fault::kOutOfBounds, op_.map.neighbour[relay_on(node)], {bytes, expected}});
+      op_.fail({Fault::kOutOfBounds, op_.reach.map->neighbour[relay_on(node)], {bytes, expected}});
     });
     const int fanin = plan_.topk + call_.biases;
     team_.each(tokens.count * fanin, [&](int i) {
@@ -261,6 +276,7 @@ class CombineAcross {
     });
     team_.gather({fixed_.terms, fixed_.to, tokens.count, fanin, call_.dtype, call_.row_bytes,
                   /*streaming=*/true});
+    team_.complete();
     chunks().drain(tile, plan_.tokens, nodes, relay_on);
   }
 
@@ -285,6 +301,7 @@ class CombineAcross {
   }
 
   CombineScratch scratch_;
+  ReturnScratch& returns_;
   ChunkScratch& chunk_;
   Across<Team> op_;
   Team& team_;

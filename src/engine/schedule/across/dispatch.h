@@ -18,8 +18,9 @@ template <class Team>
 class DispatchAcross {
  public:
   FERRY_SHARED DispatchAcross(Team& team, const Context& context, const DispatchCall& call)
-      : scratch_(Carver(team.scratch()), call, context.peers, context.reach.waves * context.peers),
-        relay_(Carver(team.scratch() + scratch_.bytes), context, call),
+      : scratch_(Carver(team.scratch() + map_bytes(context)), call, context.peers,
+                 context.reach.waves * context.peers),
+        relay_(Carver(team.scratch() + map_bytes(context) + scratch_.bytes), context, call),
         op_(team, context, *scratch_.common, scratch_.headers),
         team_(team),
         context_(context),
@@ -58,6 +59,9 @@ class DispatchAcross {
   [[nodiscard]] FERRY_SHARED Chunks<Team> chunks() const {
     return {op_, plan_, call_.tiles, *relay_.chunk};
   }
+  [[nodiscard]] FERRY_SHARED Export<Team> exporting(int tile) const {
+    return {op_, call_, *scratch_.fixed, relay_, tile};
+  }
   [[nodiscard]] FERRY_SHARED bool early() const {
     return call_.header.small != 0 && call_.tiles.count(plan_.tokens) <= call_.tiles.stages;
   }
@@ -95,7 +99,7 @@ class DispatchAcross {
     }
     if (!early() || (call_.replay && stamp == 0)) return;
     for (int tile = own.begin; tile < own.end(); ++tile) {
-      export_tile(op_, call_, scratch_, relay_, tile);
+      exporting(tile).run();
     }
   }
 
@@ -105,6 +109,7 @@ class DispatchAcross {
     if (!op_.agree([&] { hand_over_counts(); })) return false;
     team_.beside(1, plan_.ranks, [&](int rank) {
       const int tokens = static_cast<int>(op_.everyone[rank].tokens);
+      op_.map.tokens[rank] = tokens;
       Summary& found = op_.scratch.summary;
       team_.max(tokens <= op_.reach.small_batch ? &found.longest_small : &found.longest_bulk,
                 tokens);
@@ -190,7 +195,7 @@ class DispatchAcross {
 
     const int lead = call_.tiles.lead();
     for (int tile = items.lane; tile < lead && !early(); tile += items.rounds.lanes) {
-      export_tile(op_, call_, scratch_, relay_, tile);
+      exporting(tile).run();
     }
     const auto stage = [&](int p, int round) {
       return op_.whole_window(p) + items.rounds.offset(items.lane, round);
@@ -199,10 +204,17 @@ class DispatchAcross {
         op_, items.rounds,
         [&](int round) {
           const Items::Item item = items.at(round);
-          if (item.wave == 0 && !early()) {
-            export_tile(op_, call_, scratch_, relay_, item.tile + lead);
-          }
+          if (item.wave == 0 && !early()) exporting(item.tile + lead).pack();
           forward(item, stage(me_, round), staged);
+        },
+        [&](int round) {
+          const Items::Item item = items.at(round);
+          if (item.wave != 0) {
+            chunks().drain(item.tile, op_.tokens_of(op_.source(item.wave, me_)), 1,
+                           [&](int) { return op_.map.carried[item.wave]; });
+          } else if (!early()) {
+            exporting(item.tile + lead).send();
+          }
         },
         [&](int round) {
           const Items::Item item = items.at(round);
@@ -210,21 +222,17 @@ class DispatchAcross {
           const Delivery<Team> arriving(op_, call_, node_plan_, of_wave);
           team_.each(context_.peers, [&](int p) {
             const int rank = op_.source(item.wave, p);
-            arriving.expect(p, stage(p, round), call_.tiles.span(tokens_of(rank), item.tile));
+            arriving.expect(p, stage(p, round), call_.tiles.span(op_.tokens_of(rank), item.tile));
             op_.scratch.first[p] = rank < 0 ? 0 : relay_.first[rank];
           });
           arriving.collect({0, items.rounds.tile * context_.peers}, way);
         });
   }
 
-  [[nodiscard]] FERRY_SHARED int tokens_of(int rank) const {
-    return rank < 0 ? 0 : static_cast<int>(op_.everyone[rank].tokens);
-  }
-
   // Publishes a tile of the rank that this one carries in the item's wave.
   FERRY_SHARED void forward(Items::Item item, std::byte* area, bool staged) const {
     const int owner = op_.source(item.wave, me_);
-    const Span tokens = call_.tiles.span(tokens_of(owner), item.tile);
+    const Span tokens = call_.tiles.span(op_.tokens_of(owner), item.tile);
     const bool own = item.wave == 0;
     const auto carried = [&](int) { return op_.map.carried[item.wave]; };
     if (tokens.count == 0 || (!own && !chunks().await_chunks(item.tile, 1, carried))) return;
@@ -262,7 +270,6 @@ class DispatchAcross {
           return row < 0 ? Route{0, 0, 0, 0.0F, -1, 0, 0} : route_at(row, slot);
         },
         [&](int token) { return relay_.records[token]; });
-    if (!own) chunks().drain(item.tile, tokens_of(owner), 1, carried);
   }
 
   FERRY_SHARED void index_records(const std::byte* chunk, int64_t bytes, int tokens,

@@ -13,41 +13,86 @@ FERRY_SHARED Region records_at(const DispatchCall& call, std::byte* chunk, int r
       0,     rows};
 }
 
-// Each row is read, and quantised, once.
 template <class Team>
-FERRY_SHARED void export_tile(const Across<Team>& op, const DispatchCall& call,
-                              const DispatchScratch& scratch, const RelayScratch& relay, int tile) {
-  const Plan& plan = call.plan;
-  const Span tokens = call.tiles.span(plan.tokens, tile);
-  const Chunks<Team> chunks(op, plan, call.tiles, *relay.chunk);
-  const int home = op.reach.node;
-  const auto relay_on = [&](int node) { return node == home ? -1 : op.map.relay[node]; };
-  if (tokens.count == 0 || !chunks.await_room(tile, op.reach.nodes, relay_on)) return;
+class Export {
+ public:
+  FERRY_SHARED Export(const Across<Team>& op, const DispatchCall& call,
+                      DispatchScratch::Fixed& tables, const RelayScratch& relay, int tile)
+      : op_(op),
+        call_(call),
+        tables_(tables),
+        relay_(relay),
+        chunks_(op, call.plan, call.tiles, *relay.chunk),
+        tile_(tile),
+        tokens_(call.tiles.span(call.plan.tokens, tile)) {}
 
-  chunks.number(tokens, /*every_slot=*/false);
-  const Record record = call.record();
-  op.team.beside(1, op.reach.nodes, [&](int node) {
-    relay.exits[node] =
-        node == home ? call.x
-                     : records_at(call, chunks.outgoing(op.map.relay[node], tile), tokens.count);
-  });
-  op.team.each(tokens.count * plan.topk, [&](int i) {
-    const int token = quotient(i, plan.topk);
-    const int node = relay.chunk->keys[i] == home ? -1 : relay.chunk->keys[i];
-    if (i == token * plan.topk) scratch.fixed->from[token] = {home, tokens.begin + token};
-    scratch.fixed->to[i] = {node, node < 0 ? 0 : relay.chunk->numbers[i]};
+  FERRY_SHARED void run() const {
+    pack();
+    op_.team.complete();
+    if (op_.sound()) send();
+  }
+
+  // Each row is read, and quantised, once.
+  FERRY_SHARED void pack() const {
+    const int nodes = op_.reach.nodes;
+    if (tokens_.count == 0) return;
+    if (!chunks_.await_room(tile_, nodes, [&](int node) { return relay_on(node); })) return;
+
+    chunks_.number(tokens_, /*every_slot=*/false);
+    op_.team.beside(1, nodes, [&](int node) {
+      relay_.exits[node] =
+          relay_on(node) < 0 ? call_.x : records_at(call_, chunk_for(node), tokens_.count);
+    });
+    op_.team.each(tokens_.count * call_.plan.topk, [&](int i) { aim(i); });
+    op_.team.scatter({relay_.exits, tables_.from, tables_.to, tokens_.count, call_.plan.topk,
+                      call_.format, call_.quantize, /*bulk=*/true});
+  }
+
+  // See Chunks::send.
+  FERRY_SHARED void send() const {
+    chunks_.send(
+        tile_, tokens_.count > 0 ? op_.reach.nodes : 0, [&](int node) { return relay_on(node); },
+        [&](int node) { return relay_.chunk->rows[node] * call_.record().bytes; });
+  }
+
+ private:
+  [[nodiscard]] FERRY_SHARED int relay_on(int node) const {
+    return node == op_.reach.node ? -1 : op_.map.relay[node];
+  }
+  [[nodiscard]] FERRY_SHARED std::byte* chunk_for(int node) const {
+    return chunks_.outgoing(relay_on(node), tile_);
+  }
+
+  // A token's first slot on a node takes its row there, and writes the rest of its record.
+  FERRY_SHARED void aim(int i) const {
+    const int topk = call_.plan.topk;
+    const int home = op_.reach.node;
+    const int token = quotient(i, topk);
+    const int node = relay_.chunk->keys[i] == home ? -1 : relay_.chunk->keys[i];
+    if (i == token * topk) tables_.from[token] = {home, tokens_.begin + token};
+    tables_.to[i] = {node, node < 0 ? 0 : relay_.chunk->numbers[i]};
     if (node < 0) return;
-    std::byte* at =
-        chunks.outgoing(op.map.relay[node], tile) + relay.chunk->numbers[i] * record.bytes;
-    const Route* routes = plan.routes(tokens.begin + token);
-    repeat(plan.topk,
-           [&](int k) { reinterpret_cast<Route*>(at + record.routes_offset)[k] = routes[k]; });
+    const Record record = call_.record();
+    std::byte* at = chunk_for(node) + relay_.chunk->numbers[i] * record.bytes;
     *reinterpret_cast<int32_t*>(at + record.token_offset) = token;
-  });
-  op.team.scatter({relay.exits, scratch.fixed->from, scratch.fixed->to, tokens.count, plan.topk,
-                   call.format, call.quantize, /*bulk=*/true});
-  chunks.send(tile, op.reach.nodes, relay_on,
-              [&](int node) { return relay.chunk->rows[node] * record.bytes; });
-}
+    const Route* routes = call_.plan.routes(tokens_.begin + token);
+    for (int first = 0; first < topk; first += 4) {
+      Route batch[4];  // Loads that are in flight together.
+      for (int k = 0; k < 4; ++k) batch[k] = routes[std::min(first + k, topk - 1)];
+      for (int k = 0; k < 4; ++k) {
+        if (first + k < topk)
+          reinterpret_cast<Route*>(at + record.routes_offset)[first + k] = batch[k];
+      }
+    }
+  }
+
+  const Across<Team>& op_;
+  const DispatchCall& call_;
+  DispatchScratch::Fixed& tables_;
+  const RelayScratch& relay_;
+  Chunks<Team> chunks_;
+  int tile_;
+  Span tokens_;
+};
 
 }  // namespace ferry

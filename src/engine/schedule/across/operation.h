@@ -24,12 +24,22 @@ class Across : public Operation<Team> {
 
   FERRY_SHARED Across(Team& team, const Context& context, OperationScratch& scratch,
                       Header* headers)
-      : Base(team, context, scratch, headers), reach(context.reach), map(*context.reach.map) {
+      : Base(team, context, scratch, headers),
+        reach(context.reach),
+        map(Carver(team.scratch()), context) {
     this->everyone = all_headers(context.peer);
+    const Map& whole = *reach.map;
+    team.each(reach.waves * context.peers, [&](int i) {  // There is a seat for every rank.
+      map.source[i] = whole.source[i];
+      if (i < context.ranks) map.node[i] = whole.node[i];
+      if (i < context.ranks) map.seat[i] = whole.seat[i];
+      if (i < reach.nodes) map.relay[i] = whole.relay[i];
+      if (i < reach.waves) map.carried[i] = whole.carried[i];
+    });
   }
 
   const Reach& reach;
-  const Map& map;
+  const MapScratch map;
 
   [[nodiscard]] FERRY_SHARED Pigeonhole& hole(int neighbour) const {
     return reach.board.hole(this->slot(), neighbour);
@@ -40,6 +50,9 @@ class Across : public Operation<Team> {
   // The rank that a peer carries in a wave, or -1.
   [[nodiscard]] FERRY_SHARED int source(int wave, int peer) const {
     return map.source[wave * context.peers + peer];
+  }
+  [[nodiscard]] FERRY_SHARED int tokens_of(int rank) const {
+    return rank < 0 ? 0 : map.tokens[rank];
   }
   // In a peer's mailbox: every rank's counts for this node's bins.
   [[nodiscard]] FERRY_SHARED int32_t* node_counts(int peer) const {
