@@ -169,8 +169,7 @@ void UcxLink::connect(int peer, Bytes address) {
   Endpoint*& endpoint = entry->second.endpoint;
   stirred_ = true;
   try {
-    session_->must(text("connect to rank ", peer),
-                   [&] { return api_.ep_create(session_->worker(), &params, &endpoint); });
+    endpoint = session_->connect(peer, params);
   } catch (const Error& error) {
     peers_.erase(entry);
     blame_environment(error.what(), ". Check that FERRY_TRANSPORT, FERRY_NIC and FERRY_INTERFACE ",

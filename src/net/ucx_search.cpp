@@ -90,7 +90,10 @@ std::optional<Version> parse_version(std::string_view word) {
   const char* at = word.data();
   const char* const end = at + word.size();
   for (unsigned* part : {&version.major, &version.minor, &version.release}) {
-    if (part != &version.major && (at == end || *at++ != '.')) return std::nullopt;
+    if (part != &version.major) {
+      if (at == end || *at != '.') return std::nullopt;
+      ++at;
+    }
     const auto [next, error] = std::from_chars(at, end, *part);
     if (error != std::errc{}) return std::nullopt;
     at = next;
@@ -111,20 +114,20 @@ std::vector<Place> usual_places() {
 }
 
 std::vector<fs::path> find_libraries(const std::vector<Place>& places, Wishes wishes) {
+  // RDMA through pinned host memory is far quicker than TCP from the GPU.
+  const auto lacks = [&](const fs::path& library) {
+    return std::pair(wishes.rdma && !has_module(library, "ib"),
+                     wishes.cuda && !has_module(library, "cuda"));
+  };
   std::vector<fs::path> libraries;
   for (const Place& place : places) {
     for (const fs::path& folder : place.folders) {
       std::error_code error;
       const fs::path library = fs::canonical(folder, error) / kLibraryName;
       if (error || !is_file(library) || std::ranges::count(libraries, library) > 0) continue;
-      libraries.push_back(library);
+      libraries.insert(std::ranges::upper_bound(libraries, lacks(library), {}, lacks), library);
     }
   }
-  // RDMA through pinned host memory is far quicker than TCP from the GPU.
-  std::ranges::stable_sort(libraries, std::greater(), [&](const fs::path& library) {
-    return std::pair(wishes.rdma && has_module(library, "ib"),
-                     wishes.cuda && has_module(library, "cuda"));
-  });
   return libraries;
 }
 

@@ -1,5 +1,8 @@
 #include "net/ucx_session.h"
 
+#include <sys/eventfd.h>
+#include <sys/resource.h>
+
 #include <cstdlib>
 #include <mutex>
 
@@ -22,6 +25,19 @@ std::string printed(void (*print)(Subject*, FILE*), Subject* subject) {
   std::fclose(stream);
   const std::unique_ptr<char, void (*)(void*)> owner(buffer, std::free);
   return {buffer, bytes};
+}
+
+// Each socket that UCX opens may soon be met by one from the peer, and when UCX cannot accept that
+// it retries for ever. So once half of the descriptors are in use, the soft limit is lifted.
+void make_room_for_sockets() {
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur == limit.rlim_max) return;
+  const Descriptor lowest_free(::eventfd(0, EFD_CLOEXEC));
+  if (lowest_free.get() >= 0 && 2 * static_cast<rlim_t>(lowest_free.get()) < limit.rlim_cur) return;
+  limit.rlim_cur = limit.rlim_max;
+  if (::setrlimit(RLIMIT_NOFILE, &limit) == 0) {
+    log_info(text("raised the limit on open files to ", limit.rlim_cur));
+  }
 }
 
 }  // namespace
@@ -79,6 +95,14 @@ std::vector<std::byte> Session::address() const {
   std::vector<std::byte> copy(start, start + bytes);
   api_.worker_release_address(worker(), address);
   return copy;
+}
+
+Endpoint* Session::connect(int peer, const EndpointParams& params) const {
+  make_room_for_sockets();
+  Endpoint* endpoint = nullptr;
+  must(text("connect to rank ", peer),
+       [&] { return api_.ep_create(worker(), &params, &endpoint); });
+  return endpoint;
 }
 
 Transport Session::transport(Endpoint* endpoint) const {

@@ -23,6 +23,7 @@ class Session {
   [[nodiscard]] bool has_rdma() const;
   [[nodiscard]] bool has_cuda() const;
   [[nodiscard]] std::vector<std::byte> address() const;
+  [[nodiscard]] Endpoint* connect(int peer, const EndpointParams& params) const;
   [[nodiscard]] Transport transport(Endpoint* endpoint) const;
 
   void expose(std::span<std::byte> memory, MemoryType type);

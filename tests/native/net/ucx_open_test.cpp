@@ -1,6 +1,8 @@
 // Starting UCX: what it leaves alone, and what happens when it cannot take the chosen path.
 #include <gmock/gmock.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
 
 #include <array>
 #include <csignal>
@@ -84,6 +86,23 @@ TEST(Open, YieldsToTheUsersVariables) {
   const Variable transports("UCX_TLS", "absent");
   EXPECT_THAT(refusal([] { net::ucx::open({}, {.interface = "lo"}); }),
               HasSubstr("UCX_TLS=absent"));
+}
+
+TEST(Open, LiftsTheSoftLimitOnDescriptorsOnlyWhenItIsNear) {
+  rlimit before{};
+  ASSERT_EQ(::getrlimit(RLIMIT_NOFILE, &before), 0);
+  const auto limit_after_joining = [&](rlim_t spare) {
+    Station a, b;
+    const rlim_t used = Descriptor(::dup(1)).get();
+    rlimit limit{used + spare, before.rlim_max};
+    EXPECT_EQ(::setrlimit(RLIMIT_NOFILE, &limit), 0);
+    join(a, b);
+    ::getrlimit(RLIMIT_NOFILE, &limit);
+    ::setrlimit(RLIMIT_NOFILE, &before);
+    return limit.rlim_cur;
+  };
+  EXPECT_LT(limit_after_joining(500), before.rlim_max);
+  EXPECT_EQ(limit_after_joining(0), before.rlim_max);
 }
 
 TEST(Open, TakesGpuMemoryOnlyWhereItShould) {
