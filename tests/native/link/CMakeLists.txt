@@ -1,0 +1,4 @@
+# Between nodes without UCX, so that the sanitizers see both ends of every message.
+ferry_add_tests(ferry_link_tests ferry_engine
+  across_test.cpp channels_test.cpp job.cpp planted_test.cpp topology_test.cpp trip.cpp
+  unruly_link.cpp)

@@ -1,0 +1,207 @@
+#include "job.h"
+
+#include <barrier>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <thread>
+
+namespace ferry::test {
+namespace {
+
+// Knows whose each segment is, and so whether a rank may map it.
+class Registry {
+ public:
+  explicit Registry(const JobSetup& setup) : setup_(setup) {}
+
+  void enter(const Segment& segment, int owner) {
+    const std::scoped_lock lock(mutex_);
+    owners_[&segment] = owner;
+  }
+  bool allows(int rank, const Segment& segment) {
+    const std::scoped_lock lock(mutex_);
+    return setup_.can_map(rank, owners_.at(&segment));
+  }
+
+ private:
+  const JobSetup& setup_;
+  std::mutex mutex_;
+  std::map<const Segment*, int> owners_;
+};
+
+// The CPU's device, as if it were a GPU that has peer access to some others only.
+class ChoosyDevice final : public Device {
+ public:
+  ChoosyDevice(std::shared_ptr<Device> real, std::shared_ptr<Registry> registry, int rank)
+      : real_(std::move(real)), registry_(std::move(registry)), rank_(rank) {}
+
+  std::shared_ptr<Segment> allocate(int64_t bytes) override {
+    std::shared_ptr<Segment> segment = real_->allocate(bytes);
+    registry_->enter(*segment, rank_);
+    return segment;
+  }
+  void reach(const Segment& segment) override {
+    if (!registry_->allows(rank_, segment)) blame_environment("the test denies peer access");
+  }
+
+  [[nodiscard]] const DeviceTraits& traits() const override { return real_->traits(); }
+  std::shared_ptr<Segment> map(const Descriptor& descriptor, int64_t bytes) override {
+    return real_->map(descriptor, bytes);
+  }
+  std::shared_ptr<Segment> allocate_pinned(int64_t bytes) override {
+    return real_->allocate_pinned(bytes);
+  }
+  void ring(std::byte* bell) override { real_->ring(bell); }
+  void zero(void* to, size_t bytes) override { real_->zero(to, bytes); }
+  void write(void* to, const void* from, size_t bytes) override { real_->write(to, from, bytes); }
+  void read(void* to, const void* from, size_t bytes) override { real_->read(to, from, bytes); }
+  [[nodiscard]] ferry_stream own_stream() const override { return real_->own_stream(); }
+  void synchronize_all() override { real_->synchronize_all(); }
+  std::unique_ptr<Fence> make_fence() override { return real_->make_fence(); }
+  [[nodiscard]] uint64_t capture(ferry_stream stream) override { return real_->capture(stream); }
+  std::weak_ptr<void> graph_lifetime(ferry_stream stream) override {
+    return real_->graph_lifetime(stream);
+  }
+
+ private:
+  std::shared_ptr<Device> real_;
+  std::shared_ptr<Registry> registry_;
+  int rank_;
+};
+
+class ChoosyExecutor final : public Executor {
+ public:
+  ChoosyExecutor(const std::shared_ptr<Registry>& registry, int rank)
+      : device_(std::make_shared<ChoosyDevice>(real_->device(), registry, rank)) {}
+
+  [[nodiscard]] std::shared_ptr<Device> device() const override { return device_; }
+  void start(const Node& node, std::function<void()> idle) override { real_->start(node, idle); }
+  [[nodiscard]] bool synchronous() const override { return real_->synchronous(); }
+  void require_scratch(int bytes) const override { real_->require_scratch(bytes); }
+  void launch(const Launch& how, const Context& context, const DispatchCall& call) override {
+    real_->launch(how, context, call);
+  }
+  void launch(const Launch& how, const Context& context, const CombineCall& call) override {
+    real_->launch(how, context, call);
+  }
+  void launch(const Launch& how, const Context& context, const ControlCall& call) override {
+    real_->launch(how, context, call);
+  }
+
+ private:
+  std::unique_ptr<Executor> real_ = make_cpu_executor();
+  std::shared_ptr<Device> device_;
+};
+
+struct Gatherer {
+  int rank;
+  std::barrier<>& barrier;
+  std::vector<const void*>& posted;
+
+  static int all_gather(void* context, const void* mine, void* all, size_t bytes) {
+    const auto& [rank, barrier, posted] = *static_cast<Gatherer*>(context);
+    posted[rank] = mine;
+    barrier.arrive_and_wait();
+    for (size_t p = 0; p < posted.size(); ++p) {
+      std::memcpy(static_cast<char*>(all) + p * bytes, posted[p], bytes);
+    }
+    barrier.arrive_and_wait();
+    return 0;
+  }
+};
+
+std::vector<std::string> on_threads(int count, const std::function<void(int)>& body) {
+  std::vector<std::string> outcomes(count);
+  std::vector<std::jthread> threads(count);
+  for (int i = 0; i < count; ++i) {
+    threads[i] = std::jthread([&, i] { outcomes[i] = outcome_of([&] { body(i); }); });
+  }
+  threads.clear();
+  return outcomes;
+}
+
+}  // namespace
+
+Job::Job(JobSetup setup)
+    : setup_(std::move(setup)), ether_(ranks(), setup_.seed, setup_.meddler), members_(ranks()) {
+  const auto registry = std::make_shared<Registry>(setup_);
+  std::barrier<> barrier(ranks());
+  std::vector<const void*> posted(ranks());
+  const auto join = [&](int rank) {
+    Gatherer gatherer{rank, barrier, posted};
+    const std::string node_id(1, setup_.nodes[rank]);
+    const ferry_config config{.size = sizeof config,
+                              .rank = rank,
+                              .ranks = ranks(),
+                              .all_gather = Gatherer::all_gather,
+                              .context = &gatherer,
+                              .num_experts = ranks() * Trip::kExpertsPerRank,
+                              .reduction = setup_.reduction,
+                              .num_sms = setup_.lanes,
+                              .small_batch = 2 * kSmall,
+                              // The odd ranks' outputs are staged, and their inputs pushed.
+                              .heap_bytes = rank % 2 == 0 ? 1 << 20 : FERRY_NONE,
+                              .window_bytes = 128 << 10,
+                              .timeout = 30,
+                              .node_id = node_id.c_str()};
+    const auto make_executor = [&](int /*device*/, int /*index*/) -> std::unique_ptr<Executor> {
+      if (!setup_.can_map) return make_cpu_executor();
+      return std::make_unique<ChoosyExecutor>(registry, rank);
+    };
+    members_[rank] = std::make_unique<Communicator>(
+        config,
+        Communicator::Parts{make_executor, [&](const LinkNeeds&) { return ether_.open(rank); }});
+  };
+  for (const std::string& outcome : on_threads(ranks(), join)) {
+    if (!outcome.empty()) throw std::runtime_error(outcome);
+  }
+}
+
+Job::~Job() {
+  on_threads(ranks(), [&](int rank) { std::exchange(members_[rank], {})->sequencer().close(); });
+}
+
+std::vector<std::string> Job::run(const std::function<void(Rank&)>& body) {
+  std::vector<std::string> wrong(ranks());
+  std::vector<std::string> outcomes = on_threads(ranks(), [&](int number) {
+    Rank rank{*this, number, *members_[number], wrong[number]};
+    body(rank);
+  });
+  for (int rank = 0; rank < ranks(); ++rank) {
+    if (!wrong[rank].empty()) outcomes[rank] = "wrong: " + wrong[rank];
+  }
+  return outcomes;
+}
+
+std::vector<std::string> Job::run_steadily(int rounds, int tokens) {
+  return run([&](Rank& rank) {
+    for (int round = 0; round < rounds; ++round) Trip(rank, {round, tokens, true}).whole();
+  });
+}
+
+int64_t Job::total(int64_t ferry_network::* counter) const {
+  int64_t sum = 0;
+  for (int rank = 0; rank < ranks(); ++rank) sum += node(rank).network()->describe().*counter;
+  return sum;
+}
+
+std::string outcome_of(const std::function<void()>& step) {
+  static constexpr std::array kStatuses{"ok",         "usage",       "peer",
+                                        "corruption", "environment", "interrupted"};
+  try {
+    step();
+    return "";
+  } catch (const Error& error) {
+    return text(kStatuses.at(error.status()), ": ", error.what());
+  }
+}
+
+bool eventually(const std::function<bool()>& holds) {
+  for (const auto deadline = after(30); !holds();) {
+    if (Clock::now() > deadline) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return true;
+}
+
+}  // namespace ferry::test

@@ -1,0 +1,112 @@
+// A group whose ranks are threads, joined by the unruly link, and round trips that check every row.
+#pragma once
+
+#include "engine/communicator.h"
+#include "unruly_link.h"
+
+namespace ferry::test {
+
+struct JobSetup {
+  std::string nodes;  // A letter for each rank: its node_id. At most 8.
+  int reduction = FERRY_REDUCTION_FAST;
+  int lanes = 1;
+  int number = 0;  // Below 4. Jobs whose numbers differ have no row in common.
+  uint32_t seed = 0;
+  Meddler meddler;
+  std::function<bool(int rank, int owner)> can_map;  // By default, every rank can.
+};
+
+class Job;
+
+struct Rank {
+  const Job& job;
+  int number;
+  Communicator& ep;
+  std::string& wrong;  // The first wrong output that Ferry returned as good.
+};
+
+class Job {
+ public:
+  explicit Job(JobSetup setup);
+  ~Job();
+
+  // Calls `body` on a thread for each rank, and says what came of it on each: "" if all was well,
+  // or as "wrong: dispatch, round 1, ..." or "usage: rank 2 has ...".
+  std::vector<std::string> run(const std::function<void(Rank&)>& body);
+  // One round trip after another, with the same routing, so that a stale row is in its place.
+  std::vector<std::string> run_steadily(int rounds, int tokens);
+
+  [[nodiscard]] const JobSetup& setup() const { return setup_; }
+  [[nodiscard]] int ranks() const { return static_cast<int>(setup_.nodes.size()); }
+  [[nodiscard]] const Node& node(int rank) const { return members_[rank]->node(); }
+  [[nodiscard]] const Ether& ether() const { return ether_; }
+  // Summed over the ranks.
+  [[nodiscard]] int64_t total(int64_t ferry_network::* counter) const;
+
+ private:
+  JobSetup setup_;
+  Ether ether_;
+  std::vector<std::unique_ptr<Communicator>> members_;
+};
+
+inline constexpr int kSmall = 9;      // So many tokens leave with their header,
+inline constexpr int kChunked = 200;  // and so many go round a ring several times.
+
+struct Round {
+  int number;  // Below 32.
+  int tokens;  // The most on any rank. Below 512.
+  // Every rank has that many, routed as in every other steady round. Otherwise some have none.
+  bool steady = false;
+};
+
+// One rank's part in a round: dispatch, experts that scale their rows, and combine.
+class Trip {
+ public:
+  static constexpr int kHidden = 32;
+  static constexpr int kTopk = 3;
+  static constexpr int kExpertsPerRank = 2;
+
+  Trip(Rank& rank, const Round& round);
+  Trip(const Trip&) = delete;
+  Trip& operator=(const Trip&) = delete;
+
+  void whole();
+  // Or the same in four steps.
+  void send_dispatch();
+  void receive_dispatch();
+  void send_combine();
+  void receive_combine();
+
+  ferry_dispatch_args args{};  // For a test to spoil, as are these two.
+  std::vector<int32_t> ids;
+  bool out_of_memory = false;  // The dispatch cannot allocate its outputs, once it has the counts.
+
+ private:
+  [[nodiscard]] int tokens_of(int rank) const;
+  [[nodiscard]] int expert_of(int rank, int token, int slot) const;
+  [[nodiscard]] float value_of(int rank, int token, int column) const;
+  [[nodiscard]] float sum_of(int token, int column) const;
+  [[nodiscard]] ferry_combine_args combine_args() const;
+  void check_and_run_experts();
+  void check_combined();
+  void complain(const char* op, const std::string& what);
+  static int allocate(void* context, int32_t output, size_t bytes, ferry_tensor* tensor);
+
+  Rank& rank_;
+  Round round_;
+  std::vector<float> x_;
+  std::vector<float> weights_;
+  std::vector<std::vector<std::byte>> memory_;
+  ferry_ticket ticket_ = 0;
+  ferry_dispatch_result dispatched_{};
+  ferry_combine_result combined_{};
+  std::unique_ptr<ferry_block> block_;
+};
+
+// As Job::run words it.
+std::string outcome_of(const std::function<void()>& step);
+
+// Whether something comes to hold, with ample time for the proxies to see to it.
+bool eventually(const std::function<bool()>& holds);
+
+}  // namespace ferry::test

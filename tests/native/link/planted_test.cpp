@@ -1,0 +1,174 @@
+// The tests can fail: the link breaks its contract on purpose, and each fault must be caught.
+#include <gmock/gmock.h>
+
+#include <map>
+#include <mutex>
+
+#include "job.h"
+
+namespace ferry::test {
+namespace {
+
+using testing::Each;
+using testing::ElementsAre;
+using testing::StartsWith;
+
+// In a steady job, this round finds the rows of round 0 in its slots, each where its own will lie.
+constexpr int kRound = 2;
+constexpr int kRounds = kRound + 1;
+constexpr uint64_t kDispatch = 2 * kRound + 1;
+constexpr uint64_t kCombine = kDispatch + 1;
+
+// Changes the first chunk that rank 0 sends in an operation.
+Meddler spoil(uint64_t operation, const std::function<void(Packet&)>& change) {
+  return [=](Packet packet) {
+    if (packet.kind() == Message::kChunk && packet.envelope.source == 0 &&
+        packet.envelope.message.epoch == round_epoch(operation, 0)) {
+      change(packet);
+    }
+    return std::vector{packet};
+  };
+}
+
+void signal_early(Packet& packet) { packet.premature = true; }
+void flip_a_bit(Packet& packet) { packet.detach()[6] ^= std::byte{0x10}; }
+
+// Every message of a whole job, by source and number.
+using Recording = std::map<std::pair<int, uint64_t>, Packet>;
+
+Recording record(int job_number) {
+  Recording recording;
+  std::mutex mutex;
+  const auto keep = [&](const Packet& packet) {
+    const std::scoped_lock lock(mutex);
+    (recording[{packet.envelope.source, packet.envelope.number}] = packet).detach();
+    return std::vector{packet};
+  };
+  EXPECT_THAT(
+      Job({.nodes = "ab", .number = job_number, .meddler = keep}).run_steadily(kRounds, kSmall),
+      Each(""));
+  return recording;
+}
+
+// ---- What only the rows can show ----
+
+struct Damage {
+  const char* name;
+  uint64_t operation;
+  void (*change)(Packet&);
+
+  [[nodiscard]] const char* op() const { return operation == kDispatch ? "dispatch" : "combine"; }
+};
+
+class Damaged : public testing::TestWithParam<Damage> {
+ protected:
+  static std::vector<std::string> outcomes() {
+    const Meddler meddler = spoil(GetParam().operation, GetParam().change);
+    return Job({.nodes = "ab", .meddler = meddler}).run_steadily(kRounds, kSmall);
+  }
+};
+
+// The envelope is this job's, so Channels has no reason to refuse it.
+void swap_in_another_jobs_rows(Packet& packet) {
+  static const Recording other = record(1);
+  packet.payload = other.at({packet.envelope.source, packet.envelope.number}).payload;
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    , Damaged,
+    testing::Values(Damage{"SignalBeforeData", kDispatch, signal_early},
+                    Damage{"SignalBeforeData", kCombine, signal_early},
+                    Damage{"FlippedBit", kDispatch, flip_a_bit},
+                    Damage{"FlippedBit", kCombine, flip_a_bit},
+                    Damage{"RowsOfAnotherJob", kDispatch, swap_in_another_jobs_rows},
+                    Damage{"RowsOfAnotherJob", kCombine, swap_in_another_jobs_rows}),
+    [](const auto& info) { return text(info.param.name, "_", info.param.op()); });
+
+TEST_P(Damaged, TheRowCheckFindsIt) {
+  EXPECT_THAT(outcomes()[1], StartsWith(text("wrong: ", GetParam().op(), ", round ", kRound)));
+}
+
+// ---- What Ferry can always tell ----
+
+// The job's number is in its rows. An earlier run of the same job has the same rows too.
+TEST(Planted, MessagesOfAnotherJobOrAnEarlierRunAreRefused) {
+  const std::array others{record(1), record(0)};
+  std::atomic<int64_t> planted;
+  const auto mix = [&](Packet packet) {
+    std::vector<Packet> packets;
+    for (const Recording& other : others) {
+      const auto twin = other.find({packet.envelope.source, packet.envelope.number});
+      if (twin != other.end()) packets.push_back(twin->second);
+    }
+    planted += std::ssize(packets);
+    packets.push_back(std::move(packet));
+    return packets;
+  };
+  Job job({.nodes = "ab", .meddler = mix});
+  EXPECT_THAT(job.run_steadily(kRounds, kSmall), Each(""));
+  EXPECT_GT(planted, 0);
+  EXPECT_TRUE(eventually([&] { return job.total(&ferry_network::messages_refused) == planted; }));
+}
+
+// Follows each message with two credits that its sender has given before: for a stage, and for a
+// slot. The chunks are slow, so a credit that counted would let rows be overwritten unread.
+class Replayer {
+ public:
+  explicit Replayer(bool renumber) : renumber_(renumber) {}
+
+  std::vector<Packet> operator()(Packet packet) {
+    Channel& channel = channels_.at(packet.envelope.source).at(packet.to);
+    if (packet.kind() == Message::kDrained) channel.old[0].push_back(packet);
+    if (packet.kind() == Message::kCredit) channel.old[1].push_back(packet);
+    if (packet.kind() == Message::kChunk) packet.stall = 5;
+    std::vector packets{packet};
+    for (size_t kind = 0; kind < 2 && packet.kind() <= Message::kCredit; ++kind) {
+      const std::vector<Packet>& old = channel.old.at(kind);
+      if (old.empty()) continue;
+      packets.push_back(old[packet.envelope.number * 7919 % old.size()]);
+      replayed.at(kind).fetch_add(1, std::memory_order_relaxed);
+    }
+    for (Packet& each : packets) {
+      if (renumber_) each.envelope.number = channel.sent++;
+    }
+    return packets;
+  }
+
+  std::array<std::atomic<int64_t>, 2> replayed;
+
+ private:
+  struct Channel {
+    std::array<std::vector<Packet>, 2> old;
+    uint64_t sent = 0;
+  };
+  bool renumber_;
+  std::array<std::array<Channel, 4>, 4> channels_;  // By source and destination.
+};
+
+TEST(Planted, ACreditThatComesTwiceIsRefused) {
+  Replayer replayer(/*renumber=*/false);
+  Job job({.nodes = "aabb", .meddler = std::ref(replayer)});
+  EXPECT_THAT(job.run_steadily(kRounds, kChunked), Each(""));
+  const auto& replayed = replayer.replayed;
+  EXPECT_TRUE(replayed[0] > 0 && replayed[1] > 0);
+  EXPECT_TRUE(eventually(
+      [&] { return job.total(&ferry_network::messages_refused) == replayed[0] + replayed[1]; }));
+}
+
+TEST(Planted, AnOldCreditInANewMessageHasNoEffect) {
+  Replayer replayer(/*renumber=*/true);
+  Job job({.nodes = "aabb", .meddler = std::ref(replayer)});
+  EXPECT_THAT(job.run_steadily(kRounds, kChunked), Each(""));
+  EXPECT_TRUE(replayer.replayed[0] > 0 && replayer.replayed[1] > 0);
+  EXPECT_EQ(job.total(&ferry_network::messages_refused), 0);
+}
+
+TEST(Planted, AChunkThatLacksARowIsCorruptionInCombine) {
+  const auto shorten = [](Packet& packet) { packet.payload = packet.payload.subspan(128); };
+  Job job({.nodes = "ab", .meddler = spoil(kCombine, shorten)});
+  EXPECT_THAT(job.run_steadily(kRounds + 1, kSmall),
+              ElementsAre(StartsWith("corruption"), StartsWith("corruption: combine: rank 0")));
+}
+
+}  // namespace
+}  // namespace ferry::test

@@ -1,0 +1,88 @@
+// A link on which nothing happens until its owner says so.
+#pragma once
+
+#include <algorithm>
+
+#include "core/link.h"
+
+namespace ferry::test {
+
+// What the owner keeps of a payload.
+struct Cargo {
+  size_t bytes;
+  bool fetched = false;
+  bool destroyed = false;
+  std::byte* to = nullptr;
+  Payload::State state = Payload::State::kMoving;
+
+  [[nodiscard]] bool moving() const {
+    return fetched && !destroyed && state == Payload::State::kMoving;
+  }
+  void land(std::byte filling) {
+    std::fill_n(to, bytes, filling);
+    state = Payload::State::kLanded;
+  }
+};
+
+class ScriptedLink final : public Link {
+ public:
+  struct Sent {
+    int peer;
+    std::vector<std::byte> envelope;
+  };
+  std::vector<Sent> sent;
+
+  // The next `progress` reports these.
+  void arrive(Bytes envelope, const std::shared_ptr<Cargo>& cargo = nullptr) {
+    arrivals_.push_back({{envelope.begin(), envelope.end()}, cargo});
+  }
+  void lose(int peer) { losses_.push_back(peer); }
+
+  bool progress(Listener& listener) override {
+    const bool any = !arrivals_.empty() || !losses_.empty();
+    for (const auto& [envelope, cargo] : arrivals_) {
+      listener.on_message(envelope, cargo ? std::make_unique<Handle>(cargo) : nullptr);
+    }
+    for (const int peer : losses_) listener.on_lost(peer, "as scripted");
+    arrivals_.clear();
+    losses_.clear();
+    return any;
+  }
+  void send(int peer, Bytes envelope, Bytes /*payload*/) override {
+    sent.push_back({peer, {envelope.begin(), envelope.end()}});
+  }
+
+  [[nodiscard]] const LinkTraits& traits() const override { return traits_; }
+  bool expose(std::span<std::byte> /*memory*/, bool /*on_gpu*/) override { return true; }
+  [[nodiscard]] std::vector<std::byte> address() const override { return {}; }
+  void connect(int /*peer*/, Bytes /*address*/) override {}
+  [[nodiscard]] Transport transport(int /*peer*/) const override { return {}; }
+  void sleep(std::chrono::microseconds /*longest*/) override {}
+  void wake() override {}
+
+ private:
+  struct Arrival {
+    std::vector<std::byte> envelope;
+    std::shared_ptr<Cargo> cargo;
+  };
+  class Handle final : public Payload {
+   public:
+    explicit Handle(std::shared_ptr<Cargo> cargo) : cargo_(std::move(cargo)) {}
+    ~Handle() override { cargo_->destroyed = true; }
+    [[nodiscard]] size_t bytes() const override { return cargo_->bytes; }
+    [[nodiscard]] State state() override { return cargo_->state; }
+    void fetch(std::byte* to) override {
+      cargo_->fetched = true;
+      cargo_->to = to;
+    }
+
+   private:
+    std::shared_ptr<Cargo> cargo_;
+  };
+
+  LinkTraits traits_;
+  std::vector<Arrival> arrivals_;
+  std::vector<int> losses_;
+};
+
+}  // namespace ferry::test

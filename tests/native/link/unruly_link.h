@@ -1,0 +1,55 @@
+// A link between threads that takes every liberty of core/link.h: it delays and reorders messages,
+// reads each payload late and straight from its sender's memory, and lands it in shuffled pieces.
+//
+// Time is counted in the receiver's calls to `progress`, so a loaded machine reorders no less.
+#pragma once
+
+#include <functional>
+
+#include "engine/network/channels.h"
+
+namespace ferry::test {
+
+struct Packet {
+  int to = 0;
+  Envelope envelope{};
+  Bytes payload;
+  std::shared_ptr<std::vector<std::byte>> copy;  // Holds the payload, after `detach`.
+  std::function<bool()> until;  // What the payload waits for before it starts to land,
+  int stall = 0;                // and how many more ticks after that.
+  bool premature = false;       // Breaks the contract: it is reported as landed, and is not.
+
+  [[nodiscard]] Message::Kind kind() const { return envelope.message.kind; }
+  // The operation that a post, a chunk or a credit of either kind belongs to, counted from 1.
+  [[nodiscard]] uint64_t operation() const;
+  // Takes the payload out of the sender's memory, so that it can be changed or kept.
+  std::span<std::byte> detach();
+};
+
+// Says what travels in place of a packet. It is called on the thread that sends.
+using Meddler = std::function<std::vector<Packet>(Packet)>;
+
+// What joins the links of one group. It outlives them.
+class Ether {
+ public:
+  Ether(int ranks, uint32_t seed, Meddler meddler);
+  ~Ether();
+
+  std::unique_ptr<Link> open(int rank);
+
+  // Messages that arrived after a later one of their sender, and payloads that landed so.
+  [[nodiscard]] int64_t late_messages() const { return late_messages_.load(); }
+  [[nodiscard]] int64_t late_payloads() const { return late_payloads_.load(); }
+
+ private:
+  struct Station;
+  class UnrulyLink;
+
+  std::vector<Station> stations_;
+  uint32_t seed_;
+  Meddler meddler_;
+  std::atomic<int64_t> late_messages_;
+  std::atomic<int64_t> late_payloads_;
+};
+
+}  // namespace ferry::test
