@@ -44,9 +44,12 @@ def outcomes(request):
     guest = subprocess.run(
         command, cwd=jobs.ROOT, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     )
-    assert guest.returncode == 0, guest.stdout
-    lines = [json.loads(line) for line in guest.stdout.splitlines() if line.startswith("{")]
-    return {line["name"]: line for line in lines}
+    lines = guest.stdout.splitlines()
+    done = {job["name"]: job for job in (json.loads(s) for s in lines if s.startswith("{"))}
+    if guest.returncode != 0:
+        rest = [line for line in lines if not line.startswith("{")]
+        pytest.fail("\n".join([f"the guest failed after {list(done)}:", *rest]), pytrace=False)
+    return done
 
 
 @pytest.fixture
@@ -115,6 +118,12 @@ def test_rows_cross_by_verbs(name, job, outcome):
     assert output_of(outcome) == ""
     library = outcome["ranks"][0]["communicators"][0]["network"]["library"]
     assert library.startswith("UCX 1.22") == name.startswith("1.22")
+
+
+@on("search", ucx=["debian"])
+def test_a_ucx_with_verbs_is_preferred_to_the_one_that_pip_installs(job, outcome):
+    assert_right_results(job, outcome)
+    assert_over_rdma(job, outcome)
 
 
 @on("unprivileged")

@@ -97,7 +97,7 @@ def exchange(job, group):
 def be_rank(ucx, job, group):
     signal.alarm(SECONDS_FOR_A_JOB)
     os.environ.update(
-        FERRY_UCX=str(jobs.UCX[ucx]),
+        FERRY_UCX=str(jobs.UCX[ucx]) if job.names_ucx else "",
         FERRY_NODE_ID=job.nodes[group.rank],
         FERRY_TRANSPORT=job.transport,
         FERRY_LOG=job.log,

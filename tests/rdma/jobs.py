@@ -27,6 +27,7 @@ class Job:
     unprivileged: tuple = ()  # The ranks that are not root.
     memlock: int = -1
     log: str = "warn"
+    names_ucx: bool = True
 
 
 BOTH = (0, 1)
@@ -36,6 +37,7 @@ ENOUGH_MEMLOCK = 272 << 20
 JOBS = {
     "two-ranks": Job(transport="rdma", reductions=("fast", "exact")),
     "three-ranks": Job(nodes="aba", reductions=("fast", "exact")),
+    "search": Job(names_ucx=False),
     "unprivileged": Job(unprivileged=BOTH, memlock=ENOUGH_MEMLOCK, trouble="bare", log="info"),
     "denied": Job(trouble="mode", unprivileged=BOTH),
     "memlock": Job(unprivileged=BOTH, memlock=65536),
