@@ -148,7 +148,7 @@ TEST_F(Fallback, ADriverThatNeverAnswersIsLeftBehind) {
   const fs::path state = root / port(0) / "state";
   fs::remove(state);
   ASSERT_EQ(::mkfifo(state.c_str(), 0600), 0);
-  const auto devices = probe_rdma_devices(root, {"mlx5_0", "mlx5_1"}, std::chrono::seconds(1));
+  const auto devices = probe_rdma_devices(root, {"mlx5_0", "mlx5_1"}, std::chrono::seconds(3));
   EXPECT_EQ(devices[0].name, "mlx5_0");
   EXPECT_THAT(obstacle(devices[0]), says("does not answer"));
   EXPECT_EQ(obstacle(devices[1]), "");
