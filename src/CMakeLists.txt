@@ -35,7 +35,8 @@ add_library(ferry_engine STATIC
   engine/sequencer.cpp
   engine/settings.cpp
   engine/tiling.cpp
-  engine/topology.cpp)
+  engine/topology.cpp
+  engine/watch.cpp)
 target_link_libraries(ferry_engine PUBLIC ferry_core ferry_net)
 
 function(ferry_add_row_kernels name symbol)

@@ -190,7 +190,7 @@ def test_a_small_combine_whenever_its_ranks_arrive(me, reduction):
 
 @on_nodes("2x2")
 def test_a_small_combine_relays_in_its_send_half_only_if_its_node_is_there(me):
-    """The even ranks make whole calls, which wait for the odd ones however late they are."""
+    """The even ranks make whole calls, which wait some milliseconds for the odd ones."""
     ep = me.communicator(8)
     step = Step(me, ep, tokens=9, routing="distinct")
     plan, args = step.dispatch().plan, step.combine_args()
@@ -204,7 +204,7 @@ def test_a_small_combine_relays_in_its_send_half_only_if_its_node_is_there(me):
             step.verify_combine(ep.combine(plan=plan, **args))
             return None
         before = ep.network().chunks_sent
-        time.sleep(0 if first else 0.05)
+        time.sleep(0 if first else 0.002)
         pending = ep.combine_send(plan=plan, **args)
         me.synchronize()
         time.sleep(0.05)

@@ -79,6 +79,10 @@ FERRY_API ferry_status ferry_refuse(ferry_comm* comm, int32_t op, int host_waits
  * makes the communicator usable again. */
 FERRY_API ferry_status ferry_check(ferry_comm* comm, ferry_stream stream);
 
+/* Sets `lost`, a host array [ranks], to 1 for each rank that is known to have died or to be out of
+ * reach, and to 0 for the others. Local, and waits for nothing. */
+FERRY_API ferry_status ferry_lost_ranks(ferry_comm* comm, uint8_t* lost);
+
 /* ---- The heap. ---- */
 
 /* `*block` is NULL when the heap has no room. Every stream that uses a block must outlive it. */
@@ -99,6 +103,9 @@ FERRY_API int ferry_in_heap(ferry_comm* comm, const void* address);
  * NULL restores the default. Every rank sets the same table between the same two operations. */
 FERRY_API ferry_status ferry_set_placement(ferry_comm* comm, const int32_t* table,
                                            int32_t experts_per_rank, ferry_stream stream);
+/* The same, but experts may have no place, as when their ranks are lost. Their slots go nowhere. */
+FERRY_API ferry_status ferry_set_partial_placement(ferry_comm* comm, const int32_t* table,
+                                                   int32_t experts_per_rank, ferry_stream stream);
 /* Rows that the whole group has routed to each expert: a host array [num_experts]. Waits. */
 FERRY_API ferry_status ferry_expert_load(ferry_comm* comm, int64_t* load, int reset,
                                          ferry_stream stream);

@@ -108,6 +108,8 @@ typedef struct ferry_info {
   int64_t heap_used;
   int64_t host_bytes;
   const char* copy_engine; /* "tma", "vector", "avx512", "avx2" or "portable". */
+  uint64_t identity;       /* Random, and the same on every rank. */
+  int64_t refused;         /* Connections and messages that were not from this group. */
 } ferry_info;
 
 /* How this rank reaches another. The text lives until the communicator is closed. */

@@ -134,4 +134,8 @@ void Communicator::close() {
   invoke([&] { return ferry_close(handle_); });
 }
 
+void Communicator::close_if_idle() {
+  if (calls_ == 0 && owner_ == ::getpid()) close();
+}
+
 }  // namespace ferry::binding

@@ -1,6 +1,8 @@
 // The native half of ferry_ep.Communicator.
 #pragma once
 
+#include <unistd.h>
+
 #include <list>
 #include <map>
 #include <thread>
@@ -37,10 +39,12 @@ class Communicator {
   template <class Call>
   void invoke(Call call, Tensors* tensors = nullptr) {
     ferry_status status = FERRY_OK;
+    ++calls_;
     {
       const nb::gil_scoped_release released;
       status = call();
     }
+    --calls_;
     if (status != FERRY_OK || interruption_) fail(status, tensors);
   }
 
@@ -55,6 +59,8 @@ class Communicator {
   // First finishes the operations in flight that nobody holds a ticket for.
   void check(const std::vector<ferry_ticket>& held);
   void close();
+  // At exit, when a thread that is inside a call may never come out.
+  void close_if_idle();
 
  private:
   struct Flight {
@@ -88,6 +94,8 @@ class Communicator {
 
   ferry_comm* handle_ = nullptr;
   int ranks_;
+  pid_t owner_ = ::getpid();
+  int calls_ = 0;  // Under way.
   int num_experts_ = 0;
   int device_index_ = -1;
   nb::object all_gather_;  // During construction only.

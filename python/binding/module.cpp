@@ -88,6 +88,8 @@ nb::dict info_of(Communicator& self) {
   fields["heap_bytes"] = info.heap_bytes;
   fields["heap_used"] = info.heap_used;
   fields["host_bytes"] = info.host_bytes;
+  fields["identity"] = info.identity;
+  fields["refused"] = info.refused;
   return fields;
 }
 
@@ -116,6 +118,12 @@ nb::object network_of(Communicator& self) {
   return fields;
 }
 
+std::vector<uint8_t> lost_of(Communicator& self) {
+  std::vector<uint8_t> lost(self.ranks());
+  self.invoke([&] { return ferry_lost_ranks(self.handle(), lost.data()); });
+  return lost;
+}
+
 void bind_heap(nb::class_<Communicator>& type) {
   type.def("allocate",
            [](Communicator& self, size_t bytes) -> nb::object {
@@ -136,13 +144,15 @@ void bind_heap(nb::class_<Communicator>& type) {
 void bind_counters(nb::class_<Communicator>& type) {
   type.def(
           "set_placement",
-          [](Communicator& self, const std::optional<std::vector<int32_t>>& table, int width) {
+          [](Communicator& self, const std::optional<std::vector<int32_t>>& table, int width,
+             bool partial) {
             static constexpr int32_t kEmpty = 0;
             const int32_t* places = !table ? nullptr : table->empty() ? &kEmpty : table->data();
             ferry_stream stream = self.stream();
-            self.invoke([&] { return ferry_set_placement(self.handle(), places, width, stream); });
+            const auto set = partial ? ferry_set_partial_placement : ferry_set_placement;
+            self.invoke([&] { return set(self.handle(), places, width, stream); });
           },
-          "table"_a.none(), "width"_a)
+          "table"_a.none(), "width"_a, "partial"_a)
       .def("expert_load",
            [](Communicator& self, bool reset) {
              std::vector<int64_t> load(self.num_experts());
@@ -179,9 +189,11 @@ void bind_communicator(nb::module_& module) {
       .def("combine_release", &Communicator::combine_release)
       .def("check", &Communicator::check)
       .def("close", &Communicator::close)
+      .def("close_if_idle", &Communicator::close_if_idle)
       .def("info", &info_of)
       .def("path", &path_of)
-      .def("network", &network_of);
+      .def("network", &network_of)
+      .def("lost", &lost_of);
   bind_heap(type);
   bind_counters(type);
 }

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import atexit
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Literal
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ferry_ep import _native
 from ferry_ep._native import Plan
-from ferry_ep.errors import UsageError
+from ferry_ep.errors import Error, UsageError
 from ferry_ep.frameworks import Frameworks, name_device
 from ferry_ep.groups import meet
 from ferry_ep.pending import Pending
+from ferry_ep.recovery import Store, Survivors
 from ferry_ep.results import Dispatched, Info, LinkBytes, Network, Path, Tensor
 
 Layout = Literal["expert", "rank", "masked"]
@@ -22,6 +25,16 @@ Reduction = Literal["fast", "exact"]
 Quantize = Literal["fp8", "fp8_pow2", "fp8_ue8m0"]
 ScaleLayout = Literal["row", "column"]
 Rows = Tensor | tuple[Tensor, Tensor]
+
+_open: WeakSet[Communicator] = WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """A rank that left without closing would count as dead, and its last sends might be lost."""
+    for communicator in list(_open):
+        with suppress(Error):
+            communicator._native.close_if_idle()
 
 
 class Communicator:
@@ -84,6 +97,14 @@ class Communicator:
             members.rank, members.size, members.all_gather, settings, self._frameworks
         )
         self._frameworks.watch_streams(self._native)
+        _open.add(self)
+        self._settings: dict[str, Any] = settings
+        self._store: Store | None = getattr(members, "store", None)
+        self._shrinks = 0
+        self._table: NDArray[np.int64] | None = None
+        self._drops = False
+        self.origins = tuple(range(members.size))
+        """Each rank's number in the group that this one was shrunk from, if any."""
         self.rank: int = members.rank
         self.world_size: int = members.size
         self.nodes = tuple(self._native.path(peer)[0] for peer in range(members.size))
@@ -128,7 +149,10 @@ class Communicator:
             num_experts: Overrides the communicator's for this call.
         """
         options = (layout, alignment, capacity, quantize, scale_layout, plan, num_experts)
-        return Dispatched(*self._native.dispatch(x, topk_idx, topk_weights, options))
+        got = Dispatched(*self._native.dispatch(x, topk_idx, topk_weights, options))
+        if self._drops and topk_idx is not None:
+            got.dropped = self._frameworks.missing_among(topk_idx)
+        return got
 
     def combine(
         self,
@@ -169,7 +193,14 @@ class Communicator:
         native = self._native
         options = (layout, alignment, capacity, quantize, scale_layout, plan, num_experts)
         ticket = native.dispatch_send(x, topk_idx, topk_weights, options)
-        pending = Pending(lambda _: Dispatched(*native.dispatch_receive(ticket)))
+        flag = self._frameworks.missing_among if self._drops and topk_idx is not None else None
+
+        def receive(_: bool) -> Dispatched:
+            got = Dispatched(*native.dispatch_receive(ticket))
+            got.dropped = flag(topk_idx) if flag else None
+            return got
+
+        pending = Pending(receive)
         self._held[ticket] = pending
         return pending
 
@@ -227,15 +258,55 @@ class Communicator:
         """
         self._native.check(list(self._held))
 
-    def set_placement(self, table: ArrayLike | None) -> None:
+    def lost_ranks(self) -> tuple[int, ...]:
+        """The ranks that this one knows to have died or to be out of reach. Waits for nothing."""
+        return tuple(rank for rank, lost in enumerate(self._native.lost()) if lost)
+
+    def shrink(self, store: Store | None = None, *, timeout: float | None = None) -> Communicator:
+        """Agree with the other survivors on who is left, and give a communicator of just those.
+
+        Every survivor must call it. Each keeps its experts, and the ranks keep their order:
+        ``origins`` has their first numbers. Slots for experts that no survivor holds go nowhere,
+        and are flagged in ``Dispatched.dropped``. This communicator is then closed.
+
+        Args:
+            store: Where they agree. By default, the store behind the group.
+            timeout: Seconds after which a rank that has not come, and is not known to be dead, is
+                left out too. By default the communicator's.
+        """
+        store = self._store if store is None else store
+        if store is None:
+            raise UsageError("shrink: this kind of group has no store; pass a torch Store")
+        if timeout is not None and not timeout > 0:
+            raise UsageError(f"shrink: timeout is {timeout!r}, but must be a positive number")
+        self._shrinks += 1
+        name = f"ferry/shrink/{self.info.identity:x}/{self._shrinks}"
+        patience = timeout or self._settings["timeout"] or 600.0
+        left = Survivors(store, name, self.rank, self.world_size, self.lost_ranks, patience)
+
+        table = self._table
+        if table is None:
+            places = np.arange(-(-self.num_experts // self.world_size) * self.world_size)
+            table = np.where(places < self.num_experts, places, -1).reshape(self.world_size, -1)
+        smaller = Communicator(left, **self._settings | {"device": self.device})
+        smaller._store = store
+        smaller.origins = tuple(self.origins[rank] for rank in left.ranks)
+        smaller.set_placement(table[left.ranks], partial=True)
+        self.close()
+        return smaller
+
+    def set_placement(self, table: ArrayLike | None, *, partial: bool = False) -> None:
         """Say which experts each rank holds, from the next dispatch on.
 
         ``table`` is ``[ranks, experts per rank]`` of expert ids, with -1 for an empty place. An
         expert may have several places. ``None`` restores the default. Every rank sets the same
         table. Captured graphs follow it as long as its width stays the same.
+
+        With ``partial``, an expert may have no place: see ``Dispatched.dropped``.
         """
         if table is None:
-            self._native.set_placement(None, 0)
+            self._native.set_placement(None, 0, False)
+            self._placed(None)
             return
         try:
             places = np.asarray(table.cpu() if hasattr(table, "cpu") else table)
@@ -252,7 +323,14 @@ class Communicator:
                 f"set_placement: the table has the expert {outside[0]}, but ids must be from 0 to "
                 f"{self.num_experts - 1}, or -1 for an empty place"
             )
-        self._native.set_placement(places.ravel().tolist(), places.shape[1])
+        self._native.set_placement(places.ravel().tolist(), places.shape[1], partial)
+        self._placed(places.astype(np.int64))
+
+    def _placed(self, table: NDArray[np.int64] | None) -> None:
+        experts = np.arange(self.num_experts)
+        missing = ~np.isin(experts, experts if table is None else table)
+        self._table, self._drops = table, bool(missing.any())
+        self._frameworks.set_missing(missing)
 
     def expert_load(self, *, reset: bool = False) -> NDArray[np.int64]:
         """Rows that the whole group has routed to each expert. Every rank gets the same counts."""

@@ -1,4 +1,4 @@
-"""Ways for ranks to meet. Ferry needs one all-gather of bytes, at start."""
+"""Ways for ranks to meet. Ferry needs only an all-gather of bytes, at start."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
 from ferry_ep.errors import PeerError, UsageError
+from ferry_ep.recovery import Store
 
 
 @runtime_checkable
@@ -30,9 +31,29 @@ class _Members:
     rank: int
     size: int
     gather: Callable[[bytes], Sequence[bytes]]
+    store: Store | None = None
 
     def all_gather(self, data: bytes, /) -> Sequence[bytes]:
         return self.gather(data)
+
+
+class _MemoryStore:
+    """For threads. Each of these is one step of a dict, which no other thread can interrupt."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, bytes] = {}
+
+    def set(self, key: str, value: bytes, /) -> None:
+        self._values[key] = value
+
+    def get(self, key: str, /) -> bytes:
+        return self._values[key]
+
+    def check(self, keys: list[str], /) -> bool:
+        return all(key in self._values for key in keys)
+
+    def compare_set(self, key: str, _: bytes, desired: bytes, /) -> bytes:
+        return self._values.setdefault(key, desired)
 
 
 def thread_group(size: int, timeout: float = 600.0) -> list[Group]:
@@ -40,6 +61,7 @@ def thread_group(size: int, timeout: float = 600.0) -> list[Group]:
     if size < 1:
         raise UsageError(f"thread_group: size is {size}, but must be at least 1")
     posted = [b""] * size
+    store = _MemoryStore()
     barrier = threading.Barrier(size, timeout=timeout)
 
     def member(rank: int) -> Group:
@@ -55,7 +77,7 @@ def thread_group(size: int, timeout: float = 600.0) -> list[Group]:
                 ) from None
             return everyone
 
-        return _Members(rank, size, gather)
+        return _Members(rank, size, gather, store)
 
     return [member(rank) for rank in range(size)]
 
@@ -68,7 +90,8 @@ def _through_process_group(dist: Any, group: Any) -> Group:
         dist.all_gather_object(everyone, data, group=group)
         return everyone
 
-    return _Members(dist.get_rank(group), size, gather)
+    store = dist.distributed_c10d._get_default_store() if dist.is_initialized() else None
+    return _Members(dist.get_rank(group), size, gather, store)
 
 
 def _through_store(store: Any, rank: int | None, size: int | None) -> Group:
@@ -81,7 +104,7 @@ def _through_store(store: Any, rank: int | None, size: int | None) -> Group:
         store.set(f"ferry/{size}/{meeting}/{rank}", data)
         return [bytes(store.get(f"ferry/{size}/{meeting}/{peer}")) for peer in range(size)]
 
-    return _Members(rank, size, gather)
+    return _Members(rank, size, gather, store)
 
 
 def meet(group: Any, rank: int | None = None, size: int | None = None) -> Group:

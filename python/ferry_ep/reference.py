@@ -72,7 +72,8 @@ def places(topk_idx: Array, placement: ArrayLike | None, weights: Array | None =
     result = np.full_like(ids, -1)
     for expert in np.unique(ids[ids >= 0]):
         replicas = np.flatnonzero(table == expert)
-        result[ids == expert] = replicas[choice[ids == expert] % len(replicas)]
+        if len(replicas):
+            result[ids == expert] = replicas[choice[ids == expert] % len(replicas)]
     return result
 
 

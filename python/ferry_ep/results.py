@@ -25,6 +25,10 @@ class Dispatched:
     """In the rank layout, local expert ids ``[rows, topk]``, with -1 for other ranks' slots."""
     plan: Plan
     """Where every row went. Pass it to ``combine``, or to another ``dispatch``."""
+    dropped: Tensor | None = None
+    """Only where some experts have no place, and not with ``plan=``: bool ``[tokens, topk]``, true
+    for each of this rank's slots that went nowhere for that reason, and so is missing from its sum.
+    """
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +44,10 @@ class Info:
     heap_bytes: int
     heap_used: int
     host_bytes: int
+    identity: int = 0
+    """Random, and the same on every rank."""
+    refused: int = 0
+    """Connections and messages that were not from this group."""
 
 
 @dataclass(frozen=True, slots=True)

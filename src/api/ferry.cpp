@@ -113,7 +113,7 @@ ferry_config whole(const ferry_config* given) {
 template <class T>
 void fill(T& result, T value) {
   value.size = result.size;
-  result = value;
+  std::memcpy(&result, &value, std::min(value.size, sizeof value));
 }
 
 }  // namespace
@@ -171,7 +171,9 @@ void ferry_destroy(ferry_comm* comm) {
 }
 
 ferry_status ferry_get_info(ferry_comm* comm, ferry_info* info) {
-  return with_open(comm, "info", [&](Communicator& ep) { fill(sized(info, "info"), ep.info()); });
+  return with_open(comm, "info", [&](Communicator& ep) {
+    fill(sized(info, "info", offsetof(ferry_info, identity)), ep.info());
+  });
 }
 
 ferry_status ferry_get_path(ferry_comm* comm, int32_t rank, ferry_path* path) {
@@ -264,6 +266,15 @@ ferry_status ferry_check(ferry_comm* comm, ferry_stream stream) {
   return with_open(comm, "check", [&](Communicator& ep) { ep.sequencer().check(stream); });
 }
 
+ferry_status ferry_lost_ranks(ferry_comm* comm, uint8_t* lost) {
+  return with_open(comm, "lost_ranks", [&](Communicator& ep) {
+    const ferry::Losses& known = ep.node().bulletins().of(ep.node().rank()).lost;
+    present(lost, "lost");
+    for (int rank = 0; rank < ep.node().settings().ranks; ++rank)
+      lost[rank] = known.has(rank) ? 1 : 0;
+  });
+}
+
 ferry_status ferry_block_alloc(ferry_comm* comm, size_t bytes, ferry_stream stream,
                                ferry_block** block) {
   return with_open(comm, "empty", [&](Communicator& ep) {
@@ -297,8 +308,16 @@ int ferry_in_heap(ferry_comm* comm, const void* address) {
 
 ferry_status ferry_set_placement(ferry_comm* comm, const int32_t* table, int32_t experts_per_rank,
                                  ferry_stream stream) {
-  return with_open(comm, "set_placement",
-                   [&](Communicator& ep) { ep.set_placement(table, experts_per_rank, stream); });
+  return with_open(comm, "set_placement", [&](Communicator& ep) {
+    ep.set_placement(table, experts_per_rank, /*partial=*/false, stream);
+  });
+}
+
+ferry_status ferry_set_partial_placement(ferry_comm* comm, const int32_t* table,
+                                         int32_t experts_per_rank, ferry_stream stream) {
+  return with_open(comm, "set_placement", [&](Communicator& ep) {
+    ep.set_placement(table, experts_per_rank, /*partial=*/true, stream);
+  });
 }
 
 ferry_status ferry_expert_load(ferry_comm* comm, int64_t* load, int reset, ferry_stream stream) {

@@ -52,8 +52,8 @@ class Device {
   virtual void flush_nic_writes() {}
   // Wakes the teams that sleep on a bell. They have news from the proxy.
   virtual void ring(std::byte* /*bell*/) {}
-  // Holds later work on `stream`, and no processor, until a word of pinned memory is 0.
-  virtual void wait_for_zero(ferry_stream /*stream*/, const uint32_t& /*word*/) {}
+  // Holds later work on `stream`, and no processor, until a word of pinned memory goes from 1 to 0.
+  virtual void wait_for_zero(ferry_stream /*stream*/, const uint64_t& /*word*/) {}
 
   // These three run on a private stream, and return when they are done.
   virtual void zero(void* device, size_t bytes) = 0;

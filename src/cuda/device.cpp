@@ -140,7 +140,8 @@ void GpuDevice::flush_nic_writes() {
         "make the NIC's writes visible to the GPU");
 }
 
-void GpuDevice::wait_for_zero(ferry_stream stream, const uint32_t& word) {
+// Its low half will do, and not every GPU can wait on 64 bits.
+void GpuDevice::wait_for_zero(ferry_stream stream, const uint64_t& word) {
   const OnGpu on(gpu_);
   check(driver().wait_value(as_cuda(stream), reinterpret_cast<CUdeviceptr>(&word), 0,
                             CU_STREAM_WAIT_VALUE_EQ),

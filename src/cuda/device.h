@@ -31,7 +31,7 @@ class GpuDevice final : public Device {
   std::shared_ptr<Segment> allocate_private(int64_t bytes) override;
   [[nodiscard]] std::shared_ptr<void> make_current() override;
   void flush_nic_writes() override;
-  void wait_for_zero(ferry_stream stream, const uint32_t& word) override;
+  void wait_for_zero(ferry_stream stream, const uint64_t& word) override;
   void zero(void* device, size_t bytes) override;
   void write(void* device, const void* host, size_t bytes) override;
   void read(void* host, const void* device, size_t bytes) override;

@@ -9,6 +9,28 @@ void doze() { std::this_thread::sleep_for(std::chrono::microseconds(200)); }
 
 }  // namespace
 
+bool Losses::add(int rank) {
+  if (known_.at(rank).exchange(true)) return false;
+  ranks_.at(count_++).store(static_cast<int16_t>(rank + 1));
+  return true;
+}
+
+std::vector<int> Losses::since(size_t count) const {
+  std::vector<int> ranks;
+  for (; count < ranks_.size(); ++count) {
+    const int entry = ranks_.at(count).load();
+    if (entry <= 0 || entry > kMaxRanks) break;
+    ranks.push_back(entry - 1);
+  }
+  return ranks;
+}
+
+double Bulletin::seconds_of_silence() const {
+  const Clock::duration silence =
+      Clock::now().time_since_epoch() - Clock::duration(last_seen.load());
+  return std::chrono::duration<double>(silence).count();
+}
+
 void Bulletin::add_note(uint64_t number, const Note& note) {
   notes.at(number % kNotes) = note;
   last_note.store(number);
@@ -22,6 +44,11 @@ void Bulletin::attend(uint64_t number, uint64_t value) {
 
 int64_t Bulletin::page_bytes(int ranks) {
   return round_up(int64_t{sizeof(Bulletin)} * ranks, 4096);
+}
+
+void report_losses(const Bulletin& own, Report& report) {
+  const std::vector<int> lost = own.lost.since(0);
+  if (!lost.empty()) std::atomic_ref(report.lost).store(lost[0] + 1);
 }
 
 Bulletins::Bulletins(int rank, std::vector<Copy> by_rank, double timeout, Interrupted interrupted,
@@ -73,17 +100,16 @@ std::vector<uint64_t> Bulletins::meet(uint64_t meeting, uint64_t value) {
   return values;
 }
 
-// Without its relay, no more is heard of a rank.
 void Bulletins::require_present(int rank, uint64_t meeting) const {
-  for (const int needed : {rank, copies_[rank].keeper}) {
-    const Bulletin::Absence absence = copies_[needed].bulletin->absence.load();
-    // It may have come, and left, since the caller looked.
-    if (absence == Bulletin::kPresent || copies_[rank].bulletin->meeting.load() >= meeting)
-      continue;
-    throw Error(FERRY_ERROR_PEER, text("rank ", needed,
-                                       absence == Bulletin::kClosed ? " has closed its communicator"
-                                                                    : " cannot be reached"));
+  std::string absence;
+  for (const int needed : {copies_[rank].keeper, rank}) {  // Without the first, no more is heard.
+    if (of(needed).closed.load()) absence = text("rank ", needed, " has closed its communicator");
   }
+  if (const auto lost = of(rank_).lost.since(0); !lost.empty()) {
+    absence = text("rank ", lost[0], " has died or cannot be reached");
+  }
+  // It may have come, and left, since the caller looked.
+  if (!absence.empty() && of(rank).meeting.load() < meeting) throw Error(FERRY_ERROR_PEER, absence);
 }
 
 }  // namespace ferry

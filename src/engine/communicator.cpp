@@ -80,10 +80,13 @@ ferry_info Communicator::info() const {
           .heap_bytes = heap ? heap->bytes() : 0,
           .heap_used = heap_->used(),
           .host_bytes = memory_needed(node_.settings()).host_bytes,
-          .copy_engine = node_.device()->traits().copy_engine};
+          .copy_engine = node_.device()->traits().copy_engine,
+          .identity = node_.identity(),
+          .refused = node_.refused()};
 }
 
-void Communicator::set_placement(const int32_t* table, int experts_per_rank, ferry_stream stream) {
+void Communicator::set_placement(const int32_t* table, int experts_per_rank, bool partial,
+                                 ferry_stream stream) {
   const Settings& settings = node_.settings();
   require(sequencer_.idle(), "an operation is in flight; wait for it first");
   const auto placement = std::make_unique<Placement>();
@@ -92,7 +95,7 @@ void Communicator::set_placement(const int32_t* table, int experts_per_rank, fer
             "the table has ", experts_per_rank, " places a rank, but must have from 1 to ",
             kMaxPlaces / settings.ranks);
     index_placement({table, static_cast<size_t>(settings.ranks) * experts_per_rank},
-                    experts_per_rank, settings.num_experts, *placement);
+                    experts_per_rank, settings.num_experts, partial, *placement);
   }
   sequencer_.settle(stream);
   node_.device()->write(&state().placement, placement.get(), sizeof(Placement));

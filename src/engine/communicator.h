@@ -30,7 +30,7 @@ class Communicator {
   Combiner& combiner() { return combiner_; }
 
   [[nodiscard]] ferry_info info() const;
-  void set_placement(const int32_t* table, int experts_per_rank, ferry_stream stream);
+  void set_placement(const int32_t* table, int experts_per_rank, bool partial, ferry_stream stream);
   void expert_load(int64_t* load, bool reset, ferry_stream stream);
   void link_bytes(int64_t* written, int64_t* read, ferry_stream stream);
 

@@ -6,6 +6,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 
@@ -61,13 +62,14 @@ ucred peer_of(const Descriptor& socket) {
   return peer;
 }
 
-bool readable(const Descriptor& socket, int milliseconds) {
-  pollfd wanted{socket.get(), POLLIN, 0};
+// The index of a socket that is readable, or -1.
+int readable(std::vector<pollfd> sockets, int milliseconds) {
   int ready = 0;
   do {
-    ready = ::poll(&wanted, 1, milliseconds);
+    ready = ::poll(sockets.data(), sockets.size(), milliseconds);
   } while (ready < 0 && errno == EINTR);
-  return check_system(ready, "wait for a peer") > 0;
+  if (check_system(ready, "wait for a peer") == 0) return -1;
+  return static_cast<int>(std::ranges::find_if(sockets, &pollfd::revents) - sockets.begin());
 }
 
 }  // namespace
@@ -114,13 +116,32 @@ void Courier::send(const Nonce& to, int to_rank, const Nonce& group, int rank,
   std::ignore = local.release();
 }
 
-bool Courier::receive(const Nonce& group, Parcel& parcel) const {
-  if (!readable(listener_, 20)) return false;
-  const Descriptor socket(::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));
-  check_system(socket.get(), "accept a peer");
-  const ucred peer = peer_of(socket);
-  if (peer.uid != ::geteuid() || !readable(socket, 10000)) return false;
+bool Courier::receive(const Nonce& group, Parcel& parcel) {
+  for (const auto deadline = after(0.02); Clock::now() < deadline;) {
+    std::vector<pollfd> sockets;
+    sockets.reserve(callers_.size() + 1);
+    for (const Descriptor& caller : callers_) sockets.push_back({caller.get(), POLLIN, 0});
+    sockets.push_back({listener_.get(), POLLIN, 0});
+    const int ready = readable(std::move(sockets), 20);
+    if (ready < 0) break;
+    if (ready == std::ssize(callers_)) {
+      Descriptor socket(::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));
+      check_system(socket.get(), "accept a peer");
+      if (peer_of(socket).uid == ::geteuid()) {
+        callers_.push_back(std::move(socket));
+        continue;
+      }
+    } else {
+      const Descriptor socket = std::move(callers_[ready]);
+      callers_.erase(callers_.begin() + ready);
+      if (open(socket, group, parcel)) return true;
+    }
+    ++refused_;
+  }
+  return false;
+}
 
+bool Courier::open(const Descriptor& socket, const Nonce& group, Parcel& parcel) {
   Label label{};
   Envelope envelope(label);
   const ssize_t bytes = ::recvmsg(socket.get(), &envelope.message, MSG_CMSG_CLOEXEC);
@@ -138,7 +159,7 @@ bool Courier::receive(const Nonce& group, Parcel& parcel) const {
     blame_environment("cannot receive rank ", label.rank,
                       "'s memory. Raise the limit on open files (ulimit -n)");
   }
-  if (peer.pid == ::getpid() && label.segments != nullptr) {
+  if (peer_of(socket).pid == ::getpid() && label.segments != nullptr) {
     parcel.segments = std::move(*std::unique_ptr<Segments>(label.segments));
   }
   return true;

@@ -34,11 +34,16 @@ class Courier {
   static void send(const Nonce& to, int to_rank, const Nonce& group, int rank,
                    const Segments& segments);
   // False if none has come within a few tens of milliseconds.
-  bool receive(const Nonce& group, Parcel& parcel) const;
+  bool receive(const Nonce& group, Parcel& parcel);
+  // Connections that brought no parcel of this group.
+  [[nodiscard]] int64_t refused() const { return refused_ + std::ssize(callers_); }
 
  private:
+  static bool open(const Descriptor& socket, const Nonce& group, Parcel& parcel);
   Nonce address_;
   Descriptor listener_;
+  std::vector<Descriptor> callers_;  // That have yet to speak. A silent one holds up no other.
+  int64_t refused_ = 0;
 };
 
 }  // namespace ferry

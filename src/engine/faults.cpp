@@ -1,5 +1,7 @@
 #include "engine/faults.h"
 
+#include <iomanip>
+
 #include "core/tensor.h"
 
 namespace ferry {
@@ -46,15 +48,35 @@ std::string phrase(int64_t field, int64_t value) {
 
 Error explain_mismatch(const Fault& fault) {
   const auto [field, value, other, expected] = fault.value;
-  if (field == Shape::kOp) {
-    return {FERRY_ERROR_PEER,
-            text("rank ", fault.rank, " is out of step: it is in ", op_name(value), " while rank ",
-                 other, " is in ", op_name(expected),
-                 ". Every rank must make the same calls in the same order")};
-  }
   return {FERRY_ERROR_USAGE,
           text("rank ", fault.rank, " has ", phrase(field, value), " but rank ", other, " has ",
                phrase(field, expected), "; this must be the same on every rank")};
+}
+
+// As "0-3, 5".
+std::string runs_of(const std::vector<int>& ranks) {
+  std::string all;
+  for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
+    all += text(first > 0 ? ", " : "", ranks[first], last > first ? text("-", ranks[last]) : "");
+  }
+  return all;
+}
+
+std::string signs_of_life(const Node& node, int64_t rank) {
+  if (rank < 0 || rank >= node.settings().ranks) return "";
+  const Bulletin& bulletin = node.bulletins().of(rank);
+  if (const double silence = bulletin.seconds_of_silence(); silence > 1) {
+    return text("It has given no sign of life for ", std::fixed, std::setprecision(1), silence,
+                " s, so it is stopped or cut off. ");
+  }
+  const auto call = [&](int64_t of) {
+    const uint64_t last = node.bulletins().of(of).last_call.load();
+    if (last == 0) return std::string("none");
+    return text("number ", last / Bulletin::kOps, ", a ", op_name(last % Bulletin::kOps));
+  };
+  return text("It is alive. Its latest call is ", call(rank), ", and this rank's is ",
+              call(node.rank()), ". ");
 }
 
 }  // namespace
@@ -70,6 +92,24 @@ const char* op_name(int64_t op) {
     default:
       return "close";
   }
+}
+
+std::string tabulate(const Fault& fault, const Node& node) {
+  if (fault.code != Fault::kOutOfStep) return "";
+  const int64_t sequence = fault.value[3];
+  auto& report = *reinterpret_cast<Report*>(node.report()->data());
+  if (std::atomic_ref(report.tabled).load() != static_cast<uint64_t>(sequence)) return "";
+  std::string table = text(". In operation ", sequence, ":");
+  for (const int op : {FERRY_OP_DISPATCH, FERRY_OP_COMBINE, FERRY_OP_CHECK}) {
+    std::vector<int> ranks;
+    for (int rank = 0; rank < node.settings().ranks; ++rank) {
+      if (report.ops[rank] == op) ranks.push_back(rank);
+    }
+    if (ranks.empty()) continue;
+    table += text("\n  ", std::left, std::setw(10), op_name(op),
+                  ranks.size() > 1 ? "ranks " : "rank ", runs_of(ranks));
+  }
+  return table;
 }
 
 Error explain(const Fault& fault, const Node& node) {
@@ -105,10 +145,14 @@ Error explain(const Fault& fault, const Node& node) {
           "Capture both halves in one graph, or replay their graphs in the order of capture");
     case Fault::kLate:
       return blame(FERRY_ERROR_PEER, " is late: rank ", a, " waited for it until its timeout (",
-                   node.settings().timeout, " s here). See its log, or raise timeout");
-    case Fault::kUnreachable:
-      return blame(FERRY_ERROR_PEER, " cannot be reached: its connection to rank ", a,
-                   " broke. Its process has died, or the network has failed; see its log");
+                   node.settings().timeout, " s here). ", signs_of_life(node, fault.rank),
+                   "See its log, or raise timeout");
+    case Fault::kLost:
+      return blame(FERRY_ERROR_PEER, " has died or cannot be reached. See its log");
+    case Fault::kOutOfStep:
+      return blame(FERRY_ERROR_PEER, " is out of step: it is in ", op_name(a), " while rank ", b,
+                   " is in ", op_name(c),
+                   ". Every rank must make the same calls in the same order");
     case Fault::kInterrupted:
       return blame(fault.rank == node.rank() ? FERRY_ERROR_INTERRUPTED : FERRY_ERROR_PEER,
                    " was interrupted while it waited");

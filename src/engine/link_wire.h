@@ -56,9 +56,8 @@ struct alignas(128) Pigeonhole {
 };
 
 struct alignas(128) Notice {
-  uint64_t halted;  // g: the neighbour gave up in generation g,
-  Fault last_words;
-  uint64_t lost;  // or its connection broke.
+  uint64_t halted;   // g: the neighbour gave up in generation g,
+  Fault last_words;  // for this reason.
 };
 
 // What one rank tells another, apart from any payload.
@@ -71,6 +70,8 @@ struct Message {
     kHalted,   // With a Fault. The proxy sends this and the rest by itself.
     kNote,     // With a Note.
     kMeeting,  // `offset` is the value.
+    kPulse,    // `epoch` is its last call.
+    kLost,     // `epoch` is the rank.
     kHello,    //
     kWelcome,  //
     kBye,      //
@@ -94,7 +95,7 @@ struct alignas(64) Order {
 };
 
 struct alignas(128) Doorbells {
-  uint32_t silent[kTickets];  // A stream waits for 0.
+  uint64_t silent[kTickets];  // A stream waits for 0.
 };
 
 // Doorbells | Notice [neighbours] | Pigeonhole [slots][neighbours + 1] | Order [orders]

@@ -58,9 +58,10 @@ Node::Node(const ferry_config& config, const OpenDevice& open_device, const Open
   join_network(gathering, open_link, std::ranges::none_of(cards, elsewhere));
 }
 
-Node::~Node() {
-  network_.reset();  // Until then, its copies of the neighbours' bulletins may grow.
-  Bulletin::of(rank_, *page_[rank_]).absence.store(Bulletin::kClosed);
+Node::~Node() { watch_peers(nullptr); }
+
+int64_t Node::refused() const {
+  return connections_refused_ + (network_ ? network_->describe().messages_refused : 0);
 }
 
 void Node::allocate(const ferry_config& config, const OpenDevice& open_device) {
@@ -69,6 +70,7 @@ void Node::allocate(const ferry_config& config, const OpenDevice& open_device) {
   default_experts_per_rank(settings_.num_experts, settings_.ranks);
   device_ = open_device(settings_);
   page_[rank_] = allocate_host_segment(Bulletin::page_bytes(settings_.ranks));
+  watch_ = std::make_unique<Watch>(Bulletin::of(rank_, *page_[rank_]));
   report_ = device_->allocate_pinned(kReportBytes);
   window_[rank_] = device_->allocate(settings_.window_segment_bytes());
   if (settings_.heap_bytes > 0) heap_[rank_] = device_->allocate(settings_.heap_bytes);
@@ -81,7 +83,7 @@ void Node::allocate(const ferry_config& config, const OpenDevice& open_device) {
   }
 }
 
-std::vector<Parcel> Node::exchange(const Courier& courier, std::span<const Card> cards) {
+std::vector<Parcel> Node::exchange(Courier& courier, std::span<const Card> cards) {
   Segments own{page_[rank_], window_[rank_]};
   if (heap_[rank_]) own.push_back(heap_[rank_]);
   const std::vector<int>& ranks = members();
@@ -114,6 +116,8 @@ std::vector<Parcel> Node::exchange(const Courier& courier, std::span<const Card>
                    : parcel.segments[0];
     parcels.push_back(std::move(parcel));
   }
+  connections_refused_ = courier.refused();
+  watch_peers(nullptr);
   return parcels;
 }
 
@@ -176,6 +180,20 @@ void Node::open_bulletins() {
                 }};
 }
 
+void Node::watch_peers(Network* network) {
+  std::vector<Watch::Peer> peers;
+  for (const int rank : members()) {
+    if (rank != rank_) peers.push_back({rank, &Bulletin::of(rank, *page_[rank]), page_[rank]});
+  }
+  watch_->look_out(std::move(peers),
+                   [network, device = device_.get(), report = report_->data(),
+                    window = window_[rank_]->data(), own = &Bulletin::of(rank_, *page_[rank_])] {
+                     report_losses(*own, *reinterpret_cast<Report*>(report));
+                     device->ring(reinterpret_cast<Control*>(window)->bell);
+                     if (network != nullptr) network->nudge();
+                   });
+}
+
 void Node::join_network(const Gathering& gathering, const OpenLink& open_link, bool one_host) {
   std::vector<std::byte> address;
   const std::vector<size_t> sizes = gathering.results([&] {
@@ -199,6 +217,7 @@ void Node::join_network(const Gathering& gathering, const OpenLink& open_link, b
   });
   open_bulletins();
   announce_paths(*this, fallbacks);
+  watch_peers(network_.get());
 }
 
 }  // namespace ferry

@@ -6,6 +6,7 @@
 
 #include "engine/gathering.h"
 #include "engine/network/network.h"
+#include "engine/watch.h"
 
 namespace ferry {
 
@@ -41,6 +42,8 @@ class Node {
   [[nodiscard]] const std::shared_ptr<Segment>& report() const { return report_; }
   // Null when the group lies within this node.
   [[nodiscard]] Network* network() const { return network_.get(); }
+  // Connections and messages that were not from this group.
+  [[nodiscard]] int64_t refused() const;
   [[nodiscard]] Bulletins& bulletins() { return bulletins_; }
   [[nodiscard]] const Bulletins& bulletins() const { return bulletins_; }
 
@@ -49,11 +52,12 @@ class Node {
   using Unmapped = std::bitset<kMaxPeers>;
 
   void allocate(const ferry_config& config, const OpenDevice& open_device);
-  std::vector<Parcel> exchange(const Courier& courier, std::span<const Card> cards);
+  std::vector<Parcel> exchange(Courier& courier, std::span<const Card> cards);
   Unmapped map_peers(const std::vector<Parcel>& parcels, std::span<const Card> cards);
   void regroup(const std::vector<Unmapped>& unmapped);
   void prepare_state();
   void open_bulletins();
+  void watch_peers(Network* network);
   void join_network(const Gathering& gathering, const OpenLink& open_link, bool one_host);
 
   int rank_;
@@ -69,6 +73,8 @@ class Node {
   Segments window_;
   Segments heap_;
   Bulletins bulletins_;
+  int64_t connections_refused_ = 0;
+  std::unique_ptr<Watch> watch_;  // Says that this rank has closed, once the network has ended.
   std::unique_ptr<Network> network_;
 };
 

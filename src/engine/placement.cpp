@@ -15,7 +15,7 @@ Places Places::by_default(int num_experts, int ranks, int rank) {
 }
 
 void index_placement(std::span<const int32_t> table, int experts_per_rank, int num_experts,
-                     Placement& placement) {
+                     bool partial, Placement& placement) {
   std::vector<std::vector<int16_t>> places(num_experts);
   for (size_t place = 0; place < table.size(); ++place) {
     const int expert = table[place];
@@ -27,12 +27,13 @@ void index_placement(std::span<const int32_t> table, int experts_per_rank, int n
   }
   int16_t* next = placement.places;
   for (int expert = 0; expert < num_experts; ++expert) {
-    require(!places[expert].empty(), "the table gives expert ", expert, " no place");
+    require(partial || !places[expert].empty(), "the table gives expert ", expert, " no place");
     placement.first[expert] = static_cast<int16_t>(next - placement.places);
     next = std::ranges::copy(places[expert], next).out;
   }
   std::fill(placement.first + num_experts, std::end(placement.first), next - placement.places);
   placement.experts_per_rank = experts_per_rank;
+  placement.experts = num_experts;
   placement.stamp = static_cast<int64_t>(fingerprint(table.data(), table.size_bytes()) | 1);
 }
 

@@ -17,8 +17,9 @@ struct Places {
   static Places by_default(int num_experts, int ranks, int rank);
 };
 
-// Checks a table [ranks, experts_per_rank] of expert ids, and indexes it by expert.
+// Checks a table [ranks, experts_per_rank] of expert ids, and indexes it by expert. Only in a
+// `partial` one may an expert have no place.
 void index_placement(std::span<const int32_t> table, int experts_per_rank, int num_experts,
-                     Placement& placement);
+                     bool partial, Placement& placement);
 
 }  // namespace ferry

@@ -103,6 +103,7 @@ void Sequencer::prepare(const Steps& steps) {
   }
   if ((steps.steps & kSend) != 0) {
     issued_ = steps.ticket;
+    node_.bulletins().note_call(steps.ticket, steps.op);
     flights_.at(index(steps.ticket)) = {steps.ticket, steps.op, capture_ != 0};
   }
   context_.op = steps.op;
@@ -132,7 +133,9 @@ void Sequencer::conclude(const Steps& steps) {
   std::atomic_ref(report.abort).store(0);
   if ((steps.steps & kHalt) != 0) return;
   throw_if_stuck();
-  if (steps.listen && report.verdict.code != Fault::kNone) throw explain(report.verdict, node_);
+  if (!steps.listen || report.verdict.code == Fault::kNone) return;
+  const Error error = explain(report.verdict, node_);
+  throw Error(error.status(), error.what() + tabulate(report.verdict, node_));
 }
 
 // Every wait on the device has its own deadline, so this needs none.
@@ -165,7 +168,9 @@ OperationError Sequencer::stuck_error(std::string_view advice) const {
   const Error error = explain(fault, node_);
   if (fault.code == Fault::kClosed)
     return {error.status(), text(op_name(context_.op), ": ", error.what())};
-  return {error.status(), text(op_name(fault.op), ": ", error.what(), advice)};
+  if (fault.code == Fault::kLost) advice = ". To go on without it, call shrink() on every survivor";
+  return {error.status(),
+          text(op_name(fault.op), ": ", error.what(), advice, tabulate(fault, node_))};
 }
 
 bool Sequencer::quarantine_if_stuck() {
@@ -222,6 +227,7 @@ void Sequencer::check(ferry_stream stream) {
     if (error.status() == FERRY_ERROR_INTERRUPTED && node_.interrupted()()) throw;
   }
   const OperationError error = stuck_error("");
+  if (report().fault.code == Fault::kLost) throw OperationError(error);
   try {
     recover();
   } catch (const Error& failure) {

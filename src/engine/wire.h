@@ -45,7 +45,8 @@ struct Fault {
     kClosed,          //
     kAbandoned,       // note
     kOutOfBounds,     // value, limit
-    kUnreachable,     // the rank that lost its connection
+    kLost,            //
+    kOutOfStep,       // its operation, another rank, that rank's operation, the sequence number
   };
   int64_t code;
   int64_t rank;  // The culprit.
@@ -143,7 +144,8 @@ inline constexpr int kTickets = 2 * kMaxInFlight + 1;
 // Which places hold which expert.
 struct Placement {
   int64_t stamp;  // A fingerprint of the table, or 0 when expert e simply has place e.
-  int64_t experts_per_rank;
+  int32_t experts_per_rank;
+  int32_t experts;  // One of these that has no place is lost, and its slots go nowhere.
   int16_t first[kMaxPlaces + 1];  // Expert e has places[first[e] ... first[e + 1]).
   int16_t places[kMaxPlaces];
   int16_t expert[kMaxPlaces];  // By place.
@@ -170,6 +172,7 @@ struct Progress {
 struct State {
   Progress progress;
   uint32_t arrived[2];  // Teams that have reached the end of each half.
+  uint64_t tabled;      // As in Report.
   uint64_t orders;      // Given to the proxy.
   Turn tickets[kTickets];
 
@@ -195,9 +198,12 @@ struct Report {
   int64_t rows;
   int64_t arrivals;
   int64_t any_bulk;
-  uint64_t halted;  // g: this rank gave up in generation g,
-  Fault fault;      // for this reason.
-  uint64_t abort;   // From the host. g: give up in generation g.
+  uint64_t halted;         // g: this rank gave up in generation g,
+  Fault fault;             // for this reason.
+  uint64_t abort;          // From the host. g: give up in generation g.
+  uint64_t lost;           // From the host: 1 + the first rank that was lost.
+  uint64_t tabled;         // n: the ranks were out of step in operation n,
+  uint8_t ops[kMaxRanks];  // and were doing these.
 };
 
 struct WindowLayout {

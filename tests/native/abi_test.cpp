@@ -42,8 +42,8 @@ TEST(Abi, Info) {
   using T = ferry_info;
   EXPECT_EQ(layout(&T::size, &T::rank, &T::ranks, &T::device_index, &T::local_experts, &T::num_sms,
                    &T::small_batch_sms, &T::window_bytes, &T::heap_bytes, &T::heap_used,
-                   &T::host_bytes, &T::copy_engine),
-            (Numbers{0, 8, 12, 16, 20, 24, 28, 32, 40, 48, 56, 64, 72}));
+                   &T::host_bytes, &T::copy_engine, &T::identity, &T::refused),
+            (Numbers{0, 8, 12, 16, 20, 24, 28, 32, 40, 48, 56, 64, 72, 80, 88}));
 }
 
 TEST(Abi, Path) {

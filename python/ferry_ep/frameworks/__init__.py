@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ferry_ep._native import Communicator
 from ferry_ep.errors import UsageError
@@ -36,6 +37,8 @@ class Frameworks:
     def __init__(self) -> None:
         self._device_index = -1
         self._numpy = NumPy()
+        self._missing = np.zeros(0, np.bool_)
+        self._missing_for_torch: Tensor | None = None
 
     @cached_property
     def _torch(self) -> Torch:
@@ -75,6 +78,22 @@ class Frameworks:
             kinds = "torch" if self._device_index >= 0 else "torch or NumPy"
             raise UsageError(f"empty: dtype is {dtype!r}, but must be a numeric {kinds} dtype")
         return self._numpy.empty_in_heap(native, shape, plain)
+
+    def set_missing(self, experts: NDArray[np.bool_]) -> None:
+        """Learn which experts have no place."""
+        self._missing = np.append(experts, False)  # For -1, and for an id that dispatch refuses.
+        # A capture could not make the copy.
+        if self._missing_for_torch is not None or (self._device_index >= 0 and experts.any()):
+            self._missing_for_torch = self._torch.copy_of(self._missing, self._missing_for_torch)
+
+    def missing_among(self, topk_idx: Tensor) -> Tensor:
+        """For each slot, whether its expert has no place."""
+        ids = topk_idx.clip(-1, len(self._missing) - 1)
+        if isinstance(ids, np.ndarray):
+            return self._missing[ids]
+        if self._missing_for_torch is None:
+            self._missing_for_torch = self._torch.copy_of(self._missing, None)
+        return self._missing_for_torch[ids]
 
     def aside(self, call: Callable[[], T], inputs: object, after: Any) -> Pending[T]:
         """Run ``call`` on the communication stream. The CPU has none, and just runs it."""

@@ -8,7 +8,9 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ferry_ep._native import Block, Communicator
 from ferry_ep.frameworks.base import OUTPUT_TYPES, Description, Framework, dtype_code, span
@@ -26,7 +28,9 @@ def _tensors_in(value: object) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, Dispatched):
-        yield from _tensors_in((value.x, value.counts, value.weights, value.topk_idx))
+        yield from _tensors_in(
+            (value.x, value.counts, value.weights, value.topk_idx, value.dropped)
+        )
     elif isinstance(value, tuple | list):
         for item in value:
             yield from _tensors_in(item)
@@ -121,6 +125,11 @@ class Torch(Framework):
             return self.empty_strided(shape, strides, dtype)
         memory = torch.from_dlpack(block.to_dlpack(size, self._index))  # type: ignore[attr-defined]
         return self.empty((0,), dtype).set_(memory.untyped_storage(), 0, shape, strides)
+
+    def copy_of(self, array: NDArray[np.bool_], into: Tensor | None) -> Tensor:
+        """``array`` on the device. It is written ``into`` an earlier one, which graphs may read."""
+        host = torch.from_numpy(array)
+        return host.to(self._device, copy=True) if into is None else into.copy_(host)
 
     def share_with_current_stream(self, tensor: Tensor) -> None:
         if tensor.is_cuda:

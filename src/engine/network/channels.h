@@ -39,10 +39,12 @@ class Channels final : private Link::Listener {
   // `neighbours` are their ranks, in order.
   Channels(Link& link, const Nonce& group, int rank, const std::vector<int>& neighbours);
 
+  [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int count() const { return static_cast<int>(channels_.size()); }
   [[nodiscard]] int rank_of(int neighbour) const { return channels_[neighbour].rank; }
 
-  // The payload must stay as it is until the neighbour has it.
+  // The payload must stay as it is until the neighbour has it. After a failure it may not, but
+  // nobody then reads what lands.
   void send(int neighbour, const Message& message, Bytes payload = {});
   // Returns whether anything happened.
   bool progress(Receiver& receiver);

@@ -45,7 +45,7 @@ std::byte* Inbox::place(int neighbour, const Message& message, size_t bytes) {
     case Message::kNote:
       return whole(letters_[neighbour].note);
     default:
-      expect(bytes == 0);
+      expect(bytes == 0 && (message.kind != Message::kLost || message.epoch < kMaxRanks));
       return nullptr;
   }
 }
@@ -74,13 +74,20 @@ void Inbox::deliver(int neighbour, const Message& message, size_t bytes) {
       return bulletin(neighbour).add_note(message.epoch, letters_[neighbour].note);
     case Message::kMeeting:
       return bulletin(neighbour).attend(message.epoch, message.offset);
+    case Message::kPulse:
+      bulletin(neighbour).last_call.store(message.epoch);
+      return bulletin(neighbour).show_life();
+    case Message::kLost:
+      Bulletin::of(channels_.rank(), page_).lost.add(static_cast<int>(message.epoch));
+      return;
     case Message::kHello:
+      bulletin(neighbour).show_life();
       return channels_.send(neighbour, {Message::kWelcome});
     case Message::kWelcome:
       standing.welcomed = true;
       return;
     case Message::kBye:
-      bulletin(neighbour).absence.store(Bulletin::kClosed);
+      bulletin(neighbour).closed.store(true);
       channels_.send(neighbour, {Message::kFarewell});
       [[fallthrough]];
     case Message::kFarewell:
@@ -92,9 +99,9 @@ void Inbox::deliver(int neighbour, const Message& message, size_t bytes) {
 void Inbox::lose(int neighbour, const std::string& why) {
   Standing& standing = standings_[neighbour];
   standing.trouble = why;
-  raise_epoch(reach_.board.notice(neighbour).lost, 1);
+
   if (std::exchange(standing.over, true)) return;
-  bulletin(neighbour).absence.store(Bulletin::kUnreachable);
+  Bulletin::of(channels_.rank(), page_).lost.add(channels_.rank_of(neighbour));
   log_info(text("the connection to rank ", channels_.rank_of(neighbour), " is lost: ", why));
 }
 

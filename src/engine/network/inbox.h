@@ -19,7 +19,7 @@ class Inbox final : public Channels::Receiver {
     std::string trouble;    // Why it was lost.
   };
 
-  // `page` is this rank's, for its copies of the neighbours' bulletins.
+  // `page` is this rank's: it has its own bulletin, and its copies of the neighbours'.
   Inbox(const Reach& reach, Channels& channels, const Segment& page, Device& device, bool on_gpu);
 
   std::byte* place(int neighbour, const Message& message, size_t bytes) override;

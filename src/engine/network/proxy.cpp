@@ -90,10 +90,11 @@ void Proxy::greet() {
 
 void Proxy::serve() {
   for (auto active = Clock::now(); !stopping_.load();) {
-    if (step()) {
-      active = Clock::now();
-    } else {
+    const uint64_t earlier = orders_ + inbox_.chunks();
+    if (!step()) {
       rest(Clock::now() - active);
+    } else if (orders_ + inbox_.chunks() != earlier) {  // Pulses do not keep it awake.
+      active = Clock::now();
     }
   }
 }
@@ -105,7 +106,7 @@ void Proxy::leave() {
   const double patience = std::min(setup_.timeout, 10.0);
   auto deadline = after(patience);
   for (int neighbour = 0; neighbour < channels_.count() && Clock::now() < deadline;) {
-    if (inbox_.standing(neighbour).over) {
+    if (inbox_.standing(neighbour).over || bulletin_.lost.has(channels_.rank_of(neighbour))) {
       ++neighbour;
     } else if (channels_.progress(inbox_)) {
       deadline = after(patience);
@@ -118,6 +119,7 @@ void Proxy::leave() {
 
 bool Proxy::step() {
   const auto begun = Clock::now();
+  if (begun >= next_pulse_) send_pulses();
   const bool sent = send_news();
   const bool received = channels_.progress(inbox_);
   if (received) setup_.device.ring(setup_.bell);
@@ -142,7 +144,8 @@ bool Proxy::send_news() {
   const uint64_t meeting = bulletin_.meeting.load();
   const uint64_t halted = acquire(setup_.report.halted);
   const bool ordered = take_orders();
-  const bool any = send_notes() || ordered || halted > halted_ || meeting > meeting_;
+  const bool lost = send_losses();
+  const bool any = send_notes() || ordered || lost || halted > halted_ || meeting > meeting_;
   if (halted > halted_) {
     halted_ = halted;
     broadcast({Message::kHalted, 0, 0, halted}, bytes_of(setup_.report.fault));
@@ -161,6 +164,30 @@ bool Proxy::send_notes() {
     broadcast({Message::kNote, 0, 0, notes_}, bytes_of(note));
   }
   return notes_ > first;
+}
+
+// Every rank passes on what it learns, so the news reaches ranks whose relay is the one that died.
+bool Proxy::send_losses() {
+  const std::vector<int> ranks = bulletin_.lost.since(losses_);
+  if (ranks.empty()) return false;
+  losses_ += ranks.size();
+  for (const int rank : ranks) broadcast({Message::kLost, 0, 0, static_cast<uint64_t>(rank)});
+  report_losses(bulletin_, setup_.report);
+  setup_.device.ring(setup_.bell);
+  return true;
+}
+
+// Few pile up for a neighbour that has stopped.
+void Proxy::send_pulses() {
+  next_pulse_ = Clock::now() + 250ms;
+  for (int neighbour = 0; neighbour < channels_.count(); ++neighbour) {
+    const double silence =
+        Bulletin::of(channels_.rank_of(neighbour), setup_.page).seconds_of_silence();
+    if (silence < 2 || pulses_ % 64 == 0) {
+      channels_.send(neighbour, {Message::kPulse, 0, 0, bulletin_.last_call.load()});
+    }
+  }
+  ++pulses_;
 }
 
 bool Proxy::take_orders() {
@@ -203,15 +230,14 @@ void Proxy::ring_doorbells() {
 }
 
 bool Proxy::worth_waking(const Order& post) const {
-  if (stopping_.load() || halted_ >= post.generation ||
+  if (stopping_.load() || halted_ >= post.generation || acquire(setup_.report.lost) != 0 ||
       acquire(setup_.report.abort) == post.generation) {
     return true;
   }
   bool all = true;
   for (int neighbour = 0; neighbour < channels_.count(); ++neighbour) {
     if (acquire(board_.hole(post.message.slot, neighbour).posted) >= post.message.epoch) continue;
-    Notice& notice = board_.notice(neighbour);
-    if (acquire(notice.halted) >= post.generation || acquire(notice.lost) != 0) return true;
+    if (acquire(board_.notice(neighbour).halted) >= post.generation) return true;
     all = false;
   }
   return all;
@@ -220,11 +246,12 @@ bool Proxy::worth_waking(const Order& post) const {
 // The link itself has failed. No stream may be left waiting, now or later.
 void Proxy::give_up(const std::string& why) {
   log_warning(text("rank ", setup_.rank, " has lost its link: ", why));
-  for (int neighbour = 0; neighbour < channels_.count(); ++neighbour) inbox_.lose(neighbour, why);
+  bulletin_.lost.add(setup_.rank);
+  report_losses(bulletin_, setup_.report);
   setup_.device.ring(setup_.bell);
   for (bool last = false; !last; std::this_thread::sleep_for(1ms)) {
     last = stopping_.load();
-    for (uint32_t& silent : board_.doorbells().silent) std::atomic_ref(silent).store(0);
+    for (uint64_t& silent : board_.doorbells().silent) std::atomic_ref(silent).store(0);
   }
 }
 

@@ -57,6 +57,8 @@ class Proxy {
   void rest(Clock::duration idle);
   bool send_news();
   bool send_notes();
+  bool send_losses();
+  void send_pulses();
   bool take_orders();
   void broadcast(const Message& message, Bytes payload = {});
   void ring_doorbells();
@@ -68,7 +70,10 @@ class Proxy {
   Bulletin& bulletin_;
   Channels channels_;
   Inbox inbox_;
-  uint64_t orders_ = 0;  // Each of these four has been passed on.
+  Clock::time_point next_pulse_;
+  uint64_t pulses_ = 0;
+  uint64_t orders_ = 0;  // Each of these five has been passed on.
+  size_t losses_ = 0;
   uint64_t notes_ = 0;
   uint64_t meeting_ = 0;
   uint64_t halted_ = 0;

@@ -27,18 +27,16 @@ struct Awaited {
   int rank;
   uint64_t* halted;
   const Fault* last_words;
-  uint64_t* lost;  // Null for a peer.
 
   static constexpr int neighbour(int index) { return kMaxPeers + index; }
 
   static FERRY_SHARED Awaited of(const Context& context, int who) {
     if (who < kMaxPeers) {
       Control& control = *reinterpret_cast<Control*>(context.segment[context.peer]);
-      return {context.rank_of(who), &control.halted[who], &control.last_words[who], nullptr};
+      return {context.rank_of(who), &control.halted[who], &control.last_words[who]};
     }
     Notice& notice = context.reach.board.notice(who - kMaxPeers);
-    return {context.reach.map->neighbour[who - kMaxPeers], &notice.halted, &notice.last_words,
-            &notice.lost};
+    return {context.reach.map->neighbour[who - kMaxPeers], &notice.halted, &notice.last_words};
   }
 };
 
@@ -55,15 +53,16 @@ FERRY_SHARED_COLD bool keep_waiting(const Team team, const Context& context, uin
     }
     // Read before the epoch: a rank releases all that it ever will before it says that it halted.
     const Awaited other = Awaited::of(context, who);
-    const bool lost = other.lost != nullptr && team.acquire(*other.lost) != 0;
+    const auto lost = static_cast<int64_t>(team.acquire(context.report->lost));
     const bool halted = team.acquire(*other.halted) >= progress.generation;
     if (team.acquire(epoch) >= value) return true;
     if (team.load_relaxed(progress.halted) == progress.generation) return false;
     if (deadline == 0) deadline = team.now() + nanoseconds(patience, context.timeout_ns);
-    if (halted) {
+    // Once a rank is lost, others close or give up because of it.
+    if (lost != 0) {
+      halt(team, context, {Fault::kLost, lost - 1});
+    } else if (halted) {
       halt(team, context, *other.last_words);
-    } else if (lost) {
-      halt(team, context, {Fault::kUnreachable, other.rank, {context.rank}});
     } else if (team.load_relaxed(context.report->abort) == progress.generation) {
       halt(team, context, {Fault::kInterrupted, context.rank, {}});
     } else if (team.now() > deadline) {
@@ -98,8 +97,20 @@ FERRY_SHARED Fault find_mismatch(const Header* headers, int ranks, int field) {
 
 // A function of the headers alone, so every team of every rank finds the same fault.
 template <class Team>
-FERRY_SHARED_COLD void find_fault(const Header* headers, int ranks, Fault& fault) {
+FERRY_SHARED_COLD void find_fault(const Team team, const Context& context, const Header* headers,
+                                  uint64_t sequence, Fault& fault) {
+  const int ranks = context.ranks;
   fault = find_mismatch(headers, ranks, Shape::kOp);
+  if (fault.code != Fault::kNone) {
+    const auto [field, op, other, expected] = fault.value;
+    fault = {Fault::kOutOfStep, fault.rank, {op, other, expected, static_cast<int64_t>(sequence)}};
+    State& state = reinterpret_cast<Control*>(context.segment[context.peer])->state;
+    if (!team.claim(state.tabled, sequence)) return;
+    for (int p = 0; p < ranks; ++p) {
+      context.report->ops[p] = static_cast<uint8_t>(headers[p].shape.field[Shape::kOp]);
+    }
+    team.release(context.peer, context.report->tabled, sequence);
+  }
   for (int p = 0; p < ranks && fault.code == Fault::kNone; ++p) {
     fault = headers[p].fault;
     if (headers[p].tokens < 0 || headers[p].tokens > kMaxTokens) {

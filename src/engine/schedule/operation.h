@@ -261,7 +261,8 @@ class Operation {
     });
   }
   FERRY_SHARED bool settle(bool agreed) const {
-    if (!agreed) reject([&](Fault& fault) { find_fault<Team>(everyone, context.ranks, fault); });
+    if (!agreed)
+      reject([&](Fault& fault) { find_fault(team, context, everyone, turn_.sequence, fault); });
     return agreed;
   }
 

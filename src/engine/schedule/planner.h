@@ -146,7 +146,7 @@ class Planner {
   [[nodiscard]] FERRY_SHARED const Placement& placement() const { return op_.state().placement; }
   // A graph may have been captured under another placement, which its shapes depend on.
   [[nodiscard]] FERRY_SHARED int places_now() const {
-    if (placement().stamp != 0) return static_cast<int>(placement().experts_per_rank);
+    if (placement().stamp != 0) return placement().experts_per_rank;
     return call_.default_local_experts;
   }
   [[nodiscard]] FERRY_SHARED bool wrong_width() const {
@@ -185,7 +185,8 @@ class Planner {
     if (placement().experts_per_rank != plan_.experts_per_rank) return kUnused;  // See `fault`.
     const int first = placement().first[expert];
     const int replicas = placement().first[expert + 1] - first;
-    if (replicas <= 1) return replicas == 1 ? placement().places[first] : kBad;
+    if (replicas == 0) return expert < placement().experts ? kUnused : kBad;
+    if (replicas == 1) return placement().places[first];
     uint32_t hash = 0;
     for (int k = 0; k < plan_.topk; ++k) {
       hash = mix(hash + static_cast<uint32_t>(id(token, k)));

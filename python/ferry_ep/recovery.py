@@ -1,0 +1,83 @@
+"""How the survivors of a group agree on who they are, and meet again."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable, Collection, Sequence
+from typing import Protocol
+
+from ferry_ep.errors import PeerError
+
+_POLL_SECONDS = 0.005
+
+
+class Store(Protocol):
+    """The part of ``torch.distributed.Store`` that a recovery needs."""
+
+    def set(self, key: str, value: bytes, /) -> None: ...
+
+    def get(self, key: str, /) -> bytes: ...
+
+    def check(self, keys: list[str], /) -> bool: ...
+
+    def compare_set(self, key: str, expected: bytes, desired: bytes, /) -> bytes:
+        """Ferry passes an empty ``expected``: set the key unless it is set already."""
+
+
+class Survivors:
+    """A ``Group`` of the ranks that are left. Making it is the agreement.
+
+    Ranks may know of different losses, or give up waiting at different times. So each proposes the
+    list that it sees, and the first to reach the store stands for all.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        name: str,
+        rank: int,
+        size: int,
+        lost: Callable[[], Collection[int]],
+        timeout: float,
+    ) -> None:
+        self._store, self._name, self._lost, self._timeout = store, name, lost, timeout
+        self._rounds = 0
+        self.ranks: list[int] = self._agree(rank, size)
+        """Their old numbers, in order."""
+        if rank not in self.ranks:
+            raise PeerError(
+                f"shrink: rank {rank} was given up for lost, and the others go on without it. "
+                "It can join a new communicator"
+            )
+        self.rank = self.ranks.index(rank)
+        self.size = len(self.ranks)
+
+    def _agree(self, rank: int, size: int) -> list[int]:
+        store, verdict = self._store, f"{self._name}/survivors"
+        store.set(f"{self._name}/here/{rank}", b"1")
+        deadline = time.monotonic() + self._timeout
+        absent = set(range(size))
+        while not store.check([verdict]):
+            absent = {peer for peer in absent if not store.check([f"{self._name}/here/{peer}"])}
+            lost = set(self._lost())
+            if absent <= lost or time.monotonic() > deadline:
+                proposal = sorted(set(range(size)) - absent - lost)
+                store.compare_set(verdict, b"", json.dumps(proposal).encode())
+            else:
+                time.sleep(_POLL_SECONDS)
+        return list(json.loads(store.get(verdict)))
+
+    def all_gather(self, data: bytes, /) -> Sequence[bytes]:
+        self._rounds += 1
+        keys = [f"{self._name}/{self._rounds}/{peer}" for peer in self.ranks]
+        self._store.set(keys[self.rank], data)
+        deadline = time.monotonic() + self._timeout
+        for peer, key in zip(self.ranks, keys, strict=True):
+            while not self._store.check([key]):
+                if peer in self._lost() or time.monotonic() > deadline:
+                    raise PeerError(
+                        f"shrink: rank {peer} was lost too. Call shrink() again on every survivor"
+                    )
+                time.sleep(_POLL_SECONDS)
+        return [bytes(self._store.get(key)) for key in keys]

@@ -1,0 +1,43 @@
+// The thread that knows who is alive. It needs neither the device nor the caller's thread.
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "engine/bulletin.h"
+
+namespace ferry {
+
+class Watch {
+ public:
+  // From its return until it is destroyed, the death of this process shows on `own`.
+  explicit Watch(Bulletin& own);
+  Watch(const Watch&) = delete;
+  Watch& operator=(const Watch&) = delete;
+  ~Watch();
+
+  struct Peer {
+    int rank;
+    Bulletin* bulletin;
+    std::shared_ptr<Segment> page;
+  };
+  // Looks out for the peers' deaths, and for the losses that they know of. It calls `alarm`, on its
+  // own thread, whenever it has added to `own.lost`. No earlier alarm is called after this returns.
+  void look_out(std::vector<Peer> peers, std::function<void()> alarm);
+
+ private:
+  void run();
+  bool look();
+
+  Bulletin& own_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  bool started_ = false;
+  bool stopping_ = false;
+  std::vector<Peer> peers_;
+  std::function<void()> alarm_;
+  std::thread thread_;
+};
+
+}  // namespace ferry
