@@ -6,6 +6,7 @@ PYTEST_ARGS ?=
 # A process each: under compute-sanitizer, closed communicators' memory adds up until the GPU is full.
 MEMCHECK ?= sums formats plans errors shapes
 NODES ?= 2x2 2x8 3+5 4x2 8x1 interleaved
+FUZZ_SECONDS ?= 10
 
 BIN := $(CURDIR)/.venv/bin
 PIP_INSTALL := "$(BIN)/python" -m pip install --disable-pip-version-check
@@ -16,7 +17,7 @@ CONFIGURE := "$(BIN)/cmake" -S . -G Ninja --log-level=WARNING -DFERRY_PYTHON=ON 
   -DFERRY_BUILD_TESTS=ON -DPython_EXECUTABLE="$(BIN)/python" $(CMAKE_ARGS)
 
 .PHONY: demo test build test-wheel lint format sanitize sanitize-address sanitize-thread clean \
-  memcheck prerequisites setup test-nodes test-nodes-brief test-rdma
+  memcheck prerequisites setup test-nodes test-nodes-brief test-rdma fuzz model
 .NOTPARALLEL:
 
 demo: build
@@ -65,6 +66,12 @@ sanitize-address sanitize-thread: .venv/dev.stamp
 
 memcheck: build
 	@for topic in $(MEMCHECK); do scripts/memcheck tests/test_$$topic.py $(PYTEST_ARGS) || exit; done
+
+fuzz:
+	@scripts/fuzz $(FUZZ_SECONDS)
+
+model:
+	@scripts/model-check
 
 setup: .venv/lint.stamp
 
