@@ -12,6 +12,10 @@ add_test(NAME c99 COMMAND ferry_c99_test)
 add_executable(ferry_example EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/examples/cpp/moe_layer.cpp)
 target_link_libraries(ferry_example PRIVATE ferry ferry_options Threads::Threads)
 
+# Likewise: scripts/fuzz builds this, with clang.
+add_library(ferry_fuzzer OBJECT EXCLUDE_FROM_ALL ../fuzz/wire_fuzzer.cpp)
+target_link_libraries(ferry_fuzzer PRIVATE ferry_internal)
+
 add_test(NAME package COMMAND ${CMAKE_COMMAND}
   -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR} -DSANITIZE=${FERRY_SANITIZE}
   -DGENERATOR=${CMAKE_GENERATOR} -DCOMPILER=${CMAKE_CXX_COMPILER}

@@ -1,0 +1,264 @@
+// Feeds Channels and Inbox with whatever a link might bring. scripts/fuzz builds and runs it.
+//
+// All the memory that they know of is poisoned, but for one neighbour's parts while that
+// neighbour's message is being handled. So ASan reports any read or write outside those.
+#include <cstdio>
+#include <cstring>
+
+#include "../native/link/scripted_link.h"
+#include "engine/network/inbox.h"
+
+// NOLINTBEGIN(bugprone-reserved-identifier): ASan's names. Not every compiler has their header.
+extern "C" void __asan_poison_memory_region(const volatile void* address, size_t bytes);
+extern "C" void __asan_unpoison_memory_region(const volatile void* address, size_t bytes);
+// NOLINTEND(bugprone-reserved-identifier)
+
+namespace ferry::test {
+namespace {
+
+constexpr Nonce kGroup{0x1122334455667788, 0x99aabbccddeeff00};
+constexpr int kRanks = 6;
+constexpr int kOwnRank = 2;
+constexpr std::array kNeighbours{1, 3, 4};
+constexpr int kCount = kNeighbours.size();
+constexpr int kSlots = 2;
+constexpr int64_t kRing = 512;
+
+void ensure(bool holds, const char* rule) {
+  if (holds) return;
+  std::fprintf(stderr, "broken rule: %s\n", rule);
+  std::abort();
+}
+
+// Reads the fuzzer's bytes, and zeros after their end.
+class Script {
+ public:
+  explicit Script(Bytes bytes) : bytes_(bytes) {}
+
+  [[nodiscard]] bool over() const { return bytes_.empty(); }
+  template <class T>
+  T next() {
+    T value{};
+    const size_t count = std::min(sizeof value, bytes_.size());
+    std::copy_n(bytes_.begin(), count, reinterpret_cast<std::byte*>(&value));
+    bytes_ = bytes_.subspan(count);
+    return value;
+  }
+  size_t below(size_t limit) { return next<uint8_t>() % limit; }
+
+  // Mostly within two of a bound, since that is where a check would be wrong.
+  uint64_t near(std::initializer_list<uint64_t> bounds) {
+    static constexpr std::array<uint64_t, 8> kSteps{0, 0, 0, 0, 1, 2, ~0UL, ~1UL};
+    const size_t choice = below(256);
+    if (choice == 255) return next<uint64_t>();
+    return bounds.begin()[choice / kSteps.size() % bounds.size()] + kSteps[choice % kSteps.size()];
+  }
+
+ private:
+  Bytes bytes_;
+};
+
+// A rank's memory, between two messages.
+class Memory {
+ public:
+  Memory() { poison(); }
+
+  const std::shared_ptr<Segment> board = allocate_host_segment(Board{{}, kCount, kSlots}.bytes());
+  // The inbox, with as much again on either side.
+  const std::shared_ptr<Segment> boxes = allocate_host_segment(3 * kRing * kSlots * kCount);
+  const std::shared_ptr<Segment> page = allocate_host_segment(Bulletin::page_bytes(kRanks));
+  const Reach reach{.board = {board->data(), kCount, kSlots},
+                    .inbox = boxes->data() + kRing * kSlots * kCount,
+                    .ring_bytes = kRing};
+
+  template <class Work>
+  void lend(int neighbour, Work work) const {
+    for_parts_of(neighbour, __asan_unpoison_memory_region);
+    const auto again = [&](const Memory*) { for_parts_of(neighbour, __asan_poison_memory_region); };
+    const std::unique_ptr<const Memory, decltype(again)> guard(this, again);
+    work();
+  }
+  void clear() const {
+    for (int neighbour = 0; neighbour < kCount; ++neighbour) {
+      lend(neighbour, [&] {
+        for_parts_of(neighbour, [](void* part, size_t bytes) { std::memset(part, 0, bytes); });
+      });
+    }
+  }
+
+ private:
+  template <class Visit>
+  void for_parts_of(int neighbour, Visit visit) const {
+    visit(&reach.board.notice(neighbour), sizeof(Notice));
+    visit(&Bulletin::of(kNeighbours.at(neighbour), *page), sizeof(Bulletin));
+    visit(&Bulletin::of(kOwnRank, *page).lost, sizeof(Losses));  // Any neighbour may add to it.
+    for (int slot = 0; slot < kSlots; ++slot) {
+      visit(&reach.board.hole(slot, neighbour), sizeof(Pigeonhole));
+      visit(reach.ring(reach.inbox, slot, neighbour), kRing);
+    }
+  }
+  void poison() const {
+    for (const auto& segment : {board, boxes, page}) {
+      __asan_poison_memory_region(segment->data(), segment->bytes());
+    }
+  }
+};
+
+// An inbox in host memory has no business with the device.
+class NoDevice final : public Device {
+  [[noreturn]] static void unused() { std::abort(); }
+  [[nodiscard]] const DeviceTraits& traits() const override { unused(); }
+  std::shared_ptr<Segment> allocate(int64_t) override { unused(); }
+  std::shared_ptr<Segment> map(const Descriptor&, int64_t) override { unused(); }
+  void reach(const Segment&) override { unused(); }
+  std::shared_ptr<Segment> allocate_pinned(int64_t) override { unused(); }
+  void zero(void*, size_t) override { unused(); }
+  void write(void*, const void*, size_t) override { unused(); }
+  void read(void*, const void*, size_t) override { unused(); }
+  [[nodiscard]] ferry_stream own_stream() const override { unused(); }
+  void synchronize_all() override { unused(); }
+  std::unique_ptr<Fence> make_fence() override { unused(); }
+  [[nodiscard]] uint64_t capture(ferry_stream) override { unused(); }
+  std::weak_ptr<void> graph_lifetime(ferry_stream) override { unused(); }
+};
+
+// Plays the link, and stands between Channels and Inbox.
+class Session final : Channels::Receiver {
+ public:
+  Session(const Memory& memory, Device& device)
+      : memory_(memory), inbox_(memory.reach, channels_, *memory.page, device, false) {}
+
+  void play(Script script) {
+    while (!script.over()) {
+      const size_t action = script.below(32);
+      if (action < 20) {
+        arrive(script);
+      } else if (action < 31) {
+        settle(script.below(256), /*fails=*/action == 30);
+      } else {
+        link_.lose(static_cast<int>(script.below(kRanks + 2)) - 1);
+      }
+      if (action % 4 != 3) channels_.progress(*this);
+    }
+  }
+
+ private:
+  struct Shipment {
+    int neighbour;  // -1 if the envelope is not from one, in this group.
+    std::shared_ptr<Cargo> cargo;
+  };
+
+  // Most envelopes are sound and in order, or nothing would get past the first check.
+  void arrive(Script& script) {
+    const size_t from = script.below(kCount);
+    Envelope envelope{kProtocolVersion, kNeighbours.at(from), kGroup,
+                      script.near({sent_.at(from)})};
+    if (envelope.number == sent_.at(from)) ++sent_.at(from);
+    envelope.message = {static_cast<Message::Kind>(script.below(16)),
+                        static_cast<uint16_t>(script.near({0, kSlots - 1})),
+                        static_cast<uint16_t>(script.near({0, kMaxChunks - 1})),
+                        script.near({1, 4, Bulletin::kNotes, kMaxRanks, UINT64_MAX}),
+                        static_cast<int64_t>(script.near({0, kRing / 2, kRing, INT64_MAX}))};
+    const size_t bytes = script.near(
+        {0, kRing / 2, kRing, sizeof(Header), sizeof(Manifest), sizeof(Fault), sizeof(Note)});
+
+    std::vector<std::byte> label(sizeof envelope);
+    std::memcpy(label.data(), &envelope, sizeof envelope);
+    const size_t damage = script.below(16);
+    if (damage == 14) label[script.below(label.size())] ^= script.next<std::byte>();
+    if (damage == 15) label.resize(script.below(Link::kLargestEnvelope + 1));
+    const auto cargo = bytes > 0 || damage == 13 ? std::make_shared<Cargo>(Cargo{bytes}) : nullptr;
+    link_.arrive(label, cargo);
+    if (cargo) shipments_.push_back({sender_of(label), cargo});
+  }
+
+  static int sender_of(Bytes label) {
+    Envelope envelope{};
+    if (label.size() == sizeof envelope) std::memcpy(&envelope, label.data(), sizeof envelope);
+    const auto* found = std::ranges::find(kNeighbours, envelope.source);
+    const bool ours = envelope.version == kProtocolVersion && envelope.group == kGroup;
+    return ours && found != kNeighbours.end() ? static_cast<int>(found - kNeighbours.begin()) : -1;
+  }
+
+  // Ends one of the transfers that are under way.
+  void settle(size_t choice, bool fails) {
+    std::erase_if(shipments_, [](const Shipment& shipment) {
+      ensure(shipment.neighbour >= 0 || !shipment.cargo->fetched, "a stranger's payload is left");
+      return shipment.cargo->destroyed;
+    });
+    std::vector<Shipment> moving = shipments_;
+    std::erase_if(moving, [](const Shipment& shipment) { return !shipment.cargo->moving(); });
+    if (moving.empty()) return;
+    const Shipment& chosen = moving[choice % moving.size()];
+    Cargo& cargo = *chosen.cargo;
+    for (const Shipment& shipment : moving) {
+      const Cargo& other = *shipment.cargo;
+      const bool apart = cargo.to >= other.to + other.bytes || other.to >= cargo.to + cargo.bytes;
+      ensure(&other == &cargo || apart, "no two payloads land in one place at once");
+    }
+    memory_.lend(chosen.neighbour, [&] { cargo.land(static_cast<std::byte>(choice)); });
+    if (fails) cargo.state = Payload::State::kFailed;
+  }
+
+  // ASan cannot tell one of a neighbour's parts from the next, so their bounds are checked here.
+  std::byte* place(int neighbour, const Message& message, size_t bytes) override {
+    std::byte* to = nullptr;
+    memory_.lend(neighbour, [&] { to = inbox_.place(neighbour, message, bytes); });
+    const auto within = [&](const void* part, size_t room) {
+      const uintptr_t offset = reinterpret_cast<uintptr_t>(to) - reinterpret_cast<uintptr_t>(part);
+      return offset <= room && bytes <= room - offset;
+    };
+    const Reach& reach = memory_.reach;
+    ensure(message.slot < kSlots, "the slot exists");
+    if (message.kind == Message::kChunk) {
+      ensure(within(reach.ring(reach.inbox, message.slot, neighbour), kRing),
+             "a chunk lands in its ring");
+    } else if (message.kind == Message::kPost) {
+      ensure(within(&reach.board.hole(message.slot, neighbour).manifest, sizeof(Manifest)),
+             "a post lands in its manifest");
+    } else {
+      ensure(bytes <= (message.kind == Message::kHalted ? sizeof(Fault) : sizeof(Note)),
+             "a letter fits");
+    }
+    return to;
+  }
+
+  void deliver(int neighbour, const Message& message, size_t bytes) override {
+    ensure(!lost_.at(neighbour), "nothing is delivered after a loss");
+    memory_.lend(neighbour, [&] {
+      const Pigeonhole& hole = memory_.reach.board.hole(message.slot, neighbour);
+      const auto epochs = [&] {
+        return std::array{hole.posted, hole.credit, hole.filled[message.stage].epoch,
+                          hole.drained[message.stage]};
+      };
+      const auto before = epochs();
+      inbox_.deliver(neighbour, message, bytes);
+      ensure(std::ranges::equal(before, epochs(), std::less_equal()), "no epoch falls");
+    });
+  }
+
+  void lose(int neighbour, const std::string& why) override {
+    ensure(!std::exchange(lost_.at(neighbour), true), "a neighbour is lost once");
+    memory_.lend(neighbour, [&] { inbox_.lose(neighbour, why); });
+  }
+
+  const Memory& memory_;
+  ScriptedLink link_;
+  Channels channels_{link_, kGroup, kOwnRank, {kNeighbours.begin(), kNeighbours.end()}};
+  Inbox inbox_;
+  std::array<uint64_t, kCount> sent_{};
+  std::array<bool, kCount> lost_{};
+  std::vector<Shipment> shipments_;
+};
+
+}  // namespace
+}  // namespace ferry::test
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  static const ferry::test::Memory memory;
+  static ferry::test::NoDevice device;
+  memory.clear();
+  ferry::test::Session(memory, device)
+      .play(ferry::test::Script(std::as_bytes(std::span(data, size))));
+  return 0;
+}
