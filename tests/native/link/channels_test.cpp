@@ -43,7 +43,9 @@ class ChannelsTest : public testing::Test {
   [[nodiscard]] uint64_t filled(int stage, int neighbour = 0) const {
     return reach.board.hole(0, neighbour).filled[stage].epoch;
   }
-  [[nodiscard]] bool lost(int neighbour) const { return reach.board.notice(neighbour).lost != 0; }
+  [[nodiscard]] bool lost(int neighbour) const {
+    return Bulletin::of(kOwnRank, *page).lost.has(channels.rank_of(neighbour));
+  }
 
   // A stray chunk arrives just ahead of the true one, whose number it has.
   void expect_refused(const Envelope& stray, size_t envelope_bytes = sizeof(Envelope)) {
@@ -214,6 +216,7 @@ const std::array kNonsense{
     Nonsense{"NoSuchSlot", {Message::kChunk, kSlots, 0, 1}, 1},
     Nonsense{"NoSuchStage", {Message::kChunk, 0, kMaxChunks, 1}, 1},
     Nonsense{"NoSuchKind", {Message::Kind{200}}, 0},
+    Nonsense{"NoSuchRank", {Message::kLost, 0, 0, kMaxRanks}, 0},
     Nonsense{"ShortManifest", {Message::kPost, 0, 0, 1}, sizeof(Header) - 1},
     Nonsense{"LongManifest", {Message::kPost, 0, 0, 1}, sizeof(Manifest) + 1},
     Nonsense{"LongFault", {Message::kHalted, 0, 0, 1}, sizeof(Fault) + 1},

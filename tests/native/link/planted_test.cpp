@@ -71,7 +71,12 @@ class Damaged : public testing::TestWithParam<Damage> {
 // The envelope is this job's, so Channels has no reason to refuse it.
 void swap_in_another_jobs_rows(Packet& packet) {
   static const Recording other = record(1);
-  packet.payload = other.at({packet.envelope.source, packet.envelope.number}).payload;
+  for (const auto& [key, twin] : other) {
+    if (twin.kind() == Message::kChunk && twin.to == packet.to &&
+        twin.envelope.message.epoch == packet.envelope.message.epoch) {
+      packet.payload = twin.payload;
+    }
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(
