@@ -172,6 +172,10 @@ void UcxLink::connect(int peer, Bytes address) {
     endpoint = session_->connect(peer, params);
   } catch (const Error& error) {
     peers_.erase(entry);
+    if (std::string_view(error.what()).find("tcp/lo - no route") != std::string_view::npos) {
+      blame_environment(error.what(), ". ", api_.version.name(), " in ", api_.file.string(),
+                        " cannot connect over loopback. Set FERRY_INTERFACE to another interface");
+    }
     blame_environment(error.what(), ". Check that FERRY_TRANSPORT, FERRY_NIC and FERRY_INTERFACE ",
                       "put both ranks on one network");
   }
