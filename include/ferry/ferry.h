@@ -79,8 +79,8 @@ FERRY_API ferry_status ferry_refuse(ferry_comm* comm, int32_t op, int host_waits
  * makes the communicator usable again. */
 FERRY_API ferry_status ferry_check(ferry_comm* comm, ferry_stream stream);
 
-/* Sets `lost`, a host array [ranks], to 1 for each rank that is known to have died or to be out of
- * reach, and to 0 for the others. Local, and waits for nothing. */
+/* Sets `lost`, a host array [ranks], to 1 for each rank that is known to have died, closed or gone
+ * out of reach, and to 0 for the others. Local, and waits for nothing. */
 FERRY_API ferry_status ferry_lost_ranks(ferry_comm* comm, uint8_t* lost);
 
 /* ---- The heap. ---- */

@@ -6,7 +6,9 @@ __version__: str
 def has_cuda() -> bool:
     """Whether this build has the CUDA back end. Touches no driver."""
 
-def memory_needed(ranks: int, settings: dict[str, Any], nodes: int, /) -> tuple[int, int, int, int]: ...
+def memory_needed(
+    ranks: int, settings: dict[str, Any], nodes: int, /
+) -> tuple[int, int, int, int]: ...
 def window_needed(
     ranks: int, settings: dict[str, Any], tokens: int, row_bytes: int, topk: int, /
 ) -> int: ...

@@ -98,7 +98,6 @@ class Communicator:
         )
         self._frameworks.watch_streams(self._native)
         _open.add(self)
-        self._settings: dict[str, Any] = settings
         self._store: Store | None = getattr(members, "store", None)
         self._shrinks = 0
         self._table: NDArray[np.int64] | None = None
@@ -114,6 +113,7 @@ class Communicator:
         self.device = (
             "cpu" if self._native.device_index < 0 else f"cuda:{self._native.device_index}"
         )
+        self._settings: dict[str, Any] = settings | {"device": self.device}
 
     def dispatch(
         self,
@@ -149,10 +149,12 @@ class Communicator:
             num_experts: Overrides the communicator's for this call.
         """
         options = (layout, alignment, capacity, quantize, scale_layout, plan, num_experts)
-        got = Dispatched(*self._native.dispatch(x, topk_idx, topk_weights, options))
-        if self._drops and topk_idx is not None:
-            got.dropped = self._frameworks.missing_among(topk_idx)
-        return got
+        got = self._native.dispatch(x, topk_idx, topk_weights, options)
+        return Dispatched(*got, self._dropped(topk_idx))
+
+    def _dropped(self, topk_idx: Tensor | None) -> Tensor | None:
+        flagged = self._drops and topk_idx is not None
+        return self._frameworks.missing_among(topk_idx) if flagged else None
 
     def combine(
         self,
@@ -193,14 +195,8 @@ class Communicator:
         native = self._native
         options = (layout, alignment, capacity, quantize, scale_layout, plan, num_experts)
         ticket = native.dispatch_send(x, topk_idx, topk_weights, options)
-        flag = self._frameworks.missing_among if self._drops and topk_idx is not None else None
-
-        def receive(_: bool) -> Dispatched:
-            got = Dispatched(*native.dispatch_receive(ticket))
-            got.dropped = flag(topk_idx) if flag else None
-            return got
-
-        pending = Pending(receive)
+        dropped = self._dropped(topk_idx)
+        pending = Pending(lambda _: Dispatched(*native.dispatch_receive(ticket), dropped))
         self._held[ticket] = pending
         return pending
 
@@ -259,7 +255,7 @@ class Communicator:
         self._native.check(list(self._held))
 
     def lost_ranks(self) -> tuple[int, ...]:
-        """The ranks that this one knows to have died or to be out of reach. Waits for nothing."""
+        """The ranks that this one knows to have died, closed or gone out of reach."""
         return tuple(rank for rank, lost in enumerate(self._native.lost()) if lost)
 
     def shrink(self, store: Store | None = None, *, timeout: float | None = None) -> Communicator:
@@ -288,7 +284,7 @@ class Communicator:
         if table is None:
             places = np.arange(-(-self.num_experts // self.world_size) * self.world_size)
             table = np.where(places < self.num_experts, places, -1).reshape(self.world_size, -1)
-        smaller = Communicator(left, **self._settings | {"device": self.device})
+        smaller = Communicator(left, **self._settings)
         smaller._store = store
         smaller.origins = tuple(self.origins[rank] for rank in left.ranks)
         smaller.set_placement(table[left.ranks], partial=True)

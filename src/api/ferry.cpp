@@ -268,10 +268,11 @@ ferry_status ferry_check(ferry_comm* comm, ferry_stream stream) {
 
 ferry_status ferry_lost_ranks(ferry_comm* comm, uint8_t* lost) {
   return with_open(comm, "lost_ranks", [&](Communicator& ep) {
-    const ferry::Losses& known = ep.node().bulletins().of(ep.node().rank()).lost;
+    const ferry::Bulletins& all = ep.node().bulletins();
     present(lost, "lost");
-    for (int rank = 0; rank < ep.node().settings().ranks; ++rank)
-      lost[rank] = known.has(rank) ? 1 : 0;
+    for (int rank = 0; rank < ep.node().settings().ranks; ++rank) {
+      lost[rank] = all.of(ep.node().rank()).lost.has(rank) || all.of(rank).closed ? 1 : 0;
+    }
   });
 }
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "core/limits.h"
-#include "ferry/types.h"
+#include "core/primitives.h"
 
 namespace ferry {
 
@@ -47,6 +47,34 @@ constexpr uint32_t mix(uint32_t value) {
   value = (value ^ (value >> 16)) * 0x85ebca6b;
   value = (value ^ (value >> 13)) * 0xc2b2ae35;
   return value ^ (value >> 16);
+}
+
+// A row's digest is the sum of this over its words, the last one padded with zeros, and then over
+// the bytes of its scales. It is one-to-one in `word`, so any damage within one word shows.
+constexpr uint32_t stir(uint32_t word, uint32_t index) {
+  const uint32_t product = (word + index * 0x9e3779b9) * 0x85ebca6b;
+  return product ^ (product >> 15);
+}
+
+// Part `part` of `parts` of a digest, but for the row's first so many bytes.
+constexpr uint32_t digest_rest(const Located& row, const RowFormat& format, int done, int part,
+                               int parts) {
+  uint32_t sum = 0;
+  const int words = ceil_div(format.bytes, 4);
+  for (int word = done / 4 + part; word < words; word += parts) {
+    uint32_t value = 0;
+    for (int b = 0; b < 4 && word * 4 + b < format.bytes; ++b) {
+      value |= static_cast<uint32_t>(row.data[word * 4 + b]) << 8 * b;
+    }
+    sum += stir(value, word);
+  }
+  for (int scale = part; scale < format.scales; scale += parts) {
+    for (int b = 0; b < format.scale_bytes; ++b) {
+      sum += stir(static_cast<uint32_t>(row.scales[scale * row.scale_step + b]),
+                  words + scale * format.scale_bytes + b);
+    }
+  }
+  return sum;
 }
 
 }  // namespace ferry

@@ -19,6 +19,9 @@
 //   scatter(jobs)    (b) see ScatterJobs. Its writes may still be on their way.
 //   gather(jobs)     (b) see GatherJobs
 //   gather_few(jobs, describe)    see FewJobs
+//   digest(n, format, locate, use)
+//                    (b) use(i, the digest of row locate(i)), in one thread, for each that is
+//                    present
 //   zero(p, bytes)
 //   near_end()           a hint: this launch has no more rows to move, and no peer to wait for
 //   complete()       (b) waits until all of the team's writes have been performed
@@ -128,6 +131,13 @@ struct RowFormat {
   [[nodiscard]] constexpr int64_t total_bytes() const {
     return bytes + int64_t{scales} * scale_bytes;
   }
+};
+
+struct Located {
+  bool present;
+  const std::byte* data;
+  const std::byte* scales;
+  int64_t scale_step;
 };
 
 // Job j reads row from[j] once, and writes it to each of to[j * fanout ...].

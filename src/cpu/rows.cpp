@@ -128,8 +128,19 @@ void sum(const Term* terms, int count, std::byte* to, const GatherJobs& jobs) {
   return sum_as<Float32>(terms, count, to, jobs);
 }
 
+__attribute__((flatten)) uint32_t digest(const Located& row, const RowFormat& format) {
+  uint32_t sum = 0;
+  const int words = format.bytes / 4;
+  for (int word = 0; word < words; ++word) {  // The compiler makes vectors of this.
+    uint32_t value = 0;
+    std::memcpy(&value, row.data + ptrdiff_t{4} * word, 4);
+    sum += stir(value, word);
+  }
+  return sum + digest_rest(row, format, 4 * words, 0, 1);
+}
+
 }  // namespace
 
-const RowKernels FERRY_ROW_KERNELS = {FERRY_ROW_KERNELS_NAME, copy, quantize, sum};
+const RowKernels FERRY_ROW_KERNELS = {FERRY_ROW_KERNELS_NAME, copy, quantize, sum, digest};
 
 }  // namespace ferry::cpu

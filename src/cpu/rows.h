@@ -15,6 +15,7 @@ struct RowKernels {
   void (*quantize)(const std::byte* from, int hidden, int mode, std::byte* to, std::byte* scales);
   // `terms` are `count` present terms. Only the last three fields of `jobs` are read.
   void (*sum)(const Term* terms, int count, std::byte* to, const GatherJobs& jobs);
+  uint32_t (*digest)(const Located& row, const RowFormat& format);
 };
 
 extern const RowKernels kPortable;

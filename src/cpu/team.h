@@ -109,6 +109,12 @@ class Team {
         gather({terms.data(), &to, 1, jobs.fanin, jobs.dtype, jobs.bytes, false});
     }
   }
+  template <class Locate, class Use>
+  void digest(int count, const RowFormat& format, Locate locate, Use use) const {
+    for (int i = 0; i < count; ++i) {
+      if (const Located row = locate(i); row.present) use(i, setup_.kernels->digest(row, format));
+    }
+  }
   static void zero(std::byte* to, int64_t bytes) {
     if (bytes > 0) std::memset(to, 0, bytes);
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/counting.cuh"
+#include "cuda/digest.cuh"
 #include "cuda/gather.cuh"
 #include "cuda/scatter.cuh"
 
@@ -65,6 +66,11 @@ class Team {
   template <class Describe>
   static FERRY_SHARED void gather_few(const FewJobs& jobs, Describe describe) {
     cuda::gather_few(jobs, describe);
+  }
+
+  template <class Locate, class Use>
+  static FERRY_SHARED void digest(int count, const RowFormat& format, Locate locate, Use use) {
+    cuda::digest(count, format, locate, use);
   }
 
   static FERRY_SHARED void zero(std::byte* to, int64_t bytes) {

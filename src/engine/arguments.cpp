@@ -196,6 +196,7 @@ DispatchCall dispatch_call(const ferry_dispatch_args& args, const Node& node, co
   describe_plan(plan, FERRY_OP_DISPATCH, call.header);
   describe_rows(args, plan.tokens, call);
   call.plan = tables_of(plan);
+  call.verify = node.settings().verify != 0;
   call.wide_ids = plan.index_dtype == FERRY_INT64;
   call.num_experts = plan.num_experts;
   call.local_experts = plan.local_experts;
@@ -211,11 +212,11 @@ DispatchCall dispatch_call(const ferry_dispatch_args& args, const Node& node, co
     return call;
   }
   const int64_t cell = call.cell();
-  const int64_t token_bytes = routes_bytes(1, plan.topk) + cell;
+  const int64_t token_bytes = call.routes_bytes(1) + cell;
   settings.require_room_for(token_bytes);
   // Beside a small batch, a large one has only its own region for its rounds.
   const int64_t needed =
-      std::max(routes_bytes(plan.tokens, plan.topk) + plan.tokens * cell, kStages * token_bytes);
+      std::max(call.routes_bytes(plan.tokens) + plan.tokens * cell, kStages * token_bytes);
   const bool small = plan.tokens <= settings.small_batch &&
                      needed <= settings.window().region_bytes(settings.ranks);
   call.header.small = small || plan.tokens == 0 ? 1 : 0;
@@ -242,6 +243,7 @@ CombineCall combine_call(const ferry_combine_args& args, const Node& node) {
   call.weighted = !by_rank && args.unweighted == 0;
   require(!call.weighted || plan.has_weights != 0,
           "the dispatch had no topk_weights; pass them there, or weighted=False here");
+  call.verify = node.settings().verify != 0;
   call.dtype = x.dtype;
   call.row_bytes = static_cast<int32_t>(x.row_bytes());
   call.x = {x.data, x.pitch};

@@ -105,8 +105,12 @@ void Bulletins::require_present(int rank, uint64_t meeting) const {
   for (const int needed : {copies_[rank].keeper, rank}) {  // Without the first, no more is heard.
     if (of(needed).closed.load()) absence = text("rank ", needed, " has closed its communicator");
   }
-  if (const auto lost = of(rank_).lost.since(0); !lost.empty()) {
-    absence = text("rank ", lost[0], " has died or cannot be reached");
+  // One that came before it was lost fails the meeting for nobody, or it would for only some.
+  for (const int lost : of(rank_).lost.since(0)) {
+    if (lost >= std::ssize(copies_)) continue;
+    if (lost != copies_[rank].keeper && of(lost).meeting.load() >= meeting) continue;
+    absence = text("rank ", lost, " has died or cannot be reached");
+    break;
   }
   // It may have come, and left, since the caller looked.
   if (!absence.empty() && of(rank).meeting.load() < meeting) throw Error(FERRY_ERROR_PEER, absence);

@@ -45,6 +45,7 @@ struct DispatchCall {
   Header header;
   Plan plan;
   bool replay;  // The plan is complete already.
+  bool verify;
   bool wide_ids;
   bool column_scales;
   int32_t quantize;
@@ -75,6 +76,9 @@ struct DispatchCall {
   [[nodiscard]] constexpr int64_t cell() const {
     return cell_bytes(format.bytes, format.total_bytes() - format.bytes);
   }
+  [[nodiscard]] constexpr int64_t routes_bytes(int64_t tokens) const {
+    return ferry::routes_bytes(tokens, plan.topk + (verify ? 1 : 0));
+  }
   [[nodiscard]] constexpr Record record() const { return Record::of(format, plan.topk); }
 
   // Where the rows of an output lie, on this rank or another.
@@ -99,6 +103,7 @@ struct CombineCall {
   Plan plan;
   bool grouped;   // One row comes back from each rank, not from each slot.
   bool weighted;  // Never in the rank layout.
+  bool verify;
   int32_t dtype;
   int32_t row_bytes;
   int32_t cells;         // That a token takes in its owner's window.
@@ -113,9 +118,14 @@ struct CombineCall {
   Rows out;
   Tiles tiles;  // Across nodes only.
 
-  [[nodiscard]] constexpr int64_t cell() const { return cell_bytes(row_bytes, 0); }
+  [[nodiscard]] constexpr int64_t cell() const {
+    return cell_bytes(row_bytes, verify ? sizeof(uint32_t) : 0);
+  }
   [[nodiscard]] constexpr int cells_among(int peers) const {
     return grouped ? std::min(plan.topk, peers) : plan.topk;
+  }
+  [[nodiscard]] constexpr Tag tag(int sender, int owner, int token, int slot) const {
+    return Tag::of(sender, owner, token, grouped ? 0 : slot);
   }
   // The most rows that one rank, or one node, returns for a token.
   [[nodiscard]] constexpr int returns() const { return grouped ? 1 : plan.topk; }

@@ -83,6 +83,7 @@ void require_agreement(std::span<const Card> cards) {
     same("reduction", reduction(first), reduction(other));
     same("window_bytes", first.window_bytes, other.window_bytes);
     same("max_in_flight", first.depth, other.depth);
+    same("FERRY_VERIFY", first.verify, other.verify);
     same("small_batch", first.small_batch, other.small_batch);
   }
 }

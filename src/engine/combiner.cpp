@@ -69,7 +69,8 @@ Combiner::Flight& Combiner::begin(const ferry_combine_args& args, ferry_stream s
     executor_.require_scratch(scratch_bytes(sequencer_.context(), call));
     call.header.host_waits = sequencer_.synchronous() ? 1 : 0;
     HeapRows& lent = call.header.lent;
-    if (lent.rows > 0 && lent.pitch <= INT32_MAX) {
+    // A row that is read where it lies has no room for a seal.
+    if (lent.rows > 0 && lent.pitch <= INT32_MAX && !call.verify) {
       lent.offset = heap_.offset_of(call.x.data, (lent.rows - 1) * lent.pitch + call.row_bytes);
     }
     if (block != nullptr) *block = allocate(flight, stream);

@@ -147,6 +147,11 @@ Error explain(const Fault& fault, const Node& node) {
       return blame(FERRY_ERROR_PEER, " is late: rank ", a, " waited for it until its timeout (",
                    node.settings().timeout, " s here). ", signs_of_life(node, fault.rank),
                    "See its log, or raise timeout");
+    case Fault::kCorrupt:
+      return blame(FERRY_ERROR_CORRUPTION, " sent a row for token ", a, " of rank ", b,
+                   " that failed its checksum on rank ", c, ", in operation ", d, " of job ",
+                   std::hex, node.identity(),
+                   ". Its result is void. Suspect the memory or the link between the two");
     case Fault::kLost:
       return blame(FERRY_ERROR_PEER, " has died or cannot be reached. See its log");
     case Fault::kOutOfStep:

@@ -182,17 +182,28 @@ struct Tiles {
   [[nodiscard]] constexpr int lead() const { return stages / 2; }
 };
 
-// A dispatched token, in a chunk: row | scales | Route [topk] | its number in its tile
+// A dispatched token, in a chunk: row | scales | Route [topk] | Label
 struct Record {
+  struct alignas(16) Label {
+    int32_t token;  // In its tile.
+    uint32_t seal;
+    uint32_t routes_seal;
+  };
   int64_t routes_offset;
-  int64_t token_offset;
+  int64_t label_offset;
   int64_t bytes;
 
   static constexpr Record of(const RowFormat& format, int topk) {
     const int64_t routes =
         round_up(scales_in_cell(format.bytes) + format.total_bytes() - format.bytes, 16);
-    const int64_t token = routes + int64_t{sizeof(Route)} * topk;
-    return {routes, token, round_up(token + 16, kCellAlignment)};
+    const int64_t label = routes + int64_t{sizeof(Route)} * topk;
+    return {routes, label, round_up(label + sizeof(Label), kCellAlignment)};
+  }
+  [[nodiscard]] FERRY_ANYWHERE Route* routes(std::byte* chunk, int row) const {
+    return reinterpret_cast<Route*>(chunk + row * bytes + routes_offset);
+  }
+  [[nodiscard]] FERRY_ANYWHERE Label& label(std::byte* chunk, int row) const {
+    return *reinterpret_cast<Label*>(chunk + row * bytes + label_offset);
   }
 };
 

@@ -87,6 +87,7 @@ struct DispatchScratch {
         base(carver.take<int32_t>(call.plan.bins())),
         incoming(carver.take<int32_t>(seats * call.plan.experts_per_rank)),
         start(carver.take<int64_t>(call.plan.places())),
+        landed(carver.take<int32_t>(call.verify ? kTableEntries : 0)),
         bytes(carver.used()) {}
 
   OperationScratch* common;
@@ -98,6 +99,7 @@ struct DispatchScratch {
   int32_t* base;      // By bin. This rank's first row.
   int32_t* incoming;  // By source and local expert: the rows that earlier sources have there.
   int64_t* start;     // By place. The expert's first row.
+  int32_t* landed;    // By entry of a table: the row of the output to verify, or -1.
   int bytes;
 };
 
@@ -122,17 +124,19 @@ struct CombineScratch {
     Input inputs[kMaxPeers];
   };
 
-  FERRY_ANYWHERE CombineScratch(Carver carver, int peers, int bins)
+  FERRY_ANYWHERE CombineScratch(Carver carver, const CombineCall& call, int peers, int bins)
       : common(carver.take<OperationScratch>()),
         fixed(carver.take<Fixed>()),
         headers(carver.take<Header>(peers)),
         base(carver.take<int32_t>(bins)),
+        tags(carver.take<Tag>(call.verify ? kTableEntries : 0)),
         bytes(carver.used()) {}
 
   OperationScratch* common;
   Fixed* fixed;
   Header* headers;
   int32_t* base;
+  Tag* tags;
   int bytes;
 };
 
@@ -220,8 +224,8 @@ inline int scratch_bytes(const Context& context, const DispatchCall& call) {
 }
 inline int scratch_bytes(const Context& context, const CombineCall& call) {
   const Carver none(nullptr);
-  if (!context.across()) return CombineScratch(none, context.ranks, call.plan.bins()).bytes;
-  return map_bytes(context) + CombineScratch(none, context.peers, 0).bytes +
+  if (!context.across()) return CombineScratch(none, call, context.ranks, call.plan.bins()).bytes;
+  return map_bytes(context) + CombineScratch(none, call, context.peers, 0).bytes +
          static_cast<int>(sizeof(ReturnScratch));
 }
 inline int scratch_bytes(const Context& context, const ControlCall& /*call*/) {

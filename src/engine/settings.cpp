@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/system.h"
 
 namespace ferry {
 namespace {
@@ -48,6 +49,9 @@ Settings Settings::of(const ferry_config& config) {
           "reduction is ", config.reduction, ", which is no FERRY_REDUCTION_*");
   require(config.timeout >= 0, "timeout is ", config.timeout, ", but must be positive");
   const int64_t heap = (config.device == FERRY_DEVICE_CUDA ? 1024 : 4096) * kMiB;
+  const std::string verify = variable("FERRY_VERIFY");
+  require(verify.empty() || verify == "0" || verify == "1", "FERRY_VERIFY is '", verify,
+          "', but must be 0 or 1");
   constexpr double kForever = 1e9;  // Seconds. It still fits the clocks as nanoseconds.
   return {
       .ranks = config.ranks,
@@ -57,6 +61,7 @@ Settings Settings::of(const ferry_config& config) {
       .num_sms = chosen(config.num_sms, 0, INT32_MAX, "num_sms"),
       .depth = chosen(config.max_in_flight, 3, kMaxInFlight, "max_in_flight"),
       .small_batch = chosen(config.small_batch, 128, 1 << 16, "small_batch", true),
+      .verify = verify == "1" ? 1 : 0,
       .window_bytes = chosen(config.window_bytes, 58 * kMiB, kMaxMemoryBytes, "window_bytes"),
       .heap_bytes = round_up(chosen(config.heap_bytes, heap, kMaxMemoryBytes, "heap_bytes", true),
                              page_bytes(config.device)),
@@ -90,9 +95,9 @@ int64_t Settings::window_needed(int64_t tokens, int64_t row_bytes, int topk) con
           ", but must be from 0 to ", kMaxRowBytes);
   require(topk >= 1 && topk <= kMaxTopk, "topk is ", topk, ", but must be from 1 to ", kMaxTopk);
   // A row that is not whole vectors may be data and scales, with padding between them.
-  const int64_t cell = cell_bytes(row_bytes, row_bytes % 16 == 0 ? 0 : 15);
-  const int64_t region = std::max(routes_bytes(tokens, topk) + tokens * cell,
-                                  kStages * (routes_bytes(1, topk) + cell));
+  const int64_t cell = cell_bytes(row_bytes, row_bytes % 16 == 0 && verify == 0 ? 0 : 15);
+  const int64_t region = std::max(routes_bytes(tokens, topk + verify) + tokens * cell,
+                                  kStages * (routes_bytes(1, topk + verify) + cell));
   return slots() * std::max(ranks * region, std::max<int64_t>(tokens, kStages) * topk * cell);
 }
 

@@ -14,6 +14,7 @@ struct Settings {
   int32_t num_sms = 0;  // 0 leaves the choice to the back end.
   int32_t depth = 0;    // Operations in flight.
   int32_t small_batch = 0;
+  int32_t verify = 0;  // FERRY_VERIFY.
   int64_t window_bytes = 0;
   int64_t heap_bytes = 0;  // As allocated.
   double timeout = 0;

@@ -52,7 +52,7 @@ Tiles cut(const Node& node, const Plan& plan, const Footprint& token) {
 Tiles cut_into_tiles(const Node& node, const DispatchCall& call) {
   const int topk = call.plan.topk;
   return cut(node, call.plan,
-             {call.record().bytes, routes_bytes(1, topk) + call.cell(), topk, topk});
+             {call.record().bytes, call.routes_bytes(1) + call.cell(), topk, topk});
 }
 
 Tiles cut_into_tiles(const Node& node, const CombineCall& call) {

@@ -45,6 +45,7 @@ struct Fault {
     kClosed,          //
     kAbandoned,       // note
     kOutOfBounds,     // value, limit
+    kCorrupt,         // token, its owner, the rank that checked it, the sequence number
     kLost,            //
     kOutOfStep,       // its operation, another rank, that rank's operation, the sequence number
   };
@@ -114,6 +115,21 @@ struct alignas(16) Route {
   uint8_t others;  // How many other slots the token has on that rank.
 };
 static_assert(sizeof(Route) == 16 && kMaxTokens < 1 << 24 && kMaxTopk <= 256);
+
+// Whose row a seal is for.
+struct alignas(8) Tag {
+  uint32_t token : 24;
+  uint32_t slot : 8;
+  int16_t sender;  // Negative for a row that has no seal.
+  int16_t owner;
+
+  static constexpr Tag of(int sender, int owner, int token, int slot) {
+    return {static_cast<uint32_t>(token), static_cast<uint32_t>(slot), static_cast<int16_t>(sender),
+            static_cast<int16_t>(owner)};
+  }
+  static constexpr Tag own(int owner, int token) { return of(owner, owner, token, 0); }
+  static constexpr Tag none() { return of(-1, 0, 0, 0); }
+};
 
 struct Mailbox {
   uint64_t posted[kMaxPeers];   // n: p's header, counts and small batch for operation n are here.
@@ -244,7 +260,7 @@ constexpr int64_t cell_bytes(int64_t row_bytes, int64_t scale_bytes) {
   const int64_t bytes = scales_in_cell(row_bytes) + scale_bytes;
   return bytes > 0 ? round_up(bytes, kCellAlignment) : kCellAlignment;
 }
-// A dispatched token takes its routes and one cell.
+// A dispatched token takes its routes and one cell. Its seal takes the room of one more route.
 constexpr int64_t routes_bytes(int64_t tokens, int topk) {
   return round_up(tokens * topk * int64_t{sizeof(Route)}, kCellAlignment);
 }

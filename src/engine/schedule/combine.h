@@ -20,7 +20,7 @@ class Combine {
 
  public:
   FERRY_SHARED Combine(Team& team, const Context& context, const CombineCall& call)
-      : scratch_(Carver(team.scratch()), call.plan.ranks, call.plan.bins()),
+      : scratch_(Carver(team.scratch()), call, call.plan.ranks, call.plan.bins()),
         op_(team, context, *scratch_.common, scratch_.headers),
         team_(team),
         context_(context),
@@ -69,10 +69,12 @@ class Combine {
     int longest = 0;
     repeat(plan_.ranks, [&](int p) { longest = std::max(longest, op_.scratch.spans[p].count); });
     const int positions = longest * plan_.ranks;
-    if (plan_.width() > kFewTerms) return push(share(positions, team_.count(), team_.index()));
-    team_.gather_few(
-        {positions, plan_.width(), call_.dtype, call_.row_bytes, !call_.grouped},
-        [&](int position, int index, bool once) { return pushed_entry(position, index, once); });
+    if (plan_.width() > kFewTerms || call_.verify)
+      return push(share(positions, team_.count(), team_.index()));
+    team_.gather_few({positions, plan_.width(), call_.dtype, call_.row_bytes, !call_.grouped},
+                     [&](int position, int index, bool once) -> Entry {
+                       return pushed_entry(position, index, once);
+                     });
   }
 
   // ---- The receive step ----
@@ -99,10 +101,13 @@ class Combine {
 
   FERRY_SHARED void receive() const {
     std::byte* cells = op_.window(me_);
-    if (small(plan_.tokens) && fanin() <= kFewTerms) {
-      team_.gather_few(
-          {plan_.tokens, fanin(), call_.dtype, call_.row_bytes, /*separately=*/false},
-          [&](int token, int slot, bool once) { return added_entry(token, slot, cells, 0, once); });
+    if (small(plan_.tokens) && fanin() <= kFewTerms && !call_.verify) {
+      team_.gather_few({plan_.tokens, fanin(), call_.dtype, call_.row_bytes, /*separately=*/false},
+                       [&](int token, int slot, bool once) -> Entry {
+                         return summand(call_, token, slot, [&](int, int) {
+                           return added_entry(token, slot, cells, 0, once);
+                         });
+                       });
     } else if (small(plan_.tokens) || !in_rounds()) {
       add(share(plan_.tokens, team_.count(), team_.index()), cells, 0);
     }
@@ -152,9 +157,9 @@ class Combine {
   // ---- What to move. `once` is true in just one of the calls for an entry. ----
 
   // The experts' side: one of an arrival's rows, and the owner's cell that it goes to.
-  FERRY_SHARED Entry pushed_entry(int position, int index, bool once) const {
+  FERRY_SHARED TaggedEntry pushed_entry(int position, int index, bool once) const {
     const Interleaved item(op_.scratch.spans, plan_.ranks, position);
-    if (item.index < 0) return {{}, index, nullptr};
+    if (item.index < 0) return {{{}, index, nullptr}};
     Owner& owner = fixed_.owners[item.peer];
     const Arrival arrival = plan_.arrivals()[item.index];
     const Member member = plan_.members(item.index)[index];
@@ -162,28 +167,26 @@ class Combine {
     const bool due = token >= 0 && token < owner.due.count;
     if (once && due && index == 0) team_.add(&owner.taken, 1);
     const bool lent = call_.header.lent.offset >= 0 && arrival.members == 1;
-    if (!due || index >= arrival.members || lent) return {{}, index, nullptr};
+    if (!due || index >= arrival.members || lent) return {{{}, index, nullptr}};
 
     if (once && (index == 0 || !call_.grouped)) team_.add(&op_.scratch.moved[0][item.peer], 1);
     // Unless the sum is grouped, each row goes alone and as it is: its owner weights it.
     const float weight = call_.grouped && call_.weighted ? member.weight : 1.0F;
-    return {{call_.x.data + member.row * call_.x.pitch, weight, Term::kOuter},
-            index,
-            cell_of(call_, owner.cells, token, me_, member.slot)};
+    return {{{call_.x.data + member.row * call_.x.pitch, weight, Term::kOuter},
+             index,
+             cell_of(call_, owner.cells, token, me_, member.slot)},
+            call_.tag(me_, item.peer, arrival.token, member.slot)};
   }
 
-  // The owner's side: one of a token's slots, or after them its biases, which come first in the
-  // sum. `cells` begins with those of `first_token`.
-  FERRY_SHARED Entry added_entry(int token, int slot, std::byte* cells, int first_token,
-                                 bool once) const {
-    std::byte* to = call_.out.data + token * call_.out.pitch;
-    if (slot >= plan_.topk) {
-      const CombineCall::Rows bias = call_.bias[slot - plan_.topk];
-      return {{bias.data + token * bias.pitch, 1.0F, Term::kOuter}, slot - plan_.topk, to};
-    }
+  // The owner's side: one of a token's slots. `cells` begins with those of `first_token`.
+  FERRY_SHARED TaggedEntry added_entry(int token, int slot, std::byte* cells, int first_token,
+                                       bool once) const {
     const Route route = plan_.routes(token)[slot];
-    return {term(route, slot, cells, token - first_token, once),
-            call_.biases + (call_.grouped ? static_cast<int>(route.order) : slot), to};
+    // When rows are verified none is lent, so every other rank's is in a cell.
+    const int rank = plan_.rank_of(std::max<int>(route.place, 0));
+    return {{term(route, slot, cells, token - first_token, once),
+             call_.grouped ? static_cast<int>(route.order) : slot, nullptr},
+            call_.tag(rank != me_ ? rank : -1, me_, token, slot)};
   }
 
   FERRY_SHARED Term term(const Route& route, int slot, std::byte* cells, int token,
@@ -215,31 +218,13 @@ class Combine {
   // ---- Tables of those entries, for one team to work through ----
 
   FERRY_SHARED void push(Span positions) const {
-    const int width = plan_.width();
-    const int fanin = call_.grouped ? width : 1;
-    in_pieces(positions, quotient(kTableEntries, width), [&](Span piece) {
-      team_.each(piece.count * width, [&](int i) {
-        const int job = quotient(i, width);
-        const Entry entry = pushed_entry(piece.begin + job, i - job * width, true);
-        fixed_.terms[i] = entry.term;
-        if (!call_.grouped || entry.position == 0) fixed_.to[call_.grouped ? job : i] = entry.to;
-      });
-      team_.gather({fixed_.terms, fixed_.to, call_.grouped ? piece.count : piece.count * width,
-                    fanin, call_.dtype, call_.row_bytes, /*streaming=*/false});
-    });
+    push_to_cells(op_, call_, scratch_, positions,
+                  [&](int position, int index) { return pushed_entry(position, index, true); });
   }
 
   FERRY_SHARED void add(Span tokens, std::byte* cells, int first_token) const {
-    in_pieces(tokens, quotient(kTableEntries, fanin()), [&](Span piece) {
-      team_.each(piece.count * fanin(), [&](int i) {
-        const int job = quotient(i, fanin());
-        const int slot = i - job * fanin();
-        const Entry entry = added_entry(piece.begin + job, slot, cells, first_token, true);
-        fixed_.terms[job * fanin() + entry.position] = entry.term;
-        if (slot == 0) fixed_.to[job] = entry.to;
-      });
-      team_.gather({fixed_.terms, fixed_.to, piece.count, fanin(), call_.dtype, call_.row_bytes,
-                    /*streaming=*/true});
+    add_to_output(op_, call_, scratch_, tokens, [&](int token, int slot) {
+      return added_entry(token, slot, cells, first_token, true);
     });
   }
 

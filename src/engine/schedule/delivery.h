@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/schedule/rounds.h"
+#include "engine/schedule/seals.h"
 
 namespace ferry {
 
@@ -26,12 +27,12 @@ class Delivery {
   [[nodiscard]] FERRY_SHARED int window_of(int rank) const { return plan_.ranks + rank; }
   [[nodiscard]] FERRY_SHARED int input() const { return 2 * plan_.ranks; }
 
-  // A run of tokens lies in a window as its routes, then a cell for each.
+  // A run of tokens lies in a window as its routes, perhaps its seals, then a cell for each.
   [[nodiscard]] FERRY_SHARED int64_t bytes_for(int tokens) const {
-    return routes_bytes(tokens, plan_.topk) + tokens * cell();
+    return call_.routes_bytes(tokens) + tokens * cell();
   }
   [[nodiscard]] FERRY_SHARED Region cells(std::byte* area, int tokens) const {
-    std::byte* data = area + routes_bytes(tokens, plan_.topk);
+    std::byte* data = area + call_.routes_bytes(tokens);
     return {data,
             cell(),
             data + scales_in_cell(call_.format.bytes),
@@ -40,6 +41,9 @@ class Delivery {
             0,
             0,
             tokens};
+  }
+  [[nodiscard]] FERRY_SHARED uint32_t* seals(void* area, int tokens) const {
+    return reinterpret_cast<uint32_t*>(static_cast<Route*>(area) + tokens * plan_.topk);
   }
   // Says where `collect` finds a source's tokens.
   FERRY_SHARED void expect(int source, std::byte* area, Span tokens) const {
@@ -78,7 +82,14 @@ class Delivery {
     });
   }
   FERRY_SHARED void push_rows(Span piece) const {
-    scatter(piece.count, plan_.ranks, call_.quantize, /*bulk=*/false);
+    const ScatterJobs table = jobs(piece.count, plan_.ranks, call_.quantize, /*bulk=*/false);
+    team_.scatter(table);
+    if (!call_.verify) [[likely]]
+      return;
+    seal_scattered(op_, table, [&](int job, uint32_t seal) {
+      for (int p = 0; p < plan_.ranks; ++p)
+        seals(fixed_.routes[p], plan_.tokens)[piece.begin + job] = seal;
+    });
   }
   FERRY_SHARED void push_route(int slot, const Route& route) const {
     repeat(plan_.ranks, [&](int p) { fixed_.routes[p][slot] = route; });
@@ -133,10 +144,11 @@ class Delivery {
 
   // The owner's side of a round. Publishes the tokens' routes in `area`, and their rows too if
   // some rank is `staged`. Writes one row to each direct rank, and all of this rank's own.
-  // Token t has the routes route_of(t, slot), and row row_of(t) of the input, or -1 for none.
+  // Token t has the routes route_of(t, slot), and row row_of(t) of the input, or -1 for none. Only
+  // its `own` rows are quantised and sealed: those of another node have been already.
   template <class RouteOf, class RowOf>
-  FERRY_SHARED void publish(int tokens, std::byte* area, bool staged, int quantize,
-                            RouteOf route_of, RowOf row_of) const {
+  FERRY_SHARED void publish(int tokens, std::byte* area, bool staged, bool own, RouteOf route_of,
+                            RowOf row_of) const {
     const int topk = plan_.topk;
     const int fanout = topk + (staged ? 1 : 0);
     team_.spread(1, [&](int) { scratch_.regions[window_of(me_)] = cells(area, tokens); });
@@ -164,12 +176,19 @@ class Delivery {
         if (!staged) return;
         fixed_.to[job * fanout + topk] = {from >= 0 ? window_of(me_) : -1, piece.begin + job};
       });
-      scatter(piece.count, fanout, quantize, /*bulk=*/true);
+      const ScatterJobs table =
+          jobs(piece.count, fanout, own ? call_.quantize : int{FERRY_QUANTIZE_NONE}, /*bulk=*/true);
+      team_.scatter(table);
+      if (!call_.verify || !own) return;
+      seal_scattered(op_, table, [&](int job, uint32_t seal) {
+        seals(area, tokens)[piece.begin + job] = seal;
+      });
     });
   }
 
-  // The receiver's side, for `part` of the sources' interleaved tokens.
-  FERRY_SHARED void collect(Span part, Way way) const {
+  // The receiver's side, for `part` of the sources' interleaved tokens. `owners` has the rank that
+  // each peer carries, or is null if all carry themselves.
+  FERRY_SHARED void collect(Span part, Way way, const int16_t* owners = nullptr) const {
     const int topk = plan_.topk;
     in_pieces(part, table_rows(topk), [&](Span piece) {
       team_.each(piece.count * topk, [&](int i) {
@@ -178,8 +197,11 @@ class Delivery {
                                     i - job * topk, way, job);
       });
       // In the rank layout, a direct row is the only copy.
-      if (way == Way::kDirect && plan_.by_rank()) return;
-      scatter(piece.count, topk, FERRY_QUANTIZE_NONE, way != Way::kSmall);
+      if (way != Way::kDirect || !plan_.by_rank()) {
+        team_.scatter(jobs(piece.count, topk, FERRY_QUANTIZE_NONE, way != Way::kSmall));
+      }
+      if (call_.verify) [[unlikely]]
+        verify(piece, owners);
     });
   }
 
@@ -226,9 +248,25 @@ class Delivery {
 
  private:
   [[nodiscard]] FERRY_SHARED int64_t cell() const { return call_.cell(); }
-  FERRY_SHARED void scatter(int jobs, int fanout, int quantize, bool bulk) const {
-    team_.scatter(
-        {scratch_.regions, fixed_.from, fixed_.to, jobs, fanout, call_.format, quantize, bulk});
+  [[nodiscard]] FERRY_SHARED ScatterJobs jobs(int count, int fanout, int quantize,
+                                              bool bulk) const {
+    return {scratch_.regions, fixed_.from, fixed_.to, count, fanout, call_.format, quantize, bulk};
+  }
+  FERRY_SHARED void verify(Span piece, const int16_t* owners) const {
+    team_.complete();
+    team_.digest(
+        piece.count * plan_.topk, call_.format,
+        [&](int i) {
+          return scratch_.landed[i] < 0 ? Located{}
+                                        : locate(scratch_.regions[me_], scratch_.landed[i]);
+        },
+        [&](int i, uint32_t digest) {
+          const Span* spans = op_.scratch.spans;
+          const Interleaved token(spans, plan_.ranks, piece.begin + i / plan_.topk);
+          check_seal(op_, seals(fixed_.routes[token.peer], spans[token.peer].count)[token.offset],
+                     digest,
+                     Tag::own(owners != nullptr ? owners[token.peer] : token.peer, token.index));
+        });
   }
   FERRY_SHARED void write_id(int64_t at, int id) const {
     if (call_.wide_ids) {
@@ -250,6 +288,8 @@ class Delivery {
   // Records one slot of a source's token, and returns the row that still needs its data, if any.
   FERRY_SHARED RowRef collect_slot(const Interleaved& token, int slot, Way way, int job) const {
     constexpr RowRef kNoRow{-1, 0};
+    if (call_.verify) [[unlikely]]
+      scratch_.landed[job * plan_.topk + slot] = -1;
     if (token.index < 0) return kNoRow;
     const int source = token.peer;
     const Route* routes = fixed_.routes[source] + token.offset * plan_.topk;
@@ -273,6 +313,8 @@ class Delivery {
     if (!within(sound ? row : -1, call_.offer.data.rows, source)) return kNoRow;
 
     const RowRef own_row{me_, static_cast<int32_t>(row)};
+    if (call_.verify) [[unlikely]]
+      scratch_.landed[job * plan_.topk + slot] = own_row.row;
     if (!call_.replay) {
       const int index = static_cast<int>(arrival);
       plan_.members(index)[route.member] = {own_row.row, slot, route.weight};

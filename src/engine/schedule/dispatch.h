@@ -170,8 +170,8 @@ class Dispatch {
     // A bulk rank's own region is free. The whole share is, unless a small batch has come.
     const bool mixed = summary().longest_small > 0;
     const Rounds rounds(mixed ? context_.region_bytes : context_.window.share_bytes,
-                        staged ? delivery().bytes_for(1) : routes_bytes(1, plan_.topk),
-                        context_.lanes, kScatterRows, summary().longest_bulk);
+                        staged ? delivery().bytes_for(1) : call_.routes_bytes(1), context_.lanes,
+                        kScatterRows, summary().longest_bulk);
     const int lane = team_.index();
     if (lane >= rounds.lanes) return;
     const auto stage = [&](int p, int round) {
@@ -186,7 +186,7 @@ class Dispatch {
         [&](int round) {
           const Span own = tile(context_.peer, round);
           delivery().publish(
-              own.count, stage(context_.peer, round), staged, call_.quantize,
+              own.count, stage(context_.peer, round), staged, /*own=*/true,
               [&](int token, int slot) { return plan_.routes(own.begin + token)[slot]; },
               [&](int token) { return own.begin + token; });
         },

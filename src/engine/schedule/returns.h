@@ -1,7 +1,7 @@
 // The parts of combine that are the same within a node and across nodes.
 #pragma once
 
-#include "engine/schedule/operation.h"
+#include "engine/schedule/seals.h"
 
 namespace ferry {
 
@@ -33,6 +33,75 @@ FERRY_SHARED CombineScratch::Input find_input(const Operation<Team>& op, const C
   // With no rows, any attempt to read one is an error.
   if (!sound) return {{op.window(op.context.peer), 0}, 0};
   return {{heap.data + lent.offset, lent.pitch}, lent.rows};
+}
+
+// An entry of a gather, and whose row it is: the one that it writes if the gather pushes, and
+// otherwise the one that it reads.
+struct TaggedEntry : Entry {
+  Tag tag = Tag::none();
+};
+
+// Writes this rank's rows, or their sums, to cells. entry_of(position, index) gives an arrival's.
+template <class Team, class EntryOf>
+FERRY_SHARED void push_to_cells(const Operation<Team>& op, const CombineCall& call,
+                                const CombineScratch& scratch, Span positions, EntryOf entry_of) {
+  CombineScratch::Fixed& fixed = *scratch.fixed;
+  const int width = call.plan.width();
+  in_pieces(positions, quotient(kTableEntries, width), [&](Span piece) {
+    op.team.each(piece.count * width, [&](int i) {
+      const int job = quotient(i, width);
+      const TaggedEntry entry = entry_of(piece.begin + job, i - job * width);
+      fixed.terms[i] = entry.term;
+      if (call.grouped && entry.position != 0) return;
+      fixed.to[call.grouped ? job : i] = entry.to;
+      if (call.verify) scratch.tags[call.grouped ? job : i] = entry.tag;
+    });
+    const GatherJobs jobs{fixed.terms,
+                          fixed.to,
+                          call.grouped ? piece.count : piece.count * width,
+                          call.grouped ? width : 1,
+                          call.dtype,
+                          call.row_bytes,
+                          /*streaming=*/false};
+    op.team.gather(jobs);
+    if (call.verify) seal_results(op, jobs, scratch.tags);
+  });
+}
+
+// One of a token's slots, or after them one of its biases, which come first in the sum.
+template <class EntryOf>
+FERRY_SHARED TaggedEntry summand(const CombineCall& call, int token, int slot, EntryOf entry_of) {
+  std::byte* to = call.out.data + token * call.out.pitch;
+  if (slot >= call.plan.topk) {
+    const CombineCall::Rows bias = call.bias[slot - call.plan.topk];
+    return {{{bias.data + token * bias.pitch, 1.0F, Term::kOuter}, slot - call.plan.topk, to}};
+  }
+  TaggedEntry entry = entry_of(token, slot);
+  entry.position += call.biases;
+  entry.to = to;
+  return entry;
+}
+
+// Writes the sums of this rank's `tokens`. entry_of(token, slot) gives a slot's term.
+template <class Team, class EntryOf>
+FERRY_SHARED void add_to_output(const Operation<Team>& op, const CombineCall& call,
+                                const CombineScratch& scratch, Span tokens, EntryOf entry_of) {
+  CombineScratch::Fixed& fixed = *scratch.fixed;
+  const int fanin = call.plan.topk + call.biases;
+  in_pieces(tokens, quotient(kTableEntries, fanin), [&](Span piece) {
+    op.team.each(piece.count * fanin, [&](int i) {
+      const int job = quotient(i, fanin);
+      const int slot = i - job * fanin;
+      const TaggedEntry entry = summand(call, piece.begin + job, slot, entry_of);
+      fixed.terms[job * fanin + entry.position] = entry.term;
+      if (call.verify) scratch.tags[job * fanin + entry.position] = entry.tag;
+      if (slot == 0) fixed.to[job] = entry.to;
+    });
+    const GatherJobs jobs{fixed.terms, fixed.to,       piece.count,       fanin,
+                          call.dtype,  call.row_bytes, /*streaming=*/true};
+    if (call.verify) check_terms(op, jobs, scratch.tags);
+    op.team.gather(jobs);
+  });
 }
 
 // Fills the output of a combine that failed with NaN.

@@ -18,7 +18,7 @@ template <class Team>
 class CombineAcross {
  public:
   FERRY_SHARED CombineAcross(Team& team, const Context& context, const CombineCall& call)
-      : scratch_(Carver(team.scratch() + map_bytes(context)), context.peers, 0),
+      : scratch_(Carver(team.scratch() + map_bytes(context)), call, context.peers, 0),
         returns_(*reinterpret_cast<ReturnScratch*>(team.scratch() + map_bytes(context) +
                                                    scratch_.bytes)),
         chunk_(returns_.chunk),
@@ -104,7 +104,11 @@ class CombineAcross {
         op_, items.rounds,
         [&](int round) {
           find_arrivals(items, round);
-          offer(items.rounds.tile);
+          const int tile = items.rounds.tile;
+          const int wave = items.at(round).wave;
+          push_to_cells(
+              op_, call_, scratch_, {0, tile * context_.peers},
+              [&](int position, int index) { return offered_entry(wave, position, index, tile); });
         },
         [&](int round) {
           const Items::Item item = items.at(round);
@@ -145,27 +149,13 @@ class CombineAcross {
     });
   }
 
-  FERRY_SHARED void offer(int tile) const {
-    const int width = plan_.width();
-    in_pieces({0, tile * context_.peers}, quotient(kTableEntries, width), [&](Span part) {
-      team_.each(part.count * width, [&](int i) {
-        const int job = quotient(i, width);
-        const Entry entry = offered_entry(part.begin + job, i - job * width, tile);
-        fixed_.terms[i] = entry.term;
-        if (!call_.grouped || entry.position == 0) fixed_.to[call_.grouped ? job : i] = entry.to;
-      });
-      team_.gather({fixed_.terms, fixed_.to, call_.grouped ? part.count : part.count * width,
-                    call_.grouped ? width : 1, call_.dtype, call_.row_bytes, /*streaming=*/false});
-    });
-  }
-
   // Writes the piece for one of an arrival's rows, and returns what to push for it. Every piece of
   // the stage is written, so none is left from an earlier round.
-  FERRY_SHARED Entry offered_entry(int position, int index, int tile) const {
+  FERRY_SHARED TaggedEntry offered_entry(int wave, int position, int index, int tile) const {
     const Interleaved item(op_.scratch.spans, context_.peers, position);
     const CombineScratch::Owner& owner = fixed_.owners[item.peer];
     Piece piece{-1, 0, -1, 1.0F};
-    Entry entry{{}, index, nullptr};
+    TaggedEntry entry{{{}, index, nullptr}};
     if (item.index >= 0) {
       const Arrival arrival = plan_.arrivals()[item.index];
       const Member member = plan_.members(item.index)[index];
@@ -179,9 +169,10 @@ class CombineAcross {
         piece = {token, member.slot, member.row, weight};
       } else {
         piece = {token, member.slot, -1, 1.0F};
-        entry = {{call_.x.data + member.row * call_.x.pitch, weight, Term::kOuter},
-                 index,
-                 cell_of(call_, cells_in(owner.cells, tile), token, me_, member.slot)};
+        entry.term = {call_.x.data + member.row * call_.x.pitch, weight, Term::kOuter};
+        entry.to = cell_of(call_, cells_in(owner.cells, tile), token, me_, member.slot);
+        entry.tag =
+            call_.tag(context_.rank, op_.source(wave, item.peer), arrival.token, member.slot);
         const bool crosses = item.peer != me_ && index < call_.returns();
         if (crosses) team_.add(&op_.scratch.moved[0][item.peer], 1);
       }
@@ -196,7 +187,8 @@ class CombineAcross {
   // ---- Relay ----
 
   FERRY_SHARED void relay(Items::Item item, std::byte* stage, int tile) const {
-    const Span tokens = call_.tiles.span(op_.tokens_of(op_.source(item.wave, me_)), item.tile);
+    const int owner = op_.source(item.wave, me_);
+    const Span tokens = call_.tiles.span(op_.tokens_of(owner), item.tile);
     const auto carried = [&](int) { return op_.map.carried[item.wave]; };
     if (tokens.count == 0 || !chunks().await_room(item.tile, 1, carried)) return;
 
@@ -214,7 +206,12 @@ class CombineAcross {
       const Term term = term_of(piece, p, cells_in(stage, tile), tokens.count);
       if (term.row == nullptr) return;
       const int job = call_.grouped ? piece.token : piece.token * plan_.topk + piece.slot;
-      fixed_.terms[call_.grouped ? job * fanin + p : job] = term;
+      const int at = call_.grouped ? job * fanin + p : job;
+      fixed_.terms[at] = term;
+      if (call_.verify) {
+        scratch_.tags[at] = call_.tag(piece.row < 0 ? op_.source(0, p) : -1, owner,
+                                      tokens.begin + piece.token, piece.slot);
+      }
       team_.max(&chunk_.keys[job], 0);
     });
     team_.number(chunk_.keys, jobs, chunk_.rows, 1, chunk_.numbers);
@@ -222,8 +219,17 @@ class CombineAcross {
     team_.each(jobs, [&](int job) {
       fixed_.to[job] = chunk_.keys[job] < 0 ? nullptr : chunk + chunk_.numbers[job] * call_.cell();
     });
-    team_.gather({fixed_.terms, fixed_.to, jobs, fanin, call_.dtype, call_.row_bytes,
-                  /*streaming=*/false});
+    const GatherJobs sums{fixed_.terms,    fixed_.to,          jobs, fanin, call_.dtype,
+                          call_.row_bytes, /*streaming=*/false};
+    if (call_.verify) check_terms(op_, sums, scratch_.tags);
+    team_.gather(sums);
+    if (call_.verify) {
+      team_.each(jobs, [&](int job) {
+        scratch_.tags[job] = call_.tag(context_.rank, owner, tokens.begin + job / call_.returns(),
+                                       job % call_.returns());
+      });
+      seal_results(op_, sums, scratch_.tags);
+    }
     // Once the chunk has left, it is too late to find that a lender had given up.
     if (op_.scratch.summary.any_lender != 0) op_.distrust_halted_lenders();
     const int64_t bytes = chunk_.rows[0] * call_.cell();
@@ -266,37 +272,30 @@ class CombineAcross {
       if (bytes == expected) return;
       op_.fail({Fault::kOutOfBounds, op_.reach.map->neighbour[relay_on(node)], {bytes, expected}});
     });
-    const int fanin = plan_.topk + call_.biases;
-    team_.each(tokens.count * fanin, [&](int i) {
-      const int job = quotient(i, fanin);
-      const int slot = i - job * fanin;
-      const Entry entry = added_entry(tile, tokens.begin + job, job * plan_.topk, slot);
-      fixed_.terms[job * fanin + entry.position] = entry.term;
-      if (slot == 0) fixed_.to[job] = call_.out.data + (tokens.begin + job) * call_.out.pitch;
+    add_to_output(op_, call_, scratch_, tokens, [&](int token, int slot) {
+      return added_entry(tile, token, (token - tokens.begin) * plan_.topk, slot);
     });
-    team_.gather({fixed_.terms, fixed_.to, tokens.count, fanin, call_.dtype, call_.row_bytes,
-                  /*streaming=*/true});
     team_.complete();
     chunks().drain(tile, plan_.tokens, nodes, relay_on);
   }
 
-  // One of a token's slots, which start at `first` in the tile, or after them one of its biases.
-  FERRY_SHARED Entry added_entry(int tile, int token, int first, int slot) const {
-    if (slot >= plan_.topk) {
-      const CombineCall::Rows bias = call_.bias[slot - plan_.topk];
-      return {{bias.data + token * bias.pitch, 1.0F, Term::kOuter}, slot - plan_.topk, nullptr};
-    }
+  // One of a token's slots, which start at `first` in the tile.
+  FERRY_SHARED TaggedEntry added_entry(int tile, int token, int first, int slot) const {
     const int16_t* nodes = chunk_.nodes + first;
     int order = 0;  // By node, then by slot.
     for (int k = 0; k < plan_.topk; ++k) {
       order += nodes[k] < nodes[slot] || (nodes[k] == nodes[slot] && k < slot) ? 1 : 0;
     }
-    Entry entry{{}, call_.biases + (call_.grouped ? order : slot), nullptr};
+    TaggedEntry entry{{{}, call_.grouped ? order : slot, nullptr}};
     const int node = chunk_.keys[first + slot];
     if (node < 0) return entry;
     entry.term = {
         chunks().incoming(op_.map.relay[node], tile) + chunk_.numbers[first + slot] * call_.cell(),
         call_.weighted && !call_.grouped ? plan_.routes(token)[slot].weight : 1.0F, Term::kOuter};
+    if (call_.verify) {
+      entry.tag =
+          call_.tag(op_.reach.map->neighbour[op_.map.relay[node]], context_.rank, token, slot);
+    }
     return entry;
   }
 

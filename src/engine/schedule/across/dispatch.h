@@ -225,7 +225,8 @@ class DispatchAcross {
             arriving.expect(p, stage(p, round), call_.tiles.span(op_.tokens_of(rank), item.tile));
             op_.scratch.first[p] = rank < 0 ? 0 : relay_.first[rank];
           });
-          arriving.collect({0, items.rounds.tile * context_.peers}, way);
+          arriving.collect({0, items.rounds.tile * context_.peers}, way,
+                           op_.map.source + item.wave * context_.peers);
         });
   }
 
@@ -261,10 +262,11 @@ class DispatchAcross {
         team_.max(&relay_.records[token], row);
       });
     } else {
-      index_records(chunk, chunks().incoming_bytes(carried(0), item.tile), tokens.count, owner);
+      index_records(chunk, chunks().incoming_bytes(carried(0), item.tile), tokens, owner,
+                    delivery.seals(area, tokens.count));
     }
     delivery.publish(
-        tokens.count, area, staged, own ? call_.quantize : int{FERRY_QUANTIZE_NONE},
+        tokens.count, area, staged, own,
         [&](int token, int slot) {
           const int row = relay_.records[token];
           return row < 0 ? Route{0, 0, 0, 0.0F, -1, 0, 0} : route_at(row, slot);
@@ -272,19 +274,22 @@ class DispatchAcross {
         [&](int token) { return relay_.records[token]; });
   }
 
-  FERRY_SHARED void index_records(const std::byte* chunk, int64_t bytes, int tokens,
-                                  int owner) const {
+  // Passes on the rows' seals, and checks those of their routes.
+  FERRY_SHARED void index_records(std::byte* chunk, int64_t bytes, Span tokens, int owner,
+                                  uint32_t* seals) const {
     const Record record = call_.record();
-    team_.each(tokens, [&](int row) {
+    team_.each(tokens.count, [&](int row) {
       // What lies beyond the chunk's end is never used, but reading it costs no second trip.
-      const int token =
-          *reinterpret_cast<const int32_t*>(chunk + row * record.bytes + record.token_offset);
+      const Record::Label label = record.label(chunk, row);
       if ((row + 1) * record.bytes > bytes) return;
-      if (token >= 0 && token < tokens) {
-        relay_.records[token] = row;
-      } else {
-        op_.fail({Fault::kOutOfBounds, owner, {token, tokens}});
+      if (label.token < 0 || label.token >= tokens.count) {
+        return op_.fail({Fault::kOutOfBounds, owner, {label.token, tokens.count}});
       }
+      relay_.records[label.token] = row;
+      if (!call_.verify) return;
+      seals[label.token] = label.seal;
+      check_seal(op_, label.routes_seal, digest_of(record.routes(chunk, row), plan_.topk),
+                 Tag::own(owner, tokens.begin + label.token));
     });
   }
 

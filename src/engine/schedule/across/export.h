@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/schedule/across/chunks.h"
+#include "engine/schedule/seals.h"
 
 namespace ferry {
 
@@ -11,6 +12,11 @@ FERRY_SHARED Region records_at(const DispatchCall& call, std::byte* chunk, int r
   return {
       chunk, pitch, chunk + scales_in_cell(call.format.bytes), pitch, call.format.scale_bytes, 0,
       0,     rows};
+}
+
+FERRY_SHARED uint32_t digest_of(const Route* routes, int topk) {
+  const RowFormat format{topk * int{sizeof(Route)}, 0, 0};
+  return digest_rest({true, reinterpret_cast<const std::byte*>(routes)}, format, 0, 0, 1);
 }
 
 template <class Team>
@@ -44,8 +50,11 @@ class Export {
           relay_on(node) < 0 ? call_.x : records_at(call_, chunk_for(node), tokens_.count);
     });
     op_.team.each(tokens_.count * call_.plan.topk, [&](int i) { aim(i); });
-    op_.team.scatter({relay_.exits, tables_.from, tables_.to, tokens_.count, call_.plan.topk,
-                      call_.format, call_.quantize, /*bulk=*/true});
+    const ScatterJobs jobs{relay_.exits,    tables_.from, tables_.to,     tokens_.count,
+                           call_.plan.topk, call_.format, call_.quantize, /*bulk=*/true};
+    op_.team.scatter(jobs);
+    if (call_.verify)
+      seal_scattered(op_, jobs, [&](int token, uint32_t seal) { keep(token, seal); });
   }
 
   // See Chunks::send.
@@ -73,16 +82,27 @@ class Export {
     tables_.to[i] = {node, node < 0 ? 0 : relay_.chunk->numbers[i]};
     if (node < 0) return;
     const Record record = call_.record();
-    std::byte* at = chunk_for(node) + relay_.chunk->numbers[i] * record.bytes;
-    *reinterpret_cast<int32_t*>(at + record.token_offset) = token;
+    record.label(chunk_for(node), relay_.chunk->numbers[i]).token = token;
+    Route* to = record.routes(chunk_for(node), relay_.chunk->numbers[i]);
     const Route* routes = call_.plan.routes(tokens_.begin + token);
     for (int first = 0; first < topk; first += 4) {
       Route batch[4];  // Loads that are in flight together.
       for (int k = 0; k < 4; ++k) batch[k] = routes[std::min(first + k, topk - 1)];
       for (int k = 0; k < 4; ++k) {
-        if (first + k < topk)
-          reinterpret_cast<Route*>(at + record.routes_offset)[first + k] = batch[k];
+        if (first + k < topk) to[first + k] = batch[k];
       }
+    }
+  }
+
+  FERRY_SHARED void keep(int token, uint32_t row_seal) const {
+    const int topk = call_.plan.topk;
+    const uint32_t routes_seal =
+        seal(op_, digest_of(call_.plan.routes(tokens_.begin + token), topk),
+             Tag::own(op_.context.rank, tokens_.begin + token));
+    for (int k = 0; k < topk; ++k) {
+      const RowRef to = tables_.to[token * topk + k];
+      if (to.region < 0) continue;
+      call_.record().label(chunk_for(to.region), to.row) = {token, row_seal, routes_seal};
     }
   }
 
