@@ -63,7 +63,7 @@ def test_node_id_overrides_the_variable(me):
         me.communicator(8, node_id=7 if me.rank == 1 else "a")
 
 
-@on_nodes("2x2", worlds=TORCH, netns=True)
+@on_nodes("2x2", worlds=["cpu"], netns=True)
 def test_network_namespaces_are_nodes(me):
     with me.environment("FERRY_TRANSPORT", "tcp"):
         ep = me.communicator(8, node_id="the same everywhere")

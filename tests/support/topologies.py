@@ -78,5 +78,6 @@ def neighbours(nodes, rank):
 
 
 def rings(nodes):
-    """How many of the link's rings make up one share of the window."""
-    return min(max(len(neighbours(nodes, rank)) for rank in range(len(nodes))) + 1, 8)
+    """How many of the link's rings it takes to match one share of the window, at most."""
+    most = max(len(neighbours(nodes, rank)) for rank in range(len(nodes)))
+    return -(-min(most + 1, 16) // 2)
