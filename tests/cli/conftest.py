@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -78,3 +79,22 @@ def command(tmp_path: Path) -> Iterator[Command]:
     yield made
     assert made.processes() == []
     assert list(made.scratch.glob("ferry-*")) == []
+
+
+@pytest.fixture
+def store(command: Command) -> Any:
+    """As torchrun's agent does, the test serves the store, and the ranks are its clients."""
+    torch = pytest.importorskip("torch")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        served = torch.distributed.TCPStore(
+            "127.0.0.1", port, is_master=True, master_listen_fd=listener.detach()
+        )
+    command.environment |= {
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "FERRY_INTERFACE": "lo",
+    }
+    return served

@@ -7,7 +7,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import sys
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ import pytest
 from ferry_ep.cli.bench import display
 from rich.console import Console
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
 
 SMALL = "bench --device cpu --hidden 400 --experts 8 --topk 3 --iterations 2"
 
@@ -134,24 +133,6 @@ def test_a_stored_report_from_one_node_is_drawn_whole() -> None:
     for part in ("2 ranks on 2 cores", "round trip", "speed-up", "Memory a rank", "A plain copy"):
         assert part in text
     assert "Network" not in text
-
-
-@pytest.fixture
-def store(command: Any) -> Any:
-    """As torchrun's agent does, the test serves the store, and the ranks are its clients."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-        served = torch.distributed.TCPStore(
-            "127.0.0.1", port, is_master=True, master_listen_fd=listener.detach()
-        )
-    command.environment |= {
-        "TORCHELASTIC_USE_AGENT_STORE": "True",
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-        "GLOO_SOCKET_IFNAME": "lo",
-        "FERRY_INTERFACE": "lo",
-    }
-    return served
 
 
 @pytest.mark.usefixtures("store")

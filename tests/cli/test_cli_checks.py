@@ -16,7 +16,7 @@ from ferry_ep.cli.machine import Machine
 
 torch = pytest.importorskip("torch")
 
-from ferry_ep.cli.bench import rows  # noqa: E402
+from ferry_ep.cli.bench import measure, rows  # noqa: E402
 from ferry_ep.cli.bench.baseline import TorchExchange  # noqa: E402
 from ferry_ep.cli.bench.workload import Workload  # noqa: E402
 
@@ -78,3 +78,10 @@ def test_the_baseline_is_checked(monkeypatch: Any, by_rank: bool, dtype: str) ->
     right = exchange.combine
     monkeypatch.setattr(exchange, "combine", lambda x, plan: right(x.roll(1, 0), plan))
     assert exchange.fault(*inputs) is not None
+
+
+@pytest.mark.parametrize("ranks", [72, 73, 1024])
+def test_a_group_may_be_larger_than_a_node(ranks: int) -> None:
+    request = settings.Request(Model("test", 128, 1024, 2), ranks=ranks, tokens=(1, 129))
+    chosen = settings.resolve(request, Machine(1, 0, 1 << 40), False, 8)
+    assert [measure._is_small(chosen, case) for case in chosen.cases] == [True, False]

@@ -15,6 +15,10 @@ class CommandError(Exception):
     exit_code = 1
 
 
+class EchoError(CommandError):
+    """A rank failed because of another."""
+
+
 class InputError(CommandError):
     """An option or a file is wrong."""
 

@@ -1,4 +1,4 @@
-"""Starts a job's ranks as child processes, and sees that none outlives the command.
+"""Starts the ranks of jobs as child processes, and sees that none outlives the command.
 
 Each rank runs ``worker``. It sends JSON lines up a pipe, and stops when its standard input closes.
 """
@@ -16,11 +16,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ferry_ep.cli.errors import CommandError
+from ferry_ep.cli.errors import CommandError, EchoError
 from ferry_ep.cli.mps import Service
 from ferry_ep.cli.progress import Progress
 
@@ -40,9 +40,26 @@ class Job:
     timeout: float
 
 
+@dataclass(frozen=True)
+class Seat:
+    """A rank's place in its job."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    store_path: str | None = None
+    """The file through which ranks meet. Under a launcher they meet at ``MASTER_ADDR``."""
+    store_prefix: str | None = None
+    """For the child of a launcher's rank: keeps its keys there apart from all others."""
+    job: int = 0
+    jobs: int = 1
+    """How many jobs run at once."""
+
+
 @dataclass
 class _Rank:
-    number: int
+    seat: Seat
     process: subprocess.Popen[bytes]
     pipe: int
     unread: bytes = b""
@@ -55,31 +72,50 @@ def run(job: Job, mps: Service, progress: Progress, prefixes: Sequence[list[str]
 
     ``prefixes`` holds, for each rank, the start of a command line that executes the rest.
     """
+    return run_copies(job, 1, mps, progress, prefixes=prefixes)[0]
+
+
+def run_copies(
+    job: Job,
+    copies: int,
+    mps: Service,
+    progress: Progress,
+    parent: Seat | None = None,
+    prefixes: Sequence[list[str]] = (),
+) -> list[Any]:
+    """Run ``job`` several times at once, and give each copy's result. One failure ends them all.
+
+    With ``parent``, this process is a launcher's rank, and starts only that rank of each copy.
+    """
     ranks: list[_Rank] = []
     with tempfile.TemporaryDirectory(prefix="ferry-") as scratch:
-        Path(scratch, "job").write_bytes(pickle.dumps(job))
+        store, size = str(Path(scratch, "store")), job.ranks
+        places = [parent] if parent else [Seat(n, size, n, size, store) for n in range(size)]
+        seats = [replace(seat, job=copy, jobs=copies) for copy in range(copies) for seat in places]
+        Path(scratch, "job").write_bytes(pickle.dumps((job, seats)))
         try:
-            for number in range(job.ranks):
-                ranks.append(_start(number, scratch, mps, prefixes[number] if prefixes else []))
+            for index, seat in enumerate(seats):
+                prefix = prefixes[seat.rank] if prefixes else []
+                ranks.append(_start(seat, index, scratch, mps, prefix))
             _listen(ranks, progress)
         finally:
             with _uninterrupted():
                 progress("stopping the ranks", 1.0)
                 _stop(ranks, may_kill=mps.kind is None)
-    return ranks[0].outcome["result"]
+    return [rank.outcome["result"] for rank in ranks[:: len(places)]]
 
 
-def _start(number: int, scratch: str, mps: Service, prefix: list[str]) -> _Rank:
+def _start(seat: Seat, index: int, scratch: str, mps: Service, prefix: list[str]) -> _Rank:
     ours, theirs = os.pipe()
-    arguments = [scratch, str(number), str(theirs), "mps" if mps.kind else "plain"]
+    arguments = [scratch, str(index), str(theirs), "mps" if mps.kind else "plain"]
     environment = mps.environment | {
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "FERRY_INTERFACE": mps.environment.get("FERRY_INTERFACE", "lo"),
         # A rank imports what the launcher does, whatever lies in the current folder.
         "PYTHONPATH": os.pathsep.join(sys.path),
         "PYTHONSAFEPATH": "1",
     }
+    if seat.store_path:  # All ranks are on this machine.
+        environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        environment.setdefault("FERRY_INTERFACE", "lo")
     process = subprocess.Popen(
         [*prefix, sys.executable, "-c", "from ferry_ep.cli.worker import main; main()", *arguments],
         stdin=subprocess.PIPE,
@@ -89,7 +125,7 @@ def _start(number: int, scratch: str, mps: Service, prefix: list[str]) -> _Rank:
         start_new_session=True,  # Ctrl-C reaches the launcher only.
     )
     os.close(theirs)
-    return _Rank(number, process, ours)
+    return _Rank(seat, process, ours)
 
 
 def _listen(ranks: list[_Rank], progress: Progress) -> None:
@@ -108,13 +144,14 @@ def _listen(ranks: list[_Rank], progress: Progress) -> None:
                     deadline = deadline or time.monotonic() + _SECONDS_TO_HEAR_THE_CAUSE
     if failed:
         cause = min(failed, key=lambda rank: (rank.outcome["echo"], "died" not in rank.outcome))
-        raise CommandError(cause.outcome["error"])
+        job = f"job {cause.seat.job}: " if cause.seat.jobs > 1 else ""
+        raise (EchoError if cause.outcome["echo"] else CommandError)(job + cause.outcome["error"])
 
 
 def _receive(rank: _Rank, progress: Progress) -> None:
     data = os.read(rank.pipe, 1 << 16)
     if not data:
-        error = f"rank {rank.number} {_fate(rank.process.wait())}"
+        error = f"rank {rank.seat.rank} {_fate(rank.process.wait())}"
         rank.outcome = {"error": error, "echo": False, "died": True}
         return
     *lines, rank.unread = (rank.unread + data).split(b"\n")

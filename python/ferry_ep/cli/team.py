@@ -16,8 +16,7 @@ from ferry_ep.cli import machine
 from ferry_ep.cli.progress import Progress, stdout_to
 
 if TYPE_CHECKING:
-    from ferry_ep.cli.launch import Job
-    from ferry_ep.cli.worker import Seat
+    from ferry_ep.cli.launch import Job, Seat
 
 T = TypeVar("T")
 
@@ -26,15 +25,14 @@ class Team:
     """Joins the job's process group and takes this rank's device."""
 
     def __init__(self, seat: Seat, job: Job, progress: Progress, stop: threading.Event) -> None:
-        self.rank, self.size = seat.rank, seat.size
+        self.seat, self.rank, self.size = seat, seat.rank, seat.size
         self._progress, self._stop = progress, stop
         torch.set_num_threads(max(machine.cores() // seat.local_size, 1))
 
-        store = None
-        if seat.store_path:
-            store = dist.FileStore(seat.store_path, seat.size)  # type: ignore[attr-defined]
         # Longer than Ferry's timeout, whose error names the rank that is late.
         timeout = timedelta(seconds=job.timeout + 120)
+        self._store = _shared_store(seat, timeout)
+        store = None if self._store is None else _within(f"job-{seat.job}", self._store)
         # Some versions of gloo announce each connection.
         with open(os.devnull, "wb") as nowhere, stdout_to(nowhere.fileno()):
             dist.init_process_group(
@@ -81,8 +79,34 @@ class Team:
             torch.cuda.synchronize()
         self.gather(None)
 
+    def meet_other_jobs(self) -> None:
+        """Wait until every rank of every job is here."""
+        self.settle()
+        if self.rank == 0 and self.seat.jobs > 1:
+            self._store.set(f"ready-{self.seat.job}", "")
+            self._store.wait([f"ready-{job}" for job in range(self.seat.jobs)])
+        self.settle()
+
     def leave(self) -> None:
         """Free the groups now: a gloo thread that outlives the interpreter aborts the process."""
         self._nccl = None
         dist.destroy_process_group()
         gc.collect()
+
+
+def _shared_store(seat: Seat, timeout: timedelta) -> Any:
+    """Where the ranks of all jobs meet, or None if that is for torch to find."""
+    store: Any
+    if seat.store_path:
+        store = dist.FileStore(seat.store_path, seat.size * seat.jobs)  # type: ignore[attr-defined]
+        store.set_timeout(timeout)
+        return store
+    if seat.store_prefix:
+        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        store = dist.TCPStore(host, port, timeout=timeout)  # type: ignore[attr-defined]
+        return _within(seat.store_prefix, store)
+    return None
+
+
+def _within(prefix: str, store: Any) -> Any:
+    return dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]

@@ -9,13 +9,12 @@ import pickle
 import pkgutil
 import sys
 import threading
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import ferry_ep
 from ferry_ep.cli.errors import CommandError, InputError, describe
-from ferry_ep.cli.launch import Job
+from ferry_ep.cli.launch import Job, Seat
 from ferry_ep.cli.progress import Progress, stdout_to
 
 # The rank, the size, the local rank and the local size, as Open MPI and MPICH give them.
@@ -23,18 +22,6 @@ _MPI_VARIABLES = (
     tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
 )
-
-
-@dataclass(frozen=True)
-class Seat:
-    """A rank's place in its job."""
-
-    rank: int
-    size: int
-    local_rank: int
-    local_size: int
-    store_path: str | None = None
-    """The file through which ranks meet. Under a launcher they meet at ``MASTER_ADDR``."""
 
 
 def launcher_seat() -> Seat | None:
@@ -92,7 +79,7 @@ def _obey_launcher(stop: threading.Event, under_mps: bool) -> None:
 
 def main() -> None:
     """Be a child of ``launch``."""
-    scratch, rank, pipe = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    scratch, index, pipe = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
     under_mps = sys.argv[4] == "mps"
     stop = threading.Event()
     threading.Thread(target=_obey_launcher, args=(stop, under_mps), daemon=True).start()
@@ -104,12 +91,12 @@ def main() -> None:
             while data:
                 data = data[os.write(pipe, data) :]
 
+    job, seats = pickle.loads(Path(scratch, "job").read_bytes())
+    seat = seats[index]
     try:
-        job = pickle.loads(Path(scratch, "job").read_bytes())
-        seat = Seat(rank, job.ranks, rank, job.ranks, str(Path(scratch, "store")))
         send(result=_call(job, seat, lambda step, done: send(step=step, done=done), stop))
     except Exception as error:
-        send(error=describe(error, rank), echo=isinstance(error, ferry_ep.PeerError))
+        send(error=describe(error, seat.rank), echo=isinstance(error, ferry_ep.PeerError))
     if _using_gpu():
         with contextlib.suppress(RuntimeError):
             sys.modules["torch.cuda"].synchronize()

@@ -7,95 +7,88 @@ import json
 import re
 import sys
 from dataclasses import replace
-from enum import Enum
 from typing import Annotated, Any, TypeVar
 
 import typer
 from rich.console import Console
 
-from ferry_ep.cli import launch, machine, mps, worker
+from ferry_ep.cli import launch, machine, mps, options, worker
 from ferry_ep.cli.bench import display, models, report, routing, settings
 from ferry_ep.cli.errors import InputError
+from ferry_ep.cli.options import Device
 from ferry_ep.cli.progress import showing_progress
 
 Choice = TypeVar("Choice", bound=str)
 
 
-class Device(str, Enum):
-    auto = "auto"
-    cuda = "cuda"
-    cpu = "cpu"
-
-
-def _option(panel: str, text: str, *names: str, **details: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel=panel, show_default=False, **details)
-
-
-def _count(panel: str, text: str, least: int = 1) -> Any:
-    return _option(panel, text, metavar="N", min=least)
-
-
 def _list(text: str, metavar: str = "NAME") -> Any:
-    return _option("Configurations (each takes a list, such as 4,8)", text, metavar=metavar)
+    return options.option("Configurations (each takes a list, such as 4,8)", text, metavar=metavar)
 
 
 def bench(
     decode: Annotated[
         bool,
-        _option(
+        options.option(
             "Workload",
             "Small batches, in CUDA graphs on a GPU. Defaults to masked, fp8 and exact.",
             "--decode",
         ),
     ] = False,
     preset: Annotated[
-        str, _option("Workload", f"{models.PRESET_NAMES}. Default: the first.", metavar="NAME")
+        str,
+        options.option("Workload", f"{models.PRESET_NAMES}. Default: the first.", metavar="NAME"),
     ] = models.PRESETS[0].name,
-    hidden: Annotated[int | None, _count("Workload", "Channels in a row.")] = None,
-    experts: Annotated[int | None, _count("Workload", "Experts in all.")] = None,
-    topk: Annotated[int | None, _count("Workload", "Experts for each token.")] = None,
+    hidden: Annotated[int | None, options.count("Workload", "Channels in a row.")] = None,
+    experts: Annotated[int | None, options.count("Workload", "Experts in all.")] = None,
+    topk: Annotated[int | None, options.count("Workload", "Experts for each token.")] = None,
     routed_by: Annotated[
         str,
-        _option(
+        options.option(
             "Workload",
             "uniform (default), grouped, skewed, or a .npy file of expert ids.",
             "--routing",
             metavar="NAME",
         ),
     ] = "uniform",
-    seed: Annotated[int, _count("Workload", "Seeds the routing and the rows.", 0)] = 0,
+    seed: Annotated[int, options.count("Workload", "Seeds the routing and the rows.", 0)] = 0,
     tokens: Annotated[list[str] | None, _list("Tokens on each rank.", "N")] = None,
     layout: Annotated[list[str] | None, _list("expert (default), rank or masked.")] = None,
     dtype: Annotated[list[str] | None, _list("Dispatch in bf16 (default) or fp8.")] = None,
     reduction: Annotated[list[str] | None, _list("fast (default) or exact.")] = None,
     num_sms: Annotated[list[str] | None, _list("SMs, or CPU threads, a rank.", "N")] = None,
     device: Annotated[
-        Device, _option("Run", "auto (default), cuda or cpu.", metavar="NAME", case_sensitive=False)
+        Device,
+        options.option("Run", "auto (default), cuda or cpu.", metavar="NAME", case_sensitive=False),
     ] = Device.auto,
-    ranks: Annotated[int | None, _count("Run", "Processes to start.")] = None,
+    ranks: Annotated[int | None, options.count("Run", "Processes to start.")] = None,
     nodes: Annotated[
-        int | None, _count("Run", "Split the ranks into N nodes, even on one machine.")
+        int | None, options.count("Run", "Split the ranks into N nodes, even on one machine.")
     ] = None,
-    window_bytes: Annotated[int | None, _count("Run", "Staging memory on each rank.")] = None,
+    window_bytes: Annotated[
+        int | None, options.count("Run", "Staging memory on each rank.")
+    ] = None,
     staged: Annotated[
-        bool, _option("Run", "Use no heap, so rows go through the window.", "--staged")
+        bool, options.option("Run", "Use no heap, so rows go through the window.", "--staged")
     ] = False,
     balance: Annotated[
-        int | None, _count("Run", "Measure again, balanced, with N spare places a rank.", 0)
+        int | None, options.count("Run", "Measure again, balanced, with N spare places a rank.", 0)
     ] = None,
-    iterations: Annotated[int | None, _count("Run", "Timed calls of each operation.")] = None,
-    timeout: Annotated[int, _count("Run", "Seconds to wait for a rank. Default: 60.")] = 60,
-    no_baseline: Annotated[bool, _option("Run", "Skip plain torch.", "--no-baseline")] = False,
-    no_mps: Annotated[bool, _option("Run", "Start no MPS daemon.", "--no-mps")] = False,
-    as_json: Annotated[bool, _option("Run", "Print the report as JSON.", "--json")] = False,
+    iterations: Annotated[
+        int | None, options.count("Run", "Timed calls of each operation.")
+    ] = None,
+    timeout: Annotated[int, options.count("Run", "Seconds to wait for a rank. Default: 60.")] = 60,
+    no_baseline: Annotated[
+        bool, options.option("Run", "Skip plain torch.", "--no-baseline")
+    ] = False,
+    no_mps: Annotated[bool, options.option("Run", "Start no MPS daemon.", "--no-mps")] = False,
+    as_json: Annotated[bool, options.option("Run", "Print the report as JSON.", "--json")] = False,
 ) -> None:
     """Check and time dispatch and combine, beside plain torch.
 
     Starts its own ranks, or joins those of torchrun or mpirun. The defaults suit the machine.
     """
     seat = worker.launcher_seat()
-    if seat and ranks not in (None, seat.size):
-        raise InputError(f"--ranks is {ranks}, but the launcher started {seat.size}. Leave it out")
+    options.check_ranks(ranks, seat)
     model = models.preset(preset)
     generated = routed_by.lower() in routing.KINDS
     request = settings.Request(
@@ -138,7 +131,7 @@ def bench(
 
 
 def _run(
-    request: settings.Request, device: str, seat: worker.Seat | None, start_mps: bool
+    request: settings.Request, device: str, seat: launch.Seat | None, start_mps: bool
 ) -> dict[str, Any]:
     with contextlib.ExitStack() as stack:
         progress = stack.enter_context(showing_progress(silent=bool(seat and seat.rank)))

@@ -22,6 +22,7 @@ from ferry_ep.cli.bench.workload import Workload
 from ferry_ep.cli.team import Team
 
 SMALL_BATCH = 128
+RANKS_A_NODE = 72
 HEAP_SLACK = 32 << 20
 OPERATIONS = ("dispatch", "combine", "round_trip")
 
@@ -94,7 +95,8 @@ def _is_small(settings: Settings, case: Case, across_nodes: bool = False) -> boo
     """Whether the case takes the small-batch schedule. On one node it must also fit the window."""
     model, ranks = settings.model, settings.ranks
     needed = window_needed(ranks, case.tokens, 2 * model.hidden, model.topk)
-    window = settings.window_bytes or memory_needed(ranks).window_bytes
+    fewest_nodes = -(-ranks // RANKS_A_NODE)
+    window = settings.window_bytes or memory_needed(ranks, nodes=fewest_nodes).window_bytes
     return case.tokens <= SMALL_BATCH and (across_nodes or needed <= window)
 
 

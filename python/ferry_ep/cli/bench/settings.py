@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from ferry_ep.cli import options
 from ferry_ep.cli.bench.models import Model
 from ferry_ep.cli.bench.routing import RoutingFile, draw
 from ferry_ep.cli.errors import InputError
@@ -87,8 +88,7 @@ class Settings:
         return draw(self.routing, self.model, self.ranks, tokens, self.seed)
 
     def node_id(self, rank: int) -> str | None:
-        """Consecutive ranks share a node, and the nodes differ in size by one at most."""
-        return None if self.nodes is None else str(rank * self.nodes // self.ranks)
+        return options.node_id(rank, self.ranks, self.nodes)
 
 
 def fit_to_file(request: Request, topk_given: bool) -> Request:
@@ -127,11 +127,7 @@ def check(request: Request) -> None:
             raise InputError(
                 f"top-k is {model.topk}, but {model.topk_groups} groups hold only {reach} experts"
             )
-    if request.ranks and request.nodes and request.nodes > request.ranks:
-        raise InputError(
-            f"--nodes is {request.nodes}, but each node needs a rank and the run has "
-            f"{request.ranks}. Lower --nodes, or start more ranks"
-        )
+    options.check_nodes(request.nodes, request.ranks)
     if request.layouts == ("rank",) and request.reductions == ("exact",):
         raise InputError("--layout rank returns sums, so it has no --reduction exact. Use fast")
 

@@ -1,0 +1,1 @@
+"""``ferry-ep stress``: several jobs at once, on random work, with every row checked."""
