@@ -36,25 +36,27 @@ struct Layout {
   const char* nodes;
   int reduction;
   int lanes;
+  bool verify = false;
 };
 
 class Across : public testing::TestWithParam<Layout> {
  protected:
   static JobSetup setup(Meddler meddler = {}) {
-    const auto [nodes, reduction, lanes] = GetParam();
-    return {nodes, reduction, lanes, 0, seed(), std::move(meddler)};
+    const auto [nodes, reduction, lanes, verify] = GetParam();
+    return {nodes, reduction, lanes, verify, 0, seed(), std::move(meddler)};
   }
 };
 
 INSTANTIATE_TEST_SUITE_P(, Across,
                          testing::Values(Layout{"aabb", FERRY_REDUCTION_FAST, 2},
-                                         Layout{"aabb", FERRY_REDUCTION_EXACT, 1},
+                                         Layout{"aabb", FERRY_REDUCTION_EXACT, 1, true},
                                          Layout{"abc", FERRY_REDUCTION_FAST, 1},
                                          Layout{"abbb", FERRY_REDUCTION_EXACT, 2},
-                                         Layout{"abacba", FERRY_REDUCTION_FAST, 1}),
+                                         Layout{"abacba", FERRY_REDUCTION_FAST, 1, true}),
                          [](const auto& info) {
                            const bool fast = info.param.reduction == FERRY_REDUCTION_FAST;
-                           return text(info.param.nodes, fast ? "_fast" : "_exact");
+                           return text(info.param.nodes, fast ? "_fast" : "_exact",
+                                       info.param.verify ? "_verified" : "");
                          });
 
 TEST_P(Across, EveryRowIsRightHoweverMessagesOvertake) {

@@ -1,6 +1,7 @@
 #include "job.h"
 
 #include <barrier>
+#include <cstdlib>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -124,6 +125,7 @@ std::vector<std::string> on_threads(int count, const std::function<void(int)>& b
 
 Job::Job(JobSetup setup)
     : setup_(std::move(setup)), ether_(ranks(), setup_.seed, setup_.meddler), members_(ranks()) {
+  ::setenv("FERRY_VERIFY", setup_.verify ? "1" : "0", 1);  // NOLINT(concurrency-mt-unsafe)
   const auto registry = std::make_shared<Registry>(setup_);
   std::barrier<> barrier(ranks());
   std::vector<const void*> posted(ranks());

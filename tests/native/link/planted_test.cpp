@@ -9,8 +9,11 @@
 namespace ferry::test {
 namespace {
 
+using testing::AllOf;
+using testing::AnyOf;
 using testing::Each;
 using testing::ElementsAre;
+using testing::HasSubstr;
 using testing::StartsWith;
 
 // In a steady job, this round finds the rows of round 0 in its slots, each where its own will lie.
@@ -19,8 +22,10 @@ constexpr int kRounds = kRound + 1;
 constexpr uint64_t kDispatch = 2 * kRound + 1;
 constexpr uint64_t kCombine = kDispatch + 1;
 
+using Change = std::function<void(Packet&)>;
+
 // Changes the first chunk that rank 0 sends in an operation.
-Meddler spoil(uint64_t operation, const std::function<void(Packet&)>& change) {
+Meddler spoil(uint64_t operation, const Change& change) {
   return [=](Packet packet) {
     if (packet.kind() == Message::kChunk && packet.envelope.source == 0 &&
         packet.envelope.message.epoch == round_epoch(operation, 0)) {
@@ -30,13 +35,10 @@ Meddler spoil(uint64_t operation, const std::function<void(Packet&)>& change) {
   };
 }
 
-void signal_early(Packet& packet) { packet.premature = true; }
-void flip_a_bit(Packet& packet) { packet.detach()[6] ^= std::byte{0x10}; }
-
 // Every message of a whole job, by source and number.
 using Recording = std::map<std::pair<int, uint64_t>, Packet>;
 
-Recording record(int job_number) {
+Recording record(int job_number, bool verify = false) {
   Recording recording;
   std::mutex mutex;
   const auto keep = [&](const Packet& packet) {
@@ -44,53 +46,69 @@ Recording record(int job_number) {
     (recording[{packet.envelope.source, packet.envelope.number}] = packet).detach();
     return std::vector{packet};
   };
-  EXPECT_THAT(
-      Job({.nodes = "ab", .number = job_number, .meddler = keep}).run_steadily(kRounds, kSmall),
-      Each(""));
+  const JobSetup setup{.nodes = "ab", .verify = verify, .number = job_number, .meddler = keep};
+  EXPECT_THAT(Job(setup).run_steadily(kRounds, kSmall), Each(""));
   return recording;
 }
 
 // ---- What only the rows can show ----
 
+Change signal_early(bool /*verify*/) {
+  return [](Packet& packet) { packet.premature = true; };
+}
+
+Change flip_a_bit(bool /*verify*/) {
+  return [](Packet& packet) { packet.detach()[6] ^= std::byte{0x10}; };
+}
+
+// The envelope stays this job's. A seal must tell even a job whose rows are all the same.
+Change swap_in_another_jobs_rows(bool verify) {
+  return [other = record(verify ? 0 : 1, verify)](Packet& packet) {
+    for (const auto& [key, twin] : other) {
+      if (twin.kind() == Message::kChunk && twin.to == packet.to &&
+          twin.envelope.message.epoch == packet.envelope.message.epoch) {
+        packet.payload = twin.payload;
+      }
+    }
+  };
+}
+
 struct Damage {
   const char* name;
   uint64_t operation;
-  void (*change)(Packet&);
+  Change (*prepare)(bool verify);
 
   [[nodiscard]] const char* op() const { return operation == kDispatch ? "dispatch" : "combine"; }
 };
 
 class Damaged : public testing::TestWithParam<Damage> {
  protected:
-  static std::vector<std::string> outcomes() {
-    const Meddler meddler = spoil(GetParam().operation, GetParam().change);
-    return Job({.nodes = "ab", .meddler = meddler}).run_steadily(kRounds, kSmall);
+  static std::vector<std::string> outcomes(bool verify) {
+    const Meddler meddler = spoil(GetParam().operation, GetParam().prepare(verify));
+    return Job({.nodes = "ab", .verify = verify, .meddler = meddler}).run_steadily(kRounds, kSmall);
   }
 };
 
-// The envelope is this job's, so Channels has no reason to refuse it.
-void swap_in_another_jobs_rows(Packet& packet) {
-  static const Recording other = record(1);
-  for (const auto& [key, twin] : other) {
-    if (twin.kind() == Message::kChunk && twin.to == packet.to &&
-        twin.envelope.message.epoch == packet.envelope.message.epoch) {
-      packet.payload = twin.payload;
-    }
-  }
-}
-
-INSTANTIATE_TEST_SUITE_P(
-    , Damaged,
-    testing::Values(Damage{"SignalBeforeData", kDispatch, signal_early},
-                    Damage{"SignalBeforeData", kCombine, signal_early},
-                    Damage{"FlippedBit", kDispatch, flip_a_bit},
-                    Damage{"FlippedBit", kCombine, flip_a_bit},
-                    Damage{"RowsOfAnotherJob", kDispatch, swap_in_another_jobs_rows},
-                    Damage{"RowsOfAnotherJob", kCombine, swap_in_another_jobs_rows}),
-    [](const auto& info) { return text(info.param.name, "_", info.param.op()); });
+const std::array kDamages{Damage{"SignalBeforeData", kDispatch, signal_early},
+                          Damage{"SignalBeforeData", kCombine, signal_early},
+                          Damage{"FlippedBit", kDispatch, flip_a_bit},
+                          Damage{"FlippedBit", kCombine, flip_a_bit},
+                          Damage{"RowsOfAnotherJob", kDispatch, swap_in_another_jobs_rows},
+                          Damage{"RowsOfAnotherJob", kCombine, swap_in_another_jobs_rows}};
+INSTANTIATE_TEST_SUITE_P(, Damaged, testing::ValuesIn(kDamages), [](const auto& info) {
+  return text(info.param.name, "_", info.param.op());
+});
 
 TEST_P(Damaged, TheRowCheckFindsIt) {
-  EXPECT_THAT(outcomes()[1], StartsWith(text("wrong: ", GetParam().op(), ", round ", kRound)));
+  EXPECT_THAT(outcomes(/*verify=*/false)[1],
+              StartsWith(text("wrong: ", GetParam().op(), ", round ", kRound)));
+}
+
+// Rank 0 may have all that it needs before it hears.
+TEST_P(Damaged, VerifyRaisesItAsCorruption) {
+  const auto names_it = AllOf(StartsWith(text("corruption: ", GetParam().op(), ": rank 0 sent")),
+                              HasSubstr(text("on rank 1, in operation ", GetParam().operation)));
+  EXPECT_THAT(outcomes(/*verify=*/true), ElementsAre(AnyOf("", names_it), names_it));
 }
 
 // ---- What Ferry can always tell ----
