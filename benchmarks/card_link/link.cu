@@ -66,7 +66,6 @@ __global__ void copy_batch(const __grid_constant__ Batch batch, unsigned* blocks
 struct Address {
   pid_t pid;
   int descriptor;
-  cudaIpcMemHandle_t boxes;
 };
 
 // Any process may add a letter to it.
@@ -75,6 +74,7 @@ struct Postbox {
   struct Letter {
     std::atomic<uint64_t> number;
     pid_t sender;
+    cudaIpcMemHandle_t boxes;  // Its GPU memory.
     size_t envelope_bytes;
     size_t payload_bytes;
     ptrdiff_t offset;  // In the sender's GPU memory, or -1 if the payload is in the letter.
@@ -176,7 +176,7 @@ class CardLink final : public Link {
   [[nodiscard]] const LinkTraits& traits() const override { return traits_; }
   bool expose(std::span<std::byte> memory, bool on_gpu) override {
     if (!on_gpu) return true;
-    check(cudaIpcGetMemHandle(&address_.boxes, memory.data()), "share GPU memory");
+    check(cudaIpcGetMemHandle(&handle_, memory.data()), "share GPU memory");
     boxes_ = memory;
     return true;
   }
@@ -191,10 +191,10 @@ class CardLink final : public Link {
         ::open(text("/proc/", other.pid, "/fd/", other.descriptor).c_str(), O_RDWR | O_CLOEXEC));
     check_system(file.get(), "open a peer's postbox");
     postboxes_[peer] = Postbox::touched(map_host_segment(file, sizeof(Postbox)));
-    check(cudaIpcOpenMemHandle(&mapped_[other.pid], other.boxes, cudaIpcMemLazyEnablePeerAccess),
-          "map a peer's GPU memory");
   }
-  [[nodiscard]] Transport transport(int /*peer*/) const override { return {"copy/card"}; }
+  [[nodiscard]] Transport transport(int /*peer*/) const override {
+    return {"copy/card"};
+  }
 
   void send(int peer, Bytes envelope, Bytes payload) override {
     Postbox& box = Postbox::in(*postboxes_.at(peer));
@@ -202,6 +202,7 @@ class CardLink final : public Link {
     require(index < box.read + Postbox::kLetters, "too many nodes for this link");
     Postbox::Letter& letter = box.letters.at(index % Postbox::kLetters);
     letter.sender = address_.pid;
+    letter.boxes = handle_;
     letter.envelope_bytes = envelope.size();
     letter.payload_bytes = payload.size();
     const auto offset =
@@ -228,17 +229,24 @@ class CardLink final : public Link {
 
  private:
   std::unique_ptr<Payload> payload_of(const Postbox::Letter& letter) {
+    void*& boxes = mapped_[letter.sender];
+    if (boxes == nullptr) {  // At the first greeting, before any kernel runs.
+      check(cudaIpcOpenMemHandle(&boxes, letter.boxes, cudaIpcMemLazyEnablePeerAccess),
+            "map a peer's GPU memory");
+    }
     const size_t bytes = letter.payload_bytes;
     if (bytes == 0) return nullptr;
     if (letter.offset < 0)
       return std::make_unique<HostPayload>(Bytes(letter.payload.data(), bytes));
-    const auto* boxes = static_cast<const std::byte*>(mapped_.at(letter.sender));
-    return std::make_unique<GpuPayload>(copier_, Bytes(boxes + letter.offset, bytes));
+
+    return std::make_unique<GpuPayload>(
+        copier_, Bytes(static_cast<const std::byte*>(boxes) + letter.offset, bytes));
   }
 
   LinkTraits traits_{.library = "the test link", .gpu_memory = true};
   std::shared_ptr<Segment> own_ = Postbox::touched(allocate_host_segment(sizeof(Postbox)));
-  Address address_{::getpid(), own_->descriptor(), {}};
+  Address address_{::getpid(), own_->descriptor()};
+  cudaIpcMemHandle_t handle_{};
   std::span<std::byte> boxes_;
   std::map<int, std::shared_ptr<Segment>> postboxes_;
   std::map<pid_t, void*> mapped_;

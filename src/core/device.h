@@ -28,8 +28,9 @@ struct DeviceTraits {
   int default_lanes = 1;  // How many of them a large batch needs.
   uint64_t identity = 0;  // Equal for ranks that compete for the same processors.
   const char* copy_engine = "";
-  std::string bus_id;             // Of the GPU.
-  bool takes_nic_writes = false;  // A running kernel can be sure to see them.
+  std::string bus_id;  // Of the GPU.
+  // How a running kernel can be sure to see what a NIC has written to the device's memory.
+  enum { kNever, kAfterFlush, kAlways } sees_nic_writes = kNever;
 };
 
 class Device {
@@ -52,7 +53,7 @@ class Device {
   virtual void flush_nic_writes() {}
   // Wakes the teams that sleep on a bell. They have news from the proxy.
   virtual void ring(std::byte* /*bell*/) {}
-  // Holds later work on `stream`, and no processor, until a word of pinned memory goes from 1 to 0.
+  // Holds later work on `stream`, and no processor, until an odd word of pinned memory becomes 0.
   virtual void wait_for_zero(ferry_stream /*stream*/, const uint64_t& /*word*/) {}
 
   // These three run on a private stream, and return when they are done.

@@ -78,7 +78,7 @@ class Link {
   [[nodiscard]] virtual std::vector<std::byte> address() const = 0;
   // `peer` is a rank. It connects to this one too, and both then have to call `progress`.
   virtual void connect(int peer, Bytes address) = 0;
-  // Once messages have gone both ways.
+  // As chosen at `connect`. It is final once messages have gone both ways.
   [[nodiscard]] virtual Transport transport(int peer) const = 0;
 
   // Never blocks. Copies the envelope, and reads the payload at any time until it has landed.

@@ -94,10 +94,12 @@ GpuDevice::GpuDevice(int index) : gpu_(Gpu::open(index)) {
              .identity = fingerprint(&properties.uuid, sizeof properties.uuid),
              .copy_engine = uses_tma_ ? "tma" : "vector",
              .bus_id = bus_id_of(gpu_)};
-  orders_nic_writes_ =
-      properties.gpuDirectRDMAWritesOrdering >= cudaGPUDirectRDMAWritesOrderingOwner;
-  traits_.takes_nic_writes = orders_nic_writes_ || (properties.gpuDirectRDMAFlushWritesOptions &
-                                                    cudaFlushGPUDirectRDMAWritesOptionHost) != 0;
+  if (properties.gpuDirectRDMAWritesOrdering >= cudaGPUDirectRDMAWritesOrderingOwner) {
+    traits_.sees_nic_writes = DeviceTraits::kAlways;
+  } else if ((properties.gpuDirectRDMAFlushWritesOptions &
+              cudaFlushGPUDirectRDMAWritesOptionHost) != 0) {
+    traits_.sees_nic_writes = DeviceTraits::kAfterFlush;
+  }
   check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "create a stream");
 }
 
@@ -134,7 +136,7 @@ std::shared_ptr<void> GpuDevice::make_current() { return std::make_shared<Beside
 
 // Only this GPU reads its inbox, so ordering at the owner's scope is enough.
 void GpuDevice::flush_nic_writes() {
-  if (orders_nic_writes_) return;
+  if (traits_.sees_nic_writes == DeviceTraits::kAlways) return;
   check(cudaDeviceFlushGPUDirectRDMAWrites(cudaFlushGPUDirectRDMAWritesTargetCurrentDevice,
                                            cudaFlushGPUDirectRDMAWritesToOwner),
         "make the NIC's writes visible to the GPU");

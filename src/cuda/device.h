@@ -48,7 +48,6 @@ class GpuDevice final : public Device {
   DeviceTraits traits_;
   bool uses_tma_ = false;
   bool starts_kernels_early_ = false;
-  bool orders_nic_writes_ = false;
 
   int shared_bytes_ = 0;
   cudaStream_t stream_ = nullptr;

@@ -46,9 +46,10 @@ int64_t Bulletin::page_bytes(int ranks) {
   return round_up(int64_t{sizeof(Bulletin)} * ranks, 4096);
 }
 
-void report_losses(const Bulletin& own, Report& report) {
+bool report_losses(const Bulletin& own, Report& report) {
   const std::vector<int> lost = own.lost.since(0);
   if (!lost.empty()) std::atomic_ref(report.lost).store(lost[0] + 1);
+  return !lost.empty();
 }
 
 Bulletins::Bulletins(int rank, std::vector<Copy> by_rank, double timeout, Interrupted interrupted,

@@ -59,8 +59,8 @@ struct Bulletin {
   }
 };
 
-// Tells the kernels of the first loss that `own` knows of.
-void report_losses(const Bulletin& own, Report& report);
+// Tells the kernels of the first loss that `own` knows of, and returns whether there is one.
+bool report_losses(const Bulletin& own, Report& report);
 
 // Reads and writes the group's bulletins for one rank.
 class Bulletins {

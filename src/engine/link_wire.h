@@ -95,7 +95,7 @@ struct alignas(64) Order {
 };
 
 struct alignas(128) Doorbells {
-  uint64_t silent[kTickets];  // A stream waits for 0.
+  uint64_t silent[kTickets];  // Odd, and new for each operation. A stream waits for 0.
 };
 
 // Doorbells | Notice [neighbours] | Pigeonhole [slots][neighbours + 1] | Order [orders]

@@ -185,13 +185,16 @@ void Node::watch_peers(Network* network) {
   for (const int rank : members()) {
     if (rank != rank_) peers.push_back({rank, &Bulletin::of(rank, *page_[rank]), page_[rank]});
   }
-  watch_->look_out(std::move(peers),
-                   [network, device = device_.get(), report = report_->data(),
-                    window = window_[rank_]->data(), own = &Bulletin::of(rank_, *page_[rank_])] {
-                     report_losses(*own, *reinterpret_cast<Report*>(report));
-                     device->ring(reinterpret_cast<Control*>(window)->bell);
-                     if (network != nullptr) network->nudge();
-                   });
+  auto& report = *reinterpret_cast<Report*>(report_->data());
+  std::byte* bell = reinterpret_cast<Control*>(window_[rank_]->data())->bell;
+  const Bulletin& own = Bulletin::of(rank_, *page_[rank_]);
+  watch_->look_out(std::move(peers), [network, &device = *device_, &report, bell, &own] {
+    const bool any = report_losses(own, report);
+    if (any) device.ring(bell);
+    if (network == nullptr) return;
+    if (any) network->nudge();
+    network->ring_stale_doorbells(any || std::atomic_ref(report.abort).load() != 0);
+  });
 }
 
 void Node::join_network(const Gathering& gathering, const OpenLink& open_link, bool one_host) {

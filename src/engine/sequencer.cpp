@@ -216,11 +216,12 @@ void Sequencer::abandon(int op, const Error& error, ferry_stream stream) {
 }
 
 void Sequencer::check(ferry_stream stream) {
-  // As an operation, it fails on every rank if one has halted or is doing something else.
+  // As an operation, it fails on every rank if one has halted or is doing something else. That
+  // always sticks: the other may have halted since it posted, and be waiting for a recovery.
   const ferry_ticket ticket = issued_ + 1;
   if (!stuck()) require_vacant(ticket);
   try {
-    run({FERRY_OP_CHECK, ticket, kSend, 1, stream, true}, control_call(FERRY_OP_CHECK, true));
+    run({FERRY_OP_CHECK, ticket, kSend, 1, stream, true}, control_call(FERRY_OP_CHECK, false));
     retire(ticket);
     return;
   } catch (const OperationError& error) {

@@ -43,10 +43,10 @@ Watch::~Watch() {
   thread_.join();
 }
 
-void Watch::look_out(std::vector<Peer> peers, std::function<void()> alarm) {
+void Watch::look_out(std::vector<Peer> peers, std::function<void()> react) {
   const std::scoped_lock lock(mutex_);
   peers_ = std::move(peers);
-  alarm_ = std::move(alarm);
+  react_ = std::move(react);
 }
 
 void Watch::run() {
@@ -58,21 +58,19 @@ void Watch::run() {
     changed_.notify_all();
     do {
       own_.show_life();
-      if (look()) alarm_();
+      look();
+      if (react_) react_();
     } while (!changed_.wait_for(lock, std::chrono::milliseconds(100), [&] { return stopping_; }));
   }
   ::pthread_mutex_unlock(&own_.life);
 }
 
-bool Watch::look() {
-  bool news = false;
+void Watch::look() {
   for (const Peer& peer : peers_) {
     // What a peer knew comes first: it may have died of it.
-    for (const int rank : peer.bulletin->lost.since(0)) news = own_.lost.add(rank) || news;
-    if (own_.lost.has(peer.rank) || !has_died(*peer.bulletin)) continue;
-    news = own_.lost.add(peer.rank) || news;
+    for (const int rank : peer.bulletin->lost.since(0)) own_.lost.add(rank);
+    if (!own_.lost.has(peer.rank) && has_died(*peer.bulletin)) own_.lost.add(peer.rank);
   }
-  return news;
 }
 
 }  // namespace ferry

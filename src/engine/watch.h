@@ -22,13 +22,13 @@ class Watch {
     Bulletin* bulletin;
     std::shared_ptr<Segment> page;
   };
-  // Looks out for the peers' deaths, and for the losses that they know of. It calls `alarm`, on its
-  // own thread, whenever it has added to `own.lost`. No earlier alarm is called after this returns.
-  void look_out(std::vector<Peer> peers, std::function<void()> alarm);
+  // Looks out for the peers' deaths, and for the losses that they know of. It adds them to
+  // `own.lost`, and then calls `react`, some ten times a second. No earlier one is called again.
+  void look_out(std::vector<Peer> peers, std::function<void()> react);
 
  private:
   void run();
-  bool look();
+  void look();
 
   Bulletin& own_;
   std::mutex mutex_;
@@ -36,7 +36,7 @@ class Watch {
   bool started_ = false;
   bool stopping_ = false;
   std::vector<Peer> peers_;
-  std::function<void()> alarm_;
+  std::function<void()> react_;
   std::thread thread_;
 };
 

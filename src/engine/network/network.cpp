@@ -27,12 +27,10 @@ Network::Network(const Setup& setup, const OpenLink& open_link)
   const std::shared_ptr<void> current = device_->make_current();
   link_ = open_link({device_->traits().bus_id, sizes_.boxes_bytes + sizes_.board_bytes,
                      setup.one_host, topology.peer_of(rank_)});
-  const auto keep = [&](std::shared_ptr<Segment> segment) {
-    return segments_.emplace_back(std::move(segment))->data();
-  };
+
   std::byte* board = keep(device_->allocate_pinned(sizes_.board_bytes));
   link_->expose({board, static_cast<size_t>(sizes_.board_bytes)}, /*on_gpu=*/false);
-  std::byte* boxes = keep(allocate_boxes(sizes_.boxes_bytes));
+
   std::byte* own = keep(device_->allocate_private(sizes_.own_bytes));
   device_->write(own, topology.map_for(rank_).get(), sizeof(Map));
 
@@ -40,8 +38,7 @@ Network::Network(const Setup& setup, const OpenLink& open_link)
   const int slots = setup.settings.slots();
   reach_ = {.map = reinterpret_cast<const Map*>(own),
             .board = {board, neighbours, slots},
-            .inbox = boxes,
-            .outbox = boxes + sizes_.ring_bytes * slots * neighbours,
+
             .own_rings = own + kMapBytes,
             .ring_bytes = sizes_.ring_bytes,
             .node = topology.node_of(rank_),
@@ -51,9 +48,23 @@ Network::Network(const Setup& setup, const OpenLink& open_link)
             .small_lanes = setup.budget.small_lanes};
 }
 
-// Kernels read and write pinned memory where it lies, so that way costs no copy and no CUDA call.
+std::byte* Network::keep(std::shared_ptr<Segment> segment) {
+  return segments_.emplace_back(std::move(segment))->data();
+}
+
+// A CUDA call of the proxy's can wait for one of the caller's, such as a copy to pageable memory,
+// that is itself waiting for the operation. So unless the user insists, the link gets GPU memory
+// only where that takes no such call. Pinned memory never does: kernels use it where it lies.
+bool Network::wants_gpu_memory() const {
+  const auto sees = device_->traits().sees_nic_writes;
+  if (sees == DeviceTraits::kNever || !link_->traits().gpu_memory) return false;
+  const auto by_rdma = [&](int rank) { return link_->transport(rank).rdma; };
+  return variable("FERRY_GPUDIRECT") == "1" ||
+         (sees == DeviceTraits::kAlways && std::ranges::all_of(neighbours_, by_rdma));
+}
+
 std::shared_ptr<Segment> Network::allocate_boxes(int64_t bytes) {
-  if (device_->traits().takes_nic_writes && link_->traits().gpu_memory) {
+  if (wants_gpu_memory()) {
     std::shared_ptr<Segment> boxes = device_->allocate_private(bytes);
     on_gpu_ = link_->expose({boxes->data(), static_cast<size_t>(bytes)}, /*on_gpu=*/true);
     if (on_gpu_) return boxes;
@@ -69,6 +80,8 @@ void Network::connect(const std::function<Bytes(int rank)>& address_of, const Sh
   {
     const std::shared_ptr<void> current = device_->make_current();
     for (const int rank : neighbours_) link_->connect(rank, address_of(rank));
+    reach_.inbox = keep(allocate_boxes(sizes_.boxes_bytes));
+    reach_.outbox = reach_.inbox + sizes_.ring_bytes * reach_.board.slots * reach_.board.neighbours;
   }
   proxy_ = std::make_unique<Proxy>(Proxy::Setup{*link_, *device_, reach_, on_gpu_, shared.group,
                                                 rank_, neighbours_, shared.page, shared.report,
@@ -109,6 +122,19 @@ ferry_network Network::describe() const {
 void Network::count_bytes_sent(int64_t* by_rank) const {
   for (int neighbour = 0; neighbour < std::ssize(neighbours_); ++neighbour) {
     by_rank[neighbours_[neighbour]] = proxy_->channels().bytes_sent(neighbour);
+  }
+}
+
+// The kernel behind a doorbell keeps its own deadline. It is woken well within a step of Patience,
+// so that blame falls rightly.
+void Network::ring_stale_doorbells(bool all) {
+  for (size_t ticket = 0; ticket < silences_.size(); ++ticket) {
+    const std::atomic_ref silent(reach_.board.doorbells().silent[ticket]);
+    Silence& silence = silences_.at(ticket);
+    uint64_t value = silent.load();
+    if (value != silence.value) silence = {value, after(timeout_ / 8)};
+    if (value != 0 && (all || Clock::now() > silence.limit))
+      silent.compare_exchange_strong(value, 0);
   }
 }
 

@@ -54,10 +54,19 @@ class Network {
   void count_bytes_sent(int64_t* by_rank) const;
 
   void nudge() { proxy_->nudge(); }
+  // Called now and then by one thread, so that no stream waits for ever on a proxy that is stuck.
+  void ring_stale_doorbells(bool all);
   // In a recovery: as if every neighbour had finished every operation up to this one.
   void grant_credit(uint64_t sequence);
 
  private:
+  struct Silence {
+    uint64_t value;
+    Clock::time_point limit;
+  };
+
+  [[nodiscard]] bool wants_gpu_memory() const;
+  std::byte* keep(std::shared_ptr<Segment> segment);
   std::shared_ptr<Segment> allocate_boxes(int64_t bytes);
 
   int rank_;
@@ -69,6 +78,7 @@ class Network {
   Reach reach_{};
   bool on_gpu_ = false;
   std::vector<Transport> transports_;
+  std::array<Silence, kTickets> silences_{};
   std::unique_ptr<Link> link_;  // Ends before the memory that it uses, and after the proxy.
   std::unique_ptr<Proxy> proxy_;
 };

@@ -62,7 +62,8 @@ void Proxy::run() {
     serve();
     leave();
   } catch (const std::exception& error) {
-    give_up(error.what());
+    log_warning(text("rank ", setup_.rank, " has lost its link: ", error.what()));
+    bulletin_.lost.add(setup_.rank);
   }
 }
 
@@ -200,7 +201,7 @@ bool Proxy::take_orders() {
       send_notes();  // The header may name one.
       broadcast(message,
                 bytes_of(board_.hole(message.slot, reach.self()).manifest).first(order.bytes));
-      if (order.doorbell >= 0) vigils_.push_back({order, after(setup_.timeout / 8)});
+      if (order.doorbell >= 0) vigils_.push_back(order);
     } else if (message.kind == Message::kCredit) {
       broadcast(message);
     } else {
@@ -219,21 +220,17 @@ void Proxy::broadcast(const Message& message, Bytes payload) {
   }
 }
 
-// A doorbell only saves an SM from waiting. The kernel behind it checks every epoch, and keeps the
-// deadline, for itself. It is woken well within a step of Patience, so that blame falls rightly.
+// A doorbell only saves an SM from waiting. The kernel behind it checks every epoch for itself.
 void Proxy::ring_doorbells() {
-  std::erase_if(vigils_, [&](const Vigil& vigil) {
-    if (!worth_waking(vigil.order) && Clock::now() < vigil.deadline) return false;
-    std::atomic_ref(board_.doorbells().silent[vigil.order.doorbell]).store(0);
+  std::erase_if(vigils_, [&](const Order& post) {
+    if (!worth_waking(post)) return false;
+    std::atomic_ref(board_.doorbells().silent[post.doorbell]).store(0);
     return true;
   });
 }
 
 bool Proxy::worth_waking(const Order& post) const {
-  if (stopping_.load() || halted_ >= post.generation || acquire(setup_.report.lost) != 0 ||
-      acquire(setup_.report.abort) == post.generation) {
-    return true;
-  }
+  if (stopping_.load() || halted_ >= post.generation) return true;
   bool all = true;
   for (int neighbour = 0; neighbour < channels_.count(); ++neighbour) {
     if (acquire(board_.hole(post.message.slot, neighbour).posted) >= post.message.epoch) continue;
@@ -241,18 +238,6 @@ bool Proxy::worth_waking(const Order& post) const {
     all = false;
   }
   return all;
-}
-
-// The link itself has failed. No stream may be left waiting, now or later.
-void Proxy::give_up(const std::string& why) {
-  log_warning(text("rank ", setup_.rank, " has lost its link: ", why));
-  bulletin_.lost.add(setup_.rank);
-  report_losses(bulletin_, setup_.report);
-  setup_.device.ring(setup_.bell);
-  for (bool last = false; !last; std::this_thread::sleep_for(1ms)) {
-    last = stopping_.load();
-    for (uint64_t& silent : board_.doorbells().silent) std::atomic_ref(silent).store(0);
-  }
 }
 
 }  // namespace ferry

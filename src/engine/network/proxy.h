@@ -43,12 +43,6 @@ class Proxy {
   [[nodiscard]] double busy_seconds() const { return static_cast<double>(busy_ns_) * 1e-9; }
 
  private:
-  // A stream may be waiting at a doorbell for the neighbours' posts.
-  struct Vigil {
-    Order order;
-    Clock::time_point deadline;
-  };
-
   void run();
   void greet();
   void serve();
@@ -63,7 +57,6 @@ class Proxy {
   void broadcast(const Message& message, Bytes payload = {});
   void ring_doorbells();
   [[nodiscard]] bool worth_waking(const Order& post) const;
-  void give_up(const std::string& why);
 
   Setup setup_;
   const Board& board_;
@@ -77,7 +70,7 @@ class Proxy {
   uint64_t notes_ = 0;
   uint64_t meeting_ = 0;
   uint64_t halted_ = 0;
-  std::vector<Vigil> vigils_;
+  std::vector<Order> vigils_;  // Posts whose streams may be waiting for the neighbours'.
   std::promise<std::vector<Transport>> greeted_;
   std::atomic<int64_t> chunks_sent_;
   std::atomic<int64_t> busy_ns_;

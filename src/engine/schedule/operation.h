@@ -156,10 +156,15 @@ class Operation {
     rejected_ = true;
     note(team.all(1, [&](int) {
       find(scratch.verdict);
+      for (int p = 0; p < context.peers; ++p) {
+        Control& own = control(context.peer);
+        if (team.acquire(own.halted[p]) < generation()) continue;
+        // Its giving up is why the ranks are now in different operations.
+        fail(scratch.verdict.code == Fault::kOutOfStep ? own.last_words[p] : scratch.verdict);
+        return false;
+      }
       for (int p = 0; p < context.ranks; ++p) {
-        if (everyone[p].host_waits != 0 &&
-            (p >= context.peers || team.acquire(control(context.peer).halted[p]) < generation()))
-          continue;
+        if (everyone[p].host_waits != 0) continue;
         fail(scratch.verdict);
         return false;
       }

@@ -101,7 +101,7 @@ class Across : public Operation<Team> {
     team.each(1, [&](int) {
       // The stream waits here, with no kernel running, for all that the network brings unasked.
       uint64_t& silent = reach.board.doorbells().silent[context.ticket];
-      if (!then_agrees) team.store_relaxed(context.peer, silent, 1);
+      if (!then_agrees) team.store_relaxed(context.peer, silent, sequence() << 1 | 1);
       order({Message::kPost, 0, 0, sequence(), 0}, 0, Manifest::bytes(bins),
             then_agrees ? -1 : context.ticket);
     });
@@ -122,12 +122,7 @@ class Across : public Operation<Team> {
       const int wave = i / kHeaderWords;
       if (map.carried[wave] < 0) return;
       const Header& header = hole(map.carried[wave]).manifest.header;
-      const int64_t& word = reinterpret_cast<const int64_t*>(&header)[i % kHeaderWords];
-      // A fault must stick if a rank has halted since it posted, and here only its relay knows.
-      const bool gave_up =
-          &word == &header.host_waits && wave != 0 &&
-          team.acquire(reach.board.notice(map.carried[wave]).halted) >= this->generation();
-      const int64_t value = gave_up ? 0 : word;
+      const int64_t value = reinterpret_cast<const int64_t*>(&header)[i % kHeaderWords];
       const int rank = source(wave, context.peer);
       repeat(context.peers, [&](int p) {
         reinterpret_cast<int64_t*>(all_headers(p) + rank)[i % kHeaderWords] = value;
