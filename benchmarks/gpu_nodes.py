@@ -1,8 +1,7 @@
 """Ferry's own cost between nodes: all the nodes' ranks are processes that share one GPU under MPS.
 
-The environment chooses the link. With UCX_TLS=tcp,cuda_ipc,cuda_copy and FERRY_GPUDIRECT=1 it is a
-copy within the card, which leaves the kernels and the proxy as the limit. This says nothing about a
-real NIC.
+The environment chooses the link. The one in card_link/ is a copy within the card, which leaves the
+kernels and the proxy as the limit. This says nothing about a real NIC.
 """
 
 from __future__ import annotations

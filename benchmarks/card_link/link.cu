@@ -192,9 +192,7 @@ class CardLink final : public Link {
     check_system(file.get(), "open a peer's postbox");
     postboxes_[peer] = Postbox::touched(map_host_segment(file, sizeof(Postbox)));
   }
-  [[nodiscard]] Transport transport(int /*peer*/) const override {
-    return {"copy/card"};
-  }
+  [[nodiscard]] Transport transport(int /*peer*/) const override { return {"copy/card"}; }
 
   void send(int peer, Bytes envelope, Bytes payload) override {
     Postbox& box = Postbox::in(*postboxes_.at(peer));
@@ -257,6 +255,7 @@ class CardLink final : public Link {
 
 std::unique_ptr<Link> open_link(const LinkNeeds& needs) {
   require(needs.one_host && !needs.gpu_bus_id.empty(), "the test link needs ranks on one GPU");
+  require(variable("FERRY_GPUDIRECT") == "1", "the test link needs FERRY_GPUDIRECT=1");
   return std::make_unique<CardLink>();
 }
 
