@@ -10,6 +10,10 @@ from typing import Protocol
 from ferry_ep.errors import PeerError
 
 _POLL_SECONDS = 0.005
+# A rank that is cut off takes everyone else for lost, and may still reach the store.
+_MINORITY_DELAY_SECONDS = 5.0
+# Those who agreed may need longer to allocate and connect than they were given to turn up.
+_LEAST_SETUP_SECONDS = 30.0
 
 
 class Store(Protocol):
@@ -29,7 +33,11 @@ class Survivors:
     """A ``Group`` of the ranks that are left. Making it is the agreement.
 
     Ranks may know of different losses, or give up waiting at different times. So each proposes the
-    list that it sees, and the first to reach the store stands for all.
+    list that it sees, and the first to reach the store stands for all. A minority lets
+    the others go first.
+
+    ``name`` is ``"<group>/<attempt>"``. Attempts count from 1, and each chooses among the survivors
+    of the one before, so that a rank that was left out cannot start a group of its own.
     """
 
     def __init__(
@@ -53,16 +61,30 @@ class Survivors:
         self.rank = self.ranks.index(rank)
         self.size = len(self.ranks)
 
+    def _candidates(self, size: int) -> list[int]:
+        group, _, attempt = self._name.rpartition("/")
+        for earlier in range(int(attempt) - 1, 0, -1):
+            if self._store.check([verdict := f"{group}/{earlier}/survivors"]):
+                return list(json.loads(self._store.get(verdict)))
+        return list(range(size))
+
     def _agree(self, rank: int, size: int) -> list[int]:
         store, verdict = self._store, f"{self._name}/survivors"
+        candidates = self._candidates(size)
+        if rank not in candidates:
+            return candidates
         store.set(f"{self._name}/here/{rank}", b"1")
-        deadline = time.monotonic() + self._timeout
-        absent = set(range(size))
+        start = time.monotonic()
+        absent = set(candidates)
         while not store.check([verdict]):
+            waited = time.monotonic() - start
             absent = {peer for peer in absent if not store.check([f"{self._name}/here/{peer}"])}
             lost = set(self._lost())
-            if absent <= lost or time.monotonic() > deadline:
-                proposal = sorted(set(range(size)) - absent - lost)
+            proposal = sorted(set(candidates) - absent - lost)
+            patience = 0.0 if absent <= lost else self._timeout
+            if 2 * len(proposal) < len(candidates):
+                patience += _MINORITY_DELAY_SECONDS
+            if waited >= patience:
                 store.compare_set(verdict, b"", json.dumps(proposal).encode())
             else:
                 time.sleep(_POLL_SECONDS)
@@ -72,10 +94,12 @@ class Survivors:
         self._rounds += 1
         keys = [f"{self._name}/{self._rounds}/{peer}" for peer in self.ranks]
         self._store.set(keys[self.rank], data)
-        deadline = time.monotonic() + self._timeout
+        deadline = time.monotonic() + max(self._timeout, _LEAST_SETUP_SECONDS)
         for peer, key in zip(self.ranks, keys, strict=True):
             while not self._store.check([key]):
-                if peer in self._lost() or time.monotonic() > deadline:
+                gone = peer in self._lost() or time.monotonic() > deadline
+                # It may have posted just before it died, and then the others carry on.
+                if gone and not self._store.check([key]):
                     raise PeerError(
                         f"shrink: rank {peer} was lost too. Call shrink() again on every survivor"
                     )
