@@ -91,9 +91,13 @@ class Rank:
 
     def die(self):
         """End this rank's process as a crash does. The others' gathers get None in its place."""
+        self.expect_to_die()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def expect_to_die(self):
+        """Leave the runner's gathers, ahead of a death that may come at any moment."""
         assert not self.shares_process
         self._pipe.send(("dying", None))
-        os.kill(os.getpid(), signal.SIGKILL)
 
     def communicator(self, num_experts=16, path="small", *, managed=True, **options):
         """Make a communicator. A managed one is closed when the test ends."""
