@@ -128,7 +128,9 @@ def test_collection_closes(me):
 @on_ranks(2, worlds=TORCH, or_more=True)
 def test_sigint_interrupts_a_wait(me):
     ep = me.communicator(2 * me.size)
+    round_trip(me, ep)  # A process's first call can take longer to begin than the signal to come.
     args = Step(me, ep).dispatch_args()
+    me.barrier()
     if me.rank == 0:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -143,7 +145,9 @@ def test_sigint_interrupts_a_wait(me):
 @on_ranks(2, worlds=TORCH, or_more=True)
 def test_a_signal_handler_that_calls_the_communicator_does_not_deadlock(me):
     ep = me.communicator(2 * me.size)
+    round_trip(me, ep)  # A process's first call can take longer to begin than the signal to come.
     args = Step(me, ep).dispatch_args()
+    me.barrier()
     if me.rank == 0:
         previous = signal.signal(signal.SIGALRM, lambda *_: ep.close())
         signal.setitimer(signal.ITIMER_REAL, 0.2)
