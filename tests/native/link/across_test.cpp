@@ -60,9 +60,11 @@ INSTANTIATE_TEST_SUITE_P(, Across,
                          });
 
 TEST_P(Across, EveryRowIsRightHoweverMessagesOvertake) {
-  std::atomic<bool> lapped;
+  std::atomic<int> lapped;  // Bit 1 for a dispatch, and bit 0 for a combine.
   Job job(setup([&](const Packet& packet) {
-    if (packet.kind() == Message::kDrained) lapped.store(true, std::memory_order_relaxed);
+    if (packet.kind() == Message::kDrained) {
+      lapped.fetch_or(1 << packet.operation() % 2, std::memory_order_relaxed);
+    }
     return std::vector{packet};
   }));
   EXPECT_THAT(job.run([](Rank& rank) {
@@ -70,7 +72,7 @@ TEST_P(Across, EveryRowIsRightHoweverMessagesOvertake) {
     run_both_sizes(rank, 6);
   }),
               Each(""));
-  EXPECT_TRUE(lapped);
+  EXPECT_EQ(lapped, 3);
   EXPECT_GT(job.ether().late_messages(), 0);
   EXPECT_GT(job.ether().late_payloads(), 0);
   EXPECT_EQ(job.total(&ferry_network::messages_refused), 0);

@@ -127,6 +127,8 @@ Job::Job(JobSetup setup)
     : setup_(std::move(setup)), ether_(ranks(), setup_.seed, setup_.meddler), members_(ranks()) {
   ::setenv("FERRY_VERIFY", setup_.verify ? "1" : "0", 1);  // NOLINT(concurrency-mt-unsafe)
   const auto registry = std::make_shared<Registry>(setup_);
+  // Either way a ring holds a few dozen tokens.
+  const int64_t window_bytes = setup_.reduction == FERRY_REDUCTION_EXACT ? 32 << 10 : 64 << 10;
   std::barrier<> barrier(ranks());
   std::vector<const void*> posted(ranks());
   const auto join = [&](int rank) {
@@ -143,7 +145,7 @@ Job::Job(JobSetup setup)
                               .small_batch = 2 * kSmall,
                               // The odd ranks' outputs are staged, and their inputs pushed.
                               .heap_bytes = rank % 2 == 0 ? 1 << 20 : FERRY_NONE,
-                              .window_bytes = 128 << 10,
+                              .window_bytes = window_bytes,
                               .timeout = 30,
                               .node_id = node_id.c_str()};
     const auto make_executor = [&](int /*device*/, int /*index*/) -> std::unique_ptr<Executor> {
