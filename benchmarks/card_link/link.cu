@@ -131,8 +131,9 @@ class Copier {
 
  private:
   void launch() {
-    copy_batch<<<Batch::kBlocks, Batch::kThreads, 0, stream_>>>(batch_, blocks_, done_, added_);
-    check(cudaGetLastError(), "launch a copy");
+    const cudaLaunchConfig_t config{
+        .gridDim = Batch::kBlocks, .blockDim = Batch::kThreads, .stream = stream_};
+    check(cudaLaunchKernelEx(&config, copy_batch, batch_, blocks_, done_, added_), "launch a copy");
     batch_.count = 0;
   }
 

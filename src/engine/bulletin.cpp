@@ -81,6 +81,18 @@ Error Bulletins::read_note(int64_t rank, int64_t number) const {
   return {FERRY_ERROR_USAGE, text("rank ", rank, " refused its input; see its log")};
 }
 
+int Bulletins::find_silent(int suspect) const {
+  const auto silent = [&](int rank) {
+    return !of(rank).closed && of(rank).seconds_of_silence() > 1;
+  };
+  for (int step = 0; step < std::ssize(copies_); ++step) {
+    const int rank = static_cast<int>((suspect + step) % copies_.size());
+    // Nothing is heard of a rank whose relay is silent.
+    if (silent(rank)) return silent(copies_[rank].keeper) ? copies_[rank].keeper : rank;
+  }
+  return -1;
+}
+
 std::vector<uint64_t> Bulletins::meet(uint64_t meeting, uint64_t value) {
   copies_[rank_].bulletin->attend(meeting, value);
   published_();

@@ -80,6 +80,8 @@ class Bulletins {
   [[nodiscard]] Error read_note(int64_t rank, int64_t number) const;
 
   [[nodiscard]] const Bulletin& of(int64_t rank) const { return *copies_.at(rank).bulletin; }
+  // A rank that gives no sign of life, or -1. It is `suspect` if that is one.
+  [[nodiscard]] int find_silent(int suspect) const;
   void note_call(uint64_t number, int op) {
     copies_[rank_].bulletin->last_call.store(number * Bulletin::kOps + op,
                                              std::memory_order_relaxed);

@@ -65,9 +65,10 @@ std::string runs_of(const std::vector<int>& ranks) {
 
 std::string signs_of_life(const Node& node, int64_t rank) {
   if (rank < 0 || rank >= node.settings().ranks) return "";
-  const Bulletin& bulletin = node.bulletins().of(rank);
-  if (const double silence = bulletin.seconds_of_silence(); silence > 1) {
-    return text("It has given no sign of life for ", std::fixed, std::setprecision(1), silence,
+  if (const int silent = node.bulletins().find_silent(static_cast<int>(rank)); silent >= 0) {
+    return text(silent == rank ? "It" : text("It may be waiting for rank ", silent, ", which"),
+                " has given no sign of life for ", std::fixed, std::setprecision(1),
+                node.bulletins().of(silent).seconds_of_silence(),
                 " s, so it is stopped or cut off. ");
   }
   const auto call = [&](int64_t of) {

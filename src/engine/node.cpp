@@ -41,18 +41,18 @@ Node::Node(const ferry_config& config, const OpenDevice& open_device, const Open
   require_agreement(cards);
   identity_ = cards[0].address;
   budget_ = Budget::of(cards, rank_);
-  topology_.emplace(config.ranks, [&](int a, int b) { return cards[a].node == cards[b].node; });
+  topology_ = Topology(config.ranks, [&](int a, int b) { return cards[a].node == cards[b].node; });
 
   // Peer access is found by trying, and a failure on one rank must reach the others.
   Unmapped unmapped;
-  if (topology_->nodes() == 1) {
+  if (topology_.nodes() == 1) {
     unmapped = map_peers(exchange(*courier, cards), cards);
     prepare_state();
     open_bulletins();
     if (std::ranges::max(bulletins_.meet(1, unmapped.count())) == 0) return;
   }
   regroup(gathering.results([&] {
-    return topology_->nodes() == 1 ? unmapped : map_peers(exchange(*courier, cards), cards);
+    return topology_.nodes() == 1 ? unmapped : map_peers(exchange(*courier, cards), cards);
   }));
   const auto elsewhere = [&](const Card& other) { return other.host != card.host; };
   join_network(gathering, open_link, std::ranges::none_of(cards, elsewhere));
@@ -136,7 +136,7 @@ Node::Unmapped Node::map_peers(const std::vector<Parcel>& parcels, std::span<con
       log_info(text("rank ", rank_, " reaches rank ", p, " through shared memory: it is ",
                     parcel.segments.empty() ? "another process of this node" : "in this process"));
     } catch (const Error& error) {
-      unmapped.set(topology_->peer_of(p));
+      unmapped.set(topology_.peer_of(p));
       log_warning_once(error.what(), text("rank ", rank_, " has no access to the memory of rank ",
                                           p, ", so the network will join them: ", error.what()));
     }
@@ -145,14 +145,14 @@ Node::Unmapped Node::map_peers(const std::vector<Parcel>& parcels, std::span<con
 }
 
 void Node::regroup(const std::vector<Unmapped>& unmapped) {
-  const Topology hoped = *topology_;
-  topology_.emplace(hoped.ranks(), [&](int a, int b) {
+  const Topology hoped = topology_;
+  topology_ = Topology(hoped.ranks(), [&](int a, int b) {
     return hoped.node_of(a) == hoped.node_of(b) && !unmapped[a][hoped.peer_of(b)] &&
            !unmapped[b][hoped.peer_of(a)];
   });
-  extremes_ = topology_->extremes();
+  extremes_ = topology_.extremes();
   for (const int rank : hoped.members(hoped.node_of(rank_))) {
-    if (topology_->node_of(rank) == topology_->node_of(rank_)) continue;
+    if (topology_.node_of(rank) == topology_.node_of(rank_)) continue;
     page_[rank] = window_[rank] = heap_[rank] = nullptr;
   }
 }
@@ -162,7 +162,7 @@ void Node::prepare_state() {
   std::array<PeerHeap, kMaxPeers> heaps{};
   for (const int rank : members()) {
     if (heap_[rank])
-      heaps.at(topology_->peer_of(rank)) = {heap_[rank]->data(), heap_[rank]->bytes()};
+      heaps.at(topology_.peer_of(rank)) = {heap_[rank]->data(), heap_[rank]->bytes()};
   }
   const Progress progress{.next = {1, 1}, .generation = 1};
   device_->write(state.heap, heaps.data(), sizeof heaps);
@@ -172,7 +172,7 @@ void Node::prepare_state() {
 void Node::open_bulletins() {
   std::vector<Bulletins::Copy> copies;
   for (int rank = 0; rank < settings_.ranks; ++rank) {
-    const int keeper = topology_->relay(rank, topology_->node_of(rank_));
+    const int keeper = topology_.relay(rank, topology_.node_of(rank_));
     copies.push_back({&Bulletin::of(rank, *page_[keeper]), keeper});
   }
   bulletins_ = {rank_, std::move(copies), settings_.timeout, interrupted_, [this] {
@@ -202,7 +202,7 @@ void Node::join_network(const Gathering& gathering, const OpenLink& open_link, b
   const std::vector<size_t> sizes = gathering.results([&] {
     prepare_state();
     network_ = std::make_unique<Network>(
-        Network::Setup{settings_, *topology_, budget_, rank_, one_host, device_}, open_link);
+        Network::Setup{settings_, topology_, budget_, rank_, one_host, device_}, open_link);
     address = network_->address();
     return address.size();
   });

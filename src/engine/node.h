@@ -2,7 +2,6 @@
 #pragma once
 
 #include <bitset>
-#include <optional>
 
 #include "engine/gathering.h"
 #include "engine/network/network.h"
@@ -23,12 +22,12 @@ class Node {
   static int64_t host_bytes(int ranks);
 
   [[nodiscard]] int rank() const { return rank_; }
-  [[nodiscard]] int peer() const { return topology_->peer_of(rank_); }
+  [[nodiscard]] int peer() const { return topology_.peer_of(rank_); }
   // The ranks of this node, this one included.
   [[nodiscard]] const std::vector<int>& members() const {
-    return topology_->members(topology_->node_of(rank_));
+    return topology_.members(topology_.node_of(rank_));
   }
-  [[nodiscard]] const Topology& topology() const { return *topology_; }
+  [[nodiscard]] const Topology& topology() const { return topology_; }
   [[nodiscard]] const Topology::Extremes& extremes() const { return extremes_; }
   [[nodiscard]] const Settings& settings() const { return settings_; }
   [[nodiscard]] const Budget& budget() const { return budget_; }
@@ -65,7 +64,7 @@ class Node {
   Settings settings_;
   Budget budget_{};
   Nonce identity_{};
-  std::optional<Topology> topology_;
+  Topology topology_;
   Topology::Extremes extremes_{};
   std::shared_ptr<Device> device_;
   std::shared_ptr<Segment> report_;

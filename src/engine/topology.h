@@ -11,6 +11,7 @@ namespace ferry {
 
 class Topology {
  public:
+  Topology() = default;
   // Puts each rank in the first node that has room, and with all of whose ranks it can `share`.
   Topology(int ranks, const std::function<bool(int, int)>& share);
 

@@ -1,4 +1,6 @@
 // What only a C caller can get wrong. Each mistake gives a status, and harms nothing.
+#include <cstring>
+
 #include "ranks.h"
 
 namespace ferry::test {
@@ -139,9 +141,10 @@ TEST_F(Misuse, MessagesBelongToTheirThread) {
 using SizeTag = Misuse;
 
 TEST_F(SizeTag, IsCheckedOnEveryStruct) {
-  const auto expect_checked = [](auto& tagged, auto call) {
+  // `grown` is how much has been appended to it since it was first declared.
+  const auto expect_checked = [](auto& tagged, auto call, size_t grown = 0) {
     const size_t right = tagged.size;
-    for (const size_t wrong : {size_t{0}, right - 8, size_t{1} << 40}) {
+    for (const size_t wrong : {size_t{0}, right - grown - 8, size_t{1} << 40}) {
       tagged.size = wrong;
       EXPECT_THAT(call(), IsUsageError("the size field")) << wrong << " for " << right;
     }
@@ -151,13 +154,26 @@ TEST_F(SizeTag, IsCheckedOnEveryStruct) {
   const auto ask = [&] { return ferry_memory_needed(&config, &memory); };
   const auto send_rows = [&] { return ferry_dispatch(comm, &dispatch, nullptr, &dispatched); };
   const auto add_rows = [&] { return ferry_combine(comm, &combine, nullptr, &combined); };
-  expect_checked(config, ask);
+  expect_checked(config, ask, 8);
   expect_checked(memory, ask);
-  expect_checked(info, [&] { return ferry_get_info(comm, &info); });
+  expect_checked(info, [&] { return ferry_get_info(comm, &info); }, 16);
   expect_checked(dispatch, send_rows);
   expect_checked(dispatched, send_rows);
   expect_checked(combine, add_rows);
   expect_checked(combined, add_rows);
+}
+
+TEST_F(SizeTag, AStructOfAnEarlierHeaderIsNeitherReadNorWrittenPastItsEnd) {
+  config.size = offsetof(ferry_config, node_id);
+  std::memset(static_cast<void*>(&config.node_id), 0xff, sizeof config.node_id);
+  ferry_comm* made = nullptr;
+  ASSERT_EQ(ferry_create(&config, &made), FERRY_OK);
+  info = {.size = offsetof(ferry_info, identity), .identity = 42, .refused = 43};
+  EXPECT_EQ(ferry_get_info(made, &info), FERRY_OK);
+  EXPECT_EQ(info.local_experts, kExperts);
+  EXPECT_EQ(info.identity, 42);
+  EXPECT_EQ(info.refused, 43);
+  ferry_destroy(made);
 }
 
 // A struct as a later header might declare it.

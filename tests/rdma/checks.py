@@ -79,12 +79,12 @@ def expected_checksums(job, reduction, step):
         yield [zlib.crc32(a.tobytes()) for a in (arrived[rank], routes[rank].weights, y)]
 
 
-def assert_right_results(job, outcome):
+def assert_right_results(job, outcome, copy=0):
     assert [rank.get("error") for rank in outcome["ranks"]] == [None] * len(job.nodes)
     for number, reduction in enumerate(job.reductions):
-        for i in range(len(jobs.BATCHES)):
+        for i, step in enumerate(job.steps(copy, number)):
             got = [rank["communicators"][number]["checksums"][i] for rank in outcome["ranks"]]
-            assert got == list(expected_checksums(job, reduction, number * len(jobs.BATCHES) + i))
+            assert got == list(expected_checksums(job, reduction, step))
 
 
 def remote_paths(job, outcome):
@@ -118,6 +118,15 @@ def test_rows_cross_by_verbs(name, job, outcome):
     assert output_of(outcome) == ""
     library = outcome["ranks"][0]["communicators"][0]["network"]["library"]
     assert library.startswith("UCX 1.22") == name.startswith("1.22")
+
+
+@on("two-jobs", ucx=["debian"])
+def test_two_jobs_share_the_device(job, outcome):
+    for copy in range(job.copies):
+        own = outcome | {"ranks": outcome["ranks"][2 * copy : 2 * copy + 2]}
+        assert_right_results(job, own, copy)
+        assert_over_rdma(job, own)
+    assert output_of(outcome) == ""
 
 
 @on("search", ucx=["debian"])

@@ -75,7 +75,7 @@ class Mesh:
         ]
 
 
-def exchange(job, group):
+def exchange(job, copy, group):
     """What each communicator reported, with checksums of what it delivered."""
     results = []
     for number, reduction in enumerate(job.reductions):
@@ -84,7 +84,7 @@ def exchange(job, group):
             group, jobs.EXPERTS, "cpu", reduction=reduction, timeout=60, **sizes
         ) as ep:
             checksums = []
-            for step in range(number * len(jobs.BATCHES), (number + 1) * len(jobs.BATCHES)):
+            for step in job.steps(copy, number):
                 got = ep.dispatch(*jobs.batch(group.rank, step))
                 y = ep.combine(jobs.experts(got.x), got.plan)
                 checksums.append([zlib.crc32(a.tobytes()) for a in (got.x, got.weights, y)])
@@ -94,7 +94,7 @@ def exchange(job, group):
     return results
 
 
-def be_rank(ucx, job, group):
+def be_rank(ucx, job, copy, group):
     signal.alarm(SECONDS_FOR_A_JOB)
     os.environ.update(
         FERRY_UCX=str(jobs.UCX[ucx]) if job.names_ucx else "",
@@ -108,19 +108,19 @@ def be_rank(ucx, job, group):
         os.setgid(NOBODY)
         os.setuid(NOBODY)
     try:
-        return {"communicators": exchange(job, group)}
+        return {"communicators": exchange(job, copy, group)}
     except ferry_ep.Error as error:
         return {"error": str(error), "kind": type(error).__name__}
 
 
-def fork_rank(ucx, job, group):
+def fork_rank(ucx, job, copy, group):
     """Starts a rank, and returns a function that waits for its report."""
     output, report = os.memfd_create("output"), os.memfd_create("report")
     if (pid := os.fork()) == 0:
         try:
             os.dup2(output, 1)
             os.dup2(output, 2)
-            os.write(report, json.dumps(be_rank(ucx, job, group)).encode())
+            os.write(report, json.dumps(be_rank(ucx, job, copy, group)).encode())
         except BaseException:
             traceback.print_exc()
             os._exit(1)
@@ -139,12 +139,14 @@ def fork_rank(ucx, job, group):
 def run(ucx, job):
     size = len(job.nodes)
     for rank in range(size):  # The ranks inherit these, and later jobs use them again.
-        for step in range(len(job.reductions) * len(jobs.BATCHES)):
+        for step in range(job.copies * len(job.reductions) * len(jobs.BATCHES)):
             jobs.batch(rank, step)
-    pairs = [((a, b), socket.socketpair()) for b in range(size) for a in range(b)]
     start, packets = time.monotonic(), int(PACKETS.read_text())
     with trouble(job.trouble):
-        running = [fork_rank(ucx, job, Mesh(rank, size, pairs)) for rank in range(size)]
+        running = []
+        for copy in range(job.copies):
+            pairs = [((a, b), socket.socketpair()) for b in range(size) for a in range(b)]
+            running += [fork_rank(ucx, job, copy, Mesh(rank, size, pairs)) for rank in range(size)]
         ranks = [finish() for finish in running]
     packets = int(PACKETS.read_text()) - packets
     return {"ranks": ranks, "packets": packets, "seconds": round(time.monotonic() - start, 1)}

@@ -28,6 +28,12 @@ class Job:
     memlock: int = -1
     log: str = "warn"
     names_ucx: bool = True
+    copies: int = 1  # That run at once, each with rows of its own.
+
+    def steps(self, copy, number):
+        """Those of one copy's communicator."""
+        first = (copy * len(self.reductions) + number) * len(BATCHES)
+        return range(first, first + len(BATCHES))
 
 
 BOTH = (0, 1)
@@ -37,6 +43,7 @@ ENOUGH_MEMLOCK = 272 << 20
 JOBS = {
     "two-ranks": Job(transport="rdma", reductions=("fast", "exact")),
     "three-ranks": Job(nodes="aba", reductions=("fast", "exact")),
+    "two-jobs": Job(transport="rdma", reductions=("fast", "exact"), copies=2),
     "search": Job(names_ucx=False),
     "unprivileged": Job(unprivileged=BOTH, memlock=ENOUGH_MEMLOCK, trouble="bare", log="info"),
     "denied": Job(trouble="mode", unprivileged=BOTH),

@@ -72,8 +72,8 @@ class Combine {
     if (plan_.width() > kFewTerms || call_.verify)
       return push(share(positions, team_.count(), team_.index()));
     team_.gather_few({positions, plan_.width(), call_.dtype, call_.row_bytes, !call_.grouped},
-                     [&](int position, int index, bool once) -> Entry {
-                       return pushed_entry(position, index, once);
+                     [&](int position, int index, bool once) {
+                       return pushed_entry(position, index, once).untagged();
                      });
   }
 
@@ -102,12 +102,13 @@ class Combine {
   FERRY_SHARED void receive() const {
     std::byte* cells = op_.window(me_);
     if (small(plan_.tokens) && fanin() <= kFewTerms && !call_.verify) {
-      team_.gather_few({plan_.tokens, fanin(), call_.dtype, call_.row_bytes, /*separately=*/false},
-                       [&](int token, int slot, bool once) -> Entry {
-                         return summand(call_, token, slot, [&](int, int) {
-                           return added_entry(token, slot, cells, 0, once);
-                         });
-                       });
+      team_.gather_few(
+          {plan_.tokens, fanin(), call_.dtype, call_.row_bytes, /*separately=*/false},
+          [&](int token, int slot, bool once) {
+            return summand(call_, token, slot,
+                           [&](int, int) { return added_entry(token, slot, cells, 0, once); })
+                .untagged();
+          });
     } else if (small(plan_.tokens) || !in_rounds()) {
       add(share(plan_.tokens, team_.count(), team_.index()), cells, 0);
     }

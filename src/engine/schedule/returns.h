@@ -39,6 +39,8 @@ FERRY_SHARED CombineScratch::Input find_input(const Operation<Team>& op, const C
 // otherwise the one that it reads.
 struct TaggedEntry : Entry {
   Tag tag = Tag::none();
+
+  [[nodiscard]] constexpr Entry untagged() const { return {term, position, to}; }
 };
 
 // Writes this rank's rows, or their sums, to cells. entry_of(position, index) gives an arrival's.
