@@ -116,9 +116,10 @@ class Trial:
         me, survivors = self.me, self.survivors
         if self.named_at_once:
             assert_says(error, [f"rank {self.victim} {DEAD}"])
-        elif self.moment != "set-up":
-            assert_says(error, [f"rank {self.victim} (is late|{DEAD})"])
-        meet(me, survivors, "failed")
+        errors = group_of(me, survivors, "failed").all_gather(str(error).encode())
+        if self.moment != "set-up":
+            # If it stopped between two posts, a rank that went on may blame one that could not.
+            assert_says(b" ".join(errors).decode(), [f"rank {self.victim} (is late|{DEAD})"])
         if self.moment == "set-up":  # Some may have a communicator, and others none.
             with self.create(survivors, "again", me.timeout) as smaller:
                 round_trip(among(me, survivors), smaller)
