@@ -184,6 +184,7 @@ class TorchRank(Rank):
         dtype = self.dtype(array.dtype)
         if hasattr(ml_dtypes, array.dtype.name):
             array = array.view(f"i{array.itemsize}")
+        self._spare_the_proxy()
         return self.torch.from_numpy(array).to(self.device).view(dtype)
 
     def get(self, tensor):
@@ -192,7 +193,13 @@ class TorchRank(Rank):
         dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
         if hasattr(ml_dtypes, dtype.name):
             tensor = tensor.view(self.dtype(f"i{dtype.itemsize}"))
+        self._spare_the_proxy()
         return tensor.cpu().numpy().copy().view(dtype)
+
+    def _spare_the_proxy(self):
+        """A pageable copy that waits for an operation would block the proxy's own CUDA calls."""
+        if os.environ.get("FERRY_GPUDIRECT") == "1":
+            self.synchronize()
 
     def write(self, tensor, array):
         tensor.copy_(self.put(array))
