@@ -54,10 +54,11 @@ TEST_F(CourierTest, AParcelOfAnotherGroupIsRefusedAndBlocksNoOther) {
   send_from_another_process({group[0] ^ 1, group[1]}, 1);
   send_from_another_process({group[0], group[1] ^ 1}, 2);
   send_from_another_process(group, 3);
-  EXPECT_FALSE(courier.receive(group, parcel));
-  EXPECT_FALSE(courier.receive(group, parcel));
-  ASSERT_TRUE(courier.receive(group, parcel));
+  // Each call gives up after a moment, which a busy machine may spend on the strangers.
+  ASSERT_TRUE(courier.receive(group, parcel) || courier.receive(group, parcel) ||
+              courier.receive(group, parcel));
   EXPECT_EQ(parcel.rank, 3);
+  EXPECT_EQ(courier.refused(), 2);
   parcel = {};
   EXPECT_EQ(open_descriptors(), before);
 }
