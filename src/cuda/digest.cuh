@@ -8,7 +8,7 @@
 namespace ferry::cuda {
 
 inline __device__ __noinline__ uint32_t digest_row(const Located row, const RowFormat format) {
-  constexpr int kLoads = 8;
+  constexpr int kLoads = 16;
   constexpr int kStride = 32 * sizeof(uint4);
   const bool aligned = reinterpret_cast<uintptr_t>(row.data) % sizeof(uint4) == 0;
   const int vectors_end = aligned ? format.bytes & ~15 : 0;
@@ -33,14 +33,21 @@ inline __device__ __noinline__ uint32_t digest_row(const Located row, const RowF
   return __reduce_add_sync(kAllLanes, sum);
 }
 
+// Tables have gaps in a regular pattern, so the warps take turns at the rows that are present.
 template <class Locate, class Use>
 __device__ __forceinline__ void digest(int count, const RowFormat& format, Locate locate, Use use) {
+  int turn = warp_index();
 #pragma unroll 1
-  for (int i = warp_index(); i < count; i += kWarps) {
-    const Located row = locate(i);
-    if (!row.present) continue;
-    const uint32_t sum = digest_row(row, format);
-    if (lane_index() == 0) use(i, sum);
+  for (int first = 0; first < count; first += 32) {
+    const int own = first + lane_index();
+    const unsigned present = __ballot_sync(kAllLanes, own < count && locate(own).present);
+#pragma unroll 1
+    for (; turn < __popc(present); turn += kWarps) {
+      const int i = first + static_cast<int>(__fns(present, 0, turn + 1));
+      const uint32_t sum = digest_row(locate(i), format);
+      if (lane_index() == 0) use(i, sum);
+    }
+    turn -= __popc(present);
   }
   __syncthreads();
 }
