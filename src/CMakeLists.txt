@@ -34,6 +34,7 @@ add_library(ferry_engine STATIC
   engine/placement.cpp
   engine/sequencer.cpp
   engine/settings.cpp
+  engine/tabulator.cpp
   engine/tiling.cpp
   engine/topology.cpp
   engine/watch.cpp)
@@ -60,6 +61,7 @@ if(FERRY_WITH_CUDA)
     cuda/memory.cpp
     engine/executor_cuda.cu
     engine/kernels_across.cu
+    engine/kernels_tables.cu
     engine/kernels_within.cu)
   target_compile_definitions(ferry_engine PRIVATE FERRY_WITH_CUDA)
   target_include_directories(ferry_engine SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

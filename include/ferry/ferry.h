@@ -58,6 +58,10 @@ FERRY_API ferry_status ferry_dispatch_send(ferry_comm* comm, const ferry_dispatc
                                            ferry_stream stream, ferry_ticket* ticket);
 FERRY_API ferry_status ferry_dispatch_receive(ferry_comm* comm, ferry_ticket ticket,
                                               ferry_stream stream, ferry_dispatch_result* result);
+/* Gives, before the receive half, the outputs that it will fill. Needs a capacity or a plan. Blocks
+ * are handed over only once, and must be kept until that half. */
+FERRY_API ferry_status ferry_dispatch_reserve(ferry_comm* comm, ferry_ticket ticket,
+                                              ferry_stream stream, ferry_dispatch_result* result);
 FERRY_API ferry_status ferry_combine_send(ferry_comm* comm, const ferry_combine_args* args,
                                           ferry_stream stream, ferry_ticket* ticket);
 /* Peers read an input in the heap where it lies, so this half ends by waiting until they have.
@@ -67,6 +71,31 @@ FERRY_API ferry_status ferry_combine_receive(ferry_comm* comm, ferry_ticket tick
                                              ferry_stream stream, ferry_combine_result* result);
 FERRY_API ferry_status ferry_combine_release(ferry_comm* comm, ferry_ticket ticket,
                                              ferry_stream stream);
+
+/* ---- Tables. Each call is one launch that involves no other rank. ---- */
+
+/* Under the default placement. */
+FERRY_API ferry_status ferry_count_routing(ferry_comm* comm, const ferry_routing_tables* tables,
+                                           ferry_stream stream);
+/* Follows the receive half of the plan's dispatch. */
+FERRY_API ferry_status ferry_describe_plan(ferry_comm* comm, const ferry_plan_tables* tables,
+                                           ferry_stream stream);
+/* Fills `out`, fp32 [rows, topk], so that its unweighted combine returns each slot's value. There
+ * is one value for each row, or in the rank layout one for each entry of the dispatch's `topk_idx`.
+ */
+FERRY_API ferry_status ferry_keep_own_slots(ferry_comm* comm, const ferry_plan* plan,
+                                            const ferry_tensor* values,
+                                            const ferry_tensor* topk_idx, const ferry_tensor* out,
+                                            ferry_stream stream);
+/* Copies those rows of `x`, which is in the plan's layout, that a combine would read. */
+FERRY_API ferry_status ferry_copy_rows(ferry_comm* comm, const ferry_plan* plan,
+                                       const ferry_tensor* x, const ferry_tensor* out,
+                                       ferry_stream stream);
+/* For the used rows of a masked bf16 `x`: 127 x its expert's scale x each value, within +-127 and
+ * with ties away from zero. NaN gives 0. */
+FERRY_API ferry_status ferry_to_int8(ferry_comm* comm, const ferry_tensor* x,
+                                     const ferry_tensor* counts, const ferry_tensor* scales,
+                                     const ferry_tensor* out, ferry_stream stream);
 
 /* ---- Errors. ---- */
 

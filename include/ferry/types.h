@@ -23,6 +23,7 @@ enum { FERRY_DEVICE_CPU = 0, FERRY_DEVICE_CUDA = 1 };
 enum { FERRY_LAYOUT_EXPERT = 0, FERRY_LAYOUT_RANK = 1, FERRY_LAYOUT_MASKED = 2 };
 enum { FERRY_REDUCTION_FAST = 0, FERRY_REDUCTION_EXACT = 1 };
 enum { FERRY_SCALES_ROW_MAJOR = 0, FERRY_SCALES_COLUMN_MAJOR = 1 };
+enum { FERRY_ORDER_RANK = 0, FERRY_ORDER_LAST_SLOT = 1 };
 enum { FERRY_OP_DISPATCH = 1, FERRY_OP_COMBINE = 2, FERRY_OP_CHECK = 3 };
 
 /* bf16 to FP8 E4M3, with one scale for each 128 channels. */
@@ -36,12 +37,14 @@ enum {
 /* An element type: DLPack's type code, and the bits of one element (a multiple of 8). */
 #define FERRY_DTYPE(code, bits) (((code) << 16) | (bits))
 enum {
+  FERRY_INT8 = FERRY_DTYPE(0, 8),
   FERRY_INT32 = FERRY_DTYPE(0, 32),
   FERRY_INT64 = FERRY_DTYPE(0, 64),
   FERRY_UINT8 = FERRY_DTYPE(1, 8),
   FERRY_FLOAT16 = FERRY_DTYPE(2, 16),
   FERRY_FLOAT32 = FERRY_DTYPE(2, 32),
   FERRY_BFLOAT16 = FERRY_DTYPE(4, 16),
+  FERRY_BOOL = FERRY_DTYPE(6, 8),
   FERRY_FLOAT8_E4M3 = FERRY_DTYPE(10, 8)
 };
 
@@ -110,6 +113,7 @@ typedef struct ferry_info {
   const char* copy_engine; /* "tma", "vector", "avx512", "avx2" or "portable". */
   uint64_t identity;       /* Random, and the same on every rank. */
   int64_t refused;         /* Connections and messages that were not from this group. */
+  int64_t stuck;           /* An error has stuck: see ferry_check. */
 } ferry_info;
 
 /* How this rank reaches another. The text lives until the communicator is closed. */
@@ -137,6 +141,16 @@ typedef struct ferry_network {
   double proxy_seconds;     /* That its thread has spent on work. */
 } ferry_network;
 
+/* What a plan can dictate, so that its results match another library's to the bit. */
+typedef struct ferry_rules {
+  int32_t all_weights; /* In the rank layout, other ranks' slots keep their weights. */
+  int32_t order;       /* FERRY_ORDER_*: of partial sums, by rank or by the highest slot in each. */
+  /* Ranks' sums are first added within blocks of this many ranks, in place of within nodes. With
+   * `ranks` or more there is no such level. Fewer need the rank layout and FERRY_ORDER_RANK. */
+  int32_t block;
+  int32_t reserved;
+} ferry_rules;
+
 /* Where every row of one dispatch went. Copy it freely; it is valid while its two tables are. */
 typedef struct ferry_plan {
   void* sent;       /* FERRY_OUTPUT_PLAN_SENT */
@@ -156,7 +170,10 @@ typedef struct ferry_plan {
   int32_t index_dtype;
   int32_t has_weights;
   int64_t across_nodes;
-  int64_t reserved[5];
+  ferry_rules rules;
+  int32_t by_mask; /* It came from `to_ranks`. Then `topk` is the most ranks that a token has, */
+  int32_t columns; /* and this is the width of topk_idx. */
+  int64_t reserved[2];
 } ferry_plan;
 
 enum {
@@ -193,6 +210,12 @@ typedef struct ferry_dispatch_args {
   int32_t quantize;     /* FERRY_QUANTIZE_* */
   int32_t scale_layout; /* FERRY_SCALES_* */
   ferry_allocator allocator;
+  ferry_rules rules;
+  /* Optional, for the rank layout: bool [tokens, ranks] with contiguous rows, which decides the
+   * routing. topk_idx and topk_weights are then optional, and only travel along. */
+  ferry_tensor to_ranks;
+  ferry_tensor counts; /* With it: int32 [num_experts], this rank's part of the result's counts. */
+  ferry_tensor waited; /* Optional: int64 [ranks]. Gains the nanoseconds waited for each. */
 } ferry_dispatch_args;
 
 typedef struct ferry_dispatch_result {
@@ -206,6 +229,7 @@ typedef struct ferry_dispatch_result {
   ferry_block* x_block;
   ferry_block* scales_block;
   ferry_plan plan;
+  const int32_t* host_counts; /* `counts`, if the host waited. Valid until the next dispatch. */
 } ferry_dispatch_result;
 
 typedef struct ferry_combine_args {
@@ -216,6 +240,10 @@ typedef struct ferry_combine_args {
   ferry_tensor out;     /* Optional: likewise. Without it, the allocator is asked. */
   int32_t unweighted;   /* The experts have applied the weights already. */
   ferry_allocator allocator;
+  /* Optional, under FERRY_REDUCTION_EXACT: [tokens, topk], with contiguous rows. */
+  ferry_tensor topk_idx;     /* A slot with a negative id is left out. */
+  ferry_tensor topk_weights; /* In place of the dispatch's. */
+  ferry_tensor waited;       /* As for a dispatch. */
 } ferry_combine_args;
 
 typedef struct ferry_combine_result {
@@ -223,6 +251,39 @@ typedef struct ferry_combine_result {
   ferry_tensor out;
   ferry_block* out_block; /* Set where `out` was put in the heap. The caller frees it. */
 } ferry_combine_result;
+
+/* ---- Tables. Their tensors are int32 unless stated, and may have any strides. ---- */
+
+typedef struct ferry_routing_tables {
+  size_t size;
+  ferry_tensor topk_idx;   /* The input. Ids out of range are skipped. */
+  ferry_tensor per_expert; /* [experts]: slots. Its length says how many experts there are. */
+  ferry_tensor per_rank;   /* [ranks]: tokens. */
+  ferry_tensor to_ranks;   /* bool [tokens, ranks] */
+  ferry_tensor per_block;  /* Optional: tokens, for each `block` consecutive ranks. */
+  int32_t block;
+} ferry_routing_tables;
+
+/* An arrival is a token that reached this rank, in the order of source and token. Every output is
+ * optional. Entries past the last arrival, or for unused rows, are left as they are. */
+typedef struct ferry_plan_tables {
+  size_t size;
+  const ferry_plan* plan;
+  ferry_tensor counts;     /* The input: the dispatch's. */
+  ferry_tensor tokens;     /* By arrival: its source x `tokens_per_rank` + its index there. */
+  ferry_tensor sources;    /* By arrival. */
+  ferry_tensor slot_rows;  /* [arrivals, topk]: each slot's row here, or -1. */
+  ferry_tensor row_tokens; /* By row: its token's index. */
+  /* int64 [local experts, ranks], if masked: a source's first row << 32 | its number of rows. */
+  ferry_tensor runs;
+  ferry_tensor source_ends; /* [n]: the running total of arrivals, by source modulo n. */
+  /* [local experts]: where each would end, if each started at a multiple of `alignment`. In the
+   * rank layout, that is rounded up too. */
+  ferry_tensor expert_ends;
+  ferry_tensor totals; /* [local experts]: is increased by `counts`. */
+  int32_t tokens_per_rank;
+  int32_t alignment;
+} ferry_plan_tables;
 /* NOLINTEND(modernize-*) */
 
 #endif /* FERRY_TYPES_H_ */

@@ -51,11 +51,20 @@ class Communicator {
   nb::tuple dispatch(nb::handle x, nb::handle ids, nb::handle weights, const nb::tuple& options);
   ferry_ticket dispatch_send(nb::handle x, nb::handle ids, nb::handle weights,
                              const nb::tuple& options);
+  nb::tuple dispatch_reserve(ferry_ticket ticket);
   nb::tuple dispatch_receive(ferry_ticket ticket);
   nb::object combine(nb::handle x, nb::handle plan, const nb::tuple& options);
   ferry_ticket combine_send(nb::handle x, nb::handle plan, const nb::tuple& options);
   nb::object combine_receive(ferry_ticket ticket, bool keep_input);
   void combine_release(ferry_ticket ticket);
+  void refuse(nb::handle operation, const char* reason, bool host_waits);
+  // ferry_ep/tables.py says what these tuples hold.
+  void count_routing(const nb::tuple& tensors, nb::handle block);
+  void describe_plan(nb::handle plan, const nb::tuple& tensors, nb::handle tokens_per_rank,
+                     nb::handle alignment);
+  void keep_own_slots(nb::handle plan, const nb::tuple& tensors);
+  void copy_rows(nb::handle plan, const nb::tuple& tensors);
+  void to_int8(const nb::tuple& tensors);
   // First finishes the operations in flight that nobody holds a ticket for.
   void check(const std::vector<ferry_ticket>& held);
   void close();
@@ -78,6 +87,9 @@ class Communicator {
   const Framework& framework_of(nb::handle tensor, const char* name);
   ferry_tensor view(Flight& flight, nb::handle tensor, const char* name,
                     Framework::Need need = Framework::Need::kRows);
+  ferry_tensor view_if_given(Flight& flight, nb::handle tensor, const char* name,
+                             Framework::Need need = Framework::Need::kRows);
+  void read_rules(Flight& flight, nb::handle given, ferry_dispatch_args& args);
   const ferry_plan* borrow_plan(Flight& flight, nb::handle plan) const;
   template <class Read>
   void read_or_refuse(const Flight& flight, bool host_waits, Read read);

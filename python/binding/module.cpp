@@ -12,16 +12,6 @@ namespace {
 
 using nb::literals::operator""_a;
 
-// Runs `read`, which checks arguments that no peer is waiting on.
-template <class Read>
-auto local(const char* name, Read read) {
-  try {
-    return read();
-  } catch (const BadInput& error) {
-    raise(FERRY_ERROR_USAGE, std::string(name) + ": " + error.what());
-  }
-}
-
 ferry_config config_of(nb::handle ranks, const nb::dict& settings) {
   ferry_config config{.size = sizeof config, .ranks = integer<int32_t>(ranks, "world_size", 1)};
   read_settings(settings, config);
@@ -62,7 +52,8 @@ void bind_data(nb::module_& module) {
                    nb::is_weak_referenceable())
       .def_prop_ro("tokens", [](const Plan& self) { return self.plan.tokens; })
       .def_prop_ro("rows", [](const Plan& self) { return self.plan.rows; })
-      .def_prop_ro("topk", [](const Plan& self) { return self.plan.topk; })
+      .def_prop_ro("arrivals", [](const Plan& self) { return self.plan.arrivals; })
+      .def_prop_ro("topk", [](const Plan& self) { return self.plan.columns; })
       .def_prop_ro("layout", [](const Plan& self) {
         return std::array{"expert", "rank", "masked"}.at(self.plan.layout);
       });
@@ -90,6 +81,7 @@ nb::dict info_of(Communicator& self) {
   fields["host_bytes"] = info.host_bytes;
   fields["identity"] = info.identity;
   fields["refused"] = info.refused;
+  fields["stuck"] = info.stuck != 0;
   return fields;
 }
 
@@ -182,11 +174,18 @@ void bind_communicator(nb::module_& module) {
       .def_prop_ro("device_index", &Communicator::device_index)
       .def("dispatch", &Communicator::dispatch, x, ids, weights, "options"_a)
       .def("dispatch_send", &Communicator::dispatch_send, x, ids, weights, "options"_a)
+      .def("dispatch_reserve", &Communicator::dispatch_reserve)
       .def("dispatch_receive", &Communicator::dispatch_receive)
       .def("combine", &Communicator::combine, x, plan, "options"_a)
       .def("combine_send", &Communicator::combine_send, x, plan, "options"_a)
       .def("combine_receive", &Communicator::combine_receive)
       .def("combine_release", &Communicator::combine_release)
+      .def("refuse", &Communicator::refuse)
+      .def("count_routing", &Communicator::count_routing)
+      .def("describe_plan", &Communicator::describe_plan)
+      .def("keep_own_slots", &Communicator::keep_own_slots)
+      .def("copy_rows", &Communicator::copy_rows)
+      .def("to_int8", &Communicator::to_int8)
       .def("check", &Communicator::check)
       .def("close", &Communicator::close)
       .def("close_if_idle", &Communicator::close_if_idle)

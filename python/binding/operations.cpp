@@ -7,8 +7,10 @@ namespace {
 
 // Positions in the tuples of options that communicator.py builds.
 constexpr int kLayout = 0, kAlignment = 1, kCapacity = 2, kQuantize = 3, kScaleLayout = 4,
-              kPlan = 5, kNumExperts = 6;
-constexpr int kWeighted = 0, kBias = 1, kOut = 2;
+              kPlan = 5, kNumExperts = 6, kRules = 7, kDispatchWaited = 8;
+constexpr int kWeighted = 0, kBias = 1, kOut = 2, kIds = 3, kWeights = 4, kCombineWaited = 5;
+// And in a ferry_ep.Rules.
+constexpr int kToRanks = 0, kCounts = 1, kAllWeights = 2, kOrder = 3, kBlock = 4, kRuleCount = 5;
 
 bool is_sequence(nb::handle value) {
   return nb::isinstance<nb::tuple>(value) || nb::isinstance<nb::list>(value);
@@ -38,7 +40,8 @@ const Framework& Communicator::framework_of(nb::handle tensor, const char* name)
   }
   const nb::object adapter = frameworks_.attr("find")(tensor);
   if (adapter.is_none()) {
-    bad_input(name, " is ", shown(tensor), ", but must be a torch tensor or a NumPy array");
+    bad_input(name, " is ", shown(tensor),
+              ", but must be a torch tensor, a NumPy array or a Paddle tensor");
   }
   return known_.emplace_back(tensor.type(), adapter, device_index_);
 }
@@ -51,6 +54,24 @@ ferry_tensor Communicator::view(Flight& flight, nb::handle tensor, const char* n
   const ferry_tensor seen = framework.view(kept, name, need);
   flight.tensors->keep(std::move(kept));
   return seen;
+}
+
+ferry_tensor Communicator::view_if_given(Flight& flight, nb::handle tensor, const char* name,
+                                         Framework::Need need) {
+  return tensor.is_none() ? ferry_tensor{} : view(flight, tensor, name, need);
+}
+
+void Communicator::read_rules(Flight& flight, nb::handle given, ferry_dispatch_args& args) {
+  if (given.is_none()) return;
+  if (!nb::isinstance<nb::tuple>(given) || nb::len(given) != kRuleCount) {
+    bad_input("rules is ", shown(given), ", but must be a ferry_ep.Rules");
+  }
+  const auto rules = nb::borrow<nb::tuple>(given);
+  args.to_ranks = view_if_given(flight, rules[kToRanks], "to_ranks");
+  args.counts = view_if_given(flight, rules[kCounts], "counts");
+  args.rules.all_weights = static_cast<bool>(nb::bool_(rules[kAllWeights])) ? 1 : 0;
+  args.rules.order = choice(rules[kOrder], "order", {"rank", "last_slot"});
+  if (!rules[kBlock].is_none()) args.rules.block = integer<int32_t>(rules[kBlock], "block", 1);
 }
 
 const ferry_plan* Communicator::borrow_plan(Flight& flight, nb::handle plan) const {
@@ -108,8 +129,11 @@ ferry_dispatch_args Communicator::dispatch_args(Flight& flight, nb::handle x, nb
       }
       flight.tensors->inherit_dtype(FERRY_OUTPUT_SCALES, scales);
     }
-    if (!ids.is_none()) args.topk_idx = view(flight, ids, "topk_idx");
-    if (!weights.is_none()) args.topk_weights = view(flight, weights, "topk_weights");
+    args.topk_idx = view_if_given(flight, ids, "topk_idx");
+    args.topk_weights = view_if_given(flight, weights, "topk_weights");
+    read_rules(flight, options[kRules], args);
+    args.waited =
+        view_if_given(flight, options[kDispatchWaited], "waited", Framework::Need::kWritable);
     if (!options[kPlan].is_none()) args.plan = borrow_plan(flight, options[kPlan]);
     args.allocator = flight.tensors->allocator();
   });
@@ -136,6 +160,10 @@ ferry_combine_args Communicator::combine_args(Flight& flight, nb::handle x, nb::
       args.out = view(flight, options[kOut], "out", Framework::Need::kWritable);
       flight.tensors->supply(FERRY_OUTPUT_X, options[kOut]);
     }
+    args.topk_idx = view_if_given(flight, options[kIds], "topk_idx");
+    args.topk_weights = view_if_given(flight, options[kWeights], "topk_weights");
+    args.waited =
+        view_if_given(flight, options[kCombineWaited], "waited", Framework::Need::kWritable);
     args.allocator = flight.tensors->allocator();
   });
   return args;
@@ -155,9 +183,16 @@ nb::tuple Communicator::dispatched(Flight& flight, const ferry_dispatch_result& 
                                 device_index_,
                                 {flight.stream, stream}});
   }
+  nb::object host_counts = nb::none();
+  if (result.host_counts != nullptr) {
+    nb::list counts;
+    for (int local = 0; local < result.plan.local_experts; ++local)
+      counts.append(result.host_counts[local]);
+    host_counts = std::move(counts);
+  }
   return nb::make_tuple(x, tensors.output(FERRY_OUTPUT_COUNTS),
                         tensors.output(FERRY_OUTPUT_WEIGHTS), tensors.output(FERRY_OUTPUT_TOPK_IDX),
-                        flight.plan);
+                        flight.plan, host_counts);
 }
 
 nb::object Communicator::combined(Flight& flight, const ferry_combine_result& result) {
@@ -205,6 +240,13 @@ ferry_ticket Communicator::combine_send(nb::handle x, nb::handle plan, const nb:
   return ticket;
 }
 
+void Communicator::refuse(nb::handle operation, const char* reason, bool host_waits) {
+  const int op =
+      local("refuse", [&] { return 1 + choice(operation, "operation", {"dispatch", "combine"}); });
+  ferry_stream current = stream();
+  invoke([&] { return ferry_refuse(handle_, op, host_waits ? 1 : 0, reason, current); });
+}
+
 Communicator::Flight Communicator::resume(ferry_ticket ticket, ferry_stream stream) {
   require_no_signal_handler();
   auto found = flights_.extract(ticket);
@@ -213,6 +255,16 @@ Communicator::Flight Communicator::resume(ferry_ticket ticket, ferry_stream stre
   }
   if (found.mapped().stream != stream) found.mapped().tensors->share_with_current_stream();
   return std::move(found.mapped());
+}
+
+nb::tuple Communicator::dispatch_reserve(ferry_ticket ticket) {
+  ferry_stream current = stream();
+  Flight flight = resume(ticket, current);
+  Flight& kept = flights_.emplace(ticket, std::move(flight)).first->second;
+  ferry_dispatch_result result{.size = sizeof result};
+  invoke([&] { return ferry_dispatch_reserve(handle_, ticket, current, &result); },
+         kept.tensors.get());
+  return dispatched(kept, result, current);
 }
 
 nb::tuple Communicator::dispatch_receive(ferry_ticket ticket) {

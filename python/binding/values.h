@@ -28,6 +28,16 @@ T integer(nb::handle value, const char* name, T least) {
   return result;
 }
 
+// Runs `read`, which checks arguments that no peer is waiting on.
+template <class Read>
+auto local(const char* name, Read read) {
+  try {
+    return read();
+  } catch (const BadInput& error) {
+    raise(FERRY_ERROR_USAGE, std::string(name) + ": " + error.what());
+  }
+}
+
 // The position of `value` among `choices`.
 inline int32_t choice(nb::handle value, const char* name,
                       std::initializer_list<const char*> choices) {

@@ -13,6 +13,7 @@ from ferry_ep.groups import Group, thread_group
 from ferry_ep.pending import Pending
 from ferry_ep.placement import balance
 from ferry_ep.results import Dispatched, Info, LinkBytes, Network, Path
+from ferry_ep.rules import Rules
 from ferry_ep.sizes import Memory, memory_needed, window_needed
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "PeerError",
     "Pending",
     "Plan",
+    "Rules",
     "UsageError",
     "__version__",
     "balance",

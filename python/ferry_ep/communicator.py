@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
@@ -19,6 +19,7 @@ from ferry_ep.groups import meet
 from ferry_ep.pending import Pending
 from ferry_ep.recovery import Store, Survivors
 from ferry_ep.results import Dispatched, Info, LinkBytes, Network, Path, Tensor
+from ferry_ep.rules import Rules
 
 Layout = Literal["expert", "rank", "masked"]
 Reduction = Literal["fast", "exact"]
@@ -44,8 +45,8 @@ class Communicator:
 
     Args:
         group: A torch process group of any backend, a torch ``Store`` (with ``rank`` and
-            ``world_size``), an mpi4py communicator, a member of ``thread_group``, or any
-            ``Group``. ``None`` is torch's default group if there is one, else one rank alone.
+            ``world_size``), an mpi4py communicator, a Paddle group, a member of ``thread_group``,
+            or any ``Group``. ``None`` is torch's default group if it has one, else one rank alone.
         num_experts: Experts in the whole group.
         device: ``"cuda"``, ``"cuda:N"``, ``"cpu"`` or a ``torch.device``.
         reduction: ``"fast"`` returns one row from each rank. ``"exact"`` returns every slot's
@@ -79,9 +80,10 @@ class Communicator:
         world_size: int | None = None,
     ) -> None:
         members = meet(group, rank, world_size)
+        paddle_group: bool = getattr(members, "of_paddle", False)
         settings = {
             "num_experts": num_experts,
-            "device": name_device(device),
+            "device": name_device(device, paddle_group),
             "reduction": reduction,
             "num_sms": num_sms,
             "heap_bytes": heap_bytes,
@@ -91,7 +93,7 @@ class Communicator:
             "timeout": timeout,
             "node_id": node_id,
         }
-        self._frameworks = Frameworks()
+        self._frameworks = Frameworks(paddle_group)
         self._held: WeakValueDictionary[int, Pending[Any]] = WeakValueDictionary()
         self._native = _native.Communicator(
             members.rank, members.size, members.all_gather, settings, self._frameworks
@@ -128,6 +130,8 @@ class Communicator:
         scale_layout: ScaleLayout = "row",
         plan: Plan | None = None,
         num_experts: int | None = None,
+        rules: Rules | None = None,
+        waited: Tensor | None = None,
     ) -> Dispatched:
         """Send each token to the ranks that hold its experts.
 
@@ -147,10 +151,12 @@ class Communicator:
             scale_layout: The memory order of the scales that arrive.
             plan: Repeats an earlier dispatch's routing, weights and layout with new rows.
             num_experts: Overrides the communicator's for this call.
+            rules: Routing by a mask, and another order for combine's sum.
+            waited: int64 ``[ranks]``: is increased by the nanoseconds spent waiting for each.
         """
         options = (layout, alignment, capacity, quantize, scale_layout, plan, num_experts)
-        got = self._native.dispatch(x, topk_idx, topk_weights, options)
-        return Dispatched(*got, self._dropped(topk_idx))
+        got = self._native.dispatch(x, topk_idx, topk_weights, (*options, rules, waited))
+        return Dispatched(*got[:5], self._dropped(topk_idx), got[5])
 
     def _dropped(self, topk_idx: Tensor | None) -> Tensor | None:
         flagged = self._drops and topk_idx is not None
@@ -164,6 +170,9 @@ class Communicator:
         weighted: bool = True,
         bias: Tensor | tuple[Tensor, Tensor] | None = None,
         out: Tensor | None = None,
+        topk_idx: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        waited: Tensor | None = None,
     ) -> Tensor:
         """Return each row to its token and add them up, giving ``[tokens, hidden]``.
 
@@ -174,8 +183,11 @@ class Communicator:
             weighted: Whether to apply the weights. The rank layout never does.
             bias: One or two ``[tokens, hidden]`` tensors, which come first in the sum.
             out: Where to write the result.
+            topk_idx: ``[tokens, topk]``: a slot with a negative id is left out. Under ``"exact"``.
+            topk_weights: ``[tokens, topk]``, in place of the dispatch's. Under ``"exact"``.
+            waited: As for ``dispatch``.
         """
-        return self._native.combine(x, plan, (weighted, bias, out))
+        return self._native.combine(x, plan, (weighted, bias, out, topk_idx, topk_weights, waited))
 
     def dispatch_send(
         self,
@@ -190,13 +202,22 @@ class Communicator:
         scale_layout: ScaleLayout = "row",
         plan: Plan | None = None,
         num_experts: int | None = None,
+        rules: Rules | None = None,
+        waited: Tensor | None = None,
     ) -> Pending[Dispatched]:
         """Run the send half of ``dispatch``. ``wait`` runs the receive half."""
         native = self._native
         options = (layout, alignment, capacity, quantize, scale_layout, plan, num_experts)
-        ticket = native.dispatch_send(x, topk_idx, topk_weights, options)
+        ticket = native.dispatch_send(x, topk_idx, topk_weights, (*options, rules, waited))
         dropped = self._dropped(topk_idx)
-        pending = Pending(lambda _: Dispatched(*native.dispatch_receive(ticket), dropped))
+
+        def arrived(got: tuple[Any, Any, Any, Any, Plan, Any]) -> Dispatched:
+            return Dispatched(*got[:5], dropped, got[5])
+
+        pending = Pending(
+            lambda _: arrived(native.dispatch_receive(ticket)),
+            reserve=lambda: arrived(native.dispatch_reserve(ticket)),
+        )
         self._held[ticket] = pending
         return pending
 
@@ -208,10 +229,13 @@ class Communicator:
         weighted: bool = True,
         bias: Tensor | tuple[Tensor, Tensor] | None = None,
         out: Tensor | None = None,
+        topk_idx: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        waited: Tensor | None = None,
     ) -> Pending[Tensor]:
         """Run the send half of ``combine``. ``wait`` runs the receive half and reads ``bias``."""
         native = self._native
-        ticket = native.combine_send(x, plan, (weighted, bias, out))
+        ticket = native.combine_send(x, plan, (weighted, bias, out, topk_idx, topk_weights, waited))
         pending = Pending(
             lambda keep_input: native.combine_receive(ticket, keep_input),
             lambda: native.combine_release(ticket),
@@ -232,10 +256,19 @@ class Communicator:
         inputs = (args, tuple(options.values()))
         return self._frameworks.aside(lambda: self.combine(*args, **options), inputs, after)
 
+    def refuse(
+        self, operation: Literal["dispatch", "combine"], reason: str, *, host_waits: bool = False
+    ) -> NoReturn:
+        """Take this rank's turn in an operation whose input is bad, so that every rank raises.
+
+        ``host_waits`` says that it would have been a dispatch with neither capacity nor plan.
+        """
+        self._native.refuse(operation, reason, host_waits)
+
     def empty(self, shape: int | Sequence[int], dtype: Any) -> Tensor:
         """Allocate a tensor in the heap, or an ordinary one if the heap is full.
 
-        A torch dtype gives a torch tensor, and a NumPy dtype an array.
+        A torch or Paddle dtype gives a tensor of that framework, and a NumPy dtype an array.
         """
         dims = (shape,) if isinstance(shape, int | np.integer) else tuple(shape)
         if not all(isinstance(n, int | np.integer) and n >= 0 for n in dims):
@@ -279,16 +312,22 @@ class Communicator:
         name = f"ferry/shrink/{self.info.identity:x}/{self._shrinks}"
         patience = timeout or self._settings["timeout"] or 600.0
         left = Survivors(store, name, self.rank, self.world_size, self.lost_ranks, patience)
+        smaller = self._among(left, self.num_experts)
+        smaller._store = store
+        self.close()
+        return smaller
 
+    def _among(self, left: Survivors, num_experts: int) -> Communicator:
+        """A communicator like this one, in which these ranks keep their experts."""
+        left.of_paddle = self._frameworks.paddle_group
         table = self._table
         if table is None:
-            places = np.arange(-(-self.num_experts // self.world_size) * self.world_size)
-            table = np.where(places < self.num_experts, places, -1).reshape(self.world_size, -1)
-        smaller = Communicator(left, **self._settings)
-        smaller._store = store
+            places = np.arange(-(-num_experts // self.world_size) * self.world_size)
+            table = np.where(places < num_experts, places, -1).reshape(self.world_size, -1)
+        settings: dict[str, Any] = self._settings | {"num_experts": num_experts}
+        smaller = Communicator(left, **settings)
         smaller.origins = tuple(self.origins[rank] for rank in left.ranks)
         smaller.set_placement(table[left.ranks], partial=True)
-        self.close()
         return smaller
 
     def set_placement(self, table: ArrayLike | None, *, partial: bool = False) -> None:

@@ -32,6 +32,7 @@ class _Members:
     size: int
     gather: Callable[[bytes], Sequence[bytes]]
     store: Store | None = None
+    of_paddle: bool = False
 
     def all_gather(self, data: bytes, /) -> Sequence[bytes]:
         return self.gather(data)
@@ -94,6 +95,22 @@ def _through_process_group(dist: Any, group: Any) -> Group:
     return _Members(dist.get_rank(group), size, gather, store)
 
 
+def is_paddle_group(group: object) -> bool:
+    module = sys.modules.get("paddle.distributed.communication.group")
+    return module is not None and isinstance(group, module.Group) and group.rank >= 0
+
+
+def _through_paddle(group: Any) -> Group:
+    def gather(data: bytes) -> list[bytes]:
+        if group.world_size == 1:  # Paddle refuses a collective of one.
+            return [data]
+        everyone: list[bytes] = []
+        sys.modules["paddle.distributed"].all_gather_object(everyone, data, group)
+        return everyone
+
+    return _Members(group.rank, group.world_size, gather, of_paddle=True)
+
+
 def _through_store(store: Any, rank: int | None, size: int | None) -> Group:
     if rank is None or size is None:
         raise UsageError("create: a Store knows no ranks; pass rank= and world_size= with it")
@@ -115,6 +132,8 @@ def meet(group: Any, rank: int | None = None, size: int | None = None) -> Group:
             return _through_store(group, rank, size)
         if isinstance(group, dist.ProcessGroup) or (group is None and dist.is_initialized()):
             return _through_process_group(dist, group)
+    if is_paddle_group(group):
+        return _through_paddle(group)
     if group is None:
         return _Members(0, 1, lambda data: [data])
     if hasattr(group, "Get_rank"):
@@ -122,6 +141,6 @@ def meet(group: Any, rank: int | None = None, size: int | None = None) -> Group:
     if isinstance(group, Group):
         return group
     raise UsageError(
-        f"create: group is {group!r}, but must be a torch process group that this rank belongs "
+        f"create: group is {group!r}, but must be a torch or Paddle group that this rank belongs "
         "to, a torch Store, an mpi4py communicator or a ferry_ep.Group"
     )

@@ -5,18 +5,34 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from ferry_ep.errors import UsageError
+
 T = TypeVar("T")
 
 
 class Pending(Generic[T]):
     """An operation that has begun. Its inputs must stay unchanged until ``wait`` has returned."""
 
-    __slots__ = ("__weakref__", "_finish", "_release", "_result")
+    __slots__ = ("__weakref__", "_finish", "_release", "_reserve", "_result")
 
-    def __init__(self, finish: Callable[[bool], T], release: Callable[[], None] | None = None):
+    def __init__(
+        self,
+        finish: Callable[[bool], T],
+        release: Callable[[], None] | None = None,
+        reserve: Callable[[], T] | None = None,
+    ):
         self._finish: Callable[[bool], T] | None = finish
         self._release = release
+        self._reserve = reserve
         self._result: T
+
+    def reserve(self) -> T:
+        """Give now the outputs that ``wait`` will fill. For a dispatch with a capacity or plan."""
+        if self._finish is None:
+            return self._result
+        if self._reserve is None:
+            raise UsageError("reserve: only dispatch_send has this. For a combine, pass out=")
+        return self._reserve()
 
     def wait(self, *, keep_input: bool = False) -> T:
         """Finish the operation on the current stream, and return its result.

@@ -33,12 +33,14 @@ class Survivors:
     """A ``Group`` of the ranks that are left. Making it is the agreement.
 
     Ranks may know of different losses, or give up waiting at different times. So each proposes the
-    list that it sees, and the first to reach the store stands for all. A minority lets
-    the others go first.
+    list that it sees, and the first to reach the store stands for all. A minority, of ``quorum``
+    if that is given, lets the others go first.
 
     ``name`` is ``"<group>/<attempt>"``. Attempts count from 1, and each chooses among the survivors
     of the one before, so that a rank that was left out cannot start a group of its own.
     """
+
+    of_paddle = False
 
     def __init__(
         self,
@@ -48,7 +50,10 @@ class Survivors:
         size: int,
         lost: Callable[[], Collection[int]],
         timeout: float,
+        *,
+        quorum: int | None = None,
     ) -> None:
+        self._quorum = quorum
         self._store, self._name, self._lost, self._timeout = store, name, lost, timeout
         self._rounds = 0
         self.ranks: list[int] = self._agree(rank, size)
@@ -82,7 +87,7 @@ class Survivors:
             lost = set(self._lost())
             proposal = sorted(set(candidates) - absent - lost)
             patience = 0.0 if absent <= lost else self._timeout
-            if 2 * len(proposal) < len(candidates):
+            if 2 * len(proposal) < (self._quorum or len(candidates)):
                 patience += _MINORITY_DELAY_SECONDS
             if waited >= patience:
                 store.compare_set(verdict, b"", json.dumps(proposal).encode())

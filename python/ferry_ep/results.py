@@ -8,7 +8,7 @@ from typing import Any
 from ferry_ep._native import Plan
 
 Tensor = Any
-"""A torch tensor or a NumPy array. Outputs are of the same kind as the inputs."""
+"""A torch or Paddle tensor, or a NumPy array. Outputs are of the same kind as the inputs."""
 
 
 @dataclass(slots=True, eq=False)
@@ -29,6 +29,8 @@ class Dispatched:
     """Only where some experts have no place, and not with ``plan=``: bool ``[tokens, topk]``, true
     for each of this rank's slots that went nowhere for that reason, and so is missing from its sum.
     """
+    host_counts: list[int] | None = None
+    """``counts``, if the host waited for them: with neither ``capacity`` nor ``plan``."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,8 @@ class Info:
     """Random, and the same on every rank."""
     refused: int = 0
     """Connections and messages that were not from this group."""
+    stuck: bool = False
+    """Whether an error has stuck, so that ``check`` is due."""
 
 
 @dataclass(frozen=True, slots=True)

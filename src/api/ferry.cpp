@@ -78,9 +78,9 @@ ferry_status with_open(ferry_comm* comm, const char* name, Body body) noexcept {
 
 // Runs `read`, which checks an operation's structs. If they are bad, the peers must be told too.
 template <class Read>
-void read_or_refuse(Communicator& ep, int op, ferry_stream stream, Read read) {
+auto read_or_refuse(Communicator& ep, int op, ferry_stream stream, Read read) {
   try {
-    read();
+    return read();
   } catch (const Error& error) {
     ep.sequencer().refuse(op, /*host_waits=*/false, error, stream);
   }
@@ -103,11 +103,24 @@ T& sized(T* pointer, const char* name, size_t first = sizeof(T)) {
 }
 
 // With the defaults for the fields that an earlier header lacks.
+template <class T>
+T completed(const T* given, const char* name, size_t first) {
+  const size_t size = sized(given, name, first).size;
+  T value{};
+  std::memcpy(&value, given, std::min(size, sizeof value));
+  return value;
+}
 ferry_config whole(const ferry_config* given) {
-  const size_t size = sized(given, "config", offsetof(ferry_config, node_id)).size;
-  ferry_config config{};
-  std::memcpy(&config, given, std::min(size, sizeof config));
-  return config;
+  return completed(given, "config", offsetof(ferry_config, node_id));
+}
+ferry_dispatch_args whole(const ferry_dispatch_args* given) {
+  return completed(given, "args", offsetof(ferry_dispatch_args, rules));
+}
+ferry_combine_args whole(const ferry_combine_args* given) {
+  return completed(given, "args", offsetof(ferry_combine_args, topk_idx));
+}
+ferry_dispatch_result& writable(ferry_dispatch_result* result) {
+  return sized(result, "result", offsetof(ferry_dispatch_result, host_counts));
 }
 
 template <class T>
@@ -192,51 +205,58 @@ ferry_status ferry_get_network(ferry_comm* comm, ferry_network* network) {
 ferry_status ferry_dispatch(ferry_comm* comm, const ferry_dispatch_args* args, ferry_stream stream,
                             ferry_dispatch_result* result) {
   return with_open(comm, "dispatch", [&](Communicator& ep) {
-    read_or_refuse(ep, FERRY_OP_DISPATCH, stream, [&] {
-      sized(args, "args");
-      sized(result, "result");
+    const auto given = read_or_refuse(ep, FERRY_OP_DISPATCH, stream, [&] {
+      writable(result);
+      return whole(args);
     });
-    ep.dispatcher().dispatch(*args, stream, *result);
+    ep.dispatcher().dispatch(given, stream, *result);
   });
 }
 
 ferry_status ferry_dispatch_send(ferry_comm* comm, const ferry_dispatch_args* args,
                                  ferry_stream stream, ferry_ticket* ticket) {
   return with_open(comm, "dispatch", [&](Communicator& ep) {
-    read_or_refuse(ep, FERRY_OP_DISPATCH, stream, [&] {
-      sized(args, "args");
+    const auto given = read_or_refuse(ep, FERRY_OP_DISPATCH, stream, [&] {
       present(ticket, "ticket");
+      return whole(args);
     });
-    *ticket = ep.dispatcher().send(*args, stream);
+    *ticket = ep.dispatcher().send(given, stream);
   });
 }
 
 ferry_status ferry_dispatch_receive(ferry_comm* comm, ferry_ticket ticket, ferry_stream stream,
                                     ferry_dispatch_result* result) {
   return with_open(comm, "dispatch", [&](Communicator& ep) {
-    ep.dispatcher().receive(ticket, stream, sized(result, "result"));
+    ep.dispatcher().receive(ticket, stream, writable(result));
+  });
+}
+
+ferry_status ferry_dispatch_reserve(ferry_comm* comm, ferry_ticket ticket, ferry_stream stream,
+                                    ferry_dispatch_result* result) {
+  return with_open(comm, "reserve", [&](Communicator& ep) {
+    ep.dispatcher().reserve(ticket, stream, writable(result));
   });
 }
 
 ferry_status ferry_combine(ferry_comm* comm, const ferry_combine_args* args, ferry_stream stream,
                            ferry_combine_result* result) {
   return with_open(comm, "combine", [&](Communicator& ep) {
-    read_or_refuse(ep, FERRY_OP_COMBINE, stream, [&] {
-      sized(args, "args");
+    const auto given = read_or_refuse(ep, FERRY_OP_COMBINE, stream, [&] {
       sized(result, "result");
+      return whole(args);
     });
-    ep.combiner().combine(*args, stream, *result);
+    ep.combiner().combine(given, stream, *result);
   });
 }
 
 ferry_status ferry_combine_send(ferry_comm* comm, const ferry_combine_args* args,
                                 ferry_stream stream, ferry_ticket* ticket) {
   return with_open(comm, "combine", [&](Communicator& ep) {
-    read_or_refuse(ep, FERRY_OP_COMBINE, stream, [&] {
-      sized(args, "args");
+    const auto given = read_or_refuse(ep, FERRY_OP_COMBINE, stream, [&] {
       present(ticket, "ticket");
+      return whole(args);
     });
-    *ticket = ep.combiner().send(*args, stream);
+    *ticket = ep.combiner().send(given, stream);
   });
 }
 
@@ -250,6 +270,46 @@ ferry_status ferry_combine_receive(ferry_comm* comm, ferry_ticket ticket, int ke
 ferry_status ferry_combine_release(ferry_comm* comm, ferry_ticket ticket, ferry_stream stream) {
   return with_open(comm, "combine",
                    [&](Communicator& ep) { ep.combiner().release(ticket, stream); });
+}
+
+ferry_status ferry_count_routing(ferry_comm* comm, const ferry_routing_tables* tables,
+                                 ferry_stream stream) {
+  return with_open(comm, "count_routing", [&](Communicator& ep) {
+    ep.tabulator().count_routing(sized(tables, "tables"), stream);
+  });
+}
+
+ferry_status ferry_describe_plan(ferry_comm* comm, const ferry_plan_tables* tables,
+                                 ferry_stream stream) {
+  return with_open(comm, "describe_plan", [&](Communicator& ep) {
+    ep.tabulator().describe_plan(sized(tables, "tables"), stream);
+  });
+}
+
+ferry_status ferry_keep_own_slots(ferry_comm* comm, const ferry_plan* plan,
+                                  const ferry_tensor* values, const ferry_tensor* topk_idx,
+                                  const ferry_tensor* out, ferry_stream stream) {
+  return with_open(comm, "keep_own_slots", [&](Communicator& ep) {
+    ep.tabulator().keep_own_slots(present(plan, "plan"), present(values, "values"),
+                                  topk_idx != nullptr ? *topk_idx : ferry_tensor{},
+                                  present(out, "out"), stream);
+  });
+}
+
+ferry_status ferry_copy_rows(ferry_comm* comm, const ferry_plan* plan, const ferry_tensor* x,
+                             const ferry_tensor* out, ferry_stream stream) {
+  return with_open(comm, "copy_rows", [&](Communicator& ep) {
+    ep.tabulator().copy_rows(present(plan, "plan"), present(x, "x"), present(out, "out"), stream);
+  });
+}
+
+ferry_status ferry_to_int8(ferry_comm* comm, const ferry_tensor* x, const ferry_tensor* counts,
+                           const ferry_tensor* scales, const ferry_tensor* out,
+                           ferry_stream stream) {
+  return with_open(comm, "to_int8", [&](Communicator& ep) {
+    ep.tabulator().to_int8(present(x, "x"), present(counts, "counts"), present(scales, "scales"),
+                           present(out, "out"), stream);
+  });
 }
 
 ferry_status ferry_refuse(ferry_comm* comm, int32_t op, int host_waits, const char* reason,

@@ -51,6 +51,18 @@ Matrix as_matrix(const ferry_tensor& tensor, const char* name, bool stacked) {
   return matrix;
 }
 
+void require_dtype(const ferry_tensor& tensor, const char* name, int32_t dtype) {
+  if (tensor.dtype == dtype) return;
+  require(false, name, " is ", dtype_name(tensor.dtype), ", but must be ", dtype_name(dtype));
+}
+
+std::byte* as_vector(const ferry_tensor& tensor, const char* name, int32_t dtype, int64_t length) {
+  require_dtype(tensor, name, dtype);
+  require(tensor.ndim == 1 && tensor.shape[0] == length, name, " must have the shape [", length,
+          "]");
+  return as_matrix({tensor.data, dtype, 2, {1, length, 0}, {0, tensor.strides[0], 0}}, name).data;
+}
+
 ferry_tensor dense(int32_t dtype, std::initializer_list<int64_t> shape) {
   ferry_tensor tensor{nullptr, dtype, static_cast<int32_t>(shape.size()), {}, {}};
   std::copy(shape.begin(), shape.end(), tensor.shape);

@@ -27,6 +27,10 @@ void require_2d(const ferry_tensor& tensor, const char* name);
 // Throws unless it also has contiguous rows. `stacked` folds the first two of three dimensions.
 Matrix as_matrix(const ferry_tensor& tensor, const char* name, bool stacked = false);
 
+void require_dtype(const ferry_tensor& tensor, const char* name, int32_t dtype);
+// Throws unless `tensor` is contiguous and 1-D, with this type and length.
+std::byte* as_vector(const ferry_tensor& tensor, const char* name, int32_t dtype, int64_t length);
+
 // A contiguous tensor that has no memory yet.
 ferry_tensor dense(int32_t dtype, std::initializer_list<int64_t> shape);
 // Reserves all that the strides span, the padding of the last column included.

@@ -8,30 +8,11 @@
 namespace ferry {
 namespace {
 
-Plan tables_of(const ferry_plan& plan) {
-  return {static_cast<std::byte*>(plan.sent),
-          static_cast<std::byte*>(plan.received),
-          static_cast<int32_t>(plan.tokens),
-          plan.topk,
-          plan.ranks,
-          plan.experts_per_rank,
-          plan.layout,
-          static_cast<int32_t>(plan.arrivals)};
-}
-
-void require_own(const ferry_plan& plan, const Node& node) {
-  require(plan.sent != nullptr && plan.topk >= 1, "the plan does not come from a dispatch");
-  require(plan.rank == node.rank() && plan.ranks == node.settings().ranks,
-          "the plan was made by rank ", plan.rank, " of ", plan.ranks, ", but this is rank ",
-          node.rank(), " of ", node.settings().ranks);
-  require(plan.across_nodes == 0 || node.network() != nullptr,
-          "the plan was made across nodes, but this communicator's ranks all share one");
-}
-
 void describe_plan(const ferry_plan& plan, int op, Header& header) {
   int64_t* field = header.shape.field;
   field[Shape::kOp] = op;
   field[Shape::kLayout] = plan.layout;
+  field[Shape::kRules] = tables_of(plan).rules.code();
   field[Shape::kTopk] = plan.topk;
   field[Shape::kExperts] = plan.num_experts;
   field[Shape::kExpertsPerRank] = plan.experts_per_rank;
@@ -47,26 +28,72 @@ void require_shape(const Matrix& matrix, const char* name, int64_t rows, int64_t
           ", ", matrix.columns, "], but must have [", rows, ", ", columns, "]");
 }
 
-ferry_plan new_plan(const ferry_dispatch_args& args, const Node& node, const Places& places,
-                    DispatchCall& call) {
-  require(args.topk_idx.ndim != 0, "there is neither topk_idx nor a plan");
-  const Matrix ids = as_matrix(args.topk_idx, "topk_idx");
+Matrix read_ids(const ferry_tensor& topk_idx, Routing& routing) {
+  const Matrix ids = as_matrix(topk_idx, "topk_idx");
   require(ids.dtype == FERRY_INT32 || ids.dtype == FERRY_INT64, "topk_idx is ",
           dtype_name(ids.dtype), ", but must be int32 or int64");
   require(ids.columns >= 1 && ids.columns <= kMaxTopk, "top-k is ", ids.columns,
           ", but must be from 1 to ", kMaxTopk);
-  require(ids.rows <= kMaxTokens && ids.rows * ids.columns <= kMaxRows, "there are ", ids.rows,
-          " tokens, but the limit is ", std::min(kMaxTokens, kMaxRows / ids.columns));
-  call.ids = ids.data;
-  call.ids_pitch = ids.pitch;
-  if (args.topk_weights.ndim != 0) {
-    const Matrix weights = as_matrix(args.topk_weights, "topk_weights");
-    require(weights.dtype == FERRY_FLOAT32, "topk_weights is ", dtype_name(weights.dtype),
-            ", but must be float32");
-    require_shape(weights, "topk_weights", ids.rows, ids.columns);
-    call.weights = weights.data;
-    call.weights_pitch = weights.pitch;
+  routing.ids = ids.data;
+  routing.ids_pitch = ids.pitch;
+  routing.wide_ids = ids.dtype == FERRY_INT64;
+  return ids;
+}
+
+void read_weights(const ferry_tensor& topk_weights, int64_t tokens, int64_t topk,
+                  Routing& routing) {
+  if (topk_weights.ndim == 0) return;
+  const Matrix weights = as_matrix(topk_weights, "topk_weights");
+  require_dtype(topk_weights, "topk_weights", FERRY_FLOAT32);
+  require_shape(weights, "topk_weights", tokens, topk);
+  routing.weights = weights.data;
+  routing.weights_pitch = weights.pitch;
+}
+
+// Returns a token's routes, which travel with it, so there are few more than its top-k needs.
+int64_t read_mask(const ferry_dispatch_args& args, const Node& node, const Places& places,
+                  Matrix& ids, DispatchCall& call) {
+  constexpr int kRanksWithIds = 16;
+  const int ranks = node.settings().ranks;
+  require(args.layout == FERRY_LAYOUT_RANK, "to_ranks needs the rank layout");
+  require(args.rules.order == FERRY_ORDER_RANK, "to_ranks has no slots to order the sums by");
+  require(ids.columns > 0 || args.topk_weights.ndim == 0, "there are topk_weights but no topk_idx");
+  const Matrix mask = as_matrix(args.to_ranks, "to_ranks");
+  require_dtype(args.to_ranks, "to_ranks", FERRY_BOOL);
+  if (ids.columns == 0) ids.rows = mask.rows;
+  require_shape(mask, "to_ranks", ids.rows, ranks);
+  call.to_ranks = reinterpret_cast<const uint8_t*>(mask.data);
+  call.to_ranks_pitch = mask.pitch;
+  if (args.counts.ndim != 0) {
+    call.counts = reinterpret_cast<const int32_t*>(
+        as_vector(args.counts, "counts", FERRY_INT32, places.num_experts));
   }
+  return std::max<int64_t>(ids.columns,
+                           std::min(ranks, ids.columns > 0 ? kRanksWithIds : kMaxTopk));
+}
+
+ferry_rules read_rules(const ferry_dispatch_args& args, int ranks) {
+  const auto [all_weights, order, block, reserved] = args.rules;
+  const bool by_rank = args.layout == FERRY_LAYOUT_RANK;
+  require(reserved == 0, "rules sets a field that this version of Ferry lacks");
+  require(order == FERRY_ORDER_RANK || order == FERRY_ORDER_LAST_SLOT, "order is ", order,
+          ", which is no FERRY_ORDER_*");
+  require(block >= 0, "block is ", block, ", but must be positive");
+  require(block == 0 || block >= ranks || (by_rank && order == FERRY_ORDER_RANK), "block is ",
+          block, ", but one smaller than the group needs the rank layout and the order of ranks");
+  return {by_rank && all_weights != 0 ? 1 : 0, order, std::min(block, ranks), 0};
+}
+
+ferry_plan new_plan(const ferry_dispatch_args& args, const Node& node, const Places& places,
+                    DispatchCall& call) {
+  const bool by_mask = args.to_ranks.ndim != 0;
+  require(args.topk_idx.ndim != 0 || by_mask, "there is neither topk_idx nor a plan");
+  require(args.counts.ndim == 0 || by_mask, "there are counts but no to_ranks");
+  Matrix ids = args.topk_idx.ndim != 0 ? read_ids(args.topk_idx, call.routing) : Matrix{};
+  const int64_t topk = by_mask ? read_mask(args, node, places, ids, call) : ids.columns;
+  require(ids.rows <= kMaxTokens && ids.rows * topk <= kMaxRows, "there are ", ids.rows,
+          " tokens, but the limit is ", std::min(kMaxTokens, kMaxRows / topk));
+  read_weights(args.topk_weights, ids.rows, ids.columns, call.routing);
 
   const bool masked = args.layout == FERRY_LAYOUT_MASKED;
   require(args.layout >= FERRY_LAYOUT_EXPERT && args.layout <= FERRY_LAYOUT_MASKED, "layout is ",
@@ -85,7 +112,7 @@ ferry_plan new_plan(const ferry_dispatch_args& args, const Node& node, const Pla
           .capacity = args.has_capacity != 0 ? args.capacity : -1,
           .rank = node.rank(),
           .ranks = node.settings().ranks,
-          .topk = static_cast<int32_t>(ids.columns),
+          .topk = static_cast<int32_t>(topk),
           .num_experts = places.num_experts,
           .experts_per_rank = places.experts_per_rank,
           .local_experts = places.local_experts,
@@ -93,7 +120,10 @@ ferry_plan new_plan(const ferry_dispatch_args& args, const Node& node, const Pla
           .alignment = args.layout == FERRY_LAYOUT_RANK ? 1 : std::max(args.alignment, 1),
           .index_dtype = ids.dtype,
           .has_weights = args.topk_weights.ndim != 0 ? 1 : 0,
-          .across_nodes = node.network() != nullptr ? 1 : 0};
+          .across_nodes = node.network() != nullptr ? 1 : 0,
+          .rules = read_rules(args, node.settings().ranks),
+          .by_mask = by_mask ? 1 : 0,
+          .columns = static_cast<int32_t>(ids.columns)};
 }
 
 void describe_scales(const ferry_tensor& scales, int64_t tokens, DispatchCall& call) {
@@ -120,7 +150,10 @@ void describe_scales(const ferry_tensor& scales, int64_t tokens, DispatchCall& c
 
 void describe_rows(const ferry_dispatch_args& args, int64_t tokens, DispatchCall& call) {
   const Matrix x = as_matrix(args.x, "x");
-  require(x.rows == tokens, "x has ", x.rows, " rows, but ", call.replay ? "the plan" : "topk_idx",
+  require(x.rows == tokens, "x has ", x.rows, " rows, but ",
+          call.replay               ? "the plan"
+          : args.topk_idx.ndim != 0 ? "topk_idx"
+                                    : "to_ranks",
           " has ", tokens, " tokens");
   require(args.quantize >= FERRY_QUANTIZE_NONE && args.quantize <= FERRY_QUANTIZE_FP8_UE8M0,
           "quantize is ", args.quantize, ", which is no FERRY_QUANTIZE_*");
@@ -177,7 +210,45 @@ void describe_output(const ferry_combine_args& args, const Matrix& x, CombineCal
   }
 }
 
+// Whether a node's relay makes the very sums that the plan asks for.
+bool blocks_are_nodes(const ferry_plan& plan, const Node& node) {
+  for (int rank = 0; rank < plan.ranks && plan.rules.block != 0; ++rank) {
+    if (node.topology().node_of(rank) != rank / plan.rules.block) return false;
+  }
+  return true;
+}
+
 }  // namespace
+
+Plan tables_of(const ferry_plan& plan) {
+  return {
+      static_cast<std::byte*>(plan.sent),
+      static_cast<std::byte*>(plan.received),
+      static_cast<int32_t>(plan.tokens),
+      plan.topk,
+      plan.ranks,
+      plan.experts_per_rank,
+      plan.layout,
+      static_cast<int32_t>(plan.arrivals),
+      {plan.by_mask != 0, plan.rules.all_weights != 0, plan.rules.order == FERRY_ORDER_LAST_SLOT,
+       static_cast<int16_t>(plan.by_mask != 0 ? plan.columns : plan.topk),
+       static_cast<int16_t>(plan.rules.block)}};
+}
+
+void require_own(const ferry_plan& plan, const Node& node) {
+  require(plan.sent != nullptr && plan.topk >= 1, "the plan does not come from a dispatch");
+  require(plan.rank == node.rank() && plan.ranks == node.settings().ranks,
+          "the plan was made by rank ", plan.rank, " of ", plan.ranks, ", but this is rank ",
+          node.rank(), " of ", node.settings().ranks);
+  require(plan.across_nodes == 0 || node.network() != nullptr,
+          "the plan was made across nodes, but this communicator's ranks all share one");
+}
+
+uint64_t* waits_of(const ferry_tensor& waited, const Node& node) {
+  if (waited.ndim == 0) return nullptr;
+  return reinterpret_cast<uint64_t*>(
+      as_vector(waited, "waited", FERRY_INT64, node.settings().ranks));
+}
 
 DispatchCall dispatch_call(const ferry_dispatch_args& args, const Node& node, const Places& places,
                            ferry_plan& plan) {
@@ -188,6 +259,9 @@ DispatchCall dispatch_call(const ferry_dispatch_args& args, const Node& node, co
                 args.alignment == 0 && args.has_capacity == 0 && args.num_experts == 0,
             "a plan fixes topk_idx, topk_weights, layout, alignment, capacity and num_experts; "
             "pass none of them with it");
+    require(args.to_ranks.ndim == 0 && args.counts.ndim == 0 &&
+                (args.rules.all_weights | args.rules.order | args.rules.block) == 0,
+            "a plan fixes the rules; pass none with it");
     require_own(*args.plan, node);
     plan = *args.plan;
   } else {
@@ -197,7 +271,7 @@ DispatchCall dispatch_call(const ferry_dispatch_args& args, const Node& node, co
   describe_rows(args, plan.tokens, call);
   call.plan = tables_of(plan);
   call.verify = node.settings().verify != 0;
-  call.wide_ids = plan.index_dtype == FERRY_INT64;
+  call.routing.wide_ids = plan.index_dtype == FERRY_INT64;
   call.num_experts = plan.num_experts;
   call.local_experts = plan.local_experts;
   const Places by_default = Places::by_default(plan.num_experts, plan.ranks, plan.rank);
@@ -241,7 +315,16 @@ CombineCall combine_call(const ferry_combine_args& args, const Node& node) {
   call.plan = tables_of(plan);
   call.grouped = by_rank || node.settings().reduction == FERRY_REDUCTION_FAST;
   call.weighted = !by_rank && args.unweighted == 0;
-  require(!call.weighted || plan.has_weights != 0,
+  call.amended = args.topk_idx.ndim != 0 || args.topk_weights.ndim != 0;
+  require(!call.amended || !call.grouped, "a combine takes topk_idx or topk_weights only under ",
+          "the exact reduction, and not in the rank layout");
+  if (args.topk_idx.ndim != 0) {
+    require_shape(read_ids(args.topk_idx, call.routing), "topk_idx", plan.tokens, plan.topk);
+  }
+  read_weights(args.topk_weights, plan.tokens, plan.topk, call.routing);
+  call.nested = call.grouped && node.network() != nullptr && !blocks_are_nodes(plan, node);
+  if (call.nested) call.grouped = false;
+  require(!call.weighted || plan.has_weights != 0 || args.topk_weights.ndim != 0,
           "the dispatch had no topk_weights; pass them there, or weighted=False here");
   call.verify = node.settings().verify != 0;
   call.dtype = x.dtype;

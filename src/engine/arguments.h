@@ -15,4 +15,10 @@ DispatchCall dispatch_call(const ferry_dispatch_args& args, const Node& node, co
 // Fills in everything but where the input lies in the heap, and an output that the caller omitted.
 CombineCall combine_call(const ferry_combine_args& args, const Node& node);
 
+Plan tables_of(const ferry_plan& plan);
+// Throws unless this rank can use the plan.
+void require_own(const ferry_plan& plan, const Node& node);
+// Null if it is absent.
+uint64_t* waits_of(const ferry_tensor& waited, const Node& node);
+
 }  // namespace ferry

@@ -32,6 +32,7 @@ struct Context {
   uint64_t identity;  // Of the group.
   uint64_t timeout_ns;
   Report* report;
+  uint64_t* waited;  // Nanoseconds by rank, or null.
   WindowLayout window;
   int64_t region_bytes;
   std::byte* segment[kMaxPeers];
@@ -41,12 +42,30 @@ struct Context {
   [[nodiscard]] constexpr int rank_of(int p) const { return across() ? reach.map->source[p] : p; }
 };
 
+// The caller's top-k. Either part may be missing.
+struct Routing {
+  const std::byte* ids;
+  int64_t ids_pitch;
+  const std::byte* weights;
+  int64_t weights_pitch;
+  bool wide_ids;
+
+  [[nodiscard]] FERRY_ANYWHERE int64_t id(int token, int slot) const {
+    const std::byte* row = ids + token * ids_pitch;
+    return wide_ids ? reinterpret_cast<const int64_t*>(row)[slot]
+                    : reinterpret_cast<const int32_t*>(row)[slot];
+  }
+  [[nodiscard]] FERRY_ANYWHERE float weight(int token, int slot) const {
+    if (weights == nullptr) return 1.0F;
+    return reinterpret_cast<const float*>(weights + token * weights_pitch)[slot];
+  }
+};
+
 struct DispatchCall {
   Header header;
   Plan plan;
   bool replay;  // The plan is complete already.
   bool verify;
-  bool wide_ids;
   bool column_scales;
   int32_t quantize;
   int32_t num_experts;
@@ -56,11 +75,11 @@ struct DispatchCall {
   int32_t alignment;
   RowFormat format;
   Region x;
-  const std::byte* ids;
-  int64_t ids_pitch;
-  const std::byte* weights;
-  int64_t weights_pitch;
-  Tiles tiles;  // Across nodes only.
+  Routing routing;
+  const uint8_t* to_ranks;  // With Rules::by_mask,
+  int64_t to_ranks_pitch;
+  const int32_t* counts;  // as is this.
+  Tiles tiles;            // Across nodes only.
 
   // Known in the receive step only.
   Offer offer;
@@ -102,7 +121,9 @@ struct CombineCall {
   Header header;
   Plan plan;
   bool grouped;   // One row comes back from each rank, not from each slot.
+  bool nested;    // Across nodes: the sum is a grouped one, but the owner adds up the groups.
   bool weighted;  // Never in the rank layout.
+  bool amended;   // `routing` has a part.
   bool verify;
   int32_t dtype;
   int32_t row_bytes;
@@ -116,6 +137,7 @@ struct CombineCall {
   Rows x;
   Rows bias[2];
   Rows out;
+  Routing routing;
   Tiles tiles;  // Across nodes only.
 
   [[nodiscard]] constexpr int64_t cell() const {
@@ -127,8 +149,17 @@ struct CombineCall {
   [[nodiscard]] constexpr Tag tag(int sender, int owner, int token, int slot) const {
     return Tag::of(sender, owner, token, grouped ? 0 : slot);
   }
-  // The most rows that one rank, or one node, returns for a token.
+  // The most rows that one node, and one rank, returns for a token.
   [[nodiscard]] constexpr int returns() const { return grouped ? 1 : plan.topk; }
+  [[nodiscard]] constexpr int returns_of_rank() const { return grouped ? 1 : plan.width(); }
+
+  [[nodiscard]] FERRY_ANYWHERE Route route(int token, int slot) const {
+    Route route = plan.routes(token)[slot];
+    if (!amended) return route;
+    if (routing.weights != nullptr) route.weight = routing.weight(token, slot);
+    if (routing.ids != nullptr && routing.id(token, slot) < 0) route.place = -1;
+    return route;
+  }
 
   // Whether the rank with this header has anything to write to its tokens' owners.
   [[nodiscard]] constexpr bool pushes(const Header& of) const {

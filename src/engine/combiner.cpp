@@ -64,7 +64,8 @@ Combiner::Flight& Combiner::begin(const ferry_combine_args& args, ferry_stream s
   const ferry_ticket ticket = sequencer_.next_ticket();
   Flight& flight = flights_.at(sequencer_.index(ticket));
   try {
-    flight = {ticket, combine_call(args, node_), args.out, args.allocator, false};
+    flight = {ticket,         combine_call(args, node_),    args.out,
+              args.allocator, waits_of(args.waited, node_), false};
     CombineCall& call = flight.call;
     executor_.require_scratch(scratch_bytes(sequencer_.context(), call));
     call.header.host_waits = sequencer_.synchronous() ? 1 : 0;
@@ -100,11 +101,13 @@ void Combiner::launch(Flight& flight, uint32_t steps, ferry_stream stream) {
   const bool moves = sequencer_.context().across() ? call.plan.tokens <= call.small_tokens
                                                    : call.pushes(call.header);
   if (!receiving && !moves) teams = 1;  // There is only the header to write.
-  for (const auto& rows : {call.x, call.bias[0], call.bias[1], call.out}) {
-    heap_.record_stream(rows.data, stream);
+  for (const void* tensor : std::initializer_list<const void*>{
+           call.x.data, call.bias[0].data, call.bias[1].data, call.out.data, call.routing.ids,
+           call.routing.weights, flight.waited}) {
+    heap_.record_stream(tensor, stream);
   }
   sequencer_.run({FERRY_OP_COMBINE, flight.ticket, steps, teams, stream,
-                  receiving && sequencer_.synchronous()},
+                  receiving && sequencer_.synchronous(), flight.waited},
                  call);
   flight.received = receiving;
 }

@@ -24,6 +24,7 @@ class Combiner {
     CombineCall call;
     ferry_tensor out;
     ferry_allocator allocator;
+    uint64_t* waited;
     bool received;
   };
 

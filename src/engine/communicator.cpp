@@ -82,7 +82,8 @@ ferry_info Communicator::info() const {
           .host_bytes = memory_needed(node_.settings()).host_bytes,
           .copy_engine = node_.device()->traits().copy_engine,
           .identity = node_.identity(),
-          .refused = node_.refused()};
+          .refused = node_.refused(),
+          .stuck = sequencer_.stuck() ? 1 : 0};
 }
 
 void Communicator::set_placement(const int32_t* table, int experts_per_rank, bool partial,

@@ -1,6 +1,7 @@
 #include "engine/dispatcher.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "core/tensor.h"
 #include "engine/arguments.h"
@@ -30,7 +31,7 @@ void Dispatcher::Outputs::hand_over(ferry_dispatch_result& to) {
   result.size = to.size;
   result.x_block = x.release();
   result.scales_block = scales.release();
-  to = result;
+  std::memcpy(&to, &result, std::min(result.size, sizeof result));
 }
 
 void Dispatcher::dispatch(const ferry_dispatch_args& args, ferry_stream stream,
@@ -51,6 +52,16 @@ ferry_ticket Dispatcher::send(const ferry_dispatch_args& args, ferry_stream stre
   return flight.ticket;
 }
 
+void Dispatcher::reserve(ferry_ticket ticket, ferry_stream stream, ferry_dispatch_result& result) {
+  sequencer_.require_in_flight(ticket, FERRY_OP_DISPATCH);
+  Flight& flight = flights_.at(sequencer_.index(ticket));
+  require(!flight.counted, "without a capacity or a plan, the outputs' size is not known yet");
+  Outputs outputs;
+  allocate(flight, flight.call.header.small == 0, stream, outputs);
+  flight.reserved = outputs.result;
+  outputs.hand_over(result);
+}
+
 void Dispatcher::receive(ferry_ticket ticket, ferry_stream stream, ferry_dispatch_result& result) {
   sequencer_.require_in_flight(ticket, FERRY_OP_DISPATCH);
   Flight& flight = flights_.at(sequencer_.index(ticket));
@@ -65,12 +76,14 @@ Dispatcher::Flight& Dispatcher::begin(const ferry_dispatch_args& args, ferry_str
   Flight& flight = flights_.at(sequencer_.index(ticket));
   flight.ticket = ticket;
   flight.allocator = args.allocator;
+  flight.reserved.reset();
   flight.counted = args.plan == nullptr && args.has_capacity == 0;
   try {
     require(!flight.counted || node_.device()->capture(stream) == 0,
             "a CUDA graph can capture a dispatch only if it has a capacity");
     DispatchCall& call = flight.call;
     call = dispatch_call(args, node_, places_for(args), flight.plan);
+    flight.waited = waits_of(args.waited, node_);
     call.header.host_waits = flight.counted || sequencer_.synchronous() ? 1 : 0;
     executor_.require_scratch(scratch_bytes(sequencer_.context(), call));
     if (!call.replay) {
@@ -94,6 +107,7 @@ Places Dispatcher::places_for(const ferry_dispatch_args& args) const {
   const Settings& settings = node_.settings();
   const int num_experts = args.num_experts != 0 ? args.num_experts : settings.num_experts;
   if (table_width_ == 0) return Places::by_default(num_experts, settings.ranks, node_.rank());
+  require(args.to_ranks.ndim == 0, "to_ranks cannot be used with a placement table");
   require(num_experts == settings.num_experts, "num_experts is ", num_experts,
           ", but the placement table is for ", settings.num_experts);
   return {num_experts, table_width_, table_width_};
@@ -101,13 +115,14 @@ Places Dispatcher::places_for(const ferry_dispatch_args& args) const {
 
 void Dispatcher::finish(Flight& flight, ferry_stream stream, ferry_dispatch_result& result) {
   bool bulk = flight.call.header.small == 0;
+  Outputs outputs;
   if (flight.counted) {
     const Report& report = sequencer_.report();
     flight.plan.rows = report.rows;
     flight.plan.arrivals = report.arrivals;
     bulk = report.any_bulk != 0;
+    outputs.result.host_counts = report.counts;
   }
-  Outputs outputs;
   try {
     allocate(flight, bulk, stream, outputs);
   } catch (const Error& error) {
@@ -157,6 +172,10 @@ void Dispatcher::allocate_rows(Flight& flight, bool bulk, ferry_stream stream, O
 }
 
 void Dispatcher::allocate(Flight& flight, bool bulk, ferry_stream stream, Outputs& outputs) {
+  if (flight.reserved) {
+    outputs.result = *flight.reserved;
+    return;
+  }
   allocate_rows(flight, bulk, stream, outputs);
   DispatchCall& call = flight.call;
   ferry_plan& plan = flight.plan;
@@ -166,16 +185,17 @@ void Dispatcher::allocate(Flight& flight, bool bulk, ferry_stream stream, Output
     return allocate_output(flight.allocator, kind, tensor);
   };
   const bool by_rank = plan.layout == FERRY_LAYOUT_RANK;
+  const int columns = call.plan.rules.columns;
   call.out_counts = reinterpret_cast<int32_t*>(
       output(FERRY_OUTPUT_COUNTS, result.counts, dense(FERRY_INT32, {plan.local_experts})));
   if (plan.has_weights != 0) {
     call.out_weights =
         reinterpret_cast<float*>(output(FERRY_OUTPUT_WEIGHTS, result.weights,
-                                        per_row(plan, FERRY_FLOAT32, by_rank ? plan.topk : -1)));
+                                        per_row(plan, FERRY_FLOAT32, by_rank ? columns : -1)));
   }
-  if (by_rank) {
+  if (by_rank && columns > 0) {
     call.out_ids =
-        output(FERRY_OUTPUT_TOPK_IDX, result.topk_idx, per_row(plan, plan.index_dtype, plan.topk));
+        output(FERRY_OUTPUT_TOPK_IDX, result.topk_idx, per_row(plan, plan.index_dtype, columns));
   }
   if (flight.counted) {
     call.plan.arrival_room = static_cast<int32_t>(plan.arrivals);
@@ -195,12 +215,14 @@ void Dispatcher::launch(const Flight& flight, uint32_t steps, ferry_stream strea
   } else if (!receiving && !sequencer_.synchronous()) {
     teams = std::min(teams, call.plan.tokens + call.small_planners());  // A pusher for each token.
   }
-  for (const void* input :
-       std::initializer_list<const void*>{call.x.data, call.x.scales, call.ids, call.weights}) {
+  for (const void* input : std::initializer_list<const void*>{
+           call.x.data, call.x.scales, call.routing.ids, call.routing.weights, call.to_ranks,
+           call.counts, flight.waited}) {
     heap_.record_stream(input, stream);
   }
   const bool listen = (steps & kCount) != 0 || (receiving && sequencer_.synchronous());
-  sequencer_.run({FERRY_OP_DISPATCH, flight.ticket, steps, teams, stream, listen}, call);
+  sequencer_.run({FERRY_OP_DISPATCH, flight.ticket, steps, teams, stream, listen, flight.waited},
+                 call);
   if (receiving) sequencer_.retire(flight.ticket);
 }
 

@@ -1,6 +1,8 @@
 // The host's side of dispatch: which steps to launch, and where the outputs go.
 #pragma once
 
+#include <optional>
+
 #include "engine/outputs.h"
 #include "engine/placement.h"
 #include "engine/sequencer.h"
@@ -18,6 +20,7 @@ class Dispatcher {
   void dispatch(const ferry_dispatch_args& args, ferry_stream stream,
                 ferry_dispatch_result& result);
   ferry_ticket send(const ferry_dispatch_args& args, ferry_stream stream);
+  void reserve(ferry_ticket ticket, ferry_stream stream, ferry_dispatch_result& result);
   void receive(ferry_ticket ticket, ferry_stream stream, ferry_dispatch_result& result);
 
  private:
@@ -26,6 +29,8 @@ class Dispatcher {
     DispatchCall call;
     ferry_plan plan;
     ferry_allocator allocator;
+    uint64_t* waited;
+    std::optional<ferry_dispatch_result> reserved;
     bool counted;  // The host needs the counts to size the output.
   };
   struct Outputs {

@@ -6,6 +6,7 @@
 
 #include "engine/calls.h"
 #include "engine/node.h"
+#include "engine/table_call.h"
 
 namespace ferry {
 
@@ -30,6 +31,7 @@ class Executor {
   virtual void launch(const Launch& how, const Context& context, const DispatchCall& call) = 0;
   virtual void launch(const Launch& how, const Context& context, const CombineCall& call) = 0;
   virtual void launch(const Launch& how, const Context& context, const ControlCall& call) = 0;
+  virtual void launch(const Launch& how, const Context& context, const TableCall& call) = 0;
 };
 
 std::unique_ptr<Executor> make_cpu_executor();

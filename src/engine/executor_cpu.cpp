@@ -46,6 +46,10 @@ class CpuExecutor final : public Executor {
     run_teams(how.teams, context, call);
   }
 
+  void launch(const Launch& how, const Context& context, const TableCall& call) override {
+    run_teams(how.teams, context, call);
+  }
+
  private:
   static void grow(std::vector<std::byte>& memory, size_t bytes) {
     if (memory.size() < bytes) memory.resize(bytes);

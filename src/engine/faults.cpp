@@ -3,6 +3,7 @@
 #include <iomanip>
 
 #include "core/tensor.h"
+#include "engine/plan.h"
 
 namespace ferry {
 namespace {
@@ -11,12 +12,21 @@ std::string one_of(int64_t index, std::initializer_list<const char*> names) {
   return index >= 0 && index < std::ssize(names) ? names.begin()[index] : text(index);
 }
 
+std::string phrase(const Rules& rules) {
+  return text(
+      rules.by_mask ? text("routing by a mask with top-k ", rules.columns) : "routing by ids",
+      rules.all_weights ? ", all_weights" : "", rules.by_last_slot ? ", order last_slot" : "",
+      rules.block != 0 ? text(", block ", rules.block) : "");
+}
+
 // A field's value as a phrase that can follow "rank N has".
 std::string phrase(int64_t field, int64_t value) {
   const auto dtype = static_cast<int32_t>(value);
   switch (field) {
     case Shape::kLayout:
       return text("layout ", one_of(value, {"expert", "rank", "masked"}));
+    case Shape::kRules:
+      return phrase(Rules::of(value));
     case Shape::kTopk:
       return text("top-k ", value);
     case Shape::kExperts:
@@ -125,6 +135,9 @@ Error explain(const Fault& fault, const Node& node) {
     case Fault::kBadExpert:
       return blame(FERRY_ERROR_USAGE, " has expert id ", c, " at token ", a, ", slot ", b,
                    ". Ids must be from 0 to ", d - 1, ", or -1 for an unused slot");
+    case Fault::kTooManyRanks:
+      return blame(FERRY_ERROR_USAGE, " sends token ", a, " to more than ", b,
+                   " ranks, which is the limit for a mask with this top-k");
     case Fault::kMismatch:
       return explain_mismatch(fault);
     case Fault::kCapacity:

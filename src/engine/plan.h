@@ -21,7 +21,8 @@ struct Source {
 // A token that reached this rank. Arrivals are ordered by source, then token.
 struct alignas(8) Arrival {
   int32_t token;
-  int32_t members;  // Its rows here.
+  int16_t members;  // Its rows here.
+  int16_t last;     // Its highest slot here, if the plan's order needs that.
 };
 
 // One of an arrival's rows, in slot order.
@@ -29,6 +30,26 @@ struct Member {
   int32_t row;
   int32_t slot;
   float weight;
+};
+
+// See ferry_rules.
+struct Rules {
+  // A token's routes each stand for one of its ranks. Apart from that, route k carries column k of
+  // its top-k: the weight, and in `ordinal` the expert.
+  bool by_mask;
+  bool all_weights;
+  bool by_last_slot;
+  int16_t columns;  // Of topk_idx.
+  int16_t block;    // 0 for nodes.
+
+  [[nodiscard]] constexpr int64_t code() const {
+    return (by_mask ? 1 | columns << 4 : 0) | (all_weights ? 2 : 0) | (by_last_slot ? 4 : 0) |
+           block << 16;
+  }
+  static constexpr Rules of(int64_t code) {
+    return {(code & 1) != 0, (code & 2) != 0, (code & 4) != 0,
+            static_cast<int16_t>(code >> 4 & 0xfff), static_cast<int16_t>(code >> 16)};
+  }
 };
 
 // A plan's dimensions, and the way into its tables:
@@ -44,6 +65,7 @@ struct Plan {
   int32_t experts_per_rank;
   int32_t layout;
   int32_t arrival_room;
+  Rules rules;
 
   [[nodiscard]] constexpr int places() const { return ranks * experts_per_rank; }
   [[nodiscard]] constexpr int bins() const { return places() + ranks; }

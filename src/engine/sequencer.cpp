@@ -108,6 +108,7 @@ void Sequencer::prepare(const Steps& steps) {
   }
   context_.op = steps.op;
   context_.steps = steps.steps;
+  context_.waited = steps.waited;
   // A replay must not disturb the ticket of an eager operation that is in flight around it.
   context_.ticket =
       index(steps.ticket) + (flights_.at(index(steps.ticket)).captured ? kMaxInFlight : 0);

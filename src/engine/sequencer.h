@@ -25,7 +25,8 @@ class Sequencer {
     int teams;
     ferry_stream stream;
     bool listen = false;  // Wait for them, and throw their error.
-    bool whole = false;   // No other launch comes between the send step and the last.
+    uint64_t* waited = nullptr;
+    bool whole = false;  // No other launch comes between the send step and the last.
   };
 
   Sequencer(Node& node, Executor& executor, Heap& heap);
@@ -43,6 +44,7 @@ class Sequencer {
   void require_in_flight(ferry_ticket ticket, int op);
   [[nodiscard]] bool in_flight(ferry_ticket ticket, int op) const;
   [[nodiscard]] bool idle() const;
+  [[nodiscard]] bool stuck() const;
   void retire(ferry_ticket ticket);
 
   // An operation is in flight from its send step until `retire`, or until a step throws.
@@ -51,7 +53,9 @@ class Sequencer {
     // Across nodes the stream waits for the network after the send step, between two launches.
     if (context_.across() && (steps.steps & kSend) != 0 && (steps.steps & kAfterSend) != 0) {
       steps.whole = (steps.steps & kReceive) != 0;
-      launch({steps.op, steps.ticket, kSend, steps.teams, steps.stream, false, steps.whole}, call);
+      launch({steps.op, steps.ticket, kSend, steps.teams, steps.stream, false, steps.waited,
+              steps.whole},
+             call);
       steps.steps &= ~kSend;
       if (steps.steps == kCount) steps.teams = 1;
     }
@@ -97,7 +101,6 @@ class Sequencer {
   template <class Done>
   void wait_until(Done done);
   void poll_interrupt();
-  [[nodiscard]] bool stuck() const;
   void throw_if_stuck();
   [[nodiscard]] OperationError stuck_error(std::string_view advice) const;
   void recover();

@@ -59,7 +59,7 @@ Tiles cut_into_tiles(const Node& node, const CombineCall& call) {
   const int peers = node.extremes().peers;
   return cut(node, call.plan,
              {call.returns() * call.cell(),
-              pieces_bytes(peers, call.returns()) + call.cells_among(peers) * call.cell(),
+              pieces_bytes(peers, call.returns_of_rank()) + call.cells_among(peers) * call.cell(),
               std::max(call.plan.topk + 2, peers), call.plan.topk / call.returns()});
 }
 

@@ -48,6 +48,7 @@ struct Fault {
     kCorrupt,         // token, its owner, the rank that checked it, the sequence number
     kLost,            //
     kOutOfStep,       // its operation, another rank, that rank's operation, the sequence number
+    kTooManyRanks,    // token, limit
   };
   int64_t code;
   int64_t rank;  // The culprit.
@@ -60,6 +61,7 @@ struct Shape {
   enum Field : int {
     kOp,
     kLayout,
+    kRules,  // Rules::code
     kTopk,
     kExperts,
     kDtype,
@@ -106,9 +108,9 @@ struct Offer {
 
 // One slot of one token, as its owner planned it.
 struct alignas(16) Route {
-  int32_t ordinal;        // Among the owner's slots for this place.
+  int32_t ordinal;        // Among the owner's slots for this place. But see Rules::by_mask.
   uint32_t arrival : 24;  // Among the owner's tokens for this place's rank.
-  uint32_t order : 8;     // Among the token's slots, sorted by rank. Unused slots come last.
+  uint32_t order : 8;     // In the token's grouped sum. Unused slots come last.
   float weight;
   int16_t place;   // Rank x experts per rank + local expert. Negative for an unused slot.
   uint8_t member;  // Among the token's slots on that rank. Member 0 carries the row there.
@@ -209,11 +211,12 @@ struct Control {
 
 // From a rank's kernels to its host, in pinned memory.
 struct Report {
-  uint64_t answered;  // The call that the next four fields are about.
+  uint64_t answered;  // The call that the next five fields are about.
   Fault verdict;
   int64_t rows;
   int64_t arrivals;
   int64_t any_bulk;
+  int32_t counts[kMaxPlaces];
   uint64_t halted;         // g: this rank gave up in generation g,
   Fault fault;             // for this reason.
   uint64_t abort;          // From the host. g: give up in generation g.

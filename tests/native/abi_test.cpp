@@ -42,8 +42,8 @@ TEST(Abi, Info) {
   using T = ferry_info;
   EXPECT_EQ(layout(&T::size, &T::rank, &T::ranks, &T::device_index, &T::local_experts, &T::num_sms,
                    &T::small_batch_sms, &T::window_bytes, &T::heap_bytes, &T::heap_used,
-                   &T::host_bytes, &T::copy_engine, &T::identity, &T::refused),
-            (Numbers{0, 8, 12, 16, 20, 24, 28, 32, 40, 48, 56, 64, 72, 80, 88}));
+                   &T::host_bytes, &T::copy_engine, &T::identity, &T::refused, &T::stuck),
+            (Numbers{0, 8, 12, 16, 20, 24, 28, 32, 40, 48, 56, 64, 72, 80, 88, 96}));
 }
 
 TEST(Abi, Path) {
@@ -65,8 +65,9 @@ TEST(Abi, Plan) {
   EXPECT_EQ(layout(&T::sent, &T::received, &T::tokens, &T::rows, &T::arrivals, &T::capacity,
                    &T::rank, &T::ranks, &T::topk, &T::num_experts, &T::experts_per_rank,
                    &T::local_experts, &T::layout, &T::alignment, &T::index_dtype, &T::has_weights,
-                   &T::across_nodes, &T::reserved),
-            (Numbers{0, 8, 16, 24, 32, 40, 48, 52, 56, 60, 64, 68, 72, 76, 80, 84, 88, 96, 136}));
+                   &T::across_nodes, &T::rules, &T::by_mask, &T::columns, &T::reserved),
+            (Numbers{0,  8,  16, 24, 32, 40, 48, 52,  56,  60,  64,
+                     68, 72, 76, 80, 84, 88, 96, 112, 116, 120, 136}));
 }
 
 TEST(Abi, Allocator) {
@@ -76,23 +77,26 @@ TEST(Abi, Allocator) {
 
 TEST(Abi, DispatchArgs) {
   using T = ferry_dispatch_args;
-  EXPECT_EQ(layout(&T::size, &T::x, &T::scales, &T::topk_idx, &T::topk_weights, &T::plan,
-                   &T::num_experts, &T::layout, &T::alignment, &T::has_capacity, &T::capacity,
-                   &T::quantize, &T::scale_layout, &T::allocator),
-            (Numbers{0, 8, 72, 136, 200, 264, 272, 276, 280, 284, 288, 296, 300, 304, 320}));
+  EXPECT_EQ(
+      layout(&T::size, &T::x, &T::scales, &T::topk_idx, &T::topk_weights, &T::plan, &T::num_experts,
+             &T::layout, &T::alignment, &T::has_capacity, &T::capacity, &T::quantize,
+             &T::scale_layout, &T::allocator, &T::rules, &T::to_ranks, &T::counts, &T::waited),
+      (Numbers{0, 8, 72, 136, 200, 264, 272, 276, 280, 284, 288, 296, 300, 304, 320, 336, 400, 464,
+               528}));
 }
 
 TEST(Abi, DispatchResult) {
   using T = ferry_dispatch_result;
   EXPECT_EQ(layout(&T::size, &T::x, &T::scales, &T::counts, &T::weights, &T::topk_idx, &T::x_block,
-                   &T::scales_block, &T::plan),
-            (Numbers{0, 8, 72, 136, 200, 264, 328, 336, 344, 480}));
+                   &T::scales_block, &T::plan, &T::host_counts),
+            (Numbers{0, 8, 72, 136, 200, 264, 328, 336, 344, 480, 488}));
 }
 
 TEST(Abi, CombineArgs) {
   using T = ferry_combine_args;
-  EXPECT_EQ(layout(&T::size, &T::x, &T::plan, &T::bias, &T::out, &T::unweighted, &T::allocator),
-            (Numbers{0, 8, 72, 80, 208, 272, 280, 296}));
+  EXPECT_EQ(layout(&T::size, &T::x, &T::plan, &T::bias, &T::out, &T::unweighted, &T::allocator,
+                   &T::topk_idx, &T::topk_weights, &T::waited),
+            (Numbers{0, 8, 72, 80, 208, 272, 280, 296, 360, 424, 488}));
 }
 
 TEST(Abi, CombineResult) {
@@ -100,7 +104,30 @@ TEST(Abi, CombineResult) {
   EXPECT_EQ(layout(&T::size, &T::out, &T::out_block), (Numbers{0, 8, 72, 80}));
 }
 
+TEST(Abi, Rules) {
+  using T = ferry_rules;
+  EXPECT_EQ(layout(&T::all_weights, &T::order, &T::block, &T::reserved),
+            (Numbers{0, 4, 8, 12, 16}));
+}
+
+TEST(Abi, RoutingTables) {
+  using T = ferry_routing_tables;
+  EXPECT_EQ(layout(&T::size, &T::topk_idx, &T::per_expert, &T::per_rank, &T::to_ranks,
+                   &T::per_block, &T::block),
+            (Numbers{0, 8, 72, 136, 200, 264, 328, 336}));
+}
+
+TEST(Abi, PlanTables) {
+  using T = ferry_plan_tables;
+  EXPECT_EQ(layout(&T::size, &T::plan, &T::counts, &T::tokens, &T::sources, &T::slot_rows,
+                   &T::row_tokens, &T::runs, &T::source_ends, &T::expert_ends, &T::totals,
+                   &T::tokens_per_rank, &T::alignment),
+            (Numbers{0, 8, 16, 80, 144, 208, 272, 336, 400, 464, 528, 592, 596, 600}));
+}
+
 TEST(Abi, Constants) {
+  EXPECT_EQ((Numbers{FERRY_ORDER_RANK, FERRY_ORDER_LAST_SLOT}), (Numbers{0, 1}));
+  EXPECT_EQ((Numbers{FERRY_INT8, FERRY_BOOL}), (Numbers{0x8, 0x60008}));
   EXPECT_EQ((Numbers{FERRY_OK, FERRY_ERROR_USAGE, FERRY_ERROR_PEER, FERRY_ERROR_CORRUPTION,
                      FERRY_ERROR_ENVIRONMENT, FERRY_ERROR_INTERRUPTED}),
             (Numbers{0, 1, 2, 3, 4, 5}));

@@ -14,6 +14,7 @@ from ferry_ep._native import Communicator
 from ferry_ep.errors import UsageError
 from ferry_ep.frameworks.base import Framework
 from ferry_ep.frameworks.for_numpy import NumPy
+from ferry_ep.frameworks.streams import Streamed
 from ferry_ep.pending import Pending
 from ferry_ep.results import Tensor
 
@@ -23,8 +24,11 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-def name_device(device: Any) -> str:
-    """``"cuda"`` means torch's current device, which torch may not have told the driver yet."""
+def name_device(device: Any, paddle_group: bool = False) -> str:
+    """``"cuda"`` is the framework's current device, which it may not have told the driver yet."""
+    if paddle_group and str(device) == "cuda":
+        kind, _, index = sys.modules["paddle"].get_device().partition(":")
+        return f"cuda:{index}" if kind == "gpu" else "cuda"
     torch = sys.modules.get("torch")
     if str(device) == "cuda" and torch is not None and torch.cuda.is_initialized():
         return f"cuda:{torch.cuda.current_device()}"
@@ -32,13 +36,14 @@ def name_device(device: Any) -> str:
 
 
 class Frameworks:
-    """The adapters of one communicator."""
+    """The adapters of one communicator. It follows Paddle's streams if its group is Paddle's."""
 
-    def __init__(self) -> None:
+    def __init__(self, paddle_group: bool = False) -> None:
+        self.paddle_group = paddle_group
         self._device_index = -1
         self._numpy = NumPy()
         self._missing = np.zeros(0, np.bool_)
-        self._missing_for_torch: Tensor | None = None
+        self._missing_for: dict[Streamed, Tensor] = {}
 
     @cached_property
     def _torch(self) -> Torch:
@@ -46,30 +51,56 @@ class Frameworks:
 
         return Torch(self._device_index)
 
+    @cached_property
+    def _paddle(self) -> Streamed:
+        from ferry_ep.frameworks.for_paddle import Paddle
+
+        return Paddle(self._device_index)
+
+    @property
+    def streamed(self) -> Streamed:
+        """The framework whose streams the communicator follows."""
+        return self._paddle if self.paddle_group else self._torch
+
     def bind(self, device_index: int) -> Callable[[], int] | None:
         """Learn the device, and return a function that gives its current stream, if it has any."""
         self._device_index = device_index
         if device_index < 0:
             return None
         try:
-            return self._torch.stream_reader()
+            return self.streamed.stream_reader()
         except (ImportError, AssertionError) as error:
             raise UsageError(f"create: CUDA tensors need torch with CUDA: {error}") from error
 
     def watch_streams(self, native: Communicator) -> None:
         if self._device_index >= 0:
-            self._torch.watch_streams(native)
+            self.streamed.watch_streams(native)
 
     def find(self, tensor: object) -> Framework | None:
         if isinstance(tensor, np.ndarray):
             return self._numpy
         torch = sys.modules.get("torch")
-        return self._torch if torch is not None and isinstance(tensor, torch.Tensor) else None
+        paddle = sys.modules.get("paddle")
+        found: Streamed
+        if torch is not None and isinstance(tensor, torch.Tensor):
+            found = self._torch
+        elif paddle is not None and isinstance(tensor, paddle.Tensor):
+            found = self._paddle
+        else:
+            return None
+        if self._device_index >= 0 and found is not self.streamed:
+            raise TypeError(
+                "on CUDA, Paddle tensors need a Paddle group, and only they can use one"
+            )
+        return found
 
     def empty(self, native: Communicator, shape: tuple[int, ...], dtype: Any) -> Tensor:
         torch = sys.modules.get("torch")
         if torch is not None and isinstance(dtype, torch.dtype):
             return self._torch.empty_in_heap(native, shape, dtype)
+        paddle = sys.modules.get("paddle")
+        if paddle is not None and isinstance(dtype, paddle.dtype):
+            return self._paddle.empty_in_heap(native, shape, dtype)
         try:
             plain = np.dtype(dtype)
         except TypeError:
@@ -82,22 +113,24 @@ class Frameworks:
     def set_missing(self, experts: NDArray[np.bool_]) -> None:
         """Learn which experts have no place."""
         self._missing = np.append(experts, False)  # For -1, and for an id that dispatch refuses.
-        # A capture could not make the copy.
-        if self._missing_for_torch is not None or (self._device_index >= 0 and experts.any()):
-            self._missing_for_torch = self._torch.copy_of(self._missing, self._missing_for_torch)
+        if self._device_index >= 0 and experts.any():  # A capture could not make the copy.
+            self._missing_for.setdefault(self.streamed, None)
+        for framework, earlier in self._missing_for.items():
+            self._missing_for[framework] = framework.copy_of(self._missing, earlier)
 
     def missing_among(self, topk_idx: Tensor) -> Tensor:
         """For each slot, whether its expert has no place."""
         ids = topk_idx.clip(-1, len(self._missing) - 1)
-        if isinstance(ids, np.ndarray):
+        framework = self.find(ids)
+        if not isinstance(framework, Streamed):
             return self._missing[ids]
-        if self._missing_for_torch is None:
-            self._missing_for_torch = self._torch.copy_of(self._missing, None)
-        return self._missing_for_torch[ids]
+        if framework not in self._missing_for:
+            self._missing_for[framework] = framework.copy_of(self._missing, None)
+        return self._missing_for[framework][ids]
 
     def aside(self, call: Callable[[], T], inputs: object, after: Any) -> Pending[T]:
         """Run ``call`` on the communication stream. The CPU has none, and just runs it."""
         if self._device_index >= 0:
-            return self._torch.aside(call, inputs, after)
+            return self.streamed.aside(call, inputs, after)
         result = call()
         return Pending(lambda _: result)

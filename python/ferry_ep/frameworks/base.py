@@ -88,8 +88,11 @@ class Framework(ABC):
     def share_with_current_stream(self, tensor: Tensor) -> None:
         """Keep the tensor's memory from being reused before the current stream is done with it."""
 
+    def itemsize(self, dtype: Any) -> int:
+        return int(dtype.itemsize)
+
     def empty_in_heap(self, native: Communicator, shape: tuple[int, ...], dtype: Any) -> Tensor:
-        size = math.prod(shape) * dtype.itemsize
+        size = math.prod(shape) * self.itemsize(dtype)
         block = native.allocate(size) if size < 2**63 else None
         if block is None:
             return self.empty(shape, dtype)

@@ -5,35 +5,22 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from ferry_ep._native import Block, Communicator
-from ferry_ep.frameworks.base import OUTPUT_TYPES, Description, Framework, dtype_code, span
-from ferry_ep.pending import Pending
-from ferry_ep.results import Dispatched, Tensor
-
-T = TypeVar("T")
+from ferry_ep.frameworks.base import OUTPUT_TYPES, Description, dtype_code, span
+from ferry_ep.frameworks.streams import Stream, Streamed
+from ferry_ep.results import Tensor
 
 
 def _code(dtype: torch.dtype) -> int:
     return dtype_code(str(dtype).removeprefix("torch."), dtype.itemsize)
-
-
-def _tensors_in(value: object) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, Dispatched):
-        yield from _tensors_in(
-            (value.x, value.counts, value.weights, value.topk_idx, value.dropped)
-        )
-    elif isinstance(value, tuple | list):
-        for item in value:
-            yield from _tensors_in(item)
 
 
 class _RecordStreamHook:
@@ -76,13 +63,14 @@ class _RecordStreamHook:
 _hook = _RecordStreamHook()
 
 
-class Torch(Framework):
+class Torch(Streamed):
+    tensor_type = torch.Tensor
+
     def __init__(self, device_index: int) -> None:
-        self._index = device_index
+        super().__init__(device_index)
         self._device = (
             torch.device("cpu") if device_index < 0 else torch.device("cuda", device_index)
         )
-        self._side_stream: torch.cuda.Stream | None = None
         types = [getattr(torch, name) for name in OUTPUT_TYPES]
         self.dtypes = {_code(dtype): dtype for dtype in types}
 
@@ -90,11 +78,10 @@ class Torch(Framework):
         _hook.watch(native)
 
     def stream_reader(self) -> Callable[[], int]:
-        """A function that gives the current stream's handle."""
         torch.cuda.init()  # type: ignore[no-untyped-call]
         quick = getattr(torch._C, "_cuda_getCurrentRawStream", None)
         if quick is not None:
-            return functools.partial(quick, self._index)
+            return functools.partial(quick, self.device_index)
         return lambda: int(torch.cuda.current_stream(self._device).cuda_stream)
 
     def records_gradients(self) -> bool:
@@ -123,11 +110,10 @@ class Torch(Framework):
         size = span(shape, strides) * dtype.itemsize
         if size == 0:
             return self.empty_strided(shape, strides, dtype)
-        memory = torch.from_dlpack(block.to_dlpack(size, self._index))  # type: ignore[attr-defined]
+        memory = torch.from_dlpack(block.to_dlpack(size, self.device_index))  # type: ignore[attr-defined]
         return self.empty((0,), dtype).set_(memory.untyped_storage(), 0, shape, strides)
 
     def copy_of(self, array: NDArray[np.bool_], into: Tensor | None) -> Tensor:
-        """``array`` on the device. It is written ``into`` an earlier one, which graphs may read."""
         host = torch.from_numpy(array)
         return host.to(self._device, copy=True) if into is None else into.copy_(host)
 
@@ -135,27 +121,20 @@ class Torch(Framework):
         if tensor.is_cuda:
             tensor.record_stream(torch.cuda.current_stream(self._device))
 
-    def aside(self, call: Callable[[], T], inputs: object, after: Any) -> Pending[T]:
-        """Run ``call`` on the communication stream."""
-        if self._side_stream is None:
-            self._side_stream = torch.cuda.Stream(self._device, priority=-1)  # type: ignore[no-untyped-call]
-        side = self._side_stream
-        if after is None:
-            side.wait_stream(torch.cuda.current_stream(self._device))
-        else:
-            side.wait_event(after)
-        # Outputs are allocated there too, so that nothing on the caller's stream, such as the fill
-        # of deterministic mode, can race with the operation.
-        with torch.cuda.stream(side):
-            for tensor in _tensors_in(inputs):
-                self.share_with_current_stream(tensor)
-            result = call()
-            done = side.record_event()
+    def dtype(self, name: str) -> torch.dtype:
+        return cast(torch.dtype, getattr(torch, name))
 
-        def finish(_: bool) -> T:
-            torch.cuda.current_stream(self._device).wait_event(done)
-            for tensor in _tensors_in(result):
-                self.share_with_current_stream(tensor)
-            return result
+    def zeros(self, shape: tuple[int, ...], dtype: Any) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self._device)
 
-        return Pending(finish)
+    def without_gradients(self) -> AbstractContextManager[Any]:
+        return torch.no_grad()
+
+    def current_stream(self) -> Stream | None:
+        return None if self.device_index < 0 else torch.cuda.current_stream(self._device)
+
+    def new_stream(self) -> Stream:
+        return torch.cuda.Stream(self._device, priority=-1)  # type: ignore[no-untyped-call]
+
+    def using(self, stream: Stream) -> AbstractContextManager[Any]:
+        return torch.cuda.stream(stream)

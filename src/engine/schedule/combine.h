@@ -182,11 +182,12 @@ class Combine {
   // The owner's side: one of a token's slots. `cells` begins with those of `first_token`.
   FERRY_SHARED TaggedEntry added_entry(int token, int slot, std::byte* cells, int first_token,
                                        bool once) const {
-    const Route route = plan_.routes(token)[slot];
+    const Route route = call_.route(token, slot);
     // When rows are verified none is lent, so every other rank's is in a cell.
     const int rank = plan_.rank_of(std::max<int>(route.place, 0));
-    return {{term(route, slot, cells, token - first_token, once),
-             call_.grouped ? static_cast<int>(route.order) : slot, nullptr},
+    Term own = term(route, slot, cells, token - first_token, once);
+    if (plan_.by_rank() && own.row != nullptr) own.role = role_in_block(plan_, token, rank);
+    return {{own, call_.grouped ? static_cast<int>(route.order) : slot, nullptr},
             call_.tag(rank != me_ ? rank : -1, me_, token, slot)};
   }
 
@@ -212,8 +213,7 @@ class Combine {
       return kNoTerm;
     }
     if (rank != me_ && once) team_.add(&op_.scratch.moved[1][rank], 1);
-    const Term::Role role = route.member == route.others ? Term::kClose : Term::kInner;
-    return {input.data + row * input.pitch, weight, partial ? role : Term::kOuter};
+    return {input.data + row * input.pitch, weight, partial ? role_in_rank(route) : Term::kOuter};
   }
 
   // ---- Tables of those entries, for one team to work through ----

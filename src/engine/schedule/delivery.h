@@ -241,8 +241,9 @@ class Delivery {
   FERRY_SHARED void clear_ids(Span rows) const {
     if (!plan_.by_rank()) return;
     in_pieces(rows, 1 << 20, [&](Span piece) {
-      team_.spread(piece.count * plan_.topk,
-                   [&](int i) { write_id(int64_t{piece.begin} * plan_.topk + i, -1); });
+      const int columns = plan_.rules.columns;
+      team_.spread(piece.count * columns,
+                   [&](int i) { write_id(int64_t{piece.begin} * columns + i, -1); });
     });
   }
 
@@ -269,11 +270,31 @@ class Delivery {
         });
   }
   FERRY_SHARED void write_id(int64_t at, int id) const {
-    if (call_.wide_ids) {
+    if (call_.routing.wide_ids) {
       reinterpret_cast<int64_t*>(call_.out_ids)[at] = id;
     } else {
       reinterpret_cast<int32_t*>(call_.out_ids)[at] = id;
     }
+  }
+
+  // A row's ids and weights in the rank layout.
+  FERRY_SHARED void write_topk(int64_t row, const Route* routes) const {
+    const Rules rules = plan_.rules;
+    const int first = (rules.by_mask ? op_.context.rank : me_) * plan_.experts_per_rank;
+    for (int k = 0; k < rules.columns; ++k) {
+      const Route route = routes[k];
+      const int64_t expert = int64_t{rules.by_mask ? route.ordinal : route.place} - first;
+      const bool here = below(expert, plan_.experts_per_rank);
+      write_id(row * rules.columns + k, here ? static_cast<int>(expert) : -1);
+      if (call_.out_weights == nullptr) continue;
+      call_.out_weights[row * rules.columns + k] = here || rules.all_weights ? route.weight : 0.0F;
+    }
+  }
+  [[nodiscard]] FERRY_SHARED int16_t last_slot_here(const Route* routes) const {
+    int k = plan_.topk - 1;
+    while (k > 0 && !below(routes[k].place - me_ * plan_.experts_per_rank, plan_.experts_per_rank))
+      --k;
+    return static_cast<int16_t>(k);
   }
 
   static FERRY_SHARED bool below(uint64_t value, uint64_t limit) { return value < limit; }
@@ -318,18 +339,14 @@ class Delivery {
     if (!call_.replay) {
       const int index = static_cast<int>(arrival);
       plan_.members(index)[route.member] = {own_row.row, slot, route.weight};
-      if (lead) plan_.arrivals()[index] = {token.index, plan_.by_rank() ? 1 : route.others + 1};
+      if (lead) {
+        plan_.arrivals()[index] = {token.index,
+                                   static_cast<int16_t>(plan_.by_rank() ? 1 : route.others + 1),
+                                   plan_.rules.by_last_slot ? last_slot_here(routes) : int16_t{0}};
+      }
     }
     if (plan_.by_rank()) {
-      for (int k = 0; k < plan_.topk; ++k) {
-        const Route sibling = routes[k];
-        const int expert = sibling.place - first_place;
-        const bool here = expert >= 0 && expert < plan_.experts_per_rank;
-        write_id(row * plan_.topk + k, here ? expert : -1);
-        if (call_.out_weights != nullptr) {
-          call_.out_weights[row * plan_.topk + k] = here ? sibling.weight : 0.0F;
-        }
-      }
+      write_topk(row, routes);
     } else if (call_.out_weights != nullptr) {
       call_.out_weights[row] = route.weight;
     }

@@ -95,10 +95,10 @@ class Dispatch {
   }
 
   FERRY_SHARED void push(Span tokens) const {
-    const bool placed = op_.state().placement.stamp != 0;
+    const bool indirect = planner().indirect();
     in_pieces(tokens, Delivery<Team>::table_rows(plan_.ranks), [&](Span piece) {
       if (op_.failed()) return;
-      if (call_.replay || placed) [[unlikely]] {
+      if (call_.replay || indirect) [[unlikely]] {
         delivery().aim(piece, [&](int token, int slot) {
           return call_.replay ? plan_.routes(token)[slot].place
                               : planner().place_of(token, slot, true);

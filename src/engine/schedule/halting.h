@@ -40,10 +40,9 @@ struct Awaited {
   }
 };
 
-// The slow side of a wait. Returns whether `epoch` reached `value`, and halts this rank if not.
 template <class Team>
-FERRY_SHARED_COLD bool keep_waiting(const Team team, const Context& context, uint64_t& epoch,
-                                    uint64_t value, int who, Patience patience) {
+FERRY_SHARED bool spin_until(const Team team, const Context& context, uint64_t& epoch,
+                             uint64_t value, int who, Patience patience) {
   Progress& progress = reinterpret_cast<Control*>(context.segment[context.peer])->state.progress;
   uint64_t deadline = 0;
   for (typename Team::Waiter waiter(team);;) {
@@ -72,6 +71,18 @@ FERRY_SHARED_COLD bool keep_waiting(const Team team, const Context& context, uin
     }
     return false;
   }
+}
+
+// The slow side of a wait. Returns whether `epoch` reached `value`, and halts this rank if not.
+template <class Team>
+FERRY_SHARED_COLD bool keep_waiting(const Team team, const Context& context, uint64_t& epoch,
+                                    uint64_t value, int who, Patience patience) {
+  // The teams wait for much the same, so one keeps the account.
+  const bool timed = context.waited != nullptr && team.index() == 0 && who != context.peer;
+  const uint64_t start = timed ? team.now() : 0;
+  const bool reached = spin_until(team, context, epoch, value, who, patience);
+  if (timed) team.accumulate(context.waited[Awaited::of(context, who).rank], team.now() - start);
+  return reached;
 }
 
 // Blames the first rank that differs from the commonest value of a field, if one does.

@@ -20,6 +20,10 @@ class Outcome {
       report.arrivals = scratch_.total[plan_.places() + op_.context.rank];
       report.any_bulk = op_.scratch.summary.longest_bulk;
     });
+    team_.beside(1, call_.local_experts, [&](int local) {
+      op_.context.report->counts[local] =
+          scratch_.total[op_.context.rank * plan_.experts_per_rank + local];
+    });
   }
 
   // One team calls this. `first` has each source's first arrival.

@@ -35,11 +35,16 @@ class Planner {
     });
   }
 
-  // Negative for an unused or bad slot. `placed` says whether there is a placement table.
-  [[nodiscard]] FERRY_SHARED int place_of(int token, int slot, bool placed) const {
+  // Whether something other than the ids decides the places: a mask, or a placement table.
+  [[nodiscard]] FERRY_SHARED bool indirect() const {
+    return plan_.rules.by_mask || placement().stamp != 0;
+  }
+  // Negative for an unused or bad slot.
+  [[nodiscard]] FERRY_SHARED int place_of(int token, int slot, bool indirect) const {
+    if (indirect && plan_.rules.by_mask) return place_in_mask(token, slot);
     const int64_t expert = id(token, slot);
     if (expert < 0 || expert >= call_.num_experts) return expert == -1 ? kUnused : kBad;
-    return placed ? replica(static_cast<int>(expert), token, slot) : static_cast<int>(expert);
+    return indirect ? replica(static_cast<int>(expert), token, slot) : static_cast<int>(expert);
   }
 
   // Counts the tokens of `seen` into scratch.total, and routes those from `first_own` on, calling
@@ -71,7 +76,11 @@ class Planner {
         if (place >= 0) {
           route.ordinal = numbers[i];
           route.arrival = numbers[slots + i - kin.slot + kin.order - kin.member];
+          if (plan_.rules.by_last_slot) [[unlikely]]
+            route.order = order_by_last_slot(skipped + i);
         }
+        if (plan_.rules.by_mask) [[unlikely]]
+          route.ordinal = label(own.begin + quotient(i, plan_.topk), kin.slot);
         plan_.routes(own.begin)[i] = route;
         emit(own.begin * plan_.topk + i, route);
       });
@@ -101,7 +110,7 @@ class Planner {
     team_.each(index == 0 ? 0 : tokens.count * plan_.topk, [&](int i) {
       Route route = plan_.routes(tokens.begin)[i];
       if (route.place < 0) return;
-      route.ordinal += scratch_.base[route.place];
+      if (!plan_.rules.by_mask) route.ordinal += scratch_.base[route.place];
       route.arrival += scratch_.base[plan_.places() + plan_.rank_of(route.place)];
       plan_.routes(tokens.begin)[i] = route;
     });
@@ -117,7 +126,7 @@ class Planner {
   template <class Post>
   FERRY_SHARED void conclude(int64_t stamp, Post post) const {
     team_.spread(plan_.bins(), [&](int bin) {
-      const int32_t count = call_.replay ? plan_.counts()[bin] : scratch_.total[bin];
+      const int32_t count = call_.replay ? plan_.counts()[bin] : own_count(bin);
       if (!call_.replay) plan_.counts()[bin] = count;
       post(bin, count);
     });
@@ -140,6 +149,7 @@ class Planner {
     }
     const int token = fixed_.bad_slot / plan_.topk;
     const int slot = fixed_.bad_slot % plan_.topk;
+    if (plan_.rules.by_mask) return {Fault::kTooManyRanks, rank, {token, plan_.topk}};
     return {Fault::kBadExpert, rank, {token, slot, id(token, slot), call_.num_experts}};
   }
 
@@ -155,13 +165,45 @@ class Planner {
     return width != plan_.experts_per_rank || places_now() != call_.local_experts;
   }
   [[nodiscard]] FERRY_SHARED int64_t id(int token, int slot) const {
-    const std::byte* row = call_.ids + token * call_.ids_pitch;
-    return call_.wide_ids ? reinterpret_cast<const int64_t*>(row)[slot]
-                          : reinterpret_cast<const int32_t*>(row)[slot];
+    return call_.routing.id(token, slot);
   }
   [[nodiscard]] FERRY_SHARED float weight(int token, int slot) const {
-    if (call_.weights == nullptr) return 1.0F;
-    return reinterpret_cast<const float*>(call_.weights + token * call_.weights_pitch)[slot];
+    return slot < plan_.rules.columns ? call_.routing.weight(token, slot) : 1.0F;
+  }
+
+  // With a slot for every rank, slot r is rank r's. With fewer, the token's ranks take them in
+  // turn.
+  [[nodiscard]] FERRY_SHARED int place_in_mask(int token, int slot) const {
+    const uint8_t* wanted = call_.to_ranks + token * call_.to_ranks_pitch;
+    if (plan_.topk >= plan_.ranks) {
+      return slot < plan_.ranks && wanted[slot] != 0 ? slot * plan_.experts_per_rank : kUnused;
+    }
+    int place = kUnused;
+    int seen = 0;
+    for (int rank = 0; rank < plan_.ranks; ++rank) {
+      if (wanted[rank] != 0 && seen++ == slot) place = rank * plan_.experts_per_rank;
+    }
+    return seen > plan_.topk ? kBad : place;
+  }
+  [[nodiscard]] FERRY_SHARED int label(int token, int slot) const {
+    const int64_t expert = slot < plan_.rules.columns ? id(token, slot) : -1;
+    return expert >= 0 && expert < call_.num_experts ? static_cast<int>(expert) : -1;
+  }
+  [[nodiscard]] FERRY_SHARED int32_t own_count(int bin) const {
+    if (!plan_.rules.by_mask || bin >= plan_.places()) return scratch_.total[bin];
+    return call_.counts != nullptr && bin < call_.num_experts ? std::max(call_.counts[bin], 0) : 0;
+  }
+
+  // The position of slot i, if the token's ranks are sorted by their highest slots.
+  [[nodiscard]] FERRY_SHARED int order_by_last_slot(int i) const {
+    const auto own = fixed_.planner.kin[i];
+    int order = own.member;
+    for (int k = i - own.slot;; ++k) {
+      const auto kin = fixed_.planner.kin[k];
+      if (fixed_.planner.keys[k] < 0 || kin.member != kin.others) continue;
+      if (kin.order - kin.member == own.order - own.member) return order;
+      order += kin.others + 1;
+    }
   }
 
   // Puts each slot's place in keys[].
@@ -170,9 +212,9 @@ class Planner {
       const int row = quotient(i, plan_.topk);
       const int token = tokens.begin + row;
       const int slot = i - row * plan_.topk;
-      const bool placed = placement().stamp != 0;
+      const bool looked_up = indirect();
       const float factor = weight(token, slot);
-      const int place = place_of(token, slot, placed);
+      const int place = place_of(token, slot, looked_up);
       fixed_.planner.keys[i] = place;
       fixed_.planner.sorts[i] = sort_key(place >= 0 ? plan_.rank_of(place) : plan_.ranks, slot);
       fixed_.planner.weights[i] = factor;
@@ -190,7 +232,8 @@ class Planner {
     uint32_t hash = 0;
     for (int k = 0; k < plan_.topk; ++k) {
       hash = mix(hash + static_cast<uint32_t>(id(token, k)));
-      if (call_.weights != nullptr) hash = mix(hash + std::bit_cast<uint32_t>(weight(token, k)));
+      if (call_.routing.weights != nullptr)
+        hash = mix(hash + std::bit_cast<uint32_t>(weight(token, k)));
     }
     return placement().places[first + mix(hash + slot) % replicas];
   }

@@ -19,6 +19,24 @@ FERRY_SHARED std::byte* cell_of(const CombineCall& call, std::byte* cells, int t
   return cells + (int64_t{token} * call.cells + index) * call.cell();
 }
 
+// In the rank layout, the part that a rank's row plays in its token's sum.
+FERRY_SHARED Term::Role role_in_block(const Plan& plan, int token, int rank) {
+  const int block = plan.rules.block;
+  if (block == 0 || block >= plan.ranks) [[likely]]
+    return Term::kOuter;
+  const int end = (quotient(rank, block) + 1) * block;
+  bool closes = true;
+  for (int k = 0; k < plan.topk; ++k) {
+    const int other = plan.rank_of(std::max<int>(plan.routes(token)[k].place, 0));
+    closes = closes && (other <= rank || other >= end);
+  }
+  return closes ? Term::kClose : Term::kInner;
+}
+// And in the others, that of a slot's row, if the owner adds up its rank's partial sum.
+constexpr Term::Role role_in_rank(const Route& route) {
+  return route.member == route.others ? Term::kClose : Term::kInner;
+}
+
 // Where peer p's input can be read, if anywhere.
 template <class Team>
 FERRY_SHARED CombineScratch::Input find_input(const Operation<Team>& op, const CombineCall& call,

@@ -67,15 +67,18 @@ class Chunks {
     });
   }
 
-  // Numbers this rank's `tokens` within each node's chunk: every slot, or else only a token's first
-  // on that node. For slot i of the tile, keys[i] is then its node or -1, and numbers[i] its row.
+  // Numbers this rank's `tokens` within each node's chunk: every slot that has a row, or else only
+  // a token's first on that node. For slot i of the tile, keys[i] is then its node or -1, and
+  // numbers[i] its row.
   FERRY_SHARED void number(Span tokens, bool every_slot) const {
     const int topk = plan_.topk;
     team_.complete();  // Bulk copies share memory with Team::number.
     team_.beside(1, op_.reach.nodes, [&](int node) { scratch_.rows[node] = 0; });
     team_.each(tokens.count * topk, [&](int i) {
-      const int rank = rank_of(plan_.routes(tokens.begin)[i], op_.context.rank);
-      scratch_.nodes[i] = rank < 0 ? int16_t{-1} : op_.map.node[rank];
+      const Route route = plan_.routes(tokens.begin)[i];
+      const int rank = rank_of(route, op_.context.rank);
+      const bool rowless = rank < 0 || (every_slot && plan_.by_rank() && route.member != 0);
+      scratch_.nodes[i] = rowless ? int16_t{-1} : op_.map.node[rank];
     });
     team_.each(tokens.count * topk, [&](int i) {
       bool first = true;

@@ -71,10 +71,10 @@ class CombineAcross {
 
   // A stage of a relay's window is Piece [peers][tile][returns], then each token's cells.
   [[nodiscard]] FERRY_SHARED int64_t token_bytes() const {
-    return pieces_bytes(context_.peers, call_.returns()) + call_.cells * call_.cell();
+    return pieces_bytes(context_.peers, call_.returns_of_rank()) + call_.cells * call_.cell();
   }
   [[nodiscard]] FERRY_SHARED std::byte* cells_in(std::byte* stage, int tile) const {
-    return stage + tile * pieces_bytes(context_.peers, call_.returns());
+    return stage + tile * pieces_bytes(context_.peers, call_.returns_of_rank());
   }
 
   // Returns whether the plan can be used.
@@ -162,23 +162,23 @@ class CombineAcross {
       const int token = arrival.token - owner.due.begin;
       // Unless the sum is grouped, each row goes alone and as it is: its owner weights it.
       const float weight = call_.grouped && call_.weighted ? member.weight : 1.0F;
+      const int slot = call_.grouped && plan_.rules.by_last_slot ? arrival.last : member.slot;
       const bool readable = item.peer == me_ || call_.header.lent.offset >= 0;
       if (token < 0 || token >= owner.due.count || index >= arrival.members) {
         // It belongs to a later tile, or is no row.
       } else if (readable && (!call_.grouped || arrival.members == 1)) {
-        piece = {token, member.slot, member.row, weight};
+        piece = {token, slot, member.row, weight};
       } else {
-        piece = {token, member.slot, -1, 1.0F};
+        piece = {token, slot, -1, 1.0F};
         entry.term = {call_.x.data + member.row * call_.x.pitch, weight, Term::kOuter};
-        entry.to = cell_of(call_, cells_in(owner.cells, tile), token, me_, member.slot);
-        entry.tag =
-            call_.tag(context_.rank, op_.source(wave, item.peer), arrival.token, member.slot);
-        const bool crosses = item.peer != me_ && index < call_.returns();
+        entry.to = cell_of(call_, cells_in(owner.cells, tile), token, me_, slot);
+        entry.tag = call_.tag(context_.rank, op_.source(wave, item.peer), arrival.token, slot);
+        const bool crosses = item.peer != me_ && index < call_.returns_of_rank();
         if (crosses) team_.add(&op_.scratch.moved[0][item.peer], 1);
       }
     }
-    if (index < call_.returns()) {
-      const int at = (me_ * tile + item.offset) * call_.returns() + index;
+    if (index < call_.returns_of_rank()) {
+      const int at = (me_ * tile + item.offset) * call_.returns_of_rank() + index;
       reinterpret_cast<Piece*>(owner.cells)[at] = piece;
     }
     return entry;
@@ -193,20 +193,21 @@ class CombineAcross {
     if (tokens.count == 0 || !chunks().await_room(item.tile, 1, carried)) return;
 
     const int jobs = tokens.count * call_.returns();
-    const int fanin = call_.grouped ? context_.peers : 1;
+    const bool by_slot = plan_.rules.by_last_slot;
+    const int fanin = !call_.grouped ? 1 : by_slot ? plan_.topk : context_.peers;
     team_.each(jobs * fanin, [&](int i) {
       fixed_.terms[i].row = nullptr;
       if (i < jobs) chunk_.keys[i] = -1;
       if (i == 0) chunk_.rows[0] = 0;
     });
-    team_.each(context_.peers * tile * call_.returns(), [&](int i) {
+    team_.each(context_.peers * tile * call_.returns_of_rank(), [&](int i) {
       const Piece piece = reinterpret_cast<const Piece*>(stage)[i];
       if (piece.token < 0) return;
-      const int p = quotient(i, tile * call_.returns());
+      const int p = quotient(i, tile * call_.returns_of_rank());
       const Term term = term_of(piece, p, cells_in(stage, tile), tokens.count);
       if (term.row == nullptr) return;
       const int job = call_.grouped ? piece.token : piece.token * plan_.topk + piece.slot;
-      const int at = call_.grouped ? job * fanin + p : job;
+      const int at = call_.grouped ? job * fanin + (by_slot ? piece.slot : p) : job;
       fixed_.terms[at] = term;
       if (call_.verify) {
         scratch_.tags[at] = call_.tag(piece.row < 0 ? op_.source(0, p) : -1, owner,
@@ -279,19 +280,41 @@ class CombineAcross {
     chunks().drain(tile, plan_.tokens, nodes, relay_on);
   }
 
-  // One of a token's slots, which start at `first` in the tile.
-  FERRY_SHARED TaggedEntry added_entry(int tile, int token, int first, int slot) const {
-    const int16_t* nodes = chunk_.nodes + first;
+  // A node's sum comes with the token's first slot there. The others only fill the table.
+  [[nodiscard]] FERRY_SHARED int position_of_node(const int16_t* nodes, int slot) const {
     int order = 0;  // By node, then by slot.
+    int first = slot;
+    int last = slot;
     for (int k = 0; k < plan_.topk; ++k) {
       order += nodes[k] < nodes[slot] || (nodes[k] == nodes[slot] && k < slot) ? 1 : 0;
+      if (nodes[k] != nodes[slot]) continue;
+      first = std::min(first, k);
+      last = std::max(last, k);
     }
-    TaggedEntry entry{{{}, call_.grouped ? order : slot, nullptr}};
+    if (!plan_.rules.by_last_slot) return order;
+    if (slot == first) return last;
+    return slot == last ? first : slot;
+  }
+
+  // One of a token's slots, which start at `first` in the tile.
+  FERRY_SHARED TaggedEntry added_entry(int tile, int token, int first, int slot) const {
+    TaggedEntry entry{{{}, slot, nullptr}};
+    Route route{};
+    if (call_.grouped) {
+      entry.position = position_of_node(chunk_.nodes + first, slot);
+    } else {
+      route = call_.route(token, slot);
+      if (call_.nested) entry.position = route.order;
+    }
     const int node = chunk_.keys[first + slot];
-    if (node < 0) return entry;
+    if (node < 0 || route.place < 0) return entry;
     entry.term = {
         chunks().incoming(op_.map.relay[node], tile) + chunk_.numbers[first + slot] * call_.cell(),
-        call_.weighted && !call_.grouped ? plan_.routes(token)[slot].weight : 1.0F, Term::kOuter};
+        call_.weighted && !call_.grouped ? route.weight : 1.0F, Term::kOuter};
+    if (call_.nested) {
+      entry.term.role = plan_.by_rank() ? role_in_block(plan_, token, plan_.rank_of(route.place))
+                                        : role_in_rank(route);
+    }
     if (call_.verify) {
       entry.tag =
           call_.tag(op_.reach.map->neighbour[op_.map.relay[node]], context_.rank, token, slot);

@@ -1,0 +1,124 @@
+"""Paddle's tensors and streams. This is imported only once the user has imported Paddle."""
+
+from __future__ import annotations
+
+import importlib
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ferry_ep._native import Block, Communicator
+from ferry_ep.frameworks.base import OUTPUT_TYPES, Description, dtype_code, span
+from ferry_ep.frameworks.streams import Stream, Streamed
+from ferry_ep.results import Tensor
+
+paddle: Any = importlib.import_module("paddle")
+
+
+def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    return 0 in shape or (
+        strides == tuple(sorted(strides, reverse=True)) and span(shape, strides) == np.prod(shape)
+    )
+
+
+class Paddle(Streamed):
+    """Allocates on Paddle's current device, which must be the communicator's."""
+
+    tensor_type = paddle.Tensor
+
+    def __init__(self, device_index: int) -> None:
+        super().__init__(device_index)
+        self._place = paddle.CPUPlace() if device_index < 0 else paddle.CUDAPlace(device_index)
+        self._heap: Callable[[], Communicator | None] = lambda: None
+        self.dtypes = {self._code(dtype): dtype for dtype in map(self.dtype, OUTPUT_TYPES)}
+
+    def _code(self, dtype: Any) -> int:
+        return dtype_code(str(dtype).removeprefix("paddle."), self.itemsize(dtype))
+
+    def dtype(self, name: str) -> Any:
+        return getattr(paddle, name)
+
+    def itemsize(self, dtype: Any) -> int:
+        return int(paddle.base.core.size_of_dtype(dtype))
+
+    def describe(self, tensor: Tensor) -> Description:
+        place = tensor.place
+        index = (
+            place.gpu_device_id() if place.is_gpu_place() else -1 if place.is_cpu_place() else -2
+        )
+        strides = tuple(step * tensor.element_size() for step in tensor.strides)
+        return Description(
+            tensor.data_ptr(), self._code(tensor.dtype), tuple(tensor.shape), strides, index, True
+        )
+
+    def contiguous(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().contiguous()  # Paddle's changes the tensor that it is called on.
+
+    def _here(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.place._equals(self._place) else tensor._copy_to(self._place, True)
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Tensor:
+        return self._here(paddle.empty(shape, dtype))
+
+    def zeros(self, shape: tuple[int, ...], dtype: Any) -> Tensor:
+        return self._here(paddle.zeros(shape, dtype))
+
+    def empty_strided(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Tensor:
+        if _is_dense(shape, strides):
+            return self.empty(shape, dtype)
+        return self.empty((span(shape, strides),), dtype).as_strided(shape, strides)
+
+    def wrap(
+        self, block: Block, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any
+    ) -> Tensor:
+        size = span(shape, strides) * self.itemsize(dtype)
+        if size == 0:
+            return self.empty(shape, dtype)
+        memory = paddle.utils.dlpack.from_dlpack(block.to_dlpack(size, self.device_index))
+        return memory.view(dtype).as_strided(shape, strides)
+
+    def copy_of(self, array: NDArray[np.bool_], into: Tensor | None) -> Tensor:
+        copy = paddle.to_tensor(array, place=self._place)
+        return copy if into is None else paddle.assign(copy, into)
+
+    def records_gradients(self) -> bool:
+        return bool(paddle.is_grad_enabled())
+
+    def without_gradients(self) -> AbstractContextManager[Any]:
+        return cast(AbstractContextManager[Any], paddle.no_grad())
+
+    def watch_streams(self, native: Communicator) -> None:
+        self._heap = weakref.ref(native)
+
+    def stream_reader(self) -> Callable[[], int]:
+        return lambda: int(paddle.device.current_stream(self._place).stream_base.cuda_stream)
+
+    def share_with_current_stream(self, tensor: Tensor) -> None:
+        if self.device_index < 0 or 0 in tensor.shape:
+            return
+        native = self._heap()
+        if native is not None and native.in_heap(tensor.data_ptr()):
+            native.record_stream(tensor.data_ptr(), self.stream_reader()())
+        else:
+            tensor._record_stream()
+
+    def current_stream(self) -> Stream | None:
+        return None if self.device_index < 0 else paddle.device.current_stream(self._place)
+
+    def new_stream(self) -> Stream:
+        return paddle.device.Stream(self._place, priority=1)
+
+    def using(self, stream: Stream) -> AbstractContextManager[Any]:
+        return cast(AbstractContextManager[Any], paddle.device.stream_guard(stream))
+
+    def stream_of(self, group: Any) -> Stream | None:
+        """A process group's own stream, which exists once it has run a collective."""
+        if self.device_index < 0:
+            return None
+        if group.process_group is None:  # A group of one has none.
+            return self.side_stream
+        return paddle.device.Stream(stream_base=group.process_group.get_stream(self._place))

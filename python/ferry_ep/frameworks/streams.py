@@ -1,0 +1,113 @@
+"""A framework that can run on a GPU, and so has streams."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ferry_ep._native import Communicator
+from ferry_ep.frameworks.base import Framework
+from ferry_ep.pending import Pending
+from ferry_ep.results import Dispatched, Tensor
+
+T = TypeVar("T")
+
+Stream = Any
+"""torch's or Paddle's. Both have ``wait_stream``, ``wait_event`` and ``record_event``."""
+Event = Any
+
+
+class Streamed(Framework):
+    tensor_type: ClassVar[type]
+
+    def __init__(self, device_index: int) -> None:
+        self.device_index = device_index
+
+    @abstractmethod
+    def dtype(self, name: str) -> Any: ...
+
+    @abstractmethod
+    def zeros(self, shape: tuple[int, ...], dtype: Any) -> Tensor: ...
+
+    @abstractmethod
+    def copy_of(self, array: NDArray[np.bool_], into: Tensor | None) -> Tensor:
+        """``array`` on the device. It is written ``into`` an earlier one, which graphs may read."""
+
+    @abstractmethod
+    def records_gradients(self) -> bool: ...
+
+    @abstractmethod
+    def without_gradients(self) -> AbstractContextManager[Any]: ...
+
+    @abstractmethod
+    def watch_streams(self, native: Communicator) -> None:
+        """Learn of a heap, which must hear which streams use its tensors."""
+
+    @abstractmethod
+    def stream_reader(self) -> Callable[[], int]:
+        """A function that gives the current stream's handle."""
+
+    @abstractmethod
+    def current_stream(self) -> Stream | None:
+        """``None`` on the CPU."""
+
+    @abstractmethod
+    def new_stream(self) -> Stream:
+        """Of high priority."""
+
+    @abstractmethod
+    def using(self, stream: Stream) -> AbstractContextManager[Any]: ...
+
+    @cached_property
+    def side_stream(self) -> Stream:
+        return self.new_stream()
+
+    def _tensors_in(self, value: object) -> Iterator[Tensor]:
+        if isinstance(value, self.tensor_type):
+            yield value
+        elif isinstance(value, Dispatched):
+            parts = (value.x, value.counts, value.weights, value.topk_idx, value.dropped)
+            yield from self._tensors_in(parts)
+        elif isinstance(value, tuple | list):
+            for item in value:
+                yield from self._tensors_in(item)
+
+    def share_all(self, value: object) -> None:
+        """``share_with_current_stream`` for every tensor within ``value``."""
+        for tensor in self._tensors_in(value):
+            self.share_with_current_stream(tensor)
+
+    def run_on(
+        self, side: Stream, call: Callable[[], T], inputs: object, after: Event | None
+    ) -> tuple[T, Event]:
+        """Run ``call`` on ``side``, after that event or else after the current stream's work."""
+        if after is None:
+            side.wait_stream(self.current_stream())
+        else:
+            side.wait_event(after)
+        # Outputs are allocated there too, so that nothing on the caller's stream, such as the fill
+        # of deterministic mode, can race with the operation.
+        with self.using(side):
+            try:
+                result = call()
+            finally:
+                self.share_all(inputs)
+            return result, side.record_event()
+
+    def aside(self, call: Callable[[], T], inputs: object, after: Event | None) -> Pending[T]:
+        """Run ``call`` on the communication stream."""
+        result, done = self.run_on(self.side_stream, call, inputs, after)
+
+        def finish(_: bool) -> T:
+            if (current := self.current_stream()) is not None:
+                current.wait_event(done)
+            self.share_all(result)
+            return result
+
+        return Pending(finish)

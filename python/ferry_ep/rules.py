@@ -1,0 +1,28 @@
+"""What a dispatch can be told beyond its routing, so that it matches another library to the bit."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from ferry_ep.results import Tensor
+
+
+class Rules(NamedTuple):
+    """The last three are kept in the plan, and must be the same on every rank."""
+
+    to_ranks: Tensor | None = None
+    """bool ``[tokens, ranks]``: where each token goes, for the rank layout. ``topk_idx`` and
+    ``topk_weights`` are then optional and only travel along, and an id out of range is nobody's.
+    A token may go to ``max(topk, 16)`` ranks, or to 256 without ``topk_idx``.
+    """
+    counts: Tensor | None = None
+    """With ``to_ranks``, int32 ``[num_experts]``: this rank's part of ``Dispatched.counts``."""
+    all_weights: bool = False
+    """In the rank layout, other ranks' slots keep their weights."""
+    order: Literal["rank", "last_slot"] = "rank"
+    """Partial sums are added in the order of their ranks, or of the highest slot in each."""
+    block: int | None = None
+    """Ranks' sums are first added within blocks of this many ranks, in place of within nodes.
+    With the group's size or more there is no such level. A smaller block needs the rank layout and
+    the order ``"rank"``. Across nodes that are not the blocks, more rows cross the network.
+    """
