@@ -1,0 +1,3 @@
+from ferry_ep.compat.buffer import Buffer
+
+__all__ = ["Buffer"]

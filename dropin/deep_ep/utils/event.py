@@ -1,0 +1,3 @@
+from ferry_ep.compat.events import EventHandle, EventOverlap
+
+__all__ = ["EventHandle", "EventOverlap"]

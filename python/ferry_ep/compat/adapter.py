@@ -1,0 +1,111 @@
+"""What all of DeepEP's buffers have in common: a communicator, and a stream to run it on."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ferry_ep.communicator import Communicator
+from ferry_ep.compat.events import EventHandle, EventOverlap
+from ferry_ep.compat.refusals import require
+from ferry_ep.errors import UsageError
+from ferry_ep.frameworks.streams import Stream
+from ferry_ep.groups import is_paddle_group, meet
+from ferry_ep.results import Tensor
+
+T = TypeVar("T")
+
+
+def default_device(group: object) -> str:
+    if chosen := os.environ.get("FERRY_DEVICE"):
+        return chosen
+    if is_paddle_group(group):
+        return "cpu" if sys.modules["paddle"].get_device() == "cpu" else "cuda"
+    import torch
+
+    # Where there is a GPU but this build cannot use it, "cuda" gives the error that says so.
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def round_up(value: int, unit: int) -> int:
+    return -(-value // unit) * unit
+
+
+class Adapter:
+    explicitly_destroy: bool
+    _overlap: type[EventOverlap] = EventOverlap
+
+    def __init__(self, group: Any, device: Any, settings: dict[str, Any]) -> None:
+        members = meet(group)
+        device = default_device(group) if device is None else device
+        # Each call says how many experts there are.
+        ep = Communicator(members, members.size, device, **settings)
+        self.runtime: Communicator | None = ep
+        self._rank, self._size = ep.rank, ep.world_size
+        self._framework = ep._frameworks.streamed
+        self._stream = None if ep.device == "cpu" else self._framework.side_stream
+
+    @property
+    def _ep(self) -> Communicator:
+        if self.runtime is None:
+            raise UsageError("the buffer has been destroyed")
+        return self.runtime
+
+    def get_comm_stream(self) -> Stream | None:
+        """``None`` on the CPU."""
+        return self._stream
+
+    def _close(self) -> None:
+        require(self.explicitly_destroy, "destroy: the buffer was not made with explicitly_destroy")
+        ep, self.runtime = self.runtime, None
+        if ep is not None:
+            ep.close()
+
+    def _new(self, *shape: int, dtype: str = "int32") -> Tensor:
+        return self._framework.empty(shape, self._framework.dtype(dtype))
+
+    def _own_experts(self, num_experts: int) -> range:
+        each = -(-num_experts // self._size)
+        return range(num_experts)[self._rank * each :][:each]
+
+    def _require_vector(self, tensor: Tensor | None, name: str, dtype: str, length: int) -> None:
+        framework = self._framework
+        if tensor is not None and not (
+            list(tensor.shape) == [length]
+            and tensor.dtype == framework.dtype(dtype)
+            and framework.describe(tensor).device_index == framework.device_index
+        ):
+            raise UsageError(f"{name} must be {dtype} [{length}], on the buffer's device")
+
+    def _here(self, call: Callable[[], T]) -> T:
+        """DeepEP takes tensors that require a gradient, and records none."""
+        with self._framework.without_gradients():
+            return call()
+
+    def _aside(
+        self, call: Callable[[], T], inputs: object, after: EventHandle | None, asynchronous: bool
+    ) -> tuple[T, Any]:
+        """Run ``call`` on the communication stream. Gives its result, and the event to return."""
+        framework = self._framework
+        if self._stream is None:
+            result, done = self._here(call), None
+        else:
+            # Unless it is asynchronous, whatever reuses an input's memory waits for it anyway.
+            result, done = framework.run_on(
+                self._stream,
+                lambda: self._here(call),
+                inputs if asynchronous else (),
+                after and after.event,
+            )
+            framework.share_all(result)
+        event = EventHandle.around(done, framework.current_stream)
+        if asynchronous:
+            return result, self._overlap(event)
+        event.current_stream_wait()
+        return result, self._overlap()
+
+    def _meet(self, ep: Communicator) -> None:
+        """A barrier on the current stream: a dispatch waits for every rank's header."""
+        ep.dispatch(self._new(0, 1), self._new(0, 1), capacity=0)

@@ -1,0 +1,256 @@
+"""DeepEP's V1 ``Buffer``."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from ferry_ep.communicator import Communicator, Quantize, Rows
+from ferry_ep.compat import config
+from ferry_ep.compat.config import Config
+from ferry_ep.compat.events import EventHandle, EventOverlap
+from ferry_ep.compat.low_latency import Hook, LowLatency, Returning, Sending, Timing
+from ferry_ep.compat.normal import Combined, Handle, Normal, Received
+from ferry_ep.compat.refusals import refuse_side_branch, require
+from ferry_ep.compat.roster import Roster
+from ferry_ep.errors import UsageError
+from ferry_ep.results import Tensor
+
+_MOST_USEFUL_SMS = 14
+
+
+class Common(Normal, LowLatency):
+    """What DeepEP's ``Buffer`` shares with Paddle's."""
+
+    num_sms = 20
+
+    def __init__(
+        self,
+        group: Any,
+        sizes: tuple[int, int],
+        low_latency_mode: bool,
+        device: Any,
+        options: dict[str, Any] | None,
+    ) -> None:
+        # DeepEP needs more SMs than Ferry can use, so only a low number is taken as a limit.
+        limited = not low_latency_mode and 0 < self.num_sms <= _MOST_USEFUL_SMS
+        settings = {
+            "reduction": "exact" if low_latency_mode else "fast",
+            "num_sms": self.num_sms if limited else None,
+        }
+        super().__init__(group, device, settings | (options or {}))
+        self.group = group
+        self.rank, self.group_size = self._rank, self._size
+        self.num_nvl_bytes, self.num_rdma_bytes = sizes
+        self.low_latency_mode = low_latency_mode
+        self._raw: dict[bool, Tensor] = {}
+
+    @classmethod
+    def set_num_sms(cls, new_num_sms: int) -> None:
+        """For the buffers made from now on."""
+        if new_num_sms % 2 != 0:
+            raise AssertionError(f"the number of SMs is {new_num_sms}, but must be even")
+        cls.num_sms = new_num_sms
+
+    @classmethod
+    def get_dispatch_config(cls, num_ranks: int) -> Config:
+        return Config(cls.num_sms)
+
+    @classmethod
+    def get_combine_config(cls, num_ranks: int) -> Config:
+        return Config(cls.num_sms)
+
+    get_low_latency_rdma_size_hint = staticmethod(config.get_low_latency_rdma_size_hint)
+
+    def internode_dispatch(
+        self,
+        x: Rows,
+        handle: Handle | None = None,
+        num_tokens_per_rank: Tensor | None = None,
+        num_tokens_per_rdma_rank: Tensor | None = None,
+        is_token_in_rank: Tensor | None = None,
+        num_tokens_per_expert: Tensor | None = None,
+        topk_idx: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        expert_alignment: int = 1,
+        *later: Any,
+        **options: Any,
+    ) -> Received:
+        """``dispatch`` without ``num_worst_tokens`` among its positions."""
+        layout = (
+            num_tokens_per_rank,
+            num_tokens_per_rdma_rank,
+            is_token_in_rank,
+            num_tokens_per_expert,
+        )
+        later = (0, *later) if later else ()
+        return Normal.dispatch(
+            self, x, handle, *layout, topk_idx, topk_weights, expert_alignment, *later, **options
+        )
+
+    def internode_combine(self, *args: Any, **options: Any) -> Combined:
+        return self.combine(*args, **options)
+
+    def get_local_buffer_tensor(
+        self,
+        dtype: Any,
+        size: Sequence[int] | None = None,
+        offset: int = 0,
+        use_rdma_buffer: bool = False,
+    ) -> Tensor:
+        """A view of scratch memory of the buffer's stated size. Ferry itself never touches it."""
+        framework, rdma = self._framework, bool(use_rdma_buffer)
+        total = self.num_rdma_bytes if rdma else self.num_nvl_bytes
+        itemsize = framework.itemsize(dtype)
+        shape = [max(total - offset, 0) // itemsize] if size is None else list(size)
+        end = offset + math.prod(shape) * itemsize
+        require(
+            0 <= offset <= end <= total and offset % itemsize == 0,
+            f"bytes {offset} to {end} are not whole elements within the buffer's {total}",
+        )
+        if rdma not in self._raw:
+            self._raw[rdma] = framework.zeros((total,), framework.dtype("uint8"))
+        return self._raw[rdma][offset:end].view(dtype).reshape(shape)
+
+
+class Buffer(Common):
+    """Normal and low-latency dispatch and combine. Construction is collective.
+
+    ``device`` and ``options``, which are keywords for ``ferry_ep.Communicator``, are Ferry's own.
+    """
+
+    def __init__(
+        self,
+        group: Any,
+        num_nvl_bytes: int = 0,
+        num_rdma_bytes: int = 0,
+        low_latency_mode: bool = False,
+        num_qps_per_rank: int = 24,
+        allow_nvlink_for_low_latency_mode: bool = True,
+        allow_mnnvl: bool = False,
+        explicitly_destroy: bool = False,
+        enable_shrink: bool = False,
+        comm: Any = None,
+        *,
+        use_fabric: bool = False,
+        device: Any = None,
+        options: dict[str, Any] | None = None,
+    ) -> None:
+        if group is None and comm is None:
+            raise ValueError("either group or comm must be given")
+        sizes = num_nvl_bytes, num_rdma_bytes
+        super().__init__(comm if group is None else group, sizes, low_latency_mode, device, options)
+        self.explicitly_destroy = explicitly_destroy
+        self.enable_shrink = enable_shrink
+        if enable_shrink:
+            this = weakref.proxy(self)  # Or only the collector of cycles would close the buffer.
+
+            def adopt(whole: Communicator) -> None:
+                this.runtime = whole
+
+            self._roster = Roster(self._ep, adopt)
+
+    def destroy(self) -> None:
+        self._close()
+        self._raw.clear()
+        if self._roster is not None:
+            self._roster.close()
+
+    is_sm90_compiled = staticmethod(config.is_sm90_compiled)
+
+    @staticmethod
+    def capture() -> EventOverlap:
+        return EventOverlap(EventHandle())
+
+    def low_latency_dispatch(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        cumulative_local_expert_recv_stats: Tensor | None = None,
+        dispatch_wait_recv_cost_stats: Tensor | None = None,
+        use_fp8: bool = True,
+        round_scale: bool = False,
+        use_ue8m0: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        **side_branch: Any,
+    ) -> tuple[Rows, Tensor, Handle, EventOverlap, Hook | None]:
+        """Send a row for each slot, into ``[local experts, ranks * max tokens, hidden]``."""
+        refuse_side_branch(side_branch, ("use_nvfp4", "x_global_scale"))
+        quantize: Quantize = "fp8_ue8m0" if use_ue8m0 else "fp8_pow2" if round_scale else "fp8"
+        args = Sending(
+            x,
+            topk_idx,
+            num_max_dispatch_tokens_per_rank,
+            num_experts,
+            quantize if use_fp8 else None,
+            totals=cumulative_local_expert_recv_stats,
+            waited=dispatch_wait_recv_cost_stats,
+        )
+        return self._dispatch(
+            args,
+            Timing(async_finish, return_recv_hook),
+            lambda: require(
+                round_scale or not (use_fp8 and use_ue8m0), "use_ue8m0 needs round_scale"
+            ),
+        )
+
+    def low_latency_combine(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        topk_weights: Tensor,
+        handle: Handle,
+        use_logfmt: bool = False,
+        zero_copy: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        out: Tensor | None = None,
+        combine_wait_recv_cost_stats: Tensor | None = None,
+        **side_branch: Any,
+    ) -> tuple[Tensor, EventOverlap, Hook | None]:
+        """Add up each token's weighted rows in the order of its slots."""
+        refuse_side_branch(
+            side_branch,
+            ("overlap", "src_signals", "packed_recv_count", "comp_signal"),
+            tuning=("src_signal_expect_value", "block_m", "threshold", "num_sms"),
+        )
+        return self._combine(
+            Returning(
+                x, topk_idx, topk_weights, handle, zero_copy, out, combine_wait_recv_cost_stats
+            ),
+            Timing(async_finish, return_recv_hook),
+            lambda: require(not (use_logfmt and zero_copy), "use_logfmt excludes zero_copy"),
+        )
+
+    @property
+    def _masks(self) -> Roster:
+        if self._roster is None:
+            raise UsageError("the buffer was not made with enable_shrink")
+        return self._roster
+
+    def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
+        masked = self._masks.masked
+        require(
+            0 <= rank_to_mask < self._size,
+            f"rank_to_mask is {rank_to_mask}, but the group has {self._size} ranks",
+        )
+        if not mask:
+            masked.discard(rank_to_mask)
+        elif rank_to_mask != self._rank:
+            masked.add(rank_to_mask)
+
+    def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
+        roster = self._masks
+        self._require_vector(mask_status, "mask_status", "int32", self._size)
+        roster.refresh()
+        mask_status.zero_()
+        for rank in roster.masked:
+            mask_status[rank].fill_(1)
+
+    def low_latency_clean_mask_buffer(self) -> None:
+        self._masks.masked.clear()

@@ -1,0 +1,224 @@
+"""One rank of test_paddle.py. It never imports torch."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+import ferry_ep
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+from ferry_ep import reference
+from ferry_ep.compat.paddle import install
+from support import data
+from support.data import assert_same
+from support.failures import raises
+
+HIDDEN, TOPK, MOST = 256, 3, 12
+
+
+def put(array):
+    if array.dtype.name == "bfloat16":
+        return paddle.to_tensor(array.astype(np.float32)).astype("bfloat16")
+    return paddle.to_tensor(array)
+
+
+def get(tensor):
+    name = str(tensor.dtype).removeprefix("paddle.")
+    if name == "float8_e4m3fn":
+        return tensor.view("uint8").numpy().view(name)
+    return tensor.numpy().view(name)
+
+
+class Batch:
+    """The inputs of every rank of a group. The last has no tokens if `ragged`."""
+
+    def __init__(self, group, seed, ragged=True):
+        self.rank, self.ranks, self.experts = (
+            group.rank,
+            range(group.world_size),
+            2 * group.world_size,
+        )
+        rng = np.random.default_rng(seed)
+        tokens = [0 if ragged and r == self.ranks[-1] else MOST - r for r in self.ranks]
+        self.ids = [data.routing(rng, "distinct", n, TOPK, self.experts + 1) - 1 for n in tokens]
+        self.weights = [rng.random(ids.shape, np.float32) for ids in self.ids]
+        self.x = [
+            data.rows(data.keys(seed, r, np.arange(n)), HIDDEN, "bfloat16")
+            for r, n in enumerate(tokens)
+        ]
+
+    def own(self):
+        return [put(part[self.rank]) for part in (self.x, self.ids, self.weights)]
+
+    def routes(self, layout, capacity=None):
+        options = {"layout": layout, "capacity": capacity, "weights": self.weights}
+        return [reference.route(self.ids, self.experts, r, **options) for r in self.ranks]
+
+    def summed(self, routes, reduction="fast"):
+        rows = [reference.dispatch(self.x, route) for route in routes]
+        return reference.combine(rows, routes, self.rank, reduction=reduction)
+
+
+def check_native(group):
+    batch = Batch(group, 1)
+    routes = batch.routes("expert")
+    for small_batch in (128, 0):  # The second gives tensors in the heap.
+        with ferry_ep.Communicator(group, batch.experts, "cpu", small_batch=small_batch) as ep:
+            got = ep.dispatch(*batch.own())
+            assert isinstance(got.x, paddle.Tensor)
+            assert ep.in_heap(got.x) == (small_batch == 0)
+            assert_same(get(got.x), reference.dispatch(batch.x, routes[batch.rank]), "x")
+            assert_same(get(ep.combine(got.x, got.plan)), batch.summed(routes), "the sums")
+            assert ep.in_heap(ep.empty((3, 5), paddle.float16))
+            x, *routing = batch.own()
+            x.stop_gradient = False
+            with raises("requires a gradient"):
+                ep.dispatch(x, *routing)
+
+
+def check_normal(deep_ep, group):
+    batch = Batch(group, 2)
+    routes = batch.routes("rank")
+    route, (x, ids, weights) = routes[batch.rank], batch.own()
+    x.stop_gradient = False
+    buffer = deep_ep.Buffer(group, 1 << 20, 0, False, 12)
+    per_rank, per_node, per_expert, to_ranks, _ = buffer.get_dispatch_layout(ids, batch.experts)
+    before = deep_ep.get_event_from_calc_stream(group.id)
+    layout = per_rank, per_node, to_ranks, per_expert
+    # By position, since Paddle's differ from DeepEP's.
+    rows, local_ids, local_weights, counts, handle, event = buffer.dispatch(
+        x, None, *layout, ids, weights, 4, None, before, True, True
+    )
+    event.calc_stream_wait(group.id)
+    deep_ep.get_event_from_comm_stream(group.id).comm_stream_wait(group.id)
+    assert isinstance(event, deep_ep.EventOverlap) and event.event is not None
+    assert_same(get(rows), reference.dispatch(batch.x, route), "x")
+    assert_same(get(local_ids), route.topk_idx, "topk_idx")
+    assert_same(get(local_weights), route.weights, "topk_weights")
+    assert counts == (-(-route.counts // 4) * 4).tolist()
+    assert get(handle[3]).tolist() == route.token.tolist()
+    assert get(handle[0])[:, batch.rank].tolist() == [
+        (route.source <= r).sum() for r in batch.ranks
+    ]
+
+    total, total_weights, event = buffer.combine(
+        rows, handle, local_weights, None, buffer.capture(), True
+    )
+    assert event.event is not None
+    assert_same(get(total), batch.summed(routes), "the sums")
+    want = np.where(batch.ids[batch.rank] >= 0, batch.weights[batch.rank], np.float32(0))
+    assert_same(get(total_weights), want, "the weights' sums")
+
+    pairs = [reference.quantize(part) for part in batch.x]
+    fp8, scales = pairs[batch.rank]
+    fp8 = (
+        put(fp8.view(np.uint8)).view("float8_e4m3fn")
+        if len(fp8)
+        else paddle.empty(fp8.shape, "float8_e4m3fn")
+    )
+    arrived = buffer.dispatch((fp8, put(scales)), handle=handle)[0]
+    for part in (0, 1):
+        assert_same(get(arrived[part]), reference.dispatch([p[part] for p in pairs], route), "FP8")
+    buffer.barrier_all()
+    assert not hasattr(buffer, "destroy")
+
+
+def check_low_latency(deep_ep, group):
+    batch = Batch(group, 3)
+    routes = batch.routes("masked", MOST * group.world_size)
+    route, (x, ids, weights) = routes[batch.rank], batch.own()
+    rows, used = reference.dispatch(batch.x, route), route.defined
+    buffer = deep_ep.Buffer(group, 0, 1 << 20, True)
+
+    (fp8, scales), counts, handle, _, hook = buffer.low_latency_dispatch(
+        x, ids, None, MOST, batch.experts, return_recv_hook=True
+    )
+    hook()
+    want = [reference.quantize(part) for part in batch.x]
+    assert_same(get(fp8), reference.dispatch([w[0] for w in want], route), "FP8", used)
+    assert_same(get(scales), reference.dispatch([w[1] for w in want], route), "scales", used)
+    assert scales.strides[1:] == [1, MOST * group.world_size]
+    assert get(counts).tolist() == route.counts.tolist()
+    tokens, runs, most, experts = handle
+    assert (most, experts) == (MOST, batch.experts)
+    assert_same(get(tokens), route.token.astype(np.int32), "the tokens' indices", used)
+
+    for form in (handle, (tokens, runs, most, None, experts)):
+        total, _, hook = buffer.low_latency_combine(
+            put(rows), ids, weights, form, False, False, True
+        )
+        hook()
+        assert_same(get(total), batch.summed(routes, "exact"), "the sums")
+    paddle.assign(put(rows), buffer.get_next_low_latency_combine_buffer(handle))
+    out = paddle.empty_like(x)
+    assert buffer.low_latency_combine(put(-rows), ids, weights, handle, True, out=out)[0] is out
+    assert_same(get(out), batch.summed(routes, "exact"), "the sums with zero_copy")
+
+    scale = np.linspace(0.1, 2, batch.experts, dtype=np.float32)
+    narrow = buffer.low_latency_dispatch(x, ids, put(scale), MOST, batch.experts)[0]
+    scaled = (127 * scale)[2 * batch.rank :][:2, None, None] * rows.astype(np.float32)
+    scaled = scaled.clip(-127, 127).astype(np.float64)
+    assert_same(
+        get(narrow), np.trunc(scaled + np.copysign(0.5, scaled)).astype(np.int8), "int8", used
+    )
+
+    for call in (
+        lambda: buffer.low_latency_dispatch(x, ids, None, MOST, batch.experts, num_per_channel=-1),
+        lambda: buffer.low_latency_dispatch_two_stage(x, ids, weights, MOST, batch.experts),
+        lambda: deep_ep.M2NBuffer(group),
+    ):
+        with pytest.raises(NotImplementedError, match="does not offer"):
+            call()
+
+
+def check_paddleformers(path, group):
+    """Its package's `__init__` needs dozens of others, so the wrapper's file is loaded alone."""
+    spec = importlib.util.spec_from_file_location("fused_a2a", path)
+    wrapper = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(wrapper)
+    batch = Batch(group, 4, ragged=False)
+    x, ids, weights = batch.own()
+    x = x.astype("float32")  # Paddle has few bf16 kernels on the CPU.
+    x.stop_gradient = weights.stop_gradient = False
+    rows, probs, states = wrapper.fused_dispatch(x, ids, weights, batch.experts, group)
+    local = states["dispatched_indices"]
+    gains = ((local + 2 * batch.rank + 1) * (local >= 0).astype("int64")).astype("float32")
+    y = wrapper.fused_combine(rows * (probs * gains).sum(1, keepdim=True), group, states["handle"])
+    (y * y).sum().backward()
+
+    plain_x, plain_weights = x.detach().clone(), weights.detach().clone()
+    plain_x.stop_gradient = plain_weights.stop_gradient = False
+    plain = plain_x * (plain_weights * (ids + 1).astype("float32")).sum(1, keepdim=True)
+    (plain * plain).sum().backward()
+    for got, want in (
+        (y, plain),
+        (x.grad, plain_x.grad),
+        (weights.grad, plain_weights.grad),
+    ):
+        np.testing.assert_allclose(got.numpy(), want.numpy(), rtol=1e-4)
+
+
+def main():
+    dist.init_parallel_env()
+    world = dist.get_group(0)
+    install()
+    import paddle.distributed.communication.deep_ep as deep_ep
+    import paddlefleet_ops.deep_ep
+
+    assert paddlefleet_ops.deep_ep is deep_ep
+    deep_ep.get_event_from_comm_stream(world.id).calc_stream_wait(world.id)  # With no buffer yet.
+    if len(sys.argv) > 1:
+        return check_paddleformers(Path(sys.argv[1]), world)
+    pair = dist.new_group([0, 2])
+    for group in (world, pair) if pair.is_member() else (world,):
+        check_native(group)
+        check_normal(deep_ep, group)
+        check_low_latency(deep_ep, group)
+    dist.barrier()
+    assert "torch" not in sys.modules
+
+
+if __name__ == "__main__":
+    main()
