@@ -1,0 +1,179 @@
+"""DeepSeek-V3's shape through ``deep_ep.Buffer``, with ordinary tensors and a process a rank.
+
+On one GPU the ranks share it under MPS, and HBM stands in for the link. That says nothing about
+NVLink. A time is the median of the slowest rank's, and includes any wait of the host.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import ferry_ep
+import numpy as np
+import torch
+import torch.distributed as dist
+from ferry_ep.cli import launch, machine, mps
+from ferry_ep.cli.bench.clock import Clock
+from ferry_ep.cli.errors import CommandError
+from ferry_ep.cli.progress import showing_progress
+
+if TYPE_CHECKING:
+    from ferry_ep.cli.team import Team
+
+DROP_IN = Path(__file__).resolve().parents[1] / "dropin"
+TIMEOUT = 20.0
+SHAPES = {
+    "cuda": {"tokens": 4096, "hidden": 7168},
+    "cpu": {"tokens": 64, "hidden": 256},
+}
+
+
+class Batch:
+    """One rank's inputs, which any rank can make again. Routing is uniform."""
+
+    def __init__(self, team: Team, shape: argparse.Namespace, rank: int) -> None:
+        generator = torch.Generator(team.device).manual_seed(rank)
+
+        def uniform(columns: int) -> torch.Tensor:
+            return torch.rand(shape.tokens, columns, generator=generator, device=team.device)
+
+        self.x = (uniform(shape.hidden) - 0.5).bfloat16()
+        self.fp8 = self.x.to(torch.float8_e4m3fn)
+        self.scales = uniform(-(-shape.hidden // 128))
+        self.ids = uniform(shape.experts).topk(shape.topk).indices
+        self.weights = uniform(shape.topk)
+        self.local = -(-shape.experts // team.size)
+        self.owners = self.ids // self.local
+        ranks = torch.arange(team.size, device=team.device)
+        self.mask = (self.owners[:, :, None] == ranks).any(dim=1)
+
+    def arriving_at(self, rank: int) -> list[torch.Tensor]:
+        """BF16 rows, FP8 rows as bytes, scales, local ids and weights."""
+        here = self.owners == rank
+        ids = torch.where(here, self.ids - rank * self.local, -1)
+        parts = self.x, self.fp8.view(torch.uint8), self.scales, ids, self.weights * here
+        return [part[self.mask[:, rank]] for part in parts]
+
+    def combined(self) -> torch.Tensor:
+        """The sum, if each rank returns ``expert`` of its rows. Blocks of 8 ranks go first."""
+        total = torch.zeros_like(self.x, dtype=torch.float32)
+        for first in range(0, self.mask.shape[1], 8):
+            block = torch.zeros_like(total)
+            for rank, went in enumerate(self.mask.T[first : first + 8], first):
+                block += expert(self.x, rank) * went[:, None]
+            total += block.bfloat16()
+        return total.bfloat16()
+
+
+def expert(rows: torch.Tensor, rank: int) -> torch.Tensor:
+    return rows * (rank + 1)
+
+
+def run(team: Team, shape: argparse.Namespace) -> dict[str, Any]:
+    from deep_ep import Buffer
+
+    Buffer.set_num_sms(shape.sms)
+    group, device = dist.group.WORLD, str(team.device)
+    options = {"timeout": TIMEOUT} | ({} if team.on_gpu else {"num_sms": 1})
+    buffer = Buffer(group, explicitly_destroy=True, device=device, options=options)
+    pacer = ferry_ep.Communicator(
+        group, team.size, device, heap_bytes=0, num_sms=1, timeout=TIMEOUT
+    )
+    clock, times = Clock(team, pacer), {}
+
+    mine = Batch(team, shape, team.rank)
+    sources = [Batch(team, shape, rank).arriving_at(team.rank) for rank in range(team.size)]
+    rows, fp8, scales, ids, weights = map(torch.cat, zip(*sources, strict=True))
+    del sources
+    output, combined = expert(rows, team.rank), mine.combined()
+
+    def measure(name: str, call: Callable[[], Any], pick: Callable[[Any], Any], *want: Any) -> None:
+        team.progress(name, len(times) / 6)
+        clock.time(call, shape.iterations)  # A host that runs ahead makes torch's allocator grow.
+        samples, results = clock.time(call, shape.iterations)
+        buffer.runtime.check()
+        right = all(torch.equal(a, b) for a, b in zip(pick(results), want, strict=True))
+        if not all(team.gather(right)):
+            raise CommandError(f"the result of {name} is wrong")
+        times[name] = float(np.median(samples))
+
+    def layout() -> Any:
+        return buffer.get_dispatch_layout(mine.ids, shape.experts)
+
+    slots = torch.bincount(mine.ids.flatten(), minlength=shape.experts).int()
+    counts = mine.mask.sum(dim=0).int(), slots, mine.mask
+    measure("get_dispatch_layout", layout, lambda got: (got[0], *got[2:4]), *counts)
+    per_rank, per_block, per_expert, mask, _ = layout()
+    routing = {
+        "num_tokens_per_rank": per_rank,
+        "num_tokens_per_rdma_rank": per_block,
+        "num_tokens_per_expert": per_expert,
+        "is_token_in_rank": mask,
+        "topk_idx": mine.ids,
+        "topk_weights": mine.weights,
+    }
+    measure(
+        "dispatch, FP8 pair with top-k",
+        lambda: buffer.dispatch((mine.fp8, mine.scales), **routing),
+        lambda got: (got[0][0].view(torch.uint8), got[0][1], *got[1:3]),
+        *(fp8, scales, ids, weights),
+    )
+    measure(
+        "dispatch, BF16 with top-k",
+        lambda: buffer.dispatch(mine.x, **routing),
+        lambda got: got[:3],
+        *(rows, ids, weights),
+    )
+    handle = buffer.dispatch(mine.x, **routing)[4]
+    measure(
+        "dispatch, BF16 cached", lambda: buffer.dispatch(mine.x, handle), lambda got: got[:1], rows
+    )
+    measure("combine", lambda: buffer.combine(output, handle), lambda got: got[:1], combined)
+    measure(
+        "combine with topk_weights",
+        lambda: buffer.combine(output, handle, weights),
+        lambda got: got[:2],
+        *(combined, mine.weights),
+    )
+    team.settle()
+    pacer.close()
+    buffer.destroy()
+    name = torch.cuda.get_device_name(team.device) if team.on_gpu else machine.cpu_name()
+    return {"device": name, "times": times}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=SHAPES, default="cuda", help="cpu takes a tiny shape")
+    defaults = {"ranks": 8, "experts": 256, "topk": 8, "sms": 14, "iterations": 20}
+    for name in (*defaults, "tokens", "hidden"):
+        parser.add_argument(f"--{name}", type=int, metavar="N")
+    parser.set_defaults(**defaults, **SHAPES[parser.parse_args().device])
+    shape = parser.parse_args()
+
+    sys.path.insert(0, str(DROP_IN))  # The ranks inherit it.
+    shared = 0 < machine.probe(shape.device).gpus < shape.ranks
+    job = launch.Job("deep_ep_buffer:run", shape, shape.ranks, shape.device, TIMEOUT)
+    with mps.service(start=shared) as service, showing_progress() as progress:
+        if shared and not service.kind:
+            raise CommandError("the ranks share a GPU, and MPS could not be started")
+        report = launch.run(job, service, progress)
+
+    print(
+        f"{report['device']}: {shape.ranks} ranks of {shape.tokens} tokens, hidden {shape.hidden}, "
+        f"{shape.experts} experts, top-{shape.topk}, set_num_sms({shape.sms})"
+    )
+    print(f"Microseconds until the last rank is done, median of {shape.iterations}")
+    for name, microseconds in report["times"].items():
+        print(f"{name:32}{microseconds:8.0f}")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except CommandError as error:
+        sys.exit(f"error: {error}")
