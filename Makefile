@@ -17,7 +17,7 @@ CONFIGURE := "$(BIN)/cmake" -S . -G Ninja --log-level=WARNING -DFERRY_PYTHON=ON 
   -DFERRY_BUILD_TESTS=ON -DPython_EXECUTABLE="$(BIN)/python" $(CMAKE_ARGS)
 
 .PHONY: demo test build test-wheel lint format sanitize sanitize-address sanitize-thread clean \
-  memcheck prerequisites setup test-nodes test-nodes-brief test-rdma fuzz model
+  memcheck prerequisites setup clients test-nodes test-nodes-brief test-rdma fuzz model
 .NOTPARALLEL:
 
 demo: build
@@ -75,6 +75,8 @@ model:
 
 setup: .venv/lint.stamp
 
+clients: .venv/clients.stamp
+
 clean:
 	rm -rf build python/ferry_ep/*.so
 
@@ -95,4 +97,9 @@ prerequisites:
 
 .venv/lint.stamp: .venv/dev.stamp
 	@$(PIP_INSTALL) --quiet --group lint
+	@touch $@
+
+.venv/clients.stamp: .venv/dev.stamp
+	@$(PIP_INSTALL) --quiet --group clients
+	@$(PIP_INSTALL) --quiet --no-deps --group clients-bare
 	@touch $@

@@ -78,7 +78,8 @@ def run(team: Team, shape: argparse.Namespace) -> dict[str, Any]:
 
     Buffer.set_num_sms(shape.sms)
     group, device = dist.group.WORLD, str(team.device)
-    options = {"timeout": TIMEOUT} | ({} if team.on_gpu else {"num_sms": 1})
+    options = {"timeout": TIMEOUT, "heap_bytes": shape.heap_mib << 20}
+    options |= {} if team.on_gpu else {"num_sms": 1}
     buffer = Buffer(group, explicitly_destroy=True, device=device, options=options)
     pacer = ferry_ep.Communicator(
         group, team.size, device, heap_bytes=0, num_sms=1, timeout=TIMEOUT
@@ -149,9 +150,9 @@ def run(team: Team, shape: argparse.Namespace) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=SHAPES, default="cuda", help="cpu takes a tiny shape")
-    defaults = {"ranks": 8, "experts": 256, "topk": 8, "sms": 14, "iterations": 20}
+    defaults = {"ranks": 8, "experts": 256, "topk": 8, "sms": 14, "iterations": 20, "heap_mib": 0}
     for name in (*defaults, "tokens", "hidden"):
-        parser.add_argument(f"--{name}", type=int, metavar="N")
+        parser.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N")
     parser.set_defaults(**defaults, **SHAPES[parser.parse_args().device])
     shape = parser.parse_args()
 

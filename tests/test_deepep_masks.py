@@ -12,7 +12,6 @@ from support.worlds import TORCH, on_ranks
 
 def assert_masked(me, buffer, ranks):
     status = me.put(np.full(me.size, 7, np.int32))
-    me.synchronize()
     buffer.low_latency_query_mask_buffer(status)
     same(me, status, np.isin(np.arange(me.size), ranks).astype(np.int32), "the mask")
 
@@ -118,3 +117,75 @@ def test_without_shrink_there_is_no_mask_and_a_lost_rank_is_an_error(me):
         me.die()
     with raises("rank 1", kind=ferry_ep.PeerError):
         step.dispatch(buffer)
+
+
+def leave(me, buffer, rank):
+    """Whether this is the rank that now closes its buffer."""
+    me.barrier()
+    if me.rank == rank:
+        buffer.destroy()
+    me.barrier()
+    return me.rank == rank
+
+
+@on_ranks(4, worlds=["cpu"])
+def test_a_loss_after_a_rejoin_that_one_rank_masks_first_leaves_one_group(me):
+    buffer = low_latency_buffer(me, enable_shrink=True)
+    whole, without_1, without_3 = (LowLatency(me, masked=ranks) for ranks in ([], [1], [3]))
+    whole.round_trip(buffer)
+    if me.rank != 1:
+        buffer.low_latency_update_mask_buffer(1, True)
+        without_1.round_trip(buffer)
+    buffer.low_latency_clean_mask_buffer()
+    whole.round_trip(buffer)
+    if leave(me, buffer, 3):
+        return
+    if me.rank == 0:
+        buffer.low_latency_update_mask_buffer(3, True)
+    without_3.round_trip(buffer)
+    assert_masked(me, buffer, [3])
+
+
+@on_ranks(3, worlds=TORCH)
+def test_masks_with_experts_that_the_ranks_do_not_divide(me):
+    buffer, step = low_latency_buffer(me, enable_shrink=True), LowLatency(me, experts=5, masked=[0])
+    if me.rank != 0:
+        buffer.low_latency_update_mask_buffer(0, True)
+        step.round_trip(buffer)
+    me.barrier()
+
+
+@on_ranks(3, worlds=["cpu"])
+def test_a_query_and_a_call_find_the_same_loss(me):
+    """As on a GPU, the failure has come before either."""
+    buffer, step = low_latency_buffer(me, enable_shrink=True), LowLatency(me)
+    step.round_trip(buffer)
+    if leave(me, buffer, 2):
+        return
+    with raises(kind=ferry_ep.PeerError):
+        buffer.runtime.dispatch(me.put(np.zeros((0, 1))), me.put(np.zeros((0, 1), np.int64)))
+    if me.rank == 0:
+        assert_masked(me, buffer, [2])
+    step.masked = [2]
+    step.round_trip(buffer)
+
+
+@on_layouts(3, "1", worlds=["cuda-tma"], harms=False)
+def test_all_that_follows_from_a_void_dispatch_is_void(me):
+    buffer = low_latency_buffer(me, options={"timeout": 1.0}, enable_shrink=True)
+    step = LowLatency(me, topk=5)
+    me.barrier()
+    sums = step.combine_args(step.dispatch(buffer))
+    me.barrier()
+    if me.rank != 2:
+        _, counts, handle, _, hook = buffer.low_latency_dispatch(
+            **step.dispatch_args(), return_recv_hook=True
+        )
+        hook()
+        assert not me.get(counts).any()
+        total = me.get(buffer.low_latency_combine(**sums | {"handle": handle})[0])
+        ids = step.ids[me.rank]
+        reached = ((ids >= 0) & (ids < 2 * step.share)).any(axis=1)
+        assert reached.any()
+        assert np.isnan(total[reached]).all()
+    me.barrier()

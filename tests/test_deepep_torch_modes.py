@@ -4,7 +4,7 @@ import gc
 
 import pytest
 from support import graphs
-from support.deepep import low_latency_buffer, v1_buffer, v2_buffer, waited
+from support.deepep import Members, low_latency_buffer, v1_buffer, v2_buffer, waited
 from support.deepep_v1 import LowLatency, Normal
 from support.deepep_v2 import Elastic
 from support.worlds import ONE_CUDA, TORCH, on_ranks
@@ -148,3 +148,36 @@ def test_deterministic_mode_fills_no_output_late(me):
             LowLatency(me, hidden=128).round_trip(v1, fixed, not fixed, use_fp8=True)
     finally:
         torch._C._set_deterministic_algorithms(False)
+
+
+@on_ranks(2, worlds=TORCH)
+def test_an_output_can_be_freed_by_resizing_its_storage(me):
+    """As Megatron's overlapped schedule does."""
+    import deep_ep
+
+    steps = Normal(me, tokens=(200,)), Elastic(me, most=200, tokens=(200,))
+    for kind, step in zip((deep_ep.Buffer, deep_ep.ElasticBuffer), steps, strict=True):
+        buffer = kind(Members(me), explicitly_destroy=True, device=me.device)
+        storage = buffer.dispatch(**step.dispatch_args())[0].untyped_storage()
+        assert storage.size() > 0
+        assert storage.resize_(0).size() == 0
+        buffer.destroy()
+
+
+@on_ranks(2, worlds=ONE_CUDA)
+def test_a_graphs_layers_share_their_memory(me):
+    buffer = low_latency_buffer(me, options={"timeout": me.timeout / 4})
+    step = LowLatency(me, hidden=4096)
+    args = step.dispatch_args(async_finish=True)
+
+    def reserved_for(layers):
+        def model():
+            for _ in range(layers):
+                buffer.low_latency_dispatch(**args)[3].current_stream_wait()
+
+        replay = capture(me, model)
+        pools = [s for s in me.torch.cuda.memory_snapshot() if any(s["segment_pool_id"])]
+        del replay
+        return sum(segment["total_size"] for segment in pools)
+
+    assert reserved_for(2) * 3 >= reserved_for(100) > 0

@@ -11,7 +11,8 @@ import pytest
 from support.worlds import TORCH, on_ranks
 
 ROOT = Path(__file__).parents[1]
-PAGES = ("README.md", "docs/usage.md", "docs/decode.md", "docs/errors.md", "docs/cluster.md")
+TOPICS = ("usage", "decode", "errors", "cluster", "deepep")
+PAGES = ("README.md", *(f"docs/{topic}.md" for topic in TOPICS))
 SAMPLE = re.compile(r"^(?P<cuda><!-- needs CUDA -->\n)?```python\n(?P<code>.*?)^```$", re.M | re.S)
 
 

@@ -58,6 +58,8 @@ void Dispatcher::reserve(ferry_ticket ticket, ferry_stream stream, ferry_dispatc
   require(!flight.counted, "without a capacity or a plan, the outputs' size is not known yet");
   Outputs outputs;
   allocate(flight, flight.call.header.small == 0, stream, outputs);
+  // Their memory may still be in use on this stream, and the receive half may come on another.
+  sequencer_.follow(FERRY_OP_DISPATCH, stream);
   flight.reserved = outputs.result;
   outputs.hand_over(result);
 }

@@ -139,6 +139,12 @@ void Sequencer::conclude(const Steps& steps) {
   throw Error(error.status(), error.what() + tabulate(report.verdict, node_));
 }
 
+void Sequencer::follow(int op, ferry_stream stream) {
+  const Steps none{op, 0, 0, 0, stream};
+  prepare(none);
+  conclude(none);
+}
+
 // Every wait on the device has its own deadline, so this needs none.
 template <class Done>
 void Sequencer::wait_until(Done done) {

@@ -62,6 +62,8 @@ class Sequencer {
     launch(steps, call);
   }
 
+  // Puts later launches after the work now on `stream`.
+  void follow(int op, ferry_stream stream);
   // Takes this rank's turn with an error, so that every rank fails with it.
   [[noreturn]] void refuse(int op, bool host_waits, const Error& error, ferry_stream stream);
   // Gives up in the middle of an operation.

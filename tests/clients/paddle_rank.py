@@ -93,7 +93,8 @@ def check_normal(deep_ep, group):
     )
     event.calc_stream_wait(group.id)
     deep_ep.get_event_from_comm_stream(group.id).comm_stream_wait(group.id)
-    assert isinstance(event, deep_ep.EventOverlap) and event.event is not None
+    assert isinstance(event, deep_ep.EventOverlap)
+    assert event.event is not None
     assert_same(get(rows), reference.dispatch(batch.x, route), "x")
     assert_same(get(local_ids), route.topk_idx, "topk_idx")
     assert_same(get(local_weights), route.weights, "topk_weights")
@@ -210,7 +211,8 @@ def main():
     assert paddlefleet_ops.deep_ep is deep_ep
     deep_ep.get_event_from_comm_stream(world.id).calc_stream_wait(world.id)  # With no buffer yet.
     if len(sys.argv) > 1:
-        return check_paddleformers(Path(sys.argv[1]), world)
+        check_paddleformers(Path(sys.argv[1]), world)
+        return
     pair = dist.new_group([0, 2])
     for group in (world, pair) if pair.is_member() else (world,):
         check_native(group)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from ferry_ep.communicator import Communicator
 from ferry_ep.compat.events import EventHandle, EventOverlap
@@ -40,6 +40,9 @@ class Adapter:
     def __init__(self, group: Any, device: Any, settings: dict[str, Any]) -> None:
         members = meet(group)
         device = default_device(group) if device is None else device
+        # Callers free an output by resizing its storage, and hand it to allocators in C++. A heap
+        # tensor allows neither.
+        settings = {"heap_bytes": 0} | settings
         # Each call says how many experts there are.
         ep = Communicator(members, members.size, device, **settings)
         self.runtime: Communicator | None = ep
@@ -91,6 +94,12 @@ class Adapter:
         framework = self._framework
         if self._stream is None:
             result, done = self._here(call), None
+        elif framework.capturing():
+            # A graph reuses no memory that a second stream has used, so all layers' would add up.
+            if after is not None:
+                after.current_stream_wait()
+            result = self._here(call)
+            done = cast(Stream, framework.current_stream()).record_event()
         else:
             # Unless it is asynchronous, whatever reuses an input's memory waits for it anyway.
             result, done = framework.run_on(

@@ -36,10 +36,12 @@ class Common(Normal, LowLatency):
     ) -> None:
         # DeepEP needs more SMs than Ferry can use, so only a low number is taken as a limit.
         limited = not low_latency_mode and 0 < self.num_sms <= _MOST_USEFUL_SMS
-        settings = {
+        settings: dict[str, Any] = {
             "reduction": "exact" if low_latency_mode else "fast",
             "num_sms": self.num_sms if limited else None,
         }
+        if low_latency_mode:
+            settings["heap_bytes"] = None  # For zero_copy. Only training resizes storage.
         super().__init__(group, device, settings | (options or {}))
         self.group = group
         self.rank, self.group_size = self._rank, self._size
@@ -247,6 +249,9 @@ class Buffer(Common):
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
         roster = self._masks
         self._require_vector(mask_status, "mask_status", "int32", self._size)
+        require(not self._framework.capturing(), "a CUDA graph cannot capture a query of the mask")
+        if (stream := self._framework.current_stream()) is not None:
+            stream.synchronize()
         roster.refresh()
         mask_status.zero_()
         for rank in roster.masked:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -15,7 +15,8 @@ from ferry_ep.compat.adapter import Adapter
 from ferry_ep.compat.events import EventOverlap
 from ferry_ep.compat.refusals import checking, require
 from ferry_ep.compat.roster import Roster
-from ferry_ep.errors import UsageError
+from ferry_ep.errors import Error, PeerError, UsageError
+from ferry_ep.pending import Pending
 from ferry_ep.results import Dispatched, Tensor
 
 T = TypeVar("T")
@@ -130,6 +131,22 @@ class LowLatency(Adapter):
 
         return results, event, hook if timing.return_recv_hook else None
 
+    def _received(self, ep: Communicator, pending: Pending[Any]) -> bool:
+        """With masks, an operation that has lost a rank is void, and the next call regroups."""
+        try:
+            pending.wait()
+        except Error as error:
+            if self._roster is None or (self._roster.uses(ep) and not isinstance(error, PeerError)):
+                raise
+            return False
+        return True
+
+    def _spare_rows(self, ep: Communicator, shape: Sequence[int], dtype: Any) -> Tensor:
+        """In the heap, where peers read them, unless a graph would pin them there."""
+        if self._framework.capturing():
+            return self._framework.empty(tuple(shape), dtype)
+        return ep.empty(shape, dtype)
+
     def _by_member(self, ep: Communicator, table: Tensor | None) -> tuple[Tensor | None, Finish]:
         """Stands in for ``table``, whose last axis is by rank, while some ranks are masked."""
         if table is None or ep.world_size == self._size:
@@ -167,10 +184,12 @@ class LowLatency(Adapter):
             results, describe = self._results(ep, args, got)
 
             def finish() -> None:
-                if pending:
-                    pending.wait()
-                describe()
-                add_waits()
+                if pending is None or self._received(ep, pending):
+                    describe()
+                    add_waits()
+                else:
+                    got.counts.zero_()
+                    results[2][1].zero_()
 
             return results, finish
 
@@ -230,7 +249,9 @@ class LowLatency(Adapter):
 
     def get_next_low_latency_combine_buffer(self, handle: Handle) -> Tensor:
         """Memory that peers can read, for the next call if that is a combine with ``zero_copy``."""
-        self._next_rows = self._ep.empty(_route_of(handle).shape, self._framework.dtype("bfloat16"))
+        self._next_rows = self._spare_rows(
+            self._ep, _route_of(handle).shape, self._framework.dtype("bfloat16")
+        )
         return self._next_rows
 
     def _combine(
@@ -248,7 +269,7 @@ class LowLatency(Adapter):
                 route = _route_of(args.handle)
                 require(
                     tuple(args.x.shape[:-1]) == route.shape[:-1],
-                    f"x has the shape {list(args.x.shape)}, but must have {list(route.shape)}",
+                    f"x is {list(args.x.shape)}, but must be {list(route.shape)}",
                 )
                 require(
                     lent is not None or not args.zero_copy,
@@ -257,9 +278,10 @@ class LowLatency(Adapter):
                 require(set(ep.origins) <= set(route.members), "a rank has been unmasked since")
                 x: Tensor = lent if args.zero_copy else args.x
                 plan, out = route.plan, args.out
-                stale = ep.origins != route.members or plan.rows != math.prod(route.shape[:2])
+                padded = ep.world_size < self._size and route.num_experts % self._size != 0
+                stale = ep.origins != route.members or padded
                 if in_halves and not (args.zero_copy or stale):  # As in a dispatch.
-                    x = ep.empty(x.shape, x.dtype)
+                    x = self._spare_rows(ep, x.shape, x.dtype)
                     tables.copy_rows(ep, plan, args.x, out=x)
             if stale:
                 x, plan = self._without_masked(ep, route, x, args.handle[1])
@@ -274,7 +296,7 @@ class LowLatency(Adapter):
             if not in_halves:
                 return ep.combine(x, plan, out=out, **options), add_waits
             pending = ep.combine_send(x, plan, out=out, **options)
-            return out, lambda: (pending.wait(), add_waits())
+            return out, lambda: add_waits() if self._received(ep, pending) else out.fill_(math.nan)
 
         inputs = (args.x, lent, args.topk_idx, args.topk_weights, args.out, args.waited)
         return self._run(timing, num_experts, begin, inputs)
@@ -292,6 +314,7 @@ class LowLatency(Adapter):
             num_experts=route.num_experts,
         )
         kept = self._framework.empty((got.counts.shape[0], *x.shape[1:]), x.dtype)
+        kept.fill_(math.nan)  # A void dispatch has left no rows to copy.
         for local, by_rank in enumerate(runs.tolist()):
             end = 0
             for rank in ep.origins:

@@ -6,15 +6,28 @@ through the group's store and make a communicator of their own, in which each ke
 
 from __future__ import annotations
 
-import itertools
+import json
+from collections import Counter
 from collections.abc import Callable
-from typing import TypeVar
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
 
 from ferry_ep.communicator import Communicator
 from ferry_ep.errors import PeerError, UsageError
 from ferry_ep.recovery import Survivors
 
 T = TypeVar("T")
+
+
+class _Stand(NamedTuple):
+    """What a rank brings to a meeting."""
+
+    masked: list[int]
+    failed_on: int | None
+    """The identity of the communicator whose failure brought it here, if any."""
+    calls: int
+    """That it had made there."""
+    in_call: bool
 
 
 class Roster:
@@ -28,25 +41,31 @@ class Roster:
         self._name = f"ferry/masks/{whole.info.identity:x}"
         self._whole = self._live = whole  # The whole one stays open: it knows who has died.
         self._adopt = adopt
-        self._calls = 0  # Finished on the live one.
+        self._calls: Counter[Communicator] = Counter()
+        self._meetings = 0
+        self._num_experts = whole.num_experts  # Of the latest call.
 
     def run(self, num_experts: int, call: Callable[[Communicator], T]) -> T:
         """Make the call among the ranks that are not masked. Any that fails it becomes masked."""
+        self._num_experts = num_experts
         while True:
-            self._follow_mask(num_experts)
+            self._follow_mask()
             try:
                 result = call(self._live)
             except PeerError:
-                if not self._regroup(num_experts, failed=True):
+                if not self._regroup(failed=True, in_call=True):
                     raise  # The fault would only recur.
             else:
-                self._calls += 1
+                self._calls[self._live] += 1
                 return result
 
     def refresh(self) -> None:
         """Find out who is missing, if an operation has failed since its call returned."""
         if self._live.info.stuck and set(self._live.origins) == self._wanted():
-            self._regroup(self._live.num_experts, failed=True)
+            self._regroup(failed=True, in_call=False)
+
+    def uses(self, ep: Communicator) -> bool:
+        return ep is self._live
 
     def close(self) -> None:
         self._live.close()
@@ -54,44 +73,65 @@ class Roster:
     def _wanted(self) -> set[int]:
         return set(range(self._whole.world_size)) - self.masked
 
-    def _follow_mask(self, num_experts: int) -> None:
+    def _follow_mask(self) -> None:
         live = self._live
-        if set(live.origins) == self._wanted() and (
-            live is self._whole or live.num_experts == num_experts
-        ):
+        fits = live is self._whole or live.num_experts == self._num_experts
+        if fits and set(live.origins) == self._wanted():
             return
         if self.masked or self._whole.info.stuck:
-            self._regroup(num_experts, failed=False)
+            self._regroup(failed=False, in_call=True)
         else:
             self._switch(self._whole)
 
     def _switch(self, live: Communicator) -> None:
-        old, self._live, self._calls = self._live, live, 0
+        old, self._live = self._live, live
         if old is not self._whole:
-            old.close()
+            self._retire(old)
 
-    def _meet(self) -> Survivors:
-        """Only ranks with the same mask meet. One that comes too late finds the next meeting."""
+    def _retire(self, old: Communicator) -> None:
+        del self._calls[old]
+        old.close()
+
+    def _attend(self) -> Survivors:
+        """Go to the group's next meeting, until one ends with this rank among those present."""
         whole = self._whole
-        mask = sum(1 << rank for rank in self.masked)
-        names = (f"{self._name}/{mask:x}/{number}/1" for number in itertools.count())
-        return Survivors(
-            self._store,
-            next(name for name in names if not self._store.check([f"{name}/survivors"])),
-            whole.rank,
-            whole.world_size,
-            lambda: self.masked | set(whole.lost_ranks()),
-            whole._settings["timeout"],
-            quorum=len(self._wanted()),
-        )
+        while True:
+            self._meetings += 1
+            name = f"{self._name}/{self._meetings}/1"
+            if self._store.check([f"{name}/survivors"]):
+                continue
+            with suppress(PeerError):
+                return Survivors(
+                    self._store,
+                    name,
+                    whole.rank,
+                    whole.world_size,
+                    lambda: self.masked | set(whole.lost_ranks()),
+                    whole._settings["timeout"],
+                    quorum=len(self._wanted()),
+                )
 
-    def _regroup(self, num_experts: int, *, failed: bool) -> bool:
+    def _meet(self, *, failed: bool, in_call: bool) -> tuple[Survivors, list[_Stand]]:
+        """Find ranks of which none masks another. Masks only grow here, so this ends."""
+        me, live = self._whole.rank, self._live
+        failure = (live.info.identity, self._calls[live]) if failed else (None, 0)
+        while True:
+            left = self._attend()
+            own = json.dumps([sorted(self.masked), *failure, in_call]).encode()
+            stands = [_Stand(*json.loads(stand)) for stand in left.all_gather(own)]
+            if not any(set(stand.masked) & set(left.ranks) for stand in stands):
+                return left, stands
+            for rank, stand in zip(left.ranks, stands, strict=True):
+                if me in stand.masked:
+                    self.masked.add(rank)
+                elif rank not in self.masked:
+                    self.masked |= set(stand.masked)
+
+    def _regroup(self, *, failed: bool, in_call: bool) -> bool:
         """Gives whether any rank has gone, or has come from another communicator."""
-        before, left = self._wanted(), self._meet()
-        where = f"{self._live.info.identity:16x}{self._calls:16x}" if failed else " " * 32
-        places = set(left.all_gather(where.encode()))
-        origins = {place[:16] for place in places}
-        live = self._whole._among(left, num_experts)
+        before = self._wanted()
+        left, stands = self._meet(failed=failed, in_call=in_call)
+        live = self._whole._among(left, self._num_experts)
         live._store = self._store
         self.masked = set(range(self._whole.world_size)) - set(left.ranks)
         self._switch(live)
@@ -99,9 +139,14 @@ class Roster:
             live.set_placement(None)
             old, self._whole = self._whole, live
             self._adopt(live)
-            old.close()
-        # Going on would pair one rank's call with a different call of another.
-        if len(places) > len(origins):
+            self._retire(old)
+
+        # Going on would pair one rank's call with a different call of another. A GPU's host runs
+        # ahead of a failure, so there its calls can be compared only on the same communicator.
+        origins = {stand.failed_on for stand in stands}
+        unequal = len({(stand.failed_on, stand.calls) for stand in stands}) > len(origins)
+        ran_ahead = live.device != "cpu" and any(s.failed_on and s.in_call for s in stands)
+        if unequal or (ran_ahead and len(origins) > 1):
             raise PeerError(
                 f"the ranks were in different calls when one failed. Ranks {sorted(self.masked)} "
                 "are now masked; resume from the same call on all the others"

@@ -109,6 +109,9 @@ class Paddle(Streamed):
     def current_stream(self) -> Stream | None:
         return None if self.device_index < 0 else paddle.device.current_stream(self._place)
 
+    def capturing(self) -> bool:
+        return bool(paddle.base.core.is_cuda_graph_capturing())
+
     def new_stream(self) -> Stream:
         return paddle.device.Stream(self._place, priority=1)
 

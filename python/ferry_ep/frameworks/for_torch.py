@@ -133,6 +133,9 @@ class Torch(Streamed):
     def current_stream(self) -> Stream | None:
         return None if self.device_index < 0 else torch.cuda.current_stream(self._device)
 
+    def capturing(self) -> bool:
+        return self.device_index >= 0 and torch.cuda.is_current_stream_capturing()
+
     def new_stream(self) -> Stream:
         return torch.cuda.Stream(self._device, priority=-1)  # type: ignore[no-untyped-call]
 

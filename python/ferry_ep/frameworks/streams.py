@@ -58,6 +58,10 @@ class Streamed(Framework):
         """``None`` on the CPU."""
 
     @abstractmethod
+    def capturing(self) -> bool:
+        """Whether a CUDA graph is capturing the current stream."""
+
+    @abstractmethod
     def new_stream(self) -> Stream:
         """Of high priority."""
 
