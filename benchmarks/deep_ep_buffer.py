@@ -78,8 +78,9 @@ def run(team: Team, shape: argparse.Namespace) -> dict[str, Any]:
 
     Buffer.set_num_sms(shape.sms)
     group, device = dist.group.WORLD, str(team.device)
-    options = {"timeout": TIMEOUT, "heap_bytes": shape.heap_mib << 20}
-    options |= {} if team.on_gpu else {"num_sms": 1}
+    options = {"timeout": TIMEOUT} | ({} if team.on_gpu else {"num_sms": 1})
+    if shape.heap_mib is not None:
+        options["heap_bytes"] = shape.heap_mib << 20
     buffer = Buffer(group, explicitly_destroy=True, device=device, options=options)
     pacer = ferry_ep.Communicator(
         group, team.size, device, heap_bytes=0, num_sms=1, timeout=TIMEOUT
@@ -150,8 +151,8 @@ def run(team: Team, shape: argparse.Namespace) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=SHAPES, default="cuda", help="cpu takes a tiny shape")
-    defaults = {"ranks": 8, "experts": 256, "topk": 8, "sms": 14, "iterations": 20, "heap_mib": 0}
-    for name in (*defaults, "tokens", "hidden"):
+    defaults = {"ranks": 8, "experts": 256, "topk": 8, "sms": 14, "iterations": 20}
+    for name in (*defaults, "tokens", "hidden", "heap_mib"):
         parser.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N")
     parser.set_defaults(**defaults, **SHAPES[parser.parse_args().device])
     shape = parser.parse_args()

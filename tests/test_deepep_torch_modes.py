@@ -155,12 +155,18 @@ def test_an_output_can_be_freed_by_resizing_its_storage(me):
     """As Megatron's overlapped schedule does."""
     import deep_ep
 
-    steps = Normal(me, tokens=(200,)), Elastic(me, most=200, tokens=(200,))
+    shape = {"tokens": (200,), "hidden": 4096}
+    steps = Normal(me, **shape), Elastic(me, most=200, **shape)
     for kind, step in zip((deep_ep.Buffer, deep_ep.ElasticBuffer), steps, strict=True):
         buffer = kind(Members(me), explicitly_destroy=True, device=me.device)
-        storage = buffer.dispatch(**step.dispatch_args())[0].untyped_storage()
-        assert storage.size() > 0
-        assert storage.resize_(0).size() == 0
+        rows, *rest = buffer.dispatch(**step.dispatch_args())
+        total = buffer.combine(rows, rest[-2])[0]
+        for storage in (rows.untyped_storage(), total.untyped_storage()):
+            assert storage.size() > 0
+            assert storage.resize_(0).size() == 0
+        pair = step.dispatch_args()
+        pair["x"] = pair["x"], pair["topk_weights"]
+        assert buffer.runtime.in_heap(buffer.dispatch(**pair)[0][0])
         buffer.destroy()
 
 

@@ -214,8 +214,9 @@ typedef struct ferry_dispatch_args {
   /* Optional, for the rank layout: bool [tokens, ranks] with contiguous rows, which decides the
    * routing. topk_idx and topk_weights are then optional, and only travel along. */
   ferry_tensor to_ranks;
-  ferry_tensor counts; /* With it: int32 [num_experts], this rank's part of the result's counts. */
-  ferry_tensor waited; /* Optional: int64 [ranks]. Gains the nanoseconds waited for each. */
+  ferry_tensor counts;  /* With it: int32 [num_experts], this rank's part of the result's counts. */
+  ferry_tensor waited;  /* Optional: int64 [ranks]. Gains the nanoseconds waited for each. */
+  int32_t outside_heap; /* Every output comes from the allocator. */
 } ferry_dispatch_args;
 
 typedef struct ferry_dispatch_result {

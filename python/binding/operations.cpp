@@ -7,7 +7,7 @@ namespace {
 
 // Positions in the tuples of options that communicator.py builds.
 constexpr int kLayout = 0, kAlignment = 1, kCapacity = 2, kQuantize = 3, kScaleLayout = 4,
-              kPlan = 5, kNumExperts = 6, kRules = 7, kDispatchWaited = 8;
+              kPlan = 5, kNumExperts = 6, kRules = 7, kDispatchWaited = 8, kHeap = 9;
 constexpr int kWeighted = 0, kBias = 1, kOut = 2, kIds = 3, kWeights = 4, kCombineWaited = 5;
 // And in a ferry_ep.Rules.
 constexpr int kToRanks = 0, kCounts = 1, kAllWeights = 2, kOrder = 3, kBlock = 4, kRuleCount = 5;
@@ -27,6 +27,7 @@ void read_options(const nb::tuple& options, ferry_dispatch_args& args) {
   if (given(kQuantize)) {
     args.quantize = 1 + choice(options[kQuantize], "quantize", {"fp8", "fp8_pow2", "fp8_ue8m0"});
   }
+  args.outside_heap = static_cast<bool>(nb::bool_(options[kHeap])) ? 0 : 1;
   args.scale_layout = choice(options[kScaleLayout], "scale_layout", {"row", "column"});
   if (given(kNumExperts))
     args.num_experts = integer<int32_t>(options[kNumExperts], "num_experts", 1);

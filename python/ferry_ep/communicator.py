@@ -132,6 +132,7 @@ class Communicator:
         num_experts: int | None = None,
         rules: Rules | None = None,
         waited: Tensor | None = None,
+        heap: bool = True,
     ) -> Dispatched:
         """Send each token to the ranks that hold its experts.
 
@@ -153,9 +154,10 @@ class Communicator:
             num_experts: Overrides the communicator's for this call.
             rules: Routing by a mask, and another order for combine's sum.
             waited: int64 ``[ranks]``: is increased by the nanoseconds spent waiting for each.
+            heap: Whether the rows may arrive in the heap, or must be in an ordinary tensor.
         """
         options = (layout, alignment, capacity, quantize, scale_layout, plan, num_experts)
-        got = self._native.dispatch(x, topk_idx, topk_weights, (*options, rules, waited))
+        got = self._native.dispatch(x, topk_idx, topk_weights, (*options, rules, waited, heap))
         return Dispatched(*got[:5], self._dropped(topk_idx), got[5])
 
     def _dropped(self, topk_idx: Tensor | None) -> Tensor | None:
@@ -204,11 +206,12 @@ class Communicator:
         num_experts: int | None = None,
         rules: Rules | None = None,
         waited: Tensor | None = None,
+        heap: bool = True,
     ) -> Pending[Dispatched]:
         """Run the send half of ``dispatch``. ``wait`` runs the receive half."""
         native = self._native
         options = (layout, alignment, capacity, quantize, scale_layout, plan, num_experts)
-        ticket = native.dispatch_send(x, topk_idx, topk_weights, (*options, rules, waited))
+        ticket = native.dispatch_send(x, topk_idx, topk_weights, (*options, rules, waited, heap))
         dropped = self._dropped(topk_idx)
 
         def arrived(got: tuple[Any, Any, Any, Any, Plan, Any]) -> Dispatched:

@@ -79,6 +79,7 @@ Dispatcher::Flight& Dispatcher::begin(const ferry_dispatch_args& args, ferry_str
   flight.ticket = ticket;
   flight.allocator = args.allocator;
   flight.reserved.reset();
+  flight.outside_heap = args.outside_heap != 0;
   flight.counted = args.plan == nullptr && args.has_capacity == 0;
   try {
     require(!flight.counted || node_.device()->capture(stream) == 0,
@@ -155,7 +156,7 @@ void Dispatcher::allocate_rows(Flight& flight, bool bulk, ferry_stream stream, O
     scales.strides[scales.ndim - 1] = region.scale_step;
   }
 
-  if (bulk || spares_page_faults(*node_.device(), x))
+  if (!flight.outside_heap && (bulk || spares_page_faults(*node_.device(), x)))
     outputs.x = allocate_in_heap(heap_, x, stream);
   if (outputs.x && has_scales) {
     outputs.scales = allocate_in_heap(heap_, scales, stream);

@@ -31,6 +31,7 @@ class Dispatcher {
     ferry_allocator allocator;
     uint64_t* waited;
     std::optional<ferry_dispatch_result> reserved;
+    bool outside_heap;
     bool counted;  // The host needs the counts to size the output.
   };
   struct Outputs {

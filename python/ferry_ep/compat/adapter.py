@@ -9,13 +9,15 @@ from typing import Any, TypeVar, cast
 
 from ferry_ep.communicator import Communicator
 from ferry_ep.compat.events import EventHandle, EventOverlap
-from ferry_ep.compat.refusals import require
+from ferry_ep.compat.refusals import checking, require
 from ferry_ep.errors import UsageError
 from ferry_ep.frameworks.streams import Stream
 from ferry_ep.groups import is_paddle_group, meet
 from ferry_ep.results import Tensor
 
 T = TypeVar("T")
+
+_HEAP_BYTES = 512 << 20
 
 
 def default_device(group: object) -> str:
@@ -37,12 +39,13 @@ class Adapter:
     explicitly_destroy: bool
     _overlap: type[EventOverlap] = EventOverlap
 
-    def __init__(self, group: Any, device: Any, settings: dict[str, Any]) -> None:
+    def __init__(
+        self, group: Any, device: Any, settings: dict[str, Any], options: dict[str, Any] | None
+    ) -> None:
         members = meet(group)
         device = default_device(group) if device is None else device
-        # Callers free an output by resizing its storage, and hand it to allocators in C++. A heap
-        # tensor allows neither.
-        settings = {"heap_bytes": 0} | settings
+        self._heap_is_asked_for = "heap_bytes" in (options or {})
+        settings = {"heap_bytes": _HEAP_BYTES} | settings | (options or {})
         # Each call says how many experts there are.
         ep = Communicator(members, members.size, device, **settings)
         self.runtime: Communicator | None = ep
@@ -68,6 +71,20 @@ class Adapter:
 
     def _new(self, *shape: int, dtype: str = "int32") -> Tensor:
         return self._framework.empty(shape, self._framework.dtype(dtype))
+
+    def _may_use_heap(self, x: object) -> bool:
+        """Trainers free rows by resizing their storage, which a heap tensor does not allow.
+
+        They do so to the tensors that autograd sees, and a quantised pair is not among those.
+        """
+        return self._heap_is_asked_for or isinstance(x, tuple | list)
+
+    def _sum_like(self, x: Tensor, tokens: int) -> Tensor | None:
+        """For the same reason. On the CPU, a large sum would be put in the heap."""
+        if self._stream is not None or self._heap_is_asked_for:
+            return None
+        with checking(self._ep, "combine"):
+            return self._framework.empty((tokens, x.shape[-1]), x.dtype)
 
     def _own_experts(self, num_experts: int) -> range:
         each = -(-num_experts // self._size)

@@ -41,8 +41,8 @@ class Common(Normal, LowLatency):
             "num_sms": self.num_sms if limited else None,
         }
         if low_latency_mode:
-            settings["heap_bytes"] = None  # For zero_copy. Only training resizes storage.
-        super().__init__(group, device, settings | (options or {}))
+            settings["heap_bytes"] = None  # Room for the experts' output too.
+        super().__init__(group, device, settings, options)
         self.group = group
         self.rank, self.group_size = self._rank, self._size
         self.num_nvl_bytes, self.num_rdma_bytes = sizes

@@ -93,7 +93,7 @@ class ElasticBuffer(Adapter):
             "reduction": "fast" if allow_multiple_reduction else "exact",
             "timeout": max(num_cpu_timeout_secs, num_gpu_timeout_secs),
         }
-        super().__init__(group, device, settings | (options or {}))
+        super().__init__(group, device, settings, options)
         self.group = group
         self.rank_idx, self.num_ranks = self._rank, self._size
         self.num_bytes = size_hint(self._size) if num_bytes is None else num_bytes
@@ -222,7 +222,8 @@ class ElasticBuffer(Adapter):
             self._require_vector(totals, "cumulative_local_expert_recv_stats", "int32", experts)
 
         options: dict[str, Any] = {
-            "scale_layout": "column" if use_tma_aligned_col_major_sf else "row"
+            "scale_layout": "column" if use_tma_aligned_col_major_sf else "row",
+            "heap": self._may_use_heap(x),
         }
         if cached and expand == route.do_expand and topk_weights is None:
             options["plan"] = route.plan
@@ -325,9 +326,14 @@ class ElasticBuffer(Adapter):
                 with checking(ep, "combine"):
                     tables.keep_own_slots(ep, plan, topk_weights, handle.local_ids, out=own)
                 weights = ep.combine(own, plan, weighted=False)
+            options: dict[str, Any] = {
+                "weighted": False,
+                "bias": bias,
+                "out": self._sum_like(x, plan.tokens),
+            }
             if pause is None and not later:
-                return ep.combine(x, plan, weighted=False, bias=bias), weights
-            begun = ep.combine_send(x, plan, weighted=False, bias=bias)
+                return ep.combine(x, plan, **options), weights
+            begun = ep.combine_send(x, plan, **options)
             if pause is not None:
                 pause.current_stream_wait()
             return begun if later else begun.wait(), weights

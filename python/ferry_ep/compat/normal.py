@@ -117,8 +117,11 @@ class Normal(Adapter):
                     not num_worst_tokens or topk_idx is not None, "num_worst_tokens needs topk_idx"
                 )
 
+        heap = self._may_use_heap(x)
         if handle is not None:
-            rows, event = self._aside(lambda: ep.dispatch(x, plan=plan).x, x, after, async_finish)
+            rows, event = self._aside(
+                lambda: ep.dispatch(x, plan=plan, heap=heap).x, x, after, async_finish
+            )
             return rows, None, None, None, None, event
 
         def send() -> tuple[Dispatched, Handle]:
@@ -130,6 +133,7 @@ class Normal(Adapter):
                 capacity=num_worst_tokens or None,
                 num_experts=experts,
                 rules=Rules(is_token_in_rank, num_tokens_per_expert, block=BLOCK),
+                heap=heap,
             )
             return got, self._handle_for(got, is_token_in_rank)
 
@@ -170,7 +174,7 @@ class Normal(Adapter):
             )
 
         def add() -> tuple[Tensor, Tensor | None]:
-            total = ep.combine(x, plan, bias=bias)
+            total = ep.combine(x, plan, bias=bias, out=self._sum_like(x, plan.tokens))
             return total, None if topk_weights is None else ep.combine(topk_weights, plan)
 
         sums, event = self._aside(add, (x, topk_weights, bias), after, async_finish)

@@ -77,8 +77,10 @@ FERRY_SHARED bool spin_until(const Team team, const Context& context, uint64_t& 
 template <class Team>
 FERRY_SHARED_COLD bool keep_waiting(const Team team, const Context& context, uint64_t& epoch,
                                     uint64_t value, int who, Patience patience) {
-  // The teams wait for much the same, so one keeps the account.
-  const bool timed = context.waited != nullptr && team.index() == 0 && who != context.peer;
+  // The teams wait for much the same, so the first keeps the account. But any one may be the team
+  // that awaits the counts.
+  const bool accounts = team.index() == 0 || (context.steps & kCount) != 0;
+  const bool timed = context.waited != nullptr && accounts && who != context.peer;
   const uint64_t start = timed ? team.now() : 0;
   const bool reached = spin_until(team, context, epoch, value, who, patience);
   if (timed) team.accumulate(context.waited[Awaited::of(context, who).rank], team.now() - start);
