@@ -156,11 +156,26 @@ TEST_F(SizeTag, IsCheckedOnEveryStruct) {
   const auto add_rows = [&] { return ferry_combine(comm, &combine, nullptr, &combined); };
   expect_checked(config, ask, 8);
   expect_checked(memory, ask);
-  expect_checked(info, [&] { return ferry_get_info(comm, &info); }, 16);
-  expect_checked(dispatch, send_rows);
-  expect_checked(dispatched, send_rows);
-  expect_checked(combine, add_rows);
+  expect_checked(info, [&] { return ferry_get_info(comm, &info); }, 24);
+  expect_checked(dispatch, send_rows, 216);
+  expect_checked(dispatched, send_rows, 8);
+  expect_checked(combine, add_rows, 192);
   expect_checked(combined, add_rows);
+}
+
+TEST_F(SizeTag, NothingPastAnEarlierStructIsReadOrWritten) {
+  const int32_t untouched = 0;
+  dispatch.size = offsetof(ferry_dispatch_args, rules);
+  dispatch.rules.order = 99;
+  dispatched.size = offsetof(ferry_dispatch_result, host_counts);
+  dispatched.host_counts = &untouched;
+  combine.size = offsetof(ferry_combine_args, topk_idx);
+  combine.topk_idx.ndim = 99;
+  ASSERT_EQ(ferry_dispatch(comm, &dispatch, nullptr, &dispatched), FERRY_OK);
+  EXPECT_EQ(values(outputs.take(dispatched).x), values(got.x));
+  EXPECT_EQ(dispatched.host_counts, &untouched);
+  ASSERT_EQ(ferry_combine(comm, &combine, nullptr, &combined), FERRY_OK);
+  EXPECT_EQ(values(outputs.take(combined)), batch.x);
 }
 
 TEST_F(SizeTag, AStructOfAnEarlierHeaderIsNeitherReadNorWrittenPastItsEnd) {

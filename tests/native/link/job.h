@@ -99,7 +99,7 @@ class Trip {
   std::vector<float> weights_;
   std::vector<std::vector<std::byte>> memory_;
   ferry_ticket ticket_ = 0;
-  ferry_dispatch_result dispatched_{};
+  ferry_dispatch_result dispatched_{.size = sizeof(ferry_dispatch_result)};
   ferry_combine_result combined_{};
   std::unique_ptr<ferry_block> block_;
 };
