@@ -17,7 +17,7 @@ CONFIGURE := "$(BIN)/cmake" -S . -G Ninja --log-level=WARNING -DFERRY_PYTHON=ON 
   -DFERRY_BUILD_TESTS=ON -DPython_EXECUTABLE="$(BIN)/python" $(CMAKE_ARGS)
 
 .PHONY: demo test build test-wheel lint format sanitize sanitize-address sanitize-thread clean \
-  memcheck prerequisites setup clients test-nodes test-nodes-brief test-rdma fuzz model
+  memcheck prerequisites setup clients sanitize-brief test-nodes test-nodes-brief test-rdma fuzz model
 .NOTPARALLEL:
 
 demo: build
@@ -57,6 +57,8 @@ format: .venv/lint.stamp
 	@scripts/format
 
 sanitize: sanitize-address sanitize-thread
+sanitize-brief: sanitize
+sanitize-brief: export BRIEF := 1
 sanitize-address: SANITIZERS := address,undefined
 sanitize-thread: SANITIZERS := thread
 sanitize-address sanitize-thread: .venv/dev.stamp

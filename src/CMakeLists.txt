@@ -63,8 +63,11 @@ if(FERRY_WITH_CUDA)
     engine/kernels_across.cu
     engine/kernels_tables.cu
     engine/kernels_within.cu)
-  target_compile_definitions(ferry_engine PRIVATE FERRY_WITH_CUDA)
-  target_include_directories(ferry_engine SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  # By file, so that a compiler cache serves the others to builds with and without CUDA alike.
+  set_source_files_properties(engine/communicator.cpp PROPERTIES COMPILE_DEFINITIONS FERRY_WITH_CUDA)
+  list(TRANSFORM CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES PREPEND -isystem OUTPUT_VARIABLE cuda_headers)
+  set_source_files_properties(cuda/device.cpp cuda/driver.cpp cuda/memory.cpp
+                              PROPERTIES COMPILE_OPTIONS "${cuda_headers}")
   target_compile_options(ferry_engine PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--fmad=false;--threads=0>")
 endif()

@@ -24,7 +24,7 @@ import pytest
 from support.hosts import UnavailableError, separate_hosts
 from support.runner import Pool
 from support.topologies import ONE_NODE, USUAL, Topology
-from support.worlds import CUDA, EVERY, World, gpu_generation
+from support.worlds import CUDA, EVERY, HOST, World, gpu_generation
 
 
 class Place(NamedTuple):
@@ -130,6 +130,15 @@ def wants_namespaces(item):
     return own.kwargs.get("netns") if own else None
 
 
+def spared_world(item, chosen):
+    """Under `rotate`, a test that could run in both of the CPU's worlds takes one, by its name."""
+    marker = item.get_closest_marker("worlds")
+    both = set(HOST) <= set(chosen) & set(marker.args if marker else EVERY)
+    if not both or item.config.getoption("--netns"):
+        return None
+    return HOST[zlib.crc32(item.originalname.encode()) % 2]
+
+
 def pytest_collection_modifyitems(config, items):
     worlds, seen = config.getoption("--world") or EVERY, set()
 
@@ -146,6 +155,8 @@ def pytest_collection_modifyitems(config, items):
             or place.topology == ONE_NODE
             or wants_namespaces(item) is False
         ):
+            return False
+        if place.topology == "rotate" and place.world == spared_world(item, worlds):
             return False
         if place.topology == ONE_NODE or "ranks" not in parameters:
             return True

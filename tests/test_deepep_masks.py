@@ -128,7 +128,7 @@ def leave(me, buffer, rank):
     return me.rank == rank
 
 
-@on_ranks(4, worlds=["cpu"])
+@on_layouts(4, "1")
 def test_a_loss_after_a_rejoin_that_one_rank_masks_first_leaves_one_group(me):
     buffer = low_latency_buffer(me, enable_shrink=True)
     whole, without_1, without_3 = (LowLatency(me, masked=ranks) for ranks in ([], [1], [3]))
@@ -138,12 +138,26 @@ def test_a_loss_after_a_rejoin_that_one_rank_masks_first_leaves_one_group(me):
         without_1.round_trip(buffer)
     buffer.low_latency_clean_mask_buffer()
     whole.round_trip(buffer)
-    if leave(me, buffer, 3):
-        return
+    me.barrier()
+    if me.rank == 3:
+        me.die()
     if me.rank == 0:
         buffer.low_latency_update_mask_buffer(3, True)
     without_3.round_trip(buffer)
     assert_masked(me, buffer, [3])
+
+
+@on_layouts(3, "1", harms=False)
+def test_a_rank_that_one_masks_and_another_waits_for_is_masked_by_both(me):
+    buffer = low_latency_buffer(me, options={"timeout": 1.5}, enable_shrink=True)
+    step = LowLatency(me, masked=[2])
+    me.barrier()
+    if me.rank == 0:
+        buffer.low_latency_update_mask_buffer(2, True)
+    if me.rank != 2:
+        step.round_trip(buffer)
+        assert_masked(me, buffer, [2])
+    me.barrier()
 
 
 @on_ranks(3, worlds=TORCH)

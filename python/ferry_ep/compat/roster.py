@@ -92,7 +92,7 @@ class Roster:
         del self._calls[old]
         old.close()
 
-    def _attend(self) -> Survivors:
+    def _attend(self, patience: float) -> Survivors:
         """Go to the group's next meeting, until one ends with this rank among those present."""
         whole = self._whole
         while True:
@@ -107,7 +107,7 @@ class Roster:
                     whole.rank,
                     whole.world_size,
                     lambda: self.masked | set(whole.lost_ranks()),
-                    whole._settings["timeout"],
+                    patience,
                     quorum=len(self._wanted()),
                 )
 
@@ -115,8 +115,10 @@ class Roster:
         """Find ranks of which none masks another. Masks only grow here, so this ends."""
         me, live = self._whole.rank, self._live
         failure = (live.info.identity, self._calls[live]) if failed else (None, 0)
+        timeout = self._whole._settings["timeout"]
         while True:
-            left = self._attend()
+            # Those that have another mask come only when their call has timed out.
+            left = self._attend(timeout if failed else 2 * timeout + 2)
             own = json.dumps([sorted(self.masked), *failure, in_call]).encode()
             stands = [_Stand(*json.loads(stand)) for stand in left.all_gather(own)]
             if not any(set(stand.masked) & set(left.ranks) for stand in stands):
