@@ -167,7 +167,9 @@ def test_statistics_accumulate(me):
     for tensor in waits:
         seconds = (me.get(tensor) - start) / 1e9
         assert ((seconds >= 0) & (seconds < me.timeout)).all(), f"it waited {seconds} s"
-        assert me.rank == 1 or seconds[1] > max(delay / 4, seconds[0]), f"it waited {seconds} s"
+        # For another node, a GPU's stream waits with no kernel there to count.
+        uncounted = me.rank == 1 or (me.cuda and me.spans)
+        assert uncounted or seconds[1] > max(delay / 4, seconds[0]), f"it waited {seconds} s"
 
 
 @on_ranks(3, worlds=TORCH)

@@ -1,18 +1,11 @@
 """The drop-in in CUDA graphs, and in torch's deterministic mode."""
 
-import gc
-
 import pytest
-from support import graphs
 from support.deepep import Members, low_latency_buffer, v1_buffer, v2_buffer, waited
 from support.deepep_v1 import LowLatency, Normal
 from support.deepep_v2 import Elastic
+from support.graphs import capture
 from support.worlds import ONE_CUDA, TORCH, on_ranks
-
-
-def capture(me, function):
-    gc.collect()  # An earlier test's memory must not be unmapped during the capture.
-    return graphs.capture(me, function)
 
 
 def load(me, static, fresh):

@@ -100,6 +100,16 @@ def test_a_plan_is_described(me, layout):
             )
 
 
+@on_ranks(2, worlds=HOST)
+def test_a_plan_is_described_with_more_threads_than_ranks(me):
+    ep = me.communicator(num_sms=5)
+    for _ in range(20):
+        step = Step(me, ep, layout="rank")
+        got, tokens = dispatched(me, ep, step), unset(me, len(step.route.token))
+        tables.describe_plan(ep, got.plan, got.counts, tokens=tokens)
+        assert me.get(tokens).tolist() == step.route.token.tolist()
+
+
 @pytest.mark.parametrize("layout", ["expert", "rank"])
 @on_ranks(3, worlds=EACH_DEVICE)
 def test_each_slots_value_returns_to_its_column(me, layout):

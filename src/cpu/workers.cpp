@@ -27,7 +27,8 @@ void Workers::run(int count, const std::function<void(int)>& task,
                   const std::function<void()>& idle) {
   if (count > 1) {
     task_ = &task;
-    running_.store(count - 1);
+    count_ = count;
+    running_.store(static_cast<int>(threads_.size()));  // Those with no task report back too.
     started_.fetch_add(1);
     start_.ring();
   }
@@ -41,7 +42,7 @@ void Workers::serve(int index) {
   for (uint64_t served = 0;; ++served) {
     for (Listener listener(start_, spins_); started_.load() == served;) listener.pause(60s);
     if (task_ == nullptr) return;
-    (*task_)(index);
+    if (index < count_) (*task_)(index);
     if (running_.fetch_sub(1) == 1) end_.ring();
   }
 }

@@ -15,7 +15,7 @@ class Workers {
   ~Workers();
 
   // Runs task(0) ... task(count - 1) at once, and calls `idle` now and then while it waits for the
-  // other threads. `count` is 1 or all of them.
+  // other threads.
   void run(int count, const std::function<void(int)>& task, const std::function<void()>& idle);
 
  private:
@@ -24,6 +24,7 @@ class Workers {
 
   int spins_;
   const std::function<void(int)>* task_ = nullptr;  // Published by `started_`. Null to quit.
+  int count_ = 0;                                   // Likewise.
   std::atomic<uint64_t> started_ = 0;
   std::atomic<int> running_ = 0;
   Bell start_{};

@@ -24,7 +24,7 @@ class Members:
 
 def placed(me, path="small", **options):
     """The constructors' two arguments that DeepEP lacks."""
-    usual = {"heap_bytes": 256 * MIB} if me.cuda else {"num_sms": 1}
+    usual = {"heap_bytes": 256 * MIB} if me.cuda else {"num_sms": 1 + 3 * (me.size == 2)}
     options = usual | {"timeout": me.timeout} | path_options(path, me.rank) | options
     return {"device": me.device, "options": options}
 

@@ -1,11 +1,14 @@
 """A layer captured in a CUDA graph."""
 
+import gc
+
 from support.steps import Step
 
 
 def capture(me, function):
     """Gives a function that replays `function` and returns the tensors that it returned."""
     function()
+    gc.collect()  # Destroying an earlier graph during the capture would end it.
     graph = me.torch.cuda.CUDAGraph()
     with me.torch.cuda.graph(graph):
         results = function()
