@@ -7,7 +7,8 @@ if(FERRY_WERROR)
   list(APPEND cxx_flags -Werror)
 endif()
 if(FERRY_SANITIZE)
-  list(APPEND cxx_flags -fsanitize=${FERRY_SANITIZE} -fno-sanitize-recover=all -O1 -g1
+  # Optimising instrumented code takes minutes. Only what moves rows is worth it, and asks for it.
+  list(APPEND cxx_flags -fsanitize=${FERRY_SANITIZE} -fno-sanitize-recover=all -O0 -g1
        -fno-omit-frame-pointer)
   target_compile_definitions(ferry_options INTERFACE FERRY_SANITIZED _GLIBCXX_ASSERTIONS)
   target_link_options(ferry_options INTERFACE -fsanitize=${FERRY_SANITIZE})

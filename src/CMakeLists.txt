@@ -54,6 +54,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   ferry_add_row_kernels(avx512 kAvx512 -mavx512bw)
 endif()
 
+if(FERRY_SANITIZE)
+  set_source_files_properties(cpu/rows.cpp cpu/team.cpp engine/executor_cpu.cpp
+                              PROPERTIES COMPILE_OPTIONS -O1)
+endif()
+
 if(FERRY_WITH_CUDA)
   target_sources(ferry_engine PRIVATE
     cuda/device.cpp

@@ -1,7 +1,9 @@
 """One rank of test_paddle.py. It never imports torch."""
 
 import importlib.util
+import os
 import sys
+import time
 from pathlib import Path
 
 import ferry_ep
@@ -218,9 +220,17 @@ def main():
         check_native(group)
         check_normal(deep_ep, group)
         check_low_latency(deep_ep, group)
-    dist.barrier()
     assert "torch" not in sys.modules
+
+
+def leave():
+    """Paddle's store may crash an exiting process when a peer hangs up, so skip its destructors."""
+    Path(f"{dist.get_rank()}.done").touch()
+    while len(list(Path().glob("*.done"))) < dist.get_world_size():
+        time.sleep(0.01)
+    os._exit(0)
 
 
 if __name__ == "__main__":
     main()
+    leave()
