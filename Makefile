@@ -61,9 +61,10 @@ sanitize-brief: sanitize
 sanitize-brief: export BRIEF := 1
 sanitize-address: SANITIZERS := address,undefined
 sanitize-thread: SANITIZERS := thread
+sanitize-thread: BRIEF_TARGETS := --target _native ferry_link_tests
 sanitize-address sanitize-thread: .venv/dev.stamp
 	@$(CONFIGURE) -B build/$@ -DFERRY_CUDA=OFF -DFERRY_SANITIZE=$(SANITIZERS)
-	@"$(BIN)/cmake" --build build/$@
+	@"$(BIN)/cmake" --build build/$@ $(if $(BRIEF),$(BRIEF_TARGETS))
 	@scripts/sanitize build/$@ $(SANITIZERS) $(PYTEST_ARGS)
 
 memcheck: build

@@ -44,6 +44,13 @@ def pytest_addoption(parser):
         f"{', '.join(USUAL)} for each test) or 1 (the default); may be repeated",
     )
     parser.addoption(
+        "--skip-across",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="keep the tests whose names hold this on one node; may be repeated",
+    )
+    parser.addoption(
         "--netns",
         action="store_true",
         help="give each node a network namespace; runs only the tests whose nodes are processes",
@@ -155,6 +162,9 @@ def pytest_collection_modifyitems(config, items):
             or place.topology == ONE_NODE
             or wants_namespaces(item) is False
         ):
+            return False
+        kept = any(text in item.originalname for text in config.getoption("--skip-across"))
+        if kept and place.topology != ONE_NODE:
             return False
         if place.topology == "rotate" and place.world == spared_world(item, worlds):
             return False
