@@ -92,6 +92,20 @@ def test_a_placement_that_changes_a_graphs_shapes_is_an_error(me, experts, captu
     round_trip(me, ep, placement=replayed)
 
 
+@pytest.mark.parametrize("routing", ["any", "distinct"])
+@on_ranks(2, worlds=ONE_CUDA)
+def test_a_graph_of_a_partial_placement_has_no_bins_for_the_other_experts(me, routing):
+    ep = me.communicator(4096)
+    table = [[0, 1], [2, 3]]
+    ep.set_placement(table, partial=True)
+    layer = Layer(me, ep, placement=table, routing=routing)
+    ep.set_placement(None)
+    got, _ = layer.replay()
+    assert not got.counts.any()
+    with raises("Capture the graph again"):
+        ep.check()
+
+
 @on_ranks(2, worlds=ONE_CUDA)
 def test_a_replay_after_close_gives_nothing_and_harms_nothing(me):
     ep = me.communicator(4)

@@ -9,23 +9,39 @@
 //   each_loaded(n, load, f)
 //                    (b) the same for f(i, load(i)), with several of a thread's loads in flight
 //   spread(n, f)         each(n, f) with no barrier
-//   beside(k, n, f)      the same, on other threads for each k from 1 to 4, so that tasks overlap
+//   beside(k, n, f)      the same, on other threads for each k from 1 to 5, so that tasks overlap
 //   all(n, f)        (b) whether f holds for each
+//   hold(k, n, load)     gives load(0) ... load(n - 1), n <= kHeld, to keep past barriers. They are
+//                        computed now or when they are used, so they must be the same throughout.
+//   use(held, n, f)      f(i, load(i)) for the first n of them, on the threads of side k
+//   unanimous(own)   (b) whether every thread passes true
 //   barrier()        (b)
-//   add(p, v), min(p, v), max(p, v)
-//                        atomic, on scratch
+//   add(p, v), min(p, v), max(p, v), set_bits(p, v)
+//                        atomic, on scratch. add and set_bits give the value before.
+//   raise(flag)          sets a flag on scratch to 1. Several threads may.
 //   number(keys, n, counters, bins, out)
 //                    (b) out[i] = counters[keys[i]]++ in the order of i, skipping negative keys
 //   scan(values, runs, length, sums)
 //                    (b) an exclusive prefix sum within each run
 //   scatter(jobs)    (b) see ScatterJobs. Its writes may still be on their way.
 //   gather(jobs)     (b) see GatherJobs
-//   gather_few(jobs, describe)    see FewJobs
+//   copy_rows(count, width, bytes, describe)
+//                        all teams together copy describe(job, k), for job < count and k < width,
+//                        unless its `to` is null. width <= kFewTerms.
+//   fan_out(jobs, cell_of)        see FanJobs
+//   copy(jobs)           see CopyJobs
+//   gather_part(jobs, part, parts)
+//                        this team's part of a gather that `parts` teams have. fanin <= kFewTerms,
+//                        and the rows are whole, aligned vectors.
 //   digest(n, format, locate, use)
 //                    (b) use(i, the digest of row locate(i)), in one thread, for each that is
 //                    present
 //   weigh(jobs)          see WeighJobs
 //   zero(p, bytes)
+//   start_afresh()       a hint: nothing that was computed so far will be used again
+//   follow_previous_launch()
+//                        until then, the launch before may still be running. Only scratch and
+//                        prefetch() are safe.
 //   near_end()           a hint: this launch has no more rows to move, and no peer to wait for
 //   complete()       (b) waits until all of the team's writes have been performed
 //   meet(counter, flag)
@@ -86,6 +102,14 @@ FERRY_ANYWHERE inline int small_quotient(int n, int d) {
 #endif
 }
 
+FERRY_SHARED int count_bits(uint32_t word) {
+#ifdef __CUDA_ARCH__
+  return __popc(word);
+#else
+  return __builtin_popcount(word);
+#endif
+}
+
 // f(0) ... f(n - 1) in one thread, with the loads of several in flight together.
 template <class F>
 FERRY_SHARED void repeat(int n, F f) {
@@ -93,6 +117,22 @@ FERRY_SHARED void repeat(int n, F f) {
 #pragma unroll 8
 #endif
   for (int i = 0; i < n; ++i) f(i);
+}
+
+// The same for f(i, load(i)). Loads go together whatever n is, and f may store.
+template <class Load, class F>
+FERRY_SHARED void repeat_loaded(int n, Load load, F f) {
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+  for (int first = 0; first < n; first += 8) {
+    // A GPU has too few predicates for eight conditional loads, and would make two trips.
+    decltype(load(0)) batch[8];
+    for (int i = 0; i < 8; ++i) batch[i] = load(first + i < n ? first + i : first);
+    for (int i = 0; i < 8; ++i) {
+      if (first + i < n) f(first + i, batch[i]);
+    }
+  }
 }
 
 // Teams meet at a counter, whose low half counts them and whose high half counts their flags.
@@ -131,6 +171,8 @@ struct Region {
 struct alignas(8) RowRef {
   int32_t region;  // Negative for no row.
   int32_t row;
+
+  static constexpr RowRef none() { return {-1, 0}; }
 };
 
 // A row as it is written.
@@ -182,28 +224,42 @@ struct GatherJobs {
   int count;
   int fanin;
   int dtype;
-  int bytes;       // Of a row.
-  bool streaming;  // Nobody will read the results soon.
+  int bytes;          // Of a row.
+  bool streaming;     // Nobody will read the results soon.
+  bool flat = false;  // Every role is known to be kOuter.
 };
 
-// For latency, all teams together can take a few jobs with no table: describe(job, k, once) gives
-// each of a job's `fanin` entries. Rows are split, so it is called once for each part of a row.
-struct FewJobs {
-  int count;
-  int fanin;  // At most kFewTerms.
-  int dtype;
-  int bytes;
-  bool separately;  // Each term is copied as it is to its own `to`. Otherwise entry 0's takes the
-                    // sum.
-};
-
-struct Entry {
-  Term term;
-  int position;  // In the sum.
-  std::byte* to;
-};
-
+// The most terms of a sum, or cells of a row, in the primitives that are for latency.
 inline constexpr int kFewTerms = 32;
+
+// The most values that a team can hold.
+inline constexpr int kHeld = 512;
+
+// The next two are for latency as well. Their rows are whole, aligned vectors of 16 bytes, and
+// their scales are words.
+
+// Each of `rows` is read once, and written to cell_of(row, k) for each k < fanout that gives one.
+struct FanJobs {
+  const Region& source;
+  int first;
+  int count;
+  int fanout;  // At most kFewTerms.
+  RowFormat format;
+  int quantize;  // As in ScatterJobs. A cell has the scales right after the row.
+};
+
+struct alignas(16) Copy {
+  const std::byte* from;  // Its scales are right after it.
+  std::byte* to;
+  std::byte* to_scales;
+};
+
+struct CopyJobs {
+  const Copy* copies;
+  int count;
+  RowFormat format;
+  int64_t scale_step;  // At the destinations.
+};
 
 struct Turns {
   int64_t first;

@@ -16,10 +16,16 @@ struct Span {
 };
 
 // Part `index` when `total` items are cut into `parts` consecutive runs.
-FERRY_ANYWHERE inline Span share(int total, int parts, int index) {
-  const int each = quotient(total, parts);
+constexpr Span share(int total, int parts, int index, int each) {
   const int extra = total - each * parts;
   return {index * each + std::min(index, extra), each + (index < extra ? 1 : 0)};
+}
+FERRY_ANYWHERE inline Span share(int total, int parts, int index) {
+  return share(total, parts, index, quotient(total, parts));
+}
+// The same for a total that small_quotient takes.
+FERRY_ANYWHERE inline Span small_share(int total, int parts, int index) {
+  return share(total, parts, index, small_quotient(total, parts));
 }
 
 // Calls body(span) on consecutive pieces of `whole` that have at most `most` items.

@@ -91,6 +91,15 @@ void Team::scatter(const ScatterJobs& jobs) {
   drain_streaming_stores();
 }
 
+void Team::copy(const CopyJobs& jobs) const {
+  const RowFormat& format = jobs.format;
+  for (const Copy& row : std::span(jobs.copies, jobs.count)) {
+    setup_.kernels->copy(row.from, &row.to, 1, format.bytes, /*streaming=*/false);
+    if (format.scales == 0) continue;
+    copy_scales(row.from + format.bytes, sizeof(uint32_t), row.to_scales, jobs.scale_step, format);
+  }
+}
+
 void Team::gather(const GatherJobs& jobs) const {
   for (int job = 0; job < jobs.count; ++job) {
     if (jobs.to[job] == nullptr) continue;

@@ -70,6 +70,15 @@ class Team {
   static void beside(int /*side*/, int n, F f) {
     each(n, f);
   }
+  template <class Load>
+  static Load hold(int /*side*/, int /*n*/, Load load) {
+    return load;
+  }
+  template <class Load, class F>
+  static void use(Load held, int n, F f) {
+    each_loaded(n, held, f);
+  }
+  static bool unanimous(bool own) { return own; }
   static void barrier() {}
   template <class F>
   static bool all(int n, F f) {
@@ -77,10 +86,13 @@ class Team {
     for (int i = 0; i < n; ++i) holds = f(i) && holds;
     return holds;
   }
-  static void add(int* to, int value) { *to += value; }
+  static int add(int* to, int value) { return std::exchange(*to, *to + value); }
+  static uint32_t set_bits(uint32_t* to, uint32_t bits) { return std::exchange(*to, *to | bits); }
   static void min(int* to, int value) { *to = value < *to ? value : *to; }
 
   static void max(int* to, int value) { *to = value > *to ? value : *to; }
+
+  static void raise(int* flag) { *flag = 1; }
 
   static void number(const int* keys, int n, int* counters, int /*bins*/, int* out) {
     for (int i = 0; i < n; ++i) {
@@ -98,20 +110,32 @@ class Team {
   void scatter(const ScatterJobs& jobs);
   void gather(const GatherJobs& jobs) const;
   template <class Describe>
-  void gather_few(const FewJobs& jobs, Describe describe) const {
-    std::array<Term, kFewTerms> terms{};
-    for (int job = index(); job < jobs.count; job += count()) {
-      std::byte* to = nullptr;
-      for (int k = 0; k < jobs.fanin; ++k) {
-        const Entry entry = describe(job, k, true);
-        terms.at(entry.position) = entry.term;
-        if (k == 0) to = entry.to;
-        if (jobs.separately && entry.to != nullptr && jobs.bytes > 0)
-          std::memcpy(entry.to, entry.term.row, jobs.bytes);
+  void copy_rows(int jobs, int width, int bytes, Describe describe) const {
+    for (int job = index(); job < jobs && bytes > 0; job += count()) {
+      for (int k = 0; k < width; ++k) {
+        if (const Copy row = describe(job, k); row.to != nullptr)
+          std::memcpy(row.to, row.from, bytes);
       }
-      if (!jobs.separately)
-        gather({terms.data(), &to, 1, jobs.fanin, jobs.dtype, jobs.bytes, false});
     }
+  }
+  template <class CellOf>
+  void fan_out(const FanJobs& jobs, CellOf cell_of) {
+    std::array<Region, kFewTerms + 1> regions{jobs.source};
+    std::array<RowRef, kFewTerms> to{};
+    for (RowRef from{0, jobs.first}; from.row < jobs.first + jobs.count; ++from.row) {
+      int count = 0;
+      for (int k = 0; k < jobs.fanout; ++k) {
+        std::byte* cell = cell_of(from.row, k);
+        if (cell == nullptr) continue;
+        to.at(count) = {count + 1, 0};
+        regions.at(++count) = {cell, 0, cell + jobs.format.bytes, 0, sizeof(uint32_t), 0, 0, 1};
+      }
+      scatter({regions.data(), &from, to.data(), 1, count, jobs.format, jobs.quantize, false});
+    }
+  }
+  void copy(const CopyJobs& jobs) const;
+  void gather_part(const GatherJobs& jobs, int part, int /*parts*/) const {
+    if (part == 0) gather(jobs);
   }
   template <class Locate, class Use>
   void digest(int count, const RowFormat& format, Locate locate, Use use) const {
@@ -130,6 +154,8 @@ class Team {
 
   static void prefetch(const std::byte* /*from*/, int /*bytes*/) {}
 
+  static void start_afresh() {}
+  static void follow_previous_launch() {}
   static void near_end() {}
 
   // Scatter and gather drain their streaming stores themselves.

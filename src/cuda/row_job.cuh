@@ -116,8 +116,8 @@ inline constexpr int kLoadsInFlight = 8;
 inline constexpr int kCopyPiece = kLoadsInFlight * 32 * sizeof(uint4);
 
 // Copies bytes [begin, end) of the row in units of T.
-template <class T>
-__device__ __forceinline__ void copy_as(const RowJob job, int begin, int end) {
+template <class T, class Job>
+__device__ __forceinline__ void copy_as(const Job job, int begin, int end) {
   constexpr int kStride = 32 * sizeof(T);
   const std::byte* from = job.source_row();
 #pragma unroll 1

@@ -3,6 +3,8 @@
 
 #include "cuda/counting.cuh"
 #include "cuda/digest.cuh"
+#include "cuda/few_copies.cuh"
+#include "cuda/few_sums.cuh"
 #include "cuda/gather.cuh"
 #include "cuda/scatter.cuh"
 #include "cuda/weigh.cuh"
@@ -12,11 +14,8 @@ namespace ferry::cuda {
 class Team {
  public:
   // The schedule reaches a barrier before it uses any primitive.
-  __device__ __forceinline__ explicit Team(const BlockSetup& setup)
-      : tma_(setup.tma),
-        thread_(ptx::in_register(threadIdx.x)),
-        scratch_(ptx::in_register(ptx::shared_address(block_memory))) {
-    __builtin_assume(thread_ < kThreads);
+  __device__ __forceinline__ explicit Team(const BlockSetup& setup) : tma_(setup.tma) {
+    start_afresh();
     if (thread_ == kThreads / 2) block_state = {setup};
   }
 
@@ -34,10 +33,26 @@ class Team {
   // Sides start at the last warps, which a short `spread` leaves idle.
   template <class F>
   FERRY_SHARED void beside(int side, int n, F f) const {
-    const unsigned shift = side < 4 ? 64 * side : 0;
 #pragma unroll 1
-    for (int i = static_cast<int>((thread_ + shift) % kThreads); i < n; i += kThreads) f(i);
+    for (int i = first_on(side); i < n; i += kThreads) f(i);
   }
+  template <class T>
+  struct Held {
+    int index;
+    T value;
+  };
+  template <class Load>
+  FERRY_SHARED auto hold(int side, int n, Load load) const {
+    static_assert(kHeld <= kThreads);
+    Held<decltype(load(0))> held{first_on(side), {}};
+    if (held.index < n) held.value = load(held.index);
+    return held;
+  }
+  template <class T, class F>
+  static FERRY_SHARED void use(const Held<T>& held, int n, F f) {
+    if (held.index < n) f(held.index, held.value);
+  }
+  static FERRY_SHARED bool unanimous(bool own) { return __syncthreads_and(own) != 0; }
   static FERRY_SHARED void barrier() { __syncthreads(); }
   template <class F>
   FERRY_SHARED void each(int n, F f) const {
@@ -69,12 +84,15 @@ class Team {
   FERRY_SHARED bool all(int n, F f) const {
     bool holds = true;
     spread(n, [&](int i) { holds = f(i) && holds; });
-    return __syncthreads_and(holds) != 0;
+    return unanimous(holds);
   }
-  static FERRY_SHARED void add(int* to, int value) { atomicAdd(to, value); }
+  static FERRY_SHARED int add(int* to, int value) { return atomicAdd(to, value); }
+  static FERRY_SHARED uint32_t set_bits(uint32_t* to, uint32_t bits) { return atomicOr(to, bits); }
   static FERRY_SHARED void min(int* to, int value) { atomicMin(to, value); }
 
   static FERRY_SHARED void max(int* to, int value) { atomicMax(to, value); }
+
+  static FERRY_SHARED void raise(int* flag) { *static_cast<volatile int*>(flag) = 1; }
 
   static FERRY_SHARED void number(const int* keys, int n, int* counters, int bins, int* out) {
     cuda::number(keys, n, counters, bins, out);
@@ -87,8 +105,18 @@ class Team {
   static FERRY_SHARED void weigh(const WeighJobs& jobs) { cuda::weigh(jobs); }
 
   template <class Describe>
-  static FERRY_SHARED void gather_few(const FewJobs& jobs, Describe describe) {
-    cuda::gather_few(jobs, describe);
+  static FERRY_SHARED void copy_rows(int count, int width, int bytes, Describe describe) {
+    cuda::copy_rows(count, width, bytes, describe);
+  }
+
+  template <class CellOf>
+  static FERRY_SHARED void fan_out(const FanJobs& jobs, CellOf cell_of) {
+    cuda::fan_out(jobs, cell_of);
+  }
+  static FERRY_SHARED void copy(const CopyJobs& jobs) { cuda::copy(jobs); }
+  FERRY_SHARED void gather_part(const GatherJobs& jobs, int part, int parts) {
+    cuda::gather_part(jobs, part, parts);
+    start_afresh();  // Long sums take every register.
   }
 
   template <class Locate, class Use>
@@ -113,6 +141,13 @@ class Team {
       ptx::prefetch_to_l2(from, bytes);
   }
 
+  // Otherwise the compiler keeps values for later, and spills what the code before needs.
+  FERRY_SHARED void start_afresh() {
+    thread_ = ptx::in_register(threadIdx.x);
+    scratch_ = ptx::in_register(ptx::shared_address(block_memory));
+    __builtin_assume(thread_ < kThreads);
+  }
+  static FERRY_SHARED void follow_previous_launch() { ptx::wait_for_previous_kernel(); }
   static FERRY_SHARED void near_end() { ptx::let_next_kernel_start(); }
 
   // Each thread waits for its own bulk stores to be written, not merely read, and hands them over
@@ -173,10 +208,15 @@ class Team {
   };
 
  private:
+  [[nodiscard]] FERRY_SHARED int first_on(int side) const {
+    const unsigned shift = side < 4 ? 64 * side : side == 4 ? 0 : 224;
+    return static_cast<int>((thread_ + shift) % kThreads);
+  }
+
   bool tma_;
   // Left to itself, the compiler rereads these two from slow special registers at every use.
-  unsigned thread_;
-  unsigned scratch_;
+  unsigned thread_ = 0;
+  unsigned scratch_ = 0;
 };
 
 }  // namespace ferry::cuda

@@ -36,10 +36,14 @@ struct Context {
   uint64_t* waited;  // Nanoseconds by rank, or null.
   WindowLayout window;
   int64_t region_bytes;
+  std::byte* own_segment;  // Spares a GPU a dependent load.
   std::byte* segment[kMaxPeers];
   Reach reach;
   Probe probe;
 
+  [[nodiscard]] FERRY_ANYWHERE Control& control() const {
+    return *reinterpret_cast<Control*>(own_segment);
+  }
   [[nodiscard]] constexpr bool across() const { return reach.map != nullptr; }
   [[nodiscard]] constexpr bool traced() const { return probe.ledger != nullptr; }
   [[nodiscard]] constexpr int rank_of(int p) const { return across() ? reach.map->source[p] : p; }
@@ -70,6 +74,7 @@ struct DispatchCall {
   bool replay;  // The plan is complete already.
   bool verify;
   bool column_scales;
+  bool express;  // That schedule can take this launch.
   int32_t quantize;
   int32_t num_experts;
   int32_t local_experts;
@@ -94,6 +99,10 @@ struct DispatchCall {
 
   // The most teams worth giving to the planning of a small batch.
   [[nodiscard]] constexpr int small_planners() const { return plan.tokens * plan.topk / 128 + 1; }
+  // So many of `teams` plan a small batch. The others push its rows, or a lone team does both.
+  [[nodiscard]] constexpr int planners_among(int teams) const {
+    return std::clamp(teams - plan.tokens, 1, small_planners());
+  }
 
   [[nodiscard]] constexpr int64_t cell() const {
     return cell_bytes(format.bytes, format.total_bytes() - format.bytes);
@@ -128,6 +137,7 @@ struct CombineCall {
   bool weighted;  // Never in the rank layout.
   bool amended;   // `routing` has a part.
   bool verify;
+  bool express;  // That schedule can take this launch.
   int32_t dtype;
   int32_t row_bytes;
   int32_t cells;         // That a token takes in its owner's window.

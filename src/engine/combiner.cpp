@@ -2,7 +2,7 @@
 
 #include "core/tensor.h"
 #include "engine/arguments.h"
-#include "engine/scratch.h"
+#include "engine/express.h"
 
 namespace ferry {
 namespace {
@@ -96,12 +96,13 @@ std::unique_ptr<ferry_block> Combiner::allocate(Flight& flight, ferry_stream str
 }
 
 void Combiner::launch(Flight& flight, uint32_t steps, ferry_stream stream) {
-  const CombineCall& call = flight.call;
+  CombineCall& call = flight.call;
   const bool receiving = (steps & kReceive) != 0;
   int teams = call.plan.tokens <= call.small_tokens ? node_.budget().small : node_.budget().lanes;
   const bool moves = sequencer_.context().across() ? call.plan.tokens <= call.small_tokens
                                                    : call.pushes(call.header);
   if (!receiving && !moves) teams = 1;  // There is only the header to write.
+  call.express = suits_express(call, receiving ? teams : node_.budget().small);
   for (const void* tensor : std::initializer_list<const void*>{
            call.x.data, call.bias[0].data, call.bias[1].data, call.out.data, call.routing.ids,
            call.routing.weights, flight.waited}) {

@@ -4,7 +4,7 @@
 
 #include "core/tensor.h"
 #include "engine/arguments.h"
-#include "engine/scratch.h"
+#include "engine/express.h"
 
 namespace ferry {
 namespace {
@@ -44,7 +44,7 @@ ferry_dispatch_result Dispatcher::dispatch(const ferry_dispatch_args& args, ferr
 }
 
 ferry_ticket Dispatcher::send(const ferry_dispatch_args& args, ferry_stream stream) {
-  const Flight& flight = begin(args, stream, nullptr);
+  Flight& flight = begin(args, stream, nullptr);
   launch(flight, kSend, stream);
   return flight.ticket;
 }
@@ -205,8 +205,9 @@ void Dispatcher::allocate(Flight& flight, bool bulk, ferry_stream stream, Output
   result.plan = plan;
 }
 
-void Dispatcher::launch(const Flight& flight, uint32_t steps, ferry_stream stream) {
-  const DispatchCall& call = flight.call;
+void Dispatcher::launch(Flight& flight, uint32_t steps, ferry_stream stream) {
+  DispatchCall& call = flight.call;
+  call.express = (steps & kCount) == 0 && suits_express(call);
   const Budget& budget = node_.budget();
   const bool receiving = (steps & kReceive) != 0;
   int teams = call.header.small != 0 ? budget.small : budget.lanes;

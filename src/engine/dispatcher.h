@@ -45,7 +45,7 @@ class Dispatcher {
   [[nodiscard]] Places places_for(const ferry_dispatch_args& args) const;
   void allocate(Flight& flight, bool bulk, ferry_stream stream, Outputs& outputs);
   void allocate_rows(Flight& flight, bool bulk, ferry_stream stream, Outputs& outputs);
-  void launch(const Flight& flight, uint32_t steps, ferry_stream stream);
+  void launch(Flight& flight, uint32_t steps, ferry_stream stream);
   ferry_dispatch_result finish(Flight& flight, ferry_stream stream);
 
   const Node& node_;

@@ -12,6 +12,12 @@ inline constexpr bool kTakesTurns =
     std::is_same_v<Call, DispatchCall> || std::is_same_v<Call, CombineCall> ||
     std::is_same_v<Call, ControlCall>;
 
+template <class Call>
+__device__ __forceinline__ bool is_express(const Call& call) {
+  if constexpr (requires { call.express; }) return call.express;
+  return false;
+}
+
 // A block takes all of an SM's registers, so the grid's size is the number of SMs.
 template <bool kAcross, class Call>
 __global__ __launch_bounds__(cuda::kThreads,
@@ -19,7 +25,8 @@ __global__ __launch_bounds__(cuda::kThreads,
                                                   const __grid_constant__ Call call,
                                                   const cuda::BlockSetup setup) {
   cuda::Team team(setup);
-  cuda::ptx::wait_for_previous_kernel();
+  // The express schedule does this itself, once it has done all that needs no memory.
+  if (kAcross || !is_express(call) || context.traced()) team.follow_previous_launch();
   // The first teams plan and the last writes the header, so the middle one has the most slack.
   if (kTakesTurns<Call> && context.traced() && team.index() == team.count() / 2) [[unlikely]]
     take_reading(team, context);

@@ -10,6 +10,33 @@ namespace ferry {
 inline constexpr int kPlanSlots = 1024;
 inline constexpr int kScatterRows = 256;
 
+// The express schedule takes no more tokens of a rank than this, nor more bins.
+inline constexpr int kExpressTokens = 128;
+inline constexpr int kExpressBins = 1024;
+
+// Which of a small batch's tokens have a slot in a bin.
+struct alignas(16) TokenSet {
+  uint32_t words[kExpressTokens / 32];
+
+  // False if it was there already.
+  template <class Team>
+  FERRY_SHARED bool insert(const Team& team, unsigned token) {
+    const uint32_t bit = 1U << token % 32;
+    return (team.set_bits(&words[token / 32], bit) & bit) == 0;
+  }
+  [[nodiscard]] constexpr bool has(unsigned token) const {
+    return (words[token / 32] >> token % 32 & 1) != 0;
+  }
+  [[nodiscard]] FERRY_SHARED int count_before(int token) const {
+    int count = 0;
+    for (const uint32_t word : words) {
+      count += count_bits(token >= 32 ? word : token > 0 ? word << (32 - token) : 0);
+      token -= 32;
+    }
+    return count;
+  }
+};
+
 // Hands out consecutive arrays. With a null base it only measures.
 class Carver {
  public:
@@ -53,6 +80,8 @@ struct OperationScratch {
   int32_t moved[2][kMaxPeers];   // Rows written to, and read from, each peer.
   Span spans[kMaxPeers];         // A run of tokens or arrivals for each peer.
   int32_t first[kMaxPeers + 1];  // Arrival, by source.
+  int32_t listed;                // Entries of a list that threads append to.
+  Turn turn;                     // Once the express schedule has read it.
 };
 
 struct DispatchScratch {
@@ -73,6 +102,14 @@ struct DispatchScratch {
         float weights[kTableEntries];
         int16_t ids[kTableEntries];
       } table;
+      struct {
+        TokenSet tokens[kExpressBins];
+        uint32_t sorts[kPlanSlots];
+        float weights[kPlanSlots];
+        int16_t places[kPlanSlots];
+        int64_t stamp;
+      } express;
+      Copy copies[kHeld];
     };
     RowRef from[kScatterRows];
     int32_t rows[kScatterRows];  // In the rank layout, each job's row of the output, or -1.
@@ -122,7 +159,10 @@ struct CombineScratch {
     int64_t rows;
   };
   struct Fixed {
-    Term terms[kTableEntries];
+    union {
+      Term terms[kTableEntries];
+      Copy copies[kHeld];
+    };
     std::byte* to[kTableEntries];
     int64_t stamp;
     Owner owners[kMaxPeers];

@@ -50,6 +50,7 @@ Sequencer::Sequencer(Node& node, Executor& executor, Heap& heap,
   for (int p = 0; p < context_.peers; ++p) {
     context_.segment[p] = node.window(node.members()[p])->data();
   }
+  context_.own_segment = context_.segment[context_.peer];
   if (node.network() != nullptr) context_.reach = node.network()->reach();
   executor.start(node, [this] { poll_interrupt(); });
   if (trace) tracer_ = std::make_unique<Tracer>(*trace, node, executor, context_);
@@ -258,8 +259,8 @@ void Sequencer::check(ferry_stream stream) {
 void Sequencer::recover() {
   if (captured_.placed) device_.synchronize_all();
   wait_until([&] { return eager_.fence->passed(); });
-  std::byte* segment = context_.segment[context_.peer];
-  State& state = reinterpret_cast<Control*>(segment)->state;
+  std::byte* segment = context_.own_segment;
+  State& state = context_.control().state;
   Progress* on_device = &state.progress;
   Progress progress{};
   device_.read(&progress, on_device, sizeof progress);

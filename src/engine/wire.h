@@ -223,7 +223,8 @@ struct State {
   Turn tickets[kTickets];
 
   PeerHeap heap[kMaxPeers];
-  uint64_t link_bytes[2][kMaxPeers];            // Written, read.
+  uint64_t link_bytes[2][kMaxPeers];  // Written, read.
+  // Of a small batch, only the express schedule writes planned[0], and it has no partial counts.
   uint64_t planned[kMaxPlanners];               // n: that planner's part of operation n is counted,
   int32_t partial[kMaxPlanners][kMaxBins + 1];  // here, followed by its first bad slot.
   uint64_t load[kMaxPlaces];

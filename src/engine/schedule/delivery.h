@@ -202,11 +202,22 @@ class Delivery {
         return fixed_.routes[token.peer][(token.offset - job) * topk + i];
       };
       if (plan_.by_rank()) team_.each(piece.count, [&](int job) { fixed_.rows[job] = -1; });
-      team_.each_loaded(piece.count * topk, load, [&](int i, PackedRoute packed) {
-        const Route route = packed.unpacked();
-        if (plan_.by_rank()) note_column(i, route);
-        fixed_.table.to[i] = collect_slot(piece, i, route, way);
-      });
+      // Few slots are here, but a GPU's warp takes as long over one as over 32.
+      const bool sifted = piece.count * topk > kSiftedEntries;
+      const int count = sifted ? sift(piece.count, load) : piece.count * topk;
+      const auto entry = [&](int k) {
+        if (!sifted) return k;
+        return plan_.by_rank() ? k * topk + std::max(fixed_.rows[k], 0) : int{fixed_.table.ids[k]};
+      };
+      team_.each_loaded(
+          count, [&](int k) { return load(entry(k)); },
+          [&](int k, PackedRoute packed) {
+            const int i = entry(k);
+            const Route route = packed.unpacked();
+            if (plan_.by_rank() && sifted) fixed_.rows[k] = -1;
+            if (plan_.by_rank() && !sifted) note_column(i, route);
+            fixed_.table.to[i] = collect_slot(piece, i, route, way);
+          });
       if (plan_.by_rank()) write_topk(piece.count);
       // In the rank layout, a direct row is the only copy.
       if (way != Way::kDirect || !plan_.by_rank()) {
@@ -215,6 +226,38 @@ class Delivery {
       if (call_.verify) [[unlikely]]
         verify(piece, owners);
     });
+  }
+
+  [[nodiscard]] FERRY_SHARED bool here(int place) const {
+    return below(place - me_ * plan_.experts_per_rank, plan_.experts_per_rank);
+  }
+
+  // Enters a slot that is here into the plan, and gives its row. That is -1 if the route is
+  // unsound. `routes` are all of the token's.
+  FERRY_SHARED int record_slot(int source, int token, int slot, const Route& route,
+                               const PackedRoute* routes) const {
+    const int local = route.place - me_ * plan_.experts_per_rank;
+    const int64_t arrival = int64_t{op_.scratch.first[source]} + route.arrival;
+    const int64_t wide = plan_.by_rank()
+                             ? arrival
+                             : scratch_.start[route.place] + route.ordinal +
+                                   scratch_.incoming[source * plan_.experts_per_rank + local];
+    const bool sound = below(arrival, plan_.arrival_room) && route.member <= route.others &&
+                       route.others < plan_.topk;
+    if (!within(sound ? wide : -1, call_.offer.data.rows, source)) return -1;
+
+    const auto row = static_cast<int32_t>(wide);
+    if (!call_.replay) {
+      const int index = static_cast<int>(arrival);
+      plan_.members(index)[route.member] = {row, slot, route.weight};
+      if (route.member == 0) {
+        plan_.arrivals()[index] = {token,
+                                   static_cast<int16_t>(plan_.by_rank() ? 1 : route.others + 1),
+                                   plan_.rules.by_last_slot ? last_slot_here(routes) : int16_t{0}};
+      }
+    }
+    if (!plan_.by_rank() && call_.out_weights != nullptr) call_.out_weights[row] = route.weight;
+    return row;
   }
 
   // Zeroes the alignment gaps, and marks the rank layout's spare rows. The teams share the work.
@@ -260,6 +303,8 @@ class Delivery {
   }
 
  private:
+  static constexpr int kSiftedEntries = kTableEntries / 2;
+
   [[nodiscard]] FERRY_SHARED int64_t cell() const { return call_.cell(); }
   [[nodiscard]] FERRY_SHARED ScatterJobs jobs(int count, int fanout, int quantize,
                                               bool bulk) const {
@@ -296,9 +341,9 @@ class Delivery {
     const Rules rules = plan_.rules;
     const int first = (rules.by_mask ? op_.context.rank : me_) * plan_.experts_per_rank;
     const int64_t expert = int64_t{rules.by_mask ? route.ordinal : route.place} - first;
-    const bool here = below(expert, plan_.experts_per_rank);
-    fixed_.table.ids[entry] = static_cast<int16_t>(here ? expert : -1);
-    fixed_.table.weights[entry] = here || rules.all_weights ? route.weight : 0.0F;
+    const bool own = below(expert, plan_.experts_per_rank);
+    fixed_.table.ids[entry] = static_cast<int16_t>(own ? expert : -1);
+    fixed_.table.weights[entry] = own || rules.all_weights ? route.weight : 0.0F;
   }
   FERRY_SHARED void write_topk(int jobs) const {
     const int columns = plan_.rules.columns;
@@ -314,9 +359,7 @@ class Delivery {
   }
   [[nodiscard]] FERRY_SHARED int16_t last_slot_here(const PackedRoute* routes) const {
     int k = plan_.topk - 1;
-    while (k > 0 &&
-           !below(routes[k].place() - me_ * plan_.experts_per_rank, plan_.experts_per_rank))
-      --k;
+    while (k > 0 && !here(routes[k].place())) --k;
     return static_cast<int16_t>(k);
   }
 
@@ -329,15 +372,39 @@ class Delivery {
     return false;
   }
 
+  [[nodiscard]] FERRY_SHARED bool has_row_here(const Route& route) const {
+    return here(route.place) && (!plan_.by_rank() || route.member == 0);
+  }
+
+  // Deals with the slots that have no row here, and says how many others there may be. It lists
+  // their entries in table.ids, or in the rank layout each job's slot in `rows`.
+  template <class Load>
+  FERRY_SHARED int sift(int jobs, Load load) const {
+    int32_t& listed = op_.scratch.listed;
+    if (!plan_.by_rank()) team_.each(1, [&](int) { listed = 0; });
+    team_.each_loaded(jobs * plan_.topk, load, [&](int i, PackedRoute packed) {
+      const Route route = packed.unpacked();
+      fixed_.table.to[i] = RowRef::none();
+      if (call_.verify) [[unlikely]]
+        scratch_.landed[i] = -1;
+      if (plan_.by_rank()) note_column(i, route);
+      if (!has_row_here(route)) return;
+      if (plan_.by_rank()) {
+        const int job = small_quotient(i, plan_.topk);
+        fixed_.rows[job] = i - job * plan_.topk;
+      } else {
+        fixed_.table.ids[team_.add(&listed, 1)] = static_cast<int16_t>(i);
+      }
+    });
+    return plan_.by_rank() ? jobs : listed;
+  }
+
   // Records one slot of a source's token, and returns the row that still needs its data, if any.
   FERRY_SHARED RowRef collect_slot(Span piece, int entry, const Route& route, Way way) const {
-    constexpr RowRef kNoRow{-1, 0};
     if (call_.verify) [[unlikely]]
       scratch_.landed[entry] = -1;
-    const int first_place = me_ * plan_.experts_per_rank;
-    const int local = route.place - first_place;
     const bool lead = route.member == 0;
-    if (local < 0 || local >= plan_.experts_per_rank || (plan_.by_rank() && !lead)) return kNoRow;
+    if (!has_row_here(route)) return RowRef::none();
 
     const int job = small_quotient(entry, plan_.topk);
     const int slot = entry - job * plan_.topk;
@@ -348,38 +415,18 @@ class Delivery {
       team_.prefetch(scratch_.regions[window_of(source)].row(token.offset),
                      static_cast<int>(cell()));
     }
-    const int64_t arrival = int64_t{op_.scratch.first[source]} + route.arrival;
-    const int64_t row = plan_.by_rank()
-                            ? arrival
-                            : scratch_.start[route.place] + route.ordinal +
-                                  scratch_.incoming[source * plan_.experts_per_rank + local];
-    const bool sound = below(arrival, plan_.arrival_room) && route.member <= route.others &&
-                       route.others < plan_.topk;
-    if (!within(sound ? row : -1, call_.offer.data.rows, source)) return kNoRow;
-
-    const RowRef own_row{me_, static_cast<int32_t>(row)};
+    const RowRef own_row{me_, record_slot(source, token.index, slot, route, routes)};
+    if (own_row.row < 0) return RowRef::none();
     if (call_.verify) [[unlikely]]
       scratch_.landed[entry] = own_row.row;
-    if (!call_.replay) {
-      const int index = static_cast<int>(arrival);
-      plan_.members(index)[route.member] = {own_row.row, slot, route.weight};
-      if (lead) {
-        plan_.arrivals()[index] = {token.index,
-                                   static_cast<int16_t>(plan_.by_rank() ? 1 : route.others + 1),
-                                   plan_.rules.by_last_slot ? last_slot_here(routes) : int16_t{0}};
-      }
-    }
-    if (plan_.by_rank()) {
-      fixed_.rows[job] = own_row.row;
-    } else if (call_.out_weights != nullptr) {
-      call_.out_weights[row] = route.weight;
-    }
+    if (plan_.by_rank()) fixed_.rows[job] = own_row.row;
 
-    if (way != Way::kSmall && source == me_) return kNoRow;  // `publish` wrote all its rows.
+    if (way != Way::kSmall && source == me_)
+      return RowRef::none();  // `publish` wrote all its rows.
     if (!lead) return own_row;
     if (way == Way::kDirect) {
       fixed_.from[job] = own_row;
-      return kNoRow;
+      return RowRef::none();
     }
     fixed_.from[job] = {window_of(source), token.offset};
     if (way == Way::kStaged) team_.add(&op_.scratch.moved[1][source], 1);

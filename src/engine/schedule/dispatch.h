@@ -18,9 +18,10 @@ namespace ferry {
 template <class Team>
 class Dispatch {
  public:
-  FERRY_SHARED Dispatch(Team& team, const Context& context, const DispatchCall& call)
+  FERRY_SHARED Dispatch(Team& team, const Context& context, const DispatchCall& call, Stage stage)
       : scratch_(Carver(team.scratch()), call, call.plan.ranks, call.plan.ranks),
-        op_(team, context, *scratch_.common, scratch_.headers),
+        op_(team, context, *scratch_.common, scratch_.headers, stage),
+        posted_(stage == Stage::kPosted),
         team_(team),
         context_(context),
         call_(call),
@@ -28,7 +29,7 @@ class Dispatch {
 
   FERRY_SHARED void run() const {
     bool counting = op_.has(kCount);
-    if (op_.has(kSend)) {
+    if (op_.has(kSend) && !posted_) {
       send();
       counting = op_.post(call_.format.total_bytes()) && counting;
     }
@@ -39,7 +40,7 @@ class Dispatch {
       return op_.answer();
     }
     if (agreed) receive();
-    if (op_.last_to_receive(call_.format.total_bytes(), /*may_release=*/false)) finish();
+    outcome().finish(delivery());
   }
 
  private:
@@ -54,8 +55,7 @@ class Dispatch {
 
   // Each planner takes a part of the tokens. The last comes to know all the counts, and posts them.
   [[nodiscard]] FERRY_SHARED int planners() const {
-    if (call_.header.small != 0)
-      return std::clamp(team_.count() - plan_.tokens, 1, call_.small_planners());
+    if (call_.header.small != 0) return call_.planners_among(team_.count());
     const int tiles = call_.replay ? 1 : quotient(plan_.tokens, planner().tile()) + 1;
     return std::min({team_.count(), tiles, int{kMaxPlanners}});
   }
@@ -198,13 +198,6 @@ class Dispatch {
         });
   }
 
-  FERRY_SHARED void finish() const {
-    if (!op_.succeeded()) [[unlikely]]
-      outcome().wipe(delivery());
-    op_.finish(/*awaited=*/false);
-    op_.answer();
-  }
-
   // The part of `rank`'s window that `source` may write.
   [[nodiscard]] FERRY_SHARED std::byte* region(int rank, int source) const {
     return op_.window(rank) + source * context_.region_bytes;
@@ -212,6 +205,7 @@ class Dispatch {
 
   DispatchScratch scratch_;
   Operation<Team> op_;
+  bool posted_;
   Team& team_;
   const Context& context_;
   const DispatchCall& call_;

@@ -7,11 +7,33 @@ namespace ferry {
 
 template <class Team>
 FERRY_SHARED_COLD void halt(const Team team, const Context& context, const Fault& fault) {
-  Progress& progress = reinterpret_cast<Control*>(context.segment[context.peer])->state.progress;
+  Progress& progress = context.control().state.progress;
   // The first reason stands. Only the last team reads it, having acquired this one's work.
   if (!team.claim(progress.halted, progress.generation)) return;
   progress.fault = fault;
   if (fault.op == 0) progress.fault.op = context.op;
+}
+
+// Tells the peers, the host and the proxy that this rank has halted. No team moves a row after
+// this.
+template <class Team>
+FERRY_SHARED_COLD void announce_halt(const Team team, const Context& context) {
+  Progress& progress = context.control().state.progress;
+  if (team.all(1, [&](int) { return progress.announced == progress.generation; })) return;
+  team.each(context.peers, [&](int p) {
+    Control& control = *reinterpret_cast<Control*>(context.segment[p]);
+    control.last_words[context.peer] = progress.fault;
+    team.release(p, control.halted[context.peer], progress.generation);
+    // Later kernels may overwrite an input that this rank lent. This pairs with the fence in
+    // distrust_halted_lenders: a peer that read such bytes also sees the halt.
+    team.fence();
+  });
+  team.each(1, [&](int) {
+    progress.announced = progress.generation;
+    context.report->fault = progress.fault;
+    team.release(context.peer, context.report->halted, progress.generation);
+    team.nudge();
+  });
 }
 
 // Across nodes, a rank may be waiting for one that is itself waiting. Each step further from the
@@ -32,7 +54,7 @@ struct Awaited {
 
   static FERRY_SHARED Awaited of(const Context& context, int who) {
     if (who < kMaxPeers) {
-      Control& control = *reinterpret_cast<Control*>(context.segment[context.peer]);
+      Control& control = context.control();
       return {context.rank_of(who), &control.halted[who], &control.last_words[who]};
     }
     Notice& notice = context.reach.board.notice(who - kMaxPeers);
@@ -43,7 +65,7 @@ struct Awaited {
 template <class Team>
 FERRY_SHARED bool spin_until(const Team team, const Context& context, uint64_t& epoch,
                              uint64_t value, int who, Patience patience) {
-  Progress& progress = reinterpret_cast<Control*>(context.segment[context.peer])->state.progress;
+  Progress& progress = context.control().state.progress;
   uint64_t deadline = 0;
   for (typename Team::Waiter waiter(team);;) {
     if (!waiter.pause()) {
@@ -122,7 +144,7 @@ FERRY_SHARED_COLD void find_fault(const Team team, const Context& context, const
   if (fault.code != Fault::kNone) {
     const auto [field, op, other, expected] = fault.value;
     fault = {Fault::kOutOfStep, fault.rank, {op, other, expected, static_cast<int64_t>(sequence)}};
-    State& state = reinterpret_cast<Control*>(context.segment[context.peer])->state;
+    State& state = context.control().state;
     if (!team.claim(state.tabled, sequence)) return;
     for (int p = 0; p < ranks; ++p) {
       context.report->ops[p] = static_cast<uint8_t>(headers[p].shape.field[Shape::kOp]);

@@ -14,25 +14,22 @@
 
 namespace ferry {
 
+// How far the express schedule has taken an operation.
+enum class Stage { kUntouched, kTurnRead, kPosted, kDone };
+
 template <class Team>
 class Operation {
  public:
   FERRY_SHARED Operation(Team& team, const Context& context, OperationScratch& scratch,
-                         Header* headers)
-      : team(team), context(context), scratch(scratch), headers(headers), everyone(headers) {
-    const State& own = state();
-    turn_ = *(has(kSend) ? &own.progress.next : &own.tickets[context.ticket]);
-
-    // The barrier of the first wait covers these.
-    team.beside(1, context.peers, [&](int p) {
-      scratch.moved[0][p] = scratch.moved[1][p] = 0;
-      if (p != 0) return;
-      scratch.verdict.code = Fault::kNone;
-      scratch.summary = {};
-      scratch.earlier_finished = own.progress.finished + 1 == turn_.sequence;
-      scratch.later_begun = !has(kSend) && own.progress.next.sequence != turn_.sequence + 1;
-      scratch.credit_owed = own.progress.credit_owed != 0;
-    });
+                         Header* headers, Stage stage = Stage::kUntouched)
+      : Operation(team, context, scratch, headers, Unread{}) {
+    if (stage != Stage::kUntouched) {
+      turn_ = scratch.turn;
+      return;
+    }
+    turn_ = stored_turn();
+    // The barrier of the first wait covers this.
+    team.beside(1, context.peers, [&](int p) { set_up(p, turn_); });
   }
 
   Team& team;
@@ -46,11 +43,14 @@ class Operation {
   [[nodiscard]] FERRY_SHARED Control& control(int peer) const {
     return *reinterpret_cast<Control*>(context.segment[peer]);
   }
-  [[nodiscard]] FERRY_SHARED State& state() const { return control(context.peer).state; }
+  [[nodiscard]] FERRY_SHARED State& state() const { return context.control().state; }
   [[nodiscard]] FERRY_SHARED Mailbox& mailbox(int peer) const { return mailbox(peer, turn_.slot); }
-  [[nodiscard]] FERRY_SHARED Mailbox& inbox() const { return mailbox(context.peer); }
+  [[nodiscard]] FERRY_SHARED Mailbox& inbox() const { return inbox(turn_.slot); }
   [[nodiscard]] FERRY_SHARED int32_t* counts(int peer, int source) const {
     return reinterpret_cast<int32_t*>(&mailbox(peer) + 1) + ptrdiff_t{source} * kMaxBins;
+  }
+  [[nodiscard]] FERRY_SHARED const int32_t* own_counts() const {
+    return reinterpret_cast<const int32_t*>(&inbox() + 1);
   }
   [[nodiscard]] FERRY_SHARED std::byte* whole_window(int peer) const {
     return context.segment[peer] + context.window.shares_offset;
@@ -59,11 +59,15 @@ class Operation {
   [[nodiscard]] FERRY_SHARED std::byte* window(int peer) const {
     return whole_window(peer) + turn_.slot * context.window.share_bytes;
   }
+  [[nodiscard]] FERRY_SHARED std::byte* own_window() const {
+    return context.own_segment + context.window.shares_offset +
+           turn_.slot * context.window.share_bytes;
+  }
 
   // Any one thread may call this, after the first wait.
   FERRY_SHARED void fail(const Fault& fault) const {
     halt(team, context, fault);
-    team.max(&scratch.summary.failed, 1);
+    team.raise(&scratch.summary.failed);
   }
 
   // Blames a peer for an index or a size.
@@ -157,7 +161,7 @@ class Operation {
     note(team.all(1, [&](int) {
       find(scratch.verdict);
       for (int p = 0; p < context.peers; ++p) {
-        Control& own = control(context.peer);
+        Control& own = context.control();
         if (team.acquire(own.halted[p]) < generation()) continue;
         // Its giving up is why the ranks are now in different operations.
         fail(scratch.verdict.code == Fault::kOutOfStep ? own.last_words[p] : scratch.verdict);
@@ -182,11 +186,13 @@ class Operation {
   // A lender that timed out did not wait for this rank, and may have reused its input since. It
   // says that it has halted before it does, so looking after the last read settles the matter.
   FERRY_SHARED void distrust_halted_lenders() const {
-    Control& own = control(context.peer);
+    Control& own = context.control();
     fenced_ = true;
     note(team.all(context.peers, [&](int p) {
+      const uint64_t current = generation();
+      const bool lent = headers[p].lent.offset >= 0;
       team.fence();
-      if (headers[p].lent.offset < 0 || team.acquire(own.halted[p]) < generation()) return true;
+      if (!lent || team.acquire(own.halted[p]) < current) return true;
       fail(own.last_words[p]);
       return false;
     }));
@@ -225,27 +231,46 @@ class Operation {
     });
   }
 
-  // Tells the peers, the host and the proxy that this rank has halted. No team moves a row after
-  // this.
-  FERRY_SHARED void announce() const {
-    Progress& progress = state().progress;
-    if (team.all(1, [&](int) { return progress.announced == generation(); })) return;
-    team.each(context.peers, [&](int p) {
-      control(p).last_words[context.peer] = progress.fault;
-      team.release(p, control(p).halted[context.peer], generation());
-      // Later kernels may overwrite an input that this rank lent. This pairs with the fence in
-      // distrust_halted_lenders: a peer that read such bytes also sees the halt.
-      team.fence();
-    });
-    team.each(1, [&](int) {
-      progress.announced = generation();
-      context.report->fault = progress.fault;
-      team.release(context.peer, context.report->halted, generation());
-      team.nudge();
-    });
-  }
+  FERRY_SHARED void announce() const { announce_halt(team, context); }
 
  protected:
+  struct Unread {};
+  FERRY_SHARED Operation(Team& team, const Context& context, OperationScratch& scratch,
+                         Header* headers, Unread /*turn*/)
+      : team(team), context(context), scratch(scratch), headers(headers), everyone(headers) {}
+
+  [[nodiscard]] FERRY_SHARED Turn stored_turn() const {
+    return *(has(kSend) ? &state().progress.next : &state().tickets[context.ticket]);
+  }
+  // Peer p's part of the scratch.
+  FERRY_SHARED void set_up(int p, const Turn& turn) const {
+    scratch.moved[0][p] = scratch.moved[1][p] = 0;
+    if (p != 0) return;
+    const Progress& own = state().progress;
+    const uint64_t finished = own.finished;
+    const uint64_t next = own.next.sequence;
+    scratch.credit_owed = own.credit_owed != 0;
+    scratch.verdict.code = Fault::kNone;
+    scratch.summary = {};
+    scratch.earlier_finished = finished + 1 == turn.sequence;
+    scratch.later_begun = !has(kSend) && next != turn.sequence + 1;
+  }
+
+  // Waits for the epoch of `earlier` operations ago, as one of slots x peers threads. They read
+  // those of every slot, which spares waiting for the turn to be read first.
+  template <class Epochs>
+  FERRY_SHARED bool await_in_slot(int i, const Turn& turn, Epochs epochs_in, uint64_t earlier,
+                                  bool wanted = true) const {
+    const int in = small_quotient(i, context.peers);
+    const int p = i - in * context.peers;
+    uint64_t& epoch = epochs_in(inbox(in))[p];
+    const uint64_t current = generation();
+    const uint64_t halted_in = team.load_relaxed(state().progress.halted);
+    const uint64_t seen = team.acquire(epoch);
+    const uint64_t value = turn.sequence > earlier ? turn.sequence - earlier : 0;
+    return wanted && (in != turn.slot || await(seen, halted_in != current, epoch, value, p));
+  }
+
   FERRY_SHARED bool await_posts() const {
     if (!has(kSend) && turn_.claim != context.claim) [[unlikely]]
       return lose_ticket();
@@ -276,6 +301,9 @@ class Operation {
   [[nodiscard]] FERRY_SHARED Mailbox& mailbox(int peer, int slot) const {
     return *reinterpret_cast<Mailbox*>(context.segment[peer] + context.window.mailbox_offset(slot));
   }
+  [[nodiscard]] FERRY_SHARED Mailbox& inbox(int slot) const {
+    return *reinterpret_cast<Mailbox*>(context.own_segment + context.window.mailbox_offset(slot));
+  }
   [[nodiscard]] FERRY_SHARED uint64_t generation() const { return state().progress.generation; }
   [[nodiscard]] FERRY_SHARED bool halted() const {
     return team.load_relaxed(state().progress.halted) == generation();
@@ -289,31 +317,22 @@ class Operation {
     return live && (seen >= value || keep_waiting(team, context, epoch, value, peer, patience_));
   }
 
+  static constexpr int word_of(size_t offset) { return static_cast<int>(offset / sizeof(int64_t)); }
+
+  mutable Turn turn_{};
   mutable Patience patience_ = Patience::kDirect;
 
  private:
-  static constexpr int word_of(size_t offset) { return static_cast<int>(offset / sizeof(int64_t)); }
-
   // Graphs that hold single halves were replayed out of order, or the send step had halted.
   FERRY_SHARED bool lose_ticket() const {
     team.each(1, [&](int) { halt(team, context, {Fault::kLostTicket, context.rank}); });
     return note(false);
   }
 
-  // Waits for the epoch of `earlier` operations ago. It reads those of every slot, which spares
-  // waiting for the turn to be read first.
   template <class Epochs>
   FERRY_SHARED bool wait_in_slot(Epochs epochs_in, uint64_t earlier) const {
-    return note(team.all(context.slots * context.peers, [&](int i) {
-      const int in = small_quotient(i, context.peers);
-      const int p = i - in * context.peers;
-      uint64_t& epoch = epochs_in(mailbox(context.peer, in))[p];
-      const uint64_t current = generation();
-      const uint64_t halted_in = team.load_relaxed(state().progress.halted);
-      const uint64_t seen = team.acquire(epoch);
-      const uint64_t value = turn_.sequence > earlier ? turn_.sequence - earlier : 0;
-      return in != turn_.slot || await(seen, halted_in != current, epoch, value, p);
-    }));
+    return note(team.all(context.slots * context.peers,
+                         [&](int i) { return await_in_slot(i, turn_, epochs_in, earlier); }));
   }
 
   // The last team learns whether any has failed.
@@ -333,8 +352,6 @@ class Operation {
     note(!meeting.flagged);
     return meeting.last;
   }
-
-  Turn turn_{};
 
   // Alike in all of a team's threads.
   mutable bool failed_ = false;    // This rank has halted.

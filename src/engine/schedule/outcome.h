@@ -50,6 +50,15 @@ class Outcome {
     });
   }
 
+  // On one node, every team ends its receive step with this.
+  FERRY_SHARED void finish(const Delivery<Team>& delivery) const {
+    if (!op_.last_to_receive(call_.format.total_bytes(), /*may_release=*/false)) return;
+    if (!op_.succeeded()) [[unlikely]]
+      wipe(delivery);
+    op_.finish(/*awaited=*/false);
+    op_.answer();
+  }
+
   // After a failure.
   FERRY_SHARED void wipe(const Delivery<Team>& delivery) const {
     team_.spread(call_.replay ? 0 : 1, [&](int) { plan_.head().stamp = 0; });

@@ -9,6 +9,35 @@
 
 namespace ferry {
 
+// Sorting a token's slots by this puts each rank's together, and the unused ones last.
+constexpr uint32_t sort_key(int rank, int slot) { return rank * kMaxTopk + slot; }
+
+// How many of a token's slots sort before one of them, before those of its rank, and up to their
+// end.
+struct Position {
+  int rank;
+  int slot;
+  int order;
+  int begin;
+  int end;
+
+  // `key` lies among the sort keys of its token.
+  static FERRY_SHARED Position of(const uint32_t* key, int topk) {
+    const unsigned own = *key;
+    Position at{static_cast<int>(own / kMaxTopk), static_cast<int>(own % kMaxTopk), 0, 0, 0};
+    const unsigned lowest = sort_key(at.rank, 0);
+    const uint32_t* siblings = key - at.slot;
+    repeat(topk, [&](int k) {
+      at.order += siblings[k] < own ? 1 : 0;
+      at.begin += siblings[k] < lowest ? 1 : 0;
+      at.end += siblings[k] < lowest + kMaxTopk ? 1 : 0;
+    });
+    return at;
+  }
+  [[nodiscard]] constexpr int member() const { return order - begin; }
+  [[nodiscard]] constexpr int others() const { return end - begin - 1; }
+};
+
 template <class Team>
 class Planner {
  public:
@@ -20,6 +49,9 @@ class Planner {
         plan_(call.plan),
         scratch_(scratch),
         fixed_(*scratch.fixed) {}
+
+  static constexpr int kUnused = -1;
+  static constexpr int kBad = -2;
 
   // The most tokens that it takes at a time.
   [[nodiscard]] FERRY_SHARED int tile() const {
@@ -42,9 +74,13 @@ class Planner {
   // Negative for an unused or bad slot.
   [[nodiscard]] FERRY_SHARED int place_of(int token, int slot, bool indirect) const {
     if (indirect && plan_.rules.by_mask) return place_in_mask(token, slot);
-    const int64_t expert = id(token, slot);
+    return place_of(id(token, slot), token, slot, indirect);
+  }
+  [[nodiscard]] FERRY_SHARED int place_of(int64_t expert, int token, int slot,
+                                          bool indirect) const {
     if (expert < 0 || expert >= call_.num_experts) return expert == -1 ? kUnused : kBad;
-    return indirect ? replica(static_cast<int>(expert), token, slot) : static_cast<int>(expert);
+    if (indirect) return replica(static_cast<int>(expert), token, slot);
+    return expert < plan_.places() ? static_cast<int>(expert) : kUnused;  // See `fault`.
   }
 
   // Counts the tokens of `seen` into scratch.total, and routes those from `first_own` on, calling
@@ -125,6 +161,12 @@ class Planner {
     return call_.replay ? plan_.head().stamp : placement().stamp;
   }
 
+  [[nodiscard]] FERRY_SHARED bool wrong_width() const {
+    const int64_t width =
+        placement().stamp != 0 ? placement().experts_per_rank : call_.default_experts_per_rank;
+    return width != plan_.experts_per_rank || places_now() != call_.local_experts;
+  }
+
   // The team that has counted all the tokens writes the header, and calls post(bin, count).
   template <class Post>
   FERRY_SHARED void conclude(int64_t stamp, Post post) const {
@@ -141,8 +183,6 @@ class Planner {
 
  private:
   static constexpr int kNoBadSlot = INT32_MAX;
-  static constexpr int kUnused = -1;
-  static constexpr int kBad = -2;
 
   [[nodiscard]] FERRY_SHARED Fault fault() const {
     const int rank = op_.context.rank;
@@ -161,11 +201,6 @@ class Planner {
   [[nodiscard]] FERRY_SHARED int places_now() const {
     if (placement().stamp != 0) return placement().experts_per_rank;
     return call_.default_local_experts;
-  }
-  [[nodiscard]] FERRY_SHARED bool wrong_width() const {
-    const int64_t width =
-        placement().stamp != 0 ? placement().experts_per_rank : call_.default_experts_per_rank;
-    return width != plan_.experts_per_rank || places_now() != call_.local_experts;
   }
   [[nodiscard]] FERRY_SHARED int64_t id(int token, int slot) const {
     return call_.routing.id(token, slot);
@@ -241,30 +276,9 @@ class Planner {
     return placement().places[first + mix(hash + slot) % replicas];
   }
 
-  // Sorting a token's slots by this puts each rank's together, and the unused ones last.
-  static constexpr int sort_key(int rank, int slot) { return rank * kMaxTopk + slot; }
-
-  // How many of a token's slots sort before its slot i, before those of i's rank, and up to their
-  // end.
-  struct Position {
-    int rank;
-    int slot;
-    int order;
-    int begin;
-    int end;
-  };
   [[nodiscard]] FERRY_SHARED Position position(Span piece, int i) const {
     if (fixed_.planner.keys[i] == kBad) team_.min(&fixed_.bad_slot, piece.begin * plan_.topk + i);
-    const unsigned own = fixed_.planner.sorts[i];
-    Position at{static_cast<int>(own / kMaxTopk), static_cast<int>(own % kMaxTopk), 0, 0, 0};
-    const unsigned lowest = sort_key(at.rank, 0);
-    const uint32_t* siblings = fixed_.planner.sorts + i - at.slot;
-    repeat(plan_.topk, [&](int k) {
-      at.order += siblings[k] < own ? 1 : 0;
-      at.begin += siblings[k] < lowest ? 1 : 0;
-      at.end += siblings[k] < lowest + kMaxTopk ? 1 : 0;
-    });
-    return at;
+    return Position::of(&fixed_.planner.sorts[i], plan_.topk);
   }
 
   // For another team's slot. A sum does not depend on its order.
@@ -279,8 +293,7 @@ class Planner {
   FERRY_SHARED void relate(Span piece, int i, int slots) const {
     const Position at = position(piece, i);
     fixed_.planner.kin[i] = {static_cast<uint8_t>(at.slot), static_cast<uint8_t>(at.order),
-                             static_cast<uint8_t>(at.order - at.begin),
-                             static_cast<uint8_t>(at.end - at.begin - 1)};
+                             static_cast<uint8_t>(at.member()), static_cast<uint8_t>(at.others())};
     const bool lead = at.rank != plan_.ranks && at.order == at.begin;
     fixed_.planner.keys[slots + i - at.slot + at.order] = lead ? plan_.places() + at.rank : -1;
   }

@@ -21,7 +21,7 @@ FERRY_SHARED const uint64_t* source_of_word(const Context& context, int i) {
   using Layout = ReadingLayout;
   const Ledger& ledger = *context.probe.ledger;
   const Layout& layout = context.probe.layout;
-  const State& state = reinterpret_cast<Control*>(context.segment[context.peer])->state;
+  const State& state = context.control().state;
   if (i >= layout.load) return &ledger.load[i - layout.load];
   if (i >= layout.read) return &state.link_bytes[1][i - layout.read];
   if (i >= layout.written) return &state.link_bytes[0][i - layout.written];

@@ -43,22 +43,26 @@ FERRY_SHARED CombineScratch::Input find_input(const Operation<Team>& op, const C
                                               int p, const HeapRows lent, const PeerHeap heap) {
   if (p == op.context.peer) return {call.x, lent.rows};
   if (lent.offset < 0) return {{nullptr, 0}, lent.rows};
-  op.team.max(&op.scratch.summary.any_lender, 1);
+  op.team.raise(&op.scratch.summary.any_lender);
   const bool sound = lent.rows > 0 && lent.rows <= kMaxRows && lent.pitch >= 0 &&
                      lent.pitch <= INT32_MAX &&
                      ((lent.offset | lent.pitch) & (dtype_bytes(call.dtype) - 1)) == 0 &&
                      lent.offset <= heap.bytes - call.row_bytes - (lent.rows - 1) * lent.pitch;
   // With no rows, any attempt to read one is an error.
-  if (!sound) return {{op.window(op.context.peer), 0}, 0};
+  if (!sound) return {{op.own_window(), 0}, 0};
   return {{heap.data + lent.offset, lent.pitch}, lent.rows};
 }
+
+struct Entry {
+  Term term;
+  int position;  // In the sum.
+  std::byte* to;
+};
 
 // An entry of a gather, and whose row it is: the one that it writes if the gather pushes, and
 // otherwise the one that it reads.
 struct TaggedEntry : Entry {
   Tag tag = Tag::none();
-
-  [[nodiscard]] constexpr Entry untagged() const { return {term, position, to}; }
 };
 
 // Writes this rank's rows, or their sums, to cells. entry_of(position, index) gives an arrival's.

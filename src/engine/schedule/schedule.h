@@ -8,6 +8,8 @@
 #include "engine/schedule/across/dispatch.h"
 #include "engine/schedule/combine.h"
 #include "engine/schedule/dispatch.h"
+#include "engine/schedule/express/combine.h"
+#include "engine/schedule/express/dispatch.h"
 #include "engine/schedule/prints.h"
 #include "engine/schedule/tables.h"
 
@@ -15,12 +17,26 @@ namespace ferry {
 
 template <bool kAcross, class Team>
 FERRY_SHARED void run(Team& team, const Context& context, const DispatchCall& call) {
-  std::conditional_t<kAcross, DispatchAcross<Team>, Dispatch<Team>>(team, context, call).run();
+  if constexpr (kAcross) {
+    DispatchAcross<Team>(team, context, call).run();
+  } else {
+    const Stage stage = ExpressDispatch<Team>(team, context, call).run();
+    if (stage == Stage::kDone) return;
+    team.start_afresh();
+    Dispatch<Team>(team, context, call, stage).run();
+  }
 }
 
 template <bool kAcross, class Team>
 FERRY_SHARED void run(Team& team, const Context& context, const CombineCall& call) {
-  std::conditional_t<kAcross, CombineAcross<Team>, Combine<Team>>(team, context, call).run();
+  if constexpr (kAcross) {
+    CombineAcross<Team>(team, context, call).run();
+  } else {
+    const Stage stage = ExpressCombine<Team>(team, context, call).run();
+    if (stage == Stage::kDone) return;
+    team.start_afresh();
+    Combine<Team>(team, context, call, stage).run();
+  }
 }
 
 template <class Team>
@@ -57,6 +73,10 @@ template <bool kAcross, class Team>
 FERRY_SHARED void run(Team& team, const Context& context, const ControlCall& call) {
   const ControlScratch scratch(Carver(team.scratch() + (kAcross ? map_bytes(context) : 0)),
                                context.peers);
+  if (!kAcross && context.steps == kRelease &&
+      Express<Team>(team, context, *scratch.common, scratch.headers).release()) {
+    return;
+  }
   const std::conditional_t<kAcross, Across<Team>, Operation<Team>> op(
       team, context, *scratch.common, scratch.headers);
   if (op.has(kHalt)) {

@@ -141,13 +141,11 @@ FERRY_SHARED void fill(Team& team, const UsedRows& rows) {
   const Plan& plan = rows.plan;
   const int arrivals = plan.arrivals_from(0, plan.ranks).count;
   in_pieces({0, plan.width()}, kFewTerms, [&](Span members) {
-    team.gather_few(
-        {arrivals, members.count, FERRY_UINT8, rows.bytes, /*separately=*/true},
-        [&](int arrival, int k, bool /*once*/) -> Entry {
-          if (members.begin + k >= plan.arrivals()[arrival].members) return {{}, k, nullptr};
-          const int row = plan.members(arrival)[members.begin + k].row;
-          return {{rows.x.data + row * rows.x.pitch}, k, rows.out.data + row * rows.out.pitch};
-        });
+    team.copy_rows(arrivals, members.count, rows.bytes, [&](int arrival, int k) -> Copy {
+      if (members.begin + k >= plan.arrivals()[arrival].members) return {};
+      const int row = plan.members(arrival)[members.begin + k].row;
+      return {rows.x.data + row * rows.x.pitch, rows.out.data + row * rows.out.pitch, nullptr};
+    });
   });
 }
 

@@ -11,16 +11,12 @@ namespace ferry {
 template <class F>
 FERRY_SHARED int32_t sum_counts(const int32_t* counts, int stride, int sources, F f) {
   uint64_t sum = 0;
-  for (int first = 0; first < sources; first += 8) {
-    uint32_t batch[8];  // Loads that are in flight together.
-    for (int i = 0; i < 8; ++i) {
-      batch[i] = first + i < sources ? counts[ptrdiff_t{first + i} * stride] : 0;
-    }
-    for (int i = 0; i < 8; ++i) {
-      if (first + i < sources) f(first + i, static_cast<int32_t>(sum));
-      sum += batch[i];
-    }
-  }
+  repeat_loaded(
+      sources, [&](int source) { return counts[ptrdiff_t{source} * stride]; },
+      [&](int source, uint32_t count) {
+        f(source, static_cast<int32_t>(sum));
+        sum += count;
+      });
   return static_cast<int32_t>(std::min<uint64_t>(sum, kMaxRows + 1));
 }
 
@@ -36,11 +32,20 @@ class Tally {
   template <class Also>
   [[nodiscard]] FERRY_SHARED bool run(Also also) const {
     const bool agreed = op_.agree([&] {
-      team_.beside(4, plan_.bins(), [&](int bin) { add_up(bin, op_.inbox().header); });
-      team_.beside(1, plan_.experts_per_rank + 1, [&](int local) { add_up_incoming(local); });
+      add_up_posts();
       also();
     });
     return agreed && lay_out();
+  }
+
+  // Its two parts, with no verdict. A barrier comes between them.
+  FERRY_SHARED void add_up_posts() const {
+    team_.beside(4, plan_.bins(), [&](int bin) { add_up(bin, op_.inbox().header); });
+    team_.beside(1, plan_.experts_per_rank + 1, [&](int local) { add_up_incoming(local); });
+  }
+  [[nodiscard]] FERRY_SHARED bool all_fit() const {
+    if (plan_.layout == FERRY_LAYOUT_EXPERT) pack_experts();
+    return op_.scratch.summary.overflowed == 0;
   }
 
   // Across nodes, each peer's counts are the sums over the ranks that it carries. That is enough
@@ -52,8 +57,7 @@ class Tally {
 
  private:
   [[nodiscard]] FERRY_SHARED bool lay_out() const {
-    if (plan_.layout == FERRY_LAYOUT_EXPERT) pack_experts();
-    if (op_.scratch.summary.overflowed == 0) return true;
+    if (all_fit()) return true;
     op_.reject([&](Fault& fault) {
       for (int bin = 0; bin < plan_.bins() && fault.code == Fault::kNone; ++bin) {
         if (!answers(bin)) continue;
@@ -81,12 +85,12 @@ class Tally {
     return rows <= kMaxRows && (capacity < 0 || rows <= capacity);
   }
   FERRY_SHARED void require_fit(int64_t rows, int64_t capacity) const {
-    if (!fits(rows, capacity)) team_.max(&op_.scratch.summary.overflowed, 1);
+    if (!fits(rows, capacity)) team_.raise(&op_.scratch.summary.overflowed);
   }
 
   template <class F>
   FERRY_SHARED int32_t sum_sources(int bin, F f) const {
-    return sum_counts(op_.counts(op_.context.peer, 0) + bin, kMaxBins, op_.context.peers, f);
+    return sum_counts(op_.own_counts() + bin, kMaxBins, op_.context.peers, f);
   }
 
   FERRY_SHARED void add_up(int bin, const Header* headers) const {

@@ -1,0 +1,182 @@
+// Copies of a few rows, in as few instructions as will do.
+#pragma once
+
+#include "core/runs.h"
+#include "cuda/quantize.cuh"
+#include "cuda/sums.cuh"
+
+namespace ferry::cuda {
+
+// A row of a fan-out, with the interface of a RowJob. Lane k has its cell k.
+class FanJob {
+ public:
+  __device__ __forceinline__ FanJob(const FanJobs& jobs, int row, std::byte* cell)
+      : from_(jobs.source.row(row)), cell_(cell), fanout_(jobs.fanout), bytes_(jobs.format.bytes) {}
+
+  [[nodiscard]] __device__ __forceinline__ const std::byte* source_row() const { return from_; }
+  static __device__ __forceinline__ bool aligned(int /*bytes*/, unsigned /*unit*/) { return true; }
+
+  template <class F>
+  __device__ __forceinline__ void each_row(F f) const {
+#pragma unroll 1
+    for (unsigned left = __ballot_sync(kAllLanes, cell_ != nullptr); left != 0; left &= left - 1) {
+      f(from_lane(cell_, __ffs(static_cast<int>(left)) - 1));
+    }
+  }
+  template <class F>
+  __device__ __forceinline__ void each_row_unrolled(F f) const {
+#pragma unroll 1
+    for (int first = 0; first < fanout_; first += 8) {
+      std::byte* rows[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) rows[i] = from_lane(cell_, first + i);
+#pragma unroll
+      for (std::byte* row : rows) {
+        if (row != nullptr) f(row);
+      }
+    }
+  }
+  template <class F>
+  __device__ __forceinline__ void each_scales(F f) const {
+#pragma unroll 1
+    for (int first = 0; first < fanout_; first += 8) {
+      std::byte* cell = from_lane(cell_, first + lane_index() % 8);
+      if (cell != nullptr) f(cell + bytes_, sizeof(uint32_t), lane_index() / 8);
+    }
+  }
+
+ private:
+  const std::byte* from_;
+  std::byte* cell_;
+  int fanout_;
+  int bytes_;
+};
+
+// A warp's loads of 64 of a row's scales, from `first` on.
+class Scales {
+ public:
+  __device__ __forceinline__ Scales(const std::byte* from, int64_t step, int first, int count)
+      : low_(first + lane_index()), count_(count) {
+    if (low_ < count) words_[0] = *reinterpret_cast<const uint32_t*>(from + low_ * step);
+    if (low_ + 32 < count)
+      words_[1] = *reinterpret_cast<const uint32_t*>(from + (low_ + 32) * step);
+  }
+  __device__ __forceinline__ void store(std::byte* to, int64_t step) const {
+    if (low_ < count_) *reinterpret_cast<uint32_t*>(to + low_ * step) = words_[0];
+    if (low_ + 32 < count_) *reinterpret_cast<uint32_t*>(to + (low_ + 32) * step) = words_[1];
+  }
+
+  static constexpr int kMost = 64;
+
+ private:
+  int low_;
+  int count_;
+  uint32_t words_[2] = {};
+};
+
+template <class CellOf>
+__device__ __forceinline__ void fan_out(const FanJobs& jobs, CellOf cell_of) {
+  const RowFormat& format = jobs.format;
+  const bool quantizing = jobs.quantize != FERRY_QUANTIZE_NONE;
+  const int copied = ceil_div(format.bytes, kCopyPiece);
+  const int pieces =
+      quantizing ? ceil_div(format.bytes, kQuantizePiece) : copied + (format.scales > 0 ? 1 : 0);
+#pragma unroll 1
+  for (int unit = warp_index(); unit < jobs.count * pieces; unit += kWarps) {
+    const int index = small_quotient(unit, pieces);
+    const int piece = unit - index * pieces;
+    const int row = jobs.first + index;
+    const FanJob job(jobs, row, lane_index() < jobs.fanout ? cell_of(row, lane_index()) : nullptr);
+    if (quantizing) {
+      quantize_piece(job, format.bytes, jobs.quantize, piece);
+    } else if (piece < copied) {
+      copy_as<uint4>(job, piece * kCopyPiece, min(format.bytes, (piece + 1) * kCopyPiece));
+    } else {
+#pragma unroll 1
+      for (int first = 0; first < format.scales; first += Scales::kMost) {
+        const Scales scales(jobs.source.row_scales(row), jobs.source.scale_step, first,
+                            format.scales);
+        job.each_row([&](std::byte* to) { scales.store(to + format.bytes, sizeof(uint32_t)); });
+      }
+    }
+  }
+}
+
+// A warp copies kLoads vectors a lane from `begin` on, as far as the row's `bytes` go.
+template <int kLoads>
+__device__ __forceinline__ void copy_piece(const Copy& row, int begin, int bytes) {
+  const int at = begin + lane_index() * 16;
+  uint4 loaded[kLoads];
+#pragma unroll
+  for (int i = 0; i < kLoads; ++i) {
+    loaded[i] =
+        i * kColumnUnit < bytes - at ? ptx::load_once(row.from + at + i * kColumnUnit) : uint4{};
+  }
+#pragma unroll
+  for (int i = 0; i < kLoads; ++i) {
+    if (i * kColumnUnit < bytes - at) ptx::store_once(row.to + at + i * kColumnUnit, loaded[i]);
+  }
+}
+
+// A row's last piece takes its scales along.
+template <int kLoads>
+__device__ __forceinline__ void copy_in_pieces(const CopyJobs& jobs, int pieces) {
+  const RowFormat& format = jobs.format;
+#pragma unroll 1
+  for (int unit = warp_index(); unit < jobs.count * pieces; unit += kWarps) {
+    const int index = small_quotient(unit, pieces);
+    const int piece = unit - index * pieces;
+    const Copy row = jobs.copies[index];
+    const int scales = piece == pieces - 1 ? format.scales : 0;
+    const Scales early(row.from + format.bytes, sizeof(uint32_t), 0, scales);
+    copy_piece<kLoads>(row, piece * kLoads * kColumnUnit, format.bytes);
+    early.store(row.to_scales, jobs.scale_step);
+#pragma unroll 1
+    for (int first = Scales::kMost; first < scales; first += Scales::kMost) {
+      Scales(row.from + format.bytes, sizeof(uint32_t), first, scales)
+          .store(row.to_scales, jobs.scale_step);
+    }
+  }
+}
+
+// The pieces are short if the warps can then still take them all at once.
+__device__ __forceinline__ void copy(const CopyJobs& jobs) {
+  const unsigned last = max(jobs.format.bytes, 1) - 1;
+  const auto pieces = [&](int loads) { return static_cast<int>(last / (loads * kColumnUnit)) + 1; };
+  if (jobs.count * pieces(4) <= kWarps) {
+    copy_in_pieces<4>(jobs, pieces(4));
+  } else {
+    copy_in_pieces<16>(jobs, pieces(16));
+  }
+}
+
+// Every warp of the grid takes its own part of a job, a lane for each row. Rows may be unaligned.
+template <class Describe>
+__device__ __forceinline__ void copy_rows(int count, int width, int bytes, Describe describe) {
+  constexpr int kPiece = kLoadsInFlight * kColumnUnit;
+  const int warps = static_cast<int>(gridDim.x) * kWarps;
+  const int pieces = ceil_div(bytes, kPiece);
+  const int parts = max(1, min(quotient(warps, max(count, 1)), pieces));
+#pragma unroll 1
+  for (int unit = warp_index() * gridDim.x + blockIdx.x; unit < count * parts; unit += warps) {
+    const int job = quotient(unit, parts);
+    const Span part = share(pieces, parts, unit - job * parts);
+    const int end = min(bytes, part.end() * kPiece);
+    const Copy own = lane_index() < width ? describe(job, lane_index()) : Copy{};
+    for (unsigned left = __ballot_sync(kAllLanes, own.to != nullptr); left != 0; left &= left - 1) {
+      const int lane = __ffs(static_cast<int>(left)) - 1;
+      const Copy row{from_lane(own.from, lane), from_lane(own.to, lane), nullptr};
+      if ((traits_of(row.from) | traits_of(row.to) | (bytes & kUnaligned)) == 0) {
+#pragma unroll 1
+        for (int at = part.begin * kPiece; at < end; at += 2 * kPiece)
+          copy_piece<2 * kLoadsInFlight>(row, at, end);
+      } else {
+#pragma unroll 1
+        for (int at = part.begin * kPiece + lane_index(); at < end; at += 32)
+          row.to[at] = row.from[at];
+      }
+    }
+  }
+}
+
+}  // namespace ferry::cuda

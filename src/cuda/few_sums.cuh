@@ -1,0 +1,83 @@
+// Sums of a few aligned rows, in as few instructions as will do.
+#pragma once
+
+#include "core/runs.h"
+#include "cuda/sums.cuh"
+
+namespace ferry::cuda {
+
+// Out of line, so that the code for a few units is short.
+template <class Type>
+__device__ __noinline__ void add_any_piece(const Term* terms, int count, unsigned traits,
+                                           std::byte* to, int begin, int end) {
+  add_piece<Type>(in_shared(terms), count, traits, to, begin, end);
+}
+
+// A warp closes the gaps in a job's terms, a lane for each, and adds some units of their columns.
+__device__ __forceinline__ void add_units(const GatherJobs& jobs, int job, Span units) {
+  const Term own = lane_index() < jobs.fanin ? jobs.terms[job * jobs.fanin + lane_index()] : Term{};
+  Term* terms = reinterpret_cast<Term*>(work_area()) + warp_index() * kFewTerms;
+  const unsigned present = __ballot_sync(kAllLanes, own.row != nullptr);
+  const unsigned traits = __reduce_or_sync(kAllLanes, traits_of(own));
+  if (own.row != nullptr) terms[__popc(present & ((1U << lane_index()) - 1))] = own;
+  __syncwarp();
+  with_type(jobs.dtype, [&](auto type) {
+    add_any_piece<decltype(type)>(terms, __popc(present), traits, jobs.to[job],
+                                  units.begin * kColumnUnit,
+                                  min(jobs.bytes, units.end() * kColumnUnit));
+  });
+  __syncwarp();
+}
+
+// A warp adds one unit of columns of bf16 terms. A gap among them adds zero, which changes no sum
+// that starts from zero.
+template <bool kNesting>
+__device__ __forceinline__ void add_unit(const Term* terms, int fanin, std::byte* to, int at) {
+  Sum<BFloat16, 4, kNesting> sum;
+#pragma unroll 1
+  for (int first = 0; first < fanin; first += 8) {
+    Term own[8];
+    uint4 loaded[8];
+#pragma unroll
+    for (int t = 0; t < 8; ++t) {
+      own[t] = first + t < fanin ? terms[first + t] : Term{};
+      loaded[t] = own[t].row != nullptr ? ptx::load_once(own[t].row + at) : uint4{};
+    }
+#pragma unroll
+    for (int t = 0; t < 8; ++t)
+      sum.add({loaded[t].x, loaded[t].y, loaded[t].z, loaded[t].w}, own[t]);
+  }
+  ptx::store_once(to + at, {sum.word(0), sum.word(1), sum.word(2), sum.word(3)});
+}
+
+// The block has the columns of one part. If those are few, its warps take a unit at a time.
+__device__ __forceinline__ void gather_part(const GatherJobs& jobs, int part, int parts) {
+  const int units = ceil_div(jobs.bytes, kColumnUnit);
+  const int per_part = small_quotient(units + parts - 1, parts);
+  const int first = part * per_part;
+  if (jobs.dtype == FERRY_BFLOAT16 && jobs.count * per_part <= 2 * kWarps) {
+#pragma unroll 1
+    for (int unit = warp_index(); unit < jobs.count * per_part; unit += kWarps) {
+      const int job = small_quotient(unit, per_part);
+      const int at = (first + unit - job * per_part) * kColumnUnit + lane_index() * 16;
+      std::byte* to = jobs.to[job];
+      if (at >= jobs.bytes || to == nullptr) continue;
+      const Term* terms = jobs.terms + job * jobs.fanin;
+      jobs.flat ? add_unit<false>(terms, jobs.fanin, to, at)
+                : add_unit<true>(terms, jobs.fanin, to, at);
+    }
+    return;
+  }
+  const int pieces = max(1, small_quotient(kWarps, max(jobs.count, 1)));
+  const int per_piece = small_quotient(per_part + pieces - 1, pieces);
+  const int end = min(units, first + per_part);
+#pragma unroll 1
+  for (int unit = warp_index(); unit < jobs.count * pieces; unit += kWarps) {
+    const int job = small_quotient(unit, pieces);
+    const int begin = first + (unit - job * pieces) * per_piece;
+    if (begin < end && jobs.to[job] != nullptr)
+      add_units(jobs, job, {begin, min(per_piece, end - begin)});
+  }
+}
+
+}  // namespace ferry::cuda
