@@ -1,23 +1,35 @@
 """Test data. A row is a hash of whose it is, so a stale or misplaced one cannot pass."""
 
+import functools
+
 import ml_dtypes
 import numpy as np
 
 FLOATS = ("bfloat16", "float16", "float32")
+_BITS = 0xFFFFFFFF
 
 
 def _scramble(v):
-    v = (v ^ (v >> np.uint32(15))) * np.uint32(0x2C1B3C6D)
-    v = (v ^ (v >> np.uint32(12))) * np.uint32(0x297A2D39)
-    return v ^ (v >> np.uint32(15))
+    """Of 32 bits, in a Python integer or an array of uint32."""
+    v = (v ^ (v >> 15)) * 0x2C1B3C6D & _BITS
+    v = (v ^ (v >> 12)) * 0x297A2D39 & _BITS
+    return v ^ (v >> 15)
 
 
 def keys(*parts):
     """One hash for each element of these integers and arrays, broadcast together."""
-    key = np.ones(1, np.uint32)
+    key = 1
     for part in parts:
-        key = _scramble(key + np.asarray(part, np.int64).astype(np.uint32))
-    return key
+        # Leading integers stay out of NumPy, which is slow on single values.
+        if not isinstance(part, int):
+            part = np.array(part, np.int64, ndmin=1).astype(np.uint32)
+        key = _scramble(key + (part & _BITS) & _BITS)
+    return np.array(key, np.uint32, ndmin=1)
+
+
+@functools.lru_cache(maxsize=16)
+def _column_keys(columns):
+    return keys(np.arange(columns))
 
 
 def _edge_values(dtype):
@@ -39,7 +51,7 @@ def rows(key, hidden, dtype, values="normal"):
     dtype = np.dtype(dtype)
     is_float = dtype.name in FLOATS
     columns = hidden if is_float else hidden * dtype.itemsize
-    bits = (key[:, None] ^ keys(np.arange(columns))) * np.uint32(0x9E3779B1)
+    bits = (key[:, None] ^ _column_keys(columns)) * np.uint32(0x9E3779B1)
     bits ^= bits >> np.uint32(16)
     if not is_float:
         return (bits.astype(np.uint8) & (1 if dtype == np.bool_ else 255)).view(dtype)

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import pickle
+import threading
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +14,23 @@ from support.data import assert_same
 
 LAYOUTS = ("expert", "rank", "masked")
 REDUCTIONS = ("fast", "exact")
+
+# NumPy drops the GIL in most calls, so threads that work out their inputs or results side by side
+# spend much of their time handing it over. Nothing that waits for a peer may hold this.
+_in_turn = threading.Lock()
+
+
+@functools.lru_cache(maxsize=32)
+def _router(pickled):
+    """Each rank needs every rank's route. Threads that have the same inputs share the work."""
+    ids, experts, alignment, placement, weights = pickle.loads(pickled)
+    options = {"alignment": alignment, "placement": placement, "weights": weights}
+
+    @functools.cache
+    def route(rank, layout, capacity):
+        return reference.route(ids, experts, rank, layout=layout, capacity=capacity, **options)
+
+    return route
 
 
 @dataclass(frozen=True)
@@ -61,7 +80,8 @@ class Step:
         self.reduction = ep.reduction
         self.nodes = ep.nodes
         if like is None:
-            self._route(ids)
+            with _in_turn:
+                self._route(ids)
         else:
             self.ids, self.weights = like.ids, like.weights
             self.routes, self.capacities = like.routes, like.capacities
@@ -90,17 +110,8 @@ class Step:
             for mine in self.weights:
                 mine[np.abs(mine) < 0.02] = 0
 
-        def route(rank, layout, capacity):
-            return reference.route(
-                self.ids,
-                experts,
-                rank,
-                layout=layout,
-                alignment=case.alignment or 1,
-                capacity=capacity,
-                placement=case.placement,
-                weights=self.weights,
-            )
+        inputs = self.ids, experts, case.alignment or 1, case.placement, self.weights
+        route = _router(pickle.dumps(inputs))
 
         def capacity(rank):
             masked = case.layout == "masked"
@@ -119,8 +130,9 @@ class Step:
         self.routes = [route(rank, case.layout, self.capacities[rank]) for rank in ranks]
 
     def _rows(self, purpose, rank, hidden, dtype):
-        key = data.keys(self.seed, purpose, rank, np.arange(len(self.ids[rank])))
-        return data.rows(key, hidden, dtype, self.case.values)
+        with _in_turn:
+            key = data.keys(self.seed, purpose, rank, np.arange(len(self.ids[rank])))
+            return data.rows(key, hidden, dtype, self.case.values)
 
     def _rows_by_rank(self, purpose, hidden, dtype):
         return [self._rows(purpose, rank, hidden, dtype) for rank in range(self.me.size)]
@@ -188,7 +200,8 @@ class Step:
         source = self.route.source
         output = np.full((source.size, self.sum_hidden), np.nan, self.case.sum_dtype)
         used = np.flatnonzero(source >= 0)
-        output[used] = self.expert_rows(self.me.rank, used)
+        with _in_turn:
+            output[used] = self.expert_rows(self.me.rank, used)
         return output.reshape(*source.shape, self.sum_hidden)
 
     def combine_args(self):
@@ -222,15 +235,16 @@ class Step:
         return fetch
 
     def verify_combine(self, y, experts=None):
-        want = reference.combine(
-            experts or self._returning_rows(),
-            self.routes,
-            self.me.rank,
-            reduction=self.reduction,
-            weighted=self.case.weighted,
-            bias=self.biases,
-            nodes=self.nodes,
-        )
+        with _in_turn:
+            want = reference.combine(
+                experts or self._returning_rows(),
+                self.routes,
+                self.me.rank,
+                reduction=self.reduction,
+                weighted=self.case.weighted,
+                bias=self.biases,
+                nodes=self.nodes,
+            )
         with self.explained():
             assert_same(self.me.get(y), want, "the sum")
 
