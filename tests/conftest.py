@@ -9,6 +9,7 @@ Tests that need no ranks count as part of `threads`, and those in subfolders as 
 count as one node's.
 """
 
+import collections
 import contextlib
 import importlib.util
 import os
@@ -49,6 +50,12 @@ def pytest_addoption(parser):
         default=[],
         metavar="TEXT",
         help="keep the tests whose names hold this on one node; may be repeated",
+    )
+    parser.addoption(
+        "--brief",
+        action="store_true",
+        help="run a quarter of the longest loops, and let a test's cases take the CPU's two worlds "
+        "in turn, but for the first, which takes both",
     )
     parser.addoption(
         "--netns",
@@ -137,13 +144,28 @@ def wants_namespaces(item):
     return own.kwargs.get("netns") if own else None
 
 
-def spared_world(item, chosen):
-    """Under `rotate`, a test that could run in both of the CPU's worlds takes one, by its name."""
+def has_both_host_worlds(item, chosen):
     marker = item.get_closest_marker("worlds")
     both = set(HOST) <= set(chosen) & set(marker.args if marker else EVERY)
-    if not both or item.config.getoption("--netns"):
+    return both and not item.config.getoption("--netns")
+
+
+def spared_world(item, chosen):
+    """Under `rotate`, a test that could run in both of the CPU's worlds takes one, by its name."""
+    if not has_both_host_worlds(item, chosen):
         return None
     return HOST[zlib.crc32(item.originalname.encode()) % 2]
+
+
+def spared_by_brief(items, chosen):
+    """Every other case of a test in each of the CPU's worlds, but never its first."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        place = item.callspec.params.get("world") if hasattr(item, "callspec") else None
+        on_host = isinstance(place, Place) and place.world in HOST
+        if on_host and place.topology != "rotate" and has_both_host_worlds(item, chosen):
+            cases[item.function, place.world].append(item)
+    return [item for (_, world), own in cases.items() for item in own[1 + HOST.index(world) :: 2]]
 
 
 def pytest_collection_modifyitems(config, items):
@@ -182,6 +204,8 @@ def pytest_collection_modifyitems(config, items):
         return is_new and len(layout) > 1
 
     chosen = {item: wanted(item) for item in items}
+    if config.getoption("--brief"):
+        chosen |= dict.fromkeys(spared_by_brief(filter(chosen.get, items), worlds), False)
     config.hook.pytest_deselected(items=[item for item in items if not chosen[item]])
     items[:] = filter(chosen.get, items)
 
@@ -229,4 +253,5 @@ def world(request, tmp_path_factory):
         folder=str(tmp_path_factory.getbasetemp()),
         topology=Topology.for_test(topology, item.name),
         hosts=request.getfixturevalue("hosts") if apart else None,
+        brief=request.config.getoption("--brief"),
     )

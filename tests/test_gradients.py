@@ -183,7 +183,7 @@ def test_memory_is_flat_over_1000_steps(me):
             gc.enable()
         return tensors, model.ep.info.heap_used, me.cuda and torch.cuda.memory_allocated()
 
-    assert held_after(3) == held_after(me.rounds(1000))
+    assert held_after(3) == held_after(me.soak(1000))
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -161,7 +161,7 @@ def test_1000_rounds_with_a_rank_delayed(me):
         if late == me.rank:
             time.sleep(seconds)
 
-    for _ in range(me.rounds(50)):
+    for _ in range(me.soak(50)):
         steps = [
             Step(
                 me,

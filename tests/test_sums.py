@@ -174,7 +174,7 @@ def test_timing_changes_no_bit(me):
     step = Step(me, ep, tokens=(40, 6, 70), alignment=4)
     routing, sums = step.dispatch_args(), step.combine_args()
     delays, digests = random.Random(me.rank), set()
-    for _ in range(me.rounds(100)):
+    for _ in range(me.soak(100)):
         time.sleep(delays.random() / 2000)
         got = ep.dispatch(**routing)
         time.sleep(delays.random() / 2000)

@@ -58,6 +58,7 @@ class Rank:
         self.device = "cpu"
         self._pipe = pipe
         self._seed = job.seed
+        self._brief = job.brief
         self._open = contextlib.ExitStack()
 
     def gather(self, value):
@@ -79,6 +80,10 @@ class Rank:
     def rounds(self, wanted):
         """How many rounds of a long loop this world can afford."""
         return wanted
+
+    def soak(self, wanted):
+        """As `rounds`, for a loop whose length only raises the odds. `--brief` cuts it short."""
+        return self.rounds(wanted // 4 if self._brief else wanted)
 
     def window(self, on_one_node):
         """A `window_bytes` that takes tokens as wide as this one does on one node."""

@@ -36,6 +36,7 @@ class Job:
     timeout: float
     folder: str
     environment: dict
+    brief: bool
 
     @property
     def size(self):

@@ -79,6 +79,7 @@ class World:
     topology: Topology = field(default_factory=lambda: Topology.parse(ONE_NODE))
     hosts: tuple | None = None
     """A network namespace for each node."""
+    brief: bool = False
 
     def run(self, body, size, arguments=None, fresh=None):
         """Call the module-level function `body(me, **arguments)` on each rank; give its results."""
@@ -98,6 +99,7 @@ class World:
                 timeout=self.timeout,
                 folder=tempfile.mkdtemp(dir=self.folder),
                 environment=environment,
+                brief=self.brief,
             )
             pool = self.pool
             if fresh is not None:
