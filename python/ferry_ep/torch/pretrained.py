@@ -56,7 +56,7 @@ def from_pretrained(
     if getattr(config, "quantization_config", None):
         raise UsageError(f"from_pretrained: {name} is quantised; use a bf16 copy of it")
     with torch.device("meta"):
-        outline: Any = transformers.AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
+        outline: Any = transformers.AutoModelForCausalLM.from_config(config)
     originals = find_experts(outline)
     files = _weight_files(name, revision)
     if device is None and not isinstance(group, Communicator):
