@@ -1,6 +1,7 @@
 # Each target sets up all that it needs, in .venv and build/. See docs/development.md.
 PYTHON ?= python3
 CUDA ?= AUTO
+CUDA_OPTIMIZE ?= ON
 CMAKE_ARGS ?=
 PYTEST_ARGS ?=
 # A process each: under compute-sanitizer, closed communicators' memory adds up until the GPU is full.
@@ -17,7 +18,7 @@ CONFIGURE := "$(BIN)/cmake" -S . -G Ninja --log-level=WARNING -DFERRY_PYTHON=ON 
   -DFERRY_BUILD_TESTS=ON -DPython_EXECUTABLE="$(BIN)/python" $(CMAKE_ARGS)
 
 .PHONY: demo test build test-wheel test-release lint format sanitize sanitize-address sanitize-thread clean \
-  memcheck prerequisites setup clients sanitize-brief test-nodes test-nodes-brief test-rdma fuzz model
+  memcheck prerequisites setup clients sanitize-brief lint-brief test-nodes test-nodes-brief test-rdma fuzz model
 .NOTPARALLEL:
 
 demo: build
@@ -40,7 +41,7 @@ test-rdma: build
 	@tests/rdma/run $(PYTEST_ARGS)
 
 build: .venv/dev.stamp
-	@$(CONFIGURE) -B build/dev -DFERRY_CUDA=$(CUDA)
+	@$(CONFIGURE) -B build/dev -DFERRY_CUDA=$(CUDA) -DFERRY_CUDA_OPTIMIZE=$(CUDA_OPTIMIZE)
 	@"$(BIN)/cmake" --build build/dev --target _native
 	@rm -f python/ferry_ep/*.so
 	@"$(BIN)/cmake" --install build/dev --component python --prefix python > /dev/null
@@ -52,10 +53,10 @@ test-wheel: .venv/dev.stamp
 test-release: prerequisites
 	@scripts/check-release "$(PYTHON)"
 
-# mypy reads the clients' types.
-lint: .venv/lint.stamp .venv/clients.stamp
-	@$(CONFIGURE) -B build/lint -DFERRY_CUDA=$(CUDA) -DCMAKE_UNITY_BUILD=OFF
-	@scripts/lint build/lint
+lint-brief: export BRIEF := 1
+lint lint-brief: .venv/lint.stamp
+	@$(CONFIGURE) -B build/$@ -DFERRY_CUDA=$(CUDA) -DCMAKE_UNITY_BUILD=$(if $(BRIEF),ON,OFF)
+	@scripts/lint build/$@
 
 format: .venv/lint.stamp
 	@scripts/format

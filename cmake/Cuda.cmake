@@ -1,5 +1,6 @@
 # Finds the CUDA toolkit, and sets FERRY_WITH_CUDA.
 set(FERRY_CUDA_ARCHITECTURES "" CACHE STRING "As for CMAKE_CUDA_ARCHITECTURES")
+option(FERRY_CUDA_OPTIMIZE "Optimise the kernels, which takes most of their compile time" ON)
 
 set(FERRY_WITH_CUDA OFF)
 if(FERRY_CUDA)
@@ -42,6 +43,10 @@ if(FERRY_WITH_CUDA)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   list(JOIN CMAKE_CUDA_ARCHITECTURES ", " architectures)
   set(back_ends "Ferry has its CPU and CUDA back ends (architectures ${architectures}).")
+  if(NOT FERRY_CUDA_OPTIMIZE AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13.0)
+    target_compile_options(ferry_options INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:--Ofast-compile=max>)
+    string(APPEND back_ends " Its kernels are NOT optimised, because FERRY_CUDA_OPTIMIZE is off.")
+  endif()
 elseif(FERRY_CUDA AND NOT FERRY_CUDA STREQUAL "AUTO")
   message(FATAL_ERROR "FERRY_CUDA is on, but ${no_cuda}")
 else()
