@@ -158,22 +158,10 @@ class Delivery {
         return route_of(piece.begin + job, i - job * topk);
       };
       team_.each_loaded(piece.count * topk, load, [&](int i, PackedRoute packed) {
-        const Route route = packed.unpacked();
         const int job = small_quotient(i, topk);
         const int slot = i - job * topk;
         reinterpret_cast<PackedRoute*>(area)[piece.begin * topk + i] = packed;
-        RowRef to{-1, 0};
-        if (route.place >= 0) {
-          const int rank = plan_.rank_of(route.place);
-          const bool wanted = route.member == 0 || (rank == me_ && !plan_.by_rank());
-          const int64_t row = plan_.row_of(route, rank, scratch_.base);
-          const int rows = scratch_.regions[rank].rows;
-          if (wanted && rows >= 0 && within(row, rows, rank)) {
-            to = {rank, static_cast<int32_t>(row)};
-            if (rank != me_) team_.add(&op_.scratch.moved[0][rank], 1);
-          }
-        }
-        fixed_.table.to[job * fanout + slot] = to;
+        fixed_.table.to[job * fanout + slot] = direct_target(packed.unpacked());
         if (slot != 0) return;
         const int from = row_of(piece.begin + job);
         fixed_.from[job] = {input(), from};
@@ -187,6 +175,25 @@ class Delivery {
       seal_scattered(op_, table, [&](int job, uint32_t seal) {
         seals(area, tokens)[piece.begin + job] = seal;
       });
+    });
+  }
+
+  // `publish` in two steps, for this rank's tokens when every rank is direct and none verifies.
+  FERRY_SHARED void publish_routes(Span tokens, std::byte* area) const {
+    team_.each_loaded(
+        tokens.count * plan_.topk, [&](int i) { return plan_.routes(tokens.begin)[i]; },
+        [&](int i, PackedRoute route) { reinterpret_cast<PackedRoute*>(area)[i] = route; });
+  }
+  [[nodiscard]] FERRY_SHARED int tokens_a_turn() const {
+    return std::max(32, small_quotient(table_rows(plan_.topk), plan_.ranks));
+  }
+  FERRY_SHARED void write_rows(Span tokens) const {
+    in_pieces(tokens, table_rows(plan_.topk), [&](Span piece) {
+      team_.each(piece.count * plan_.topk, [&](int i) {
+        fixed_.table.to[i] = direct_target(plan_.routes(piece.begin)[i].unpacked());
+        if (i < piece.count) fixed_.from[i] = {input(), piece.begin + i};
+      });
+      team_.scatter(jobs(piece.count, plan_.topk, call_.quantize, /*bulk=*/true));
     });
   }
 
@@ -370,6 +377,18 @@ class Delivery {
       return true;
     op_.blame(peer, value, limit);
     return false;
+  }
+
+  // Where the owner writes the row for this slot, if anywhere.
+  FERRY_SHARED RowRef direct_target(const Route& route) const {
+    if (route.place < 0) return RowRef::none();
+    const int rank = plan_.rank_of(route.place);
+    const bool wanted = route.member == 0 || (rank == me_ && !plan_.by_rank());
+    const int64_t row = plan_.row_of(route, rank, scratch_.base);
+    const int rows = scratch_.regions[rank].rows;
+    if (!wanted || rows < 0 || !within(row, rows, rank)) return RowRef::none();
+    if (rank != me_) team_.add(&op_.scratch.moved[0][rank], 1);
+    return {rank, static_cast<int32_t>(row)};
   }
 
   [[nodiscard]] FERRY_SHARED bool has_row_here(const Route& route) const {
