@@ -5,9 +5,12 @@ able to go on. The test's name seeds the choices; timing does the rest.
 """
 
 import itertools
+import mmap
 import os
 import random
+import resource
 import signal
+import tempfile
 import threading
 import time
 
@@ -186,3 +189,18 @@ def test_stops(me, moment):
 @on_layouts(4, "3+1", "2+1+1", netns=True)
 def test_partitions(me, moment):
     Trial(me, "cut", moment).run()
+
+
+@on_layouts(2, "1")
+def test_a_rank_that_dies_between_its_routes_and_its_rows(me):
+    ep = me.communicator(2, "direct")
+    x, ids = me.torch.ones(1, 1024), me.torch.tensor([[0]])
+    if me.rank == 1:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with tempfile.TemporaryFile(dir=me.folder) as file:
+            file.truncate(x.nbytes)
+            x = me.torch.frombuffer(mmap.mmap(file.fileno(), x.nbytes), dtype=x.dtype).view(1, -1)
+            file.truncate(0)  # Reading x now raises SIGBUS.
+        me.expect_to_die()
+    with raises(f"rank 1 {DEAD}", kind=PeerError):
+        ep.dispatch(x, ids, layout="rank")

@@ -21,7 +21,7 @@
 namespace ferry {
 
 // Raise it with any change to this file or link_wire.h: ranks of different versions refuse to meet.
-inline constexpr uint32_t kProtocolVersion = 4;
+inline constexpr uint32_t kProtocolVersion = 5;
 
 // A rank counts its slots for each place, then its tokens for each rank.
 inline constexpr int kMaxBins = kMaxPlaces + kMaxRanks;
@@ -167,6 +167,7 @@ struct Mailbox {
   uint64_t credit[kMaxPeers];   // n: p has finished n, so its slot may be written for n + slots.
   uint64_t relayed[kMaxPeers];  // n: the headers and counts of the ranks that p carries are here.
   uint64_t voted[kMaxPeers];    // 2n: p relays combine n in its receive half. 2n + 1: or at once.
+  // A lane's `filled` goes one past its last round where `close_rounds` follows.
   uint64_t filled[kMaxLanes][kMaxPeers];   // round_epoch: p's lane has produced that round,
   uint64_t drained[kMaxLanes][kMaxPeers];  // or consumed it.
   Header header[kMaxPeers];

@@ -441,7 +441,7 @@ class Delivery {
     if (plan_.by_rank()) fixed_.rows[job] = own_row.row;
 
     if (way != Way::kSmall && source == me_)
-      return RowRef::none();  // `publish` wrote all its rows.
+      return RowRef::none();  // It has written its own.
     if (!lead) return own_row;
     if (way == Way::kDirect) {
       fixed_.from[job] = own_row;
