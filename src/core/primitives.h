@@ -24,6 +24,8 @@
 //   scan(values, runs, length, sums)
 //                    (b) an exclusive prefix sum within each run
 //   scatter(jobs)    (b) see ScatterJobs. Its writes may still be on their way.
+//   scatter_beside(jobs, n, load, f)
+//                    (b) scatter(jobs) and each_loaded(n, load, f), in any order or at once
 //   gather(jobs)     (b) see GatherJobs
 //   copy_rows(count, width, bytes, describe)
 //                        all teams together copy describe(job, k), for job < count and k < width,

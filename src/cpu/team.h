@@ -108,6 +108,11 @@ class Team {
   }
 
   void scatter(const ScatterJobs& jobs);
+  template <class Load, class F>
+  void scatter_beside(const ScatterJobs& jobs, int n, Load load, F f) {
+    each_loaded(n, load, f);
+    scatter(jobs);
+  }
   void gather(const GatherJobs& jobs) const;
   template <class Describe>
   void copy_rows(int jobs, int width, int bytes, Describe describe) const {

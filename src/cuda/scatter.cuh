@@ -87,11 +87,16 @@ inline __device__ __noinline__ void scatter_in_bulk(const ScatterJobs jobs) {
 }
 #endif
 
+__device__ __forceinline__ bool goes_in_bulk(const ScatterJobs& jobs) {
+  return jobs.quantize == FERRY_QUANTIZE_NONE && jobs.bulk && block_state.setup.tma &&
+         jobs.format.bytes > 0;
+}
+
 __device__ __forceinline__ void scatter(const ScatterJobs& jobs) {
   if (jobs.quantize != FERRY_QUANTIZE_NONE) {
     scatter_quantizing(jobs);
 #if FERRY_HAS_TMA
-  } else if (jobs.bulk && block_state.setup.tma && jobs.format.bytes > 0) {
+  } else if (goes_in_bulk(jobs)) {
     scatter_in_bulk(jobs);
 #endif
   } else {

@@ -59,25 +59,9 @@ class Team {
     spread(n, f);
     __syncthreads();
   }
-  // The values queue up in registers, so that `f` is compiled only once.
   template <class Load, class F>
   FERRY_SHARED void each_loaded(int n, Load load, F f) const {
-    constexpr int kDepth = kTableEntries / kThreads;
-#pragma unroll 1
-    for (int i = static_cast<int>(thread_); i < n;) {
-      decltype(load(0)) queue[kDepth] = {};
-#pragma unroll
-      for (int k = 0; k < kDepth; ++k) {
-        if (i + k * kThreads >= n) break;
-        queue[k] = load(i + k * kThreads);
-      }
-#pragma unroll 1
-      for (int used = 0; used < kDepth && i < n; ++used, i += kThreads) {
-        f(i, queue[0]);
-#pragma unroll
-        for (int k = 1; k < kDepth; ++k) queue[k - 1] = queue[k];
-      }
-    }
+    spread_loaded<kTableEntries / kThreads>(kThreads, n, load, f);
     __syncthreads();
   }
   template <class F>
@@ -101,6 +85,14 @@ class Team {
     cuda::scan(values, runs, length, sums);
   }
   static FERRY_SHARED void scatter(const ScatterJobs& jobs) { cuda::scatter(jobs); }
+  // A warp stalls until the copy engine has room for its bulk stores, so only other warps can work
+  // while those drain. Bulk copies go to whichever warp is free, so these then join in.
+  template <class Load, class F>
+  FERRY_SHARED void scatter_beside(const ScatterJobs& jobs, int n, Load load, F f) const {
+    const int width = goes_in_bulk(jobs) ? 8 * 32 : kThreads;
+    if (static_cast<int>(thread_) >= kThreads - width) spread_loaded<4>(width, n, load, f);
+    cuda::scatter(jobs);
+  }
   static FERRY_SHARED void gather(const GatherJobs& jobs) { cuda::gather(jobs); }
   static FERRY_SHARED void weigh(const WeighJobs& jobs) { cuda::weigh(jobs); }
 
@@ -208,6 +200,26 @@ class Team {
   };
 
  private:
+  // On the last `width` threads. The values queue up in registers, so that `f` is compiled only
+  // once.
+  template <int kDepth, class Load, class F>
+  FERRY_SHARED void spread_loaded(int width, int n, Load load, F f) const {
+#pragma unroll 1
+    for (int i = static_cast<int>(thread_) - (kThreads - width); i < n;) {
+      decltype(load(0)) queue[kDepth] = {};
+#pragma unroll
+      for (int k = 0; k < kDepth; ++k) {
+        if (i + k * width >= n) break;
+        queue[k] = load(i + k * width);
+      }
+#pragma unroll 1
+      for (int used = 0; used < kDepth && i < n; ++used, i += width) {
+        f(i, queue[0]);
+#pragma unroll
+        for (int k = 1; k < kDepth; ++k) queue[k - 1] = queue[k];
+      }
+    }
+  }
   [[nodiscard]] FERRY_SHARED int first_on(int side) const {
     const unsigned shift = side < 4 ? 64 * side : side == 4 ? 0 : 224;
     return static_cast<int>((thread_ + shift) % kThreads);

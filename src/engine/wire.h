@@ -128,6 +128,8 @@ class alignas(16) PackedRoute {
         place_(bits(route.place & 0xffff, 0) | bits(route.member, 16) | bits(route.others, 24)) {}
 
   [[nodiscard]] constexpr int place() const { return static_cast<int16_t>(place_); }
+  // Of the first of a token's slots on a rank. Any other's is no rank's place.
+  [[nodiscard]] constexpr int lead_place() const { return static_cast<int>(place_ & 0xffffff); }
   [[nodiscard]] constexpr Route unpacked() const {
     return {
         ordinal_, static_cast<int>(arrival_ & 0xffffff), static_cast<int>(arrival_ >> 24), weight_,

@@ -178,22 +178,30 @@ class Delivery {
     });
   }
 
-  // `publish` in two steps, for this rank's tokens when every rank is direct and none verifies.
+  // Every rank has the rank layout and is direct, and none verifies. A receiver then needs only the
+  // routes, so a round publishes just those.
   FERRY_SHARED void publish_routes(Span tokens, std::byte* area) const {
     team_.each_loaded(
         tokens.count * plan_.topk, [&](int i) { return plan_.routes(tokens.begin)[i]; },
         [&](int i, PackedRoute route) { reinterpret_cast<PackedRoute*>(area)[i] = route; });
   }
-  [[nodiscard]] FERRY_SHARED int tokens_a_turn() const {
-    return std::max(32, small_quotient(table_rows(plan_.topk), plan_.ranks));
-  }
-  FERRY_SHARED void write_rows(Span tokens) const {
-    in_pieces(tokens, table_rows(plan_.topk), [&](Span piece) {
-      team_.each(piece.count * plan_.topk, [&](int i) {
-        fixed_.table.to[i] = direct_target(plan_.routes(piece.begin)[i].unpacked());
-        if (i < piece.count) fixed_.from[i] = {input(), piece.begin + i};
+  // Then some threads write this rank's rows of the round, while others enter all the sources'
+  // routes. No source has more than `longest` tokens.
+  FERRY_SHARED void write_rows_and_collect(int longest) const {
+    const int topk = plan_.topk;
+    const Span own = op_.scratch.spans[me_];
+    in_pieces({0, longest}, table_rows(topk), [&](Span part) {
+      const Span rows{own.begin + part.begin, std::clamp(own.count - part.begin, 0, part.count)};
+      const auto load = [&](int i) { return plan_.routes(rows.begin)[i]; };
+      team_.each_loaded(rows.count * topk, load, [&](int i, PackedRoute route) {
+        fixed_.table.to[i] = direct_target(route.unpacked());
+        if (i < rows.count) fixed_.from[i] = {input(), rows.begin + i};
       });
-      team_.scatter(jobs(piece.count, plan_.topk, call_.quantize, /*bulk=*/true));
+      const Span piece{part.begin * plan_.ranks, part.count * plan_.ranks};
+      team_.scatter_beside(
+          jobs(rows.count, topk, call_.quantize, /*bulk=*/true), piece.count * topk,
+          [&](int i) { return expected_route(piece, i); },
+          [&](int i, PackedRoute route) { collect_column(piece, i, route.unpacked()); });
     });
   }
 
@@ -202,29 +210,13 @@ class Delivery {
   FERRY_SHARED void collect(Span part, Way way, const int16_t* owners = nullptr) const {
     const int topk = plan_.topk;
     in_pieces(part, table_rows(topk), [&](Span piece) {
-      const auto load = [&](int i) {
-        const int job = small_quotient(i, topk);
-        const Interleaved token(op_.scratch.spans, plan_.ranks, piece.begin + job);
-        if (token.index < 0) return PackedRoute({.place = -1});
-        return fixed_.routes[token.peer][(token.offset - job) * topk + i];
-      };
+      const auto load = [&](int i) { return expected_route(piece, i); };
       if (plan_.by_rank()) team_.each(piece.count, [&](int job) { fixed_.rows[job] = -1; });
-      // Few slots are here, but a GPU's warp takes as long over one as over 32.
-      const bool sifted = piece.count * topk > kSiftedEntries;
-      const int count = sifted ? sift(piece.count, load) : piece.count * topk;
-      const auto entry = [&](int k) {
-        if (!sifted) return k;
-        return plan_.by_rank() ? k * topk + std::max(fixed_.rows[k], 0) : int{fixed_.table.ids[k]};
-      };
-      team_.each_loaded(
-          count, [&](int k) { return load(entry(k)); },
-          [&](int k, PackedRoute packed) {
-            const int i = entry(k);
-            const Route route = packed.unpacked();
-            if (plan_.by_rank() && sifted) fixed_.rows[k] = -1;
-            if (plan_.by_rank() && !sifted) note_column(i, route);
-            fixed_.table.to[i] = collect_slot(piece, i, route, way);
-          });
+      team_.each_loaded(piece.count * topk, load, [&](int i, PackedRoute packed) {
+        const Route route = packed.unpacked();
+        if (plan_.by_rank()) note_column(i, route);
+        fixed_.table.to[i] = collect_slot(piece, i, route, way);
+      });
       if (plan_.by_rank()) write_topk(piece.count);
       // In the rank layout, a direct row is the only copy.
       if (way != Way::kDirect || !plan_.by_rank()) {
@@ -243,27 +235,8 @@ class Delivery {
   // unsound. `routes` are all of the token's.
   FERRY_SHARED int record_slot(int source, int token, int slot, const Route& route,
                                const PackedRoute* routes) const {
-    const int local = route.place - me_ * plan_.experts_per_rank;
-    const int64_t arrival = int64_t{op_.scratch.first[source]} + route.arrival;
-    const int64_t wide = plan_.by_rank()
-                             ? arrival
-                             : scratch_.start[route.place] + route.ordinal +
-                                   scratch_.incoming[source * plan_.experts_per_rank + local];
-    const bool sound = below(arrival, plan_.arrival_room) && route.member <= route.others &&
-                       route.others < plan_.topk;
-    if (!within(sound ? wide : -1, call_.offer.data.rows, source)) return -1;
-
-    const auto row = static_cast<int32_t>(wide);
-    if (!call_.replay) {
-      const int index = static_cast<int>(arrival);
-      plan_.members(index)[route.member] = {row, slot, route.weight};
-      if (route.member == 0) {
-        plan_.arrivals()[index] = {token,
-                                   static_cast<int16_t>(plan_.by_rank() ? 1 : route.others + 1),
-                                   plan_.rules.by_last_slot ? last_slot_here(routes) : int16_t{0}};
-      }
-    }
-    if (!plan_.by_rank() && call_.out_weights != nullptr) call_.out_weights[row] = route.weight;
+    const int row = checked_row(source, route);
+    if (row >= 0) enter(source, token, slot, route, routes, row);
     return row;
   }
 
@@ -310,8 +283,6 @@ class Delivery {
   }
 
  private:
-  static constexpr int kSiftedEntries = kTableEntries / 2;
-
   [[nodiscard]] FERRY_SHARED int64_t cell() const { return call_.cell(); }
   [[nodiscard]] FERRY_SHARED ScatterJobs jobs(int count, int fanout, int quantize,
                                               bool bulk) const {
@@ -342,26 +313,39 @@ class Delivery {
     }
   }
 
-  // In the rank layout, only a token's lead slot knows its row. So each slot notes its own column,
-  // and a barrier later they are written side by side.
-  FERRY_SHARED void note_column(int entry, const Route& route) const {
+  // A slot as this rank's top-k shows it, in the rank layout.
+  struct Column {
+    int16_t id;
+    float weight;
+  };
+  [[nodiscard]] FERRY_SHARED Column shown(const Route& route) const {
     const Rules rules = plan_.rules;
     const int first = (rules.by_mask ? op_.context.rank : me_) * plan_.experts_per_rank;
     const int64_t expert = int64_t{rules.by_mask ? route.ordinal : route.place} - first;
     const bool own = below(expert, plan_.experts_per_rank);
-    fixed_.table.ids[entry] = static_cast<int16_t>(own ? expert : -1);
-    fixed_.table.weights[entry] = own || rules.all_weights ? route.weight : 0.0F;
+    return {static_cast<int16_t>(own ? expert : -1),
+            own || rules.all_weights ? route.weight : 0.0F};
+  }
+  FERRY_SHARED void write_column(int row, int index, Column column) const {
+    const int64_t at = int64_t{row} * plan_.rules.columns + index;
+    write_id(at, column.id);
+    if (call_.out_weights != nullptr) call_.out_weights[at] = column.weight;
+  }
+  // Only a token's lead slot knows its row. So each slot notes its own column, and a barrier later
+  // they are written side by side.
+  FERRY_SHARED void note_column(int entry, const Route& route) const {
+    const Column column = shown(route);
+    fixed_.table.ids[entry] = column.id;
+    fixed_.table.weights[entry] = column.weight;
   }
   FERRY_SHARED void write_topk(int jobs) const {
     const int columns = plan_.rules.columns;
     team_.each(jobs * columns, [&](int i) {
       const int job = small_quotient(i, columns);
-      const int column = i - job * columns;
+      const int index = i - job * columns;
       if (fixed_.rows[job] < 0) return;
-      const int entry = job * plan_.topk + column;
-      const int64_t at = int64_t{fixed_.rows[job]} * columns + column;
-      write_id(at, fixed_.table.ids[entry]);
-      if (call_.out_weights != nullptr) call_.out_weights[at] = fixed_.table.weights[entry];
+      const int entry = job * plan_.topk + index;
+      write_column(fixed_.rows[job], index, {fixed_.table.ids[entry], fixed_.table.weights[entry]});
     });
   }
   [[nodiscard]] FERRY_SHARED int16_t last_slot_here(const PackedRoute* routes) const {
@@ -395,27 +379,57 @@ class Delivery {
     return here(route.place) && (!plan_.by_rank() || route.member == 0);
   }
 
-  // Deals with the slots that have no row here, and says how many others there may be. It lists
-  // their entries in table.ids, or in the rank layout each job's slot in `rows`.
-  template <class Load>
-  FERRY_SHARED int sift(int jobs, Load load) const {
-    int32_t& listed = op_.scratch.listed;
-    if (!plan_.by_rank()) team_.each(1, [&](int) { listed = 0; });
-    team_.each_loaded(jobs * plan_.topk, load, [&](int i, PackedRoute packed) {
-      const Route route = packed.unpacked();
-      fixed_.table.to[i] = RowRef::none();
-      if (call_.verify) [[unlikely]]
-        scratch_.landed[i] = -1;
-      if (plan_.by_rank()) note_column(i, route);
-      if (!has_row_here(route)) return;
-      if (plan_.by_rank()) {
-        const int job = small_quotient(i, plan_.topk);
-        fixed_.rows[job] = i - job * plan_.topk;
-      } else {
-        fixed_.table.ids[team_.add(&listed, 1)] = static_cast<int16_t>(i);
+  // Entry i of `piece` of the sources' interleaved tokens.
+  [[nodiscard]] FERRY_SHARED PackedRoute expected_route(Span piece, int i) const {
+    const int job = small_quotient(i, plan_.topk);
+    const Interleaved token(op_.scratch.spans, plan_.ranks, piece.begin + job);
+    if (token.index < 0) return PackedRoute({.place = -1});
+    return fixed_.routes[token.peer][(token.offset - job) * plan_.topk + i];
+  }
+
+  FERRY_SHARED int checked_row(int source, const Route& route) const {
+    const int local = route.place - me_ * plan_.experts_per_rank;
+    const int64_t arrival = int64_t{op_.scratch.first[source]} + route.arrival;
+    const int64_t row = plan_.by_rank()
+                            ? arrival
+                            : scratch_.start[route.place] + route.ordinal +
+                                  scratch_.incoming[source * plan_.experts_per_rank + local];
+    const bool sound = below(arrival, plan_.arrival_room) && route.member <= route.others &&
+                       route.others < plan_.topk;
+    return within(sound ? row : -1, call_.offer.data.rows, source) ? static_cast<int>(row) : -1;
+  }
+  FERRY_SHARED void enter(int source, int token, int slot, const Route& route,
+                          const PackedRoute* routes, int row) const {
+    if (!call_.replay) {
+      const int arrival = op_.scratch.first[source] + route.arrival;
+      plan_.members(arrival)[route.member] = {row, slot, route.weight};
+      if (route.member == 0) {
+        plan_.arrivals()[arrival] = {
+            token, static_cast<int16_t>(plan_.by_rank() ? 1 : route.others + 1),
+            plan_.rules.by_last_slot ? last_slot_here(routes) : int16_t{0}};
       }
-    });
-    return plan_.by_rank() ? jobs : listed;
+    }
+    if (!plan_.by_rank() && call_.out_weights != nullptr) call_.out_weights[row] = route.weight;
+  }
+
+  // All of the rank layout's work for one slot. It looks for its token's lead slot itself, and so
+  // needs neither a table nor a barrier.
+  FERRY_SHARED void collect_column(Span piece, int entry, const Route& own) const {
+    const int job = small_quotient(entry, plan_.topk);
+    const int slot = entry - job * plan_.topk;
+    const Interleaved token(op_.scratch.spans, plan_.ranks, piece.begin + job);
+    if (token.index < 0) return;
+    const PackedRoute* routes = fixed_.routes[token.peer] + token.offset * plan_.topk;
+    int lead = -1;
+    repeat_loaded(
+        plan_.topk, [&](int k) { return routes[k].lead_place(); },
+        [&](int k, int place) { lead = here(place) ? k : lead; });
+    if (lead < 0) return;
+    const Route route = routes[lead].unpacked();
+    const int row = has_row_here(route) ? checked_row(token.peer, route) : -1;
+    if (row < 0) return;
+    if (slot == lead) enter(token.peer, token.index, slot, route, routes, row);
+    if (slot < plan_.rules.columns) write_column(row, slot, shown(own));
   }
 
   // Records one slot of a source's token, and returns the row that still needs its data, if any.
@@ -440,8 +454,8 @@ class Delivery {
       scratch_.landed[entry] = own_row.row;
     if (plan_.by_rank()) fixed_.rows[job] = own_row.row;
 
-    if (way != Way::kSmall && source == me_)
-      return RowRef::none();  // It has written its own.
+    // `publish` wrote all its rows.
+    if (way != Way::kSmall && source == me_) return RowRef::none();
     if (!lead) return own_row;
     if (way == Way::kDirect) {
       fixed_.from[job] = own_row;

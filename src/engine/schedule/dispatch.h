@@ -181,10 +181,8 @@ class Dispatch {
       const Header& header = op_.headers[p];
       return rounds.span(header.small != 0 ? 0 : static_cast<int>(header.tokens), lane, round);
     };
-    // A rank that copies no row needs only the routes, and so those go ahead. It then collects in
-    // short turns between its own rows, while the GPU's copy engine is still writing them.
-    const bool routes_ahead = all_direct && plan_.by_rank() && !call_.verify;
-    const int turn = routes_ahead ? delivery().tokens_a_turn() : rounds.tile;
+    // With a wider top-k, each slot's search for its lead would cost more than is hidden.
+    const bool routes_ahead = all_direct && plan_.by_rank() && !call_.verify && plan_.topk <= 16;
     run_rounds(
         op_, rounds,
         [&](int round) {
@@ -198,15 +196,9 @@ class Dispatch {
         [&](int round) {
           team_.each(plan_.ranks,
                      [&](int p) { delivery().expect(p, stage(p, round), tile(p, round)); });
-          in_pieces({0, rounds.tile}, turn, [&](Span part) {
-            if (routes_ahead) {
-              const Span own = op_.scratch.spans[context_.peer];
-              delivery().write_rows(
-                  {own.begin + part.begin, std::clamp(own.count - part.begin, 0, part.count)});
-            }
-            delivery().collect({part.begin * plan_.ranks, part.count * plan_.ranks},
-                               call_.offer.data.offset >= 0 ? Way::kDirect : Way::kStaged);
-          });
+          if (routes_ahead) return delivery().write_rows_and_collect(rounds.tile);
+          delivery().collect({0, rounds.tile * plan_.ranks},
+                             call_.offer.data.offset >= 0 ? Way::kDirect : Way::kStaged);
         });
     if (routes_ahead) close_rounds(op_, rounds);
   }

@@ -135,6 +135,16 @@ class ExpressCombine {
     if (!op_.await_posts()) return false;
 
     std::byte* cells = op_.own_window();
+    // A rank that lends nothing most likely has peers that do the same. Few rows are not worth it.
+    const bool pushed = call_.header.lent.offset < 0 && parts == 1 && fixed_.stamp != 0;
+    team_.use(held, pushed ? entries : 0, [&](int i, const Route& route) {
+      const int job = small_quotient(i, fanin);
+      const int slot = i - job * fanin;
+      const int rank = plan_.rank_of(std::max<int>(route.place, 0));
+      if (route.place < 0 || rank == op_.context.peer || (call_.grouped && route.member != 0))
+        return;
+      team_.prefetch(cell_of(call_, cells, tokens.begin + job, rank, slot), call_.row_bytes);
+    });
     bool ordinary = true;
     team_.beside(1, plan_.ranks, [&](int p) {
       const HeapRows lent = op_.inbox().header[p].lent;
