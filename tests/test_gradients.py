@@ -176,14 +176,17 @@ def test_memory_is_flat_over_1000_steps(me):
         gc.collect()
         gc.disable()  # A cycle would hold a step's activations until the collector came.
         try:
-            for _ in range(steps):
-                torch.autograd.grad(model(x, ids, weights), (x, weights), of_y)
+            # Autograd's thread for a GPU may still hold the gradients when the call has returned.
+            with torch.autograd.set_multithreading_enabled(False):
+                for _ in range(steps):
+                    torch.autograd.grad(model(x, ids, weights), (x, weights), of_y)
             tensors = sum(type(each) is torch.Tensor for each in gc.get_objects())
         finally:
             gc.enable()
         return tensors, model.ep.info.heap_used, me.cuda and torch.cuda.memory_allocated()
 
-    assert held_after(3) == held_after(me.soak(1000))
+    early, late = held_after(3), held_after(me.soak(1000))
+    assert early == late, f"tensors, heap and GPU bytes went from {early} to {late}"
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -89,8 +89,9 @@ class Team {
   // while those drain. Bulk copies go to whichever warp is free, so these then join in.
   template <class Load, class F>
   FERRY_SHARED void scatter_beside(const ScatterJobs& jobs, int n, Load load, F f) const {
-    const int width = goes_in_bulk(jobs) ? 8 * 32 : kThreads;
-    if (static_cast<int>(thread_) >= kThreads - width) spread_loaded<4>(width, n, load, f);
+    constexpr int kCopyingWarps = 6;  // Enough to keep the engine busy.
+    const int width = goes_in_bulk(jobs) ? kThreads - 32 * kCopyingWarps : kThreads;
+    if (static_cast<int>(thread_) >= kThreads - width) spread_loaded<2>(width, n, load, f);
     cuda::scatter(jobs);
   }
   static FERRY_SHARED void gather(const GatherJobs& jobs) { cuda::gather(jobs); }
