@@ -26,15 +26,7 @@ class FanJob {
   template <class F>
   __device__ __forceinline__ void each_row_unrolled(F f) const {
 #pragma unroll 1
-    for (int first = 0; first < fanout_; first += 8) {
-      std::byte* rows[8];
-#pragma unroll
-      for (int i = 0; i < 8; ++i) rows[i] = from_lane(cell_, first + i);
-#pragma unroll
-      for (std::byte* row : rows) {
-        if (row != nullptr) f(row);
-      }
-    }
+    for (int first = 0; first < fanout_; first += 8) each_of_eight(cell_, first, f);
   }
   template <class F>
   __device__ __forceinline__ void each_scales(F f) const {

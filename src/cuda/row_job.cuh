@@ -6,6 +6,18 @@
 
 namespace ferry::cuda {
 
+// Every lane gets the row of each of eight lanes from `first` on, where that lane has one.
+template <class F>
+__device__ __forceinline__ void each_of_eight(const std::byte* own, int first, F f) {
+  std::byte* rows[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) rows[i] = from_lane(own, first + i);
+#pragma unroll
+  for (std::byte* row : rows) {
+    if (row != nullptr) f(row);
+  }
+}
+
 class RowJob {
  public:
   __device__ __forceinline__ RowJob(const ScatterJobs& jobs, int job)
@@ -56,13 +68,7 @@ class RowJob {
     for (int first = 0; first < fanout_; first += 8) {
       const RowRef to = target(first + lane_index() % 8);
       const std::byte* own = to.region >= 0 ? regions_[to.region].row(to.row) : nullptr;
-      std::byte* rows[8];
-#pragma unroll
-      for (int i = 0; i < 8; ++i) rows[i] = from_lane(own, i);
-#pragma unroll
-      for (std::byte* row : rows) {
-        if (row != nullptr) f(row);
-      }
+      each_of_eight(own, 0, f);
     }
   }
   // Each target's scales go to four lanes: f(scales, their step, which of the four this is).
@@ -99,7 +105,7 @@ class RowJob {
 
   static constexpr unsigned kAny = 16;
   [[nodiscard]] __device__ __forceinline__ RowRef target(int k) const {
-    return k < fanout_ ? to_[k] : RowRef{-1, 0};
+    return k < fanout_ ? to_[k] : RowRef::none();
   }
   static __device__ __forceinline__ unsigned low_bits(const std::byte* pointer) {
     return reinterpret_cast<uintptr_t>(pointer) % 16;

@@ -110,7 +110,7 @@ class Combine {
 
   FERRY_SHARED TaggedEntry pushed_entry(int position, int index) const {
     const Interleaved item(op_.scratch.spans, plan_.ranks, position);
-    if (item.index < 0) return {{{}, index, nullptr}};
+    if (item.index < 0) return {{}, index, nullptr};
     Owner& owner = fixed_.owners[item.peer];
     const Arrival arrival = plan_.arrivals()[item.index];
     const Member member = plan_.members(item.index)[index];

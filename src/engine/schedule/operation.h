@@ -40,9 +40,6 @@ class Operation {
 
   [[nodiscard]] FERRY_SHARED bool has(Step step) const { return (context.steps & step) != 0; }
   [[nodiscard]] FERRY_SHARED uint64_t sequence() const { return turn_.sequence; }
-  [[nodiscard]] FERRY_SHARED Control& control(int peer) const {
-    return *reinterpret_cast<Control*>(context.segment[peer]);
-  }
   [[nodiscard]] FERRY_SHARED State& state() const { return context.control().state; }
   [[nodiscard]] FERRY_SHARED Mailbox& mailbox(int peer) const { return mailbox(peer, turn_.slot); }
   [[nodiscard]] FERRY_SHARED Mailbox& inbox() const { return inbox(turn_.slot); }

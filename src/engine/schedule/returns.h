@@ -53,15 +53,12 @@ FERRY_SHARED CombineScratch::Input find_input(const Operation<Team>& op, const C
   return {{heap.data + lent.offset, lent.pitch}, lent.rows};
 }
 
-struct Entry {
+// An entry of a gather, and whose row it is: the one that it writes if the gather pushes, and
+// otherwise the one that it reads.
+struct TaggedEntry {
   Term term;
   int position;  // In the sum.
   std::byte* to;
-};
-
-// An entry of a gather, and whose row it is: the one that it writes if the gather pushes, and
-// otherwise the one that it reads.
-struct TaggedEntry : Entry {
   Tag tag = Tag::none();
 };
 
@@ -98,7 +95,7 @@ FERRY_SHARED TaggedEntry summand(const CombineCall& call, int token, int slot, E
   std::byte* to = call.out.data + token * call.out.pitch;
   if (slot >= call.plan.topk) {
     const CombineCall::Rows bias = call.bias[slot - call.plan.topk];
-    return {{{bias.data + token * bias.pitch, 1.0F, Term::kOuter}, slot - call.plan.topk, to}};
+    return {{bias.data + token * bias.pitch, 1.0F, Term::kOuter}, slot - call.plan.topk, to};
   }
   TaggedEntry entry = entry_of(token, slot);
   entry.position += call.biases;

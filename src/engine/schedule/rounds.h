@@ -75,17 +75,17 @@ FERRY_SHARED void run_rounds(const Operation<Team>& op, const Rounds& rounds, Pr
   run_rounds(op, rounds, produce, [](int /*round*/) {}, consume);
 }
 
-// Follows rounds whose `consume` writes to peers. It is true once all their writes are here.
+// Follows rounds whose `consume` writes to peers. It waits until all their writes are here.
 template <class Team>
-FERRY_SHARED bool close_rounds(const Operation<Team>& op, const Rounds& rounds) {
+FERRY_SHARED void close_rounds(const Operation<Team>& op, const Rounds& rounds) {
   const int lane = op.team.index();
   const uint64_t epoch = round_epoch(op.sequence(), rounds.count);
   op.team.complete();
-  if (!op.sound()) return false;
+  if (!op.sound()) return;
   op.team.spread(op.context.peers, [&](int p) {
     op.team.release(p, op.mailbox(p).filled[lane][op.context.peer], epoch);
   });
-  return op.wait(op.inbox().filled[lane], epoch);
+  op.wait(op.inbox().filled[lane], epoch);
 }
 
 // One table covers a span for each peer by taking them in turn, which also keeps every link busy.

@@ -15,15 +15,21 @@
 
 namespace ferry {
 
+// On one node, the full schedule takes over from where the express one has stopped.
+template <class Quick, class Full, class Team, class Call>
+FERRY_SHARED void run_within(Team& team, const Context& context, const Call& call) {
+  const Stage stage = Quick(team, context, call).run();
+  if (stage == Stage::kDone) return;
+  team.start_afresh();
+  Full(team, context, call, stage).run();
+}
+
 template <bool kAcross, class Team>
 FERRY_SHARED void run(Team& team, const Context& context, const DispatchCall& call) {
   if constexpr (kAcross) {
     DispatchAcross<Team>(team, context, call).run();
   } else {
-    const Stage stage = ExpressDispatch<Team>(team, context, call).run();
-    if (stage == Stage::kDone) return;
-    team.start_afresh();
-    Dispatch<Team>(team, context, call, stage).run();
+    run_within<ExpressDispatch<Team>, Dispatch<Team>>(team, context, call);
   }
 }
 
@@ -32,10 +38,7 @@ FERRY_SHARED void run(Team& team, const Context& context, const CombineCall& cal
   if constexpr (kAcross) {
     CombineAcross<Team>(team, context, call).run();
   } else {
-    const Stage stage = ExpressCombine<Team>(team, context, call).run();
-    if (stage == Stage::kDone) return;
-    team.start_afresh();
-    Combine<Team>(team, context, call, stage).run();
+    run_within<ExpressCombine<Team>, Combine<Team>>(team, context, call);
   }
 }
 

@@ -66,14 +66,14 @@ class Traffic {
     const int token = arrival.token - tokens.begin;
     const bool due = token >= 0 && token < tokens.count;
     const bool lent = call_.header.lent.offset >= 0 && arrival.members == 1;
-    if (!due || index >= arrival.members || lent) return {{{}, index, nullptr}};
+    if (!due || index >= arrival.members || lent) return {{}, index, nullptr};
 
     if (index == 0 || !call_.grouped) team_.add(&op_.scratch.moved[0][peer], 1);
     // Unless the sum is grouped, each row goes alone and as it is: its owner weights it.
     const float weight = call_.grouped && call_.weighted ? member.weight : 1.0F;
-    return {{{call_.x.data + member.row * call_.x.pitch, weight, Term::kOuter},
-             index,
-             cell_of(call_, cells, token, me_, member.slot)},
+    return {{call_.x.data + member.row * call_.x.pitch, weight, Term::kOuter},
+            index,
+            cell_of(call_, cells, token, me_, member.slot),
             call_.tag(me_, peer, arrival.token, member.slot)};
   }
 
@@ -85,7 +85,7 @@ class Traffic {
     const int rank = plan_.rank_of(std::max<int>(route.place, 0));
     Term own = term(route, slot, cells, token - first_token, once);
     if (plan_.by_rank() && own.row != nullptr) own.role = role_in_block(plan_, token, rank);
-    return {{own, call_.grouped ? route.order : slot, nullptr},
+    return {own, call_.grouped ? route.order : slot, nullptr,
             call_.tag(rank != me_ ? rank : -1, me_, token, slot)};
   }
 

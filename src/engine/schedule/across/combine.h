@@ -155,7 +155,7 @@ class CombineAcross {
     const Interleaved item(op_.scratch.spans, context_.peers, position);
     const CombineScratch::Owner& owner = fixed_.owners[item.peer];
     Piece piece{-1, 0, -1, 1.0F};
-    TaggedEntry entry{{{}, index, nullptr}};
+    TaggedEntry entry{{}, index, nullptr};
     if (item.index >= 0) {
       const Arrival arrival = plan_.arrivals()[item.index];
       const Member member = plan_.members(item.index)[index];
@@ -298,7 +298,7 @@ class CombineAcross {
 
   // One of a token's slots, which start at `first` in the tile.
   FERRY_SHARED TaggedEntry added_entry(int tile, int token, int first, int slot) const {
-    TaggedEntry entry{{{}, slot, nullptr}};
+    TaggedEntry entry{{}, slot, nullptr};
     Route route{};
     if (call_.grouped) {
       entry.position = position_of_node(chunk_.nodes + first, slot);
