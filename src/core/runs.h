@@ -7,6 +7,9 @@
 
 namespace ferry {
 
+// Whether 0 <= value < limit, in one comparison.
+constexpr bool below(uint64_t value, uint64_t limit) { return value < limit; }
+
 // A run of items: tokens, rows or columns.
 struct Span {
   int begin;

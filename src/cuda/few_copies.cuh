@@ -44,26 +44,15 @@ class FanJob {
   int bytes_;
 };
 
-// A warp's loads of 64 of a row's scales, from `first` on.
-class Scales {
- public:
-  __device__ __forceinline__ Scales(const std::byte* from, int64_t step, int first, int count)
-      : low_(first + lane_index()), count_(count) {
-    if (low_ < count) words_[0] = *reinterpret_cast<const uint32_t*>(from + low_ * step);
-    if (low_ + 32 < count)
-      words_[1] = *reinterpret_cast<const uint32_t*>(from + (low_ + 32) * step);
-  }
-  __device__ __forceinline__ void store(std::byte* to, int64_t step) const {
-    if (low_ < count_) *reinterpret_cast<uint32_t*>(to + low_ * step) = words_[0];
-    if (low_ + 32 < count_) *reinterpret_cast<uint32_t*>(to + (low_ + 32) * step) = words_[1];
-  }
+// And a row that has one target.
+struct SoleJob {
+  Copy copy;
 
-  static constexpr int kMost = 64;
-
- private:
-  int low_;
-  int count_;
-  uint32_t words_[2] = {};
+  [[nodiscard]] __device__ __forceinline__ const std::byte* source_row() const { return copy.from; }
+  template <class F>
+  __device__ __forceinline__ void each_row(F f) const {
+    f(copy.to);
+  }
 };
 
 template <class CellOf>
@@ -85,28 +74,12 @@ __device__ __forceinline__ void fan_out(const FanJobs& jobs, CellOf cell_of) {
       copy_as<uint4>(job, piece * kCopyPiece, min(format.bytes, (piece + 1) * kCopyPiece));
     } else {
 #pragma unroll 1
-      for (int first = 0; first < format.scales; first += Scales::kMost) {
+      for (int first = 0; first < format.scales; first += kScalesAtOnce) {
         const Scales scales(jobs.source.row_scales(row), jobs.source.scale_step, first,
                             format.scales);
         job.each_row([&](std::byte* to) { scales.store(to + format.bytes, sizeof(uint32_t)); });
       }
     }
-  }
-}
-
-// A warp copies kLoads vectors a lane from `begin` on, as far as the row's `bytes` go.
-template <int kLoads>
-__device__ __forceinline__ void copy_piece(const Copy& row, int begin, int bytes) {
-  const int at = begin + lane_index() * 16;
-  uint4 loaded[kLoads];
-#pragma unroll
-  for (int i = 0; i < kLoads; ++i) {
-    loaded[i] =
-        i * kColumnUnit < bytes - at ? ptx::load_once(row.from + at + i * kColumnUnit) : uint4{};
-  }
-#pragma unroll
-  for (int i = 0; i < kLoads; ++i) {
-    if (i * kColumnUnit < bytes - at) ptx::store_once(row.to + at + i * kColumnUnit, loaded[i]);
   }
 }
 
@@ -121,10 +94,10 @@ __device__ __forceinline__ void copy_in_pieces(const CopyJobs& jobs, int pieces)
     const Copy row = jobs.copies[index];
     const int scales = piece == pieces - 1 ? format.scales : 0;
     const Scales early(row.from + format.bytes, sizeof(uint32_t), 0, scales);
-    copy_piece<kLoads>(row, piece * kLoads * kColumnUnit, format.bytes);
+    copy_piece<uint4, kLoads>(SoleJob{row}, row.from, piece * kLoads * kColumnUnit, format.bytes);
     early.store(row.to_scales, jobs.scale_step);
 #pragma unroll 1
-    for (int first = Scales::kMost; first < scales; first += Scales::kMost) {
+    for (int first = kScalesAtOnce; first < scales; first += kScalesAtOnce) {
       Scales(row.from + format.bytes, sizeof(uint32_t), first, scales)
           .store(row.to_scales, jobs.scale_step);
     }
@@ -145,26 +118,23 @@ __device__ __forceinline__ void copy(const CopyJobs& jobs) {
 // Every warp of the grid takes its own part of a job, a lane for each row. Rows may be unaligned.
 template <class Describe>
 __device__ __forceinline__ void copy_rows(int count, int width, int bytes, Describe describe) {
-  constexpr int kPiece = kLoadsInFlight * kColumnUnit;
   const int warps = static_cast<int>(gridDim.x) * kWarps;
-  const int pieces = ceil_div(bytes, kPiece);
+  const int pieces = ceil_div(bytes, kCopyPiece);
   const int parts = max(1, min(quotient(warps, max(count, 1)), pieces));
 #pragma unroll 1
   for (int unit = warp_index() * gridDim.x + blockIdx.x; unit < count * parts; unit += warps) {
     const int job = quotient(unit, parts);
     const Span part = share(pieces, parts, unit - job * parts);
-    const int end = min(bytes, part.end() * kPiece);
+    const int end = min(bytes, part.end() * kCopyPiece);
     const Copy own = lane_index() < width ? describe(job, lane_index()) : Copy{};
     for (unsigned left = __ballot_sync(kAllLanes, own.to != nullptr); left != 0; left &= left - 1) {
       const int lane = __ffs(static_cast<int>(left)) - 1;
       const Copy row{from_lane(own.from, lane), from_lane(own.to, lane), nullptr};
       if ((traits_of(row.from) | traits_of(row.to) | (bytes & kUnaligned)) == 0) {
-#pragma unroll 1
-        for (int at = part.begin * kPiece; at < end; at += 2 * kPiece)
-          copy_piece<2 * kLoadsInFlight>(row, at, end);
+        copy_as<uint4, 2 * kLoadsInFlight>(SoleJob{row}, part.begin * kCopyPiece, end);
       } else {
 #pragma unroll 1
-        for (int at = part.begin * kPiece + lane_index(); at < end; at += 32)
+        for (int at = part.begin * kCopyPiece + lane_index(); at < end; at += 32)
           row.to[at] = row.from[at];
       }
     }

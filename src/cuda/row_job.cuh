@@ -121,36 +121,42 @@ class RowJob {
 inline constexpr int kLoadsInFlight = 8;
 inline constexpr int kCopyPiece = kLoadsInFlight * 32 * sizeof(uint4);
 
-// Copies bytes [begin, end) of the row in units of T.
-template <class T, class Job>
-__device__ __forceinline__ void copy_as(const Job job, int begin, int end) {
+// A warp copies kLoads values of type T a lane, from byte `begin` of the row, and not past `end`.
+template <class T, int kLoads, class Job>
+__device__ __forceinline__ void copy_piece(const Job& job, const std::byte* from, int begin,
+                                           int end) {
   constexpr int kStride = 32 * sizeof(T);
-  const std::byte* from = job.source_row();
-#pragma unroll 1
-  for (; begin < end; begin += kLoadsInFlight * kStride) {
-    const int at = begin + lane_index() * static_cast<int>(sizeof(T));
-    T values[kLoadsInFlight] = {};
+  const int at = begin + lane_index() * static_cast<int>(sizeof(T));
+  T values[kLoads] = {};
 #pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) {
-      if (at + i * kStride >= end) continue;
+  for (int i = 0; i < kLoads; ++i) {
+    if (i * kStride >= end - at) continue;
+    if constexpr (sizeof(T) == sizeof(uint4)) {
+      values[i] = ptx::load_once(from + at + i * kStride);
+    } else {
+      values[i] = *reinterpret_cast<const T*>(from + at + i * kStride);
+    }
+  }
+  job.each_row([&](std::byte* row) {
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      if (i * kStride >= end - at) continue;
       if constexpr (sizeof(T) == sizeof(uint4)) {
-        values[i] = ptx::load_once(from + at + i * kStride);
+        ptx::store_once(row + at + i * kStride, values[i]);
       } else {
-        values[i] = *reinterpret_cast<const T*>(from + at + i * kStride);
+        *reinterpret_cast<T*>(row + at + i * kStride) = values[i];
       }
     }
-    job.each_row([&](std::byte* row) {
-#pragma unroll
-      for (int i = 0; i < kLoadsInFlight; ++i) {
-        if (at + i * kStride >= end) continue;
-        if constexpr (sizeof(T) == sizeof(uint4)) {
-          ptx::store_once(row + at + i * kStride, values[i]);
-        } else {
-          *reinterpret_cast<T*>(row + at + i * kStride) = values[i];
-        }
-      }
-    });
-  }
+  });
+}
+
+// Copies all of bytes [begin, end).
+template <class T, int kLoads = kLoadsInFlight, class Job>
+__device__ __forceinline__ void copy_as(const Job job, int begin, int end) {
+  const std::byte* from = job.source_row();
+#pragma unroll 1
+  for (; begin < end; begin += kLoads * 32 * static_cast<int>(sizeof(T)))
+    copy_piece<T, kLoads>(job, from, begin, end);
 }
 
 inline __device__ __noinline__ void copy_unaligned(const RowJob job, int row_bytes, int begin,
@@ -162,23 +168,39 @@ inline __device__ __noinline__ void copy_unaligned(const RowJob job, int row_byt
   }
 }
 
-// Each scale is `parts` values of type T.
+inline constexpr int kScalesAtOnce = 64;
+
+// A warp's loads of that many of a row's scales, from `first` on.
+template <class T = uint32_t>
+class Scales {
+ public:
+  __device__ __forceinline__ Scales(const std::byte* from, int64_t step, int first, int count)
+      : low_(first + lane_index()), count_(count) {
+    if (low_ < count) values_[0] = *reinterpret_cast<const T*>(from + low_ * step);
+    if (low_ + 32 < count) values_[1] = *reinterpret_cast<const T*>(from + (low_ + 32) * step);
+  }
+  __device__ __forceinline__ void store(std::byte* to, int64_t step) const {
+    if (low_ < count_) *reinterpret_cast<T*>(to + low_ * step) = values_[0];
+    if (low_ + 32 < count_) *reinterpret_cast<T*>(to + (low_ + 32) * step) = values_[1];
+  }
+
+ private:
+  int low_;
+  int count_;
+  T values_[2] = {};
+};
+
+// A scale may be several values of type T.
 template <class T>
-__device__ __forceinline__ void copy_scales_as(const RowJob& job, int scales, int parts) {
+__device__ __forceinline__ void copy_scales_as(const RowJob& job, const RowFormat& format) {
   const std::byte* from = job.source_scales();
   const int64_t from_step = job.source().scale_step;
 #pragma unroll 1
-  for (int part = 0; part < parts; ++part) {
+  for (int at = 0; at < format.scale_bytes; at += sizeof(T)) {
 #pragma unroll 1
-    for (int first = 0; first < scales; first += 64) {
-      const int low = first + lane_index();
-      const int high = low + 32;
-      const T a = low < scales ? reinterpret_cast<const T*>(from + low * from_step)[part] : T{};
-      const T b = high < scales ? reinterpret_cast<const T*>(from + high * from_step)[part] : T{};
-      job.each_scales_together([&](std::byte* to, int64_t step) {
-        if (low < scales) reinterpret_cast<T*>(to + low * step)[part] = a;
-        if (high < scales) reinterpret_cast<T*>(to + high * step)[part] = b;
-      });
+    for (int first = 0; first < format.scales; first += kScalesAtOnce) {
+      const Scales<T> scales(from + at, from_step, first, format.scales);
+      job.each_scales_together([&](std::byte* to, int64_t step) { scales.store(to + at, step); });
     }
   }
 }
@@ -186,9 +208,9 @@ __device__ __forceinline__ void copy_scales_as(const RowJob& job, int scales, in
 __device__ __forceinline__ void copy_scales(const RowJob& job, const RowFormat& format) {
   if (format.scales == 0) return;
   if (format.scale_bytes % 4 == 0) {
-    copy_scales_as<uint32_t>(job, format.scales, format.scale_bytes / 4);
+    copy_scales_as<uint32_t>(job, format);
   } else {
-    copy_scales_as<uint8_t>(job, format.scales, format.scale_bytes);
+    copy_scales_as<uint8_t>(job, format);
   }
 }
 

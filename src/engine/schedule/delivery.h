@@ -1,6 +1,7 @@
 // Builds the tables that take a dispatch's rows to their final addresses. dispatch.h says when.
 #pragma once
 
+#include "engine/schedule/columns.h"
 #include "engine/schedule/rounds.h"
 #include "engine/schedule/seals.h"
 
@@ -214,10 +215,10 @@ class Delivery {
       if (plan_.by_rank()) team_.each(piece.count, [&](int job) { fixed_.rows[job] = -1; });
       team_.each_loaded(piece.count * topk, load, [&](int i, PackedRoute packed) {
         const Route route = packed.unpacked();
-        if (plan_.by_rank()) note_column(i, route);
+        if (plan_.by_rank()) columns().note(i, route);
         fixed_.table.to[i] = collect_slot(piece, i, route, way);
       });
-      if (plan_.by_rank()) write_topk(piece.count);
+      if (plan_.by_rank()) columns().write_noted(piece.count);
       // In the rank layout, a direct row is the only copy.
       if (way != Way::kDirect || !plan_.by_rank()) {
         team_.scatter(jobs(piece.count, topk, FERRY_QUANTIZE_NONE, way != Way::kSmall));
@@ -247,7 +248,7 @@ class Delivery {
     if (plan_.by_rank()) {
       const int used = op_.scratch.first[plan_.ranks];
       const Span spare = share(std::max(0, out.rows - used), team_.count(), team_.index());
-      return clear_ids({used + spare.begin, spare.count});
+      return columns().clear_ids({used + spare.begin, spare.count});
     }
     const int first_place = me_ * plan_.experts_per_rank;
     for (int local = team_.index(); local < call_.local_experts; local += team_.count()) {
@@ -272,15 +273,7 @@ class Delivery {
     }
   }
 
-  // Sets every id of these rows of the rank layout to -1.
-  FERRY_SHARED void clear_ids(Span rows) const {
-    if (!plan_.by_rank()) return;
-    in_pieces(rows, 1 << 20, [&](Span piece) {
-      const int columns = plan_.rules.columns;
-      team_.spread(piece.count * columns,
-                   [&](int i) { write_id(int64_t{piece.begin} * columns + i, -1); });
-    });
-  }
+  [[nodiscard]] FERRY_SHARED Columns<Team> columns() const { return {op_, call_, plan_, scratch_}; }
 
  private:
   [[nodiscard]] FERRY_SHARED int64_t cell() const { return call_.cell(); }
@@ -305,56 +298,12 @@ class Delivery {
                      Tag::own(owners != nullptr ? owners[token.peer] : token.peer, token.index));
         });
   }
-  FERRY_SHARED void write_id(int64_t at, int id) const {
-    if (call_.routing.wide_ids) {
-      reinterpret_cast<int64_t*>(call_.out_ids)[at] = id;
-    } else {
-      reinterpret_cast<int32_t*>(call_.out_ids)[at] = id;
-    }
-  }
-
-  // A slot as this rank's top-k shows it, in the rank layout.
-  struct Column {
-    int16_t id;
-    float weight;
-  };
-  [[nodiscard]] FERRY_SHARED Column shown(const Route& route) const {
-    const Rules rules = plan_.rules;
-    const int first = (rules.by_mask ? op_.context.rank : me_) * plan_.experts_per_rank;
-    const int64_t expert = int64_t{rules.by_mask ? route.ordinal : route.place} - first;
-    const bool own = below(expert, plan_.experts_per_rank);
-    return {static_cast<int16_t>(own ? expert : -1),
-            own || rules.all_weights ? route.weight : 0.0F};
-  }
-  FERRY_SHARED void write_column(int row, int index, Column column) const {
-    const int64_t at = int64_t{row} * plan_.rules.columns + index;
-    write_id(at, column.id);
-    if (call_.out_weights != nullptr) call_.out_weights[at] = column.weight;
-  }
-  // Only a token's lead slot knows its row. So each slot notes its own column, and a barrier later
-  // they are written side by side.
-  FERRY_SHARED void note_column(int entry, const Route& route) const {
-    const Column column = shown(route);
-    fixed_.table.ids[entry] = column.id;
-    fixed_.table.weights[entry] = column.weight;
-  }
-  FERRY_SHARED void write_topk(int jobs) const {
-    const int columns = plan_.rules.columns;
-    team_.each(jobs * columns, [&](int i) {
-      const int job = small_quotient(i, columns);
-      const int index = i - job * columns;
-      if (fixed_.rows[job] < 0) return;
-      const int entry = job * plan_.topk + index;
-      write_column(fixed_.rows[job], index, {fixed_.table.ids[entry], fixed_.table.weights[entry]});
-    });
-  }
   [[nodiscard]] FERRY_SHARED int16_t last_slot_here(const PackedRoute* routes) const {
     int k = plan_.topk - 1;
     while (k > 0 && !here(routes[k].place())) --k;
     return static_cast<int16_t>(k);
   }
 
-  static FERRY_SHARED bool below(uint64_t value, uint64_t limit) { return value < limit; }
   // Nothing that a peer supplied becomes an address unchecked.
   [[nodiscard]] FERRY_SHARED bool within(int64_t value, int64_t limit, int peer) const {
     if (below(value, limit)) [[likely]]
@@ -429,7 +378,7 @@ class Delivery {
     const int row = has_row_here(route) ? checked_row(token.peer, route) : -1;
     if (row < 0) return;
     if (slot == lead) enter(token.peer, token.index, slot, route, routes, row);
-    if (slot < plan_.rules.columns) write_column(row, slot, shown(own));
+    columns().write(row, slot, own);
   }
 
   // Records one slot of a source's token, and returns the row that still needs its data, if any.

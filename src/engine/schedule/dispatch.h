@@ -203,9 +203,8 @@ class Dispatch {
     if (routes_ahead) close_rounds(op_, rounds);
   }
 
-  // The part of `rank`'s window that `source` may write.
   [[nodiscard]] FERRY_SHARED std::byte* region(int rank, int source) const {
-    return op_.window(rank) + source * context_.region_bytes;
+    return op_.region(op_.window(rank), source);
   }
 
   DispatchScratch scratch_;

@@ -60,6 +60,10 @@ class Operation {
     return context.own_segment + context.window.shares_offset +
            turn_.slot * context.window.share_bytes;
   }
+  // The part of such a share that `source` may write in a small dispatch.
+  [[nodiscard]] FERRY_SHARED std::byte* region(std::byte* share, int source) const {
+    return share + source * context.region_bytes;
+  }
 
   // Any one thread may call this, after the first wait.
   FERRY_SHARED void fail(const Fault& fault) const {

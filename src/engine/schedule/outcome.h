@@ -63,7 +63,7 @@ class Outcome {
   FERRY_SHARED void wipe(const Delivery<Team>& delivery) const {
     team_.spread(call_.replay ? 0 : 1, [&](int) { plan_.head().stamp = 0; });
     team_.spread(call_.local_experts, [&](int local) { call_.out_counts[local] = 0; });
-    delivery.clear_ids({0, static_cast<int>(call_.offer.data.rows)});
+    delivery.columns().clear_ids({0, static_cast<int>(call_.offer.data.rows)});
   }
 
  private:

@@ -43,15 +43,12 @@ class ExpressDispatch {
   }
   [[nodiscard]] FERRY_SHARED Outcome<Team> outcome() const { return {op_, call_, scratch_}; }
 
-  // The part of a window that `source` may write has its routes, and then a cell for each token.
   [[nodiscard]] FERRY_SHARED PackedRoute* routes(std::byte* window, int source) const {
-    return reinterpret_cast<PackedRoute*>(window + source * context_.region_bytes);
+    return reinterpret_cast<PackedRoute*>(op_.region(window, source));
   }
   [[nodiscard]] FERRY_SHARED std::byte* cell(std::byte* window, int source, int tokens,
                                              int token) const {
-    const int offset =
-        static_cast<int>(call_.routes_bytes(tokens)) + token * static_cast<int>(call_.cell());
-    return window + source * context_.region_bytes + offset;
+    return delivery().cells(op_.region(window, source), tokens).row(token);
   }
 
   // ---- The send step ----
