@@ -5,7 +5,7 @@ CUDA_OPTIMIZE ?= ON
 CMAKE_ARGS ?=
 PYTEST_ARGS ?=
 # A process each: under compute-sanitizer, closed communicators' memory adds up until the GPU is full.
-MEMCHECK ?= sums formats plans errors shapes
+MEMCHECK ?= sums formats plans errors shapes express
 NODES ?= 2x2 2x8 3+5 4x2 8x1 interleaved
 FUZZ_SECONDS ?= 10
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support import data
 from support.failures import sticks
-from support.graphs import Layer
+from support.graphs import Layer, needs_torchs_cache
 from support.rank import MIB
 from support.steps import REDUCTIONS, Step, round_trip
 from support.worlds import ONE_CUDA, on_ranks
@@ -145,6 +145,7 @@ def test_a_fault_reaches_every_rank(me, fault):
     whole_and_in_halves(me, ep)
 
 
+@needs_torchs_cache
 @pytest.mark.parametrize("halves", [False, True])
 @on_ranks(3, worlds=ONE_CUDA)
 def test_one_graph_takes_either_schedule_as_its_routing_changes(me, halves):

@@ -1,8 +1,16 @@
 """A layer captured in a CUDA graph."""
 
 import gc
+import os
+
+import pytest
 
 from support.steps import Step
+
+needs_torchs_cache = pytest.mark.skipif(
+    "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ,
+    reason="torch captures no graph without its cache",
+)
 
 
 def capture(me, function):
