@@ -108,7 +108,9 @@ def _try(team: Team, back_end: _BackEnd, device: torch.device, timeout: float) -
             try:
                 ep = ferry_ep.Communicator(back_end.group, gate.EXPERTS, device, **options)
             except (ferry_ep.EnvironmentError, ferry_ep.UsageError) as error:
-                entry["not_run"].append(("across nodes: " if nodes > 1 else "") + str(error))
+                # The advice to unset a variable is for those who set it themselves.
+                reason = str(error).removesuffix("; unset it") if back_end.variables else str(error)
+                entry["not_run"].append(("across nodes: " if nodes > 1 else "") + reason)
                 return entry
             with ep:
                 own = [gate.digests(_run_case(ep, case, device)) for case in cases]
