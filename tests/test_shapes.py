@@ -89,7 +89,7 @@ def test_one_token_beside_4096(me, heap_bytes):
 @on_ranks(3)
 def test_routes_ahead_of_their_rows(me):
     """Every rank is direct, in the rank layout: over many rounds, and beside a small batch."""
-    ep = me.communicator(300, heap_bytes=64 * MIB, window_bytes=me.window(4 * MIB), num_sms=2)
+    ep = me.communicator(300, heap_bytes=64 * MIB, window_bytes=me.window(2 * MIB), num_sms=2)
     round_trip(me, ep, layout="rank", tokens=(2500, 1, 129), hidden=128, topk=8)
     round_trip(me, ep, layout="rank", tokens=(0, 700, 300), hidden=256, quantize="fp8")
     for topk in (1, 7, 16, 17):  # The last is too wide to go ahead.

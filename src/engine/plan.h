@@ -35,7 +35,7 @@ struct Member {
 // See ferry_rules.
 struct Rules {
   // A token's routes each stand for one of its ranks. Apart from that, route k carries column k of
-  // its top-k: the weight, and in `ordinal` the expert.
+  // its top-k: the weight, and in `ordinal` the expert. The rank layout has no other use for that.
   bool by_mask;
   bool all_weights;
   bool by_last_slot;

@@ -21,7 +21,7 @@
 namespace ferry {
 
 // Raise it with any change to this file or link_wire.h: ranks of different versions refuse to meet.
-inline constexpr uint32_t kProtocolVersion = 5;
+inline constexpr uint32_t kProtocolVersion = 6;
 
 // A rank counts its slots for each place, then its tokens for each rank.
 inline constexpr int kMaxBins = kMaxPlaces + kMaxRanks;
@@ -108,7 +108,7 @@ struct Offer {
 
 // One slot of one token, as its owner planned it.
 struct Route {
-  int32_t ordinal;  // Among the owner's slots for this place. But see Rules::by_mask.
+  int32_t ordinal;  // Among the owner's slots for this place. In the rank layout, see Rules.
   int32_t arrival;  // Among the owner's tokens for this place's rank.
   int32_t order;    // In the token's grouped sum. Unused slots come last.
   float weight;

@@ -166,12 +166,14 @@ class Dispatch {
     const bool all_direct =
         team_.all(plan_.ranks, [&](int p) { return delivery().accept_offer(p); });
     const bool staged = !all_direct && plan_.ranks > 1;
+    // With a wider top-k, each slot's search for its lead would cost more than is hidden.
+    const bool routes_ahead = all_direct && plan_.by_rank() && !call_.verify && plan_.topk <= 16;
 
     // A bulk rank's own region is free. The whole share is, unless a small batch has come.
     const bool mixed = summary().longest_small > 0;
     const Rounds rounds(mixed ? context_.region_bytes : context_.window.share_bytes,
                         staged ? delivery().bytes_for(1) : call_.routes_bytes(1), context_.lanes,
-                        kScatterRows, summary().longest_bulk);
+                        routes_ahead ? kRoutesAhead : kScatterRows, summary().longest_bulk);
     const int lane = team_.index();
     if (lane >= rounds.lanes) return;
     const auto stage = [&](int p, int round) {
@@ -181,8 +183,6 @@ class Dispatch {
       const Header& header = op_.headers[p];
       return rounds.span(header.small != 0 ? 0 : static_cast<int>(header.tokens), lane, round);
     };
-    // With a wider top-k, each slot's search for its lead would cost more than is hidden.
-    const bool routes_ahead = all_direct && plan_.by_rank() && !call_.verify && plan_.topk <= 16;
     run_rounds(
         op_, rounds,
         [&](int round) {
@@ -206,6 +206,9 @@ class Dispatch {
   [[nodiscard]] FERRY_SHARED std::byte* region(int rank, int source) const {
     return op_.region(op_.window(rank), source);
   }
+
+  // The most tokens in a round of routes alone. The copy engine runs dry at the end of each round.
+  static constexpr int kRoutesAhead = 4096;
 
   DispatchScratch scratch_;
   Operation<Team> op_;

@@ -88,6 +88,8 @@ class Planner {
   template <class Emit>
   FERRY_SHARED void plan(Span seen, int first_own, Emit emit) const {
     in_pieces(seen, tile(), [&](Span piece) {
+      team_.beside(
+          1, 1, [&](int) { prefetch({piece.end(), std::min(seen.end() - piece.end(), tile())}); });
       if (piece.begin != seen.begin) {
         resolve(piece);
         team_.barrier();
@@ -100,17 +102,19 @@ class Planner {
       team_.each(slots, [&](int i) { relate(piece, skipped + i, slots); });
       if (slots == 0) return;
 
-      // The keys of the slots' places, then those of the tokens' ranks.
+      // The keys of the slots' places, then those of the tokens' ranks. The rank layout has no use
+      // for ordinals, so `relate` has merely counted its places.
       const int32_t* keys = fixed_.planner.keys + skipped;
       int32_t* numbers = fixed_.planner.numbers;
-      team_.number(keys, 2 * slots, scratch_.total, plan_.bins(), numbers);
+      const int first = plan_.by_rank() ? slots : 0;
+      team_.number(keys + first, 2 * slots - first, scratch_.total, plan_.bins(), numbers + first);
       team_.each(slots, [&](int i) {
         const auto kin = fixed_.planner.kin[skipped + i];
         const int place = std::max(keys[i], -1);
         Route route{0,     0,          kin.order, fixed_.planner.weights[skipped + i],
                     place, kin.member, kin.others};
         if (place >= 0) {
-          route.ordinal = numbers[i];
+          route.ordinal = plan_.by_rank() ? 0 : numbers[i];
           route.arrival = numbers[slots + i - kin.slot + kin.order - kin.member];
           if (plan_.rules.by_last_slot) [[unlikely]]
             route.order = order_by_last_slot(skipped + i);
@@ -244,6 +248,18 @@ class Planner {
     }
   }
 
+  // Starts these tokens' ids and weights on their way, unless their rows have gaps.
+  FERRY_SHARED void prefetch(Span tokens) const {
+    const Routing& routing = call_.routing;
+    const auto rows = [&](const std::byte* first, int64_t pitch, int size) {
+      const int bytes = plan_.rules.columns * size;
+      if (first != nullptr && pitch == bytes)
+        team_.prefetch(first + tokens.begin * pitch, tokens.count * bytes);
+    };
+    rows(routing.ids, routing.ids_pitch, routing.wide_ids ? 8 : 4);
+    rows(routing.weights, routing.weights_pitch, 4);
+  }
+
   // Puts each slot's place in keys[].
   FERRY_SHARED void resolve(Span tokens) const {
     team_.beside(3, tokens.count * plan_.topk, [&](int i) {
@@ -294,7 +310,9 @@ class Planner {
     const Position at = position(piece, i);
     fixed_.planner.kin[i] = {static_cast<uint8_t>(at.slot), static_cast<uint8_t>(at.order),
                              static_cast<uint8_t>(at.member()), static_cast<uint8_t>(at.others())};
-    const bool lead = at.rank != plan_.ranks && at.order == at.begin;
+    const bool used = at.rank != plan_.ranks;
+    if (used && plan_.by_rank()) team_.add(&scratch_.total[fixed_.planner.keys[i]], 1);
+    const bool lead = used && at.order == at.begin;
     fixed_.planner.keys[slots + i - at.slot + at.order] = lead ? plan_.places() + at.rank : -1;
   }
 
