@@ -23,7 +23,7 @@ def _from_bench(report: dict[str, Any]) -> dict[str, Any]:
     rows: list[Row] = []
     for case in report["cases"]:
         words = [case["layout"].title(), case["dtype"].upper(), case["reduction"]]
-        row: Row = {"Case": ", ".join(words)}
+        row: Row = {"Case": ", ".join(words), "SMs": case["num_sms"]}
         if report["settings"]["decode"]:
             row = {"Tokens": case["tokens"]}
         elif report["settings"]["balance"]:
