@@ -129,8 +129,8 @@ NO_BACK_END = Advice(
     "error",
     "This build of Ferry has no CUDA back end",
     _NO_CUDA,
-    anywhere="Reinstall Ferry with nvcc on the PATH. With -Ccmake.define.FERRY_CUDA=ON, pip fails "
-    "if it finds no toolkit.",
+    anywhere="Reinstall Ferry with nvcc on the PATH. With "
+    "--config-settings=cmake.define.FERRY_CUDA=ON, pip fails if it finds no toolkit.",
 )
 NO_PEER_ACCESS = Advice(
     "gpu-no-peer-access",
