@@ -55,7 +55,9 @@ def test_selftest_passes_on_every_back_end_but_one_that_is_off_by_a_bit(command)
     assert native[-1]["matched"] > portable["matched"]
     for entry in native:
         assert not entry["differences"]
-        assert entry["matched"] == native[-1]["matched"] or entry["not_run"][0].endswith("lacks")
+        if entry["matched"] != native[-1]["matched"]:
+            assert "FERRY_CPU_ISA" in entry["not_run"][0]
+            assert entry["not_run"][0].endswith("lacks")
 
 
 def test_selftest_refuses_a_device_that_torch_lacks(command):
