@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, runtime_checkable
 
 from ferry_ep.errors import PeerError, UsageError
@@ -35,6 +35,8 @@ class _Members:
     of_paddle: bool = False
     process_group: Any = None
     fake: bool = False
+    refusal: str | None = None
+    """Why this rank cannot go on. It still meets the others, so that all of them raise."""
 
     def all_gather(self, data: bytes, /) -> Sequence[bytes]:
         return self.gather(data)
@@ -86,17 +88,33 @@ def thread_group(size: int, timeout: float = 600.0) -> list[Group]:
 
 
 def _through_process_group(dist: Any, group: Any) -> Group:
-    size = dist.get_world_size(group)
+    """Asks only the group: ``dist.get_rank`` and its like know just those that torch registered."""
 
     def gather(data: bytes) -> list[bytes]:
-        everyone = [b""] * size
-        dist.all_gather_object(everyone, data, group=group)
+        everyone = [b""] * group.size()
+        # Given as a keyword, the group is looked up in torch's registry when the call fails.
+        dist.all_gather_object(everyone, data, group)
         return everyone
 
-    store = dist.distributed_c10d._get_default_store() if dist.is_initialized() else None
-    fake = "fake" in str(dist.get_backend(group))
-    process_group = dist.group.WORLD if group is None else group
-    return _Members(dist.get_rank(group), size, gather, store, False, process_group, fake)
+    # Older versions of torch give the fake back end no name.
+    fake_type = sys.modules["torch._C._distributed_c10d"].FakeProcessGroup
+    fake = any(isinstance(group._get_backend(each), fake_type) for each in group._device_types)
+    store = _store_of(dist, group)
+    return _Members(group.rank(), group.size(), gather, store, process_group=group, fake=fake)
+
+
+def _store_of(dist: Any, group: Any) -> Store | None:
+    """The store through which the group's own back ends met, which every member reaches."""
+    store: Store | None = group.get_group_store() if hasattr(group, "get_group_store") else None
+    if store is None:  # torch 2.4 keeps it only in the registry.
+        _, store = dist.distributed_c10d._world.pg_map.get(group, (None, None))
+    return store
+
+
+def backend_name(group: Any, device: Any) -> str:
+    """What carries a torch device's tensors in a process group. A ``RuntimeError`` if nothing."""
+    # A group that is implemented in Python has no back ends, and is its own.
+    return str((group._get_backend(device) if group._device_types else group).name())
 
 
 def is_paddle_group(group: object) -> bool:
@@ -130,11 +148,29 @@ def _through_store(store: Any, rank: int | None, size: int | None) -> Group:
 
 def meet(group: Any, rank: int | None = None, size: int | None = None) -> Group:
     """Adapt whatever the user passed as a group. Imports no framework."""
+    members = _adapt(group, rank, size)
+    if rank in (None, members.rank) and size in (None, members.size):
+        return members
+    given = f"rank is {rank!r}" if size in (None, members.size) else f"world_size is {size!r}"
+    refusal = (
+        f"{given}, but the group has this as rank {members.rank} of {members.size}. Pass the "
+        "group that is meant: only a Store needs rank= and world_size="
+    )
+    if not isinstance(members, _Members):
+        members = _Members(members.rank, members.size, members.all_gather)
+    if members.fake:
+        raise UsageError(f"create: {refusal}")
+    return replace(members, refusal=refusal)
+
+
+def _adapt(group: Any, rank: int | None, size: int | None) -> Group:
     dist = sys.modules.get("torch.distributed")
     if dist is not None and dist.is_available():
         if isinstance(group, dist.Store):
             return _through_store(group, rank, size)
-        if isinstance(group, dist.ProcessGroup) or (group is None and dist.is_initialized()):
+        if group is None and dist.is_initialized():
+            group = dist.group.WORLD
+        if isinstance(group, dist.ProcessGroup):
             return _through_process_group(dist, group)
     if is_paddle_group(group):
         return _through_paddle(group)

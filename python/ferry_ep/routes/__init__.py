@@ -52,6 +52,7 @@ def choose(members: Group, device: str, route: Any) -> tuple[str, str | None]:
     """The route, and why this rank cannot go on, if it cannot."""
     if getattr(members, "fake", False):
         return "alone", None
+    refusal: str | None = getattr(members, "refusal", None)
     name = "route"
     if route == "auto":
         name, route = "FERRY_ROUTE", os.environ.get("FERRY_ROUTE") or "auto"
@@ -59,9 +60,9 @@ def choose(members: Group, device: str, route: Any) -> tuple[str, str | None]:
         return "native", f"{name} is {route!r}, but must be 'auto', 'native' or 'portable'"
     if getattr(members, "process_group", None) is None:
         needs = f"{name} is 'portable', which needs a torch process group"
-        return "native", needs if route == "portable" else None
+        return "native", needs if route == "portable" else refusal
     portable = route == "portable" or (route == "auto" and _lacks_back_end(device))
-    return "portable" if portable else "native", None
+    return "portable" if portable else "native", refusal
 
 
 def cards(members: Group, mine: bytes) -> Sequence[bytes]:

@@ -30,7 +30,7 @@ class Header(NamedTuple):
 class Exchange:
     def __init__(self, group: Any, device: torch.device) -> None:
         self._group, self._device = group, device
-        self.ranks = dist.get_world_size(group)
+        self.ranks = int(group.size())
 
     def rows(self, rows: Tensor, sent: Indices, received: Indices, spare: int = 0) -> Tensor:
         """Send each rank its run of ``rows``. The result ends with ``spare`` rows of zeros."""

@@ -13,13 +13,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ferry_ep import routes
 from ferry_ep.errors import UsageError
 from ferry_ep.frameworks.for_torch import is_capturing
-from ferry_ep.groups import Group
+from ferry_ep.groups import Group, backend_name
 from ferry_ep.reference import Indices
 from ferry_ep.routes import PORTABLE_CARD, arithmetic
 from ferry_ep.routes.arithmetic import add_up, as_bytes, beside, table_of
@@ -47,9 +46,13 @@ class Portable(Hosted):
             "node": _node_name(settings["node_id"]),
             "lot": secrets.randbits(63),
         }
+        group = getattr(members, "process_group", None)
         try:
+            if refusal := getattr(members, "refusal", None):
+                raise UsageError(refusal)
             super().__init__("portable", members, settings)
             self.device = torch.empty(0, device=settings["device"]).device
+            self.transport = f"{backend_name(group, self.device)} all-to-all"
             card["shape"] = {
                 "num_experts": self.geometry.num_experts,
                 "reduction": settings["reduction"],
@@ -65,8 +68,6 @@ class Portable(Hosted):
         names = list(dict.fromkeys(each["node"] for each in cards))
         self.nodes = tuple(names.index(each["node"]) for each in cards)
         self.identity = cards[0]["lot"]
-        group = getattr(members, "process_group", None)
-        self.transport = f"{dist.get_backend(group)} all-to-all"
         self._exchange = Exchange(group, self.device)
         self._check = Checker(self.device)
         self._operations = 0

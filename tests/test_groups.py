@@ -1,0 +1,121 @@
+"""A communicator asks the group that it was given, and never torch's default one."""
+
+import contextlib
+import datetime
+
+import ferry_ep
+import pytest
+from support.deepep import Members, gloo, placed
+from support.failures import raises
+from support.steps import round_trip
+from support.worlds import on_ranks
+
+ROUTES = ("native", "portable")
+_GROUPS = []
+
+
+def unregistered(me, device="cpu"):
+    """A group of the test's ranks that torch.distributed knows nothing of, as vLLM makes them."""
+    dist = me.torch.distributed
+    store = dist.PrefixStore(f"unregistered-{me.seed()}", me.group)
+    # In torch 2.4 the constructor takes options.
+    options = [dist.ProcessGroup.Options("gloo")] if hasattr(dist.ProcessGroup, "Options") else []
+    group = dist.ProcessGroup(store, me.rank, me.size, *options)
+    timeout = datetime.timedelta(seconds=me.timeout)
+    with me.environment("GLOO_SOCKET_IFNAME", me.interface):
+        backend = dist.ProcessGroupGloo(store, me.rank, me.size, timeout)
+    group._register_backend(me.torch.device(device), dist.ProcessGroup.BackendType.GLOO, backend)
+    # Freeing it joins gloo's threads under the GIL, which they need to free their last tensors.
+    _GROUPS.append(group)
+    return group
+
+
+@contextlib.contextmanager
+def default_group_of_one(me, backend="gloo"):
+    import torch.testing._internal.distributed.fake_pg  # noqa: F401 - it registers "fake"
+
+    dist = me.torch.distributed
+    with me.environment("GLOO_SOCKET_IFNAME", me.interface):
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("default", [None, "gloo", "fake"])
+@on_ranks(2, worlds=("cpu",))
+def test_a_group_that_torch_has_not_registered(me, default):
+    with default_group_of_one(me, default) if default else contextlib.nullcontext():
+        group = unregistered(me)
+        for route in ROUTES:
+            ep = me.communicator(group=group, route=route, rank=None, world_size=None)
+            assert (ep.route, ep.rank, ep.world_size) == (route, me.rank, me.size)
+            round_trip(me, ep)
+        assert ep.paths()[1 - me.rank].transport == "gloo all-to-all"
+
+
+@on_ranks(3, worlds=("cpu",))
+def test_shrink_and_masks_use_the_store_of_an_unregistered_group(me):
+    import deep_ep
+
+    with default_group_of_one(me):
+        group = unregistered(me)
+        ep = me.communicator(group=group)
+        if not hasattr(group, "get_group_store"):
+            with raises("no store"):
+                ep.shrink()
+            return
+        options = {"low_latency_mode": True, "enable_shrink": True, "explicitly_destroy": True}
+        buffer = deep_ep.Buffer(group, num_rdma_bytes=1 << 20, **options, **placed(me))
+        assert (buffer.rank, buffer.group_size) == (me.rank, me.size)
+        buffer.runtime._store.set(f"from {me.rank}", b"1")
+        me.barrier()
+        assert buffer.runtime._store.check([f"from {rank}" for rank in range(me.size)])
+        buffer.destroy()
+        if me.rank == 1:
+            ep.close()
+        else:
+            with ep.shrink() as smaller:
+                assert smaller.origins == (0, 2)
+        me.barrier()
+
+
+@on_ranks(4, worlds=("cpu",))
+def test_subgroups_shrink_side_by_side(me):
+    with gloo(me) as dist:
+        pair, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
+        ep = me.communicator(group=pair, rank=me.rank // 2, world_size=2)
+        if me.rank == 1:
+            ep.close()
+        else:
+            with ep.shrink() as smaller:
+                assert smaller.origins == ((1,) if me.rank == 3 else (0, 1))
+
+
+@on_ranks(2, worlds=("cpu",))
+def test_a_rank_or_size_that_contradicts_the_group_raises_on_every_rank(me):
+    torchs = unregistered(me)
+    for group, route in ((torchs, "native"), (torchs, "portable"), (Members(me), "native")):
+        with raises("rank is 0", "rank 1 of 2"):
+            me.communicator(group=group, route=route, rank=0)
+        with raises("world_size is 8", "rank 0 of 2"):
+            me.communicator(group=group, route=route, world_size=8 if me.rank == 0 else None)
+    with raises("world_size is 2", "rank 0 of 1"):
+        me.communicator(group=None)
+    with default_group_of_one(me, "fake"), raises("world_size is 2", "rank 0 of 1"):
+        me.communicator(group=None)
+
+
+@on_ranks(2, worlds=("cpu",))
+def test_a_group_must_carry_the_tensors_of_the_portable_route(me):
+    with raises("No backend .* meta"):
+        me.communicator(group=unregistered(me), route="portable", device="meta")
+
+
+@on_ranks(1, worlds=("cpu",))
+def test_a_group_with_no_back_end_for_the_cpu_is_understood(me):
+    """As one of NCCL alone. Its all-gather takes CUDA tensors, so that is not called here."""
+    members = ferry_ep.groups.meet(group := unregistered(me, "cuda"))
+    assert (members.rank, members.size, members.fake) == (0, 1, False)
+    assert ferry_ep.groups.backend_name(group, me.torch.device("cuda", 1)) == "gloo"
