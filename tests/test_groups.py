@@ -119,3 +119,13 @@ def test_a_group_with_no_back_end_for_the_cpu_is_understood(me):
     members = ferry_ep.groups.meet(group := unregistered(me, "cuda"))
     assert (members.rank, members.size, members.fake) == (0, 1, False)
     assert ferry_ep.groups.backend_name(group, me.torch.device("cuda", 1)) == "gloo"
+
+
+@on_ranks(2, worlds=("cpu",))
+def test_the_portable_route_refuses_to_pass_for_verified_or_traced(me):
+    group = unregistered(me)
+    for name, value, off in (("FERRY_VERIFY", "1", "0"), ("FERRY_TRACE", me.folder, "")):
+        with me.environment(name, value if me.rank == 1 else off), raises("rank 1", name):
+            me.communicator(group=group, route="portable")
+        with me.environment(name, off):
+            me.communicator(group=group, route="portable")

@@ -50,6 +50,15 @@ class Portable(Hosted):
         try:
             if refusal := getattr(members, "refusal", None):
                 raise UsageError(refusal)
+            for name, off, lack in (
+                ("FERRY_VERIFY", ("", "0"), "checks no row"),
+                ("FERRY_TRACE", ("",), "writes no trace"),
+            ):
+                require(
+                    os.environ.get(name, "") in off,
+                    f"{name} is set, but the portable route {lack}. Unset it, or take the native "
+                    "route",
+                )
             super().__init__("portable", members, settings)
             self.device = torch.empty(0, device=settings["device"]).device
             self.transport = f"{backend_name(group, self.device)} all-to-all"
