@@ -8,6 +8,9 @@ from pathlib import Path
 
 import ferry_ep
 
+# Not --ranks, which a launcher or a routing file may have settled.
+LESS_MEMORY = "In bench and stress, lower --tokens or --hidden"
+
 
 class CommandError(Exception):
     """The run failed."""
@@ -25,6 +28,12 @@ class InputError(CommandError):
     exit_code = 2
 
 
+class PartialError(CommandError):
+    """Nothing was found wrong, but not everything was checked."""
+
+    exit_code = 3
+
+
 def describe(error: Exception, rank: int) -> str:
     """One message for whatever a rank raised. ``FERRY_LOG=info`` prints the traceback too."""
     if os.environ.get("FERRY_LOG") == "info":
@@ -35,7 +44,7 @@ def describe(error: Exception, rank: int) -> str:
         return f"rank {rank} failed: {error}"
     summary = str(error).strip().partition("\n")[0]
     if isinstance(error, MemoryError) or "out of memory" in summary or "can't allocate" in summary:
-        return f"rank {rank} ran out of memory; lower --tokens or --ranks"
+        return f"rank {rank} ran out of memory. {LESS_MEMORY}"
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return (
         f"rank {rank} failed: {type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}"

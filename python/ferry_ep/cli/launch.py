@@ -20,7 +20,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ferry_ep.cli.errors import CommandError, EchoError
+from ferry_ep.cli.errors import LESS_MEMORY, CommandError, EchoError
 from ferry_ep.cli.mps import Service
 from ferry_ep.cli.progress import Progress
 
@@ -175,7 +175,7 @@ def _receive(rank: _Rank, progress: Progress) -> None:
 
 def _fate(status: int) -> str:
     if status == -signal.SIGKILL:
-        return "was killed (SIGKILL); if memory ran out, lower --tokens or --ranks"
+        return f"was killed (SIGKILL), perhaps for lack of memory. {LESS_MEMORY}"
     if status < 0:
         return f"died of signal {-status} ({signal.strsignal(-status)})"
     return f"exited with status {status} before it had finished"

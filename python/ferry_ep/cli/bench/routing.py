@@ -58,6 +58,15 @@ class RoutingFile:
     def topk(self) -> int:
         return int(self.ids.shape[-1])
 
+    def error(self, problem: str) -> InputError:
+        """For a size that does not fit the run, most likely since the file has other axes."""
+        axes = "[ranks, tokens, topk]" if self.ranks else "[tokens, topk]"
+        return InputError(
+            f"{self.name} has shape {list(self.ids.shape)}, which is read as {axes}. {problem}. "
+            "If its axes are others, save it as [tokens, topk] or [ranks, tokens, topk]: of "
+            "[tokens, layers, topk], take one layer with ids[:, layer]"
+        )
+
     def check_ids(self, experts: int) -> None:
         wrong = np.argwhere((self.ids < -1) | (self.ids >= experts))
         if len(wrong) == 0:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 GIB = 1 << 30
 DECODE_TOKENS = (1, 16, 128)
+_MOST_TOPK, _MOST_RANKS, _MOST_RANKS_A_NODE = 256, 1024, 72
 
 
 @dataclass(frozen=True)
@@ -96,14 +97,23 @@ def fit_to_file(request: Request, topk_given: bool) -> Request:
     file = request.file
     if file is None:
         return request
-    shape = f"{file.name} has shape {list(file.ids.shape)}"
+    if file.topk > _MOST_TOPK:
+        raise file.error(f"So top-k is {file.topk}, but Ferry takes at most {_MOST_TOPK}")
     if topk_given and request.model.topk != file.topk:
-        raise InputError(f"{shape}, so top-k is {file.topk}, but --topk is {request.model.topk}")
+        raise file.error(f"So top-k is {file.topk}, but --topk is {request.model.topk}")
     if file.ranks and request.ranks and file.ranks != request.ranks:
-        raise InputError(f"{shape}, so it needs {file.ranks} ranks, not {request.ranks}")
+        raise file.error(
+            f"So it is for {many(file.ranks, 'rank')}, but the run has {request.ranks}. One rank's "
+            "[tokens, topk] serves any number"
+        )
+    if file.ranks and (request.nodes or 1) > file.ranks:
+        raise file.error(
+            f"So it is for {many(file.ranks, 'rank')}, but --nodes is {request.nodes} and each "
+            "node needs one. Lower --nodes"
+        )
     if max(request.tokens, default=0) > file.tokens:
-        raise InputError(
-            f"{shape}, so a rank has {file.tokens} tokens, but --tokens is {max(request.tokens)}"
+        raise file.error(
+            f"So a rank has {many(file.tokens, 'token')}, but --tokens is {max(request.tokens)}"
         )
     file.check_ids(request.model.experts)
     model = replace(request.model, topk=file.topk)
@@ -138,13 +148,24 @@ def resolve(request: Request, machine: Machine, mps: bool, local_ranks: int | No
     ranks = request.ranks or -(-_default_ranks(machine, mps) // nodes) * nodes
     per_device = -(-(local_ranks or ranks) // max(machine.gpus, 1))
     tokens = request.tokens or _default_tokens(request, machine, per_device)
+    file = request.file
+    most = _MOST_RANKS if local_ranks else min(_MOST_RANKS_A_NODE * nodes, _MOST_RANKS)
+    if ranks > most:
+        problem = (
+            f"{ranks} ranks are too many{'' if local_ranks else ' for ' + many(nodes, 'node')}: "
+            f"a node has at most {_MOST_RANKS_A_NODE}, and a group {_MOST_RANKS}"
+        )
+        raise file.error(problem) if file and file.ranks else InputError(problem)
     needed = per_device * _bytes_a_rank(request, machine, max(tokens))
     if needed > machine.memory_bytes:
-        raise InputError(
-            f"{per_device} ranks of {max(tokens)} tokens need about {needed / GIB:.1f} GiB, and "
+        problem = (
+            f"{many(per_device, 'rank')} of {many(max(tokens), 'token')} would take about "
+            f"{needed / GIB:.1f} GiB, and "
             f"{'a GPU has' if machine.gpus else 'this machine has available'} "
-            f"{machine.memory_bytes / GIB:.1f} GiB. Lower --tokens or --ranks"
+            f"{machine.memory_bytes / GIB:.1f} GiB. "
+            + _way_to_fit(request, machine, per_device, launched=local_ranks is not None)
         )
+        raise file.error(problem) if file else InputError(problem)
 
     if machine.gpus and per_device > 1 and not mps:
         iterations = 10  # Each takes several time slices.
@@ -168,6 +189,22 @@ def resolve(request: Request, machine: Machine, mps: bool, local_ranks: int | No
         seed=request.seed,
         timeout=request.timeout,
     )
+
+
+def _way_to_fit(request: Request, machine: Machine, per_device: int, launched: bool) -> str:
+    """Names only what would help, and what the next run accepts."""
+    if per_device * _bytes_a_rank(request, machine, 1) <= machine.memory_bytes:
+        return "Lower --tokens"
+    if _bytes_a_rank(request, machine, 1) > machine.memory_bytes:
+        return "Free some memory, or lower --hidden"
+    ways = ["Have the launcher start fewer ranks here"] if launched else []
+    if request.file and request.file.ranks:
+        ways.append("Save the routing of fewer ranks")
+    elif not launched:
+        ways.append("Lower --ranks")
+    if (request.nodes or 1) > 1:
+        ways.append("Keep --nodes within their number")
+    return ". ".join(ways)
 
 
 def _cases(request: Request, tokens: tuple[int, ...]) -> tuple[Case, ...]:
