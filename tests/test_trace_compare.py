@@ -1,5 +1,6 @@
 """``ferry-ep compare``, on real runs."""
 
+import json
 import shutil
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from ferry_ep.cli.errors import InputError
 from ferry_ep.cli.trace.difference import whole_print
 from support import tracing
+from support.failures import raises
 from support.steps import Step
 from support.tracing import STORED, compare, finish, folder_of, only_group, traced, train
 from support.worlds import ONE_CUDA, on_ranks
@@ -22,6 +24,11 @@ def record(me, name, steps=12, reduction="exact", path="small", table=None, **ch
     train(me, ep, steps, **changes)
     finish(me, ep)
     return folder_of(me, name)
+
+
+def partial(a, b):
+    """The last group's result, of a comparison that finds no difference but leaves things out."""
+    return json.loads(tracing.run("compare", a, b, "--json", status=3))["groups"][-1]
 
 
 def first(a, b):
@@ -117,7 +124,8 @@ def test_another_placement_is_no_fault_of_communication(me):
         assert first(*by_rank)[:3] == ("unknown", "combine", 1)
         assert first(plain, flipped) == ("input", "combine", 1, [])
         next(moved.glob("*-rank0.trace")).unlink()
-        assert compare(plain, moved, differ=False)["matched"] == 2
+        assert partial(plain, moved)["matched"] == 2
+        assert "1-2: the ranks that have no record" in partial(plain, moved)["partial"][-1]
 
 
 @on_ranks(2, worlds=("threads",))
@@ -188,7 +196,10 @@ def test_runs_that_cannot_be_compared(me):
     if not finish(me, plain, wide):
         return
     assert first(STORED, folder_of(me, "wide"))[:3] == ("call", "dispatch", 1)
-    assert compare(STORED, fewer, differ=False)["partial"] == ["Run A has 24 operations, and B 2."]
+    assert partial(STORED, fewer)["partial"] == [
+        "Run A has 24 operations, and B 2.",
+        "Run A: Not compared: operations 3-24.",
+    ]
     with pytest.raises(InputError, match="FERRY_TRACE_FINGERPRINTS=1"):
         tracing.run("compare", STORED, folder_of(me, "plain"))
     next(fewer.glob("*-rank1.trace")).unlink()
@@ -198,3 +209,82 @@ def test_runs_that_cannot_be_compared(me):
     with pytest.raises(InputError, match=r"has 1 group .* has 2 .* --group-b"):
         tracing.run("compare", STORED, fewer)
     tracing.run("compare", STORED, fewer, "--group-b", only_group(STORED).about.group[:6])
+
+
+@on_ranks(1, worlds=("threads",))
+def test_a_difference_in_the_overwritten_middle_is_no_success(me):
+    x, ids = np.ones((2, 4), "float32"), np.zeros((2, 1), int)
+    for name, odd_step in (("a", None), ("middle", 4000), ("end", 11999)):
+        ep = traced(me, name, prints=True, variables={"FERRY_TRACE_MB": "1"})
+        for step in range(12000):
+            got = ep.dispatch(x, ids)
+            ep.combine(got.x * (1 + (step == odd_step)), got.plan, weighted=False)
+        finish(me, ep)
+    a, middle, end = (folder_of(me, name) for name in ("a", "middle", "end"))
+    said = " ".join(tracing.run("compare", a, middle, status=3).split())
+    assert "Raise FERRY_TRACE_MB" in said
+    assert "but the rest may differ" in said
+    (note,) = (n for n in partial(a, middle)["partial"] if n.startswith("Run B: Not compared"))
+    start, stop = map(int, note.split()[-1].rstrip(".").split("-"))
+    assert start < 2 * 4000 < stop
+    assert first(a, end)[:2] == ("input", "combine")
+    assert "No finding in the part that was read." in tracing.run("report", a, "--markdown")
+
+
+@on_ranks(2, worlds=WORLDS)
+def test_checks_and_refused_calls_leave_a_comparison_whole(me):
+    ep = traced(me, "own", prints=True, reduction="exact")
+    ep.check()
+    for _ in range(2):
+        with raises("on purpose"):
+            ep.refuse("dispatch", "on purpose", host_waits=True)
+        x, ids, _ = map(me.put, tracing.global_batch(0))
+        with raises("rank 1"):
+            ep.dispatch(x, ids + 99 * me.rank)
+    train(me, ep, 12)
+    ep.check()
+    if finish(me, ep):
+        assert compare(STORED, folder_of(me, "own"), differ=False)["matched"] == 24
+
+
+@pytest.mark.parametrize(
+    ("loss", "note"),
+    [
+        ("cut", "rank 1 is truncated"),
+        ("renamed", "rank 1 is missing"),
+        ("stray", "other.trace is not a Ferry trace"),
+    ],
+)
+def test_a_lost_file_makes_a_comparison_partial(tmp_path, loss, note):
+    copy = shutil.copytree(STORED, tmp_path / "copy")
+    file = next(copy.glob("*-rank1.trace"))
+    if loss == "cut":
+        file.write_bytes(file.read_bytes()[:-200])
+    elif loss == "renamed":
+        file.rename(file.with_suffix(".trace.1"))
+    else:
+        (copy / "other.trace").write_text("something else\n")
+    assert note in " ".join(partial(STORED, copy)["partial"])
+
+
+@on_ranks(2, worlds=("threads",))
+def test_whole_files_that_do_not_show_everything(me):
+    table = np.arange(tracing.EXPERTS, dtype=np.int32).reshape(-1, 2).T.copy()
+    record(me, "a", 1)
+    still_open = traced(me, "open", prints=True, reduction="exact")
+    train(me, still_open, 1)
+    for name, placement in (("by rank", None), ("moved", table)):
+        ep = traced(me, name, prints=True)
+        ep.set_placement(placement)
+        ep.dispatch(*tracing.global_batch(0), layout="rank")
+        finish(me, ep)
+    record(me, "mixed", 1)
+    bare = traced(me, "mixed")
+    train(me, bare, 1)
+    if finish(me, bare):
+        a, mixed = folder_of(me, "a"), folder_of(me, "mixed")
+        assert "was not closed" in partial(a, folder_of(me, "open"))["partial"][0]
+        by_rank = partial(folder_of(me, "by rank"), folder_of(me, "moved"))
+        assert "operations 1: the experts' rows" in by_rank["partial"][0]
+        assert "no fingerprints" in partial(mixed, mixed)["partial"][0]
+    me.barrier()

@@ -11,13 +11,11 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from ferry_ep.cli.errors import InputError
-from ferry_ep.cli.numbering import named
+from ferry_ep.cli.errors import InputError, PartialError
 from ferry_ep.cli.options import count, option
 from ferry_ep.cli.trace import text
 from ferry_ep.cli.trace.difference import Comparison, compare_groups
-from ferry_ep.cli.trace.file import TraceFile
-from ferry_ep.cli.trace.folder import Folder, Group, open_folder
+from ferry_ep.cli.trace.folder import Group, open_folder
 from ferry_ep.cli.trace.page import as_page
 from ferry_ep.cli.trace.summary import summarize
 from ferry_ep.cli.trace.timeline import as_timeline
@@ -89,23 +87,16 @@ def _write(out: Path, html: str, groups: list[Group]) -> list[str]:
     return [f"Page: {page}", f"Timeline, for Perfetto: {timeline}"]
 
 
-def _with_prints(folder: Folder, files: list[TraceFile]) -> Group:
-    if bare := [file.description.rank for file in files if not file.description.fingerprints]:
-        raise InputError(
-            f"the traces in {folder.name} have no fingerprints, on {named('rank', bare)}. "
-            "Run again with FERRY_TRACE_FINGERPRINTS=1"
-        )
-    return Group(files, None)
-
-
 def _show(console: Console, result: Comparison) -> None:
     console.print(Text("Group {} (A) against {} (B)".format(*result.groups), "bold"))
     for note in result.partial:
         console.print(Text.assemble(("Partial comparison: ", "bold yellow"), note))
     if (found := result.difference) is None:
-        console.print(
-            Text(f"No difference in {counted(result.matched, 'operation')}.", "bold green")
-        )
+        verdict = f"No difference in {counted(result.matched, 'operation')}"
+        if result.partial:
+            console.print(Text(f"{verdict}, but the rest may differ.", "bold yellow"))
+        else:
+            console.print(Text(f"{verdict}.", "bold green"))
         return
     which = f"{found.kind} number {found.ordinal}" if found.ordinal else f"a {found.kind}"
     heading = f"First difference: operation {found.operation}, {which}, after {result.matched:,} "
@@ -122,7 +113,8 @@ def compare(
 ) -> None:
     """Find the first operation at which two runs differ, and whether its input already did.
 
-    Exits with 0 if none does, 1 if one does, and 2 if the runs cannot be compared.
+    Exits with 0 if none does, 1 if one does, 2 if the runs cannot be compared, and 3 if only a
+    part could be, in which none does.
     """
     a, b = open_folder(first, group_a), open_folder(second, group_b)
     if len(a.groups) != len(b.groups):
@@ -133,7 +125,7 @@ def compare(
         )
     results = []
     for ours, theirs in zip(a.groups, b.groups, strict=True):
-        result = compare_groups(_with_prints(a, ours), _with_prints(b, theirs))
+        result = compare_groups(Group(ours, None), Group(theirs, None))
         for name, folder in (("A", a), ("B", b)):
             result.partial += [f"Run {name}: {note}" for note in folder.unreadable]
         results.append(result)
@@ -147,3 +139,5 @@ def compare(
             _show(Console(), result)
     if any(result.difference for result in results):
         raise typer.Exit(1)
+    if any(result.partial for result in results):
+        raise typer.Exit(PartialError.exit_code)

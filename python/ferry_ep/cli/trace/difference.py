@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
+from itertools import pairwise
 
-from ferry_ep.cli.numbering import named
+from ferry_ep.cli.numbering import named, ranges
 from ferry_ep.cli.trace.folder import Group
 from ferry_ep.cli.trace.operations import WEIGHTED, Operation, Prints
 from ferry_ep.cli.trace.words import counted
@@ -20,6 +21,7 @@ _INPUTS = {
     "dispatch": {"rows": "x", "routing": "topk_idx or topk_weights"},
     "combine": {"rows": "the experts' output", "routing": "the weights", "bias": "a bias"},
 }
+_MOST_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Comparison:
     matched: int = 0
     difference: Difference | None = None
     partial: list[str] = field(default_factory=list)
+    """What was not compared, and why. Empty if everything was."""
 
 
 def whole_print(turn: Turn, part: str) -> int:
@@ -112,6 +115,14 @@ class _Pair:
     def _hidden(self, part: str) -> bool:
         """The rank layout then has other rows, too."""
         return self._elsewhere(part) and _any(self.a).shape.layout == "rank"
+
+    def left_out(self) -> str | None:
+        """What cannot be compared, if anything."""
+        if not self.whole:
+            return "the ranks that have no record"
+        if any(map(self._hidden, Prints._fields)):
+            return "the experts' rows, which in the rank layout depend on the ranks and placement"
+        return None
 
     def _ranks(self, part: str) -> list[int]:
         return [
@@ -186,15 +197,56 @@ def _pairs(a: Group, b: Group) -> Iterator[tuple[Turn, Turn, bool]]:
                 yield turn, other, False
 
 
+def _losses(group: Group) -> list[str]:
+    notes = group.losses()
+    if group.with_flaw("overwritten"):
+        notes.append(
+            "The middle has been overwritten, and a difference may begin there. "
+            "Raise FERRY_TRACE_MB."
+        )
+    if abrupt := [rank for rank, trace in group.ranks.items() if trace.ends_abruptly]:
+        notes.append(
+            f"The trace of {named('rank', abrupt)} was not closed, so its last operations may be "
+            "missing."
+        )
+    return notes
+
+
+def _first_few(spans: list[str]) -> str:
+    more = ", and later ones" if len(spans) > _MOST_NAMED else ""
+    return ", ".join(spans[:_MOST_NAMED]) + more
+
+
+def _not_compared(group: Group, compared: Set[int]) -> list[str]:
+    """The spans of operations that may have given a result, recorded or not, but were left out."""
+    without_result = {
+        sequence
+        for sequence, turn in group.turns.items()
+        if all(one.kind == "check" or one.failed for one in turn.values())
+    }
+    bounds = [0, *sorted(compared | without_result), max(group.turns, default=0) + 1]
+    return [
+        f"{before + 1}-{after - 1}" if after - before > 2 else str(before + 1)
+        for before, after in pairwise(bounds)
+        if after - before > 1
+    ]
+
+
 def compare_groups(a: Group, b: Group) -> Comparison:
-    result = Comparison((a.about.group, b.about.group))
-    for name, group in (("A", a), ("B", b)):
-        result.partial += [f"Run {name}: {loss}" for loss in group.losses()]
-        if group.with_flaw("overwritten"):
-            result.partial.append(
-                f"Run {name}: The middle has been overwritten, and a difference may begin there. "
-                "Raise FERRY_TRACE_MB."
-            )
+    result, runs = Comparison((a.about.group, b.about.group)), {"A": a, "B": b}
+    bare = [
+        f"Run {name}: The traces of {named('rank', ranks)} have no fingerprints. Run again with "
+        "FERRY_TRACE_FINGERPRINTS=1."
+        for name, group in runs.items()
+        if (ranks := [rank for rank, trace in group.ranks.items() if not trace.about.fingerprints])
+    ]
+    result.partial += bare
+    if bare:
+        return result
+    for name, group in runs.items():
+        result.partial += [f"Run {name}: {loss}" for loss in _losses(group)]
+    compared: dict[str, set[int]] = {"A": set(), "B": set()}
+    in_part = defaultdict[str, list[int]](list)
     seen, moved = Counter[str](), False
     for one, other, in_order in _pairs(a, b):
         if _any(one).kind == "dispatch":  # A combine's record does not name its experts.
@@ -207,9 +259,20 @@ def compare_groups(a: Group, b: Group) -> Comparison:
         if result.difference:
             return result
         result.matched += 1
+        compared["A"].add(_any(one).sequence)
+        compared["B"].add(_any(other).sequence)
+        if left_out := pair.left_out():
+            in_part[left_out].append(_any(one).sequence)
     lengths = [sum(map(len, _stretches(group))) for group in (a, b)]
-    if lengths[0] != lengths[1]:
+    cut = any(one.whole_until is not None for run in (a, b) for one in run.ranks.values())
+    if lengths[0] != lengths[1] and not cut:
         result.partial.append(
             f"Run A has {counted(lengths[0], 'operation')}, and B {lengths[1]:,}."
         )
+    for name, group in runs.items():
+        if spans := _not_compared(group, compared[name]):
+            result.partial.append(f"Run {name}: Not compared: operations {_first_few(spans)}.")
+    for left_out, numbers in in_part.items():
+        spans = ranges(numbers).split(", ")
+        result.partial.append(f"Not compared in A's operations {_first_few(spans)}: {left_out}.")
     return result

@@ -48,7 +48,9 @@ class Summary:
     @property
     def no_finding(self) -> str:
         timed = len(self.group.turns) > 2 * slowness.FEWEST_SAMPLES
-        return "No finding." if timed else "No finding, but too few operations to judge speed."
+        unread = self.losses or any(map(self.group.with_flaw, ("skipped", "overwritten")))
+        verdict = "No finding in the part that was read" if unread else "No finding"
+        return f"{verdict}." if timed else f"{verdict}, but too few operations to judge speed."
 
 
 def summarize(group: Group) -> Summary:
