@@ -13,8 +13,8 @@ from ferry_ep.cli import app
 from ferry_ep.cli.bench import routing, settings
 from ferry_ep.cli.bench.models import preset
 from ferry_ep.cli.bench.settings import GIB, Request
-from ferry_ep.cli.errors import InputError
-from ferry_ep.cli.machine import Machine
+from ferry_ep.cli.errors import CommandError, InputError
+from ferry_ep.cli.machine import Machine, probe_for_test
 from ferry_ep.cli.worker import launcher_seat
 from typer.testing import CliRunner
 
@@ -81,10 +81,12 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path: Path, cause: str) -> None:
         ("--routing zipf", "neither a file nor one of uniform, grouped, skewed"),
         ("--routing ~no-such-user/ids.npy", "neither a file nor one of"),
         ("--routing .", "Is a directory"),
-        ("--routing ids.npy --ranks 2", "needs 3 ranks, not 2"),
+        ("--routing ids.npy --ranks 2", "is for 3 ranks, but the run has 2"),
         ("--routing ids.npy --topk 8", "top-k is 3, but --topk is 8"),
         ("--routing ids.npy --tokens 5", "has 2 tokens, but --tokens is 5"),
-        ("--routing ids.npy --nodes 4", "each node needs a rank and the run has 3"),
+        ("--routing ids.npy --nodes 4", "for 3 ranks, but --nodes is 4"),
+        ("--ranks 3 --nodes 4", "each node needs a rank and the run has 3"),
+        ("--ranks 73", "73 ranks are too many"),
         ("--preset g", "must be one of DeepSeek-V3, "),
         ("--experts 4", "top-k is 8, but there are only 4 experts"),
         ("--preset mixtral --routing grouped", "Mixtral has no expert groups"),
@@ -160,3 +162,51 @@ def test_ranks_are_split_into_nodes(ranks: int | None, nodes: int, ids: str) -> 
 def test_a_batch_that_cannot_fit_is_refused() -> None:
     with pytest.raises(InputError, match=re.escape("available 4.0 GiB. Lower --tokens")):
         settings.resolve(Request(DEEPSEEK, tokens=(65536,)), Machine(2, 0, 4 * GIB), False, None)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "axes"),
+    [
+        ((1024, 3, 2), "", "[ranks, tokens, topk]"),
+        ((1024, 3, 2), "--ranks 2", "[ranks, tokens, topk]"),
+        ((2, 3, 2), "--tokens 1024", "[ranks, tokens, topk]"),
+        ((8, 1024), "", "[tokens, topk]"),
+    ],
+)
+def test_a_file_with_other_axes_is_told_which_are_read(
+    tmp_path: Path, shape: tuple[int, ...], options: str, axes: str
+) -> None:
+    np.save(tmp_path / "ids.npy", np.zeros(shape, int))
+    message = refusal(f"--routing {tmp_path}/ids.npy {options}")
+    assert f"{list(shape)}, which is read as {axes}" in message
+    assert "ids[:, layer]" in message
+    assert "--ranks" not in message
+
+
+@pytest.mark.parametrize(
+    ("by_file", "local_ranks", "advice"),
+    [(False, None, "Lower --ranks"), (True, None, "Save the routing"), (False, 64, "Have the")],
+)
+def test_ranks_that_cannot_fit_are_lowered_where_they_were_set(
+    by_file: bool, local_ranks: int | None, advice: str
+) -> None:
+    file = routing.RoutingFile("ids.npy", np.zeros((64, 3, 2), int)) if by_file else None
+    request = Request(DEEPSEEK, file=file, ranks=64)
+    with pytest.raises(InputError, match=f"GiB. {advice}") as caught:
+        settings.resolve(request, Machine(2, 0, 4 * GIB), False, local_ranks)
+    assert set(re.findall(r"--\w+", str(caught.value))) <= set(advice.split())
+
+
+def test_a_broken_gpu_does_not_pass_on_the_cpus_results(tmp_path: Path, monkeypatch: Any) -> None:
+    monkeypatch.setattr("ferry_ep.cli.machine._DEVICES", tmp_path)
+    monkeypatch.setattr("ferry_ep.cli.machine._gpu_memories", lambda: ([], "no driver"))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert probe_for_test("auto").device == "cpu"
+    (tmp_path / "nvidia0").touch()
+    for name in ("stress", "selftest"):
+        error = CliRunner().invoke(app, [name]).exception
+        assert isinstance(error, CommandError)
+        assert "GPU cannot be tested: no driver" in str(error)
+    assert probe_for_test("cpu").device == "cpu"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert probe_for_test("auto").device == "cpu"

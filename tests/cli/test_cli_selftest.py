@@ -62,3 +62,13 @@ def test_selftest_passes_on_every_back_end_but_one_that_is_off_by_a_bit(command)
 
 def test_selftest_refuses_a_device_that_torch_lacks(command):
     assert "no such device" in command.run("selftest --device abacus", status=2)[1]
+
+
+def test_a_selftest_that_leaves_out_the_second_node_is_partial(command):
+    command.environment |= {"FERRY_UCX": "/no/such/folder", "FERRY_VERIFY": "1"}
+    out, err = command.run("selftest --device cpu --json", status=3)
+    report = json.loads(out)
+    assert (report["passed"], report["complete"]) == (True, False)
+    assert "not all were checked" in err
+    assert "cpu, portable (across nodes: " in err
+    assert report["back_ends"][-1]["complete"]

@@ -14,6 +14,8 @@ from pathlib import Path
 import ferry_ep
 from ferry_ep.cli.errors import CommandError
 
+_DEVICES = Path("/dev")
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -44,6 +46,17 @@ def probe(device: str) -> Machine:
         if device == "cuda":
             raise CommandError(f"--device cuda: {reason}. Use --device cpu to run without a GPU")
     return Machine(cores(), 0, _available_memory())
+
+
+def probe_for_test(device: str) -> Machine:
+    """As ``probe``, but a GPU that has stopped working must not pass on the CPU's results."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    has_gpu = not hidden and any(_DEVICES.glob("nvidia[0-9]*"))
+    if device == "auto" and has_gpu and (reason := _gpu_memories()[1]):
+        raise CommandError(
+            f"this machine's GPU cannot be tested: {reason}. Use --device cpu to test without it"
+        )
+    return probe(device)
 
 
 def cores() -> int:

@@ -50,6 +50,9 @@ def of_job(everyone: Sequence[Facts], pairs: list[Entry], required: Sequence[Req
         if wanted.name != "gpu" and any(finding.code == "pair-tcp" for finding in shared):
             reasons.append("some pairs use TCP")
             codes.append("pair-tcp")
+        has_gpus = all(facts.paths[0]["gpu"] is not None for facts in everyone)
+        if wanted.name != "rdma" and has_gpus and any(pair["device"] == "cpu" for pair in pairs):
+            reasons.append("torch cannot use a GPU on every rank, so the pairs ran on the CPU")
         verdicts.append(_verdict(str(wanted), "; ".join(reasons), codes))
     # A launcher's own account of the failure follows this, and pushes the report out of sight.
     broken = [finding for finding in shared if finding.severity == "error"]

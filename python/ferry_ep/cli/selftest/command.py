@@ -10,7 +10,7 @@ import typer
 
 import ferry_ep
 from ferry_ep.cli import launch, machine, mps, worker
-from ferry_ep.cli.errors import CommandError, InputError
+from ferry_ep.cli.errors import CommandError, InputError, PartialError
 from ferry_ep.cli.options import count, option
 from ferry_ep.cli.progress import showing_progress
 
@@ -25,7 +25,7 @@ class Route(str, Enum):
 
 def _settle(device: str, route: Route) -> tuple[str, Route]:
     if device in ("auto", "cpu") or (device == "cuda" and route is not Route.portable):
-        return machine.probe(device).device, route
+        return machine.probe_for_test(device).device, route
     import torch
 
     if not (
@@ -74,7 +74,8 @@ def selftest(
     native = [entry["matched"] for entry in entries if entry["route"] == "native"]
     ran = any(native) if native else entries[0]["matched"] > 0
     header = {"format": "ferry-ep-selftest", "version": 1, "ferry_ep": ferry_ep.__version__}
-    report = header | {"passed": ran and differences == 0} | found
+    gaps = [f"{each['name']} ({each['not_run'][0]})" for each in entries if not each["complete"]]
+    report = header | {"passed": ran and differences == 0, "complete": not gaps} | found
     typer.echo(json.dumps(report, indent=2) if as_json else summary(report))
     if differences:
         raise CommandError(
@@ -82,6 +83,8 @@ def selftest(
         )
     if not ran:
         raise CommandError(f"the {'native' if native else 'portable'} route could not run")
+    if gaps:
+        raise PartialError(f"no fingerprint differs, but not all were checked: {'; '.join(gaps)}")
 
 
 def summary(report: dict[str, Any]) -> str:

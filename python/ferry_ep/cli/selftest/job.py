@@ -46,9 +46,9 @@ def _back_ends(team: Team, device: torch.device, route: str) -> Iterator[_BackEn
         # NCCL refuses two ranks of one host on one GPU.
         if len(set(team.gather(device))) < team.size:
             os.environ.update(NCCL_HOSTID=f"ferry-{team.rank}", NCCL_IB_DISABLE="1")
-        yield _BackEnd(
-            f"{device.type}, all-to-all on {backend}", {}, dist.new_group(backend=backend)
-        )
+        native_only = {"FERRY_VERIFY": "0", "FERRY_TRACE": ""}
+        name = f"{device.type}, all-to-all on {backend}"
+        yield _BackEnd(name, native_only, dist.new_group(backend=backend))
 
 
 def _put(array: Array, device: torch.device) -> torch.Tensor:
@@ -95,7 +95,7 @@ def _try(team: Team, back_end: _BackEnd, device: torch.device, timeout: float) -
     os.environ.update(back_end.variables)
     portable = back_end.group is not None
     entry: dict[str, Any] = {"name": back_end.name, "route": "portable" if portable else "native"}
-    entry |= {"matched": 0, "differences": [], "not_run": []}
+    entry |= {"matched": 0, "differences": [], "not_run": [], "complete": True}
     for nodes, reduction in sorted({(case.nodes, case.reduction) for case in gate.CASES}):
         cases = [case for case in gate.CASES if (case.nodes, case.reduction) == (nodes, reduction)]
         for path in ["direct"] if portable or nodes > 1 else _PATHS:
@@ -108,8 +108,11 @@ def _try(team: Team, back_end: _BackEnd, device: torch.device, timeout: float) -
             try:
                 ep = ferry_ep.Communicator(back_end.group, gate.EXPERTS, device, **options)
             except (ferry_ep.EnvironmentError, ferry_ep.UsageError) as error:
+                # A copy engine that the hardware lacks is no gap, since no job here can use it.
+                lacked = any(f"{name} is " in str(error) for name in back_end.variables)
+                entry["complete"] = lacked
                 # The advice to unset a variable is for those who set it themselves.
-                reason = str(error).removesuffix("; unset it") if back_end.variables else str(error)
+                reason = str(error).removesuffix("; unset it") if lacked else str(error)
                 entry["not_run"].append(("across nodes: " if nodes > 1 else "") + reason)
                 return entry
             with ep:

@@ -60,7 +60,7 @@ def stress(
             "Lower --delay, or raise --timeout"
         )
     machine.require_torch()
-    found = machine.probe(device.value)
+    found = machine.probe_for_test(device.value)
     settings = Settings(
         seed=secrets.randbelow(10**9) if seed is None else seed,
         jobs=jobs,
