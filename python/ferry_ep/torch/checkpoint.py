@@ -19,7 +19,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ferry_ep.errors import EnvironmentError, UsageError  # noqa: A004
-from ferry_ep.torch.experts import Experts, expert_owners
+from ferry_ep.groups import meet
+from ferry_ep.torch.copies import first_unequal, size_of
+from ferry_ep.torch.experts import Experts, expert_owners, require_default_placement
+from ferry_ep.torch.initialization import compute_unsaved_buffers
 
 # torch leaves these wrappers out of a checkpoint's names.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -45,7 +48,12 @@ def save_checkpoint(
     # This takes seconds to import, which only those who use it should pay.
     from torch.distributed.checkpoint.state_dict_saver import save
 
-    ranks = dist.get_world_size(group) if dist.is_initialized() else 1
+    ranks = size_of("save_checkpoint", group)
+    if group is not None and group not in dist.distributed_c10d._world.pg_map:
+        raise UsageError(
+            "save_checkpoint: torch.distributed.checkpoint needs a group that torch has "
+            "registered, as by new_group. Pass one, or save what gather_state_dict gives"
+        )
     for layer in expert_owners(model).values():
         if layer.ep.world_size > ranks:
             raise UsageError(
@@ -53,8 +61,34 @@ def save_checkpoint(
                 f"process group has {ranks}; pass a group that has them all"
             )
     state = _state(model, optimizer, extra)
+    # torch writes one of the chunks that have the same name and place, and drops the others.
+    chunks = {
+        f"{name}[{layer.held.start}:{layer.held.stop}]": state["model"][name]
+        for name, layer in _saved_names(model)
+    }
+    if unequal := first_unequal(chunks, group):
+        raise UsageError(
+            f"save_checkpoint: {unequal}, and only one would be saved. Pipeline stages must keep "
+            "the whole model's parameter names"
+        )
     with _reporting("save_checkpoint", folder):
         save(_chunked(state, model), checkpoint_id=folder, process_group=group)
+    _require_one_folder(folder, group)
+
+
+def _require_one_folder(folder: str | os.PathLike[str], group: dist.ProcessGroup | None) -> None:
+    """Rank 0 has written the index, so the files that it names must be beside it."""
+    from torch.distributed.checkpoint.filesystem import FileSystemReader
+
+    members, absent = meet(group), []
+    if members.rank == 0:
+        index = FileSystemReader(folder).read_metadata().storage_data
+        absent = sorted({each.relative_path for each in index.values()} - set(os.listdir(folder)))
+    if name := members.all_gather("".join(absent[:1]).encode())[0].decode():
+        raise UsageError(
+            f"save_checkpoint: the checkpoint is incomplete: rank 0 does not find {name} in its "
+            "folder. Give every rank the same one, on a file system that they share"
+        )
 
 
 def load_checkpoint(
@@ -91,6 +125,7 @@ def load_checkpoint(
             model, optimizer, state["optimizer"] | plain, options=options
         )
     states.set_model_state_dict(model, state["model"])
+    compute_unsaved_buffers(model)
 
 
 def gather_state_dict(model: nn.Module) -> dict[str, Tensor]:
@@ -102,6 +137,8 @@ def gather_state_dict(model: nn.Module) -> dict[str, Tensor]:
     owners = {model.get_parameter(name): layer for name, layer in expert_owners(model).items()}
     if not owners:
         raise UsageError(f"gather_state_dict: {type(model).__name__} has no sharded experts")
+    for layer in owners.values():
+        require_default_placement("gather_state_dict", layer.ep)
     is_first = next(iter(owners.values())).ep.rank == 0
     # Tied parameters must stay one tensor, or transformers would save both.
     copies: dict[Tensor, Tensor] = {}

@@ -61,6 +61,7 @@ class Experts(nn.Module):
         self.capacity = capacity
         self.fold_weights = fold_weights
         self._hidden_from_ddp = False
+        self._may_be_empty = False
         if device is None:
             device = "meta" if torch.get_default_device().type == "meta" else ep.device
 
@@ -71,8 +72,11 @@ class Experts(nn.Module):
         self.down_proj = matrices(hidden, intermediate)
         self.reset_parameters()
 
-    def reset_parameters(self) -> None:
-        """Draw the weights as ``nn.Linear`` does. A seed gives the same experts at any EP size."""
+    def reset_parameters(self, *, std: float | None = None) -> None:
+        """Draw the weights as ``nn.Linear`` does, or else from a normal distribution of ``std``.
+
+        A seed gives the same experts at any EP size.
+        """
         if self.down_proj.is_meta or is_fake(self.down_proj):
             return
         # One draw, however many experts are here, keeps the ranks' default generators in step.
@@ -81,8 +85,33 @@ class Experts(nn.Module):
         for place, expert in enumerate(self.held):
             generator.manual_seed(seed + expert)
             for weight in (self.gate_up_proj, self.down_proj):
-                bound = weight.shape[2] ** -0.5
-                weight.detach()[place].uniform_(-bound, bound, generator=generator)
+                matrix, bound = weight.detach()[place], weight.shape[2] ** -0.5
+                if std is None:
+                    matrix.uniform_(-bound, bound, generator=generator)
+                else:
+                    matrix.normal_(0, std, generator=generator)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Experts:
+        """Mark the memory that ``to_empty`` gives with NaN, which any way of loading replaces."""
+        was_meta = self.down_proj.is_meta
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        if was_meta and not (self.down_proj.is_meta or is_fake(self.down_proj)):
+            for weight in (self.gate_up_proj, self.down_proj):
+                weight.detach().fill_(torch.nan)
+            self._may_be_empty = True
+        return self
+
+    def _require_weights(self) -> None:
+        # A fake group's job is only being sized, and needs no values.
+        if self.ep.route != "alone" and any(
+            weight.detach()[:, 0, 0].isnan().any() for weight in (self.gate_up_proj, self.down_proj)
+        ):
+            reason = (
+                "the experts have had no weights since to_empty. Load a checkpoint, or call the "
+                "model's init_weights() or each Experts' reset_parameters()"
+            )
+            self.ep.refuse("dispatch", reason, host_waits=self.capacity is None)
+        self._may_be_empty = False
 
     def forward(
         self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor, bias: Tensor | None = None
@@ -95,11 +124,9 @@ class Experts(nn.Module):
             topk_weights: ``[tokens, top_k]``, of any floating dtype.
             bias: ``[tokens, hidden]``, such as a shared expert's output. It joins the fp32 sum.
         """
-        if self.ep._table is not None:
-            raise UsageError(
-                "Experts: the communicator has a placement table, but the weights lie in the "
-                "default order; call set_placement(None)"
-            )
+        require_default_placement("Experts", self.ep)
+        if not torch.compiler.is_compiling() and self._may_be_empty:
+            self._require_weights()
         dtype = self._dtype()
         # Dispatch does the checking, so that one rank's bad input raises on every rank.
         got = self.ep.dispatch(x.to(dtype), topk_idx, topk_weights.float(), capacity=self.capacity)
@@ -130,6 +157,14 @@ class Experts(nn.Module):
         return (
             f"held={self.held}, num_experts={self.num_experts}, hidden={self.hidden}, "
             f"intermediate={self.intermediate}, top_k={self.top_k}, capacity={self.capacity}"
+        )
+
+
+def require_default_placement(operation: str, ep: Communicator) -> None:
+    if ep._table is not None:
+        raise UsageError(
+            f"{operation}: the communicator has a placement table, but the weights lie in the "
+            "default order; call set_placement(None)"
         )
 
 

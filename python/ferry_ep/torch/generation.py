@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakSet
 
@@ -22,22 +22,36 @@ class _Turns:
     def __init__(self, layers: list[Experts]) -> None:
         self.layers = layers
         self.between_passes = True
+        self.due: Iterator[Experts] | None = None
+        """The layers that ranks with no tokens will run next in this pass, if there are such."""
 
-    def anyone_busy(self, busy: bool) -> bool:
+    def busy_ranks(self, busy: bool) -> int:
         """A busy rank sends a row to every rank. That needs no process group beside Ferry's."""
         ep, device = self.layers[0].ep, self.layers[0].down_proj.device
         everyone = torch.arange(ep.world_size if busy else 0, device=device).unsqueeze(1)
-        return len(ep.dispatch(everyone, everyone, num_experts=ep.world_size).x) > 0
+        return len(ep.dispatch(everyone, everyone, num_experts=ep.world_size).x)
 
     def begin(self, *_: object) -> None:
         self.between_passes = False
-        self.anyone_busy(True)
+        served = self.busy_ranks(True) < self.layers[0].ep.world_size
+        self.due = iter(self.layers) if served else None
+
+    def enter(self, layer: Any, *_: object) -> None:
+        """Out of order, another layer's experts would answer these tokens."""
+        if torch.compiler.is_compiling():
+            self.due = None
+        elif self.due is not None and layer is not next(self.due, layer):
+            reason = (
+                "under uneven_steps, each call must pass once through every Experts layer, in the "
+                "order of model.modules(), since ranks with no tokens run them so"
+            )
+            layer.ep.refuse("dispatch", reason, host_waits=layer.capacity is None)
 
     def end(self, *_: object) -> None:
         self.between_passes = True
 
     def serve(self) -> None:
-        while self.anyone_busy(False):
+        while self.busy_ranks(False):
             for layer in self.layers:
                 layer.serve()
 
@@ -67,7 +81,10 @@ def uneven_steps(model: nn.Module) -> Iterator[None]:
             torch.no_grad(),
             model.register_forward_pre_hook(eagerly(turns.begin)),
             model.register_forward_hook(eagerly(turns.end)),
+            ExitStack() as hooks,
         ):
+            for layer in layers:
+                hooks.enter_context(layer.register_forward_pre_hook(turns.enter))
             try:
                 yield
             except Exception:

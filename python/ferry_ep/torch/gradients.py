@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from ferry_ep.errors import UsageError
+from ferry_ep.torch.copies import first_unequal, size_of
 from ferry_ep.torch.experts import expert_layers, expert_owners
 
 _BUCKET_BYTES = 64 << 20
+_compared: WeakSet[nn.Module] = WeakSet()
+"""The models whose copies on other ranks have been found equal."""
 
 
 def expert_parameters(model: nn.Module) -> list[nn.Parameter]:
@@ -36,7 +40,8 @@ def reduce_gradients(
     """Turn the gradients into those of the mean of the ranks' losses. Call it once before a step.
 
     An expert's gradient has already been summed over its communicator's ranks by backward, so it
-    is only scaled. A trainable parameter with no gradient counts as having one of zero.
+    is only scaled. A trainable parameter with no gradient counts as having one of zero. The first
+    call checks that the ranks hold the same values of each parameter that it sums over them.
 
     Args:
         model: The model, or this rank's pipeline stage.
@@ -45,8 +50,8 @@ def reduce_gradients(
             communicator.
         dense: False if something else, such as DDP, averages the dense gradients.
     """
-    ranks = _size(group)
-    copies = 1 if replicas is None else _size(replicas)
+    ranks = size_of("reduce_gradients", group)
+    copies = 1 if replicas is None else size_of("reduce_gradients", replicas)
     for layer in expert_layers(model).values():
         if layer.ep.world_size * copies != ranks:
             raise UsageError(
@@ -54,6 +59,9 @@ def reduce_gradients(
                 f"{layer.ep.world_size} ranks with {copies} of each. Pass the ranks that hold "
                 "these layers as group, and those that hold the same experts as replicas"
             )
+    if model not in _compared:
+        _require_copies(model, group, replicas, dense)
+        _compared.add(model)
     for parameters, among, size in (
         (dense_parameters(model) if dense else [], group, ranks),
         (expert_parameters(model), replicas, copies),
@@ -85,7 +93,7 @@ def clip_grad_norm_(
     """
     if not max_norm > 0:
         raise UsageError(f"clip_grad_norm_: max_norm is {max_norm!r}, but must be positive")
-    ranks = _size(group)
+    ranks = size_of("clip_grad_norm_", group)
     for layer in expert_layers(model).values():
         if ranks % layer.ep.world_size != 0:
             raise UsageError(
@@ -105,9 +113,9 @@ def clip_grad_norm_(
             norm = torch.linalg.vector_norm(parameter.grad, dtype=torch.float32)
             total += norm.square() / copies.get(parameter, ranks)
     if ranks > 1:
-        dist.all_reduce(total, group=group)
+        _add_up(total, group)
     if stages is not None:
-        dist.all_reduce(total, group=stages)
+        _add_up(total, stages)
     total.sqrt_()
     scale = (max_norm / (total + 1e-6)).clamp_(max=1)
     for gradient in gradients:
@@ -115,8 +123,23 @@ def clip_grad_norm_(
     return total
 
 
-def _size(group: dist.ProcessGroup | None) -> int:
-    return dist.get_world_size(group) if dist.is_initialized() else 1
+def _require_copies(
+    model: nn.Module,
+    group: dist.ProcessGroup | None,
+    replicas: dist.ProcessGroup | None,
+    dense: bool,
+) -> None:
+    trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    sharded = {name: trained.pop(name) for name in expert_owners(model) if name in trained}
+    if dense and (unequal := first_unequal(trained, group)):
+        raise UsageError(
+            f"reduce_gradients: {unequal}. Start every rank from the same seed or checkpoint, and "
+            "pass the ranks that hold these layers as group"
+        )
+    if replicas is not None and (unequal := first_unequal(sharded, replicas)):
+        raise UsageError(
+            f"reduce_gradients: in replicas, {unequal}. Pass the ranks that hold the same experts"
+        )
 
 
 def _gradient(parameter: nn.Parameter) -> Tensor:
@@ -126,10 +149,15 @@ def _gradient(parameter: nn.Parameter) -> Tensor:
     return parameter.grad
 
 
+def _add_up(tensor: Tensor, group: dist.ProcessGroup | None) -> None:
+    # Given as a keyword, the group is looked up in torch's registry when the call fails.
+    dist.all_reduce(tensor, dist.ReduceOp.SUM, group)
+
+
 def _sum(tensors: list[Tensor], group: dist.ProcessGroup | None) -> None:
     for bucket in _buckets(tensors):
         flat = torch.cat([tensor.flatten() for tensor in bucket])
-        dist.all_reduce(flat, group=group)
+        _add_up(flat, group)
         for tensor, summed in zip(
             bucket, flat.split_with_sizes([tensor.numel() for tensor in bucket]), strict=True
         ):

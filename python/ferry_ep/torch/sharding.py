@@ -13,6 +13,7 @@ from ferry_ep.errors import UsageError
 from ferry_ep.torch.ddp import hide_experts_from_ddp
 from ferry_ep.torch.experts import Experts, expert_layers
 from ferry_ep.torch.generation import uneven_steps
+from ferry_ep.torch.initialization import let_init_weights_draw_experts
 
 MATRICES = ("gate_up_proj", "down_proj")
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -33,8 +34,9 @@ def shard_experts(
 ) -> Communicator:
     """Keep only this rank's experts of a transformers model, in place. Every rank must call it.
 
-    Each rank then runs the model on its own tokens. Parameters keep their names, so call this
-    before making an optimizer. ``generate`` lets the ranks finish at different steps.
+    Each rank then runs the model on its own tokens. Parameters keep their names, and an optimizer
+    that has not yet stepped still holds them. ``generate`` lets the ranks finish at different
+    steps.
 
     Args:
         model: The same on every rank. It may be on the meta device, or be part of a model.
@@ -42,7 +44,8 @@ def shard_experts(
         device: Where the model goes once it is sharded. By default where its experts are. A model
             on the meta device stays there.
         capacity, fold_weights: As for ``Experts``.
-        settings: For the ``Communicator``, such as ``reduction``.
+        settings: For the ``Communicator``, such as ``reduction``. One that is given as ``group``
+            must have them already.
 
     Returns:
         The communicator, which all the layers share.
@@ -116,17 +119,29 @@ def connect(
         return Communicator(
             group, len(weight), weight.device if device is None else device, **settings
         )
-    if settings or device is not None:
-        raise UsageError(
-            f"shard_experts: {', '.join(settings) or 'device'} cannot be set on a communicator "
-            "that is already made"
-        )
+    _require_settings(group, device, settings)
     if group.num_experts != len(weight):
         raise UsageError(
             f"shard_experts: the communicator has {group.num_experts} experts, but the model has "
             f"{len(weight)}"
         )
     return group
+
+
+def _require_settings(ep: Communicator, device: Any, settings: dict[str, Any]) -> None:
+    made = ep._settings | {"route": ep.route, "rank": ep.rank, "world_size": ep.world_size}
+    if device is not None:
+        wanted, has = torch.device(device), torch.device(ep.device)
+        if wanted.type != has.type or wanted.index not in (None, has.index):
+            settings = {"device": device} | settings
+    for name, value in settings.items():
+        if name not in made:
+            raise UsageError(f"shard_experts: {name} is not a setting of a communicator")
+        if value not in (None, "auto", made[name]):
+            raise UsageError(
+                f"shard_experts: {name} cannot be set to {value!r} on a communicator that is "
+                f"already made, with {made[name]!r}"
+            )
 
 
 def replace_experts(
@@ -146,18 +161,31 @@ def replace_experts(
         )
         for matrix in MATRICES:
             whole = getattr(original, matrix)
-            # A view would keep every expert's memory alive.
-            mine = whole.detach()[layer.held.start : layer.held.stop].clone()
-            setattr(layer, matrix, nn.Parameter(mine, whole.requires_grad))
-            # Freeing each at once keeps the peak at the unsharded model's size.
+            if len(whole) > len(layer.held):
+                _keep_only(whole, layer.held)
+            setattr(layer, matrix, whole)
+            # Whoever still calls the original must not take these for all the experts.
             delattr(original, matrix)
+        # transformers' init_weights must go on leaving alone what it has drawn or loaded.
+        vars(layer)["_is_hf_initialized"] = getattr(original, "_is_hf_initialized", False)
         parent = model.get_submodule(name.rpartition(".")[0])
         parent.experts = layer.train(original.training)
+
+
+def _keep_only(parameter: nn.Parameter, held: range) -> None:
+    """In place, so that an optimizer that has the parameter does not go on with a stale one."""
+    # A view would keep every expert's memory alive.
+    mine = parameter.detach()[held.start : held.stop].clone()
+    parameter.grad = None
+    # Autograd remembers the shape while an earlier output lives, unless the dtype changes.
+    parameter.data = mine.new_empty(0, dtype=torch.float64)
+    parameter.data = mine
 
 
 def adapt_methods(model: Any) -> None:
     """Mend what would otherwise hang, or silently lose experts, now that the ranks differ."""
     hide_experts_from_ddp(model)
+    let_init_weights_draw_experts(model)
     if generate := getattr(model, "generate", None):
 
         @functools.wraps(generate)

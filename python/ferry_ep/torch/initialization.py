@@ -1,0 +1,43 @@
+"""Fill in a transformers model that was sharded on the meta device, and then given memory."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ferry_ep.torch.experts import Experts
+
+
+def _transformers_models(model: nn.Module) -> list[Any]:
+    """Inner ones first, since each has its own way to initialise its modules."""
+    library = sys.modules.get("transformers.modeling_utils")
+    found = [
+        each for each in model.modules() if library and isinstance(each, library.PreTrainedModel)
+    ]
+    return found[::-1]
+
+
+def let_init_weights_draw_experts(model: nn.Module) -> None:
+    """transformers picks out experts by their class, and so would pass over Ferry's."""
+    for each in _transformers_models(model):
+        std = getattr(each.config, "initializer_range", None) or 0.02
+        each._init_weights = functools.partial(_init_weights, each._init_weights, std)
+
+
+def _init_weights(usual: Callable[[nn.Module], None], std: float, module: nn.Module) -> None:
+    if isinstance(module, Experts):
+        module.reset_parameters(std=std)
+    else:
+        usual(module)
+
+
+def compute_unsaved_buffers(model: nn.Module) -> None:
+    """No checkpoint has these, such as the rotary frequencies. Those that are set stay so."""
+    for each in _transformers_models(model):
+        for module in each.modules():
+            if module._non_persistent_buffers_set and not module.state_dict():
+                each._initialize_weights(module)
