@@ -4,7 +4,7 @@ target_include_directories(ferry_internal INTERFACE . ${PROJECT_SOURCE_DIR}/incl
 target_link_libraries(ferry_internal INTERFACE ferry_options)
 
 find_package(Threads REQUIRED)
-add_library(ferry_core STATIC core/segment.cpp core/system.cpp core/tensor.cpp)
+add_library(ferry_core STATIC core/forks.cpp core/segment.cpp core/system.cpp core/tensor.cpp)
 target_link_libraries(ferry_core PUBLIC ferry_internal Threads::Threads)
 
 add_subdirectory(net)
@@ -32,6 +32,7 @@ add_library(ferry_engine STATIC
   engine/outputs.cpp
   engine/paths.cpp
   engine/placement.cpp
+  engine/position.cpp
   engine/sequencer.cpp
   engine/settings.cpp
   engine/tabulator.cpp

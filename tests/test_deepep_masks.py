@@ -1,12 +1,11 @@
 """`deep_ep.Buffer` with `enable_shrink`: ranks that are masked, late or dead."""
 
+import contextlib
 from pathlib import Path
-from unittest import mock
 
 import ferry_ep
 import numpy as np
 import pytest
-from ferry_ep import recovery
 from support.deepep import Members, low_latency_buffer, rejected, same
 from support.deepep_v1 import LowLatency
 from support.failures import raises
@@ -230,18 +229,17 @@ def test_a_rank_that_is_lost_while_the_others_regroup_is_masked_too(me):
 
 @pytest.mark.parametrize("small_batch", [128, 0])
 @on_layouts(3, "1", harms=False)
-def test_a_late_rank_that_reaches_the_meeting_fails_no_call(me, small_batch):
+def test_a_late_rank_that_reaches_the_meeting_is_kept(me, small_batch):
     """A small batch has all come, so the late rank ends its call and is one ahead of the others."""
-    buffer = meeting_in_folder(me, timeout=1.5, small_batch=small_batch)
-    step = LowLatency(me, masked=[2] if small_batch and me.rank != 2 else [])
+    buffer, step = meeting_in_folder(me, timeout=1.5, small_batch=small_batch), LowLatency(me)
     me.barrier()
     if me.rank == 2:
         wait_until_the_others_give_up(me)
-    args = step.combine_args(step.dispatch(buffer))
-    if small_batch and me.rank == 2:
-        step.masked = [0, 1]
-    step.combine(buffer, args)
-    assert_masked(me, buffer, step.masked)
+    if small_batch:
+        with raises("different calls", kind=ferry_ep.PeerError):
+            step.round_trip(buffer)
+    step.round_trip(buffer)
+    assert_masked(me, buffer, [])
     me.barrier()
 
 
@@ -280,16 +278,67 @@ def test_a_rank_that_unmasks_too_early_is_not_lost(me):
 
 @on_layouts(3, "1", harms=False)
 def test_a_rejoin_takes_no_rows_from_a_call_that_was_given_up(me):
-    buffer = meeting_in_folder(me, timeout=1.5)
-    apart = LowLatency(me, masked=[0, 1] if me.rank == 2 else [2])
-    if me.rank != 2:
+    buffer, apart = meeting_in_folder(me, timeout=1.5), LowLatency(me, masked=[2])
+    if me.rank == 2:
+        with raises("rank 2 has been masked by the others", kind=ferry_ep.LeftOutError):
+            apart.dispatch(buffer)
+    else:
         buffer.low_latency_update_mask_buffer(2, True)
-    with mock.patch.object(recovery, "_MINORITY_DELAY_SECONDS", 0):
         apart.round_trip(buffer)
-    assert_masked(me, buffer, apart.masked)
     me.barrier()
     buffer.low_latency_clean_mask_buffer()
     LowLatency(me).round_trip(buffer)
+
+
+@on_layouts(3, "1", "2+1", worlds=TORCH, harms=False)
+def test_a_rank_that_wakes_to_find_itself_masked_raises_until_all_take_it_back(me):
+    buffer = low_latency_buffer(me, options={"timeout": 1.0}, enable_shrink=True)
+    whole, rest = LowLatency(me), LowLatency(me, masked=[2])
+
+    def call():
+        buffer.low_latency_dispatch(**whole.dispatch_args())
+        me.synchronize()
+
+    whole.round_trip(buffer)
+    me.barrier()
+    if me.rank != 2:
+        call()
+        assert_masked(me, buffer, [2])
+        rest.round_trip(buffer)
+    me.barrier()
+    for _ in range(2 * (me.rank == 2)):
+        with raises("masked by the others", kind=ferry_ep.LeftOutError):
+            for _ in range(3):  # The first may find the rows of the call that the others gave up.
+                call()
+    me.barrier()
+    buffer.low_latency_clean_mask_buffer()
+    whole.round_trip(buffer)
+
+
+@on_layouts(2, "1", harms=False)
+def test_of_two_ranks_that_mask_each_other_only_one_goes_on(me):
+    buffer = low_latency_buffer(me, enable_shrink=True)
+    step, went_on = LowLatency(me, masked=[1 - me.rank]), False
+    buffer.low_latency_update_mask_buffer(1 - me.rank, True)
+    with contextlib.suppress(ferry_ep.LeftOutError):
+        step.round_trip(buffer)
+        went_on = True
+    assert sum(me.gather(went_on)) == 1
+
+
+@on_layouts(2, "1")
+def test_a_rank_that_was_taken_back_can_outlive_the_others(me):
+    buffer = low_latency_buffer(me, enable_shrink=True)
+    apart, whole, alone = (LowLatency(me, masked=ranks) for ranks in ([1], [], [0]))
+    if me.rank == 0:
+        buffer.low_latency_update_mask_buffer(1, True)
+        apart.round_trip(buffer)
+        buffer.low_latency_clean_mask_buffer()
+    whole.round_trip(buffer)
+    me.barrier()
+    if me.rank == 0:
+        me.die()
+    alone.round_trip(buffer)
 
 
 @on_layouts(3, "1", harms=False)

@@ -11,7 +11,7 @@ from support.failures import raises
 from support.gradients import ROUTES, Backward, Model, on_route
 from support.rank import PATHS
 from support.steps import LAYOUTS, REDUCTIONS, Step
-from support.worlds import CUDA, ONE_CUDA, TORCH, on_ranks
+from support.worlds import CUDA, TORCH, on_ranks
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
@@ -240,12 +240,13 @@ def test_quantised_rows_still_give_the_weights_a_gradient(me):
 
 
 @on_ranks(2, worlds=TORCH)
-def test_changing_the_arrived_weights_does_not_change_a_gradient(me):
+def test_changing_the_arrived_weights_does_not_reach_a_later_dispatch(me):
     ep = me.communicator(4)
     x, ids, weights, _ = Model(me, ep).batch(6)
     got = ep.dispatch(x, ids, weights)
     got.weights.mul_(2.5)
-    ep.combine(got.x, got.plan).sum().backward()
+    again = ep.dispatch(x.detach(), plan=got.plan)
+    ep.combine(again.x * again.weights[:, None], again.plan, weighted=False).sum().backward()
     assert me.torch.equal(weights.grad, x.sum(1, keepdim=True) * (ids >= 0))
 
 
@@ -262,13 +263,3 @@ def test_a_detached_plan_outlives_its_graph_and_a_second_derivative_is_refused(m
             again = ep.dispatch(x, plan=plan)
             (found,) = torch.autograd.grad(ep.combine(again.x, again.plan).sum(), x)
             assert torch.equal(found[:, 0], (weights * (ids >= 0)).sum(1))
-
-
-@on_ranks(2, worlds=ONE_CUDA)
-def test_a_gradient_that_may_change_streams_is_not_in_the_heap(me):
-    ep = me.communicator(4, "direct")
-    x, ids, weights, of_y = Model(me, ep).batch(6)
-    got = ep.dispatch(x, ids, weights)
-    (gradient,) = me.torch.autograd.grad(ep.combine_async(got.x, got.plan).wait(), got.x, of_y)
-    assert ep.in_heap(got.x)
-    assert not ep.in_heap(gradient)

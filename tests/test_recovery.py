@@ -1,14 +1,13 @@
 """The survivors of a loss agree on who they are, and carry on."""
 
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import ferry_ep
 import numpy as np
 import pytest
-from ferry_ep import PeerError, recovery
-from ferry_ep.recovery import Survivors
+from ferry_ep import LeftOutError, PeerError, recovery
 from support.failures import raises
 from support.folders import FolderGroup, FolderStore, eventually
 from support.graphs import Layer
@@ -161,21 +160,53 @@ def test_a_stopped_rank_is_left_out_and_harms_nothing_when_it_wakes(me):
             assert carry_on(among(me, others), smaller, table, tokens=200) > 0
 
 
-@on_layouts(4, "2x2")
-def test_a_loss_during_shrink_takes_another_shrink(me):
+@pytest.mark.parametrize(("gather", "posted"), [(1, False), (1, True), (2, False)])
+@on_layouts(4, "1", "2x2")
+def test_a_loss_during_shrink_takes_another_shrink(me, gather, posted):
+    """Once rank 2 has posted its card, the others wait for its memory and not for the store."""
+
     class Fatal(FolderStore):
         def set(self, key, value):
-            if me.rank == 2 and "/here/" not in key:
+            fatal = me.rank == 2 and key.endswith(f"/1/{gather}/2")
+            if fatal and not posted:
                 me.die()
             super().set(key, value)
+            if fatal:
+                me.die()
 
     ep = me.communicator(8, timeout=4 * me.timeout)
-    lose(me, ep, 3)
+    lose(me, ep, 0)
     with raises("rank 2 was lost too", "again", kind=PeerError):
-        ep.shrink(Fatal(me.folder))
-    with ep.shrink(Fatal(me.folder)) as smaller:
-        assert smaller.origins == (0, 1)
-        assert carry_on(among(me, [0, 1]), smaller, default_table(8, 4)[:2], tokens=50) > 0
+        ep.shrink(Fatal(me.folder), timeout=me.timeout / 10)
+    with ep.shrink(Fatal(me.folder), timeout=me.timeout / 10) as smaller:
+        assert smaller.origins == (1, 3)
+        assert carry_on(among(me, [1, 3]), smaller, default_table(8, 4)[1::2], tokens=50) > 0
+
+
+@on_layouts(3, "1", "2+1", harms=False)
+def test_a_rank_that_stalls_as_the_group_forms_cannot_go_on_alone(me):
+    """It has its new communicator, and has yet to say so."""
+    last = 6 if me.spans else 2
+
+    class Stalling(FolderStore):
+        def set(self, key, value):
+            if me.rank == 2 and key.endswith(f"/1/{last}/2"):
+                assert eventually(lambda: self.check(["gone on"]), me.timeout)
+            super().set(key, value)
+
+    ep, store = me.communicator(6), Stalling(me.folder)
+    with mock.patch.multiple(recovery, _LEAST_SETUP_SECONDS=1.0, _ROLL_CALL_SECONDS=1.0):
+        with raises("rank 2 was lost too", kind=PeerError):
+            ep.shrink(store, timeout=1.5)
+        if me.rank == 2:
+            with raises("rank 2 was given up for lost", kind=LeftOutError):
+                ep.shrink(store, timeout=0.1)
+        else:
+            with ep.shrink(store, timeout=1.5) as smaller:
+                store.set("gone on", b"")
+                assert smaller.origins == (0, 1)
+                carry_on(among(me, [0, 1]), smaller, default_table(6, 3)[:2])
+    me.barrier()
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
@@ -216,7 +247,7 @@ def test_a_rank_that_is_cut_off_cannot_evict_the_majority(tmp_path, monkeypatch)
     store = FolderStore(tmp_path)
 
     def agree(rank, lost):
-        return recovery.Survivors(store, "job/1", rank, 3, lambda: lost, 100).ranks
+        return recovery.Lineage(store, "job", rank, 3, lambda: lost).agree(range(3), 0, 100).ranks
 
     with ThreadPoolExecutor(3) as threads:
         alone = threads.submit(agree, 2, [0, 1])
@@ -225,13 +256,3 @@ def test_a_rank_that_is_cut_off_cannot_evict_the_majority(tmp_path, monkeypatch)
         assert list(threads.map(agree, [0, 1], [[2], [2]])) == [[0, 1], [0, 1]]
         with raises("rank 2 was given up for lost", kind=PeerError):
             alone.result()
-
-
-def test_a_shunned_rank_that_the_others_kept_is_waited_for():
-    store = ferry_ep.thread_group(1)[0].store
-    store.set("group/1/survivors", b"[0, 1]")
-    late = threading.Timer(0.05, store.set, ("group/1/1/1", b"theirs"))
-    left = Survivors(store, "group/1", 0, 2, tuple, 1.0, shunned={1})
-    late.start()
-    assert left.all_gather(b"mine") == [b"mine", b"theirs"]
-    late.join()

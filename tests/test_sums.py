@@ -149,11 +149,11 @@ def test_exact_bits_are_the_same_at_every_size_and_on_every_device(me):
     assert_same(layer(me, ep, x[mine], ids[mine], weights[mine]), want[mine], "the sum")
 
 
-@pytest.mark.parametrize("replicas", [False, True])
+@pytest.mark.parametrize(("reduction", "replicas"), [("fast", False), ("exact", True)])
 @on_ranks(3, worlds=EACH_DEVICE)
-def test_a_token_does_not_feel_its_neighbours(me, replicas):
-    """Even `fast` bits ignore the batch, the token's position and rank, and the schedule."""
-    ep = me.communicator(9, small_batch=16)
+def test_a_token_does_not_feel_its_neighbours(me, reduction, replicas):
+    """The bits ignore the batch, the token's position and rank, and the schedule."""
+    ep = me.communicator(9, small_batch=16, reduction=reduction)
     table = ferry_ep.balance(np.arange(9, 0, -1), 3, 5) if replicas else None
     ep.set_placement(table)
     token = batch(1, 1, 9)

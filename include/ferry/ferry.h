@@ -37,7 +37,7 @@ FERRY_API ferry_status ferry_window_needed(const ferry_config* config, int64_t t
  * layout. */
 FERRY_API ferry_status ferry_plan_bytes(const ferry_plan* plan, int64_t* sent, int64_t* received);
 
-/* ---- A communicator's life. ---- */
+/* ---- A communicator's life. In a forked child, its calls fail and closing does nothing. ---- */
 
 FERRY_API ferry_status ferry_create(const ferry_config* config, ferry_comm** comm);
 /* Local. Waits for the work enqueued so far, then tells the peers that this rank has left. Finish
@@ -119,8 +119,18 @@ FERRY_API ferry_status ferry_zero_unused_rows(ferry_comm* comm, const ferry_plan
 FERRY_API ferry_status ferry_refuse(ferry_comm* comm, int32_t op, int host_waits,
                                     const char* reason, ferry_stream stream);
 /* Collective. Waits for this rank's operations, returns the error that has stuck, if any, and
- * makes the communicator usable again. */
+ * makes the communicator usable again, unless the error stopped the ranks in different operations.
+ */
 FERRY_API ferry_status ferry_check(ferry_comm* comm, ferry_stream stream);
+/* Collective. Ends whatever is under way, makes the communicator usable again wherever the ranks
+ * stopped, and gives the lowest `at` of any rank: the step that all must resume from. */
+FERRY_API ferry_status ferry_recover(ferry_comm* comm, int64_t at, ferry_stream stream,
+                                     int64_t* resume_at);
+/* Gives up in an operation that has begun, as when its input has been overwritten, so that every
+ * rank fails with `reason`. `ticket` is 0 for a whole call. Always returns an error, which sticks.
+ */
+FERRY_API ferry_status ferry_abandon(ferry_comm* comm, int32_t op, ferry_ticket ticket,
+                                     const char* reason, ferry_stream stream);
 
 /* Sets `lost`, a host array [ranks], to 1 for each rank that is known to have died, closed or gone
  * out of reach, and to 0 for the others. Local, and waits for nothing. */
@@ -133,7 +143,8 @@ FERRY_API ferry_status ferry_block_alloc(ferry_comm* comm, size_t bytes, ferry_s
                                          ferry_block** block);
 FERRY_API void* ferry_block_data(const ferry_block* block);
 /* Says that `stream` uses the block that holds `address`, if one does. Ferry's own operations need
- * not be declared. */
+ * not be declared. After FERRY_ANY_STREAM none need be, but once the block is freed its memory
+ * comes back only when the whole device has caught up. */
 FERRY_API ferry_status ferry_record_stream(ferry_comm* comm, const void* address,
                                            ferry_stream stream);
 /* The memory is reused after the work enqueued so far on every stream that used it. */

@@ -233,6 +233,11 @@ class Communicator {
 
   // Collective. Throws the error that has stuck, if any, and makes the communicator usable again.
   void check(ferry_stream stream = nullptr) { throw_if_failed(ferry_check(get(), stream)); }
+  // Returns the step that every rank must resume from.
+  [[nodiscard]] int64_t recover(int64_t at, ferry_stream stream = nullptr) {
+    throw_if_failed(ferry_recover(get(), at, stream, &at));
+    return at;
+  }
   // The destructor closes too, but cannot report a failure.
   void close() { throw_if_failed(ferry_close(get())); }
 

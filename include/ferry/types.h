@@ -62,6 +62,9 @@ typedef struct ferry_block ferry_block; /* A piece of the heap. It outlives its 
 typedef void* ferry_stream;             /* A cudaStream_t. The CPU ignores it. */
 typedef uint64_t ferry_ticket;          /* An operation between its two halves. */
 
+/* For ferry_record_stream: any stream of the device, whether or not it is declared. */
+#define FERRY_ANY_STREAM ((ferry_stream)(-1)) /* NOLINT(*-int-to-ptr, *-cast*) */
+
 /* For `heap_bytes` and `small_batch`, where zero would mean the default. */
 #define FERRY_NONE (-1)
 
@@ -114,6 +117,8 @@ typedef struct ferry_info {
   uint64_t identity;       /* Random, and the same on every rank. */
   int64_t refused;         /* Connections and messages that were not from this group. */
   int64_t stuck;           /* An error has stuck: see ferry_check. */
+  /* Equal on ranks that an error stopped in the same operation, or that have finished the same. */
+  uint64_t position;
 } ferry_info;
 
 /* How this rank reaches another. The text lives until the communicator is closed. */
@@ -148,7 +153,7 @@ typedef struct ferry_rules {
   /* Ranks' sums are first added within blocks of this many ranks, in place of within nodes. With
    * `ranks` or more there is no such level. Fewer need the rank layout and FERRY_ORDER_RANK. */
   int32_t block;
-  int32_t reserved;
+  int32_t max_tokens; /* If not 0: the most tokens that any rank may have. */
 } ferry_rules;
 
 /* Where every row of one dispatch went. Copy it freely; it is valid while its two tables are. */
@@ -217,6 +222,8 @@ typedef struct ferry_dispatch_args {
   ferry_tensor counts;  /* With it: int32 [num_experts], this rank's part of the result's counts. */
   ferry_tensor waited;  /* Optional: int64 [ranks]. Gains the nanoseconds waited for each. */
   int32_t outside_heap; /* Every output comes from the allocator. */
+  /* A slot whose expert has no place is an error, even in a replay under a later, partial table. */
+  int64_t no_drops;
 } ferry_dispatch_args;
 
 typedef struct ferry_dispatch_result {
@@ -242,7 +249,9 @@ typedef struct ferry_combine_args {
   int32_t unweighted;   /* The experts have applied the weights already. */
   ferry_allocator allocator;
   /* Optional, under FERRY_REDUCTION_EXACT: [tokens, topk], with contiguous rows. */
-  ferry_tensor topk_idx;     /* A slot with a negative id is left out. */
+  /* The token's experts to add, in this order. Each is one of its dispatch's, or negative for none.
+   */
+  ferry_tensor topk_idx;
   ferry_tensor topk_weights; /* In place of the dispatch's. */
   ferry_tensor waited;       /* As for a dispatch, */
   int32_t outside_heap;      /* and so is this. */

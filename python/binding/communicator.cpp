@@ -9,9 +9,12 @@
 
 namespace ferry::binding {
 
-Communicator::Communicator(int rank, int ranks, nb::object all_gather, const nb::dict& settings,
-                           nb::object frameworks)
-    : ranks_(ranks), all_gather_(std::move(all_gather)), frameworks_(std::move(frameworks)) {
+Communicator::Communicator(int rank, int ranks, nb::object all_gather, nb::object poll,
+                           const nb::dict& settings, nb::object frameworks)
+    : ranks_(ranks),
+      all_gather_(std::move(all_gather)),
+      poll_(std::move(poll)),
+      frameworks_(std::move(frameworks)) {
   ferry_config config{.size = sizeof config,
                       .rank = rank,
                       .ranks = ranks,
@@ -29,6 +32,7 @@ Communicator::Communicator(int rank, int ranks, nb::object all_gather, const nb:
   try {
     invoke([&] { return ferry_create(&config, &handle_); });
     all_gather_.reset();
+    poll_ = nb::none();
     ferry_info info{.size = sizeof info};
     raise_unless_ok(ferry_get_info(handle_, &info));
     device_index_ = info.device_index;
@@ -77,6 +81,11 @@ int Communicator::poll_signals(void* self) noexcept {
   auto& ep = *static_cast<Communicator*>(self);
   const nb::gil_scoped_acquire gil;
   ep.interruption_.poll();
+  try {
+    if (!ep.poll_.is_none() && !ep.interruption_.held()) ep.poll_();
+  } catch (nb::python_error& error) {
+    ep.interruption_.hold(std::move(error));
+  }
   return ep.interruption_.held() ? 1 : 0;
 }
 
@@ -122,6 +131,41 @@ void Communicator::check(const std::vector<ferry_ticket>& held) {
   finish_all_but(held);
   ferry_stream current = stream();
   invoke([&] { return ferry_check(handle_, current); });
+}
+
+int64_t Communicator::recover(int64_t at) {
+  require_no_signal_handler();
+  ferry_stream current = stream();
+  invoke([&] { return ferry_recover(handle_, at, current, &at); });
+  flights_.clear();
+  return at;
+}
+
+// Neither torch nor Paddle says which streams use memory that it does not own, whether Python or
+// C++ tells it of them. So any stream may have used a block that the caller gets.
+Block Communicator::expose(ferry_block* block) const {
+  if (block != nullptr && device_index_ >= 0) {
+    ferry_record_stream(handle_, ferry_block_data(block), FERRY_ANY_STREAM);
+  }
+  return Block(block);
+}
+
+std::optional<Block> Communicator::allocate(size_t bytes, bool exposed) {
+  ferry_stream current = stream();
+  ferry_block* block = nullptr;
+  invoke([&] { return ferry_block_alloc(handle_, bytes, current, &block); });
+  if (block == nullptr) return std::nullopt;
+  return exposed ? expose(block) : Block(block);
+}
+
+void Communicator::set_placement(const std::optional<std::vector<int32_t>>& table, int width,
+                                 bool partial) {
+  static constexpr int32_t kEmpty = 0;
+  const int32_t* places = !table ? nullptr : table->empty() ? &kEmpty : table->data();
+  ferry_stream current = stream();
+  const auto set = partial ? ferry_set_partial_placement : ferry_set_placement;
+  invoke([&] { return set(handle_, places, width, current); });
+  partial_ = partial;
 }
 
 void Communicator::close() {

@@ -17,15 +17,19 @@ struct Plan {
   nb::object received;
   int device_index;
   std::array<ferry_stream, 2> streams;  // On which they were allocated.
+  // ferry_ep.Plan says what these two are.
+  nb::object issued = nb::tuple();
+  bool zeroed = false;
 };
 
 void bind_plans(nb::module_& module);
 
 class Communicator {
  public:
-  // `frameworks` is a ferry_ep.frameworks.Frameworks.
-  Communicator(int rank, int ranks, nb::object all_gather, const nb::dict& settings,
-               nb::object frameworks);
+  // `frameworks` is a ferry_ep.frameworks.Frameworks. `poll`, unless it is None, is called while
+  // the construction waits, and ends that by raising.
+  Communicator(int rank, int ranks, nb::object all_gather, nb::object poll,
+               const nb::dict& settings, nb::object frameworks);
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
   ~Communicator();
@@ -45,14 +49,19 @@ class Communicator {
 
   nb::tuple dispatch(nb::handle x, nb::handle ids, nb::handle weights, const nb::tuple& options);
   ferry_ticket dispatch_send(nb::handle x, nb::handle ids, nb::handle weights,
-                             const nb::tuple& options);
+                             const nb::tuple& options, nb::object guard);
   nb::tuple dispatch_reserve(ferry_ticket ticket);
   nb::tuple dispatch_receive(ferry_ticket ticket);
   nb::object combine(nb::handle x, nb::handle plan, const nb::tuple& options);
-  ferry_ticket combine_send(nb::handle x, nb::handle plan, const nb::tuple& options);
+  ferry_ticket combine_send(nb::handle x, nb::handle plan, const nb::tuple& options,
+                            nb::object guard);
   nb::object combine_receive(ferry_ticket ticket, bool keep_input);
   void combine_release(ferry_ticket ticket);
   void refuse(nb::handle operation, nb::handle reason, bool host_waits);
+  void abandon(nb::handle operation, nb::handle reason);
+  // Null if the heap has no room. A block that is not `exposed` is used only by Ferry's own calls.
+  std::optional<Block> allocate(size_t bytes, bool exposed);
+  void set_placement(const std::optional<std::vector<int32_t>>& table, int width, bool partial);
   // ferry_ep/tables.py says what these tuples hold.
   void count_routing(const nb::tuple& tensors, nb::handle block);
   void describe_plan(nb::handle plan, const nb::tuple& tensors, nb::handle tokens_per_rank,
@@ -66,6 +75,7 @@ class Communicator {
   std::optional<Plan> join_plan(const nb::bytes& bytes, nb::handle sent, nb::handle received);
   // First finishes the operations in flight that nobody holds a ticket for.
   void check(const std::vector<ferry_ticket>& held);
+  int64_t recover(int64_t at);
   void close();
   // At exit, when a thread that is inside a call may never come out.
   void close_if_idle();
@@ -75,7 +85,8 @@ class Communicator {
     int op;
     ferry_stream stream;  // Of its first half.
     std::unique_ptr<Tensors> tensors;
-    nb::object plan;  // The one that was passed in, if any.
+    nb::object plan;   // The one that was passed in, if any.
+    nb::object guard;  // Between the halves: gives the reason, if an input has changed, or None.
     bool received = false;
   };
 
@@ -119,7 +130,8 @@ class Communicator {
                                   const nb::tuple& options, bool in_halves);
   nb::tuple dispatched(Flight& flight, const ferry_dispatch_result& result,
                        ferry_stream stream) const;
-  static nb::object combined(Flight& flight, const ferry_combine_result& result);
+  nb::object combined(Flight& flight, const ferry_combine_result& result) const;
+  [[nodiscard]] Block expose(ferry_block* block) const;
   ferry_ticket keep(ferry_ticket ticket, Flight& flight);
   void finish_all_but(const std::vector<ferry_ticket>& held);
   void require_no_signal_handler() const;
@@ -131,7 +143,9 @@ class Communicator {
   int calls_ = 0;  // Under way.
   int num_experts_ = 0;
   int device_index_ = -1;
-  nb::object all_gather_;  // During construction only.
+  bool partial_ = false;   // Whether the placement leaves an expert out.
+  nb::object all_gather_;  // These two during construction only.
+  nb::object poll_;
   nb::object frameworks_;
   nb::object current_stream_;
   std::list<Framework> known_;

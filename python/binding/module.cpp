@@ -73,6 +73,7 @@ nb::dict info_of(Communicator& self) {
   fields["identity"] = info.identity;
   fields["refused"] = info.refused;
   fields["stuck"] = info.stuck != 0;
+  fields["position"] = info.position;
   return fields;
 }
 
@@ -108,34 +109,14 @@ std::vector<uint8_t> lost_of(Communicator& self) {
 }
 
 void bind_heap(nb::class_<Communicator>& type) {
-  type.def("allocate",
-           [](Communicator& self, size_t bytes) -> nb::object {
-             ferry_stream stream = self.stream();
-             ferry_block* block = nullptr;
-             self.invoke([&] { return ferry_block_alloc(self.handle(), bytes, stream, &block); });
-             return block != nullptr ? nb::cast(Block(block)) : nb::none();
-           })
-      .def("in_heap",
-           [](Communicator& self, uintptr_t address) {
-             return ferry_in_heap(self.handle(), pointer(address)) != 0;
-           })
-      .def("record_stream", [](Communicator& self, uintptr_t address, uintptr_t stream) {
-        raise_unless_ok(ferry_record_stream(self.handle(), pointer(address), pointer(stream)));
+  type.def("allocate", &Communicator::allocate)
+      .def("in_heap", [](Communicator& self, uintptr_t address) {
+        return ferry_in_heap(self.handle(), pointer(address)) != 0;
       });
 }
 
 void bind_counters(nb::class_<Communicator>& type) {
-  type.def(
-          "set_placement",
-          [](Communicator& self, const std::optional<std::vector<int32_t>>& table, int width,
-             bool partial) {
-            static constexpr int32_t kEmpty = 0;
-            const int32_t* places = !table ? nullptr : table->empty() ? &kEmpty : table->data();
-            ferry_stream stream = self.stream();
-            const auto set = partial ? ferry_set_partial_placement : ferry_set_placement;
-            self.invoke([&] { return set(self.handle(), places, width, stream); });
-          },
-          "table"_a.none(), "width"_a, "partial"_a)
+  type.def("set_placement", &Communicator::set_placement, "table"_a.none(), "width"_a, "partial"_a)
       .def("expert_load",
            [](Communicator& self, bool reset) {
              std::vector<int64_t> load(self.num_experts());
@@ -161,17 +142,20 @@ void bind_communicator(nb::module_& module) {
   const auto ids = "topk_idx"_a.none();
   const auto weights = "topk_weights"_a.none();
   const auto plan = "plan"_a.none();
-  type.def(nb::init<int, int, nb::object, const nb::dict&, nb::object>())
+  type.def(nb::init<int, int, nb::object, nb::object, const nb::dict&, nb::object>(), "rank"_a,
+           "ranks"_a, "all_gather"_a, "poll"_a.none(), "settings"_a, "frameworks"_a)
       .def_prop_ro("device_index", &Communicator::device_index)
       .def("dispatch", &Communicator::dispatch, x, ids, weights, "options"_a)
-      .def("dispatch_send", &Communicator::dispatch_send, x, ids, weights, "options"_a)
+      .def("dispatch_send", &Communicator::dispatch_send, x, ids, weights, "options"_a,
+           "guard"_a.none())
       .def("dispatch_reserve", &Communicator::dispatch_reserve)
       .def("dispatch_receive", &Communicator::dispatch_receive)
       .def("combine", &Communicator::combine, x, plan, "options"_a)
-      .def("combine_send", &Communicator::combine_send, x, plan, "options"_a)
+      .def("combine_send", &Communicator::combine_send, x, plan, "options"_a, "guard"_a.none())
       .def("combine_receive", &Communicator::combine_receive)
       .def("combine_release", &Communicator::combine_release)
       .def("refuse", &Communicator::refuse)
+      .def("abandon", &Communicator::abandon)
       .def("count_routing", &Communicator::count_routing)
       .def("describe_plan", &Communicator::describe_plan)
       .def("keep_own_slots", &Communicator::keep_own_slots)
@@ -181,6 +165,7 @@ void bind_communicator(nb::module_& module) {
       .def("zero_unused_rows", &Communicator::zero_unused_rows)
       .def("join_plan", &Communicator::join_plan)
       .def("check", &Communicator::check)
+      .def("recover", &Communicator::recover)
       .def("close", &Communicator::close)
       .def("close_if_idle", &Communicator::close_if_idle)
       .def("info", &info_of)

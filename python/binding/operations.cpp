@@ -11,7 +11,8 @@ constexpr int kLayout = 0, kAlignment = 1, kCapacity = 2, kQuantize = 3, kScaleL
 constexpr int kWeighted = 0, kBias = 1, kOut = 2, kIds = 3, kWeights = 4, kCombineWaited = 5,
               kCombineHeap = 6;
 // And in a ferry_ep.Rules.
-constexpr int kToRanks = 0, kCounts = 1, kAllWeights = 2, kOrder = 3, kBlock = 4, kRuleCount = 5;
+constexpr int kToRanks = 0, kCounts = 1, kAllWeights = 2, kOrder = 3, kBlock = 4, kMaxTokens = 5,
+              kRuleCount = 6;
 
 bool is_sequence(nb::handle value) {
   return nb::isinstance<nb::tuple>(value) || nb::isinstance<nb::list>(value);
@@ -32,6 +33,11 @@ void read_options(const nb::tuple& options, ferry_dispatch_args& args) {
   args.scale_layout = choice(options[kScaleLayout], "scale_layout", {"row", "column"});
   if (given(kNumExperts))
     args.num_experts = integer<int32_t>(options[kNumExperts], "num_experts", 1);
+}
+
+int op_named(nb::handle operation) {
+  return local("refuse",
+               [&] { return 1 + choice(operation, "operation", {"dispatch", "combine"}); });
 }
 
 }  // namespace
@@ -55,6 +61,7 @@ ferry_tensor Communicator::view(Flight& flight, nb::handle tensor, const char* n
   nb::object kept = nb::borrow(tensor);
   const ferry_tensor seen = framework.view(kept, name, need);
   flight.tensors->keep(std::move(kept));
+  if (need == Framework::Need::kWritable) flight.tensors->will_write(framework, tensor);
   return seen;
 }
 
@@ -74,6 +81,8 @@ void Communicator::read_rules(Flight& flight, nb::handle given, ferry_dispatch_a
   args.rules.all_weights = static_cast<bool>(nb::bool_(rules[kAllWeights])) ? 1 : 0;
   args.rules.order = choice(rules[kOrder], "order", {"rank", "last_slot"});
   if (!rules[kBlock].is_none()) args.rules.block = integer<int32_t>(rules[kBlock], "block", 1);
+  if (!rules[kMaxTokens].is_none())
+    args.rules.max_tokens = integer<int32_t>(rules[kMaxTokens], "max_tokens", 0);
 }
 
 const ferry_plan* Communicator::borrow_plan(Flight& flight, nb::handle plan) const {
@@ -136,6 +145,7 @@ ferry_dispatch_args Communicator::dispatch_args(Flight& flight, nb::handle x, nb
     read_rules(flight, options[kRules], args);
     args.waited =
         view_if_given(flight, options[kDispatchWaited], "waited", Framework::Need::kWritable);
+    args.no_drops = partial_ ? 0 : 1;  // Python flags drops only under a partial placement.
     if (!options[kPlan].is_none()) args.plan = borrow_plan(flight, options[kPlan]);
     args.allocator = flight.tensors->allocator();
   });
@@ -175,8 +185,8 @@ ferry_combine_args Communicator::combine_args(Flight& flight, nb::handle x, nb::
 nb::tuple Communicator::dispatched(Flight& flight, const ferry_dispatch_result& result,
                                    ferry_stream stream) const {
   Tensors& tensors = *flight.tensors;
-  Block scales(result.scales_block);  // Freed even if wrapping `x` raises.
-  tensors.adopt(FERRY_OUTPUT_X, Block(result.x_block), result.x);
+  Block scales = expose(result.scales_block);  // Freed even if wrapping `x` raises.
+  tensors.adopt(FERRY_OUTPUT_X, expose(result.x_block), result.x);
   tensors.adopt(FERRY_OUTPUT_SCALES, std::move(scales), result.scales);
   nb::object x = tensors.output(FERRY_OUTPUT_X);
   if (result.scales.ndim != 0) x = nb::make_tuple(x, tensors.output(FERRY_OUTPUT_SCALES));
@@ -199,8 +209,8 @@ nb::tuple Communicator::dispatched(Flight& flight, const ferry_dispatch_result& 
                         flight.plan, host_counts);
 }
 
-nb::object Communicator::combined(Flight& flight, const ferry_combine_result& result) {
-  flight.tensors->adopt(FERRY_OUTPUT_X, Block(result.out_block), result.out);
+nb::object Communicator::combined(Flight& flight, const ferry_combine_result& result) const {
+  flight.tensors->adopt(FERRY_OUTPUT_X, expose(result.out_block), result.out);
   return flight.tensors->output(FERRY_OUTPUT_X);
 }
 
@@ -229,8 +239,8 @@ ferry_ticket Communicator::keep(ferry_ticket ticket, Flight& flight) {
 }
 
 ferry_ticket Communicator::dispatch_send(nb::handle x, nb::handle ids, nb::handle weights,
-                                         const nb::tuple& options) {
-  Flight flight{FERRY_OP_DISPATCH, stream()};
+                                         const nb::tuple& options, nb::object guard) {
+  Flight flight{.op = FERRY_OP_DISPATCH, .stream = stream(), .guard = std::move(guard)};
   const ferry_dispatch_args args = dispatch_args(flight, x, ids, weights, options);
   ferry_ticket ticket = 0;
   return operate(
@@ -238,8 +248,9 @@ ferry_ticket Communicator::dispatch_send(nb::handle x, nb::handle ids, nb::handl
       [&] { return keep(ticket, flight); });
 }
 
-ferry_ticket Communicator::combine_send(nb::handle x, nb::handle plan, const nb::tuple& options) {
-  Flight flight{FERRY_OP_COMBINE, stream()};
+ferry_ticket Communicator::combine_send(nb::handle x, nb::handle plan, const nb::tuple& options,
+                                        nb::object guard) {
+  Flight flight{.op = FERRY_OP_COMBINE, .stream = stream(), .guard = std::move(guard)};
   const ferry_combine_args args = combine_args(flight, x, plan, options, true);
   ferry_ticket ticket = 0;
   return operate(
@@ -248,11 +259,17 @@ ferry_ticket Communicator::combine_send(nb::handle x, nb::handle plan, const nb:
 }
 
 void Communicator::refuse(nb::handle operation, nb::handle reason, bool host_waits) {
-  const int op =
-      local("refuse", [&] { return 1 + choice(operation, "operation", {"dispatch", "combine"}); });
+  const int op = op_named(operation);
   const std::string words = words_of(reason);
   ferry_stream current = stream();
   invoke([&] { return ferry_refuse(handle_, op, host_waits ? 1 : 0, words.c_str(), current); });
+}
+
+void Communicator::abandon(nb::handle operation, nb::handle reason) {
+  const int op = op_named(operation);
+  const std::string words = words_of(reason);
+  ferry_stream current = stream();
+  invoke([&] { return ferry_abandon(handle_, op, 0, words.c_str(), current); });
 }
 
 Communicator::Flight Communicator::resume(ferry_ticket ticket, ferry_stream stream) {
@@ -261,8 +278,15 @@ Communicator::Flight Communicator::resume(ferry_ticket ticket, ferry_stream stre
   if (found.empty()) {
     raise(FERRY_ERROR_USAGE, "wait: this operation has failed, or its communicator is closed");
   }
-  if (found.mapped().stream != stream) found.mapped().tensors->share_with_current_stream();
-  return std::move(found.mapped());
+  Flight& flight = found.mapped();
+  if (const nb::object reason = flight.guard.is_none() ? nb::none() : flight.guard();
+      !reason.is_none()) {
+    const std::string words = words_of(reason);
+    invoke([&] { return ferry_abandon(handle_, flight.op, ticket, words.c_str(), stream); });
+  }
+  if (flight.stream != stream) flight.tensors->share_with_current_stream();
+  if (!flight.received) flight.tensors->mark_written();
+  return std::move(flight);
 }
 
 nb::tuple Communicator::dispatch_reserve(ferry_ticket ticket) {

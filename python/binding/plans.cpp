@@ -80,6 +80,8 @@ void bind_plans(nb::module_& module) {
       .def_prop_ro("has_weights", [](const Plan& self) { return self.plan.has_weights != 0; })
       .def_prop_ro("wide_ids",
                    [](const Plan& self) { return self.plan.index_dtype == FERRY_INT64; })
+      .def_rw("issued", &Plan::issued)
+      .def_rw("zeroed", &Plan::zeroed)
       .def("detach", [](nb::handle self) { return nb::borrow(self); })
       .def("parts", &parts_of);
   module.def("plan_bytes",

@@ -39,7 +39,11 @@ Framework::Framework(nb::handle type, const nb::object& adapter, int device_inde
   if (nb::hasattr(type, "requires_grad")) {
     requires_grad_ = nb::steal(PyUnicode_InternFromString("requires_grad"));
   }
-  if (nb::hasattr(type, "is_neg")) is_neg_ = nb::steal(PyUnicode_InternFromString("is_neg"));
+  if (nb::hasattr(type, "is_neg")) {
+    is_neg_ = nb::steal(PyUnicode_InternFromString("is_neg"));
+    storage_offset_ = nb::steal(PyUnicode_InternFromString("storage_offset"));
+  }
+  if (nb::cast<bool>(adapter.attr("is_wrapper")(type))) return;
   const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
   if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0) {
     const auto* api = static_cast<const dlpack::ExchangeApi*>(
@@ -48,8 +52,8 @@ Framework::Framework(nb::handle type, const nb::object& adapter, int device_inde
   }
 }
 
-// DLPack's C exchange costs no Python call. The adapter covers whatever lacks it.
-Framework::Description Framework::describe(nb::handle tensor) const {
+// DLPack's C exchange costs no Python call.
+std::optional<Framework::Description> Framework::exchange(nb::handle tensor) const {
   Description seen{{}, -1, true};
   ferry_tensor& out = seen.tensor;
   dlpack::Tensor view{};
@@ -66,6 +70,14 @@ Framework::Description Framework::describe(nb::handle tensor) const {
     return seen;
   }
   PyErr_Clear();
+  return std::nullopt;
+}
+
+// The adapter covers whatever lacks that.
+Framework::Description Framework::describe(nb::handle tensor) const {
+  if (const auto quick = exchange(tensor)) return *quick;
+  Description seen{{}, -1, true};
+  ferry_tensor& out = seen.tensor;
   const nb::object parts = adapter_.attr("describe")(tensor);
   out.data = reinterpret_cast<void*>(nb::cast<uintptr_t>(parts[0]));  // NOLINT(*-int-to-ptr)
   out.dtype = nb::cast<int32_t>(parts[1]);
@@ -79,11 +91,14 @@ Framework::Description Framework::describe(nb::handle tensor) const {
   return seen;
 }
 
-// torch may note a conjugation or a negation beside the memory, and its C exchange leaves that out.
-bool Framework::is_lazy(nb::handle tensor, int32_t dtype) const {
+// torch's C exchange leaves out a conjugation or a negation that is noted beside the memory. For a
+// tensor with no memory, it gives the offset into a storage at address 0.
+bool Framework::is_lazy(nb::handle tensor, const ferry_tensor& seen) const {
   if (!is_neg_.is_valid()) return false;
-  return tensor.attr(is_neg_)().ptr() == Py_True ||
-         (dtype >> 16 == dlpack::kComplex && tensor.attr("is_conj")().ptr() == Py_True);
+  const int64_t offset = nb::cast<int64_t>(tensor.attr(storage_offset_)()) * element_bytes(seen);
+  return reinterpret_cast<intptr_t>(seen.data) <= offset ||
+         tensor.attr(is_neg_)().ptr() == Py_True ||
+         (seen.dtype >> 16 == dlpack::kComplex && tensor.attr("is_conj")().ptr() == Py_True);
 }
 
 ferry_tensor Framework::view(nb::object& tensor, const char* name, Need need) const {
@@ -92,7 +107,12 @@ ferry_tensor Framework::view(nb::object& tensor, const char* name, Need need) co
     bad_input(name, " requires a gradient, but this call records none. ",
               "Use dispatch or combine, or detach it");
   }
-  const Description seen = describe(tensor);
+  std::optional<Description> quick = exchange(tensor);
+  if (!quick || is_lazy(tensor, quick->tensor)) {
+    tensor = adapter_.attr("plain")(tensor, name, need == Need::kWritable);
+    quick = describe(tensor);
+  }
+  const Description& seen = *quick;
   if (seen.device_index != device_index_) {
     bad_input(name, " is on ", device_name(seen.device_index), ", but the communicator is on ",
               device_name(device_index_));
@@ -101,11 +121,6 @@ ferry_tensor Framework::view(nb::object& tensor, const char* name, Need need) co
     bad_input(name, " has ", seen.tensor.ndim, " dimensions, but must have 2");
   }
   if (need == Need::kWritable && !seen.writable) bad_input(name, " is read-only");
-  if (is_lazy(tensor, seen.tensor.dtype)) {
-    if (need == Need::kWritable) bad_input(name, " is a conjugated or negated view");
-    tensor = tensor.attr("resolve_conj")().attr("resolve_neg")();
-    return view(tensor, name, need);
-  }
   if (need != Need::kRows || has_rows(seen.tensor)) return seen.tensor;
   tensor = adapter_.attr("contiguous")(tensor);
   return describe(tensor).tensor;
@@ -127,6 +142,16 @@ nb::object Framework::wrap(Block block, const ferry_tensor& tensor, nb::handle d
   return adapter_.attr("wrap")(nb::cast(std::move(block)), tuple_of(tensor.shape, tensor.ndim),
                                tuple_of(tensor.strides, tensor.ndim, element_bytes(tensor)),
                                dtype_for(tensor, dtype));
+}
+
+void Tensors::will_write(const Framework& framework, nb::handle tensor) {
+  written_.emplace_back(&framework, tensor);
+  framework.adapter().attr("mark_written")(tensor);
+}
+
+void Tensors::mark_written() const {
+  for (const auto& [framework, tensor] : written_)
+    framework->adapter().attr("mark_written")(tensor);
 }
 
 void Tensors::inherit_dtype(int output, nb::handle input) {

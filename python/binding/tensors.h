@@ -30,7 +30,8 @@ class Framework {
   [[nodiscard]] const nb::object& adapter() const { return adapter_; }
 
   enum class Need { kRows, kAnyStrides, kWritable };
-  // Describes an input. If its strides do not suit, `tensor` is replaced by a copy.
+  // Describes an input. If its memory does not hold its values as needed, `tensor` is replaced by
+  // one whose memory does.
   ferry_tensor view(nb::object& tensor, const char* name, Need need) const;
   // `dtype` may be null, for a type that Ferry names itself. Sets `wanted.data`.
   nb::object allocate(ferry_tensor& wanted, nb::handle dtype) const;
@@ -42,8 +43,9 @@ class Framework {
     int device_index;
     bool writable;
   };
+  [[nodiscard]] std::optional<Description> exchange(nb::handle tensor) const;
   [[nodiscard]] Description describe(nb::handle tensor) const;
-  [[nodiscard]] bool is_lazy(nb::handle tensor, int32_t dtype) const;
+  [[nodiscard]] bool is_lazy(nb::handle tensor, const ferry_tensor& seen) const;
   [[nodiscard]] nb::object dtype_for(const ferry_tensor& tensor, nb::handle dtype) const;
 
   nb::object type_;
@@ -52,6 +54,7 @@ class Framework {
   nb::object dtypes_;
   nb::object requires_grad_;  // The attribute's name, if this framework has it.
   nb::object is_neg_;         // Likewise.
+  nb::object storage_offset_;
   const dlpack::ExchangeApi* api_ = nullptr;
   int device_index_;
 };
@@ -67,6 +70,9 @@ class Tensors {
   [[nodiscard]] const Framework& framework() const { return framework_; }
   [[nodiscard]] ferry_allocator allocator() { return {&Tensors::allocate, this}; }
   void keep(nb::object input) { inputs_.push_back(std::move(input)); }
+  // The framework counts these as changed in place: now, and at each `mark_written`.
+  void will_write(const Framework& framework, nb::handle tensor);
+  void mark_written() const;
   // That output takes this input's dtype.
   void inherit_dtype(int output, nb::handle input);
   void supply(int output, nb::object tensor) { outputs_.at(output) = std::move(tensor); }
@@ -85,6 +91,7 @@ class Tensors {
   const Framework& framework_;
   Interruption& interruption_;
   std::vector<nb::object> inputs_;
+  std::vector<std::pair<const Framework*, nb::handle>> written_;  // They are among the inputs.
   std::array<nb::object, FERRY_OUTPUT_KINDS> dtypes_;
   std::array<nb::object, FERRY_OUTPUT_KINDS> outputs_;
 };

@@ -43,6 +43,9 @@ auto local(const char* name, Read read) {
     return read();
   } catch (const BadInput& error) {
     raise(FERRY_ERROR_USAGE, std::string(name) + ": " + error.what());
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    raise(FERRY_ERROR_USAGE, std::string(name) + ": " + words_of(error.value()));
   }
 }
 

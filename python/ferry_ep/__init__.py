@@ -6,6 +6,7 @@ from ferry_ep.errors import (
     CorruptionError,
     EnvironmentError,  # noqa: A004
     Error,
+    LeftOutError,
     PeerError,
     UsageError,
 )
@@ -25,6 +26,7 @@ __all__ = [
     "Error",
     "Group",
     "Info",
+    "LeftOutError",
     "LinkBytes",
     "Memory",
     "Network",

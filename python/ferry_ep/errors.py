@@ -13,6 +13,10 @@ class PeerError(Error):
     """A rank is gone, late or out of step."""
 
 
+class LeftOutError(PeerError):
+    """The other ranks have given this one up, and go on without it."""
+
+
 class CorruptionError(Error):
     """What a peer sent cannot be right."""
 

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Pending(Generic[T]):
-    """An operation that has begun. Its inputs must stay unchanged until ``wait`` has returned."""
+    """An operation that has begun."""
 
     __slots__ = ("__weakref__", "_finish", "_release", "_reserve", "_result")
 
@@ -39,7 +39,7 @@ class Pending(Generic[T]):
 
         Peers read a combine's input where it lies if that is in the heap, so the operation ends by
         waiting until they have. ``keep_input=True`` puts that off until ``release``: until then the
-        input must stay unchanged, and the operation counts as in flight.
+        input is still in use, and the operation counts as in flight.
         """
         if self._finish is not None:
             self._result = self._finish(keep_input)

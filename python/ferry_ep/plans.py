@@ -23,6 +23,10 @@ class Plan(ABC):
     has_weights: bool
     wide_ids: bool
     """Whether ``topk_idx`` was int64."""
+    issued: tuple[tuple[Any, object], ...] = ()
+    """The weights that its first and its latest dispatch returned, each with its version then."""
+    zeroed: bool = False
+    """Whether the rows that a capacity left spare were zeroed, or the caller said not to."""
 
     def detach(self) -> Plan:
         """The same plan apart from any autograd graph, for use after that graph's backward pass."""
@@ -47,7 +51,7 @@ class Recorded(Plan):
     tokens: int
     tally: Any
     """If the host waited, a list or a tensor that ends with the number of arrivals."""
-    # The rest is an Extent.
+    # The next seven are an Extent.
     layout: str
     rows: int
     capacity: int | None
@@ -55,10 +59,13 @@ class Recorded(Plan):
     topk: int
     has_weights: bool
     wide_ids: bool
+    issued: tuple[tuple[Any, object], ...] = ()
+    zeroed: bool = False
 
     @property
     def arrivals(self) -> int:  # type: ignore[override]
         return self.rows if self.tally is None else int(self.tally[-1])
 
     def detach(self) -> Plan:
-        return replace(self, anchor=self.anchor.detach(), learns=False)
+        issued = tuple((weights.detach(), version) for weights, version in self.issued)
+        return replace(self, anchor=self.anchor.detach(), learns=False, issued=issued)

@@ -1,19 +1,36 @@
-"""How the survivors of a group agree on who they are, and meet again."""
+"""How the survivors of a group agree on who they are, and meet again.
+
+They go through numbered attempts in a store. Each attempt settles two keys, and for each the first
+rank to write it decides for all:
+
+    survivors   Who takes part, and where each stands. Only a member of the group that went on last
+                may write it, so a rank that was left out cannot start a group of its own.
+    outcome     Whether they go on together. A rank may say so only when all have their new
+                communicator, and any rank that gives up waiting calls the attempt off.
+"""
 
 from __future__ import annotations
 
 import json
 import time
 from collections.abc import Callable, Collection, Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from ferry_ep.errors import PeerError
+from ferry_ep.errors import Error, LeftOutError, PeerError, UsageError
+
+if TYPE_CHECKING:
+    from ferry_ep.communicator import Communicator
 
 _POLL_SECONDS = 0.005
 # A rank that is cut off takes everyone else for lost, and may still reach the store.
 _MINORITY_DELAY_SECONDS = 5.0
-# Those who agreed may need longer to allocate and connect than they were given to turn up.
+# To allocate and connect, or to undo that, may take longer than ranks were given to turn up.
 _LEAST_SETUP_SECONDS = 30.0
+# For every live rank to see that an attempt is off. It decides only whom an error names.
+_ROLL_CALL_SECONDS = 2.0
+# Closing a communicator waits for a silent node for up to 10 s.
+_CLOSING_SECONDS = 15.0
+_FORMED = b"formed"
 
 
 class Store(Protocol):
@@ -29,86 +46,206 @@ class Store(Protocol):
         """Ferry passes an empty ``expected``: set the key unless it is set already."""
 
 
+def time_to_notice(timeout: float, nodes: Sequence[int]) -> float:
+    """How long after one rank has given up waiting another may still be in the same wait."""
+    return 2 * timeout + 2 if any(nodes) else timeout
+
+
+class Lineage:
+    """One rank's view of a group's attempts. Ranks keep the numbers that they had in that group."""
+
+    def __init__(
+        self, store: Store, name: str, rank: int, size: int, lost: Callable[[], Collection[int]]
+    ) -> None:
+        self.store, self.rank, self.size, self.lost = store, rank, size, lost
+        self._name, self._attempt = name, 1
+        self._called_off = False
+        self.members = set(range(size))
+        """Of the group that went on last, less those that a later attempt has left out."""
+        self.went_on = False
+
+    def _key(self, name: str) -> str:
+        return f"{self._name}/{self._attempt}/{name}"
+
+    def catch_up(self) -> None:
+        """Read the attempts that have ended."""
+        store = self.store
+        while True:
+            if store.check([self._key(f"reopened/{rank}") for rank in self.members]):
+                self.members = set(range(self.size))
+            if not store.check([self._key("outcome")]):
+                return
+            ranks = {rank for rank, _ in json.loads(store.get(self._key("survivors")))}
+            self._called_off = store.get(self._key("outcome")) != _FORMED
+            self.members = self.members & ranks if self._called_off else ranks
+            self.went_on = self.went_on or not self._called_off
+            self._attempt += 1
+
+    def reopen(self) -> None:
+        """Go back to the whole group. Once every member has, every rank is a member again."""
+        self.catch_up()
+        self.store.set(self._key(f"reopened/{self.rank}"), b"1")
+
+    def agree(self, wanted: Collection[int], stand: Any, patience: float) -> Survivors:
+        """Settle who takes part in the attempt that is open: those of ``wanted`` that come in time.
+
+        ``stand`` is what this rank tells the others, as JSON.
+        """
+        store, verdict = self.store, self._key("survivors")
+        if self._called_off:
+            patience = max(patience, _LEAST_SETUP_SECONDS)
+        store.set(self._key(f"here/{self.rank}"), json.dumps(stand).encode())
+        start, absent = time.monotonic(), set(wanted)
+        while not store.check([verdict]):
+            waited = time.monotonic() - start
+            absent = {peer for peer in absent if not store.check([self._key(f"here/{peer}")])}
+            lost = set(self.lost())
+            present = sorted(set(wanted) - absent - lost)
+            delay = _MINORITY_DELAY_SECONDS if 2 * len(present) < len(wanted) else 0.0
+            if self.rank not in self.members:
+                if waited >= patience:
+                    raise self.left_out()
+            elif waited >= delay + (0.0 if absent <= lost else patience):
+                stands = [[p, json.loads(store.get(self._key(f"here/{p}")))] for p in present]
+                store.compare_set(verdict, b"", json.dumps(stands).encode())
+                break
+            time.sleep(_POLL_SECONDS)
+        agreed = dict(json.loads(store.get(verdict)))
+        if self.rank not in agreed:
+            raise self.left_out()
+        return Survivors(self, self._key(""), agreed, patience)
+
+    def left_out(self) -> LeftOutError:
+        return LeftOutError(
+            f"shrink: rank {self.rank} was given up for lost, and the others go on without it. "
+            "It can join a new communicator"
+        )
+
+
 class Survivors:
-    """A ``Group`` of the ranks that are left. Making it is the agreement.
-
-    Ranks may know of different losses, or give up waiting at different times. So each proposes the
-    list that it sees, and the first to reach the store stands for all. A minority, of ``quorum``
-    if that is given, lets the others go first. A rank leaves those that it has ``shunned`` out of
-    its proposal, but waits for them like any other if the list that stands has them.
-
-    ``name`` is ``"<group>/<attempt>"``. Attempts count from 1, and each chooses among the survivors
-    of the one before, so that a rank that was left out cannot start a group of its own.
-    """
+    """The ranks of one attempt, as a ``Group``."""
 
     of_paddle = False
 
     def __init__(
-        self,
-        store: Store,
-        name: str,
-        rank: int,
-        size: int,
-        lost: Callable[[], Collection[int]],
-        timeout: float,
-        *,
-        shunned: Collection[int] = (),
-        quorum: int | None = None,
+        self, lineage: Lineage, prefix: str, stands: dict[int, Any], patience: float
     ) -> None:
-        self._shunned, self._quorum = shunned, quorum
-        self._store, self._name, self._lost, self._timeout = store, name, lost, timeout
-        self._rounds = 0
-        self.ranks: list[int] = self._agree(rank, size)
+        self.store, self._lost, self._prefix = lineage.store, lineage.lost, prefix
+        self._patience = max(patience, _LEAST_SETUP_SECONDS)
+        self._rounds, self._next_poll = 0, 0.0
+        self.stands = stands
+        self.ranks = list(stands)
         """Their old numbers, in order."""
-        if rank not in self.ranks:
-            raise PeerError(
-                f"shrink: rank {rank} was given up for lost, and the others go on without it. "
-                "It can join a new communicator"
+        self.rank, self.size = self.ranks.index(lineage.rank), len(stands)
+
+    def form(self, build: Callable[[], Communicator]) -> Communicator:
+        """The communicator that ``build`` makes of these ranks. All of them get it, or none."""
+        made = None
+        try:
+            made = build()
+            self.all_gather(b"")
+            if self._settle(_FORMED) == _FORMED:
+                return made
+            raise self._give_up("another rank gave up")
+        except BaseException as error:
+            formed = self.call_off(f"on rank {self.ranks[self.rank]}, {error}") == _FORMED
+            if made is not None and formed and isinstance(error, Error):
+                return made  # The last rank came just as this one gave up on it.
+            failure = self._explain(error) if isinstance(error, Error) else error
+            if made is not None:
+                made.close()
+            raise failure from None
+
+    def line_up(self, formed: Communicator) -> None:
+        """Wait for the others to close the old communicator, or they would be late in the new."""
+        keys = [f"{self._prefix}closed/{rank}" for rank in self.ranks]
+        self.store.set(keys[self.rank], b"1")
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        while not (self.store.check(keys) or formed.lost_ranks() or time.monotonic() > deadline):
+            time.sleep(_POLL_SECONDS)
+
+    def call_off(self, reason: str) -> bytes:
+        """Gives the outcome, which another rank may have settled first."""
+        outcome = self._settle(reason.encode(errors="replace"))
+        self.store.set(f"{self._prefix}left/{self.ranks[self.rank]}", b"1")
+        return outcome
+
+    def _settle(self, outcome: bytes) -> bytes:
+        return bytes(self.store.compare_set(f"{self._prefix}outcome", b"", outcome))
+
+    def _give_up(self, reason: str) -> PeerError:
+        return PeerError(self.call_off(reason).decode())
+
+    def _explain(self, error: Error) -> Error:
+        """Names the ranks that have died or stalled. ``error`` has their new numbers, if any."""
+        store, key = self.store, f"{self._prefix}missing"
+        deadline = time.monotonic() + _ROLL_CALL_SECONDS
+        while not store.check([key]):
+            silent = [p for p in self.ranks if not store.check([f"{self._prefix}left/{p}"])]
+            dead = sorted(set(silent) & set(self._lost()))
+            if dead or not silent or time.monotonic() > deadline:
+                store.compare_set(key, b"", json.dumps(dead or silent).encode())
+            time.sleep(_POLL_SECONDS)
+        again = "Call shrink() again on every survivor"
+        if missing := json.loads(store.get(key)):
+            names = " and ".join(f"rank {rank}" for rank in missing)
+            return PeerError(
+                f"shrink: {names} {'were' if missing[1:] else 'was'} lost too. {again}"
             )
-        self.rank = self.ranks.index(rank)
-        self.size = len(self.ranks)
+        return type(error)(
+            f"shrink: ranks {self.ranks}, numbered anew from 0, could not connect: {error}. {again}"
+        )
 
-    def _candidates(self, size: int) -> list[int]:
-        group, _, attempt = self._name.rpartition("/")
-        for earlier in range(int(attempt) - 1, 0, -1):
-            if self._store.check([verdict := f"{group}/{earlier}/survivors"]):
-                return list(json.loads(self._store.get(verdict)))
-        return list(range(size))
-
-    def _agree(self, rank: int, size: int) -> list[int]:
-        store, verdict = self._store, f"{self._name}/survivors"
-        candidates = self._candidates(size)
-        if rank not in candidates:
-            return candidates
-        store.set(f"{self._name}/here/{rank}", b"1")
-        start = time.monotonic()
-        absent = set(candidates)
-        while not store.check([verdict]):
-            waited = time.monotonic() - start
-            absent = {peer for peer in absent if not store.check([f"{self._name}/here/{peer}"])}
-            lost = {*self._lost(), *self._shunned}
-            proposal = sorted(set(candidates) - absent - lost)
-            patience = 0.0 if absent <= lost else self._timeout
-            if 2 * len(proposal) < (self._quorum or len(candidates)):
-                patience += _MINORITY_DELAY_SECONDS
-            if waited >= patience:
-                store.compare_set(verdict, b"", json.dumps(proposal).encode())
-            else:
-                time.sleep(_POLL_SECONDS)
-        return list(json.loads(store.get(verdict)))
+    def poll(self) -> None:
+        """Ends any wait of a communicator's construction, once it cannot succeed."""
+        if time.monotonic() < self._next_poll:
+            return
+        self._next_poll = time.monotonic() + 4 * _POLL_SECONDS
+        if self.store.check([f"{self._prefix}outcome"]) or set(self._lost()) & set(self.ranks):
+            raise self._give_up("a rank was lost")
 
     def all_gather(self, data: bytes, /) -> Sequence[bytes]:
         self._rounds += 1
-        keys = [f"{self._name}/{self._rounds}/{peer}" for peer in self.ranks]
-        self._store.set(keys[self.rank], data)
-        deadline = time.monotonic() + max(self._timeout, _LEAST_SETUP_SECONDS)
-        for peer, key in zip(self.ranks, keys, strict=True):
-            while not self._store.check([key]):
-                gone = peer in self._lost() or time.monotonic() > deadline
-                # It may have posted just before it died, and then the others carry on.
-                if gone and not self._store.check([key]):
-                    raise PeerError(
-                        f"shrink: rank {peer} was lost too. Call shrink() again on every survivor"
-                    )
-                time.sleep(_POLL_SECONDS)
-        return [bytes(self._store.get(key)) for key in keys]
+        keys = [f"{self._prefix}{self._rounds}/{peer}" for peer in self.ranks]
+        self.store.set(keys[self.rank], data)
+        deadline = time.monotonic() + self._patience
+        while not self.store.check(keys):
+            self.poll()
+            if time.monotonic() > deadline:
+                raise self._give_up(f"a rank took more than {self._patience:g} s")
+            time.sleep(_POLL_SECONDS)
+        return [bytes(self.store.get(key)) for key in keys]
+
+
+class Stop(NamedTuple):
+    """Where a survivor stands as it calls ``shrink``."""
+
+    position: int
+    """Ferry's own count: see ``Info.position``."""
+    at: int | None
+
+
+def meet_survivors(lineage: Lineage, stop: Stop, patience: float) -> tuple[Survivors, int | None]:
+    """The ranks that can go on together, and the step to resume from if they gave theirs."""
+    lineage.catch_up()
+    if lineage.went_on or lineage.rank not in lineage.members:
+        raise lineage.left_out()
+    left = lineage.agree(lineage.members, stop, patience)
+    stops = {rank: Stop(*stand) for rank, stand in left.stands.items()}
+    steps = [each.at for each in stops.values() if each.at is not None]
+    if len(steps) == left.size:
+        return left, min(steps)
+    first = left.ranks[0]
+    apart = [rank for rank, each in stops.items() if each.position != stops[first].position]
+    if not (steps or apart):
+        return left, None
+    reason = (
+        "only some of the ranks gave at="
+        if steps
+        else f"ranks {first} and {apart[0]} stopped in different operations, so repeating those "
+        "would pair one layer's rows with another's"
+    )
+    left.call_off(reason)
+    raise UsageError(
+        f"shrink: {reason}. Call shrink(at=step) on every survivor, and resume from its resume_at"
+    )

@@ -58,17 +58,19 @@ def _mix(v: NDArray[np.uint32]) -> NDArray[np.uint32]:
     return v ^ (v >> np.uint32(16))
 
 
-def places(topk_idx: Array, placement: ArrayLike | None, weights: Array | None = None) -> Indices:
-    """The place, ``rank * width + column``, of each slot. A token's own routing picks replicas."""
+def places(
+    topk_idx: Array, placement: ArrayLike | None, weights: Array | None = None, rank: int = 0
+) -> Indices:
+    """The place, ``holder * width + column``, of each slot of ``rank``'s batch."""
     ids = topk_idx.astype(np.int64)
     if placement is None:
         return ids
-    h: Array = np.zeros(len(ids), np.uint32)
+    h: Array = _mix(np.arange(len(ids), dtype=np.uint32))
     for k in range(ids.shape[1]):
         h = _mix(h + ids[:, k].astype(np.uint32))
         if weights is not None:
             h = _mix(h + weights[:, k].view(np.uint32))
-    choice = _mix(h[:, None] + np.arange(ids.shape[1], dtype=np.uint32))
+    choice = _mix(h[:, None] + np.arange(ids.shape[1], dtype=np.uint32)) + np.uint32(rank)
     table = np.ravel(placement)
     result = np.full_like(ids, -1)
     for expert in np.unique(ids[ids >= 0]):
@@ -121,7 +123,12 @@ def route(
 
     # All tokens of the group, by (source rank, token).
     all_weights = None if weights is None else np.concatenate(weights)
-    place = places(np.concatenate(topk_idx), placement, all_weights)
+    place = np.concatenate(
+        [
+            places(ids, placement, None if weights is None else weights[source], source)
+            for source, ids in enumerate(topk_idx)
+        ]
+    )
     sources = np.repeat(np.arange(len(topk_idx)), [len(ids) for ids in topk_idx])
     tokens = np.concatenate([np.arange(len(ids)) for ids in topk_idx])
     here = place // width == rank

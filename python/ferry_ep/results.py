@@ -52,6 +52,8 @@ class Info:
     """Connections and messages that were not from this group."""
     stuck: bool = False
     """Whether an error has stuck, so that ``check`` is due."""
+    position: int = 0
+    """Equal on ranks that an error stopped in one operation, or that have finished as many."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from ferry_ep.results import Tensor
 
 
 class Rules(NamedTuple):
-    """The last three are kept in the plan, and must be the same on every rank."""
+    """The last four are kept in the plan, and must be the same on every rank."""
 
     to_ranks: Tensor | None = None
     """bool ``[tokens, ranks]``: where each token goes, for the rank layout. ``topk_idx`` and
@@ -26,3 +26,5 @@ class Rules(NamedTuple):
     With the group's size or more there is no such level. A smaller block needs the rank layout and
     the order ``"rank"``. Across nodes that are not the blocks, more rows cross the network.
     """
+    max_tokens: int | None = None
+    """The most tokens that any rank may have."""

@@ -51,7 +51,10 @@ class Exclusive {
 template <class Body>
 ferry_status with_open(ferry_comm* comm, const char* name, Body body) noexcept {
   return guarded(name, [&] {
-    const Exclusive call(present(comm, "the communicator"));
+    // Before the lock, which another of the parent's threads may have held at the fork.
+    require(present(comm, "the communicator").owner == ::getpid(),
+            "this process is a fork of the one that made the communicator. Make one of its own");
+    const Exclusive call(*comm);
     require(comm->open != nullptr, "the communicator is closed");
     body(*comm->open);
   });
@@ -86,6 +89,17 @@ ferry_combine_args whole(const ferry_combine_args* given) {
 }
 ferry_dispatch_result& writable(ferry_dispatch_result* result) {
   return sized(result, "result", offsetof(ferry_dispatch_result, host_counts));
+}
+
+// For a reason of the caller's own to fail an operation.
+template <class Body>
+ferry_status with_objection(ferry_comm* comm, const char* name, int32_t op, const char* reason,
+                            Body body) noexcept {
+  const bool known = op == FERRY_OP_DISPATCH || op == FERRY_OP_COMBINE;
+  return with_open(comm, known ? ferry::op_name(op) : name, [&](Communicator& ep) {
+    require(known, "op is ", op, ", but must be FERRY_OP_DISPATCH or FERRY_OP_COMBINE");
+    body(ep.sequencer(), Error(FERRY_ERROR_USAGE, &present(reason, "reason")));
+  });
 }
 
 template <class T>
@@ -279,6 +293,7 @@ ferry_status ferry_keep_own_slots(ferry_comm* comm, const ferry_plan* plan,
 ferry_status ferry_copy_rows(ferry_comm* comm, const ferry_plan* plan, const ferry_tensor* x,
                              const ferry_tensor* out, ferry_stream stream) {
   return with_open(comm, "copy_rows", [&](Communicator& ep) {
+    ep.sequencer().wait_for_last_launch(stream);  // As the combine would: it may make the plan.
     ep.tabulator().copy_rows(present(plan, "plan"), present(x, "x"), present(out, "out"), stream);
   });
 }
@@ -309,11 +324,22 @@ ferry_status ferry_zero_unused_rows(ferry_comm* comm, const ferry_plan* plan,
 
 ferry_status ferry_refuse(ferry_comm* comm, int32_t op, int host_waits, const char* reason,
                           ferry_stream stream) {
-  const bool refusable = op == FERRY_OP_DISPATCH || op == FERRY_OP_COMBINE;
-  return with_open(comm, refusable ? ferry::op_name(op) : "refuse", [&](Communicator& ep) {
-    require(refusable, "op is ", op, ", but must be FERRY_OP_DISPATCH or FERRY_OP_COMBINE");
-    ep.sequencer().refuse(op, host_waits != 0, Error(FERRY_ERROR_USAGE, &present(reason, "reason")),
-                          stream);
+  return with_objection(comm, "refuse", op, reason, [&](auto& sequencer, const Error& error) {
+    sequencer.refuse(op, host_waits != 0, error, stream);
+  });
+}
+
+ferry_status ferry_abandon(ferry_comm* comm, int32_t op, ferry_ticket ticket, const char* reason,
+                           ferry_stream stream) {
+  return with_objection(comm, "abandon", op, reason, [&](auto& sequencer, const Error& error) {
+    sequencer.abandon(op, error, ticket, stream);
+  });
+}
+
+ferry_status ferry_recover(ferry_comm* comm, int64_t at, ferry_stream stream, int64_t* resume_at) {
+  return with_open(comm, "recover", [&](Communicator& ep) {
+    int64_t& result = present(resume_at, "resume_at");
+    result = ep.sequencer().recover(at, stream);
   });
 }
 

@@ -15,6 +15,9 @@ class Fence {
   virtual ~Fence() = default;
   // Moves the fence to the end of the work enqueued on `stream` so far.
   virtual void place(ferry_stream stream) = 0;
+  // Moves it behind the work of every stream, which spoils any capture that is under way. False if
+  // the driver cannot.
+  virtual bool place_behind_all_streams() = 0;
   [[nodiscard]] virtual bool passed() = 0;
   // Makes later work on `stream` wait for the fence, without blocking the host.
   virtual void hold(ferry_stream stream) = 0;

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 
 #include "core/system.h"
 
@@ -11,6 +12,11 @@ namespace ferry {
 
 class Segment {
  public:
+  struct Range {
+    int64_t offset;
+    int64_t bytes;
+  };
+
   Segment(const Segment&) = delete;
   Segment& operator=(const Segment&) = delete;
   virtual ~Segment() = default;
@@ -19,6 +25,14 @@ class Segment {
   [[nodiscard]] int64_t bytes() const { return bytes_; }
   // What another process maps it by. Only the owner's copy has one.
   [[nodiscard]] int descriptor() const { return descriptor_.get(); }
+
+  // These three are for the owner of host memory, and do nothing to a GPU's.
+  // Gives the whole pages within `range` back to the system.
+  virtual void discard(Range /*range*/) {}
+  // Around a fork: the child gets a private copy of these ranges, which are in order, at the same
+  // addresses, and no access to the shared memory.
+  virtual void copy_for_child(std::span<const Range> /*ranges*/) {}
+  virtual void after_fork(bool /*in_child*/) {}
 
  protected:
   Segment() = default;

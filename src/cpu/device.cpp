@@ -18,6 +18,7 @@ constexpr int kDefaultThreads = 8;
 
 struct PassedFence final : Fence {
   void place(ferry_stream /*stream*/) override {}
+  bool place_behind_all_streams() override { return true; }
   bool passed() override { return true; }
   void hold(ferry_stream /*stream*/) override {}
 };

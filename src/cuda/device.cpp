@@ -55,6 +55,19 @@ class Event final : public Fence {
     const OnGpu on(gpu_);
     check(cudaEventRecord(event_, as_cuda(stream)), "record an event");
   }
+  bool place_behind_all_streams() override {
+    if (driver().record_context == nullptr) {
+      log_warning_once("record_context",
+                       "this driver cannot tell when every stream is done with a heap tensor, so "
+                       "their memory is not reused, and large batches will take the slower, staged "
+                       "path. Upgrade to driver 555 or later");
+      return false;
+    }
+    const OnGpu on(gpu_);
+    check(driver().record_context(gpu_.context, event_),
+          "reuse heap memory while another stream is capturing a graph");
+    return true;
+  }
   bool passed() override {
     const BesideCapture beside(gpu_);
     const cudaError_t status = cudaEventQuery(event_);

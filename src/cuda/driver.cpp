@@ -57,6 +57,8 @@ Driver load_driver() {
   find(functions.set_access, "cuMemSetAccess");
   find(functions.set_pointer_attribute, "cuPointerSetAttribute");
   find(functions.wait_value, "cuStreamWaitValue32_v2");
+  functions.record_context =
+      reinterpret_cast<decltype(Driver::record_context)>(::dlsym(library, "cuCtxRecordEvent"));
   return functions;
 }
 

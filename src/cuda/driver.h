@@ -29,6 +29,7 @@ struct Driver {
   decltype(&cuMemSetAccess) set_access;
   decltype(&cuPointerSetAttribute) set_pointer_attribute;
   decltype(&cuStreamWaitValue32) wait_value;
+  CUresult (*record_context)(CUcontext, CUevent);  // cuCtxRecordEvent. Null before CUDA 12.5.
 };
 
 // Throws, with the remedy, if there is no usable driver or no GPU.

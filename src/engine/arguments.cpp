@@ -17,6 +17,7 @@ void describe_plan(const ferry_plan& plan, int op, Header& header) {
   field[Shape::kExperts] = plan.num_experts;
   field[Shape::kExpertsPerRank] = plan.experts_per_rank;
   field[Shape::kAlignment] = plan.alignment;
+  field[Shape::kTokenLimit] = plan.rules.max_tokens;
   field[Shape::kWeighted] = plan.has_weights;
   header.tokens = plan.tokens;
   header.capacity = plan.capacity;
@@ -72,16 +73,17 @@ int64_t read_mask(const ferry_dispatch_args& args, const Node& node, const Place
                            std::min(ranks, ids.columns > 0 ? kRanksWithIds : kMaxTopk));
 }
 
-ferry_rules read_rules(const ferry_dispatch_args& args, int ranks) {
-  const auto [all_weights, order, block, reserved] = args.rules;
+ferry_rules read_rules(const ferry_dispatch_args& args, int ranks, int64_t tokens) {
+  const auto [all_weights, order, block, max_tokens] = args.rules;
   const bool by_rank = args.layout == FERRY_LAYOUT_RANK;
-  require(reserved == 0, "rules sets a field that this version of Ferry lacks");
+  require(max_tokens == 0 || tokens <= max_tokens, "there are ", tokens,
+          " tokens, but max_tokens is ", max_tokens);
   require(order == FERRY_ORDER_RANK || order == FERRY_ORDER_LAST_SLOT, "order is ", order,
           ", which is no FERRY_ORDER_*");
   require(block >= 0, "block is ", block, ", but must be positive");
   require(block == 0 || block >= ranks || (by_rank && order == FERRY_ORDER_RANK), "block is ",
           block, ", but one smaller than the group needs the rank layout and the order of ranks");
-  return {by_rank && all_weights != 0 ? 1 : 0, order, std::min(block, ranks), 0};
+  return {by_rank && all_weights != 0 ? 1 : 0, order, std::min(block, ranks), max_tokens};
 }
 
 ferry_plan new_plan(const ferry_dispatch_args& args, const Node& node, const Places& places,
@@ -121,7 +123,7 @@ ferry_plan new_plan(const ferry_dispatch_args& args, const Node& node, const Pla
           .index_dtype = ids.dtype,
           .has_weights = args.topk_weights.ndim != 0 ? 1 : 0,
           .across_nodes = node.network() != nullptr ? 1 : 0,
-          .rules = read_rules(args, node.settings().ranks),
+          .rules = read_rules(args, node.settings().ranks, ids.rows),
           .by_mask = by_mask ? 1 : 0,
           .columns = static_cast<int32_t>(ids.columns)};
 }
@@ -265,7 +267,8 @@ DispatchCall dispatch_call(const ferry_dispatch_args& args, const Node& node, co
             "a plan fixes topk_idx, topk_weights, layout, alignment, capacity and num_experts; "
             "pass none of them with it");
     require(args.to_ranks.ndim == 0 && args.counts.ndim == 0 &&
-                (args.rules.all_weights | args.rules.order | args.rules.block) == 0,
+                (args.rules.all_weights | args.rules.order | args.rules.block |
+                 args.rules.max_tokens) == 0,
             "a plan fixes the rules; pass none with it");
     require_own(*args.plan, node);
     plan = *args.plan;
@@ -276,6 +279,7 @@ DispatchCall dispatch_call(const ferry_dispatch_args& args, const Node& node, co
   describe_rows(args, plan.tokens, call);
   call.plan = tables_of(plan);
   call.verify = node.settings().verify != 0;
+  call.no_drops = args.no_drops != 0;
   call.routing.wide_ids = plan.index_dtype == FERRY_INT64;
   call.num_experts = plan.num_experts;
   call.local_experts = plan.local_experts;

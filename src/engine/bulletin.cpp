@@ -36,7 +36,7 @@ void Bulletin::add_note(uint64_t number, const Note& note) {
   last_note.store(number);
 }
 
-void Bulletin::attend(uint64_t number, uint64_t value) {
+void Bulletin::attend(uint64_t number, const Attendance& value) {
   if (meeting.load() >= number) return;
   values.at(number % 2) = value;
   meeting.store(number);
@@ -93,11 +93,11 @@ int Bulletins::find_silent(int suspect) const {
   return -1;
 }
 
-std::vector<uint64_t> Bulletins::meet(uint64_t meeting, uint64_t value) {
+std::vector<Attendance> Bulletins::meet(uint64_t meeting, const Attendance& value) {
   copies_[rank_].bulletin->attend(meeting, value);
   published_();
   const auto deadline = after(timeout_);
-  std::vector<uint64_t> values;
+  std::vector<Attendance> values;
   for (int rank = 0; rank < std::ssize(copies_); ++rank) {
     const Bulletin& bulletin = *copies_[rank].bulletin;
     for (; bulletin.meeting.load() < meeting; doze()) {

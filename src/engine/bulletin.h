@@ -29,6 +29,15 @@ class Losses {
   std::array<std::atomic<int16_t>, kMaxRanks> ranks_;  // Each plus one, or 0 until it is written.
 };
 
+// What a rank brings to a meeting of the hosts.
+struct Attendance {
+  uint64_t value;
+  // For a recovery: see Position.
+  uint64_t stopped_at = 0;
+  uint64_t attempts = 0;
+  int64_t step = -1;  // The caller's own number for where it is, if it gave one.
+};
+
 // One rank's news, in host memory that is all zeros at first. A rank writes its own, and its relays
 // keep copies that their peers read.
 struct Bulletin {
@@ -36,7 +45,7 @@ struct Bulletin {
 
   std::atomic<uint64_t> meeting;  // Releases values[meeting % 2].
   std::atomic<bool> closed;
-  std::array<uint64_t, 2> values;
+  std::array<Attendance, 2> values;
   std::atomic<uint64_t> last_note;  // Releases that note, and those before it.
   std::array<Note, kNotes> notes;
   std::atomic<uint64_t> last_call;  // Its number x kOps + its FERRY_OP_*.
@@ -50,7 +59,7 @@ struct Bulletin {
   [[nodiscard]] double seconds_of_silence() const;
 
   void add_note(uint64_t number, const Note& note);
-  void attend(uint64_t number, uint64_t value);
+  void attend(uint64_t number, const Attendance& value);
 
   // Every rank has a page, with room for a bulletin of each rank.
   static int64_t page_bytes(int ranks);
@@ -89,7 +98,7 @@ class Bulletins {
 
   // A barrier of the hosts, which gathers a value from each. Meetings are numbered from 1, and a
   // rank that gave up waiting may come to the same one again.
-  std::vector<uint64_t> meet(uint64_t meeting, uint64_t value);
+  std::vector<Attendance> meet(uint64_t meeting, const Attendance& value);
 
  private:
   void require_present(int rank, uint64_t meeting) const;

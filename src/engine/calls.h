@@ -68,13 +68,27 @@ struct Routing {
   }
 };
 
+// The slot in which a token was `dispatched` to the expert that `given` has in another, or -1.
+// Where it repeats an expert, the slots that have moved are paired in order.
+FERRY_SHARED int find_moved(const Routing& given, int token, int slot, const int16_t* dispatched,
+                            int topk) {
+  const int64_t id = given.id(token, slot);
+  int earlier = 0;
+  for (int k = 0; k < slot; ++k) earlier += given.id(token, k) == id && dispatched[k] != id ? 1 : 0;
+  for (int k = 0; k < topk; ++k) {
+    if (dispatched[k] == id && given.id(token, k) != id && earlier-- == 0) return k;
+  }
+  return -1;
+}
+
 struct DispatchCall {
   Header header;
   Plan plan;
   bool replay;  // The plan is complete already.
   bool verify;
   bool column_scales;
-  bool express;  // That schedule can take this launch.
+  bool no_drops;  // A slot whose expert has no place is a fault.
+  bool express;   // That schedule can take this launch.
   int32_t quantize;
   int32_t num_experts;
   int32_t local_experts;
@@ -166,12 +180,34 @@ struct CombineCall {
   [[nodiscard]] constexpr int returns() const { return grouped ? 1 : plan.topk; }
   [[nodiscard]] constexpr int returns_of_rank() const { return grouped ? 1 : plan.width(); }
 
-  [[nodiscard]] FERRY_ANYWHERE Route route(int token, int slot) const {
+  // The place of a term whose id the token's dispatch did not have.
+  static constexpr int kNotDispatched = -2;
+
+  // The route of the token's term `slot`. An amended sum is never grouped, so it has no use for
+  // `order`, which then says in which slot the dispatch had that expert.
+  [[nodiscard]] FERRY_SHARED Route route(int token, int slot) const {
     Route route = plan.routes(token)[slot].unpacked();
     if (!amended) return route;
-    if (routing.weights != nullptr) route.weight = routing.weight(token, slot);
-    if (routing.ids != nullptr && routing.id(token, slot) < 0) route.place = -1;
+    const float weight = routing.weight(token, slot);
+    int planned = slot;
+    if (routing.ids != nullptr) {
+      const int64_t id = routing.id(token, slot);
+      const int dispatched = plan.experts(token)[slot];
+      if (id < 0) {
+        route.place = -1;
+      } else if (id != dispatched) [[unlikely]] {
+        planned = find_moved(routing, token, slot, plan.experts(token), plan.topk);
+        if (planned < 0) return {.place = kNotDispatched};
+        route = plan.routes(token)[planned].unpacked();
+      }
+    }
+    route.order = planned;
+    if (routing.weights != nullptr) route.weight = weight;
     return route;
+  }
+  // The slot under which that term's row comes back.
+  [[nodiscard]] constexpr int planned_slot(const Route& route, int slot) const {
+    return amended ? route.order : slot;
   }
 
   // Whether the rank with this header has anything to write to its tokens' owners.

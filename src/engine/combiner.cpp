@@ -37,8 +37,7 @@ void Combiner::receive(ferry_ticket ticket, bool keep_input, ferry_stream stream
   try {
     block = allocate(flight, stream);
   } catch (const Error& error) {
-    sequencer_.retire(ticket);
-    sequencer_.abandon(FERRY_OP_COMBINE, error, stream);
+    sequencer_.abandon(FERRY_OP_COMBINE, error, ticket, stream);
   }
   launch(flight, kReceive | (lends(flight.call) && !keep_input ? kRelease : 0U), stream);
   // Whether or not this rank lends: the operations in flight must be the same on every rank.
@@ -61,6 +60,7 @@ void Combiner::release(ferry_ticket ticket, ferry_stream stream) {
 // Allocates the output too, if `block` is given.
 Combiner::Flight& Combiner::begin(const ferry_combine_args& args, ferry_stream stream,
                                   std::unique_ptr<ferry_block>* block) {
+  if (args.plan != nullptr) sequencer_.position().begin_combine(args.plan->sent);
   const ferry_ticket ticket = sequencer_.next_ticket();
   Flight& flight = flights_.at(sequencer_.index(ticket));
   try {

@@ -84,7 +84,8 @@ ferry_info Communicator::info() const {
           .copy_engine = node_.device()->traits().copy_engine,
           .identity = node_.identity(),
           .refused = node_.refused(),
-          .stuck = sequencer_.stuck() ? 1 : 0};
+          .stuck = sequencer_.stuck() ? 1 : 0,
+          .position = sequencer_.position().stopped_at()};
 }
 
 void Communicator::set_placement(const int32_t* table, int experts_per_rank, bool partial,

@@ -81,6 +81,8 @@ Dispatcher::Flight& Dispatcher::begin(const ferry_dispatch_args& args, ferry_str
   try {
     require(!flight.counted || node_.device()->capture(stream) == 0,
             "a CUDA graph can capture a dispatch only if it has a capacity");
+    // By the time that the counts have come, the device has most likely passed this fence too.
+    if (flight.counted && !flight.outside_heap) heap_.start_reclaiming();
     DispatchCall& call = flight.call;
     call = dispatch_call(args, node_, places_for(args), flight.plan);
     flight.waited = waits_of(args.waited, node_);
@@ -126,8 +128,7 @@ ferry_dispatch_result Dispatcher::finish(Flight& flight, ferry_stream stream) {
   try {
     allocate(flight, bulk, stream, outputs);
   } catch (const Error& error) {
-    sequencer_.retire(flight.ticket);
-    sequencer_.abandon(FERRY_OP_DISPATCH, error, stream);
+    sequencer_.abandon(FERRY_OP_DISPATCH, error, flight.ticket, stream);
   }
   launch(flight, kReceive, stream);
   return outputs.hand_over();
@@ -226,7 +227,7 @@ void Dispatcher::launch(Flight& flight, uint32_t steps, ferry_stream stream) {
   sequencer_.run({FERRY_OP_DISPATCH, flight.ticket, steps, teams, stream, listen, flight.waited,
                   /*whole=*/false, joined},
                  call);
-  if (receiving) sequencer_.retire(flight.ticket);
+  if (receiving) sequencer_.retire(flight.ticket, call.replay ? nullptr : call.plan.sent);
 }
 
 }  // namespace ferry

@@ -51,6 +51,8 @@ std::string phrase(int64_t field, int64_t value) {
       return value == 0 ? "new routing" : text("the plan of dispatch ", std::hex, value);
     case Shape::kPlacement:
       return value == 0 ? "the default placement" : text("placement table ", std::hex, value);
+    case Shape::kTokenLimit:
+      return value == 0 ? "no limit on a rank's tokens" : text("at most ", value, " tokens a rank");
     default:
       return text(value, " experts a rank");
   }
@@ -138,6 +140,16 @@ Error explain(const Fault& fault, const Node& node) {
     case Fault::kTooManyRanks:
       return blame(FERRY_ERROR_USAGE, " sends token ", a, " to more than ", b,
                    " ranks, which is the limit for a mask with this top-k");
+    case Fault::kNotDispatched:
+      return blame(FERRY_ERROR_USAGE, " has expert id ", c, " at token ", a, ", slot ", b,
+                   ", but its dispatch has no such row. Pass the ids of that dispatch, in any ",
+                   "order, with -1 for those to leave out");
+    case Fault::kUnflaggedDrop:
+      return blame(FERRY_ERROR_USAGE,
+                   " replayed a graph that cannot flag dropped slots, and expert ", c,
+                   " now has no place. Capture the graph again");
+    case Fault::kRecovering:
+      return blame(FERRY_ERROR_PEER, " has called recover(), which every rank must call");
     case Fault::kMismatch:
       return explain_mismatch(fault);
     case Fault::kCapacity:

@@ -8,46 +8,81 @@ namespace ferry {
 namespace {
 
 constexpr int64_t kBlockAlignment = 512;
+// How many busy pieces an allocation polls before it looks for idle memory.
+constexpr int kPolls = 8;
 
 }  // namespace
 
 Heap::Heap(std::shared_ptr<Device> device, std::shared_ptr<Segment> segment)
-    : device_(std::move(device)), segment_(std::move(segment)) {
-  if (segment_) pieces_[0] = {segment_->bytes(), Piece::kFree, {}, {}};
+    : device_(std::move(device)),
+      segment_(std::move(segment)),
+      fork_handler_([this] { before_fork(); }, [this](bool in_child) { after_fork(in_child); }) {
+  const std::scoped_lock lock(mutex_);
+  if (segment_) settle(pieces_.emplace(0, Piece{segment_->bytes(), Piece::kBusy, {}}).first);
 }
 
-// The first run of free, usable pieces that is long enough. Low addresses first keeps the CPU on
-// pages that it has touched already.
-template <class Usable>
-Heap::Pieces::iterator Heap::find_run(int64_t bytes, Usable usable) {
-  auto first = pieces_.begin();
-  for (auto it = first; it != pieces_.end(); ++it) {
-    const Piece& piece = it->second;
-    if (piece.state != Piece::kFree || !std::ranges::all_of(piece.uses, usable)) {
-      first = std::next(it);
-    } else if (it->first + piece.bytes - first->first >= bytes) {
-      return first;
-    }
-  }
-  return pieces_.end();
-}
+// ---- Allocation ----
 
 std::unique_ptr<Heap::Block> Heap::allocate(int64_t bytes, ferry_stream stream) {
   if (!segment_ || bytes > segment_->bytes()) return nullptr;
   bytes = round_up(std::max<int64_t>(bytes, 1), kBlockAlignment);
-  const bool capturing = device_->capture(stream) != 0;
+  const uint64_t capture = device_->capture(stream);
   const std::scoped_lock lock(mutex_);
   if (quarantined_) return nullptr;
-  tidy();
+  if (capture == 0) fence_whole_device();
+  collect();
 
-  // Best is memory that needs no waiting. A graph can take no other: it may replay on any stream.
-  auto first = find_run(bytes, [&](const Use& use) { return !capturing && use.stream == stream; });
-  if (first == pieces_.end() && !capturing)
-    first = find_run(bytes, [](const Use&) { return true; });
-  if (first == pieces_.end()) return nullptr;
+  const auto piece = find_room(bytes, stream, capture != 0);
+  if (piece == pieces_.end()) return nullptr;
+  take(piece, bytes, stream);
+  note_use(piece, stream, capture);
+  return std::make_unique<Block>(shared_from_this(), piece->first);
+}
 
-  const int64_t offset = first->first;
-  const int64_t end = offset + bytes;
+// The smallest that fits, which keeps the CPU on pages that it has touched already.
+Heap::Pieces::iterator Heap::find_idle(int64_t bytes) {
+  const auto found = idle_.lower_bound({bytes, 0});
+  return found == idle_.end() ? pieces_.end() : pieces_.find(found->second);
+}
+
+// A run of free, usable pieces that is long enough. Idle neighbours are always merged, so any run
+// that `find_idle` missed has a busy piece first or second.
+template <class Usable>
+Heap::Pieces::iterator Heap::find_run(int64_t bytes, Usable usable) {
+  const auto fits = [&](Pieces::iterator it) {
+    return it != pieces_.end() && it->second.state <= Piece::kBusy &&
+           std::ranges::all_of(it->second.uses, usable);
+  };
+  for (auto busy = busy_.begin(); busy != busy_.end();) {
+    auto first = pieces_.find(*busy);
+    int64_t end = first->first;
+    if (first != pieces_.begin() && std::prev(first)->second.state == Piece::kIdle) --first;
+    for (auto it = first; fits(it); ++it) {
+      end = it->first + it->second.bytes;
+      if (end - first->first >= bytes) return first;
+    }
+    busy = busy_.lower_bound(std::max(end, *busy + 1));
+  }
+  return pieces_.end();
+}
+
+// Best is memory that needs no waiting. A graph can take no other: it may replay on any stream.
+Heap::Pieces::iterator Heap::find_room(int64_t bytes, ferry_stream stream, bool capturing) {
+  const auto poll = [&](size_t count) {
+    for (auto it = busy_.begin(); it != busy_.end() && count > 0; --count)
+      settle(pieces_.find(*it++));
+    return find_idle(bytes);
+  };
+  auto found = poll(kPolls);
+  if (found == pieces_.end()) found = poll(busy_.size());
+  if (found != pieces_.end() || capturing) return found;
+  found = find_run(bytes, [&](const Use& use) { return use.stream == stream; });
+  return found != pieces_.end() ? found : find_run(bytes, [](const Use&) { return true; });
+}
+
+// Makes one live piece of the free ones that begin with `first`.
+void Heap::take(Pieces::iterator first, int64_t bytes, ferry_stream stream) {
+  const int64_t end = first->first + bytes;
   const auto stop = pieces_.lower_bound(end);
   for (auto it = first; it != stop; ++it) {
     for (const Use& use : it->second.uses) {
@@ -55,31 +90,43 @@ std::unique_ptr<Heap::Block> Heap::allocate(int64_t bytes, ferry_stream stream) 
     }
   }
   const auto& [last_offset, last] = *std::prev(stop);
-  if (const int64_t spare = last_offset + last.bytes - end; spare > 0) {
-    pieces_[end] = {spare, Piece::kFree, last.uses, {}};
+  Piece spare{last_offset + last.bytes - end, Piece::kBusy, last.uses};
+  for (auto it = first; it != stop; ++it) {
+    idle_.erase({it->second.bytes, it->first});
+    busy_.erase(it->first);
   }
-  pieces_.erase(std::next(first), pieces_.lower_bound(end));
-  first->second = {bytes, Piece::kLive, {}, {}};
-  auto block = std::make_unique<Block>(shared_from_this(), offset);
-  note_use(first->second, stream, capturing);
-  return block;
+  pieces_.erase(std::next(first), stop);
+  first->second = {bytes, Piece::kLive, {}, /*pins=*/1};
+  used_ += bytes;
+  if (spare.bytes > 0) settle(pieces_.emplace(end, std::move(spare)).first);
 }
+
+// ---- Who uses a block ----
 
 void Heap::record_stream(const void* address, ferry_stream stream) {
   const int64_t offset = offset_of(address, 1);
-  if (offset < 0) return;
-  const bool capturing = device_->capture(stream) != 0;
+  if (offset < 0 || inherited_) return;
+  const bool any = stream == FERRY_ANY_STREAM;
+  const uint64_t capture = any ? 0 : device_->capture(stream);
   const std::scoped_lock lock(mutex_);
-  Piece& piece = std::prev(pieces_.upper_bound(offset))->second;
-  if (piece.state == Piece::kLive) note_use(piece, stream, capturing);
+  const auto piece = std::prev(pieces_.upper_bound(offset));
+  if (piece->second.state != Piece::kLive) return;
+  if (any) {
+    piece->second.any_stream = true;
+  } else {
+    note_use(piece, stream, capture);
+  }
 }
 
-void Heap::note_use(Piece& piece, ferry_stream stream, bool capturing) {
-  if (capturing) {
-    std::erase_if(piece.graphs, [](const auto& graph) { return graph.expired(); });
-    piece.graphs.push_back(device_->graph_lifetime(stream));
-  } else if (std::ranges::find(piece.uses, stream, &Use::stream) == piece.uses.end()) {
-    piece.uses.push_back({stream, nullptr});
+void Heap::note_use(Pieces::iterator piece, ferry_stream stream, uint64_t capture) {
+  std::vector<Use>& uses = piece->second.uses;
+  if (capture == 0) {
+    if (std::ranges::find(uses, stream, &Use::stream) == uses.end()) uses.push_back({stream, {}});
+  } else if (piece->second.last_graph != capture) {
+    if (!graphs_.contains(capture)) graphs_[capture] = {device_->graph_lifetime(stream), {}};
+    graphs_[capture].pinned.push_back(piece->first);
+    piece->second.last_graph = capture;
+    ++piece->second.pins;
   }
 }
 
@@ -90,68 +137,141 @@ int64_t Heap::offset_of(const void* address, int64_t bytes) const {
   return offset >= 0 && offset <= segment_->bytes() - bytes ? offset : -1;
 }
 
-void Heap::quarantine(bool on) {
-  const std::scoped_lock lock(mutex_);
-  quarantined_ = on;
-}
-
-int64_t Heap::used() {
-  const std::scoped_lock lock(mutex_);
-  tidy();
-  int64_t bytes = 0;
-  for (const auto& [offset, piece] : pieces_)
-    bytes += piece.state == Piece::kFree ? 0 : piece.bytes;
-  return bytes;
-}
+// ---- The way back: a freed piece loses its pins, then is busy, then idle ----
 
 void Heap::free(int64_t offset) noexcept {
+  if (inherited_) return;
   const std::scoped_lock lock(mutex_);
   Piece& piece = pieces_.find(offset)->second;
   piece.state = Piece::kFreeing;
   try {
-    try_to_free(piece);
+    if (piece.any_stream) {
+      piece.uses.clear();
+      unreclaimed_.push_back(offset);
+    }
+    place_fences(offset);
   } catch (const std::exception&) {
-    // The device is failing or going away. The piece stays unusable, and `tidy` reports why.
+    // The device is failing or going away. The piece stays unusable.
   }
 }
 
-void Heap::try_to_free(Piece& piece) {
-  bool ready = std::ranges::all_of(piece.graphs, &std::weak_ptr<void>::expired);
-  for (Use& use : piece.uses) {
+void Heap::place_fences(int64_t offset) {
+  bool placed = true;
+  for (Use& use : pieces_.at(offset).uses) {
     if (use.fence) continue;
     if (device_->capture(use.stream) != 0) {
-      ready = false;  // A fence would land in the graph.
+      placed = false;  // The fence would land in the graph.
       continue;
     }
     std::shared_ptr<Fence> fence = device_->make_fence();
     fence->place(use.stream);
     use.fence = std::move(fence);
   }
-  if (!ready) return;
-  piece.graphs.clear();
-  piece.state = Piece::kFree;
+  placed ? unpin(offset) : unfenced_.push_back(offset);
 }
 
-// Frees what was put off, forgets the fences that have passed, and merges idle neighbours.
-void Heap::tidy() {
-  Piece* idle = nullptr;
-  for (auto it = pieces_.begin(); it != pieces_.end();) {
-    Piece& piece = it->second;
-    if (piece.state == Piece::kFreeing) try_to_free(piece);
-    if (piece.state == Piece::kFree) {
-      std::erase_if(piece.uses, [](const Use& use) { return use.fence->passed(); });
-    }
-    if (piece.state != Piece::kFree || !piece.uses.empty()) {
-      idle = nullptr;
-    } else if (idle == nullptr) {
-      idle = &piece;
-    } else {
-      idle->bytes += piece.bytes;
-      it = pieces_.erase(it);
-      continue;
-    }
-    ++it;
+void Heap::unpin(int64_t offset) {
+  const auto piece = pieces_.find(offset);
+  if (--piece->second.pins == 0) used_ -= piece->second.bytes;
+  free_if_unused(piece);
+}
+
+void Heap::free_if_unused(Pieces::iterator piece) {
+  if (piece->second.pins > 0 || piece->second.any_stream) return;
+  piece->second.state = Piece::kBusy;
+  settle(piece);
+}
+
+// Files a busy piece: as idle, merged with its idle neighbours, if all its fences have passed.
+void Heap::settle(Pieces::iterator piece) {
+  if (!piece->second.uses.empty()) busy_.insert(piece->first);
+  std::erase_if(piece->second.uses, [](const Use& use) { return use.fence->passed(); });
+  if (!piece->second.uses.empty()) return;
+  busy_.erase(piece->first);
+  const auto absorb = [&](Pieces::iterator other) {
+    return other != pieces_.end() && idle_.erase({other->second.bytes, other->first}) > 0;
+  };
+  if (const auto next = std::next(piece); absorb(next)) {
+    piece->second.bytes += next->second.bytes;
+    pieces_.erase(next);
   }
+  if (piece != pieces_.begin() && absorb(std::prev(piece))) {
+    std::prev(piece)->second.bytes += piece->second.bytes;
+    piece = std::prev(pieces_.erase(piece));
+  }
+  piece->second.state = Piece::kIdle;
+  idle_.emplace(piece->second.bytes, piece->first);
+  if (closed_) segment_->discard({piece->first, piece->second.bytes});
+}
+
+void Heap::start_reclaiming() {
+  const std::scoped_lock lock(mutex_);
+  fence_whole_device();
+}
+
+// Where the device has no such fence, these blocks never come back.
+void Heap::fence_whole_device() {
+  if (unreclaimed_.empty()) return;
+  std::unique_ptr<Fence> fence = device_->make_fence();
+  if (fence->place_behind_all_streams()) reclaims_.push_back({std::move(fence), unreclaimed_});
+  unreclaimed_.clear();
+}
+
+// Moves on the freed pieces whose captures have ended, whose graphs are gone, or which the whole
+// device has passed.
+void Heap::collect() {
+  for (const int64_t offset : std::exchange(unfenced_, {})) place_fences(offset);
+  for (auto it = graphs_.begin(); it != graphs_.end();) {
+    const auto graph = it++;
+    if (!graph->second.lifetime.expired()) continue;
+    const auto ended = graphs_.extract(graph);
+    for (const int64_t offset : ended.mapped().pinned) {
+      pieces_.at(offset).last_graph = 0;
+      unpin(offset);
+    }
+  }
+  for (; !reclaims_.empty() && reclaims_.front().fence->passed(); reclaims_.pop_front()) {
+    for (const int64_t offset : reclaims_.front().offsets) {
+      const auto piece = pieces_.find(offset);
+      piece->second.any_stream = false;
+      free_if_unused(piece);
+    }
+  }
+}
+
+// ---- The heap as a whole ----
+
+void Heap::quarantine(bool on) {
+  const std::scoped_lock lock(mutex_);
+  quarantined_ = on;
+}
+
+void Heap::close() {
+  const std::scoped_lock lock(mutex_);
+  closed_ = true;
+  for (const auto& [bytes, offset] : idle_) segment_->discard({offset, bytes});
+}
+
+int64_t Heap::used() {
+  const std::scoped_lock lock(mutex_);
+  collect();
+  return used_;
+}
+
+// The lock is held across the fork, so the child's blocks are exactly those that were copied.
+void Heap::before_fork() {
+  mutex_.lock();
+  std::vector<Segment::Range> live;
+  for (const auto& [offset, piece] : pieces_) {
+    if (piece.state == Piece::kLive) live.push_back({offset, piece.bytes});
+  }
+  if (segment_) segment_->copy_for_child(live);
+}
+
+void Heap::after_fork(bool in_child) {
+  if (segment_) segment_->after_fork(in_child);
+  if (in_child) inherited_ = true;
+  mutex_.unlock();
 }
 
 }  // namespace ferry

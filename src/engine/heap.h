@@ -1,14 +1,20 @@
 // Hands out pieces of the segment that this rank's peers can address.
 //
-// A freed block is reused in stream order, after every stream that used it. The host never waits.
+// A freed block is reused after every stream that used it. The host never waits. If all those
+// streams are known, the stream that takes the memory waits for them. If any stream may have used
+// it, the memory comes back only when the whole device has passed the point of the free: a stream
+// that waited for that could deadlock behind a kernel that is itself waiting for a peer.
 #pragma once
 
+#include <deque>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <vector>
 
 #include "core/device.h"
+#include "core/forks.h"
 
 namespace ferry {
 
@@ -35,15 +41,21 @@ class Heap : public std::enable_shared_from_this<Heap> {
 
   // Null when there is no room.
   std::unique_ptr<Block> allocate(int64_t bytes, ferry_stream stream);
-  // Notes that `stream` uses the block around `address`, if there is one. If the stream is
-  // capturing, the block stays pinned for as long as the graph lives.
+  // Notes that `stream`, which may be FERRY_ANY_STREAM, uses the block around `address`, if there
+  // is one. If the stream is capturing, the block stays pinned for as long as the graph lives.
   void record_stream(const void* address, ferry_stream stream);
+  // Starts the wait for the whole device, for the freed blocks that need one. `allocate` does this
+  // too, but a caller that is about to wait for the device anyway gets the memory back sooner.
+  // No capture may be under way.
+  void start_reclaiming();
   // The offset of these bytes, or -1 unless all of them lie in the heap.
   [[nodiscard]] int64_t offset_of(const void* address, int64_t bytes) const;
 
   // While an operation is known to have been aborted, a stalled peer may still write to what it
   // named. So nothing is handed out until the ranks have met again.
   void quarantine(bool on);
+  // Gives the pages of free memory back to the system, now and as blocks are freed.
+  void close();
   [[nodiscard]] int64_t used();
 
  private:
@@ -53,24 +65,55 @@ class Heap : public std::enable_shared_from_this<Heap> {
   };
   struct Piece {
     int64_t bytes;
-    enum { kFree, kLive, kFreeing } state;
+    // A busy piece is free, but has fences that are not known to have passed.
+    enum { kIdle, kBusy, kLive, kFreeing } state;
     std::vector<Use> uses;
-    std::vector<std::weak_ptr<void>> graphs;
+    int pins = 0;             // Its block, each graph, and each wait for a capture to end.
+    bool any_stream = false;  // Until the whole device has passed the point of the free.
+    uint64_t last_graph = 0;
   };
   using Pieces = std::map<int64_t, Piece>;  // By offset. They tile the segment.
+  struct Graph {
+    std::weak_ptr<void> lifetime;
+    std::vector<int64_t> pinned;
+  };
+  struct Reclaim {
+    std::unique_ptr<Fence> fence;
+    std::vector<int64_t> offsets;
+  };
 
   void free(int64_t offset) noexcept;
-  void note_use(Piece& piece, ferry_stream stream, bool capturing);
-  void try_to_free(Piece& piece);
-  void tidy();
+  void note_use(Pieces::iterator piece, ferry_stream stream, uint64_t capture);
+  void place_fences(int64_t offset);
+  void unpin(int64_t offset);
+  void free_if_unused(Pieces::iterator piece);
+  void settle(Pieces::iterator piece);
+  void fence_whole_device();
+  void collect();
+  Pieces::iterator find_idle(int64_t bytes);
+  Pieces::iterator find_room(int64_t bytes, ferry_stream stream, bool capturing);
   template <class Usable>
   Pieces::iterator find_run(int64_t bytes, Usable usable);
+  void take(Pieces::iterator first, int64_t bytes, ferry_stream stream);
+  void before_fork();
+  void after_fork(bool in_child);
 
   std::shared_ptr<Device> device_;
   std::shared_ptr<Segment> segment_;
   std::mutex mutex_;
   Pieces pieces_;
+  // The rest are indexes into those, so that no call looks at every piece.
+  std::set<std::pair<int64_t, int64_t>> idle_;  // Bytes, then offset.
+  std::set<int64_t> busy_;
+  std::map<uint64_t, Graph> graphs_;  // By capture.
+  std::vector<int64_t> unfenced_;     // Freed while a stream that had used them was capturing.
+  std::vector<int64_t> unreclaimed_;  // Freed since the last fence behind the whole device.
+  std::deque<Reclaim> reclaims_;
+  int64_t used_ = 0;
   bool quarantined_ = false;
+  bool closed_ = false;
+  bool inherited_ = false;  // This process is a fork of the one that made it.
+  ForkHandler fork_handler_;
 };
 
 }  // namespace ferry

@@ -69,7 +69,7 @@ struct Message {
     kCredit,   //
     kHalted,   // With a Fault. The proxy sends this and the rest by itself.
     kNote,     // With a Note.
-    kMeeting,  // `offset` is the value.
+    kMeeting,  // With an Attendance.
     kPulse,    // `epoch` is its last call.
     kLost,     // `epoch` is the rank.
     kHello,    // `epoch` is 1 if its inbox is on the GPU.

@@ -49,7 +49,7 @@ Node::Node(const ferry_config& config, const OpenDevice& open_device, const Open
     unmapped = map_peers(exchange(*courier, cards), cards);
     prepare_state();
     open_bulletins();
-    if (std::ranges::max(bulletins_.meet(1, unmapped.count())) == 0) return;
+    if (std::ranges::none_of(bulletins_.meet(1, {unmapped.count()}), &Attendance::value)) return;
   }
   regroup(gathering.results([&] {
     return topology_.nodes() == 1 ? unmapped : map_peers(exchange(*courier, cards), cards);

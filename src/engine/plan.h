@@ -55,6 +55,7 @@ struct Rules {
 // A plan's dimensions, and the way into its tables:
 //
 //   sent     = PlanHead | Source [ranks + 1] | counts [bins] | base [bins] | routes [tokens][topk]
+//              | experts [tokens][topk, padded], except in the rank layout
 //   received = Arrival [arrivals] | Member [arrivals][width]
 struct Plan {
   std::byte* sent;
@@ -87,8 +88,13 @@ struct Plan {
   [[nodiscard]] constexpr int routes_offset() const {
     return (counts_offset() + 2 * int{sizeof(int32_t)} * bins() + 15) & ~15;
   }
-  [[nodiscard]] constexpr int64_t sent_bytes() const {
+  [[nodiscard]] constexpr int64_t experts_offset() const {
     return routes_offset() + int64_t{sizeof(PackedRoute)} * tokens * topk;
+  }
+  // Whole multiples of 16 bytes keep the second table aligned, and the size linear in the tokens.
+  [[nodiscard]] constexpr int experts_pitch() const { return by_rank() ? 0 : (topk + 7) & ~7; }
+  [[nodiscard]] constexpr int64_t sent_bytes() const {
+    return experts_offset() + int64_t{sizeof(int16_t)} * tokens * experts_pitch();
   }
   [[nodiscard]] constexpr int64_t received_bytes() const {
     return (int64_t{sizeof(Arrival)} + int64_t{sizeof(Member)} * width()) * arrival_room;
@@ -104,6 +110,10 @@ struct Plan {
   [[nodiscard]] FERRY_ANYWHERE int32_t* base() const { return counts() + bins(); }
   [[nodiscard]] FERRY_ANYWHERE PackedRoute* routes(int token) const {
     return reinterpret_cast<PackedRoute*>(sent + routes_offset()) + int64_t{token} * topk;
+  }
+  // The ids that the dispatch was given. A route has only the place, which a table may have chosen.
+  [[nodiscard]] FERRY_ANYWHERE int16_t* experts(int token) const {
+    return reinterpret_cast<int16_t*>(sent + experts_offset()) + int64_t{token} * experts_pitch();
   }
   [[nodiscard]] FERRY_ANYWHERE Arrival* arrivals() const {
     return reinterpret_cast<Arrival*>(received);

@@ -81,9 +81,11 @@ void Sequencer::require_in_flight(ferry_ticket ticket, int op) {
           " is not in flight: it has been received already, or an error ended it");
 }
 
-void Sequencer::retire(ferry_ticket ticket) {
+void Sequencer::retire(ferry_ticket ticket, const void* new_plan) {
   Flight& flight = flights_.at(index(ticket));
-  if (flight.ticket == ticket) flight = {};
+  if (ticket == 0 || flight.ticket != ticket) return;
+  if (!flight.captured && flight.op != FERRY_OP_CHECK) position_.finish(new_plan);
+  flight = {};
 }
 
 bool Sequencer::idle() const {
@@ -94,8 +96,14 @@ uint32_t Sequencer::trace_flags(const Steps& steps) const {
   return (capture_ != 0 ? Label::kCaptured : 0U) | (steps.joined ? Label::kJoined : 0U);
 }
 
+void Sequencer::wait_for_last_launch(ferry_stream stream) {
+  capture_ = device_.capture(stream);
+  const Tail& tail = capture_ == 0 ? eager_ : captured_;
+  if (tail.placed && tail.capture == capture_ && tail.stream != stream) tail.fence->hold(stream);
+}
+
 void Sequencer::prepare(const Steps& steps) {
-  capture_ = device_.capture(steps.stream);
+  wait_for_last_launch(steps.stream);
   require(capture_ == 0 || !steps.listen, "the host would have to wait, which a CUDA graph ",
           "cannot capture");
   if (capture_ != 0 && capture_ != captured_.capture) {
@@ -103,10 +111,6 @@ void Sequencer::prepare(const Steps& steps) {
     eager_.fence->hold_replays(steps.stream);
     std::erase_if(graphs_, [](const auto& graph) { return graph.expired(); });
     graphs_.push_back(device_.graph_lifetime(steps.stream));
-  }
-  const Tail& tail = capture_ == 0 ? eager_ : captured_;
-  if (tail.placed && tail.capture == capture_ && tail.stream != steps.stream) {
-    tail.fence->hold(steps.stream);
   }
   if ((steps.steps & kSend) != 0) {
     issued_ = steps.ticket;
@@ -140,7 +144,7 @@ void Sequencer::conclude(const Steps& steps) {
   if (!steps.listen && !synchronous()) return;
   std::atomic_ref(report.abort).store(0);
   if ((steps.steps & kHalt) != 0) return;
-  throw_if_stuck();
+  throw_if_stuck(steps.op);
   if (!steps.listen || report.verdict.code == Fault::kNone) return;
   const Error error = explain(report.verdict, node_);
   const std::string message = error.what() + tabulate(report.verdict, node_);
@@ -196,8 +200,10 @@ bool Sequencer::quarantine_if_stuck() {
   return true;
 }
 
-void Sequencer::throw_if_stuck() {
-  if (quarantine_if_stuck()) throw stuck_error(kHowToRecover);
+void Sequencer::throw_if_stuck(int op) {
+  if (!quarantine_if_stuck()) return;
+  if (op != FERRY_OP_CHECK) position_.fail();
+  throw stuck_error(kHowToRecover);
 }
 
 void Sequencer::refuse(int op, bool host_waits, const Error& error, ferry_stream stream) {
@@ -211,6 +217,7 @@ void Sequencer::refuse(int op, bool host_waits, const Error& error, ferry_stream
     } catch (const Error&) {
       // Its own reason is the one that this rank's caller needs, even if a peer had another.
     }
+    if (!host_waits) position_.fail();
     retire(ticket);
     if (!host_waits || stuck()) {
       throw Error(error.status(), text(Note(error).blaming(context_.rank).what(), kHowToRecover));
@@ -224,7 +231,8 @@ void Sequencer::halt(int op, const Fault& fault, ferry_stream stream) {
   run({op, 0, kHalt, 1, stream, listen}, control_call(op, listen, fault));
 }
 
-void Sequencer::abandon(int op, const Error& error, ferry_stream stream) {
+void Sequencer::abandon(int op, const Error& error, ferry_ticket ticket, ferry_stream stream) {
+  if (in_flight(ticket, op)) flights_.at(index(ticket)) = {};
   if (device_.capture(stream) == 0) {
     halt(op, {Fault::kAbandoned, context_.rank, {node_.bulletins().write_note(error)}}, stream);
     throw_if_stuck();
@@ -240,32 +248,65 @@ void Sequencer::check(ferry_stream stream) {
   try {
     run({FERRY_OP_CHECK, ticket, kSend, 1, stream, true}, control_call(FERRY_OP_CHECK, false));
     retire(ticket);
+    position_.pass_check();
     return;
   } catch (const OperationError& error) {
     if (error.status() == FERRY_ERROR_INTERRUPTED && node_.interrupted()()) throw;
   }
   const OperationError error = stuck_error("");
   if (report().fault.code == Fault::kLost) throw OperationError(error);
+  Verdict verdict;
   try {
-    recover();
+    verdict = meet(kNoStep);
+    if (verdict.step != kNoStep) {  // It came to this meeting before, in a recover() that gave up.
+      halt(FERRY_OP_CHECK, {Fault::kRecovering, context_.rank, {}}, stream);
+      verdict.objection = "the other ranks are in recover()";
+    }
   } catch (const Error& failure) {
     throw OperationError(error.status(), text(error.what(), ". Recovery failed: ", failure.what()));
   }
-  throw OperationError(error);
+  if (verdict.objection.empty()) throw OperationError(error);
+  throw OperationError(
+      error.status(),
+      text(error.what(), ". The error is still stuck: ", verdict.objection,
+           ". Call recover(at=step) on every rank, and resume from the step that ", "it returns"));
 }
 
-// Once all hosts have met, no kernel of the old generation is running anywhere. The sequence then
-// jumps past every epoch that one may have left behind.
-void Sequencer::recover() {
+// A rank that is in check() may attend these meetings too. It raises, and then comes here.
+int64_t Sequencer::recover(int64_t step, ferry_stream stream) {
+  require(step >= 0, "at is ", step, ", but must be 0 or more");
+  require(device_.capture(stream) == 0, "the host would have to wait, which a CUDA graph ",
+          "cannot capture");
+  for (;;) {
+    halt(FERRY_OP_CHECK, {Fault::kRecovering, context_.rank, {}}, stream);
+    heap_.quarantine(true);
+    if (report().fault.code == Fault::kLost) throw stuck_error("");
+    if (const int64_t lowest = meet(step).step; lowest != kNoStep) return lowest;
+  }
+}
+
+// Once all hosts have met, no kernel of the old generation is running anywhere. They start a new
+// one unless there is an objection, which all find alike.
+Verdict Sequencer::meet(int64_t step) {
   if (captured_.placed) device_.synchronize_all();
   wait_until([&] { return eager_.fence->passed(); });
+  Turn next{};
+  device_.read(&next, &context_.control().state.progress.next, sizeof next);
+  const std::vector<Attendance> everyone =
+      node_.bulletins().meet(meetings_ + 1, position_.attendance(next.sequence, step));
+  ++meetings_;
+  Verdict verdict = Verdict::on(everyone);
+  if (verdict.objection.empty()) restart(std::ranges::max(everyone, {}, &Attendance::value).value);
+  return verdict;
+}
+
+// The sequence jumps past every epoch that a kernel of the old generation may have left behind.
+void Sequencer::restart(uint64_t latest) {
   std::byte* segment = context_.own_segment;
   State& state = context_.control().state;
   Progress* on_device = &state.progress;
   Progress progress{};
   device_.read(&progress, on_device, sizeof progress);
-  const uint64_t latest =
-      std::ranges::max(node_.bulletins().meet(generation_ + 1, progress.next.sequence));
 
   std::array<uint64_t, kMaxPeers> credit{};
   credit.fill(latest);
@@ -281,6 +322,7 @@ void Sequencer::recover() {
   device_.write(on_device, &progress, sizeof progress);
   device_.zero(state.tickets, sizeof state.tickets);  // Or a graph's receive half could claim one.
   flights_ = {};
+  position_ = {};
   heap_.quarantine(false);
 }
 
@@ -298,6 +340,7 @@ void Sequencer::close() {
   if (captured_.placed) device_.synchronize_all();
   halt(0, {Fault::kClosed, context_.rank, {}}, device_.own_stream());
   wait_until([&] { return eager_.fence->passed(); });
+  heap_.close();
   outlive_graphs();
 }
 

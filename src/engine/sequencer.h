@@ -6,6 +6,7 @@
 
 #include "engine/executor.h"
 #include "engine/heap.h"
+#include "engine/position.h"
 #include "engine/trace/tracer.h"
 
 namespace ferry {
@@ -36,6 +37,8 @@ class Sequencer {
   [[nodiscard]] bool synchronous() const { return executor_.synchronous(); }
   [[nodiscard]] const Report& report() const { return *context_.report; }
   [[nodiscard]] const Context& context() const { return context_; }
+  [[nodiscard]] Position& position() { return position_; }
+  [[nodiscard]] const Position& position() const { return position_; }
   [[nodiscard]] int index(ferry_ticket ticket) const {
     return static_cast<int>(ticket % node_.settings().depth);
   }
@@ -47,7 +50,8 @@ class Sequencer {
   [[nodiscard]] bool in_flight(ferry_ticket ticket, int op) const;
   [[nodiscard]] bool idle() const;
   [[nodiscard]] bool stuck() const;
-  void retire(ferry_ticket ticket);
+  // `new_plan` is the first table of the plan that the operation made, if it made one.
+  void retire(ferry_ticket ticket, const void* new_plan = nullptr);
 
   // An operation is in flight from its send step until `retire`, or until a step throws.
   template <class Call>
@@ -65,15 +69,19 @@ class Sequencer {
     launch(steps, call);
   }
 
+  // Puts later work on `stream` after the last launch.
+  void wait_for_last_launch(ferry_stream stream);
   // Puts later launches after the work now on `stream`.
   void follow(int op, ferry_stream stream);
   // Takes this rank's turn with an error, so that every rank fails with it.
   [[noreturn]] void refuse(int op, bool host_waits, const Error& error, ferry_stream stream);
-  // Gives up in the middle of an operation.
-  [[noreturn]] void abandon(int op, const Error& error, ferry_stream stream);
+  // Gives up in the middle of an operation, and ends it if it is in flight.
+  [[noreturn]] void abandon(int op, const Error& error, ferry_ticket ticket, ferry_stream stream);
   // Returns whether an error has stuck.
   bool quarantine_if_stuck();
   void check(ferry_stream stream);
+  // Returns the lowest `step` of any rank.
+  int64_t recover(int64_t step, ferry_stream stream);
   // Waits for every operation so far, and for `stream`.
   void settle(ferry_stream stream);
   void close();
@@ -109,9 +117,10 @@ class Sequencer {
   template <class Done>
   void wait_until(Done done);
   void poll_interrupt();
-  void throw_if_stuck();
+  void throw_if_stuck(int op = 0);
   [[nodiscard]] OperationError stuck_error(std::string_view advice) const;
-  void recover();
+  Verdict meet(int64_t step);
+  void restart(uint64_t latest);
   void outlive_graphs();
 
   Node& node_;
@@ -121,6 +130,8 @@ class Sequencer {
 
   Context context_{};
   uint64_t generation_ = 1;
+  uint64_t meetings_ = 1;  // That have ended. The first is for construction.
+  Position position_;
   uint64_t calls_ = 0;
   ferry_ticket issued_ = 0;
   std::array<Flight, kMaxInFlight> flights_{};

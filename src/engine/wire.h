@@ -21,7 +21,7 @@
 namespace ferry {
 
 // Raise it with any change to this file or link_wire.h: ranks of different versions refuse to meet.
-inline constexpr uint32_t kProtocolVersion = 6;
+inline constexpr uint32_t kProtocolVersion = 7;
 
 // A rank counts its slots for each place, then its tokens for each rank.
 inline constexpr int kMaxBins = kMaxPlaces + kMaxRanks;
@@ -49,6 +49,9 @@ struct Fault {
     kLost,            //
     kOutOfStep,       // its operation, another rank, that rank's operation, the sequence number
     kTooManyRanks,    // token, limit
+    kNotDispatched,   // token, slot, id
+    kUnflaggedDrop,   // token, slot, id
+    kRecovering,      //
   };
   int64_t code;
   int64_t rank;  // The culprit.
@@ -75,6 +78,7 @@ struct Shape {
     kPlan,  // Which dispatch made the plan, or 0 for new routing.
     kPlacement,
     kExpertsPerRank,
+    kTokenLimit,  // ferry_rules::max_tokens
     kFields
   };
   int64_t field[kFields];

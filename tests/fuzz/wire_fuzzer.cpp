@@ -159,8 +159,8 @@ class Session final : Channels::Receiver {
                         static_cast<uint16_t>(script.near({0, kMaxChunks - 1})),
                         script.near({1, 4, Bulletin::kNotes, kMaxRanks, UINT64_MAX}),
                         static_cast<int64_t>(script.near({0, kRing / 2, kRing, INT64_MAX}))};
-    const size_t bytes = script.near(
-        {0, kRing / 2, kRing, sizeof(Header), sizeof(Manifest), sizeof(Fault), sizeof(Note)});
+    const size_t bytes = script.near({0, kRing / 2, kRing, sizeof(Header), sizeof(Manifest),
+                                      sizeof(Fault), sizeof(Note), sizeof(Attendance)});
 
     std::vector<std::byte> label(sizeof envelope);
     std::memcpy(label.data(), &envelope, sizeof envelope);
@@ -217,7 +217,9 @@ class Session final : Channels::Receiver {
       ensure(within(&reach.board.hole(message.slot, neighbour).manifest, sizeof(Manifest)),
              "a post lands in its manifest");
     } else {
-      ensure(bytes <= (message.kind == Message::kHalted ? sizeof(Fault) : sizeof(Note)),
+      ensure(bytes <= (message.kind == Message::kHalted    ? sizeof(Fault)
+                       : message.kind == Message::kMeeting ? sizeof(Attendance)
+                                                           : sizeof(Note)),
              "a letter fits");
     }
     return to;

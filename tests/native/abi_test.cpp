@@ -40,10 +40,11 @@ TEST(Abi, Memory) {
 
 TEST(Abi, Info) {
   using T = ferry_info;
-  EXPECT_EQ(layout(&T::size, &T::rank, &T::ranks, &T::device_index, &T::local_experts, &T::num_sms,
-                   &T::small_batch_sms, &T::window_bytes, &T::heap_bytes, &T::heap_used,
-                   &T::host_bytes, &T::copy_engine, &T::identity, &T::refused, &T::stuck),
-            (Numbers{0, 8, 12, 16, 20, 24, 28, 32, 40, 48, 56, 64, 72, 80, 88, 96}));
+  EXPECT_EQ(
+      layout(&T::size, &T::rank, &T::ranks, &T::device_index, &T::local_experts, &T::num_sms,
+             &T::small_batch_sms, &T::window_bytes, &T::heap_bytes, &T::heap_used, &T::host_bytes,
+             &T::copy_engine, &T::identity, &T::refused, &T::stuck, &T::position),
+      (Numbers{0, 8, 12, 16, 20, 24, 28, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104}));
 }
 
 TEST(Abi, Path) {
@@ -80,9 +81,9 @@ TEST(Abi, DispatchArgs) {
   EXPECT_EQ(layout(&T::size, &T::x, &T::scales, &T::topk_idx, &T::topk_weights, &T::plan,
                    &T::num_experts, &T::layout, &T::alignment, &T::has_capacity, &T::capacity,
                    &T::quantize, &T::scale_layout, &T::allocator, &T::rules, &T::to_ranks,
-                   &T::counts, &T::waited, &T::outside_heap),
-            (Numbers{0,   8,   72,  136, 200, 264, 272, 276, 280, 284,
-                     288, 296, 300, 304, 320, 336, 400, 464, 528, 536}));
+                   &T::counts, &T::waited, &T::outside_heap, &T::no_drops),
+            (Numbers{0,   8,   72,  136, 200, 264, 272, 276, 280, 284, 288,
+                     296, 300, 304, 320, 336, 400, 464, 528, 536, 544}));
 }
 
 TEST(Abi, DispatchResult) {
@@ -112,7 +113,7 @@ TEST(Abi, CombineResult) {
 
 TEST(Abi, Rules) {
   using T = ferry_rules;
-  EXPECT_EQ(layout(&T::all_weights, &T::order, &T::block, &T::reserved),
+  EXPECT_EQ(layout(&T::all_weights, &T::order, &T::block, &T::max_tokens),
             (Numbers{0, 4, 8, 12, 16}));
 }
 

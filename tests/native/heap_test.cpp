@@ -94,6 +94,33 @@ TEST_F(HeapTest, AGraphTakesOnlyIdleMemory) {
   EXPECT_NE(heap->allocate(1, &a), nullptr);
 }
 
+TEST_F(HeapTest, ABlockThatAnyStreamMayUseComesBackWhenAllHavePassedAndHoldsUpNone) {
+  Block block = heap->allocate(kWhole, &a);
+  heap->record_stream(block->data(), FERRY_ANY_STREAM);
+  b.launch();
+  block.reset();
+  EXPECT_EQ(heap->used(), 0);
+  EXPECT_EQ(heap->allocate(1, &a), nullptr);
+  device->finish(a);
+  EXPECT_EQ(heap->allocate(1, &a), nullptr);
+
+  device->finish(b);
+  b.launch();
+  EXPECT_NE(heap->allocate(kWhole, &a), nullptr);
+  EXPECT_EQ(a.waits, 0);
+}
+
+TEST_F(HeapTest, AnAllocationDoesNotPollEveryFreedBlock) {
+  constexpr int kBlocks = 2000;
+  heap = std::make_shared<Heap>(device, allocate_host_segment(4 * kBlocks * kUnit));
+  std::vector<Block> kept;
+  for (int i = 0; i < kBlocks; ++i) {
+    use_once(kUnit, a);
+    kept.push_back(heap->allocate(2 * kUnit, &b));
+  }
+  EXPECT_LT(device->polls, 20 * kBlocks);
+}
+
 TEST_F(HeapTest, QuarantineStopsAllReuse) {
   use_once(kUnit, a);
   heap->quarantine(true);
@@ -184,10 +211,14 @@ TEST_P(HeapModel, NoBlockIsReusedEarlyAndNoneIsLost) {
   for (int step = 0; step < 10000 && !HasFailure(); ++step) {
     MockStream& stream = device->streams.at(random() % kStreams);
     const auto choice = random() % 100;
-    if (choice < 35 || held.empty()) {
+    if (choice < 35 || (held.empty() && choice < 85)) {
       allocate(static_cast<int64_t>(1 + random() % (6 * kUnit)), stream);
     } else if (choice < 70) {
       free(random() % held.size());
+    } else if (choice < 73 && !stream.graph) {  // A stream that is not declared.
+      const Held& used = held[random() % held.size()];
+      heap->record_stream(used.block->data(), FERRY_ANY_STREAM);
+      touch(used, stream);
     } else if (choice < 85) {
       const Held& used = held[random() % held.size()];
       heap->record_stream(used.block->data() + random() % (used.units.size() * kUnit), &stream);
@@ -209,6 +240,7 @@ TEST_P(HeapModel, NoBlockIsReusedEarlyAndNoneIsLost) {
   graphs.clear();
   for (MockStream& stream : device->streams) stream.graph.reset();
   EXPECT_EQ(heap->used(), 0);
+  for (const MockStream& stream : device->streams) device->finish(stream);
   EXPECT_NE(heap->allocate(kWhole, &a), nullptr);
 }
 

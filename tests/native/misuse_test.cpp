@@ -160,8 +160,8 @@ TEST_F(SizeTag, IsCheckedOnEveryStruct) {
   const auto add_rows = [&] { return ferry_combine(comm, &combine, nullptr, &combined); };
   expect_checked(config, ask, 8);
   expect_checked(memory, ask);
-  expect_checked(info, [&] { return ferry_get_info(comm, &info); }, 24);
-  expect_checked(dispatch, send_rows, 216);
+  expect_checked(info, [&] { return ferry_get_info(comm, &info); }, 32);
+  expect_checked(dispatch, send_rows, 224);
   expect_checked(dispatched, send_rows, 8);
   expect_checked(combine, add_rows, 200);
   expect_checked(combined, add_rows);

@@ -40,6 +40,7 @@ class MockDevice final : public Device {
  public:
   std::array<MockStream, kStreams> streams{{{0}, {1}, {2}}};
   Moment done{};
+  mutable int polls = 0;  // Of fences.
 
   void finish(const MockStream& stream) { advance(done, stream.end); }
 
@@ -71,7 +72,14 @@ class MockDevice final : public Device {
       EXPECT_EQ(of(stream).graph, nullptr) << "a fence was placed in a graph";
       moment_ = of(stream).end;
     }
-    bool passed() override { return includes(device_.done, moment_); }
+    bool place_behind_all_streams() override {
+      for (const MockStream& stream : device_.streams) advance(moment_, stream.end);
+      return true;
+    }
+    bool passed() override {
+      ++device_.polls;
+      return includes(device_.done, moment_);
+    }
     void hold(ferry_stream stream) override {
       EXPECT_EQ(of(stream).graph, nullptr) << "a graph waits for work outside it";
       advance(of(stream).end, moment_);

@@ -143,4 +143,4 @@ class Adapter:
 
     def _meet(self, ep: Communicator) -> None:
         """A barrier on the current stream: a dispatch waits for every rank's header."""
-        ep.dispatch(self._new(0, 1), self._new(0, 1), capacity=0)
+        ep.dispatch(self._new(0, 1), self._new(0, 1), capacity=0, zero_spare=False)

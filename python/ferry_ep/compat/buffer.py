@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from ferry_ep.communicator import Communicator, Quantize, Rows
+from ferry_ep.communicator import Communicator
 from ferry_ep.compat import config
 from ferry_ep.compat.config import Config
 from ferry_ep.compat.events import EventHandle, EventOverlap
@@ -17,6 +17,7 @@ from ferry_ep.compat.normal import Combined, Handle, Normal, Received
 from ferry_ep.compat.refusals import refuse_side_branch, require
 from ferry_ep.compat.roster import Roster
 from ferry_ep.errors import UsageError
+from ferry_ep.operations import Quantize, Rows
 from ferry_ep.results import Tensor
 
 _MOST_USEFUL_SMS = 14
@@ -237,14 +238,14 @@ class Buffer(Common):
         return self._roster
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        masked, rank = self._masks.masked, operator.index(rank_to_mask)
+        roster, rank = self._masks, operator.index(rank_to_mask)
         require(
             0 <= rank < self._size, f"rank_to_mask is {rank}, but the group has {self._size} ranks"
         )
         if not mask:
-            masked.discard(rank)
+            roster.unmask(rank)
         elif rank != self._rank:
-            masked.add(rank)
+            roster.masked.add(rank)
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
         roster = self._masks
@@ -258,4 +259,4 @@ class Buffer(Common):
             mask_status[rank].fill_(1)
 
     def low_latency_clean_mask_buffer(self) -> None:
-        self._masks.masked.clear()
+        self._masks.unmask(*range(self._size))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ferry_ep import tables
-from ferry_ep.communicator import Communicator, Rows
+from ferry_ep.communicator import Communicator
 from ferry_ep.compat.adapter import Adapter, round_up
 from ferry_ep.compat.config import size_hint
 from ferry_ep.compat.ep_handle import EPHandle
@@ -13,6 +13,7 @@ from ferry_ep.compat.events import EventHandle, handle_of
 from ferry_ep.compat.refusals import checking, require, without
 from ferry_ep.errors import UsageError
 from ferry_ep.groups import meet
+from ferry_ep.operations import Rows
 from ferry_ep.results import Dispatched, Tensor
 from ferry_ep.rules import Rules
 
@@ -224,6 +225,7 @@ class ElasticBuffer(Adapter):
         options: dict[str, Any] = {
             "scale_layout": "column" if use_tma_aligned_col_major_sf else "row",
             "heap": self._may_use_heap(x),
+            "zero_spare": False,
         }
         if cached and expand == route.do_expand and topk_weights is None:
             options["plan"] = route.plan
@@ -236,14 +238,14 @@ class ElasticBuffer(Adapter):
                 "alignment": route.expert_alignment,
                 "capacity": None if waits else rows,
                 "num_experts": route.num_experts,
-                "rules": self._rules,
+                "rules": self._rules._replace(max_tokens=route.num_max_tokens_per_rank),
             }
 
         def send() -> tuple[Dispatched, tuple[Tensor, ...]]:
             if pause is None:
                 got = ep.dispatch(x, **options)
             else:
-                begun = ep.dispatch_send(x, **options)
+                begun = ep.dispatch_send(x, guard=False, **options)
                 pause.current_stream_wait()
                 got = begun.wait()
             if not cached:
@@ -333,7 +335,7 @@ class ElasticBuffer(Adapter):
             }
             if pause is None and not later:
                 return ep.combine(x, plan, **options), weights
-            begun = ep.combine_send(x, plan, **options)
+            begun = ep.combine_send(x, plan, guard=later, **options)
             if pause is not None:
                 pause.current_stream_wait()
             return begun if later else begun.wait(), weights

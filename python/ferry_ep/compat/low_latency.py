@@ -9,15 +9,17 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ferry_ep import tables
-from ferry_ep.communicator import Communicator, Quantize, Rows
+from ferry_ep.communicator import Communicator
 from ferry_ep.compat.adapter import Adapter, uncompiled
 from ferry_ep.compat.events import EventOverlap
 from ferry_ep.compat.refusals import checking, require
 from ferry_ep.compat.roster import Roster
 from ferry_ep.errors import Error, PeerError, UsageError
+from ferry_ep.operations import Quantize, Rows
 from ferry_ep.pending import Pending
 from ferry_ep.plans import Plan
 from ferry_ep.results import Dispatched, Tensor
+from ferry_ep.rules import Rules
 
 T = TypeVar("T")
 Hook = Callable[[], None]
@@ -144,11 +146,13 @@ class LowLatency(Adapter):
             return False
         return True
 
-    def _spare_rows(self, ep: Communicator, shape: Sequence[int], dtype: Any) -> Tensor:
+    def _spare_rows(
+        self, ep: Communicator, shape: Sequence[int], dtype: Any, *, exposed: bool
+    ) -> Tensor:
         """In the heap, where peers read them, unless a graph would pin them there."""
         if self._framework.capturing():
             return self._framework.empty(tuple(shape), dtype)
-        return ep.empty(shape, dtype)
+        return self._framework.empty_in_heap(ep._native, tuple(shape), dtype, exposed)
 
     def _by_member(self, ep: Communicator, table: Tensor | None) -> tuple[Tensor | None, Finish]:
         """Stands in for ``table``, whose last axis is by rank, while some ranks are masked."""
@@ -177,12 +181,16 @@ class LowLatency(Adapter):
                 "quantize": args.quantize,
                 "scale_layout": "column",
                 "num_experts": args.num_experts,
+                "rules": Rules(max_tokens=args.max_tokens),
                 "waited": waited,
+                "zero_spare": False,
             }
-            # DeepEP has read x when the call returns. Ferry may read it in the receive half.
-            pending = (
-                ep.dispatch_send(args.x.clone(), args.topk_idx, **options) if in_halves else None
-            )
+            pending = None
+            if in_halves:
+                # DeepEP has read x when the call returns. Ferry may read it in the receive half.
+                with checking(ep, "dispatch"):
+                    x = self._framework.plain(args.x, "x").clone()
+                pending = ep.dispatch_send(x, args.topk_idx, guard=False, **options)
             got = pending.reserve() if pending else ep.dispatch(args.x, args.topk_idx, **options)
             results, describe = self._results(ep, args, got)
 
@@ -253,7 +261,7 @@ class LowLatency(Adapter):
     def get_next_low_latency_combine_buffer(self, handle: Handle) -> Tensor:
         """Memory that peers can read, for the next call if that is a combine with ``zero_copy``."""
         self._next_rows = self._spare_rows(
-            self._ep, _route_of(handle).shape, self._framework.dtype("bfloat16")
+            self._ep, _route_of(handle).shape, self._framework.dtype("bfloat16"), exposed=True
         )
         return self._next_rows
 
@@ -284,7 +292,7 @@ class LowLatency(Adapter):
                 padded = ep.world_size < self._size and route.num_experts % self._size != 0
                 stale = ep.origins != route.members or padded
                 if in_halves and not (args.zero_copy or stale):  # As in a dispatch.
-                    x = self._spare_rows(ep, x.shape, x.dtype)
+                    x = self._spare_rows(ep, x.shape, x.dtype, exposed=False)
                     tables.copy_rows(ep, plan, args.x, out=x)
             if stale:
                 x, plan = self._without_masked(ep, route, x, args.handle[1])
@@ -298,7 +306,7 @@ class LowLatency(Adapter):
             }
             if not in_halves:
                 return ep.combine(x, plan, out=out, **options), add_waits
-            pending = ep.combine_send(x, plan, out=out, **options)
+            pending = ep.combine_send(x, plan, out=out, guard=False, **options)
             return out, lambda: add_waits() if self._received(ep, pending) else out.fill_(math.nan)
 
         inputs = (args.x, lent, args.topk_idx, args.topk_weights, args.out, args.waited)
@@ -315,6 +323,7 @@ class LowLatency(Adapter):
             layout="masked",
             capacity=route.shape[1],
             num_experts=route.num_experts,
+            zero_spare=False,
         )
         kept = self._framework.empty((got.counts.shape[0], *x.shape[1:]), x.dtype)
         kept.fill_(math.nan)  # A void dispatch has left no rows to copy.

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from ferry_ep import tables
-from ferry_ep.communicator import Rows
 from ferry_ep.compat.adapter import Adapter, round_up
 from ferry_ep.compat.config import Config
 from ferry_ep.compat.events import EventHandle, EventOverlap, handle_of
 from ferry_ep.compat.refusals import checking, require
 from ferry_ep.errors import UsageError
+from ferry_ep.operations import Rows
 from ferry_ep.plans import Plan
 from ferry_ep.results import Dispatched, Tensor
 from ferry_ep.rules import Rules
@@ -120,7 +120,10 @@ class Normal(Adapter):
         heap = self._may_use_heap(x)
         if handle is not None:
             rows, event = self._aside(
-                lambda: ep.dispatch(x, plan=plan, heap=heap).x, x, after, async_finish
+                lambda: ep.dispatch(x, plan=plan, heap=heap, zero_spare=False).x,
+                x,
+                after,
+                async_finish,
             )
             return rows, None, None, None, None, event
 
@@ -134,6 +137,7 @@ class Normal(Adapter):
                 num_experts=experts,
                 rules=Rules(is_token_in_rank, num_tokens_per_expert, block=BLOCK),
                 heap=heap,
+                zero_spare=False,
             )
             return got, self._handle_for(got, is_token_in_rank)
 

@@ -9,7 +9,6 @@ import sys
 import weakref
 from typing import Any
 
-from ferry_ep.communicator import Rows
 from ferry_ep.compat import events
 from ferry_ep.compat.buffer import Common
 from ferry_ep.compat.config import Config
@@ -20,6 +19,7 @@ from ferry_ep.compat.refusals import NotOfferedError, without
 from ferry_ep.frameworks import paddle_gpu
 from ferry_ep.frameworks.streams import Stream, Streamed
 from ferry_ep.groups import is_paddle_group
+from ferry_ep.operations import Rows
 from ferry_ep.results import Tensor
 
 __all__ = [
@@ -129,7 +129,7 @@ class Buffer(Common):
         options: dict[str, Any] | None = None,
         stream: Stream | None = None,
     ) -> None:
-        # Paddle's _record_stream, on which its callers rely, does nothing for foreign memory.
+        # Its callers manage their tensors' memory through Paddle, which does not own the heap's.
         on_gpu = is_paddle_group(group) and _paddle().device_index >= 0
         options = ({"heap_bytes": 0} if on_gpu else {}) | (options or {})
         super().__init__(group, (num_nvl_bytes, num_rdma_bytes), low_latency_mode, device, options)

@@ -58,7 +58,7 @@ def checking(
     """Around an operation's checks: whatever is wrong on this rank is raised on all."""
     try:
         yield
-    except (UsageError, AttributeError, IndexError, TypeError, ValueError) as error:
+    except Exception as error:
         reason = str(error)
     else:
         return

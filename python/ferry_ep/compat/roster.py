@@ -2,19 +2,19 @@
 
 A Ferry operation involves every rank of its communicator. So when ranks are masked, the others meet
 through the group's store and make a communicator of their own, in which each keeps its experts.
+Only one such group goes on: a rank that it has left out raises.
 """
 
 from __future__ import annotations
 
-import json
+import functools
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from ferry_ep.communicator import Communicator
-from ferry_ep.errors import EnvironmentError, PeerError, UsageError  # noqa: A004
-from ferry_ep.recovery import Survivors
+from ferry_ep.errors import EnvironmentError, LeftOutError, PeerError, UsageError  # noqa: A004
+from ferry_ep.recovery import Lineage, Survivors, time_to_notice
 
 T = TypeVar("T")
 
@@ -42,12 +42,20 @@ class Roster:
         self._store = whole._store
         self._name = f"ferry/masks/{whole.info.identity:x}"
         self._whole = self._live = whole  # The whole one stays open: it knows who has died.
+        self._lineage = Lineage(
+            self._store, self._name, whole.rank, whole.world_size, whole.lost_ranks
+        )
         self._adopt = adopt
         self._calls: Counter[Communicator] = Counter()
-        self._meetings = 0
         self._num_experts = whole.num_experts  # Of the latest call.
         # A GPU's host runs ahead of a failure, and does not see a graph's calls.
         self._calls_are_exact = whole.device == "cpu"
+        self._rejoining = False
+
+    def unmask(self, *ranks: int) -> None:
+        """If this rank has been left out itself, its next call waits to be taken back."""
+        self.masked.difference_update(ranks)
+        self._rejoining = True
 
     def run(self, num_experts: int | None, call: Callable[[Communicator], T]) -> T:
         """Make the call among the ranks that are not masked. Any that fails it becomes masked.
@@ -69,6 +77,7 @@ class Roster:
                     may_repeat = False
             else:
                 self._calls[self._live] += 1
+                self._rejoining = False
                 return result
 
     def refresh(self) -> None:
@@ -96,13 +105,16 @@ class Roster:
         live = self._live
         if live.route == "alone":  # A fake group has nobody to meet.
             return
-        fits = live is self._whole or live.num_experts == self._num_experts
-        if fits and set(live.origins) == self._wanted():
+        if live is self._whole:
+            if not (self.masked or self._rejoining):
+                return
+        elif live.num_experts == self._num_experts and set(live.origins) == self._wanted():
             return
         if self.masked or self._whole.info.stuck or self._store.check([self._failure_key()]):
             self._regroup(failed=False, in_call=True)
-        else:
+        elif live is not self._whole:
             self._switch(self._whole)
+            self._lineage.reopen()
 
     def _switch(self, live: Communicator) -> None:
         old, self._live = self._live, live
@@ -113,88 +125,76 @@ class Roster:
         del self._calls[old]
         old.close()
 
-    def _attend(self, patience: float) -> Survivors:
-        """Go to the group's next meeting, until one ends with this rank among those present."""
-        whole = self._whole
-        while True:
-            self._meetings += 1
-            name = f"{self._name}/{self._meetings}/1"
-            if self._store.check([f"{name}/survivors"]):
-                continue
-            with suppress(PeerError):
-                return Survivors(
-                    self._store,
-                    name,
-                    whole.rank,
-                    whole.world_size,
-                    whole.lost_ranks,
-                    patience,
-                    shunned=self.masked,
-                    quorum=len(self._wanted()),
-                )
+    def _refused_by_others(self, stands: dict[int, _Stand]) -> set[int]:
+        """Those of a meeting that another there has masked. Of two that mask each other, one."""
+        refused: set[int] = set()
+        for rank, stand in stands.items():
+            if rank not in refused:
+                refused |= set(stand.masked) & set(stands)
+        return refused
 
-    def _part(self, ranks: list[int], stands: list[_Stand]) -> bool:
-        """If these ranks cannot go on together, mask some. All of them give the same answer."""
-        me, live = self._whole.rank, self._live
-        if any(set(stand.masked) & set(ranks) for stand in stands):
-            for rank, stand in zip(ranks, stands, strict=True):
-                if me in stand.masked:
-                    self.masked.add(rank)
-                elif rank not in self.masked:
-                    self.masked |= set(stand.masked)
-            return True
-        # With nobody missing, a rank that is ahead came late to a call that the others gave up.
-        complete = tuple(ranks) == live.origins and len({stand.origin for stand in stands}) == 1
-        if not (complete and self._calls_are_exact):
-            return False
-        calls = self._calls[live]
-        apart = {rank for rank, stand in zip(ranks, stands, strict=True) if stand.calls != calls}
-        self.masked |= apart
-        return bool(apart)
-
-    def _meet(self, *, failed: bool, in_call: bool) -> tuple[Communicator, list[_Stand]]:
+    def _meet(self, *, failed: bool, in_call: bool) -> tuple[Communicator, Survivors]:
         """Find ranks that can go on together, and make their communicator.
 
         Masks only grow here, and the same ranks get only two tries, so this ends.
         """
+        whole, lineage = self._whole, self._lineage
         place = self._live.info.identity, self._calls[self._live], failed, in_call
-        timeout = self._whole._timeout
-        # A failure brings every rank of its communicator at once. Any other comes only when a call
-        # has timed out, as does one that has gone back to the whole group by itself.
-        longest = 2 * timeout + 2
-        patience = longest
-        if failed and self._live is self._whole:
+        # A failure brings every rank of its communicator as its own wait ends. Any other comes only
+        # when a call has timed out, as does one that has gone back to the whole group by itself.
+        patience = time_to_notice(whole._timeout, whole.nodes)
+        if failed and self._live is whole:
             self._store.set(self._failure_key(), b"1")
-            patience = timeout
+        else:
+            patience += whole._timeout + 2
         tried: list[list[int]] = []
         while True:
-            left = self._attend(patience)
-            own = json.dumps([sorted(self.masked), *place]).encode()
+            lineage.catch_up()
+            if whole.rank not in lineage.members and not self._rejoining:
+                raise lineage.left_out()
+            left = lineage.agree(self._wanted(), [sorted(self.masked), *place], patience)
+            stands = {rank: _Stand(*stand) for rank, stand in left.stands.items()}
+            refused = self._refused_by_others(stands)
+            if refused:
+                left.call_off("a rank is masked by another")
+            if whole.rank in refused:
+                raise lineage.left_out()
+            self.masked = set(range(whole.world_size)) - set(stands) | refused
+            if refused:
+                continue
             try:
-                stands = [_Stand(*json.loads(stand)) for stand in left.all_gather(own)]
-                if not self._part(left.ranks, stands):
-                    return self._whole._among(left, self._num_experts), stands
-            except (PeerError, EnvironmentError):  # Either may mean that one more rank is lost.
+                return left.form(functools.partial(whole._among, left, self._num_experts)), left
+            except (PeerError, EnvironmentError):
                 if left.ranks in tried:
                     raise
                 tried.append(left.ranks)
-                patience = longest
 
     def _regroup(self, *, failed: bool, in_call: bool) -> bool:
         """Gives whether any rank has gone, or has come from another communicator."""
         before = self._wanted()
-        live, stands = self._meet(failed=failed, in_call=in_call)
-        live._store = self._store
-        self.masked = set(range(self._whole.world_size)) - set(live.origins)
+        try:
+            live, left = self._meet(failed=failed, in_call=in_call)
+        except LeftOutError:
+            raise LeftOutError(
+                f"rank {self._whole.rank} has been masked by the others, which go on without it. "
+                "To bring it back, call low_latency_clean_mask_buffer() on every rank, this one "
+                "too, before the same call"
+            ) from None
+        except BaseException:
+            self._calls[self._live] += in_call  # The caller's next call will not be this one.
+            raise
         self._switch(live)
         if not self.masked:
             live.set_placement(None)
             old, self._whole = self._whole, live
+            self._lineage.lost = live.lost_ranks
             self._adopt(live)
             self._retire(old)
+        left.line_up(live)
 
         # Going on would pair one rank's call with a different call of another. Calls can be
         # compared only on the same communicator.
+        stands = [_Stand(*stand) for stand in left.stands.values()]
         failures = [stand for stand in stands if stand.failed]
         unequal = any(a.origin == b.origin and a.calls != b.calls for a in failures for b in stands)
         mixed = len({stand.origin if stand.failed else None for stand in stands}) > 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,13 +14,10 @@ from ferry_ep._native import Communicator
 from ferry_ep.errors import UsageError
 from ferry_ep.frameworks.base import Framework
 from ferry_ep.frameworks.streams import Streamed
-from ferry_ep.pending import Pending
 from ferry_ep.results import Tensor
 
 if TYPE_CHECKING:
     from ferry_ep.frameworks.for_torch import Torch
-
-T = TypeVar("T")
 
 
 def paddle_gpu() -> int | None:
@@ -83,10 +80,6 @@ class Frameworks:
         except (ImportError, AssertionError) as error:
             raise UsageError(f"create: CUDA tensors need torch with CUDA: {error}") from error
 
-    def watch_streams(self, native: Communicator) -> None:
-        if self._device_index >= 0:
-            self.streamed.watch_streams(native)
-
     def let_go(self, native: Communicator) -> None:
         """Learn that the communicator has been closed, or is about to be collected."""
         if self._device_index >= 0:
@@ -109,6 +102,12 @@ class Frameworks:
                 "on CUDA, Paddle tensors need a Paddle group, and only they can use one"
             )
         return found
+
+    def of(self, tensor: Tensor) -> Framework:
+        """``find``, for what is known to be a tensor."""
+        framework = self.find(tensor)
+        assert framework is not None
+        return framework
 
     def empty(self, native: Communicator, shape: tuple[int, ...], dtype: Any) -> Tensor:
         torch = sys.modules.get("torch")
@@ -144,12 +143,3 @@ class Frameworks:
         if framework not in self._missing_for:
             self._missing_for[framework] = framework.copy_of(self._missing, None)
         return self._missing_for[framework][ids]
-
-    def aside(self, call: Callable[[], T], inputs: object, after: Any) -> Pending[T]:
-        """Run ``call`` on the communication stream. The CPU and the routes in torch have none."""
-        if self._device_index >= 0:
-            return self.streamed.aside(call, inputs, after)
-        if after is not None and self._any_device:
-            after.wait()
-        result = call()
-        return Pending(lambda _: result)

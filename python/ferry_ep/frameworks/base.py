@@ -67,6 +67,47 @@ class Framework(ABC):
     @abstractmethod
     def describe(self, tensor: Tensor) -> Description: ...
 
+    def address(self, tensor: Tensor) -> int:
+        """0 for a tensor that has no memory of its own."""
+        return self.describe(tensor).address
+
+    @abstractmethod
+    def zero_where(self, tensor: Tensor, keep: Tensor) -> None:
+        """Clear the elements at which ``keep``, which is uint8 and broadcasts, is zero."""
+
+    def is_wrapper(self, kind: type) -> bool:
+        """Whether tensors of this type may have other values than their memory holds."""
+        return False
+
+    @abstractmethod
+    def plain(self, tensor: Tensor, name: str, written: bool = False) -> Tensor:
+        """A tensor whose memory holds these values: the same one, if it is to be ``written``.
+
+        Raises a ``UsageError`` if there is none.
+        """
+
+    @abstractmethod
+    def clone(self, tensor: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def version(self, tensor: Tensor) -> object:
+        """Something that changes when a tensor from ``with_version`` is edited in place."""
+
+    def with_version(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def stamp(self, tensor: Tensor) -> object | None:
+        """Something that changes just when this tensor does, if the framework keeps that."""
+        return None
+
+    @abstractmethod
+    def mark_written(self, tensor: Tensor) -> None:
+        """Count an edit in place, as the framework's own operators do."""
+
+    @abstractmethod
+    def may_train(self) -> bool:
+        """Whether a gradient may be computed from the tensors that are made now."""
+
     @abstractmethod
     def contiguous(self, tensor: Tensor) -> Tensor: ...
 
@@ -91,9 +132,12 @@ class Framework(ABC):
     def itemsize(self, dtype: Any) -> int:
         return int(dtype.itemsize)
 
-    def empty_in_heap(self, native: Communicator, shape: tuple[int, ...], dtype: Any) -> Tensor:
+    def empty_in_heap(
+        self, native: Communicator, shape: tuple[int, ...], dtype: Any, exposed: bool = True
+    ) -> Tensor:
+        """One that is not ``exposed`` to the caller's code is reused sooner on a GPU."""
         size = math.prod(shape) * self.itemsize(dtype)
-        block = native.allocate(size) if size < 2**63 else None
+        block = native.allocate(size, exposed) if size < 2**63 else None
         if block is None:
             return self.empty(shape, dtype)
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

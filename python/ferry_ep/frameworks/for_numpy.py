@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from ferry_ep._native import Block
+from ferry_ep.errors import UsageError
 from ferry_ep.frameworks.base import OUTPUT_TYPES, Description, Framework, dtype_code, span
 from ferry_ep.results import Tensor
 
@@ -44,6 +45,26 @@ class NumPy(Framework):
             code = dtype_code(dtype.name if dtype.isnative else "", dtype.itemsize)
         address, read_only = tensor.__array_interface__["data"]
         return Description(address, code, tensor.shape, tensor.strides, -1, not read_only)
+
+    def zero_where(self, tensor: Tensor, keep: Tensor) -> None:
+        np.copyto(tensor, np.zeros((), tensor.dtype), where=keep == 0)
+
+    def plain(self, tensor: Tensor, name: str, written: bool = False) -> Tensor:
+        if type(tensor) is not np.ndarray and np.ma.is_masked(tensor):
+            raise UsageError(f"{name} is a masked array, whose mask would be lost. Use filled()")
+        return tensor
+
+    def clone(self, tensor: Tensor) -> Tensor:
+        return tensor.copy()
+
+    def version(self, tensor: Tensor) -> object:
+        return tensor.tobytes()
+
+    def mark_written(self, tensor: Tensor) -> None:
+        """NumPy counts no edits."""
+
+    def may_train(self) -> bool:
+        return False
 
     def contiguous(self, tensor: Tensor) -> Tensor:
         return np.ascontiguousarray(tensor)

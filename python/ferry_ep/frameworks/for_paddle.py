@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, cast
@@ -11,7 +10,8 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from ferry_ep._native import Block, Communicator
+from ferry_ep._native import Block
+from ferry_ep.errors import UsageError
 from ferry_ep.frameworks.base import OUTPUT_TYPES, Description, dtype_code, span
 from ferry_ep.frameworks.streams import Stream, Streamed
 from ferry_ep.results import Tensor
@@ -33,7 +33,6 @@ class Paddle(Streamed):
     def __init__(self, device_index: int) -> None:
         super().__init__(device_index)
         self._place = paddle.CPUPlace() if device_index < 0 else paddle.CUDAPlace(device_index)
-        self._heap: Callable[[], Communicator | None] = lambda: None
         self.dtypes = {self._code(dtype): dtype for dtype in map(self.dtype, OUTPUT_TYPES)}
 
     def _code(self, dtype: Any) -> int:
@@ -54,6 +53,29 @@ class Paddle(Streamed):
         return Description(
             tensor.data_ptr(), self._code(tensor.dtype), tuple(tensor.shape), strides, index, True
         )
+
+    def zero_where(self, tensor: Tensor, keep: Tensor) -> None:
+        tensor[(keep == 0).expand(tensor.shape)] = 0
+
+    def is_wrapper(self, kind: type) -> bool:
+        return True  # Sparse and distributed tensors are of the same type as dense ones.
+
+    def plain(self, tensor: Tensor, name: str, written: bool = False) -> Tensor:
+        if tensor.is_dist() or not tensor.is_dense():
+            raise UsageError(f"{name} is a sparse or distributed tensor, but must be a dense one")
+        return tensor
+
+    def clone(self, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+    def version(self, tensor: Tensor) -> object:
+        return tensor.inplace_version
+
+    def mark_written(self, tensor: Tensor) -> None:
+        tensor._bump_inplace_version()
+
+    def may_train(self) -> bool:
+        return self.records_gradients()
 
     def contiguous(self, tensor: Tensor) -> Tensor:
         return tensor.detach().contiguous()  # Paddle's changes the tensor that it is called on.
@@ -91,19 +113,11 @@ class Paddle(Streamed):
     def without_gradients(self) -> AbstractContextManager[Any]:
         return cast(AbstractContextManager[Any], paddle.no_grad())
 
-    def watch_streams(self, native: Communicator) -> None:
-        self._heap = weakref.ref(native)
-
     def stream_reader(self) -> Callable[[], int]:
         return lambda: int(paddle.device.current_stream(self._place).stream_base.cuda_stream)
 
     def share_with_current_stream(self, tensor: Tensor) -> None:
-        if self.device_index < 0 or 0 in tensor.shape:
-            return
-        native = self._heap()
-        if native is not None and native.in_heap(tensor.data_ptr()):
-            native.record_stream(tensor.data_ptr(), self.stream_reader()())
-        else:
+        if self.device_index >= 0 and 0 not in tensor.shape:
             tensor._record_stream()
 
     def current_stream(self) -> Stream | None:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import functools
-import threading
-import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd import forward_ad
 
-from ferry_ep._native import Block, Communicator
+from ferry_ep._native import Block
+from ferry_ep.errors import UsageError
 from ferry_ep.frameworks.base import OUTPUT_TYPES, Description, dtype_code, span
 from ferry_ep.frameworks.streams import Stream, Streamed
 from ferry_ep.results import Tensor
@@ -34,44 +34,66 @@ def is_capturing(device: torch.device) -> bool:
     return started and torch.cuda.is_current_stream_capturing()
 
 
-class _RecordStreamHook:
-    """Makes ``Tensor.record_stream`` work on heap tensors and their views.
-
-    torch ignores it for memory that its allocator does not own, which would let a heap reuse a
-    block too early. The hook only observes the call, and then passes it on.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._heaps: tuple[weakref.ref[Communicator], ...] = ()
-        self._library: Any = None
-
-    def watch(self, native: Communicator) -> None:
-        with self._lock:
-            self._heaps = (*(heap for heap in self._heaps if heap()), weakref.ref(native))
-            if self._library is None:
-                self._library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
-                self._library.impl(
-                    "record_stream", self._observe, "BackendSelect", with_keyset=True
-                )
-
-    def _observe(self, keys: Any, tensor: torch.Tensor, stream: torch.Stream) -> None:
-        if keys.has(torch.DispatchKey.CUDA) and not keys.has(torch.DispatchKey.Python):
-            address = tensor.data_ptr()
-            for heap in self._heaps:
-                native = heap()
-                if native is not None and native.in_heap(address):
-                    handle = torch.cuda.Stream(  # type: ignore[no-untyped-call]
-                        stream_id=stream.stream_id,
-                        device_index=stream.device_index,
-                        device_type=stream.device_type,
-                    ).cuda_stream
-                    native.record_stream(address, handle)
-        below = keys.remove(torch.DispatchKey.BackendSelect)
-        torch.ops.aten.record_stream.default.redispatch(below, tensor, stream)
+def _is_wrapper(kind: type[torch.Tensor]) -> bool:
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-_hook = _RecordStreamHook()
+def is_collectives_result(tensor: torch.Tensor) -> bool:
+    """An ``AsyncCollectiveTensor`` waits for its collective when it is first used."""
+    return type(tensor).__name__ == "AsyncCollectiveTensor"
+
+
+def has_tangent(tensor: torch.Tensor) -> bool:
+    active = forward_ad._current_level >= 0
+    return active and forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
+
+
+def _strange_kind(tensor: torch.Tensor) -> str | None:
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return "belongs to a transform of torch.func, which cannot include a collective"
+    if tensor.is_nested or tensor.layout != torch.strided:
+        return "is a sparse, nested or mkldnn tensor, but must be a dense one"
+    if tensor.is_quantized:
+        return "is a quantized tensor. Pass its int_repr(), or dequantize it"
+    if has_tangent(tensor):
+        return "has a tangent, but Ferry has no forward-mode derivatives"
+    return None
+
+
+def plain(tensor: torch.Tensor, name: str, written: bool = False) -> torch.Tensor:
+    """See ``Framework.plain``. A fake or meta tensor is left as it is."""
+    if (reason := _strange_kind(tensor)) is not None:
+        raise UsageError(f"{name} {reason}")
+    kind = type(tensor)
+    # A device from outside torch may be written in Python, with a subclass for its tensors.
+    foreign = tensor.device.type not in ("cpu", "cuda") and not hasattr(kind, "__tensor_flatten__")
+    if foreign or not has_values(tensor):
+        return tensor
+    if not (_is_wrapper(kind) or tensor._is_zerotensor() or tensor.is_neg() or tensor.is_conj()):
+        if tensor.numel() > 0 and tensor.untyped_storage().data_ptr() == 0:
+            raise UsageError(f"{name} has no memory: its storage has been freed")
+        return tensor
+    if written:
+        raise UsageError(
+            f"{name} is a conjugated or negated view, or has no memory of its own to write to"
+        )
+    if is_collectives_result(tensor) and not tensor.requires_grad:
+        return plain(tensor.trigger_wait(), name)  # type: ignore[attr-defined]
+    # A subclass whose copy is an ordinary tensor says by that what its values are.
+    with suppress(Exception):
+        if not _is_wrapper(type(copy := tensor.clone())):
+            return copy
+    raise UsageError(
+        f"{name} is a {kind.__name__}, whose values Ferry cannot read. Pass an ordinary tensor, "
+        "such as to_local() gives of a DTensor"
+    )
+
+
+def may_train() -> bool:
+    """The forward pass of an autograd function turns off both modes, and ``no_grad`` only one."""
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return torch.is_grad_enabled()
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 class Torch(Streamed):
@@ -84,9 +106,6 @@ class Torch(Streamed):
         )
         types = [getattr(torch, name) for name in OUTPUT_TYPES]
         self.dtypes = {_code(dtype): dtype for dtype in types}
-
-    def watch_streams(self, native: Communicator) -> None:
-        _hook.watch(native)
 
     def stream_reader(self) -> Callable[[], int]:
         torch.cuda.init()  # type: ignore[no-untyped-call]
@@ -106,6 +125,53 @@ class Torch(Streamed):
             tensor.data_ptr(), _code(tensor.dtype), tuple(tensor.shape), strides, index, True
         )
 
+    def address(self, tensor: Tensor) -> int:
+        backed = not _is_wrapper(type(tensor)) and torch._C._has_storage(tensor)
+        return int(tensor.data_ptr()) if backed else 0
+
+    def zero_where(self, tensor: Tensor, keep: Tensor) -> None:
+        bits = tensor if tensor.element_size() > 1 else tensor.view(torch.uint8)  # FP8 has no fill.
+        bits.masked_fill_(keep == 0, 0)
+
+    def is_wrapper(self, kind: type) -> bool:
+        return _is_wrapper(kind)
+
+    def plain(self, tensor: Tensor, name: str, written: bool = False) -> Tensor:
+        return plain(tensor, name, written)
+
+    def clone(self, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+    def version(self, tensor: Tensor) -> object:
+        return 0 if tensor.is_inference() else tensor._version
+
+    def with_version(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_inference():
+            return tensor
+        return self._on(tensor.untyped_storage(), tensor.shape, tensor.stride(), tensor.dtype)
+
+    def stamp(self, tensor: Tensor) -> object | None:
+        if _is_wrapper(type(tensor)) or tensor.is_inference():
+            return None
+        with suppress(RuntimeError):  # It has no storage.
+            # Views share one counter, which would also count edits to the rest of their storage.
+            if tensor.untyped_storage().nbytes() == tensor.nbytes:
+                return tensor._version, tensor.data_ptr()
+        return None
+
+    def mark_written(self, tensor: Tensor) -> None:
+        if not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)
+
+    def may_train(self) -> bool:
+        return may_train()
+
+    def wait_for_producers(self, tensors: list[Tensor]) -> bool:
+        waiting = [each for each in tensors if is_collectives_result(each)]
+        for each in waiting:
+            each.trigger_wait()
+        return bool(waiting)
+
     def contiguous(self, tensor: Tensor) -> Tensor:
         return tensor.contiguous()
 
@@ -122,7 +188,14 @@ class Torch(Streamed):
         if size == 0:
             return self.empty_strided(shape, strides, dtype)
         memory = torch.from_dlpack(self.to_dlpack(block, size))  # type: ignore[attr-defined]
-        return self.empty((0,), dtype).set_(memory.untyped_storage(), 0, shape, strides)
+        return self._on(memory.untyped_storage(), shape, strides, dtype)
+
+    def _on(self, storage: Any, shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
+        """It has a version counter even in inference mode."""
+        with torch.inference_mode(False):
+            return torch.empty(0, dtype=dtype, device=storage.device).set_(
+                storage, 0, shape, strides
+            )
 
     def copy_of(self, array: NDArray[np.bool_], into: Tensor | None) -> Tensor:
         host = torch.from_numpy(array)
@@ -133,7 +206,9 @@ class Torch(Streamed):
         return into
 
     def share_with_current_stream(self, tensor: Tensor) -> None:
-        if tensor.is_cuda:
+        if is_collectives_result(tensor):
+            tensor = tensor.elem
+        if tensor.is_cuda and self.address(tensor) != 0:
             tensor.record_stream(torch.cuda.current_stream(self._device))
 
     def dtype(self, name: str) -> torch.dtype:

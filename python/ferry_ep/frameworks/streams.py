@@ -11,7 +11,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ferry_ep._native import Block, Communicator
+from ferry_ep._native import Block
 from ferry_ep.frameworks.base import Framework
 from ferry_ep.frameworks.leftovers import Leftovers, Tenant
 from ferry_ep.pending import Pending
@@ -51,9 +51,12 @@ class Streamed(Framework):
     @abstractmethod
     def without_gradients(self) -> AbstractContextManager[Any]: ...
 
-    @abstractmethod
-    def watch_streams(self, native: Communicator) -> None:
-        """Learn of a heap, which must hear which streams use its tensors."""
+    def wait_for_producers(self, tensors: list[Tensor]) -> bool:
+        """Make the current stream wait for any that waits at its first use. True if there is one.
+
+        It waits only once, so the communication stream must not be the first to use it.
+        """
+        return False
 
     @abstractmethod
     def stream_reader(self) -> Callable[[], int]:
@@ -76,6 +79,11 @@ class Streamed(Framework):
 
     def follow(self, inputs: object) -> None:
         """Under a fake group, make the next tensors on the device of the first of these."""
+
+    def follow_event(self, event: Event | None) -> None:
+        """Make the current stream wait for it."""
+        if event is not None and (current := self.current_stream()) is not None:
+            current.wait_event(event)
 
     @cached_property
     def side_stream(self) -> Stream:
@@ -100,9 +108,10 @@ class Streamed(Framework):
         self, side: Stream, call: Callable[[], T], inputs: object, after: Event | None
     ) -> tuple[T, Event]:
         """Run ``call`` on ``side``, after that event or else after the current stream's work."""
-        if after is None:
+        tensors = list(self._tensors_in(inputs))
+        if self.wait_for_producers(tensors) or after is None:
             side.wait_stream(self.current_stream())
-        else:
+        if after is not None:
             side.wait_event(after)
         # Outputs are allocated there too, so that nothing on the caller's stream, such as the fill
         # of deterministic mode, can race with the operation.
@@ -110,17 +119,19 @@ class Streamed(Framework):
             try:
                 result = call()
             finally:
-                self.share_all(inputs)
+                self.share_all(tensors)
             return result, side.record_event()
 
-    def aside(self, call: Callable[[], T], inputs: object, after: Event | None) -> Pending[T]:
-        """Run ``call`` on the communication stream."""
+    def aside(
+        self, call: Callable[[], T], inputs: object, after: Event | None, vet: Callable[[], None]
+    ) -> Pending[T]:
+        """Run ``call`` on the communication stream. Its ``wait`` ends with ``vet``."""
         result, done = self.run_on(self.side_stream, call, inputs, after)
 
         def finish(_: bool) -> T:
-            if (current := self.current_stream()) is not None:
-                current.wait_event(done)
+            self.follow_event(done)
             self.share_all(result)
+            vet()
             return result
 
         return Pending(finish)

@@ -50,6 +50,12 @@ def own(engine: Any, plan: Any) -> Any:
     return joined(engine, *plan.tables) if has_values(plan.tables[0]) else None
 
 
+def _has_tangent(tensor: Any) -> bool:
+    from ferry_ep.frameworks.for_torch import has_tangent
+
+    return has_tangent(tensor)
+
+
 def _any(plan: Any, inputs: Any, or_valueless: bool) -> bool:
     torch = sys.modules["torch"]
     for value in (*inputs, plan.anchor) if type(plan) is Recorded else inputs:
@@ -57,6 +63,8 @@ def _any(plan: Any, inputs: Any, or_valueless: bool) -> bool:
             continue
         if isinstance(value, torch.Tensor):
             if value.requires_grad and torch.is_grad_enabled():
+                return True
+            if torch.autograd.forward_ad._current_level >= 0 and _has_tangent(value):
                 return True
             if or_valueless and (value.is_meta or isinstance(value, torch._subclasses.FakeTensor)):
                 return True

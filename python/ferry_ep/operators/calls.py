@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ferry_ep.frameworks.for_torch import has_values
+from ferry_ep.frameworks.for_torch import has_values, may_train
 from ferry_ep.operators import definitions as ops
 from ferry_ep.operators import gradients, objections
 from ferry_ep.plans import Recorded
@@ -48,7 +48,16 @@ def _recorded(plan: Any, like: Tensor) -> Recorded:
         return plan
     nothing = like.new_empty(0, dtype=torch.float32)
     tables = ops.tables_of(plan, like) if has_values(like) else (nothing, nothing, nothing)
-    return Recorded(tables, nothing, False, plan.tokens, [plan.arrivals], *Extent.of(plan))
+    return Recorded(
+        tables,
+        nothing,
+        False,
+        plan.tokens,
+        [plan.arrivals],
+        *Extent.of(plan),
+        plan.issued,
+        plan.zeroed,
+    )
 
 
 def _tally(ep: str, tally: Tensor, tokens: int, topk: int, experts: int | None) -> Any:
@@ -63,14 +72,17 @@ def _tally(ep: str, tally: Tensor, tokens: int, topk: int, experts: int | None) 
 
 
 def dispatch(
-    ep: str, rows: Any, ids: Any, weights: Any, options: tuple[Any, ...]
+    ep: str, rows: Any, ids: Any, weights: Any, options: tuple[Any, ...], zero_spare: bool | None
 ) -> Dispatched | str:
     layout, alignment, capacity, quantize, scale_layout, earlier, experts, rules, _, heap = options
     waits = capacity is None and earlier is None
     if (objection := objections.to_dispatch(ep, rows, ids, weights, options)) is not None:
         return objection
     x, scales = rows if isinstance(rows, tuple | list) else (rows, None)
-    carrying = (quantize, scale_layout, bool(heap), torch.is_grad_enabled())
+    tidy = may_train() if zero_spare is None else bool(zero_spare)
+    carrying = (quantize, scale_layout, bool(heap), tidy)
+    issued: tuple[tuple[Tensor, object], ...] = ()
+    zeroed = tidy or zero_spare is not None
     if earlier is not None:
         earlier = _recorded(earlier, x)
         tables, learns, tally, extent = (
@@ -79,10 +91,16 @@ def dispatch(
             earlier.tally,
             Extent.of(earlier),
         )
+        issued, zeroed = earlier.issued[:1], zeroed or earlier.zeroed
         got = ops.again(x, scales, earlier.anchor, tables, extent, ep, carrying)
     else:
         rules, experts = Rules() if rules is None else rules, _constant(experts)
-        order = (bool(rules.all_weights), rules.order, _constant(rules.block))
+        order = (
+            bool(rules.all_weights),
+            rules.order,
+            _constant(rules.block),
+            _constant(rules.max_tokens),
+        )
         routing = (layout, _constant(alignment), experts, *order, torch.compiler.is_compiling())
         tensors = (x, scales, ids, weights, rules.to_ranks, rules.counts)
         got = ops.dispatch(*tensors, capacity, ep, f"{(carrying, routing)}")
@@ -94,15 +112,20 @@ def dispatch(
         )
         tally = _tally(ep, got[8], x.shape[0], topk, experts) if waits else None
 
-    # A caller's change to the weights that it is given does not reach combine, nor its gradient.
-    anchor, arrived = (got[3].clone(), got[3]) if learns else (got[3], got[3].detach())
+    # A caller may change the weights that it is given, if it applies them itself. That must not
+    # reach the gradient of a later dispatch with this plan.
+    # And a compiler counts an edit to an input of a graph that shares memory with another.
+    anchor = got[3].clone() if learns or torch.compiler.is_compiling() else got[3]
+    arrived = got[3] if learns else got[3].detach()
+    if extent.has_weights and extent.layout != "rank":
+        issued = (*issued, (arrived, 0))
     kind = _Traced if waits and isinstance(tally, Tensor) else Dispatched
     return kind(
         got[0] if scales is None and quantize is None else (got[0], got[1]),
         got[2],
         arrived if extent.has_weights else None,
         got[4] if extent.layout == "rank" and extent.topk != 0 else None,
-        Recorded(tables, anchor, learns, x.shape[0], tally, *extent),
+        Recorded(tables, anchor, learns, x.shape[0], tally, *extent, issued, zeroed),
         None,
         tally[:-1] if waits and isinstance(tally, list) else None,
     )
@@ -115,7 +138,10 @@ def combine(ep: str, x: Any, plan: Any, options: tuple[Any, ...]) -> Tensor | st
     biases = (*bias, None, None)[:2] if isinstance(bias, tuple | list) else (bias, None)
     plan = _recorded(plan, x)
     how = f"{(bool(weighted), bool(heap), plan.learns, plan.layout)}"
+    # Eager code has been checked already.
+    applied = weighted and weights is None and torch.compiler.is_compiling()
+    issued = plan.issued[-1][0].detach() if applied and plan.issued else None
     total: Tensor = ops.combine(
-        x, *biases, plan.anchor, ids, weights, *plan.tables, plan.tokens, ep, how
+        x, *biases, plan.anchor, issued, ids, weights, *plan.tables, plan.tokens, ep, how
     )
     return total if out is None else out.copy_(total)

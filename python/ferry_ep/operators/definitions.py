@@ -18,7 +18,10 @@ import torch._higher_order_ops.effects
 from torch import Tensor
 from torch.utils import checkpoint
 
-from ferry_ep import _native
+from ferry_ep import _native, spare
+from ferry_ep.edits import EDITED_WEIGHTS
+from ferry_ep.errors import UsageError
+from ferry_ep.frameworks.for_torch import Torch
 from ferry_ep.operators import engine_of, joined
 from ferry_ep.routes import Geometry, alone
 from ferry_ep.routes.outputs import Extent, Outputs, allocate
@@ -47,6 +50,7 @@ class Routing(NamedTuple):
     all_weights: bool
     order: str
     block: int | None
+    max_tokens: int | None
     traced: bool
     """Whether a compiler is asking for the shapes, which must then hold for any routing."""
 
@@ -107,7 +111,8 @@ redispatch = _define(
 )
 combine = _define(
     "combine",
-    "(Tensor x, Tensor? bias, Tensor? second_bias, Tensor anchor, Tensor? topk_idx, "
+    "(Tensor x, Tensor? bias, Tensor? second_bias, Tensor anchor, Tensor? issued, "
+    "Tensor? topk_idx, "
     f"Tensor? topk_weights, {_PLAN}, SymInt tokens, str ep, str how) -> Tensor",
 )
 combine_backward = _define(
@@ -158,12 +163,9 @@ def _carry(
     )
     x, scales = rows if isinstance(rows, tuple) else (rows, None)
     if carrying.tidy and plan.capacity is not None:
-        if scales is None:
-            route.zero_unused_rows(plan, (counts, x))
-        if weights is not None:
-            route.zero_unused_rows(
-                plan, (counts, weights if plan.layout == "rank" else weights[..., None])
-            )
+        spare.zero(route, Torch(route.device_index), plan, counts, rows, weights)
+    if weights is not None:
+        weights = weights.data  # Its version is 0, whatever has filled it.
     return Outputs(x, scales, counts, weights, ids), plan, host_counts
 
 
@@ -186,7 +188,7 @@ def _(
 ) -> list[Tensor]:
     """Gives the outputs, the plan, and on the host the counts and then the number of arrivals."""
     carrying, routing = dispatch_options(how)
-    rules = Rules(to_ranks, counts, *routing[3:6])  # type: ignore[arg-type]
+    rules = Rules(to_ranks, counts, *routing[3:7])  # type: ignore[arg-type]
     planning = (routing.layout, routing.alignment, capacity, None, routing.num_experts, rules)
     outputs, plan, host_counts = _carry(
         engine(ep), (x, scales, topk_idx, topk_weights), carrying, planning
@@ -302,17 +304,25 @@ def _(x: Tensor, scales: Tensor | None, anchor: Tensor, *rest: Any) -> tuple[Ten
     return _filled(allocate(x, scales, extent, *carrying[:2]))
 
 
+def _edited(issued: Tensor | None) -> bool:
+    return issued is not None and not issued.is_inference() and issued._version > 0
+
+
 @_runs("combine")
 def _(x: Tensor, bias: Tensor | None, second: Tensor | None, anchor: Tensor, *rest: Any) -> Any:
-    topk_idx, topk_weights, *tables, _, ep, how = rest
+    issued, topk_idx, topk_weights, *tables, _, ep, how = rest
     route, (weighted, heap, *_) = engine(ep), parse(how)
+    if _edited(issued):
+        route.refuse("combine", EDITED_WEIGHTS, False)
     options = (weighted, (bias, second), None, topk_idx, topk_weights, None, heap)
     return route.combine(x, joined(route, *tables), options)
 
 
 @_shapes("combine")
 def _(x: Tensor, *rest: Any) -> Tensor:
-    *_, tokens, _, _ = rest
+    _, _, _, issued, *_, tokens, _, _ = rest
+    if _edited(issued):  # Only a trace can see this: a compiler turns the edit into a new tensor.
+        raise UsageError(f"combine: {EDITED_WEIGHTS}")
     return x.new_empty((tokens, x.shape[-1]))
 
 

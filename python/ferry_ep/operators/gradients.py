@@ -32,7 +32,7 @@ def _to_owners(ctx: Any, rows: Tensor, tables: list[Tensor]) -> Tensor:
     how = f"{(False, ctx.heap, False, ctx.layout)}"
     anchor = rows.new_empty(0, dtype=torch.float32)
     total: Tensor = ops.combine(
-        rows, None, None, anchor, None, None, *tables, ctx.tokens, ctx.ep, how
+        rows, None, None, anchor, None, None, None, *tables, ctx.tokens, ctx.ep, how
     )
     return total
 
@@ -89,10 +89,8 @@ def _redispatch_backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
 
 
 def _note_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, bias, second, anchor, _, _, *tables, _, ep, how = inputs
-    weighted, heap, learns, ctx.layout = ops.parse(how)
-    # Autograd may hand the gradient to another stream, and tells only torch's own allocator.
-    ctx.heap = heap and not x.is_cuda
+    x, bias, second, anchor, _, _, _, *tables, _, ep, how = inputs
+    weighted, ctx.heap, learns, ctx.layout = ops.parse(how)
     ctx.weighted = weighted and ctx.layout != "rank"
     ctx.wanted = [each is not None and each.requires_grad for each in (x, bias, second, anchor)]
     ctx.shape, ctx.anchor_shape, ctx.sum_shape, ctx.dtype = (
@@ -119,7 +117,7 @@ def _combine_backward(ctx: Any, gradient: Tensor | None) -> Gradients:
         gradient if bias else None,
         gradient if second else None,
         of_anchor,
-        *[None] * 8,
+        *[None] * 9,
     )
 
 

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ferry_ep.errors import UsageError
-from ferry_ep.frameworks.for_torch import has_values
+from ferry_ep.frameworks.for_torch import has_values, is_collectives_result, plain
 from ferry_ep.operators.definitions import geometry_of
 from ferry_ep.plans import Plan, Recorded
 from ferry_ep.routes.requests import MOST_ROWS, SUMMABLE, Checker, Sending, Summing
@@ -25,12 +26,28 @@ def records(*tensors: Any) -> bool:
     )
 
 
+def _to_kind(tensor: Tensor, name: str) -> str | None:
+    """A subclass would be handed the operator, and might fail alone or run it twice."""
+    if is_collectives_result(tensor):
+        return None
+    if torch.compiler.is_compiling():
+        wraps = type(tensor) is not Tensor and is_traceable_wrapper_subclass(tensor)
+        return f"{name} is a tensor subclass, but must be an ordinary tensor" if wraps else None
+    try:
+        plain(tensor, name)
+    except UsageError as error:
+        return str(error)
+    return None
+
+
 def _to_tensors(ep: str, tensors: dict[str, Any], dimensions: tuple[int, ...] = (2,)) -> str | None:
     for name, value in tensors.items():
         if value is None and name != "x":
             continue
         if not isinstance(value, Tensor):
             return f"{name} is a {type(value).__name__}, but must be a torch tensor"
+        if (objection := _to_kind(value, name)) is not None:
+            return objection
         if value.dim() not in dimensions:
             return f"{name} has {value.dim()} dimensions, but must have {dimensions[0]}"
         eager = not torch.compiler.is_compiling()
@@ -96,7 +113,10 @@ def to_dispatch(ep: str, rows: Any, ids: Any, weights: Any, options: tuple[Any, 
     return (
         _to_tensors(ep, {**tensors, "to_ranks": rules.to_ranks})
         or _to_tensors(ep, {"counts": rules.counts}, (1,))
-        or _to_constants({**numbers, "block": rules.block}, {**words, "order": rules.order})
+        or _to_constants(
+            {**numbers, "block": rules.block, "max_tokens": rules.max_tokens},
+            {**words, "order": rules.order},
+        )
         or (None if plan is None else _to_plan(plan))
         or _to_gradient(x, scales, quantize)
         or _to_values(
@@ -127,6 +147,12 @@ def to_combine(ep: str, x: Any, plan: Any, options: tuple[Any, ...]) -> str | No
             x, waited, lambda: Summing(Checker(None), geometry_of(ep), (x, plan), options, True)
         )
     )
+    if objection is None and records(x) and plan.capacity is not None and not plan.zeroed:
+        return (
+            "x requires a gradient, but its dispatch ran under no_grad, so the spare rows hold "
+            "anything and would reach the experts' gradients. Pass zero_spare=True to that "
+            "dispatch, or False if the experts read only the rows that counts gives"
+        )
     if objection is None and out is not None:
         fits = out.dtype == x.dtype and out.shape[0] == plan.tokens and out.shape[1] == x.shape[-1]
         return None if fits else "out must have the shape and the dtype of the sums"

@@ -185,6 +185,10 @@ class Alone(Hosted):
     def check(self, held: list[int]) -> None:
         self.require_open("check")
 
+    def recover(self, at: int) -> int:
+        self.require_open("recover")
+        return at
+
     def count_routing(self, tensors: tuple[Any, ...], block: int) -> None:
         topk_idx, per_expert, per_rank, to_ranks, per_block = tensors
         if not _readable(topk_idx):

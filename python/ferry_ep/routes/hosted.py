@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import numpy as np
@@ -38,13 +39,18 @@ class Hosted:
         self.load = np.zeros(num_experts, np.int64)
         self.written = np.zeros(members.size, np.int64)
         self._closed = False
+        self._owner = os.getpid()
 
     def require_open(self, operation: str) -> None:
         require(not self._closed, f"{operation}: the communicator is closed")
+        require(
+            os.getpid() == self._owner,
+            f"{operation}: this process is a fork of the one that made the communicator",
+        )
 
     def places_of(self, ids: Array, weights: Array | None, num_experts: int) -> Indices:
         require_known(ids, num_experts)
-        return reference.places(ids, self.table, weights)
+        return reference.places(ids, self.table, weights, self.geometry.rank)
 
     def count_load(self, by_place: Indices) -> None:
         experts = np.arange(len(by_place)) if self.table is None else self.table.ravel()
@@ -100,7 +106,7 @@ class Hosted:
     def lost(self) -> list[int]:
         return [0] * self.geometry.ranks
 
-    def allocate(self, size: int) -> None:
+    def allocate(self, size: int, exposed: bool) -> None:
         return None
 
     def in_heap(self, address: int) -> bool:

@@ -31,6 +31,29 @@ def require_known(ids: Array, num_experts: int) -> None:
         )
 
 
+def planned_slots(given: Array, dispatched: Indices) -> Indices:
+    """The slot in which each token was ``dispatched`` to each expert that combine is ``given``.
+
+    It is -1 for a negative id. Where a token repeats an expert, the slots that have moved are
+    paired in order.
+    """
+    slots = np.where(given < 0, -1, np.arange(given.shape[1]))
+    moved = given != dispatched
+    free = moved.copy()
+    for slot in range(given.shape[1]):
+        tokens = np.flatnonzero(moved[:, slot] & (given[:, slot] >= 0))
+        matches = free[tokens] & (dispatched[tokens] == given[tokens, slot, None])
+        for token in tokens[~matches.any(axis=1)]:
+            raise UsageError(
+                f"token {token} has expert id {given[token, slot]} in slot {slot}, but its "
+                "dispatch has no such row. Pass the ids of that dispatch, in any order, with -1 "
+                "for those to leave out"
+            )
+        slots[tokens, slot] = matches.argmax(axis=1)
+        free[tokens, slots[tokens, slot]] = False
+    return slots
+
+
 def crossings(to_rank: Indices, ranks: int) -> tuple[Indices, Indices]:
     """The rank and the token of each row that is sent, in that order."""
     tokens = len(to_rank)
@@ -71,6 +94,8 @@ class HostPlan(Plan):
     counts: Indices
     slot_rows: Indices | None = None
     """``[arrivals, topk]``: each slot's row, or -1."""
+    experts: Indices | None = None
+    """The dispatch's ``topk_idx``."""
 
     def __post_init__(self) -> None:
         self.tokens, self.topk = self.to_rank.shape

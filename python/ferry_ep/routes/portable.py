@@ -25,7 +25,7 @@ from ferry_ep.routes.arithmetic import add_up, as_bytes, beside, table_of
 from ferry_ep.routes.exchange import Exchange, Header, require_alike
 from ferry_ep.routes.hosted import Arrived, Hosted, arrived
 from ferry_ep.routes.outputs import Extent, allocate
-from ferry_ep.routes.planning import HostPlan, crossings, host_copy, rows_needed
+from ferry_ep.routes.planning import HostPlan, crossings, host_copy, planned_slots, rows_needed
 from ferry_ep.routes.requests import Checker, Sending, Summing, require
 from ferry_ep.rules import Rules
 
@@ -105,6 +105,10 @@ class Portable(Hosted):
     def check(self, held: list[int]) -> None:
         self._begin("check")
         self._agree("check", {})
+
+    def recover(self, at: int) -> int:
+        self._begin("recover")
+        return min(theirs.capacity or 0 for theirs in self._agree("recover", {}, at))
 
     def _send(self, rows: Tensor, sent: Indices, received: Indices, spare: int = 0) -> Tensor:
         self.written += sent * rows.shape[1] * rows.element_size()
@@ -218,12 +222,16 @@ class Portable(Hosted):
             local_ids=local_ids.astype(np.int64),
             local_weights=local_weights.copy().view(np.float32),
             counts=counts[me, :local].copy(),
+            experts=host_copy(call.ids),
         )
 
     def combine(self, x: Any, plan: Any, options: tuple[Any, ...]) -> Tensor:
         self._begin("combine")
         try:
             call = Summing(self._check, self.geometry, (x, plan), options, self.exact)
+            slots = None
+            if call.ids is not None and call.plan.experts is not None:
+                slots = planned_slots(host_copy(call.ids), call.plan.experts)
         except Exception as error:
             self.refuse("combine", str(error))
         shape = {
@@ -232,10 +240,10 @@ class Portable(Hosted):
             "weighted": call.weighted,
         }
         self._agree("combine", {"the plan": call.plan.stamp} | shape)
-        total = self._add_slots(call) if call.by_slot else self._add_ranks(call)
+        total = self._add_slots(call, slots) if call.by_slot else self._add_ranks(call)
         return total if call.out is None else call.out.copy_(total)
 
-    def _add_slots(self, call: Summing) -> Tensor:
+    def _add_slots(self, call: Summing, slots: Indices | None) -> Tensor:
         plan = call.plan
         here, used = plan.local_ids >= 0, plan.to_rank >= 0
         sources = np.repeat(np.repeat(np.arange(plan.ranks), plan.arrived), here.sum(axis=1))
@@ -246,9 +254,12 @@ class Portable(Hosted):
         )
         table = np.full(used.shape, -1)
         table[used] = np.argsort(np.argsort(plan.to_rank[used], kind="stable"))
-        if call.ids is not None:
-            table[host_copy(call.ids) < 0] = -1
-        weights = plan.weights if call.weights is None else host_copy(call.weights)
+        weights = plan.weights
+        if slots is not None:
+            table = np.where(slots < 0, -1, np.take_along_axis(table, slots, axis=1))
+            weights = np.take_along_axis(weights, slots, axis=1)
+        if call.weights is not None:
+            weights = host_copy(call.weights)
         return add_up(got, table, weights if call.weighted else None, call.biases)
 
     def _add_ranks(self, call: Summing) -> Tensor:

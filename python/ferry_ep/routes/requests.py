@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ferry_ep.errors import UsageError
+from ferry_ep.frameworks.for_torch import plain
 from ferry_ep.plans import Recorded
 from ferry_ep.routes import Geometry
 from ferry_ep.routes.planning import HostPlan
@@ -50,10 +51,16 @@ class Checker:
     """None takes any."""
 
     def __call__(
-        self, value: Any, name: str, shape: Sequence[int | None], dtypes: Sequence[torch.dtype] = ()
+        self,
+        value: Any,
+        name: str,
+        shape: Sequence[int | None],
+        dtypes: Sequence[torch.dtype] = (),
+        written: bool = False,
     ) -> Tensor:
         if not isinstance(value, Tensor):
             raise UsageError(f"{name} is a {type(value).__name__}, but must be a torch tensor")
+        value = plain(value, name, written)
         require(
             self.device in (None, value.device),
             f"{name} is on {value.device}, but the communicator is on {self.device}",
@@ -74,7 +81,7 @@ class Checker:
         require(
             not dtypes or value.dtype in dtypes, f"{name} is {value.dtype}, but must be {names}"
         )
-        return value.detach()
+        return cast(Tensor, value.detach())
 
     def routing(
         self, ids: Any, weights: Any, shape: Sequence[int | None]
@@ -106,6 +113,13 @@ def _own_plan(plan: Any, geometry: Geometry) -> HostPlan:
     return plan
 
 
+def _require_no_waits(waited: Any, geometry: Geometry) -> None:
+    require(
+        waited is None or geometry.route != "portable",
+        "the portable route cannot tell which rank it waits for, so it takes no waited=",
+    )
+
+
 class Sending:
     """A dispatch's arguments."""
 
@@ -117,7 +131,10 @@ class Sending:
         options: tuple[Any, ...],
     ) -> None:
         x, ids, weights = inputs
-        layout, alignment, capacity, quantize, scale_layout, plan, experts, rules, _, _ = options
+        layout, alignment, capacity, quantize, scale_layout, plan, experts, rules, waited, _ = (
+            options
+        )
+        _require_no_waits(waited, geometry)
         pair = isinstance(x, tuple | list)
         require(not pair or len(x) == 2, "x must be a tensor or a (data, scales) pair")
         self.plan = None if plan is None else _own_plan(plan, geometry)
@@ -169,7 +186,8 @@ class Summing:
         exact: bool,
     ) -> None:
         x, plan = inputs
-        weighted, bias, out, ids, weights, _, _ = options
+        weighted, bias, out, ids, weights, waited, _ = options
+        _require_no_waits(waited, geometry)
         self.plan = plan = _own_plan(plan, geometry)
         stacked = plan.layout == "masked" and getattr(x, "ndim", 2) == 3
         leading = (plan.local_experts, plan.capacity) if stacked else (plan.rows,)
@@ -179,7 +197,7 @@ class Summing:
         require(len(biases) <= 2, f"there are {len(biases)} biases, but the limit is 2")
         self.biases = [check(each, "bias", shape, dtype) for each in biases if each is not None]
         if out is not None:
-            check(out, "out", shape, dtype)
+            check(out, "out", shape, dtype, written=True)
         self.out: Tensor | None = out
         self.ids, self.weights = check.routing(ids, weights, (plan.tokens, plan.topk))
         self.by_slot = exact and plan.layout != "rank"

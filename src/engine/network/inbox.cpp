@@ -44,6 +44,8 @@ std::byte* Inbox::place(int neighbour, const Message& message, size_t bytes) {
       return whole(letters_[neighbour].fault);
     case Message::kNote:
       return whole(letters_[neighbour].note);
+    case Message::kMeeting:
+      return whole(letters_[neighbour].attendance);
     default:
       expect(bytes == 0 && (message.kind != Message::kLost || message.epoch < kMaxRanks));
       return nullptr;
@@ -74,7 +76,7 @@ void Inbox::deliver(int neighbour, const Message& message, size_t bytes) {
     case Message::kNote:
       return bulletin(neighbour).add_note(message.epoch, letters_[neighbour].note);
     case Message::kMeeting:
-      return bulletin(neighbour).attend(message.epoch, message.offset);
+      return bulletin(neighbour).attend(message.epoch, letters_[neighbour].attendance);
     case Message::kPulse:
       bulletin(neighbour).last_call.store(message.epoch);
       return bulletin(neighbour).show_life();

@@ -34,6 +34,7 @@ class Inbox final : public Channels::Receiver {
   struct Letter {
     Fault fault;
     Note note;
+    Attendance attendance;
   };
   [[nodiscard]] Bulletin& bulletin(int neighbour) const {
     return Bulletin::of(channels_.rank_of(neighbour), page_);

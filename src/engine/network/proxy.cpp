@@ -154,8 +154,8 @@ bool Proxy::send_news() {
     broadcast({Message::kHalted, 0, 0, halted}, bytes_of(setup_.report.fault));
   }
   while (meeting_ < meeting) {
-    const auto value = static_cast<int64_t>(bulletin_.values.at(++meeting_ % 2));
-    broadcast({Message::kMeeting, 0, 0, meeting_, value});
+    const Attendance& value = bulletin_.values.at(++meeting_ % 2);
+    broadcast({Message::kMeeting, 0, 0, meeting_}, bytes_of(value));
   }
   return any;
 }

@@ -83,6 +83,10 @@ class Planner {
     return expert < plan_.places() ? static_cast<int>(expert) : kUnused;  // See `fault`.
   }
 
+  FERRY_SHARED void note_expert(int token, int slot, int place, bool indirect) const {
+    plan_.experts(token)[slot] = static_cast<int16_t>(indirect ? id(token, slot) : place);
+  }
+
   // Counts the tokens of `seen` into scratch.total, and routes those from `first_own` on, calling
   // emit(slot of the batch, route) for each.
   template <class Emit>
@@ -119,8 +123,10 @@ class Planner {
           if (plan_.rules.by_last_slot) [[unlikely]]
             route.order = order_by_last_slot(skipped + i);
         }
+        const int token = own.begin + small_quotient(i, plan_.topk);
         if (plan_.rules.by_mask) [[unlikely]]
-          route.ordinal = label(own.begin + small_quotient(i, plan_.topk), kin.slot);
+          route.ordinal = label(token, kin.slot);
+        if (!plan_.by_rank()) note_expert(token, kin.slot, place, indirect());
         const PackedRoute packed(route);
         plan_.routes(own.begin)[i] = packed;
         emit(own.begin * plan_.topk + i, packed);
@@ -197,7 +203,11 @@ class Planner {
     const int token = fixed_.bad_slot / plan_.topk;
     const int slot = fixed_.bad_slot % plan_.topk;
     if (plan_.rules.by_mask) return {Fault::kTooManyRanks, rank, {token, plan_.topk}};
-    return {Fault::kBadExpert, rank, {token, slot, id(token, slot), call_.num_experts}};
+    const int64_t expert = id(token, slot);
+    const bool known = expert >= 0 && expert < std::min(call_.num_experts, placement().experts);
+    return {known ? Fault::kUnflaggedDrop : Fault::kBadExpert,
+            rank,
+            {token, slot, expert, call_.num_experts}};
   }
 
   [[nodiscard]] FERRY_SHARED const Placement& placement() const { return op_.state().placement; }
@@ -275,21 +285,21 @@ class Planner {
     });
   }
 
-  // The choice follows from the token's own routing, so that its result does not depend on the
-  // batch around it.
+  // Hashing the token's index spreads tokens whose routing is equal, and adding the rank spreads
+  // ranks whose batches are. The routing varies the choice from step to step in a tiny batch.
   [[nodiscard]] FERRY_SHARED int replica(int expert, int token, int slot) const {
     if (placement().experts_per_rank != plan_.experts_per_rank) return kUnused;  // See `fault`.
     const int first = placement().first[expert];
     const int replicas = placement().first[expert + 1] - first;
-    if (replicas == 0) return expert < placement().experts ? kUnused : kBad;
+    if (replicas == 0) return expert < placement().experts && !call_.no_drops ? kUnused : kBad;
     if (replicas == 1) return placement().places[first];
-    uint32_t hash = 0;
+    uint32_t hash = mix(token);
     for (int k = 0; k < plan_.topk; ++k) {
       hash = mix(hash + static_cast<uint32_t>(id(token, k)));
       if (call_.routing.weights != nullptr)
         hash = mix(hash + std::bit_cast<uint32_t>(weight(token, k)));
     }
-    return placement().places[first + mix(hash + slot) % replicas];
+    return placement().places[first + (mix(hash + slot) + op_.context.rank) % replicas];
   }
 
   [[nodiscard]] FERRY_SHARED Position position(Span piece, int i) const {

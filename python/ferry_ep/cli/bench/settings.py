@@ -17,7 +17,8 @@ from ferry_ep.cli.machine import Machine
 from ferry_ep.cli.numbering import many
 
 if TYPE_CHECKING:
-    from ferry_ep.communicator import Layout, Reduction
+    from ferry_ep.communicator import Reduction
+from ferry_ep.operations import Layout
 
 GIB = 1 << 30
 DECODE_TOKENS = (1, 16, 128)

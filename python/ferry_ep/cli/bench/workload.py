@@ -149,8 +149,9 @@ def _capacity(
     placement: NDArray[np.int32] | None,
 ) -> int:
     """What the busiest rank needs, or the busiest expert when masked."""
-    topk = settings.model.topk
-    places = reference.places(ids.reshape(-1, topk), placement, weights.reshape(-1, topk))
+    places = np.concatenate(
+        [reference.places(own, placement, weights[rank], rank) for rank, own in enumerate(ids)]
+    )
     if case.layout == "masked":
         # A server cannot know its routing, and allows for every token going to one expert.
         least = settings.ranks * case.tokens if settings.decode else 1

@@ -306,8 +306,10 @@ class CombineAcross {
       route = call_.route(token, slot);
       if (call_.nested) entry.position = route.order;
     }
+    if (!has_row(op_, call_, route, token, slot)) return entry;
+    slot = call_.planned_slot(route, slot);
     const int node = chunk_.keys[first + slot];
-    if (node < 0 || route.place < 0) return entry;
+    if (node < 0) return entry;
     entry.term = {
         chunks().incoming(op_.map.relay[node], tile) + chunk_.numbers[first + slot] * call_.cell(),
         call_.weighted && !call_.grouped ? route.weight : 1.0F, Term::kOuter};

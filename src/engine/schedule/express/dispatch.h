@@ -148,6 +148,8 @@ class ExpressDispatch {
     }
     const PackedRoute packed(route);
     plan_.routes(0)[slot] = packed;
+    Planner<Team>(op_, call_, scratch_)
+        .note_expert(token, at.slot, place, fixed_.express.stamp != 0);
     repeat(plan_.ranks, [&](int p) { routes(op_.window(p), context_.peer)[slot] = packed; });
   }
 

@@ -1,0 +1,80 @@
+"""Keeps edits in place from changing a result unnoticed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ferry_ep.frameworks import Frameworks
+from ferry_ep.frameworks.base import Framework
+from ferry_ep.plans import Plan
+from ferry_ep.results import Tensor
+from ferry_ep.rules import Rules
+
+EDITED_WEIGHTS = (
+    "the weights that dispatch returned have been changed in place, but combine applies those that "
+    "it was given. Change topk_weights before the dispatch, or apply these yourself and pass "
+    "weighted=False"
+)
+
+
+class Guard:
+    """For the inputs of an operation that goes on reading them after its call has returned.
+
+    It watches those whose framework counts their edits, and copies the others.
+    """
+
+    __slots__ = ("_frameworks", "_watched", "copied")
+
+    def __init__(self, frameworks: Frameworks) -> None:
+        self._frameworks = frameworks
+        self._watched: list[tuple[str, Framework, Tensor, object]] = []
+        self.copied = False
+
+    def keep(
+        self,
+        name: str,
+        value: Any,
+        copy: Callable[[Tensor], Tensor] | None = None,
+        before_copy: Callable[[], object] | None = None,
+    ) -> Any:
+        """What to give the operation in place of this argument, which need not be a tensor."""
+        if isinstance(value, Rules):
+            return Rules._make((*self.keep(name, value[:2], None, before_copy), *value[2:]))
+        if isinstance(value, tuple | list) and len(value) <= 2:
+            return tuple(self.keep(name, each, None, before_copy) for each in value)
+        framework = None if value is None else self._frameworks.find(value)
+        if framework is None:
+            return value
+        if (stamp := framework.stamp(value)) is not None:
+            self._watched.append((name, framework, value, stamp))
+            return value
+        if before_copy is not None:
+            before_copy()
+        self.copied = True
+        return (copy or framework.clone)(framework.plain(value, name))
+
+    def __call__(self) -> str | None:
+        """Why the operation cannot be finished, if it cannot."""
+        for name, framework, tensor, stamp in self._watched:
+            if framework.stamp(tensor) != stamp:
+                return (
+                    f"{name} was changed in place while the operation was still reading it. Change "
+                    "it after wait(), or pass a copy"
+                )
+        return None
+
+
+def issue_weights(framework: Framework, plan: Plan, weights: Tensor) -> Tensor:
+    """Gives the weights to return from a dispatch, and notes in the plan how they were."""
+    weights = framework.with_version(weights)
+    plan.issued = (*plan.issued[:1], (weights, framework.version(weights)))
+    return weights
+
+
+def weights_were_edited(frameworks: Frameworks, plan: Any) -> bool:
+    for weights, version in getattr(plan, "issued", ()):
+        framework = frameworks.find(weights)
+        if framework is not None and framework.version(weights) != version:
+            return True
+    return False
