@@ -142,6 +142,7 @@ def host_times(step: Step) -> list[float]:
     return [statistics.median(times) * 1e6 for times in zip(*runs, strict=True)]
 
 
+@torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16, 128])

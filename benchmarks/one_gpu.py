@@ -55,7 +55,8 @@ class Batch:
 
     def __init__(self, tokens: int) -> None:
         torch.manual_seed(tokens)
-        self.x = list(torch.randn(RANKS, tokens, HIDDEN, device="cuda", dtype=torch.bfloat16))
+        rows = torch.randn(RANKS, tokens, HIDDEN, device="cuda", dtype=torch.bfloat16)
+        self.x = [own.clone() for own in rows]  # A send half would copy a view.
         self.ids = list(torch.rand(RANKS, tokens, EXPERTS, device="cuda").topk(TOPK).indices)
         self.weights = list(torch.rand(RANKS, tokens, TOPK, device="cuda"))
 

@@ -85,6 +85,7 @@ def over_models(out: Figures) -> None:
         out.add("models", row)
 
 
+@torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     figures.add_option(parser)

@@ -76,6 +76,7 @@ class Bench:
         return times
 
 
+@torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--direct", type=int, nargs="*", default=[4, 8], metavar="SMS")

@@ -73,6 +73,7 @@ def on_gpu(folder: str, arguments: argparse.Namespace) -> None:
     import one_gpu
     import torch
 
+    torch.set_grad_enabled(False)
     out, groups = Figures(one_gpu.hardware(), arguments.json), {}
     for mode in MODES:
         with variables(mode, folder):

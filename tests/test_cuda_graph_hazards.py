@@ -106,6 +106,17 @@ def test_a_graph_of_a_partial_placement_has_no_bins_for_the_other_experts(me, ro
         ep.check()
 
 
+@pytest.mark.parametrize("routing", ["any", "distinct"])
+@on_ranks(2, worlds=ONE_CUDA)
+def test_a_graph_that_cannot_flag_a_dropped_slot_drops_none(me, routing):
+    ep = me.communicator(4)
+    layer = Layer(me, ep, routing=routing)
+    ep.set_placement([[0, 1], [2, -1]], partial=True)
+    assert layer.replay()[1].isnan().all()
+    with raises("expert 3 now has no place", "Capture the graph again"):
+        ep.check()
+
+
 @on_ranks(2, worlds=ONE_CUDA)
 def test_a_replay_after_close_gives_nothing_and_harms_nothing(me):
     ep = me.communicator(4)

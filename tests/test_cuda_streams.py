@@ -123,7 +123,7 @@ def test_async_inputs_may_be_dropped_at_once(me):
     step.verify_dispatch(pending.wait())
 
 
-@pytest.mark.parametrize("reader", ["same stream", "recorded stream"])
+@pytest.mark.parametrize("reader", ["same stream", "recorded stream", "any stream"])
 @on_ranks(2, worlds=ONE_CUDA)
 def test_peers_do_not_overwrite_a_freed_block_under_a_slow_reader(me, reader):
     cuda = me.torch.cuda
@@ -138,12 +138,38 @@ def test_peers_do_not_overwrite_a_freed_block_under_a_slow_reader(me, reader):
         if me.rank == 0:
             stall(me)
         copy = got.x.clone()
-    got.x.record_stream(stream)
+    if reader == "recorded stream":  # C++ code that tells torch's allocator is like "any stream".
+        got.x.record_stream(stream)
     got.x = copy  # Frees the block.
     later = ep.dispatch(**next_routing)
     me.synchronize()
     first.verify_dispatch(got)
     second.verify_dispatch(later)
+
+
+@on_ranks(1, worlds=ONE_CUDA)
+def test_a_busy_stream_keeps_freed_memory_out_of_use_and_holds_up_nothing(me):
+    torch, ep = me.torch, me.communicator(4, heap_bytes=2 << 20)
+    block, other = ep.empty(2 << 20, torch.uint8).fill_(1), torch.cuda.Stream()
+    stall(me, 0.001)
+    me.synchronize()
+    with torch.cuda.stream(other):
+        stall(me, 500)
+    del block
+    assert not ep.in_heap(ep.empty(1, torch.uint8))
+    torch.cuda.current_stream().synchronize()
+    assert not other.query()
+    other.synchronize()
+    assert ep.in_heap(ep.empty(2 << 20, torch.uint8))
+
+
+@on_ranks(2, worlds=ONE_CUDA)
+def test_a_dispatch_that_waits_for_its_counts_gets_the_last_ones_memory(me):
+    ep = me.communicator(4, "direct", heap_bytes=2 << 20)
+    args = Step(me, ep, tokens=100, hidden=2048, routing="distinct").dispatch_args()
+    for _ in range(5):
+        stall(me, 5)
+        assert ep.in_heap(ep.dispatch(**args).x)
 
 
 @on_ranks(1, worlds=ONE_CUDA)

@@ -6,9 +6,9 @@ import time
 import numpy as np
 import pytest
 from support.data import every_bf16
-from support.deepep import low_latency_buffer, rejected, same, v1_buffer
+from support.deepep import low_latency_buffer, rejected, same, v1_buffer, v2_buffer
 from support.deepep_v1 import LowLatency, Normal
-from support.failures import sticks
+from support.failures import raises, sticks
 from support.worlds import TORCH, on_ranks
 
 CULPRIT = 1
@@ -211,3 +211,23 @@ def test_one_ranks_bad_input_raises_on_all(me):
     plain, args = v1_buffer(me), step.dispatch_args()
     with rejected(plain, "low_latency_mode"):
         plain.low_latency_dispatch(**args)
+
+
+@pytest.mark.parametrize("hook", [False, True])
+@on_ranks(2, worlds=TORCH)
+def test_combine_takes_the_slots_in_another_order(me, hook):
+    buffer, step = low_latency_buffer(me), LowLatency(me, topk=5)
+    args = step.combine_args(step.dispatch(buffer))
+    for tables in (step.ids, step.weights):
+        tables[me.rank] = tables[me.rank][:, [3, 0, 4, 2, 1]]
+    step.combine(buffer, args | step.routing_args(), hook)
+
+
+@on_ranks(2, worlds=TORCH)
+def test_ranks_that_disagree_on_the_most_tokens(me):
+    buffer, step = low_latency_buffer(me), LowLatency(me, most=16 + 4 * me.rank)
+    with sticks(me, buffer.runtime, "at most 16 tokens", "at most 20 tokens"):
+        buffer.low_latency_dispatch(**step.dispatch_args())
+    elastic, routing = v2_buffer(me), (step.mine(step.x), step.mine(step.ids))
+    with raises("at most 16 tokens", "at most 20 tokens"):
+        elastic.dispatch(*routing, num_experts=step.experts, num_max_tokens_per_rank=step.most)

@@ -1,6 +1,7 @@
 """The heap, the window, and the bytes that cross each link."""
 
 import gc
+import re
 
 import ferry_ep
 import numpy as np
@@ -93,6 +94,29 @@ def test_outputs_outlive_later_calls_and_the_communicator(me, path):
     for step, got, y in kept:
         step.verify_dispatch(got)
         step.verify_combine(y)
+
+
+def resident_bytes(tensor):
+    """Of the mapping that holds it."""
+    with open("/proc/self/smaps") as maps:
+        for entry in re.finditer(r"^(\w+)-(\w+) .*?^Rss: +(\d+)", maps.read(), re.M | re.S):
+            if int(entry[1], 16) <= tensor.data_ptr() < int(entry[2], 16):
+                return int(entry[3]) * 1024
+    raise AssertionError("the tensor is not mapped")
+
+
+@on_ranks(2, worlds=("cpu",))
+def test_a_closed_heap_keeps_only_the_pages_of_its_live_tensors(me):
+    ep = me.communicator(4)
+    early, small, late = (ep.empty(n, me.dtype("uint8")).fill_(7) for n in (32 * MIB, 9, 16 * MIB))
+    del early
+    assert resident_bytes(small) > 48 * MIB
+    ep.close()
+    assert 16 * MIB < resident_bytes(small) < 21 * MIB
+    assert (late == 7).all()
+    del late
+    assert resident_bytes(small) < 5 * MIB
+    assert (small == 7).all()
 
 
 @on_ranks(2, worlds=EACH_DEVICE, or_more=True)

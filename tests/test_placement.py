@@ -94,3 +94,26 @@ def test_balancing_relieves_the_busiest_rank(me):
     after = me.gather(len(round_trip(me, ep, placement=table, **case).x))
     assert max(before) > 2.5 * np.mean(before)
     assert max(after) < 1.1 * np.mean(after)
+
+
+@pytest.mark.parametrize("routing", ["equal", "periodic", "one token"])
+@on_ranks(4, worlds=EACH_DEVICE)
+def test_replicas_get_equal_shares_whatever_the_routing(me, routing):
+    ep = me.communicator(5)
+    table = [[0, 1 + rank] for rank in range(4)]
+    ep.set_placement(table)
+    ids = np.zeros((1 if routing == "one token" else 2000, 1), np.int64)
+    if routing == "periodic":
+        ids[:, 0] = np.arange(2000) % 4
+    case = {"ids": [ids] * 4, "hidden": 8, "weights": False, "placement": table}
+    shares = me.gather(int(round_trip(me, ep, **case).counts[0]))
+    assert shares == [(ids == 0).sum()] * 4
+
+
+@on_ranks(1, worlds=EACH_DEVICE)
+def test_so_do_those_of_one_ranks_tokens(me):
+    ep, table = me.communicator(2), [[0, 0, 0, 0, 1]]
+    ep.set_placement(table)
+    ids = [np.zeros((4000, 1), np.int64)]
+    counts = me.get(round_trip(me, ep, ids=ids, hidden=8, weights=False, placement=table).counts)
+    assert (abs(counts[:4] - 1000) < 100).all()

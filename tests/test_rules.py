@@ -8,9 +8,10 @@ from ferry_ep import Rules, reference
 from support import data
 from support.data import assert_same
 from support.failures import raises, sticks
+from support.gradients import ROUTES, on_route
 from support.rank import PATHS
 from support.steps import Step, round_trip
-from support.worlds import EACH_DEVICE, HOST, on_nodes, on_ranks
+from support.worlds import EACH_DEVICE, HOST, TORCH, on_nodes, on_ranks
 
 HIDDEN = 40
 
@@ -207,6 +208,84 @@ def test_an_exact_combine_takes_new_weights_and_leaves_out_slots(me, path):
     fast = me.communicator()
     with sticks(me, fast, "only under the exact reduction"):
         fast.combine(got.x, got.plan, topk_weights=me.put(weights))
+
+
+def combine_in_another_order(me, ep, **case):
+    """The slots repeat experts, and each has a row of its own. Gives the step and its plan."""
+    step = Step(me, ep, topk=6, sum_dtype="float32", **case)
+    ids, plan, sums = step.ids[me.rank], step.dispatch().plan, step.combine_args()
+    rng = np.random.default_rng([step.seed, me.rank])
+    order = rng.permuted(np.tile(np.arange(6), (len(ids), 1)), axis=1)
+    given = np.take_along_axis(ids, order, axis=1)
+
+    def term(slot):
+        """The rows of one slot, by a combine that leaves the others out."""
+        alone = me.put(np.where(np.arange(6) == slot, ids, -1))
+        return me.get(ep.combine(sums["x"], plan, weighted=False, topk_idx=alone))
+
+    rows = np.stack([term(slot) for slot in range(6)], axis=1)
+    slots = np.zeros_like(ids)
+    for token, (had, asked) in enumerate(zip(ids, given, strict=True)):
+        moved = [slot for slot in range(6) if had[slot] != asked[slot]]
+        for slot, expert in enumerate(asked):
+            same = slot if had[slot] == expert else next(k for k in moved if had[k] == expert)
+            moved = [k for k in moved if k != same]
+            slots[token, slot] = same
+    rows = np.take_along_axis(rows, slots[..., None], axis=1)
+    new = rng.standard_normal(ids.shape, np.float32)
+    for weights in (new, None):
+        y = ep.combine(
+            sums["x"],
+            plan,
+            topk_idx=me.put(given),
+            topk_weights=None if weights is None else me.put(weights),
+        )
+        factors = np.take_along_axis(step.weights[me.rank], slots, 1) if weights is None else new
+        want = np.zeros_like(rows[:, 0])
+        for slot in range(6):
+            want += factors[:, slot, None] * rows[:, slot]
+        assert_same(me.get(y), want, "the sums")
+    return step, plan
+
+
+@pytest.mark.parametrize("path", ["small", "mixed"])
+@on_ranks(3)
+def test_an_exact_combine_finds_each_row_by_its_expert(me, path):
+    ep = me.communicator(6, path, reduction="exact", **me.wide_window(path))
+    combine_in_another_order(me, ep, routing="distinct", layout="masked")
+    table = [[0, 1, 5], [3, 0, 1], [4, 0, -1]]
+    ep.set_placement(table, partial=True)
+    for routing in ("any", "distinct"):
+        combine_in_another_order(me, ep, routing=routing, placement=table)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@on_ranks(2, worlds=TORCH)
+def test_an_expert_that_the_dispatch_did_not_have_is_an_error(me, route):
+    with on_route(me, route) as communicator:
+        ep = communicator(7, reduction="exact")
+        combine_in_another_order(me, ep)
+        step = Step(me, ep, ids=[np.array([[0, 1], [2, 3]])] * 2, topk=2)
+        plan = step.dispatch().plan
+        for wrong in (4, 2, 2 + 2**16, 99):
+            ids = me.put(np.array([[0, 1], [2, wrong if me.rank == 1 else 3]]))
+            with raises("rank 1", f"expert id {wrong}", "token 1", "slot 1"):
+                try:
+                    ep.combine(plan=plan, topk_idx=ids, **step.combine_args())
+                finally:
+                    ep.check()
+        round_trip(me, ep)
+
+
+@on_ranks(2, worlds=EACH_DEVICE)
+def test_ranks_must_agree_on_the_most_tokens_and_keep_to_it(me):
+    ep = me.communicator(4)
+    args = Step(me, ep, tokens=8).dispatch_args()
+    with raises("at most 8 tokens", "at most 9 tokens"):
+        ep.dispatch(**args, rules=Rules(max_tokens=8 + me.rank))
+    with raises("8 tokens", "max_tokens is 7"):
+        ep.dispatch(**args, rules=Rules(max_tokens=7))
+    round_trip(me, ep)
 
 
 @pytest.mark.parametrize("path", ["small", "direct"])

@@ -7,7 +7,7 @@ from typing import Any
 
 from ferry_ep.frameworks import Frameworks
 from ferry_ep.frameworks.base import Framework
-from ferry_ep.plans import Plan
+from ferry_ep.plans import Plan, Recorded
 from ferry_ep.results import Tensor
 from ferry_ep.rules import Rules
 
@@ -72,7 +72,20 @@ def issue_weights(framework: Framework, plan: Plan, weights: Tensor) -> Tensor:
     return weights
 
 
+def differ_in_value(issued: Tensor, copy: Tensor, plan: Any) -> bool:
+    """An edit within a compiled graph gives a new tensor, whose version shows nothing afterwards.
+
+    On a GPU this makes the host wait, so it is left out where a capacity says that none may.
+    """
+    if issued.is_cuda and getattr(plan, "capacity", None) is not None:
+        return False
+    return not issued.allclose(copy, rtol=0, atol=0, equal_nan=True)
+
+
 def weights_were_edited(frameworks: Frameworks, plan: Any) -> bool:
+    compiled = isinstance(plan, Recorded) and plan.compiled and plan.issued
+    if compiled and differ_in_value(plan.issued[-1][0], plan.anchor, plan):
+        return True
     for weights, version in getattr(plan, "issued", ()):
         framework = frameworks.find(weights)
         if framework is not None and framework.version(weights) != version:

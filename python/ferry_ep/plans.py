@@ -61,6 +61,8 @@ class Recorded(Plan):
     wide_ids: bool
     issued: tuple[tuple[Any, object], ...] = ()
     zeroed: bool = False
+    compiled: bool = False
+    """Whether compiled code made it. ``anchor`` is then a copy of the weights."""
 
     @property
     def arrivals(self) -> int:  # type: ignore[override]

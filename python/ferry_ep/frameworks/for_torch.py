@@ -44,7 +44,8 @@ def is_collectives_result(tensor: torch.Tensor) -> bool:
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:
-    active = forward_ad._current_level >= 0
+    active = forward_ad._current_level >= 0 and tensor.layout == torch.strided
+    active = active and not (tensor.is_nested or _is_wrapper(type(tensor)))
     return active and forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 

@@ -125,7 +125,17 @@ def dispatch(
         got[2],
         arrived if extent.has_weights else None,
         got[4] if extent.layout == "rank" and extent.topk != 0 else None,
-        Recorded(tables, anchor, learns, x.shape[0], tally, *extent, issued, zeroed),
+        Recorded(
+            tables,
+            anchor,
+            learns,
+            x.shape[0],
+            tally,
+            *extent,
+            issued,
+            zeroed,
+            torch.compiler.is_compiling(),
+        ),
         None,
         tally[:-1] if waits and isinstance(tally, list) else None,
     )

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.utils import checkpoint
 
 from ferry_ep import _native, spare
-from ferry_ep.edits import EDITED_WEIGHTS
+from ferry_ep.edits import EDITED_WEIGHTS, differ_in_value
 from ferry_ep.errors import UsageError
 from ferry_ep.frameworks.for_torch import Torch
 from ferry_ep.operators import engine_of, joined
@@ -312,10 +312,11 @@ def _edited(issued: Tensor | None) -> bool:
 def _(x: Tensor, bias: Tensor | None, second: Tensor | None, anchor: Tensor, *rest: Any) -> Any:
     issued, topk_idx, topk_weights, *tables, _, ep, how = rest
     route, (weighted, heap, *_) = engine(ep), parse(how)
-    if _edited(issued):
+    plan = joined(route, *tables)
+    if _edited(issued) or (issued is not None and differ_in_value(issued, anchor, plan)):
         route.refuse("combine", EDITED_WEIGHTS, False)
     options = (weighted, (bias, second), None, topk_idx, topk_weights, None, heap)
-    return route.combine(x, joined(route, *tables), options)
+    return route.combine(x, plan, options)
 
 
 @_shapes("combine")

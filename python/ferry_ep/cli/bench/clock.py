@@ -15,7 +15,7 @@ from ferry_ep.cli.team import Team
 
 T = TypeVar("T")
 
-# Calls between host barriers: few enough that the launch queue never fills and blocks the host.
+# Calls between host barriers.
 _BATCH = 20
 # About half a millisecond, in which the host enqueues the line-up and the call.
 _HEAD_START_CYCLES = 1_000_000
@@ -109,5 +109,5 @@ class Clock:
             start.record()
             results.append(call())
             end.record()
-        cuda.synchronize()
+            cuda.synchronize()  # The heap takes an output back only once the GPU has caught up.
         return [start.elapsed_time(end) * 1e3 for start, end in events]

@@ -66,6 +66,7 @@ def summarise(samples: NDArray[np.float64]) -> dict[str, float]:
     }
 
 
+@torch.no_grad()
 def measure(
     team: Team,
     settings: Settings,

@@ -1,0 +1,217 @@
+"""An edit in place gives the result that the calls' order implies, or an error."""
+
+import contextlib
+
+import numpy as np
+import pytest
+from ferry_ep import UsageError
+from support.failures import raises, sticks
+from support.gradients import ROUTES, on_route
+from support.steps import Step, round_trip
+from support.worlds import EACH_DEVICE, ONE_CUDA, TORCH, on_ranks
+
+CHANGED = "changed in place"
+either_schedule = pytest.mark.parametrize("tokens", [128, 129])
+
+
+def wipe(*tensors):
+    for tensor in tensors:
+        tensor[...] = 0
+
+
+def as_view(me, tensor):
+    """The same values, in the first half of a larger tensor."""
+    return me.torch.cat([tensor, tensor])[: len(tensor)]
+
+
+def uncounted(me, kind):
+    """A context, and a function that gives a tensor whose own edits nobody counts."""
+    if kind == "inference":
+        return me.torch.inference_mode(), lambda tensor: tensor.clone()
+    if kind == "view":
+        return contextlib.nullcontext(), lambda tensor: as_view(me, tensor)
+    return contextlib.nullcontext(), lambda array: array
+
+
+def edit_what_nobody_counts(me, kind, tokens, begin):
+    ep = me.communicator(4, reduction="exact")
+    for layout in ("expert", "masked"):
+        step = Step(me, ep, tokens=tokens, layout=layout, scales=(2, "float32"))
+        mode, make = uncounted(me, kind)
+        with mode:
+            routing = step.dispatch_args()
+            routing["x"] = tuple(map(make, routing["x"]))
+            pending = getattr(ep, f"dispatch_{begin}")(**routing)
+            wipe(*routing["x"])
+            got = pending.wait()
+            step.verify_dispatch(got)
+
+            sums = step.combine_args()
+            sums |= {name: routing[name] for name in ("topk_idx", "topk_weights")}
+            inputs = {name: make(sums[name]) for name in ("x", "topk_idx", "topk_weights")}
+            pending = getattr(ep, f"combine_{begin}")(plan=got.plan, **sums | inputs)
+            wipe(*inputs.values())
+            step.verify_combine(pending.wait())
+
+
+@either_schedule
+@on_ranks(2, worlds=("threads",))
+def test_an_array_may_change_between_the_halves(me, tokens):
+    edit_what_nobody_counts(me, "array", tokens, "send")
+
+
+@either_schedule
+@pytest.mark.parametrize("kind", ["inference", "view"])
+@on_ranks(2, worlds=TORCH)
+def test_so_may_a_tensor_whose_edits_torch_does_not_count(me, kind, tokens):
+    edit_what_nobody_counts(me, kind, tokens, "send")
+
+
+@pytest.mark.parametrize("kind", ["inference", "view"])
+@on_ranks(2, worlds=ONE_CUDA)
+def test_and_it_may_beside_the_communication_stream(me, kind):
+    with me.torch.cuda.stream(me.torch.cuda.Stream()):
+        edit_what_nobody_counts(me, kind, 200, "async")
+
+
+def fails_everywhere(me, ep, finish):
+    """Rank 1 has made the edit. Its peers may have finished, and then hear of it in `check`."""
+    with raises("rank 1", CHANGED) if me.rank == 1 else contextlib.suppress(UsageError):
+        finish()
+    with raises("rank 1", CHANGED):
+        ep.check()
+    round_trip(me, ep)
+
+
+@either_schedule
+@pytest.mark.parametrize("edit", ["values", "storage"])
+@on_ranks(2, worlds=TORCH)
+def test_a_counted_edit_between_the_halves_is_an_error(me, tokens, edit):
+    ep = me.communicator(4)
+    step = Step(me, ep, tokens=tokens, in_heap=False)
+    for send, args in (
+        (ep.dispatch_send, step.dispatch_args()),
+        (ep.combine_send, step.combine_args() | {"plan": step.dispatch().plan}),
+    ):
+        x = args["x"] = args["x"].clone()
+        pending = send(**args)
+        if me.rank == 1:
+            x.zero_() if edit == "values" else x.untyped_storage().resize_(0)
+        fails_everywhere(me, ep, pending.wait)
+
+
+@on_ranks(2, worlds=TORCH)
+def test_a_lent_input_is_watched_until_its_release_even_in_inference_mode(me):
+    ep = me.communicator(4)
+    with me.torch.inference_mode():
+        step = Step(me, ep, in_heap=True)
+        plan, sums = step.dispatch().plan, step.combine_args()
+        used = ep.info.heap_used
+        pending = ep.combine_send(plan=plan, **sums)
+        assert ep.info.heap_used == used, "the input was copied"
+        pending.wait(keep_input=True)
+        me.barrier()
+        if me.rank == 1:
+            sums["x"].zero_()
+        fails_everywhere(me, ep, pending.release)
+
+
+@on_ranks(2, worlds=ONE_CUDA)
+def test_a_counted_edit_beside_the_communication_stream_is_an_error(me):
+    ep = me.communicator(4)
+    args = Step(me, ep, capacity="worst").dispatch_args()
+    pending = ep.dispatch_async(**args)
+    if me.rank == 1:
+        args["topk_weights"].mul_(2)
+    fails_everywhere(me, ep, pending.wait)
+
+
+@on_ranks(2, worlds=TORCH)
+def test_the_rest_of_a_buffer_may_change_and_the_guard_may_be_waived(me):
+    ep = me.communicator(4)
+    step = Step(me, ep, tokens=200)
+    args = step.dispatch_args()
+    buffer = me.torch.stack([args["x"], args["x"]])
+    pending = ep.dispatch_send(**args | {"x": buffer[0]})
+    buffer[1].zero_()
+    step.verify_dispatch(pending.wait())
+    pending = ep.dispatch_send(**args, guard=False)
+    args["x"].mul_(1)
+    step.verify_dispatch(pending.wait())
+
+
+def edit_the_weights(me, ep, make=lambda args: args):
+    step = Step(me, ep, capacity="loose", in_heap=False)
+    first = ep.dispatch(**make(step.dispatch_args()))
+    again = ep.dispatch(step.dispatch_args()["x"], plan=first.plan)
+    step.combine(first.plan)
+    for got in (again, first):
+        if me.rank == 1:
+            got.weights[...] *= 2
+        with sticks(me, ep, "rank 1", "weights", CHANGED, "weighted=False"):
+            ep.combine(plan=first.plan, **step.combine_args())
+        Step(me, ep, like=step, weighted=False, in_heap=False).combine(first.plan)
+        ep.dispatch(step.dispatch_args()["x"], plan=first.plan)
+
+
+@on_ranks(2, worlds=EACH_DEVICE)
+def test_combine_refuses_to_ignore_an_edit_to_the_weights(me):
+    edit_the_weights(me, me.communicator(4))
+
+
+@pytest.mark.parametrize("mode", ["inference", "gradients"])
+@pytest.mark.parametrize("route", ROUTES)
+@on_ranks(2, worlds=("cpu",))
+def test_that_holds_in_every_mode(me, route, mode):
+    def learning(args):
+        return args | {"topk_weights": args["topk_weights"].requires_grad_(mode == "gradients")}
+
+    with on_route(me, route) as communicator, me.torch.inference_mode(mode == "inference"):
+        edit_the_weights(me, communicator(4), learning)
+
+
+@pytest.mark.one_node("the compiler sees the same operators across nodes")
+@pytest.mark.parametrize("graph_break", [None, "before", "after"])
+@on_ranks(1, worlds=("cpu",))
+def test_and_in_compiled_code(me, graph_break):
+    torch, ep = me.torch, me.communicator(4, timeout=120)
+    args = Step(me, ep, capacity="worst").dispatch_args()
+
+    def layer(edits):
+        got = ep.dispatch(**args)
+        if graph_break == "before":
+            torch._dynamo.graph_break()
+        if edits:
+            got.weights.mul_(2)
+        if graph_break == "after":
+            torch._dynamo.graph_break()
+        return ep.combine(got.x, got.plan)
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, backend="aot_eager")
+    assert torch.equal(compiled(False), layer(False))
+    with raises(CHANGED, kind=RuntimeError):
+        compiled(True)
+
+
+@pytest.mark.parametrize("halves", [False, True])
+@pytest.mark.parametrize("route", ROUTES)
+@on_ranks(2, worlds=TORCH)
+def test_autograd_sees_that_out_has_been_overwritten(me, route, halves):
+    with on_route(me, route) as communicator:
+        ep = communicator(4)
+        step = Step(me, ep, out=True, in_heap=False)
+        plan, sums = step.dispatch().plan, step.combine_args()
+        pending = ep.combine_send(plan=plan, **sums) if halves else None
+        loss = (me.torch.ones_like(sums["out"], requires_grad=True) * sums["out"]).sum()
+        step.verify_combine(pending.wait() if halves else ep.combine(plan=plan, **sums))
+        with raises("modified by an inplace operation", kind=RuntimeError):
+            loss.backward()
+
+
+@on_ranks(2, worlds=("threads",))
+def test_a_masked_array_is_refused(me):
+    ep = me.communicator(4)
+    args = Step(me, ep).dispatch_args()
+    with raises("masked array"):
+        ep.dispatch(**args | {"topk_idx": np.ma.masked_equal(args["topk_idx"], 1)})
