@@ -55,8 +55,7 @@ class Batch:
 
     def __init__(self, tokens: int) -> None:
         torch.manual_seed(tokens)
-        rows = torch.randn(RANKS, tokens, HIDDEN, device="cuda", dtype=torch.bfloat16)
-        self.x = [own.clone() for own in rows]  # A send half would copy a view.
+        self.x = list(torch.randn(RANKS, tokens, HIDDEN, device="cuda", dtype=torch.bfloat16))
         self.ids = list(torch.rand(RANKS, tokens, EXPERTS, device="cuda").topk(TOPK).indices)
         self.weights = list(torch.rand(RANKS, tokens, TOPK, device="cuda"))
 

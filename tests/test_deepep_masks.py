@@ -300,6 +300,7 @@ def test_a_rank_that_wakes_to_find_itself_masked_raises_until_all_take_it_back(m
         me.synchronize()
 
     whole.round_trip(buffer)
+    buffer.low_latency_clean_mask_buffer()  # This is no request to come back.
     me.barrier()
     if me.rank != 2:
         call()

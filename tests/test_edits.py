@@ -84,19 +84,37 @@ def fails_everywhere(me, ep, finish):
 
 
 @either_schedule
-@pytest.mark.parametrize("edit", ["values", "storage"])
 @on_ranks(2, worlds=TORCH)
-def test_a_counted_edit_between_the_halves_is_an_error(me, tokens, edit):
+def test_a_dispatchs_inputs_may_change_in_any_way(me, tokens):
     ep = me.communicator(4)
-    step = Step(me, ep, tokens=tokens, in_heap=False)
-    for send, args in (
-        (ep.dispatch_send, step.dispatch_args()),
-        (ep.combine_send, step.combine_args() | {"plan": step.dispatch().plan}),
+    step = Step(me, ep, tokens=tokens)
+    args = step.dispatch_args()
+    args["x"] = args["x"].clone()  # A storage from NumPy cannot be resized.
+    pending = ep.dispatch_send(**args)
+    wipe(args["x"].data, args["topk_idx"], args["topk_weights"])
+    args["x"].untyped_storage().resize_(0)
+    got = pending.wait()
+    step.verify_dispatch(got)
+    step.combine(got.plan)
+
+
+@either_schedule
+@on_ranks(2, worlds=TORCH)
+def test_a_counted_edit_between_a_combines_halves_is_an_error(me, tokens):
+    ep = me.communicator(4)
+    step = Step(me, ep, tokens=tokens, in_heap=False, out=True, biases=1)
+    plan = step.dispatch().plan
+    for edit in (
+        lambda args: args["x"].zero_(),
+        lambda args: args["x"].untyped_storage().resize_(0),
+        lambda args: args["out"].resize_(100_000),
+        lambda args: args["bias"].set_(args["bias"].clone()),
     ):
-        x = args["x"] = args["x"].clone()
-        pending = send(**args)
+        args = step.combine_args()
+        args |= {name: args[name].clone() for name in ("x", "out")}
+        pending = ep.combine_send(plan=plan, **args)
         if me.rank == 1:
-            x.zero_() if edit == "values" else x.untyped_storage().resize_(0)
+            edit(args)
         fails_everywhere(me, ep, pending.wait)
 
 
@@ -129,29 +147,28 @@ def test_a_counted_edit_beside_the_communication_stream_is_an_error(me):
 @on_ranks(2, worlds=TORCH)
 def test_the_rest_of_a_buffer_may_change_and_the_guard_may_be_waived(me):
     ep = me.communicator(4)
-    step = Step(me, ep, tokens=200)
-    args = step.dispatch_args()
+    step = Step(me, ep, tokens=200, in_heap=False)
+    plan, args = step.dispatch().plan, step.combine_args()
     buffer = me.torch.stack([args["x"], args["x"]])
-    pending = ep.dispatch_send(**args | {"x": buffer[0]})
+    pending = ep.combine_send(buffer[0], plan)
     buffer[1].zero_()
-    step.verify_dispatch(pending.wait())
-    pending = ep.dispatch_send(**args, guard=False)
+    step.verify_combine(pending.wait())
+    pending = ep.combine_send(args["x"], plan, guard=False)
     args["x"].mul_(1)
-    step.verify_dispatch(pending.wait())
+    step.verify_combine(pending.wait())
 
 
 def edit_the_weights(me, ep, make=lambda args: args):
     step = Step(me, ep, capacity="loose", in_heap=False)
-    first = ep.dispatch(**make(step.dispatch_args()))
-    again = ep.dispatch(step.dispatch_args()["x"], plan=first.plan)
-    step.combine(first.plan)
-    for got in (again, first):
+    for which in range(3):
+        first = ep.dispatch(**make(step.dispatch_args()))
+        again = [ep.dispatch(step.dispatch_args()["x"], plan=first.plan) for _ in range(2)]
+        step.combine(first.plan)
         if me.rank == 1:
-            got.weights[...] *= 2
+            [first, *again][which].weights[...] *= 2
         with sticks(me, ep, "rank 1", "weights", CHANGED, "weighted=False"):
             ep.combine(plan=first.plan, **step.combine_args())
         Step(me, ep, like=step, weighted=False, in_heap=False).combine(first.plan)
-        ep.dispatch(step.dispatch_args()["x"], plan=first.plan)
 
 
 @on_ranks(2, worlds=EACH_DEVICE)
@@ -192,6 +209,12 @@ def test_and_in_compiled_code(me, graph_break):
     assert torch.equal(compiled(False), layer(False))
     with raises(CHANGED, kind=RuntimeError):
         compiled(True)
+    with torch.inference_mode():
+        got = torch.compile(lambda: ep.dispatch(**args), backend="aot_eager")()
+        ep.combine(got.x, got.plan)
+        got.weights.mul_(2)
+        with raises(CHANGED):
+            ep.combine(got.x, got.plan)
 
 
 @pytest.mark.parametrize("halves", [False, True])

@@ -111,6 +111,8 @@ def test_a_late_rank_far_away_is_named_and_check_recovers(me, operation, path):
     me.barrier()
     with raises(f"{name} is late", kind=PeerError):
         ep.check()
+    if me.cuda and operation == "combine":  # The others' hosts have run past it.
+        ep.recover(at=0)
     step.combine(plan)
     round_trip(me, ep, tokens=300, hidden=512)
 

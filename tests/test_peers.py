@@ -28,7 +28,7 @@ def test_a_late_rank_within_the_timeout(me):
 
 @pytest.mark.parametrize(("operation", "path"), [("dispatch", "small"), ("combine", "direct")])
 @on_ranks(3, worlds=EACH_DEVICE, or_more=True)
-def test_timeout_names_the_late_rank_and_sticks_until_check(me, operation, path):
+def test_timeout_names_the_late_rank_and_sticks_until_a_recovery(me, operation, path):
     ep = me.communicator(2 * me.size, path, timeout=me.timeout / 15)
     step = Step(me, ep)
     routing, sums = step.dispatch_args(), step.combine_args()
@@ -55,6 +55,7 @@ def test_timeout_names_the_late_rank_and_sticks_until_check(me, operation, path)
     me.barrier()
     with raises("rank 2", kind=PeerError):
         ep.check()
+    ep.recover(at=0)
     step.combine(plan)
     round_trip(me, ep)
 

@@ -5,11 +5,13 @@ import pytest
 from ferry_ep import PeerError
 from support.failures import raises
 from support.gradients import on_route
+from support.graphs import Layer
 from support.mishaps import on_layouts
 from support.steps import Step, round_trip
-from support.worlds import EACH_DEVICE, on_ranks
+from support.worlds import EACH_DEVICE, ONE_CUDA, on_ranks
 
 three_ranks = on_layouts(3, "1", worlds=EACH_DEVICE, harms=False)
+two_ranks = on_layouts(2, "1", worlds=("threads",), harms=False)
 
 
 def layer_inputs(me):
@@ -17,11 +19,8 @@ def layer_inputs(me):
     return me.put(np.ones((4, 16), np.float32)), me.put(ids), me.put(np.ones((4, 3), np.float32))
 
 
-def let_rank_1_overtake(me):
-    """Rank 0 gives up on a dispatch that rank 1 then finishes. Gives its result there.
-
-    Rank 2 takes part in that dispatch only.
-    """
+def let_the_others_overtake(me):
+    """Rank 0 gives up on a dispatch that the others then finish. Gives its result there."""
     ep = me.communicator(3, timeout=1.0 if me.rank == 0 else me.timeout)
     inputs, got = layer_inputs(me), None
     ep.dispatch(*inputs)
@@ -46,7 +45,7 @@ def fail_in(ep, inputs, got, call):
 
 @three_ranks
 def test_shrink_refuses_ranks_in_different_layers_and_gives_the_earliest(me):
-    ep, inputs, got = let_rank_1_overtake(me)
+    ep, inputs, got = let_the_others_overtake(me)
     if me.rank == 2:
         return ep.close()
     if me.rank == 1:
@@ -64,7 +63,7 @@ def test_shrink_refuses_ranks_in_different_layers_and_gives_the_earliest(me):
 
 @on_layouts(3, "1", worlds=("threads", "cpu"), harms=False)
 def test_a_dispatch_and_its_own_combine_are_one_place_to_resume_from(me):
-    ep, inputs, got = let_rank_1_overtake(me)
+    ep, inputs, got = let_the_others_overtake(me)
     if me.rank != 0:
         fail_in(ep, inputs, got, "combine")
     with ep.shrink() as again:
@@ -73,7 +72,7 @@ def test_a_dispatch_and_its_own_combine_are_one_place_to_resume_from(me):
 
 @three_ranks
 def test_check_leaves_ranks_in_different_layers_stuck_until_they_recover(me):
-    ep, inputs, got = let_rank_1_overtake(me)
+    ep, inputs, got = let_the_others_overtake(me)
     if me.rank != 0:
         fail_in(ep, inputs, got, "dispatch")
     for _ in range(2):
@@ -86,12 +85,86 @@ def test_check_leaves_ranks_in_different_layers_stuck_until_they_recover(me):
 
 
 @three_ranks
-def test_check_recovers_ranks_that_went_on_to_make_the_same_calls(me):
-    ep, inputs, got = let_rank_1_overtake(me)
-    fail_in(ep, inputs, got, "dispatch")
+def test_a_late_ranks_good_result_counts_even_if_its_next_call_is_the_check(me):
+    ep, _, _ = let_the_others_overtake(me)
+    with raises("different operations", kind=PeerError):
+        ep.check()
+
+
+@three_ranks
+def test_check_is_enough_if_the_late_ranks_have_not_begun_the_operation(me):
+    ep = me.communicator(3, timeout=1.0 if me.rank == 0 else me.timeout)
+    if me.rank == 0:
+        with raises("is late", kind=PeerError):
+            ep.dispatch(*layer_inputs(me))
+    me.barrier()
     with raises("is late", kind=PeerError):
         ep.check()
     round_trip(me, ep)
+
+
+@two_ranks
+def test_a_check_that_only_the_late_rank_passes_is_a_difference(me):
+    ep = me.communicator(3, timeout=0.5 if me.rank == 0 else me.timeout)
+    if me.rank == 0:
+        with raises("Recovery failed", kind=PeerError):
+            ep.check()
+    me.barrier()
+    if me.rank == 1:
+        ep.check()
+    with raises("different operations", kind=PeerError):
+        ep.check()
+
+
+@two_ranks
+def test_a_rank_that_moves_on_after_a_failed_recovery_is_not_taken_at_its_old_word(me):
+    ep = me.communicator(3, timeout=0.5 if me.rank == 0 else me.timeout)
+    inputs = layer_inputs(me)
+
+    def fails(call, *words):
+        with raises(*words, kind=PeerError):
+            call()
+
+    if me.rank == 0:
+        fails(lambda: ep.dispatch(*inputs))
+        fails(ep.check, "Recovery failed")
+        fails(lambda: ep.dispatch(*inputs))
+    me.barrier()
+    if me.rank == 1:
+        fails(ep.check)
+    me.barrier()
+    fails(ep.check if me.rank == 0 else lambda: ep.dispatch(*inputs), "recover")
+    me.barrier()
+    fails(ep.check, "different operations")
+    me.barrier()
+    assert ep.recover(at=me.rank) == 0
+
+
+@two_ranks
+def test_a_sum_that_has_not_been_released_counts(me):
+    ep = me.communicator(3, timeout=0.5 if me.rank == 0 else me.timeout)
+    inputs = layer_inputs(me)
+    got = ep.dispatch(*inputs)
+    ep.dispatch(*inputs)
+    if me.rank == 0:
+        with raises("is late", kind=PeerError):
+            ep.combine(got.x, got.plan)
+    me.barrier()
+    if me.rank == 1:
+        pending = ep.combine_send(got.x, got.plan)
+        pending.wait(keep_input=True)
+        fail_in(ep, inputs, got, "dispatch")
+    with raises("different operations"):
+        ep.shrink(timeout=me.timeout)
+
+
+@on_ranks(2, worlds=ONE_CUDA)
+def test_among_replays_only_an_error_or_a_step_says_where_a_rank_is(me):
+    ep = me.communicator(4)
+    Layer(me, ep).verify()
+    with raises("different operations"):
+        ep.shrink()
+    ep.shrink(at=3).close()
 
 
 @on_ranks(3, worlds=EACH_DEVICE, or_more=True)

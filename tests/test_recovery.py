@@ -256,3 +256,17 @@ def test_a_rank_that_is_cut_off_cannot_evict_the_majority(tmp_path, monkeypatch)
         assert list(threads.map(agree, [0, 1], [[2], [2]])) == [[0, 1], [0, 1]]
         with raises("rank 2 was given up for lost", kind=PeerError):
             alone.result()
+
+
+def test_a_rank_that_comes_again_is_not_taken_at_its_old_word(tmp_path):
+    """It was interrupted after it had posted, and the other then settled the attempt."""
+    store = FolderStore(tmp_path)
+    store.set("job/1/here/1", b'"old"')
+    first, second = (recovery.Lineage(store, "job", rank, 2, tuple) for rank in range(2))
+    assert first.agree(range(2), "own", 100).stands == {0: "own", 1: "old"}
+    with ThreadPoolExecutor(1) as thread:
+        again = thread.submit(second.agree, range(2), "new", 100)
+        assert eventually(lambda: store.check(["job/1/outcome"]), 100)
+        first.catch_up()
+        assert first.agree(range(2), "own", 100).stands == {0: "own", 1: "new"}
+        assert again.result().stands == {0: "own", 1: "new"}

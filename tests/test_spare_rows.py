@@ -48,6 +48,10 @@ def test_they_are_zero_wherever_gradients_may_follow(me, layout):
     step = soiled(me, ep, layout=layout)
     with me.torch.no_grad():
         assert_spare_rows_are_zero(step, ep.dispatch(**step.dispatch_args(), zero_spare=True))
+        # As in a backward pass of the caller's own.
+        plan = ep.dispatch(**step.dispatch_args(), zero_spare=True).plan
+        step = soiled(me, ep, layout=layout, like=step)
+        assert_spare_rows_are_zero(step, ep.dispatch(**step.dispatch_args(plan)))
 
 
 @on_ranks(2, worlds=TORCH)

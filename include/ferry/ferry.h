@@ -60,6 +60,10 @@ FERRY_API ferry_status ferry_combine(ferry_comm* comm, const ferry_combine_args*
  * allocator valid, until the receive half. Every rank receives in the same order. */
 FERRY_API ferry_status ferry_dispatch_send(ferry_comm* comm, const ferry_dispatch_args* args,
                                            ferry_stream stream, ferry_ticket* ticket);
+/* Local. Sets `*reads` to 0 if the send half of this dispatch would read all of its inputs, so that
+ * they may change at once, and to 1 if the receive half may read `x` and `scales`. */
+FERRY_API ferry_status ferry_dispatch_reads_late(ferry_comm* comm, const ferry_dispatch_args* args,
+                                                 int* reads);
 FERRY_API ferry_status ferry_dispatch_receive(ferry_comm* comm, ferry_ticket ticket,
                                               ferry_stream stream, ferry_dispatch_result* result);
 /* Gives, before the receive half, the outputs that it will fill. Needs a capacity or a plan. Blocks

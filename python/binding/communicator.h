@@ -19,7 +19,7 @@ struct Plan {
   std::array<ferry_stream, 2> streams;  // On which they were allocated.
   // ferry_ep.Plan says what these two are.
   nb::object issued = nb::tuple();
-  bool zeroed = false;
+  nb::object zeroed = nb::bool_(false);
 };
 
 void bind_plans(nb::module_& module);
@@ -48,8 +48,9 @@ class Communicator {
   }
 
   nb::tuple dispatch(nb::handle x, nb::handle ids, nb::handle weights, const nb::tuple& options);
+  // With `copy`, x is copied if the receive half would read it.
   ferry_ticket dispatch_send(nb::handle x, nb::handle ids, nb::handle weights,
-                             const nb::tuple& options, nb::object guard);
+                             const nb::tuple& options, bool copy, nb::object guard);
   nb::tuple dispatch_reserve(ferry_ticket ticket);
   nb::tuple dispatch_receive(ferry_ticket ticket);
   nb::object combine(nb::handle x, nb::handle plan, const nb::tuple& options);
@@ -125,7 +126,8 @@ class Communicator {
   template <class Read>
   void read_or_refuse(const Flight& flight, bool host_waits, Read read);
   ferry_dispatch_args dispatch_args(Flight& flight, nb::handle x, nb::handle ids,
-                                    nb::handle weights, const nb::tuple& options);
+                                    nb::handle weights, const nb::tuple& options,
+                                    bool copy = false);
   ferry_combine_args combine_args(Flight& flight, nb::handle x, nb::handle plan,
                                   const nb::tuple& options, bool in_halves);
   nb::tuple dispatched(Flight& flight, const ferry_dispatch_result& result,

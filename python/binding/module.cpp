@@ -146,7 +146,7 @@ void bind_communicator(nb::module_& module) {
            "ranks"_a, "all_gather"_a, "poll"_a.none(), "settings"_a, "frameworks"_a)
       .def_prop_ro("device_index", &Communicator::device_index)
       .def("dispatch", &Communicator::dispatch, x, ids, weights, "options"_a)
-      .def("dispatch_send", &Communicator::dispatch_send, x, ids, weights, "options"_a,
+      .def("dispatch_send", &Communicator::dispatch_send, x, ids, weights, "options"_a, "copy"_a,
            "guard"_a.none())
       .def("dispatch_reserve", &Communicator::dispatch_reserve)
       .def("dispatch_receive", &Communicator::dispatch_receive)

@@ -120,7 +120,8 @@ void Communicator::read_or_refuse(const Flight& flight, bool host_waits, Read re
 }
 
 ferry_dispatch_args Communicator::dispatch_args(Flight& flight, nb::handle x, nb::handle ids,
-                                                nb::handle weights, const nb::tuple& options) {
+                                                nb::handle weights, const nb::tuple& options,
+                                                bool copy) {
   ferry_dispatch_args args{.size = sizeof args};
   read_or_refuse(flight, options[kCapacity].is_none() && options[kPlan].is_none(), [&] {
     read_options(options, args);
@@ -148,6 +149,18 @@ ferry_dispatch_args Communicator::dispatch_args(Flight& flight, nb::handle x, nb
     args.no_drops = partial_ ? 0 : 1;  // Python flags drops only under a partial placement.
     if (!options[kPlan].is_none()) args.plan = borrow_plan(flight, options[kPlan]);
     args.allocator = flight.tensors->allocator();
+
+    int late = 0;
+    if (copy) {  // If the arguments are bad, the dispatch itself says so.
+      invoke([&] {
+        ferry_dispatch_reads_late(handle_, &args, &late);
+        return FERRY_OK;
+      });
+    }
+    if (late == 0) return;
+    const nb::object clone = flight.tensors->framework().adapter().attr("clone");
+    args.x = view(flight, clone(data), "x");
+    if (pair) args.scales = view(flight, clone(x[1]), "scales", Framework::Need::kAnyStrides);
   });
   return args;
 }
@@ -239,9 +252,9 @@ ferry_ticket Communicator::keep(ferry_ticket ticket, Flight& flight) {
 }
 
 ferry_ticket Communicator::dispatch_send(nb::handle x, nb::handle ids, nb::handle weights,
-                                         const nb::tuple& options, nb::object guard) {
+                                         const nb::tuple& options, bool copy, nb::object guard) {
   Flight flight{.op = FERRY_OP_DISPATCH, .stream = stream(), .guard = std::move(guard)};
-  const ferry_dispatch_args args = dispatch_args(flight, x, ids, weights, options);
+  const ferry_dispatch_args args = dispatch_args(flight, x, ids, weights, options, copy);
   ferry_ticket ticket = 0;
   return operate(
       flight, [&] { return ferry_dispatch_send(handle_, &args, flight.stream, &ticket); },

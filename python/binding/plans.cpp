@@ -81,7 +81,7 @@ void bind_plans(nb::module_& module) {
       .def_prop_ro("wide_ids",
                    [](const Plan& self) { return self.plan.index_dtype == FERRY_INT64; })
       .def_rw("issued", &Plan::issued)
-      .def_rw("zeroed", &Plan::zeroed)
+      .def_rw("zeroed", &Plan::zeroed, nb::for_setter(nb::arg("value").none()))
       .def("detach", [](nb::handle self) { return nb::borrow(self); })
       .def("parts", &parts_of);
   module.def("plan_bytes",

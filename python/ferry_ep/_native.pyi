@@ -51,7 +51,13 @@ class Communicator:
         self, x: Any, topk_idx: Any, topk_weights: Any, options: tuple[Any, ...]
     ) -> _Arrived: ...
     def dispatch_send(
-        self, x: Any, topk_idx: Any, topk_weights: Any, options: tuple[Any, ...], guard: _Guard
+        self,
+        x: Any,
+        topk_idx: Any,
+        topk_weights: Any,
+        options: tuple[Any, ...],
+        copy: bool,
+        guard: _Guard,
     ) -> int: ...
     def dispatch_reserve(self, ticket: int, /) -> _Arrived: ...
     def dispatch_receive(self, ticket: int, /) -> _Arrived: ...

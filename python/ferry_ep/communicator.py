@@ -179,7 +179,8 @@ class Communicator(Overlap):
             at: As for ``recover``. The new communicator's ``resume_at`` is the lowest. Without it,
                 this raises unless all the survivors stopped in the same operation.
             timeout: Seconds after which a rank that has not come, and is not known to be dead, is
-                left out too. By default the communicator's, or across nodes twice that and 2 s.
+                left out too. By default twice the communicator's, or across nodes three times
+                and 2 s.
         """
         if self.route != "native":
             raise UsageError(f"shrink: the {self.route} route cannot go on without a rank")
@@ -190,10 +191,12 @@ class Communicator(Overlap):
             raise UsageError(f"shrink: timeout is {timeout!r}, but must be a positive number")
         info = self.info
         name = f"ferry/shrink/{info.identity:x}"
+        # A rank that hears of the error in check() waits there for one more timeout.
+        patience = recovery.time_to_notice(self._timeout, self.nodes) + self._timeout
         left, step = recovery.meet_survivors(
             Lineage(store, name, self.rank, self.world_size, self.lost_ranks),
             recovery.Stop(info.position, None if at is None else _step("shrink", at)),
-            timeout or recovery.time_to_notice(self._timeout, self.nodes),
+            timeout or patience,
         )
         smaller = left.form(lambda: self._among(left, self.num_experts))
         smaller.resume_at = step

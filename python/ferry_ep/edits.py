@@ -16,6 +16,7 @@ EDITED_WEIGHTS = (
     "it was given. Change topk_weights before the dispatch, or apply these yourself and pass "
     "weighted=False"
 )
+_MOST_WATCHED = 6
 
 
 class Guard:
@@ -28,7 +29,7 @@ class Guard:
 
     def __init__(self, frameworks: Frameworks) -> None:
         self._frameworks = frameworks
-        self._watched: list[tuple[str, Framework, Tensor, object]] = []
+        self._watched: list[tuple[str, Callable[[Tensor], object], Tensor, object]] = []
         self.copied = False
 
     def keep(
@@ -36,7 +37,7 @@ class Guard:
         name: str,
         value: Any,
         copy: Callable[[Tensor], Tensor] | None = None,
-        before_copy: Callable[[], object] | None = None,
+        before_copy: Callable[[Tensor], None] | None = None,
     ) -> Any:
         """What to give the operation in place of this argument, which need not be a tensor."""
         if isinstance(value, Rules):
@@ -47,28 +48,40 @@ class Guard:
         if framework is None:
             return value
         if (stamp := framework.stamp(value)) is not None:
-            self._watched.append((name, framework, value, stamp))
+            self._watched.append((name, framework.stamp, value, stamp))
             return value
         if before_copy is not None:
-            before_copy()
+            before_copy(value)
         self.copied = True
         return (copy or framework.clone)(framework.plain(value, name))
 
+    def pin(self, name: str, value: Any) -> None:
+        """For an argument whose values may change, but not its memory."""
+        for tensor in value[:2] if isinstance(value, tuple | list) else (value,):
+            framework = None if tensor is None else self._frameworks.find(tensor)
+            if framework is not None:
+                self._watched.append((name, framework.address, tensor, framework.address(tensor)))
+
     def __call__(self) -> str | None:
         """Why the operation cannot be finished, if it cannot."""
-        for name, framework, tensor, stamp in self._watched:
-            if framework.stamp(tensor) != stamp:
+        for name, look, tensor, seen in self._watched:
+            if look(tensor) != seen:
                 return (
-                    f"{name} was changed in place while the operation was still reading it. Change "
+                    f"{name} was changed in place while the operation was still using it. Change "
                     "it after wait(), or pass a copy"
                 )
         return None
 
 
+def still_watched(plan: Plan) -> tuple[tuple[Tensor, object], ...]:
+    """A plan may be repeated without end, so it keeps its first weights and the last few."""
+    return (*plan.issued[:1], *plan.issued[1:][-_MOST_WATCHED:])
+
+
 def issue_weights(framework: Framework, plan: Plan, weights: Tensor) -> Tensor:
     """Gives the weights to return from a dispatch, and notes in the plan how they were."""
     weights = framework.with_version(weights)
-    plan.issued = (*plan.issued[:1], (weights, framework.version(weights)))
+    plan.issued = (*still_watched(plan), (weights, framework.version(weights)))
     return weights
 
 

@@ -101,7 +101,7 @@ class Operations:
         if not isinstance(result, str):
             result.dropped = self._dropped(topk_idx)
             if plan is not None and not operators.compiling():
-                plan.issued, plan.zeroed = result.plan.detach().issued, result.plan.zeroed
+                plan.issued = result.plan.detach().issued
             return result
         if eager:
             self.refuse("dispatch", result, host_waits=capacity is None and plan is None)
@@ -114,15 +114,16 @@ class Operations:
         x, counts, weights, ids, plan, host_counts = got
         if weights is not None or plan.capacity is not None:
             framework = self._frameworks.of(counts)
-            if plan.capacity is not None and (framework.may_train() if zero is None else zero):
-                plan.zeroed = True
-                spare.zero(self._native, framework, plan, counts, x, weights)
-            plan.zeroed = plan.zeroed or zero is not None
+            if plan.capacity is not None:
+                zeroed = spare.choose(zero, earlier, framework.may_train)
+                if zeroed:
+                    spare.zero(self._native, framework, plan, counts, x, weights)
+                if earlier is not plan:
+                    plan.zeroed = zeroed
             if weights is not None and plan.layout != "rank":
                 weights = edits.issue_weights(framework, plan, weights)
-            if earlier is not None and earlier is not plan:  # It was made for an operator.
-                earlier.issued = (*earlier.issued[:1], *plan.issued)
-                earlier.zeroed = earlier.zeroed or plan.zeroed
+                if earlier is not None and earlier is not plan:  # It was made for an operator.
+                    earlier.issued = (*edits.still_watched(earlier), *plan.issued)
         return Dispatched(x, counts, weights, ids, plan, dropped, host_counts)
 
     def _dropped(self, topk_idx: Tensor | None) -> Tensor | None:

@@ -65,8 +65,8 @@ class Overlap(Operations):
     ) -> Pending[Dispatched]:
         """Run the send half of ``dispatch``. ``wait`` runs the receive half.
 
-        That may read ``x``. So ``wait`` raises if torch has counted an edit to it, and where torch
-        counts none for just that tensor, this call copies it. ``guard=False`` does neither.
+        The inputs may change as soon as this returns: where the receive half reads ``x``, this
+        copies it. ``guard=False`` spares that copy, for an ``x`` that stays as it is.
         """
         native, waits = self._native, capacity is None and plan is None
         self._require_no_gradient("dispatch", plan, x, topk_weights, host_waits=waits)
@@ -75,11 +75,12 @@ class Overlap(Operations):
         if self.route != "native":  # These have no halves.
             whole = self._dispatch((x, topk_idx, topk_weights), (*first, plan, *last), zero_spare)
             return Pending(lambda _: whole, reserve=lambda: whole)
-        watch = edits.Guard(self._frameworks) if guard else None
-        if watch is not None:
-            x = self._or_refuse("dispatch", lambda: watch.keep("x", x), waits)
+        watch = None
+        if waited is not None:
+            watch = edits.Guard(self._frameworks)
+            self._or_refuse("dispatch", functools.partial(watch.pin, "waited", waited), waits)
         options = (*first, own(native, plan), *last)
-        ticket = native.dispatch_send(x, topk_idx, topk_weights, options, watch)
+        ticket = native.dispatch_send(x, topk_idx, topk_weights, options, bool(guard), watch)
         dropped = self._dropped(topk_idx)
         reserved: list[Tensor] = []
 
@@ -113,18 +114,20 @@ class Overlap(Operations):
     ) -> Pending[Tensor]:
         """Run the send half of ``combine``. ``wait`` runs the receive half and reads ``bias``.
 
-        The other inputs are guarded as in ``dispatch_send``.
+        That reads the other inputs too. So ``wait`` raises if torch has counted an edit to one, and
+        where it counts none for just that tensor, this copies it. ``guard=False`` does neither.
         """
         native = self._native
         self._require_no_gradient("combine", plan, x, bias, out, topk_weights)
         watch = edits.Guard(self._frameworks) if guard else None
         if watch is not None:
-            x, topk_idx, topk_weights = self._or_refuse(
+            x, topk_idx, topk_weights, *_ = self._or_refuse(
                 "combine",
                 lambda: (
                     watch.keep("x", x, functools.partial(self._copy_rows, plan)),
                     watch.keep("topk_idx", topk_idx),
                     watch.keep("topk_weights", topk_weights),
+                    *map(watch.pin, ("bias", "out", "waited"), (bias, out, waited)),
                 ),
             )
         options = (weighted, bias, out, topk_idx, topk_weights, waited, heap)
@@ -175,7 +178,7 @@ class Overlap(Operations):
         """Run ``dispatch`` on the communication stream. ``wait`` makes the current stream wait.
 
         It starts after the work now on the current stream, or after the CUDA event ``after``. Its
-        inputs are guarded as in ``dispatch_send``; if one is copied, it starts after both.
+        inputs are guarded as in ``combine_send``; if one is copied, it starts after both.
         """
         options = _by_name(("x", "topk_idx", "topk_weights"), args, options)
         return self._aside("dispatch", self.dispatch, options, after, guard)
@@ -205,7 +208,11 @@ class Overlap(Operations):
         def kept(name: str, value: Any) -> Any:
             if name == "waited" or value is options.get("out"):
                 return value
-            return watch.keep(name, value, before_copy=lambda: streamed.follow_event(after))
+            return watch.keep(name, value, before_copy=before_copy)
+
+        def before_copy(tensor: Tensor) -> None:
+            streamed.follow_event(after)
+            streamed.share_with_current_stream(tensor)  # It may have been made on another.
 
         def vet() -> None:
             if (reason := watch()) is not None:

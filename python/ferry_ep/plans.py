@@ -24,9 +24,9 @@ class Plan(ABC):
     wide_ids: bool
     """Whether ``topk_idx`` was int64."""
     issued: tuple[tuple[Any, object], ...] = ()
-    """The weights that its first and its latest dispatch returned, each with its version then."""
-    zeroed: bool = False
-    """Whether the rows that a capacity left spare were zeroed, or the caller said not to."""
+    """The weights that its dispatches returned, each with its version then."""
+    zeroed: bool | None = False
+    """Whether the rows that a capacity left spare were zeroed. None if the caller said not to."""
 
     def detach(self) -> Plan:
         """The same plan apart from any autograd graph, for use after that graph's backward pass."""
@@ -60,7 +60,7 @@ class Recorded(Plan):
     has_weights: bool
     wide_ids: bool
     issued: tuple[tuple[Any, object], ...] = ()
-    zeroed: bool = False
+    zeroed: bool | None = False
     compiled: bool = False
     """Whether compiled code made it. ``anchor`` is then a copy of the weights."""
 

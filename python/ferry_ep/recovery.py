@@ -94,7 +94,8 @@ class Lineage:
         store, verdict = self.store, self._key("survivors")
         if self._called_off:
             patience = max(patience, _LEAST_SETUP_SECONDS)
-        store.set(self._key(f"here/{self.rank}"), json.dumps(stand).encode())
+        own = json.dumps(stand).encode()
+        store.set(self._key(f"here/{self.rank}"), own)
         start, absent = time.monotonic(), set(wanted)
         while not store.check([verdict]):
             waited = time.monotonic() - start
@@ -113,7 +114,13 @@ class Lineage:
         agreed = dict(json.loads(store.get(verdict)))
         if self.rank not in agreed:
             raise self.left_out()
-        return Survivors(self, self._key(""), agreed, patience)
+        left = Survivors(self, self._key(""), agreed, patience)
+        if agreed[self.rank] == json.loads(own):
+            return left
+        # This rank came before, was interrupted, and has moved on since.
+        left.call_off(f"rank {self.rank} has come again")
+        self.catch_up()
+        return self.agree(set(wanted) & set(agreed), stand, patience)
 
     def left_out(self) -> LeftOutError:
         return LeftOutError(

@@ -51,7 +51,7 @@ class Info:
     refused: int = 0
     """Connections and messages that were not from this group."""
     stuck: bool = False
-    """Whether an error has stuck, so that ``check`` is due."""
+    """Whether an error has stuck, so that a recovery is due."""
     position: int = 0
     """Equal on ranks that an error stopped in one operation, or that have finished as many."""
 

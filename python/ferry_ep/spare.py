@@ -6,11 +6,20 @@ that zero by whatever they hold, and zero times NaN is NaN.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from ferry_ep.frameworks.base import Framework, dtype_code
 from ferry_ep.plans import Plan
 from ferry_ep.results import Tensor
+
+
+def choose(asked: bool | None, earlier: Plan | None, may_train: Callable[[], bool]) -> bool | None:
+    """A dispatch's ``Plan.zeroed``. One that repeats a plan may be that plan's backward pass."""
+    if asked is not None:
+        return True if asked else None
+    before = False if earlier is None else earlier.zeroed
+    return True if before or may_train() else before
 
 
 def zero(

@@ -216,6 +216,13 @@ ferry_status ferry_dispatch_send(ferry_comm* comm, const ferry_dispatch_args* ar
   });
 }
 
+ferry_status ferry_dispatch_reads_late(ferry_comm* comm, const ferry_dispatch_args* args,
+                                       int* reads) {
+  return with_open(comm, "dispatch", [&](Communicator& ep) {
+    present(reads, "reads") = ep.dispatcher().reads_late(whole(args)) ? 1 : 0;
+  });
+}
+
 ferry_status ferry_dispatch_receive(ferry_comm* comm, ferry_ticket ticket, ferry_stream stream,
                                     ferry_dispatch_result* result) {
   return with_open(comm, "dispatch", [&](Communicator& ep) {

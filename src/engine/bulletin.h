@@ -34,8 +34,10 @@ struct Attendance {
   uint64_t value;
   // For a recovery: see Position.
   uint64_t stopped_at = 0;
-  uint64_t attempts = 0;
+  uint64_t calls = 0;
   int64_t step = -1;  // The caller's own number for where it is, if it gave one.
+
+  bool operator==(const Attendance&) const = default;
 };
 
 // One rank's news, in host memory that is all zeros at first. A rank writes its own, and its relays

@@ -41,7 +41,7 @@ void Combiner::receive(ferry_ticket ticket, bool keep_input, ferry_stream stream
   }
   launch(flight, kReceive | (lends(flight.call) && !keep_input ? kRelease : 0U), stream);
   // Whether or not this rank lends: the operations in flight must be the same on every rank.
-  if (!keep_input) sequencer_.retire(ticket);
+  keep_input ? sequencer_.count(ticket) : sequencer_.retire(ticket);
   result.out = flight.out;
   result.out_block = block.release();
 }

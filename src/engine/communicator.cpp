@@ -85,7 +85,7 @@ ferry_info Communicator::info() const {
           .identity = node_.identity(),
           .refused = node_.refused(),
           .stuck = sequencer_.stuck() ? 1 : 0,
-          .position = sequencer_.position().stopped_at()};
+          .position = sequencer_.stopped_at()};
 }
 
 void Communicator::set_placement(const int32_t* table, int experts_per_rank, bool partial,

@@ -49,6 +49,13 @@ ferry_ticket Dispatcher::send(const ferry_dispatch_args& args, ferry_stream stre
   return flight.ticket;
 }
 
+// Across nodes, even a small batch's own rows are read there.
+bool Dispatcher::reads_late(const ferry_dispatch_args& args) const {
+  ferry_plan plan{};
+  return node_.network() != nullptr ||
+         dispatch_call(args, node_, places_for(args), plan).header.small == 0;
+}
+
 ferry_dispatch_result Dispatcher::reserve(ferry_ticket ticket, ferry_stream stream) {
   sequencer_.require_in_flight(ticket, FERRY_OP_DISPATCH);
   Flight& flight = flights_.at(sequencer_.index(ticket));

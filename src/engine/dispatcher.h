@@ -19,6 +19,8 @@ class Dispatcher {
 
   ferry_dispatch_result dispatch(const ferry_dispatch_args& args, ferry_stream stream);
   ferry_ticket send(const ferry_dispatch_args& args, ferry_stream stream);
+  // Whether the receive half may read the rows.
+  [[nodiscard]] bool reads_late(const ferry_dispatch_args& args) const;
   ferry_dispatch_result reserve(ferry_ticket ticket, ferry_stream stream);
   ferry_dispatch_result receive(ferry_ticket ticket, ferry_stream stream);
 

@@ -20,6 +20,25 @@ void Position::begin_combine(const void* plan) {
   if (failures_ == 0 && plan != nullptr && plan == last_plan_) undoes_last_ = true;
 }
 
+uint64_t Position::next_operation() const {
+  return finished_ + (failures_ > 0 ? (failures_ - 1) << 56 : 0);
+}
+
+// A dispatch and its own combine, with nothing between, count as one: a rank that repeats both is
+// paired rightly, and one that repeats only the combine is out of step.
+uint64_t Position::stopped_at() const {
+  if (lost_ != 0) return lost_;
+  return next_operation() - (failures_ > 0 && undoes_last_ ? 1 : 0);
+}
+
+// Bad input fails one operation on every rank, and only the GPUs' hosts hear of it at different
+// times. So it is enough that all have made as many calls. After a timeout, one rank may have a
+// good result of the very call that another is about to repeat, so a failed call does not count.
+Attendance Position::attendance(uint64_t sequence, int64_t step, bool by_timing) const {
+  const uint64_t calls = by_timing ? 2 * next_operation() + 1 : 2 * (finished_ + failures_);
+  return {sequence, stopped_at(), lost_ != 0 ? lost_ : calls, step};
+}
+
 Verdict Verdict::on(std::span<const Attendance> everyone) {
   const auto rank_of = [&](auto found) { return found - everyone.begin(); };
   const auto stepped = std::ranges::max_element(everyone, {}, &Attendance::step);
@@ -27,19 +46,13 @@ Verdict Verdict::on(std::span<const Attendance> everyone) {
   if (lowest >= 0) return {"", lowest};
   if (stepped->step >= 0) return {text("rank ", rank_of(stepped), " is in recover()")};
 
-  // A rank that first hears of the error in check() has come to where its program checks. The
-  // others must have been stopped in one operation, or have gone on to make the same calls in spite
-  // of it.
-  const auto first = std::ranges::find_if(everyone, &Attendance::attempts);
-  const auto other = [&](uint64_t Attendance::* field) {
-    return std::find_if(first, everyone.end(), [&](const Attendance& each) {
-      return each.attempts != 0 && each.*field != (*first).*field;
-    });
-  };
-  const auto elsewhere = other(&Attendance::stopped_at);
-  if (elsewhere == everyone.end() || other(&Attendance::attempts) == everyone.end()) return {};
-  return {text("it stopped ranks ", rank_of(first), " and ", rank_of(elsewhere),
-               " in different operations")};
+  const Attendance& first = everyone.front();
+  const auto elsewhere = std::ranges::find_if(
+      everyone, [&](const Attendance& each) { return each.stopped_at != first.stopped_at; });
+  const bool same_calls = std::ranges::all_of(
+      everyone, [&](const Attendance& each) { return each.calls == first.calls; });
+  if (elsewhere == everyone.end() || same_calls) return {};
+  return {text("it stopped ranks 0 and ", rank_of(elsewhere), " in different operations")};
 }
 
 }  // namespace ferry

@@ -21,21 +21,23 @@ class Position {
   // Ranks may differ in what they replay, which the host does not see. A check lines them up again.
   void pass_check();
   void begin_combine(const void* plan);
-  // The caller has been given an error that sticks.
+  // An operation has given the caller an error that sticks.
   void fail() { ++failures_; }
+  // Nobody can tell any more where this rank stands, so it equals no other's.
+  void lose(int rank) { lost_ = ~static_cast<uint64_t>(rank); }
+  [[nodiscard]] bool failed() const { return failures_ > 0; }
 
-  // The first operation to repeat. A dispatch and its own combine, with nothing between, count as
-  // one: a rank that repeats both is paired rightly, and one that does not is out of step.
-  [[nodiscard]] uint64_t stopped_at() const {
-    return finished_ - (failures_ > 0 && undoes_last_ ? 1 : 0);
-  }
-  [[nodiscard]] Attendance attendance(uint64_t sequence, int64_t step) const {
-    return {sequence, stopped_at(), failures_ > 0 ? finished_ + failures_ : 0, step};
-  }
+  // The first operation to repeat, and how many more have failed since.
+  [[nodiscard]] uint64_t stopped_at() const;
+  // `by_timing` says that the error was a timeout or an interrupt.
+  [[nodiscard]] Attendance attendance(uint64_t sequence, int64_t step, bool by_timing) const;
 
  private:
+  [[nodiscard]] uint64_t next_operation() const;
+
   uint64_t finished_ = 0;  // Checks in the high half, and operations since the last in the low.
   uint64_t failures_ = 0;
+  uint64_t lost_ = 0;
   const void* last_plan_ = nullptr;
   bool undoes_last_ = false;
 };

@@ -84,8 +84,20 @@ void Sequencer::require_in_flight(ferry_ticket ticket, int op) {
 void Sequencer::retire(ferry_ticket ticket, const void* new_plan) {
   Flight& flight = flights_.at(index(ticket));
   if (ticket == 0 || flight.ticket != ticket) return;
-  if (!flight.captured && flight.op != FERRY_OP_CHECK) position_.finish(new_plan);
+  count(ticket, new_plan);
   flight = {};
+}
+
+void Sequencer::count(ferry_ticket ticket, const void* new_plan) {
+  const Flight& flight = flights_.at(index(ticket));
+  if (!flight.captured && flight.op != FERRY_OP_CHECK) position_.finish(new_plan);
+}
+
+// Only an error from a call says where a caller is among replays, which the host does not see.
+uint64_t Sequencer::stopped_at() const {
+  Position known = position_;
+  if (captured_.placed && !position_.failed() && !failed_check_) known.lose(context_.rank);
+  return known.stopped_at();
 }
 
 bool Sequencer::idle() const {
@@ -241,7 +253,7 @@ void Sequencer::abandon(int op, const Error& error, ferry_ticket ticket, ferry_s
 }
 
 void Sequencer::check(ferry_stream stream) {
-  // As an operation, it fails on every rank if one has halted or is doing something else. That
+  // As an operation, it fails unless every rank has come to it without halting. That
   // always sticks: the other may have halted since it posted, and be waiting for a recovery.
   const ferry_ticket ticket = issued_ + 1;
   if (!stuck()) require_vacant(ticket);
@@ -253,15 +265,12 @@ void Sequencer::check(ferry_stream stream) {
   } catch (const OperationError& error) {
     if (error.status() == FERRY_ERROR_INTERRUPTED && node_.interrupted()()) throw;
   }
+  failed_check_ = true;
   const OperationError error = stuck_error("");
   if (report().fault.code == Fault::kLost) throw OperationError(error);
   Verdict verdict;
   try {
-    verdict = meet(kNoStep);
-    if (verdict.step != kNoStep) {  // It came to this meeting before, in a recover() that gave up.
-      halt(FERRY_OP_CHECK, {Fault::kRecovering, context_.rank, {}}, stream);
-      verdict.objection = "the other ranks are in recover()";
-    }
+    verdict = meet(kNoStep, stream);
   } catch (const Error& failure) {
     throw OperationError(error.status(), text(error.what(), ". Recovery failed: ", failure.what()));
   }
@@ -281,23 +290,30 @@ int64_t Sequencer::recover(int64_t step, ferry_stream stream) {
     halt(FERRY_OP_CHECK, {Fault::kRecovering, context_.rank, {}}, stream);
     heap_.quarantine(true);
     if (report().fault.code == Fault::kLost) throw stuck_error("");
-    if (const int64_t lowest = meet(step).step; lowest != kNoStep) return lowest;
+    if (const int64_t lowest = meet(step, stream).step; lowest != kNoStep) return lowest;
   }
 }
 
 // Once all hosts have met, no kernel of the old generation is running anywhere. They start a new
 // one unless there is an objection, which all find alike.
-Verdict Sequencer::meet(int64_t step) {
+Verdict Sequencer::meet(int64_t step, ferry_stream stream) {
   if (captured_.placed) device_.synchronize_all();
   wait_until([&] { return eager_.fence->passed(); });
   Turn next{};
   device_.read(&next, &context_.control().state.progress.next, sizeof next);
-  const std::vector<Attendance> everyone =
-      node_.bulletins().meet(meetings_ + 1, position_.attendance(next.sequence, step));
+  const int64_t cause = report().fault.code;
+  const bool by_timing = cause == Fault::kLate || cause == Fault::kInterrupted;
+  const Attendance own = position_.attendance(next.sequence, step, by_timing);
+  const std::vector<Attendance> everyone = node_.bulletins().meet(meetings_ + 1, own);
   ++meetings_;
   Verdict verdict = Verdict::on(everyone);
   if (verdict.objection.empty()) restart(std::ranges::max(everyone, {}, &Attendance::value).value);
-  return verdict;
+  if (everyone[context_.rank] == own) return verdict;
+
+  // This rank had given up on this meeting once, and the others went by what it said then.
+  halt(FERRY_OP_CHECK, {Fault::kRecovering, context_.rank, {}}, stream);
+  position_.lose(context_.rank);
+  return {text("rank ", context_.rank, " has moved on since its last try")};
 }
 
 // The sequence jumps past every epoch that a kernel of the old generation may have left behind.
@@ -323,6 +339,7 @@ void Sequencer::restart(uint64_t latest) {
   device_.zero(state.tickets, sizeof state.tickets);  // Or a graph's receive half could claim one.
   flights_ = {};
   position_ = {};
+  failed_check_ = false;
   heap_.quarantine(false);
 }
 

@@ -38,7 +38,7 @@ class Sequencer {
   [[nodiscard]] const Report& report() const { return *context_.report; }
   [[nodiscard]] const Context& context() const { return context_; }
   [[nodiscard]] Position& position() { return position_; }
-  [[nodiscard]] const Position& position() const { return position_; }
+  [[nodiscard]] uint64_t stopped_at() const;
   [[nodiscard]] int index(ferry_ticket ticket) const {
     return static_cast<int>(ticket % node_.settings().depth);
   }
@@ -52,6 +52,8 @@ class Sequencer {
   [[nodiscard]] bool stuck() const;
   // `new_plan` is the first table of the plan that the operation made, if it made one.
   void retire(ferry_ticket ticket, const void* new_plan = nullptr);
+  // Moves the position on, as `retire` does: for a result that the caller gets before that.
+  void count(ferry_ticket ticket, const void* new_plan = nullptr);
 
   // An operation is in flight from its send step until `retire`, or until a step throws.
   template <class Call>
@@ -119,7 +121,7 @@ class Sequencer {
   void poll_interrupt();
   void throw_if_stuck(int op = 0);
   [[nodiscard]] OperationError stuck_error(std::string_view advice) const;
-  Verdict meet(int64_t step);
+  Verdict meet(int64_t step, ferry_stream stream);
   void restart(uint64_t latest);
   void outlive_graphs();
 
@@ -132,6 +134,7 @@ class Sequencer {
   uint64_t generation_ = 1;
   uint64_t meetings_ = 1;  // That have ended. The first is for construction.
   Position position_;
+  bool failed_check_ = false;
   uint64_t calls_ = 0;
   ferry_ticket issued_ = 0;
   std::array<Flight, kMaxInFlight> flights_{};

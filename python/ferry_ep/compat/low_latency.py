@@ -185,12 +185,7 @@ class LowLatency(Adapter):
                 "waited": waited,
                 "zero_spare": False,
             }
-            pending = None
-            if in_halves:
-                # DeepEP has read x when the call returns. Ferry may read it in the receive half.
-                with checking(ep, "dispatch"):
-                    x = self._framework.plain(args.x, "x").clone()
-                pending = ep.dispatch_send(x, args.topk_idx, guard=False, **options)
+            pending = ep.dispatch_send(args.x, args.topk_idx, **options) if in_halves else None
             got = pending.reserve() if pending else ep.dispatch(args.x, args.topk_idx, **options)
             results, describe = self._results(ep, args, got)
 
@@ -291,7 +286,8 @@ class LowLatency(Adapter):
                 plan, out = route.plan, args.out
                 padded = ep.world_size < self._size and route.num_experts % self._size != 0
                 stale = ep.origins != route.members or padded
-                if in_halves and not (args.zero_copy or stale):  # As in a dispatch.
+                # DeepEP has read x when the call returns. Ferry reads it in the receive half too.
+                if in_halves and not (args.zero_copy or stale):
                     x = self._spare_rows(ep, x.shape, x.dtype, exposed=False)
                     tables.copy_rows(ep, plan, args.x, out=x)
             if stale:

@@ -53,7 +53,9 @@ class Normal(Adapter):
         ep, ranks = self._ep, self._size
         after = _start(previous_event, async_finish, allocate_on_comm_stream)
         require(num_experts > 0, f"num_experts is {num_experts}, but must be positive")
-        require(len(getattr(topk_idx, "shape", ())) == 2, "topk_idx must be [tokens, topk]")
+        require(getattr(topk_idx, "ndim", 0) == 2, "topk_idx must be [tokens, topk]")
+
+        topk_idx = self._framework.plain(topk_idx, "topk_idx")
 
         def count() -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
             per_rank, per_expert = self._new(ranks), self._new(num_experts)

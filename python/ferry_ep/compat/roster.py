@@ -55,7 +55,10 @@ class Roster:
     def unmask(self, *ranks: int) -> None:
         """If this rank has been left out itself, its next call waits to be taken back."""
         self.masked.difference_update(ranks)
-        self._rejoining = True
+        if self._live.route != "alone":
+            self._live.lost_ranks()  # This raises in a forked child, which must not use the store.
+            self._lineage.catch_up()
+            self._rejoining = self._whole.rank not in self._lineage.members
 
     def run(self, num_experts: int | None, call: Callable[[Communicator], T]) -> T:
         """Make the call among the ranks that are not masked. Any that fails it becomes masked.
@@ -199,7 +202,8 @@ class Roster:
         unequal = any(a.origin == b.origin and a.calls != b.calls for a in failures for b in stands)
         mixed = len({stand.origin if stand.failed else None for stand in stands}) > 1
         ran_ahead = not self._calls_are_exact and any(stand.in_call for stand in failures)
-        if unequal or (ran_ahead and mixed):
+        nobody_gone = all(set(stand.masked) == self.masked for stand in stands)
+        if unequal or (ran_ahead and (mixed or nobody_gone)):
             raise PeerError(
                 f"the ranks were in different calls when one failed. Ranks {sorted(self.masked)} "
                 "are now masked; resume from the same call on all the others"

@@ -75,7 +75,7 @@ class Paddle(Streamed):
         tensor._bump_inplace_version()
 
     def may_train(self) -> bool:
-        return self.records_gradients()
+        return True  # Within a PyLayer, gradients are off just as they are in inference.
 
     def contiguous(self, tensor: Tensor) -> Tensor:
         return tensor.detach().contiguous()  # Paddle's changes the tensor that it is called on.

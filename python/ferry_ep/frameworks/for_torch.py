@@ -56,6 +56,8 @@ def _strange_kind(tensor: torch.Tensor) -> str | None:
         return "is a sparse, nested or mkldnn tensor, but must be a dense one"
     if tensor.is_quantized:
         return "is a quantized tensor. Pass its int_repr(), or dequantize it"
+    if has_values(tensor) and any(getattr(tensor, "names", ())):
+        return "has named dimensions. Use rename(None)"
     if has_tangent(tensor):
         return "has a tangent, but Ferry has no forward-mode derivatives"
     return None

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ferry_ep import edits, spare
 from ferry_ep.frameworks.for_torch import has_values, may_train
 from ferry_ep.operators import definitions as ops
 from ferry_ep.operators import gradients, objections
@@ -79,10 +80,9 @@ def dispatch(
     if (objection := objections.to_dispatch(ep, rows, ids, weights, options)) is not None:
         return objection
     x, scales = rows if isinstance(rows, tuple | list) else (rows, None)
-    tidy = may_train() if zero_spare is None else bool(zero_spare)
-    carrying = (quantize, scale_layout, bool(heap), tidy)
+    zeroed = spare.choose(zero_spare, earlier, may_train)
+    carrying = (quantize, scale_layout, bool(heap), bool(zeroed))
     issued: tuple[tuple[Tensor, object], ...] = ()
-    zeroed = tidy or zero_spare is not None
     if earlier is not None:
         earlier = _recorded(earlier, x)
         tables, learns, tally, extent = (
@@ -91,7 +91,7 @@ def dispatch(
             earlier.tally,
             Extent.of(earlier),
         )
-        issued, zeroed = earlier.issued[:1], zeroed or earlier.zeroed
+        issued = edits.still_watched(earlier)
         got = ops.again(x, scales, earlier.anchor, tables, extent, ep, carrying)
     else:
         rules, experts = Rules() if rules is None else rules, _constant(experts)

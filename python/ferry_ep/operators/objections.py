@@ -26,6 +26,10 @@ def records(*tensors: Any) -> bool:
     )
 
 
+def _is_real(x: Any) -> bool:
+    return not torch.compiler.is_compiling() and isinstance(x, Tensor) and has_values(x)
+
+
 def _to_kind(tensor: Tensor, name: str) -> str | None:
     """A subclass would be handed the operator, and might fail alone or run it twice."""
     if is_collectives_result(tensor):
@@ -35,12 +39,15 @@ def _to_kind(tensor: Tensor, name: str) -> str | None:
         return f"{name} is a tensor subclass, but must be an ordinary tensor" if wraps else None
     try:
         plain(tensor, name)
-    except UsageError as error:
+    except Exception as error:
         return str(error)
     return None
 
 
-def _to_tensors(ep: str, tensors: dict[str, Any], dimensions: tuple[int, ...] = (2,)) -> str | None:
+def _to_tensors(
+    ep: str, tensors: dict[str, Any], real: bool, dimensions: tuple[int, ...] = (2,)
+) -> str | None:
+    """``real`` says that x has values, and so a route will read these."""
     for name, value in tensors.items():
         if value is None and name != "x":
             continue
@@ -53,6 +60,8 @@ def _to_tensors(ep: str, tensors: dict[str, Any], dimensions: tuple[int, ...] = 
         eager = not torch.compiler.is_compiling()
         if eager and value.is_meta and geometry_of(ep).route != "alone":
             return f"{name} is on the meta device, which only a fake process group takes"
+        if eager and not has_values(value) and real:
+            return f"{name} is a fake tensor, but x is not"
     return None
 
 
@@ -109,10 +118,11 @@ def to_dispatch(ep: str, rows: Any, ids: Any, weights: Any, options: tuple[Any, 
     rules = Rules() if rules is None else rules
     tensors = {"x": x, "scales": scales, "topk_idx": ids, "topk_weights": weights}
     numbers = {"alignment": alignment, "capacity": capacity, "num_experts": experts}
+    real = _is_real(x)
     words = {"layout": layout, "quantize": quantize, "scale_layout": scale_layout}
     return (
-        _to_tensors(ep, {**tensors, "to_ranks": rules.to_ranks})
-        or _to_tensors(ep, {"counts": rules.counts}, (1,))
+        _to_tensors(ep, {**tensors, "to_ranks": rules.to_ranks}, real)
+        or _to_tensors(ep, {"counts": rules.counts}, real, (1,))
         or _to_constants(
             {**numbers, "block": rules.block, "max_tokens": rules.max_tokens},
             {**words, "order": rules.order},
@@ -140,14 +150,14 @@ def to_combine(ep: str, x: Any, plan: Any, options: tuple[Any, ...]) -> str | No
     ):
         return "out, topk_idx and topk_weights cannot be given where gradients are recorded"
     objection = (
-        _to_tensors(ep, {"x": x}, (2, 3))
-        or _to_tensors(ep, {"bias": first, "the second bias": second, **amendments})
+        _to_tensors(ep, {"x": x}, False, (2, 3))
+        or _to_tensors(ep, {"bias": first, "the second bias": second, **amendments}, _is_real(x))
         or _to_plan(plan)
         or _to_values(
             x, waited, lambda: Summing(Checker(None), geometry_of(ep), (x, plan), options, True)
         )
     )
-    if objection is None and records(x) and plan.capacity is not None and not plan.zeroed:
+    if objection is None and records(x) and plan.capacity is not None and plan.zeroed is False:
         return (
             "x requires a gradient, but its dispatch ran under no_grad, so the spare rows hold "
             "anything and would reach the experts' gradients. Pass zero_spare=True to that "

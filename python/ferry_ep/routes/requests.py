@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ferry_ep.errors import UsageError
-from ferry_ep.frameworks.for_torch import plain
+from ferry_ep.frameworks.for_torch import has_values, plain
 from ferry_ep.plans import Recorded
 from ferry_ep.routes import Geometry
 from ferry_ep.routes.planning import HostPlan
@@ -61,6 +61,7 @@ class Checker:
         if not isinstance(value, Tensor):
             raise UsageError(f"{name} is a {type(value).__name__}, but must be a torch tensor")
         value = plain(value, name, written)
+        require(self.device is None or has_values(value), f"{name} is a fake or meta tensor")
         require(
             self.device in (None, value.device),
             f"{name} is on {value.device}, but the communicator is on {self.device}",
@@ -198,6 +199,13 @@ class Summing:
         self.biases = [check(each, "bias", shape, dtype) for each in biases if each is not None]
         if out is not None:
             check(out, "out", shape, dtype, written=True)
+            frozen = out.is_inference() and not torch.is_inference_mode_enabled()
+            require(not frozen, "out is an inference tensor, which only that mode may change")
+            require(
+                all(step or n <= 1 for step, n in zip(out.stride(), shape, strict=True))
+                or 0 in shape,
+                "the rows of out overlap each other",
+            )
         self.out: Tensor | None = out
         self.ids, self.weights = check.routing(ids, weights, (plan.tokens, plan.topk))
         self.by_slot = exact and plan.layout != "rank"

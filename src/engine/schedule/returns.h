@@ -19,13 +19,12 @@ FERRY_SHARED std::byte* cell_of(const CombineCall& call, std::byte* cells, int t
   return cells + (int64_t{token} * call.cells + index) * call.cell();
 }
 
-// Whether the route of a token's term has a row. Halts if the caller asked for one that never left.
+// Halts if the caller has asked for the row of an expert that the token never went to.
 template <class Team>
-FERRY_SHARED bool has_row(const Operation<Team>& op, const CombineCall& call, const Route& route,
-                          int token, int slot) {
+FERRY_SHARED void require_dispatched(const Operation<Team>& op, const CombineCall& call,
+                                     const Route& route, int token, int slot) {
   if (route.place == CombineCall::kNotDispatched) [[unlikely]]
     op.fail({Fault::kNotDispatched, op.context.rank, {token, slot, call.routing.id(token, slot)}});
-  return route.place >= 0;
 }
 
 // In the rank layout, the part that a rank's row plays in its token's sum.

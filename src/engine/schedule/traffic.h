@@ -84,19 +84,17 @@ class Traffic {
     // When rows are verified none is lent, so every other rank's is in a cell.
     const int rank = plan_.rank_of(std::max<int>(route.place, 0));
     const int planned = call_.planned_slot(route, slot);
-    Term own = has_row(op_, call_, route, token, slot)
-                   ? term(route, planned, cells, token - first_token, once)
-                   : no_term();
+    require_dispatched(op_, call_, route, token, slot);
+    Term own = term(route, planned, cells, token - first_token, once);
     if (plan_.by_rank() && own.row != nullptr) own.role = role_in_block(plan_, token, rank);
     return {own, call_.grouped ? route.order : slot, nullptr,
             call_.tag(rank != me_ ? rank : -1, me_, token, planned)};
   }
 
-  static constexpr Term no_term() { return {nullptr, 0.0F, Term::kOuter}; }
-
   FERRY_SHARED Term term(const Route& route, int slot, std::byte* cells, int token,
                          bool once) const {
-    constexpr Term kNoTerm = no_term();
+    constexpr Term kNoTerm{nullptr, 0.0F, Term::kOuter};
+    if (route.place < 0) return kNoTerm;
     const int rank = plan_.rank_of(route.place);
     const float weight = call_.weighted ? route.weight : 1.0F;
     const bool lead = route.member == 0;

@@ -306,7 +306,8 @@ class CombineAcross {
       route = call_.route(token, slot);
       if (call_.nested) entry.position = route.order;
     }
-    if (!has_row(op_, call_, route, token, slot)) return entry;
+    require_dispatched(op_, call_, route, token, slot);
+    if (route.place < 0) return entry;
     slot = call_.planned_slot(route, slot);
     const int node = chunk_.keys[first + slot];
     if (node < 0) return entry;
