@@ -121,7 +121,7 @@ def test_transforms_and_outputs_with_no_memory_are_refused(me):
     with raises("named"):
         ep.dispatch(x.clone().requires_grad_().refine_names("token", "channel"), ids)
     with raises("topk_idx", "fake"):
-        ep.dispatch(x, torch._subclasses.FakeTensorMode().from_tensor(ids))
+        ep.dispatch(x.clone().requires_grad_(), torch._subclasses.FakeTensorMode().from_tensor(ids))
     got = ep.dispatch(x, ids)
     with raises("out", "no memory"):
         ep.combine(got.x, got.plan, weighted=False, out=collectives_result(me, x))
