@@ -224,6 +224,6 @@ def test_one_ranks_bad_input_raises_on_all(me):
         {"bias": args["bias"][:-1]},
         {"topk_weights": args["topk_weights"][:-1]},
     ):
-        with sticks(me, buffer.runtime, f"rank {CULPRIT}"):
+        with sticks(me, buffer.runtime, f"rank {CULPRIT}", scattered=True):  # It is two combines.
             buffer.combine(**spoiled(args, change))
     step.round_trip(buffer)

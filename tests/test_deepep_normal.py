@@ -177,7 +177,7 @@ def test_one_ranks_bad_input_raises_on_all(me):
         ("topk_weights", lambda weights: weights[:-1]),
     ):
         args = spoiled(step.combine_args(handle, biases=1), name, spoil)
-        with sticks(me, buffer.runtime, f"rank {CULPRIT}"):
+        with sticks(me, buffer.runtime, f"rank {CULPRIT}", scattered=True):  # It is two combines.
             buffer.combine(**args)
 
     for name, spoil in (("x", lambda x: x[:-1]), ("topk_idx", lambda _: step.mine(step.ids))):

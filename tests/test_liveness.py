@@ -228,7 +228,8 @@ def test_ctrl_c_interrupts_every_wait(me):
         with promptly(me), raises("rank 0", kind=ferry_ep.Error):
             ep.check()
             ep.check()  # The first may have met the one that rank 0 began.
-        if calls == [ep.check]:  # The others have passed a check that rank 0 has not.
+        # The others have passed a check that rank 0 has not, or its host has run past the combine.
+        if calls == [ep.check] or (me.cuda and calls == [combine]):
             ep.recover(at=0)
         round_trip(me, ep)
 

@@ -34,6 +34,7 @@ Framework::Framework(nb::handle type, const nb::object& adapter, int device_inde
     : type_(nb::borrow(type)),
       adapter_(adapter),
       empty_strided_(adapter.attr("empty_strided")),
+      empty_versioned_(adapter.attr("empty_versioned")),
       dtypes_(adapter.attr("dtypes")),
       device_index_(device_index) {
   if (nb::hasattr(type, "requires_grad")) {
@@ -130,10 +131,11 @@ nb::object Framework::dtype_for(const ferry_tensor& tensor, nb::handle dtype) co
   return dtype.is_valid() ? nb::borrow(dtype) : nb::object(dtypes_[nb::int_(tensor.dtype)]);
 }
 
-nb::object Framework::allocate(ferry_tensor& wanted, nb::handle dtype) const {
-  nb::object tensor = empty_strided_(tuple_of(wanted.shape, wanted.ndim),
-                                     tuple_of(wanted.strides, wanted.ndim, element_bytes(wanted)),
-                                     dtype_for(wanted, dtype));
+nb::object Framework::allocate(ferry_tensor& wanted, nb::handle dtype, bool versioned) const {
+  const nb::object& make = versioned ? empty_versioned_ : empty_strided_;
+  nb::object tensor =
+      make(tuple_of(wanted.shape, wanted.ndim),
+           tuple_of(wanted.strides, wanted.ndim, element_bytes(wanted)), dtype_for(wanted, dtype));
   wanted.data = describe(tensor).tensor.data;
   return tensor;
 }
@@ -180,7 +182,8 @@ int Tensors::allocate(void* self, int32_t output, size_t bytes, ferry_tensor* te
   const nb::gil_scoped_acquire gil;
   tensors.interruption_.poll();
   try {
-    tensors.supply(output, tensors.framework_.allocate(*tensor, tensors.dtypes_.at(output)));
+    tensors.supply(output, tensors.framework_.allocate(*tensor, tensors.dtypes_.at(output),
+                                                       output == FERRY_OUTPUT_WEIGHTS));
     return 0;
   } catch (nb::python_error& error) {
     if (!error.matches(PyExc_Exception) && !tensors.interruption_.held()) {

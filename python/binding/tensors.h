@@ -34,7 +34,7 @@ class Framework {
   // one whose memory does.
   ferry_tensor view(nb::object& tensor, const char* name, Need need) const;
   // `dtype` may be null, for a type that Ferry names itself. Sets `wanted.data`.
-  nb::object allocate(ferry_tensor& wanted, nb::handle dtype) const;
+  nb::object allocate(ferry_tensor& wanted, nb::handle dtype, bool versioned) const;
   nb::object wrap(Block block, const ferry_tensor& tensor, nb::handle dtype) const;
 
  private:
@@ -51,6 +51,7 @@ class Framework {
   nb::object type_;
   nb::object adapter_;
   nb::object empty_strided_;
+  nb::object empty_versioned_;
   nb::object dtypes_;
   nb::object requires_grad_;  // The attribute's name, if this framework has it.
   nb::object is_neg_;         // Likewise.

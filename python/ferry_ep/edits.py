@@ -40,11 +40,13 @@ class Guard:
         before_copy: Callable[[Tensor], None] | None = None,
     ) -> Any:
         """What to give the operation in place of this argument, which need not be a tensor."""
+        if value is None:
+            return None
         if isinstance(value, Rules):
             return Rules._make((*self.keep(name, value[:2], None, before_copy), *value[2:]))
-        if isinstance(value, tuple | list) and len(value) <= 2:
+        if isinstance(value, (tuple, list)) and len(value) <= 2:
             return tuple(self.keep(name, each, None, before_copy) for each in value)
-        framework = None if value is None else self._frameworks.find(value)
+        framework = self._frameworks.find(value)
         if framework is None:
             return value
         if (stamp := framework.stamp(value)) is not None:
@@ -75,14 +77,13 @@ class Guard:
 
 def still_watched(plan: Plan) -> tuple[tuple[Tensor, object], ...]:
     """A plan may be repeated without end, so it keeps its first weights and the last few."""
-    return (*plan.issued[:1], *plan.issued[1:][-_MOST_WATCHED:])
+    issued = plan.issued
+    return issued if len(issued) <= _MOST_WATCHED else (issued[0], *issued[2:])
 
 
-def issue_weights(framework: Framework, plan: Plan, weights: Tensor) -> Tensor:
-    """Gives the weights to return from a dispatch, and notes in the plan how they were."""
-    weights = framework.with_version(weights)
+def issue_weights(framework: Framework, plan: Plan, weights: Tensor) -> None:
+    """Note in the plan how the weights were when a dispatch returned them."""
     plan.issued = (*still_watched(plan), (weights, framework.version(weights)))
-    return weights
 
 
 def differ_in_value(issued: Tensor, copy: Tensor, plan: Any) -> bool:
@@ -96,11 +97,10 @@ def differ_in_value(issued: Tensor, copy: Tensor, plan: Any) -> bool:
 
 
 def weights_were_edited(frameworks: Frameworks, plan: Any) -> bool:
-    compiled = isinstance(plan, Recorded) and plan.compiled and plan.issued
+    compiled = type(plan) is Recorded and plan.compiled and plan.issued
     if compiled and differ_in_value(plan.issued[-1][0], plan.anchor, plan):
         return True
     for weights, version in getattr(plan, "issued", ()):
-        framework = frameworks.find(weights)
-        if framework is not None and framework.version(weights) != version:
+        if frameworks.of(weights).version(weights) != version:
             return True
     return False

@@ -121,7 +121,7 @@ class Operations:
                 if earlier is not plan:
                     plan.zeroed = zeroed
             if weights is not None and plan.layout != "rank":
-                weights = edits.issue_weights(framework, plan, weights)
+                edits.issue_weights(framework, plan, weights)
                 if earlier is not None and earlier is not plan:  # It was made for an operator.
                     earlier.issued = (*edits.still_watched(earlier), *plan.issued)
         return Dispatched(x, counts, weights, ids, plan, dropped, host_counts)

@@ -82,18 +82,13 @@ class Overlap(Operations):
         options = (*first, own(native, plan), *last)
         ticket = native.dispatch_send(x, topk_idx, topk_weights, options, bool(guard), watch)
         dropped = self._dropped(topk_idx)
-        reserved: list[Tensor] = []
 
         def reserve() -> Dispatched:
-            x, counts, weights, ids, made, _ = native.dispatch_reserve(ticket)
-            if weights is not None and not reserved:
-                reserved.append(self._frameworks.of(weights).with_version(weights))
-            return Dispatched(x, counts, next(iter(reserved), None), ids, made, dropped)
+            got = native.dispatch_reserve(ticket)
+            return Dispatched(*got[:5], dropped, got[5])
 
         def finish(_: bool) -> Dispatched:
-            x, counts, weights, *rest = native.dispatch_receive(ticket)
-            got = (x, counts, next(iter(reserved), weights), *rest)
-            return self._arrived(got, dropped, plan, zero_spare)
+            return self._arrived(native.dispatch_receive(ticket), dropped, plan, zero_spare)
 
         pending = self._held[ticket] = Pending(finish, reserve=reserve)
         return pending
@@ -121,15 +116,19 @@ class Overlap(Operations):
         self._require_no_gradient("combine", plan, x, bias, out, topk_weights)
         watch = edits.Guard(self._frameworks) if guard else None
         if watch is not None:
-            x, topk_idx, topk_weights, *_ = self._or_refuse(
-                "combine",
-                lambda: (
-                    watch.keep("x", x, functools.partial(self._copy_rows, plan)),
+
+            def kept() -> tuple[Tensor, Tensor, Tensor]:
+                for name, value in (("bias", bias), ("out", out), ("waited", waited)):
+                    if value is not None:
+                        watch.pin(name, value)
+                rows = watch.keep("x", x, lambda plain: self._copy_rows(plan, plain))
+                return (
+                    rows,
                     watch.keep("topk_idx", topk_idx),
                     watch.keep("topk_weights", topk_weights),
-                    *map(watch.pin, ("bias", "out", "waited"), (bias, out, waited)),
-                ),
-            )
+                )
+
+            x, topk_idx, topk_weights = self._or_refuse("combine", kept)
         options = (weighted, bias, out, topk_idx, topk_weights, waited, heap)
         if self.route != "native":
             quietly = self._frameworks.streamed.without_gradients

@@ -12,12 +12,11 @@ void describe_plan(const ferry_plan& plan, int op, Header& header) {
   int64_t* field = header.shape.field;
   field[Shape::kOp] = op;
   field[Shape::kLayout] = plan.layout;
-  field[Shape::kRules] = tables_of(plan).rules.code();
+  field[Shape::kRules] = tables_of(plan).rules.code() | int64_t{plan.rules.max_tokens} << 32;
   field[Shape::kTopk] = plan.topk;
   field[Shape::kExperts] = plan.num_experts;
   field[Shape::kExpertsPerRank] = plan.experts_per_rank;
   field[Shape::kAlignment] = plan.alignment;
-  field[Shape::kTokenLimit] = plan.rules.max_tokens;
   field[Shape::kWeighted] = plan.has_weights;
   header.tokens = plan.tokens;
   header.capacity = plan.capacity;

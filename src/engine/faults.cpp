@@ -26,7 +26,8 @@ std::string phrase(int64_t field, int64_t value) {
     case Shape::kLayout:
       return text("layout ", one_of(value, {"expert", "rank", "masked"}));
     case Shape::kRules:
-      return phrase(Rules::of(value));
+      return phrase(Rules::of(value)) +
+             (value >> 32 != 0 ? text(", at most ", value >> 32, " tokens a rank") : "");
     case Shape::kTopk:
       return text("top-k ", value);
     case Shape::kExperts:
@@ -51,8 +52,6 @@ std::string phrase(int64_t field, int64_t value) {
       return value == 0 ? "new routing" : text("the plan of dispatch ", std::hex, value);
     case Shape::kPlacement:
       return value == 0 ? "the default placement" : text("placement table ", std::hex, value);
-    case Shape::kTokenLimit:
-      return value == 0 ? "no limit on a rank's tokens" : text("at most ", value, " tokens a rank");
     default:
       return text(value, " experts a rank");
   }

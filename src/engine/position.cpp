@@ -3,6 +3,13 @@
 #include <algorithm>
 
 namespace ferry {
+namespace {
+
+constexpr uint64_t kInCheck = 0;
+
+uint64_t checks_before(const Attendance& attendance) { return attendance.stopped_at << 8 >> 40; }
+
+}  // namespace
 
 void Position::finish(const void* new_plan) {
   if (failures_ > 0) return;
@@ -32,10 +39,12 @@ uint64_t Position::stopped_at() const {
 }
 
 // Bad input fails one operation on every rank, and only the GPUs' hosts hear of it at different
-// times. So it is enough that all have made as many calls. After a timeout, one rank may have a
-// good result of the very call that another is about to repeat, so a failed call does not count.
+// times. So it is enough that all have made as many calls, and a rank that has run on to its check
+// is told there that all since the last one is void. After a timeout, one rank may have a good
+// result of the very call that another is about to repeat, so neither allowance holds.
 Attendance Position::attendance(uint64_t sequence, int64_t step, bool by_timing) const {
-  const uint64_t calls = by_timing ? 2 * next_operation() + 1 : 2 * (finished_ + failures_);
+  uint64_t calls = failures_ > 0 ? 2 * (finished_ + failures_) : kInCheck;
+  if (by_timing) calls = 2 * next_operation() + 1;
   return {sequence, stopped_at(), lost_ != 0 ? lost_ : calls, step};
 }
 
@@ -46,13 +55,19 @@ Verdict Verdict::on(std::span<const Attendance> everyone) {
   if (lowest >= 0) return {"", lowest};
   if (stepped->step >= 0) return {text("rank ", rank_of(stepped), " is in recover()")};
 
-  const Attendance& first = everyone.front();
-  const auto elsewhere = std::ranges::find_if(
-      everyone, [&](const Attendance& each) { return each.stopped_at != first.stopped_at; });
-  const bool same_calls = std::ranges::all_of(
-      everyone, [&](const Attendance& each) { return each.calls == first.calls; });
+  const auto placed = [](const Attendance& each) { return each.calls != kInCheck; };
+  const auto found = std::ranges::find_if(everyone, placed);
+  const auto first = found != everyone.end() ? found : everyone.begin();
+  const auto elsewhere = std::ranges::find_if(everyone, [&](const Attendance& each) {
+    return placed(each) ? each.stopped_at != first->stopped_at
+                        : checks_before(each) != checks_before(*first);
+  });
+  const bool same_calls = std::ranges::all_of(everyone, [&](const Attendance& each) {
+    return placed(each) ? each.calls == first->calls : checks_before(each) == checks_before(*first);
+  });
   if (elsewhere == everyone.end() || same_calls) return {};
-  return {text("it stopped ranks 0 and ", rank_of(elsewhere), " in different operations")};
+  return {text("it stopped ranks ", rank_of(first), " and ", rank_of(elsewhere),
+               " in different operations")};
 }
 
 }  // namespace ferry

@@ -35,7 +35,8 @@ class Position {
  private:
   [[nodiscard]] uint64_t next_operation() const;
 
-  uint64_t finished_ = 0;  // Checks in the high half, and operations since the last in the low.
+  // Operations since the last check, and from bit 32 the checks. Bit 56 is where failures go.
+  uint64_t finished_ = 0;
   uint64_t failures_ = 0;
   uint64_t lost_ = 0;
   const void* last_plan_ = nullptr;

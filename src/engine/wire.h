@@ -64,7 +64,7 @@ struct Shape {
   enum Field : int {
     kOp,
     kLayout,
-    kRules,  // Rules::code
+    kRules,  // Rules::code, and from bit 32 ferry_rules::max_tokens
     kTopk,
     kExperts,
     kDtype,
@@ -78,7 +78,6 @@ struct Shape {
     kPlan,  // Which dispatch made the plan, or 0 for new routing.
     kPlacement,
     kExpertsPerRank,
-    kTokenLimit,  // ferry_rules::max_tokens
     kFields
   };
   int64_t field[kFields];

@@ -22,10 +22,11 @@ def raises(*patterns, kind=ferry_ep.UsageError):
 
 
 @contextlib.contextmanager
-def sticks(me, ep, *patterns, kind=ferry_ep.UsageError):
+def sticks(me, ep, *patterns, kind=ferry_ep.UsageError, scattered=False):
     """For a call in which a CUDA host does not wait: it may raise, and `check` must.
 
-    On the CPU the call itself must raise, and nothing is left to check.
+    On the CPU the call itself must raise, and nothing is left to check. A `scattered` error may
+    stop the hosts in different operations, which takes a `recover`.
     """
     if not me.cuda:
         with raises(*patterns, kind=kind):
@@ -37,3 +38,5 @@ def sticks(me, ep, *patterns, kind=ferry_ep.UsageError):
         assert_says(error, patterns)
     with raises(*patterns, kind=kind):
         ep.check()
+    if scattered:
+        ep.recover(at=0)

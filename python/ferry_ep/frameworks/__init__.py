@@ -44,6 +44,7 @@ class Frameworks:
         self.paddle_group = paddle_group
         self._any_device = any_device
         self._device_index = -1
+        self._by_type: dict[type, Framework] = {}
         self._missing = np.zeros(0, np.bool_)
         self._missing_for: dict[Streamed, Tensor] = {}
 
@@ -86,6 +87,12 @@ class Frameworks:
             self.streamed.leftovers.close(native)
 
     def find(self, tensor: object) -> Framework | None:
+        found = self._by_type.get(type(tensor))
+        if found is None and (found := self._search(tensor)) is not None:
+            self._by_type[type(tensor)] = found
+        return found
+
+    def _search(self, tensor: object) -> Framework | None:
         if isinstance(tensor, np.ndarray):
             return self._numpy
         torch = sys.modules.get("torch")

@@ -91,10 +91,12 @@ class Framework(ABC):
 
     @abstractmethod
     def version(self, tensor: Tensor) -> object:
-        """Something that changes when a tensor from ``with_version`` is edited in place."""
+        """Something that changes when a tensor from ``empty_versioned`` is edited in place."""
 
-    def with_version(self, tensor: Tensor) -> Tensor:
-        return tensor
+    def empty_versioned(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any
+    ) -> Tensor:
+        return self.empty_strided(shape, strides, dtype)
 
     def stamp(self, tensor: Tensor) -> object | None:
         """Something that changes just when this tensor does, if the framework keeps that."""

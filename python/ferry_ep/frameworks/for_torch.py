@@ -92,6 +92,11 @@ def plain(tensor: torch.Tensor, name: str, written: bool = False) -> torch.Tenso
     )
 
 
+def counting_edits() -> AbstractContextManager[Any]:
+    """Tensors that are made within this have a version, even in inference mode."""
+    return torch._C._InferenceMode(False)  # The public wrapper takes longer than an allocation.
+
+
 def may_train() -> bool:
     """The forward pass of an autograd function turns off both modes, and ``no_grad`` only one."""
     if torch.is_grad_enabled() or torch.compiler.is_compiling():
@@ -148,19 +153,20 @@ class Torch(Streamed):
     def version(self, tensor: Tensor) -> object:
         return 0 if tensor.is_inference() else tensor._version
 
-    def with_version(self, tensor: Tensor) -> Tensor:
-        if not tensor.is_inference():
-            return tensor
-        return self._on(tensor.untyped_storage(), tensor.shape, tensor.stride(), tensor.dtype)
+    def empty_versioned(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any
+    ) -> Tensor:
+        if not torch.is_inference_mode_enabled():
+            return torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
+        with counting_edits():
+            return self.empty_strided(shape, strides, dtype)
 
     def stamp(self, tensor: Tensor) -> object | None:
         if _is_wrapper(type(tensor)) or tensor.is_inference():
             return None
-        with suppress(RuntimeError):  # It has no storage.
-            # Views share one counter, which would also count edits to the rest of their storage.
-            if tensor.untyped_storage().nbytes() == tensor.nbytes:
-                return tensor._version, tensor.data_ptr()
-        return None
+        # Views share one counter, which would also count edits to the rest of their storage.
+        whole = torch._C._has_storage(tensor) and tensor.untyped_storage().nbytes() == tensor.nbytes
+        return (tensor._version, tensor.data_ptr()) if whole else None
 
     def mark_written(self, tensor: Tensor) -> None:
         if not tensor.is_inference():
@@ -191,14 +197,8 @@ class Torch(Streamed):
         if size == 0:
             return self.empty_strided(shape, strides, dtype)
         memory = torch.from_dlpack(self.to_dlpack(block, size))  # type: ignore[attr-defined]
-        return self._on(memory.untyped_storage(), shape, strides, dtype)
-
-    def _on(self, storage: Any, shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
-        """It has a version counter even in inference mode."""
-        with torch.inference_mode(False):
-            return torch.empty(0, dtype=dtype, device=storage.device).set_(
-                storage, 0, shape, strides
-            )
+        with counting_edits():
+            return self.empty((0,), dtype).set_(memory.untyped_storage(), 0, shape, strides)
 
     def copy_of(self, array: NDArray[np.bool_], into: Tensor | None) -> Tensor:
         host = torch.from_numpy(array)

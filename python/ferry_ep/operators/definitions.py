@@ -162,12 +162,10 @@ def _carry(
         x if scales is None else (x, scales), ids, weights, options
     )
     x, scales = rows if isinstance(rows, tuple) else (rows, None)
-    framework = Torch(route.device_index)
     if carrying.tidy and plan.capacity is not None:
-        spare.zero(route, framework, plan, counts, rows, weights)
+        spare.zero(route, Torch(route.device_index), plan, counts, rows, weights)
     if weights is not None:
-        # It has a version even in inference mode, and that is 0 whatever has filled it.
-        weights = framework.with_version(weights).data
+        weights = weights.data  # Its version is 0, whatever has filled it.
     return Outputs(x, scales, counts, weights, ids), plan, host_counts
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ferry_ep.frameworks.for_torch import counting_edits
 from ferry_ep.plans import Plan
 from ferry_ep.reference import GROUP
 
@@ -68,10 +69,14 @@ def allocate(
             arrived = x.new_empty((*leading, columns), dtype=dtype)
     by_slot = (*leading, extent.topk) if by_rank else leading
     index = torch.int64 if extent.wide_ids else torch.int32
+    weights = None
+    if extent.has_weights:
+        with counting_edits():
+            weights = x.new_empty(by_slot, dtype=torch.float32)
     return Outputs(
         rows,
         arrived,
         x.new_empty((extent.local_experts,), dtype=torch.int32),
-        x.new_empty(by_slot, dtype=torch.float32) if extent.has_weights else None,
+        weights,
         x.new_empty(by_slot, dtype=index) if by_rank and extent.topk != 0 else None,
     )
