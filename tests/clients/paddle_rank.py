@@ -80,6 +80,30 @@ def check_native(group):
                 ep.dispatch(x, *routing)
 
 
+def check_edits_and_spare_rows(group):
+    batch = Batch(group, 4, ragged=False)
+    want = batch.summed(batch.routes("expert"))
+    with ferry_ep.Communicator(group, batch.experts, "cpu", small_batch=0) as ep:
+        paddle.assign(
+            paddle.ones([256, HIDDEN], "bfloat16"), ep.empty((256, HIDDEN), paddle.bfloat16)
+        )
+        x, *routing = batch.own()
+        pending = ep.dispatch_send(x, *routing, capacity=256)
+        x.zero_()
+        got = pending.wait()
+        assert not get(got.x)[int(got.counts.sum()) :].any()
+
+        pending = ep.combine_send(got.x, got.plan, out=x)
+        got.x.zero_()
+        version = x.inplace_version
+        assert_same(get(pending.wait()), want, "the sums")
+        assert x.inplace_version > version
+
+        got.weights.scale_(2.0)
+        with raises("weights", "changed in place"):
+            ep.combine(got.x, got.plan)
+
+
 def check_normal(deep_ep, group):
     batch = Batch(group, 2)
     routes = batch.routes("rank")
@@ -218,6 +242,7 @@ def main():
     pair = dist.new_group([0, 2])
     for group in (world, pair) if pair.is_member() else (world,):
         check_native(group)
+        check_edits_and_spare_rows(group)
         check_normal(deep_ep, group)
         check_low_latency(deep_ep, group)
     assert "torch" not in sys.modules

@@ -211,7 +211,7 @@ class Torch(Streamed):
     def share_with_current_stream(self, tensor: Tensor) -> None:
         if is_collectives_result(tensor):
             tensor = tensor.elem
-        if tensor.is_cuda and self.address(tensor) != 0:
+        if tensor.is_cuda and not tensor.is_nested and self.address(tensor) != 0:
             tensor.record_stream(torch.cuda.current_stream(self._device))
 
     def dtype(self, name: str) -> torch.dtype:
