@@ -226,6 +226,8 @@ void Sequencer::refuse(int op, bool host_waits, const Error& error, ferry_stream
     const Fault fault{Fault::kRefused, context_.rank, {node_.bulletins().write_note(error)}};
     try {
       run({op, ticket, kSend, 1, stream, host_waits}, control_call(op, host_waits, fault));
+      // Across nodes, a rank that refuses waits for no verdict, which would have been recorded.
+      if (host_waits && tracer_) tracer_->note(fault, Note(error).blaming(context_.rank).what(), 0);
     } catch (const Error&) {
       // Its own reason is the one that this rank's caller needs, even if a peer had another.
     }
