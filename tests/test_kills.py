@@ -127,7 +127,8 @@ class Trial:
             with self.create(survivors, "again", me.timeout) as smaller:
                 round_trip(among(me, survivors), smaller)
             return
-        with ep.shrink(group_of(me, survivors, "").store) as smaller:
+        # They may have stopped in different operations, and all start afresh.
+        with ep.shrink(group_of(me, survivors, "").store, at=0) as smaller:
             assert list(smaller.origins) == survivors
             table = default_table(EXPERTS, me.size)[survivors]
             meet(me, survivors, "shrunk")
