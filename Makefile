@@ -100,7 +100,7 @@ prerequisites:
 	@$(PIP_INSTALL) --quiet --group build --group test
 	@$(PIP_INSTALL) --quiet --no-build-isolation -e . \
 	  -Cwheel.cmake=false -Cwheel.py-api=py3 -Ceditable.mode=inplace
-	@echo "$(CURDIR)/python" | tee .venv/lib/*/site-packages/*ferry_ep*.pth > /dev/null
+	@echo "$(CURDIR)/python" | cat - python/ferry_ep_hooks.pth | tee .venv/lib/*/site-packages/*ferry_ep*.pth > /dev/null
 	@touch $@
 
 .venv/lint.stamp: .venv/dev.stamp

@@ -9,3 +9,6 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
 target_link_libraries(_native PRIVATE ferry ferry_options)
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN")
 install(TARGETS _native ferry LIBRARY DESTINATION ferry_ep COMPONENT python)
+if(SKBUILD)
+  install(FILES ../ferry_ep_hooks.pth DESTINATION . COMPONENT python)
+endif()

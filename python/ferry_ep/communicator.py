@@ -45,9 +45,10 @@ class Communicator(Overlap):
     Construction is collective, and every rank then makes the same calls in the same order.
 
     Args:
-        group: A torch process group of any backend, a torch ``Store`` (with ``rank`` and
-            ``world_size``), an mpi4py communicator, a Paddle group, a member of ``thread_group``,
-            or any ``Group``. ``None`` is torch's default group if it has one, else one rank alone.
+        group: A torch process group of any backend, a ``DeviceMesh`` (of several dimensions, the
+            one named ``"ep"``), a torch ``Store`` (with ``rank`` and ``world_size``), an mpi4py
+            communicator, a Paddle group, a member of ``thread_group``, or any ``Group``. ``None``
+            is torch's default group if it has one, else one rank alone.
         num_experts: Experts in the whole group.
         device: ``"cuda"``, ``"cuda:N"``, ``"cpu"`` or a ``torch.device``.
         reduction: ``"fast"`` returns one row from each rank. ``"exact"`` returns every slot's
@@ -275,6 +276,10 @@ class Communicator(Overlap):
     def __del__(self) -> None:
         if "_native" in self.__dict__:
             self._frameworks.let_go(self._native)
+
+    def __deepcopy__(self, _: object) -> Communicator:
+        """A model's copy shares its communicator, as any layers may."""
+        return self
 
     def __enter__(self) -> Communicator:
         return self

@@ -163,11 +163,22 @@ def meet(group: Any, rank: int | None = None, size: int | None = None) -> Group:
     return replace(members, refusal=refusal)
 
 
+def _experts_group(mesh: Any) -> Any:
+    if mesh.ndim > 1 and "ep" not in (mesh.mesh_dim_names or ()):
+        raise UsageError(
+            f"create: the mesh has the dimensions {mesh.mesh_dim_names or mesh.shape}. Name the "
+            'one that the experts are spread over "ep", or pass that one alone'
+        )
+    return mesh.get_group("ep" if mesh.ndim > 1 else 0)
+
+
 def _adapt(group: Any, rank: int | None, size: int | None) -> Group:
     dist = sys.modules.get("torch.distributed")
     if dist is not None and dist.is_available():
         if isinstance(group, dist.Store):
             return _through_store(group, rank, size)
+        if isinstance(group, dist.DeviceMesh):
+            group = _experts_group(group)
         if group is None and dist.is_initialized():
             group = dist.group.WORLD
         if isinstance(group, dist.ProcessGroup):
@@ -182,5 +193,5 @@ def _adapt(group: Any, rank: int | None, size: int | None) -> Group:
         return group
     raise UsageError(
         f"create: group is {group!r}, but must be a torch or Paddle group that this rank belongs "
-        "to, a torch Store, an mpi4py communicator or a ferry_ep.Group"
+        "to, a torch DeviceMesh or Store, an mpi4py communicator or a ferry_ep.Group"
     )

@@ -68,9 +68,43 @@ def test_weights_and_optimizer_load_at_every_size(me, saved_at):
                 assert extra == {"step": 2}
                 # A further step shows the moments, the step count and the learning rate.
                 for _ in range(2):
-                    assert_close(got[0].state_dict(), wanted[0].state_dict(), rtol=0, atol=1e-7)
+                    assert_close(
+                        list(got[0].parameters()), list(wanted[0].parameters()), rtol=0, atol=1e-7
+                    )
                     advance(*got)
                     advance(*wanted)
+
+
+@on_ranks(1, 3, worlds=("cpu",))
+def test_a_checkpoint_of_version_1_loads_whole(me):
+    """The release wrote it on two ranks, from `training(ep, seed=1, steps=2, lr=0.1)`."""
+    ep, extra = me.communicator(EXPERTS), {"step": 0}
+    wanted, got = training(ep, seed=1, steps=2, lr=0.1), training(ep, seed=2, steps=0, lr=0.5)
+    moe.load_checkpoint(Path(__file__).with_name("checkpoint-version-1"), *got, extra=extra)
+    assert extra == {"step": 2}
+    for _ in range(2):
+        assert_close(list(got[0].parameters()), list(wanted[0].parameters()), rtol=0, atol=1e-6)
+        advance(*got)
+        advance(*wanted)
+
+
+@on_ranks(2, worlds=("cpu",))
+def test_an_optimizer_with_an_empty_group_and_an_unused_parameter_resumes(me):
+    def made(seed):
+        model, _ = training(ep, seed, steps=0, lr=0.1)
+        groups = [{"params": []}, {"params": list(model.parameters())}]
+        return model, torch.optim.AdamW(groups, lr=0.1)
+
+    ep, folder = me.communicator(EXPERTS), Path(me.folder, "checkpoint")
+    wanted, got = made(1), made(2)
+    advance(wanted[0][0], wanted[1])
+    with gloo(me):
+        moe.save_checkpoint(folder, *wanted)
+    moe.load_checkpoint(folder, *got)
+    assert len(got[1].param_groups) == 2
+    advance(*got)
+    advance(*wanted)
+    assert_close(list(got[0].parameters()), list(wanted[0].parameters()), rtol=0, atol=0)
 
 
 @needs_transformers
@@ -90,7 +124,7 @@ def test_the_format_is_that_of_the_unsharded_model(me):
         dcp.save({"model": other}, checkpoint_id=Path(me.folder, "plain"))
         moe.load_checkpoint(Path(me.folder, "plain"), model)
     wanted = {name: my_part(tensor, name, ep) for name, tensor in other.items()}
-    assert_close(model.state_dict(), wanted, rtol=0, atol=0)
+    assert_close(moe.local_state(model.state_dict()), wanted, rtol=0, atol=0)
 
 
 @on_ranks(2, worlds=("cpu",))

@@ -38,7 +38,7 @@ def test_init_weights_draws_the_experts_after_to_empty(me):
         torch.manual_seed(1)
         each.init_weights()
     wanted = {name: my_part(tensor, name, ep) for name, tensor in whole.state_dict().items()}
-    assert_close(model.state_dict(), wanted, rtol=0, atol=0)
+    assert_close(moe.local_state(model.state_dict()), wanted, rtol=0, atol=0)
     for weight in moe.expert_parameters(model):
         assert weight.std().item() == pytest.approx(model.config.initializer_range, rel=0.1)
     assert model(prompts(me.rank, "cpu")).logits.isfinite().all()
@@ -48,6 +48,28 @@ def test_init_weights_draws_the_experts_after_to_empty(me):
     before = [weight.clone() for weight in moe.expert_parameters(drawn)]
     drawn.init_weights()
     assert_close(moe.expert_parameters(drawn), before, rtol=0, atol=0)
+
+
+@needs_transformers
+@on_ranks(2, worlds=CPU)
+def test_reset_parameters_follows_the_config(me):
+    model = on_meta("gpt_oss", me.communicator(4))
+    layer = model.model.layers[0].mlp.experts
+    assert isinstance(layer, moe.Experts)
+    layer.reset_parameters()
+    assert layer.down_proj.std().item() == pytest.approx(model.config.initializer_range, rel=0.1)
+    assert not layer.down_proj_bias.any()
+
+
+@needs_transformers
+@on_ranks(3, worlds=CPU)
+def test_ranks_that_were_seeded_apart_are_refused_and_left_whole(me):
+    model = small_model("mixtral", seed=me.rank // 2)
+    with raises("ranks 0 and 2", "same seed"):
+        moe.shard_experts(model, me.communicator(4))
+    with gloo(me), raises("ranks 0 and 2", "same seed"):
+        moe.shard_experts(model)
+    assert len(model.model.layers[0].mlp.experts.down_proj) == 4
 
 
 @needs_transformers

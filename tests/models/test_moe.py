@@ -208,7 +208,7 @@ def test_gradients_are_reduced_and_clipped_over_two_copies_of_the_experts(me):
         layer = make_layer(ep)
         layer(tokens_of(me.rank, 6, me)).square().sum().backward()
         with pytest.raises(ferry_ep.UsageError, match="same experts as replicas"):
-            moe.reduce_gradients(layer)
+            moe.reduce_gradients(layer, replicas=dist.group.WORLD)
         moe.reduce_gradients(layer, replicas=replicas)
         assert_close(moe.clip_grad_norm_(layer, 0.5), norm, rtol=1e-5, atol=0)
     for name, parameter in whole.named_parameters():

@@ -1,40 +1,36 @@
 """Sharded transformers models against their unsharded selves."""
 
 import copy
-import os
 from pathlib import Path
 
 import ferry_ep
 import ferry_ep.torch as moe
 import pytest
 import torch
-from small_models import ARCHITECTURES, my_part, needs_transformers, prompts, small_model
+from small_models import (
+    ARCHITECTURES,
+    FORMS,
+    assert_near,
+    my_part,
+    needs_transformers,
+    prompts,
+    small_model,
+)
 from support.deepep import gloo
-from support.process import variables
 from support.worlds import TORCH, on_ranks
-from test_docs import samples, torchrun_environment
 from torch.testing import assert_close
 
 pytestmark = needs_transformers
 
 
-def pair(me, kind):
+def pair(me, kind, **options):
     """The whole model, a sharded copy, and its communicator."""
     whole = small_model(kind, me.device)
     model = copy.deepcopy(whole)
-    ep = me.communicator(len(whole.model.layers[-1].get_submodule(experts_of(kind)).down_proj))
-    assert moe.shard_experts(model, ep) is ep
+    stacked = next(p for name, p in whole.named_parameters() if name.endswith("experts.down_proj"))
+    ep = me.communicator(len(stacked))
+    assert moe.shard_experts(model, ep, **options) is ep
     return whole, model, ep
-
-
-def experts_of(kind):
-    return "block_sparse_moe.experts" if kind == "granitemoe" else "mlp.experts"
-
-
-def assert_near(got, wanted, what):
-    """Within fp32's rounding, at the scale of the whole tensor."""
-    scale = float(wanted.detach().abs().max()) if wanted.numel() else 0
-    assert_close(got, wanted, rtol=0, atol=2e-5 * scale, msg=lambda text: f"{what}: {text}")
 
 
 def backward_of_every_rank(whole, me):
@@ -45,11 +41,14 @@ def backward_of_every_rank(whole, me):
 
 def assert_same_gradients(model, whole, ep):
     for name, parameter in whole.named_parameters():
+        # So short a prompt leaves part of DeepSeek-V4's attention unused.
+        if "compressor" in name:
+            continue
         assert parameter.grad.any(), name
         assert_near(model.get_parameter(name).grad, my_part(parameter.grad, name, ep), name)
 
 
-@pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.parametrize("kind", ARCHITECTURES | FORMS)
 @on_ranks(3, worlds=TORCH)
 def test_logits_and_gradients_match(me, kind):
     whole, model, ep = pair(me, kind)
@@ -68,7 +67,7 @@ def test_logits_and_gradients_match(me, kind):
             assert_same_gradients(model, whole, ep)
 
 
-@pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.parametrize("kind", ARCHITECTURES | FORMS)
 @on_ranks(3, worlds=TORCH)
 def test_generation_matches_though_ranks_finish_at_different_steps(me, kind):
     whole, model, _ = pair(me, kind)
@@ -99,7 +98,7 @@ def test_ranks_with_no_request_or_a_bad_one_still_serve(me):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.parametrize("kind", [*ARCHITECTURES, "gpt_oss", "llama4_text"])
 @on_ranks(2, worlds=TORCH)
 def test_a_whole_model_traces_as_one_graph(me, kind):
     whole, model, ep = pair(me, kind)
@@ -114,19 +113,40 @@ def test_a_whole_model_traces_as_one_graph(me, kind):
     assert_same_gradients(model, whole, ep)
 
 
-@on_ranks(2, worlds=("cpu",))
-def test_the_manuals_samples_run(me):
-    names, before = {}, os.getcwd()
-    os.chdir(me.folder)
-    try:
-        with variables(torchrun_environment(me)):
-            for code, _ in samples("docs/models.md"):
-                exec(code, names)
-    finally:
-        os.chdir(before)
-    assert names["progress"] == {"step": 1}
-    me.barrier()
-    torch.distributed.destroy_process_group()
+@pytest.mark.parametrize("options", [{"capacity": 160}, {"fold_weights": True}], ids=str)
+@pytest.mark.parametrize("kind", ["gpt_oss", "llama4_text", "nemotron_h", "ergo"])
+@on_ranks(3, worlds=TORCH)
+def test_every_form_takes_the_layers_options(me, kind, options):
+    whole, model, ep = pair(me, kind, **options)
+    tokens = prompts(me.rank, me.device)
+    backward_of_every_rank(whole, me)
+    model(tokens, labels=tokens).loss.backward()
+    with gloo(me):
+        moe.reduce_gradients(model)
+    assert_same_gradients(model, whole, ep)
+
+
+@on_ranks(2, worlds=TORCH)
+def test_a_deep_copy_is_a_model_of_its_own(me):
+    whole, model, ep = pair(me, "gpt_oss")
+    tokens, options = prompts(me.rank, me.device), {"max_new_tokens": 2 + me.rank}
+    reference = copy.deepcopy(model.eval())
+    averaged = torch.optim.swa_utils.AveragedModel(model)
+    for factor in (3, -1 / 3):
+        for parameter in model.parameters():
+            parameter.detach().mul_(factor)
+        averaged.update_parameters(model)
+    wanted = whole.eval().generate(tokens, **options)
+    assert not torch.equal(model.generate(tokens, **options), wanted)
+    assert torch.equal(reference.generate(tokens, **options), wanted)
+    assert_near(averaged(tokens).logits, whole(tokens).logits, "the mean of 3 and -1 times", 1e-4)
+
+    backward_of_every_rank(whole, me)
+    reference(tokens, labels=tokens).loss.backward()
+    with gloo(me):
+        moe.reduce_gradients(reference)
+    assert_same_gradients(reference, whole, ep)
+    assert all(parameter.grad is None for parameter in model.parameters())
 
 
 @on_ranks(3, worlds=TORCH)
@@ -142,7 +162,7 @@ def test_ddp_leaves_the_experts_alone(me):
         assert_same_gradients(model, whole, ep)
 
 
-@pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.parametrize("kind", ARCHITECTURES | FORMS)
 @on_ranks(3, worlds=TORCH)
 def test_transformers_own_checkpoints_go_out_and_come_in(me, kind):
     whole, model, ep = pair(me, kind)
@@ -161,7 +181,7 @@ def test_transformers_own_checkpoints_go_out_and_come_in(me, kind):
     loaded, _ = moe.from_pretrained(folder, ep)
     assert type(loaded) is type(whole)
     assert loaded.generation_config.max_new_tokens == 7
-    assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert_close(*(moe.local_state(each.state_dict()) for each in (loaded, model)), rtol=0, atol=0)
     tokens = prompts(me.rank, me.device)
     assert_near(loaded(tokens).logits, whole(tokens).logits, "logits")
 
@@ -175,7 +195,7 @@ def test_what_cannot_be_sharded_is_refused_and_left_whole(me):
         assert list(model.modules()) == before
 
     refused(small_model("llama"), "LlamaForCausalLM has no module named experts")
-    refused(small_model("gpt_oss", num_local_experts=4), "down_proj_bias")
+    refused(small_model("jetmoe", num_local_experts=4, kv_channels=8), "does not state its form")
     refused(small_model("mixtral").double(), "float64")
     refused(small_model("mixtral", "meta"), "meta device; pass device=")
     refused(small_model("mixtral"), "has 16 experts, but the model has 4", me.communicator(16))
@@ -186,8 +206,10 @@ def test_what_cannot_be_sharded_is_refused_and_left_whole(me):
     model.model.layers[2].mlp.experts = torch.nn.ModuleList([torch.nn.Linear(1, 1)])
     refused(model, r"layers\.2\.mlp\.experts .* transformers 4")
     model = small_model("mixtral")
-    model.model.layers[1].mlp.experts._apply_gate = lambda both: both
-    refused(model, "a gate of its own")
+    model.model.layers[1].mlp.experts.register_buffer("temperature", torch.ones(4))
+    refused(model, "has the tensors down_proj, gate_up_proj, temperature")
+    model.model.layers[1].mlp.experts.register_buffer("down_proj_scale_inv", torch.ones(4))
+    refused(model, "is quantised. Load the checkpoint with ferry_ep.torch.from_pretrained")
 
     model = small_model("mixtral")
     model.config.save_pretrained(me.folder)

@@ -1,8 +1,10 @@
 """Expert-parallel layers for torch, and what training and serving them needs."""
 
-from ferry_ep.torch.checkpoint import gather_state_dict, load_checkpoint, save_checkpoint
+from ferry_ep.torch import trainer
+from ferry_ep.torch.checkpoint import load_checkpoint, save_checkpoint
 from ferry_ep.torch.ddp import hide_experts_from_ddp
 from ferry_ep.torch.experts import Experts
+from ferry_ep.torch.gathering import gather_state_dict
 from ferry_ep.torch.generation import uneven_steps
 from ferry_ep.torch.gradients import (
     clip_grad_norm_,
@@ -14,11 +16,13 @@ from ferry_ep.torch.grouped import grouped_linear
 from ferry_ep.torch.moe import MoE, Router
 from ferry_ep.torch.pretrained import from_pretrained
 from ferry_ep.torch.sharding import shard_experts
+from ferry_ep.torch.shards import Shard, local_state
 
 __all__ = [
     "Experts",
     "MoE",
     "Router",
+    "Shard",
     "clip_grad_norm_",
     "dense_parameters",
     "expert_parameters",
@@ -27,8 +31,11 @@ __all__ = [
     "grouped_linear",
     "hide_experts_from_ddp",
     "load_checkpoint",
+    "local_state",
     "reduce_gradients",
     "save_checkpoint",
     "shard_experts",
     "uneven_steps",
 ]
+
+trainer.install()

@@ -1,48 +1,59 @@
-"""What the ranks of a torch group hold, and whether their supposed copies are the same."""
+"""Whether the ranks' supposed copies are the same, and their supposed shards are not."""
 
 from __future__ import annotations
 
+import hashlib
 import json
-import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-import torch.distributed as dist
+import torch
 from torch import Tensor
 
-from ferry_ep.errors import UsageError
+from ferry_ep.communicator import Communicator
 from ferry_ep.groups import meet
 
 _SAMPLES = 256
 
 
-def size_of(operation: str, group: dist.ProcessGroup | None) -> int:
-    """``None`` is torch's default group if it has one, and else this rank alone."""
-    if group is None:
-        return dist.get_world_size() if dist.is_initialized() else 1
-    if not isinstance(group, dist.ProcessGroup):
-        raise UsageError(f"{operation}: {group!r} is not a torch group that this rank belongs to")
-    return int(group.size())
+def sample_of(tensors: Iterable[Tensor]) -> Tensor:
+    """Enough to tell weights that were drawn or trained apart. The host does not wait for it."""
+    # An odd stride does not stay in one column of a matrix.
+    picked = [each.detach().flatten()[:: each.numel() // _SAMPLES | 1] for each in tensors]
+    return torch.cat([each.float() for each in picked])
 
 
-def first_unequal(tensors: Mapping[str, Tensor], group: dist.ProcessGroup | None) -> str | None:
+def first_unequal(tensors: Mapping[str, Tensor], group: Any, *place: int | None) -> str | None:
     """Describe a name under which two ranks hold different values. Collective.
 
-    A sample of each tensor is enough to tell weights that were drawn or trained apart.
+    ``group`` and ``place`` are a communicator's ``group``, ``rank`` and ``world_size``.
     """
-    members = meet(group)
+    members = meet(group, *place)
     if members.size == 1 or getattr(members, "fake", False):
         return None
-    own = {name: _checksum(tensor) for name, tensor in tensors.items()}
-    first: dict[str, tuple[int, int]] = {}
+    own = {name: _digest(sample_of([tensor])) for name, tensor in tensors.items()}
+    first: dict[str, tuple[int, str]] = {}
     for rank, posted in enumerate(members.all_gather(json.dumps(own).encode())):
-        for name, checksum in json.loads(posted).items():
-            holder, wanted = first.setdefault(name, (rank, checksum))
-            if checksum != wanted:
+        for name, digest in json.loads(posted).items():
+            holder, wanted = first.setdefault(name, (rank, digest))
+            if digest != wanted:
                 return f"{name} differs between the group's ranks {holder} and {rank}"
     return None
 
 
-def _checksum(tensor: Tensor) -> int:
-    # An odd stride does not stay in one column of a matrix.
-    sample = tensor.detach().flatten()[:: tensor.numel() // _SAMPLES | 1]
-    return zlib.crc32(sample.float().cpu().numpy().tobytes())
+def twin_of(ep: Communicator, sample: Tensor, *, suspect: bool = True) -> int | None:
+    """Another rank that has shown the same sample, if it or this one held it ``suspect``.
+
+    No rank waits for another, so the program's order of calls plays no part: each leaves its
+    sample in the group's store, and the later of two twins finds the earlier.
+    """
+    if ep._store is None or ep.route == "alone" or not sample.any():
+        return None
+    key = f"ferry/samples/{ep.info.identity:x}/{_digest(sample)}"
+    first = ep._store.compare_set(key, b"", json.dumps([ep.rank, suspect]).encode())
+    rank, suspected = json.loads(first)
+    return int(rank) if rank != ep.rank and (suspect or suspected) else None
+
+
+def _digest(sample: Tensor) -> str:
+    return hashlib.blake2b(sample.cpu().numpy().tobytes(), digest_size=16).hexdigest()

@@ -6,11 +6,17 @@ their names are found as each DDP takes in its module, before it has copied or r
 
 from __future__ import annotations
 
+from weakref import WeakSet
+
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ferry_ep.errors import UsageError
 from ferry_ep.torch.experts import expert_layers
+from ferry_ep.torch.sharded import parts_of
+
+wrappers: WeakSet[nn.Module] = WeakSet()
+"""The DDPs that have left experts alone."""
 
 
 def hide_experts_from_ddp(model: nn.Module) -> None:
@@ -22,25 +28,27 @@ def hide_experts_from_ddp(model: nn.Module) -> None:
 def _guard(ddp: nn.Module, name: str, model: nn.Module | None) -> None:
     if not isinstance(ddp, DistributedDataParallel) or name != "module" or model is None:
         return
-    layers = expert_layers(model)
-    if not layers or hasattr(ddp, "module"):
+    parts = parts_of(model)
+    if not parts or hasattr(ddp, "module"):
         return
     # DDP copies by these names, and reduces by its own. They differ under checkpoint_wrapper.
     copied_as = {parameter: path for path, parameter in model.named_parameters()}
     hidden = set()
-    for path, layer in layers.items():
-        for matrix, parameter in layer.named_parameters(recurse=False):
-            if layer._hidden_from_ddp or copied_as[parameter] in ddp.parameters_to_ignore:
-                ddp.parameters_to_ignore |= {copied_as[parameter], f"{path}.{matrix}"}
-                hidden.add(parameter)
-            elif layer.ep.world_size > 1 and ddp.process_group.size() > 1:
-                raise UsageError(
-                    f"DistributedDataParallel: {copied_as[parameter]} differs from rank to rank, "
-                    "and rank 0's would overwrite the others. Call "
-                    "ferry_ep.torch.hide_experts_from_ddp(model) first, and "
-                    "reduce_gradients(model, dense=False) after backward"
-                )
+    for path, (parameter, _, holder) in parts.items():
+        asked = all(layer._hidden_from_ddp for layer in expert_layers(holder).values())
+        if asked or copied_as[parameter] in ddp.parameters_to_ignore:
+            ddp.parameters_to_ignore |= {copied_as[parameter], path}
+            hidden.add(parameter)
+        elif holder.ep.world_size > 1 and ddp.process_group.size() > 1:
+            raise UsageError(
+                f"DistributedDataParallel: {copied_as[parameter]} differs from rank to rank, and "
+                "rank 0's would overwrite the others. Call "
+                "ferry_ep.torch.hide_experts_from_ddp(model) first, and "
+                "reduce_gradients(model, dense=False) after backward"
+            )
     ddp._module_parameters = [each for each in ddp._module_parameters if each not in hidden]
+    if hidden:
+        wrappers.add(ddp)
     if not any(parameter.requires_grad for parameter in ddp._module_parameters):
         raise UsageError(
             "DistributedDataParallel: only the experts are trained, so it has nothing to reduce. "

@@ -11,10 +11,14 @@ from torch._subclasses.fake_tensor import is_fake
 
 from ferry_ep.communicator import Communicator
 from ferry_ep.errors import UsageError
+from ferry_ep.results import Dispatched
+from ferry_ep.torch.copies import sample_of, twin_of
 from ferry_ep.torch.grouped import grouped_linear
+from ferry_ep.torch.sharded import Sharded, refuse_dtensor
+from ferry_ep.torch.shards import Split
 
 
-class Experts(nn.Module):
+class Experts(Sharded):
     """Gated MLPs spread over a communicator's ranks: dispatch, two grouped GEMMs, and combine.
 
     The parameters are ``gate_up_proj``, ``[held, 2 * intermediate, hidden]`` with the gate first,
@@ -52,16 +56,9 @@ class Experts(nn.Module):
         for name, size in (("hidden", hidden), ("intermediate", intermediate), ("top_k", top_k)):
             if not isinstance(size, int) or size < 1:
                 raise UsageError(f"Experts: {name} is {size!r}, but must be a positive integer")
-        self.ep = ep
-        self.num_experts = ep.num_experts
-        self.held = held_by(ep)
-        """The ids of this rank's experts. The last ranks may have fewer than the rest, or none."""
-        self.hidden, self.intermediate, self.top_k = hidden, intermediate, top_k
+        self._join(ep, top_k, capacity, fold_weights)
+        self.hidden, self.intermediate = hidden, intermediate
         self.activation = activation
-        self.capacity = capacity
-        self.fold_weights = fold_weights
-        self._hidden_from_ddp = False
-        self._may_be_empty = False
         if device is None:
             device = "meta" if torch.get_default_device().type == "meta" else ep.device
 
@@ -70,48 +67,136 @@ class Experts(nn.Module):
 
         self.gate_up_proj = matrices(2 * intermediate, hidden)
         self.down_proj = matrices(hidden, intermediate)
+        self._enrol()
         self.reset_parameters()
+
+    def _join(self, ep: Communicator, top_k: int, capacity: int | None, fold_weights: bool) -> None:
+        self.ep = ep
+        self.num_experts = ep.num_experts
+        self.held = held_by(ep)
+        """The ids of this rank's experts. The last ranks may have fewer than the rest, or none."""
+        self.top_k, self.capacity, self.fold_weights = top_k, capacity, fold_weights
+        self._hidden_from_ddp = False
+        self._may_be_empty = False
+        self._trusted: Tensor | None = None
+        """A sample of the weights, as they last came by a way that knows them for shards."""
+        self._audited: set[bool] = set()
+        """Whether gradients were on, for each pass that has audited the present weights."""
+
+    def _splits(self) -> dict[str, Split]:
+        split = Split(self.held, self.num_experts)
+        splits = {name: split for name, value in self._parameters.items() if value is not None}
+        if "parametrizations" in self._modules:
+            for name, _ in self.get_submodule("parametrizations").named_parameters():
+                if not name.endswith(".original"):
+                    raise UsageError(
+                        f"Experts: Ferry cannot tell how the parametrization's {name} is split "
+                        "among the experts. For LoRA, use PEFT's target_parameters"
+                    )
+                splits[f"parametrizations.{name}"] = split
+        return splits
+
+    def _shards(self) -> list[Tensor]:
+        return [self.get_parameter(name).detach() for name in self._splits()]
+
+    def _has_values(self) -> bool:
+        return not any(weight.is_meta or is_fake(weight) for weight in self._shards())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """FSDP2 comes this way, before it has let go of the weights."""
+        refuse_dtensor(name, value)
+        super().__setattr__(name, value)
 
     def reset_parameters(self, *, std: float | None = None) -> None:
         """Draw the weights as ``nn.Linear`` does, or else from a normal distribution of ``std``.
 
         A seed gives the same experts at any EP size.
         """
-        if self.down_proj.is_meta or is_fake(self.down_proj):
+        if not self._has_values():
             return
         # One draw, however many experts are here, keeps the ranks' default generators in step.
         seed = int(torch.randint(1 << 62, (), device="cpu"))
         generator = torch.Generator(self.down_proj.device)
+        matrices = [weight for weight in self._shards() if weight.ndim == 3]
         for place, expert in enumerate(self.held):
             generator.manual_seed(seed + expert)
-            for weight in (self.gate_up_proj, self.down_proj):
-                matrix, bound = weight.detach()[place], weight.shape[2] ** -0.5
+            for weight in matrices:
+                matrix, bound = weight[place], weight.shape[2] ** -0.5
                 if std is None:
                     matrix.uniform_(-bound, bound, generator=generator)
                 else:
                     matrix.normal_(0, std, generator=generator)
+        self._trust()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Experts:
         """Mark the memory that ``to_empty`` gives with NaN, which any way of loading replaces."""
         was_meta = self.down_proj.is_meta
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        if was_meta and not (self.down_proj.is_meta or is_fake(self.down_proj)):
-            for weight in (self.gate_up_proj, self.down_proj):
-                weight.detach().fill_(torch.nan)
-            self._may_be_empty = True
+        super()._apply(fn, recurse)
+        if was_meta and self._has_values():
+            for weight in self._shards():
+                weight.fill_(torch.nan)
+            self._may_be_empty, self._audited = True, set()
         return self
 
-    def _require_weights(self) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        given = state.get(prefix + "down_proj")
+        super()._load_from_state_dict(state, prefix, *rest)
+        self._watch()
+        # An ordinary tensor of a part's shape may have been any rank's.
+        if isinstance(given, Tensor) and given.shape[:1] == (self.num_experts,):
+            self._trust()
+        elif given is not None:
+            self._audited = set()
+
+    def _trust(self) -> None:
+        self._trusted = sample_of(self._shards()) if self._has_values() else None
+        self._audited = set()
+
+    def _objection(self) -> str | None:
+        """Why these weights cannot be this rank's experts. The host waits for the answer."""
         # A fake group's job is only being sized, and needs no values.
-        if self.ep.route != "alone" and any(
-            weight.detach()[:, 0, 0].isnan().any() for weight in (self.gate_up_proj, self.down_proj)
-        ):
-            reason = (
+        if self.ep.route == "alone" or not self._has_values():
+            return None
+        weights = self._shards()
+        sample = sample_of(weights)
+        if self._may_be_empty and sample.isnan().any():
+            return (
                 "the experts have had no weights since to_empty. Load a checkpoint, or call the "
                 "model's init_weights() or each Experts' reset_parameters()"
             )
-            self.ep.refuse("dispatch", reason, host_waits=self.capacity is None)
         self._may_be_empty = False
+        # Ranks may hold equal experts by design, as after upcycling a dense model.
+        trusted = self._trusted
+        unchanged = (
+            trusted is not None
+            and trusted.shape == sample.shape
+            and sample.allclose(trusted.to(sample.device), rtol=1e-2, atol=1e-6)
+        )
+        all_alike = len(self.held) > 1 and all(each[0].equal(each[1]) for each in weights)
+        twin = twin_of(self.ep, sample, suspect=not (unchanged or all_alike))
+        if twin is None:
+            return None
+        return (
+            f"ranks {twin} and {self.ep.rank} have the same experts: something took them for "
+            "replicas, and copied, averaged or gathered them. Keep "
+            "ferry_ep.torch.expert_parameters(model) out of broadcasts, FSDP and ZeRO, and set "
+            "them by load_checkpoint or from the whole model's state dict"
+        )
+
+    def _audit(self) -> None:
+        self._watch()
+        if self.down_proj.is_cuda and torch.cuda.is_current_stream_capturing():
+            return
+        if objection := self._objection():
+            self.ep.refuse("dispatch", objection, host_waits=self.capacity is None)
+        self._audited.add(torch.is_grad_enabled())
+
+    def _audit_around_step(self, optimizer: str) -> None:
+        """Before it, since compiled passes do not audit, and after it, in the next eager pass."""
+        capturing = self.down_proj.is_cuda and torch.cuda.is_current_stream_capturing()
+        if not capturing and (objection := self._objection()):
+            raise UsageError(f"{optimizer}.step: {objection}")
+        self._audited = set()
 
     def forward(
         self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor, bias: Tensor | None = None
@@ -125,26 +210,33 @@ class Experts(nn.Module):
             bias: ``[tokens, hidden]``, such as a shared expert's output. It joins the fp32 sum.
         """
         require_default_placement("Experts", self.ep)
-        if not torch.compiler.is_compiling() and self._may_be_empty:
-            self._require_weights()
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled() not in self._audited:
+            self._audit()
         dtype = self._dtype()
         # Dispatch does the checking, so that one rank's bad input raises on every rank.
         got = self.ep.dispatch(x.to(dtype), topk_idx, topk_weights.float(), capacity=self.capacity)
+        rows = self._compute(got, dtype)
+        bias = None if bias is None else bias.to(dtype)
+        y: Tensor = self.ep.combine(rows, got.plan, weighted=not self.fold_weights, bias=bias)
+        return y.to(x.dtype)
+
+    def _compute(self, got: Dispatched, dtype: torch.dtype) -> Tensor:
+        """Each row's result. Under ``fold_weights``, it has its routing weight in it."""
         assert isinstance(got.x, Tensor)
         assert got.weights is not None
         gate, up = grouped_linear(got.x, self.gate_up_proj.to(dtype), got.counts).chunk(2, dim=1)
         inner = self.activation(gate) * up
         if self.fold_weights:
             inner = inner * got.weights.unsqueeze(1)
-        rows = grouped_linear(inner.to(dtype), self.down_proj.to(dtype), got.counts)
-        bias = None if bias is None else bias.to(dtype)
-        y: Tensor = self.ep.combine(rows, got.plan, weighted=not self.fold_weights, bias=bias)
-        return y.to(x.dtype)
+        return grouped_linear(inner.to(dtype), self.down_proj.to(dtype), got.counts)
 
     def serve(self) -> None:
         """Take part in one forward pass of the other ranks, with no tokens of this rank's own."""
+        self.forward(*self._no_tokens())
+
+    def _no_tokens(self) -> tuple[Tensor, Tensor, Tensor]:
         slots = self.down_proj.new_empty(0, self.top_k)
-        self.forward(self.down_proj.new_empty(0, self.hidden), slots.long(), slots)
+        return self.down_proj.new_empty(0, self.hidden), slots.long(), slots
 
     def _dtype(self) -> torch.dtype:
         """What the GEMMs compute in, and so what the rows travel in."""
@@ -177,12 +269,3 @@ def held_by(ep: Communicator) -> range:
 def expert_layers(model: nn.Module) -> dict[str, Experts]:
     """By their names in the model, in the order in which they were registered."""
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, Experts)}
-
-
-def expert_owners(model: nn.Module) -> dict[str, Experts]:
-    """The layer of each parameter that is sharded, by the parameter's name."""
-    return {
-        name: layer
-        for prefix, layer in expert_layers(model).items()
-        for name, _ in layer.named_parameters(prefix, recurse=False)
-    }

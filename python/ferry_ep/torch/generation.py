@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakSet
@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from ferry_ep.errors import UsageError
-from ferry_ep.torch.experts import Experts, expert_layers
+from ferry_ep.torch.adapters import entrances
+from ferry_ep.torch.experts import Experts
 
 _entered: WeakSet[nn.Module] = WeakSet()
 
@@ -19,21 +20,22 @@ _entered: WeakSet[nn.Module] = WeakSet()
 class _Turns:
     """Ahead of each forward pass, the ranks tell each other whether they have tokens for it."""
 
-    def __init__(self, layers: list[Experts]) -> None:
+    def __init__(self, layers: dict[Experts, nn.Module]) -> None:
         self.layers = layers
+        self.first = next(iter(layers))
         self.between_passes = True
         self.due: Iterator[Experts] | None = None
         """The layers that ranks with no tokens will run next in this pass, if there are such."""
 
     def busy_ranks(self, busy: bool) -> int:
         """A busy rank sends a row to every rank. That needs no process group beside Ferry's."""
-        ep, device = self.layers[0].ep, self.layers[0].down_proj.device
+        ep, device = self.first.ep, self.first.down_proj.device
         everyone = torch.arange(ep.world_size if busy else 0, device=device).unsqueeze(1)
         return len(ep.dispatch(everyone, everyone, num_experts=ep.world_size).x)
 
     def begin(self, *_: object) -> None:
         self.between_passes = False
-        served = self.busy_ranks(True) < self.layers[0].ep.world_size
+        served = self.busy_ranks(True) < self.first.ep.world_size
         self.due = iter(self.layers) if served else None
 
     def enter(self, layer: Any, *_: object) -> None:
@@ -52,8 +54,22 @@ class _Turns:
 
     def serve(self) -> None:
         while self.busy_ranks(False):
-            for layer in self.layers:
-                layer.serve()
+            for layer, entrance in self.layers.items():
+                self.due = None
+                # By way of any adapters, which the other ranks' tokens must meet too.
+                entrance.forward(*layer._no_tokens())
+
+
+def _under_fsdp(model: nn.Module) -> bool:
+    return any(getattr(each, "_is_fsdp_managed_module", False) for each in model.modules())
+
+
+def generate(model: nn.Module, usual: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    """transformers' ``generate``, for ranks that finish at different steps."""
+    if _under_fsdp(model):
+        return usual(*args, **options | {"synced_gpus": True})
+    with uneven_steps(model):
+        return usual(*args, **options)
 
 
 @contextmanager
@@ -64,10 +80,15 @@ def uneven_steps(model: nn.Module) -> Iterator[None]:
     others, and nothing else of the model, until all have. Each call must pass once through every
     ``Experts`` layer, in the order of ``model.modules()``.
     """
-    layers = list(expert_layers(model).values())
+    layers = entrances(model)
     if not layers:
         raise UsageError(
             f"uneven_steps: {type(model).__name__} has no sharded experts; call shard_experts first"
+        )
+    if _under_fsdp(model):
+        raise UsageError(
+            "uneven_steps: under FSDP every rank must run every pass, to gather the dense weights. "
+            "generate does that by itself"
         )
     if model in _entered:
         yield

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
+from typing import Any, cast
 from weakref import WeakSet
 
 import torch
@@ -10,32 +12,31 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ferry_ep.errors import UsageError
-from ferry_ep.torch.copies import first_unequal, size_of
-from ferry_ep.torch.experts import expert_layers, expert_owners
+from ferry_ep.torch.copies import first_unequal
+from ferry_ep.torch.marks import history_of
+from ferry_ep.torch.meshes import Ranks, group_of, replicas_of
+from ferry_ep.torch.sharded import Part, is_dtensor, parts_of
 
 _BUCKET_BYTES = 64 << 20
 _compared: WeakSet[nn.Module] = WeakSet()
 """The models whose copies on other ranks have been found equal."""
+under_trainer: WeakSet[nn.Module] = WeakSet()
+"""The layers that a Trainer is training at this moment."""
 
 
 def expert_parameters(model: nn.Module) -> list[nn.Parameter]:
-    """The parameters that differ from rank to rank."""
-    return [model.get_parameter(name) for name in expert_owners(model)]
+    """The parameters that differ from rank to rank: the experts, and any adapters on them."""
+    return [part.parameter for part in parts_of(model).values()]
 
 
 def dense_parameters(model: nn.Module) -> list[nn.Parameter]:
-    """The parameters of which every rank has a copy: routers and shared experts too."""
+    """The other parameters: routers and shared experts too."""
     sharded = set(expert_parameters(model))
     return [parameter for parameter in model.parameters() if parameter not in sharded]
 
 
-@torch.no_grad()
 def reduce_gradients(
-    model: nn.Module,
-    group: dist.ProcessGroup | None = None,
-    *,
-    replicas: dist.ProcessGroup | None = None,
-    dense: bool = True,
+    model: nn.Module, group: Ranks = None, *, replicas: Ranks = None, dense: bool = True
 ) -> None:
     """Turn the gradients into those of the mean of the ranks' losses. Call it once before a step.
 
@@ -47,44 +48,89 @@ def reduce_gradients(
         model: The model, or this rank's pipeline stage.
         group: All the ranks that hold these layers. By default torch's default group.
         replicas: The ranks that hold the same experts as this one, if ``group`` is larger than the
-            communicator.
-        dense: False if something else, such as DDP, averages the dense gradients.
+            communicator. They are found for you if ``group`` is the whole job.
+        dense: False if DDP averages the dense gradients. What FSDP2 manages is left alone anyway.
     """
-    ranks = size_of("reduce_gradients", group)
-    copies = 1 if replicas is None else size_of("reduce_gradients", replicas)
-    for layer in expert_layers(model).values():
-        if layer.ep.world_size * copies != ranks:
+    if any(part.holder in under_trainer for part in parts_of(model).values()):
+        raise UsageError("reduce_gradients: Trainer does this by itself; leave the call out")
+    reduce(model, group, replicas, dense)
+
+
+@torch.no_grad()
+def reduce(model: nn.Module, among: Ranks, alike: Ranks, dense: bool) -> None:
+    group, ranks = group_of("reduce_gradients", among)
+    parts = parts_of(model)
+    replicas, copies = _replicas(parts, alike, ranks)
+    sharded = {name: part.parameter for name, part in parts.items() if part.parameter.requires_grad}
+    replicated = _replicated(model, parts, ranks) if dense else {}
+    if model not in _compared:
+        _require_copies(replicated, group, sharded if copies > 1 else None, replicas)
+        _compared.add(model)
+    histories = [
+        history_of(part.holder.ep, _gradient(part.parameter))
+        for name, part in parts.items()
+        if name in sharded and part.holder.ep.world_size > 1
+    ]
+    if any(history.added_to for history in histories):
+        raise UsageError(
+            "reduce_gradients: backward has added to gradients that were already reduced, so the "
+            "experts' would be scaled twice. Call it once, after the last backward of a step"
+        )
+    with torch._C.DisableTorchFunctionSubclass():
+        for parameters, peers, size in ((replicated, group, ranks), (sharded, replicas, copies)):
+            gradients = [_gradient(parameter) for parameter in parameters.values()]
+            # Dividing first keeps an fp16 sum from overflowing.
+            for gradient in gradients:
+                gradient.div_(ranks)
+            if size > 1:
+                _sum(gradients, peers)
+    for history in histories:
+        history.reduced = True
+
+
+def _replicas(
+    parts: dict[str, Part], given: Ranks, ranks: int
+) -> tuple[dist.ProcessGroup | None, int]:
+    communicators = list(dict.fromkeys(part.holder.ep for part in parts.values()))
+    if given is None and communicators and dist.is_initialized():
+        size = communicators[0].world_size
+        if size < ranks == dist.get_world_size() and ranks % size == 0:
+            given = replicas_of(communicators[0])
+    replicas, copies = (None, 1) if given is None else group_of("reduce_gradients", given)
+    for ep in communicators:
+        if ep.world_size * copies != ranks:
             raise UsageError(
                 f"reduce_gradients: group has {ranks} ranks, but the experts are on "
-                f"{layer.ep.world_size} ranks with {copies} of each. Pass the ranks that hold "
-                "these layers as group, and those that hold the same experts as replicas"
+                f"{ep.world_size} ranks with {copies} of each. Pass the ranks that hold these "
+                "layers as group, and those that hold the same experts as replicas"
             )
-    if model not in _compared:
-        _require_copies(model, group, replicas, dense)
-        _compared.add(model)
-    for parameters, among, size in (
-        (dense_parameters(model) if dense else [], group, ranks),
-        (expert_parameters(model), replicas, copies),
-    ):
-        gradients = [_gradient(parameter) for parameter in parameters if parameter.requires_grad]
-        # Dividing first keeps an fp16 sum from overflowing.
-        for gradient in gradients:
-            gradient.div_(ranks)
-        if size > 1:
-            _sum(gradients, among)
+    return replicas, copies
+
+
+def _replicated(model: nn.Module, parts: dict[str, Part], ranks: int) -> dict[str, nn.Parameter]:
+    """The trained dense parameters whose gradients nothing else reduces."""
+    sharded = {part.parameter for part in parts.values()}
+    found = {}
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad or parameter in sharded:
+            continue
+        if not is_dtensor(parameter):
+            found[name] = parameter
+        elif (size := cast("Any", parameter).device_mesh.size()) != ranks:
+            raise UsageError(
+                f"reduce_gradients: {name} is sharded over {size} ranks, but group has {ranks}. "
+                "Give fully_shard a mesh of all the ranks that hold these layers"
+            )
+    return found
 
 
 @torch.no_grad()
 def clip_grad_norm_(
-    model: nn.Module,
-    max_norm: float,
-    group: dist.ProcessGroup | None = None,
-    *,
-    stages: dist.ProcessGroup | None = None,
+    model: nn.Module, max_norm: float, group: Ranks = None, *, stages: Ranks = None
 ) -> Tensor:
     """Clip by the 2-norm of the whole model's gradient, and return it. After ``reduce_gradients``.
 
-    torch's own function would give each rank a different norm, and the dense copies would drift.
+    torch's own function would give each rank a different norm, and so raises.
 
     Args:
         model, group: As for ``reduce_gradients``.
@@ -93,52 +139,65 @@ def clip_grad_norm_(
     """
     if not max_norm > 0:
         raise UsageError(f"clip_grad_norm_: max_norm is {max_norm!r}, but must be positive")
-    ranks = size_of("clip_grad_norm_", group)
-    for layer in expert_layers(model).values():
-        if ranks % layer.ep.world_size != 0:
-            raise UsageError(
-                f"clip_grad_norm_: group has {ranks} ranks, but the experts are on "
-                f"{layer.ep.world_size}. Pass the ranks that hold these layers as group"
-            )
-    # Each square is shared out among the ranks that hold a copy of its parameter.
-    copies = {
-        model.get_parameter(name): ranks / layer.ep.world_size
-        for name, layer in expert_owners(model).items()
+    peers, ranks = group_of("clip_grad_norm_", group)
+    pieces: dict[Tensor, int] = {
+        part.parameter: part.holder.ep.world_size for part in parts_of(model).values()
     }
+    for size in set(pieces.values()):
+        if ranks % size != 0:
+            raise UsageError(
+                f"clip_grad_norm_: group has {ranks} ranks, but the experts are on {size}. Pass "
+                "the ranks that hold these layers as group"
+            )
     gradients = []
-    total = torch.zeros((), dtype=torch.float32, device=next(model.parameters()).device)
-    for parameter in model.parameters():
-        if parameter.grad is not None:
-            gradients.append(parameter.grad)
-            norm = torch.linalg.vector_norm(parameter.grad, dtype=torch.float32)
-            total += norm.square() / copies.get(parameter, ranks)
-    if ranks > 1:
-        _add_up(total, group)
-    if stages is not None:
-        _add_up(total, stages)
-    total.sqrt_()
-    scale = (max_norm / (total + 1e-6)).clamp_(max=1)
-    for gradient in gradients:
-        gradient.mul_(scale)
+    device = next(iter(pieces), next(model.parameters())).device
+    total = torch.zeros((), dtype=torch.float32, device=device)
+    with torch._C.DisableTorchFunctionSubclass():
+        for parameter in model.parameters():
+            if parameter.grad is not None:
+                gradient, count = _piece_of(parameter)
+                gradients.append(gradient)
+                norm = torch.linalg.vector_norm(gradient, dtype=torch.float32)
+                # Each square is shared out among the ranks that hold a copy of its piece.
+                total += norm.square() / (ranks / pieces.get(parameter, count))
+        if ranks > 1:
+            _add_up(total, peers)
+        if stages is not None:
+            _add_up(total, group_of("clip_grad_norm_", stages)[0])
+        total.sqrt_()
+        if max_norm < math.inf:
+            scale = (max_norm / (total + 1e-6)).clamp_(max=1)
+            for gradient in gradients:
+                gradient.mul_(scale.to(gradient.device))
     return total
 
 
+def _piece_of(parameter: Any) -> tuple[Tensor, int]:
+    """This rank's piece of a gradient, and into how many FSDP2 has cut it."""
+    if not is_dtensor(parameter.grad):
+        return parameter.grad, 1
+    # Under tensor parallelism, a gradient may still be a partial sum.
+    parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+    sizes = zip(parameter.device_mesh.shape, parameter.placements, strict=True)
+    count = math.prod(size for size, placement in sizes if not placement.is_replicate())
+    return parameter.grad.to_local(), count
+
+
 def _require_copies(
-    model: nn.Module,
+    replicated: dict[str, nn.Parameter],
     group: dist.ProcessGroup | None,
+    sharded: dict[str, nn.Parameter] | None,
     replicas: dist.ProcessGroup | None,
-    dense: bool,
 ) -> None:
-    trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
-    sharded = {name: trained.pop(name) for name in expert_owners(model) if name in trained}
-    if dense and (unequal := first_unequal(trained, group)):
+    if unequal := first_unequal(replicated, group):
         raise UsageError(
             f"reduce_gradients: {unequal}. Start every rank from the same seed or checkpoint, and "
             "pass the ranks that hold these layers as group"
         )
-    if replicas is not None and (unequal := first_unequal(sharded, replicas)):
+    if sharded is not None and (unequal := first_unequal(sharded, replicas)):
         raise UsageError(
-            f"reduce_gradients: in replicas, {unequal}. Pass the ranks that hold the same experts"
+            f"reduce_gradients: in replicas, {unequal}. Start every rank from the same seed or "
+            "checkpoint, and pass the ranks that hold the same experts"
         )
 
 

@@ -22,7 +22,14 @@ _MOST_GROUPS = 1023
 _ALIGNMENT = 16
 
 
-def grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+def grouped_linear(
+    rows: Tensor,
+    weight: Tensor,
+    counts: Tensor,
+    *,
+    bias: Tensor | None = None,
+    transposed: bool = False,
+) -> Tensor:
     """Multiply each expert's rows by its matrix, giving ``[rows, out]``. Differentiable.
 
     Args:
@@ -30,11 +37,13 @@ def grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
             reach no gradient of ``weight``, and their own results hold anything.
         weight: ``[experts, out, in]``, of the same dtype.
         counts: ``[experts]``: how many rows each has, as in ``Dispatched.counts``.
+        bias: ``[experts, out]``, of the same dtype.
+        transposed: Says that ``weight`` is ``[experts, in, out]``.
     """
-    if rows.ndim != 2 or weight.ndim != 3 or rows.shape[1] != weight.shape[2]:
+    if rows.ndim != 2 or weight.ndim != 3 or rows.shape[1] != weight.shape[1 if transposed else 2]:
         raise UsageError(
             f"grouped_linear: rows is {list(rows.shape)} and weight is {list(weight.shape)}, but "
-            "they must be [rows, in] and [experts, out, in]"
+            f"they must be [rows, in] and [experts, {'in, out' if transposed else 'out, in'}]"
         )
     if counts.shape != weight.shape[:1]:
         raise UsageError(
@@ -43,8 +52,20 @@ def grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
         )
     if rows.dtype != weight.dtype:
         raise UsageError(f"grouped_linear: rows is {rows.dtype}, but weight is {weight.dtype}")
-    result: Tensor = _product(rows, weight, counts.cumsum(0, dtype=torch.int32), True)
-    return result
+    ends = counts.cumsum(0, dtype=torch.int32)
+    result: Tensor = _product(rows, weight, ends, not transposed)
+    if bias is None:
+        return result
+    if bias.shape != (len(weight), result.shape[1]) or bias.dtype != rows.dtype:
+        raise UsageError(
+            f"grouped_linear: bias is {bias.dtype} {list(bias.shape)}, but must be {rows.dtype} "
+            f"[{len(weight)}, {result.shape[1]}]"
+        )
+    # As a GEMM with ones, its gradient has a fixed order of summing and leaves out spare rows.
+    width = _ALIGNMENT // bias.element_size()
+    column = torch.nn.functional.pad(bias.unsqueeze(2), (0, width - 1))
+    biases: Tensor = _product(rows.new_ones(rows.shape[0], width), column, ends, True)
+    return result + biases
 
 
 def _has_kernel(a: Tensor, b: Tensor, groups: int) -> bool:

@@ -12,7 +12,7 @@ from torch import nn
 from ferry_ep.torch.experts import Experts
 
 
-def _transformers_models(model: nn.Module) -> list[Any]:
+def transformers_models(model: nn.Module) -> list[Any]:
     """Inner ones first, since each has its own way to initialise its modules."""
     library = sys.modules.get("transformers.modeling_utils")
     found = [
@@ -21,23 +21,30 @@ def _transformers_models(model: nn.Module) -> list[Any]:
     return found[::-1]
 
 
+def initializer_range(model: nn.Module, experts: nn.Module) -> float:
+    """That of the nearest config which has one."""
+    around = [each for each in transformers_models(model) if experts in each.modules()]
+    configs = (getattr(each, "config", None) for each in (experts, *around))
+    ranges = (getattr(config, "initializer_range", None) for config in configs)
+    return float(next(filter(None, ranges), 0.02))
+
+
 def let_init_weights_draw_experts(model: nn.Module) -> None:
-    """transformers picks out experts by their class, and so would pass over Ferry's."""
-    for each in _transformers_models(model):
-        std = getattr(each.config, "initializer_range", None) or 0.02
-        each._init_weights = functools.partial(_init_weights, each._init_weights, std)
+    """transformers would draw the same experts on every rank."""
+    for each in transformers_models(model):
+        each._init_weights = functools.partial(_init_weights, each._init_weights)
 
 
-def _init_weights(usual: Callable[[nn.Module], None], std: float, module: nn.Module) -> None:
+def _init_weights(usual: Callable[[nn.Module], None], module: nn.Module) -> None:
     if isinstance(module, Experts):
-        module.reset_parameters(std=std)
+        module.reset_parameters()
     else:
         usual(module)
 
 
 def compute_unsaved_buffers(model: nn.Module) -> None:
     """No checkpoint has these, such as the rotary frequencies. Those that are set stay so."""
-    for each in _transformers_models(model):
+    for each in transformers_models(model):
         for module in each.modules():
             if module._non_persistent_buffers_set and not module.state_dict():
                 each._initialize_weights(module)

@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed.device_mesh import DeviceMesh
 
 from ferry_ep.communicator import Communicator
 from ferry_ep.errors import UsageError
+from ferry_ep.torch import forms
+from ferry_ep.torch.adapters import unwrap
+from ferry_ep.torch.copies import first_unequal
 from ferry_ep.torch.ddp import hide_experts_from_ddp
-from ferry_ep.torch.experts import Experts, expert_layers
-from ferry_ep.torch.generation import uneven_steps
-from ferry_ep.torch.initialization import let_init_weights_draw_experts
-
-MATRICES = ("gate_up_proj", "down_proj")
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_SUPPORTED = (
-    "Ferry shards the unquantised, gated experts of transformers 5, as in DeepSeek-V3, Qwen3-MoE, "
-    "GLM-4.5, Mixtral and Granite MoE"
+from ferry_ep.torch.experts import expert_layers, held_by
+from ferry_ep.torch.generation import generate
+from ferry_ep.torch.initialization import (
+    initializer_range,
+    let_init_weights_draw_experts,
+    transformers_models,
 )
+from ferry_ep.torch.sharded import is_dtensor, keep_part
+from ferry_ep.torch.shards import Split
+
+_SUPPORTED = "Ferry shards the experts of transformers 5 that are stacked in one module"
 
 
 def shard_experts(
@@ -39,10 +46,11 @@ def shard_experts(
     steps.
 
     Args:
-        model: The same on every rank. It may be on the meta device, or be part of a model.
+        model: The same on every rank. It may be on the meta device, be part of a model, or have
+            PEFT's adapters.
         group: As for ``Communicator``, or a communicator to use.
-        device: Where the model goes once it is sharded. By default where its experts are. A model
-            on the meta device stays there.
+        device: Where the model goes once it is sharded. By default a mesh's kind of device, or
+            else where the experts are. A model on the meta device stays there.
         capacity, fold_weights: As for ``Experts``.
         settings: For the ``Communicator``, such as ``reduction``. One that is given as ``group``
             must have them already.
@@ -52,29 +60,33 @@ def shard_experts(
     """
     originals = find_experts(model)
     ep = connect(originals, group, device, settings)
-    replace_experts(model, ep, capacity, fold_weights)
-    if not any(parameter.is_meta for parameter in model.parameters()):
-        model.to(ep.device)
-    adapt_methods(model)
+    try:
+        _require_fit(model, originals, ep)
+    except UsageError:
+        if ep is not group:
+            ep.close()
+        raise
+    shed_experts(originals, ep)
+    convert(model, originals, ep, capacity, fold_weights)
     return ep
 
 
 def find_experts(model: nn.Module) -> dict[str, Any]:
-    """The modules to replace, by name. Refuses a model unless it can replace them all."""
+    """The modules to shard, by name, without their adapters. Refuses unless it can shard all."""
     if not isinstance(model, nn.Module):
         raise UsageError(f"shard_experts: model is {model!r}, but must be a torch module")
     kind = type(model).__name__
     if expert_layers(model):
         raise UsageError(f"shard_experts: this {kind} is already sharded")
     found = {
-        name: module
+        name: unwrap(module)[0]
         for name, module in model.named_modules()
         if name.rpartition(".")[2] == "experts"
     }
     if not found:
         raise UsageError(f"shard_experts: {kind} has no module named experts. {_SUPPORTED}")
     for name, module in found.items():
-        if obstacle := _obstacle(module):
+        if obstacle := forms.obstacle(module, _block_of(model, name)):
             raise UsageError(f"shard_experts: {name} of {kind} {obstacle}. {_SUPPORTED}")
     sizes = {len(module.down_proj) for module in found.values()}
     if len(sizes) > 1:
@@ -85,24 +97,29 @@ def find_experts(model: nn.Module) -> dict[str, Any]:
     return found
 
 
-def _obstacle(module: Any) -> str | None:
-    if isinstance(module, nn.ModuleList | nn.ModuleDict):
-        return "has a module for each expert, as in transformers 4 and in remote code"
-    names = sorted(module.state_dict())
-    if names != sorted(MATRICES):
-        return f"has the tensors {', '.join(names) or 'none'}, not just {' and '.join(MATRICES)}"
-    if module.down_proj.dtype not in _DTYPES:
-        return f"is {module.down_proj.dtype}, not bf16, fp16 or fp32"
-    if hasattr(module.down_proj, "device_mesh"):
-        return "has been sharded by something else"
-    if getattr(module, "is_transposed", False) or not getattr(module, "is_concatenated", True):
-        return "has transposed or interleaved matrices"
-    gate = getattr(getattr(module, "_apply_gate", None), "__name__", None)
-    if gate != "_default_apply_gate" or not hasattr(module, "act_fn"):
-        return "has a gate of its own"
-    if not isinstance(getattr(module.config, "num_experts_per_tok", None), int):
-        return "has no num_experts_per_tok in its config"
-    return None
+def _block_of(model: nn.Module, name: str) -> nn.Module:
+    return model.get_submodule(name.rpartition(".")[0])
+
+
+def _require_fit(model: nn.Module, originals: dict[str, Any], ep: Communicator) -> None:
+    for name in originals:
+        for adapter in unwrap(model.get_submodule(name))[1]:
+            from ferry_ep.torch.lora import require_adaptable
+
+            require_adaptable(adapter, ep.num_experts, ep.world_size)
+    if ep.route == "alone" or not isinstance(ep._store, Store):
+        return
+    weights = {
+        name: parameter
+        for name, parameter in model.named_parameters()
+        if not (parameter.is_meta or is_dtensor(parameter))
+    }
+    store = PrefixStore(f"ferry/models/{ep.info.identity:x}", ep._store)
+    if unequal := first_unequal(weights, store, ep.rank, ep.world_size):
+        raise UsageError(
+            f"shard_experts: {unequal}. Make the model from the same seed or checkpoint on every "
+            "rank, and seed the ranks apart only after that"
+        )
 
 
 def connect(
@@ -111,6 +128,8 @@ def connect(
     """Make the communicator for these layers, or check the one that was given."""
     weight = next(iter(originals.values())).down_proj
     if not isinstance(group, Communicator):
+        if device is None and isinstance(group, DeviceMesh):
+            device = group.device_type
         if device is None and weight.is_meta:
             raise UsageError(
                 "shard_experts: the model is on the meta device; pass device= to say where it "
@@ -144,67 +163,39 @@ def _require_settings(ep: Communicator, device: Any, settings: dict[str, Any]) -
             )
 
 
-def replace_experts(
-    model: nn.Module, ep: Communicator, capacity: int | None, fold_weights: bool
+def shed_experts(originals: dict[str, Any], ep: Communicator) -> None:
+    """Let go of the other ranks' experts."""
+    split = Split(held_by(ep), ep.num_experts)
+    for module in originals.values():
+        for parameter in forms.by_expert(module).values():
+            keep_part(parameter, split)
+
+
+def convert(
+    model: nn.Module,
+    originals: dict[str, Any],
+    ep: Communicator,
+    capacity: int | None,
+    fold_weights: bool,
 ) -> None:
-    for name, original in find_experts(model).items():
-        _, hidden, intermediate = original.down_proj.shape
-        layer = Experts(
-            ep,
-            hidden,
-            intermediate,
-            original.config.num_experts_per_tok,
-            activation=original.act_fn,
-            capacity=capacity,
-            fold_weights=fold_weights,
-            device="meta",
-        )
-        for matrix in MATRICES:
-            whole = getattr(original, matrix)
-            if len(whole) > len(layer.held):
-                _keep_only(whole, layer.held)
-            setattr(layer, matrix, whole)
-            # Whoever still calls the original must not take these for all the experts.
-            delattr(original, matrix)
-        # transformers' init_weights must go on leaving alone what it has drawn or loaded.
-        vars(layer)["_is_hf_initialized"] = getattr(original, "_is_hf_initialized", False)
-        parent = model.get_submodule(name.rpartition(".")[0])
-        parent.experts = layer.train(original.training)
+    """Have the experts that are left run through ``ep``, and the model's methods know of it."""
+    for name, module in originals.items():
+        block = _block_of(model, name)
+        std = initializer_range(model, module)
+        forms.convert(module, block, ep, capacity, fold_weights, std)
+        for adapter in unwrap(block.experts)[1]:
+            from ferry_ep.torch.lora import adopt
 
-
-def _keep_only(parameter: nn.Parameter, held: range) -> None:
-    """In place, so that an optimizer that has the parameter does not go on with a stale one."""
-    # A view would keep every expert's memory alive.
-    mine = parameter.detach()[held.start : held.stop].clone()
-    parameter.grad = None
-    # Autograd remembers the shape while an earlier output lives, unless the dtype changes.
-    parameter.data = mine.new_empty(0, dtype=torch.float64)
-    parameter.data = mine
-
-
-def adapt_methods(model: Any) -> None:
-    """Mend what would otherwise hang, or silently lose experts, now that the ranks differ."""
+            adopt(adapter, module)
+    if not any(parameter.is_meta for parameter in model.parameters()):
+        model.to(ep.device)
     hide_experts_from_ddp(model)
     let_init_weights_draw_experts(model)
-    if generate := getattr(model, "generate", None):
+    for each in transformers_models(model):
+        if hasattr(each, "generate") and expert_layers(each):
+            each.generate = _bound(generate, each, each.generate)
 
-        @functools.wraps(generate)
-        def generate_unevenly(*args: Any, **options: Any) -> Any:
-            with uneven_steps(model):
-                return generate(*args, **options)
 
-        model.generate = generate_unevenly
-
-    if save := getattr(model, "save_pretrained", None):
-
-        @functools.wraps(save)
-        def save_whole(*args: Any, **options: Any) -> Any:
-            if not options.get("state_dict"):
-                raise UsageError(
-                    "save_pretrained: this rank has only its own experts. Call "
-                    "ferry_ep.torch.gather_state_dict(model) on every rank, and pass rank 0's "
-                    "result as state_dict="
-                )
-            return save(*args, **options)
-
-        model.save_pretrained = save_whole
+def _bound(function: Callable[..., Any], model: nn.Module, usual: Any) -> Callable[..., Any]:
+    """Unlike a closure, this follows its model into a deep copy."""
+    return functools.update_wrapper(functools.partial(function, model, usual), usual)

@@ -1,0 +1,177 @@
+"""The forms that transformers gives its experts, run on a rank's share of them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ferry_ep.communicator import Communicator
+from ferry_ep.results import Dispatched
+from ferry_ep.torch.experts import Experts
+from ferry_ep.torch.grouped import grouped_linear
+from ferry_ep.torch.mixins import mix_in
+from ferry_ep.torch.sharded import is_dtensor
+from ferry_ep.torch.shards import Split
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class DeclaredExperts(Experts):
+    """Experts that state their form in the flags of transformers' ``use_experts_implementation``.
+
+    It is mixed into the model's own class, whose gate and norm it calls.
+    """
+
+    _nested: tuple[str, ...]
+    _std: float
+    config: Any
+    has_gate: bool
+    has_bias: bool
+    is_transposed: bool
+    act_fn: Any
+    _apply_gate: Any
+    _apply_post_expert_norm: Any
+
+    def _splits(self) -> dict[str, Split]:
+        return super()._splits() | dict.fromkeys(self._nested, Split(self.held, self.num_experts))
+
+    def reset_parameters(self, *, std: float | None = None) -> None:
+        """As the model would: normal with its ``initializer_range``, no bias, and unit norms."""
+        if self._has_values():
+            for name, weight in zip(self._splits(), self._shards(), strict=True):
+                weight.fill_(name in self._nested)
+        super().reset_parameters(std=self._std if std is None else std)
+
+    def _linear(self, name: str, rows: Tensor, counts: Tensor, dtype: torch.dtype) -> Tensor:
+        bias = getattr(self, f"{name}_bias").to(dtype) if self.has_bias else None
+        weight = getattr(self, name).to(dtype)
+        return grouped_linear(
+            rows.to(dtype), weight, counts, bias=bias, transposed=self.is_transposed
+        )
+
+    def _compute(self, got: Dispatched, dtype: torch.dtype) -> Tensor:
+        assert isinstance(got.x, Tensor)
+        assert got.weights is not None
+        if self.has_gate:
+            inner = self._apply_gate(self._linear("gate_up_proj", got.x, got.counts, dtype))
+        else:
+            inner = self.act_fn(self._linear("up_proj", got.x, got.counts, dtype))
+        if self.fold_weights:
+            inner = inner * got.weights.unsqueeze(1)
+        rows = self._linear("down_proj", inner, got.counts, dtype)
+        if not (_has_norm(self) and self.held):
+            return rows
+        numbers = torch.arange(rows.shape[0], device=rows.device)
+        places = torch.searchsorted(got.counts.cumsum(0), numbers, right=True)
+        # Spare rows hold anything, which must not reach the norm's gradient.
+        used = places < len(self.held)
+        normed: Tensor = self._apply_post_expert_norm(
+            rows.where(used.unsqueeze(1), 0), places.where(used, 0)
+        )
+        return normed.to(dtype)
+
+
+class Llama4Experts(DeclaredExperts):
+    """The routing weight scales an expert's input, and not its output."""
+
+    has_gate, has_bias, is_transposed = True, False, True
+
+    def _compute(self, got: Dispatched, dtype: torch.dtype) -> Tensor:
+        assert isinstance(got.x, Tensor)
+        assert got.weights is not None
+        rows = got.x * got.weights.unsqueeze(1)
+        gate, up = self._linear("gate_up_proj", rows, got.counts, dtype).chunk(2, dim=1)
+        return self._linear("down_proj", self.act_fn(gate) * up, got.counts, dtype)
+
+
+class Llama4Block(nn.Module):
+    """transformers' own block hands every token to every expert, and tells them no routing."""
+
+    def forward(self: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+        x = hidden_states.reshape(-1, self.hidden_dim)
+        scores, logits = self.router(x)
+        chosen = logits.topk(self.top_k).indices
+        return self.shared_expert(x) + self.experts(x, chosen, scores.gather(1, chosen)), logits
+
+
+def _is_llama4(module: nn.Module) -> bool:
+    return type(module).__name__ == "Llama4TextExperts"
+
+
+def _has_norm(module: nn.Module) -> bool:
+    return getattr(module, "has_post_expert_norm", False)
+
+
+def _top_k(module: nn.Module, block: nn.Module) -> int | None:
+    """Configs have many names for it, but routers have one. Gemma 4's asks its config."""
+    config = getattr(module, "config", None)
+    found = (
+        *(getattr(each, "top_k", None) for each in block.modules()),
+        *(getattr(config, name, None) for name in ("num_experts_per_tok", "top_k_experts")),
+    )
+    return next((value for value in found if isinstance(value, int)), None)
+
+
+def by_expert(module: Any) -> dict[str, nn.Parameter]:
+    """The parameters that have a part for each expert. A norm's may be common to all."""
+    count = len(module.down_proj)
+    return {
+        name: parameter
+        for name, parameter in module.named_parameters()
+        if parameter.ndim > 1 and len(parameter) == count
+    }
+
+
+def obstacle(module: Any, block: nn.Module) -> str | None:
+    """Why these experts cannot be sharded."""
+    if isinstance(module, nn.ModuleList | nn.ModuleDict):
+        return "has a module for each expert, as in transformers 4 and in remote code"
+    if not (hasattr(module, "has_gate") or _is_llama4(module)):
+        return "does not state its form by use_experts_implementation"
+    first = "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
+    suffixes = ("", "_bias") if getattr(module, "has_bias", False) else ("",)
+    wanted = sorted(matrix + suffix for matrix in (first, "down_proj") for suffix in suffixes)
+    names = sorted(name for name in module.state_dict() if "." not in name)
+    if any("scale" in name or "blocks" in name for name in names):
+        return "is quantised. Load the checkpoint with ferry_ep.torch.from_pretrained instead"
+    if names != wanted:
+        return f"has the tensors {', '.join(names) or 'none'}, not just {', '.join(wanted)}"
+    if module.down_proj.dtype not in _DTYPES:
+        return f"is {module.down_proj.dtype}, not bf16, fp16 or fp32"
+    if is_dtensor(module.down_proj):
+        return "has been sharded by something else. Call shard_experts before fully_shard"
+    if _top_k(module, block) is None:
+        return "has no router with a top_k beside it"
+    return None
+
+
+def convert(
+    module: Any,
+    block: nn.Module,
+    ep: Communicator,
+    capacity: int | None,
+    fold_weights: bool,
+    std: float,
+) -> None:
+    """Make an ``Experts`` of a module that has shed the other ranks' experts, in place."""
+    top_k = _top_k(module, block)
+    module._nested = tuple(name for name in by_expert(module) if "." in name)
+    if _is_llama4(module):
+        mix_in(Llama4Experts, module)
+        mix_in(Llama4Block, block)
+        fold_weights = True
+        vars(block).pop("forward", None)
+    else:
+        mix_in(DeclaredExperts, module)
+        # A bias or a norm comes between the second GEMM and the weights.
+        fold_weights = fold_weights and not (module.has_bias or _has_norm(module))
+    # Such as a hook of accelerate's, which would go on to the forward of the unsharded class.
+    vars(module).pop("forward", None)
+    module._join(ep, top_k, capacity, fold_weights)
+    sizes = module.down_proj.shape[1:]
+    module.hidden, module.intermediate = sizes[::-1] if module.is_transposed else sizes
+    module._std = std
+    module._enrol()
+    module._trust()

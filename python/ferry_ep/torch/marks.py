@@ -1,0 +1,178 @@
+"""The experts' gradients say that they are shards, from backward until the optimizer's step.
+
+They compute as ordinary tensors do. The mark only follows what is done to them, so that a tool
+which takes them for whole is stopped, or in GradScaler's case put right.
+"""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ferry_ep.communicator import Communicator
+from ferry_ep.errors import UsageError
+
+_NORMS = {"norm", "linalg_norm", "linalg_vector_norm", "_foreach_norm"}
+_SCALINGS = {
+    "mul_",
+    "div_",
+    "__imul__",
+    "__idiv__",
+    "__itruediv__",
+    "_foreach_mul_",
+    "_foreach_div_",
+}
+_RESETS = {"zero_", "copy_", "fill_", "_foreach_zero_", "_foreach_copy_"}
+_COLLECTIVES = ("all_reduce", "all_gather", "numpy", "data_ptr", "__dlpack__")
+"""The last three hand the memory to a library that may reduce it, such as MPI."""
+
+
+@dataclass
+class History:
+    """What has happened to a gradient since it was last zero."""
+
+    ep: Communicator
+    scaled: bool = False
+    """By the program itself, since the last backward."""
+    reduced: bool = False
+    """By ``reduce_gradients``."""
+    added_to: bool = False
+    """By a backward after that."""
+
+
+class _Marked(Tensor):
+    """Copies and files get an ordinary tensor."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_subclass(Tensor).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return copy.deepcopy(self.as_subclass(Tensor), memo)
+
+
+class Gradient(_Marked):
+    history: History
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            if torch.compiler.is_compiling():
+                return function(*args, **kwargs)
+            if name == "_amp_foreach_non_finite_check_and_unscale_":
+                return _unscale(*args, **kwargs)
+            if name in _SCALINGS:
+                _refuse_local_norm(args)
+            if name in _SCALINGS or name in _RESETS:
+                for gradient in _among(args[0]):
+                    gradient.history.scaled = name in _SCALINGS or "copy" in name
+                    if name in _RESETS:
+                        gradient.history.reduced = gradient.history.added_to = False
+            result = function(*args, **kwargs)
+            if name == "detach" or function == Tensor.data.__get__:  # type: ignore[attr-defined]
+                _mark(result, args[0].history)
+            elif name in _NORMS:
+                tree_map_only(Tensor, _mark_norm, result)
+            return result
+
+
+class LocalNorm(_Marked):
+    """The norm of a ``Gradient``, or a value that was computed from one."""
+
+    collectives: ClassVar[int] = 0
+    """How many have been given such a value. Any of them may have made the earlier ones whole."""
+    made_after: int
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(function, "__name__", "")
+        with torch._C.DisableTorchFunctionSubclass():
+            if name.startswith(_COLLECTIVES):
+                cls.collectives += 1
+            if name in _SCALINGS:
+                _refuse_local_norm(args)
+            result = function(*args, **(kwargs or {}))
+            if isinstance(result, Tensor) and _has_local_norm((args, kwargs)):
+                if hasattr(result, "device_mesh"):  # FSDP's norms, which would drop the mark.
+                    raise UsageError(_CLIPPED_LOCALLY)
+                _mark_norm(result)
+            return result
+
+
+_CLIPPED_LOCALLY = (
+    "gradients are being clipped by a norm that has only this rank's experts, so each rank would "
+    "scale by another factor. After ferry_ep.torch.reduce_gradients(model), clip with "
+    "ferry_ep.torch.clip_grad_norm_(model, max_norm) instead"
+)
+
+
+def _has_local_norm(values: Any) -> bool:
+    norms = (each for each in tree_leaves(values) if isinstance(each, LocalNorm))
+    return any(norm.made_after == LocalNorm.collectives for norm in norms)
+
+
+def _refuse_local_norm(args: Any) -> None:
+    if _has_local_norm(args[1:]) and not isinstance(args[0], LocalNorm):
+        raise UsageError(_CLIPPED_LOCALLY)
+
+
+def _mark_norm(value: Any) -> None:
+    if type(value) in (Tensor, LocalNorm) and value.ndim <= 1:
+        value.__class__ = LocalNorm
+        value.made_after = LocalNorm.collectives
+
+
+def _among(values: Any) -> list[Gradient]:
+    return [each for each in tree_leaves(values) if isinstance(each, Gradient)]
+
+
+def _mark(gradient: Any, history: History) -> None:
+    gradient.__class__ = Gradient
+    gradient.history = history
+
+
+def history_of(ep: Communicator, gradient: Tensor) -> History:
+    """Marks the gradient, if it is new."""
+    if isinstance(gradient, Gradient):
+        return gradient.history
+    history = History(ep)
+    if type(gradient) is Tensor:
+        _mark(gradient, history)
+    return history
+
+
+def mark_accumulated(ep: Communicator, parameter: nn.Parameter) -> None:
+    if parameter.grad is not None:
+        history = history_of(ep, parameter.grad)
+        # A hook of the program's own may have scaled what backward added.
+        history.scaled = bool(parameter._backward_hooks)
+        history.added_to = history.reduced
+
+
+def unmark(gradient: Any) -> None:
+    if isinstance(gradient, Gradient):
+        del gradient.history
+        gradient.__class__ = Tensor  # type: ignore[assignment]
+
+
+def _unscale(gradients: list[Tensor], found_inf: Tensor, inverse: Tensor) -> None:
+    """GradScaler's pass over the gradients: an overflow in any rank's experts is one on all."""
+    # torch refuses a list that mixes DTensors with others.
+    for kind in (False, True):
+        if alike := [each for each in gradients if hasattr(each, "device_mesh") == kind]:
+            torch._amp_foreach_non_finite_check_and_unscale_(alike, found_inf, inverse)
+    for ep in dict.fromkeys(gradient.history.ep for gradient in _among(gradients)):
+        # A rank that has overflowed sends a row to every rank. The host need not wait.
+        everyone = torch.arange(ep.world_size, device=found_inf.device).unsqueeze(1)
+        targets = everyone.where(found_inf > 0, -1)
+        got = ep.dispatch(everyone, targets, num_experts=ep.world_size, capacity=ep.world_size)
+        found_inf.copy_(got.counts.any())

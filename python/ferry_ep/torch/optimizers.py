@@ -1,0 +1,123 @@
+"""What every torch optimizer must know of sharded parameters. A global hook tells it.
+
+Its state for them is sharded as they are. And whatever the training loop is, its first step is the
+last moment at which to find that their gradients were handled as those of replicas.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed._composable_state import _module_state_mapping as under_fsdp
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from ferry_ep.errors import UsageError
+from ferry_ep.torch.copies import first_unequal, sample_of, twin_of
+from ferry_ep.torch.ddp import wrappers as under_ddp
+from ferry_ep.torch.experts import Experts
+from ferry_ep.torch.marks import Gradient, unmark
+from ferry_ep.torch.sharded import Part, all_parts
+from ferry_ep.torch.shards import Shard, Split, own_part
+
+
+@dataclass
+class _Known:
+    parameters: int
+    """How many the optimizer had. It may be given more."""
+    parts: dict[int, Part]
+    """By their numbers in its state dict."""
+    audited: bool = False
+
+
+_known: WeakKeyDictionary[Optimizer, _Known] = WeakKeyDictionary()
+
+
+def _look_at(optimizer: Optimizer) -> _Known:
+    count = sum(len(group["params"]) for group in optimizer.param_groups)
+    known = _known.get(optimizer)
+    if known is None or known.parameters != count:
+        every = all_parts()
+        listed = enumerate(each for group in optimizer.param_groups for each in group["params"])
+        parts = {
+            number: part
+            for number, parameter in listed
+            if (part := every.get(parameter)) and part.holder.ep.world_size > 1
+        }
+        if parts and not (known and known.parts):
+            optimizer.register_state_dict_post_hook(_mark_state)
+        known = _known[optimizer] = _Known(count, parts)
+    return known
+
+
+def _before_step(optimizer: Optimizer, *_: object) -> None:
+    if torch.compiler.is_compiling():
+        return
+    known = _look_at(optimizer)
+    if not known.audited:
+        # torch.distributed.checkpoint makes an optimizer's state by a step on zeros of its own.
+        if trained := [p for p in known.parts.values() if isinstance(p.parameter.grad, Gradient)]:
+            _audit(optimizer, trained)
+        known.audited = bool(trained)
+    for parameter, split, _holder in known.parts.values():
+        unmark(parameter.grad)
+        state = optimizer.state.get(parameter, {})
+        for key, value in state.items():
+            if (
+                isinstance(value, Tensor)
+                and (own := own_part(value, parameter, split)) is not value
+            ):
+                state[key] = own.clone(memory_format=torch.contiguous_format)
+
+
+def _audit(optimizer: Optimizer, trained: list[Part]) -> None:
+    kind = type(optimizer).__name__
+    group = getattr(optimizer, "process_group", None)
+    if isinstance(group, dist.ProcessGroup) and first_unequal({"": trained[0].parameter}, group):
+        raise UsageError(
+            f"{kind}: it would copy one rank's experts over the others'. Give it "
+            "ferry_ep.torch.dense_parameters(model), and another optimizer expert_parameters(model)"
+        )
+    averaged = {each for wrapper in (*under_ddp, *under_fsdp) for each in wrapper.modules()}
+    for parameter, _, holder in trained:
+        gradient = parameter.grad
+        assert isinstance(gradient, Gradient)
+        if gradient.history.reduced:
+            continue
+        if holder in averaged and not gradient.history.scaled:
+            raise UsageError(
+                f"{kind}.step: DDP or FSDP has averaged the dense gradients, but the experts' are "
+                f"still sums over {holder.ep.world_size} ranks. Call "
+                "ferry_ep.torch.reduce_gradients(model, dense=False) before each step"
+            )
+        if (twin := twin_of(holder.ep, sample_of([gradient]))) is not None:
+            raise UsageError(
+                f"{kind}.step: the experts' gradients equal those of rank {twin}, which has other "
+                "experts, so something has reduced them as if they were replicas. Reduce only "
+                "ferry_ep.torch.dense_parameters(model), or leave it all to reduce_gradients(model)"
+            )
+    for layer in {part.holder for part in trained}:
+        if isinstance(layer, Experts):
+            layer._audit_around_step(kind)
+
+
+def as_shard(value: Any, split: Split) -> Any:
+    """An entry of a parameter's state, marked if it has a part for each of this rank's experts."""
+    plain = isinstance(value, Tensor) and not isinstance(value, Shard) and value.ndim > 1
+    return Shard(value, split) if plain and split.fits(value, len(split.held)) else value
+
+
+def _mark_state(optimizer: Optimizer, packed: dict[str, Any]) -> None:
+    for number, part in _look_at(optimizer).parts.items():
+        if number in packed["state"]:
+            mark = functools.partial(as_shard, split=part.split)
+            # The inner dict is the optimizer's own.
+            packed["state"][number] = {k: mark(v) for k, v in packed["state"][number].items()}
+
+
+register_optimizer_step_pre_hook(_before_step)

@@ -1,0 +1,135 @@
+"""The modules whose parameters differ from rank to rank, and how to find those parameters."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+from weakref import WeakSet
+
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
+
+from ferry_ep.communicator import Communicator
+from ferry_ep.errors import UsageError
+from ferry_ep.torch.marks import mark_accumulated
+from ferry_ep.torch.shards import Shard, Split, own_part
+
+_live: WeakSet[Sharded] = WeakSet()
+_lock = threading.Lock()
+
+
+class Sharded(nn.Module):
+    """Holds this rank's part of some parameters, and says so in their state and gradients."""
+
+    ep: Communicator
+
+    def _splits(self) -> dict[str, Split]:
+        """How each of this module's sharded parameters is split, by its name within the module."""
+        raise NotImplementedError
+
+    def _enrol(self) -> None:
+        """Call once, when ``_splits`` is ready."""
+        self._register_state_dict_hook(mark_state)  # type: ignore[no-untyped-call]
+        self._watch()
+
+    def _watch(self) -> None:
+        """Hooks stay behind when a parameter is copied or replaced, so this may be repeated."""
+        with _lock:
+            _live.add(self)
+        if self.ep.world_size == 1:
+            return
+        for name in self._splits():
+            parameter = self.get_parameter(name)
+            hooks = (parameter._post_accumulate_grad_hooks or {}).values()
+            hooked = any(getattr(hook, "func", None) is mark_accumulated for hook in hooks)
+            if not (hooked or is_fake(parameter) or parameter.is_inference()):
+                trained = parameter.requires_grad
+                parameter.requires_grad_().register_post_accumulate_grad_hook(  # type: ignore[no-untyped-call]
+                    functools.partial(mark_accumulated, self.ep)
+                )
+                parameter.requires_grad_(trained)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Sharded:
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self._watch()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._watch()
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """``state`` is torch's own copy, which the child modules read after this."""
+        for name, split in self._splits().items():
+            if isinstance(value := state.get(key := prefix + name), Tensor):
+                state[key] = own_part(value, self.get_parameter(name), split, key)
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+def mark_state(module: Sharded, state: dict[str, Any], prefix: str, _: object) -> None:
+    for name, split in module._splits().items():
+        value = state[prefix + name]
+        # keep_vars asks for the parameters themselves.
+        if module.ep.world_size > 1 and not (isinstance(value, nn.Parameter) or is_fake(value)):
+            state[prefix + name] = Shard(value, split)
+
+
+class Part(NamedTuple):
+    parameter: nn.Parameter
+    split: Split
+    holder: Sharded
+
+
+def parts_of(model: nn.Module) -> dict[str, Part]:
+    """The model's sharded parameters, by name."""
+    found = {
+        f"{path}.{name}".lstrip("."): Part(module.get_parameter(name), split, module)
+        for path, module in model.named_modules()
+        if isinstance(module, Sharded)
+        for name, split in module._splits().items()
+    }
+    for name, part in found.items():
+        refuse_dtensor(name, part.parameter)
+    return found
+
+
+def all_parts() -> dict[Tensor, Part]:
+    """Those of every model in this process, for code that is given only parameters."""
+    with _lock:
+        holders = list(_live)
+    parts = (
+        Part(holder.get_parameter(name), split, holder)
+        for holder in holders
+        for name, split in holder._splits().items()
+    )
+    return {part.parameter: part for part in parts}
+
+
+def is_dtensor(value: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return isinstance(value, getattr(module, "DTensor", ()))
+
+
+def refuse_dtensor(name: str, value: object) -> None:
+    if is_dtensor(value):
+        raise UsageError(
+            f"{name} is already sharded by expert, and FSDP or tensor parallelism would join "
+            "different ranks' experts into one tensor. Give every fully_shard "
+            "ignored_params=set(ferry_ep.torch.expert_parameters(model)), after any adapters have "
+            "been added"
+        )
+
+
+def keep_part(parameter: nn.Parameter, split: Split) -> None:
+    """In place, so that an optimizer that has the parameter does not go on with a stale one."""
+    if len(split.held) == split.experts:
+        return
+    # A view would keep every expert's memory alive.
+    mine = split.part_of(parameter.detach()).contiguous().clone()
+    parameter.grad = None
+    # Autograd remembers the shape while an earlier output lives, unless the dtype changes.
+    parameter.data = mine.new_empty(0).double()
+    parameter.data = mine

@@ -1,0 +1,178 @@
+"""transformers' Trainer, and those built on it, for a model with sharded experts.
+
+Trainer leaves the gradients to DDP, and the saving to rank 0 alone. No callback reaches either, so
+a trainer that is given a sharded model gets the methods here in front of its own.
+"""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from ferry_ep_hooks import when_imported
+from torch import Tensor, nn
+
+from ferry_ep.errors import UsageError
+from ferry_ep.groups import meet
+from ferry_ep.torch import checkpoint, gradients
+from ferry_ep.torch.adapters import is_adapter
+from ferry_ep.torch.ddp import hide_experts_from_ddp
+from ferry_ep.torch.gathering import gather_state_dict
+from ferry_ep.torch.mixins import mix_in
+from ferry_ep.torch.pretrained import read_share
+from ferry_ep.torch.sharded import parts_of
+from ferry_ep.torch.shards import local_state
+from ferry_ep.torch.weight_files import Checkpoint, has_weights
+
+_OPTIMIZER = "optimizer"
+"""A folder within each checkpoint. Without Ferry, Trainer fails on it, and does not pass it by."""
+_SCHEDULER = "scheduler.pt"
+
+
+class _ForShards:
+    def train(self: Any, *args: Any, **options: Any) -> Any:
+        try:
+            return super().train(*args, **options)  # type: ignore[misc]
+        finally:
+            gradients.under_trainer -= set(self.model.modules())
+
+    def _wrap_model(self: Any, model: nn.Module, training: bool = True, **options: Any) -> Any:
+        if training:
+            hide_experts_from_ddp(self.model)
+            gradients.under_trainer |= set(self.model.modules())
+            if not any(each.requires_grad for each in gradients.dense_parameters(self.model)):
+                # DDP would have nothing to reduce. accelerate prepares no model twice.
+                self.accelerator.prepare_model(self.model, evaluation_mode=True)
+        return super()._wrap_model(model, training, **options)  # type: ignore[misc]
+
+    def training_step(self: Any, *args: Any, **options: Any) -> Any:
+        loss = super().training_step(*args, **options)  # type: ignore[misc]
+        if self.accelerator.sync_gradients:
+            gradients.reduce(self.model, None, None, dense=False)
+        return loss
+
+    def save_model(self: Any, *args: Any, **options: Any) -> None:
+        adapted = any(map(is_adapter, self.model.modules())) and hasattr(self.model, "peft_config")
+        self._gathered = gather_state_dict(self.model, adapters_only=adapted)
+        try:
+            super().save_model(*args, **options)  # type: ignore[misc]
+        finally:
+            del self._gathered
+
+    def _save(self: Any, output_dir: str | None = None, state_dict: Any = None) -> None:
+        super()._save(output_dir, state_dict or getattr(self, "_gathered", None))  # type: ignore[misc]
+
+    def _save_optimizer_and_scheduler(self: Any, output_dir: str) -> None:
+        checkpoint.save_optimizer(Path(output_dir, _OPTIMIZER), self.model, _inner(self.optimizer))
+        if self.args.should_save:
+            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, _SCHEDULER))
+
+    def _load_optimizer_and_scheduler(self: Any, folder: str | None) -> None:
+        if folder is None or not Path(folder, _OPTIMIZER).is_dir():
+            # An unsharded run's state is whole, and the optimizer's first step takes its part.
+            super()._load_optimizer_and_scheduler(folder)  # type: ignore[misc]
+            return
+        checkpoint.load_optimizer(Path(folder, _OPTIMIZER), self.model, _inner(self.optimizer))
+        self.lr_scheduler.load_state_dict(torch.load(Path(folder, _SCHEDULER), weights_only=True))
+
+    def _load_from_checkpoint(self: Any, folder: str, *args: Any, **options: Any) -> None:
+        if not _load_weights(self.model, folder):
+            super()._load_from_checkpoint(folder, *args, **options)  # type: ignore[misc]
+
+    def _load_best_model(self: Any) -> None:
+        if not _load_weights(self.model, self.state.best_model_checkpoint):
+            super()._load_best_model()  # type: ignore[misc]
+
+
+def _clip(trainer: Any, _: object, max_norm: float, norm_type: float = 2) -> Tensor:
+    if norm_type != 2:
+        raise UsageError(f"Trainer: Ferry clips by the 2-norm, and not the {norm_type}-norm")
+    trainer.accelerator.unscale_gradients()
+    return gradients.clip_grad_norm_(trainer.model, max_norm)
+
+
+def _inner(optimizer: Any) -> Any:
+    """From under accelerate's wrappers, of which each ``train`` adds one."""
+    return _inner(optimizer.optimizer) if hasattr(optimizer, "optimizer") else optimizer
+
+
+def _load_weights(model: Any, folder: str) -> bool:
+    """Trainer would pass over the experts, which ``save_pretrained`` gives other names on disk."""
+    import transformers
+
+    if not (isinstance(model, transformers.PreTrainedModel) and has_weights(folder)):
+        return False
+    ep = next(iter(parts_of(model).values())).holder.ep
+    # Making a model draws from the generator, which a resumed run must find as it was.
+    with torch.random.fork_rng(devices=[]):
+        with torch.device("meta"):
+            outline = type(model)(model.config)
+        saved, _ = read_share(Checkpoint(folder), outline, ep, model.dtype)
+    model.load_state_dict(saved.state_dict())
+    return True
+
+
+def _refusal(trainer: Any) -> str | None:
+    replaced = [name for name, value in vars(_ForShards).items() if callable(value)]
+    if missing := [name for name in replaced if not hasattr(trainer, name)]:
+        return f"Ferry cannot adapt a version that has no {missing[0]}. It is tested with 5.27"
+    if trainer.is_deepspeed_enabled or trainer.args.fsdp or trainer.is_fsdp_enabled:
+        return (
+            "its fsdp and deepspeed options would take the experts for replicas. Leave them out, "
+            "or load the model with transformers' DistributedConfig(fsdp_size=, ep_size=, "
+            'ep_implementation="ferry")'
+        )
+    parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+    if parallelism is not None and parallelism.non_data_parallel_size > 1:
+        return (
+            "Ferry's experts go with data parallelism only here. For tensor parallelism, load the "
+            'model with DistributedConfig(tp_size=, ep_size=, ep_implementation="ferry")'
+        )
+    if trainer.args.save_on_each_node:
+        return "save_on_each_node would leave each node part of the experts. Use a shared folder"
+    ranks = next(iter(parts_of(trainer.model).values())).holder.ep.world_size
+    if trainer.args.world_size % ranks:
+        return (
+            f"it sees {trainer.args.world_size} process(es), but the experts are on {ranks}. "
+            "Start the job with torchrun, and on the CPU pass use_cpu=True"
+        )
+    return None
+
+
+def _adapt_trainer(module: ModuleType) -> None:
+    """Trainers of other models stay as they are."""
+    usual = module.Trainer.__init__
+
+    @functools.wraps(usual)
+    def construct(trainer: Any, *args: Any, **options: Any) -> None:
+        usual(trainer, *args, **options)
+        if not any(part.holder.ep.world_size > 1 for part in parts_of(trainer.model).values()):
+            return
+        if refusal := _refusal(trainer):
+            raise UsageError(f"Trainer: {refusal}")
+        mix_in(_ForShards, trainer)
+        trainer.accelerator.clip_grad_norm_ = functools.partial(_clip, trainer)
+
+    module.Trainer.__init__ = construct
+
+
+def _adapt_hash(module: Any) -> None:
+    """TRL names its cache of a reference model's log-probabilities by a hash of the weights."""
+    usual: Any = getattr(module, "hash_module", None)
+
+    def hash_module(model: nn.Module) -> Any:
+        if not parts_of(model):
+            return usual(model)
+        own = usual(SimpleNamespace(state_dict=lambda: local_state(model.state_dict())))
+        return b"".join(meet(None).all_gather(own.encode())).decode()
+
+    module.hash_module = hash_module
+
+
+def install() -> None:
+    when_imported("transformers.trainer", _adapt_trainer)
+    for name in ("dpo", "kto"):
+        when_imported(f"trl.trainer.{name}_trainer", _adapt_hash)

@@ -1,0 +1,149 @@
+"""One rank's share of a transformers checkpoint on disk."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ferry_ep.errors import UsageError
+
+_ONE_EXPERT = re.compile(r"(?P<layer>.+\.experts)\.(?P<id>\d+)\.(?P<matrix>.+)")
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_FP8_METHODS = ("fp8", "compressed-tensors")
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def has_weights(folder: str | os.PathLike[str]) -> bool:
+    return any(Path(folder, name).is_file() for name in (_SINGLE, _INDEX))
+
+
+class Checkpoint:
+    """The safetensors files of a folder, or of a model on the Hub."""
+
+    def __init__(
+        self, name: str | os.PathLike[str], quantization: dict[str, Any] | None = None, **hub: Any
+    ) -> None:
+        from huggingface_hub import snapshot_download
+
+        self.name, self.quantization = os.fspath(name), quantization or {}
+        self.method: str | None = self.quantization.get("quant_method")
+        if quantization and self.method not in (*_FP8_METHODS, "mxfp4"):
+            raise UsageError(
+                f"from_pretrained: {name} is quantised by {self.method}, but Ferry reads only FP8 "
+                "and MXFP4; use a bf16 copy of it"
+            )
+        self.folder = Path(name)
+        if not self.folder.is_dir():
+            wanted = ["model*.safetensors*", "generation_config.json"]
+            self.folder = Path(snapshot_download(self.name, allow_patterns=wanted, **hub))
+        self.files = [_SINGLE]
+        if (self.folder / _INDEX).is_file() and not (self.folder / _SINGLE).is_file():
+            index = json.loads((self.folder / _INDEX).read_bytes())
+            self.files = sorted(set(index["weight_map"].values()))
+        for file in self.files:
+            if not (self.folder / file).is_file():
+                raise UsageError(f"from_pretrained: {name} has no {file}")
+
+    def config_for(self, outline: Any) -> Any:
+        """transformers unpacks MXFP4. Its FP8 refuses or misreads a matrix with a partial block."""
+        config = copy.deepcopy(outline.config)
+        if self.method == "mxfp4":
+            config.quantization_config = self.quantization | {"dequantize": True}
+        return config
+
+    def share(self, outline: Any, held: range, experts: int) -> dict[str, Any]:
+        """As if it had only these experts. Its tensors map the files, and are not yet read."""
+        from safetensors import safe_open
+        from transformers import core_model_loading as loading
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        mapping = get_model_conversion_mapping(outline)
+        renamings = [each for each in mapping if isinstance(each, loading.WeightRenaming)]
+        converters = [each for each in mapping if isinstance(each, loading.WeightConverter)]
+
+        def is_stacked(key: str, tensor: Tensor) -> bool:
+            if tensor.ndim < 2 or len(tensor) != experts:
+                return False
+            return ".experts." in loading.rename_source_key(key, renamings, converters)[0]
+
+        share = {}
+        for name in self.files:
+            with safe_open(self.folder / name, "pt") as file:
+                for key in file.keys():  # noqa: SIM118 - it is no dict
+                    if one := _ONE_EXPERT.fullmatch(key):
+                        # ERNIE numbers its experts for images on from those for text.
+                        kind, expert = divmod(int(one["id"]), experts)
+                        if expert in held:
+                            place = kind * len(held) + held.index(expert)
+                            share[f"{one['layer']}.{place}.{one['matrix']}"] = file.get_tensor(key)
+                    elif is_stacked(key, tensor := file.get_tensor(key)):
+                        share[key] = tensor[held.start : held.stop]
+                    else:
+                        share[key] = tensor
+        return self._scaled(share) if self.method in _FP8_METHODS else share
+
+    def _scaled(self, share: dict[str, Any]) -> dict[str, Any]:
+        """Put each FP8 weight together with its scales."""
+        groups = self.quantization.get("config_groups", {}).values()
+        blocks = [(group.get("weights") or {}).get("block_structure") for group in groups]
+        block = self.quantization.get("weight_block_size") or next(filter(None, blocks), None)
+        for key in list(share):
+            stem = key.removesuffix(".weight")
+            names = (f"{key}_scale_inv", f"{key}_scale", f"{stem}.scale", f"{stem}.qscale_weight")
+            scales = next((name for name in names if name in share), None)
+            weight = share.get(key)
+            if weight is None or weight.ndim < 2:
+                continue
+            if weight.dtype in _FP8 and scales:
+                share[key] = _Scaled.checked(key, weight, share.pop(scales), block)
+            elif (
+                weight.dtype in _FP8 or key.endswith("_packed") or (scales and weight.itemsize == 1)
+            ):
+                raise UsageError(
+                    f"from_pretrained: {key} of {self.name} is {weight.dtype}, but not an FP8 "
+                    "weight with its scales beside it; use a bf16 copy of the model"
+                )
+        unused = ("activation_scale", "input_scale")
+        return {key: value for key, value in share.items() if not key.endswith(unused)}
+
+
+@dataclass(frozen=True)
+class _Scaled:
+    """An FP8 weight, which is converted only as transformers reads it."""
+
+    weight: Tensor
+    scales: Tensor
+    block: tuple[int, ...]
+
+    @staticmethod
+    def checked(key: str, weight: Tensor, scales: Tensor, declared: list[int] | None) -> _Scaled:
+        """The scales may be for the whole matrix, for each row, or for blocks."""
+        if scales.ndim < weight.ndim:
+            scales = scales.reshape(*scales.shape, *[1] * (weight.ndim - scales.ndim))
+        block = []
+        for size, count, edge in zip(
+            weight.shape[-2:], scales.shape[-2:], declared or (1, 1), strict=True
+        ):
+            if -(-size // edge) != count and size % count:
+                raise UsageError(
+                    f"from_pretrained: {key} is {list(weight.shape)}, which its scales of "
+                    f"{list(scales.shape)} do not cover in blocks of {declared}"
+                )
+            block.append(edge if -(-size // edge) == count else size // count)
+        return _Scaled(weight, scales, tuple(block))
+
+    def __getitem__(self, _: object) -> Tensor:
+        scales = self.scales.float()
+        if self.scales.dtype == torch.uint8:  # Exponents, as in MXFP8.
+            scales = (scales - 127).exp2()
+        for dim, edge in zip((-2, -1), self.block, strict=True):
+            scales = scales.repeat_interleave(edge, dim).narrow(dim, 0, self.weight.size(dim))
+        return self.weight.float().mul_(scales)
