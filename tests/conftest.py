@@ -110,6 +110,8 @@ def pytest_configure(config):
             raise pytest.UsageError(f"--nodes: {error}") from None
     if ucx := config.getoption("--ucx"):
         os.environ["FERRY_UCX"] = find_ucx(ucx)
+    # The clients under test send no statistics, and fetch no kernels.
+    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1", USE_HUB_KERNELS="0")
     # As threads, the ranks of a large group have thousands of sockets in one process.
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

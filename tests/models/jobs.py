@@ -18,10 +18,10 @@ EPSILON = 1e-5
 
 
 def launched(me):
-    """torchrun's variables. No library may send statistics or look for the Hub."""
+    """torchrun's variables. No library may look for the Hub."""
     local = me.torch.cuda.current_device() if me.cuda else me.rank
     ranks = {"RANK": me.rank, "WORLD_SIZE": me.size, "LOCAL_RANK": local}
-    quiet = ("HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_PROGRESS_BARS")
+    quiet = ("HF_HUB_OFFLINE", "HF_HUB_DISABLE_PROGRESS_BARS")
     values = ranks | dict.fromkeys((*quiet, "OMP_NUM_THREADS"), 1)
     values |= {"MASTER_ADDR": me.address, "LOCAL_WORLD_SIZE": me.size}
     return variables({name: str(value) for name, value in values.items()})
@@ -29,7 +29,9 @@ def launched(me):
 
 @contextlib.contextmanager
 def job(me):
-    with launched(me), gloo(me) as dist:
+    """NCCL refuses ranks that share a GPU, unless it takes them for different hosts."""
+    apart = {"NCCL_HOSTID": str(me.rank), "NCCL_SOCKET_IFNAME": me.interface, "NCCL_NET": "Socket"}
+    with launched(me), variables(apart), gloo(me, "nccl" if me.cuda else "gloo") as dist:
         yield dist
 
 
@@ -96,7 +98,7 @@ def arguments(me, name, kind=None, **changes):
     settings = {
         "output_dir": str(Path(me.folder, name)),
         "use_cpu": not me.cuda,
-        "ddp_backend": "gloo",
+        "ddp_backend": "nccl" if me.cuda else "gloo",
         "bf16": False,
         "max_steps": STEPS,
         "per_device_train_batch_size": 2,

@@ -8,9 +8,11 @@ import pytest
 import torch
 from jobs import assert_same_run, job, model_of, train, trainer_of
 from small_models import FORMS, assert_near, needs, prompts, small_model
-from support.worlds import TORCH, on_ranks
+from support.worlds import ONE_CUDA, on_ranks
 
 pytestmark = needs("accelerate")
+# transformers takes the GPU if there is one.
+BEST = ONE_CUDA if torch.cuda.is_available() else ("cpu",)
 
 
 def distributed(me, whole, **sizes):
@@ -33,11 +35,6 @@ def distributed(me, whole, **sizes):
     return model, carried
 
 
-def on_this_device(me):
-    """transformers takes the GPU if there is one."""
-    return me.cuda == torch.cuda.is_available()
-
-
 def test_its_name_is_all_that_a_program_needs():
     program = """
 import sys
@@ -49,10 +46,8 @@ assert "ferry_ep" not in sys.modules
 
 
 @pytest.mark.parametrize("sizes", [(2, 2), (4, 2)], ids=str)
-@on_ranks(4, worlds=TORCH)
+@on_ranks(4, worlds=BEST)
 def test_trainer_matches_ddp(me, sizes):
-    if not on_this_device(me):
-        return
     fsdp, ep = sizes
     with job(me):
         wanted = train(trainer_of(me, model_of(me)))
@@ -83,31 +78,28 @@ def assert_matches(me, whole, sizes, batches):
 
 # transformers has no expert parallelism for Llama 4.
 @pytest.mark.parametrize("kind", [kind for kind in FORMS if kind != "llama4_text"])
-@on_ranks(2, worlds=TORCH)
+@on_ranks(2, worlds=BEST)
 def test_every_form_of_expert(me, kind):
-    if on_this_device(me):
-        # transformers itself fails to load these two under FSDP.
-        shared = kind in ("ergo", "gemma4_text")
-        batches = [prompts(rank, me.device) for rank in range(1 if shared else 2)]
-        sizes = {"ep_size": 2} | ({"tp_size": 2, "tp_plan": {}} if shared else {"fsdp_size": 2})
-        assert assert_matches(me, small_model(kind, me.device), sizes, batches) > 0
+    # transformers itself fails to load these two under FSDP.
+    shared = kind in ("ergo", "gemma4_text")
+    batches = [prompts(rank, me.device) for rank in range(1 if shared else 2)]
+    sizes = {"ep_size": 2} | ({"tp_size": 2, "tp_plan": {}} if shared else {"fsdp_size": 2})
+    assert assert_matches(me, small_model(kind, me.device), sizes, batches) > 0
 
 
 @pytest.mark.parametrize("fsdp", [1, 2])
-@on_ranks(4, worlds=TORCH)
+@on_ranks(4, worlds=BEST)
 def test_with_tensor_parallelism_each_token_travels_once(me, fsdp):
-    if on_this_device(me):
-        whole = model_of(me, num_attention_heads=4, num_key_value_heads=4)
-        batches = [prompts(2 * rank, me.device) for rank in range(fsdp)]
-        sizes = {"fsdp_size": fsdp, "tp_size": 4 // fsdp, "ep_size": 4}
-        slots = whole.config.num_hidden_layers * whole.config.num_experts_per_tok
-        assert assert_matches(me, whole, sizes, batches) == slots * sum(map(torch.numel, batches))
+    whole = model_of(me, num_attention_heads=4, num_key_value_heads=4)
+    batches = [prompts(2 * rank, me.device) for rank in range(fsdp)]
+    sizes = {"fsdp_size": fsdp, "tp_size": 4 // fsdp, "ep_size": 4}
+    slots = whole.config.num_hidden_layers * whole.config.num_experts_per_tok
+    assert assert_matches(me, whole, sizes, batches) == slots * sum(map(torch.numel, batches))
 
 
-@on_ranks(4, worlds=TORCH)
+@on_ranks(4, worlds=BEST)
 def test_ranks_that_send_or_receive_nothing_keep_in_step(me):
     """Two tokens leave two ranks with none to send, and six of the experts with no row."""
-    if on_this_device(me):
-        whole = model_of(me, num_attention_heads=4, num_key_value_heads=4, num_experts_per_tok=1)
-        batches = [prompts(0, me.device)[:, :2]]
-        assert assert_matches(me, whole, {"tp_size": 4, "ep_size": 4}, batches) == 4
+    whole = model_of(me, num_attention_heads=4, num_key_value_heads=4, num_experts_per_tok=1)
+    batches = [prompts(0, me.device)[:, :2]]
+    assert assert_matches(me, whole, {"tp_size": 4, "ep_size": 4}, batches) == 4

@@ -79,6 +79,17 @@ def test_generation_matches_though_ranks_finish_at_different_steps(me, kind):
         assert torch.equal(model.eval().generate(tokens, **options), wanted)
 
 
+@on_ranks(2, worlds=TORCH)
+def test_a_rank_that_has_finished_serves_under_the_models_own_autocast(me):
+    """accelerate puts it there."""
+    _, model, _ = pair(me, "mixtral")
+    model.forward = torch.autocast(torch.device(me.device).type, torch.bfloat16)(model.forward)
+    tokens, options = prompts(me.rank, me.device), {"do_sample": False}
+    wanted = model.eval().generate(tokens, max_new_tokens=5, **options)
+    got = model.generate(tokens, max_new_tokens=2 + 3 * me.rank, **options)
+    assert torch.equal(got, wanted[:, : tokens.shape[1] + 2 + 3 * me.rank])
+
+
 @on_ranks(3, worlds=TORCH)
 def test_ranks_with_no_request_or_a_bad_one_still_serve(me):
     whole, model, _ = pair(me, "qwen3_moe")

@@ -57,12 +57,12 @@ def v2_buffer(me, path="small", options=None, kind="ElasticBuffer", **arguments)
 
 
 @contextlib.contextmanager
-def gloo(me):
+def gloo(me, backend="gloo"):
     """Gives `torch.distributed`, with the test's ranks as its default group."""
     dist = me.torch.distributed
     with me.environment("GLOO_SOCKET_IFNAME", me.interface):
         dist.init_process_group(
-            "gloo",
+            backend,
             store=dist.PrefixStore("gloo", me.group),
             rank=me.rank,
             world_size=me.size,

@@ -26,6 +26,8 @@ class _Turns:
         self.between_passes = True
         self.due: Iterator[Experts] | None = None
         """The layers that ranks with no tokens will run next in this pass, if there are such."""
+        self.dtype: torch.dtype | None = None
+        """Of this rank's latest pass. accelerate turns autocast on within the model's forward."""
 
     def busy_ranks(self, busy: bool) -> int:
         """A busy rank sends a row to every rank. That needs no process group beside Ferry's."""
@@ -42,7 +44,9 @@ class _Turns:
         """Out of order, another layer's experts would answer these tokens."""
         if torch.compiler.is_compiling():
             self.due = None
-        elif self.due is not None and layer is not next(self.due, layer):
+            return
+        self.dtype = layer._dtype()
+        if self.due is not None and layer is not next(self.due, layer):
             reason = (
                 "under uneven_steps, each call must pass once through every Experts layer, in the "
                 "order of model.modules(), since ranks with no tokens run them so"
@@ -53,11 +57,13 @@ class _Turns:
         self.between_passes = True
 
     def serve(self) -> None:
-        while self.busy_ranks(False):
-            for layer, entrance in self.layers.items():
-                self.due = None
-                # By way of any adapters, which the other ranks' tokens must meet too.
-                entrance.forward(*layer._no_tokens())
+        self.due = None
+        dtype, weight = self.dtype or self.first._dtype(), self.first.down_proj
+        with torch.autocast(weight.device.type, dtype, enabled=dtype != weight.dtype):
+            while self.busy_ranks(False):
+                for layer, entrance in self.layers.items():
+                    # By way of any adapters, which the other ranks' tokens must meet too.
+                    entrance.forward(*layer._no_tokens())
 
 
 def _under_fsdp(model: nn.Module) -> bool:
