@@ -230,11 +230,8 @@ class Experts(Sharded):
             inner = inner * got.weights.unsqueeze(1)
         return grouped_linear(inner.to(dtype), self.down_proj.to(dtype), got.counts)
 
-    def serve(self) -> None:
-        """Take part in one forward pass of the other ranks, with no tokens of this rank's own."""
-        self.forward(*self._no_tokens())
-
     def _no_tokens(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The arguments with which a rank only serves the others."""
         slots = self.down_proj.new_empty(0, self.top_k)
         return self.down_proj.new_empty(0, self.hidden), slots.long(), slots
 

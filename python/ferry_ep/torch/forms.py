@@ -27,7 +27,7 @@ class DeclaredExperts(Experts):
     _nested: tuple[str, ...]
     _std: float
     config: Any
-    has_gate: bool
+    has_gate = True
     has_bias: bool
     is_transposed: bool
     act_fn: Any
@@ -76,7 +76,7 @@ class DeclaredExperts(Experts):
 class Llama4Experts(DeclaredExperts):
     """The routing weight scales an expert's input, and not its output."""
 
-    has_gate, has_bias, is_transposed = True, False, True
+    has_bias, is_transposed = False, True
 
     def _compute(self, got: Dispatched, dtype: torch.dtype) -> Tensor:
         assert isinstance(got.x, Tensor)
@@ -128,7 +128,7 @@ def obstacle(module: Any, block: nn.Module) -> str | None:
     """Why these experts cannot be sharded."""
     if isinstance(module, nn.ModuleList | nn.ModuleDict):
         return "has a module for each expert, as in transformers 4 and in remote code"
-    if not (hasattr(module, "has_gate") or _is_llama4(module)):
+    if not (hasattr(module, "is_transposed") or _is_llama4(module)):
         return "does not state its form by use_experts_implementation"
     first = "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
     suffixes = ("", "_bias") if getattr(module, "has_bias", False) else ("",)

@@ -45,7 +45,8 @@ class Sharded(nn.Module):
             parameter = self.get_parameter(name)
             hooks = (parameter._post_accumulate_grad_hooks or {}).values()
             hooked = any(getattr(hook, "func", None) is mark_accumulated for hook in hooks)
-            if not (hooked or is_fake(parameter) or parameter.is_inference()):
+            trainable = parameter.is_floating_point() and not parameter.is_inference()
+            if trainable and not (hooked or is_fake(parameter)):
                 trained = parameter.requires_grad
                 parameter.requires_grad_().register_post_accumulate_grad_hook(  # type: ignore[no-untyped-call]
                     functools.partial(mark_accumulated, self.ep)
