@@ -86,6 +86,7 @@ def test_portable_errors_reach_every_rank_and_the_next_call_works(me):
             ({"x": args["x"][:1]}, ["topk_idx"]),
             ({"layout": '"\\\x01é' * 300}, ["layout"]),
             ({"rules": ferry_ep.Rules(order="last_slot")}, ["rules"]),
+            ({"rules": ferry_ep.Rules(max_tokens=1)}, ["max_tokens is 1"]),
         ):
             with raises("rank 1", *words):
                 ep.dispatch(**args | (bad if me.rank == 1 else {}))

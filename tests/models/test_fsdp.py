@@ -128,6 +128,19 @@ def test_one_ranks_overflow_skips_the_step_on_all(me, where):
 
 
 @on_ranks(2, worlds=("cpu",))
+def test_the_norm_has_the_weights_that_fsdp_has_left_gathered(me):
+    tokens = prompts(me.rank, me.device)
+    with job(me):
+        model = under_fsdp(me, (2,), (2,))
+        model(tokens, labels=tokens).loss.backward()
+        moe.reduce_gradients(model)
+        wanted = moe.clip_grad_norm_(model, torch.inf)
+        with torch.no_grad():
+            model(tokens)
+        assert moe.clip_grad_norm_(model, torch.inf) == wanted
+
+
+@on_ranks(2, worlds=("cpu",))
 def test_generation_keeps_the_ranks_in_step(me):
     tokens, options = prompts(me.rank, me.device), {"max_new_tokens": 2 + 3 * me.rank}
     with job(me):
@@ -140,7 +153,7 @@ def test_generation_keeps_the_ranks_in_step(me):
 
 @on_ranks(2, worlds=("cpu",))
 def test_mistakes_are_refused_with_the_remedy(me):
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
     tokens = prompts(me.rank, me.device)
     with job(me) as dist:
@@ -149,6 +162,8 @@ def test_mistakes_are_refused_with_the_remedy(me):
 
         model = sharded(me, model_of(me))
         before = [weight.clone() for weight in moe.expert_parameters(model)]
+        with raises("Use fully_shard"):
+            FullyShardedDataParallel(sharded(me, model_of(me)), device_id=torch.device("cpu"))
         with raises("ignored_params"):
             fully_shard(model, mesh=mesh_of(me, 2))
         assert_close(moe.expert_parameters(model), before, rtol=0, atol=0)

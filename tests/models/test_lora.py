@@ -97,6 +97,46 @@ def test_a_checkpoint_with_two_adapters_loads_at_another_size(me):
     assert len(moe.expert_parameters(smaller)) == 2 * 2 * 3
 
 
+@pytest.mark.parametrize("route", ["native", "portable"])
+@on_ranks(2, worlds=TORCH)
+def test_no_token_meets_another_ranks_choice_of_adapter(me, route):
+    model, tokens = model_of(me), prompts(me.rank, me.device)
+    with job(me), moe.shard_experts(model, route=route):
+        model = adapt(model)
+        model.add_adapter("second", config())
+        with raises("different adapters"), moe.uneven_steps(model), model.disable_adapter():
+            for _ in range(me.rank):
+                model(tokens)
+        assert_near(model(tokens).logits, adapt(model_of(me))(tokens).logits, "logits")
+        model.set_adapter(["default", "second"][me.rank])
+        with raises("different adapters"):
+            model(tokens)
+
+
+@pytest.mark.parametrize("copied", [False, True])
+@on_ranks(2, worlds=("cpu",))
+def test_it_generates_within_uneven_steps(me, copied):
+    import peft
+
+    def made(model):
+        torch.manual_seed(1)
+        saved = {
+            "target_modules": ["q_proj"],
+            "target_parameters": None,
+            "modules_to_save": ["experts"],
+        }
+        return peft.get_peft_model(model, config(**saved if copied else {})).eval()
+
+    model, tokens = model_of(me), prompts(me.rank, me.device)
+    moe.shard_experts(model, me.communicator(8))
+    model, whole = made(model), made(model_of(me))
+    with moe.uneven_steps(model):
+        for _ in range(1 + me.rank):
+            got, logits = model.generate(tokens, max_new_tokens=3), model(tokens).logits
+    assert torch.equal(got, whole.generate(tokens, max_new_tokens=3))
+    assert_near(logits, whole(tokens).logits, "logits")
+
+
 @on_ranks(3, worlds=("cpu",))
 def test_adapters_that_cannot_be_split_are_refused(me):
     ep, model = me.communicator(4), model_of(me, "mixtral")
@@ -110,3 +150,4 @@ def test_adapters_that_cannot_be_split_are_refused(me):
     torch.nn.utils.parametrize.register_parametrization(layer, "down_proj", torch.nn.PReLU())
     with raises("how the parametrization", "target_parameters"):
         moe.expert_parameters(layer)
+    assert not torch.optim.SGD(torch.nn.PReLU().parameters()).state_dict()["state"]

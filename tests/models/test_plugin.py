@@ -8,7 +8,9 @@ import pytest
 import torch
 from jobs import assert_same_run, job, model_of, train, trainer_of
 from small_models import FORMS, assert_near, needs, prompts, small_model
+from support.failures import raises
 from support.worlds import ONE_CUDA, on_ranks
+from test_trainer import adapted
 
 pytestmark = needs("accelerate")
 # transformers takes the GPU if there is one.
@@ -103,3 +105,12 @@ def test_ranks_that_send_or_receive_nothing_keep_in_step(me):
     whole = model_of(me, num_attention_heads=4, num_key_value_heads=4, num_experts_per_tok=1)
     batches = [prompts(0, me.device)[:, :2]]
     assert assert_matches(me, whole, {"tp_size": 4, "ep_size": 4}, batches) == 4
+
+
+@needs("peft")
+@on_ranks(2, worlds=BEST)
+def test_lora_on_its_experts_is_refused_with_the_remedy(me):
+    with job(me):
+        model, _ = distributed(me, model_of(me), fsdp_size=2, ep_size=2)
+        with raises("ferry_ep.torch.from_pretrained"):
+            adapted(model, "all-linear")

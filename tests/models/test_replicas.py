@@ -28,7 +28,9 @@ def under_ddp(layer):
     return DistributedDataParallel(layer)
 
 
-@pytest.mark.parametrize("way", ["eager", "compiled", "copied", "converted", "scaled"])
+@pytest.mark.parametrize(
+    "way", ["eager", "compiled", "copied", "converted", "scaled", "closure", "watched"]
+)
 @on_ranks(2, worlds=CPU)
 def test_ddp_without_reduce_gradients_does_not_step(me, way):
     layer = make_layer(me.communicator(8))
@@ -41,9 +43,18 @@ def test_ddp_without_reduce_gradients_does_not_step(me, way):
     with gloo(me):
         model = under_ddp(layer)
         model = model if way == "eager" else torch.compile(model, backend="eager")
-        scaler.scale(model(tokens_of(me.rank, 6, me)).square().sum()).backward()
+        optimizer = torch.optim.AdamW(layer.parameters())
+        if way == "compiled":
+            optimizer.step = torch.compile(optimizer.step, backend="eager")
+        for parameter in layer.parameters() if way == "watched" else ():
+            parameter.register_hook(lambda _: None)
+
+        def closure():
+            scaler.scale(model(tokens_of(me.rank, 6, me)).square().sum()).backward()
+
+        options = {"closure": closure} if way == "closure" else closure() or {}
         with raises("still sums over 2 ranks", r"reduce_gradients\(model, dense=False\)"):
-            scaler.step(torch.optim.AdamW(layer.parameters()))
+            scaler.step(optimizer, **options)
     assert_close(list(layer.parameters()), before, rtol=0, atol=0)
 
 
@@ -73,6 +84,7 @@ def test_a_reduction_and_a_norm_of_ones_own_still_work(me, way):
         total = (squares + sum(p.grad.norm() ** 2 for p in moe.dense_parameters(layer))).sqrt()
         torch.nn.utils.clip_grads_with_norm_(model.parameters(), 0.5, total)
     assert_close(total, norm)
+    assert f"{total:.2f}" == f"{norm:.2f}"
     torch.save([experts[0].grad, total], file := io.BytesIO())
     assert_close(torch.load(io.BytesIO(file.getvalue())), [experts[0].grad, total])
     for each in (layer, wanted):
@@ -90,6 +102,37 @@ def test_torchs_clipping_is_refused_even_where_it_would_not_yet_clip(me, foreach
     for parameters in (layer.parameters(), moe.expert_parameters(layer)):
         with raises("only this rank's experts", r"ferry_ep\.torch\.clip_grad_norm_"):
             torch.nn.utils.clip_grad_norm_(parameters, 1e9, foreach=foreach)
+
+
+@on_ranks(2, worlds=CPU)
+def test_a_clipping_that_cannot_be_seen_is_found_by_the_drift(me):
+    layer = make_layer(me.communicator(8))
+    optimizer = torch.optim.SGD(layer.parameters())
+    with gloo(me):
+        backward(me, layer)
+        moe.reduce_gradients(layer)
+        norm = sum(parameter.grad.norm().item() ** 2 for parameter in layer.parameters()) ** 0.5
+        for parameter in layer.parameters():
+            parameter.grad /= norm
+        optimizer.step()
+        with raises("started alike", "clip_grad_norm_"):
+            moe.reduce_gradients(layer)
+
+
+@on_ranks(2, worlds=CPU)
+def test_a_run_that_is_nan_is_not_blamed_on_a_tool(me):
+    layer = make_layer(me.communicator(8))
+    (layer(tokens_of(me.rank, 32, me)) * torch.nan).sum().backward()
+    torch.optim.SGD(layer.parameters()).step()
+    me.barrier()
+    assert layer.experts(torch.ones(1, 64), torch.tensor([[0, 7]]), torch.ones(1, 2)).isnan().all()
+
+
+@on_ranks(2, worlds=CPU)
+def test_a_functional_call_takes_other_weights(me):
+    layer, x = make_layer(me.communicator(8)), tokens_of(me.rank, 6, me)
+    weights = {name: parameter * 1 for name, parameter in layer.named_parameters()}
+    assert torch.equal(torch.func.functional_call(layer, weights, x), layer(x))
 
 
 @needs("accelerate")
@@ -214,6 +257,9 @@ def test_gradients_are_not_reduced_twice(me):
             layer.zero_grad(set_to_none=False)
             backward(me, layer)
             moe.reduce_gradients(layer)
+        once = [parameter.grad.clone() for parameter in layer.parameters()]
+        moe.reduce_gradients(layer)
+        assert_close([parameter.grad for parameter in layer.parameters()], once)
         backward(me, layer)
         with raises("already reduced", "after the last backward"):
             moe.reduce_gradients(layer)

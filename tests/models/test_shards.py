@@ -79,6 +79,8 @@ def test_load_state_dict_takes_the_whole_state_or_this_ranks(me, source):
             torch.save(moe.local_state(state), file := io.BytesIO())
             state = torch.load(io.BytesIO(file.getvalue()))
         target.load_state_dict(state)
+    if source == "own_file":
+        assert isinstance(got[1].state_dict()["state"][0]["exp_avg"], moe.Shard)
     advance(*got)
     advance(*wanted)
     assert_close(list(got[0].parameters()), list(wanted[0].parameters()))

@@ -204,25 +204,77 @@ def test_the_best_model_comes_back_and_is_saved_whole(me, targets):
         assert_close(dict(got.state_dict()), wanted, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    "case", ["experts_first", "evaluated", "sharded_late", "callback", "trial"]
+)
 @on_ranks(2, worlds=CPU)
-def test_what_trainer_cannot_do_is_refused_before_a_step(me):
+def test_other_orders_of_events_match_ddp_too(me, case):
     import transformers
 
-    class ReducingAgain(transformers.TrainerCallback):
+    class ReducingToo(transformers.TrainerCallback):
         def on_pre_optimizer_step(self, *_, **__):
             moe.reduce_gradients(model, dense=False)
 
     with job(me):
+        wanted = train(trainer_of(me, model_of(me)))
+        model = model_of(me) if case == "sharded_late" else sharded(me, model_of(me))
+        if case == "experts_first":
+            for parameter in moe.dense_parameters(model):
+                parameter.requires_grad_(False)
+            train(trainer_of(me, model, learning_rate=0, max_steps=1))
+        trainer = trainer_of(me, model.requires_grad_())
+        if case == "evaluated":
+            trainer.evaluate()
+        elif case == "sharded_late":
+            sharded(me, model)
+        elif case == "callback":
+            trainer.add_callback(ReducingToo)
+        elif case == "trial":
+            trainer.create_accelerator_and_postprocess()
+        got = train(trainer)
+    assert_same_run(got, wanted, f"Trainer, {case}")
+
+
+@on_ranks(2, worlds=CPU)
+def test_a_model_that_the_program_has_changed_resumes_with_the_same_bits(me):
+    def run(name, value, resume=None):
+        model = sharded(me, model_of(me).bfloat16().requires_grad_(False))
+        for layer in model.model.layers:
+            layer.mlp.experts.float().requires_grad_()
+        model.register_buffer("added", torch.tensor([value]))
+        options = {"save_strategy": "steps", "save_steps": 2, "max_steps": 3, "learning_rate": 1e-5}
+        return train(trainer_of(me, model, name, **options), resume).after
+
+    with job(me):
+        wanted = run("first", 1.0)
+        got = run("second", 2.0, str(Path(me.folder, "first", "checkpoint-2")))
+    assert_close(got, wanted, rtol=0, atol=0)
+
+
+@on_ranks(2, worlds=CPU)
+def test_saving_may_call_itself_as_it_does_to_push(me):
+    with job(me):
+        trainer = trainer_of(me, sharded(me, model_of(me)))
+        trainer.args.push_to_hub = True
+        trainer.push_to_hub = lambda **_: trainer.save_model(_internal_call=True)
+        trainer.save_model()
+    saved = model_of(me, seed=1).from_pretrained(trainer.args.output_dir)
+    assert_close(saved.state_dict(), model_of(me).state_dict(), rtol=0, atol=0)
+
+
+@on_ranks(2, worlds=CPU)
+def test_what_trainer_cannot_do_is_refused_at_once(me):
+    from torch.distributed.fsdp import fully_shard
+
+    with job(me):
         model = sharded(me, model_of(me))
-        before = [parameter.clone() for parameter in model.parameters()]
         with raises("save_on_each_node", "shared folder"):
             trainer_of(me, model, save_on_each_node=True)
+        with raises("adafactor", "AdamW"):
+            trainer_of(me, model, optim="adafactor")
         with raises("fsdp", 'ep_implementation="ferry"'):
             trainer_of(me, model, fsdp=True)
-        trainer = trainer_of(me, model)
-        trainer.add_callback(ReducingAgain)
-        with raises("Trainer does this by itself"):
-            trainer.train()
-        assert_close(list(model.parameters()), before, rtol=0, atol=0)
-        model.zero_grad()
-        moe.reduce_gradients(model)
+        mesh = torch.distributed.init_device_mesh("cpu", (2,))
+        fully_shard(model, mesh=mesh, ignored_params=set(moe.expert_parameters(model)))
+        with raises("fully_shard", 'ep_implementation="ferry"'):
+            trainer_of(me, model)

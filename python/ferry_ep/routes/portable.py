@@ -124,8 +124,13 @@ class Portable(Hosted):
             require(
                 call.rules.to_ranks is None
                 and call.rules.counts is None
-                and call.rules[2:] == Rules()[2:],
-                "the portable route takes no rules, which DeepEP's interfaces need",
+                and call.rules[2:] == Rules(max_tokens=call.rules.max_tokens)[2:],
+                "the portable route takes no rules but max_tokens. DeepEP's interfaces need them",
+            )
+            most = call.rules.max_tokens
+            require(
+                not most or len(call.x) <= most,
+                f"there are {len(call.x)} tokens, but max_tokens is {most}",
             )
             if call.ids is not None:
                 weights = None if call.weights is None else host_copy(call.weights)
@@ -161,6 +166,7 @@ class Portable(Hosted):
         scales = call.scales
         return {
             "the plan": call.plan and call.plan.stamp,
+            "the most tokens a rank": call.rules.max_tokens,
             "the dtype": str(call.x.dtype),
             "hidden": call.x.shape[1],
             "scales": None if scales is None else f"{scales.shape[1]} of {scales.dtype}",

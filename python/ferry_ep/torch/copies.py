@@ -47,7 +47,7 @@ def twin_of(ep: Communicator, sample: Tensor, *, suspect: bool = True) -> int | 
     No rank waits for another, so the program's order of calls plays no part: each leaves its
     sample in the group's store, and the later of two twins finds the earlier.
     """
-    if ep._store is None or ep.route == "alone" or not sample.any():
+    if ep._store is None or ep.route == "alone" or not (sample.any() and sample.isfinite().all()):
         return None
     key = f"ferry/samples/{ep.info.identity:x}/{_digest(sample)}"
     first = ep._store.compare_set(key, b"", json.dumps([ep.rank, suspect]).encode())

@@ -25,6 +25,15 @@ def hide_experts_from_ddp(model: nn.Module) -> None:
         layer._hidden_from_ddp = True
 
 
+def _refuse_fsdp1(_: nn.Module, name: str, model: nn.Module | None) -> None:
+    layers = expert_layers(model) if name == "_fsdp_wrapped_module" and model is not None else {}
+    if any(layer.ep.world_size > 1 for layer in layers.values()):
+        raise UsageError(
+            "FullyShardedDataParallel: it would join different ranks' experts into one tensor. "
+            "Use fully_shard, with ignored_params=set(ferry_ep.torch.expert_parameters(model))"
+        )
+
+
 def _guard(ddp: nn.Module, name: str, model: nn.Module | None) -> None:
     if not isinstance(ddp, DistributedDataParallel) or name != "module" or model is None:
         return
@@ -57,3 +66,4 @@ def _guard(ddp: nn.Module, name: str, model: nn.Module | None) -> None:
 
 
 nn.modules.module.register_module_module_registration_hook(_guard)
+nn.modules.module.register_module_module_registration_hook(_refuse_fsdp1)

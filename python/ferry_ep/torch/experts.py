@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import is_fake
 from ferry_ep.communicator import Communicator
 from ferry_ep.errors import UsageError
 from ferry_ep.results import Dispatched
+from ferry_ep.rules import Rules
 from ferry_ep.torch.copies import sample_of, twin_of
 from ferry_ep.torch.grouped import grouped_linear
 from ferry_ep.torch.sharded import Sharded, refuse_dtensor
@@ -76,6 +77,7 @@ class Experts(Sharded):
         self.held = held_by(ep)
         """The ids of this rank's experts. The last ranks may have fewer than the rest, or none."""
         self.top_k, self.capacity, self.fold_weights = top_k, capacity, fold_weights
+        self._rules: Rules | None = None
         self._hidden_from_ddp = False
         self._may_be_empty = False
         self._trusted: Tensor | None = None
@@ -87,8 +89,9 @@ class Experts(Sharded):
         split = Split(self.held, self.num_experts)
         splits = {name: split for name, value in self._parameters.items() if value is not None}
         if "parametrizations" in self._modules:
-            for name, _ in self.get_submodule("parametrizations").named_parameters():
-                if not name.endswith(".original"):
+            for name, value in self.get_submodule("parametrizations").named_parameters():
+                is_original = name.rpartition(".")[2].startswith("original")
+                if not (is_original and split.fits(value, len(self.held))):
                     raise UsageError(
                         f"Experts: Ferry cannot tell how the parametrization's {name} is split "
                         "among the experts. For LoRA, use PEFT's target_parameters"
@@ -97,7 +100,7 @@ class Experts(Sharded):
         return splits
 
     def _shards(self) -> list[Tensor]:
-        return [self.get_parameter(name).detach() for name in self._splits()]
+        return [self._part(name).detach() for name in self._splits()]
 
     def _has_values(self) -> bool:
         return not any(weight.is_meta or is_fake(weight) for weight in self._shards())
@@ -157,6 +160,9 @@ class Experts(Sharded):
         # A fake group's job is only being sized, and needs no values.
         if self.ep.route == "alone" or not self._has_values():
             return None
+        # A functional call puts other tensors in the parameters' place.
+        if not all(isinstance(self._part(name), nn.Parameter) for name in self._splits()):
+            return None
         weights = self._shards()
         sample = sample_of(weights)
         if self._may_be_empty and sample.isnan().any():
@@ -214,7 +220,9 @@ class Experts(Sharded):
             self._audit()
         dtype = self._dtype()
         # Dispatch does the checking, so that one rank's bad input raises on every rank.
-        got = self.ep.dispatch(x.to(dtype), topk_idx, topk_weights.float(), capacity=self.capacity)
+        got = self.ep.dispatch(
+            x.to(dtype), topk_idx, topk_weights.float(), capacity=self.capacity, rules=self._rules
+        )
         rows = self._compute(got, dtype)
         bias = None if bias is None else bias.to(dtype)
         y: Tensor = self.ep.combine(rows, got.plan, weighted=not self.fold_weights, bias=bias)

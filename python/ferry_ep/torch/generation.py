@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -14,7 +14,8 @@ from ferry_ep.errors import UsageError
 from ferry_ep.torch.adapters import entrances
 from ferry_ep.torch.experts import Experts
 
-_entered: WeakSet[nn.Module] = WeakSet()
+_entered: WeakKeyDictionary[Experts, _Turns] = WeakKeyDictionary()
+"""By the first layer, which a model has in common with its wrappers."""
 
 
 class _Turns:
@@ -23,7 +24,8 @@ class _Turns:
     def __init__(self, layers: dict[Experts, nn.Module]) -> None:
         self.layers = layers
         self.first = next(iter(layers))
-        self.between_passes = True
+        self.running: nn.Module | None = None
+        """The outermost module whose pass is under way."""
         self.due: Iterator[Experts] | None = None
         """The layers that ranks with no tokens will run next in this pass, if there are such."""
         self.dtype: torch.dtype | None = None
@@ -35,8 +37,20 @@ class _Turns:
         everyone = torch.arange(ep.world_size if busy else 0, device=device).unsqueeze(1)
         return len(ep.dispatch(everyone, everyone, num_experts=ep.world_size).x)
 
-    def begin(self, *_: object) -> None:
-        self.between_passes = False
+    @contextmanager
+    def taken_by(self, model: nn.Module) -> Iterator[None]:
+        # generate compiles the model's call, hooks and all, when the cache is static.
+        eagerly: Any = torch.compiler.disable
+        with (
+            model.register_forward_pre_hook(eagerly(self.begin)),
+            model.register_forward_hook(eagerly(self.end)),
+        ):
+            yield
+
+    def begin(self, model: nn.Module, *_: object) -> None:
+        if self.running is not None:
+            return
+        self.running = model
         served = self.busy_ranks(True) < self.first.ep.world_size
         self.due = iter(self.layers) if served else None
 
@@ -53,8 +67,9 @@ class _Turns:
             )
             layer.ep.refuse("dispatch", reason, host_waits=layer.capacity is None)
 
-    def end(self, *_: object) -> None:
-        self.between_passes = True
+    def end(self, model: nn.Module, *_: object) -> None:
+        if model is self.running:
+            self.running = None
 
     def serve(self) -> None:
         self.due = None
@@ -96,29 +111,22 @@ def uneven_steps(model: nn.Module) -> Iterator[None]:
             "uneven_steps: under FSDP every rank must run every pass, to gather the dense weights. "
             "generate does that by itself"
         )
-    if model in _entered:
-        yield
+    if turns := _entered.get(next(iter(layers))):
+        with turns.taken_by(model):
+            yield
         return
-    turns = _Turns(layers)
-    # generate compiles the model's call, hooks and all, when the cache is static.
-    eagerly: Any = torch.compiler.disable
-    _entered.add(model)
+    turns = _entered[next(iter(layers))] = _Turns(layers)
     try:
-        with (
-            torch.no_grad(),
-            model.register_forward_pre_hook(eagerly(turns.begin)),
-            model.register_forward_hook(eagerly(turns.end)),
-            ExitStack() as hooks,
-        ):
+        with torch.no_grad(), turns.taken_by(model), ExitStack() as hooks:
             for layer in layers:
                 hooks.enter_context(layer.register_forward_pre_hook(turns.enter))
             try:
                 yield
             except Exception:
                 # One rank's bad request need not fail the others', if it is still in step.
-                if turns.between_passes:
+                if turns.running is None:
                     turns.serve()
                 raise
             turns.serve()
     finally:
-        _entered.discard(model)
+        del _entered[turns.first]

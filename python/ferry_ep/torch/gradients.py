@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, cast
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -18,10 +19,8 @@ from ferry_ep.torch.meshes import Ranks, group_of, replicas_of
 from ferry_ep.torch.sharded import Part, is_dtensor, parts_of
 
 _BUCKET_BYTES = 64 << 20
-_compared: WeakSet[nn.Module] = WeakSet()
-"""The models whose copies on other ranks have been found equal."""
-under_trainer: WeakSet[nn.Module] = WeakSet()
-"""The layers that a Trainer is training at this moment."""
+_calls: WeakKeyDictionary[nn.Module, float] = WeakKeyDictionary()
+"""How often each model's gradients have been reduced. Infinite once there is nothing to compare."""
 
 
 def expert_parameters(model: nn.Module) -> list[nn.Parameter]:
@@ -35,14 +34,15 @@ def dense_parameters(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter not in sharded]
 
 
+@torch.no_grad()
 def reduce_gradients(
     model: nn.Module, group: Ranks = None, *, replicas: Ranks = None, dense: bool = True
 ) -> None:
     """Turn the gradients into those of the mean of the ranks' losses. Call it once before a step.
 
     An expert's gradient has already been summed over its communicator's ranks by backward, so it
-    is only scaled. A trainable parameter with no gradient counts as having one of zero. The first
-    call checks that the ranks hold the same values of each parameter that it sums over them.
+    is only scaled. A trainable parameter with no gradient counts as having one of zero. Calls
+    1, 2, 4, 8 and so on check that the ranks' copies of each parameter are the same.
 
     Args:
         model: The model, or this rank's pipeline stage.
@@ -51,21 +51,16 @@ def reduce_gradients(
             communicator. They are found for you if ``group`` is the whole job.
         dense: False if DDP averages the dense gradients. What FSDP2 manages is left alone anyway.
     """
-    if any(part.holder in under_trainer for part in parts_of(model).values()):
-        raise UsageError("reduce_gradients: Trainer does this by itself; leave the call out")
-    reduce(model, group, replicas, dense)
-
-
-@torch.no_grad()
-def reduce(model: nn.Module, among: Ranks, alike: Ranks, dense: bool) -> None:
-    group, ranks = group_of("reduce_gradients", among)
+    _reshard(model)
+    peers, ranks = group_of("reduce_gradients", group)
     parts = parts_of(model)
-    replicas, copies = _replicas(parts, alike, ranks)
+    alike, copies = _replicas(parts, replicas, ranks)
     sharded = {name: part.parameter for name, part in parts.items() if part.parameter.requires_grad}
-    replicated = _replicated(model, parts, ranks) if dense else {}
-    if model not in _compared:
-        _require_copies(replicated, group, sharded if copies > 1 else None, replicas)
-        _compared.add(model)
+    replicated = _replicated(model, parts, ranks if dense else None)
+    if _is_due(model):
+        if copies > 1:
+            _require_replicas(sharded, alike)
+        _require_copies(model, replicated, peers, dense)
     histories = [
         history_of(part.holder.ep, _gradient(part.parameter))
         for name, part in parts.items()
@@ -76,14 +71,18 @@ def reduce(model: nn.Module, among: Ranks, alike: Ranks, dense: bool) -> None:
             "reduce_gradients: backward has added to gradients that were already reduced, so the "
             "experts' would be scaled twice. Call it once, after the last backward of a step"
         )
+    # As when a program calls this under Trainer, which does too.
+    if histories and all(history.reduced and not history.captured for history in histories):
+        sharded = {}
+    work = (replicated if dense else {}, peers, ranks), (sharded, alike, copies)
     with torch._C.DisableTorchFunctionSubclass():
-        for parameters, peers, size in ((replicated, group, ranks), (sharded, replicas, copies)):
+        for parameters, among, size in work:
             gradients = [_gradient(parameter) for parameter in parameters.values()]
             # Dividing first keeps an fp16 sum from overflowing.
             for gradient in gradients:
                 gradient.div_(ranks)
             if size > 1:
-                _sum(gradients, peers)
+                _sum(gradients, among)
     for history in histories:
         history.reduced = True
 
@@ -107,8 +106,10 @@ def _replicas(
     return replicas, copies
 
 
-def _replicated(model: nn.Module, parts: dict[str, Part], ranks: int) -> dict[str, nn.Parameter]:
-    """The trained dense parameters whose gradients nothing else reduces."""
+def _replicated(
+    model: nn.Module, parts: dict[str, Part], ranks: int | None
+) -> dict[str, nn.Parameter]:
+    """The trained dense parameters, but for those that FSDP2 reduces, over ``ranks`` if given."""
     sharded = {part.parameter for part in parts.values()}
     found = {}
     for name, parameter in model.named_parameters():
@@ -116,7 +117,7 @@ def _replicated(model: nn.Module, parts: dict[str, Part], ranks: int) -> dict[st
             continue
         if not is_dtensor(parameter):
             found[name] = parameter
-        elif (size := cast("Any", parameter).device_mesh.size()) != ranks:
+        elif ranks not in (None, size := cast("Any", parameter).device_mesh.size()):
             raise UsageError(
                 f"reduce_gradients: {name} is sharded over {size} ranks, but group has {ranks}. "
                 "Give fully_shard a mesh of all the ranks that hold these layers"
@@ -139,6 +140,7 @@ def clip_grad_norm_(
     """
     if not max_norm > 0:
         raise UsageError(f"clip_grad_norm_: max_norm is {max_norm!r}, but must be positive")
+    _reshard(model)
     peers, ranks = group_of("clip_grad_norm_", group)
     pieces: dict[Tensor, int] = {
         part.parameter: part.holder.ep.world_size for part in parts_of(model).values()
@@ -172,6 +174,14 @@ def clip_grad_norm_(
     return total
 
 
+def _reshard(model: nn.Module) -> None:
+    """While FSDP2 has a module's whole weights in place, those have no gradients."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    for module in model.modules():
+        if fsdp and isinstance(module, fsdp.FSDPModule):
+            module.reshard()
+
+
 def _piece_of(parameter: Any) -> tuple[Tensor, int]:
     """This rank's piece of a gradient, and into how many FSDP2 has cut it."""
     if not is_dtensor(parameter.grad):
@@ -183,18 +193,35 @@ def _piece_of(parameter: Any) -> tuple[Tensor, int]:
     return parameter.grad.to_local(), count
 
 
+def _is_due(model: nn.Module) -> bool:
+    """Comparing makes the host wait, so it is done ever more seldom."""
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+        return False
+    calls = _calls[model] = _calls.get(model, 0) + 1
+    return math.log2(calls).is_integer()
+
+
 def _require_copies(
-    replicated: dict[str, nn.Parameter],
-    group: dist.ProcessGroup | None,
-    sharded: dict[str, nn.Parameter] | None,
-    replicas: dist.ProcessGroup | None,
+    model: nn.Module, weights: dict[str, nn.Parameter], group: dist.ProcessGroup | None, ours: bool
 ) -> None:
-    if unequal := first_unequal(replicated, group):
+    unequal = first_unequal(weights, group)
+    if unequal and _calls[model] > 1:
+        raise UsageError(
+            f"reduce_gradients: {unequal}, though they started alike, so the ranks have taken "
+            "different steps. Clip with ferry_ep.torch.clip_grad_norm_, and step alike on all"
+        )
+    if unequal and ours:
+        del _calls[model]
         raise UsageError(
             f"reduce_gradients: {unequal}. Start every rank from the same seed or checkpoint, and "
             "pass the ranks that hold these layers as group"
         )
-    if sharded is not None and (unequal := first_unequal(sharded, replicas)):
+    if unequal:  # Whatever reduces them has sharded them in a way of its own.
+        _calls[model] = math.inf
+
+
+def _require_replicas(weights: dict[str, nn.Parameter], replicas: dist.ProcessGroup | None) -> None:
+    if unequal := first_unequal(weights, replicas):
         raise UsageError(
             f"reduce_gradients: in replicas, {unequal}. Start every rank from the same seed or "
             "checkpoint, and pass the ranks that hold the same experts"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from ferry_ep.errors import UsageError
+from ferry_ep.rules import Rules
 from ferry_ep.torch.sharded import Sharded, keep_part, mark_state
 from ferry_ep.torch.shards import Split
 
@@ -55,6 +57,26 @@ class ParamWrapper(Sharded, lora.ParamWrapper):  # type: ignore[misc]
                 linear.out_features, linear.in_features = linear.weight.shape
         self.num_experts = len(self.get_base_layer().held)
         self._watch()
+
+    def forward(self, *args: Any, **options: Any) -> Any:
+        """A token meets the adapters that are on where its expert is, so all ranks' must agree."""
+        wrapped: Any = self
+        names = wrapped.merged_adapters or wrapped.active_adapters
+        scales = {name: wrapped.scaling.get(name) for name in names if not wrapped.disable_adapters}
+        # Dispatch compares this among the ranks at no cost, and no batch is so large.
+        layer = self.get_base_layer()
+        layer._rules = Rules(max_tokens=1 << 30 | zlib.crc32(repr(scales).encode()) >> 2)
+        try:
+            return lora.ParamWrapper.forward(self, *args, **options)
+        except UsageError as error:
+            if "tokens a rank" not in str(error):
+                raise
+            raise UsageError(
+                "LoRA: the ranks have different adapters on, but serve each other's tokens. Call "
+                "set_adapter and disable_adapter alike on every rank, and outside uneven_steps"
+            ) from error
+        finally:
+            layer._rules = None
 
     def get_delta_weight(self, adapter_name: str, *_: Any, **__: Any) -> Tensor:
         """PEFT would take a rank's only expert for a linear layer, and so transpose gpt-oss's."""

@@ -43,10 +43,15 @@ class History:
     """By ``reduce_gradients``."""
     added_to: bool = False
     """By a backward after that."""
+    captured: bool = False
+    """A CUDA graph writes it, and so may have replaced it unseen."""
 
 
 class _Marked(Tensor):
-    """Copies and files get an ordinary tensor."""
+    """Copies, files and format strings get an ordinary tensor."""
+
+    def __format__(self, specification: str) -> str:
+        return format(self.as_subclass(Tensor), specification)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.as_subclass(Tensor).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
@@ -153,9 +158,8 @@ def history_of(ep: Communicator, gradient: Tensor) -> History:
 def mark_accumulated(ep: Communicator, parameter: nn.Parameter) -> None:
     if parameter.grad is not None:
         history = history_of(ep, parameter.grad)
-        # A hook of the program's own may have scaled what backward added.
-        history.scaled = bool(parameter._backward_hooks)
-        history.added_to = history.reduced
+        history.scaled, history.added_to = False, history.reduced
+        history.captured |= parameter.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def unmark(gradient: Any) -> None:

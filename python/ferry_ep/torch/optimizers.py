@@ -1,4 +1,4 @@
-"""What every torch optimizer must know of sharded parameters. A global hook tells it.
+"""What every torch optimizer must know of sharded parameters. Global hooks tell it.
 
 Its state for them is sharded as they are. And whatever the training loop is, its first step is the
 last moment at which to find that their gradients were handled as those of replicas.
@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.distributed._composable_state import _module_state_mapping as under_fsdp
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
@@ -32,16 +33,18 @@ class _Known:
     """How many the optimizer had. It may be given more."""
     parts: dict[int, Part]
     """By their numbers in its state dict."""
+    early: bool
+    """It has not yet stepped, so its model may still come to be sharded."""
     audited: bool = False
 
 
 _known: WeakKeyDictionary[Optimizer, _Known] = WeakKeyDictionary()
 
 
-def _look_at(optimizer: Optimizer) -> _Known:
+def _look_at(optimizer: Optimizer, *, stepping: bool) -> _Known:
     count = sum(len(group["params"]) for group in optimizer.param_groups)
     known = _known.get(optimizer)
-    if known is None or known.parameters != count:
+    if known is None or known.parameters != count or known.early:
         every = all_parts()
         listed = enumerate(each for group in optimizer.param_groups for each in group["params"])
         parts = {
@@ -49,16 +52,32 @@ def _look_at(optimizer: Optimizer) -> _Known:
             for number, parameter in listed
             if (part := every.get(parameter)) and part.holder.ep.world_size > 1
         }
-        if parts and not (known and known.parts):
-            optimizer.register_state_dict_post_hook(_mark_state)
-        known = _known[optimizer] = _Known(count, parts)
+        known = _known[optimizer] = _Known(count, parts, early=not stepping)
     return known
 
 
-def _before_step(optimizer: Optimizer, *_: object) -> None:
-    if torch.compiler.is_compiling():
-        return
-    known = _look_at(optimizer)
+@_disable_dynamo
+def _before_step(optimizer: Optimizer, args: Any, options: dict[str, Any]) -> Any:
+    known = _look_at(optimizer, stepping=True)
+    if not known.parts:
+        return None
+    closure = args[1] if len(args) > 1 else options.get("closure")
+    if not callable(closure):
+        return _settle(optimizer, known)
+
+    def close_and_settle() -> Any:
+        """Backward runs in it, as under Lightning."""
+        loss = closure()
+        _settle(optimizer, known)
+        return loss
+
+    if len(args) > 1:
+        return (optimizer, close_and_settle, *args[2:]), options
+    return args, options | {"closure": close_and_settle}
+
+
+def _settle(optimizer: Optimizer, known: _Known) -> None:
+    """Audit the first step, and leave the optimizer nothing but ordinary tensors."""
     if not known.audited:
         # torch.distributed.checkpoint makes an optimizer's state by a step on zeros of its own.
         if trained := [p for p in known.parts.values() if isinstance(p.parameter.grad, Gradient)]:
@@ -84,12 +103,18 @@ def _audit(optimizer: Optimizer, trained: list[Part]) -> None:
             "ferry_ep.torch.dense_parameters(model), and another optimizer expert_parameters(model)"
         )
     averaged = {each for wrapper in (*under_ddp, *under_fsdp) for each in wrapper.modules()}
+    sharded = {part.parameter for part in trained}
+    listed = (each for group in optimizer.param_groups for each in group["params"])
+    # A hook on the experts may have scaled their gradients. One on every parameter only watches.
+    dense = [each for each in listed if each.grad is not None and each not in sharded]
+    watched = bool(dense) and all(each._backward_hooks for each in dense)
     for parameter, _, holder in trained:
         gradient = parameter.grad
         assert isinstance(gradient, Gradient)
         if gradient.history.reduced:
             continue
-        if holder in averaged and not gradient.history.scaled:
+        scaled = gradient.history.scaled or (parameter._backward_hooks and not watched)
+        if holder in averaged and not scaled:
             raise UsageError(
                 f"{kind}.step: DDP or FSDP has averaged the dense gradients, but the experts' are "
                 f"still sums over {holder.ep.world_size} ranks. Call "
@@ -112,12 +137,19 @@ def as_shard(value: Any, split: Split) -> Any:
     return Shard(value, split) if plain and split.fits(value, len(split.held)) else value
 
 
-def _mark_state(optimizer: Optimizer, packed: dict[str, Any]) -> None:
-    for number, part in _look_at(optimizer).parts.items():
-        if number in packed["state"]:
-            mark = functools.partial(as_shard, split=part.split)
+_usual_state_dict = Optimizer.state_dict
+
+
+@functools.wraps(_usual_state_dict)
+def _state_dict(optimizer: Optimizer) -> dict[str, Any]:
+    """torch has no global hook for this, and one that has only been loaded has never stepped."""
+    packed: dict[str, Any] = _usual_state_dict(optimizer)
+    for number, part in _look_at(optimizer, stepping=False).parts.items():
+        if entries := packed.get("state", {}).get(number):
             # The inner dict is the optimizer's own.
-            packed["state"][number] = {k: mark(v) for k, v in packed["state"][number].items()}
+            packed["state"][number] = {k: as_shard(v, part.split) for k, v in entries.items()}
+    return packed
 
 
+Optimizer.state_dict = _state_dict  # type: ignore[method-assign, assignment]
 register_optimizer_step_pre_hook(_before_step)

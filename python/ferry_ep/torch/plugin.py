@@ -22,6 +22,10 @@ _communicators: WeakKeyDictionary[ProcessGroup, Communicator] = WeakKeyDictionar
 class FerryEP(EPImplementation):  # type: ignore[misc]
     """Runs the model's own experts, of whatever form, between a dispatch and a combine."""
 
+    def __init__(self, experts: Any, *meshes: Any) -> None:
+        super().__init__(experts, *meshes)
+        experts._plugged_into_ferry = True
+
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         experts = self.num_local_experts * self.ep_mesh.size()
         ep = self._communicator(experts, hidden_states.device)

@@ -98,8 +98,12 @@ def read_share(
     ep: Communicator,
     dtype: torch.dtype | str | None,
     attn_implementation: str | None = None,
+    like: torch.nn.Module | None = None,
 ) -> tuple[Any, dict[str, Any]]:
-    """A model like ``outline`` in host memory, with only this rank's experts, and their modules."""
+    """``outline``'s model in host memory, with only this rank's experts, and their modules.
+
+    Its tensors have the shapes and dtypes of those in ``like``, if that is given.
+    """
     whole = type(outline)
     originals: dict[str, Any] = {}
 
@@ -109,6 +113,10 @@ def read_share(
         whole.__init__(model, *args, **options)
         originals.update(find_experts(model))
         shed_experts(originals, ep)
+        wanted = like.state_dict(keep_vars=True) if like is not None else {}
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if name in wanted:
+                tensor.data = torch.empty_like(wanted[name], device=tensor.device)
 
     # With another module's name it would pass for custom code, whose names are not converted.
     members = {"__init__": construct, "__module__": whole.__module__}

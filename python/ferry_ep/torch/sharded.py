@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -30,6 +32,9 @@ class Sharded(nn.Module):
         """How each of this module's sharded parameters is split, by its name within the module."""
         raise NotImplementedError
 
+    def _part(self, name: str) -> Any:
+        return operator.attrgetter(name)(self)
+
     def _enrol(self) -> None:
         """Call once, when ``_splits`` is ready."""
         self._register_state_dict_hook(mark_state)  # type: ignore[no-untyped-call]
@@ -42,13 +47,13 @@ class Sharded(nn.Module):
         if self.ep.world_size == 1:
             return
         for name in self._splits():
-            parameter = self.get_parameter(name)
+            parameter = self._part(name)
             hooks = (parameter._post_accumulate_grad_hooks or {}).values()
             hooked = any(getattr(hook, "func", None) is mark_accumulated for hook in hooks)
-            trainable = parameter.is_floating_point() and not parameter.is_inference()
-            if trainable and not (hooked or is_fake(parameter)):
+            trainable = isinstance(parameter, nn.Parameter) and parameter.is_floating_point()
+            if trainable and not (hooked or is_fake(parameter) or parameter.is_inference()):
                 trained = parameter.requires_grad
-                parameter.requires_grad_().register_post_accumulate_grad_hook(  # type: ignore[no-untyped-call]
+                parameter.requires_grad_().register_post_accumulate_grad_hook(
                     functools.partial(mark_accumulated, self.ep)
                 )
                 parameter.requires_grad_(trained)
@@ -101,12 +106,13 @@ def all_parts() -> dict[Tensor, Part]:
     """Those of every model in this process, for code that is given only parameters."""
     with _lock:
         holders = list(_live)
-    parts = (
-        Part(holder.get_parameter(name), split, holder)
-        for holder in holders
-        for name, split in holder._splits().items()
-    )
-    return {part.parameter: part for part in parts}
+    found: dict[Tensor, Part] = {}
+    for holder in holders:
+        # It refuses in its own forward pass, and may be nothing to do with the caller.
+        with suppress(UsageError):
+            parts = (Part(holder._part(name), at, holder) for name, at in holder._splits().items())
+            found |= {part.parameter: part for part in parts}
+    return found
 
 
 def is_dtensor(value: object) -> bool:

@@ -14,53 +14,58 @@ from typing import Any
 import torch
 from ferry_ep_hooks import when_imported
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from ferry_ep.errors import UsageError
 from ferry_ep.groups import meet
 from ferry_ep.torch import checkpoint, gradients
 from ferry_ep.torch.adapters import is_adapter
 from ferry_ep.torch.ddp import hide_experts_from_ddp
+from ferry_ep.torch.experts import held_by
 from ferry_ep.torch.gathering import gather_state_dict
 from ferry_ep.torch.mixins import mix_in
 from ferry_ep.torch.pretrained import read_share
-from ferry_ep.torch.sharded import parts_of
+from ferry_ep.torch.sharded import is_dtensor, parts_of
 from ferry_ep.torch.shards import local_state
 from ferry_ep.torch.weight_files import Checkpoint, has_weights
 
 _OPTIMIZER = "optimizer"
 """A folder within each checkpoint. Without Ferry, Trainer fails on it, and does not pass it by."""
 _SCHEDULER = "scheduler.pt"
+_WHOLE_TENSOR_OPTIMIZERS = ("adafactor", "apollo", "galore", "lomo", "muon", "stable_adamw")
 
 
 class _ForShards:
-    def train(self: Any, *args: Any, **options: Any) -> Any:
-        try:
-            return super().train(*args, **options)  # type: ignore[misc]
-        finally:
-            gradients.under_trainer -= set(self.model.modules())
+    def create_accelerator_and_postprocess(self: Any) -> None:
+        """A search of hyperparameters makes one for each trial."""
+        super().create_accelerator_and_postprocess()  # type: ignore[misc]
+        self.accelerator.clip_grad_norm_ = functools.partial(_clip, self)
 
     def _wrap_model(self: Any, model: nn.Module, training: bool = True, **options: Any) -> Any:
-        if training:
-            hide_experts_from_ddp(self.model)
-            gradients.under_trainer |= set(self.model.modules())
-            if not any(each.requires_grad for each in gradients.dense_parameters(self.model)):
-                # DDP would have nothing to reduce. accelerate prepares no model twice.
-                self.accelerator.prepare_model(self.model, evaluation_mode=True)
+        hide_experts_from_ddp(self.model)
+        if training and not any(p.requires_grad for p in gradients.dense_parameters(self.model)):
+            # DDP would have nothing to reduce. accelerate prepares no model twice.
+            self.accelerator.prepare_model(self.model, evaluation_mode=True)
         return super()._wrap_model(model, training, **options)  # type: ignore[misc]
 
     def training_step(self: Any, *args: Any, **options: Any) -> Any:
         loss = super().training_step(*args, **options)  # type: ignore[misc]
         if self.accelerator.sync_gradients:
-            gradients.reduce(self.model, None, None, dense=False)
+            # Nor does a model get a DDP if it was prepared before, even for an evaluation.
+            wrappers = self.model_wrapped.modules()
+            under_ddp = any(isinstance(each, DistributedDataParallel) for each in wrappers)
+            gradients.reduce_gradients(self.model, dense=not under_ddp)
         return loss
 
     def save_model(self: Any, *args: Any, **options: Any) -> None:
+        # It calls itself by way of push_to_hub.
+        outer = getattr(self, "_gathered", None)
         adapted = any(map(is_adapter, self.model.modules())) and hasattr(self.model, "peft_config")
         self._gathered = gather_state_dict(self.model, adapters_only=adapted)
         try:
             super().save_model(*args, **options)  # type: ignore[misc]
         finally:
-            del self._gathered
+            self._gathered = outer
 
     def _save(self: Any, output_dir: str | None = None, state_dict: Any = None) -> None:
         super()._save(output_dir, state_dict or getattr(self, "_gathered", None))  # type: ignore[misc]
@@ -106,12 +111,18 @@ def _load_weights(model: Any, folder: str) -> bool:
     if not (isinstance(model, transformers.PreTrainedModel) and has_weights(folder)):
         return False
     ep = next(iter(parts_of(model).values())).holder.ep
+    files = Checkpoint(folder)
     # Making a model draws from the generator, which a resumed run must find as it was.
     with torch.random.fork_rng(devices=[]):
         with torch.device("meta"):
             outline = type(model)(model.config)
-        saved, _ = read_share(Checkpoint(folder), outline, ep, model.dtype)
-    model.load_state_dict(saved.state_dict())
+        saved, _ = read_share(files, outline, ep, model.dtype, like=model)
+    state = saved.state_dict()
+    # What the program has added to the model is not in its config.
+    if added := model.state_dict().keys() - state.keys():
+        share = files.share(outline, held_by(ep), ep.num_experts)
+        state |= {name: share[name] for name in added & share.keys()}
+    model.load_state_dict(state)
     return True
 
 
@@ -119,17 +130,23 @@ def _refusal(trainer: Any) -> str | None:
     replaced = [name for name, value in vars(_ForShards).items() if callable(value)]
     if missing := [name for name in replaced if not hasattr(trainer, name)]:
         return f"Ferry cannot adapt a version that has no {missing[0]}. It is tested with 5.27"
-    if trainer.is_deepspeed_enabled or trainer.args.fsdp or trainer.is_fsdp_enabled:
+    sharding = trainer.is_deepspeed_enabled or trainer.args.fsdp or trainer.is_fsdp_enabled
+    if sharding or any(map(is_dtensor, trainer.model.parameters())):
         return (
-            "its fsdp and deepspeed options would take the experts for replicas. Leave them out, "
-            "or load the model with transformers' DistributedConfig(fsdp_size=, ep_size=, "
-            'ep_implementation="ferry")'
+            "its fsdp and deepspeed options, and fully_shard, cannot go with Ferry's experts here. "
+            "Leave them out, or load the model with transformers' DistributedConfig(fsdp_size=, "
+            'ep_size=, ep_implementation="ferry")'
         )
     parallelism = getattr(trainer.accelerator, "parallelism_config", None)
     if parallelism is not None and parallelism.non_data_parallel_size > 1:
         return (
             "Ferry's experts go with data parallelism only here. For tensor parallelism, load the "
             'model with DistributedConfig(tp_size=, ep_size=, ep_implementation="ferry")'
+        )
+    if any(name in trainer.args.optim.value for name in _WHOLE_TENSOR_OPTIMIZERS):
+        return (
+            f"{trainer.args.optim.value} takes statistics over a whole tensor, of which each rank "
+            "has only its own experts. Use an optimizer that goes element by element, as AdamW does"
         )
     if trainer.args.save_on_each_node:
         return "save_on_each_node would leave each node part of the experts. Use a shared folder"
@@ -142,21 +159,30 @@ def _refusal(trainer: Any) -> str | None:
     return None
 
 
-def _adapt_trainer(module: ModuleType) -> None:
+def _adopt(trainer: Any) -> None:
     """Trainers of other models stay as they are."""
-    usual = module.Trainer.__init__
+    if not any(part.holder.ep.world_size > 1 for part in parts_of(trainer.model).values()):
+        return
+    if refusal := _refusal(trainer):
+        raise UsageError(f"Trainer: {refusal}")
+    mix_in(_ForShards, trainer)
+    trainer.accelerator.clip_grad_norm_ = functools.partial(_clip, trainer)
 
-    @functools.wraps(usual)
+
+def _adapt_trainer(module: ModuleType) -> None:
+    usual_init, usual_train = module.Trainer.__init__, module.Trainer.train
+
+    @functools.wraps(usual_init)
     def construct(trainer: Any, *args: Any, **options: Any) -> None:
-        usual(trainer, *args, **options)
-        if not any(part.holder.ep.world_size > 1 for part in parts_of(trainer.model).values()):
-            return
-        if refusal := _refusal(trainer):
-            raise UsageError(f"Trainer: {refusal}")
-        mix_in(_ForShards, trainer)
-        trainer.accelerator.clip_grad_norm_ = functools.partial(_clip, trainer)
+        usual_init(trainer, *args, **options)
+        _adopt(trainer)
 
-    module.Trainer.__init__ = construct
+    @functools.wraps(usual_train)
+    def train(trainer: Any, *args: Any, **options: Any) -> Any:
+        _adopt(trainer)  # Its model may have been sharded since.
+        return usual_train(trainer, *args, **options)
+
+    module.Trainer.__init__, module.Trainer.train = construct, train
 
 
 def _adapt_hash(module: Any) -> None:
