@@ -137,6 +137,19 @@ def test_every_form_takes_the_layers_options(me, kind, options):
     assert_same_gradients(model, whole, ep)
 
 
+@on_ranks(2, worlds=("cpu",))
+def test_layers_may_have_their_experts_tied(me):
+    whole, tokens = small_model("mixtral"), prompts(me.rank, "cpu")
+    first, second, _ = (layer.mlp.experts for layer in whole.model.layers)
+    second.down_proj, second.gate_up_proj = first.down_proj, first.gate_up_proj
+    ep = moe.shard_experts(model := copy.deepcopy(whole), me.communicator(4))
+    backward_of_every_rank(whole, me)
+    model(tokens, labels=tokens).loss.backward()
+    with gloo(me):
+        moe.reduce_gradients(model)
+    assert_same_gradients(model, whole, ep)
+
+
 @on_ranks(2, worlds=TORCH)
 def test_a_deep_copy_is_a_model_of_its_own(me):
     whole, model, ep = pair(me, "gpt_oss")

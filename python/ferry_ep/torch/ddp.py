@@ -43,10 +43,10 @@ def _guard(ddp: nn.Module, name: str, model: nn.Module | None) -> None:
     # DDP copies by these names, and reduces by its own. They differ under checkpoint_wrapper.
     copied_as = {parameter: path for path, parameter in model.named_parameters()}
     hidden = set()
-    for path, (parameter, _, holder) in parts.items():
+    for parameter, _, holder in parts.values():
         asked = all(layer._hidden_from_ddp for layer in expert_layers(holder).values())
         if asked or copied_as[parameter] in ddp.parameters_to_ignore:
-            ddp.parameters_to_ignore |= {copied_as[parameter], path}
+            ddp.parameters_to_ignore.add(copied_as[parameter])
             hidden.add(parameter)
         elif holder.ep.world_size > 1 and ddp.process_group.size() > 1:
             raise UsageError(
@@ -55,6 +55,9 @@ def _guard(ddp: nn.Module, name: str, model: nn.Module | None) -> None:
                 "ferry_ep.torch.hide_experts_from_ddp(model) first, and "
                 "reduce_gradients(model, dense=False) after backward"
             )
+    for path, module in model.named_modules():
+        own = module.named_parameters(recurse=False)
+        ddp.parameters_to_ignore |= {f"{path}.{name}" for name, each in own if each in hidden}
     ddp._module_parameters = [each for each in ddp._module_parameters if each not in hidden]
     if hidden:
         wrappers.add(ddp)

@@ -90,7 +90,7 @@ class Part(NamedTuple):
 
 
 def parts_of(model: nn.Module) -> dict[str, Part]:
-    """The model's sharded parameters, by name."""
+    """The model's sharded parameters, by name. One that is tied has only its first."""
     found = {
         f"{path}.{name}".lstrip("."): Part(module.get_parameter(name), split, module)
         for path, module in model.named_modules()
@@ -99,7 +99,8 @@ def parts_of(model: nn.Module) -> dict[str, Part]:
     }
     for name, part in found.items():
         refuse_dtensor(name, part.parameter)
-    return found
+    first: dict[Tensor, str] = {}
+    return {k: part for k, part in found.items() if first.setdefault(part.parameter, k) == k}
 
 
 def all_parts() -> dict[Tensor, Part]:

@@ -166,9 +166,9 @@ def _require_settings(ep: Communicator, device: Any, settings: dict[str, Any]) -
 def shed_experts(originals: dict[str, Any], ep: Communicator) -> None:
     """Let go of the other ranks' experts."""
     split = Split(held_by(ep), ep.num_experts)
-    for module in originals.values():
-        for parameter in forms.by_expert(module).values():
-            keep_part(parameter, split)
+    # Each only once, though layers may have them tied.
+    for parameter in {p for module in originals.values() for p in forms.by_expert(module).values()}:
+        keep_part(parameter, split)
 
 
 def convert(
