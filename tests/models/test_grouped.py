@@ -9,8 +9,9 @@ from torch.testing import assert_close
 
 
 @pytest.mark.parametrize("widths", [(64, 32), (7, 13)], ids=str)
+@pytest.mark.parametrize("form", ["plain", "transposed, with a bias"])
 @on_ranks(1, worlds=TORCH)
-def test_empty_experts_and_spare_rows(me, widths):
+def test_empty_experts_and_spare_rows(me, form, widths):
     """Small integers make every sum exact, whichever kernel adds them."""
 
     def integers(dtype, *shape):
@@ -27,17 +28,22 @@ def test_empty_experts_and_spare_rows(me, widths):
             gradient = integers(dtype, used + spare, widths[0]).detach()
             rows.detach()[used:] = gradient[used:] = torch.nan
             owners = torch.arange(len(sizes), device=me.device).repeat_interleave(counts)
-            wanted = (weight[owners] * rows[:used, None]).sum(2)
-            wanted_gradients = torch.autograd.grad(wanted, (rows, weight), gradient[:used])
+            wanted, leaves = (weight[owners] * rows[:used, None]).sum(2), [rows, weight]
+            if form == "plain":
+                got = grouped_linear(rows, weight, counts)
+            else:
+                leaves.append(bias := integers(dtype, len(sizes), widths[0]))
+                wanted = wanted + bias[owners]
+                got = grouped_linear(rows, weight.mT, counts, bias=bias, transposed=True)
+            wanted_gradients = torch.autograd.grad(wanted, leaves, gradient[:used])
 
-            got = grouped_linear(rows, weight, counts)
             # The allocator hands these out again, so a gradient that is left unwritten will show.
             poison = [torch.full_like(weight, torch.nan) for _ in range(8)]
             del poison
-            of_rows, of_weight = torch.autograd.grad(got, (rows, weight), gradient)
+            of_rows, *others = torch.autograd.grad(got, leaves, gradient)
             assert_close(
-                (got[:used], of_rows[:used], of_weight),
-                (wanted, wanted_gradients[0][:used], wanted_gradients[1]),
+                (got[:used], of_rows[:used], *others),
+                (wanted, wanted_gradients[0][:used], *wanted_gradients[1:]),
                 rtol=0,
                 atol=0,
             )
@@ -56,3 +62,10 @@ def test_empty_experts_and_spare_rows(me, widths):
 def test_bad_input_is_named(rows, counts, reason):
     with pytest.raises(ferry_ep.UsageError, match=reason):
         grouped_linear(rows, torch.zeros(2, 3, 8), torch.tensor(counts))
+
+
+def test_a_bias_of_another_shape_is_named():
+    with pytest.raises(ferry_ep.UsageError, match=r"bias is .* \[3\], but must be .* \[2, 3\]"):
+        grouped_linear(
+            torch.zeros(4, 8), torch.zeros(2, 3, 8), torch.tensor([2, 2]), bias=torch.zeros(3)
+        )

@@ -260,6 +260,10 @@ def test_gradients_are_not_reduced_twice(me):
         once = [parameter.grad.clone() for parameter in layer.parameters()]
         moe.reduce_gradients(layer)
         assert_close([parameter.grad for parameter in layer.parameters()], once)
+        for parameter in moe.expert_parameters(layer):
+            parameter.grad.data = torch.full_like(parameter, 2)
+        moe.reduce_gradients(layer)
+        assert (layer.experts.down_proj.grad == 1).all()
         backward(me, layer)
         with raises("already reduced", "after the last backward"):
             moe.reduce_gradients(layer)

@@ -27,7 +27,8 @@ _SCALINGS = {
     "_foreach_mul_",
     "_foreach_div_",
 }
-_RESETS = {"zero_", "copy_", "fill_", "_foreach_zero_", "_foreach_copy_"}
+_ZEROINGS = {"zero_", "fill_", "_foreach_zero_"}
+_REPLACINGS = {"copy_", "_foreach_copy_", "__setitem__", "__set__"}
 _COLLECTIVES = ("all_reduce", "all_gather", "numpy", "data_ptr", "__dlpack__")
 """The last three hand the memory to a library that may reduce it, such as MPI."""
 
@@ -75,10 +76,10 @@ class Gradient(_Marked):
                 return _unscale(*args, **kwargs)
             if name in _SCALINGS:
                 _refuse_local_norm(args)
-            if name in _SCALINGS or name in _RESETS:
+            if name in _SCALINGS or name in _ZEROINGS or name in _REPLACINGS:
                 for gradient in _among(args[0]):
-                    gradient.history.scaled = name in _SCALINGS or "copy" in name
-                    if name in _RESETS:
+                    gradient.history.scaled = name not in _ZEROINGS
+                    if name not in _SCALINGS:
                         gradient.history.reduced = gradient.history.added_to = False
             result = function(*args, **kwargs)
             if name == "detach" or function == Tensor.data.__get__:  # type: ignore[attr-defined]
