@@ -22,9 +22,9 @@ from ferry_ep.groups import meet
 from ferry_ep.torch.copies import first_unequal
 from ferry_ep.torch.initialization import compute_unsaved_buffers
 from ferry_ep.torch.meshes import Ranks, group_of
-from ferry_ep.torch.optimizers import as_shard
-from ferry_ep.torch.sharded import is_dtensor, parts_of
-from ferry_ep.torch.shards import Shard, local_state
+from ferry_ep.torch.optimizers import as_shard, parameters_of
+from ferry_ep.torch.sharded import parts_of
+from ferry_ep.torch.shards import Shard, is_dtensor, local_state
 
 Folder = str | os.PathLike[str]
 
@@ -124,36 +124,49 @@ def load_checkpoint(
 
     if any(parameter.is_meta for parameter in model.parameters()):
         raise UsageError("load_checkpoint: the model is on the meta device; call to_empty first")
+    _require_complete(folder)
     state = {"model": _model_state(model)}
     if extra is not None:
         state["extra"] = extra
-    _read(folder, state, model, optimizer)
+    if optimizer is None:
+        _read(folder, state)
+    else:
+        _read_with_optimizer(folder, state, model, optimizer, state["model"])
     set_model_state_dict(model, state["model"])
     compute_unsaved_buffers(model)
 
 
 def load_optimizer(folder: Folder, model: nn.Module, optimizer: Optimizer) -> None:
-    _read(folder, {}, model, optimizer)
+    _require_complete(folder)
+    _read_with_optimizer(folder, {}, model, optimizer, _model_state(model))
 
 
-def _read(
-    folder: Folder, state: dict[str, Any], model: nn.Module, optimizer: Optimizer | None
-) -> None:
-    """Fill ``state`` and ``optimizer``."""
-    from torch.distributed.checkpoint import state_dict as states
-    from torch.distributed.checkpoint.filesystem import FileSystemReader
-    from torch.distributed.checkpoint.state_dict_loader import load
-
+def _require_complete(folder: Folder) -> None:
     if not Path(folder, ".metadata").is_file():
         raise UsageError(f"load_checkpoint: {folder} holds no complete checkpoint: no .metadata")
-    if optimizer is None:
-        with _reporting("load_checkpoint", folder):
-            load(state, checkpoint_id=folder, no_dist=True)
-        return
+
+
+def _read(folder: Folder, state: dict[str, Any]) -> None:
+    from torch.distributed.checkpoint.state_dict_loader import load
+
+    with _reporting("load_checkpoint", folder):
+        load(state, checkpoint_id=folder, no_dist=True)
+
+
+def _read_with_optimizer(
+    folder: Folder,
+    state: dict[str, Any],
+    model: nn.Module,
+    optimizer: Optimizer,
+    weights: dict[str, Any],
+) -> None:
+    """In one read, so that a checkpoint which fits only one of them changes neither."""
+    from torch.distributed.checkpoint import state_dict as states
+    from torch.distributed.checkpoint.filesystem import FileSystemReader
 
     # While there are gradients, torch makes no state to load into, and so would load none.
     optimizer.zero_grad()
-    wanted = _optimizer_state(model, optimizer, _model_state(model))
+    wanted = _optimizer_state(model, optimizer, weights)
     saved = [
         key.removeprefix("optimizer.")
         for key in FileSystemReader(folder).read_metadata().state_dict_metadata
@@ -163,12 +176,11 @@ def _read(
     state["optimizer"] = {
         key: value for key, value in wanted.items() if not _owners([key], "state.") & unused
     }
-    with _reporting("load_checkpoint", folder):
-        load(state, checkpoint_id=folder, no_dist=True)
+    _read(folder, state)
     loaded = local_state(state["optimizer"])
     # torch looks for each entry that the optimizer has now.
-    numbered = (each for group in optimizer.param_groups for each in group["params"])
-    for parameter, name in zip(numbered, _owners(wanted, "param_groups."), strict=True):
+    names = _owners(wanted, "param_groups.")
+    for parameter, name in zip(parameters_of(optimizer), names, strict=True):
         if name in unused:
             optimizer.state[parameter].clear()
     with _without_empty_groups(optimizer):

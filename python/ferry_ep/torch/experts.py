@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import is_fake
 
 from ferry_ep.communicator import Communicator
 from ferry_ep.errors import UsageError
+from ferry_ep.frameworks.for_torch import is_capturing
 from ferry_ep.results import Dispatched
 from ferry_ep.rules import Rules
 from ferry_ep.torch.copies import sample_of, twin_of
@@ -191,7 +192,7 @@ class Experts(Sharded):
 
     def _audit(self) -> None:
         self._watch()
-        if self.down_proj.is_cuda and torch.cuda.is_current_stream_capturing():
+        if is_capturing(self.down_proj.device):
             return
         if objection := self._objection():
             self.ep.refuse("dispatch", objection, host_waits=self.capacity is None)
@@ -199,8 +200,7 @@ class Experts(Sharded):
 
     def _audit_around_step(self, optimizer: str) -> None:
         """Before it, since compiled passes do not audit, and after it, in the next eager pass."""
-        capturing = self.down_proj.is_cuda and torch.cuda.is_current_stream_capturing()
-        if not capturing and (objection := self._objection()):
+        if not is_capturing(self.down_proj.device) and (objection := self._objection()):
             raise UsageError(f"{optimizer}.step: {objection}")
         self._audited = set()
 

@@ -12,8 +12,7 @@ from ferry_ep.results import Dispatched
 from ferry_ep.torch.experts import Experts
 from ferry_ep.torch.grouped import grouped_linear
 from ferry_ep.torch.mixins import mix_in
-from ferry_ep.torch.sharded import is_dtensor
-from ferry_ep.torch.shards import Split
+from ferry_ep.torch.shards import Split, is_dtensor
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -26,7 +25,6 @@ class DeclaredExperts(Experts):
 
     _nested: tuple[str, ...]
     _std: float
-    config: Any
     has_gate = True
     has_bias: bool
     is_transposed: bool

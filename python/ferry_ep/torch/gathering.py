@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from ferry_ep.errors import UsageError
 from ferry_ep.torch.experts import Experts, require_default_placement
-from ferry_ep.torch.sharded import Part, is_dtensor, parts_of
+from ferry_ep.torch.sharded import Part, parts_of
+from ferry_ep.torch.shards import is_dtensor
 
 _ROW = 8192
 

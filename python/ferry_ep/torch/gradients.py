@@ -13,10 +13,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ferry_ep.errors import UsageError
+from ferry_ep.frameworks.for_torch import is_capturing
 from ferry_ep.torch.copies import first_unequal
 from ferry_ep.torch.marks import history_of
 from ferry_ep.torch.meshes import Ranks, group_of, replicas_of
-from ferry_ep.torch.sharded import Part, is_dtensor, parts_of
+from ferry_ep.torch.sharded import Part, parts_of
+from ferry_ep.torch.shards import is_dtensor
 
 _BUCKET_BYTES = 64 << 20
 _calls: WeakKeyDictionary[nn.Module, float] = WeakKeyDictionary()
@@ -195,7 +197,7 @@ def _piece_of(parameter: Any) -> tuple[Tensor, int]:
 
 def _is_due(model: nn.Module) -> bool:
     """Comparing makes the host wait, so it is done ever more seldom."""
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+    if is_capturing(torch.device("cuda")):
         return False
     calls = _calls[model] = _calls.get(model, 0) + 1
     return math.log2(calls).is_integer()

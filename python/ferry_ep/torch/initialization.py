@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
@@ -21,12 +21,17 @@ def transformers_models(model: nn.Module) -> list[Any]:
     return found[::-1]
 
 
-def initializer_range(model: nn.Module, experts: nn.Module) -> float:
-    """That of the nearest config which has one."""
-    around = [each for each in transformers_models(model) if experts in each.modules()]
-    configs = (getattr(each, "config", None) for each in (experts, *around))
-    ranges = (getattr(config, "initializer_range", None) for config in configs)
-    return float(next(filter(None, ranges), 0.02))
+def initializer_ranges(model: nn.Module, layers: Iterable[nn.Module]) -> dict[nn.Module, float]:
+    """For each layer, that of the nearest config which has one."""
+
+    def stated(module: nn.Module) -> float | None:
+        return getattr(getattr(module, "config", None), "initializer_range", None)
+
+    around: dict[nn.Module, float] = {}
+    for each in reversed(transformers_models(model)):
+        if value := stated(each):
+            around |= dict.fromkeys(each.modules(), value)
+    return {layer: float(stated(layer) or around.get(layer, 0.02)) for layer in layers}
 
 
 def let_init_weights_draw_experts(model: nn.Module) -> None:

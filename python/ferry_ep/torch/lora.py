@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ferry_ep.errors import UsageError
 from ferry_ep.rules import Rules
-from ferry_ep.torch.sharded import Sharded, keep_part, mark_state
+from ferry_ep.torch.sharded import Sharded, keep_part
 from ferry_ep.torch.shards import Split
 
 
@@ -21,6 +21,7 @@ class ParamWrapper(Sharded, lora.ParamWrapper):  # type: ignore[misc]
     PEFT knows its wrappers by the class's name.
     """
 
+    _sharded_adapters: dict[str, None]
     r: dict[str, int]
     lora_A: nn.ModuleDict
     get_base_layer: Callable[[], Any]
@@ -28,10 +29,11 @@ class ParamWrapper(Sharded, lora.ParamWrapper):  # type: ignore[misc]
     get_delta_factors: Callable[[str], tuple[Tensor, Tensor, float]]
 
     def _splits(self) -> dict[str, Split]:
-        layer, splits = self.get_base_layer(), {}
+        splits = {}
         # PEFT moves modules about while it is still making an adapter.
-        for adapter in vars(self).get("_sharded_adapters", ()):
+        for adapter in self._sharded_adapters:
             if adapter in self.lora_A:
+                layer = self.get_base_layer()
                 rank, experts = self.r[adapter], (layer.held, layer.num_experts)
                 # A's rows run over [experts, rank], but B's columns over [rank, experts].
                 splits[f"lora_A.{adapter}.weight"] = Split(*experts, width=rank)
@@ -49,7 +51,7 @@ class ParamWrapper(Sharded, lora.ParamWrapper):  # type: ignore[misc]
 
     def _keep_own_adapters(self) -> None:
         known = self._splits()
-        self._sharded_adapters: dict[str, None] = dict.fromkeys(self.lora_A)
+        self._sharded_adapters = dict.fromkeys(self.lora_A)
         for name, split in self._splits().items():
             if name not in known:
                 linear: Any = self.get_submodule(name.removesuffix(".weight"))
@@ -105,6 +107,6 @@ def adopt(wrapper: Any, layer: Any) -> None:
         return
     wrapper.__class__ = ParamWrapper
     wrapper.ep, wrapper._sharded_adapters = layer.ep, {}
-    wrapper._register_state_dict_hook(mark_state)
+    wrapper._enrol()
     if "lora_A" in wrapper._modules:
         wrapper._keep_own_adapters()

@@ -16,6 +16,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ferry_ep.communicator import Communicator
 from ferry_ep.errors import UsageError
+from ferry_ep.frameworks.for_torch import is_capturing
+from ferry_ep.torch.shards import is_dtensor
 
 _NORMS = {"norm", "linalg_norm", "linalg_vector_norm", "_foreach_norm"}
 _SCALINGS = {
@@ -108,7 +110,7 @@ class LocalNorm(_Marked):
                 _refuse_local_norm(args)
             result = function(*args, **(kwargs or {}))
             if isinstance(result, Tensor) and _has_local_norm((args, kwargs)):
-                if hasattr(result, "device_mesh"):  # FSDP's norms, which would drop the mark.
+                if is_dtensor(result):  # FSDP's norms, which would drop the mark.
                     raise UsageError(_CLIPPED_LOCALLY)
                 _mark_norm(result)
             return result
@@ -160,7 +162,7 @@ def mark_accumulated(ep: Communicator, parameter: nn.Parameter) -> None:
     if parameter.grad is not None:
         history = history_of(ep, parameter.grad)
         history.scaled, history.added_to = False, history.reduced
-        history.captured |= parameter.is_cuda and torch.cuda.is_current_stream_capturing()
+        history.captured |= is_capturing(parameter.device)
 
 
 def unmark(gradient: Any) -> None:
@@ -173,7 +175,7 @@ def _unscale(gradients: list[Tensor], found_inf: Tensor, inverse: Tensor) -> Non
     """GradScaler's pass over the gradients: an overflow in any rank's experts is one on all."""
     # torch refuses a list that mixes DTensors with others.
     for kind in (False, True):
-        if alike := [each for each in gradients if hasattr(each, "device_mesh") == kind]:
+        if alike := [each for each in gradients if is_dtensor(each) == kind]:
             torch._amp_foreach_non_finite_check_and_unscale_(alike, found_inf, inverse)
     for ep in dict.fromkeys(gradient.history.ep for gradient in _among(gradients)):
         # A rank that has overflowed sends a row to every rank. The host need not wait.

@@ -41,15 +41,19 @@ class _Known:
 _known: WeakKeyDictionary[Optimizer, _Known] = WeakKeyDictionary()
 
 
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    """In the order in which its state dict numbers them."""
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
 def _look_at(optimizer: Optimizer, *, stepping: bool) -> _Known:
     count = sum(len(group["params"]) for group in optimizer.param_groups)
     known = _known.get(optimizer)
     if known is None or known.parameters != count or known.early:
         every = all_parts()
-        listed = enumerate(each for group in optimizer.param_groups for each in group["params"])
         parts = {
             number: part
-            for number, parameter in listed
+            for number, parameter in enumerate(parameters_of(optimizer))
             if (part := every.get(parameter)) and part.holder.ep.world_size > 1
         }
         known = _known[optimizer] = _Known(count, parts, early=not stepping)
@@ -104,9 +108,8 @@ def _audit(optimizer: Optimizer, trained: list[Part]) -> None:
         )
     averaged = {each for wrapper in (*under_ddp, *under_fsdp) for each in wrapper.modules()}
     sharded = {part.parameter for part in trained}
-    listed = (each for group in optimizer.param_groups for each in group["params"])
     # A hook on the experts may have scaled their gradients. One on every parameter only watches.
-    dense = [each for each in listed if each.grad is not None and each not in sharded]
+    dense = [p for p in parameters_of(optimizer) if p.grad is not None and p not in sharded]
     watched = bool(dense) and all(each._backward_hooks for each in dense)
     for parameter, _, holder in trained:
         gradient = parameter.grad

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,7 +16,7 @@ from torch._subclasses.fake_tensor import is_fake
 from ferry_ep.communicator import Communicator
 from ferry_ep.errors import UsageError
 from ferry_ep.torch.marks import mark_accumulated
-from ferry_ep.torch.shards import Shard, Split, own_part
+from ferry_ep.torch.shards import Shard, Split, is_dtensor, own_part
 
 _live: WeakSet[Sharded] = WeakSet()
 _lock = threading.Lock()
@@ -37,7 +36,7 @@ class Sharded(nn.Module):
 
     def _enrol(self) -> None:
         """Call once, when ``_splits`` is ready."""
-        self._register_state_dict_hook(mark_state)  # type: ignore[no-untyped-call]
+        self._register_state_dict_hook(_mark_state)  # type: ignore[no-untyped-call]
         self._watch()
 
     def _watch(self) -> None:
@@ -75,7 +74,7 @@ class Sharded(nn.Module):
         super()._load_from_state_dict(state, prefix, *rest)
 
 
-def mark_state(module: Sharded, state: dict[str, Any], prefix: str, _: object) -> None:
+def _mark_state(module: Sharded, state: dict[str, Any], prefix: str, _: object) -> None:
     for name, split in module._splits().items():
         value = state[prefix + name]
         # keep_vars asks for the parameters themselves.
@@ -114,11 +113,6 @@ def all_parts() -> dict[Tensor, Part]:
             parts = (Part(holder._part(name), at, holder) for name, at in holder._splits().items())
             found |= {part.parameter: part for part in parts}
     return found
-
-
-def is_dtensor(value: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return isinstance(value, getattr(module, "DTensor", ()))
 
 
 def refuse_dtensor(name: str, value: object) -> None:

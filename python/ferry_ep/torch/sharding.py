@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,12 +19,12 @@ from ferry_ep.torch.ddp import hide_experts_from_ddp
 from ferry_ep.torch.experts import expert_layers, held_by
 from ferry_ep.torch.generation import generate
 from ferry_ep.torch.initialization import (
-    initializer_range,
+    initializer_ranges,
     let_init_weights_draw_experts,
     transformers_models,
 )
-from ferry_ep.torch.sharded import is_dtensor, keep_part
-from ferry_ep.torch.shards import Split
+from ferry_ep.torch.sharded import keep_part
+from ferry_ep.torch.shards import Split, is_dtensor
 
 _SUPPORTED = "Ferry shards the experts of transformers 5 that are stacked in one module"
 
@@ -179,10 +178,10 @@ def convert(
     fold_weights: bool,
 ) -> None:
     """Have the experts that are left run through ``ep``, and the model's methods know of it."""
+    stds = initializer_ranges(model, originals.values())
     for name, module in originals.items():
         block = _block_of(model, name)
-        std = initializer_range(model, module)
-        forms.convert(module, block, ep, capacity, fold_weights, std)
+        forms.convert(module, block, ep, capacity, fold_weights, stds[module])
         for adapter in unwrap(block.experts)[1]:
             from ferry_ep.torch.lora import adopt
 
@@ -193,9 +192,6 @@ def convert(
     let_init_weights_draw_experts(model)
     for each in transformers_models(model):
         if hasattr(each, "generate") and expert_layers(each):
-            each.generate = _bound(generate, each, each.generate)
-
-
-def _bound(function: Callable[..., Any], model: nn.Module, usual: Any) -> Callable[..., Any]:
-    """Unlike a closure, this follows its model into a deep copy."""
-    return functools.update_wrapper(functools.partial(function, model, usual), usual)
+            # Unlike a closure, a partial follows its model into a deep copy.
+            bound = functools.partial(generate, each, each.generate)
+            each.generate = functools.update_wrapper(bound, each.generate)

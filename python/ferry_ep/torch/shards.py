@@ -7,6 +7,7 @@ beside it, it is a ``Shard``.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -161,6 +162,11 @@ class Shard(Tensor):
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
         return dict(self._split.blocks(self._part))[index.offset]
+
+
+def is_dtensor(value: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return isinstance(value, getattr(module, "DTensor", ()))
 
 
 def own_part(value: Tensor, like: Tensor, split: Split, name: str = "a tensor") -> Tensor:

@@ -25,8 +25,8 @@ from ferry_ep.torch.experts import held_by
 from ferry_ep.torch.gathering import gather_state_dict
 from ferry_ep.torch.mixins import mix_in
 from ferry_ep.torch.pretrained import read_share
-from ferry_ep.torch.sharded import is_dtensor, parts_of
-from ferry_ep.torch.shards import local_state
+from ferry_ep.torch.sharded import parts_of
+from ferry_ep.torch.shards import is_dtensor, local_state
 from ferry_ep.torch.weight_files import Checkpoint, has_weights
 
 _OPTIMIZER = "optimizer"
