@@ -5,7 +5,7 @@ CUDA_OPTIMIZE ?= ON
 CMAKE_ARGS ?=
 PYTEST_ARGS ?=
 # A process each: under compute-sanitizer, closed communicators' memory adds up until the GPU is full.
-MEMCHECK ?= sums formats plans errors shapes express
+MEMCHECK ?= sums formats plans errors shapes low_latency
 NODES ?= 2x2 2x8 3+5 4x2 8x1 interleaved
 FUZZ_SECONDS ?= 10
 
@@ -34,8 +34,8 @@ test-nodes: build
 	  echo "-- $$way"; "$(BIN)/pytest" $(NODES:%=--nodes %) $$way $(PYTEST_ARGS) || exit; done
 
 test-nodes-brief: build
-	@"$(BIN)/pytest" --nodes rotate --ucx system --netns tests/test_nodes_*.py tests/test_peers.py \
-	  tests/test_portable.py $(PYTEST_ARGS)
+	@"$(BIN)/pytest" --nodes rotate --ucx system --netns tests/internode/test_nodes_*.py \
+	  tests/faults/test_peers.py tests/training/test_portable.py $(PYTEST_ARGS)
 
 test-rdma: build
 	@tests/rdma/run $(PYTEST_ARGS)
@@ -73,7 +73,7 @@ sanitize-address sanitize-thread: .venv/dev.stamp
 	@scripts/sanitize build/$@ $(SANITIZERS) $(PYTEST_ARGS)
 
 memcheck: build
-	@for topic in $(MEMCHECK); do scripts/memcheck tests/test_$$topic.py $(PYTEST_ARGS) || exit; done
+	@for topic in $(MEMCHECK); do scripts/memcheck tests/*/test_$$topic.py $(PYTEST_ARGS) || exit; done
 
 fuzz:
 	@scripts/fuzz $(FUZZ_SECONDS)

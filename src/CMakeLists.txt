@@ -11,41 +11,41 @@ add_subdirectory(net)
 
 add_library(ferry_engine STATIC
   cpu/bell.cpp
+  cpu/cta.cpp
   cpu/device.cpp
-  cpu/team.cpp
   cpu/workers.cpp
-  engine/arguments.cpp
-  engine/bulletin.cpp
-  engine/card.cpp
-  engine/combiner.cpp
+  engine/bootstrap/node.cpp
+  engine/bootstrap/paths.cpp
   engine/communicator.cpp
-  engine/courier.cpp
-  engine/dispatcher.cpp
-  engine/executor_cpu.cpp
-  engine/faults.cpp
+  engine/group/fd_exchange.cpp
+  engine/group/placement.cpp
+  engine/group/position.cpp
+  engine/group/rank_info.cpp
+  engine/group/settings.cpp
+  engine/group/status_page.cpp
+  engine/group/topology.cpp
+  engine/group/watchdog.cpp
   engine/heap.cpp
-  engine/network/channels.cpp
-  engine/network/inbox.cpp
-  engine/network/network.cpp
-  engine/network/proxy.cpp
-  engine/node.cpp
-  engine/outputs.cpp
-  engine/paths.cpp
-  engine/placement.cpp
-  engine/position.cpp
-  engine/sequencer.cpp
-  engine/settings.cpp
-  engine/tabulator.cpp
-  engine/tiling.cpp
-  engine/topology.cpp
+  engine/launch/cpu.cpp
+  engine/ops/arguments.cpp
+  engine/ops/combine.cpp
+  engine/ops/dispatch.cpp
+  engine/ops/fault_text.cpp
+  engine/ops/local.cpp
+  engine/ops/outputs.cpp
+  engine/ops/sequencer.cpp
+  engine/ops/tiling.cpp
+  engine/proxy/inbox.cpp
+  engine/proxy/network.cpp
+  engine/proxy/ordered_link.cpp
+  engine/proxy/proxy.cpp
   engine/trace/description.cpp
   engine/trace/file.cpp
   engine/trace/labels.cpp
   engine/trace/range.cpp
   engine/trace/ring.cpp
-  engine/trace/scribe.cpp
   engine/trace/tracer.cpp
-  engine/watch.cpp)
+  engine/trace/writer.cpp)
 target_link_libraries(ferry_engine PUBLIC ferry_core ferry_net)
 
 function(ferry_add_row_kernels name symbol)
@@ -62,10 +62,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   ferry_add_row_kernels(avx512 kAvx512 -mavx512bw)
 endif()
 
-set_source_files_properties(cpu/rows.cpp engine/executor_cpu.cpp engine/communicator.cpp
+set_source_files_properties(cpu/rows.cpp engine/launch/cpu.cpp engine/communicator.cpp
   engine/trace/range.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 if(FERRY_SANITIZE)
-  set_source_files_properties(cpu/rows.cpp cpu/team.cpp engine/executor_cpu.cpp
+  set_source_files_properties(cpu/rows.cpp cpu/cta.cpp engine/launch/cpu.cpp
                               PROPERTIES COMPILE_OPTIONS -O1)
 endif()
 
@@ -74,11 +74,11 @@ if(FERRY_WITH_CUDA)
     cuda/device.cpp
     cuda/driver.cpp
     cuda/memory.cpp
-    engine/executor_cuda.cu
-    engine/kernels_across.cu
-    engine/kernels_prints.cu
-    engine/kernels_tables.cu
-    engine/kernels_within.cu)
+    engine/launch/cuda.cu
+    engine/launch/kernels_internode.cu
+    engine/launch/kernels_fingerprints.cu
+    engine/launch/kernels_local.cu
+    engine/launch/kernels_intranode.cu)
   target_sources(ferry_engine PRIVATE ${cuda_sources})
   set_source_files_properties(${cuda_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   # By file, so that a compiler cache serves the others to builds with and without CUDA alike.

@@ -5,8 +5,8 @@ cpu           torch CPU tensors, ranks as processes.
 cuda-tma      torch CUDA tensors, ranks as processes, bulk copies.
 cuda-vector   The same with vector copies.
 
-Tests that need no ranks count as part of `threads`, and those in subfolders as part of `cpu`. Both
-count as one node's.
+Tests that need no ranks count as part of `threads`, and those under NEEDS_TORCH as part of `cpu`.
+Both count as one node's.
 """
 
 import collections
@@ -26,6 +26,15 @@ from support.hosts import UnavailableError, separate_hosts
 from support.runner import Pool
 from support.topologies import ONE_NODE, USUAL, Topology
 from support.worlds import CUDA, EVERY, HOST, World, gpu_generation
+
+# These import torch as they are collected, and run only in the `cpu` world on one node.
+NEEDS_TORCH = [
+    Path(__file__).parent / name
+    for name in (
+        *("cli", "clients", "doctor", "examples", "models"),
+        *("manual/test_new_user.py", "manual/test_pages.py"),
+    )
+]
 
 
 class Place(NamedTuple):
@@ -122,10 +131,8 @@ def runs_rankless_tests(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    # Merely collecting the subfolders would import torch.
-    subfolder = collection_path.is_dir() and collection_path.parent == Path(__file__).parent
     wanted = "cpu" in (config.getoption("--world") or EVERY) and runs_rankless_tests(config)
-    return True if subfolder and not wanted else None
+    return True if collection_path in NEEDS_TORCH and not wanted else None
 
 
 def pytest_generate_tests(metafunc):
@@ -177,7 +184,7 @@ def pytest_collection_modifyitems(config, items):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         place = parameters.get("world")
         if not isinstance(place, Place):
-            world = "threads" if item.path.parent == Path(__file__).parent else "cpu"
+            world = "cpu" if any(map(item.path.is_relative_to, NEEDS_TORCH)) else "threads"
             return world in worlds and runs_rankless_tests(config)
         if place.world not in worlds:
             return False

@@ -16,7 +16,7 @@
 #include "core/error.h"
 #include "core/segment.h"
 #include "cuda/driver.h"
-#include "engine/link_wire.h"
+#include "engine/protocol/network.h"
 #include "net/open.h"
 
 namespace ferry::net {

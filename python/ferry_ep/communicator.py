@@ -11,7 +11,7 @@ from weakref import WeakSet, WeakValueDictionary
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ferry_ep import _native, operators, recovery, routes
+from ferry_ep import _native, engines, operators, recovery
 from ferry_ep.errors import Error, UsageError
 from ferry_ep.frameworks import Frameworks, name_device
 from ferry_ep.groups import meet
@@ -83,7 +83,7 @@ class Communicator(Overlap):
         node_id: str | None = None,
         rank: int | None = None,
         world_size: int | None = None,
-        route: routes.Route = "auto",
+        route: engines.Route = "auto",
     ) -> None:
         members = meet(group, rank, world_size)
         paddle_group: bool = getattr(members, "of_paddle", False)
@@ -99,7 +99,7 @@ class Communicator(Overlap):
             "timeout": timeout,
             "node_id": node_id,
         }
-        self.route, refusal = routes.choose(members, settings["device"], route)
+        self.route, refusal = engines.choose(members, settings["device"], route)
         """``"native"``, ``"portable"``, or ``"alone"`` for a fake group."""
         native = self.route == "native"
         self._frameworks = Frameworks(paddle_group, None if native else settings["device"])
@@ -108,13 +108,13 @@ class Communicator(Overlap):
             self._native = _native.Communicator(
                 members.rank,
                 members.size,
-                functools.partial(routes.cards, members),
+                functools.partial(engines.cards, members),
                 members.poll if isinstance(members, Survivors) else None,
                 settings | {"refusal": refusal},
                 self._frameworks,
             )
         else:
-            self._native = routes.start(self.route, members, settings)
+            self._native = engines.start(self.route, members, settings)
         _open.add(self)
         self._store: Store | None = getattr(members, "store", None)
         self._table: NDArray[np.int64] | None = None

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "core/error.h"
-#include "engine/sequencer.h"
+#include "engine/ops/sequencer.h"
 
 namespace ferry::api {
 

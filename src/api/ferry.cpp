@@ -8,10 +8,10 @@
 #include <mutex>
 
 #include "api/boundary.h"
-#include "engine/arguments.h"
+#include "engine/bootstrap/paths.h"
 #include "engine/communicator.h"
-#include "engine/faults.h"
-#include "engine/paths.h"
+#include "engine/ops/arguments.h"
+#include "engine/ops/fault_text.h"
 
 struct ferry_comm {
   std::recursive_mutex mutex;

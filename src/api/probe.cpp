@@ -5,8 +5,8 @@
 
 #include "api/boundary.h"
 #include "api/probe_answers.h"
-#include "engine/network/network.h"
-#include "net/probe.h"
+#include "engine/proxy/network.h"
+#include "net/probe/probe.h"
 
 namespace ferry::api {
 namespace {

@@ -4,11 +4,11 @@
 
 #include "cuda/probe.h"
 #include "ferry/probe.h"
-#include "net/choice_obstacles.h"
 #include "net/open.h"
-#include "net/probe_files.h"
-#include "net/survey.h"
-#include "net/ucx_search.h"
+#include "net/probe/choice_obstacles.h"
+#include "net/probe/files.h"
+#include "net/probe/survey.h"
+#include "net/ucx/search.h"
 
 namespace ferry::api {
 namespace {

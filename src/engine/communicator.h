@@ -1,9 +1,9 @@
 // One rank's membership of a group: the engine's parts, put together.
 #pragma once
 
-#include "engine/combiner.h"
-#include "engine/dispatcher.h"
-#include "engine/tabulator.h"
+#include "engine/ops/combine.h"
+#include "engine/ops/dispatch.h"
+#include "engine/ops/local.h"
 
 namespace ferry {
 

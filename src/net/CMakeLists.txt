@@ -1,7 +1,22 @@
-add_library(ferry_net STATIC open.cpp)
-target_sources(ferry_net PRIVATE choice.cpp choice_obstacles.cpp probe_files.cpp probe_host.cpp
-  probe_interfaces.cpp probe_rdma.cpp probe_verbs.cpp survey_host.cpp survey_pci.cpp survey_rdma.cpp)
+add_library(ferry_net STATIC open.cpp
+  probe/choice.cpp
+  probe/choice_obstacles.cpp
+  probe/files.cpp
+  probe/host.cpp
+  probe/interfaces.cpp
+  probe/rdma.cpp
+  probe/survey_host.cpp
+  probe/survey_pci.cpp
+  probe/survey_rdma.cpp
+  probe/verbs.cpp
+  ucx/library.cpp
+  ucx/link.cpp
+  ucx/log.cpp
+  ucx/open.cpp
+  ucx/payload.cpp
+  ucx/report.cpp
+  ucx/search.cpp
+  ucx/session.cpp
+  ucx/settings.cpp
+  ucx/sleeper.cpp)
 target_link_libraries(ferry_net PUBLIC ferry_core ${CMAKE_DL_LIBS})
-target_sources(ferry_net PRIVATE
-  ucx_library.cpp ucx_link.cpp ucx_log.cpp ucx_open.cpp ucx_payload.cpp ucx_report.cpp
-  ucx_search.cpp ucx_session.cpp ucx_settings.cpp ucx_sleeper.cpp)

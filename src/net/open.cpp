@@ -3,8 +3,8 @@
 #include <utility>
 
 #include "core/error.h"
-#include "net/ucx_library.h"
-#include "net/ucx_open.h"
+#include "net/ucx/library.h"
+#include "net/ucx/open.h"
 
 namespace ferry::net {
 

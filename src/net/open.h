@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/link.h"
-#include "net/choice.h"
+#include "net/probe/choice.h"
 
 namespace ferry::net {
 

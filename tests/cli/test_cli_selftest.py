@@ -37,7 +37,7 @@ def test_selftest_passes_on_every_back_end_but_one_that_is_off_by_a_bit(command)
         import sys
         if any("worker" in each for each in sys.orig_argv):
             import torch
-            from ferry_ep.routes import arithmetic
+            from ferry_ep.engines import arithmetic
             dot = arithmetic.dot
             def flipped(a, b):
                 return (dot(a, b).view(torch.int32) ^ (a.shape[1] == 77)).view(torch.float32)

@@ -117,7 +117,7 @@ def test_rubbish_in_any_file_still_gives_a_report(doctor, tree, seed):
 
 def test_each_verdict_of_the_library_has_advice_and_each_finding_is_in_the_manual():
     project = Path(__file__).parents[2]
-    source = (project / "src/net/choice_obstacles.cpp").read_text()
+    source = (project / "src/net/probe/choice_obstacles.cpp").read_text()
     assert set(re.findall(r'return \{"([a-z-]+)",', source)) == set(rdma.SKIPS)
     advice = "".join(file.read_text() for file in Path(rdma.__file__).parent.glob("*.py"))
     codes = set(re.findall(r'Advice\(\s*"([a-z0-9-]+)"', advice))

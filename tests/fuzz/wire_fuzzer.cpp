@@ -6,7 +6,7 @@
 #include <cstring>
 
 #include "../native/link/scripted_link.h"
-#include "engine/network/inbox.h"
+#include "engine/proxy/inbox.h"
 
 // NOLINTBEGIN(bugprone-reserved-identifier): ASan's names. Not every compiler has their header.
 extern "C" void __asan_poison_memory_region(const volatile void* address, size_t bytes);

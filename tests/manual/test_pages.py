@@ -1,4 +1,4 @@
-"""The manual's links, commands, C++ and figures. tests/test_docs.py runs its Python."""
+"""The manual's links, commands, C++ and figures. tests/manual/test_docs.py runs its Python."""
 
 import re
 import shlex

@@ -5,7 +5,7 @@
  * and once in a run either side may give up at any wait, after which both recover.
  *
  * The link may start, land and report payloads in any order. What holds it back are the rules of
- * src/engine/network/channels.cpp. Signals that go back have no payload, so those rules make a
+ * src/engine/proxy/ordered_link.cpp. Signals that go back have no payload, so those rules make a
  * queue of them.
  *
  * Each #ifdef breaks one rule. scripts/model-check requires Spin to find the fault.

@@ -47,6 +47,6 @@ endfunction()
 ferry_add_tests(ferry_api_tests ferry
   abi_test.cpp allocator_failure_test.cpp cpp_api_test.cpp misuse_test.cpp)
 ferry_add_tests(ferry_engine_tests ferry_engine
-  courier_test.cpp heap_test.cpp rows_test.cpp trace_test.cpp)
+  fd_exchange_test.cpp heap_test.cpp rows_test.cpp trace_test.cpp)
 add_subdirectory(link)
 add_subdirectory(net)

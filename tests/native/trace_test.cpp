@@ -1,7 +1,7 @@
 // What only a GPU, or another host's clock, would otherwise exercise.
 #include <gmock/gmock.h>
 
-#include "engine/network/gauge.h"
+#include "engine/proxy/rate_meter.h"
 #include "engine/trace/ring.h"
 
 namespace ferry {

@@ -14,8 +14,8 @@ from ferry_ep.compat.config import Config
 from ferry_ep.compat.events import EventHandle, EventOverlap
 from ferry_ep.compat.low_latency import Hook, LowLatency, Returning, Sending, Timing
 from ferry_ep.compat.normal import Combined, Handle, Normal, Received
+from ferry_ep.compat.rank_mask import Roster
 from ferry_ep.compat.refusals import refuse_side_branch, require
-from ferry_ep.compat.roster import Roster
 from ferry_ep.errors import UsageError
 from ferry_ep.operations import Quantize, Rows
 from ferry_ep.results import Tensor

@@ -12,8 +12,8 @@ from ferry_ep import tables
 from ferry_ep.communicator import Communicator
 from ferry_ep.compat.adapter import Adapter, uncompiled
 from ferry_ep.compat.events import EventOverlap
+from ferry_ep.compat.rank_mask import Roster
 from ferry_ep.compat.refusals import checking, require
-from ferry_ep.compat.roster import Roster
 from ferry_ep.errors import Error, PeerError, UsageError
 from ferry_ep.operations import Quantize, Rows
 from ferry_ep.pending import Pending

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ferry_ep._native import Block
 from ferry_ep.frameworks.base import Framework
-from ferry_ep.frameworks.leftovers import Leftovers, Tenant
+from ferry_ep.frameworks.deferred_free import Leftovers, Tenant
 from ferry_ep.pending import Pending
 from ferry_ep.results import Dispatched, Tensor
 

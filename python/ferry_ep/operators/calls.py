@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 from ferry_ep import edits, spare
+from ferry_ep.engines import fake
+from ferry_ep.engines.outputs import Extent
 from ferry_ep.frameworks.for_torch import has_values, may_train
-from ferry_ep.operators import definitions as ops
-from ferry_ep.operators import gradients, objections
+from ferry_ep.operators import autograd, objections
+from ferry_ep.operators import library as ops
 from ferry_ep.plans import Recorded
 from ferry_ep.results import Dispatched
-from ferry_ep.routes import alone
-from ferry_ep.routes.outputs import Extent
 from ferry_ep.rules import Rules
 
-gradients.register()
+autograd.register()
 
 
 class _Traced(Dispatched):
@@ -68,7 +68,7 @@ def _tally(ep: str, tally: Tensor, tokens: int, topk: int, experts: int | None) 
         return tally.tolist()
     if (geometry := ops.geometry_of(ep)).route != "alone":
         return None
-    counts, arrivals = alone.expected(geometry, experts, int(tokens), int(topk))
+    counts, arrivals = fake.expected(geometry, experts, int(tokens), int(topk))
     return [*counts.tolist(), arrivals]
 
 

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from ferry_ep.engines.checks import MOST_ROWS, SUMMABLE, Checker, Sending, Summing
 from ferry_ep.errors import UsageError
 from ferry_ep.frameworks.for_torch import has_values, is_collectives_result, plain
-from ferry_ep.operators.definitions import geometry_of
+from ferry_ep.operators.library import geometry_of
 from ferry_ep.plans import Plan, Recorded
-from ferry_ep.routes.requests import MOST_ROWS, SUMMABLE, Checker, Sending, Summing
 from ferry_ep.rules import Rules
 
 

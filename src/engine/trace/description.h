@@ -1,7 +1,7 @@
 // What a trace says of its rank before any record.
 #pragma once
 
-#include "engine/node.h"
+#include "engine/bootstrap/node.h"
 
 namespace ferry {
 

@@ -1,7 +1,7 @@
 // What a trace needs to know of each kind of call.
 #pragma once
 
-#include "engine/trace/print_call.h"
+#include "engine/protocol/fingerprint_args.h"
 
 namespace ferry {
 

@@ -1,6 +1,6 @@
 #include "engine/trace/range.h"
 
-#include "engine/calls.h"
+#include "engine/protocol/args.h"
 
 #ifdef FERRY_WITH_CUDA
 #include <nvtx3/nvToolsExt.h>

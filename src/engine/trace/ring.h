@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "engine/trace/ledger.h"
+#include "engine/protocol/trace_counters.h"
 
 namespace ferry {
 

@@ -5,8 +5,8 @@
 #include <charconv>
 
 #include "core/thread.h"
-#include "cpu/team.h"
-#include "engine/schedule/readings.h"
+#include "cpu/cta.h"
+#include "engine/kernels/local/trace_samples.h"
 
 namespace ferry {
 namespace {

@@ -6,11 +6,11 @@
 #include <thread>
 #include <type_traits>
 
-#include "engine/executor.h"
+#include "engine/launch/executor.h"
 #include "engine/trace/labels.h"
 #include "engine/trace/range.h"
 #include "engine/trace/ring.h"
-#include "engine/trace/scribe.h"
+#include "engine/trace/writer.h"
 
 namespace ferry {
 

@@ -1,4 +1,4 @@
-#include "engine/topology.h"
+#include "engine/group/topology.h"
 
 #include <gtest/gtest.h>
 

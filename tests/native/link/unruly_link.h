@@ -6,7 +6,7 @@
 
 #include <functional>
 
-#include "engine/network/channels.h"
+#include "engine/proxy/ordered_link.h"
 
 namespace ferry::test {
 

@@ -5,7 +5,7 @@
 
 #include "core/system.h"
 #include "machine.h"
-#include "net/choice_obstacles.h"
+#include "net/probe/choice_obstacles.h"
 
 namespace ferry::net {
 namespace {

@@ -8,7 +8,7 @@
 #include <fstream>
 
 #include "core/error.h"
-#include "net/choice.h"
+#include "net/probe/choice.h"
 
 namespace ferry::net {
 

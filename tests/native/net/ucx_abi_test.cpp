@@ -1,5 +1,5 @@
 // Compares Ferry's declarations of UCX's interface with UCX's own. Built for each set of headers.
-#include "net/ucx_abi.h"
+#include "net/ucx/abi.h"
 
 #include <ucp/api/ucp.h>
 #include <ucs/debug/log_def.h>

@@ -10,7 +10,7 @@
 
 #include "core/error.h"
 #include "core/system.h"
-#include "net/ucx_open.h"
+#include "net/ucx/open.h"
 
 namespace {
 

@@ -9,7 +9,7 @@
 #include <array>
 #include <csignal>
 
-#include "net/ucx_library.h"
+#include "net/ucx/library.h"
 #include "stations.h"
 
 namespace ferry::test {

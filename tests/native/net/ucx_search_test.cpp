@@ -4,7 +4,7 @@
 
 #include <fstream>
 
-#include "net/ucx_library.h"
+#include "net/ucx/library.h"
 #include "stations.h"
 
 namespace ferry::test {

@@ -1,9 +1,9 @@
 // What Ferry tells UCX, and how it reads UCX's answers, for hardware that the tests do not have.
-#include "net/ucx_settings.h"
+#include "net/ucx/settings.h"
 
 #include <gmock/gmock.h>
 
-#include "net/ucx_report.h"
+#include "net/ucx/report.h"
 #include "stations.h"
 
 namespace ferry::test {

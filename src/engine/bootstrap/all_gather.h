@@ -1,0 +1,52 @@
+// The group's own all-gather, by which ranks meet while they have no other way.
+#pragma once
+
+#include <vector>
+
+#include "engine/group/rank_info.h"
+
+namespace ferry {
+
+class Gathering {
+ public:
+  explicit Gathering(const ferry_config& config) : config_(config) {}
+
+  // Every rank's `count` values, one rank after another.
+  template <class T>
+  [[nodiscard]] std::vector<T> all(const T* own, size_t count = 1) const {
+    std::vector<T> values(own, own + count);
+    values.resize(count * config_.ranks);
+    if (config_.ranks > 1 &&
+        config_.all_gather(config_.context, own, values.data(), sizeof(T) * count) != 0) {
+      throw Error(FERRY_ERROR_PEER, "the group's all-gather failed");
+    }
+    return values;
+  }
+
+  // Every rank's result of `step`. If it throws on any rank, this throws on all.
+  template <class Step>
+  auto results(Step step) const {
+    using Result = decltype(step());
+    struct Outcome {
+      Result result{};
+      Note failure;
+    } own;
+    try {
+      own.result = step();
+    } catch (const Error& error) {
+      if (error.status() == FERRY_ERROR_INTERRUPTED) throw;
+      own.failure = Note(error);
+    }
+    std::vector<Result> results;
+    for (const Outcome& outcome : all(&own)) {
+      if (outcome.failure.status != FERRY_OK) throw outcome.failure.blaming(std::ssize(results));
+      results.push_back(outcome.result);
+    }
+    return results;
+  }
+
+ private:
+  const ferry_config& config_;
+};
+
+}  // namespace ferry

@@ -1,0 +1,233 @@
+#include "engine/bootstrap/node.h"
+
+#include <algorithm>
+
+#include "engine/bootstrap/paths.h"
+
+namespace ferry {
+namespace {
+
+constexpr int64_t kReportBytes = round_up(sizeof(Report), 4096);
+
+}  // namespace
+
+int64_t Node::host_bytes(int ranks) { return Bulletin::page_bytes(ranks) + kReportBytes; }
+
+Node::Node(const ferry_config& config, const OpenDevice& open_device, const OpenLink& open_link)
+    : rank_(config.rank), interrupted_([poll = config.interrupted, context = config.context] {
+        return poll != nullptr && poll(context) != 0;
+      }) {
+  require_group_size(config.ranks);
+  require(rank_ >= 0 && rank_ < config.ranks, "rank is ", rank_, ", but the group has ",
+          config.ranks, " ranks");
+  require(config.ranks == 1 || config.all_gather != nullptr, "the configuration has no all_gather");
+  page_.resize(config.ranks);
+  window_.resize(config.ranks);
+  heap_.resize(config.ranks);
+
+  Card card;
+  card.rank = rank_;
+  std::unique_ptr<Courier> courier;
+  try {
+    allocate(config, open_device);
+    courier = std::make_unique<Courier>();
+    card.describe(settings_, device_->traits(), config.node_id);
+    card.address = courier->address();
+  } catch (const Error& error) {
+    card.failure = Note(error);
+  }
+  const Gathering gathering(config);
+  const std::vector<Card> cards = gathering.all(&card);
+  require_agreement(cards);
+  identity_ = cards[0].address;
+  budget_ = Budget::of(cards, rank_);
+  topology_ = Topology(config.ranks, [&](int a, int b) { return cards[a].node == cards[b].node; });
+
+  // Peer access is found by trying, and a failure on one rank must reach the others.
+  Unmapped unmapped;
+  if (topology_.nodes() == 1) {
+    unmapped = map_peers(exchange(*courier, cards), cards);
+    prepare_state();
+    open_bulletins();
+    if (std::ranges::none_of(bulletins_.meet(1, {unmapped.count()}), &Attendance::value)) return;
+  }
+  regroup(gathering.results([&] {
+    return topology_.nodes() == 1 ? unmapped : map_peers(exchange(*courier, cards), cards);
+  }));
+  const auto elsewhere = [&](const Card& other) { return other.host != card.host; };
+  join_network(gathering, open_link, std::ranges::none_of(cards, elsewhere));
+}
+
+Node::~Node() {
+  watch_peers(nullptr);
+  // Closing is a halt. Without one, as when construction fails after the ranks have met, nothing
+  // else would end the peers' waits for this rank.
+  auto& report = *reinterpret_cast<Report*>(report_->data());
+  if (std::atomic_ref(report.halted).load() == 0)
+    Bulletin::of(rank_, *page_[rank_]).lost.add(rank_);
+}
+
+int64_t Node::refused() const {
+  return connections_refused_ + (network_ ? network_->describe().messages_refused : 0);
+}
+
+void Node::allocate(const ferry_config& config, const OpenDevice& open_device) {
+  if (config.refusal != nullptr) throw Error(FERRY_ERROR_USAGE, config.refusal);
+  settings_ = Settings::of(config);
+  default_experts_per_rank(settings_.num_experts, settings_.ranks);
+  device_ = open_device(settings_);
+  page_[rank_] = allocate_host_segment(Bulletin::page_bytes(settings_.ranks));
+  watch_ = std::make_unique<Watch>(Bulletin::of(rank_, *page_[rank_]));
+  report_ = device_->allocate_pinned(kReportBytes);
+  window_[rank_] = device_->allocate(settings_.window_segment_bytes());
+  if (settings_.heap_bytes > 0) heap_[rank_] = device_->allocate(settings_.heap_bytes);
+
+  // Every epoch starts at zero, before any peer can map it.
+  std::byte* window = window_[rank_]->data();
+  device_->zero(window, sizeof(Control));
+  for (int slot = 0; slot < settings_.slots(); ++slot) {
+    device_->zero(window + settings_.window().mailbox_offset(slot), sizeof(Mailbox));
+  }
+}
+
+std::vector<Parcel> Node::exchange(Courier& courier, std::span<const Card> cards) {
+  Segments own{page_[rank_], window_[rank_]};
+  if (heap_[rank_]) own.push_back(heap_[rank_]);
+  const std::vector<int>& ranks = members();
+  const auto ahead = [&](size_t step) { return ranks[(peer() + step) % ranks.size()]; };
+  // Every rank has just come through the all-gather, so one that stays silent has failed.
+  const double patience = std::min(settings_.timeout, 60.0);
+  const auto deadline = after(patience);
+  std::vector<Parcel> parcels;
+  // One out and one in at a time, since the kernel limits the descriptors in transit.
+  for (size_t step = 1; step < ranks.size(); ++step) {
+    Courier::send(cards[ahead(step)].address, ahead(step), identity_, rank_, own);
+    Parcel parcel{};
+    while (!courier.receive(identity_, parcel)) {
+      if (interrupted_()) throw Error(FERRY_ERROR_INTERRUPTED, "interrupted");
+      if (Clock::now() < deadline) continue;
+      size_t missing = ranks.size() - 1;
+      while (page_[ahead(missing)]) --missing;
+      throw Error(FERRY_ERROR_PEER,
+                  text("rank ", ahead(missing), " did not share its memory within ", patience,
+                       " s; see its log"));
+    }
+    const int p = parcel.rank;
+    if (std::ranges::count(ranks, p) == 0 || page_[p] ||
+        parcel.segments.size() + parcel.descriptors.size() !=
+            (cards[p].settings.heap_bytes > 0 ? 3U : 2U)) {
+      throw Error(FERRY_ERROR_CORRUPTION, text("rank ", p, " did not share what it announced"));
+    }
+    page_[p] = parcel.segments.empty()
+                   ? map_host_segment(parcel.descriptors[0], page_[rank_]->bytes())
+                   : parcel.segments[0];
+    parcels.push_back(std::move(parcel));
+  }
+  connections_refused_ = courier.refused();
+  watch_peers(nullptr);
+  return parcels;
+}
+
+Node::Unmapped Node::map_peers(const std::vector<Parcel>& parcels, std::span<const Card> cards) {
+  Unmapped unmapped;
+  for (const Parcel& parcel : parcels) {
+    const auto map = [&](size_t index, int64_t bytes) {
+      if (parcel.segments.empty()) return device_->map(parcel.descriptors[index], bytes);
+      device_->reach(*parcel.segments[index]);
+      return parcel.segments[index];
+    };
+    const int p = parcel.rank;
+    try {
+      window_[p] = map(1, settings_.window_segment_bytes());
+      if (cards[p].settings.heap_bytes > 0) heap_[p] = map(2, cards[p].settings.heap_bytes);
+      log_info(text("rank ", rank_, " reaches rank ", p, " through shared memory: it is ",
+                    parcel.segments.empty() ? "another process of this node" : "in this process"));
+    } catch (const Error& error) {
+      unmapped.set(topology_.peer_of(p));
+      log_warning_once(error.what(), text("rank ", rank_, " has no access to the memory of rank ",
+                                          p, ", so the network will join them: ", error.what()));
+    }
+  }
+  return unmapped;
+}
+
+void Node::regroup(const std::vector<Unmapped>& unmapped) {
+  const Topology hoped = topology_;
+  topology_ = Topology(hoped.ranks(), [&](int a, int b) {
+    return hoped.node_of(a) == hoped.node_of(b) && !unmapped[a][hoped.peer_of(b)] &&
+           !unmapped[b][hoped.peer_of(a)];
+  });
+  extremes_ = topology_.extremes();
+  for (const int rank : hoped.members(hoped.node_of(rank_))) {
+    if (topology_.node_of(rank) == topology_.node_of(rank_)) continue;
+    page_[rank] = window_[rank] = heap_[rank] = nullptr;
+  }
+}
+
+void Node::prepare_state() {
+  State& state = reinterpret_cast<Control*>(window_[rank_]->data())->state;
+  std::array<PeerHeap, kMaxPeers> heaps{};
+  for (const int rank : members()) {
+    if (heap_[rank])
+      heaps.at(topology_.peer_of(rank)) = {heap_[rank]->data(), heap_[rank]->bytes()};
+  }
+  const Progress progress{.next = {1, 1}, .generation = 1};
+  device_->write(state.heap, heaps.data(), sizeof heaps);
+  device_->write(&state.progress, &progress, sizeof progress);
+}
+
+void Node::open_bulletins() {
+  std::vector<Bulletins::Copy> copies;
+  for (int rank = 0; rank < settings_.ranks; ++rank) {
+    const int keeper = topology_.relay(rank, topology_.node_of(rank_));
+    copies.push_back({&Bulletin::of(rank, *page_[keeper]), keeper});
+  }
+  bulletins_ = {rank_, std::move(copies), settings_.timeout, interrupted_, [this] {
+                  if (network_) network_->nudge();
+                }};
+}
+
+void Node::watch_peers(Network* network) {
+  std::vector<Watch::Peer> peers;
+  for (const int rank : members()) {
+    if (rank != rank_) peers.push_back({rank, &Bulletin::of(rank, *page_[rank]), page_[rank]});
+  }
+  auto& report = *reinterpret_cast<Report*>(report_->data());
+  std::byte* bell = reinterpret_cast<Control*>(window_[rank_]->data())->bell;
+  const Bulletin& own = Bulletin::of(rank_, *page_[rank_]);
+  watch_->look_out(std::move(peers), [network, &device = *device_, &report, bell, &own] {
+    const bool any = report_losses(own, report);
+    if (any) device.ring(bell);
+    if (network == nullptr) return;
+    if (any) network->nudge();
+    network->ring_stale_doorbells(any || std::atomic_ref(report.abort).load() != 0);
+  });
+}
+
+void Node::join_network(const Gathering& gathering, const OpenLink& open_link, bool one_host) {
+  std::vector<std::byte> address;
+  const std::vector<size_t> sizes = gathering.results([&] {
+    prepare_state();
+    network_ = std::make_unique<Network>(
+        Network::Setup{settings_, topology_, budget_, rank_, one_host, device_}, open_link);
+    address = network_->address();
+    return address.size();
+  });
+  address.resize(std::ranges::max(sizes));
+  const std::vector<std::byte> addresses = gathering.all(address.data(), address.size());
+
+  const std::vector<uint64_t> fallbacks = gathering.results([&] {
+    network_->connect(
+        [&](int rank) { return Bytes(addresses).subspan(rank * address.size(), sizes[rank]); },
+        {identity_, *page_[rank_], *reinterpret_cast<Report*>(report_->data()),
+         reinterpret_cast<Control*>(window_[rank_]->data())->bell},
+        interrupted_);
+    const std::string& fallback = network_->traits().fallback;
+    return fingerprint(fallback.data(), fallback.size());
+  });
+  open_bulletins();
+  announce_paths(*this, fallbacks);
+  watch_peers(network_.get());
+}
+
+}  // namespace ferry

@@ -1,0 +1,54 @@
+// What each rank says of itself in the first all-gather, and what follows from all cards.
+#pragma once
+
+#include <span>
+
+#include "core/device.h"
+#include "core/error.h"
+#include "engine/group/fd_exchange.h"
+#include "engine/group/settings.h"
+
+namespace ferry {
+
+// An error in a form that can be shared.
+struct Note {
+  Note() = default;
+  explicit Note(const Error& error);
+  // As the error of a rank.
+  [[nodiscard]] Error blaming(int64_t rank) const;
+
+  int32_t status = FERRY_OK;
+  std::array<char, 508> message{};
+};
+
+struct Card {
+  uint32_t version = kProtocolVersion;
+  int32_t rank = 0;
+  Nonce address{};
+  uint64_t host = 0;  // Equal for ranks in one network namespace of one machine.
+  uint64_t node = 0;  // Equal for ranks that may be able to map each other's memory.
+  uint64_t processors_identity = 0;
+  int32_t processors = 0;
+  int32_t default_lanes = 0;
+  Settings settings;
+  Note failure;
+
+  // `node_id` stands in for FERRY_NODE_ID, unless it is null.
+  void describe(const Settings& chosen, const DeviceTraits& device, const char* node_id);
+};
+
+// Throws, alike on every rank, unless the cards describe one sound group.
+void require_agreement(std::span<const Card> cards);
+
+// How many teams an operation gets.
+struct Budget {
+  int lanes;        // For a large batch. The same on all ranks.
+  int small;        // For a small one. At least `lanes`.
+  int small_lanes;  // The least of any rank's `small`, as far as lanes go.
+  bool dedicated;   // Every team has a processor to itself.
+  bool paired;      // A large batch may take a GPU's SMs as pairs of neighbours.
+
+  static Budget of(std::span<const Card> cards, int rank);
+};
+
+}  // namespace ferry

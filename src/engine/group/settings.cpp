@@ -1,0 +1,111 @@
+#include "engine/group/settings.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/system.h"
+
+namespace ferry {
+namespace {
+
+constexpr int64_t kMiB = int64_t{1} << 20;
+
+// Segments are whole pages: a GPU's large ones, or the largest that common CPUs use by default.
+int64_t page_bytes(int device) { return device == FERRY_DEVICE_CUDA ? 2 * kMiB : 65536; }
+
+template <class T>
+T chosen(T value, T by_default, T most, const char* name, bool may_be_none = false) {
+  if (may_be_none && value == FERRY_NONE) return 0;
+  require(value >= 0 && value <= most, name, " is ", value, ", but must be from ",
+          may_be_none ? 0 : 1, " to ", most);
+  return value == 0 ? by_default : value;
+}
+
+// A rank's rings, its own included, divide `ring_shares` among them. Past this many they stop
+// shrinking, since by default one then just holds a small batch of 7168 bf16 channels.
+int ring_parts(int neighbours) { return std::min(neighbours + 1, 16); }
+
+// Under `exact` a chunk needs room for every slot's row, of which it gets only some.
+int ring_shares(int reduction) { return reduction == FERRY_REDUCTION_EXACT ? 6 : 2; }
+
+void require_room(int64_t token_bytes, int64_t needed, int64_t window_bytes) {
+  require(needed <= window_bytes, "a token of this shape takes ", token_bytes,
+          " bytes of the window, so window_bytes must be at least ", needed, ", but it is ",
+          window_bytes);
+}
+
+}  // namespace
+
+void require_group_size(int ranks) {
+  require(ranks >= 1 && ranks <= kMaxRanks, "the group has ", ranks,
+          " ranks, but must have from 1 to ", kMaxRanks);
+}
+
+Settings Settings::of(const ferry_config& config) {
+  require_group_size(config.ranks);
+  require(config.device == FERRY_DEVICE_CPU || config.device == FERRY_DEVICE_CUDA, "device is ",
+          config.device, ", which is no FERRY_DEVICE_*");
+  require(config.reduction == FERRY_REDUCTION_FAST || config.reduction == FERRY_REDUCTION_EXACT,
+          "reduction is ", config.reduction, ", which is no FERRY_REDUCTION_*");
+  require(config.timeout >= 0, "timeout is ", config.timeout, ", but must be positive");
+  const int64_t heap = (config.device == FERRY_DEVICE_CUDA ? 1024 : 4096) * kMiB;
+  const std::string verify = variable("FERRY_VERIFY");
+  require(verify.empty() || verify == "0" || verify == "1", "FERRY_VERIFY is '", verify,
+          "', but must be 0 or 1");
+  constexpr double kForever = 1e9;  // Seconds. It still fits the clocks as nanoseconds.
+  return {
+      .ranks = config.ranks,
+      .num_experts = config.num_experts,
+      .device = config.device,
+      .reduction = config.reduction,
+      .num_sms = chosen(config.num_sms, 0, INT32_MAX, "num_sms"),
+      .depth = chosen(config.max_in_flight, 3, kMaxInFlight, "max_in_flight"),
+      .small_batch = chosen(config.small_batch, 128, 1 << 16, "small_batch", true),
+      .verify = verify == "1" ? 1 : 0,
+      .window_bytes = chosen(config.window_bytes, 58 * kMiB, kMaxMemoryBytes, "window_bytes"),
+      .heap_bytes = round_up(chosen(config.heap_bytes, heap, kMaxMemoryBytes, "heap_bytes", true),
+                             page_bytes(config.device)),
+      .timeout = config.timeout == 0 ? 600 : std::min(config.timeout, kForever),
+  };
+}
+
+int64_t Settings::window_segment_bytes() const {
+  return round_up(window().segment_bytes(slots()), page_bytes(device));
+}
+
+int64_t Settings::ring_bytes(int neighbours) const {
+  const int64_t part = window().share_bytes / ring_parts(neighbours);
+  return part / kCellAlignment * kCellAlignment * ring_shares(reduction);
+}
+
+// A token's bytes are whole cells, so nothing is lost to the rounding of shares and rings.
+void Settings::require_room_for(int64_t token_bytes) const {
+  require_room(token_bytes, kStages * token_bytes * slots(), window_bytes);
+}
+
+void Settings::require_ring_for(int64_t token_bytes, int neighbours) const {
+  const int64_t part =
+      round_up(ceil_div<int64_t>(2 * token_bytes, ring_shares(reduction)), kCellAlignment);
+  require_room(token_bytes, part * ring_parts(neighbours) * slots(), window_bytes);
+}
+
+int64_t Settings::window_needed(int64_t tokens, int64_t row_bytes, int topk) const {
+  require(tokens >= 0 && tokens <= 1 << 16, "tokens is ", tokens, ", but must be from 0 to 65536");
+  require(row_bytes >= 0 && row_bytes <= kMaxRowBytes, "row_bytes is ", row_bytes,
+          ", but must be from 0 to ", kMaxRowBytes);
+  require(topk >= 1 && topk <= kMaxTopk, "topk is ", topk, ", but must be from 1 to ", kMaxTopk);
+  // A row that is not whole vectors may be data and scales, with padding between them.
+  const int64_t cell = cell_bytes(row_bytes, row_bytes % 16 == 0 && verify == 0 ? 0 : 15);
+  const int64_t region = std::max(routes_bytes(tokens, topk + verify) + tokens * cell,
+                                  kStages * (routes_bytes(1, topk + verify) + cell));
+  return slots() * std::max(ranks * region, std::max<int64_t>(tokens, kStages) * topk * cell);
+}
+
+int default_experts_per_rank(int num_experts, int ranks) {
+  const int most = kMaxPlaces / ranks * ranks;
+  require(num_experts >= 1 && num_experts <= most, "num_experts is ", num_experts,
+          ", but must be from 1 to ", most);
+  return ceil_div(num_experts, ranks);
+}
+
+}  // namespace ferry

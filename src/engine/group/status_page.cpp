@@ -1,0 +1,132 @@
+#include "engine/group/status_page.h"
+
+#include <thread>
+
+namespace ferry {
+namespace {
+
+void doze() { std::this_thread::sleep_for(std::chrono::microseconds(200)); }
+
+}  // namespace
+
+bool Losses::add(int rank) {
+  if (known_.at(rank).exchange(true)) return false;
+  ranks_.at(count_++).store(static_cast<int16_t>(rank + 1));
+  return true;
+}
+
+std::vector<int> Losses::since(size_t count) const {
+  std::vector<int> ranks;
+  for (; count < ranks_.size(); ++count) {
+    const int entry = ranks_.at(count).load();
+    if (entry <= 0 || entry > kMaxRanks) break;
+    ranks.push_back(entry - 1);
+  }
+  return ranks;
+}
+
+double Bulletin::seconds_of_silence() const {
+  const Clock::duration silence =
+      Clock::now().time_since_epoch() - Clock::duration(last_seen.load());
+  return std::chrono::duration<double>(silence).count();
+}
+
+void Bulletin::add_note(uint64_t number, const Note& note) {
+  notes.at(number % kNotes) = note;
+  last_note.store(number);
+}
+
+void Bulletin::attend(uint64_t number, const Attendance& value) {
+  if (meeting.load() >= number) return;
+  values.at(number % 2) = value;
+  meeting.store(number);
+}
+
+int64_t Bulletin::page_bytes(int ranks) {
+  return round_up(int64_t{sizeof(Bulletin)} * ranks, 4096);
+}
+
+bool report_losses(const Bulletin& own, Report& report) {
+  const std::vector<int> lost = own.lost.since(0);
+  if (!lost.empty()) std::atomic_ref(report.lost).store(lost[0] + 1);
+  return !lost.empty();
+}
+
+Bulletins::Bulletins(int rank, std::vector<Copy> by_rank, double timeout, Interrupted interrupted,
+                     std::function<void()> published)
+    : rank_(rank),
+      copies_(std::move(by_rank)),
+      timeout_(timeout),
+      interrupted_(std::move(interrupted)),
+      published_(std::move(published)) {}
+
+int64_t Bulletins::write_note(const Error& error) {
+  Bulletin& own = *copies_[rank_].bulletin;
+  const uint64_t number = own.last_note.load() + 1;
+  own.add_note(number, Note(error));
+  published_();
+  return static_cast<int64_t>(number);
+}
+
+Error Bulletins::read_note(int64_t rank, int64_t number) const {
+  if (rank >= 0 && rank < std::ssize(copies_) && number > 0) {
+    const Bulletin& bulletin = *copies_[rank].bulletin;
+    const auto age = [&] { return static_cast<int64_t>(bulletin.last_note.load()) - number; };
+    // News of a halt spreads from rank to rank, and may outrun the note that it names.
+    for (const auto deadline = after(1); age() < 0 && Clock::now() < deadline;) doze();
+    if (age() >= 0 && age() < Bulletin::kNotes) {
+      return bulletin.notes.at(number % Bulletin::kNotes).blaming(rank);
+    }
+  }
+  return {FERRY_ERROR_USAGE, text("rank ", rank, " refused its input; see its log")};
+}
+
+int Bulletins::find_silent(int suspect) const {
+  const auto silent = [&](int rank) {
+    return !of(rank).closed && of(rank).seconds_of_silence() > 1;
+  };
+  for (int step = 0; step < std::ssize(copies_); ++step) {
+    const int rank = static_cast<int>((suspect + step) % copies_.size());
+    // Nothing is heard of a rank whose relay is silent.
+    if (silent(rank)) return silent(copies_[rank].keeper) ? copies_[rank].keeper : rank;
+  }
+  return -1;
+}
+
+std::vector<Attendance> Bulletins::meet(uint64_t meeting, const Attendance& value) {
+  copies_[rank_].bulletin->attend(meeting, value);
+  published_();
+  const auto deadline = after(timeout_);
+  std::vector<Attendance> values;
+  for (int rank = 0; rank < std::ssize(copies_); ++rank) {
+    const Bulletin& bulletin = *copies_[rank].bulletin;
+    for (; bulletin.meeting.load() < meeting; doze()) {
+      require_present(rank, meeting);
+      if (interrupted_()) throw Error(FERRY_ERROR_INTERRUPTED, "interrupted");
+      if (Clock::now() > deadline) {
+        throw Error(FERRY_ERROR_PEER,
+                    text("rank ", rank, " did not arrive within ", timeout_, " s"));
+      }
+    }
+    values.push_back(bulletin.values.at(meeting % 2));
+  }
+  return values;
+}
+
+void Bulletins::require_present(int rank, uint64_t meeting) const {
+  std::string absence;
+  for (const int needed : {copies_[rank].keeper, rank}) {  // Without the first, no more is heard.
+    if (of(needed).closed.load()) absence = text("rank ", needed, " has closed its communicator");
+  }
+  // One that came before it was lost fails the meeting for nobody, or it would for only some.
+  for (const int lost : of(rank_).lost.since(0)) {
+    if (lost >= std::ssize(copies_)) continue;
+    if (lost != copies_[rank].keeper && of(lost).meeting.load() >= meeting) continue;
+    absence = text("rank ", lost, " has died or cannot be reached");
+    break;
+  }
+  // It may have come, and left, since the caller looked.
+  if (!absence.empty() && of(rank).meeting.load() < meeting) throw Error(FERRY_ERROR_PEER, absence);
+}
+
+}  // namespace ferry

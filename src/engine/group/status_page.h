@@ -1,0 +1,115 @@
+// What the hosts of a group tell each other: the text of errors, that they have met, and who lives.
+#pragma once
+
+#include <pthread.h>
+
+#include <atomic>
+#include <functional>
+
+#include "engine/group/rank_info.h"
+
+namespace ferry {
+
+// Returns true to end a wait.
+using Interrupted = std::function<bool()>;
+
+// The ranks that have died or cannot be reached, in the order in which that became known. It only
+// grows. Any thread may add to it.
+class Losses {
+ public:
+  // False if it was known.
+  bool add(int rank);
+  [[nodiscard]] bool has(int rank) const { return known_.at(rank).load(); }
+  // All but the first so many.
+  [[nodiscard]] std::vector<int> since(size_t count) const;
+
+ private:
+  std::array<std::atomic<bool>, kMaxRanks> known_;
+  std::atomic<int> count_;
+  std::array<std::atomic<int16_t>, kMaxRanks> ranks_;  // Each plus one, or 0 until it is written.
+};
+
+// What a rank brings to a meeting of the hosts.
+struct Attendance {
+  uint64_t value;
+  // For a recovery: see Position.
+  uint64_t stopped_at = 0;
+  uint64_t calls = 0;
+  int64_t step = -1;  // The caller's own number for where it is, if it gave one.
+
+  bool operator==(const Attendance&) const = default;
+};
+
+// One rank's news, in host memory that is all zeros at first. A rank writes its own, and its relays
+// keep copies that their peers read.
+struct Bulletin {
+  static constexpr int kNotes = 2 * kMaxInFlight;
+
+  std::atomic<uint64_t> meeting;  // Releases values[meeting % 2].
+  std::atomic<bool> closed;
+  std::array<Attendance, 2> values;
+  std::atomic<uint64_t> last_note;  // Releases that note, and those before it.
+  std::array<Note, kNotes> notes;
+  std::atomic<uint64_t> last_call;  // Its number x kOps + its FERRY_OP_*.
+  std::atomic<int64_t> last_seen;   // By this machine's Clock.
+  // These two are not copied.
+  pthread_mutex_t life;  // Its Watch holds this.
+  Losses lost;
+
+  static constexpr int kOps = 8;
+  void show_life() { last_seen.store(Clock::now().time_since_epoch().count()); }
+  [[nodiscard]] double seconds_of_silence() const;
+
+  void add_note(uint64_t number, const Note& note);
+  void attend(uint64_t number, const Attendance& value);
+
+  // Every rank has a page, with room for a bulletin of each rank.
+  static int64_t page_bytes(int ranks);
+  static Bulletin& of(int rank, const Segment& page) {
+    return reinterpret_cast<Bulletin*>(page.data())[rank];
+  }
+};
+
+// Tells the kernels of the first loss that `own` knows of, and returns whether there is one.
+bool report_losses(const Bulletin& own, Report& report);
+
+// Reads and writes the group's bulletins for one rank.
+class Bulletins {
+ public:
+  struct Copy {
+    Bulletin* bulletin;
+    int keeper;  // The rank whose page it is on.
+  };
+
+  Bulletins() = default;
+  // `published` is called after each change to this rank's own.
+  Bulletins(int rank, std::vector<Copy> by_rank, double timeout, Interrupted interrupted,
+            std::function<void()> published);
+
+  // Leaves an error where the other hosts can read it, and returns the number to ask for.
+  int64_t write_note(const Error& error);
+  [[nodiscard]] Error read_note(int64_t rank, int64_t number) const;
+
+  [[nodiscard]] const Bulletin& of(int64_t rank) const { return *copies_.at(rank).bulletin; }
+  // A rank that gives no sign of life, or -1. It is `suspect` if that is one.
+  [[nodiscard]] int find_silent(int suspect) const;
+  void note_call(uint64_t number, int op) {
+    copies_[rank_].bulletin->last_call.store(number * Bulletin::kOps + op,
+                                             std::memory_order_relaxed);
+  }
+
+  // A barrier of the hosts, which gathers a value from each. Meetings are numbered from 1, and a
+  // rank that gave up waiting may come to the same one again.
+  std::vector<Attendance> meet(uint64_t meeting, const Attendance& value);
+
+ private:
+  void require_present(int rank, uint64_t meeting) const;
+
+  int rank_ = 0;
+  std::vector<Copy> copies_;
+  double timeout_ = 0;
+  Interrupted interrupted_;
+  std::function<void()> published_;
+};
+
+}  // namespace ferry

@@ -1,0 +1,78 @@
+#include "engine/group/watchdog.h"
+
+#include <cerrno>
+
+#include "core/thread.h"
+
+namespace ferry {
+namespace {
+
+// The kernel marks a robust mutex as soon as its owner's thread ends, which is long before the
+// process's memory and sockets are gone. Unlike a descriptor, it does not pass to a forked child.
+void make_robust(pthread_mutex_t& mutex) {
+  pthread_mutexattr_t attributes;
+  ::pthread_mutexattr_init(&attributes);
+  ::pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+  ::pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
+  errno = ::pthread_mutex_init(&mutex, &attributes);
+  check_system(errno == 0 ? 0 : -1, "make a robust mutex");
+  ::pthread_mutexattr_destroy(&attributes);
+}
+
+bool has_died(Bulletin& bulletin) {
+  if (bulletin.closed.load()) return false;
+  const int status = ::pthread_mutex_trylock(&bulletin.life);
+  if (status == 0 || status == EOWNERDEAD) ::pthread_mutex_unlock(&bulletin.life);
+  return (status == EOWNERDEAD || status == ENOTRECOVERABLE) && !bulletin.closed.load();
+}
+
+}  // namespace
+
+Watch::Watch(Bulletin& own) : own_(own) {
+  make_robust(own.life);
+  thread_ = start_thread([this] { run(); });
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return started_; });
+}
+
+Watch::~Watch() {
+  own_.closed.store(true);
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  changed_.notify_all();
+  thread_.join();
+}
+
+void Watch::look_out(std::vector<Peer> peers, std::function<void()> react) {
+  const std::scoped_lock lock(mutex_);
+  peers_ = std::move(peers);
+  react_ = std::move(react);
+}
+
+void Watch::run() {
+  ::pthread_setname_np(::pthread_self(), "ferry-watch");
+  ::pthread_mutex_lock(&own_.life);
+  {
+    std::unique_lock lock(mutex_);
+    started_ = true;
+    changed_.notify_all();
+    do {
+      own_.show_life();
+      look();
+      if (react_) react_();
+    } while (!changed_.wait_for(lock, std::chrono::milliseconds(100), [&] { return stopping_; }));
+  }
+  ::pthread_mutex_unlock(&own_.life);
+}
+
+void Watch::look() {
+  for (const Peer& peer : peers_) {
+    // What a peer knew comes first: it may have died of it.
+    for (const int rank : peer.bulletin->lost.since(0)) own_.lost.add(rank);
+    if (!own_.lost.has(peer.rank) && has_died(*peer.bulletin)) own_.lost.add(peer.rank);
+  }
+}
+
+}  // namespace ferry

@@ -1,0 +1,43 @@
+// The thread that knows who is alive. It needs neither the device nor the caller's thread.
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "engine/group/status_page.h"
+
+namespace ferry {
+
+class Watch {
+ public:
+  // From its return until it is destroyed, the death of this process shows on `own`.
+  explicit Watch(Bulletin& own);
+  Watch(const Watch&) = delete;
+  Watch& operator=(const Watch&) = delete;
+  ~Watch();
+
+  struct Peer {
+    int rank;
+    Bulletin* bulletin;
+    std::shared_ptr<Segment> page;
+  };
+  // Looks out for the peers' deaths, and for the losses that they know of. It adds them to
+  // `own.lost`, and then calls `react`, some ten times a second. No earlier one is called again.
+  void look_out(std::vector<Peer> peers, std::function<void()> react);
+
+ private:
+  void run();
+  void look();
+
+  Bulletin& own_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  bool started_ = false;
+  bool stopping_ = false;
+  std::vector<Peer> peers_;
+  std::function<void()> react_;
+  std::thread thread_;
+};
+
+}  // namespace ferry

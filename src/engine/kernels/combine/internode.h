@@ -1,0 +1,340 @@
+// Combine across nodes, in three stages that overlap:
+//
+//   offer    each rank tells the owner's relay which rows it has for a tile: lent, or pushed
+//   relay    the relay adds them up, or under `exact` lines them up, and sends them as one chunk
+//   add      the owner adds the chunks of all nodes. On its own node it is its own relay.
+//
+// If all batches are small and a node's ranks reach their send steps together, they do the first
+// two stages there, and the network works between the halves. The sums are the same either way.
+#pragma once
+
+#include "engine/kernels/combine/reduce.h"
+#include "engine/kernels/sync/chunks.h"
+#include "engine/kernels/sync/items.h"
+
+namespace ferry {
+
+template <class Team>
+class CombineAcross {
+ public:
+  FERRY_SHARED CombineAcross(Team& team, const Context& context, const CombineCall& call)
+      : scratch_(Carver(team.scratch() + map_bytes(context)), call, context.peers, 0),
+        returns_(*reinterpret_cast<ReturnScratch*>(team.scratch() + map_bytes(context) +
+                                                   scratch_.bytes)),
+        chunk_(returns_.chunk),
+        op_(team, context, *scratch_.common, scratch_.headers),
+        team_(team),
+        context_(context),
+        call_(call),
+        plan_(call.plan),
+        fixed_(*scratch_.fixed),
+        me_(context.peer) {}
+
+  FERRY_SHARED void run() const {
+    const bool sending = op_.has(kSend);
+    const bool fine = sending ? send() : op_.agree([] {});
+    const bool relayed = fine && !sending && op_.peers_gathered();
+    const int longest = fine ? survey() : 0;
+    const bool relays = sending ? fine && early(longest) && op_.gather_peers(whole()) : !relayed;
+
+    // The tiles that no round adds: the last ones, or all.
+    Span late{0, sending ? 0 : call_.tiles.count(longest)};
+    int lanes = team_.count();
+    if (relays && longest > 0) {
+      const Items items(context_, call_.tiles, longest, token_bytes(), team_.index());
+      if (!items.idle()) relay_all(items, /*adding=*/!sending);
+      late.begin = std::max(late.count - call_.tiles.lead(), 0);
+      late.count -= late.begin;
+      lanes = items.rounds.lanes;
+    }
+    for (int i = team_.index(); i < late.count && team_.index() < lanes; i += lanes) {
+      add(late.begin + i);
+    }
+
+    if (sending) return op_.post(call_.row_bytes, 0);
+    if (!op_.last_to_receive(call_.row_bytes, op_.has(kRelease))) return;
+    if (!op_.succeeded()) poison(team_, call_);
+    op_.finish();
+    if (op_.has(kRelease)) op_.release();
+    op_.answer();
+  }
+
+ private:
+  [[nodiscard]] FERRY_SHARED Chunks<Team> chunks() const {
+    return {op_, plan_, call_.tiles, chunk_};
+  }
+  [[nodiscard]] FERRY_SHARED bool whole() const { return call_.header.alone != 0; }
+  [[nodiscard]] FERRY_SHARED bool early(int longest) const {
+    return longest > 0 && longest <= op_.reach.small_batch &&
+           call_.tiles.count(longest) <= call_.tiles.stages;
+  }
+
+  // A stage of a relay's window is Piece [peers][tile][returns], then each token's cells.
+  [[nodiscard]] FERRY_SHARED int64_t token_bytes() const {
+    return pieces_bytes(context_.peers, call_.returns_of_rank()) + call_.cells * call_.cell();
+  }
+  [[nodiscard]] FERRY_SHARED std::byte* cells_in(std::byte* stage, int tile) const {
+    return stage + tile * pieces_bytes(context_.peers, call_.returns_of_rank());
+  }
+
+  // Returns whether the plan can be used.
+  [[nodiscard]] FERRY_SHARED bool send() const {
+    const int64_t stamp = plan_.head().stamp;
+    if (!op_.begin()) return false;
+    if (team_.index() == team_.count() - 1) write_combine_header(op_, call_, stamp);
+    return stamp != 0;
+  }
+
+  // Returns the group's longest batch.
+  [[nodiscard]] FERRY_SHARED int survey() const {
+    int32_t& longest = op_.scratch.summary.longest_bulk;
+    team_.each(plan_.ranks, [&](int rank) {
+      op_.map.tokens[rank] = plan_.sources()[rank].tokens;
+      team_.max(&longest, op_.map.tokens[rank]);
+    });
+    return longest;
+  }
+
+  FERRY_SHARED void relay_all(const Items& items, bool adding) const {
+    team_.each(context_.peers, [&](int p) {
+      fixed_.inputs[p] = find_input(op_, call_, p, op_.headers[p].lent, op_.state().heap[p]);
+    });
+
+    run_rounds(
+        op_, items.rounds,
+        [&](int round) {
+          find_arrivals(items, round);
+          const int tile = items.rounds.tile;
+          const int wave = items.at(round).wave;
+          push_to_cells(
+              op_, call_, scratch_, {0, tile * context_.peers},
+              [&](int position, int index) { return offered_entry(wave, position, index, tile); });
+        },
+        [&](int round) {
+          const Items::Item item = items.at(round);
+          relay(item, op_.whole_window(me_) + items.rounds.offset(items.lane, round),
+                items.rounds.tile);
+          const int behind = item.tile - call_.tiles.lead();
+          if (adding && item.wave == 0 && behind >= 0) add(behind);
+        });
+  }
+
+  // ---- Offer ----
+
+  // A tile's tokens are among the next arrivals, as many as it has tokens. Finding those is a long
+  // chain of loads, so it is done for many rounds at once.
+  FERRY_SHARED void find_arrivals(const Items& items, int round) const {
+    const int peers = context_.peers;
+    const int batch = small_quotient(ReturnScratch::kSearches, peers);
+    const auto due = [&](int in_round, int p) {
+      const Items::Item item = items.at(in_round);
+      return call_.tiles.span(op_.tokens_of(op_.source(item.wave, p)), item.tile);
+    };
+    if (round % batch == 0) {
+      team_.each(std::min(batch, items.rounds.count - round) * peers, [&](int i) {
+        const int later = round + small_quotient(i, peers);
+        const Span tokens = due(later, i % peers);
+        returns_.arrivals[i] = {0, 0};
+        if (tokens.count == 0) return;
+        const int rank = op_.source(items.at(later).wave, i % peers);
+        const int first = plan_.first_arrival_from(rank, tokens.begin);
+        const int end = plan_.sources()[rank + 1].first_arrival;
+        returns_.arrivals[i] = {first, std::min(end - first, tokens.count)};
+      });
+    }
+    team_.each(peers, [&](int p) {
+      fixed_.owners[p].cells = op_.whole_window(p) + items.rounds.offset(items.lane, round);
+      fixed_.owners[p].due = due(round, p);
+      op_.scratch.spans[p] = returns_.arrivals[round % batch * peers + p];
+    });
+  }
+
+  // Writes the piece for one of an arrival's rows, and returns what to push for it. Every piece of
+  // the stage is written, so none is left from an earlier round.
+  FERRY_SHARED TaggedEntry offered_entry(int wave, int position, int index, int tile) const {
+    const Interleaved item(op_.scratch.spans, context_.peers, position);
+    const CombineScratch::Owner& owner = fixed_.owners[item.peer];
+    Piece piece{-1, 0, -1, 1.0F};
+    TaggedEntry entry{{}, index, nullptr};
+    if (item.index >= 0) {
+      const Arrival arrival = plan_.arrivals()[item.index];
+      const Member member = plan_.members(item.index)[index];
+      const int token = arrival.token - owner.due.begin;
+      // Unless the sum is grouped, each row goes alone and as it is: its owner weights it.
+      const float weight = call_.grouped && call_.weighted ? member.weight : 1.0F;
+      const int slot = call_.grouped && plan_.rules.by_last_slot ? arrival.last : member.slot;
+      const bool readable = item.peer == me_ || call_.header.lent.offset >= 0;
+      if (token < 0 || token >= owner.due.count || index >= arrival.members) {
+        // It belongs to a later tile, or is no row.
+      } else if (readable && (!call_.grouped || arrival.members == 1)) {
+        piece = {token, slot, member.row, weight};
+      } else {
+        piece = {token, slot, -1, 1.0F};
+        entry.term = {call_.x.data + member.row * call_.x.pitch, weight, Term::kOuter};
+        entry.to = cell_of(call_, cells_in(owner.cells, tile), token, me_, slot);
+        entry.tag = call_.tag(context_.rank, op_.source(wave, item.peer), arrival.token, slot);
+        const bool crosses = item.peer != me_ && index < call_.returns_of_rank();
+        if (crosses) team_.add(&op_.scratch.moved[0][item.peer], 1);
+      }
+    }
+    if (index < call_.returns_of_rank()) {
+      const int at = (me_ * tile + item.offset) * call_.returns_of_rank() + index;
+      reinterpret_cast<Piece*>(owner.cells)[at] = piece;
+    }
+    return entry;
+  }
+
+  // ---- Relay ----
+
+  FERRY_SHARED void relay(Items::Item item, std::byte* stage, int tile) const {
+    const int owner = op_.source(item.wave, me_);
+    const Span tokens = call_.tiles.span(op_.tokens_of(owner), item.tile);
+    const auto carried = [&](int) { return op_.map.carried[item.wave]; };
+    if (tokens.count == 0 || !chunks().await_room(item.tile, 1, carried)) return;
+
+    const int jobs = tokens.count * call_.returns();
+    const bool by_slot = plan_.rules.by_last_slot;
+    const int fanin = !call_.grouped ? 1 : by_slot ? plan_.topk : context_.peers;
+    team_.each(jobs * fanin, [&](int i) {
+      fixed_.terms[i].row = nullptr;
+      if (i < jobs) chunk_.keys[i] = -1;
+      if (i == 0) chunk_.rows[0] = 0;
+    });
+    team_.each(context_.peers * tile * call_.returns_of_rank(), [&](int i) {
+      const Piece piece = reinterpret_cast<const Piece*>(stage)[i];
+      if (piece.token < 0) return;
+      const int p = quotient(i, tile * call_.returns_of_rank());
+      const Term term = term_of(piece, p, cells_in(stage, tile), tokens.count);
+      if (term.row == nullptr) return;
+      const int job = call_.grouped ? piece.token : piece.token * plan_.topk + piece.slot;
+      const int at = call_.grouped ? job * fanin + (by_slot ? piece.slot : p) : job;
+      fixed_.terms[at] = term;
+      if (call_.verify) {
+        scratch_.tags[at] = call_.tag(piece.row < 0 ? op_.source(0, p) : -1, owner,
+                                      tokens.begin + piece.token, piece.slot);
+      }
+      team_.max(&chunk_.keys[job], 0);
+    });
+    team_.number(chunk_.keys, jobs, chunk_.rows, 1, chunk_.numbers);
+    std::byte* chunk = chunks().outgoing(carried(0), item.tile);
+    team_.each(jobs, [&](int job) {
+      fixed_.to[job] = chunk_.keys[job] < 0 ? nullptr : chunk + chunk_.numbers[job] * call_.cell();
+    });
+    const GatherJobs sums{fixed_.terms,    fixed_.to,          jobs, fanin, call_.dtype,
+                          call_.row_bytes, /*streaming=*/false};
+    if (call_.verify) check_terms(op_, sums, scratch_.tags);
+    team_.gather(sums);
+    if (call_.verify) {
+      team_.each(jobs, [&](int job) {
+        scratch_.tags[job] = call_.tag(context_.rank, owner, tokens.begin + job / call_.returns(),
+                                       job % call_.returns());
+      });
+      seal_results(op_, sums, scratch_.tags);
+    }
+    // Once the chunk has left, it is too late to find that a lender had given up.
+    if (op_.scratch.summary.any_lender != 0) op_.distrust_halted_lenders();
+    const int64_t bytes = chunk_.rows[0] * call_.cell();
+    team_.complete();
+    if (op_.sound()) chunks().send(item.tile, 1, carried, [&](int) { return bytes; });
+  }
+
+  FERRY_SHARED Term term_of(const Piece& piece, int p, std::byte* cells, int tokens) const {
+    const auto [input, rows] = fixed_.inputs[p];
+    if (piece.token >= tokens || piece.slot < 0 || piece.slot >= plan_.topk) {
+      op_.blame(p, piece.token, tokens);
+    } else if (piece.row < 0) {
+      return {cell_of(call_, cells, piece.token, p, piece.slot), 1.0F, Term::kOuter};
+    } else if (input.data == nullptr || piece.row >= rows) {
+      // Rows of no bytes have no address.
+      if (call_.row_bytes > 0) op_.blame(p, piece.row, rows);
+      return {call_.row_bytes > 0 ? nullptr : cells, 1.0F, Term::kOuter};
+    } else {
+      if (p != me_) team_.add(&op_.scratch.moved[1][p], 1);
+      // A weighted row is that rank's whole partial sum, and is rounded as one.
+      return {input.data + piece.row * input.pitch, piece.weight,
+              piece.weight == 1.0F ? Term::kOuter : Term::kClose};
+    }
+    return {};
+  }
+
+  // ---- Add ----
+
+  FERRY_SHARED void add(int tile) const {
+    const Span tokens = call_.tiles.span(plan_.tokens, tile);
+    const int nodes = op_.reach.nodes;
+    const auto relay_on = [&](int node) { return op_.map.relay[node]; };
+    if (tokens.count == 0) return;
+    chunks().number(tokens, /*every_slot=*/!call_.grouped);
+    if (!chunks().await_chunks(tile, nodes, relay_on)) return;
+
+    team_.beside(1, nodes, [&](int node) {
+      const int64_t bytes = chunks().incoming_bytes(relay_on(node), tile);
+      const int64_t expected = chunk_.rows[node] * call_.cell();
+      if (bytes == expected) return;
+      op_.fail({Fault::kOutOfBounds, op_.reach.map->neighbour[relay_on(node)], {bytes, expected}});
+    });
+    add_to_output(op_, call_, scratch_, tokens, [&](int token, int slot) {
+      return added_entry(tile, token, (token - tokens.begin) * plan_.topk, slot);
+    });
+    team_.complete();
+    chunks().drain(tile, plan_.tokens, nodes, relay_on);
+  }
+
+  // A node's sum comes with the token's first slot there. The others only fill the table.
+  [[nodiscard]] FERRY_SHARED int position_of_node(const int16_t* nodes, int slot) const {
+    int order = 0;  // By node, then by slot.
+    int first = slot;
+    int last = slot;
+    for (int k = 0; k < plan_.topk; ++k) {
+      order += nodes[k] < nodes[slot] || (nodes[k] == nodes[slot] && k < slot) ? 1 : 0;
+      if (nodes[k] != nodes[slot]) continue;
+      first = std::min(first, k);
+      last = std::max(last, k);
+    }
+    if (!plan_.rules.by_last_slot) return order;
+    if (slot == first) return last;
+    return slot == last ? first : slot;
+  }
+
+  // One of a token's slots, which start at `first` in the tile.
+  FERRY_SHARED TaggedEntry added_entry(int tile, int token, int first, int slot) const {
+    TaggedEntry entry{{}, slot, nullptr};
+    Route route{};
+    if (call_.grouped) {
+      entry.position = position_of_node(chunk_.nodes + first, slot);
+    } else {
+      route = call_.route(token, slot);
+      if (call_.nested) entry.position = route.order;
+    }
+    require_dispatched(op_, call_, route, token, slot);
+    if (route.place < 0) return entry;
+    slot = call_.planned_slot(route, slot);
+    const int node = chunk_.keys[first + slot];
+    if (node < 0) return entry;
+    entry.term = {
+        chunks().incoming(op_.map.relay[node], tile) + chunk_.numbers[first + slot] * call_.cell(),
+        call_.weighted && !call_.grouped ? route.weight : 1.0F, Term::kOuter};
+    if (call_.nested) {
+      entry.term.role = plan_.by_rank() ? role_in_block(plan_, token, plan_.rank_of(route.place))
+                                        : role_in_rank(route);
+    }
+    if (call_.verify) {
+      entry.tag =
+          call_.tag(op_.reach.map->neighbour[op_.map.relay[node]], context_.rank, token, slot);
+    }
+    return entry;
+  }
+
+  CombineScratch scratch_;
+  ReturnScratch& returns_;
+  ChunkScratch& chunk_;
+  Across<Team> op_;
+  Team& team_;
+  const Context& context_;
+  const CombineCall& call_;
+  const Plan& plan_;
+  CombineScratch::Fixed& fixed_;
+  int me_;
+};
+
+}  // namespace ferry

@@ -1,0 +1,144 @@
+// What a combine on one node moves, whichever schedule moves it. combine.h has the ways.
+#pragma once
+
+#include "engine/kernels/combine/reduce.h"
+
+namespace ferry {
+
+template <class Team>
+class Traffic {
+ public:
+  FERRY_SHARED Traffic(const Operation<Team>& op, const CombineCall& call,
+                       const CombineScratch& scratch)
+      : op_(op),
+        team_(op.team),
+        call_(call),
+        plan_(call.plan),
+        scratch_(scratch),
+        fixed_(*scratch.fixed),
+        me_(op.context.peer) {}
+
+  [[nodiscard]] FERRY_SHARED const Summary& summary() const { return op_.scratch.summary; }
+  [[nodiscard]] FERRY_SHARED bool small(int tokens) const { return tokens <= call_.small_tokens; }
+
+  [[nodiscard]] FERRY_SHARED int fanin() const { return plan_.topk + call_.biases; }
+
+  // These two read what it will need of the plan.
+  FERRY_SHARED void read_owner(int p, std::byte* cells) const {
+    const int64_t stamp = plan_.head().stamp;
+    const auto [tokens, first] = plan_.sources()[p];
+    const int end = plan_.sources()[p + 1].first_arrival;
+    if (p == 0) fixed_.stamp = stamp;
+    const bool sent_at_once = stamp != 0 && p != me_ && small(tokens);
+    op_.scratch.spans[p] = {first, sent_at_once ? end - first : 0};
+    fixed_.owners[p] = {cells, {0, tokens}, tokens, end, 0};
+  }
+  FERRY_SHARED void read_bases() const {
+    team_.beside(4, plan_.bins(), [&](int bin) { scratch_.base[bin] = plan_.base()[bin]; });
+  }
+
+  // Finds out where rank p's input lies, and what it will push.
+  FERRY_SHARED void survey(int p) const {
+    const Header& header = op_.inbox().header[p];
+
+    const PeerHeap heap = op_.state().heap[p];
+    Summary& found = op_.scratch.summary;
+    if (header.alone == 0) team_.raise(&found.crowded);
+    if (call_.pushes(header)) team_.raise(&found.any_pushes);
+    if (!small(fixed_.owners[p].tokens)) team_.max(&found.longest_bulk, fixed_.owners[p].tokens);
+    fixed_.inputs[p] = find_input(op_, call_, p, header.lent, heap);
+  }
+
+  [[nodiscard]] FERRY_SHARED bool in_rounds() const {
+    return summary().longest_bulk > 0 && summary().any_pushes != 0 && plan_.ranks > 1;
+  }
+  // With no other operation in flight on any rank, the rounds take every slot's share.
+  [[nodiscard]] FERRY_SHARED bool takes_whole_window() const {
+    return in_rounds() && summary().crowded == 0;
+  }
+
+  // ---- What to move ----
+
+  // The experts' side: one of an arrival's rows, and the owner's cell that it goes to.
+  FERRY_SHARED TaggedEntry pushed_entry(int peer, std::byte* cells, Arrival arrival, Member member,
+                                        int index) const {
+    const Span tokens = fixed_.owners[peer].due;
+    const int token = arrival.token - tokens.begin;
+    const bool due = token >= 0 && token < tokens.count;
+    const bool lent = call_.header.lent.offset >= 0 && arrival.members == 1;
+    if (!due || index >= arrival.members || lent) return {{}, index, nullptr};
+
+    if (index == 0 || !call_.grouped) team_.add(&op_.scratch.moved[0][peer], 1);
+    // Unless the sum is grouped, each row goes alone and as it is: its owner weights it.
+    const float weight = call_.grouped && call_.weighted ? member.weight : 1.0F;
+    return {{call_.x.data + member.row * call_.x.pitch, weight, Term::kOuter},
+            index,
+            cell_of(call_, cells, token, me_, member.slot),
+            call_.tag(me_, peer, arrival.token, member.slot)};
+  }
+
+  // The owner's side: one of a token's slots. `cells` begins with those of `first_token`. Where
+  // several teams ask for a slot, `once` is true in one.
+  FERRY_SHARED TaggedEntry added_entry(int token, int slot, const Route& route, std::byte* cells,
+                                       int first_token, bool once) const {
+    // When rows are verified none is lent, so every other rank's is in a cell.
+    const int rank = plan_.rank_of(std::max<int>(route.place, 0));
+    const int planned = call_.planned_slot(route, slot);
+    require_dispatched(op_, call_, route, token, slot);
+    Term own = term(route, planned, cells, token - first_token, once);
+    if (plan_.by_rank() && own.row != nullptr) own.role = role_in_block(plan_, token, rank);
+    return {own, call_.grouped ? route.order : slot, nullptr,
+            call_.tag(rank != me_ ? rank : -1, me_, token, planned)};
+  }
+
+  FERRY_SHARED Term term(const Route& route, int slot, std::byte* cells, int token,
+                         bool once) const {
+    constexpr Term kNoTerm{nullptr, 0.0F, Term::kOuter};
+    if (route.place < 0) return kNoTerm;
+    const int rank = plan_.rank_of(route.place);
+    const float weight = call_.weighted ? route.weight : 1.0F;
+    const bool lead = route.member == 0;
+    if (plan_.by_rank() && !lead) return kNoTerm;
+    const bool partial = call_.grouped && !plan_.by_rank();
+
+    const auto [input, rows] = fixed_.inputs[rank];
+    if (rank != me_ && (input.data == nullptr || (partial && route.others > 0))) {
+      if (partial && !lead) return kNoTerm;
+      return {cell_of(call_, cells, token, rank, slot), partial ? 1.0F : weight, Term::kOuter};
+    }
+    const int64_t row = plan_.row_of(route, rank, scratch_.base);
+
+    if (row < 0 || row >= rows) {
+      op_.blame(rank, row, rows);
+      return kNoTerm;
+    }
+    if (rank != me_ && once) team_.add(&op_.scratch.moved[1][rank], 1);
+    return {input.data + row * input.pitch, weight, partial ? role_in_rank(route) : Term::kOuter};
+  }
+
+  // ---- The end ----
+
+  // Every team ends its receive step with this.
+  FERRY_SHARED void finish() const {
+    if (!op_.last_to_receive(call_.row_bytes, op_.has(kRelease) || in_rounds())) return;
+    if (op_.succeeded() && summary().any_lender != 0) op_.distrust_halted_lenders();
+    if (!op_.succeeded()) [[unlikely]]
+      poison(team_, call_);
+    // The next operation's credit covers only its own slot, so the whole window takes a release.
+    const bool whole = op_.succeeded() && takes_whole_window();
+    op_.finish(/*awaited=*/whole || summary().any_lender != 0 || call_.header.lent.offset >= 0);
+    if (whole || op_.has(kRelease)) op_.release();
+    op_.answer();
+  }
+
+ private:
+  const Operation<Team>& op_;
+  Team& team_;
+  const CombineCall& call_;
+  const Plan& plan_;
+  const CombineScratch& scratch_;
+  CombineScratch::Fixed& fixed_;
+  int me_;
+};
+
+}  // namespace ferry

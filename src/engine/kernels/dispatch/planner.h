@@ -1,0 +1,337 @@
+// Turns a rank's routing into routes and counts. It needs nothing from any peer.
+//
+// Ordinals come from a stable count, never from racing atomics, so a row's position depends on the
+// routing alone. A team that plans some of the tokens needs the counts of those before them. In a
+// small batch it counts them itself; in a large one it waits for the teams that have them.
+#pragma once
+
+#include "engine/kernels/sync/operation.h"
+
+namespace ferry {
+
+// Sorting a token's slots by this puts each rank's together, and the unused ones last.
+constexpr uint32_t sort_key(int rank, int slot) { return rank * kMaxTopk + slot; }
+
+// How many of a token's slots sort before one of them, before those of its rank, and up to their
+// end.
+struct Position {
+  int rank;
+  int slot;
+  int order;
+  int begin;
+  int end;
+
+  // `key` lies among the sort keys of its token.
+  static FERRY_SHARED Position of(const uint32_t* key, int topk) {
+    const unsigned own = *key;
+    Position at{static_cast<int>(own / kMaxTopk), static_cast<int>(own % kMaxTopk), 0, 0, 0};
+    const unsigned lowest = sort_key(at.rank, 0);
+    const uint32_t* siblings = key - at.slot;
+    repeat(topk, [&](int k) {
+      at.order += siblings[k] < own ? 1 : 0;
+      at.begin += siblings[k] < lowest ? 1 : 0;
+      at.end += siblings[k] < lowest + kMaxTopk ? 1 : 0;
+    });
+    return at;
+  }
+  [[nodiscard]] constexpr int member() const { return order - begin; }
+  [[nodiscard]] constexpr int others() const { return end - begin - 1; }
+};
+
+template <class Team>
+class Planner {
+ public:
+  FERRY_SHARED Planner(const Operation<Team>& op, const DispatchCall& call,
+                       const DispatchScratch& scratch)
+      : op_(op),
+        team_(op.team),
+        call_(call),
+        plan_(call.plan),
+        scratch_(scratch),
+        fixed_(*scratch.fixed) {}
+
+  static constexpr int kUnused = -1;
+  static constexpr int kBad = -2;
+
+  // The most tokens that it takes at a time.
+  [[nodiscard]] FERRY_SHARED int tile() const {
+    return std::min(small_quotient(kPlanSlots, plan_.topk), int{kScatterRows});
+  }
+
+  // Starts on the tokens that `plan` will see. A barrier must come between the two.
+  FERRY_SHARED void prepare(Span seen) const {
+    resolve({seen.begin, std::min(seen.count, tile())});
+    team_.beside(2, plan_.bins(), [&](int bin) {
+      scratch_.total[bin] = 0;
+      if (bin == 0) fixed_.bad_slot = kNoBadSlot;
+    });
+  }
+
+  // Whether something other than the ids decides the places: a mask, or a placement table.
+  [[nodiscard]] FERRY_SHARED bool indirect() const {
+    return plan_.rules.by_mask || placement().stamp != 0;
+  }
+  // Negative for an unused or bad slot.
+  [[nodiscard]] FERRY_SHARED int place_of(int token, int slot, bool indirect) const {
+    if (indirect && plan_.rules.by_mask) return place_in_mask(token, slot);
+    return place_of(id(token, slot), token, slot, indirect);
+  }
+  [[nodiscard]] FERRY_SHARED int place_of(int64_t expert, int token, int slot,
+                                          bool indirect) const {
+    if (expert < 0 || expert >= call_.num_experts) return expert == -1 ? kUnused : kBad;
+    if (indirect) return replica(static_cast<int>(expert), token, slot);
+    return expert < plan_.places() ? static_cast<int>(expert) : kUnused;  // See `fault`.
+  }
+
+  FERRY_SHARED void note_expert(int token, int slot, int place, bool indirect) const {
+    plan_.experts(token)[slot] = static_cast<int16_t>(indirect ? id(token, slot) : place);
+  }
+
+  // Counts the tokens of `seen` into scratch.total, and routes those from `first_own` on, calling
+  // emit(slot of the batch, route) for each.
+  template <class Emit>
+  FERRY_SHARED void plan(Span seen, int first_own, Emit emit) const {
+    in_pieces(seen, tile(), [&](Span piece) {
+      team_.beside(
+          1, 1, [&](int) { prefetch({piece.end(), std::min(seen.end() - piece.end(), tile())}); });
+      if (piece.begin != seen.begin) {
+        resolve(piece);
+        team_.barrier();
+      }
+      const int earlier = std::clamp(first_own - piece.begin, 0, piece.count);
+      const Span own{piece.begin + earlier, piece.count - earlier};
+      const int skipped = earlier * plan_.topk;
+      const int slots = own.count * plan_.topk;
+      team_.beside(1, skipped, [&](int i) { count(piece, i); });
+      team_.each(slots, [&](int i) { relate(piece, skipped + i, slots); });
+      if (slots == 0) return;
+
+      // The keys of the slots' places, then those of the tokens' ranks. The rank layout has no use
+      // for ordinals, so `relate` has merely counted its places.
+      const int32_t* keys = fixed_.planner.keys + skipped;
+      int32_t* numbers = fixed_.planner.numbers;
+      const int first = plan_.by_rank() ? slots : 0;
+      team_.number(keys + first, 2 * slots - first, scratch_.total, plan_.bins(), numbers + first);
+      team_.each(slots, [&](int i) {
+        const auto kin = fixed_.planner.kin[skipped + i];
+        const int place = std::max(keys[i], -1);
+        Route route{0,     0,          kin.order, fixed_.planner.weights[skipped + i],
+                    place, kin.member, kin.others};
+        if (place >= 0) {
+          route.ordinal = plan_.by_rank() ? 0 : numbers[i];
+          route.arrival = numbers[slots + i - kin.slot + kin.order - kin.member];
+          if (plan_.rules.by_last_slot) [[unlikely]]
+            route.order = order_by_last_slot(skipped + i);
+        }
+        const int token = own.begin + small_quotient(i, plan_.topk);
+        if (plan_.rules.by_mask) [[unlikely]]
+          route.ordinal = label(token, kin.slot);
+        if (!plan_.by_rank()) note_expert(token, kin.slot, place, indirect());
+        const PackedRoute packed(route);
+        plan_.routes(own.begin)[i] = packed;
+        emit(own.begin * plan_.topk + i, packed);
+      });
+    });
+  }
+
+  // Each team of a large batch numbered its part from zero. This adds the parts before it.
+  FERRY_SHARED bool follow_earlier_teams(Span tokens) const {
+    State& state = op_.state();
+    const int index = team_.index();
+    const int bins = plan_.bins();
+    team_.each(bins + 1, [&](int bin) {
+      state.partial[index][bin] = bin < bins ? scratch_.total[bin] : fixed_.bad_slot;
+    });
+    team_.spread(
+        1, [&](int) { team_.release(op_.context.peer, state.planned[index], op_.sequence()); });
+    if (!op_.wait(state.planned, index, op_.sequence(), /*own_teams=*/true)) return false;
+
+    team_.beside(3, index,
+                 [&](int other) { team_.min(&fixed_.bad_slot, state.partial[other][bins]); });
+    team_.each(bins, [&](int bin) {
+      int earlier = 0;
+      for (int other = 0; other < index; ++other) earlier += state.partial[other][bin];
+      scratch_.base[bin] = earlier;
+      scratch_.total[bin] += earlier;
+    });
+    const auto load = [&](int i) { return plan_.routes(tokens.begin)[i]; };
+    team_.each_loaded(index == 0 ? 0 : tokens.count * plan_.topk, load,
+                      [&](int i, PackedRoute packed) {
+                        Route route = packed.unpacked();
+                        if (route.place < 0) return;
+                        if (!plan_.rules.by_mask) route.ordinal += scratch_.base[route.place];
+                        route.arrival += scratch_.base[plan_.places() + plan_.rank_of(route.place)];
+                        plan_.routes(tokens.begin)[i] = PackedRoute(route);
+                      });
+    return true;
+  }
+
+  // That of the plan to repeat, or else of the placement table.
+  [[nodiscard]] FERRY_SHARED int64_t stamp() const {
+    return call_.replay ? plan_.head().stamp : placement().stamp;
+  }
+
+  [[nodiscard]] FERRY_SHARED bool wrong_width() const {
+    const int64_t width =
+        placement().stamp != 0 ? placement().experts_per_rank : call_.default_experts_per_rank;
+    return width != plan_.experts_per_rank || places_now() != call_.local_experts;
+  }
+
+  // The team that has counted all the tokens writes the header, and calls post(bin, count).
+  template <class Post>
+  FERRY_SHARED void conclude(int64_t stamp, Post post) const {
+    team_.spread(plan_.bins(), [&](int bin) {
+      const int32_t count = call_.replay ? plan_.counts()[bin] : own_count(bin);
+      if (!call_.replay) plan_.counts()[bin] = count;
+      post(bin, count);
+    });
+    op_.write_header(call_.header, {call_.replay ? stamp : 0, call_.replay ? 0 : stamp});
+    if (call_.replay ? stamp == 0 : fixed_.bad_slot != kNoBadSlot || wrong_width()) {
+      op_.write_fault([&] { return fault(); });
+    }
+  }
+
+ private:
+  static constexpr int kNoBadSlot = INT32_MAX;
+
+  [[nodiscard]] FERRY_SHARED Fault fault() const {
+    const int rank = op_.context.rank;
+    if (call_.replay) return {Fault::kDeadPlan, rank};
+    if (wrong_width()) {
+      return {Fault::kPlacementWidth, rank, {call_.local_experts, places_now()}};
+    }
+    const int token = fixed_.bad_slot / plan_.topk;
+    const int slot = fixed_.bad_slot % plan_.topk;
+    if (plan_.rules.by_mask) return {Fault::kTooManyRanks, rank, {token, plan_.topk}};
+    const int64_t expert = id(token, slot);
+    const bool known = expert >= 0 && expert < std::min(call_.num_experts, placement().experts);
+    return {known ? Fault::kUnflaggedDrop : Fault::kBadExpert,
+            rank,
+            {token, slot, expert, call_.num_experts}};
+  }
+
+  [[nodiscard]] FERRY_SHARED const Placement& placement() const { return op_.state().placement; }
+  // A graph may have been captured under another placement, which its shapes depend on.
+  [[nodiscard]] FERRY_SHARED int places_now() const {
+    if (placement().stamp != 0) return placement().experts_per_rank;
+    return call_.default_local_experts;
+  }
+  [[nodiscard]] FERRY_SHARED int64_t id(int token, int slot) const {
+    return call_.routing.id(token, slot);
+  }
+  [[nodiscard]] FERRY_SHARED float weight(int token, int slot) const {
+    return slot < plan_.rules.columns ? call_.routing.weight(token, slot) : 1.0F;
+  }
+
+  // With a slot for every rank, slot r is rank r's. With fewer, the token's ranks take them in
+  // turn.
+  [[nodiscard]] FERRY_SHARED int place_in_mask(int token, int slot) const {
+    const uint8_t* wanted = call_.to_ranks + token * call_.to_ranks_pitch;
+    if (plan_.topk >= plan_.ranks) {
+      return slot < plan_.ranks && wanted[slot] != 0 ? slot * plan_.experts_per_rank : kUnused;
+    }
+    int place = kUnused;
+    int seen = 0;
+    for (int rank = 0; rank < plan_.ranks; ++rank) {
+      if (wanted[rank] != 0 && seen++ == slot) place = rank * plan_.experts_per_rank;
+    }
+    return seen > plan_.topk ? kBad : place;
+  }
+  [[nodiscard]] FERRY_SHARED int label(int token, int slot) const {
+    const int64_t expert = slot < plan_.rules.columns ? id(token, slot) : -1;
+    return expert >= 0 && expert < call_.num_experts ? static_cast<int>(expert) : -1;
+  }
+  [[nodiscard]] FERRY_SHARED int32_t own_count(int bin) const {
+    if (!plan_.rules.by_mask || bin >= plan_.places()) return scratch_.total[bin];
+    return call_.counts != nullptr && bin < call_.num_experts ? std::max(call_.counts[bin], 0) : 0;
+  }
+
+  // The position of slot i, if the token's ranks are sorted by their highest slots.
+  [[nodiscard]] FERRY_SHARED int order_by_last_slot(int i) const {
+    const auto own = fixed_.planner.kin[i];
+    int order = own.member;
+    for (int k = i - own.slot;; ++k) {
+      const auto kin = fixed_.planner.kin[k];
+      if (fixed_.planner.keys[k] < 0 || kin.member != kin.others) continue;
+      if (kin.order - kin.member == own.order - own.member) return order;
+      order += kin.others + 1;
+    }
+  }
+
+  // Starts these tokens' ids and weights on their way, unless their rows have gaps.
+  FERRY_SHARED void prefetch(Span tokens) const {
+    const Routing& routing = call_.routing;
+    const auto rows = [&](const std::byte* first, int64_t pitch, int size) {
+      const int bytes = plan_.rules.columns * size;
+      if (first != nullptr && pitch == bytes)
+        team_.prefetch(first + tokens.begin * pitch, tokens.count * bytes);
+    };
+    rows(routing.ids, routing.ids_pitch, routing.wide_ids ? 8 : 4);
+    rows(routing.weights, routing.weights_pitch, 4);
+  }
+
+  // Puts each slot's place in keys[].
+  FERRY_SHARED void resolve(Span tokens) const {
+    team_.beside(3, tokens.count * plan_.topk, [&](int i) {
+      const int row = small_quotient(i, plan_.topk);
+      const int token = tokens.begin + row;
+      const int slot = i - row * plan_.topk;
+      const bool looked_up = indirect();
+      const float factor = weight(token, slot);
+      const int place = place_of(token, slot, looked_up);
+      fixed_.planner.keys[i] = place;
+      fixed_.planner.sorts[i] = sort_key(place >= 0 ? plan_.rank_of(place) : plan_.ranks, slot);
+      fixed_.planner.weights[i] = factor;
+    });
+  }
+
+  // Hashing the token's index spreads tokens whose routing is equal, and adding the rank spreads
+  // ranks whose batches are. The routing varies the choice from step to step in a tiny batch.
+  [[nodiscard]] FERRY_SHARED int replica(int expert, int token, int slot) const {
+    if (placement().experts_per_rank != plan_.experts_per_rank) return kUnused;  // See `fault`.
+    const int first = placement().first[expert];
+    const int replicas = placement().first[expert + 1] - first;
+    if (replicas == 0) return expert < placement().experts && !call_.no_drops ? kUnused : kBad;
+    if (replicas == 1) return placement().places[first];
+    uint32_t hash = mix(token);
+    for (int k = 0; k < plan_.topk; ++k) {
+      hash = mix(hash + static_cast<uint32_t>(id(token, k)));
+      if (call_.routing.weights != nullptr)
+        hash = mix(hash + std::bit_cast<uint32_t>(weight(token, k)));
+    }
+    return placement().places[first + (mix(hash + slot) + op_.context.rank) % replicas];
+  }
+
+  [[nodiscard]] FERRY_SHARED Position position(Span piece, int i) const {
+    if (fixed_.planner.keys[i] == kBad) team_.min(&fixed_.bad_slot, piece.begin * plan_.topk + i);
+    return Position::of(&fixed_.planner.sorts[i], plan_.topk);
+  }
+
+  // For another team's slot. A sum does not depend on its order.
+  FERRY_SHARED void count(Span piece, int i) const {
+    const Position at = position(piece, i);
+    if (at.rank == plan_.ranks) return;
+    team_.add(&scratch_.total[fixed_.planner.keys[i]], 1);
+    if (at.order == at.begin) team_.add(&scratch_.total[plan_.places() + at.rank], 1);
+  }
+
+  // For one of this team's `slots` slots. A token's keys for its ranks go in sorted order.
+  FERRY_SHARED void relate(Span piece, int i, int slots) const {
+    const Position at = position(piece, i);
+    fixed_.planner.kin[i] = {static_cast<uint8_t>(at.slot), static_cast<uint8_t>(at.order),
+                             static_cast<uint8_t>(at.member()), static_cast<uint8_t>(at.others())};
+    const bool used = at.rank != plan_.ranks;
+    if (used && plan_.by_rank()) team_.add(&scratch_.total[fixed_.planner.keys[i]], 1);
+    const bool lead = used && at.order == at.begin;
+    fixed_.planner.keys[slots + i - at.slot + at.order] = lead ? plan_.places() + at.rank : -1;
+  }
+
+  const Operation<Team>& op_;
+  Team& team_;
+  const DispatchCall& call_;
+  const Plan& plan_;
+  const DispatchScratch& scratch_;
+  DispatchScratch::Fixed& fixed_;
+};
+
+}  // namespace ferry

@@ -1,0 +1,83 @@
+// The top-k ids and weights that go with each row of the rank layout.
+#pragma once
+
+#include "engine/kernels/sync/operation.h"
+
+namespace ferry {
+
+template <class Team>
+class Columns {
+ public:
+  FERRY_SHARED Columns(const Operation<Team>& op, const DispatchCall& call, const Plan& plan,
+                       const DispatchScratch& scratch)
+      : op_(op), team_(op.team), call_(call), plan_(plan), fixed_(*scratch.fixed) {}
+
+  // For a slot that knows its token's row.
+  FERRY_SHARED void write(int row, int slot, const Route& route) const {
+    if (slot < plan_.rules.columns) store(row, slot, shown(route));
+  }
+
+  // In a table, only a token's lead slot knows that. So each slot notes its own column, and a
+  // barrier later they are written side by side, to the table's `rows`.
+  FERRY_SHARED void note(int entry, const Route& route) const {
+    const Column column = shown(route);
+    fixed_.table.ids[entry] = column.id;
+    fixed_.table.weights[entry] = column.weight;
+  }
+  FERRY_SHARED void write_noted(int jobs) const {
+    const int columns = plan_.rules.columns;
+    team_.each(jobs * columns, [&](int i) {
+      const int job = small_quotient(i, columns);
+      const int index = i - job * columns;
+      if (fixed_.rows[job] < 0) return;
+      const int entry = job * plan_.topk + index;
+      store(fixed_.rows[job], index, {fixed_.table.ids[entry], fixed_.table.weights[entry]});
+    });
+  }
+
+  // Sets every id of these rows to -1. The other layouts have none.
+  FERRY_SHARED void clear_ids(Span rows) const {
+    if (!plan_.by_rank()) return;
+    in_pieces(rows, 1 << 20, [&](Span piece) {
+      const int columns = plan_.rules.columns;
+      team_.spread(piece.count * columns,
+                   [&](int i) { store_id(int64_t{piece.begin} * columns + i, -1); });
+    });
+  }
+
+ private:
+  // A slot as this rank's top-k shows it.
+  struct Column {
+    int16_t id;
+    float weight;
+  };
+  [[nodiscard]] FERRY_SHARED Column shown(const Route& route) const {
+    const Rules rules = plan_.rules;
+    const int first =
+        (rules.by_mask ? op_.context.rank : op_.context.peer) * plan_.experts_per_rank;
+    const int64_t expert = int64_t{rules.by_mask ? route.ordinal : route.place} - first;
+    const bool own = below(expert, plan_.experts_per_rank);
+    return {static_cast<int16_t>(own ? expert : -1),
+            own || rules.all_weights ? route.weight : 0.0F};
+  }
+  FERRY_SHARED void store(int row, int index, Column column) const {
+    const int64_t at = int64_t{row} * plan_.rules.columns + index;
+    store_id(at, column.id);
+    if (call_.out_weights != nullptr) call_.out_weights[at] = column.weight;
+  }
+  FERRY_SHARED void store_id(int64_t at, int id) const {
+    if (call_.routing.wide_ids) {
+      reinterpret_cast<int64_t*>(call_.out_ids)[at] = id;
+    } else {
+      reinterpret_cast<int32_t*>(call_.out_ids)[at] = id;
+    }
+  }
+
+  const Operation<Team>& op_;
+  Team& team_;
+  const DispatchCall& call_;
+  const Plan& plan_;
+  DispatchScratch::Fixed& fixed_;
+};
+
+}  // namespace ferry

@@ -1,0 +1,51 @@
+// The local steps of a backward pass. The rest of it is a dispatch or a combine with the plan.
+#pragma once
+
+#include "core/runs.h"
+#include "engine/protocol/local_args.h"
+
+namespace ferry {
+
+// Calls body(span) on each local expert's rows, and gives the end of the last one's gap.
+template <class Body>
+FERRY_SHARED int for_each_expert(const ExpertRows& experts, Body body) {
+  const bool masked = experts.plan.layout == FERRY_LAYOUT_MASKED;
+  int64_t first = 0;
+  for (int local = 0; local < experts.counts.rows; ++local) {
+    const int64_t room = masked ? experts.capacity : experts.rows - first;
+    const int64_t count = std::clamp<int64_t>(experts.counts.at(local), 0, room);
+    body(Span{static_cast<int>(first), static_cast<int>(count)});
+    first += masked ? room : std::min(round_up(count, experts.alignment), room);
+  }
+  return static_cast<int>(first);
+}
+
+template <class Team>
+FERRY_SHARED void fill(Team& team, const Weighing& call) {
+  WeighJobs jobs = call.jobs;
+  for_each_expert(call.experts, [&](Span rows) {
+    jobs.first = rows.begin;
+    jobs.count = rows.count;
+    team.weigh(jobs);
+    jobs.earlier += rows.count;
+  });
+}
+
+template <class Team>
+FERRY_SHARED void fill(Team& team, const UnusedRows& call) {
+  const ExpertRows& experts = call.experts;
+  const Plan& plan = experts.plan;
+  const auto clear = [&](int begin, int end) {
+    const Span own = share(end - begin, team.count(), team.index());
+    team.zero(call.x + int64_t{begin + own.begin} * call.bytes, int64_t{own.count} * call.bytes);
+  };
+  if (plan.layout == FERRY_LAYOUT_MASKED) {
+    for_each_expert(experts, [&](Span rows) { clear(rows.end(), rows.begin + experts.capacity); });
+  } else if (plan.by_rank()) {
+    clear(plan.arrivals_from(0, plan.ranks).count, experts.rows);
+  } else {
+    clear(for_each_expert(experts, [](Span) {}), experts.rows);
+  }
+}
+
+}  // namespace ferry

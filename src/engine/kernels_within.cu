@@ -1,3 +1,0 @@
-#include "engine/kernels.cuh"
-
-ferry::Kernels ferry::kernels_within_node() { return kernels<false>(); }

@@ -1,0 +1,117 @@
+#include "cuda/cta.cuh"
+#include "cuda/device.h"
+#include "engine/launch/executor.h"
+#include "engine/launch/kernels.h"
+#include "engine/protocol/scratch.h"
+
+namespace ferry {
+namespace {
+
+// The most that a primitive needs of the work area, bulk copies aside.
+constexpr int kWorkBytes = std::max(cuda::number_work_bytes(kMaxBins), cuda::kGatherWorkBytes);
+static_assert(kWorkBytes >= cuda::kLargestStage);
+
+class CudaExecutor final : public Executor {
+ public:
+  explicit CudaExecutor(int device_index)
+      : device_(std::make_shared<cuda::GpuDevice>(device_index)) {
+    // This loads the kernels too. A lazy load may wait for a peer's kernel that waits for ours.
+    const cuda::BesideCapture beside(device_->gpu());
+    for (const Kernels& kernels : {kernels_within_node(), kernels_across_nodes()}) {
+      for (const void* kernel : {kernels.dispatch, kernels.combine, kernels.control,
+                                 kernel_for_tables(), kernel_for_prints()}) {
+        cuda::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                         shared_bytes()),
+                    "load Ferry's kernels on this GPU");
+      }
+    }
+    cudaFuncAttributes compiled{};
+    cuda::check(cudaFuncGetAttributes(&compiled, kernels_.control), "inspect a kernel");
+    if (compiled.ptxVersion < 90) device_->keep_to_sm80();
+  }
+
+  [[nodiscard]] std::shared_ptr<Device> device() const override { return device_; }
+  void start(const Node& node, std::function<void()> /*idle*/) override {
+    if (node.network() != nullptr) kernels_ = kernels_across_nodes();
+    paired_ = node.budget().paired && device_->has_clusters();
+  }
+  [[nodiscard]] bool synchronous() const override { return false; }
+
+  void require_scratch(int bytes) const override {
+    require(work_offset(bytes) + kWorkBytes <= shared_bytes(), "this many experts and ranks need ",
+            work_offset(bytes) + kWorkBytes, " bytes of shared memory, but this GPU has ",
+            shared_bytes());
+  }
+
+  void launch(const Launch& how, const Context& context, const DispatchCall& call) override {
+    // The stages take all that is left. A rank with a small batch most likely needs none.
+    const bool tma =
+        device_->uses_tma() && call.header.small == 0 && (context.steps & kReceive) != 0;
+    enqueue(kernels_.dispatch, how, context, call,
+            tma ? 0 : cuda::number_work_bytes(call.plan.bins()), tma,
+            /*large=*/call.header.small == 0);
+  }
+  void launch(const Launch& how, const Context& context, const CombineCall& call) override {
+    enqueue(kernels_.combine, how, context, call, cuda::kGatherWorkBytes, false,
+            /*large=*/call.plan.tokens > call.small_tokens);
+  }
+  void launch(const Launch& how, const Context& context, const ControlCall& call) override {
+    enqueue(kernels_.control, how, context, call, 0, false);
+  }
+  void launch(const Launch& how, const Context& context, const PrintCall& call) override {
+    enqueue(kernel_for_prints(), how, context, call, 0, false);
+  }
+
+  void launch(const Launch& how, const Context& context, const TableCall& call) override {
+    enqueue(kernel_for_tables(), how, context, call, 0, false);
+  }
+
+ private:
+  static int work_offset(int scratch) { return static_cast<int>(round_up(scratch, 128)); }
+  [[nodiscard]] int shared_bytes() const {
+    return device_->shared_bytes() -
+           static_cast<int>(
+               round_up(sizeof(cuda::BlockState) + sizeof(uint64_t) * cuda::kWarps, 1024));
+  }
+
+  template <class Call>
+  void enqueue(const void* kernel, const Launch& how, const Context& context, const Call& call,
+               int work_bytes, bool tma, bool large = false) const {
+    const int offset = work_offset(scratch_bytes(context, call));
+    const cuda::BlockSetup setup{offset, tma ? shared_bytes() - offset : work_bytes, tma};
+    std::array<cudaLaunchAttribute, 2> attributes{};
+    unsigned count = 0;
+    if (device_->starts_kernels_early() && !context.across()) {
+      attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    // A GEMM's blocks run in clusters of two. Single blocks here would strand SMs beside them.
+    if (paired_ && large && how.teams % 2 == 0) {
+      attributes[count].id = cudaLaunchAttributeClusterDimension;
+      attributes[count++].val.clusterDim = {2, 1, 1};
+    }
+    const cudaLaunchConfig_t config{
+        .gridDim = dim3(how.teams),
+        .blockDim = dim3(cuda::kThreads),
+        .dynamicSmemBytes = static_cast<size_t>(offset + setup.work_bytes),
+        .stream = static_cast<cudaStream_t>(how.stream),
+        .attrs = attributes.data(),
+        .numAttrs = count};
+    const cuda::OnGpu on(device_->gpu());
+    std::array<const void*, 3> arguments{&context, &call, &setup};
+    cuda::check(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(arguments.data())),
+                "launch a kernel");
+  }
+
+  std::shared_ptr<cuda::GpuDevice> device_;
+  Kernels kernels_ = kernels_within_node();
+  bool paired_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Executor> make_cuda_executor(int device_index) {
+  return std::make_unique<CudaExecutor>(device_index);
+}
+
+}  // namespace ferry

@@ -1,0 +1,43 @@
+// The schedule, compiled for one back end.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "engine/bootstrap/node.h"
+#include "engine/protocol/args.h"
+#include "engine/protocol/fingerprint_args.h"
+#include "engine/protocol/local_args.h"
+
+namespace ferry {
+
+struct Launch {
+  int teams;
+  ferry_stream stream;
+};
+
+class Executor {
+ public:
+  virtual ~Executor() = default;
+
+  [[nodiscard]] virtual std::shared_ptr<Device> device() const = 0;
+  // Called once the ranks have met. A back end that waits on the caller's thread calls `idle` now
+  // and then.
+  virtual void start(const Node& node, std::function<void()> idle) = 0;
+  // Whether a launch returns only when it is done.
+  [[nodiscard]] virtual bool synchronous() const = 0;
+  // Throws unless a team can have this much scratch.
+  virtual void require_scratch(int bytes) const = 0;
+
+  virtual void launch(const Launch& how, const Context& context, const DispatchCall& call) = 0;
+  virtual void launch(const Launch& how, const Context& context, const CombineCall& call) = 0;
+  virtual void launch(const Launch& how, const Context& context, const ControlCall& call) = 0;
+  virtual void launch(const Launch& how, const Context& context, const PrintCall& call) = 0;
+  virtual void launch(const Launch& how, const Context& context, const TableCall& call) = 0;
+};
+
+std::unique_ptr<Executor> make_cpu_executor();
+// Defined only in a build that has CUDA.
+std::unique_ptr<Executor> make_cuda_executor(int device_index);
+
+}  // namespace ferry

@@ -1,0 +1,3 @@
+#include "engine/launch/kernels.cuh"
+
+ferry::Kernels ferry::kernels_within_node() { return kernels<false>(); }

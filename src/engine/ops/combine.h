@@ -1,0 +1,44 @@
+// The host's side of combine: which steps to launch, and where the output goes.
+#pragma once
+
+#include "engine/ops/outputs.h"
+#include "engine/ops/sequencer.h"
+
+namespace ferry {
+
+class Combiner {
+ public:
+  Combiner(const Node& node, const Executor& executor, Sequencer& sequencer, Heap& heap)
+      : node_(node), executor_(executor), sequencer_(sequencer), heap_(heap) {}
+
+  void combine(const ferry_combine_args& args, ferry_stream stream, ferry_combine_result& result);
+  ferry_ticket send(const ferry_combine_args& args, ferry_stream stream);
+  void receive(ferry_ticket ticket, bool keep_input, ferry_stream stream,
+               ferry_combine_result& result);
+  // Does nothing if the operation is over already.
+  void release(ferry_ticket ticket, ferry_stream stream);
+
+ private:
+  struct Flight {
+    ferry_ticket ticket;
+    CombineCall call;
+    ferry_tensor out;
+    ferry_allocator allocator;
+    uint64_t* waited;
+    bool received;
+    bool outside_heap;
+  };
+
+  Flight& begin(const ferry_combine_args& args, ferry_stream stream,
+                std::unique_ptr<ferry_block>* block);
+  std::unique_ptr<ferry_block> allocate(Flight& flight, ferry_stream stream);
+  void launch(Flight& flight, uint32_t steps, ferry_stream stream);
+
+  const Node& node_;
+  const Executor& executor_;
+  Sequencer& sequencer_;
+  Heap& heap_;
+  std::array<Flight, kMaxInFlight> flights_{};
+};
+
+}  // namespace ferry

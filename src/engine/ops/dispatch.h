@@ -1,0 +1,61 @@
+// The host's side of dispatch: which steps to launch, and where the outputs go.
+#pragma once
+
+#include <optional>
+
+#include "engine/group/placement.h"
+#include "engine/ops/outputs.h"
+#include "engine/ops/sequencer.h"
+
+namespace ferry {
+
+class Dispatcher {
+ public:
+  Dispatcher(const Node& node, const Executor& executor, Sequencer& sequencer, Heap& heap)
+      : node_(node), executor_(executor), sequencer_(sequencer), heap_(heap) {}
+
+  // The width of the placement table on the device, or 0 for none.
+  void set_table_width(int experts_per_rank) { table_width_ = experts_per_rank; }
+
+  ferry_dispatch_result dispatch(const ferry_dispatch_args& args, ferry_stream stream);
+  ferry_ticket send(const ferry_dispatch_args& args, ferry_stream stream);
+  // Whether the receive half may read the rows.
+  [[nodiscard]] bool reads_late(const ferry_dispatch_args& args) const;
+  ferry_dispatch_result reserve(ferry_ticket ticket, ferry_stream stream);
+  ferry_dispatch_result receive(ferry_ticket ticket, ferry_stream stream);
+
+ private:
+  struct Flight {
+    ferry_ticket ticket;
+    DispatchCall call;
+    ferry_plan plan;
+    ferry_allocator allocator;
+    uint64_t* waited;
+    std::optional<ferry_dispatch_result> reserved;
+    bool outside_heap;
+    bool counted;  // The host needs the counts to size the output.
+  };
+  struct Outputs {
+    ferry_dispatch_result result{};
+    std::unique_ptr<ferry_block> x;
+    std::unique_ptr<ferry_block> scales;
+
+    ferry_dispatch_result hand_over();
+  };
+
+  Flight& begin(const ferry_dispatch_args& args, ferry_stream stream, Outputs* outputs);
+  [[nodiscard]] Places places_for(const ferry_dispatch_args& args) const;
+  void allocate(Flight& flight, bool bulk, ferry_stream stream, Outputs& outputs);
+  void allocate_rows(Flight& flight, bool bulk, ferry_stream stream, Outputs& outputs);
+  void launch(Flight& flight, uint32_t steps, ferry_stream stream);
+  ferry_dispatch_result finish(Flight& flight, ferry_stream stream);
+
+  const Node& node_;
+  const Executor& executor_;
+  Sequencer& sequencer_;
+  Heap& heap_;
+  int table_width_ = 0;
+  std::array<Flight, kMaxInFlight> flights_{};
+};
+
+}  // namespace ferry

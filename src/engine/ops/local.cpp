@@ -1,0 +1,223 @@
+#include "engine/ops/local.h"
+
+#include "core/tensor.h"
+#include "engine/ops/arguments.h"
+
+namespace ferry {
+namespace {
+
+constexpr int64_t kAny = -1;
+using Lengths = std::initializer_list<int64_t>;
+
+template <class Range>
+std::string shape_name(const Range& lengths) {
+  std::string all;
+  for (const int64_t n : lengths) all += text(all.empty() ? "" : ", ", n == kAny ? "any" : text(n));
+  return "[" + all + "]";
+}
+
+// Checks the tensors of one launch, and tells the heap that its stream uses them.
+class Reader {
+ public:
+  Reader(Heap& heap, ferry_stream stream) : heap_(heap), stream_(stream) {}
+
+  Table required(const ferry_tensor& tensor, const char* name, int32_t dtype, Lengths shape) {
+    require(tensor.ndim > 0 && tensor.ndim <= 3, name, " is missing");
+    require_dtype(tensor, name, dtype);
+    const std::span found(tensor.shape, tensor.ndim);
+    if (!std::ranges::equal(found, shape,
+                            [](int64_t n, int64_t m) { return m == kAny || n == m; })) {
+      require(false, name, " has the shape ", shape_name(found), ", but must have ",
+              shape_name(shape));
+    }
+    heap_.record_stream(tensor.data, stream_);
+    if (tensor.ndim == 3) {
+      const Matrix rows = as_matrix(tensor, name, /*stacked=*/true);
+      return {rows.data, rows.pitch, dtype_bytes(dtype), static_cast<int32_t>(rows.rows),
+              static_cast<int32_t>(rows.columns)};
+    }
+    ferry_tensor matrix = tensor;
+    if (tensor.ndim == 1)
+      matrix = {tensor.data, dtype, 2, {tensor.shape[0], 1, 0}, {tensor.strides[0], 0, 0}};
+    require_2d(matrix, name);
+    return {static_cast<std::byte*>(matrix.data), matrix.strides[0], matrix.strides[1],
+            static_cast<int32_t>(matrix.shape[0]), static_cast<int32_t>(matrix.shape[1])};
+  }
+  Table optional(const ferry_tensor& tensor, const char* name, int32_t dtype, Lengths shape) {
+    return tensor.ndim == 0 ? Table{} : required(tensor, name, dtype, shape);
+  }
+  Table by_row(const ferry_tensor& tensor, const char* name, int32_t dtype,
+               const ferry_plan& plan) {
+    if (plan.layout != FERRY_LAYOUT_MASKED) return required(tensor, name, dtype, {plan.rows});
+    return required(tensor, name, dtype, {plan.local_experts, plan.capacity});
+  }
+
+  // A tensor of rows in the plan's layout.
+  Matrix rows(const ferry_tensor& tensor, const char* name, const ferry_plan& plan) {
+    const Matrix found = as_matrix(tensor, name, plan.layout == FERRY_LAYOUT_MASKED);
+    require(found.rows == plan.rows, name, " has ", found.rows, " rows, but its dispatch had ",
+            plan.rows);
+    heap_.record_stream(found.data, stream_);
+    return found;
+  }
+  Matrix rows_like(const Matrix& x, const ferry_tensor& tensor, const char* name,
+                   const ferry_plan& plan) {
+    const Matrix found = rows(tensor, name, plan);
+    require(found.columns == x.columns && found.dtype == x.dtype, name,
+            " must have the shape and the dtype of x");
+    return found;
+  }
+  float* flat_floats(const ferry_tensor& tensor, const char* name, const ferry_plan& plan) {
+    heap_.record_stream(tensor.data, stream_);
+    return reinterpret_cast<float*>(as_vector(tensor, name, FERRY_FLOAT32, plan.rows));
+  }
+
+ private:
+  Heap& heap_;
+  ferry_stream stream_;
+};
+
+int32_t index_dtype(const ferry_tensor& ids) {
+  return ids.dtype == FERRY_INT32 ? FERRY_INT32 : FERRY_INT64;
+}
+
+ExpertRows expert_rows(Reader& read, const ferry_plan& plan, const ferry_tensor& counts) {
+  return {tables_of(plan), read.required(counts, "counts", FERRY_INT32, {plan.local_experts}),
+          static_cast<int32_t>(plan.rows), static_cast<int32_t>(plan.capacity), plan.alignment};
+}
+
+}  // namespace
+
+void Tabulator::count_routing(const ferry_routing_tables& tables, ferry_stream stream) {
+  const int ranks = context_.ranks;
+  Reader read(heap_, stream);
+  TableCall call{TableCall::kRouting};
+  RoutingTables& to = call.routing;
+  to.ids = read.required(tables.topk_idx, "topk_idx", index_dtype(tables.topk_idx), {kAny, kAny});
+  to.wide_ids = tables.topk_idx.dtype == FERRY_INT64;
+  to.per_expert = read.required(tables.per_expert, "per_expert", FERRY_INT32, {kAny});
+  default_experts_per_rank(to.per_expert.rows, ranks);  // Checks the number.
+  to.per_rank = read.required(tables.per_rank, "per_rank", FERRY_INT32, {ranks});
+  to.to_ranks = read.required(tables.to_ranks, "to_ranks", FERRY_BOOL, {to.ids.rows, ranks});
+  require(tables.block >= 0, "block is ", tables.block, ", but must be positive");
+  to.block = std::clamp(tables.block, 1, ranks);
+  to.per_block =
+      read.optional(tables.per_block, "per_block", FERRY_INT32, {ceil_div(ranks, to.block)});
+  executor_.launch({1, stream}, context_, call);
+}
+
+void Tabulator::describe_plan(const ferry_plan_tables& tables, ferry_stream stream) {
+  require(tables.plan != nullptr, "there is no plan");
+  const ferry_plan& plan = *tables.plan;
+  require_own(plan, node_);
+  require(tables.slot_rows.ndim == 0 || plan.layout != FERRY_LAYOUT_RANK,
+          "the rank layout has no slot_rows");
+  require(tables.runs.ndim == 0 || plan.layout == FERRY_LAYOUT_MASKED,
+          "only the masked layout has runs");
+  const int64_t most = (INT32_MAX - kMaxTokens) / plan.ranks;
+  require(tables.tokens_per_rank >= 0 && tables.tokens_per_rank <= most, "tokens_per_rank is ",
+          tables.tokens_per_rank, ", but must be from 0 to ", most);
+  require(tables.alignment >= 0, "alignment is ", tables.alignment, ", but must be positive");
+  const int experts = plan.local_experts;
+  Reader read(heap_, stream);
+  TableCall call{TableCall::kPlan};
+  call.plan = {tables_of(plan),
+               read.required(tables.counts, "counts", FERRY_INT32, {experts}),
+               read.optional(tables.tokens, "tokens", FERRY_INT32, {kAny}),
+               read.optional(tables.sources, "sources", FERRY_INT32, {kAny}),
+               read.optional(tables.slot_rows, "slot_rows", FERRY_INT32, {kAny, plan.topk}),
+               tables.row_tokens.ndim == 0
+                   ? Table{}
+                   : read.by_row(tables.row_tokens, "row_tokens", FERRY_INT32, plan),
+               read.optional(tables.runs, "runs", FERRY_INT64, {experts, plan.ranks}),
+               read.optional(tables.source_ends, "source_ends", FERRY_INT32, {kAny}),
+               read.optional(tables.expert_ends, "expert_ends", FERRY_INT32, {experts}),
+               read.optional(tables.totals, "totals", FERRY_INT32, {experts}),
+               static_cast<int32_t>(plan.capacity),
+               tables.tokens_per_rank,
+               std::max(tables.alignment, 1)};
+  executor_.launch({std::min(plan.ranks, node_.budget().lanes), stream}, context_, call);
+}
+
+void Tabulator::keep_own_slots(const ferry_plan& plan, const ferry_tensor& values,
+                               const ferry_tensor& topk_idx, const ferry_tensor& out,
+                               ferry_stream stream) {
+  require_own(plan, node_);
+  Reader read(heap_, stream);
+  TableCall call{TableCall::kOwnSlots};
+  OwnSlots& to = call.own_slots;
+  to.plan = tables_of(plan);
+  const Lengths shape{plan.rows, to.plan.rules.columns};
+  if (to.plan.by_rank()) {
+    to.values = read.required(values, "values", FERRY_FLOAT32, shape);
+    to.ids = read.required(topk_idx, "topk_idx", index_dtype(topk_idx), shape);
+    to.wide_ids = topk_idx.dtype == FERRY_INT64;
+  } else {
+    to.values = read.by_row(values, "values", FERRY_FLOAT32, plan);
+  }
+  to.out = read.required(out, "out", FERRY_FLOAT32, shape);
+  executor_.launch({node_.budget().lanes, stream}, context_, call);
+}
+
+void Tabulator::copy_rows(const ferry_plan& plan, const ferry_tensor& x, const ferry_tensor& out,
+                          ferry_stream stream) {
+  require_own(plan, node_);
+  Reader read(heap_, stream);
+  const Matrix from = read.rows(x, "x", plan);
+  const Matrix to = read.rows_like(from, out, "out", plan);
+  TableCall call{TableCall::kUsedRows};
+  call.used_rows = {tables_of(plan),
+                    {from.data, from.pitch},
+                    {to.data, to.pitch},
+                    static_cast<int32_t>(from.row_bytes())};
+  executor_.launch({node_.budget().small, stream}, context_, call);
+}
+
+void Tabulator::to_int8(const ferry_tensor& x, const ferry_tensor& counts,
+                        const ferry_tensor& scales, const ferry_tensor& out, ferry_stream stream) {
+  Reader read(heap_, stream);
+  const auto [experts, capacity, hidden] = x.shape;
+  TableCall call{TableCall::kInt8};
+  call.int8 = {read.required(x, "x", FERRY_BFLOAT16, {kAny, kAny, kAny}),
+               read.required(counts, "counts", FERRY_INT32, {experts}),
+               read.required(scales, "scales", FERRY_FLOAT32, {experts}),
+               read.required(out, "out", FERRY_INT8, {experts, capacity, hidden}),
+               static_cast<int32_t>(capacity)};
+  executor_.launch({node_.budget().small, stream}, context_, call);
+}
+
+void Tabulator::weigh_rows(const ferry_weighing& args, ferry_stream stream) {
+  require(args.plan != nullptr, "there is no plan");
+  const ferry_plan& plan = *args.plan;
+  require_own(plan, node_);
+  require(plan.layout != FERRY_LAYOUT_RANK, "the rank layout's rows have no single weight");
+  require((args.others.ndim == 0) == (args.dots.ndim == 0),
+          "others and dots come together or not at all");
+  Reader read(heap_, stream);
+  const Matrix x = read.rows(args.x, "x", plan);
+  require_summable(x);
+  require(x.rows <= 1 || x.pitch >= x.row_bytes(), "the rows of x overlap each other");
+  const bool dots = args.dots.ndim != 0;
+  const Matrix others = dots ? read.rows_like(x, args.others, "others", plan) : Matrix{};
+  TableCall call{TableCall::kWeigh};
+  call.weighing = {
+      expert_rows(read, plan, args.counts),
+      {x.data, x.pitch, others.data, others.pitch, read.flat_floats(args.weights, "weights", plan),
+       dots ? read.flat_floats(args.dots, "dots", plan) : nullptr, x.dtype,
+       static_cast<int>(x.row_bytes())}};
+  executor_.launch({node_.budget().small, stream}, context_, call);
+}
+
+void Tabulator::zero_unused_rows(const ferry_plan& plan, const ferry_tensor& counts,
+                                 const ferry_tensor& x, ferry_stream stream) {
+  require_own(plan, node_);
+  Reader read(heap_, stream);
+  const Matrix rows = read.rows(x, "x", plan);
+  require(rows.extent() == rows.rows * rows.row_bytes(), "x must be contiguous");
+  TableCall call{TableCall::kUnused};
+  call.unused_rows = {expert_rows(read, plan, counts), rows.data,
+                      static_cast<int32_t>(rows.row_bytes())};
+  executor_.launch({node_.budget().small, stream}, context_, call);
+}
+
+}  // namespace ferry

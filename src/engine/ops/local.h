@@ -1,0 +1,34 @@
+// The host's side of schedule/tables.h: checks the tensors, and launches.
+#pragma once
+
+#include "engine/heap.h"
+#include "engine/launch/executor.h"
+
+namespace ferry {
+
+class Tabulator {
+ public:
+  Tabulator(const Node& node, Executor& executor, const Context& context, Heap& heap)
+      : node_(node), executor_(executor), context_(context), heap_(heap) {}
+
+  void count_routing(const ferry_routing_tables& tables, ferry_stream stream);
+  void describe_plan(const ferry_plan_tables& tables, ferry_stream stream);
+  void keep_own_slots(const ferry_plan& plan, const ferry_tensor& values,
+                      const ferry_tensor& topk_idx, const ferry_tensor& out, ferry_stream stream);
+  void copy_rows(const ferry_plan& plan, const ferry_tensor& x, const ferry_tensor& out,
+                 ferry_stream stream);
+  void to_int8(const ferry_tensor& x, const ferry_tensor& counts, const ferry_tensor& scales,
+               const ferry_tensor& out, ferry_stream stream);
+
+  void weigh_rows(const ferry_weighing& args, ferry_stream stream);
+  void zero_unused_rows(const ferry_plan& plan, const ferry_tensor& counts, const ferry_tensor& x,
+                        ferry_stream stream);
+
+ private:
+  const Node& node_;
+  Executor& executor_;
+  const Context& context_;
+  Heap& heap_;
+};
+
+}  // namespace ferry

@@ -1,0 +1,156 @@
+// The host's side of the protocol: puts this rank's operations in order, keeps count of those in
+// flight, raises what the device reports, and recovers from a halt.
+#pragma once
+
+#include <array>
+
+#include "engine/group/position.h"
+#include "engine/heap.h"
+#include "engine/launch/executor.h"
+#include "engine/trace/tracer.h"
+
+namespace ferry {
+
+// An error whose message names its operation already.
+class OperationError : public Error {
+ public:
+  using Error::Error;
+};
+
+class Sequencer {
+ public:
+  // Some steps of one operation.
+  struct Steps {
+    int op;
+    ferry_ticket ticket;
+    uint32_t steps;
+    int teams;
+    ferry_stream stream;
+    bool listen = false;  // Wait for them, and throw their error.
+    uint64_t* waited = nullptr;
+    bool whole = false;   // No other launch comes between the send step and the last.
+    bool joined = false;  // The same call of the caller's made the launch before.
+  };
+
+  Sequencer(Node& node, Executor& executor, Heap& heap, const std::optional<TraceSetup>& trace);
+
+  [[nodiscard]] bool synchronous() const { return executor_.synchronous(); }
+  [[nodiscard]] const Report& report() const { return *context_.report; }
+  [[nodiscard]] const Context& context() const { return context_; }
+  [[nodiscard]] Position& position() { return position_; }
+  [[nodiscard]] uint64_t stopped_at() const;
+  [[nodiscard]] int index(ferry_ticket ticket) const {
+    return static_cast<int>(ticket % node_.settings().depth);
+  }
+
+  // The ticket of the next operation. Throws if an error has stuck, or too many are in flight.
+  ferry_ticket next_ticket();
+  // Throws unless the operation is in flight.
+  void require_in_flight(ferry_ticket ticket, int op);
+  [[nodiscard]] bool in_flight(ferry_ticket ticket, int op) const;
+  [[nodiscard]] bool idle() const;
+  [[nodiscard]] bool stuck() const;
+  // `new_plan` is the first table of the plan that the operation made, if it made one.
+  void retire(ferry_ticket ticket, const void* new_plan = nullptr);
+  // Moves the position on, as `retire` does: for a result that the caller gets before that.
+  void count(ferry_ticket ticket, const void* new_plan = nullptr);
+
+  // An operation is in flight from its send step until `retire`, or until a step throws.
+  template <class Call>
+  void run(Steps steps, const Call& call) {
+    // Across nodes the stream waits for the network after the send step, between two launches.
+    if (context_.across() && (steps.steps & kSend) != 0 && (steps.steps & kAfterSend) != 0) {
+      steps.whole = (steps.steps & kReceive) != 0;
+      launch({steps.op, steps.ticket, kSend, steps.teams, steps.stream, false, steps.waited,
+              steps.whole, steps.joined},
+             call);
+      steps.steps &= ~kSend;
+      steps.joined = true;
+      if (steps.steps == kCount) steps.teams = 1;
+    }
+    launch(steps, call);
+  }
+
+  // Puts later work on `stream` after the last launch.
+  void wait_for_last_launch(ferry_stream stream);
+  // Puts later launches after the work now on `stream`.
+  void follow(int op, ferry_stream stream);
+  // Takes this rank's turn with an error, so that every rank fails with it.
+  [[noreturn]] void refuse(int op, bool host_waits, const Error& error, ferry_stream stream);
+  // Gives up in the middle of an operation, and ends it if it is in flight.
+  [[noreturn]] void abandon(int op, const Error& error, ferry_ticket ticket, ferry_stream stream);
+  // Returns whether an error has stuck.
+  bool quarantine_if_stuck();
+  void check(ferry_stream stream);
+  // Returns the lowest `step` of any rank.
+  int64_t recover(int64_t step, ferry_stream stream);
+  // Waits for every operation so far, and for `stream`.
+  void settle(ferry_stream stream);
+  void close();
+
+ private:
+  struct Flight {
+    ferry_ticket ticket;
+    int op;
+    bool captured;
+  };
+
+  static constexpr uint32_t kAfterSend = kCount | kReceive;
+
+  template <class Call>
+  void launch(const Steps& steps, const Call& call) {
+    prepare(steps);
+    try {
+      const Launch how{steps.teams, steps.stream};
+      tracer_ ? tracer_->launch(how, call, trace_flags(steps))
+              : executor_.launch(how, context_, call);
+      conclude(steps);
+    } catch (...) {
+      retire(steps.ticket);
+      throw;
+    }
+  }
+
+  [[nodiscard]] uint32_t trace_flags(const Steps& steps) const;
+  void require_vacant(ferry_ticket ticket) const;
+  void prepare(const Steps& steps);
+  void conclude(const Steps& steps);
+  void halt(int op, const Fault& fault, ferry_stream stream);
+  template <class Done>
+  void wait_until(Done done);
+  void poll_interrupt();
+  void throw_if_stuck(int op = 0);
+  [[nodiscard]] OperationError stuck_error(std::string_view advice) const;
+  Verdict meet(int64_t step, ferry_stream stream);
+  void restart(uint64_t latest);
+  void outlive_graphs();
+
+  Node& node_;
+  Device& device_;
+  Executor& executor_;
+  Heap& heap_;
+
+  Context context_{};
+  uint64_t generation_ = 1;
+  uint64_t meetings_ = 1;  // That have ended. The first is for construction.
+  Position position_;
+  bool failed_check_ = false;
+  uint64_t calls_ = 0;
+  ferry_ticket issued_ = 0;
+  std::array<Flight, kMaxInFlight> flights_{};
+
+  // Launches share this rank's state, so each follows the last, whatever their streams.
+  struct Tail {
+    std::shared_ptr<Fence> fence;
+    ferry_stream stream = nullptr;
+    uint64_t capture = 0;
+    bool placed = false;
+  };
+  Tail eager_;
+  Tail captured_;
+  std::vector<std::weak_ptr<void>> graphs_;  // That hold a launch.
+  uint64_t capture_ = 0;                     // Of the launch under way.
+  std::unique_ptr<Tracer> tracer_;           // Null unless this rank is traced.
+};
+
+}  // namespace ferry

@@ -1,0 +1,224 @@
+// The arguments that the host hands to the schedule. All are plain data, passed by value.
+#pragma once
+
+#include "core/numerics.h"
+#include "core/primitives.h"
+#include "engine/protocol/network.h"
+#include "engine/protocol/plan.h"
+#include "engine/protocol/trace_counters.h"
+
+namespace ferry {
+
+// One launch runs one or more steps of an operation.
+enum Step : uint32_t {
+  kSend = 1,     // Posts the header, and a small batch's rows. Waits for no peer to arrive.
+  kCount = 2,    // Tells the host how many rows are coming.
+  kReceive = 4,  // Everything else.
+  kRelease = 8,  // Waits until the peers have read an input that was lent to them.
+  kHalt = 16,    // Gives up, and tells the peers.
+};
+
+struct Context {
+  int32_t op;
+  uint32_t steps;
+  int32_t ticket;  // Where a step leaves the operation's turn for the next,
+  uint32_t claim;  // under this name.
+  int32_t peer;    // This rank's number in its node,
+  int32_t peers;
+  int32_t rank;  // and in the group.
+  int32_t ranks;
+  int32_t slots;
+  int32_t lanes;
+  uint64_t call;      // Echoed in Report::answered, or 0 if the host is not listening.
+  uint64_t identity;  // Of the group.
+  uint64_t timeout_ns;
+  Report* report;
+  uint64_t* waited;  // Nanoseconds by rank, or null.
+  WindowLayout window;
+  int64_t region_bytes;
+  std::byte* own_segment;  // Spares a GPU a dependent load.
+  std::byte* segment[kMaxPeers];
+  Reach reach;
+  Probe probe;
+
+  [[nodiscard]] FERRY_ANYWHERE Control& control() const {
+    return *reinterpret_cast<Control*>(own_segment);
+  }
+  [[nodiscard]] constexpr bool across() const { return reach.map != nullptr; }
+  [[nodiscard]] constexpr bool traced() const { return probe.ledger != nullptr; }
+  [[nodiscard]] constexpr int rank_of(int p) const { return across() ? reach.map->source[p] : p; }
+};
+
+// The caller's top-k. Either part may be missing.
+struct Routing {
+  const std::byte* ids;
+  int64_t ids_pitch;
+  const std::byte* weights;
+  int64_t weights_pitch;
+  bool wide_ids;
+
+  [[nodiscard]] FERRY_ANYWHERE int64_t id(int token, int slot) const {
+    const std::byte* row = ids + token * ids_pitch;
+    return wide_ids ? reinterpret_cast<const int64_t*>(row)[slot]
+                    : reinterpret_cast<const int32_t*>(row)[slot];
+  }
+  [[nodiscard]] FERRY_ANYWHERE float weight(int token, int slot) const {
+    if (weights == nullptr) return 1.0F;
+    return reinterpret_cast<const float*>(weights + token * weights_pitch)[slot];
+  }
+};
+
+// The slot in which a token was `dispatched` to the expert that `given` has in another, or -1.
+// Where it repeats an expert, the slots that have moved are paired in order.
+FERRY_SHARED int find_moved(const Routing& given, int token, int slot, const int16_t* dispatched,
+                            int topk) {
+  const int64_t id = given.id(token, slot);
+  int earlier = 0;
+  for (int k = 0; k < slot; ++k) earlier += given.id(token, k) == id && dispatched[k] != id ? 1 : 0;
+  for (int k = 0; k < topk; ++k) {
+    if (dispatched[k] == id && given.id(token, k) != id && earlier-- == 0) return k;
+  }
+  return -1;
+}
+
+struct DispatchCall {
+  Header header;
+  Plan plan;
+  bool replay;  // The plan is complete already.
+  bool verify;
+  bool column_scales;
+  bool no_drops;  // A slot whose expert has no place is a fault.
+  bool express;   // That schedule can take this launch.
+  int32_t quantize;
+  int32_t num_experts;
+  int32_t local_experts;
+  int32_t default_experts_per_rank;  // With no placement table.
+  int32_t default_local_experts;
+  int32_t alignment;
+  RowFormat format;
+  Region x;
+  Routing routing;
+  const uint8_t* to_ranks;  // With Rules::by_mask,
+  int64_t to_ranks_pitch;
+  const int32_t* counts;  // as is this.
+  Tiles tiles;            // Across nodes only.
+
+  // Known in the receive step only.
+  Offer offer;
+  std::byte* out_data;
+  std::byte* out_scales;
+  int32_t* out_counts;
+  float* out_weights;
+  std::byte* out_ids;
+
+  // The most teams worth giving to the planning of a small batch.
+  [[nodiscard]] constexpr int small_planners() const { return plan.tokens * plan.topk / 128 + 1; }
+  // So many of `teams` plan a small batch. The others push its rows, or a lone team does both.
+  [[nodiscard]] constexpr int planners_among(int teams) const {
+    return std::clamp(teams - plan.tokens, 1, small_planners());
+  }
+
+  [[nodiscard]] constexpr int64_t cell() const {
+    return cell_bytes(format.bytes, format.total_bytes() - format.bytes);
+  }
+  [[nodiscard]] constexpr int64_t routes_bytes(int64_t tokens) const {
+    return ferry::routes_bytes(tokens, plan.topk + (verify ? 1 : 0));
+  }
+  [[nodiscard]] constexpr Record record() const { return Record::of(format, plan.topk); }
+
+  // Where the rows of an output lie, on this rank or another.
+  [[nodiscard]] constexpr Region output(std::byte* data, std::byte* scales, int64_t rows,
+                                        int64_t capacity) const {
+    const int64_t size = format.scale_bytes;
+    Region region{
+        data, format.bytes, scales, format.scales * size, size, 0, 0, static_cast<int32_t>(rows)};
+    if (column_scales) {
+      const bool masked = plan.layout == FERRY_LAYOUT_MASKED;
+      region.scale_pitch = size;
+      region.scale_step = round_up(masked ? capacity : rows, 4) * size;
+      region.block_rows = masked ? static_cast<int32_t>(capacity) : 0;
+      region.block_pitch = format.scales * region.scale_step;
+    }
+    return region;
+  }
+};
+
+struct CombineCall {
+  Header header;
+  Plan plan;
+  bool grouped;   // One row comes back from each rank, not from each slot.
+  bool nested;    // Across nodes: the sum is a grouped one, but the owner adds up the groups.
+  bool weighted;  // Never in the rank layout.
+  bool amended;   // `routing` has a part.
+  bool verify;
+  bool express;  // That schedule can take this launch.
+  int32_t dtype;
+  int32_t row_bytes;
+  int32_t cells;         // That a token takes in its owner's window.
+  int32_t small_tokens;  // An owner with no more than this gets its rows in the send step.
+  int32_t biases;
+  struct Rows {
+    std::byte* data;
+    int64_t pitch;
+  };
+  Rows x;
+  Rows bias[2];
+  Rows out;
+  Routing routing;
+  Tiles tiles;  // Across nodes only.
+
+  [[nodiscard]] constexpr int64_t cell() const {
+    return cell_bytes(row_bytes, verify ? sizeof(uint32_t) : 0);
+  }
+  [[nodiscard]] constexpr int cells_among(int peers) const {
+    return grouped ? std::min(plan.topk, peers) : plan.topk;
+  }
+  [[nodiscard]] constexpr Tag tag(int sender, int owner, int token, int slot) const {
+    return Tag::of(sender, owner, token, grouped ? 0 : slot);
+  }
+  // The most rows that one node, and one rank, returns for a token.
+  [[nodiscard]] constexpr int returns() const { return grouped ? 1 : plan.topk; }
+  [[nodiscard]] constexpr int returns_of_rank() const { return grouped ? 1 : plan.width(); }
+
+  // The place of a term whose id the token's dispatch did not have.
+  static constexpr int kNotDispatched = -2;
+
+  // The route of the token's term `slot`. An amended sum is never grouped, so it has no use for
+  // `order`, which then says in which slot the dispatch had that expert.
+  [[nodiscard]] FERRY_SHARED Route route(int token, int slot) const {
+    Route route = plan.routes(token)[slot].unpacked();
+    if (!amended) return route;
+    const float weight = routing.weight(token, slot);
+    int planned = slot;
+    if (routing.ids != nullptr) {
+      const int64_t id = routing.id(token, slot);
+      const int dispatched = plan.experts(token)[slot];
+      if (id < 0) {
+        route.place = -1;
+      } else if (id != dispatched) [[unlikely]] {
+        planned = find_moved(routing, token, slot, plan.experts(token), plan.topk);
+        if (planned < 0) return {.place = kNotDispatched};
+        route = plan.routes(token)[planned].unpacked();
+      }
+    }
+    route.order = planned;
+    if (routing.weights != nullptr) route.weight = weight;
+    return route;
+  }
+  // The slot under which that term's row comes back.
+  [[nodiscard]] constexpr int planned_slot(const Route& route, int slot) const {
+    return amended ? route.order : slot;
+  }
+
+  // Whether the rank with this header has anything to write to its tokens' owners.
+  [[nodiscard]] constexpr bool pushes(const Header& of) const {
+    return of.lent.offset < 0 || (grouped && plan.width() > 1);
+  }
+};
+
+// An operation that moves no rows: a check, a refusal, a release or a halt.
+struct ControlCall {
+  Header header;
+};
+
+}  // namespace ferry

@@ -1,0 +1,27 @@
+// The arguments of a launch that takes fingerprints. schedule/prints.h says what they are.
+#pragma once
+
+#include "engine/protocol/args.h"
+
+namespace ferry {
+
+struct PrintCall {
+  struct Rows {
+    Region region;
+    RowFormat format;
+    Print print;
+  };
+
+  Plan plan;
+  bool planned;      // The plan's tables have been filled in, or marked as a failed dispatch's.
+  bool routed_only;  // Tokens that go to no expert are left out.
+  int32_t count;
+  Rows by_token[2];
+  Rows by_slot;  // In the plan's layout. It has no rows if there is no such tensor.
+  const float* slot_weights;
+  Routing routing;
+};
+
+inline int scratch_bytes(const Context& /*context*/, const PrintCall& /*call*/) { return 0; }
+
+}  // namespace ferry

@@ -1,0 +1,98 @@
+// The arguments of a launch that only fills tables. include/ferry/types.h says what each one holds.
+#pragma once
+
+#include "engine/protocol/args.h"
+
+namespace ferry {
+
+// A tensor of one or two dimensions. One that is absent has no rows.
+struct Table {
+  std::byte* data;
+  int64_t pitch;
+  int64_t step;
+  int32_t rows;
+  int32_t columns;
+
+  template <class T = int32_t>
+  [[nodiscard]] FERRY_ANYWHERE T& at(int row, int column = 0) const {
+    return *reinterpret_cast<T*>(data + row * pitch + column * step);
+  }
+  // As if it had one dimension.
+  template <class T = int32_t>
+  [[nodiscard]] FERRY_ANYWHERE T& flat(int index) const {
+    const int row = quotient(index, columns);
+    return at<T>(row, index - row * columns);
+  }
+  [[nodiscard]] FERRY_ANYWHERE int64_t id(int row, int column, bool wide) const {
+    return wide ? at<int64_t>(row, column) : at(row, column);
+  }
+};
+
+struct RoutingTables {
+  Table ids, per_expert, per_rank, to_ranks, per_block;
+  bool wide_ids;
+  int32_t block;
+};
+
+struct PlanTables {
+  Plan plan;
+  Table counts, tokens, sources, slot_rows, row_tokens, runs, source_ends, expert_ends, totals;
+  int32_t capacity;
+  int32_t tokens_per_rank;
+  int32_t alignment;
+};
+
+struct OwnSlots {
+  Plan plan;
+  Table values, ids, out;
+  bool wide_ids;
+};
+
+struct UsedRows {
+  Plan plan;
+  CombineCall::Rows x, out;
+  int32_t bytes;
+};
+
+struct Int8Rows {
+  Table x, counts, scales, out;
+  int32_t capacity;
+};
+
+// Where each local expert's rows lie in a dispatch's output.
+struct ExpertRows {
+  Plan plan;
+  Table counts;
+  int32_t rows;
+  int32_t capacity;
+  int32_t alignment;
+};
+
+struct Weighing {
+  ExpertRows experts;
+  WeighJobs jobs;
+};
+
+struct UnusedRows {
+  ExpertRows experts;
+  std::byte* x;
+  int32_t bytes;
+};
+
+struct TableCall {
+  enum Kind : uint8_t { kRouting, kPlan, kOwnSlots, kUsedRows, kInt8, kWeigh, kUnused } kind;
+  RoutingTables routing;
+  PlanTables plan;
+  OwnSlots own_slots;
+  UsedRows used_rows;
+  Int8Rows int8;
+  Weighing weighing;
+  UnusedRows unused_rows;
+};
+
+inline int scratch_bytes(const Context& /*context*/, const TableCall& /*call*/) {
+  static_assert(2 * kMaxRanks <= kMaxPlaces);
+  return 2 * kMaxPlaces * sizeof(int32_t);
+}
+
+}  // namespace ferry

@@ -1,0 +1,150 @@
+// A plan's two tables. They hold row indices and never an address.
+#pragma once
+
+#include <algorithm>
+
+#include "core/runs.h"
+#include "engine/protocol/window.h"
+
+namespace ferry {
+
+struct PlanHead {
+  int64_t stamp;  // Names the dispatch, alike on all ranks. 0 if it failed.
+};
+
+// A rank, as the owner of tokens. One more at the end says how many arrivals there are.
+struct Source {
+  int32_t tokens;
+  int32_t first_arrival;
+};
+
+// A token that reached this rank. Arrivals are ordered by source, then token.
+struct alignas(8) Arrival {
+  int32_t token;
+  int16_t members;  // Its rows here.
+  int16_t last;     // Its highest slot here, if the plan's order needs that.
+};
+
+// One of an arrival's rows, in slot order.
+struct Member {
+  int32_t row;
+  int32_t slot;
+  float weight;
+};
+
+// See ferry_rules.
+struct Rules {
+  // A token's routes each stand for one of its ranks. Apart from that, route k carries column k of
+  // its top-k: the weight, and in `ordinal` the expert. The rank layout has no other use for that.
+  bool by_mask;
+  bool all_weights;
+  bool by_last_slot;
+  int16_t columns;  // Of topk_idx.
+  int16_t block;    // 0 for nodes.
+
+  [[nodiscard]] constexpr int64_t code() const {
+    return (by_mask ? 1 | columns << 4 : 0) | (all_weights ? 2 : 0) | (by_last_slot ? 4 : 0) |
+           block << 16;
+  }
+  static constexpr Rules of(int64_t code) {
+    return {(code & 1) != 0, (code & 2) != 0, (code & 4) != 0,
+            static_cast<int16_t>(code >> 4 & 0xfff), static_cast<int16_t>(code >> 16)};
+  }
+};
+
+// A plan's dimensions, and the way into its tables:
+//
+//   sent     = PlanHead | Source [ranks + 1] | counts [bins] | base [bins] | routes [tokens][topk]
+//              | experts [tokens][topk, padded], except in the rank layout
+//   received = Arrival [arrivals] | Member [arrivals][width]
+struct Plan {
+  std::byte* sent;
+  std::byte* received;
+  int32_t tokens;
+  int32_t topk;
+  int32_t ranks;
+  int32_t experts_per_rank;
+  int32_t layout;
+  int32_t arrival_room;
+  Rules rules;
+
+  [[nodiscard]] constexpr int places() const { return ranks * experts_per_rank; }
+  [[nodiscard]] constexpr int bins() const { return places() + ranks; }
+  [[nodiscard]] constexpr bool by_rank() const { return layout == FERRY_LAYOUT_RANK; }
+  [[nodiscard]] constexpr int width() const { return by_rank() ? 1 : topk; }
+  [[nodiscard]] FERRY_ANYWHERE int rank_of(int place) const {
+    return small_quotient(place, experts_per_rank);
+  }
+
+  // A slot's row on its rank, given base[]: the first row that this rank's slots have in each bin.
+  [[nodiscard]] constexpr int64_t row_of(const Route& route, int rank, const int32_t* base) const {
+    return by_rank() ? int64_t{base[places() + rank]} + route.arrival
+                     : int64_t{base[route.place]} + route.ordinal;
+  }
+
+  [[nodiscard]] constexpr int counts_offset() const {
+    return static_cast<int>(sizeof(PlanHead) + sizeof(Source) * (ranks + 1));
+  }
+  [[nodiscard]] constexpr int routes_offset() const {
+    return (counts_offset() + 2 * int{sizeof(int32_t)} * bins() + 15) & ~15;
+  }
+  [[nodiscard]] constexpr int64_t experts_offset() const {
+    return routes_offset() + int64_t{sizeof(PackedRoute)} * tokens * topk;
+  }
+  // Whole multiples of 16 bytes keep the second table aligned, and the size linear in the tokens.
+  [[nodiscard]] constexpr int experts_pitch() const { return by_rank() ? 0 : (topk + 7) & ~7; }
+  [[nodiscard]] constexpr int64_t sent_bytes() const {
+    return experts_offset() + int64_t{sizeof(int16_t)} * tokens * experts_pitch();
+  }
+  [[nodiscard]] constexpr int64_t received_bytes() const {
+    return (int64_t{sizeof(Arrival)} + int64_t{sizeof(Member)} * width()) * arrival_room;
+  }
+
+  [[nodiscard]] FERRY_ANYWHERE PlanHead& head() const { return *reinterpret_cast<PlanHead*>(sent); }
+  [[nodiscard]] FERRY_ANYWHERE Source* sources() const {
+    return reinterpret_cast<Source*>(sent + sizeof(PlanHead));
+  }
+  [[nodiscard]] FERRY_ANYWHERE int32_t* counts() const {
+    return reinterpret_cast<int32_t*>(sent + counts_offset());
+  }
+  [[nodiscard]] FERRY_ANYWHERE int32_t* base() const { return counts() + bins(); }
+  [[nodiscard]] FERRY_ANYWHERE PackedRoute* routes(int token) const {
+    return reinterpret_cast<PackedRoute*>(sent + routes_offset()) + int64_t{token} * topk;
+  }
+  // The ids that the dispatch was given. A route has only the place, which a table may have chosen.
+  [[nodiscard]] FERRY_ANYWHERE int16_t* experts(int token) const {
+    return reinterpret_cast<int16_t*>(sent + experts_offset()) + int64_t{token} * experts_pitch();
+  }
+  [[nodiscard]] FERRY_ANYWHERE Arrival* arrivals() const {
+    return reinterpret_cast<Arrival*>(received);
+  }
+  [[nodiscard]] FERRY_ANYWHERE Member* members(int arrival) const {
+    return reinterpret_cast<Member*>(arrivals() + arrival_room) + int64_t{arrival} * width();
+  }
+
+  // The plan of a dispatch that failed has none.
+  [[nodiscard]] FERRY_ANYWHERE Span arrivals_from(int first_source, int end_source) const {
+    if (head().stamp == 0) return {0, 0};
+    const int first = sources()[first_source].first_arrival;
+    return {first, sources()[end_source].first_arrival - first};
+  }
+
+  // The first of a source's arrivals that is this token or a later one.
+  [[nodiscard]] FERRY_ANYWHERE int first_arrival_from(int source, int token) const {
+    const int first = sources()[source].first_arrival;
+    const int end = sources()[source + 1].first_arrival;
+    int low = std::max(first, end - (sources()[source].tokens - token));
+    int high = std::min(end, first + token);
+    while (low < high) {
+      const int middle = low + (high - low) / 2;
+      if (arrivals()[middle].token < token) {
+        low = middle + 1;
+      } else {
+        high = middle;
+      }
+    }
+    return low;
+  }
+};
+
+}  // namespace ferry

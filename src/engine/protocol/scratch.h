@@ -1,0 +1,280 @@
+// How a team's scratch memory is divided. It is shared memory on CUDA.
+#pragma once
+
+#include "core/runs.h"
+#include "engine/protocol/args.h"
+
+namespace ferry {
+
+// Slots that the planner takes at a time, and rows that a scatter does.
+inline constexpr int kPlanSlots = 1024;
+inline constexpr int kScatterRows = 256;
+
+// The express schedule takes no more tokens of a rank than this, nor more bins.
+inline constexpr int kExpressTokens = 128;
+inline constexpr int kExpressBins = 1024;
+
+// Which of a small batch's tokens have a slot in a bin.
+struct alignas(16) TokenSet {
+  uint32_t words[kExpressTokens / 32];
+
+  // False if it was there already.
+  template <class Team>
+  FERRY_SHARED bool insert(const Team& team, unsigned token) {
+    const uint32_t bit = 1U << token % 32;
+    return (team.set_bits(&words[token / 32], bit) & bit) == 0;
+  }
+  [[nodiscard]] constexpr bool has(unsigned token) const {
+    return (words[token / 32] >> token % 32 & 1) != 0;
+  }
+  [[nodiscard]] FERRY_SHARED int count_before(int token) const {
+    int count = 0;
+    for (const uint32_t word : words) {
+      count += count_bits(token >= 32 ? word : token > 0 ? word << (32 - token) : 0);
+      token -= 32;
+    }
+    return count;
+  }
+};
+
+// Hands out consecutive arrays. With a null base it only measures.
+class Carver {
+ public:
+  FERRY_ANYWHERE explicit Carver(std::byte* base) : base_(base) {}
+
+  template <class T>
+  FERRY_ANYWHERE T* take(int count = 1) {
+    const int offset = used_;
+    used_ += (count * static_cast<int>(sizeof(T)) + 15) & ~15;
+#ifndef __CUDA_ARCH__
+    if (base_ == nullptr) return nullptr;
+#endif
+    // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): only the host measures.
+    return reinterpret_cast<T*>(base_ + offset);
+  }
+  [[nodiscard]] FERRY_ANYWHERE int used() const { return used_; }
+
+ private:
+  std::byte* base_;
+  int used_ = 0;
+};
+
+// What a team has found out about an operation. Threads only ever raise these.
+struct Summary {
+  int32_t failed;
+  int32_t overflowed;     // Some rank has too many rows.
+  int32_t longest_small;  // In tokens.
+  int32_t longest_bulk;
+  int32_t any_pushes;
+  int32_t any_lender;  // Other than this rank.
+  int32_t crowded;     // Some rank is not alone: see Header.
+};
+
+// What every operation keeps. Arrays of fixed size come first, so their addresses are constants.
+struct OperationScratch {
+  Fault verdict;
+  Summary summary;
+  bool earlier_finished;  // All of this rank's operations before this one.
+  bool later_begun;
+  bool credit_owed;
+  int32_t moved[2][kMaxPeers];   // Rows written to, and read from, each peer.
+  Span spans[kMaxPeers];         // A run of tokens or arrivals for each peer.
+  int32_t first[kMaxPeers + 1];  // Arrival, by source.
+  int32_t listed;                // Entries of a list that threads append to.
+  Turn turn;                     // Once the express schedule has read it.
+};
+
+struct DispatchScratch {
+  struct Fixed {
+    union {
+      struct {
+        int32_t keys[2 * kPlanSlots];
+        int32_t numbers[2 * kPlanSlots];
+        uint32_t sorts[kPlanSlots];  // Rank, then slot.
+        float weights[kPlanSlots];
+        struct alignas(4) {
+          uint8_t slot, order, member, others;
+        } kin[kPlanSlots];
+      } planner;
+      struct {
+        RowRef to[kTableEntries];
+        // In the rank layout, each entry's column of the top-k as this rank shows it.
+        float weights[kTableEntries];
+        int16_t ids[kTableEntries];
+      } table;
+      struct {
+        TokenSet tokens[kExpressBins];
+        uint32_t sorts[kPlanSlots];
+        float weights[kPlanSlots];
+        int16_t places[kPlanSlots];
+        int64_t stamp;
+      } express;
+      Copy copies[kHeld];
+    };
+    RowRef from[kScatterRows];
+    int32_t rows[kScatterRows];  // In the rank layout, each job's row of the output, or -1.
+    int32_t bad_slot;
+
+    PackedRoute* routes[kMaxPeers];  // In a window.
+  };
+
+  // On one node, there are as many peers and seats as ranks.
+  FERRY_ANYWHERE DispatchScratch(Carver carver, const DispatchCall& call, int peers, int seats)
+      : common(carver.take<OperationScratch>()),
+        fixed(carver.take<Fixed>()),
+        headers(carver.take<Header>(peers)),
+        regions(carver.take<Region>(2 * peers + 1)),
+        rows(carver.take<int64_t>(call.plan.ranks)),
+        total(carver.take<int32_t>(call.plan.bins())),
+        base(carver.take<int32_t>(call.plan.bins())),
+        incoming(carver.take<int32_t>(seats * call.plan.experts_per_rank)),
+        start(carver.take<int64_t>(call.plan.places())),
+        landed(carver.take<int32_t>(call.verify ? kTableEntries : 0)),
+        bytes(carver.used()) {}
+
+  OperationScratch* common;
+  Fixed* fixed;
+  Header* headers;
+  Region* regions;    // Each peer's destination, then each peer's window, then x.
+  int64_t* rows;      // That each rank receives.
+  int32_t* total;     // By bin. The planner's counters, then the whole group's sums.
+  int32_t* base;      // By bin. This rank's first row.
+  int32_t* incoming;  // By source and local expert: the rows that earlier sources have there.
+  int64_t* start;     // By place. The expert's first row.
+  int32_t* landed;    // By entry of a table: the row of the output to verify, or -1.
+  int bytes;
+};
+
+struct CombineScratch {
+  // A rank, as the owner of the tokens that are being returned.
+  struct Owner {
+    std::byte* cells;
+    Span due;  // The tokens that those cells are for.
+    int32_t tokens;
+    int32_t end_arrival;
+    int32_t taken;  // Arrivals that were due.
+  };
+  struct Input {
+    CombineCall::Rows at;  // Null where it cannot be read in place.
+    int64_t rows;
+  };
+  struct Fixed {
+    union {
+      Term terms[kTableEntries];
+      Copy copies[kHeld];
+    };
+    std::byte* to[kTableEntries];
+    int64_t stamp;
+    Owner owners[kMaxPeers];
+    Input inputs[kMaxPeers];
+  };
+
+  FERRY_ANYWHERE CombineScratch(Carver carver, const CombineCall& call, int peers, int bins)
+      : common(carver.take<OperationScratch>()),
+        fixed(carver.take<Fixed>()),
+        headers(carver.take<Header>(peers)),
+        base(carver.take<int32_t>(bins)),
+        tags(carver.take<Tag>(call.verify ? kTableEntries : 0)),
+        bytes(carver.used()) {}
+
+  OperationScratch* common;
+  Fixed* fixed;
+  Header* headers;
+  int32_t* base;
+  Tag* tags;
+  int bytes;
+};
+
+struct ControlScratch {
+  FERRY_ANYWHERE ControlScratch(Carver carver, int peers)
+      : common(carver.take<OperationScratch>()),
+        headers(carver.take<Header>(peers)),
+        bytes(carver.used()) {}
+
+  OperationScratch* common;
+  Header* headers;
+  int bytes;
+};
+
+// ---- Across nodes, the first of these comes before the above and the others after ----
+
+// The parts of the Map that are in use. Every item starts with a chain of look-ups in it, and a
+// GPU's first-level cache would lose it at each acquire.
+struct MapScratch {
+  FERRY_ANYWHERE MapScratch(Carver carver, const Context& context)
+      : node(carver.take<int16_t>(context.ranks)),
+        seat(carver.take<int16_t>(context.ranks)),
+        source(carver.take<int16_t>(context.reach.waves * context.peers)),
+        relay(carver.take<int16_t>(context.reach.nodes)),
+        carried(carver.take<int16_t>(context.reach.waves)),
+        tokens(carver.take<int32_t>(context.ranks)),
+        bytes(carver.used()) {}
+
+  int16_t* node;
+  int16_t* seat;
+  int16_t* source;
+  int16_t* relay;
+  int16_t* carried;
+  int32_t* tokens;  // By rank, in this operation.
+  int bytes;
+};
+
+// Numbers the rows of a chunk.
+struct ChunkScratch {
+  int32_t keys[kPlanSlots];
+  int32_t numbers[kPlanSlots];
+  int16_t nodes[kPlanSlots];  // Of each slot.
+  int32_t rows[kMaxRanks];    // By node.
+};
+
+struct ReturnScratch {
+  static constexpr int kSearches = 512;
+  ChunkScratch chunk;
+  Span arrivals[kSearches];  // By round and peer: those that may belong to its tile.
+};
+
+// A *node bin* is one of this node's places, or after those one of its ranks.
+struct RelayScratch {
+  FERRY_ANYWHERE RelayScratch(Carver carver, const Context& context, const DispatchCall& call)
+      : bins(context.peers * (call.plan.experts_per_rank + 1)),
+        chunk(carver.take<ChunkScratch>()),
+        records(carver.take<int32_t>(kScatterRows)),
+        exits(carver.take<Region>(context.reach.nodes)),
+        first(carver.take<int32_t>(context.ranks + 1)),
+        total(carver.take<int32_t>(bins)),
+        start(carver.take<int64_t>(bins)),
+        base(carver.take<int32_t>(context.reach.waves * bins)),
+        bytes(carver.used()) {}
+
+  int bins;
+  ChunkScratch* chunk;
+  int32_t* records;  // By token of a tile: its place in the chunk that came, or -1.
+  Region* exits;     // By node: the chunk that goes there. For this node, x.
+  int32_t* first;    // Arrival, by source.
+  int32_t* total;    // As in DispatchScratch, by node bin,
+  int64_t* start;
+  int32_t* base;  // and by wave too.
+  int bytes;
+};
+
+FERRY_ANYWHERE inline int map_bytes(const Context& context) {
+  return MapScratch(Carver(nullptr), context).bytes;
+}
+inline int scratch_bytes(const Context& context, const DispatchCall& call) {
+  const Carver none(nullptr);
+  if (!context.across()) return DispatchScratch(none, call, context.ranks, context.ranks).bytes;
+  return map_bytes(context) +
+         DispatchScratch(none, call, context.peers, context.reach.waves * context.peers).bytes +
+         RelayScratch(none, context, call).bytes;
+}
+inline int scratch_bytes(const Context& context, const CombineCall& call) {
+  const Carver none(nullptr);
+  if (!context.across()) return CombineScratch(none, call, context.ranks, call.plan.bins()).bytes;
+  return map_bytes(context) + CombineScratch(none, call, context.peers, 0).bytes +
+         static_cast<int>(sizeof(ReturnScratch));
+}
+inline int scratch_bytes(const Context& context, const ControlCall& /*call*/) {
+  return map_bytes(context) + ControlScratch(Carver(nullptr), context.peers).bytes;
+}
+
+}  // namespace ferry

@@ -1,0 +1,53 @@
+// Decodes what neighbours send: says where each payload lands, and shows each message on the board.
+// Whatever a message says, it touches only that neighbour's parts of the board and the inbox.
+#pragma once
+
+#include "engine/group/status_page.h"
+#include "engine/proxy/ordered_link.h"
+
+namespace ferry {
+
+// Raises an epoch that kernels read. The proxy and a recovering host may both be at it.
+void raise_epoch(uint64_t& epoch, uint64_t value);
+
+class Inbox final : public Channels::Receiver {
+ public:
+  // How far a connection has got.
+  struct Standing {
+    bool welcomed = false;                                      // Messages have gone both ways.
+    bool over = false;                                          // It needs no more from this rank.
+    std::array<Clock::time_point, kMaxInFlight + 1> posted_at;  // By slot.
+    std::string trouble;                                        // Why it was lost.
+  };
+
+  // `page` is this rank's: it has its own bulletin, and its copies of the neighbours'.
+  Inbox(const Reach& reach, Channels& channels, const Segment& page, Device& device, bool on_gpu);
+
+  std::byte* place(int neighbour, const Message& message, size_t bytes) override;
+  void deliver(int neighbour, const Message& message, size_t bytes) override;
+  void lose(int neighbour, const std::string& why) override;
+
+  [[nodiscard]] const Standing& standing(int neighbour) const { return standings_[neighbour]; }
+  [[nodiscard]] int64_t chunks() const { return chunks_; }
+
+ private:
+  struct Letter {
+    Fault fault;
+    Note note;
+    Attendance attendance;
+  };
+  [[nodiscard]] Bulletin& bulletin(int neighbour) const {
+    return Bulletin::of(channels_.rank_of(neighbour), page_);
+  }
+
+  Reach reach_;
+  Channels& channels_;
+  const Segment& page_;
+  Device& device_;
+  bool on_gpu_;
+  std::vector<Standing> standings_;
+  std::vector<Letter> letters_;  // Where the payloads for the host land.
+  std::atomic<int64_t> chunks_;
+};
+
+}  // namespace ferry

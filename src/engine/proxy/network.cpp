@@ -1,0 +1,149 @@
+#include "engine/proxy/network.h"
+
+#include <algorithm>
+
+namespace ferry {
+namespace {
+
+constexpr int64_t kMapBytes = round_up(sizeof(Map), kCellAlignment);
+
+}  // namespace
+
+LinkSizes LinkSizes::of(const Settings& settings, int neighbours, int most_neighbours) {
+  const int64_t ring = settings.ring_bytes(most_neighbours);
+  const int64_t rings = settings.slots() * ring;
+  return {ring, round_up(2 * rings * neighbours + 1, 4096), round_up(kMapBytes + rings, 4096),
+          Board{nullptr, neighbours, settings.slots()}.bytes()};
+}
+
+Network::Network(const Setup& setup, const OpenLink& open_link)
+    : rank_(setup.rank),
+      timeout_(setup.settings.timeout),
+      device_(setup.device),
+      neighbours_(setup.topology.neighbours(rank_)),
+      sizes_(LinkSizes::of(setup.settings, static_cast<int>(neighbours_.size()),
+                           setup.topology.extremes().neighbours)) {
+  const Topology& topology = setup.topology;
+  const std::shared_ptr<void> current = device_->make_current();
+  link_ = open_link({device_->traits().bus_id, sizes_.boxes_bytes + sizes_.board_bytes,
+                     setup.one_host, topology.peer_of(rank_)});
+
+  std::byte* board = keep(device_->allocate_pinned(sizes_.board_bytes));
+  link_->expose({board, static_cast<size_t>(sizes_.board_bytes)}, /*on_gpu=*/false);
+
+  std::byte* own = keep(device_->allocate_private(sizes_.own_bytes));
+  device_->write(own, topology.map_for(rank_).get(), sizeof(Map));
+
+  const int neighbours = static_cast<int>(neighbours_.size());
+  const int slots = setup.settings.slots();
+  reach_ = {.map = reinterpret_cast<const Map*>(own),
+            .board = {board, neighbours, slots},
+
+            .own_rings = own + kMapBytes,
+            .ring_bytes = sizes_.ring_bytes,
+            .node = topology.node_of(rank_),
+            .nodes = topology.nodes(),
+            .waves = topology.waves(topology.node_of(rank_)),
+            .small_batch = setup.settings.small_batch,
+            .small_lanes = setup.budget.small_lanes};
+}
+
+std::byte* Network::keep(std::shared_ptr<Segment> segment) {
+  return segments_.emplace_back(std::move(segment))->data();
+}
+
+// A CUDA call of the proxy's can wait for one of the caller's, such as a copy to pageable memory,
+// that is itself waiting for the operation. So unless the user insists, the link gets GPU memory
+// only where that takes no such call. Pinned memory never does: kernels use it where it lies.
+bool Network::wants_gpu_memory() const {
+  const auto sees = device_->traits().sees_nic_writes;
+  if (sees == DeviceTraits::kNever || !link_->traits().gpu_memory) return false;
+  const auto by_rdma = [&](int rank) { return link_->transport(rank).rdma; };
+  return variable("FERRY_GPUDIRECT") == "1" ||
+         (sees == DeviceTraits::kAlways && std::ranges::all_of(neighbours_, by_rdma));
+}
+
+std::shared_ptr<Segment> Network::allocate_boxes(int64_t bytes) {
+  if (wants_gpu_memory()) {
+    std::shared_ptr<Segment> boxes = device_->allocate_private(bytes);
+    on_gpu_ = link_->expose({boxes->data(), static_cast<size_t>(bytes)}, /*on_gpu=*/true);
+    if (on_gpu_) return boxes;
+    log_info(text("rank ", rank_, " cannot register GPU memory with ", link_->traits().library));
+  }
+  std::shared_ptr<Segment> boxes = device_->allocate_pinned(bytes);
+  link_->expose({boxes->data(), static_cast<size_t>(bytes)}, /*on_gpu=*/false);
+  return boxes;
+}
+
+void Network::connect(const std::function<Bytes(int rank)>& address_of, const Shared& shared,
+                      const Interrupted& interrupted) {
+  {
+    const std::shared_ptr<void> current = device_->make_current();
+    for (const int rank : neighbours_) link_->connect(rank, address_of(rank));
+    reach_.inbox = keep(allocate_boxes(sizes_.boxes_bytes));
+    reach_.outbox = reach_.inbox + sizes_.ring_bytes * reach_.board.slots * reach_.board.neighbours;
+  }
+  proxy_ = std::make_unique<Proxy>(Proxy::Setup{*link_, *device_, reach_, on_gpu_, shared.group,
+                                                rank_, neighbours_, shared.page, shared.report,
+                                                shared.bell, timeout_});
+  transports_ = proxy_->await_neighbours(interrupted);
+  for (const int rank : neighbours_) {
+    if (!traits().rdma_required || transport(rank).rdma) continue;
+    blame_environment("FERRY_TRANSPORT is rdma, but ", traits().library, " reaches rank ", rank,
+                      " over ", transport(rank).name, ". Check UCX_TLS and UCX_NET_DEVICES");
+  }
+}
+
+const Transport& Network::transport(int rank) const {
+  return transports_.at(std::ranges::find(neighbours_, rank) - neighbours_.begin());
+}
+
+ferry_network Network::describe() const {
+  const bool gpu = device_->traits().index >= 0;
+  ferry_network network{.size = sizeof network,
+                        .library = traits().library.c_str(),
+                        .fallback = traits().fallback.c_str(),
+                        .memory = on_gpu_ ? "gpu"
+                                  : gpu   ? "pinned"
+                                          : "host",
+                        .memory_bytes = sizes_.total(),
+                        .connections = std::ssize(neighbours_),
+                        .chunks_sent = proxy_->chunks_sent(),
+                        .chunks_received = proxy_->chunks_received(),
+                        .messages_refused = proxy_->channels().refused(),
+                        .proxy_seconds = proxy_->busy_seconds()};
+  for (int neighbour = 0; neighbour < network.connections; ++neighbour) {
+    network.bytes_sent += proxy_->channels().bytes_sent(neighbour);
+    network.messages_sent += proxy_->channels().messages_sent(neighbour);
+  }
+  return network;
+}
+
+void Network::count_bytes_sent(int64_t* by_rank) const {
+  for (int neighbour = 0; neighbour < std::ssize(neighbours_); ++neighbour) {
+    by_rank[neighbours_[neighbour]] = proxy_->channels().bytes_sent(neighbour);
+  }
+}
+
+// The kernel behind a doorbell keeps its own deadline. It is woken well within a step of Patience,
+// so that blame falls rightly.
+void Network::ring_stale_doorbells(bool all) {
+  for (size_t ticket = 0; ticket < silences_.size(); ++ticket) {
+    const std::atomic_ref silent(reach_.board.doorbells().silent[ticket]);
+    Silence& silence = silences_.at(ticket);
+    uint64_t value = silent.load();
+    if (value != silence.value) silence = {value, after(timeout_ / 8)};
+    if (value != 0 && (all || Clock::now() > silence.limit))
+      silent.compare_exchange_strong(value, 0);
+  }
+}
+
+void Network::grant_credit(uint64_t sequence) {
+  for (int slot = 0; slot < reach_.board.slots; ++slot) {
+    for (int neighbour = 0; neighbour < reach_.board.neighbours; ++neighbour) {
+      raise_epoch(reach_.board.hole(slot, neighbour).credit, sequence);
+    }
+  }
+}
+
+}  // namespace ferry

@@ -1,0 +1,93 @@
+// A rank's way to the other nodes: its link, the memory that the link uses, and its proxy.
+#pragma once
+
+#include "engine/group/topology.h"
+#include "engine/proxy/proxy.h"
+
+namespace ferry {
+
+using OpenLink = std::function<std::unique_ptr<Link>(const LinkNeeds&)>;
+
+// What a rank allocates because its group spans nodes.
+struct LinkSizes {
+  int64_t ring_bytes;
+  int64_t boxes_bytes;  // The inbox and the outbox.
+  int64_t own_bytes;    // The map and the rank's own rings, on the device.
+  int64_t board_bytes;
+
+  static LinkSizes of(const Settings& settings, int neighbours, int most_neighbours);
+  [[nodiscard]] int64_t total() const { return boxes_bytes + own_bytes + board_bytes; }
+};
+
+class Network {
+ public:
+  struct Setup {
+    const Settings& settings;
+    const Topology& topology;
+    const Budget& budget;
+    int rank;
+    bool one_host;
+    std::shared_ptr<Device> device;
+  };
+  // What the proxy shares with the rest of the rank. All of it outlives this object.
+  struct Shared {
+    Nonce group;
+    const Segment& page;
+    Report& report;
+    std::byte* bell;
+  };
+
+  // Local. The ranks then exchange addresses, and each calls `connect`.
+  Network(const Setup& setup, const OpenLink& open_link);
+
+  [[nodiscard]] std::vector<std::byte> address() const { return link_->address(); }
+  void connect(const std::function<Bytes(int rank)>& address_of, const Shared& shared,
+               const Interrupted& interrupted);
+
+  [[nodiscard]] const Reach& reach() const { return reach_; }
+  [[nodiscard]] const LinkTraits& traits() const { return link_->traits(); }
+  // To a neighbour, by its rank.
+  [[nodiscard]] const Transport& transport(int rank) const;
+  [[nodiscard]] const std::vector<int>& neighbours() const { return neighbours_; }
+  [[nodiscard]] const Segments& segments() const { return segments_; }
+  [[nodiscard]] ferry_network describe() const;
+  void count_bytes_sent(int64_t* by_rank) const;
+
+  // For a trace.
+  [[nodiscard]] const Gauge& gauge(int neighbour) const {
+    return proxy_->channels().gauge(neighbour);
+  }
+  void keep_delays() { proxy_->keep_delays(); }
+  std::vector<Proxy::Delay> take_delays() { return proxy_->take_delays(); }
+
+  void nudge() { proxy_->nudge(); }
+  // Called now and then by one thread, so that no stream waits for ever on a proxy that is stuck.
+  void ring_stale_doorbells(bool all);
+  // In a recovery: as if every neighbour had finished every operation up to this one.
+  void grant_credit(uint64_t sequence);
+
+ private:
+  struct Silence {
+    uint64_t value;
+    Clock::time_point limit;
+  };
+
+  [[nodiscard]] bool wants_gpu_memory() const;
+  std::byte* keep(std::shared_ptr<Segment> segment);
+  std::shared_ptr<Segment> allocate_boxes(int64_t bytes);
+
+  int rank_;
+  double timeout_;
+  std::shared_ptr<Device> device_;
+  std::vector<int> neighbours_;
+  LinkSizes sizes_;
+  Segments segments_;
+  Reach reach_{};
+  bool on_gpu_ = false;
+  std::vector<Transport> transports_;
+  std::array<Silence, kTickets> silences_{};
+  std::unique_ptr<Link> link_;  // Ends before the memory that it uses, and after the proxy.
+  std::unique_ptr<Proxy> proxy_;
+};
+
+}  // namespace ferry

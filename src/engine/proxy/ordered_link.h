@@ -1,0 +1,98 @@
+// Makes an ordered channel to each neighbour out of a link that promises no order, and turns away
+// whatever is not from this group.
+#pragma once
+
+#include <atomic>
+#include <deque>
+
+#include "core/link.h"
+#include "engine/group/fd_exchange.h"
+#include "engine/protocol/network.h"
+#include "engine/proxy/rate_meter.h"
+
+namespace ferry {
+
+struct Envelope {
+  uint32_t version;  // First, so that any version can tell that another's is not for it.
+  int32_t source;
+  Nonce group;
+  uint64_t number;  // Among the source's messages to this rank, from 0.
+  Message message;
+  uint64_t sent_ns;  // By the source's Clock. Only a Gauge reads it.
+};
+static_assert(sizeof(Envelope) <= Link::kLargestEnvelope);
+
+// The thread that drives the link makes every call. Any may read the counters.
+class Channels final : private Link::Listener {
+ public:
+  class Receiver {
+   public:
+    // Where a message's payload is to land. Throws unless the message makes sense.
+    virtual std::byte* place(int neighbour, const Message& message, size_t bytes) = 0;
+    // Its payload has landed, and the neighbour's earlier messages have been delivered.
+    virtual void deliver(int neighbour, const Message& message, size_t bytes) = 0;
+    // Nothing more will be delivered from it.
+    virtual void lose(int neighbour, const std::string& why) = 0;
+
+   protected:
+    ~Receiver() = default;
+  };
+
+  // `neighbours` are their ranks, in order.
+  Channels(Link& link, const Nonce& group, int rank, const std::vector<int>& neighbours);
+
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int count() const { return static_cast<int>(channels_.size()); }
+  [[nodiscard]] int rank_of(int neighbour) const { return channels_[neighbour].rank; }
+
+  // The payload must stay as it is until the neighbour has it. After a failure it may not, but
+  // nobody then reads what lands.
+  void send(int neighbour, const Message& message, Bytes payload = {});
+  // Its chunks land in GPU memory.
+  void note_gpu(int neighbour) { channels_[neighbour].on_gpu = true; }
+  // Returns whether anything happened.
+  bool progress(Receiver& receiver);
+
+  [[nodiscard]] int64_t bytes_sent(int neighbour) const { return channels_[neighbour].bytes_sent; }
+  [[nodiscard]] int64_t messages_sent(int neighbour) const { return channels_[neighbour].sent; }
+  [[nodiscard]] const Gauge& gauge(int neighbour) const { return channels_[neighbour].gauge; }
+  [[nodiscard]] int64_t refused() const { return refused_; }
+
+ private:
+  struct Incoming {
+    bool here = false;
+    Message message{};
+    std::unique_ptr<Payload> payload;
+    std::span<std::byte> to;
+    uint64_t sent_ns = 0;
+  };
+  struct Channel {
+    int rank = 0;
+    std::atomic<int64_t> sent;
+    std::atomic<int64_t> bytes_sent;
+    Gauge gauge;
+    uint64_t delivered = 0;
+    std::deque<Incoming> queue;  // From message `delivered` on, with gaps.
+    size_t started = 0;          // The queue's first so many are landing, or have landed.
+    std::string broken;          // Why, once the link has said so.
+    bool on_gpu = false;
+    bool lost = false;
+    bool listed = false;  // In `busy_`.
+  };
+
+  void on_message(Bytes envelope, std::unique_ptr<Payload> payload) override;
+  void on_lost(int peer, const std::string& why) override;
+  Channel* open_channel(int rank);
+  void list(Channel& channel);
+  bool advance(int neighbour, Receiver& receiver);
+  bool start_next(int neighbour, Receiver& receiver);
+
+  Link& link_;
+  Nonce group_;
+  int rank_;
+  std::vector<Channel> channels_;
+  std::vector<int> busy_;  // Neighbours with something in their queues, or broken.
+  std::atomic<int64_t> refused_;
+};
+
+}  // namespace ferry

@@ -1,0 +1,102 @@
+// The thread that drives a rank's link. It carries out the kernels' orders, passes on the host's
+// news, and rings the doorbells. It waits for nothing but work, and launches nothing on the GPU.
+#pragma once
+
+#include <future>
+#include <mutex>
+#include <thread>
+
+#include "engine/proxy/inbox.h"
+
+namespace ferry {
+
+class Proxy {
+ public:
+  struct Setup {
+    Link& link;
+    Device& device;
+    Reach reach;
+    bool on_gpu;  // The inbox and the outbox.
+    Nonce group;
+    int rank;
+    std::vector<int> neighbours;
+    const Segment& page;
+    Report& report;
+    std::byte* bell;  // Control::bell.
+    double timeout;
+  };
+
+  // How long after this rank's post each later one came. A stream waits for them behind a doorbell,
+  // where no kernel can keep the account.
+  struct Delay {
+    uint64_t sequence;
+    std::vector<std::pair<int, int64_t>> late;  // A rank, and nanoseconds.
+  };
+
+  // The link is connected to the neighbours, and is this object's until it is destroyed.
+  explicit Proxy(const Setup& setup);
+  Proxy(const Proxy&) = delete;
+  Proxy& operator=(const Proxy&) = delete;
+  // Waits until the neighbours have all that this rank sent, for as long as they respond.
+  ~Proxy();
+
+  // Waits until every neighbour has answered, and gives the transport to each.
+  std::vector<Transport> await_neighbours(const Interrupted& interrupted);
+  // There is news in the orders, the report or the bulletin.
+  void nudge();
+  // For a trace. Any thread may call these.
+  void keep_delays() { keeps_delays_.store(true); }
+  std::vector<Delay> take_delays();
+
+  [[nodiscard]] const Channels& channels() const { return channels_; }
+  [[nodiscard]] int64_t chunks_sent() const { return chunks_sent_; }
+  [[nodiscard]] int64_t chunks_received() const { return inbox_.chunks(); }
+  [[nodiscard]] double busy_seconds() const { return static_cast<double>(busy_ns_) * 1e-9; }
+
+ private:
+  struct Vigil {
+    Order post;
+    Clock::time_point since;
+  };
+
+  void run();
+  void greet();
+  void serve();
+  void leave();
+  bool step();
+  void rest(Clock::duration idle);
+  bool send_news();
+  bool send_notes();
+  bool send_losses();
+  void send_pulses();
+  bool take_orders();
+  void broadcast(const Message& message, Bytes payload = {});
+  void ring_doorbells();
+  [[nodiscard]] bool worth_waking(const Order& post) const;
+  void note_delay(const Vigil& vigil);
+
+  Setup setup_;
+  const Board& board_;
+  Bulletin& bulletin_;
+  Channels channels_;
+  Inbox inbox_;
+  Clock::time_point next_pulse_;
+  uint64_t pulses_ = 0;
+  uint64_t orders_ = 0;  // Each of these five has been passed on.
+  size_t losses_ = 0;
+  uint64_t notes_ = 0;
+  uint64_t meeting_ = 0;
+  uint64_t halted_ = 0;
+  std::vector<Vigil> vigils_;  // Posts whose streams may be waiting for the neighbours'.
+  std::atomic<bool> keeps_delays_;
+  std::mutex delays_mutex_;
+  std::vector<Delay> delays_;
+  std::promise<std::vector<Transport>> greeted_;
+  std::atomic<int64_t> chunks_sent_;
+  std::atomic<int64_t> busy_ns_;
+  std::atomic<bool> sleeping_;
+  std::atomic<bool> stopping_;
+  std::thread thread_;
+};
+
+}  // namespace ferry

@@ -1,0 +1,172 @@
+#include "engine/trace/writer.h"
+
+#include <algorithm>
+
+#include "engine/protocol/args.h"
+#include "engine/trace/description.h"
+
+namespace ferry {
+namespace {
+
+using Layout = ReadingLayout;
+
+// A pulse or a credit says nothing of a link's rate.
+constexpr uint64_t kFewestLinkBytes = 4096;
+
+// Unlike Fault::Code, these numbers are part of the format.
+enum Cause : uint8_t { kBadInput, kDied, kLate, kOutOfStep, kClosed, kCorrupt, kInterrupted };
+
+Cause cause_of(int64_t code) {
+  switch (code) {
+    case Fault::kLost:
+      return kDied;
+    case Fault::kLate:
+      return kLate;
+    case Fault::kOutOfStep:
+      return kOutOfStep;
+    case Fault::kClosed:
+      return kClosed;
+    case Fault::kCorrupt:
+    case Fault::kOutOfBounds:
+      return kCorrupt;
+    case Fault::kInterrupted:
+      return kInterrupted;
+    default:
+      return kBadInput;
+  }
+}
+
+uint64_t label(std::span<const uint64_t> words, Label::Field field) {
+  return words[Layout::kLabel + int{field}];
+}
+
+bool halted(std::span<const uint64_t> words) {
+  return words[Layout::kHalted] == words[Layout::kGeneration];
+}
+
+// A halted rank's launches take no turn.
+bool takes_part(std::span<const uint64_t> words) {
+  return (label(words, Label::kSteps) & ~uint64_t{kHalt}) != 0 && !halted(words);
+}
+
+uint64_t print_in(std::span<const uint64_t> words, int print) {
+  return words[Layout::kPrintHalves + 2 * print] | words[Layout::kPrintHalves + 2 * print + 1]
+                                                       << 32;
+}
+
+}  // namespace
+
+Scribe::Scribe(const Node& node, const std::filesystem::path& folder, int64_t most_bytes,
+               bool prints, const ReadingLayout& layout)
+    : node_(node),
+      layout_(layout),
+      prints_(prints),
+      file_(folder / trace_name(node), describe_rank(node, prints), most_bytes),
+      last_(layout.load),
+      neighbour_of_(node.settings().ranks, -1) {
+  // The CPU's teams read the host's clock.
+  if (node.device()->traits().index < 0) device_start_ = nanoseconds_of(start_);
+  if (node.network() == nullptr) return;
+  for (const int rank : node.network()->neighbours()) {
+    neighbour_of_[rank] = static_cast<int>(flows_.size());
+    flows_.push_back({});
+  }
+}
+
+uint64_t Scribe::elapsed() const { return std::chrono::nanoseconds(Clock::now() - start_).count(); }
+
+// A word holds the clock's low bits, and the host's own clock supplies the rest.
+int64_t Scribe::time_of(uint64_t word) const {
+  constexpr int kSpareBits = 64 - RingWord::kValueBits;
+  const uint64_t now = elapsed();
+  const uint64_t ahead = word - device_start_.value_or(0) - now;
+  return static_cast<int64_t>(now) + (static_cast<int64_t>(ahead << kSpareBits) >> kSpareBits);
+}
+
+void Scribe::reading(std::span<const uint64_t> words) {
+  if (!device_start_) device_start_ = words[Layout::kNow] - elapsed();
+  const int64_t time = std::max(time_of(words[Layout::kNow]), last_time_);
+  if (!last_.empty() && takes_part(last_)) {
+    end(words, std::clamp(time_of(words[Layout::kEnded]), last_time_, time));
+  }
+  // Without the reading before, the input's fingerprints are not known.
+  if (!last_.empty() && takes_part(words)) begin(words, time);
+  const bool whole = !last_.empty();
+  last_.assign(words.begin(), words.end());
+  if (!whole) last_[Layout::kLabel + int{Label::kSteps}] = 0;
+  last_time_ = time;
+}
+
+void Scribe::begin(std::span<const uint64_t> words, int64_t time) {
+  record_.start(TraceRecord::kBegin) << time << words[Layout::kSequence];
+  for (const uint64_t field : words.subspan(Layout::kLabel, Label::kFields)) record_ << field;
+  for (const Print print : {kRowsIn, kRoutingIn, kBiasIn}) {
+    record_ << (prints_ ? print_in(words, print) - print_in(last_, print) : 0);
+  }
+  file_.add(record_);
+}
+
+void Scribe::end(std::span<const uint64_t> words, int64_t time) {
+  const auto rise = [&](int i) { return (words[i] - last_[i]) & RingWord::kValue; };
+  // A recovery between the two readings hides the halt, but shows in the generation.
+  const bool failed = halted(words) || rise(Layout::kGeneration) != 0;
+  record_.start(TraceRecord::kEnd) << time - last_time_ << (failed ? 1 : 0)
+                                   << print_in(words, kRowsOut) - print_in(last_, kRowsOut);
+
+  const size_t experts = label(last_, Label::kLocalExperts);
+  const bool loaded = (label(last_, Label::kSteps) & kReceive) != 0 &&
+                      words[Layout::kLoaded] == last_[Layout::kSequence] &&
+                      layout_.load + experts <= words.size();
+  record_ << (loaded ? experts : 0);
+  for (const uint64_t load : words.subspan(layout_.load, loaded ? experts : 0)) {
+    record_ << (load >> 32) << static_cast<uint32_t>(load);
+  }
+
+  const Topology& topology = node_.topology();
+  for (int rank = 0; rank < topology.ranks(); ++rank) {
+    const bool near = topology.node_of(rank) == topology.node_of(node_.rank());
+    const int neighbour = neighbour_of_[rank];
+    const uint64_t waited = rise(Layout::kWaited + rank);
+    const uint64_t read = near ? rise(layout_.read + topology.peer_of(rank)) : 0;
+    uint64_t written = near ? rise(layout_.written + topology.peer_of(rank)) : 0;
+    if (neighbour >= 0) written = rise(layout_.sent + neighbour);
+    if ((waited | written | read) != 0) record_ << rank << waited << written << read;
+  }
+  file_.add(record_);
+}
+
+void Scribe::lost() {
+  last_.clear();
+  file_.add(record_.start(TraceRecord::kLost));
+}
+
+void Scribe::fault(const Fault& fault, std::string_view message) {
+  const bool stepped = fault.code == Fault::kOutOfStep;
+  record_.start(TraceRecord::kFault)
+      << elapsed() << cause_of(fault.code) << fault.rank << (stepped ? fault.value[3] : 0);
+  for (const char byte : message.substr(0, 8192)) record_ << static_cast<uint8_t>(byte);
+  file_.add(record_);
+}
+
+void Scribe::network() {
+  Network* network = node_.network();
+  if (network == nullptr) return;
+  for (size_t neighbour = 0; neighbour < flows_.size(); ++neighbour) {
+    const Gauge& gauge = network->gauge(static_cast<int>(neighbour));
+    const Flow now{gauge.bytes(), gauge.busy_ns()};
+    const Flow before = std::exchange(flows_[neighbour], now);
+    if (now.bytes - before.bytes < kFewestLinkBytes) continue;
+    file_.add(record_.start(TraceRecord::kLink)
+              << elapsed() << network->neighbours()[neighbour] << now.bytes - before.bytes
+              << now.busy_ns - before.busy_ns);
+  }
+  for (const Proxy::Delay& delay : network->take_delays()) {
+    record_.start(TraceRecord::kDoorbell) << delay.sequence;
+    for (const auto& [rank, ns] : delay.late) record_ << rank << ns;
+    file_.add(record_);
+  }
+}
+
+void Scribe::close() { file_.add(record_.start(TraceRecord::kClose) << elapsed()); }
+
+}  // namespace ferry

@@ -1,0 +1,52 @@
+// Turns readings, faults and the link's figures into the records of a trace.
+#pragma once
+
+#include <optional>
+
+#include "engine/bootstrap/node.h"
+#include "engine/protocol/trace_counters.h"
+#include "engine/trace/file.h"
+
+namespace ferry {
+
+// One thread at a time may use it. Its times are nanoseconds since it was made.
+class Scribe {
+ public:
+  Scribe(const Node& node, const std::filesystem::path& folder, int64_t most_bytes, bool prints,
+         const ReadingLayout& layout);
+
+  // Ends the launch of the reading before, and begins this one's.
+  void reading(std::span<const uint64_t> words);
+  // Some readings were never taken.
+  void lost();
+  void fault(const Fault& fault, std::string_view message);
+  // Whatever the proxy has measured since the last call.
+  void network();
+  void close();
+  TraceFile& file() { return file_; }
+
+ private:
+  struct Flow {
+    uint64_t bytes;
+    uint64_t busy_ns;
+  };
+
+  [[nodiscard]] uint64_t elapsed() const;
+  [[nodiscard]] int64_t time_of(uint64_t word) const;
+  void begin(std::span<const uint64_t> words, int64_t time);
+  void end(std::span<const uint64_t> words, int64_t time);
+
+  const Node& node_;
+  ReadingLayout layout_;
+  bool prints_;
+  Clock::time_point start_ = Clock::now();
+  TraceFile file_;
+  TraceRecord record_;
+  std::optional<uint64_t> device_start_;  // `start_`, by the device's clock.
+  std::vector<uint64_t> last_;            // The reading before, if it was taken.
+  int64_t last_time_ = 0;
+  std::vector<int> neighbour_of_;  // By rank, or -1.
+  std::vector<Flow> flows_;        // By neighbour.
+};
+
+}  // namespace ferry

@@ -1,0 +1,310 @@
+#include "net/ucx/link.h"
+
+#include <algorithm>
+#include <array>
+#include <deque>
+#include <unordered_map>
+
+#include "core/system.h"
+#include "net/ucx/payload.h"
+#include "net/ucx/sleeper.h"
+
+namespace ferry::net::ucx {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr unsigned kMessageId = 0;
+// Below this, copying a payload at both ends costs less than the round trip of an RDMA read.
+constexpr size_t kSmallestRead = 16 << 10;
+// At destruction: for the last messages to leave, and then again for the connections to close.
+constexpr auto kParting = 20ms;
+
+struct Envelope {
+  std::array<std::byte, Link::kLargestEnvelope> bytes;
+  size_t size = 0;
+
+  void assign(Bytes from) {
+    std::ranges::copy(from, bytes.begin());
+    size = from.size();
+  }
+};
+
+class UcxLink final : public Link {
+ public:
+  UcxLink(std::unique_ptr<Session> session, LinkTraits traits);
+  ~UcxLink() override;
+
+  [[nodiscard]] const LinkTraits& traits() const override { return traits_; }
+  bool expose(std::span<std::byte> memory, bool on_gpu) override;
+  [[nodiscard]] std::vector<std::byte> address() const override { return session_->address(); }
+  void connect(int peer, Bytes address) override;
+  [[nodiscard]] Transport transport(int peer) const override;
+  void send(int peer, Bytes envelope, Bytes payload) override {
+    depart(peer, envelope, payload, /*to_gpu=*/false);
+  }
+  void send_to_gpu(int peer, Bytes envelope, Bytes payload) override {
+    depart(peer, envelope, payload, /*to_gpu=*/true);
+  }
+  bool progress(Listener& listener) override;
+  void sleep(std::chrono::microseconds longest) override;
+  void wake() override { sleeper_.wake(); }
+
+ private:
+  struct Peer {
+    UcxLink* link;
+    int rank;
+    Endpoint* endpoint = nullptr;
+    Status failure = Status::kOk;
+    mutable Transport transport;  // As last seen: UCX forgets the lanes of a lost peer.
+  };
+  // UCX reads the header for as long as a send lasts.
+  struct Departure {
+    Peer* peer;
+    Envelope envelope;
+  };
+  struct Arrival {
+    Envelope envelope;
+    std::unique_ptr<Payload> payload;
+  };
+
+  // UCX's callbacks only take notes, so the listener never runs, or throws, inside UCX.
+  static Status on_arrival(void* link, const void* header, size_t header_bytes, void* data,
+                           size_t bytes, const ArrivalParams* params) noexcept;
+  static void on_sent(void* request, Status status, void* departure) noexcept;
+  static void on_error(void* peer, Endpoint* endpoint, Status status) noexcept;
+
+  void depart(int peer, Bytes envelope, Bytes payload, bool to_gpu);
+  void finish(Departure& departure, Status status);
+  void lose(Peer& peer, Status status);
+  [[nodiscard]] uint32_t protocol(const Peer& to, size_t bytes, const RequestParams& memory) const;
+  [[nodiscard]] bool has_news() const { return moved_ || !arrivals_.empty() || !losses_.empty(); }
+  bool turn();
+  void settle(const std::vector<Started>& operations);
+
+  const Library& api_;
+  LinkTraits traits_;
+  const bool user_threshold_ = !variable("UCX_RNDV_THRESH").empty();
+  std::unordered_map<int, Peer> peers_;
+  std::deque<Departure> departures_;
+  std::vector<Departure*> spare_;
+  std::deque<Arrival> arrivals_;
+  std::deque<const Peer*> losses_;
+  bool stirred_ = true;  // The worker may have work that no event will announce.
+  bool moved_ = false;   // It has done some that `progress` has yet to report.
+
+  Sleeper sleeper_;
+  std::unique_ptr<Session> session_;  // Destroyed first, since that may run the callbacks.
+};
+
+UcxLink::UcxLink(std::unique_ptr<Session> session, LinkTraits traits)
+    : api_(session->api()),
+      traits_(std::move(traits)),
+      sleeper_(*session),
+      session_(std::move(session)) {
+  const HandlerParams handler{.mask = HandlerParams::kId | HandlerParams::kFlags |
+                                      HandlerParams::kCallback | HandlerParams::kArgument,
+                              .id = kMessageId,
+                              .flags = HandlerParams::kWholeMessages | HandlerParams::kKeepableData,
+                              .callback = on_arrival,
+                              .argument = this};
+  Worker* worker = session_->worker();
+  session_->must("receive messages",
+                 [&] { return api_.worker_set_am_recv_handler(worker, &handler); });
+}
+
+UcxLink::~UcxLink() {
+  const Complaints of_peers_that_left;
+  std::vector<Started> operations;
+  const RequestParams plain{};
+  for (const auto& [rank, peer] : peers_) {
+    if (peer.failure == Status::kOk) operations.push_back(api_.ep_flush_nbx(peer.endpoint, &plain));
+  }
+  settle(operations);
+  // Any other way of closing waits for the peer.
+  const RequestParams force{.mask = RequestParams::kFlags, .flags = RequestParams::kCloseByForce};
+  for (const auto& [rank, peer] : peers_) {
+    operations.push_back(api_.ep_close_nbx(peer.endpoint, &force));
+  }
+  settle(operations);
+  for (const Started operation : operations) {
+    if (status_of(operation) == Status::kInProgress) api_.request_free(operation);
+  }
+}
+
+// Drives the worker until the operations end or a moment has passed, discarding what arrives.
+void UcxLink::settle(const std::vector<Started>& operations) {
+  const auto running = [&](Started operation) {
+    return status_of(operation) == Status::kInProgress &&
+           api_.request_check_status(operation) == Status::kInProgress;
+  };
+  const Clock::time_point deadline = Clock::now() + kParting;
+  for (;;) {
+    const bool busy = turn();
+    arrivals_.clear();
+    if (std::ranges::none_of(operations, running) || Clock::now() >= deadline) return;
+    if (!busy) sleeper_.sleep(1ms);
+  }
+}
+
+bool UcxLink::expose(std::span<std::byte> memory, bool on_gpu) {
+  if (on_gpu && !traits_.gpu_memory) return false;
+  try {
+    session_->expose(memory, on_gpu ? MemoryType::kCuda : MemoryType::kHost);
+    return true;
+  } catch (const Error& error) {
+    if (!on_gpu) {
+      blame_environment(error.what(), ". Raise `ulimit -l`, lower window_bytes, or set ",
+                        "FERRY_TRANSPORT=tcp");
+    }
+    log_info(text("GPU memory will not go to UCX directly: ", error.what()));
+    return false;
+  }
+}
+
+void UcxLink::connect(int peer, Bytes address) {
+  require(!address.empty(), "rank ", peer, " has no address on the link");
+  const auto [entry, fresh] = peers_.try_emplace(peer, Peer{.link = this, .rank = peer});
+  require(fresh, "the link is already connected to rank ", peer);
+  const EndpointParams params{
+      .mask = EndpointParams::kAddress | EndpointParams::kErrorMode | EndpointParams::kErrorHandler,
+      .address = reinterpret_cast<const Address*>(address.data()),
+      .error_mode = EndpointParams::kReportPeerFailure,
+      .on_error = on_error,
+      .argument = &entry->second};
+  Endpoint*& endpoint = entry->second.endpoint;
+  stirred_ = true;
+  try {
+    endpoint = session_->connect(peer, params);
+  } catch (const Error& error) {
+    peers_.erase(entry);
+    if (std::string_view(error.what()).find("tcp/lo - no route") != std::string_view::npos) {
+      blame_environment(error.what(), ". ", api_.version.name(), " in ", api_.file.string(),
+                        " cannot connect over loopback. Set FERRY_INTERFACE to another interface");
+    }
+    blame_environment(error.what(), ". Check that FERRY_TRANSPORT, FERRY_NIC and FERRY_INTERFACE ",
+                      "put both ranks on one network");
+  }
+  entry->second.transport = session_->transport(endpoint);
+}
+
+Transport UcxLink::transport(int peer) const {
+  const auto entry = peers_.find(peer);
+  require(entry != peers_.end(), "the link is not connected to rank ", peer);
+  const Peer& to = entry->second;
+  if (to.failure == Status::kOk) to.transport = session_->transport(to.endpoint);
+  return to.transport;
+}
+
+void UcxLink::depart(int peer, Bytes envelope, Bytes payload, bool to_gpu) {
+  const auto entry = peers_.find(peer);
+  require(entry != peers_.end(), "the link is not connected to rank ", peer);
+  require(envelope.size() <= kLargestEnvelope, "an envelope has ", envelope.size(),
+          " bytes, but may have at most ", kLargestEnvelope);
+  Peer& to = entry->second;
+  if (to.failure != Status::kOk) return;
+
+  if (spare_.empty()) spare_.push_back(&departures_.emplace_back());
+  Departure& departure = *spare_.back();
+  spare_.pop_back();
+  departure.peer = &to;
+  departure.envelope.assign(envelope);
+
+  RequestParams params = session_->describe(payload.empty() ? Bytes() : payload);
+  params.mask |= RequestParams::kCallback | RequestParams::kArgument | RequestParams::kFlags;
+  params.on_sent = on_sent;
+  params.argument = &departure;
+  // The peer would unpack an eager message with a CUDA call, where its NIC can write it itself.
+  params.flags = to_gpu && !payload.empty() ? uint32_t{RequestParams::kSendByRendezvous}
+                                            : protocol(to, payload.size(), params);
+  const Complaints of_a_lost_peer;
+  const Status status =
+      status_of(api_.am_send_nbx(to.endpoint, kMessageId, departure.envelope.bytes.data(),
+                                 envelope.size(), payload.data(), payload.size(), &params));
+  if (status != Status::kInProgress) finish(departure, status);
+  stirred_ = true;
+}
+
+// Left to choose, UCX counts the cost of registering memory that is registered already.
+uint32_t UcxLink::protocol(const Peer& to, size_t bytes, const RequestParams& memory) const {
+  if (bytes == 0) return RequestParams::kSendEagerly;
+  // An eager send would copy from the GPU with a CUDA call, where the NIC can read it itself.
+  if (memory.memory_type == MemoryType::kCuda) return RequestParams::kSendByRendezvous;
+  if (user_threshold_) return 0;
+  // Over TCP the answer to a rendezvous queues behind the payloads that are going the other way,
+  // which costs a link that is busy in both directions up to half of its rate.
+  const bool read = to.transport.rdma && memory.memory != nullptr && bytes >= kSmallestRead;
+  return read ? RequestParams::kSendByRendezvous : RequestParams::kSendEagerly;
+}
+
+void UcxLink::finish(Departure& departure, Status status) {
+  if (status != Status::kOk) lose(*departure.peer, status);
+  spare_.push_back(&departure);
+}
+
+void UcxLink::lose(Peer& peer, Status status) {
+  if (peer.failure != Status::kOk) return;
+  peer.failure = status;
+  losses_.push_back(&peer);
+}
+
+Status UcxLink::on_arrival(void* link, const void* header, size_t header_bytes, void* data,
+                           size_t bytes, const ArrivalParams* params) noexcept {
+  auto& self = *static_cast<UcxLink*>(link);
+  if (header_bytes > kLargestEnvelope) return Status::kOk;
+  Arrival& arrival = self.arrivals_.emplace_back();
+  arrival.envelope.assign({static_cast<const std::byte*>(header), header_bytes});
+  if (bytes == 0) return Status::kOk;
+  const bool rendezvous = (params->attributes & ArrivalParams::kRendezvous) != 0;
+  arrival.payload =
+      std::make_unique<HeldPayload>(*self.session_, self.stirred_, data, bytes, rendezvous);
+  return Status::kInProgress;
+}
+
+void UcxLink::on_sent(void* request, Status status, void* departure) noexcept {
+  auto& sent = *static_cast<Departure*>(departure);
+  UcxLink& self = *sent.peer->link;
+  self.api_.request_free(request);
+  self.finish(sent, status);
+}
+
+void UcxLink::on_error(void* peer, Endpoint* /*endpoint*/, Status status) noexcept {
+  auto& lost = *static_cast<Peer*>(peer);
+  lost.link->lose(lost, status);
+}
+
+bool UcxLink::turn() {
+  const Complaints of_a_lost_peer;
+  stirred_ = api_.worker_progress(session_->worker()) != 0;
+  return stirred_;
+}
+
+bool UcxLink::progress(Listener& listener) {
+  const bool moved = turn() || has_news();
+  moved_ = false;
+  while (!arrivals_.empty()) {
+    Arrival arrival = std::move(arrivals_.front());
+    arrivals_.pop_front();
+    listener.on_message({arrival.envelope.bytes.data(), arrival.envelope.size},
+                        std::move(arrival.payload));
+  }
+  while (!losses_.empty()) {
+    const Peer& peer = *losses_.front();
+    losses_.pop_front();
+    listener.on_lost(peer.rank, api_.status_string(peer.failure));
+  }
+  return moved;
+}
+
+void UcxLink::sleep(std::chrono::microseconds longest) {
+  if (stirred_ && turn()) moved_ = true;
+  sleeper_.sleep(has_news() ? 0us : longest);
+}
+
+}  // namespace
+
+std::unique_ptr<Link> make_link(std::unique_ptr<Session> session, LinkTraits traits) {
+  return std::make_unique<UcxLink>(std::move(session), std::move(traits));
+}
+
+}  // namespace ferry::net::ucx

@@ -1,0 +1,31 @@
+// UCX prints the cause of a failure to stdout and returns only a status. This catches the cause.
+#pragma once
+
+#include <string>
+
+#include "net/ucx/abi.h"
+
+namespace ferry::net::ucx {
+
+// While one exists, the errors and warnings that UCX logs on this thread go to it, and to Ferry's
+// log. UCX prints them as well if UCX_LOG_LEVEL is set. Other users of UCX see no change.
+class Complaints {
+ public:
+  Complaints();
+  Complaints(const Complaints&) = delete;
+  Complaints& operator=(const Complaints&) = delete;
+  ~Complaints();
+
+  // The first few, as " (one; another)". Empty if there were none.
+  [[nodiscard]] std::string aside() const;
+
+  // A LogHandler.
+  static LogVerdict handle(const char* file, unsigned line, const char* function, LogLevel level,
+                           const void* component, const char* format, va_list arguments);
+
+ private:
+  Complaints* outer_;
+  std::string heard_;
+};
+
+}  // namespace ferry::net::ucx

@@ -1,0 +1,45 @@
+#include "net/ucx/payload.h"
+
+#include <cstring>
+#include <utility>
+
+namespace ferry::net::ucx {
+
+HeldPayload::~HeldPayload() {
+  if (request_ != nullptr) session_.api().request_free(request_);  // It goes on, unwatched.
+  if (data_ == nullptr) return;
+  const Complaints of_a_lost_sender;
+  session_.api().am_data_release(session_.worker(), data_);
+  stirred_ = true;
+}
+
+void HeldPayload::fetch(std::byte* to) {
+  require(data_ != nullptr, "a payload was fetched twice");
+  const Library& api = session_.api();
+  void* data = std::exchange(data_, nullptr);
+  const RequestParams params = session_.describe({to, bytes_});
+  if (!rendezvous_ && params.memory_type == MemoryType::kHost) {
+    std::memcpy(to, data, bytes_);
+    api.am_data_release(session_.worker(), data);
+    status_ = Status::kOk;
+    return;
+  }
+  const Complaints of_a_lost_sender;
+  const Started started = api.am_recv_data_nbx(session_.worker(), data, to, bytes_, &params);
+  status_ = status_of(started);
+  if (status_ == Status::kInProgress) request_ = started;
+  stirred_ = true;
+}
+
+Payload::State HeldPayload::state() {
+  if (request_ != nullptr) {
+    status_ = session_.api().request_check_status(request_);
+    if (status_ != Status::kInProgress) {
+      session_.api().request_free(std::exchange(request_, nullptr));
+    }
+  }
+  if (status_ == Status::kInProgress) return State::kMoving;
+  return status_ == Status::kOk ? State::kLanded : State::kFailed;
+}
+
+}  // namespace ferry::net::ucx

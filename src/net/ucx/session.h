@@ -1,0 +1,55 @@
+// One UCX context, its one worker, and the memory that is registered with them.
+#pragma once
+
+#include <memory>
+
+#include "core/error.h"
+#include "core/link.h"
+#include "net/ucx/library.h"
+#include "net/ucx/log.h"
+#include "net/ucx/settings.h"
+
+namespace ferry::net::ucx {
+
+class Session {
+ public:
+  Session(const Library& library, const std::vector<Setting>& settings);
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session();
+
+  [[nodiscard]] const Library& api() const { return api_; }
+  [[nodiscard]] Worker* worker() const { return worker_.get(); }
+  [[nodiscard]] bool has_rdma() const;
+  [[nodiscard]] bool has_cuda() const;
+  [[nodiscard]] std::vector<std::byte> address() const;
+  [[nodiscard]] Endpoint* connect(int peer, const EndpointParams& params) const;
+  [[nodiscard]] Transport transport(Endpoint* endpoint) const;
+
+  void expose(std::span<std::byte> memory, MemoryType type);
+  // Tells UCX what kind of memory this is and how it is registered, so that it asks nobody.
+  [[nodiscard]] RequestParams describe(Bytes memory) const;
+
+  // Runs `call`, which returns a Status. Throws "UCX cannot <doing>: <why>" unless that is kOk.
+  template <class Call>
+  void must(std::string_view doing, Call call) const {
+    const Complaints complaints;
+    const Status status = call();
+    if (status == Status::kOk) return;
+    blame_environment("UCX cannot ", doing, ": ", api_.status_string(status), complaints.aside());
+  }
+
+ private:
+  struct Region {
+    Bytes bytes;
+    MemoryType type;
+    Memory* memory;
+  };
+
+  const Library& api_;
+  std::unique_ptr<Context, void (*)(Context*)> context_;
+  std::unique_ptr<Worker, void (*)(Worker*)> worker_;
+  std::vector<Region> regions_;
+};
+
+}  // namespace ferry::net::ucx
