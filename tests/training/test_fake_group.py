@@ -1,29 +1,17 @@
 """On torch's fake backend a communicator of any size runs alone, on the input's own device."""
 
-import contextlib
 import os
 
 import ferry_ep
 import pytest
 from support.failures import raises
+from support.fake_group import fake_group
 from support.graphs import capture
 from support.steps import LAYOUTS
 from support.worlds import ONE_CUDA, TORCH, on_ranks
 
 TOKENS, HIDDEN, TOPK, EXPERTS = 96, 256, 8, 512
 KINDS = ("real", "meta", "fake")
-
-
-@contextlib.contextmanager
-def fake_group(me, size=256, rank=3):
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    dist = me.torch.distributed
-    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
-    try:
-        yield dist.group.WORLD
-    finally:
-        dist.destroy_process_group()
 
 
 def batch(me, kind="real", device=None):
