@@ -6,6 +6,8 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   communicator.cpp config.cpp module.cpp operations.cpp plans.cpp probe.cpp tables.cpp tensors.cpp)
+# As a system header, DLPack's is exempt from warnings and from clang-tidy.
+target_include_directories(_native SYSTEM PRIVATE ${PROJECT_SOURCE_DIR}/third_party)
 target_link_libraries(_native PRIVATE ferry ferry_options)
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN")
 install(TARGETS _native ferry LIBRARY DESTINATION ferry_ep COMPONENT python)

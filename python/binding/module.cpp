@@ -53,8 +53,7 @@ void bind_block(nb::module_& module) {
       .def_prop_ro("address", &Block::address)
       .def("to_dlpack", [](const Block& self, size_t bytes, int device_index, nb::handle owner) {
         return nb::ndarray<>(pointer(self.address()), {bytes}, owner, {}, nb::dtype<uint8_t>(),
-                             device_index < 0 ? dlpack::kCpu : dlpack::kCuda,
-                             std::max(device_index, 0));
+                             device_index < 0 ? kDLCPU : kDLCUDA, std::max(device_index, 0));
       });
 }
 

@@ -47,9 +47,10 @@ Framework::Framework(nb::handle type, const nb::object& adapter, int device_inde
   if (nb::cast<bool>(adapter.attr("is_wrapper")(type))) return;
   const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
   if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0) {
-    const auto* api = static_cast<const dlpack::ExchangeApi*>(
+    const auto* api = static_cast<const DLPackExchangeAPI*>(
         PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-    if (api->major == 1 && api->view != nullptr) api_ = api;
+    const bool same_abi = api->header.version.major == DLPACK_MAJOR_VERSION;
+    if (same_abi && api->dltensor_from_py_object_no_sync != nullptr) api_ = api;
   }
 }
 
@@ -57,17 +58,18 @@ Framework::Framework(nb::handle type, const nb::object& adapter, int device_inde
 std::optional<Framework::Description> Framework::exchange(nb::handle tensor) const {
   Description seen{{}, -1, true};
   ferry_tensor& out = seen.tensor;
-  dlpack::Tensor view{};
-  if (api_ != nullptr && api_->view(tensor.ptr(), &view) == 0 && view.strides != nullptr) {
+  DLTensor view{};
+  if (api_ != nullptr && api_->dltensor_from_py_object_no_sync(tensor.ptr(), &view) == 0 &&
+      view.strides != nullptr) {
     out.data = static_cast<char*>(view.data) + view.byte_offset;
-    out.dtype = FERRY_DTYPE(view.code, view.bits * view.lanes);
+    out.dtype = FERRY_DTYPE(view.dtype.code, view.dtype.bits * view.dtype.lanes);
     out.ndim = view.ndim;
     for (int axis = 0; axis < std::min(view.ndim, 3); ++axis) {
       out.shape[axis] = view.shape[axis];
       out.strides[axis] = view.strides[axis] * element_bytes(out);
     }
-    const bool host = view.device_type == dlpack::kCpu || view.device_type == dlpack::kCudaHost;
-    seen.device_index = host ? -1 : view.device_type == dlpack::kCuda ? view.device_id : -2;
+    const auto [type, index] = view.device;
+    seen.device_index = type == kDLCPU || type == kDLCUDAHost ? -1 : type == kDLCUDA ? index : -2;
     return seen;
   }
   PyErr_Clear();
@@ -99,7 +101,7 @@ bool Framework::is_lazy(nb::handle tensor, const ferry_tensor& seen) const {
   const int64_t offset = nb::cast<int64_t>(tensor.attr(storage_offset_)()) * element_bytes(seen);
   return reinterpret_cast<intptr_t>(seen.data) <= offset ||
          tensor.attr(is_neg_)().ptr() == Py_True ||
-         (seen.dtype >> 16 == dlpack::kComplex && tensor.attr("is_conj")().ptr() == Py_True);
+         (seen.dtype >> 16 == kDLComplex && tensor.attr("is_conj")().ptr() == Py_True);
 }
 
 ferry_tensor Framework::view(nb::object& tensor, const char* name, Need need) const {

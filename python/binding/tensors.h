@@ -1,12 +1,13 @@
 // Tensors in and out. A Framework is the native face of an adapter in ferry_ep/frameworks.
 #pragma once
 
+#include <dlpack/dlpack.h>
+
 #include <array>
 #include <memory>
 #include <optional>
 #include <vector>
 
-#include "dlpack.h"
 #include "errors.h"
 #include "interruption.h"
 
@@ -56,7 +57,7 @@ class Framework {
   nb::object requires_grad_;  // The attribute's name, if this framework has it.
   nb::object is_neg_;         // Likewise.
   nb::object storage_offset_;
-  const dlpack::ExchangeApi* api_ = nullptr;
+  const DLPackExchangeAPI* api_ = nullptr;
   int device_index_;
 };
 
