@@ -5,7 +5,10 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
-  communicator.cpp config.cpp module.cpp operations.cpp plans.cpp probe.cpp tables.cpp tensors.cpp)
+  communicator.cpp config.cpp declarations.cpp module.cpp operations.cpp plans.cpp probe.cpp
+  tables.cpp tensors.cpp)
+# The binding calls only the C API. From src/ it takes the header-only limits and wire formats.
+target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR}/src)
 # As a system header, DLPack's is exempt from warnings and from clang-tidy.
 target_include_directories(_native SYSTEM PRIVATE ${PROJECT_SOURCE_DIR}/third_party)
 target_link_libraries(_native PRIVATE ferry ferry_options)

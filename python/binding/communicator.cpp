@@ -1,4 +1,5 @@
-// A communicator's life, its callbacks and its errors. operations.cpp has dispatch and combine.
+// A communicator's construction, callbacks, errors and end. operations.cpp has dispatch and
+// combine.
 #include "communicator.h"
 
 #include <algorithm>
@@ -66,7 +67,8 @@ int Communicator::gather(void* self, const void* mine, void* all, size_t bytes) 
     const nb::list parts(ep.all_gather_(nb::bytes(mine, bytes)));
     if (parts.size() != static_cast<size_t>(ep.ranks_)) return 1;
     for (size_t p = 0; p < parts.size(); ++p) {
-      // Another version's card may differ in length. It still begins with that version.
+      // A peer with another version of Ferry may send more or fewer bytes. They begin with its
+      // version, from which the engine makes the error.
       const nb::bytes part{nb::handle(parts[p])};
       std::memcpy(static_cast<char*>(all) + p * bytes, part.data(), std::min(bytes, part.size()));
     }
@@ -93,22 +95,24 @@ void Communicator::fail(ferry_status status, const Tensors* tensors) {
   interruption_.raise_if_held();
   std::string message = ferry_last_error();
   if (tensors != nullptr && tensors->failure) {
-    message += ". The framework said: " + words_of(tensors->failure->value());
+    message += ". The framework said: " + text_of(tensors->failure->value());
   }
   raise(status, message);
 }
 
-// The C API refuses such a call too, but only after an operation's tensors would have been let go.
+// The C API refuses such a call too, but by then the binding would have dropped the tensors of an
+// operation that is still running.
 void Communicator::require_no_signal_handler() const {
   if (!interruption_.inside_handler()) return;
   raise(FERRY_ERROR_USAGE,
         "a signal handler called the communicator during another call; raise an exception instead");
 }
 
-// Oldest first. A large batch moves in its receive half, so peers may be counting on it.
+// Finishes, oldest first, the operations that nobody will wait for. A large batch moves in its
+// receive half, so the peers may depend on that half running.
 void Communicator::finish_all_but(const std::vector<ferry_ticket>& held) {
   require_no_signal_handler();
-  for (auto it = flights_.begin(); it != flights_.end();) {
+  for (auto it = pending_.begin(); it != pending_.end();) {
     const ferry_ticket ticket = it->first;
     try {
       if (std::ranges::find(held, ticket) != held.end()) {
@@ -123,7 +127,7 @@ void Communicator::finish_all_but(const std::vector<ferry_ticket>& held) {
     } catch (const nb::python_error& error) {
       if (!error.matches(PyExc_Exception)) throw;  // Nobody asked for its result.
     }
-    it = flights_.upper_bound(ticket);
+    it = pending_.upper_bound(ticket);
   }
 }
 
@@ -137,12 +141,12 @@ int64_t Communicator::recover(int64_t at) {
   require_no_signal_handler();
   ferry_stream current = stream();
   invoke([&] { return ferry_recover(handle_, at, current, &at); });
-  flights_.clear();
+  pending_.clear();
   return at;
 }
 
-// Neither torch nor Paddle says which streams use memory that it does not own, whether Python or
-// C++ tells it of them. So any stream may have used a block that the caller gets.
+// Neither torch nor Paddle tracks which streams use memory that it does not own. So the heap must
+// assume that any stream may use a block that the caller gets.
 Block Communicator::expose(ferry_block* block) const {
   if (block != nullptr && device_index_ >= 0) {
     ferry_record_stream(handle_, ferry_block_data(block), FERRY_ANY_STREAM);
@@ -161,10 +165,10 @@ std::optional<Block> Communicator::allocate(size_t bytes, bool exposed) {
 void Communicator::set_placement(const std::optional<std::vector<int32_t>>& table, int width,
                                  bool partial) {
   static constexpr int32_t kEmpty = 0;
-  const int32_t* places = !table ? nullptr : table->empty() ? &kEmpty : table->data();
+  const int32_t* experts = !table ? nullptr : table->empty() ? &kEmpty : table->data();
   ferry_stream current = stream();
   const auto set = partial ? ferry_set_partial_placement : ferry_set_placement;
-  invoke([&] { return set(handle_, places, width, current); });
+  invoke([&] { return set(handle_, experts, width, current); });
   partial_ = partial;
 }
 
@@ -176,7 +180,7 @@ void Communicator::close() {
 }
 
 void Communicator::close_if_idle() {
-  if (calls_ == 0) close();
+  if (running_calls_ == 0) close();
 }
 
 }  // namespace ferry::binding

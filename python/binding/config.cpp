@@ -8,7 +8,7 @@ namespace ferry::binding {
 namespace {
 
 void read_device(nb::handle value, ferry_config& config) {
-  const std::string name = words_of(value);
+  const std::string name = text_of(value);
   config.device = name.starts_with("cuda") ? FERRY_DEVICE_CUDA : FERRY_DEVICE_CPU;
   config.device_index = -1;
   if (name == "cpu" || name == "cpu:0" || name == "cuda") return;
@@ -17,7 +17,7 @@ void read_device(nb::handle value, ferry_config& config) {
     const auto parsed = std::from_chars(name.data() + 5, end, config.device_index);
     if (parsed.ptr == end && config.device_index >= 0) return;
   }
-  bad_input("device is ", shown(value), ", but must be 'cpu', 'cuda' or 'cuda:N'");
+  bad_input("device is ", short_repr(value), ", but must be 'cpu', 'cuda' or 'cuda:N'");
 }
 
 }  // namespace
@@ -35,15 +35,15 @@ void read_settings(const nb::dict& settings, ferry_config& config) {
       if (field == 0) field = FERRY_NONE;
     });
   };
-  given("refusal", [](nb::handle reason) { bad_input(words_of(reason)); });
+  given("refusal", [](nb::handle reason) { bad_input(text_of(reason)); });
   given("device", [&](nb::handle value) { read_device(value, config); });
   given("reduction", [&](nb::handle value) {
-    config.reduction = choice(value, "reduction", {"fast", "exact"});
+    config.reduction = choice(value, "reduction", std::array{"fast", "exact"});
   });
   given("node_id", [&](nb::handle value) {
     // The text is the string's own, which `settings` keeps alive.
     if (!nb::try_cast(value, config.node_id)) {
-      bad_input("node_id is ", shown(value), ", but must be a string");
+      bad_input("node_id is ", short_repr(value), ", but must be a string");
     }
   });
   count("num_experts", config.num_experts);
@@ -54,7 +54,7 @@ void read_settings(const nb::dict& settings, ferry_config& config) {
   count_or_none("small_batch", config.small_batch);
   given("timeout", [&](nb::handle value) {
     if (!nb::try_cast(value, config.timeout) || !(config.timeout > 0)) {
-      bad_input("timeout is ", shown(value), ", but must be a positive number of seconds");
+      bad_input("timeout is ", short_repr(value), ", but must be a positive number of seconds");
     }
   });
 }

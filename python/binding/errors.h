@@ -1,4 +1,4 @@
-// Between the C API's statuses and Python's exceptions.
+// Turns the C API's statuses into Python's exceptions.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -13,7 +13,8 @@ namespace ferry::binding {
 
 namespace nb = nanobind;
 
-// An argument that the binding cannot pass on. The peers must still be told.
+// Thrown for an argument that the binding cannot pass to the C API. In a collective call it is
+// caught and handed to ferry_refuse, so that the peers raise too.
 class BadInput : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
@@ -33,9 +34,9 @@ template <class... Parts>
                                                          : "PeerError";
   const nb::object type = nb::module_::import_("ferry_ep.errors").attr(name);
   // A peer's message may have been cut in the middle of a character.
-  const nb::object words = nb::steal(
+  const nb::object text = nb::steal(
       PyUnicode_DecodeUTF8(message.data(), static_cast<Py_ssize_t>(message.size()), "replace"));
-  PyErr_SetObject(type.ptr(), words.ptr());
+  PyErr_SetObject(type.ptr(), text.ptr());
   throw nb::python_error();
 }
 

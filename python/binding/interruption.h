@@ -1,4 +1,4 @@
-// What Python's signal handlers raise during a call of the C API.
+// Carries an exception from a Python signal handler past a running call of the C API.
 #pragma once
 
 #include <optional>

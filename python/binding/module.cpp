@@ -5,6 +5,7 @@
 
 #include "communicator.h"
 #include "config.h"
+#include "declarations.h"
 #include "probe.h"
 #include "values.h"
 
@@ -25,19 +26,24 @@ void* pointer(uintptr_t address) {
 
 void bind_sizes(nb::module_& module) {
   module.def("memory_needed", [](nb::handle ranks, const nb::dict& settings, nb::handle nodes) {
-    return local("memory_needed", [&] {
+    return read_or_raise("memory_needed", [&] {
       const ferry_config config = config_of(ranks, settings);
       ferry_memory memory{.size = sizeof memory};
       int64_t link = 0;
       raise_unless_ok(ferry_memory_needed(&config, &memory));
       raise_unless_ok(
           ferry_link_memory_needed(&config, integer<int32_t>(nodes, "nodes", 1), &link));
-      return nb::make_tuple(memory.window_bytes, memory.heap_bytes, memory.host_bytes, link);
+      nb::dict fields;
+      fields["window_bytes"] = memory.window_bytes;
+      fields["heap_bytes"] = memory.heap_bytes;
+      fields["host_bytes"] = memory.host_bytes;
+      fields["link_bytes"] = link;
+      return fields;
     });
   });
   module.def("window_needed", [](nb::handle ranks, const nb::dict& settings, nb::handle tokens,
                                  nb::handle row_bytes, nb::handle topk) {
-    return local("window_needed", [&] {
+    return read_or_raise("window_needed", [&] {
       const ferry_config config = config_of(ranks, settings);
       int64_t bytes = 0;
       raise_unless_ok(ferry_window_needed(&config, integer<int64_t>(tokens, "tokens", 0),
@@ -76,10 +82,19 @@ nb::dict info_of(Communicator& self) {
   return fields;
 }
 
-nb::tuple path_of(Communicator& self, int rank) {
+ferry_path path_to(Communicator& self, int rank) {
   ferry_path path{.size = sizeof path};
   self.invoke([&] { return ferry_get_path(self.handle(), rank, &path); });
-  return nb::make_tuple(path.node, path.transport, path.via, path.rdma != 0);
+  return path;
+}
+
+nb::dict path_of(Communicator& self, int rank) {
+  const ferry_path path = path_to(self, rank);
+  nb::dict fields;
+  fields["transport"] = path.transport;
+  fields["via"] = path.via;
+  fields["rdma"] = path.rdma != 0;
+  return fields;
 }
 
 nb::object network_of(Communicator& self) {
@@ -105,6 +120,24 @@ std::vector<uint8_t> lost_of(Communicator& self) {
   std::vector<uint8_t> lost(self.ranks());
   self.invoke([&] { return ferry_lost_ranks(self.handle(), lost.data()); });
   return lost;
+}
+
+// An argument that may be None must be declared so. A missing tensor then gets a UsageError.
+void bind_local_kernels(nb::class_<Communicator>& type) {
+  const auto plan = "plan"_a.none();
+  const auto x = "x"_a.none();
+  const auto ids = "topk_idx"_a.none();
+  const auto counts = "counts"_a.none();
+  const auto out = "out"_a.none();
+  type.def("count_routing", &Communicator::count_routing, ids, "outputs"_a, "block"_a)
+      .def("describe_plan", &Communicator::describe_plan, plan, counts, "outputs"_a,
+           "tokens_per_rank"_a, "alignment"_a)
+      .def("keep_own_slots", &Communicator::keep_own_slots, plan, "values"_a.none(), ids, out)
+      .def("copy_rows", &Communicator::copy_rows, plan, x, out)
+      .def("to_int8", &Communicator::to_int8, x, counts, "scales"_a.none(), out)
+      .def("weigh_rows", &Communicator::weigh_rows, plan, counts, x, "weights"_a, "others"_a.none(),
+           "dots"_a.none())
+      .def("zero_unused_rows", &Communicator::zero_unused_rows, plan, counts, x);
 }
 
 void bind_heap(nb::class_<Communicator>& type) {
@@ -155,22 +188,17 @@ void bind_communicator(nb::module_& module) {
       .def("combine_release", &Communicator::combine_release)
       .def("refuse", &Communicator::refuse)
       .def("abandon", &Communicator::abandon)
-      .def("count_routing", &Communicator::count_routing)
-      .def("describe_plan", &Communicator::describe_plan)
-      .def("keep_own_slots", &Communicator::keep_own_slots)
-      .def("copy_rows", &Communicator::copy_rows)
-      .def("to_int8", &Communicator::to_int8)
-      .def("weigh_rows", &Communicator::weigh_rows)
-      .def("zero_unused_rows", &Communicator::zero_unused_rows)
       .def("join_plan", &Communicator::join_plan)
       .def("check", &Communicator::check)
       .def("recover", &Communicator::recover)
       .def("close", &Communicator::close)
       .def("close_if_idle", &Communicator::close_if_idle)
       .def("info", &info_of)
+      .def("node_of", [](Communicator& self, int rank) { return path_to(self, rank).node; })
       .def("path", &path_of)
       .def("network", &network_of)
       .def("lost", &lost_of);
+  bind_local_kernels(type);
   bind_heap(type);
   bind_counters(type);
 }
@@ -183,6 +211,7 @@ NB_MODULE(_native, module) {
   nanobind::set_leak_warnings(false);
   module.attr("__version__") = ferry_version();
   module.def("has_cuda", [] { return ferry_has_cuda() != 0; });
+  ferry::binding::bind_declarations(module);
   ferry::binding::bind_sizes(module);
   ferry::binding::bind_plans(module);
   ferry::binding::bind_block(module);

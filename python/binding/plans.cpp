@@ -7,8 +7,9 @@
 namespace ferry::binding {
 namespace {
 
-// The stream that allocated a table lets its reader skip telling the framework of that stream.
-struct Head {
+// The part of a plan that lies on the host. An operation that runs on the stream which allocated
+// the tables need not record that stream with the framework.
+struct PlanHeader {
   ferry_plan plan;
   int64_t device_index;
   std::array<ferry_stream, 2> streams;
@@ -22,40 +23,42 @@ std::array<int64_t, 2> table_bytes(const ferry_plan& plan) {
 }
 
 nb::tuple parts_of(const Plan& self) {
-  const Head head{self.plan, self.device_index, self.streams};
+  const PlanHeader head{self.plan, self.device_index, self.streams};
   return nb::make_tuple(nb::bytes(&head, sizeof head), self.sent, self.received);
 }
 
 }  // namespace
 
-// The tables may have been copied since, as when activations are offloaded.
+// The tables may have been copied since `parts_of`, as when activations are offloaded.
 std::optional<Plan> Communicator::join_plan(const nb::bytes& bytes, nb::handle sent,
                                             nb::handle received) {
-  Head head{};
+  PlanHeader head{};
   if (bytes.size() != sizeof head) return std::nullopt;
   std::memcpy(&head, bytes.data(), sizeof head);
   Plan joined{head.plan, nb::borrow(sent), nb::borrow(received),
               static_cast<int>(head.device_index), head.streams};
-  if (joined.device_index != device_index_) return joined;  // Its user refuses it, on every rank.
+  if (joined.device_index != device_index_) return joined;  // borrow_plan will refuse it.
 
   const auto [sent_bytes, received_bytes] = table_bytes(head.plan);
+  // Without a capacity, the second table was allocated later and is a tensor of its own.
   const bool apart = head.plan.capacity < 0;
-  Flight flight{0, nullptr};
+  PendingOp pending{0, nullptr};
   const auto address = [&](nb::handle table, int64_t size) {
-    const ferry_tensor seen = view(flight, table, "the plan");
-    if (seen.dtype != FERRY_UINT8 || seen.ndim != 1 || seen.shape[0] != size ||
-        (size > 1 && seen.strides[0] != 1) || reinterpret_cast<uintptr_t>(seen.data) % 16 != 0) {
+    const ferry_tensor described = view(pending, table, "the plan");
+    if (described.dtype != FERRY_UINT8 || described.ndim != 1 || described.shape[0] != size ||
+        (size > 1 && described.strides[0] != 1) ||
+        reinterpret_cast<uintptr_t>(described.data) % 16 != 0) {
       bad_input("a table is not as dispatch left it");
     }
-    return static_cast<std::byte*>(seen.data);
+    return static_cast<std::byte*>(described.data);
   };
-  local("plan", [&] {
+  read_or_raise("plan", [&] {
     std::byte* first = address(sent, sent_bytes + (apart ? 0 : received_bytes));
     joined.plan.sent = first;
     joined.plan.received = apart ? address(received, received_bytes) : first + sent_bytes;
   });
   if (joined.plan.sent != head.plan.sent || joined.plan.received != head.plan.received) {
-    joined.streams.fill(this);  // Equal to no stream, since the copies' own is unknown.
+    joined.streams.fill(this);  // The copies' stream is unknown, and this equals none.
   }
   if (!apart) joined.received = nb::none();
   return joined;
@@ -68,10 +71,7 @@ void bind_plans(nb::module_& module) {
       .def_prop_ro("rows", [](const Plan& self) { return self.plan.rows; })
       .def_prop_ro("arrivals", [](const Plan& self) { return self.plan.arrivals; })
       .def_prop_ro("topk", [](const Plan& self) { return self.plan.columns; })
-      .def_prop_ro("layout",
-                   [](const Plan& self) {
-                     return std::array{"expert", "rank", "masked"}.at(self.plan.layout);
-                   })
+      .def_prop_ro("layout", [](const Plan& self) { return kLayoutNames.at(self.plan.layout); })
       .def_prop_ro("capacity",
                    [](const Plan& self) {
                      return self.plan.capacity < 0 ? nb::none() : nb::cast(self.plan.capacity);
@@ -80,7 +80,7 @@ void bind_plans(nb::module_& module) {
       .def_prop_ro("has_weights", [](const Plan& self) { return self.plan.has_weights != 0; })
       .def_prop_ro("wide_ids",
                    [](const Plan& self) { return self.plan.index_dtype == FERRY_INT64; })
-      .def_rw("issued", &Plan::issued)
+      .def_rw("returned_weights", &Plan::returned_weights)
       .def_rw("zeroed", &Plan::zeroed, nb::for_setter(nb::arg("value").none()))
       .def("detach", [](nb::handle self) { return nb::borrow(self); })
       .def("parts", &parts_of);
@@ -93,7 +93,7 @@ void bind_plans(nb::module_& module) {
                                 .topk = topk,
                                 .experts_per_rank = width,
                                 .layout = by_rank ? FERRY_LAYOUT_RANK : FERRY_LAYOUT_EXPERT});
-               return nb::make_tuple(sizeof(Head), sent + received);
+               return nb::make_tuple(sizeof(PlanHeader), sent + received);
              });
 }
 

@@ -1,4 +1,4 @@
-// The native half of ferry_ep.tables.
+// The local kernels behind ferry_ep/tables.py and the backward passes.
 #include "communicator.h"
 #include "values.h"
 
@@ -10,109 +10,120 @@ constexpr auto kOutput = Framework::Need::kWritable;
 
 }  // namespace
 
-void Communicator::count_routing(const nb::tuple& tensors, nb::handle block) {
-  Flight flight{0, stream()};
-  const ferry_routing_tables tables = local("count_routing", [&] {
+void Communicator::count_routing(nb::handle ids, nb::handle outputs, nb::handle block) {
+  PendingOp call{0, stream()};
+  const RoutingTables out(outputs);
+  const ferry_routing_tables tables = read_or_raise("count_routing", [&] {
     return ferry_routing_tables{sizeof(ferry_routing_tables),
-                                view(flight, tensors[0], "topk_idx", kInput),
-                                view(flight, tensors[1], "per_expert", kOutput),
-                                view(flight, tensors[2], "per_rank", kOutput),
-                                view(flight, tensors[3], "to_ranks", kOutput),
-                                view_if_given(flight, tensors[4], "per_block", kOutput),
+                                view(call, ids, "topk_idx", kInput),
+                                view(call, out["per_expert"], "per_expert", kOutput),
+                                view(call, out["per_rank"], "per_rank", kOutput),
+                                view(call, out["to_ranks"], "to_ranks", kOutput),
+                                view_if_given(call, out["per_block"], "per_block", kOutput),
                                 integer<int32_t>(block, "block", 1)};
   });
-  invoke([&] { return ferry_count_routing(handle_, &tables, flight.stream); });
+  invoke([&] { return ferry_count_routing(handle_, &tables, call.stream); });
 }
 
-void Communicator::describe_plan(nb::handle plan, const nb::tuple& tensors,
+void Communicator::describe_plan(nb::handle plan, nb::handle counts, nb::handle outputs,
                                  nb::handle tokens_per_rank, nb::handle alignment) {
-  Flight flight{0, stream()};
-  const auto output = [&](int index, const char* name) {
-    return view_if_given(flight, tensors[index], name, kOutput);
+  PendingOp call{0, stream()};
+  const PlanTables out(outputs);
+  const auto output = [&](PlanTables::Field field) {
+    return view_if_given(call, out[field], field.name, kOutput);
   };
-  const ferry_plan_tables tables = local("describe_plan", [&] {
-    const ferry_tensor counts = view(flight, tensors[0], "counts", kInput);
+  const ferry_plan_tables tables = read_or_raise("describe_plan", [&] {
+    // borrow_plan needs the framework, which the call learns from its first tensor.
+    const ferry_tensor first = view(call, counts, "counts", kInput);
     return ferry_plan_tables{sizeof(ferry_plan_tables),
-                             borrow_plan(flight, plan),
-                             counts,
-                             output(1, "tokens"),
-                             output(2, "sources"),
-                             output(3, "slot_rows"),
-                             output(4, "row_tokens"),
-                             output(5, "runs"),
-                             output(6, "source_ends"),
-                             output(7, "expert_ends"),
-                             output(8, "totals"),
+                             borrow_plan(call, plan),
+                             first,
+                             output("tokens"),
+                             output("sources"),
+                             output("slot_rows"),
+                             output("row_tokens"),
+                             output("runs"),
+                             output("source_ends"),
+                             output("expert_ends"),
+                             output("totals"),
                              integer<int32_t>(tokens_per_rank, "tokens_per_rank", 0),
                              integer<int32_t>(alignment, "alignment", 1)};
   });
-  invoke([&] { return ferry_describe_plan(handle_, &tables, flight.stream); });
+  invoke([&] { return ferry_describe_plan(handle_, &tables, call.stream); });
 }
 
-void Communicator::keep_own_slots(nb::handle plan, const nb::tuple& tensors) {
-  Flight flight{0, stream()};
-  const ferry_plan* borrowed = nullptr;
-  const auto views = local("keep_own_slots", [&] {
-    const std::array seen{view(flight, tensors[0], "values", kInput),
-                          view_if_given(flight, tensors[1], "topk_idx", kInput),
-                          view(flight, tensors[2], "out", kOutput)};
-    borrowed = borrow_plan(flight, plan);
-    return seen;
+void Communicator::keep_own_slots(nb::handle plan, nb::handle values, nb::handle ids,
+                                  nb::handle out) {
+  PendingOp call{0, stream()};
+  const auto args = read_or_raise("keep_own_slots", [&] {
+    struct Args {
+      ferry_tensor values, ids, out;
+      const ferry_plan* plan;
+    };
+    return Args{view(call, values, "values", kInput), view_if_given(call, ids, "topk_idx", kInput),
+                view(call, out, "out", kOutput), borrow_plan(call, plan)};
   });
-  const auto& [values, ids, out] = views;
-  invoke(
-      [&] { return ferry_keep_own_slots(handle_, borrowed, &values, &ids, &out, flight.stream); });
-}
-
-void Communicator::copy_rows(nb::handle plan, const nb::tuple& tensors) {
-  Flight flight{0, stream()};
-  const ferry_plan* borrowed = nullptr;
-  const auto views = local("copy_rows", [&] {
-    const std::array seen{view(flight, tensors[0], "x"), view(flight, tensors[1], "out", kOutput)};
-    borrowed = borrow_plan(flight, plan);
-    return seen;
+  invoke([&] {
+    return ferry_keep_own_slots(handle_, args.plan, &args.values, &args.ids, &args.out,
+                                call.stream);
   });
-  const auto& [x, out] = views;
-  invoke([&] { return ferry_copy_rows(handle_, borrowed, &x, &out, flight.stream); });
 }
 
-void Communicator::to_int8(const nb::tuple& tensors) {
-  Flight flight{0, stream()};
-  const auto views = local("to_int8", [&] {
-    return std::array{view(flight, tensors[0], "x"), view(flight, tensors[1], "counts", kInput),
-                      view(flight, tensors[2], "scales", kInput),
-                      view(flight, tensors[3], "out", kOutput)};
+void Communicator::copy_rows(nb::handle plan, nb::handle x, nb::handle out) {
+  PendingOp call{0, stream()};
+  const auto args = read_or_raise("copy_rows", [&] {
+    struct Args {
+      ferry_tensor x, out;
+      const ferry_plan* plan;
+    };
+    return Args{view(call, x, "x"), view(call, out, "out", kOutput), borrow_plan(call, plan)};
   });
-  const auto& [x, counts, scales, out] = views;
-  invoke([&] { return ferry_to_int8(handle_, &x, &counts, &scales, &out, flight.stream); });
+  invoke([&] { return ferry_copy_rows(handle_, args.plan, &args.x, &args.out, call.stream); });
 }
 
-void Communicator::weigh_rows(nb::handle plan, const nb::tuple& tensors) {
-  Flight flight{0, stream()};
-  const ferry_weighing args = local("weigh_rows", [&] {
-    const ferry_tensor counts = view(flight, tensors[0], "counts", kInput);
+void Communicator::to_int8(nb::handle x, nb::handle counts, nb::handle scales, nb::handle out) {
+  PendingOp call{0, stream()};
+  const auto args = read_or_raise("to_int8", [&] {
+    struct Args {
+      ferry_tensor x, counts, scales, out;
+    };
+    return Args{view(call, x, "x"), view(call, counts, "counts", kInput),
+                view(call, scales, "scales", kInput), view(call, out, "out", kOutput)};
+  });
+  invoke([&] {
+    return ferry_to_int8(handle_, &args.x, &args.counts, &args.scales, &args.out, call.stream);
+  });
+}
+
+void Communicator::weigh_rows(nb::handle plan, nb::handle counts, nb::handle x, nb::handle weights,
+                              nb::handle others, nb::handle dots) {
+  PendingOp call{0, stream()};
+  const ferry_weighing args = read_or_raise("weigh_rows", [&] {
+    const ferry_tensor first = view(call, counts, "counts", kInput);
     return ferry_weighing{sizeof(ferry_weighing),
-                          borrow_plan(flight, plan),
-                          counts,
-                          view(flight, tensors[1], "x", kOutput),
-                          view(flight, tensors[2], "weights"),
-                          view_if_given(flight, tensors[3], "others"),
-                          view_if_given(flight, tensors[4], "dots", kOutput)};
+                          borrow_plan(call, plan),
+                          first,
+                          view(call, x, "x", kOutput),
+                          view(call, weights, "weights"),
+                          view_if_given(call, others, "others"),
+                          view_if_given(call, dots, "dots", kOutput)};
   });
-  invoke([&] { return ferry_weigh_rows(handle_, &args, flight.stream); });
+  invoke([&] { return ferry_weigh_rows(handle_, &args, call.stream); });
 }
 
-void Communicator::zero_unused_rows(nb::handle plan, const nb::tuple& tensors) {
-  Flight flight{0, stream()};
-  const ferry_plan* borrowed = nullptr;
-  const auto views = local("zero_unused_rows", [&] {
-    const std::array seen{view(flight, tensors[0], "counts", kInput),
-                          view(flight, tensors[1], "x", kOutput)};
-    borrowed = borrow_plan(flight, plan);
-    return seen;
+void Communicator::zero_unused_rows(nb::handle plan, nb::handle counts, nb::handle x) {
+  PendingOp call{0, stream()};
+  const auto args = read_or_raise("zero_unused_rows", [&] {
+    struct Args {
+      ferry_tensor counts, x;
+      const ferry_plan* plan;
+    };
+    return Args{view(call, counts, "counts", kInput), view(call, x, "x", kOutput),
+                borrow_plan(call, plan)};
   });
-  const auto& [counts, x] = views;
-  invoke([&] { return ferry_zero_unused_rows(handle_, borrowed, &counts, &x, flight.stream); });
+  invoke([&] {
+    return ferry_zero_unused_rows(handle_, args.plan, &args.counts, &args.x, call.stream);
+  });
 }
 
 }  // namespace ferry::binding

@@ -19,7 +19,7 @@ nb::object tuple_of(const int64_t* values, int count, int64_t unit = 1) {
   return tuple;
 }
 
-// Whether the engine can take it as rows.
+// Whether the tensor's rows are contiguous and evenly spaced, as the engine needs them.
 bool has_rows(const ferry_tensor& tensor) {
   if (tensor.ndim < 2) return true;  // The engine will say what is wrong with it.
   const int last = tensor.ndim - 1;
@@ -54,10 +54,10 @@ Framework::Framework(nb::handle type, const nb::object& adapter, int device_inde
   }
 }
 
-// DLPack's C exchange costs no Python call.
+// Describes a tensor through DLPack's C exchange API, which costs no Python call.
 std::optional<Framework::Description> Framework::exchange(nb::handle tensor) const {
-  Description seen{{}, -1, true};
-  ferry_tensor& out = seen.tensor;
+  Description described{{}, -1, true};
+  ferry_tensor& out = described.tensor;
   DLTensor view{};
   if (api_ != nullptr && api_->dltensor_from_py_object_no_sync(tensor.ptr(), &view) == 0 &&
       view.strides != nullptr) {
@@ -69,18 +69,20 @@ std::optional<Framework::Description> Framework::exchange(nb::handle tensor) con
       out.strides[axis] = view.strides[axis] * element_bytes(out);
     }
     const auto [type, index] = view.device;
-    seen.device_index = type == kDLCPU || type == kDLCUDAHost ? -1 : type == kDLCUDA ? index : -2;
-    return seen;
+    described.device_index = type == kDLCPU || type == kDLCUDAHost ? -1
+                             : type == kDLCUDA                     ? index
+                                                                   : -2;
+    return described;
   }
   PyErr_Clear();
   return std::nullopt;
 }
 
-// The adapter covers whatever lacks that.
+// Asks the Python adapter about a tensor that the C exchange API does not describe.
 Framework::Description Framework::describe(nb::handle tensor) const {
   if (const auto quick = exchange(tensor)) return *quick;
-  Description seen{{}, -1, true};
-  ferry_tensor& out = seen.tensor;
+  Description described{{}, -1, true};
+  ferry_tensor& out = described.tensor;
   const nb::object parts = adapter_.attr("describe")(tensor);
   out.data = reinterpret_cast<void*>(nb::cast<uintptr_t>(parts[0]));  // NOLINT(*-int-to-ptr)
   out.dtype = nb::cast<int32_t>(parts[1]);
@@ -89,19 +91,21 @@ Framework::Description Framework::describe(nb::handle tensor) const {
     out.shape[axis] = nb::cast<int64_t>(parts[2][axis]);
     out.strides[axis] = nb::cast<int64_t>(parts[3][axis]);
   }
-  seen.device_index = nb::cast<int>(parts[4]);
-  seen.writable = nb::cast<bool>(parts[5]);
-  return seen;
+  described.device_index = nb::cast<int>(parts[4]);
+  described.writable = nb::cast<bool>(parts[5]);
+  return described;
 }
 
-// torch's C exchange leaves out a conjugation or a negation that is noted beside the memory. For a
-// tensor with no memory, it gives the offset into a storage at address 0.
-bool Framework::is_lazy(nb::handle tensor, const ferry_tensor& seen) const {
+// Whether a torch tensor's memory does not hold its values. The C exchange API ignores the flags
+// for lazy conjugation and negation, and gives a tensor that has no memory its offset as its
+// address.
+bool Framework::is_lazy(nb::handle tensor, const ferry_tensor& described) const {
   if (!is_neg_.is_valid()) return false;
-  const int64_t offset = nb::cast<int64_t>(tensor.attr(storage_offset_)()) * element_bytes(seen);
-  return reinterpret_cast<intptr_t>(seen.data) <= offset ||
+  const int64_t offset =
+      nb::cast<int64_t>(tensor.attr(storage_offset_)()) * element_bytes(described);
+  return reinterpret_cast<intptr_t>(described.data) <= offset ||
          tensor.attr(is_neg_)().ptr() == Py_True ||
-         (seen.dtype >> 16 == kDLComplex && tensor.attr("is_conj")().ptr() == Py_True);
+         (described.dtype >> 16 == kDLComplex && tensor.attr("is_conj")().ptr() == Py_True);
 }
 
 ferry_tensor Framework::view(nb::object& tensor, const char* name, Need need) const {
@@ -115,16 +119,16 @@ ferry_tensor Framework::view(nb::object& tensor, const char* name, Need need) co
     tensor = adapter_.attr("plain")(tensor, name, need == Need::kWritable);
     quick = describe(tensor);
   }
-  const Description& seen = *quick;
-  if (seen.device_index != device_index_) {
-    bad_input(name, " is on ", device_name(seen.device_index), ", but the communicator is on ",
+  const Description& described = *quick;
+  if (described.device_index != device_index_) {
+    bad_input(name, " is on ", device_name(described.device_index), ", but the communicator is on ",
               device_name(device_index_));
   }
-  if (seen.tensor.ndim < 1 || seen.tensor.ndim > 3) {
-    bad_input(name, " has ", seen.tensor.ndim, " dimensions, but must have 2");
+  if (described.tensor.ndim < 1 || described.tensor.ndim > 3) {
+    bad_input(name, " has ", described.tensor.ndim, " dimensions, but must have 2");
   }
-  if (need == Need::kWritable && !seen.writable) bad_input(name, " is read-only");
-  if (need != Need::kRows || has_rows(seen.tensor)) return seen.tensor;
+  if (need == Need::kWritable && !described.writable) bad_input(name, " is read-only");
+  if (need != Need::kRows || has_rows(described.tensor)) return described.tensor;
   tensor = adapter_.attr("contiguous")(tensor);
   return describe(tensor).tensor;
 }
@@ -178,7 +182,8 @@ void Tensors::share_with_current_stream() const {
   }
 }
 
-// Python runs signal handlers wherever it gets to run, and what they raise is no lack of memory.
+// The engine's allocator callback. Python may run a signal handler within it. Such an exception is
+// no lack of memory, so it is held for later and the allocation is tried again.
 int Tensors::allocate(void* self, int32_t output, size_t bytes, ferry_tensor* tensor) noexcept {
   auto& tensors = *static_cast<Tensors*>(self);
   const nb::gil_scoped_acquire gil;

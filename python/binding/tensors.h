@@ -1,4 +1,4 @@
-// Tensors in and out. A Framework is the native face of an adapter in ferry_ep/frameworks.
+// Describes a framework's tensors to the C API, and allocates the outputs in that framework.
 #pragma once
 
 #include <dlpack/dlpack.h>
@@ -23,6 +23,7 @@ struct Block {
   }
 };
 
+// Wraps an adapter from ferry_ep/frameworks, for one Python type of tensor.
 class Framework {
  public:
   Framework(nb::handle type, const nb::object& adapter, int device_index);
@@ -30,23 +31,25 @@ class Framework {
   [[nodiscard]] nb::handle type() const { return type_; }
   [[nodiscard]] const nb::object& adapter() const { return adapter_; }
 
+  // What a call needs of a tensor: contiguous rows, nothing, or its own memory to write to.
   enum class Need { kRows, kAnyStrides, kWritable };
   // Describes an input. If its memory does not hold its values as needed, `tensor` is replaced by
   // one whose memory does.
   ferry_tensor view(nb::object& tensor, const char* name, Need need) const;
-  // `dtype` may be null, for a type that Ferry names itself. Sets `wanted.data`.
+  // Allocates an output and sets `wanted.data`. If `dtype` is null, `wanted.dtype` gives the type.
+  // A `versioned` tensor counts its edits in place, even in torch's inference mode.
   nb::object allocate(ferry_tensor& wanted, nb::handle dtype, bool versioned) const;
   nb::object wrap(Block block, const ferry_tensor& tensor, nb::handle dtype) const;
 
  private:
   struct Description {
     ferry_tensor tensor;
-    int device_index;
+    int device_index;  // -1 is the CPU, and -2 is a device that Ferry does not support.
     bool writable;
   };
   [[nodiscard]] std::optional<Description> exchange(nb::handle tensor) const;
   [[nodiscard]] Description describe(nb::handle tensor) const;
-  [[nodiscard]] bool is_lazy(nb::handle tensor, const ferry_tensor& seen) const;
+  [[nodiscard]] bool is_lazy(nb::handle tensor, const ferry_tensor& described) const;
   [[nodiscard]] nb::object dtype_for(const ferry_tensor& tensor, nb::handle dtype) const;
 
   nb::object type_;
@@ -54,8 +57,9 @@ class Framework {
   nb::object empty_strided_;
   nb::object empty_versioned_;
   nb::object dtypes_;
-  nb::object requires_grad_;  // The attribute's name, if this framework has it.
-  nb::object is_neg_;         // Likewise.
+  // These are the interned names of a tensor's attributes, or null if this type lacks them.
+  nb::object requires_grad_;
+  nb::object is_neg_;
   nb::object storage_offset_;
   const DLPackExchangeAPI* api_ = nullptr;
   int device_index_;
@@ -72,19 +76,19 @@ class Tensors {
   [[nodiscard]] const Framework& framework() const { return framework_; }
   [[nodiscard]] ferry_allocator allocator() { return {&Tensors::allocate, this}; }
   void keep(nb::object input) { inputs_.push_back(std::move(input)); }
-  // The framework counts these as changed in place: now, and at each `mark_written`.
+  // Makes the framework count the tensor as edited in place, now and at each `mark_written`.
   void will_write(const Framework& framework, nb::handle tensor);
   void mark_written() const;
-  // That output takes this input's dtype.
+  // Gives an output the dtype of `input`, which Ferry may know only by its size.
   void inherit_dtype(int output, nb::handle input);
   void supply(int output, nb::object tensor) { outputs_.at(output) = std::move(tensor); }
-  // None if there is no such output.
+  // Returns None if the call has no such output.
   nb::object output(int output) const;
   void adopt(int output, Block block, const ferry_tensor& tensor);
-  // Tells the framework that the current stream uses all of them.
+  // Tells the framework that the current stream uses every input and output.
   void share_with_current_stream() const;
 
-  // Why an allocation failed.
+  // The exception with which the framework failed to allocate an output, if it did.
   std::optional<nb::python_error> failure;
 
  private:

@@ -1,9 +1,11 @@
-"""A communicator's life: how it is made, placed, inspected, recovered and closed."""
+"""The ``Communicator``: its construction, placement, counters, recovery and end.
+
+Its operations are in its base classes, in ``operations.py`` and ``overlap.py``.
+"""
 
 from __future__ import annotations
 
 import atexit
-import functools
 from contextlib import suppress
 from typing import Any, Literal
 from weakref import WeakSet, WeakValueDictionary
@@ -11,13 +13,15 @@ from weakref import WeakSet, WeakValueDictionary
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ferry_ep import _native, engines, operators, recovery
+from ferry_ep import engines, recovery
+from ferry_ep.engines.geometry import Geometry
 from ferry_ep.errors import Error, UsageError
 from ferry_ep.frameworks import Frameworks, name_device
-from ferry_ep.groups import meet
+from ferry_ep.groups import Store, as_group
+from ferry_ep.operators import registry
 from ferry_ep.overlap import Overlap
-from ferry_ep.placement import by_default, checked
-from ferry_ep.recovery import Lineage, Store, Survivors
+from ferry_ep.placement import checked_table, default_table
+from ferry_ep.recovery import Membership, Survivors
 from ferry_ep.results import Info, LinkBytes, Network, Path
 
 Reduction = Literal["fast", "exact"]
@@ -30,7 +34,7 @@ def _close_all() -> None:
     """A rank that left without closing would count as dead, and its last sends might be lost."""
     for communicator in list(_open):
         with suppress(Error):
-            communicator._native.close_if_idle()
+            communicator.engine.close_if_idle()
 
 
 def _step(operation: str, at: Any) -> int:
@@ -65,6 +69,10 @@ class Communicator(Overlap):
         route: ``"portable"`` moves rows with the process group's own all-to-all. ``"auto"`` follows
             ``FERRY_ROUTE``, and otherwise does so for a device that has no native back end. With a
             fake process group, the communicator runs alone whatever this says.
+
+    The attributes ``engine``, ``frameworks``, ``store``, ``settings``, ``timeout`` and
+    ``placement``, and the method ``for_survivors``, are what Ferry's own adapters and models build
+    on. They may change between releases.
     """
 
     def __init__(
@@ -85,7 +93,7 @@ class Communicator(Overlap):
         world_size: int | None = None,
         route: engines.Route = "auto",
     ) -> None:
-        members = meet(group, rank, world_size)
+        members = as_group(group, rank, world_size)
         paddle_group: bool = getattr(members, "of_paddle", False)
         settings: dict[str, Any] = {
             "num_experts": num_experts,
@@ -102,22 +110,20 @@ class Communicator(Overlap):
         self.route, refusal = engines.choose(members, settings["device"], route)
         """``"native"``, ``"portable"``, or ``"alone"`` for a fake group."""
         native = self.route == "native"
-        self._frameworks = Frameworks(paddle_group, None if native else settings["device"])
+        self.frameworks = Frameworks(
+            paddle_group,
+            torch_device=None if native else settings["device"],
+            follows_inputs=self.route == "alone",
+        )
+        """The adapters for the caller's tensors and streams."""
         self._held = WeakValueDictionary()
-        if native:
-            self._native = _native.Communicator(
-                members.rank,
-                members.size,
-                functools.partial(engines.cards, members),
-                members.poll if isinstance(members, Survivors) else None,
-                settings | {"refusal": refusal},
-                self._frameworks,
-            )
-        else:
-            self._native = engines.start(self.route, members, settings)
+        self.engine = engines.start(self.route, refusal, members, settings, self.frameworks)
+        """What moves the rows."""
         _open.add(self)
-        self._store: Store | None = getattr(members, "store", None)
-        self._table: NDArray[np.int64] | None = None
+        self.store: Store | None = getattr(members, "store", None)
+        """The key-value store behind the group, if it has one."""
+        self.placement: NDArray[np.int64] | None = None
+        """The table that ``set_placement`` was last given."""
         self._drops = False
         self.origins = tuple(range(members.size))
         """Each rank's number in the group that this one was shrunk from, if any."""
@@ -125,23 +131,30 @@ class Communicator(Overlap):
         """The lowest ``at`` that any rank gave to the ``shrink`` that made this communicator."""
         self.rank = int(members.rank)
         self.world_size = int(members.size)
-        self.nodes = tuple(self._native.path(peer)[0] for peer in range(members.size))
+        self.nodes = tuple(self.engine.node_of(peer) for peer in range(members.size))
         """Each rank's node. Nodes are numbered in the order of their lowest ranks."""
         self.num_experts = num_experts
         self.reduction = reduction
-        index = self._native.device_index
+        index = self.engine.device_index
         self.device: str = (
             settings["device"] if not native else "cpu" if index < 0 else f"cuda:{index}"
         )
-        self._settings: dict[str, Any] = settings | {"device": self.device, "route": "native"}
-        self._timeout = timeout or 600.0
-        self._number = operators.enrol(self._native)
+        self.settings: dict[str, Any] = settings | {"device": self.device, "route": "native"}
+        """The keywords that make a native communicator like this one."""
+        self.timeout = timeout or 600.0
+        self._number = registry.register(self.engine)
         self._name = self._name_for(0)
 
     def _name_for(self, table_width: int) -> str:
-        """For the operators. Compiled code is kept only for as long as this stays the same."""
-        shape = (self.route, self.rank, self.world_size, int(self.num_experts), table_width)
-        return repr((self._number, *shape))
+        geometry = Geometry(
+            route=self.route,
+            rank=self.rank,
+            ranks=self.world_size,
+            num_experts=int(self.num_experts),
+            exact=self.reduction == "exact",
+            table_width=table_width,
+        )
+        return registry.name_of(self._number, geometry)
 
     def check(self) -> None:
         """Wait for every operation so far, raise the error that has stuck, if any, and recover.
@@ -149,7 +162,7 @@ class Communicator(Overlap):
         Every rank must call it. It finishes any operation whose ``Pending`` was dropped. If the
         error stopped the ranks in different operations, it stays stuck until ``recover``.
         """
-        self._native.check(list(self._held))
+        self.engine.check(list(self._held))
 
     def recover(self, *, at: int) -> int:
         """Make the communicator usable again, and give the step that all ranks must resume from.
@@ -160,11 +173,11 @@ class Communicator(Overlap):
             at: This rank's first step that is not known to have succeeded, in any numbering that
                 the ranks share. The result is the lowest of these.
         """
-        return self._native.recover(_step("recover", at))
+        return self.engine.recover(_step("recover", at))
 
     def lost_ranks(self) -> tuple[int, ...]:
         """The ranks that this one knows to have died, closed or gone out of reach."""
-        return tuple(rank for rank, lost in enumerate(self._native.lost()) if lost)
+        return tuple(rank for rank, lost in enumerate(self.engine.lost()) if lost)
 
     def shrink(
         self, store: Store | None = None, *, at: int | None = None, timeout: float | None = None
@@ -185,7 +198,7 @@ class Communicator(Overlap):
         """
         if self.route != "native":
             raise UsageError(f"shrink: the {self.route} route cannot go on without a rank")
-        store = self._store if store is None else store
+        store = self.store if store is None else store
         if store is None:
             raise UsageError("shrink: this kind of group has no store; pass a torch Store")
         if timeout is not None and not timeout > 0:
@@ -193,69 +206,73 @@ class Communicator(Overlap):
         info = self.info
         name = f"ferry/shrink/{info.identity:x}"
         # A rank that hears of the error in check() waits there for one more timeout.
-        patience = recovery.time_to_notice(self._timeout, self.nodes) + self._timeout
-        left, step = recovery.meet_survivors(
-            Lineage(store, name, self.rank, self.world_size, self.lost_ranks),
-            recovery.Stop(info.position, None if at is None else _step("shrink", at)),
-            timeout or patience,
+        by_default = recovery.time_to_notice(self.timeout, self.nodes) + self.timeout
+        survivors, step = recovery.agree_on_survivors(
+            Membership(store, name, self.rank, self.world_size, self.lost_ranks),
+            recovery.StopPoint(info.position, None if at is None else _step("shrink", at)),
+            timeout or by_default,
         )
-        smaller = left.form(lambda: self._among(left, self.num_experts))
+        smaller = survivors.form(lambda: self.for_survivors(survivors, self.num_experts))
         smaller.resume_at = step
         self.close()
-        left.line_up(smaller)
+        survivors.wait_for_closes(smaller)
         return smaller
 
-    def _among(self, left: Survivors, num_experts: int) -> Communicator:
-        """A communicator like this one, in which these ranks keep their experts."""
-        left.of_paddle = self._frameworks.paddle_group
-        table = by_default(self.world_size, num_experts) if self._table is None else self._table
-        settings: dict[str, Any] = self._settings | {"num_experts": num_experts}
-        smaller = Communicator(left, **settings)
-        smaller.origins = tuple(self.origins[rank] for rank in left.ranks)
-        smaller.set_placement(table[left.ranks], partial=True)
+    def for_survivors(self, survivors: Survivors, num_experts: int) -> Communicator:
+        """Collectively make a communicator like this, in which the survivors keep their experts."""
+        survivors.of_paddle = self.frameworks.paddle_group
+        table = (
+            default_table(self.world_size, num_experts)
+            if self.placement is None
+            else self.placement
+        )
+        settings: dict[str, Any] = self.settings | {"num_experts": num_experts}
+        smaller = Communicator(survivors, **settings)
+        smaller.origins = tuple(self.origins[rank] for rank in survivors.ranks)
+        smaller.set_placement(table[survivors.ranks], partial=True)
         return smaller
 
     def set_placement(self, table: ArrayLike | None, *, partial: bool = False) -> None:
         """Say which experts each rank holds, from the next dispatch on.
 
-        ``table`` is ``[ranks, experts per rank]`` of expert ids, with -1 for an empty place. An
-        expert may have several places. ``None`` restores the default. Every rank sets the same
+        ``table`` is ``[ranks, experts per rank]`` of expert ids, with -1 for an empty entry. An
+        expert may have several replicas. ``None`` restores the default. Every rank sets the same
         table. Captured graphs follow it as long as its width stays the same.
 
-        With ``partial``, an expert may have no place: see ``Dispatched.dropped``.
+        With ``partial``, the table may leave an expert out: see ``Dispatched.dropped``.
         """
         if table is None:
-            self._native.set_placement(None, 0, False)
-            self._placed(None)
+            self.engine.set_placement(None, 0, False)
+            self._note_placement(None)
             return
-        places = checked(table, self.world_size, self.num_experts)
-        drops = len(np.unique(places[places >= 0])) < self.num_experts
-        self._native.set_placement(places.ravel().tolist(), places.shape[1], partial and drops)
-        self._placed(places)
+        table = checked_table(table, self.world_size, self.num_experts)
+        drops = len(np.unique(table[table >= 0])) < self.num_experts
+        self.engine.set_placement(table.ravel().tolist(), table.shape[1], partial and drops)
+        self._note_placement(table)
 
-    def _placed(self, table: NDArray[np.int64] | None) -> None:
+    def _note_placement(self, table: NDArray[np.int64] | None) -> None:
         experts = np.arange(self.num_experts)
         missing = ~np.isin(experts, experts if table is None else table)
-        self._table, self._drops = table, bool(missing.any())
+        self.placement, self._drops = table, bool(missing.any())
         self._name = self._name_for(0 if table is None else table.shape[1])
-        self._frameworks.set_missing(missing)
+        self.frameworks.set_missing(missing)
 
     def expert_load(self, *, reset: bool = False) -> NDArray[np.int64]:
         """Rows that the whole group has routed to each expert. Every rank gets the same counts."""
-        return np.array(self._native.expert_load(reset), dtype=np.int64)
+        return np.array(self.engine.expert_load(reset), dtype=np.int64)
 
     def link_bytes(self) -> LinkBytes:
         """Bytes that this rank has moved to and from each other rank."""
-        written, read = self._native.link_bytes()
+        written, read = self.engine.link_bytes()
         return LinkBytes(tuple(written), tuple(read))
 
     def paths(self) -> tuple[Path, ...]:
         """How this rank reaches each rank."""
-        return tuple(Path(*self._native.path(peer)[1:]) for peer in range(self.world_size))
+        return tuple(Path(**self.engine.path(peer)) for peer in range(self.world_size))
 
     def network(self) -> Network | None:
         """This rank's link between nodes, with its totals so far. ``None`` on one node."""
-        fields = self._native.network()
+        fields = self.engine.network()
         return None if fields is None else Network(**fields)
 
     @property
@@ -266,16 +283,16 @@ class Communicator(Overlap):
     @property
     def info(self) -> Info:
         """What this communicator chose and allocated."""
-        return Info(**self._native.info())
+        return Info(**self.engine.info())
 
     def close(self) -> None:
         """Finish this rank's operations and leave the group. Tensors and plans stay valid."""
-        self._native.close()
-        self._frameworks.let_go(self._native)
+        self.engine.close()
+        self.frameworks.release(self.engine)
 
     def __del__(self) -> None:
-        if "_native" in self.__dict__:
-            self._frameworks.let_go(self._native)
+        if "engine" in self.__dict__:
+            self.frameworks.release(self.engine)
 
     def __deepcopy__(self, _: object) -> Communicator:
         """A model's copy shares its communicator, as any layers may."""

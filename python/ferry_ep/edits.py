@@ -1,4 +1,4 @@
-"""Keeps edits in place from changing a result unnoticed."""
+"""Detects a caller's edits in place that would otherwise change a result without an error."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 from ferry_ep.frameworks import Frameworks
 from ferry_ep.frameworks.base import Framework
-from ferry_ep.plans import Plan, Recorded
+from ferry_ep.plans import Plan, TensorPlan
 from ferry_ep.results import Tensor
 from ferry_ep.rules import Rules
 
@@ -19,10 +19,10 @@ EDITED_WEIGHTS = (
 _MOST_WATCHED = 6
 
 
-class Guard:
-    """For the inputs of an operation that goes on reading them after its call has returned.
+class InputGuard:
+    """Protects the inputs of an operation that goes on reading them after its call has returned.
 
-    It watches those whose framework counts their edits, and copies the others.
+    It watches an input whose edits the framework counts, and copies any other.
     """
 
     __slots__ = ("_frameworks", "_watched", "copied")
@@ -43,14 +43,17 @@ class Guard:
         if value is None:
             return None
         if isinstance(value, Rules):
-            return Rules._make((*self.keep(name, value[:2], None, before_copy), *value[2:]))
+            return value._replace(
+                to_ranks=self.keep(name, value.to_ranks, None, before_copy),
+                counts=self.keep(name, value.counts, None, before_copy),
+            )
         if isinstance(value, (tuple, list)) and len(value) <= 2:
             return tuple(self.keep(name, each, None, before_copy) for each in value)
         framework = self._frameworks.find(value)
         if framework is None:
             return value
-        if (stamp := framework.stamp(value)) is not None:
-            self._watched.append((name, framework.stamp, value, stamp))
+        if (state := framework.edit_state(value)) is not None:
+            self._watched.append((name, framework.edit_state, value, state))
             return value
         if before_copy is not None:
             before_copy(value)
@@ -58,14 +61,14 @@ class Guard:
         return (copy or framework.clone)(framework.plain(value, name))
 
     def pin(self, name: str, value: Any) -> None:
-        """For an argument whose values may change, but not its memory."""
-        for tensor in value[:2] if isinstance(value, tuple | list) else (value,):
+        """Watch only the address of an argument whose values are allowed to change."""
+        for tensor in value[:2] if isinstance(value, (tuple, list)) else (value,):
             framework = None if tensor is None else self._frameworks.find(tensor)
             if framework is not None:
                 self._watched.append((name, framework.address, tensor, framework.address(tensor)))
 
     def __call__(self) -> str | None:
-        """Why the operation cannot be finished, if it cannot."""
+        """Gives the error's text if a watched input has changed, and otherwise None."""
         for name, look, tensor, seen in self._watched:
             if look(tensor) != seen:
                 return (
@@ -76,31 +79,32 @@ class Guard:
 
 
 def still_watched(plan: Plan) -> tuple[tuple[Tensor, object], ...]:
-    """A plan may be repeated without end, so it keeps its first weights and the last few."""
-    issued = plan.issued
-    return issued if len(issued) <= _MOST_WATCHED else (issued[0], *issued[2:])
+    """A plan may be repeated without end, so it keeps only its first weights and the last few."""
+    returned = plan.returned_weights
+    return returned if len(returned) <= _MOST_WATCHED else (returned[0], *returned[2:])
 
 
-def issue_weights(framework: Framework, plan: Plan, weights: Tensor) -> None:
-    """Note in the plan how the weights were when a dispatch returned them."""
-    plan.issued = (*still_watched(plan), (weights, framework.version(weights)))
+def note_returned_weights(framework: Framework, plan: Plan, weights: Tensor) -> None:
+    """Keep the weights' version in the plan, so that a combine can tell if they were edited."""
+    plan.returned_weights = (*still_watched(plan), (weights, framework.version(weights)))
 
 
-def differ_in_value(issued: Tensor, copy: Tensor, plan: Any) -> bool:
-    """An edit within a compiled graph gives a new tensor, whose version shows nothing afterwards.
+def differ_in_value(returned: Tensor, copy: Tensor, plan: Any) -> bool:
+    """Whether the returned weights differ from the plan's copy of them.
 
-    On a GPU this makes the host wait, so it is left out where a capacity says that none may.
+    An edit within a compiled graph gives a new tensor, so no version shows it. On a GPU comparing
+    makes the host wait, so this is skipped under a capacity, which promises that the host does not.
     """
-    if issued.is_cuda and getattr(plan, "capacity", None) is not None:
+    if returned.is_cuda and getattr(plan, "capacity", None) is not None:
         return False
-    return not issued.allclose(copy, rtol=0, atol=0, equal_nan=True)
+    return not returned.allclose(copy, rtol=0, atol=0, equal_nan=True)
 
 
 def weights_were_edited(frameworks: Frameworks, plan: Any) -> bool:
-    compiled = type(plan) is Recorded and plan.compiled and plan.issued
-    if compiled and differ_in_value(plan.issued[-1][0], plan.anchor, plan):
+    compiled = type(plan) is TensorPlan and plan.compiled and plan.returned_weights
+    if compiled and differ_in_value(plan.returned_weights[-1][0], plan.anchor, plan):
         return True
-    for weights, version in getattr(plan, "issued", ()):
+    for weights, version in getattr(plan, "returned_weights", ()):
         if frameworks.of(weights).version(weights) != version:
             return True
     return False

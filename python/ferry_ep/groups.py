@@ -1,15 +1,15 @@
-"""Ways for ranks to meet. Ferry needs only an all-gather of bytes, at start."""
+"""Adapts each framework's process group. To start, Ferry needs only an all-gather of bytes."""
 
 from __future__ import annotations
 
 import sys
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, runtime_checkable
 
 from ferry_ep.errors import PeerError, UsageError
-from ferry_ep.recovery import Store
 
 
 @runtime_checkable
@@ -26,8 +26,31 @@ class Group(Protocol):
         """Return every rank's ``data``, in rank order. All have the same length."""
 
 
+class AbortableGroup(ABC):
+    """A ``Group`` that may learn, while a communicator is being made, that this cannot succeed."""
+
+    @abstractmethod
+    def poll(self) -> None:
+        """Is called again and again while the constructor waits, and ends that by raising."""
+
+
+class Store(Protocol):
+    """The part of ``torch.distributed.Store`` that a recovery needs."""
+
+    def set(self, key: str, value: bytes, /) -> None: ...
+
+    def get(self, key: str, /) -> bytes: ...
+
+    def check(self, keys: list[str], /) -> bool: ...
+
+    def compare_set(self, key: str, expected: bytes, desired: bytes, /) -> bytes:
+        """Ferry passes an empty ``expected``: set the key unless it is set already."""
+
+
 @dataclass(frozen=True)
 class _Members:
+    """A ``Group``, with what else is known about the framework's group that it came from."""
+
     rank: int
     size: int
     gather: Callable[[bytes], Sequence[bytes]]
@@ -36,14 +59,14 @@ class _Members:
     process_group: Any = None
     fake: bool = False
     refusal: str | None = None
-    """Why this rank cannot go on. It still meets the others, so that all of them raise."""
+    """Why this rank cannot go on. It still joins the all-gather, so that all of them raise."""
 
     def all_gather(self, data: bytes, /) -> Sequence[bytes]:
         return self.gather(data)
 
 
 class _MemoryStore:
-    """For threads. Each of these is one step of a dict, which no other thread can interrupt."""
+    """A ``Store`` for threads. It needs no lock, because each dict operation is atomic."""
 
     def __init__(self) -> None:
         self._values: dict[str, bytes] = {}
@@ -88,7 +111,7 @@ def thread_group(size: int, timeout: float = 600.0) -> list[Group]:
 
 
 def _through_process_group(dist: Any, group: Any) -> Group:
-    """Asks only the group: ``dist.get_rank`` and its like know just those that torch registered."""
+    """Uses the group's own methods: ``dist.get_rank`` knows only registered groups."""
 
     def gather(data: bytes) -> list[bytes]:
         everyone = [b""] * group.size()
@@ -112,7 +135,7 @@ def _store_of(dist: Any, group: Any) -> Store | None:
 
 
 def backend_name(group: Any, device: Any) -> str:
-    """What carries a torch device's tensors in a process group. A ``RuntimeError`` if nothing."""
+    """The group's back end for a torch device. Raises a ``RuntimeError`` if it has none."""
     # A group that is implemented in Python has no back ends, and is its own.
     return str((group._get_backend(device) if group._device_types else group).name())
 
@@ -138,15 +161,15 @@ def _through_store(store: Any, rank: int | None, size: int | None) -> Group:
         raise UsageError("create: a Store knows no ranks; pass rank= and world_size= with it")
 
     def gather(data: bytes) -> list[bytes]:
-        # Each rank counts its own meetings, so one store serves any number of communicators.
-        meeting = store.add(f"ferry/{size}/meetings/{rank}", 1)
-        store.set(f"ferry/{size}/{meeting}/{rank}", data)
-        return [bytes(store.get(f"ferry/{size}/{meeting}/{peer}")) for peer in range(size)]
+        # Each rank counts its own all-gathers, so one store serves any number of communicators.
+        number = store.add(f"ferry/{size}/meetings/{rank}", 1)
+        store.set(f"ferry/{size}/{number}/{rank}", data)
+        return [bytes(store.get(f"ferry/{size}/{number}/{peer}")) for peer in range(size)]
 
     return _Members(rank, size, gather, store)
 
 
-def meet(group: Any, rank: int | None = None, size: int | None = None) -> Group:
+def as_group(group: Any, rank: int | None = None, size: int | None = None) -> Group:
     """Adapt whatever the user passed as a group. Imports no framework."""
     members = _adapt(group, rank, size)
     if rank in (None, members.rank) and size in (None, members.size):

@@ -1,35 +1,45 @@
-"""A communicator's whole calls: dispatch and combine, and the heap that serves them."""
+"""A communicator's dispatch and combine, and the heap that serves them.
+
+Each call packs its options into a named tuple. If autograd, a compiler or a tensor without values
+is involved, it goes through a torch operator. Otherwise it goes straight to the engine.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
-from ferry_ep import _native, edits, operators, spare
+from ferry_ep import edits, operators, spare
+from ferry_ep.engines.interface import Engine
 from ferry_ep.errors import UsageError
 from ferry_ep.frameworks import Frameworks
-from ferry_ep.operators import own
-from ferry_ep.plans import Plan
+from ferry_ep.frameworks.compiler import compiling, outside_graph
+from ferry_ep.operators import engine_plan
+from ferry_ep.options import (
+    CombineOptions,
+    DispatchOptions,
+    Layout,
+    Operation,
+    Quantize,
+    Rows,
+    ScaleLayout,
+)
+from ferry_ep.plans import Plan, TensorPlan
 from ferry_ep.results import Dispatched, Tensor
 from ferry_ep.rules import Rules
 
-Layout = Literal["expert", "rank", "masked"]
-Quantize = Literal["fp8", "fp8_pow2", "fp8_ue8m0"]
-ScaleLayout = Literal["row", "column"]
-Operation = Literal["dispatch", "combine"]
-Rows = Tensor | tuple[Tensor, Tensor]
-
 
 class Operations:
-    """A part of ``Communicator``, which sets these attributes."""
+    """A base class of ``Communicator``, which sets these attributes."""
 
-    route: str
-    _native: _native.Communicator
-    _frameworks: Frameworks
+    engine: Engine
+    frameworks: Frameworks
     _name: str
+    """The name by which the operators find the engine."""
     _drops: bool
+    """Whether the placement leaves an expert out, so that its slots are dropped."""
 
     def dispatch(
         self,
@@ -75,60 +85,92 @@ class Operations:
             zero_spare: Whether to zero the rows that a capacity leaves spare. By default that is
                 done wherever gradients may be computed, since they would reach the experts'.
         """
-        options = (layout, alignment, capacity, quantize, scale_layout, plan, num_experts)
-        inputs = (x, topk_idx, topk_weights)
-        return self._dispatch(inputs, (*options, rules, waited, heap), zero_spare)
+        options = DispatchOptions(
+            layout,
+            alignment,
+            capacity,
+            quantize,
+            scale_layout,
+            plan,
+            num_experts,
+            rules,
+            waited,
+            heap,
+        )
+        return self._dispatch(x, topk_idx, topk_weights, options, zero_spare)
 
     def _dispatch(
         self,
-        inputs: tuple[Any, Any, Any],
-        options: tuple[Any, ...],
+        x: Any,
+        topk_idx: Any,
+        topk_weights: Any,
+        options: DispatchOptions,
         zero_spare: bool | None,
-        eager: bool = False,
+        retried: bool = False,
     ) -> Dispatched:
-        x, topk_idx, weights = inputs
-        capacity, plan = options[2], options[5]
-        if self.route == "alone" and not operators.compiling():
-            self._frameworks.streamed.follow(x)
-        if not operators.needed(plan, x, weights):
-            if plan is not None:
-                options = (*options[:5], own(self._native, plan), *options[6:])
-            got = self._native.dispatch(*inputs, options)
-            return self._arrived(got, self._dropped(topk_idx), plan, zero_spare)
+        self.frameworks.follow(x)
+        plan = options.plan
+        if operators.needed(plan, x, topk_weights):
+            got = self._dispatch_by_operator(
+                x, topk_idx, topk_weights, options, zero_spare, retried
+            )
+        else:
+            if type(plan) is TensorPlan:
+                options = options._replace(plan=engine_plan(self.engine, plan))
+            got = self.engine.dispatch(x, topk_idx, topk_weights, options)
+            self._finish_dispatch(got, plan, zero_spare)
+        if self._drops:
+            got.dropped = self._dropped(topk_idx)
+        return got
+
+    def _dispatch_by_operator(
+        self,
+        x: Any,
+        topk_idx: Any,
+        topk_weights: Any,
+        options: DispatchOptions,
+        zero_spare: bool | None,
+        retried: bool,
+    ) -> Dispatched:
+        """A call that no operator takes is tried once more as eager code, before it is refused."""
         from ferry_ep.operators import calls
 
-        result = calls.dispatch(self._name, *inputs, options, zero_spare)
-        if not isinstance(result, str):
-            result.dropped = self._dropped(topk_idx)
-            if plan is not None and not operators.compiling():
-                plan.issued = result.plan.detach().issued
-            return result
-        if eager:
-            self.refuse("dispatch", result, host_waits=capacity is None and plan is None)
-        return operators.outside_graph(lambda: self._dispatch(inputs, options, zero_spare, True))
+        got = calls.dispatch(self._name, x, topk_idx, topk_weights, options, zero_spare)
+        if not isinstance(got, str):
+            if options.plan is not None and not compiling():
+                options.plan.returned_weights = got.plan.detach().returned_weights
+            return got
+        if retried:
+            self.refuse("dispatch", got, host_waits=options.host_waits)
+        return outside_graph(
+            lambda: self._dispatch(x, topk_idx, topk_weights, options, zero_spare, True)
+        )
 
-    def _arrived(
-        self, got: tuple[Any, ...], dropped: Tensor | None, earlier: Plan | None, zero: bool | None
-    ) -> Dispatched:
-        """From what a route's dispatch gives."""
-        x, counts, weights, ids, plan, host_counts = got
-        if weights is not None or plan.capacity is not None:
-            framework = self._frameworks.of(counts)
-            if plan.capacity is not None:
-                zeroed = spare.choose(zero, earlier, framework.may_train)
-                if zeroed:
-                    spare.zero(self._native, framework, plan, counts, x, weights)
-                if earlier is not plan:
-                    plan.zeroed = zeroed
-            if weights is not None and plan.layout != "rank":
-                edits.issue_weights(framework, plan, weights)
-                if earlier is not None and earlier is not plan:  # It was made for an operator.
-                    earlier.issued = (*edits.still_watched(earlier), *plan.issued)
-        return Dispatched(x, counts, weights, ids, plan, dropped, host_counts)
+    def _finish_dispatch(
+        self, got: Dispatched, given: Plan | None, zero_spare: bool | None
+    ) -> None:
+        """Zero the spare rows of an engine's result, and start to watch its weights for edits.
+
+        ``given`` is the plan that the caller passed, if any.
+        """
+        plan, weights = got.plan, got.weights
+        has_spare_rows = plan.capacity is not None
+        if weights is None and not has_spare_rows:
+            return
+        framework = self.frameworks.of(got.counts)
+        if has_spare_rows:
+            zeroed = spare.choose(zero_spare, given, framework.may_train)
+            if zeroed:
+                spare.zero(self.engine, framework, got)
+            if given is not plan:
+                plan.zeroed = zeroed
+        if weights is not None and plan.layout != "rank":
+            edits.note_returned_weights(framework, plan, weights)
+            if given is not None and given is not plan:  # The caller's is a TensorPlan.
+                given.returned_weights = (*edits.still_watched(given), *plan.returned_weights)
 
     def _dropped(self, topk_idx: Tensor | None) -> Tensor | None:
-        flagged = self._drops and topk_idx is not None
-        return self._frameworks.missing_among(topk_idx) if flagged else None
+        return None if topk_idx is None else self.frameworks.missing_among(topk_idx)
 
     def combine(
         self,
@@ -160,27 +202,37 @@ class Operations:
             waited: As for ``dispatch``.
             heap: Whether a large sum on the CPU may be put in the heap.
         """
-        return self._combine(x, plan, (weighted, bias, out, topk_idx, topk_weights, waited, heap))
+        options = CombineOptions(weighted, bias, out, topk_idx, topk_weights, waited, heap)
+        return self._combine(x, plan, options)
 
     def _combine(
-        self, x: Tensor, plan: Any, options: tuple[Any, ...], eager: bool = False
+        self, x: Tensor, plan: Any, options: CombineOptions, retried: bool = False
     ) -> Tensor:
-        if not operators.compiling():
-            self._require_weights_unedited(plan, options)
-        if not operators.needed(plan, x, *options[1:5]):
-            return self._native.combine(x, own(self._native, plan), options)
+        if operators.needed(
+            plan, x, options.bias, options.out, options.topk_idx, options.topk_weights
+        ):
+            return self._combine_by_operator(x, plan, options, retried)
+        self._require_weights_unedited(plan, options)
+        return self.engine.combine(x, engine_plan(self.engine, plan), options)
+
+    def _combine_by_operator(
+        self, x: Tensor, plan: Any, options: CombineOptions, retried: bool
+    ) -> Tensor:
         from ferry_ep.operators import calls
 
+        if not compiling():  # In compiled code the operator looks for edits itself.
+            self._require_weights_unedited(plan, options)
         total = calls.combine(self._name, x, plan, options)
         if not isinstance(total, str):
             return total
-        if eager:
+        if retried:
             self.refuse("combine", total)
-        return operators.outside_graph(lambda: self._combine(x, plan, options, True))
+        return outside_graph(lambda: self._combine(x, plan, options, True))
 
-    def _require_weights_unedited(self, plan: Any, options: tuple[Any, ...]) -> None:
-        applied = options[0] is not False and options[4] is None
-        if applied and edits.weights_were_edited(self._frameworks, plan):
+    def _require_weights_unedited(self, plan: Any, options: CombineOptions) -> None:
+        if options.weighted is False or options.topk_weights is not None:
+            return
+        if edits.weights_were_edited(self.frameworks, plan) and options.weighted:
             self.refuse("combine", edits.EDITED_WEIGHTS)
 
     def refuse(self, operation: Operation, reason: str, *, host_waits: bool = False) -> NoReturn:
@@ -188,7 +240,7 @@ class Operations:
 
         ``host_waits`` says that it would have been a dispatch with neither capacity nor plan.
         """
-        self._native.refuse(operation, reason, host_waits)
+        self.engine.refuse(operation, reason, host_waits)
 
     def empty(self, shape: int | Sequence[int], dtype: Any) -> Tensor:
         """Allocate a tensor in the heap, or an ordinary one if the heap is full.
@@ -198,9 +250,9 @@ class Operations:
         dims = (shape,) if isinstance(shape, int | np.integer) else tuple(shape)
         if not all(isinstance(n, int | np.integer) and n >= 0 for n in dims):
             raise UsageError(f"empty: shape is {shape!r}, but must hold integers of 0 or more")
-        return self._frameworks.empty(self._native, tuple(map(int, dims)), dtype)
+        return self.frameworks.empty(self.engine, tuple(map(int, dims)), dtype)
 
     def in_heap(self, tensor: Tensor) -> bool:
         """Whether peers can address ``tensor`` where it lies."""
-        framework = self._frameworks.find(tensor)
-        return framework is not None and self._native.in_heap(framework.address(tensor))
+        framework = self.frameworks.find(tensor)
+        return framework is not None and self.engine.in_heap(framework.address(tensor))

@@ -1,4 +1,8 @@
-"""A communicator's calls that return before they have ended: the halves, and its own stream."""
+"""A communicator's calls that return before their operation has ended.
+
+The halves split an operation into a send and a receive on the caller's stream. The ``_async`` calls
+run a whole operation on the communicator's own stream.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +11,24 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from ferry_ep import edits, operators
+from ferry_ep import operators
+from ferry_ep.edits import InputGuard
+from ferry_ep.engines.interface import Ticket
 from ferry_ep.errors import UsageError
-from ferry_ep.operations import Layout, Operation, Operations, Quantize, Rows, ScaleLayout
-from ferry_ep.operators import own
+from ferry_ep.frameworks.compiler import compiling, outside_graph
+from ferry_ep.operations import Operations
+from ferry_ep.operators import engine_plan
+from ferry_ep.options import (
+    CombineOptions,
+    DispatchOptions,
+    Layout,
+    Operation,
+    Quantize,
+    Rows,
+    ScaleLayout,
+)
 from ferry_ep.pending import Pending
-from ferry_ep.plans import Plan
+from ferry_ep.plans import Plan, TensorPlan
 from ferry_ep.results import Dispatched, Tensor
 from ferry_ep.rules import Rules
 
@@ -26,23 +42,25 @@ def _by_name(names: Sequence[str], args: Sequence[Any], options: dict[str, Any])
 
 
 class Overlap(Operations):
-    """A part of ``Communicator``."""
+    """A base class of ``Communicator``."""
 
-    _held: WeakValueDictionary[int, Pending[Any]]
-    """By ticket: the operations that somebody may still wait for."""
+    _held: WeakValueDictionary[Ticket, Pending[Any]]
+    """The operations that the caller may still wait for."""
 
-    def _require_no_gradient(
-        self,
-        operation: Operation,
-        plan: Any,
-        *inputs: Any,
-        host_waits: bool = False,
-    ) -> None:
+    def _runs_whole(
+        self, operation: Operation, plan: Any, *inputs: Any, host_waits: bool = False
+    ) -> bool:
+        """Settles a send half for which ``operators.needed`` holds, though no operator is a half.
+
+        A call that needs a gradient is refused. Compiled code breaks its graph at the engine's
+        half. That leaves meta and fake tensors, for which the whole operation runs at once.
+        """
         if operators.records(plan, *inputs):
             reason = (
                 f"{operation}_send records no gradient. Use {operation}_async, or torch.no_grad()"
             )
             self.refuse(operation, reason, host_waits=host_waits)
+        return not compiling()
 
     def dispatch_send(
         self,
@@ -68,27 +86,44 @@ class Overlap(Operations):
         The inputs may change as soon as this returns: where the receive half reads ``x``, this
         copies it. ``guard=False`` spares that copy, for an ``x`` that stays as it is.
         """
-        native, waits = self._native, capacity is None and plan is None
-        self._require_no_gradient("dispatch", plan, x, topk_weights, host_waits=waits)
-        first = (layout, alignment, capacity, quantize, scale_layout)
-        last = (num_experts, rules, waited, heap)
-        if self.route != "native":  # These have no halves.
-            whole = self._dispatch((x, topk_idx, topk_weights), (*first, plan, *last), zero_spare)
+        options = DispatchOptions(
+            layout,
+            alignment,
+            capacity,
+            quantize,
+            scale_layout,
+            plan,
+            num_experts,
+            rules,
+            waited,
+            heap,
+        )
+        if operators.needed(plan, x, topk_weights) and self._runs_whole(
+            "dispatch", plan, x, topk_weights, host_waits=options.host_waits
+        ):
+            whole = self._dispatch(x, topk_idx, topk_weights, options, zero_spare)
             return Pending(lambda _: whole, reserve=lambda: whole)
-        watch = None
+        self.frameworks.follow(x)
+        engine, watch = self.engine, None
         if waited is not None:
-            watch = edits.Guard(self._frameworks)
-            self._or_refuse("dispatch", functools.partial(watch.pin, "waited", waited), waits)
-        options = (*first, own(native, plan), *last)
-        ticket = native.dispatch_send(x, topk_idx, topk_weights, options, bool(guard), watch)
-        dropped = self._dropped(topk_idx)
+            watch = InputGuard(self.frameworks)
+            pin = functools.partial(watch.pin, "waited", waited)
+            self._or_refuse("dispatch", pin, options.host_waits)
+        if type(plan) is TensorPlan:
+            options = options._replace(plan=engine_plan(engine, plan))
+        ticket = engine.dispatch_send(x, topk_idx, topk_weights, options, bool(guard), watch)
+        dropped = self._dropped(topk_idx) if self._drops else None
 
         def reserve() -> Dispatched:
-            got = native.dispatch_reserve(ticket)
-            return Dispatched(*got[:5], dropped, got[5])
+            got = engine.dispatch_reserve(ticket)
+            got.dropped = dropped
+            return got
 
         def finish(_: bool) -> Dispatched:
-            return self._arrived(native.dispatch_receive(ticket), dropped, plan, zero_spare)
+            got = engine.dispatch_receive(ticket)
+            self._finish_dispatch(got, plan, zero_spare)
+            got.dropped = dropped
+            return got
 
         pending = self._held[ticket] = Pending(finish, reserve=reserve)
         return pending
@@ -109,67 +144,60 @@ class Overlap(Operations):
     ) -> Pending[Tensor]:
         """Run the send half of ``combine``. ``wait`` runs the receive half and reads ``bias``.
 
-        That reads the other inputs too. So ``wait`` raises if torch has counted an edit to one, and
-        where it counts none for just that tensor, this copies it. ``guard=False`` does neither.
+        The receive half reads the other inputs too. So ``wait`` raises if one has been edited in
+        place, and an input whose edits cannot be detected is copied. ``guard=False`` does neither.
         """
-        native = self._native
-        self._require_no_gradient("combine", plan, x, bias, out, topk_weights)
-        watch = edits.Guard(self._frameworks) if guard else None
+        runs_whole = operators.needed(plan, x, bias, out, topk_weights) and self._runs_whole(
+            "combine", plan, x, bias, out, topk_weights
+        )
+        watch = InputGuard(self.frameworks) if guard and not runs_whole else None
         if watch is not None:
 
             def kept() -> tuple[Tensor, Tensor, Tensor]:
-                for name, value in (("bias", bias), ("out", out), ("waited", waited)):
-                    if value is not None:
+                if bias is not None or out is not None or waited is not None:
+                    for name, value in (("bias", bias), ("out", out), ("waited", waited)):
                         watch.pin(name, value)
-                rows = watch.keep("x", x, lambda plain: self._copy_rows(plan, plain))
                 return (
-                    rows,
-                    watch.keep("topk_idx", topk_idx),
-                    watch.keep("topk_weights", topk_weights),
+                    watch.keep("x", x, lambda plain: self._copy_rows(plan, plain)),
+                    None if topk_idx is None else watch.keep("topk_idx", topk_idx),
+                    None if topk_weights is None else watch.keep("topk_weights", topk_weights),
                 )
 
             x, topk_idx, topk_weights = self._or_refuse("combine", kept)
-        options = (weighted, bias, out, topk_idx, topk_weights, waited, heap)
-        if self.route != "native":
-            quietly = self._frameworks.streamed.without_gradients
-
-            def finish(_: bool) -> Tensor:
-                if watch is not None and (reason := watch()) is not None:
-                    self.refuse("combine", reason)
-                with quietly():
-                    return self._combine(x, plan, options)
-
-            return Pending(finish)
+        options = CombineOptions(weighted, bias, out, topk_idx, topk_weights, waited, heap)
+        if runs_whole:
+            whole = self._combine(x, plan, options)
+            return Pending(lambda _: whole)
         self._require_weights_unedited(plan, options)
-        ticket = native.combine_send(x, own(native, plan), options, watch)
-        pending = Pending(
-            lambda keep_input: self._native.combine_receive(ticket, keep_input),
-            lambda: self._native.combine_release(ticket),
+        ticket = self.engine.combine_send(x, engine_plan(self.engine, plan), options, watch)
+        pending = self._held[ticket] = Pending(
+            lambda keep_input: self.engine.combine_receive(ticket, keep_input),
+            lambda: self.engine.combine_release(ticket),
         )
-        self._held[ticket] = pending
         return pending
 
     def _copy_rows(self, plan: Any, x: Tensor) -> Tensor:
-        """Of a combine's input: just the rows that it reads, into the heap if they lie there."""
-        framework, shape = self._frameworks.of(x), tuple(x.shape)
-        if self.route != "native":
-            return framework.clone(x)
+        """Copy the rows of ``x`` that a combine reads. The copy is in the heap if ``x`` is."""
+        framework, shape = self.frameworks.of(x), tuple(x.shape)
         if self.in_heap(x):
-            copy = framework.empty_in_heap(self._native, shape, x.dtype, exposed=False)
+            copy = framework.empty_in_heap(self.engine, shape, x.dtype, exposed=False)
         else:
+            self.frameworks.follow(x)
             copy = framework.empty(shape, x.dtype)
         try:
-            self._native.copy_rows(own(self._native, plan), (x, copy))
+            self.engine.copy_rows(engine_plan(self.engine, plan), x, copy)
         except UsageError:
-            return x  # The combine says what is wrong with it.
+            return x  # The combine will say what is wrong with it, on every rank.
         return copy
 
-    def _or_refuse(self, operation: Operation, prepare: Callable[[], T], waits: bool = False) -> T:
-        """Whatever goes wrong before an operation, the peers must not be left waiting."""
+    def _or_refuse(
+        self, operation: Operation, prepare: Callable[[], T], host_waits: bool = False
+    ) -> T:
+        """Call ``prepare``. If it raises, the operation fails on every rank, so that none waits."""
         try:
-            return operators.outside_graph(prepare)
+            return outside_graph(prepare)
         except Exception as error:
-            self.refuse(operation, str(error), host_waits=waits)
+            self.refuse(operation, str(error), host_waits=host_waits)
 
     def dispatch_async(
         self, *args: Any, after: Any = None, guard: bool = True, **options: Any
@@ -180,16 +208,16 @@ class Overlap(Operations):
         inputs are guarded as in ``combine_send``; if one is copied, it starts after both.
         """
         options = _by_name(("x", "topk_idx", "topk_weights"), args, options)
-        return self._aside("dispatch", self.dispatch, options, after, guard)
+        return self._run_async("dispatch", self.dispatch, options, after, guard)
 
     def combine_async(
         self, *args: Any, after: Any = None, guard: bool = True, **options: Any
     ) -> Pending[Tensor]:
         """Run ``combine`` on the communication stream, as ``dispatch_async`` does."""
         options = _by_name(("x", "plan"), args, options)
-        return self._aside("combine", self.combine, options, after, guard)
+        return self._run_async("combine", self.combine, options, after, guard)
 
-    def _aside(
+    def _run_async(
         self,
         operation: Operation,
         call: Callable[..., T],
@@ -197,12 +225,11 @@ class Overlap(Operations):
         after: Any,
         guard: bool,
     ) -> Pending[T]:
-        if self._native.device_index < 0:  # The CPU and the routes in torch have no such stream.
-            if after is not None and self.route != "native":
-                after.wait()
+        if self.engine.device_index < 0:  # Only the native engine on a GPU has such a stream.
+            self.frameworks.wait_for(after)
             result = call(**options)
             return Pending(lambda _: result)
-        streamed, watch = self._frameworks.streamed, edits.Guard(self._frameworks)
+        framework, watch = self.frameworks.stream_owner, InputGuard(self.frameworks)
 
         def kept(name: str, value: Any) -> Any:
             if name == "waited" or value is options.get("out"):
@@ -210,12 +237,12 @@ class Overlap(Operations):
             return watch.keep(name, value, before_copy=before_copy)
 
         def before_copy(tensor: Tensor) -> None:
-            streamed.follow_event(after)
-            streamed.share_with_current_stream(tensor)  # It may have been made on another.
+            framework.follow_event(after)
+            framework.share_with_current_stream(tensor)  # Another stream may have allocated it.
 
-        def vet() -> None:
+        def require_unedited() -> None:
             if (reason := watch()) is not None:
-                self._native.abandon(operation, reason)
+                self.engine.abandon(operation, reason)
 
         if guard:
             planned = options.get("capacity") is not None or options.get("plan") is not None
@@ -223,4 +250,6 @@ class Overlap(Operations):
                 operation, lambda: {name: kept(name, v) for name, v in options.items()}, not planned
             )
         start = None if watch.copied else after
-        return streamed.aside(lambda: call(**options), tuple(options.values()), start, vet)
+        return framework.run_async(
+            lambda: call(**options), tuple(options.values()), start, require_unedited
+        )

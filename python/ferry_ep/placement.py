@@ -16,7 +16,7 @@ _EMPTY = -1
 def balance(load: Any, world_size: int, experts_per_rank: int) -> NDArray[np.int32]:
     """Make a table for ``Communicator.set_placement`` that keeps the busiest rank's load low.
 
-    Every expert gets a place. Spare places go to replicas of the hottest experts, each of which
+    Every expert gets an entry. Spare entries go to replicas of the hottest experts, each of which
     takes an equal share of its expert's load. No rank holds an expert twice. The table depends on
     the arguments alone, so ranks that pass the same ones need not exchange it.
 
@@ -24,18 +24,18 @@ def balance(load: Any, world_size: int, experts_per_rank: int) -> NDArray[np.int
         load: Rows routed to each expert, as from ``Communicator.expert_load``: a list, an array or
             a tensor.
         world_size: Ranks in the group.
-        experts_per_rank: Places on each rank.
+        experts_per_rank: How many physical experts each rank has room for.
 
     Returns:
-        int32 ``[world_size, experts_per_rank]`` of expert ids, with -1 for an empty place.
+        int32 ``[world_size, experts_per_rank]`` of expert ids, with -1 for an empty entry.
     """
-    loads = _checked(load, world_size, experts_per_rank)
+    loads = _scaled_loads(load, world_size, experts_per_rank)
     best, lowest = None, np.inf
     # A replica can make things worse: three equal shares pack badly on two ranks. So compare with
     # the table that has none.
-    for places in dict.fromkeys((len(loads), world_size * experts_per_rank)):
-        replicas = _count_replicas(loads, places, most=world_size)
-        # The extra entry is what an empty place, -1, indexes.
+    for entries in dict.fromkeys((len(loads), world_size * experts_per_rank)):
+        replicas = _count_replicas(loads, entries, most=world_size)
+        # An empty entry of the table, which is -1, indexes the appended zero.
         share = np.append(loads / replicas, 0.0)
         table = _deal(share, replicas, world_size, experts_per_rank)
         while _relieve_busiest(table, share):
@@ -44,11 +44,11 @@ def balance(load: Any, world_size: int, experts_per_rank: int) -> NDArray[np.int
         if busiest <= lowest * (1 + 1e-9):
             best, lowest = table, busiest
     assert best is not None
-    # As unsigned numbers, the empty places sort last.
+    # As unsigned numbers, the empty entries sort last.
     return np.sort(best.view(np.uint32), axis=1).view(np.int32)
 
 
-def _checked(load: Any, world_size: int, experts_per_rank: int) -> NDArray[np.float64]:
+def _scaled_loads(load: Any, world_size: int, experts_per_rank: int) -> NDArray[np.float64]:
     """The loads, scaled to at most 1 so that no sum overflows."""
     for name, value in (("world_size", world_size), ("experts_per_rank", experts_per_rank)):
         if not isinstance(value, int | np.integer) or value < 1:
@@ -76,12 +76,12 @@ def _checked(load: Any, world_size: int, experts_per_rank: int) -> NDArray[np.fl
     return scaled
 
 
-def _count_replicas(loads: NDArray[np.float64], places: int, most: int) -> NDArray[np.int64]:
-    """Give each spare place to the expert whose replicas carry the most."""
+def _count_replicas(loads: NDArray[np.float64], entries: int, most: int) -> NDArray[np.int64]:
+    """Give each spare entry to the expert whose replicas carry the most."""
     replicas = np.ones(len(loads), np.int64)
     hottest = [(-load, expert) for expert, load in enumerate(loads) if load > 0 and most > 1]
     heapq.heapify(hottest)
-    for _ in range(places - len(loads)):
+    for _ in range(entries - len(loads)):
         if not hottest:
             break
         _, expert = heapq.heappop(hottest)
@@ -96,7 +96,7 @@ def _deal(
 ) -> NDArray[np.int32]:
     """Deal the replicas, heaviest first, each to the lightest of the ranks that hold the fewest.
 
-    Ranks then never differ by more than one place, so there is always one with room that lacks
+    Ranks then never differ by more than one expert, so there is always one with room that lacks
     the expert.
     """
     table = np.full((ranks, width), _EMPTY, np.int32)
@@ -110,7 +110,7 @@ def _deal(
 
 
 def _relieve_busiest(table: NDArray[np.int32], share: NDArray[np.float64]) -> bool:
-    """Make the swap that most helps the busiest rank, if any does. An empty place swaps too."""
+    """Make the swap that most helps the busiest rank, if any does. An empty entry swaps too."""
     shares = share[table]
     totals = shares.sum(axis=1)
     busiest = int(totals.argmax())
@@ -129,27 +129,27 @@ def _relieve_busiest(table: NDArray[np.int32], share: NDArray[np.float64]) -> bo
     return True
 
 
-def checked(table: ArrayLike, world_size: int, num_experts: int) -> NDArray[np.int64]:
-    """A table that a caller gave to ``set_placement``."""
+def checked_table(table: ArrayLike, world_size: int, num_experts: int) -> NDArray[np.int64]:
+    """Check a table that a caller gave to ``set_placement``, and give it as an array."""
     try:
-        places = np.asarray(table.cpu() if hasattr(table, "cpu") else table)
+        entries = np.asarray(table.cpu() if hasattr(table, "cpu") else table)
     except ValueError as error:
         raise UsageError("set_placement: the table's rows differ in length") from error
-    if places.ndim != 2 or len(places) != world_size or places.dtype.kind not in "iu":
+    if entries.ndim != 2 or len(entries) != world_size or entries.dtype.kind not in "iu":
         raise UsageError(
-            f"set_placement: the table is {places.dtype} {list(places.shape)}, but must hold "
+            f"set_placement: the table is {entries.dtype} {list(entries.shape)}, but must hold "
             f"integers with one row for each of the {world_size} ranks"
         )
-    outside = places[(places < -1) | (places >= num_experts)]
+    outside = entries[(entries < -1) | (entries >= num_experts)]
     if outside.size:
         raise UsageError(
             f"set_placement: the table has the expert {outside[0]}, but ids must be from 0 to "
             f"{num_experts - 1}, or -1 for an empty place"
         )
-    return places.astype(np.int64)
+    return entries.astype(np.int64)
 
 
-def by_default(world_size: int, num_experts: int) -> NDArray[np.int64]:
-    """The table that says what having none does."""
-    places = np.arange(-(-num_experts // world_size) * world_size)
-    return np.where(places < num_experts, places, -1).reshape(world_size, -1)
+def default_table(world_size: int, num_experts: int) -> NDArray[np.int64]:
+    """The placement of a communicator that has been given no table."""
+    entries = np.arange(-(-num_experts // world_size) * world_size)
+    return np.where(entries < num_experts, entries, -1).reshape(world_size, -1)

@@ -1,4 +1,4 @@
-"""What a dispatch returns in order to be undone or repeated."""
+"""A dispatch's plan, with which a combine reverses it and another dispatch repeats it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ class Plan(ABC):
     tokens: int
     rows: int
     arrivals: int
-    """Tokens that reached this rank, if the host waited. Otherwise ``rows``."""
+    """How many tokens reached this rank. Under a capacity that is unknown, and this is ``rows``."""
     topk: int
     layout: str
     capacity: int | None
@@ -23,8 +23,8 @@ class Plan(ABC):
     has_weights: bool
     wide_ids: bool
     """Whether ``topk_idx`` was int64."""
-    issued: tuple[tuple[Any, object], ...] = ()
-    """The weights that its dispatches returned, each with its version then."""
+    returned_weights: tuple[tuple[Any, object], ...] = ()
+    """The weights that its dispatches returned, each with its version then, to detect edits."""
     zeroed: bool | None = False
     """Whether the rows that a capacity left spare were zeroed. None if the caller said not to."""
 
@@ -37,21 +37,22 @@ Plan.register(_native.Plan)
 
 
 @dataclass(eq=False)
-class Recorded(Plan):
+class TensorPlan(Plan):
     """A plan as torch tensors, which autograd can save and a compiler can follow."""
 
     tables: tuple[Any, Any, Any]
-    """What ``parts`` gives, of the route's own plan."""
+    """The engine's own plan: its header, and the tables of what was sent and of what arrived."""
     anchor: Any
     """The rows' weights, or an empty tensor. Whatever uses the plan takes this as an input, so its
     backward pass runs, and before the dispatch's, even on a rank whose experts did nothing.
     """
-    learns: bool
-    """Whether the weights require a gradient."""
+    weights_require_grad: bool
     tokens: int
-    tally: Any
-    """If the host waited, a list or a tensor that ends with the number of arrivals."""
-    # The next seven are an Extent.
+    host_totals: Any
+    """A list or a tensor that ends with the number of arrivals, or None if the host did not wait.
+    From a dispatch, each local expert's count comes before that.
+    """
+    # The next seven fields are those of an engines.outputs.Extent, in its order.
     layout: str
     rows: int
     capacity: int | None
@@ -59,15 +60,17 @@ class Recorded(Plan):
     topk: int
     has_weights: bool
     wide_ids: bool
-    issued: tuple[tuple[Any, object], ...] = ()
+    returned_weights: tuple[tuple[Any, object], ...] = ()
     zeroed: bool | None = False
     compiled: bool = False
     """Whether compiled code made it. ``anchor`` is then a copy of the weights."""
 
     @property
     def arrivals(self) -> int:  # type: ignore[override]
-        return self.rows if self.tally is None else int(self.tally[-1])
+        return self.rows if self.host_totals is None else int(self.host_totals[-1])
 
     def detach(self) -> Plan:
-        issued = tuple((weights.detach(), version) for weights, version in self.issued)
-        return replace(self, anchor=self.anchor.detach(), learns=False, issued=issued)
+        returned = tuple((weights.detach(), version) for weights, version in self.returned_weights)
+        return replace(
+            self, anchor=self.anchor.detach(), weights_require_grad=False, returned_weights=returned
+        )

@@ -1,12 +1,12 @@
-"""How the survivors of a group agree on who they are, and meet again.
+"""How the survivors of a group agree on who they are, and make a new communicator.
 
 They go through numbered attempts in a store. Each attempt settles two keys, and for each the first
 rank to write it decides for all:
 
-    survivors   Who takes part, and where each stands. Only a member of the group that went on last
-                may write it, so a rank that was left out cannot start a group of its own.
+    survivors   Who takes part, and the state of each. Only a member of the latest group to be
+                formed may write it, so a rank that was left out cannot start a group of its own.
     outcome     Whether they go on together. A rank may say so only when all have their new
-                communicator, and any rank that gives up waiting calls the attempt off.
+                communicator, and any rank that gives up waiting aborts the attempt.
 """
 
 from __future__ import annotations
@@ -14,36 +14,26 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ferry_ep.errors import Error, LeftOutError, PeerError, UsageError
+from ferry_ep.groups import AbortableGroup, Store
 
 if TYPE_CHECKING:
     from ferry_ep.communicator import Communicator
 
 _POLL_SECONDS = 0.005
-# A rank that is cut off takes everyone else for lost, and may still reach the store.
+# A minority waits this long before it goes on alone. A rank that is cut off takes everyone else for
+# lost, and may still reach the store.
 _MINORITY_DELAY_SECONDS = 5.0
-# To allocate and connect, or to undo that, may take longer than ranks were given to turn up.
+# Allocating and connecting, or undoing that, may take longer than the caller's timeout.
 _LEAST_SETUP_SECONDS = 30.0
-# For every live rank to see that an attempt is off. It decides only whom an error names.
+# The time for every live rank to see that an attempt is aborted. It decides only which ranks an
+# error names.
 _ROLL_CALL_SECONDS = 2.0
 # Closing a communicator waits for a silent node for up to 10 s.
 _CLOSING_SECONDS = 15.0
 _FORMED = b"formed"
-
-
-class Store(Protocol):
-    """The part of ``torch.distributed.Store`` that a recovery needs."""
-
-    def set(self, key: str, value: bytes, /) -> None: ...
-
-    def get(self, key: str, /) -> bytes: ...
-
-    def check(self, keys: list[str], /) -> bool: ...
-
-    def compare_set(self, key: str, expected: bytes, desired: bytes, /) -> bytes:
-        """Ferry passes an empty ``expected``: set the key unless it is set already."""
 
 
 def time_to_notice(timeout: float, nodes: Sequence[int]) -> float:
@@ -51,7 +41,7 @@ def time_to_notice(timeout: float, nodes: Sequence[int]) -> float:
     return 2 * timeout + 2 if any(nodes) else timeout
 
 
-class Lineage:
+class Membership:
     """One rank's view of a group's attempts. Ranks keep the numbers that they had in that group."""
 
     def __init__(
@@ -59,10 +49,11 @@ class Lineage:
     ) -> None:
         self.store, self.rank, self.size, self.lost = store, rank, size, lost
         self._name, self._attempt = name, 1
-        self._called_off = False
+        self._aborted = False
         self.members = set(range(size))
-        """Of the group that went on last, less those that a later attempt has left out."""
-        self.went_on = False
+        """The ranks of the latest group to be formed, less those that a later attempt left out."""
+        self.has_formed = False
+        """Whether any attempt has succeeded."""
 
     def _key(self, name: str) -> str:
         return f"{self._name}/{self._attempt}/{name}"
@@ -76,9 +67,9 @@ class Lineage:
             if not store.check([self._key("outcome")]):
                 return
             ranks = {rank for rank, _ in json.loads(store.get(self._key("survivors")))}
-            self._called_off = store.get(self._key("outcome")) != _FORMED
-            self.members = self.members & ranks if self._called_off else ranks
-            self.went_on = self.went_on or not self._called_off
+            self._aborted = store.get(self._key("outcome")) != _FORMED
+            self.members = self.members & ranks if self._aborted else ranks
+            self.has_formed = self.has_formed or not self._aborted
             self._attempt += 1
 
     def reopen(self) -> None:
@@ -86,15 +77,15 @@ class Lineage:
         self.catch_up()
         self.store.set(self._key(f"reopened/{self.rank}"), b"1")
 
-    def agree(self, wanted: Collection[int], stand: Any, patience: float) -> Survivors:
+    def agree(self, wanted: Collection[int], state: Any, timeout: float) -> Survivors:
         """Settle who takes part in the attempt that is open: those of ``wanted`` that come in time.
 
-        ``stand`` is what this rank tells the others, as JSON.
+        ``state`` is what this rank tells the others, as JSON.
         """
         store, verdict = self.store, self._key("survivors")
-        if self._called_off:
-            patience = max(patience, _LEAST_SETUP_SECONDS)
-        own = json.dumps(stand).encode()
+        if self._aborted:
+            timeout = max(timeout, _LEAST_SETUP_SECONDS)
+        own = json.dumps(state).encode()
         store.set(self._key(f"here/{self.rank}"), own)
         start, absent = time.monotonic(), set(wanted)
         while not store.check([verdict]):
@@ -104,23 +95,23 @@ class Lineage:
             present = sorted(set(wanted) - absent - lost)
             delay = _MINORITY_DELAY_SECONDS if 2 * len(present) < len(wanted) else 0.0
             if self.rank not in self.members:
-                if waited >= patience:
+                if waited >= timeout:
                     raise self.left_out()
-            elif waited >= delay + (0.0 if absent <= lost else patience):
-                stands = [[p, json.loads(store.get(self._key(f"here/{p}")))] for p in present]
-                store.compare_set(verdict, b"", json.dumps(stands).encode())
+            elif waited >= delay + (0.0 if absent <= lost else timeout):
+                states = [[p, json.loads(store.get(self._key(f"here/{p}")))] for p in present]
+                store.compare_set(verdict, b"", json.dumps(states).encode())
                 break
             time.sleep(_POLL_SECONDS)
         agreed = dict(json.loads(store.get(verdict)))
         if self.rank not in agreed:
             raise self.left_out()
-        left = Survivors(self, self._key(""), agreed, patience)
+        survivors = Survivors(self, self._key(""), agreed, timeout)
         if agreed[self.rank] == json.loads(own):
-            return left
+            return survivors
         # This rank came before, was interrupted, and has moved on since.
-        left.call_off(f"rank {self.rank} has come again")
+        survivors.abort(f"rank {self.rank} has come again")
         self.catch_up()
-        return self.agree(set(wanted) & set(agreed), stand, patience)
+        return self.agree(set(wanted) & set(agreed), state, timeout)
 
     def left_out(self) -> LeftOutError:
         return LeftOutError(
@@ -129,21 +120,21 @@ class Lineage:
         )
 
 
-class Survivors:
+class Survivors(AbortableGroup):
     """The ranks of one attempt, as a ``Group``."""
 
     of_paddle = False
 
     def __init__(
-        self, lineage: Lineage, prefix: str, stands: dict[int, Any], patience: float
+        self, membership: Membership, prefix: str, states: dict[int, Any], timeout: float
     ) -> None:
-        self.store, self._lost, self._prefix = lineage.store, lineage.lost, prefix
-        self._patience = max(patience, _LEAST_SETUP_SECONDS)
+        self.store, self._lost, self._prefix = membership.store, membership.lost, prefix
+        self._timeout = max(timeout, _LEAST_SETUP_SECONDS)
         self._rounds, self._next_poll = 0, 0.0
-        self.stands = stands
-        self.ranks = list(stands)
-        """Their old numbers, in order."""
-        self.rank, self.size = self.ranks.index(lineage.rank), len(stands)
+        self.states = states
+        self.ranks = list(states)
+        """The survivors' numbers in the old group, in order."""
+        self.rank, self.size = self.ranks.index(membership.rank), len(states)
 
     def form(self, build: Callable[[], Communicator]) -> Communicator:
         """The communicator that ``build`` makes of these ranks. All of them get it, or none."""
@@ -155,7 +146,7 @@ class Survivors:
                 return made
             raise self._give_up("another rank gave up")
         except BaseException as error:
-            formed = self.call_off(f"on rank {self.ranks[self.rank]}, {error}") == _FORMED
+            formed = self.abort(f"on rank {self.ranks[self.rank]}, {error}") == _FORMED
             if made is not None and formed and isinstance(error, Error):
                 return made  # The last rank came just as this one gave up on it.
             failure = self._explain(error) if isinstance(error, Error) else error
@@ -163,7 +154,7 @@ class Survivors:
                 made.close()
             raise failure from None
 
-    def line_up(self, formed: Communicator) -> None:
+    def wait_for_closes(self, formed: Communicator) -> None:
         """Wait for the others to close the old communicator, or they would be late in the new."""
         keys = [f"{self._prefix}closed/{rank}" for rank in self.ranks]
         self.store.set(keys[self.rank], b"1")
@@ -171,8 +162,8 @@ class Survivors:
         while not (self.store.check(keys) or formed.lost_ranks() or time.monotonic() > deadline):
             time.sleep(_POLL_SECONDS)
 
-    def call_off(self, reason: str) -> bytes:
-        """Gives the outcome, which another rank may have settled first."""
+    def abort(self, reason: str) -> bytes:
+        """Try to abort the attempt. Gives its outcome, which another rank may have settled."""
         outcome = self._settle(reason.encode(errors="replace"))
         self.store.set(f"{self._prefix}left/{self.ranks[self.rank]}", b"1")
         return outcome
@@ -181,10 +172,10 @@ class Survivors:
         return bytes(self.store.compare_set(f"{self._prefix}outcome", b"", outcome))
 
     def _give_up(self, reason: str) -> PeerError:
-        return PeerError(self.call_off(reason).decode())
+        return PeerError(self.abort(reason).decode())
 
     def _explain(self, error: Error) -> Error:
-        """Names the ranks that have died or stalled. ``error`` has their new numbers, if any."""
+        """Name the dead or stalled ranks by their old numbers. ``error`` has their new ones."""
         store, key = self.store, f"{self._prefix}missing"
         deadline = time.monotonic() + _ROLL_CALL_SECONDS
         while not store.check([key]):
@@ -215,44 +206,46 @@ class Survivors:
         self._rounds += 1
         keys = [f"{self._prefix}{self._rounds}/{peer}" for peer in self.ranks]
         self.store.set(keys[self.rank], data)
-        deadline = time.monotonic() + self._patience
+        deadline = time.monotonic() + self._timeout
         while not self.store.check(keys):
             self.poll()
             if time.monotonic() > deadline:
-                raise self._give_up(f"a rank took more than {self._patience:g} s")
+                raise self._give_up(f"a rank took more than {self._timeout:g} s")
             time.sleep(_POLL_SECONDS)
         return [bytes(self.store.get(key)) for key in keys]
 
 
-class Stop(NamedTuple):
-    """Where a survivor stands as it calls ``shrink``."""
+class StopPoint(NamedTuple):
+    """Where a survivor had stopped when it called ``shrink``."""
 
     position: int
     """Ferry's own count: see ``Info.position``."""
     at: int | None
 
 
-def meet_survivors(lineage: Lineage, stop: Stop, patience: float) -> tuple[Survivors, int | None]:
+def agree_on_survivors(
+    membership: Membership, stop: StopPoint, timeout: float
+) -> tuple[Survivors, int | None]:
     """The ranks that can go on together, and the step to resume from if they gave theirs."""
-    lineage.catch_up()
-    if lineage.went_on or lineage.rank not in lineage.members:
-        raise lineage.left_out()
-    left = lineage.agree(lineage.members, stop, patience)
-    stops = {rank: Stop(*stand) for rank, stand in left.stands.items()}
+    membership.catch_up()
+    if membership.has_formed or membership.rank not in membership.members:
+        raise membership.left_out()
+    survivors = membership.agree(membership.members, stop, timeout)
+    stops = {rank: StopPoint(*state) for rank, state in survivors.states.items()}
     steps = [each.at for each in stops.values() if each.at is not None]
-    if len(steps) == left.size:
-        return left, min(steps)
-    first = left.ranks[0]
+    if len(steps) == survivors.size:
+        return survivors, min(steps)
+    first = survivors.ranks[0]
     apart = [rank for rank, each in stops.items() if each.position != stops[first].position]
     if not (steps or apart):
-        return left, None
+        return survivors, None
     reason = (
         "only some of the ranks gave at="
         if steps
         else f"ranks {first} and {apart[0]} stopped in different operations, so repeating those "
         "would pair one layer's rows with another's"
     )
-    left.call_off(reason)
+    survivors.abort(reason)
     raise UsageError(
         f"shrink: {reason}. Call shrink(at=step) on every survivor, and resume from its resume_at"
     )

@@ -61,7 +61,11 @@ def _mix(v: NDArray[np.uint32]) -> NDArray[np.uint32]:
 def places(
     topk_idx: Array, placement: ArrayLike | None, weights: Array | None = None, rank: int = 0
 ) -> Indices:
-    """The place, ``holder * width + column``, of each slot of ``rank``'s batch."""
+    """The physical expert that each slot of ``rank``'s batch goes to, or -1.
+
+    That is an index into the flattened placement table. Among an expert's replicas, a hash of the
+    token's index, ids and weights chooses.
+    """
     ids = topk_idx.astype(np.int64)
     if placement is None:
         return ids
@@ -123,7 +127,7 @@ def route(
 
     # All tokens of the group, by (source rank, token).
     all_weights = None if weights is None else np.concatenate(weights)
-    place = np.concatenate(
+    physical = np.concatenate(
         [
             places(ids, placement, None if weights is None else weights[source], source)
             for source, ids in enumerate(topk_idx)
@@ -131,15 +135,15 @@ def route(
     )
     sources = np.repeat(np.arange(len(topk_idx)), [len(ids) for ids in topk_idx])
     tokens = np.concatenate([np.arange(len(ids)) for ids in topk_idx])
-    here = place // width == rank
-    counts = np.bincount(place[here] % width, minlength=local)
+    here = physical // width == rank
+    counts = np.bincount(physical[here] % width, minlength=local)
 
     if layout == "rank":
         picked = np.flatnonzero(here.any(axis=1))
         slots = np.full_like(picked, -1)
         rows, defined = np.arange(len(picked)), _leading_rows(len(picked), capacity)
     else:
-        order = np.argsort(place[here], kind="stable")
+        order = np.argsort(physical[here], kind="stable")
         picked, slots = np.argwhere(here)[order].T
         rows, defined = expert_rows(counts, layout, alignment, capacity)
 
@@ -150,7 +154,7 @@ def route(
 
     row_weights = local_ids = None
     if layout == "rank":
-        local_ids = by_row(np.where(here, place % width, -1)[picked], -1)
+        local_ids = by_row(np.where(here, physical % width, -1)[picked], -1)
         local_ids = local_ids.astype(topk_idx[rank].dtype)
         if all_weights is not None:
             row_weights = by_row(np.where(here, all_weights, np.float32(0))[picked], 0)
@@ -166,7 +170,7 @@ def route(
         counts=counts.astype(np.int32),
         weights=row_weights,
         topk_idx=local_ids,
-        sent_to=place[sources == rank] // width,
+        sent_to=physical[sources == rank] // width,
         sent_weights=None if weights is None else weights[rank],
     )
 
@@ -181,7 +185,7 @@ def dispatch(x: Sequence[Array], route: Route) -> Array:
 
 
 def _round(values: NDArray[np.float32], dtype: np.dtype[Any]) -> Array:
-    """Round to nearest even. The one NaN has every bit set but the sign."""
+    """Round to nearest even. Every NaN becomes the one with every bit set but the sign."""
     result = values.astype(dtype)
     result.view(f"i{dtype.itemsize}")[np.isnan(values)] = np.iinfo(f"i{dtype.itemsize}").max
     return result
@@ -272,7 +276,11 @@ def combine(
 
 @np.errstate(all="ignore")
 def dot(first: Array, second: Array) -> NDArray[np.float32]:
-    """Of each pair of rows. Lane ``l`` adds columns ``l``, ``l + 256``, ..., then lanes halve."""
+    """The dot product of each pair of rows, in the kernels' order of additions.
+
+    Lane ``l`` adds the products of columns ``l``, ``l + 256``, and so on. Then the upper half of
+    the lanes is added to the lower, until one is left.
+    """
     products = first.astype(np.float32) * second.astype(np.float32)
     lanes = np.zeros((*products.shape[:-1], DOT_LANES), np.float32)
     for at in range(0, products.shape[-1], DOT_LANES):

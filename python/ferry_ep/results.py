@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from ferry_ep import _native
 from ferry_ep.plans import Plan
 
 Tensor = Any
@@ -26,11 +27,14 @@ class Dispatched:
     plan: Plan
     """Where every row went. Pass it to ``combine``, or to another ``dispatch``."""
     dropped: Tensor | None = None
-    """Only where some experts have no place, and not with ``plan=``: bool ``[tokens, topk]``, true
-    for each of this rank's slots that went nowhere for that reason, and so is missing from its sum.
+    """bool ``[tokens, topk]``: true for each slot of this rank's tokens whose expert no rank holds,
+    and which is therefore missing from the sum. None if every expert is held, and with ``plan=``.
     """
     host_counts: list[int] | None = None
     """``counts``, if the host waited for them: with neither ``capacity`` nor ``plan``."""
+
+
+_native.require_fields("Dispatched", Dispatched.__match_args__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,13 +51,15 @@ class Info:
     heap_used: int
     host_bytes: int
     identity: int = 0
-    """Random, and the same on every rank."""
+    """A random number that identifies the communicator, and is the same on every rank."""
     refused: int = 0
-    """Connections and messages that were not from this group."""
+    """How many connections and messages were refused because they were not from this group."""
     stuck: bool = False
     """Whether an error has stuck, so that a recovery is due."""
     position: int = 0
-    """Equal on ranks that an error stopped in one operation, or that have finished as many."""
+    """Two ranks have the same position if an error stopped them in the same operation, or if they
+    have finished the same number of operations.
+    """
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,17 +91,17 @@ class Network:
 
     library: str
     fallback: str
-    """Why it has no RDMA. Empty if it has, or if TCP was asked for."""
+    """Why the link does not use RDMA. It is empty if the link does, or if TCP was asked for."""
     memory: str
     """What the link reads and writes: ``"host"``, ``"pinned"`` or ``"gpu"``."""
     memory_bytes: int
     connections: int
     bytes_sent: int
-    """Of every kind: rows, routes, headers and signals."""
+    """This counts everything: rows, routes, headers and signals."""
     messages_sent: int
     chunks_sent: int
     chunks_received: int
     messages_refused: int
-    """As not from this group."""
+    """Messages that were refused because they were not from this group."""
     proxy_seconds: float
-    """That have passed while the link's thread was at work."""
+    """The wall-clock time for which the proxy thread has been busy."""

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
+from ferry_ep import _native
 from ferry_ep.results import Tensor
+
+Order = Literal["rank", "last_slot"]
 
 
 class Rules(NamedTuple):
-    """The last four are kept in the plan, and must be the same on every rank."""
+    """For ``dispatch(rules=)``. The plan keeps the last four, on which all ranks must agree."""
 
     to_ranks: Tensor | None = None
     """bool ``[tokens, ranks]``: where each token goes, for the rank layout. ``topk_idx`` and
-    ``topk_weights`` are then optional and only travel along, and an id out of range is nobody's.
+    ``topk_weights`` are then optional and only travel along, and an id out of range becomes -1.
     A token may go to ``max(topk, 16)`` ranks, or to 256 without ``topk_idx``.
     """
     counts: Tensor | None = None
     """With ``to_ranks``, int32 ``[num_experts]``: this rank's part of ``Dispatched.counts``."""
     all_weights: bool = False
     """In the rank layout, other ranks' slots keep their weights."""
-    order: Literal["rank", "last_slot"] = "rank"
+    order: Order = "rank"
     """Partial sums are added in the order of their ranks, or of the highest slot in each."""
     block: int | None = None
     """Ranks' sums are first added within blocks of this many ranks, in place of within nodes.
@@ -28,3 +31,6 @@ class Rules(NamedTuple):
     """
     max_tokens: int | None = None
     """The most tokens that any rank may have."""
+
+
+_native.require_fields("Rules", Rules._fields)

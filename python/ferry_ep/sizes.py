@@ -17,7 +17,9 @@ class Memory:
     heap_bytes: int
     host_bytes: int
     link_bytes: int = 0
-    """Besides those, across nodes. On a GPU, ``Network.memory`` says where most of it lies."""
+    """What a group that spans nodes takes in addition. On a GPU, ``Network.memory`` says where
+    most of it lies.
+    """
 
     @property
     def device_bytes(self) -> int:
@@ -42,7 +44,7 @@ def memory_needed(
         "max_in_flight": max_in_flight,
         "reduction": reduction,
     }
-    return Memory(*_native.memory_needed(world_size, settings, nodes))
+    return Memory(**_native.memory_needed(world_size, settings, nodes))
 
 
 def window_needed(

@@ -1,4 +1,4 @@
-"""Local work on a routing or a plan, for interfaces that show more of those than Ferry's own.
+"""Local kernels on a routing or a plan, for interfaces that expose more of them than Ferry's does.
 
 Each function is one launch on the current stream. It involves no other rank, never waits on the
 host, and writes into tensors that the caller supplies, with any strides unless it says otherwise.
@@ -7,7 +7,8 @@ host, and writes into tensors that the caller supplies, with any strides unless 
 from __future__ import annotations
 
 from ferry_ep.communicator import Communicator
-from ferry_ep.operators import own
+from ferry_ep.operators import engine_plan
+from ferry_ep.options import PlanTables, RoutingTables
 from ferry_ep.plans import Plan
 from ferry_ep.results import Tensor
 
@@ -30,7 +31,8 @@ def count_routing(
         to_ranks: bool ``[tokens, ranks]``.
         per_block: int32 ``[ceil(ranks / block)]``: tokens, for each ``block`` consecutive ranks.
     """
-    ep._native.count_routing((topk_idx, per_expert, per_rank, to_ranks, per_block), block)
+    outputs = RoutingTables(per_expert, per_rank, to_ranks, per_block)
+    ep.engine.count_routing(topk_idx, outputs, block)
 
 
 def describe_plan(
@@ -68,8 +70,12 @@ def describe_plan(
             of ``alignment``. In the rank layout, that is rounded up too.
         totals: ``[local experts]``: is increased by ``counts``.
     """
-    outputs = (tokens, sources, slot_rows, row_tokens, runs, source_ends, expert_ends, totals)
-    ep._native.describe_plan(own(ep._native, plan), (counts, *outputs), tokens_per_rank, alignment)
+    outputs = PlanTables(
+        tokens, sources, slot_rows, row_tokens, runs, source_ends, expert_ends, totals
+    )
+    ep.engine.describe_plan(
+        engine_plan(ep.engine, plan), counts, outputs, tokens_per_rank, alignment
+    )
 
 
 def keep_own_slots(
@@ -82,12 +88,12 @@ def keep_own_slots(
         topk_idx: ``Dispatched.topk_idx``.
         out: float32 ``[rows, topk]``. It gets zero in the columns that are not the row's own.
     """
-    ep._native.keep_own_slots(own(ep._native, plan), (values, topk_idx, out))
+    ep.engine.keep_own_slots(engine_plan(ep.engine, plan), values, topk_idx, out)
 
 
 def copy_rows(ep: Communicator, plan: Plan, x: Tensor, *, out: Tensor) -> None:
     """Copy those rows of ``x`` that a combine would read. ``out`` needs contiguous rows."""
-    ep._native.copy_rows(own(ep._native, plan), (x, out))
+    ep.engine.copy_rows(engine_plan(ep.engine, plan), x, out)
 
 
 def to_int8(ep: Communicator, x: Tensor, counts: Tensor, scales: Tensor, *, out: Tensor) -> None:
@@ -99,4 +105,4 @@ def to_int8(ep: Communicator, x: Tensor, counts: Tensor, scales: Tensor, *, out:
         scales: float32 ``[local experts]``.
         out: int8, shaped like ``x``, with contiguous rows.
     """
-    ep._native.to_int8((x, counts, scales, out))
+    ep.engine.to_int8(x, counts, scales, out)

@@ -13,6 +13,7 @@ inline constexpr int kMaxLanes = 64;  // SMs or threads that share a large batch
 inline constexpr int kMaxInFlight = 16;
 inline constexpr int64_t kMaxTokens = (int64_t{1} << 24) - 1;
 inline constexpr int64_t kMaxRows = INT32_MAX - 1;  // Also the most slots, tokens x topk.
+inline constexpr int kMaxAlignment = 1 << 20;       // Of an expert's first row.
 inline constexpr int64_t kMaxRowBytes = int64_t{1} << 28;
 inline constexpr int64_t kMaxMemoryBytes = int64_t{1} << 42;  // Of a heap or a window.
 

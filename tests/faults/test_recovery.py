@@ -247,7 +247,9 @@ def test_a_rank_that_is_cut_off_cannot_evict_the_majority(tmp_path, monkeypatch)
     store = FolderStore(tmp_path)
 
     def agree(rank, lost):
-        return recovery.Lineage(store, "job", rank, 3, lambda: lost).agree(range(3), 0, 100).ranks
+        return (
+            recovery.Membership(store, "job", rank, 3, lambda: lost).agree(range(3), 0, 100).ranks
+        )
 
     with ThreadPoolExecutor(3) as threads:
         alone = threads.submit(agree, 2, [0, 1])
@@ -262,11 +264,11 @@ def test_a_rank_that_comes_again_is_not_taken_at_its_old_word(tmp_path):
     """It was interrupted after it had posted, and the other then settled the attempt."""
     store = FolderStore(tmp_path)
     store.set("job/1/here/1", b'"old"')
-    first, second = (recovery.Lineage(store, "job", rank, 2, tuple) for rank in range(2))
-    assert first.agree(range(2), "own", 100).stands == {0: "own", 1: "old"}
+    first, second = (recovery.Membership(store, "job", rank, 2, tuple) for rank in range(2))
+    assert first.agree(range(2), "own", 100).states == {0: "own", 1: "old"}
     with ThreadPoolExecutor(1) as thread:
         again = thread.submit(second.agree, range(2), "new", 100)
         assert eventually(lambda: store.check(["job/1/outcome"]), 100)
         first.catch_up()
-        assert first.agree(range(2), "own", 100).stands == {0: "own", 1: "new"}
-        assert again.result().stands == {0: "own", 1: "new"}
+        assert first.agree(range(2), "own", 100).states == {0: "own", 1: "new"}
+        assert again.result().states == {0: "own", 1: "new"}

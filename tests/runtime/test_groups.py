@@ -69,9 +69,9 @@ def test_shrink_and_masks_use_the_store_of_an_unregistered_group(me):
         options = {"low_latency_mode": True, "enable_shrink": True, "explicitly_destroy": True}
         buffer = deep_ep.Buffer(group, num_rdma_bytes=1 << 20, **options, **placed(me))
         assert (buffer.rank, buffer.group_size) == (me.rank, me.size)
-        buffer.runtime._store.set(f"from {me.rank}", b"1")
+        buffer.runtime.store.set(f"from {me.rank}", b"1")
         me.barrier()
-        assert buffer.runtime._store.check([f"from {rank}" for rank in range(me.size)])
+        assert buffer.runtime.store.check([f"from {rank}" for rank in range(me.size)])
         buffer.destroy()
         if me.rank == 1:
             ep.close()
@@ -116,7 +116,7 @@ def test_a_group_must_carry_the_tensors_of_the_portable_route(me):
 @on_ranks(1, worlds=("cpu",))
 def test_a_group_with_no_back_end_for_the_cpu_is_understood(me):
     """As one of NCCL alone. Its all-gather takes CUDA tensors, so that is not called here."""
-    members = ferry_ep.groups.meet(group := unregistered(me, "cuda"))
+    members = ferry_ep.groups.as_group(group := unregistered(me, "cuda"))
     assert (members.rank, members.size, members.fake) == (0, 1, False)
     assert ferry_ep.groups.backend_name(group, me.torch.device("cuda", 1)) == "gloo"
 

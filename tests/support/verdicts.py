@@ -117,7 +117,8 @@ MASKED = {"layout": "masked", "capacity": 16}
 # fmt: off
 DISPATCHES = [
     Row("the good call", {}),
-    Row("no tokens", lambda t: {"x": t.x[:0], "topk_idx": t.ids[:0], "topk_weights": t.weights[:0]}),
+    Row("no tokens", lambda t: {"x": t.x[:0], "topk_idx": t.ids[:0],
+                                "topk_weights": t.weights[:0]}),
     Row("no columns", lambda t: {"x": t.x[:, :0]}),
     Row("x transposed", lambda t: {"x": t.ones(HIDDEN, TOKENS).T}),
     *(Row(f"x of {name}", lambda t, name=name: {"x": t.ones(TOKENS, 8, dtype=name)})
@@ -152,7 +153,7 @@ DISPATCHES = [
     Row("flat ids", lambda t: {"topk_idx": t.ids[:, 0]}, "topk_idx has 1 dimensions"),
     Row("a top-k of 0", lambda t: {"topk_idx": t.ids[:, :0], "topk_weights": None},
         "top-k is 0, but must be from 1 to 256"),
-    Row("a top-k past the limit", lambda t: {"topk_idx": t.ids.repeat(1, 129), "topk_weights": None},
+    Row("too wide a top-k", lambda t: {"topk_idx": t.ids.repeat(1, 129), "topk_weights": None},
         "top-k is 258, but must be from 1 to 256"),
     Row("an id past the last", lambda t: {"topk_idx": t.ids * 0 + 4},
         "has expert id 4 at token 0, slot 0. Ids must be from 0 to 3", (NO_VALUES,)),
@@ -166,8 +167,10 @@ DISPATCHES = [
     Row("the expert layout", {"layout": "expert"}),
     Row("the rank layout", {"layout": "rank"}),
     Row("the masked layout", MASKED),
-    Row("words from an enum", {"layout": Word.RANK, "quantize": Word.FP8, "scale_layout": Word.COLUMN}),
-    *(Row(f"layout={value!r}", {"layout": value}, BAD_LAYOUT) for value in ("rows", "", 0, b"rank")),
+    Row("words from an enum",
+        {"layout": Word.RANK, "quantize": Word.FP8, "scale_layout": Word.COLUMN}),
+    *(Row(f"layout={value!r}", {"layout": value}, BAD_LAYOUT)
+      for value in ("rows", "", 0, b"rank")),
     Row("masked without a capacity", {"layout": "masked"}, "the masked layout needs a capacity"),
 
     *(Row(f"alignment={value!r}", {"alignment": value}) for value in (1, 16, np.int32(4), True)),
@@ -225,8 +228,8 @@ DISPATCHES = [
         "there are 6 tokens, but max_tokens is 5"),
     *(Row(f"max_tokens={value!r}", {"rules": Rules(max_tokens=value)}, BAD_MAX_TOKENS)
       for value in (-1, 2**31, 6.0)),
-    *(Row(f"rank layout with {rules}", {"layout": "rank", "rules": Rules(**rules)}, ACCEPTED, (NO_RULES,))
-      for rules in ({"all_weights": True}, {"order": "last_slot"}, {"block": 1}, {"block": 8})),
+    *(Row(str(rules), {"layout": "rank", "rules": Rules(**rules)}, ACCEPTED, (NO_RULES,))
+      for rules in ({"all_weights": 1}, {"order": "last_slot"}, {"block": 1}, {"block": 8})),
     Row("all_weights=None", {"rules": Rules(all_weights=None)}),
     *(Row(f"order={value!r}", {"rules": Rules(order=value)},
           "order is .*, but must be one of 'rank', 'last_slot'$") for value in ("first", None)),
@@ -278,10 +281,12 @@ DISPATCHES = [
     with_plan("with a mask", lambda t: {"rules": Rules(t.mask)}, FIXED_RULES),
     with_plan("with counts", lambda t: {"rules": Rules(counts=t.counts)}, FIXED_RULES),
     *(with_plan(f"with {rules}", {"rules": Rules(**rules)}, FIXED_RULES)
-      for rules in ({"all_weights": True}, {"order": "last_slot"}, {"block": 2}, {"max_tokens": 6})),
+      for rules in ({"all_weights": 1}, {"order": "last_slot"}, {"block": 2}, {"max_tokens": 6})),
     with_plan("with a bad format", {"quantize": "fp4"}, BAD_FORMAT),
     with_plan("for other tokens", lambda t: {"x": t.x[:5]}, "x has 5 rows, but the plan has 6"),
     with_plan("that is text", {"plan": "plan"}, "plan is 'plan', but must come from dispatch"),
+
+    with_plan("with a tensor for heap", lambda t: {"heap": t.torch.ones(2)}, "Boolean value of"),
 
     with_gradient("of float64", lambda t: {"x": t.x.double().requires_grad_()},
                   "x requires a gradient, so it must be bfloat16, float16 or float32"),
@@ -310,7 +315,7 @@ COMBINES = [
         "x is float64, but must be bfloat16, float16 or float32"),
     Row("int32", lambda t: {"x": t.rows.int()}, "x is int32, but must be bfloat16, float16 or"),
     Row("x is None", {"x": None}, "x is None, but must be a torch tensor"),
-    Row("x is a pair", lambda t: {"x": (t.rows, t.rows)}, "x is a tuple, but must be a torch tensor"),
+    Row("x is a pair", lambda t: {"x": (t.rows, t.rows)}, "x is a tuple, but must be a torch"),
     Row("x is a vector", lambda t: {"x": t.rows[:, 0]}, "x has 1 dimensions, but must have 2"),
     Row("x is a cube", lambda t: {"x": t.rows[None]}, "x has 3 dimensions, but must have 2"),
     Row("x is short", lambda t: {"x": t.rows[:1]}, r"x has 1 rows, but its dispatch had \d+$"),
@@ -319,7 +324,8 @@ COMBINES = [
     Row("no plan", {"plan": None}, "plan is None, but must come from dispatch"),
     Row("the plan is text", {"plan": "plan"}, "plan is 'plan', but must come from dispatch"),
 
-    *(Row(f"weighted={value!r}", {"weighted": value}) for value in (False, 0, None, np.True_)),
+    *(Row(f"weighted={value!r}", {"weighted": value}) for value in (False, 0, None, 1, np.True_)),
+    Row("weighted is a vector", lambda t: {"weighted": t.torch.ones(2)}, "Boolean value of"),
     Row("no weights, not weighted", {"weighted": False}, earlier={"topk_weights": None}),
     Row("no weights by rank", {}, earlier={"topk_weights": None, "layout": "rank"}),
     Row("no weights", {}, NO_WEIGHTS, earlier={"topk_weights": None}),

@@ -167,7 +167,9 @@ def test_fingerprints_follow_the_contents_on_any_path(me, case):
     for a, b in zip(*(only_group(one).turns.values() for one in (small, other)), strict=True):
         biased = a[0].kind == "combine" and "biases" in case
         differing = [
-            part for part in a[0].prints._fields if whole_print(a, part) != whole_print(b, part)
+            part
+            for part in a[0].fingerprints._fields
+            if whole_print(a, part) != whole_print(b, part)
         ]
         assert differing == ["rows", *["bias"] * biased, "output"]
 

@@ -149,7 +149,7 @@ def test_each_replay_of_a_graph_is_recorded(me, prints):
     assert all(one.succeeded for one in done)
     for operation, step in zip(done[2::2], steps, strict=True):
         assert_load(me, ep, operation, step)
-    assert len({one.prints for one in done}) == (8 if prints else 1)
+    assert len({one.fingerprints for one in done}) == (8 if prints else 1)
 
 
 @on_ranks(1, worlds=ONE_CUDA)

@@ -192,3 +192,17 @@ def test_what_no_operator_takes_runs_outside_the_graph(me):
     assert compiled(me, counts, fullgraph=False)() == step.route.counts.tolist()
     with raises("rank 1", "dimensions"):
         compiled(me, lambda: ep.dispatch(x, ids[:, 0] if me.rank else ids), fullgraph=False)()
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@on_ranks(2, worlds=("cpu",))
+def test_the_halves_break_the_graph_on_every_route(me, route):
+    with on_route(me, route) as communicator:
+        step = Step(me, ep := communicator(4, timeout=120))
+        sending, summing = step.dispatch_args(), step.combine_args()
+
+        def halves():
+            got = ep.dispatch_send(**sending).wait()
+            return ep.combine_send(plan=got.plan, **summing).wait()
+
+        step.verify_combine(compiled(me, halves, fullgraph=False)())

@@ -45,7 +45,7 @@ def layer_is_consistent(ep, x, ids, weights, layout):
     assert_like(x, ep.empty(3, x.dtype))
     with raises("topk_weights has the shape"):
         ep.dispatch(x, ids, weights[:1])
-    with raises("x has the shape"):
+    with raises("but its dispatch had"):
         ep.combine(got.x[:1], got.plan)
     return y
 
@@ -95,7 +95,7 @@ def test_fake_load_follows_the_routing_and_fits_a_capacity(me):
         assert got.x[1].shape == (((got.counts + 15) // 16 * 16).sum(), HIDDEN // 128)
         with raises("token 0", "512"):
             ep.dispatch(x, torch.full_like(ids, EXPERTS))
-        with raises("x has the shape"):
+        with raises("but its dispatch had"):
             ep.combine(x, got.plan)
 
 

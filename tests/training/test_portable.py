@@ -70,6 +70,34 @@ def test_portable_plans_placement_halves_and_load(me):
             first.dispatch()
 
 
+@on_ranks(2, worlds=TORCH)
+def test_portable_halves_read_their_inputs_when_the_native_ones_do(me):
+    torch = me.torch
+    with on_route(me, "portable") as communicator:
+        ep = communicator(4)
+        x = torch.ones(3, 8, device=me.device)
+        sent = ep.dispatch_send(x, torch.full((3, 1), 2 * me.rank, device=me.device))
+        x.zero_()
+        got = sent.wait()
+        assert got.x.all()
+
+        # An edit to part of a storage cannot be watched for, so these rows are copied.
+        rows, bias = torch.cat([got.x, got.x])[:3], torch.zeros_like(x)
+        pending = ep.combine_send(rows, got.plan, weighted=False, bias=bias)
+        rows.zero_()
+        bias.fill_(10)
+        assert (pending.wait() == 11).all()
+
+        pending = ep.combine_send(rows := got.x.clone(), got.plan, weighted=False)
+        if me.rank == 1:
+            rows.zero_()
+        with raises("rank 1", "changed in place"):
+            pending.wait()
+        with raises("has failed"):
+            pending.wait()
+        round_trip(me, ep)
+
+
 @on_ranks(3, worlds=TORCH)
 def test_portable_errors_reach_every_rank_and_the_next_call_works(me):
     with on_route(me, "portable") as communicator:

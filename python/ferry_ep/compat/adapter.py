@@ -12,9 +12,9 @@ from ferry_ep.compat.events import EventHandle, EventOverlap
 from ferry_ep.compat.refusals import require
 from ferry_ep.errors import UsageError
 from ferry_ep.frameworks import paddle_gpu
+from ferry_ep.frameworks.compiler import outside_graph
 from ferry_ep.frameworks.streams import Stream
-from ferry_ep.groups import is_paddle_group, meet
-from ferry_ep.operators import outside_graph
+from ferry_ep.groups import as_group, is_paddle_group
 from ferry_ep.results import Tensor
 
 P = ParamSpec("P")
@@ -39,7 +39,7 @@ def round_up(value: int, unit: int) -> int:
 
 
 def uncompiled(method: Callable[P, T]) -> Callable[P, T]:
-    """Breaks a compiled graph, as DeepEP's native calls do. It cannot follow the streams."""
+    """Breaks a compiled graph, as DeepEP's native calls do: a compiler cannot trace streams."""
 
     @functools.wraps(method)
     def call(*args: P.args, **options: P.kwargs) -> T:
@@ -55,15 +55,15 @@ class Adapter:
     def __init__(
         self, group: Any, device: Any, settings: dict[str, Any], options: dict[str, Any] | None
     ) -> None:
-        members = meet(group)
+        members = as_group(group)
         device = default_device(group) if device is None else device
         self._heap_is_asked_for = "heap_bytes" in (options or {})
         settings = {"heap_bytes": _HEAP_BYTES} | settings | (options or {})
-        # Each call says how many experts there are.
+        # The number of experts here is a placeholder, because each call gives its own.
         ep = Communicator(members, members.size, device, **settings)
         self.runtime: Communicator | None = ep
         self._rank, self._size = ep.rank, ep.world_size
-        self._framework = ep._frameworks.streamed
+        self._framework = ep.frameworks.stream_owner
         self._stream = None if self._framework.device_index < 0 else self._framework.side_stream
 
     @property
@@ -73,7 +73,7 @@ class Adapter:
         return self.runtime
 
     def get_comm_stream(self) -> Stream | None:
-        """``None`` on the CPU."""
+        """Gives ``None`` on the CPU."""
         return self._stream
 
     def _close(self) -> None:
@@ -86,9 +86,10 @@ class Adapter:
         return self._framework.empty(shape, self._framework.dtype(dtype))
 
     def _may_use_heap(self, x: object) -> bool:
-        """Trainers free rows by resizing their storage, which a heap tensor does not allow.
+        """Whether a call's output may lie in the heap.
 
-        They do so to the tensors that autograd sees, and a quantised pair is not among those.
+        Trainers free rows by resizing their storage, which a heap tensor does not allow. They do so
+        to the tensors that autograd sees, and a quantised pair is not among those.
         """
         return self._heap_is_asked_for or isinstance(x, tuple | list)
 
@@ -106,31 +107,33 @@ class Adapter:
             raise UsageError(f"{name} must be {dtype} [{length}], on the buffer's device")
 
     @uncompiled
-    def _here(self, call: Callable[[], T]) -> T:
+    def _on_current_stream(self, call: Callable[[], T]) -> T:
         """DeepEP takes tensors that require a gradient, and records none."""
         with self._framework.without_gradients():
             return call()
 
     @uncompiled
-    def _aside(
+    def _on_comm_stream(
         self, call: Callable[[], T], inputs: object, after: EventHandle | None, asynchronous: bool
     ) -> tuple[T, Any]:
         """Run ``call`` on the communication stream. Gives its result, and the event to return."""
         framework = self._framework
         framework.follow(inputs)
         if self._stream is None:
-            result, done = self._here(call), None
+            result, done = self._on_current_stream(call), None
         elif framework.capturing():
-            # A graph reuses no memory that a second stream has used, so all layers' would add up.
+            # Stay on this stream. A graph reuses no memory that a second stream has used, so the
+            # memory of all layers would add up.
             if after is not None:
                 after.current_stream_wait()
-            result = self._here(call)
+            result = self._on_current_stream(call)
             done = cast(Stream, framework.current_stream()).record_event()
         else:
-            # Unless it is asynchronous, whatever reuses an input's memory waits for it anyway.
+            # After a synchronous call, whatever reuses an input's memory has waited for the call.
+            # So only an asynchronous one needs its inputs recorded on the communication stream.
             result, done = framework.run_on(
                 self._stream,
-                lambda: self._here(call),
+                lambda: self._on_current_stream(call),
                 inputs if asynchronous else (),
                 after and after.event,
             )
@@ -141,6 +144,6 @@ class Adapter:
         event.current_stream_wait()
         return result, self._overlap()
 
-    def _meet(self, ep: Communicator) -> None:
+    def _barrier(self, ep: Communicator) -> None:
         """A barrier on the current stream: a dispatch waits for every rank's header."""
         ep.dispatch(self._new(0, 1), self._new(0, 1), capacity=0, zero_spare=False)

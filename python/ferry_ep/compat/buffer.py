@@ -12,12 +12,12 @@ from ferry_ep.communicator import Communicator
 from ferry_ep.compat import config
 from ferry_ep.compat.config import Config
 from ferry_ep.compat.events import EventHandle, EventOverlap
-from ferry_ep.compat.low_latency import Hook, LowLatency, Returning, Sending, Timing
+from ferry_ep.compat.low_latency import CombineArgs, DispatchArgs, Hook, LowLatency, Timing
 from ferry_ep.compat.normal import Combined, Handle, Normal, Received
-from ferry_ep.compat.rank_mask import Roster
+from ferry_ep.compat.rank_mask import RankMask
 from ferry_ep.compat.refusals import refuse_side_branch, require
 from ferry_ep.errors import UsageError
-from ferry_ep.operations import Quantize, Rows
+from ferry_ep.options import Quantize, Rows
 from ferry_ep.results import Tensor
 
 _MOST_USEFUL_SMS = 14
@@ -43,7 +43,7 @@ class Common(Normal, LowLatency):
             "num_sms": self.num_sms if limited else None,
         }
         if low_latency_mode:
-            settings["heap_bytes"] = None  # Room for the experts' output too.
+            settings["heap_bytes"] = None  # The default has room for the experts' output too.
         super().__init__(group, device, settings, options)
         self.group = group
         self.rank, self.group_size = self._rank, self._size
@@ -53,7 +53,7 @@ class Common(Normal, LowLatency):
 
     @classmethod
     def set_num_sms(cls, new_num_sms: int) -> None:
-        """For the buffers made from now on."""
+        """Applies to the buffers that are made from now on."""
         if new_num_sms % 2 != 0:
             raise AssertionError(f"the number of SMs is {new_num_sms}, but must be even")
         cls.num_sms = new_num_sms
@@ -149,18 +149,18 @@ class Buffer(Common):
         self.explicitly_destroy = explicitly_destroy
         self.enable_shrink = enable_shrink
         if enable_shrink:
-            this = weakref.proxy(self)  # Or only the collector of cycles would close the buffer.
+            this = weakref.proxy(self)  # A cycle would delay the buffer's closing.
 
             def adopt(whole: Communicator) -> None:
                 this.runtime = whole
 
-            self._roster = Roster(self._ep, adopt)
+            self._mask = RankMask(self._ep, adopt)
 
     def destroy(self) -> None:
         self._close()
         self._raw.clear()
-        if self._roster is not None:
-            self._roster.close()
+        if self._mask is not None:
+            self._mask.close()
 
     is_sm90_compiled = staticmethod(config.is_sm90_compiled)
 
@@ -186,7 +186,7 @@ class Buffer(Common):
         """Send a row for each slot, into ``[local experts, ranks * max tokens, hidden]``."""
         refuse_side_branch(side_branch, ("use_nvfp4", "x_global_scale"))
         quantize: Quantize = "fp8_ue8m0" if use_ue8m0 else "fp8_pow2" if round_scale else "fp8"
-        args = Sending(
+        args = DispatchArgs(
             x,
             topk_idx,
             num_max_dispatch_tokens_per_rank,
@@ -224,7 +224,7 @@ class Buffer(Common):
             tuning=("src_signal_expect_value", "block_m", "threshold", "num_sms"),
         )
         return self._combine(
-            Returning(
+            CombineArgs(
                 x, topk_idx, topk_weights, handle, zero_copy, out, combine_wait_recv_cost_stats
             ),
             Timing(async_finish, return_recv_hook),
@@ -232,31 +232,31 @@ class Buffer(Common):
         )
 
     @property
-    def _masks(self) -> Roster:
-        if self._roster is None:
+    def _required_mask(self) -> RankMask:
+        if self._mask is None:
             raise UsageError("the buffer was not made with enable_shrink")
-        return self._roster
+        return self._mask
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        roster, rank = self._masks, operator.index(rank_to_mask)
+        rank_mask, rank = self._required_mask, operator.index(rank_to_mask)
         require(
             0 <= rank < self._size, f"rank_to_mask is {rank}, but the group has {self._size} ranks"
         )
         if not mask:
-            roster.unmask(rank)
+            rank_mask.unmask(rank)
         elif rank != self._rank:
-            roster.masked.add(rank)
+            rank_mask.masked.add(rank)
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
-        roster = self._masks
+        rank_mask = self._required_mask
         self._require_vector(mask_status, "mask_status", "int32", self._size)
         require(not self._framework.capturing(), "a CUDA graph cannot capture a query of the mask")
         if (stream := self._framework.current_stream()) is not None:
             stream.synchronize()
-        roster.refresh()
+        rank_mask.refresh()
         mask_status.zero_()
-        for rank in roster.masked:
+        for rank in rank_mask.masked:
             mask_status[rank].fill_(1)
 
     def low_latency_clean_mask_buffer(self) -> None:
-        self._masks.unmask(*range(self._size))
+        self._required_mask.unmask(*range(self._size))

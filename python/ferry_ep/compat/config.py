@@ -22,7 +22,7 @@ def is_sm90_compiled() -> bool:
 
 
 class Config:
-    """Accepted, and ignored."""
+    """DeepEP's tuning parameters. Ferry accepts them, and ignores them."""
 
     def __init__(
         self,

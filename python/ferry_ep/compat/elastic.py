@@ -12,8 +12,8 @@ from ferry_ep.compat.ep_handle import EPHandle
 from ferry_ep.compat.events import EventHandle, handle_of
 from ferry_ep.compat.refusals import checking, require, without
 from ferry_ep.errors import UsageError
-from ferry_ep.groups import meet
-from ferry_ep.operations import Rows
+from ferry_ep.groups import as_group
+from ferry_ep.options import Rows
 from ferry_ep.results import Dispatched, Tensor
 from ferry_ep.rules import Rules
 
@@ -21,7 +21,7 @@ _DEFER_NEEDS_ASYNC = "defer_epilogue needs async_with_compute_stream"
 
 
 def _domains(ep: Communicator) -> tuple[int, int]:
-    """Nodes, and ranks in each. DeepEP can describe only equal runs of ranks."""
+    """The number of nodes, and of ranks in each. DeepEP can describe only equal runs of ranks."""
     nodes = max(ep.nodes) + 1
     each = ep.world_size // nodes
     regular = ep.nodes == tuple(rank // each for rank in range(ep.world_size))
@@ -40,7 +40,9 @@ def get_logical_domain_size(group: Any, allow_hybrid_mode: bool = True) -> tuple
     return (nodes, each) if allow_hybrid_mode else (1, nodes * each)
 
 
-def _start(previous_event: EventHandle | None, allocate_on_comm_stream: bool) -> EventHandle | None:
+def _start_event(
+    previous_event: EventHandle | None, allocate_on_comm_stream: bool
+) -> EventHandle | None:
     after = handle_of(previous_event)
     require(
         after is None or allocate_on_comm_stream, "previous_event needs allocate_on_comm_stream"
@@ -128,7 +130,7 @@ class ElasticBuffer(Adapter):
         allow_hybrid_mode: bool = True,
         allow_multiple_reduction: bool = True,
     ) -> int:
-        return size_hint(meet(group).size)
+        return size_hint(as_group(group).size)
 
     @staticmethod
     def capture() -> EventHandle:
@@ -150,7 +152,7 @@ class ElasticBuffer(Adapter):
         sm_read_gbs: float = 200,
         sm_write_gbs: float = 50,
     ) -> int:
-        """What a large batch takes, as an even number of at least 4."""
+        """The SMs that a large batch takes, as an even number of at least 4."""
         return max(4, round_up(self._sms, 2))
 
     def get_theoretical_num_qps(self, num_sms: int) -> int:
@@ -161,9 +163,9 @@ class ElasticBuffer(Adapter):
     ) -> None:
         ep = self._ep
         if use_comm_stream:
-            self._aside(lambda: self._meet(ep), (), None, False)
+            self._on_comm_stream(lambda: self._barrier(ep), (), None, False)
         else:
-            self._meet(ep)
+            self._barrier(ep)
         if with_cpu_sync and (stream := self._framework.current_stream()) is not None:
             stream.synchronize()
 
@@ -196,19 +198,19 @@ class ElasticBuffer(Adapter):
         cached = handle is not None
         waits = not cached and (do_cpu_sync is None or bool(do_cpu_sync))
         with checking(ep, "dispatch", host_waits=waits):
-            after = _start(previous_event, allocate_on_comm_stream)
+            after = _start_event(previous_event, allocate_on_comm_stream)
             pause = handle_of(previous_event_before_epilogue)
             require(async_with_compute_stream or not defer_epilogue, _DEFER_NEEDS_ASYNC)
             require(expand or not do_zero_padding, "do_zero_padding needs do_expand")
             if cached:
-                route = _checked(handle)
+                routing = _checked(handle)
                 require(topk_idx is None, "a dispatch with a handle takes no topk_idx")
                 require(not do_cpu_sync, "a dispatch with a handle takes no do_cpu_sync")
-                route.require_same(num_experts, expert_alignment, num_max_tokens_per_rank)
+                routing.require_same(num_experts, expert_alignment, num_max_tokens_per_rank)
             elif topk_idx is None or num_experts is None:
                 raise UsageError("without a handle, a dispatch needs topk_idx and num_experts")
             else:
-                route = EPHandle(
+                routing = EPHandle(
                     topk_idx,
                     expand,
                     num_experts,
@@ -218,8 +220,8 @@ class ElasticBuffer(Adapter):
                     else num_max_tokens_per_rank,
                     num_sms or self.get_theoretical_num_sms(num_experts, topk_idx.shape[1]),
                 )
-                route.expect_the_worst(self._size)
-            experts = len(self._own_experts(route.num_experts))
+                routing.set_worst_case_sizes(self._size)
+            experts = len(self._own_experts(routing.num_experts))
             self._require_vector(totals, "cumulative_local_expert_recv_stats", "int32", experts)
 
         options: dict[str, Any] = {
@@ -227,18 +229,18 @@ class ElasticBuffer(Adapter):
             "heap": self._may_use_heap(x),
             "zero_spare": False,
         }
-        if cached and expand == route.do_expand and topk_weights is None:
-            options["plan"] = route.plan
-        else:  # The same routing gives the same rows, so this serves a handle too.
-            rows = route.num_expanded_tokens if expand else route.num_recv_tokens
+        if cached and expand == routing.do_expand and topk_weights is None:
+            options["plan"] = routing.plan
+        else:  # This serves a handle too, since routing again gives the same rows.
+            rows = routing.num_expanded_tokens if expand else routing.num_recv_tokens
             options |= {
-                "topk_idx": route.topk_idx,
+                "topk_idx": routing.topk_idx,
                 "topk_weights": topk_weights,
                 "layout": "expert" if expand else "rank",
-                "alignment": route.expert_alignment,
+                "alignment": routing.expert_alignment,
                 "capacity": None if waits else rows,
-                "num_experts": route.num_experts,
-                "rules": self._rules._replace(max_tokens=route.num_max_tokens_per_rank),
+                "num_experts": routing.num_experts,
+                "rules": self._rules._replace(max_tokens=routing.num_max_tokens_per_rank),
             }
 
         def send() -> tuple[Dispatched, tuple[Tensor, ...]]:
@@ -249,21 +251,21 @@ class ElasticBuffer(Adapter):
                 pause.current_stream_wait()
                 got = begun.wait()
             if not cached:
-                return got, self._describe(route, got, totals, copy=do_handle_copy)
+                return got, self._describe(routing, got, totals, copy=do_handle_copy)
             if totals is not None:
                 tables.describe_plan(ep, got.plan, got.counts, totals=totals)
             return got, ()
 
-        inputs = (x, route.topk_idx, topk_weights, totals)
-        (got, _), event = self._aside(send, inputs, after, async_with_compute_stream)
-        results = got.x, got.topk_idx, None if topk_weights is None else got.weights, route
+        inputs = (x, routing.topk_idx, topk_weights, totals)
+        (got, _), event = self._on_comm_stream(send, inputs, after, async_with_compute_stream)
+        results = got.x, got.topk_idx, None if topk_weights is None else got.weights, routing
         return event.deferring(lambda: results) if defer_epilogue else (*results, event)
 
     def _describe(
         self, handle: EPHandle, got: Dispatched, totals: Tensor | None, *, copy: bool
     ) -> tuple[Tensor, ...]:
         """Fill in a new handle. Gives its tensors."""
-        handle.learn(got, copy=copy)
+        handle.fill_from(got, copy=copy)
         metadata = self._new(handle.num_recv_tokens, got.plan.topk + 2)
         source_ends, expert_ends = self._new(self.num_scaleup_ranks), self._new(len(got.counts))
         tables.describe_plan(
@@ -303,7 +305,7 @@ class ElasticBuffer(Adapter):
         """Give ``(combined_x, combined_topk_weights, event)``, or just the event."""
         ep = self._ep
         with checking(ep, "combine"):
-            after = _start(previous_event, allocate_on_comm_stream)
+            after = _start_event(previous_event, allocate_on_comm_stream)
             pause = handle_of(previous_event_before_epilogue)
             require(async_with_compute_stream or not defer_epilogue, _DEFER_NEEDS_ASYNC)
             plan = _checked(handle).plan
@@ -341,11 +343,13 @@ class ElasticBuffer(Adapter):
             return begun if later else begun.wait(), weights
 
         inputs = (x, topk_weights, bias, handle.local_ids)
-        (total, weights), event = self._aside(add, inputs, after, async_with_compute_stream)
+        (total, weights), event = self._on_comm_stream(
+            add, inputs, after, async_with_compute_stream
+        )
         if not defer_epilogue:
             return total, weights, event
         return event.deferring(lambda: (total.wait() if later else total, weights))
 
 
 class EPBuffer(ElasticBuffer):
-    """Its name from version 2.5 on."""
+    """``ElasticBuffer`` has this name from DeepEP 2.5 on."""

@@ -23,7 +23,7 @@ class EPHandle:
     channel_linked_list = None
 
     plan: Plan
-    """Ferry's own, as is the next."""
+    """This and ``local_ids`` are Ferry's additions to DeepEP's handle."""
     local_ids: Tensor | None
     """A copy of ``recv_topk_idx``, which its caller may change."""
 
@@ -49,7 +49,7 @@ class EPHandle:
         self.num_max_tokens_per_rank = num_max_tokens_per_rank
         self.num_sms = num_sms
 
-    def expect_the_worst(self, ranks: int) -> None:
+    def set_worst_case_sizes(self, ranks: int) -> None:
         """Set the sizes that hold whatever may arrive."""
         experts, alignment = -(-self.num_experts // ranks), self.expert_alignment
         self.num_recv_tokens = ranks * self.num_max_tokens_per_rank
@@ -57,7 +57,7 @@ class EPHandle:
         self.num_expanded_tokens = round_up(rows + (alignment - 1) * experts, alignment)
         self.num_recv_tokens_per_expert_list = []
 
-    def learn(self, got: Dispatched, *, copy: bool) -> None:
+    def fill_from(self, got: Dispatched, *, copy: bool) -> None:
         self.plan = got.plan
         self.local_ids = None if got.topk_idx is None else got.topk_idx.clone()
         self.num_unaligned_recv_tokens_per_expert = got.counts

@@ -10,13 +10,13 @@ from ferry_ep.compat.config import Config
 from ferry_ep.compat.events import EventHandle, EventOverlap, handle_of
 from ferry_ep.compat.refusals import checking, require
 from ferry_ep.errors import UsageError
-from ferry_ep.operations import Rows
+from ferry_ep.options import Rows
 from ferry_ep.plans import Plan
 from ferry_ep.results import Dispatched, Tensor
 from ferry_ep.rules import Rules
 
 BLOCK = 8
-"""DeepEP takes every so many ranks for a node, and rounds their sum."""
+"""DeepEP takes each run of this many ranks to be a node, and rounds their partial sum."""
 
 Handle = tuple[Any, ...]
 Received = tuple[Rows, Tensor | None, Tensor | None, list[int] | None, Handle | None, EventOverlap]
@@ -29,7 +29,7 @@ def _plan_of(handle: Handle) -> Plan:
     raise UsageError("handle must come from dispatch")
 
 
-def _start(
+def _start_event(
     previous_event: EventOverlap | None, async_finish: bool, allocate_on_comm_stream: bool
 ) -> EventHandle | None:
     after = handle_of(previous_event)
@@ -51,7 +51,7 @@ class Normal(Adapter):
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
         """Count tokens by rank and by 8 ranks, and slots by expert, and mark each token's ranks."""
         ep, ranks = self._ep, self._size
-        after = _start(previous_event, async_finish, allocate_on_comm_stream)
+        after = _start_event(previous_event, async_finish, allocate_on_comm_stream)
         require(num_experts > 0, f"num_experts is {num_experts}, but must be positive")
         require(getattr(topk_idx, "ndim", 0) == 2, "topk_idx must be [tokens, topk]")
 
@@ -72,7 +72,7 @@ class Normal(Adapter):
             )
             return per_rank, per_block, per_expert, to_ranks
 
-        layout, event = self._aside(count, topk_idx, after, async_finish)
+        layout, event = self._on_comm_stream(count, topk_idx, after, async_finish)
         return (*layout, event)
 
     def dispatch(
@@ -95,7 +95,7 @@ class Normal(Adapter):
         """Send each token to the ranks that ``is_token_in_rank`` marks, or as ``handle`` did."""
         ep = self._ep
         with checking(ep, "dispatch", host_waits=handle is None and not num_worst_tokens):
-            after = _start(previous_event, async_finish, allocate_on_comm_stream)
+            after = _start_event(previous_event, async_finish, allocate_on_comm_stream)
             require(
                 (topk_idx is None) == (topk_weights is None),
                 "topk_idx and topk_weights come together or not at all",
@@ -121,7 +121,7 @@ class Normal(Adapter):
 
         heap = self._may_use_heap(x)
         if handle is not None:
-            rows, event = self._aside(
+            rows, event = self._on_comm_stream(
                 lambda: ep.dispatch(x, plan=plan, heap=heap, zero_spare=False).x,
                 x,
                 after,
@@ -144,11 +144,12 @@ class Normal(Adapter):
             return got, self._handle_for(got, is_token_in_rank)
 
         inputs = (x, topk_idx, topk_weights, is_token_in_rank, num_tokens_per_expert)
-        (got, made), event = self._aside(send, inputs, after, async_finish)
+        (got, made), event = self._on_comm_stream(send, inputs, after, async_finish)
         counts = [round_up(count, expert_alignment) for count in got.host_counts or ()]
         return got.x, got.topk_idx, got.weights, counts, made, event
 
     def _handle_for(self, got: Dispatched, to_ranks: Tensor) -> Handle:
+        """Shaped like DeepEP's internode or intranode handle, with the plan in second place."""
         ep, plan, ranks = self._ep, got.plan, self._size
         if ranks > BLOCK:
             ends = self._new(ranks)
@@ -172,7 +173,7 @@ class Normal(Adapter):
         """Add up each token's rows, and apart from them its ``topk_weights``."""
         ep = self._ep
         with checking(ep, "combine"):
-            after = _start(previous_event, async_finish, allocate_on_comm_stream)
+            after = _start_event(previous_event, async_finish, allocate_on_comm_stream)
             plan = _plan_of(handle)
             require(
                 topk_weights is None or topk_weights.dtype == self._framework.dtype("float32"),
@@ -183,5 +184,5 @@ class Normal(Adapter):
             total = ep.combine(x, plan, bias=bias, heap=self._may_use_heap(x))
             return total, None if topk_weights is None else ep.combine(topk_weights, plan)
 
-        sums, event = self._aside(add, (x, topk_weights, bias), after, async_finish)
+        sums, event = self._on_comm_stream(add, (x, topk_weights, bias), after, async_finish)
         return (*sums, event)

@@ -13,13 +13,13 @@ from ferry_ep.compat import events
 from ferry_ep.compat.buffer import Common
 from ferry_ep.compat.config import Config
 from ferry_ep.compat.events import EventHandle
-from ferry_ep.compat.low_latency import Hook, Returning, Sending, Timing
+from ferry_ep.compat.low_latency import CombineArgs, DispatchArgs, Hook, Timing
 from ferry_ep.compat.normal import Combined, Handle
 from ferry_ep.compat.refusals import NotOfferedError, without
 from ferry_ep.frameworks import paddle_gpu
-from ferry_ep.frameworks.streams import Stream, Streamed
+from ferry_ep.frameworks.streams import GpuFramework, Stream
 from ferry_ep.groups import is_paddle_group
-from ferry_ep.operations import Rows
+from ferry_ep.options import Rows
 from ferry_ep.results import Tensor
 
 __all__ = [
@@ -59,7 +59,7 @@ def _paddle() -> Any:
     return Paddle(-1 if (index := paddle_gpu()) is None else index)
 
 
-def _streams(group_id: int) -> tuple[Streamed, Stream | None]:
+def _streams(group_id: int) -> tuple[GpuFramework, Stream | None]:
     """A group's framework, and its communication stream."""
     if (buffer := _buffers.get(group_id)) is not None:
         return buffer._framework, buffer.get_comm_stream()
@@ -77,13 +77,13 @@ class EventOverlap(events.EventOverlap):
             self.event.stream_wait(_streams(group_idx)[1])
 
 
-def _framework_of(group_id: int | None) -> Streamed:
+def _framework_of(group_id: int | None) -> GpuFramework:
     buffer = _buffers.get(group_id) if group_id is not None else next(iter(_buffers.values()), None)
-    framework: Streamed = _paddle() if buffer is None else buffer._framework
+    framework: GpuFramework = _paddle() if buffer is None else buffer._framework
     return framework
 
 
-def _event_on(framework: Streamed, stream: Stream | None) -> EventOverlap:
+def _event_on(framework: GpuFramework, stream: Stream | None) -> EventOverlap:
     event = None if stream is None else stream.record_event()
     return EventOverlap(EventHandle.around(event, framework.current_stream))
 
@@ -146,7 +146,7 @@ class Buffer(Common):
 
     def barrier_all(self) -> None:
         ep = self._ep
-        self._aside(lambda: self._meet(ep), (), None, False)
+        self._on_comm_stream(lambda: self._barrier(ep), (), None, False)
 
     dispatch = Common.internode_dispatch
 
@@ -179,7 +179,9 @@ class Buffer(Common):
         if fp8 and num_per_channel != 128:
             raise NotOfferedError(f"num_per_channel={num_per_channel}: scales are for 128 channels")
         most = num_max_dispatch_tokens_per_rank
-        args = Sending(x, topk_idx, most, num_experts, "fp8" if fp8 else None, expertwise_scale)
+        args = DispatchArgs(
+            x, topk_idx, most, num_experts, "fp8" if fp8 else None, expertwise_scale
+        )
         rows, counts, handle, event, hook = self._dispatch(
             args, Timing(async_finish, return_recv_hook), lambda: None
         )
@@ -196,7 +198,7 @@ class Buffer(Common):
         return_recv_hook: bool = False,
         out: Tensor | None = None,
     ) -> tuple[Tensor, events.EventOverlap, Hook | None]:
-        args = Returning(x, topk_idx, topk_weights, handle, zero_copy, out)
+        args = CombineArgs(x, topk_idx, topk_weights, handle, zero_copy, out)
         return self._combine(args, Timing(async_finish, return_recv_hook), lambda: None)
 
 

@@ -1,8 +1,8 @@
 """The masks of DeepEP's low-latency mode.
 
-A Ferry operation involves every rank of its communicator. So when ranks are masked, the others meet
-through the group's store and make a communicator of their own, in which each keeps its experts.
-Only one such group goes on: a rank that it has left out raises.
+A Ferry operation involves every rank of its communicator. So when ranks are masked, the others
+agree through the group's store and make a communicator of their own, in which each keeps its
+experts. Only one such group goes on: a rank that it has left out raises.
 """
 
 from __future__ import annotations
@@ -14,41 +14,46 @@ from typing import NamedTuple, TypeVar
 
 from ferry_ep.communicator import Communicator
 from ferry_ep.errors import EnvironmentError, LeftOutError, PeerError, UsageError  # noqa: A004
-from ferry_ep.recovery import Lineage, Survivors, time_to_notice
+from ferry_ep.recovery import Membership, Survivors, time_to_notice
 
 T = TypeVar("T")
 
 
-class _Stand(NamedTuple):
-    """What a rank brings to a meeting."""
+class _RankState(NamedTuple):
+    """What a rank tells the others when they form a new group."""
 
     masked: list[int]
     origin: int
-    """The identity of the communicator that it comes from."""
+    """The identity of the communicator that the rank was using."""
     calls: int
-    """That it has made there."""
+    """How many calls it has made on that communicator."""
     failed: bool
-    """Whether a failure there brought it, and not a change of its own."""
+    """Whether it came because a call failed there, and not because its own mask changed."""
     in_call: bool
+    """Whether it came from within a dispatch or combine, and not from a query of the mask."""
 
 
-class Roster:
-    """``adopt`` is told when a new communicator of the whole group replaces the first."""
+class RankMask:
+    """One buffer's masked ranks, and the communicator of the others.
+
+    ``adopt`` is called when a new communicator of the whole group replaces the first.
+    """
 
     def __init__(self, whole: Communicator, adopt: Callable[[Communicator], None]) -> None:
-        if whole._store is None:
+        if whole.store is None:
             raise UsageError("enable_shrink needs a group that has a store, as torch's have")
         self.masked: set[int] = set()
-        self._store = whole._store
+        self._store = whole.store
         self._name = f"ferry/masks/{whole.info.identity:x}"
         self._whole = self._live = whole  # The whole one stays open: it knows who has died.
-        self._lineage = Lineage(
+        self._membership = Membership(
             self._store, self._name, whole.rank, whole.world_size, whole.lost_ranks
         )
         self._adopt = adopt
         self._calls: Counter[Communicator] = Counter()
-        self._num_experts = whole.num_experts  # Of the latest call.
-        # A GPU's host runs ahead of a failure, and does not see a graph's calls.
+        self._num_experts = whole.num_experts  # This follows the latest call's.
+        # On a GPU the count of calls is not exact: the host runs ahead of a failure, and does not
+        # see a graph's replays.
         self._calls_are_exact = whole.device == "cpu"
         self._rejoining = False
 
@@ -57,8 +62,8 @@ class Roster:
         self.masked.difference_update(ranks)
         if self._live.route != "alone":
             self._live.lost_ranks()  # This raises in a forked child, which must not use the store.
-            self._lineage.catch_up()
-            self._rejoining = self._whole.rank not in self._lineage.members
+            self._membership.catch_up()
+            self._rejoining = self._whole.rank not in self._membership.members
 
     def run(self, num_experts: int | None, call: Callable[[Communicator], T]) -> T:
         """Make the call among the ranks that are not masked. Any that fails it becomes masked.
@@ -74,7 +79,7 @@ class Roster:
                 result = call(self._live)
             except PeerError:
                 if not self._regroup(failed=True, in_call=True):
-                    # Everyone is here. One was late, unless the fault recurs.
+                    # No rank has gone, so one was only late. Repeat the call, but only once.
                     if not may_repeat:
                         raise
                     may_repeat = False
@@ -98,7 +103,7 @@ class Roster:
         return set(range(self._whole.world_size)) - self.masked
 
     def _failure_key(self) -> str:
-        """Is set once a rank has given up a call on the whole group's communicator.
+        """The store key that is set once a rank has given up a call on the whole group.
 
         The rows that it sent are still there, and the others' next call would take them.
         """
@@ -106,7 +111,7 @@ class Roster:
 
     def _follow_mask(self) -> None:
         live = self._live
-        if live.route == "alone":  # A fake group has nobody to meet.
+        if live.route == "alone":  # A fake group has no peers to agree with.
             return
         if live is self._whole:
             if not (self.masked or self._rejoining):
@@ -117,7 +122,7 @@ class Roster:
             self._regroup(failed=False, in_call=True)
         elif live is not self._whole:
             self._switch(self._whole)
-            self._lineage.reopen()
+            self._membership.reopen()
 
     def _switch(self, live: Communicator) -> None:
         old, self._live = self._live, live
@@ -128,55 +133,56 @@ class Roster:
         del self._calls[old]
         old.close()
 
-    def _refused_by_others(self, stands: dict[int, _Stand]) -> set[int]:
-        """Those of a meeting that another there has masked. Of two that mask each other, one."""
+    def _refused_by_others(self, states: dict[int, _RankState]) -> set[int]:
+        """The ranks present that another of them has masked. If two mask each other, only one."""
         refused: set[int] = set()
-        for rank, stand in stands.items():
+        for rank, state in states.items():
             if rank not in refused:
-                refused |= set(stand.masked) & set(stands)
+                refused |= set(state.masked) & set(states)
         return refused
 
-    def _meet(self, *, failed: bool, in_call: bool) -> tuple[Communicator, Survivors]:
+    def _form_group(self, *, failed: bool, in_call: bool) -> tuple[Communicator, Survivors]:
         """Find ranks that can go on together, and make their communicator.
 
         Masks only grow here, and the same ranks get only two tries, so this ends.
         """
-        whole, lineage = self._whole, self._lineage
-        place = self._live.info.identity, self._calls[self._live], failed, in_call
-        # A failure brings every rank of its communicator as its own wait ends. Any other comes only
-        # when a call has timed out, as does one that has gone back to the whole group by itself.
-        patience = time_to_notice(whole._timeout, whole.nodes)
+        whole, membership = self._whole, self._membership
+        progress = self._live.info.identity, self._calls[self._live], failed, in_call
+        # After a failure on the whole group, each rank comes as soon as its own wait ends.
+        # Otherwise a rank may come only once its next call has timed out, one timeout later.
+        timeout = time_to_notice(whole.timeout, whole.nodes)
         if failed and self._live is whole:
             self._store.set(self._failure_key(), b"1")
         else:
-            patience += whole._timeout + 2
+            timeout += whole.timeout + 2
         tried: list[list[int]] = []
         while True:
-            lineage.catch_up()
-            if whole.rank not in lineage.members and not self._rejoining:
-                raise lineage.left_out()
-            left = lineage.agree(self._wanted(), [sorted(self.masked), *place], patience)
-            stands = {rank: _Stand(*stand) for rank, stand in left.stands.items()}
-            refused = self._refused_by_others(stands)
+            membership.catch_up()
+            if whole.rank not in membership.members and not self._rejoining:
+                raise membership.left_out()
+            survivors = membership.agree(self._wanted(), [sorted(self.masked), *progress], timeout)
+            states = {rank: _RankState(*state) for rank, state in survivors.states.items()}
+            refused = self._refused_by_others(states)
             if refused:
-                left.call_off("a rank is masked by another")
+                survivors.abort("a rank is masked by another")
             if whole.rank in refused:
-                raise lineage.left_out()
-            self.masked = set(range(whole.world_size)) - set(stands) | refused
+                raise membership.left_out()
+            self.masked = set(range(whole.world_size)) - set(states) | refused
             if refused:
                 continue
+            build = functools.partial(whole.for_survivors, survivors, self._num_experts)
             try:
-                return left.form(functools.partial(whole._among, left, self._num_experts)), left
+                return survivors.form(build), survivors
             except (PeerError, EnvironmentError):
-                if left.ranks in tried:
+                if survivors.ranks in tried:
                     raise
-                tried.append(left.ranks)
+                tried.append(survivors.ranks)
 
     def _regroup(self, *, failed: bool, in_call: bool) -> bool:
-        """Gives whether any rank has gone, or has come from another communicator."""
+        """Form a new group. Gives whether a rank has gone, or come from another communicator."""
         before = self._wanted()
         try:
-            live, left = self._meet(failed=failed, in_call=in_call)
+            live, survivors = self._form_group(failed=failed, in_call=in_call)
         except LeftOutError:
             raise LeftOutError(
                 f"rank {self._whole.rank} has been masked by the others, which go on without it. "
@@ -190,19 +196,19 @@ class Roster:
         if not self.masked:
             live.set_placement(None)
             old, self._whole = self._whole, live
-            self._lineage.lost = live.lost_ranks
+            self._membership.lost = live.lost_ranks
             self._adopt(live)
             self._retire(old)
-        left.line_up(live)
+        survivors.wait_for_closes(live)
 
         # Going on would pair one rank's call with a different call of another. Calls can be
         # compared only on the same communicator.
-        stands = [_Stand(*stand) for stand in left.stands.values()]
-        failures = [stand for stand in stands if stand.failed]
-        unequal = any(a.origin == b.origin and a.calls != b.calls for a in failures for b in stands)
-        mixed = len({stand.origin if stand.failed else None for stand in stands}) > 1
-        ran_ahead = not self._calls_are_exact and any(stand.in_call for stand in failures)
-        nobody_gone = all(set(stand.masked) == self.masked for stand in stands)
+        states = [_RankState(*state) for state in survivors.states.values()]
+        failures = [state for state in states if state.failed]
+        unequal = any(a.origin == b.origin and a.calls != b.calls for a in failures for b in states)
+        mixed = len({state.origin if state.failed else None for state in states}) > 1
+        ran_ahead = not self._calls_are_exact and any(state.in_call for state in failures)
+        nobody_gone = all(set(state.masked) == self.masked for state in states)
         if unequal or (ran_ahead and (mixed or nobody_gone)):
             raise PeerError(
                 f"the ranks were in different calls when one failed. Ranks {sorted(self.masked)} "

@@ -1,42 +1,26 @@
-"""Chooses what carries a communicator's rows.
+"""Chooses and starts the engine that moves a communicator's rows. Each route has its own:
 
-Besides the native module there are two routes in torch, with its interface: ``portable``, over a
-process group's all-to-all, and ``alone``, for a fake group.
+native      ``_native.Communicator``: Ferry's kernels, on CUDA or the CPU.
+portable    ``portable.PortableEngine``: torch's operations and a process group's all-to-all.
+alone       ``fake.FakeEngine``: shapes without any peer, for torch's fake process group.
+
+``interface.Engine`` is what they have in common. Only the last two import torch.
 """
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-from ferry_ep.errors import UsageError
-from ferry_ep.groups import Group
+from ferry_ep import _native
+from ferry_ep.engines.interface import Engine
+from ferry_ep.engines.rendezvous import gather_rank_info
+from ferry_ep.frameworks import Frameworks
+from ferry_ep.groups import AbortableGroup, Group
 
 Route = Literal["auto", "native", "portable"]
-
-
-PORTABLE_CARD = b"ferry portable "
-
-
-class Geometry(NamedTuple):
-    """What settles the shapes of a communicator's outputs."""
-
-    route: str
-    rank: int
-    ranks: int
-    num_experts: int
-    table_width: int = 0
-    """Of the placement table, if there is one."""
-
-    def places(self, num_experts: int | None) -> tuple[int, int]:
-        """Experts for each rank, and for this one."""
-        if self.table_width:
-            return self.table_width, self.table_width
-        experts = num_experts or self.num_experts
-        width = -(-experts // self.ranks)
-        return width, min(max(experts - self.rank * width, 0), width)
 
 
 def _lacks_back_end(device: str) -> bool:
@@ -49,7 +33,10 @@ def _lacks_back_end(device: str) -> bool:
 
 
 def choose(members: Group, device: str, route: Any) -> tuple[str, str | None]:
-    """The route, and why this rank cannot go on, if it cannot."""
+    """Gives the route, and the reason why this rank cannot go on, if there is one.
+
+    Such a rank still starts an engine, which passes the reason to its peers so that all raise.
+    """
     if getattr(members, "fake", False):
         return "alone", None
     refusal: str | None = getattr(members, "refusal", None)
@@ -65,23 +52,27 @@ def choose(members: Group, device: str, route: Any) -> tuple[str, str | None]:
     return "portable" if portable else "native", refusal
 
 
-def cards(members: Group, mine: bytes) -> Sequence[bytes]:
-    """Every route begins with this exchange, so that a mixture of them ends in an error."""
-    everyone = members.all_gather(mine)
-    portable = [bytes(card).startswith(PORTABLE_CARD) for card in everyone]
-    if any(portable) and not all(portable):
-        raise UsageError(
-            f"create: rank {portable.index(True)} takes the portable route, but rank "
-            f"{portable.index(False)} does not. Give every rank the same route and kind of device"
-        )
-    return everyone
-
-
-def start(route: str, members: Group, settings: dict[str, Any]) -> Any:
+def start(
+    route: str,
+    refusal: str | None,
+    members: Group,
+    settings: dict[str, Any],
+    frameworks: Frameworks,
+) -> Engine:
+    """Collective. ``route`` and ``refusal`` come from ``choose``."""
     if route == "alone":
-        from ferry_ep.engines.fake import Alone
+        from ferry_ep.engines.fake import FakeEngine
 
-        return Alone(members, settings)
-    from ferry_ep.engines.portable import Portable
+        return FakeEngine(members, settings)
+    if route == "portable":
+        from ferry_ep.engines.portable import PortableEngine
 
-    return Portable(members, settings)
+        return PortableEngine(members, settings, refusal)
+    return _native.Communicator(
+        members.rank,
+        members.size,
+        functools.partial(gather_rank_info, members),
+        members.poll if isinstance(members, AbortableGroup) else None,
+        settings | {"refusal": refusal},
+        frameworks,
+    )

@@ -1,4 +1,7 @@
-"""Ferry's arithmetic in torch's operations. Each is a kernel of its own, so none is fused."""
+"""The portable engine's sums, products and quantisation, with the native kernels' bits.
+
+Each of torch's operations is a kernel of its own, so no product is fused with a sum.
+"""
 
 from __future__ import annotations
 
@@ -6,17 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ferry_ep.reference import DOT_LANES, GROUP, Array, Indices
+from ferry_ep.formats import WIRE_FORMATS
+from ferry_ep.reference import DOT_LANES, Array, Indices
 
 _SAME_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
-def beside(like: Tensor, array: Array) -> Tensor:
+def on_device_of(like: Tensor, array: Array) -> Tensor:
     return torch.from_numpy(np.array(array, order="C")).to(like.device)
 
 
 def rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """With the one NaN."""
+    """Round to ``dtype``. Every NaN becomes Ferry's own, which has every bit set but the sign."""
     result, bits = values.to(dtype, copy=True), _SAME_SIZE[dtype.itemsize]
     result.view(bits).masked_fill_(values.isnan(), torch.iinfo(bits).max)
     return result
@@ -40,11 +44,11 @@ def add_up(
         total += bias.float()
     for column in range(table.shape[1]):
         lines = np.flatnonzero(table[:, column] >= 0)
-        terms = rows.index_select(0, beside(rows, table[lines, column])).float()
+        terms = rows.index_select(0, on_device_of(rows, table[lines, column])).float()
         if weights is not None:
-            terms *= beside(rows, weights[lines, column, None])
+            terms *= on_device_of(rows, weights[lines, column, None])
         # index_add_ would be shorter, but a GPU's atomic addition drops subnormals.
-        where = beside(rows, lines)
+        where = on_device_of(rows, lines)
         total.index_copy_(0, where, terms.add_(total.index_select(0, where)))
     return rounded(total, rows.dtype)
 
@@ -55,6 +59,7 @@ def scale(rows: Tensor, weights: Tensor) -> Tensor:
 
 
 def dot(first: Tensor, second: Tensor) -> Tensor:
+    """The dot product of each pair of rows, added in the order of ``reference.dot``."""
     lanes = first.new_zeros((len(first), DOT_LANES), dtype=torch.float32)
     for at in range(0, first.shape[1], DOT_LANES):
         products = first[:, at : at + DOT_LANES].float() * second[:, at : at + DOT_LANES].float()
@@ -65,21 +70,26 @@ def dot(first: Tensor, second: Tensor) -> Tensor:
 
 
 def quantize(x: Tensor, mode: str) -> tuple[Tensor, Tensor]:
+    """Gives the FP8 rows and their scales, for one of the three FP8 formats."""
     tokens, hidden = x.shape
-    groups = -(-hidden // GROUP)
-    values = torch.nn.functional.pad(x.float(), (0, groups * GROUP - hidden))
-    values = values.reshape(tokens, groups, GROUP)
+    wire = WIRE_FORMATS[mode]
+    groups = -(-hidden // wire.group)
+    values = torch.nn.functional.pad(x.float(), (0, groups * wire.group - hidden))
+    values = values.reshape(tokens, groups, wire.group)
     largest = values.abs().masked_fill_(values.isnan(), 0).amax(2).clamp_(min=1e-4)
     scales = largest * float(np.float32(1) / np.float32(448))
-    # A number divided by a tensor would be the product with its reciprocal.
+    # torch computes a number divided by a tensor as a product with the reciprocal, which rounds
+    # differently.
     multiplier = torch.full_like(largest, 448) / largest
     if mode != "fp8":
         exponents = (scales.view(torch.int32) + 0x7FFFFF) >> 23
         scales = (exponents << 23).view(torch.float32)
         multiplier = torch.ones_like(scales) / scales
         if mode == "fp8_ue8m0":
-            packed = torch.nn.functional.pad(exponents.to(torch.uint8), (0, -groups % 4))
-            scales = x.new_empty((tokens, packed.shape[1] // 4), dtype=torch.int32)
+            packed = torch.nn.functional.pad(
+                exponents.to(torch.uint8), (0, -groups % wire.groups_per_scale)
+            )
+            scales = x.new_empty((tokens, wire.scales(hidden)), dtype=torch.int32)
             as_bytes(scales).copy_(as_bytes(packed))
     scaled = (values * multiplier[:, :, None]).flatten(1)[:, :hidden].clamp(-448, 448)
     return rounded(scaled, torch.float8_e4m3fn), scales

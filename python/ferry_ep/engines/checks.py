@@ -1,27 +1,40 @@
-"""Checks the arguments of an operation on a route in torch."""
+"""Python's checks of the arguments of dispatch and combine.
+
+The authority is C++: ``python/binding/operations.cpp`` and ``src/engine/ops/arguments.cpp``. These
+checks repeat its rules and its words for the calls that it never sees, which are those on the
+portable and fake engines and those whose tensors have no values. ``tests/support/verdicts.py`` has
+the table of calls that keeps the two alike.
+
+``torch.compile`` traces the functions before ``TensorChecker``. They build a message only once a
+check has failed, because formatting a symbolic integer would fix its value in the graph.
+"""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, cast, get_args
 
 import torch
 from torch import Tensor
 
-from ferry_ep.engines import Geometry
-from ferry_ep.engines.host_plan import HostPlan
+from ferry_ep._native import MAX_ALIGNMENT, MAX_ROWS, MAX_TOPK
+from ferry_ep.engines.geometry import Geometry
 from ferry_ep.errors import UsageError
-from ferry_ep.frameworks.for_torch import has_values, plain
-from ferry_ep.plans import Recorded
-from ferry_ep.rules import Rules
+from ferry_ep.formats import WIRE_FORMATS
+from ferry_ep.frameworks.for_torch import DTYPES, dtype_name, has_values, plain
+from ferry_ep.options import CombineOptions, DispatchOptions, Layout, ScaleLayout
+from ferry_ep.plans import Plan
+from ferry_ep.rules import Order, Rules
 
-LAYOUTS = ("expert", "rank", "masked")
-QUANTIZE = (None, "fp8", "fp8_pow2", "fp8_ue8m0")
 SUMMABLE = (torch.bfloat16, torch.float16, torch.float32)
-MOST_TOPK = 256
-MOST_ROWS = 2**31 - 2
+DEFAULT_RULES = Rules()
+
+_LAYOUTS, _SCALE_LAYOUTS, _ORDERS = get_args(Layout), get_args(ScaleLayout), get_args(Order)
+_FORMATS = tuple(WIRE_FORMATS)
+_MAX_INT32 = 2**31 - 1
+_LONGEST_REPR = 60
 
 
 def require(condition: object, reason: str) -> None:
@@ -29,193 +42,352 @@ def require(condition: object, reason: str) -> None:
         raise UsageError(reason)
 
 
-def integer(value: Any, name: str, least: int, most: int = MOST_ROWS) -> int:
-    whole = operator.index(value) if hasattr(value, "__index__") else least - 1
-    require(
-        least <= whole <= most,
-        f"{name} is {value!r}, but must be an integer from {least} to {most}",
+def _short_repr(value: object) -> str:
+    whole = repr(value)
+    return whole if len(whole) <= _LONGEST_REPR else f"a {type(value).__name__}"
+
+
+def integer(value: Any, name: str, least: int, most: int = _MAX_INT32) -> int:
+    """Takes whatever has ``__index__``. A symbolic integer stays symbolic."""
+    whole: Any = value
+    if isinstance(value, bool):
+        whole = int(value)
+    elif not isinstance(value, (int, torch.SymInt)):
+        try:
+            whole = operator.index(value)
+        except TypeError:
+            whole = least - 1
+    if not least <= whole <= most:
+        raise UsageError(
+            f"{name} is {_short_repr(value)}, but must be an integer from {least} to {most}"
+        )
+    return whole  # type: ignore[no-any-return]
+
+
+def truth(value: Any) -> bool:
+    try:
+        return bool(value)
+    except (RuntimeError, ValueError) as error:  # It is a tensor or an array of several values.
+        raise UsageError(str(error)) from None
+
+
+def choice(value: Any, name: str, choices: Sequence[str]) -> Any:
+    """Gives the plain string, even for a member of an enum of strings."""
+    if isinstance(value, str):
+        for each in choices:
+            if value == each:
+                return each
+    names = ", ".join(map(repr, choices))
+    raise UsageError(f"{name} is {_short_repr(value)}, but must be one of {names}")
+
+
+def require_tensor(value: Any, name: str) -> None:
+    if not isinstance(value, Tensor):
+        raise UsageError(f"{name} is {_short_repr(value)}, but must be a torch tensor")
+
+
+def require_matrix(tensor: Tensor, name: str) -> None:
+    if tensor.dim() != 2:
+        raise UsageError(f"{name} has {tensor.dim()} dimensions, but must have 2")
+
+
+def require_plan(plan: Any) -> None:
+    if not isinstance(plan, Plan):
+        raise UsageError(f"plan is {_short_repr(plan)}, but must come from dispatch")
+
+
+def split_pair(x: Any) -> tuple[Any, Any]:
+    """Gives a dispatch's data, and its scales or None."""
+    if not isinstance(x, (tuple, list)):
+        return x, None
+    if len(x) != 2:
+        raise UsageError(
+            f"x is a sequence of {len(x)}, but must be a tensor or a (data, scales) pair"
+        )
+    return x[0], x[1]
+
+
+def split_biases(bias: Any) -> tuple[Any, Any]:
+    """Gives a combine's two biases, either of which may be None."""
+    if not isinstance(bias, (tuple, list)):
+        return bias, None
+    if len(bias) > 2:
+        raise UsageError(f"there are {len(bias)} biases, but the limit is 2")
+    return bias[0] if bias else None, bias[1] if len(bias) == 2 else None
+
+
+def _read_rules(given: Any) -> Rules:
+    if given is None:
+        return DEFAULT_RULES
+    if not (isinstance(given, tuple) and len(given) == len(DEFAULT_RULES)):
+        raise UsageError(f"rules is {_short_repr(given)}, but must be a ferry_ep.Rules")
+    rules = Rules(*given)
+    most = None if rules.max_tokens is None else integer(rules.max_tokens, "max_tokens", 0)
+    return Rules(
+        to_ranks=rules.to_ranks,
+        counts=rules.counts,
+        all_weights=truth(rules.all_weights),
+        order=choice(rules.order, "order", _ORDERS),
+        block=None if rules.block is None else integer(rules.block, "block", 1),
+        max_tokens=most or None,
     )
-    return whole
 
 
-def choice(value: Any, name: str, choices: Sequence[str | None]) -> Any:
-    names = ", ".join(repr(each) for each in choices if each)
-    valid = (value is None or isinstance(value, str)) and value in choices
-    require(valid, f"{name} is {value!r}, but must be one of {names}")
-    return value
+def changes_routing_or_sums(rules: Rules) -> bool:
+    """Whether checked rules ask for anything but ``max_tokens``."""
+    masked = rules.to_ranks is not None or rules.counts is not None
+    return masked or rules.all_weights or rules.order != "rank" or rules.block is not None
+
+
+def read_dispatch_options(
+    topk_idx: Any, topk_weights: Any, given: DispatchOptions
+) -> tuple[DispatchOptions, Rules]:
+    """Check the options that are not tensors, and give them as plain ints, strings and bools."""
+    layout, alignment, capacity = given.layout, given.alignment, given.capacity
+    quantize, experts, rules = given.quantize, given.num_experts, _read_rules(given.rules)
+    options = DispatchOptions(
+        layout=None if layout is None else choice(layout, "layout", _LAYOUTS),
+        alignment=None if alignment is None else integer(alignment, "alignment", 1, MAX_ALIGNMENT),
+        capacity=None if capacity is None else integer(capacity, "capacity", 0, MAX_ROWS),
+        quantize=None if quantize is None else choice(quantize, "quantize", _FORMATS),
+        scale_layout=choice(given.scale_layout, "scale_layout", _SCALE_LAYOUTS),
+        plan=given.plan,
+        num_experts=None if experts is None else integer(experts, "num_experts", 1),
+        rules=rules,
+        waited=given.waited,
+        heap=truth(given.heap),
+    )
+    if given.plan is not None:
+        routing = (topk_idx, topk_weights, layout, alignment, capacity, experts)
+        require(
+            all(each is None for each in routing),
+            "a plan fixes topk_idx, topk_weights, layout, alignment, capacity and num_experts; "
+            "pass none of them with it",
+        )
+        require(
+            not changes_routing_or_sums(rules) and rules.max_tokens is None,
+            "a plan fixes the rules; pass none with it",
+        )
+    return options, rules
+
+
+def _require_dtype(tensor: Tensor, name: str, *dtypes: torch.dtype) -> None:
+    if tensor.dtype not in dtypes:
+        *others, last = map(dtype_name, dtypes)
+        names = f"{', '.join(others)} or {last}" if others else last
+        raise UsageError(f"{name} is {dtype_name(tensor.dtype)}, but must be {names}")
+
+
+def _require_shape(tensor: Tensor, name: str, *shape: int) -> None:
+    if tensor.shape != shape:
+        raise UsageError(f"{name} has the shape {list(tensor.shape)}, but must have {list(shape)}")
 
 
 @dataclass(frozen=True)
-class Checker:
+class TensorChecker:
+    """Each method checks one tensor, and gives a detached one whose memory holds its values."""
+
     device: torch.device | None
-    """None takes any."""
+    """Where the tensors must be. With None they may be anywhere, and need have no values."""
 
-    def __call__(
-        self,
-        value: Any,
-        name: str,
-        shape: Sequence[int | None],
-        dtypes: Sequence[torch.dtype] = (),
-        written: bool = False,
-    ) -> Tensor:
-        if not isinstance(value, Tensor):
-            raise UsageError(f"{name} is a {type(value).__name__}, but must be a torch tensor")
-        value = plain(value, name, written)
-        require(self.device is None or has_values(value), f"{name} is a fake or meta tensor")
-        require(
-            self.device in (None, value.device),
-            f"{name} is on {value.device}, but the communicator is on {self.device}",
-        )
-        require(
-            value.dim() == len(shape),
-            f"{name} has {value.dim()} dimensions, but must have {len(shape)}",
-        )
-        wanted = [
-            own if length is None else length
-            for own, length in zip(value.shape, shape, strict=True)
-        ]
-        require(
-            list(value.shape) == wanted,
-            f"{name} has the shape {list(value.shape)}, but must have {wanted}",
-        )
-        names = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
-        require(
-            not dtypes or value.dtype in dtypes, f"{name} is {value.dtype}, but must be {names}"
-        )
-        return cast(Tensor, value.detach())
-
-    def routing(
-        self, ids: Any, weights: Any, shape: Sequence[int | None]
-    ) -> tuple[Tensor | None, Tensor | None]:
-        if ids is not None:
-            ids = self(ids, "topk_idx", shape, (torch.int32, torch.int64))
-            shape = ids.shape
+    def any_shape(self, value: Any, name: str, written: bool = False) -> Tensor:
+        require_tensor(value, name)
+        tensor = plain(value, name, written)
+        if self.device is not None:
+            require(has_values(tensor), f"{name} is a fake or meta tensor")
             require(
-                1 <= ids.shape[1] <= MOST_TOPK,
-                f"top-k is {shape[1]}, but must be from 1 to {MOST_TOPK}",
+                tensor.device == self.device,
+                f"{name} is on {tensor.device}, but the communicator is on {self.device}",
             )
-        if weights is not None:
-            weights = self(weights, "topk_weights", shape, (torch.float32,))
-        return ids, weights
+        return tensor.detach()
+
+    def matrix(self, value: Any, name: str, written: bool = False) -> Tensor:
+        tensor = self.any_shape(value, name, written)
+        require_matrix(tensor, name)
+        return tensor
+
+    def vector(self, value: Any, name: str, dtype: torch.dtype, length: int) -> Tensor:
+        tensor = self.any_shape(value, name)
+        _require_dtype(tensor, name, dtype)
+        require(tensor.shape == (length,), f"{name} must have the shape [{length}]")
+        return tensor
+
+    def ids(self, value: Any) -> Tensor:
+        ids = self.matrix(value, "topk_idx")
+        _require_dtype(ids, "topk_idx", torch.int32, torch.int64)
+        if not 1 <= ids.shape[1] <= MAX_TOPK:
+            raise UsageError(f"top-k is {ids.shape[1]}, but must be from 1 to {MAX_TOPK}")
+        return ids
+
+    def weights(self, value: Any, tokens: int, topk: int) -> Tensor:
+        weights = self.matrix(value, "topk_weights")
+        _require_dtype(weights, "topk_weights", torch.float32)
+        _require_shape(weights, "topk_weights", tokens, topk)
+        return weights
 
 
-def _own_plan(plan: Any, geometry: Geometry) -> HostPlan:
-    if isinstance(plan, Recorded):  # It has no values, and is only checked for its shape.
-        return cast(HostPlan, plan)
-    if not isinstance(plan, HostPlan):
-        raise UsageError(
-            f"plan is a {type(plan).__name__}, but must come from a dispatch on this route"
-        )
-    require(
-        (plan.rank, plan.ranks) == (geometry.rank, geometry.ranks),
-        f"the plan was made by rank {plan.rank} of {plan.ranks}, but this is rank {geometry.rank} "
-        f"of {geometry.ranks}",
-    )
-    return plan
-
-
-def _require_no_waits(waited: Any, geometry: Geometry) -> None:
-    require(
-        waited is None or geometry.route != "portable",
-        "the portable route cannot tell which rank it waits for, so it takes no waited=",
-    )
-
-
-class Sending:
-    """A dispatch's arguments."""
+class CheckedDispatch:
+    """A dispatch's arguments, once they have passed every check that needs no tensor's values."""
 
     def __init__(
         self,
-        check: Checker,
+        check: TensorChecker,
         geometry: Geometry,
-        inputs: tuple[Any, Any, Any],
-        options: tuple[Any, ...],
+        x: Any,
+        topk_idx: Any,
+        topk_weights: Any,
+        given: DispatchOptions,
     ) -> None:
-        x, ids, weights = inputs
-        layout, alignment, capacity, quantize, scale_layout, plan, experts, rules, waited, _ = (
-            options
-        )
-        _require_no_waits(waited, geometry)
-        pair = isinstance(x, tuple | list)
-        require(not pair or len(x) == 2, "x must be a tensor or a (data, scales) pair")
-        self.plan = None if plan is None else _own_plan(plan, geometry)
-        self.x = check(x[0] if pair else x, "x", (self.plan.tokens if self.plan else None, None))
-        self.scales = check(x[1], "scales", (len(self.x), None)) if pair else None
-        self.quantize: str | None = choice(quantize, "quantize", QUANTIZE)
-        self.scale_layout: str = choice(scale_layout, "scale_layout", ("row", "column"))
-        require(
-            not quantize or (self.x.dtype == torch.bfloat16 and not pair),
-            f"quantize needs x alone and in bfloat16, but it is {self.x.dtype}",
-        )
-        routing = (ids, weights, layout, alignment, capacity, experts, rules)
-        require(
-            plan is None or all(part is None for part in routing),
-            "a plan fixes topk_idx, topk_weights, layout, alignment, capacity, num_experts and the "
-            "rules; pass none of them with it",
-        )
-        require(rules is None or isinstance(rules, Rules), "rules must be a ferry_ep.Rules")
-        self.rules: Rules = rules or Rules()
-        self.ids, self.weights = check.routing(ids, weights, (len(self.x), None))
-        if self.rules.to_ranks is not None:
-            check(self.rules.to_ranks, "to_ranks", (len(self.x), geometry.ranks), (torch.bool,))
-            require(layout == "rank", "to_ranks needs the rank layout")
-        elif plan is None:
+        options, self.rules = read_dispatch_options(topk_idx, topk_weights, given)
+        self.plan, self.capacity = options.plan, options.capacity
+        self.quantize, self.scale_layout = options.quantize, options.scale_layout
+        self.layout: str = options.layout or "expert"
+        self.alignment = 1 if self.layout == "rank" else options.alignment or 1
+        self.num_experts = options.num_experts or geometry.num_experts
+
+        data, scales = split_pair(x)
+        self.x = check.matrix(data, "x")
+        self.scales = None if scales is None else check.matrix(scales, "scales")
+        self.ids = None if topk_idx is None else check.ids(topk_idx)
+        self.weights: Tensor | None = None
+        if self.plan is not None:
+            require_plan(self.plan)
+            self._check_rows("the plan", self.plan.tokens)
+        else:
+            source, tokens = self._check_routing(check, geometry, topk_weights)
+            self._check_layout_and_rules(geometry, tokens)
+            self._check_rows(source, tokens)
+        if options.waited is not None:
+            check.vector(options.waited, "waited", torch.int64, geometry.ranks)
+
+    def _check_routing(
+        self, check: TensorChecker, geometry: Geometry, weights: Any
+    ) -> tuple[str, int]:
+        """Gives the name of the tensor that routes the tokens, and their number."""
+        ids, rules = self.ids, self.rules
+        if geometry.table_width:
+            require(rules.to_ranks is None, "to_ranks cannot be used with a placement table")
+            require(
+                self.num_experts == geometry.num_experts,
+                f"num_experts is {self.num_experts}, but the placement table is for "
+                f"{geometry.num_experts}",
+            )
+        if rules.to_ranks is None:
             require(ids is not None, "there is neither topk_idx nor a plan")
-        self.layout: str = choice("expert" if layout is None else layout, "layout", LAYOUTS)
-        alignment = integer(1 if alignment is None else alignment, "alignment", 1, 1 << 20)
-        self.alignment = 1 if layout == "rank" else alignment
-        self.capacity = None if capacity is None else integer(capacity, "capacity", 0)
-        require(layout != "masked" or capacity is not None, "the masked layout needs a capacity")
-        self.num_experts = integer(
-            geometry.num_experts if experts is None else experts, "num_experts", 1
-        )
-        require(
-            not geometry.table_width or self.num_experts == geometry.num_experts,
-            f"num_experts is {experts}, but the placement table is for {geometry.num_experts}",
-        )
+            require(rules.counts is None, "there are counts but no to_ranks")
+        else:
+            require(self.layout == "rank", "to_ranks needs the rank layout")
+            require(rules.order == "rank", "to_ranks has no slots to order the sums by")
+            require(ids is not None or weights is None, "there are topk_weights but no topk_idx")
+            mask = check.matrix(rules.to_ranks, "to_ranks")
+            _require_dtype(mask, "to_ranks", torch.bool)
+            tokens = (mask if ids is None else ids).shape[0]
+            _require_shape(mask, "to_ranks", tokens, geometry.ranks)
+            if rules.counts is not None:
+                check.vector(rules.counts, "counts", torch.int32, self.num_experts)
+        if ids is None:
+            return "to_ranks", tokens
+        if weights is not None:
+            self.weights = check.weights(weights, *ids.shape)
+        return "topk_idx", ids.shape[0]
+
+    def _check_layout_and_rules(self, geometry: Geometry, tokens: int) -> None:
+        rules = self.rules
+        if self.layout == "masked":
+            most = MAX_ROWS // geometry.experts_per_rank(self.num_experts)
+            if self.capacity is None:
+                raise UsageError("the masked layout needs a capacity")
+            if self.capacity > most:
+                raise UsageError(f"capacity is {self.capacity}, but must be from 0 to {most}")
+        if rules.max_tokens is not None and tokens > rules.max_tokens:
+            raise UsageError(f"there are {tokens} tokens, but max_tokens is {rules.max_tokens}")
+        if rules.block is not None and rules.block < geometry.ranks:
+            require(
+                self.layout == "rank" and rules.order == "rank",
+                f"block is {rules.block}, but one smaller than the group needs the rank layout and "
+                "the order of ranks",
+            )
+
+    def _check_rows(self, source: str, tokens: int) -> None:
+        x, scales = self.x, self.scales
+        if x.shape[0] != tokens:
+            raise UsageError(f"x has {x.shape[0]} rows, but {source} has {tokens} tokens")
+        if self.quantize is not None:
+            dtype = DTYPES[WIRE_FORMATS[self.quantize].source_dtype]
+            require(
+                x.dtype == dtype and scales is None,
+                f"quantize needs x alone and in {dtype_name(dtype)}, but it is "
+                f"{dtype_name(x.dtype)}{'' if scales is None else ' with scales'}",
+            )
+        if scales is not None and scales.shape[0] != tokens:
+            raise UsageError(f"scales has {scales.shape[0]} rows, but x has {tokens}")
 
 
-class Summing:
-    """A combine's arguments. ``x`` has its rows in one dimension."""
+class CheckedCombine:
+    """A combine's arguments, once they have passed every check that needs no tensor's values."""
 
     def __init__(
-        self,
-        check: Checker,
-        geometry: Geometry,
-        inputs: tuple[Any, Any],
-        options: tuple[Any, ...],
-        exact: bool,
+        self, check: TensorChecker, geometry: Geometry, x: Any, plan: Any, options: CombineOptions
     ) -> None:
-        x, plan = inputs
-        weighted, bias, out, ids, weights, waited, _ = options
-        _require_no_waits(waited, geometry)
-        self.plan = plan = _own_plan(plan, geometry)
-        stacked = plan.layout == "masked" and getattr(x, "ndim", 2) == 3
-        leading = (plan.local_experts, plan.capacity) if stacked else (plan.rows,)
-        self.x = check(x, "x", (*leading, None), SUMMABLE).flatten(0, -2)
-        shape, dtype = (plan.tokens, self.x.shape[1]), (self.x.dtype,)
-        biases = bias if isinstance(bias, tuple | list) else (bias,)
-        require(len(biases) <= 2, f"there are {len(biases)} biases, but the limit is 2")
-        self.biases = [check(each, "bias", shape, dtype) for each in biases if each is not None]
-        if out is not None:
-            check(out, "out", shape, dtype, written=True)
-            frozen = out.is_inference() and not torch.is_inference_mode_enabled()
-            require(not frozen, "out is an inference tensor, which only that mode may change")
-            require(
-                all(step or n <= 1 for step, n in zip(out.stride(), shape, strict=True))
-                or 0 in shape,
-                "the rows of out overlap each other",
-            )
-        self.out: Tensor | None = out
-        self.ids, self.weights = check.routing(ids, weights, (plan.tokens, plan.topk))
-        self.by_slot = exact and plan.layout != "rank"
+        rows = check.any_shape(x, "x")
+        require_plan(plan)
+        self.x = self._flat_rows(rows, plan)
+        """``[rows, hidden]``, even in the masked layout."""
+        self.by_slot = geometry.exact and plan.layout != "rank"
+        """Whether each slot's row returns, in place of one sum from each rank."""
+        self.weighted = truth(options.weighted) and plan.layout != "rank"
+
+        ids, weights = options.topk_idx, options.topk_weights
         require(
             self.by_slot or (ids is None and weights is None),
             "a combine takes topk_idx or topk_weights only under the exact reduction, and not in "
             "the rank layout",
         )
-        self.weighted = bool(weighted) and plan.layout != "rank"
+        self.ids = None if ids is None else check.ids(ids)
+        if self.ids is not None:
+            _require_shape(self.ids, "topk_idx", plan.tokens, plan.topk)
+        self.weights = None if weights is None else check.weights(weights, plan.tokens, plan.topk)
         require(
             not self.weighted or plan.has_weights or weights is not None,
             "the dispatch had no topk_weights; pass them there, or weighted=False here",
         )
+
+        biases = split_biases(options.bias)
+        self.biases = [check.matrix(each, "bias") for each in biases if each is not None]
+        for bias in self.biases:
+            self._require_like_sums(bias, "bias", plan.tokens)
+        self.out = cast(Tensor | None, options.out)
+        if self.out is not None:
+            self._require_like_sums(check.matrix(self.out, "out", written=True), "out", plan.tokens)
+            require(not _overlaps_itself(self.out), "the rows of out overlap each other")
+        if options.waited is not None:
+            check.vector(options.waited, "waited", torch.int64, geometry.ranks)
+
+    @staticmethod
+    def _flat_rows(x: Tensor, plan: Plan) -> Tensor:
+        if plan.layout == "masked" and x.dim() == 3:
+            if x.shape[:2] != (plan.local_experts, plan.capacity):
+                raise UsageError(
+                    f"x has {x.shape[0]} experts of {x.shape[1]} rows, but its dispatch had "
+                    f"{plan.local_experts} of {plan.capacity}"
+                )
+            x = x.flatten(0, 1)
+        require_matrix(x, "x")
+        _require_dtype(x, "x", *SUMMABLE)
+        if x.shape[0] != plan.rows:
+            raise UsageError(f"x has {x.shape[0]} rows, but its dispatch had {plan.rows}")
+        return x
+
+    def _require_like_sums(self, tensor: Tensor, name: str, tokens: int) -> None:
+        if tensor.dtype != self.x.dtype:
+            raise UsageError(
+                f"{name} is {dtype_name(tensor.dtype)}, but x is {dtype_name(self.x.dtype)}"
+            )
+        _require_shape(tensor, name, tokens, self.x.shape[1])
+
+
+def _overlaps_itself(matrix: Tensor) -> bool:
+    (rows, columns), (pitch, step) = matrix.shape, matrix.stride()
+    if rows == 0 or columns == 0:
+        return False
+    return (columns > 1 and step == 0) or (rows > 1 and pitch < (columns if step == 1 else 1))

@@ -20,14 +20,20 @@ _LONGEST_REASON = _HEADER_BYTES - 64
 
 
 class Header(NamedTuple):
+    """What each rank tells all the others at the start of an operation."""
+
     operation: str
     shape: dict[str, Any]
     """What must be the same on every rank."""
     capacity: int | None = None
+    """This may differ between ranks. In ``recover`` it holds the rank's step."""
     refusal: str | None = None
+    """What is wrong with this rank's arguments, if anything."""
 
 
 class Exchange:
+    """The all-to-alls of one process group."""
+
     def __init__(self, group: Any, device: torch.device) -> None:
         self._group, self._device = group, device
         self.ranks = int(group.size())
@@ -56,7 +62,7 @@ class Exchange:
     def arrays(
         self, rows: Array, sent: Indices | None = None, received: Indices | None = None
     ) -> Array:
-        """The same from the host and back. By default each rank gets one row."""
+        """As ``rows``, for an array on the host. By default each rank gets one row."""
         one = np.ones(self.ranks, np.int64)
         there = torch.from_numpy(np.array(rows, order="C")).to(self._device)
         return host_copy(
@@ -87,6 +93,7 @@ class Exchange:
 
 
 def require_alike(operation: str, everyone: list[Header]) -> None:
+    """Raise unless all ranks are in the same operation, with good arguments of the same shape."""
     first = everyone[0]
     for rank, theirs in enumerate(everyone):
         if theirs.operation != first.operation:

@@ -1,4 +1,4 @@
-"""The plan of a route in torch. It is made on the host, which asks little of a device."""
+"""The plan of the portable and fake engines. It is made with NumPy, so any device will do."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ def require_known(ids: Array, num_experts: int) -> None:
     if len(wrong):
         token, slot = wrong[0]
         raise UsageError(
-            f"token {token} has the expert {ids[token, slot]} in slot {slot}, but ids must be from "
-            f"0 to {num_experts - 1}, or -1 for an unused slot"
+            f"topk_idx has expert id {ids[token, slot]} at token {token}, slot {slot}. Ids must be "
+            f"from 0 to {num_experts - 1}, or -1 for an unused slot"
         )
 
 
@@ -45,26 +45,28 @@ def planned_slots(given: Array, dispatched: Indices) -> Indices:
         matches = free[tokens] & (dispatched[tokens] == given[tokens, slot, None])
         for token in tokens[~matches.any(axis=1)]:
             raise UsageError(
-                f"token {token} has expert id {given[token, slot]} in slot {slot}, but its "
-                "dispatch has no such row. Pass the ids of that dispatch, in any order, with -1 "
-                "for those to leave out"
+                f"topk_idx has expert id {given[token, slot]} at token {token}, slot {slot}, but "
+                "its dispatch has no such row. Pass the ids of that dispatch, in any order, with "
+                "-1 for those to leave out"
             )
         slots[tokens, slot] = matches.argmax(axis=1)
         free[tokens, slots[tokens, slot]] = False
     return slots
 
 
-def crossings(to_rank: Indices, ranks: int) -> tuple[Indices, Indices]:
-    """The rank and the token of each row that is sent, in that order."""
+def sent_rows(to_rank: Indices, ranks: int) -> tuple[Indices, Indices]:
+    """The destination and the token of each row that is sent, ordered by rank and then token."""
     tokens = len(to_rank)
-    wanted = np.zeros((ranks + 1, tokens), np.bool_)  # The last is for unused slots.
+    wanted = np.zeros(
+        (ranks + 1, tokens), np.bool_
+    )  # Unused slots, which are -1, mark the last row.
     wanted[to_rank, np.arange(tokens)[:, None]] = True
     rank, token = np.nonzero(wanted[:ranks])
     return rank, token
 
 
 def rows_needed(layout: str, alignment: int, counts: Indices, arrivals: int) -> int:
-    """What a capacity has to cover."""
+    """The least capacity that holds these rows."""
     if layout == "masked":
         return int(counts.max(initial=0))
     return arrivals if layout == "rank" else int((-(-counts // alignment) * alignment).sum())
@@ -74,8 +76,8 @@ def rows_needed(layout: str, alignment: int, counts: Indices, arrivals: int) -> 
 class HostPlan(Plan):
     """An arrival is a token that reached this rank. Arrivals are ordered by source and token."""
 
-    stamp: int
-    """Names the dispatch, alike on all ranks."""
+    dispatch_id: int
+    """Identifies the dispatch that made the plan, and is the same on every rank."""
     rank: int
     ranks: int
     layout: str
@@ -84,16 +86,18 @@ class HostPlan(Plan):
     has_weights: bool
     wide_ids: bool
     to_rank: Indices
-    """``[tokens, topk]``, with -1 for an unused slot."""
+    """``[tokens, topk]``: the rank that each slot went to, or -1 for an unused slot."""
     weights: NDArray[np.float32]
+    """``[tokens, topk]``: the weights of this rank's tokens."""
     arrived: Indices
-    """By source: its arrivals."""
+    """The number of arrivals from each rank."""
     local_ids: Indices
-    """``[arrivals, topk]``, with -1 for other ranks' slots."""
+    """``[arrivals, topk]``: each slot's local expert, or -1 for other ranks' slots."""
     local_weights: NDArray[np.float32]
+    """``[arrivals, topk]``: each slot's weight."""
     counts: Indices
     slot_rows: Indices | None = None
-    """``[arrivals, topk]``: each slot's row, or -1."""
+    """``[arrivals, topk]``: each slot's row, or -1. ``rows_of_slots`` fills it in when asked."""
     experts: Indices | None = None
     """The dispatch's ``topk_idx``."""
 
@@ -118,7 +122,7 @@ class HostPlan(Plan):
         return self.slot_rows
 
     def by_row(self, by_slot: Array, fill: int) -> Array:
-        """From a value for each slot of each arrival, to one for each row or each row's slot."""
+        """Rearrange ``[arrivals, topk]`` values as ``[rows]``, or by rank as ``[rows, topk]``."""
         here = self.local_ids >= 0
         result: Array
         if self.layout == "rank":
@@ -130,13 +134,14 @@ class HostPlan(Plan):
         return result
 
     def row_arrivals(self) -> Indices:
-        """Each row's arrival. A gap or an unused row has the one past the last."""
+        """Each row's arrival. A gap or an unused row gets the index past the last arrival."""
         count = len(self.local_ids)
         if self.layout == "rank":
             return np.minimum(np.arange(self.rows), count)
         return self.by_row(np.broadcast_to(np.arange(count)[:, None], self.local_ids.shape), count)
 
     def parts(self) -> tuple[bytes, None, None]:
+        """As for a native plan, but everything is in the header and there are no tables."""
         fields = {name: getattr(self, name) for name in self.__dataclass_fields__}
         arrays = {name: value for name, value in fields.items() if isinstance(value, np.ndarray)}
         rest = {name: value for name, value in fields.items() if name not in arrays}

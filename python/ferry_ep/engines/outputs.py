@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ferry_ep.frameworks.for_torch import counting_edits
+from ferry_ep.formats import WIRE_FORMATS
+from ferry_ep.frameworks.for_torch import DTYPES, counting_edits
 from ferry_ep.plans import Plan
-from ferry_ep.reference import GROUP
 
 
 class Extent(NamedTuple):
-    """What a plan settles. The sizes may be symbolic."""
+    """The fields of a ``Plan`` that give its outputs' shapes. The sizes may be symbolic."""
 
     layout: str
     rows: int
@@ -30,6 +30,7 @@ class Extent(NamedTuple):
 
     @property
     def leading(self) -> tuple[int, ...]:
+        """The dimensions that number the rows."""
         if self.layout == "masked" and self.capacity is not None:
             return self.local_experts, self.capacity
         return (self.rows,)
@@ -44,7 +45,7 @@ class Outputs(NamedTuple):
 
 
 def _by_column(like: Tensor, leading: tuple[int, ...], columns: int, dtype: torch.dtype) -> Tensor:
-    step = (leading[-1] + 3) // 4 * 4
+    step = (leading[-1] + 3) // 4 * 4  # As in the native engine, a column is padded to 4 rows.
     strides = (columns * step, 1, step)[2 - len(leading) :]
     return like.new_empty_strided((*leading, columns), strides, dtype=dtype)
 
@@ -52,21 +53,22 @@ def _by_column(like: Tensor, leading: tuple[int, ...], columns: int, dtype: torc
 def allocate(
     x: Tensor, scales: Tensor | None, extent: Extent, quantize: str | None, scale_layout: str
 ) -> Outputs:
-    """On the device of ``x``, and with no values yet."""
+    """Allocate the outputs on the device of ``x``, without filling them."""
     leading, by_rank = extent.leading, extent.layout == "rank"
-    rows = x.new_empty((*leading, x.shape[1]), dtype=torch.float8_e4m3fn if quantize else x.dtype)
-    arrived = None
-    if quantize or scales is not None:
-        if scales is not None:
-            columns, dtype = scales.shape[1], scales.dtype
-        elif quantize == "fp8_ue8m0":
-            columns, dtype = (x.shape[1] + 4 * GROUP - 1) // (4 * GROUP), torch.int32
-        else:
-            columns, dtype = (x.shape[1] + GROUP - 1) // GROUP, torch.float32
+    hidden, row_dtype = x.shape[1], x.dtype
+    scale_format = None if scales is None else (scales.shape[1], scales.dtype)
+    if quantize is not None:
+        wire = WIRE_FORMATS[quantize]
+        row_dtype = DTYPES[wire.element_dtype]
+        scale_format = wire.scales(hidden), DTYPES[wire.scale_dtype]
+    rows = x.new_empty((*leading, hidden), dtype=row_dtype)
+    row_scales = None
+    if scale_format is not None:
+        columns, dtype = scale_format
         if scale_layout == "column":
-            arrived = _by_column(x, leading, columns, dtype)
+            row_scales = _by_column(x, leading, columns, dtype)
         else:
-            arrived = x.new_empty((*leading, columns), dtype=dtype)
+            row_scales = x.new_empty((*leading, columns), dtype=dtype)
     by_slot = (*leading, extent.topk) if by_rank else leading
     index = torch.int64 if extent.wide_ids else torch.int32
     weights = None
@@ -75,7 +77,7 @@ def allocate(
             weights = x.new_empty(by_slot, dtype=torch.float32)
     return Outputs(
         rows,
-        arrived,
+        row_scales,
         x.new_empty((extent.local_experts,), dtype=torch.int32),
         weights,
         x.new_empty(by_slot, dtype=index) if by_rank and extent.topk != 0 else None,

@@ -1,13 +1,13 @@
-"""What the native module needs from a tensor framework."""
+"""The interface of an adapter: what Ferry needs from a tensor framework."""
 
 from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from ferry_ep._native import Block, Communicator
+from ferry_ep._native import Block
 from ferry_ep.results import Tensor
 
 # DLPack's type codes, by how a type's name begins. Later entries win.
@@ -47,14 +47,23 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
 
 
+class Heap(Protocol):
+    """The part of an engine that allocates memory which peers can address."""
+
+    def allocate(self, size: int, exposed: bool, /) -> Block | None:
+        """Gives None if there is no room. See ``Framework.empty_in_heap`` for ``exposed``."""
+
+
 class Description(NamedTuple):
+    """A tensor as the native module sees it."""
+
     address: int
     dtype: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     """In bytes."""
     device_index: int
-    """-1 for the CPU, and -2 for anything but that and CUDA."""
+    """The CUDA device, or -1 for the CPU, or -2 for any other kind of device."""
     writable: bool
 
 
@@ -68,7 +77,7 @@ class Framework(ABC):
     def describe(self, tensor: Tensor) -> Description: ...
 
     def address(self, tensor: Tensor) -> int:
-        """0 for a tensor that has no memory of its own."""
+        """Gives 0 for a tensor that has no memory of its own."""
         return self.describe(tensor).address
 
     @abstractmethod
@@ -98,8 +107,8 @@ class Framework(ABC):
     ) -> Tensor:
         return self.empty_strided(shape, strides, dtype)
 
-    def stamp(self, tensor: Tensor) -> object | None:
-        """Something that changes just when this tensor does, if the framework keeps that."""
+    def edit_state(self, tensor: Tensor) -> object | None:
+        """A value that changes exactly when this tensor is edited, or None if there is none."""
         return None
 
     @abstractmethod
@@ -135,11 +144,15 @@ class Framework(ABC):
         return int(dtype.itemsize)
 
     def empty_in_heap(
-        self, native: Communicator, shape: tuple[int, ...], dtype: Any, exposed: bool = True
+        self, heap: Heap, shape: tuple[int, ...], dtype: Any, exposed: bool = True
     ) -> Tensor:
-        """One that is not ``exposed`` to the caller's code is reused sooner on a GPU."""
+        """Allocate in the heap, or as ``empty`` does if there is no room.
+
+        A tensor that is not ``exposed`` to the caller's code is used on Ferry's streams only, so a
+        GPU can reuse its memory sooner.
+        """
         size = math.prod(shape) * self.itemsize(dtype)
-        block = native.allocate(size, exposed) if size < 2**63 else None
+        block = heap.allocate(size, exposed) if size < 2**63 else None
         if block is None:
             return self.empty(shape, dtype)
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

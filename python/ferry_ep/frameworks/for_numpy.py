@@ -14,7 +14,7 @@ from ferry_ep.results import Tensor
 
 
 class _Memory:
-    """Shows a block to NumPy as bytes."""
+    """Exposes a heap block to NumPy as an array of bytes, and keeps the block alive."""
 
     def __init__(self, block: Block, size: int) -> None:
         self.block = block

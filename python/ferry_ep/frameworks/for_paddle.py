@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ferry_ep._native import Block
 from ferry_ep.errors import UsageError
 from ferry_ep.frameworks.base import OUTPUT_TYPES, Description, dtype_code, span
-from ferry_ep.frameworks.streams import Stream, Streamed
+from ferry_ep.frameworks.streams import GpuFramework, Stream
 from ferry_ep.results import Tensor
 
 paddle: Any = importlib.import_module("paddle")
@@ -25,7 +25,7 @@ def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     )
 
 
-class Paddle(Streamed):
+class Paddle(GpuFramework):
     """Allocates on Paddle's current device, which must be the communicator's."""
 
     tensor_type = paddle.Tensor
@@ -78,7 +78,7 @@ class Paddle(Streamed):
         return True  # Within a PyLayer, gradients are off just as they are in inference.
 
     def contiguous(self, tensor: Tensor) -> Tensor:
-        return tensor.detach().contiguous()  # Paddle's changes the tensor that it is called on.
+        return tensor.detach().contiguous()  # Paddle's contiguous() works in place.
 
     def _here(self, tensor: Tensor) -> Tensor:
         return tensor if tensor.place._equals(self._place) else tensor._copy_to(self._place, True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, cast
 
 import numpy as np
@@ -16,12 +16,20 @@ from torch.autograd import forward_ad
 from ferry_ep._native import Block
 from ferry_ep.errors import UsageError
 from ferry_ep.frameworks.base import OUTPUT_TYPES, Description, dtype_code, span
-from ferry_ep.frameworks.streams import Stream, Streamed
+from ferry_ep.frameworks.streams import GpuFramework, Stream
 from ferry_ep.results import Tensor
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def _code(dtype: torch.dtype) -> int:
-    return dtype_code(str(dtype).removeprefix("torch."), dtype.itemsize)
+    return dtype_code(dtype_name(dtype), dtype.itemsize)
+
+
+DTYPES = {_code(getattr(torch, name)): getattr(torch, name) for name in OUTPUT_TYPES}
+"""torch's dtype for each ``FERRY_DTYPE`` code that Ferry may choose itself."""
 
 
 def has_values(tensor: torch.Tensor) -> bool:
@@ -49,7 +57,7 @@ def has_tangent(tensor: torch.Tensor) -> bool:
     return active and forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
-def _strange_kind(tensor: torch.Tensor) -> str | None:
+def _why_unreadable(tensor: torch.Tensor) -> str | None:
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         return "belongs to a transform of torch.func, which cannot include a collective"
     if tensor.is_nested or tensor.layout != torch.strided:
@@ -65,7 +73,7 @@ def _strange_kind(tensor: torch.Tensor) -> str | None:
 
 def plain(tensor: torch.Tensor, name: str, written: bool = False) -> torch.Tensor:
     """See ``Framework.plain``. A fake or meta tensor is left as it is."""
-    if (reason := _strange_kind(tensor)) is not None:
+    if (reason := _why_unreadable(tensor)) is not None:
         raise UsageError(f"{name} {reason}")
     kind = type(tensor)
     # A device from outside torch may be written in Python, with a subclass for its tensors.
@@ -82,7 +90,7 @@ def plain(tensor: torch.Tensor, name: str, written: bool = False) -> torch.Tenso
         )
     if is_collectives_result(tensor) and not tensor.requires_grad:
         return plain(tensor.trigger_wait(), name)  # type: ignore[attr-defined]
-    # A subclass whose copy is an ordinary tensor says by that what its values are.
+    # If a subclass's clone is an ordinary tensor, that clone has its values.
     with suppress(Exception):
         if not _is_wrapper(type(copy := tensor.clone())):
             return copy
@@ -97,23 +105,32 @@ def counting_edits() -> AbstractContextManager[Any]:
     return torch._C._InferenceMode(False)  # The public wrapper takes longer than an allocation.
 
 
+def writing_to(tensor: torch.Tensor) -> AbstractContextManager[Any]:
+    """Within this, torch lets even an inference tensor be written, as the native engine does."""
+    frozen = not torch.compiler.is_compiling() and tensor.is_inference()
+    return torch.inference_mode() if frozen else nullcontext()
+
+
 def may_train() -> bool:
-    """The forward pass of an autograd function turns off both modes, and ``no_grad`` only one."""
+    """Whether gradients are on, or this is the forward pass of an autograd function.
+
+    Such a pass turns off both reverse-mode and forward-mode gradients, and ``no_grad`` only the
+    former.
+    """
     if torch.is_grad_enabled() or torch.compiler.is_compiling():
         return torch.is_grad_enabled()
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-class Torch(Streamed):
+class Torch(GpuFramework):
     tensor_type = torch.Tensor
+    dtypes = DTYPES
 
     def __init__(self, device_index: int) -> None:
         super().__init__(device_index)
         self._device = (
             torch.device("cpu") if device_index < 0 else torch.device("cuda", device_index)
         )
-        types = [getattr(torch, name) for name in OUTPUT_TYPES]
-        self.dtypes = {_code(dtype): dtype for dtype in types}
 
     def stream_reader(self) -> Callable[[], int]:
         torch.cuda.init()  # type: ignore[no-untyped-call]
@@ -161,7 +178,7 @@ class Torch(Streamed):
         with counting_edits():
             return self.empty_strided(shape, strides, dtype)
 
-    def stamp(self, tensor: Tensor) -> object | None:
+    def edit_state(self, tensor: Tensor) -> object | None:
         if _is_wrapper(type(tensor)) or tensor.is_inference():
             return None
         # Views share one counter, which would also count edits to the rest of their storage.
@@ -237,7 +254,7 @@ class Torch(Streamed):
 
 
 class AnyDevice(Torch):
-    """For a route in torch, which has no heap and no stream of its own."""
+    """The adapter of the portable and fake engines, which have no heap or stream of their own."""
 
     def __init__(self, device: str) -> None:
         super().__init__(-1)
@@ -252,7 +269,7 @@ class AnyDevice(Torch):
         return Description(0, _code(tensor.dtype), tuple(tensor.shape), (), -1, True)
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Tensor:
-        # A fake tensor makes its like even where its mode is not active.
+        # A fake tensor's new_empty gives a fake tensor even where its mode is not active.
         like = self._like
         return super().empty(shape, dtype) if like is None else like.new_empty(shape, dtype=dtype)
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ferry_ep._native import Block
 from ferry_ep.frameworks.base import Framework
-from ferry_ep.frameworks.deferred_free import Leftovers, Tenant
+from ferry_ep.frameworks.deferred_free import BlockOwner, DeferredFree
 from ferry_ep.pending import Pending
 from ferry_ep.results import Dispatched, Tensor
 
@@ -24,15 +24,15 @@ Stream = Any
 Event = Any
 
 
-class Streamed(Framework):
+class GpuFramework(Framework):
     tensor_type: ClassVar[type]
 
     def __init__(self, device_index: int) -> None:
         self.device_index = device_index
-        self.leftovers = Leftovers(self.capturing)
+        self.deferred_free = DeferredFree(self.capturing)
 
     def to_dlpack(self, block: Block, size: int) -> Any:
-        owner = block if self.device_index < 0 else Tenant(block, self.leftovers)
+        owner = block if self.device_index < 0 else BlockOwner(block, self.deferred_free)
         return block.to_dlpack(size, self.device_index, owner)
 
     @abstractmethod
@@ -43,7 +43,7 @@ class Streamed(Framework):
 
     @abstractmethod
     def copy_of(self, array: NDArray[np.bool_], into: Tensor | None) -> Tensor:
-        """``array`` on the device. It is written ``into`` an earlier one, which graphs may read."""
+        """Copy ``array`` to the device, ``into`` an earlier copy if any, which graphs may read."""
 
     @abstractmethod
     def records_gradients(self) -> bool: ...
@@ -52,9 +52,10 @@ class Streamed(Framework):
     def without_gradients(self) -> AbstractContextManager[Any]: ...
 
     def wait_for_producers(self, tensors: list[Tensor]) -> bool:
-        """Make the current stream wait for any that waits at its first use. True if there is one.
+        """Make the current stream wait for any tensors that a collective is still producing.
 
-        It waits only once, so the communication stream must not be the first to use it.
+        Such a tensor makes only the first stream that uses it wait, which therefore must not be the
+        communication stream. Gives whether there was one.
         """
         return False
 
@@ -64,7 +65,7 @@ class Streamed(Framework):
 
     @abstractmethod
     def current_stream(self) -> Stream | None:
-        """``None`` on the CPU."""
+        """Gives ``None`` on the CPU."""
 
     @abstractmethod
     def capturing(self) -> bool:
@@ -72,7 +73,7 @@ class Streamed(Framework):
 
     @abstractmethod
     def new_stream(self) -> Stream:
-        """Of high priority."""
+        """Make a stream of high priority."""
 
     @abstractmethod
     def using(self, stream: Stream) -> AbstractContextManager[Any]: ...
@@ -81,7 +82,7 @@ class Streamed(Framework):
         """Under a fake group, make the next tensors on the device of the first of these."""
 
     def follow_event(self, event: Event | None) -> None:
-        """Make the current stream wait for it."""
+        """Make the current stream wait for the event."""
         if event is not None and (current := self.current_stream()) is not None:
             current.wait_event(event)
 
@@ -122,16 +123,20 @@ class Streamed(Framework):
                 self.share_all(tensors)
             return result, side.record_event()
 
-    def aside(
-        self, call: Callable[[], T], inputs: object, after: Event | None, vet: Callable[[], None]
+    def run_async(
+        self,
+        call: Callable[[], T],
+        inputs: object,
+        after: Event | None,
+        after_wait: Callable[[], None],
     ) -> Pending[T]:
-        """Run ``call`` on the communication stream. Its ``wait`` ends with ``vet``."""
+        """Run ``call`` on the communication stream. ``wait`` calls ``after_wait`` last."""
         result, done = self.run_on(self.side_stream, call, inputs, after)
 
         def finish(_: bool) -> T:
             self.follow_event(done)
             self.share_all(result)
-            vet()
+            after_wait()
             return result
 
         return Pending(finish)

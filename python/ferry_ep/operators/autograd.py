@@ -11,25 +11,43 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from ferry_ep.engines.outputs import Outputs
 from ferry_ep.errors import UsageError
 from ferry_ep.operators import library as ops
+from ferry_ep.operators.encoding import (
+    CombineConstants,
+    DispatchConstants,
+    RedispatchConstants,
+    decode,
+    encode,
+)
+from ferry_ep.operators.registry import engine_of
 
 Gradients = tuple[Tensor | None, ...]
 
 
-def _keep(ctx: Any, ep: str, *tensors: Tensor | None) -> None:
+def _save(ctx: Any, ep: str, *tensors: Tensor | None) -> None:
     ctx.ep = ep
-    ctx.engine = ops.engine(ep)  # A graph keeps its communicator open.
+    ctx.engine = engine_of(ep)  # The autograd graph keeps the engine alive for its backward pass.
     ctx.save_for_backward(*tensors)
     ctx.set_materialize_grads(False)
 
 
-def _or_zeros(gradient: Tensor | None, like: Tensor, shape: Any, dtype: torch.dtype) -> Tensor:
-    return like.new_zeros(shape, dtype=dtype) if gradient is None else gradient
+def _or_zeros(
+    gradient: Tensor | None, tables: list[Tensor], shape: Any, dtype: torch.dtype
+) -> Tensor:
+    """A rank that got no gradient must still send its peers one."""
+    _, on_device, _ = tables
+    return on_device.new_zeros(shape, dtype=dtype) if gradient is None else gradient
 
 
-def _to_owners(ctx: Any, rows: Tensor, tables: list[Tensor]) -> Tensor:
-    how = f"{(False, ctx.heap, False, ctx.layout)}"
+def _sum_by_token(ctx: Any, rows: Tensor, tables: list[Tensor]) -> Tensor:
+    """An unweighted combine, which is the backward pass of a dispatch."""
+    how = encode(
+        CombineConstants(
+            weighted=False, heap=ctx.heap, weights_require_grad=False, layout=ctx.layout
+        )
+    )
     anchor = rows.new_empty(0, dtype=torch.float32)
     total: Tensor = ops.combine(
         rows, None, None, anchor, None, None, None, *tables, ctx.tokens, ctx.ep, how
@@ -37,77 +55,82 @@ def _to_owners(ctx: Any, rows: Tensor, tables: list[Tensor]) -> Tensor:
     return total
 
 
-def _note_rows(ctx: Any, x: Tensor, output: tuple[Tensor, ...], heap: bool, layout: str) -> None:
+def _setup_rows(ctx: Any, x: Tensor, got: Outputs, heap: bool, layout: str) -> None:
     ctx.tokens, ctx.heap, ctx.layout = x.shape[0], heap, layout
-    ctx.shape, ctx.dtype = output[0].shape, x.dtype
-    constant = [output[1], output[4]] if ctx.needs_input_grad[0] else [*output[:2], output[4]]
-    ctx.mark_non_differentiable(*constant)
+    ctx.shape, ctx.dtype = got.x.shape, x.dtype
+    constant_rows = () if ctx.needs_input_grad[0] else (got.x,)
+    ctx.mark_non_differentiable(*constant_rows, got.scales, got.topk_idx)
 
 
 def _rows_gradient(ctx: Any, gradient: Tensor | None, tables: list[Tensor]) -> Tensor | None:
     if not ctx.needs_input_grad[0]:
         return None
-    return _to_owners(ctx, _or_zeros(gradient, tables[1], ctx.shape, ctx.dtype), tables)
+    return _sum_by_token(ctx, _or_zeros(gradient, tables, ctx.shape, ctx.dtype), tables)
 
 
-def _note_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def _setup_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     x, _, _, weights, *_, ep, how = inputs
-    carrying, routing = ops.dispatch_options(how)
-    _note_rows(ctx, x, output, carrying.heap, routing.layout or "expert")
+    constants = decode(DispatchConstants, how)
+    got, tables, _ = ops.split_outputs(output)
+    assert got.weights is not None
+    assert got.topk_idx is not None
+    _setup_rows(ctx, x, got, constants.heap, constants.layout)
     by_rank = ctx.layout == "rank"
-    ctx.learns = weights is not None and weights.requires_grad
-    ctx.all_weights = by_rank and routing.all_weights
-    ctx.weights_shape, ctx.topk = output[3].shape, 0 if weights is None else weights.shape[1]
-    # The caller may change the ids that it was given, as DeepEP's callers do.
-    ids = output[4].clone() if by_rank and ctx.learns and not ctx.all_weights else None
-    _keep(ctx, ep, ids, *output[5:8])
+    ctx.weights_require_grad = weights is not None and weights.requires_grad
+    ctx.all_weights = by_rank and constants.all_weights
+    ctx.weights_shape, ctx.topk = got.weights.shape, 0 if weights is None else weights.shape[1]
+    # The caller may edit the ids that it was given, as DeepEP's callers do, so these are a copy.
+    needs_ids = by_rank and ctx.weights_require_grad and not ctx.all_weights
+    _save(ctx, ep, got.topk_idx.clone() if needs_ids else None, *tables)
 
 
 def _dispatch_backward(ctx: Any, gradients: list[Tensor | None]) -> Gradients:
     ids, *tables = ctx.saved_tensors
-    of_x, of_weights = _rows_gradient(ctx, gradients[0], tables), None
-    if ctx.learns:
-        values = _or_zeros(gradients[3], tables[1], ctx.weights_shape, torch.float32)
+    of_rows, _, _, of_row_weights, *_ = gradients
+    of_x, of_weights = _rows_gradient(ctx, of_rows, tables), None
+    if ctx.weights_require_grad:
+        values = _or_zeros(of_row_weights, tables, ctx.weights_shape, torch.float32)
         if not ctx.all_weights:
             # Each slot then has one term that is not zero, so any order of the sum is exact.
             rows = math.prod(ctx.shape[:-1])
             values = ops.keep_own_slots(values, ids, *tables, rows, ctx.topk, ctx.ep)
-        of_weights = _to_owners(ctx, values, tables)
+        of_weights = _sum_by_token(ctx, values, tables)
     return of_x, None, None, of_weights, *[None] * 5
 
 
-def _note_redispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, _, _, *tables, sizes, ep, how = inputs
-    carrying, extent = ops.redispatch_options(sizes, how)
-    _note_rows(ctx, x, output, carrying.heap, extent.layout)
-    _keep(ctx, ep, *tables)
+def _setup_redispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    x, _, _, *tables, _, ep, how = inputs
+    constants = decode(RedispatchConstants, how)
+    _setup_rows(ctx, x, Outputs(*output), constants.heap, constants.layout)
+    _save(ctx, ep, *tables)
 
 
 def _redispatch_backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
-    of_anchor = gradients[3] if ctx.needs_input_grad[2] else None
-    return _rows_gradient(ctx, gradients[0], list(ctx.saved_tensors)), None, of_anchor, *[None] * 6
+    """The anchor stands for the first dispatch's weights, so it gets the gradient of these."""
+    of_rows, _, _, of_row_weights, _ = gradients
+    of_anchor = of_row_weights if ctx.needs_input_grad[2] else None
+    return _rows_gradient(ctx, of_rows, list(ctx.saved_tensors)), None, of_anchor, *[None] * 6
 
 
-def _note_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _setup_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, bias, second, anchor, _, _, _, *tables, _, ep, how = inputs
-    weighted, ctx.heap, learns, ctx.layout = ops.parse(how)
-    ctx.weighted = weighted and ctx.layout != "rank"
+    constants = decode(CombineConstants, how)
+    ctx.heap, ctx.weighted = constants.heap, constants.weighted and constants.layout != "rank"
     ctx.wanted = [each is not None and each.requires_grad for each in (x, bias, second, anchor)]
-    ctx.shape, ctx.anchor_shape, ctx.sum_shape, ctx.dtype = (
-        x.shape,
-        anchor.shape,
-        output.shape,
-        x.dtype,
-    )
-    _keep(ctx, ep, x if ctx.weighted and learns and anchor.requires_grad else None, *tables)
+    ctx.shape, ctx.dtype = x.shape, x.dtype
+    ctx.anchor_shape, ctx.sum_shape = anchor.shape, output.shape
+    # The rows are large, and only the gradient of their weights needs them.
+    needs_rows = ctx.weighted and constants.weights_require_grad and anchor.requires_grad
+    _save(ctx, ep, x if needs_rows else None, *tables)
 
 
 def _combine_backward(ctx: Any, gradient: Tensor | None) -> Gradients:
     x, *tables = ctx.saved_tensors
     rows, bias, second, anchor = ctx.wanted
-    gradient = _or_zeros(gradient, tables[1], ctx.sum_shape, ctx.dtype)
+    gradient = _or_zeros(gradient, tables, ctx.sum_shape, ctx.dtype)
     of_x = of_anchor = None
-    if rows or anchor:  # With only the anchor, the peers' rows may still need this rank's gradient.
+    # Even if this rank's rows need no gradient, its peers' rows may need that of its sums.
+    if rows or anchor:
         of_x, dots = ops.combine_backward(
             gradient, x, *tables, ctx.shape[:-1], ctx.ep, ctx.weighted, ctx.heap
         )
@@ -128,9 +151,9 @@ def _no_second_derivative(ctx: Any, *gradients: Tensor) -> NoReturn:
 def register() -> None:
     for name in ("combine_backward", "keep_own_slots"):
         torch.library.register_autograd(f"ferry::{name}", _no_second_derivative)
-    for name, backward, note in (
-        ("dispatch", _dispatch_backward, _note_dispatch),
-        ("redispatch", _redispatch_backward, _note_redispatch),
-        ("combine", _combine_backward, _note_combine),
+    for name, backward, setup in (
+        ("dispatch", _dispatch_backward, _setup_dispatch),
+        ("redispatch", _redispatch_backward, _setup_redispatch),
+        ("combine", _combine_backward, _setup_combine),
     ):
-        torch.library.register_autograd(f"ferry::{name}", backward, setup_context=note)
+        torch.library.register_autograd(f"ferry::{name}", backward, setup_context=setup)

@@ -1,17 +1,15 @@
 """The operators in ``torch.ops.ferry``: what each runs, and the shapes that it gives.
 
 A plan passes through them as three tensors, so that it lives exactly as long as its last user. Two
-strings hold what is constant: ``ep`` the communicator's number and ``Geometry``, and ``how`` the
-call's options. An output that a call lacks is an empty tensor.
+strings hold what is constant: ``ep`` names the engine (see ``registry.py``), and ``how`` holds the
+call's options (see ``encoding.py``). An output that a call lacks is an empty tensor.
 """
 
 from __future__ import annotations
 
-import ast
-import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch._higher_order_ops.effects
@@ -20,54 +18,35 @@ from torch.utils import checkpoint
 
 from ferry_ep import _native, spare
 from ferry_ep.edits import EDITED_WEIGHTS, differ_in_value
-from ferry_ep.engines import Geometry, fake
+from ferry_ep.engines import fake
+from ferry_ep.engines.geometry import Geometry
 from ferry_ep.engines.host_plan import rows_needed
+from ferry_ep.engines.interface import Engine
 from ferry_ep.engines.outputs import Extent, Outputs, allocate
 from ferry_ep.errors import UsageError
 from ferry_ep.frameworks.for_torch import Torch
-from ferry_ep.operators import engine_of, joined
+from ferry_ep.operators import join_plan
+from ferry_ep.operators.encoding import (
+    CombineConstants,
+    DispatchConstants,
+    RedispatchConstants,
+    decode,
+)
+from ferry_ep.operators.registry import engine_of, geometry_of
+from ferry_ep.options import CombineOptions, DispatchOptions
+from ferry_ep.results import Dispatched
 from ferry_ep.rules import Rules
 
 _SAVE = checkpoint.CheckpointPolicy.MUST_SAVE if hasattr(checkpoint, "CheckpointPolicy") else 0
 
-Registers = Callable[[Callable[..., Any]], None]
-
-
-class Carrying(NamedTuple):
-    """The options that a dispatch has with or without a plan."""
-
-    quantize: str | None = None
-    scale_layout: str = "row"
-    heap: bool = True
-    tidy: bool = False
-    """Whether unused rows must be zero."""
-
-
-class Routing(NamedTuple):
-    layout: str | None
-    alignment: int | None
-    num_experts: int | None
-    all_weights: bool
-    order: str
-    block: int | None
-    max_tokens: int | None
-    traced: bool
-    """Whether a compiler is asking for the shapes, which must then hold for any routing."""
-
-
-parse = functools.lru_cache(maxsize=1024)(ast.literal_eval)
-
-
-def engine(ep: str) -> Any:
-    return engine_of(parse(ep)[0])
-
-
-def geometry_of(ep: str) -> Geometry:
-    return Geometry(*parse(ep)[1:])
+Decorator = Callable[[Callable[..., Any]], None]
+Tables = tuple[Tensor, Tensor, Tensor]
+"""A plan's header, the table of what this rank sent, and the table of what it received."""
 
 
 def _define(name: str, schema: str, collective: bool = True) -> Any:
-    # Under Inductor's own CUDA graphs each rank would record, and so stop moving rows, on its own.
+    # Each rank decides alone when Inductor records a CUDA graph, and no row moves while it records.
+    # So the operators are kept out of those graphs.
     tags = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
     torch.library.define(f"ferry::{name}", schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     operator = getattr(torch.ops.ferry, name).default
@@ -77,11 +56,11 @@ def _define(name: str, schema: str, collective: bool = True) -> Any:
     return operator
 
 
-def _runs(name: str) -> Registers:
+def _kernel(name: str) -> Decorator:
     return lambda body: torch.library.impl(f"ferry::{name}", "default", torch.no_grad()(body))
 
 
-def _shapes(name: str) -> Registers:
+def _fake_kernel(name: str) -> Decorator:
     def register(body: Any) -> None:
         def kernel(*args: Any) -> Any:
             # The compiler cannot give a recomputed operator a place in the order of effects. So
@@ -111,9 +90,8 @@ redispatch = _define(
 )
 combine = _define(
     "combine",
-    "(Tensor x, Tensor? bias, Tensor? second_bias, Tensor anchor, Tensor? issued, "
-    "Tensor? topk_idx, "
-    f"Tensor? topk_weights, {_PLAN}, SymInt tokens, str ep, str how) -> Tensor",
+    "(Tensor x, Tensor? bias, Tensor? second_bias, Tensor anchor, Tensor? returned_weights, "
+    f"Tensor? topk_idx, Tensor? topk_weights, {_PLAN}, SymInt tokens, str ep, str how) -> Tensor",
 )
 combine_backward = _define(
     "combine_backward",
@@ -128,13 +106,15 @@ keep_own_slots = _define(
 
 
 def _filled(outputs: Outputs) -> tuple[Tensor, ...]:
+    """Puts an empty tensor in place of each output that the call lacks."""
     return tuple(
         outputs.counts.new_empty(0, dtype=torch.float32) if each is None else each
         for each in outputs
     )
 
 
-def tables_of(plan: Any, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def tables_of(plan: Any, like: Tensor) -> Tables:
+    """An engine's plan as tensors. ``join_plan`` is the inverse."""
     head, *tables = plan.parts()
     sent, received = (
         like.new_empty(0, dtype=torch.uint8) if each is None else each for each in tables
@@ -142,39 +122,35 @@ def tables_of(plan: Any, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return torch.frombuffer(bytearray(head), dtype=torch.uint8).clone(), sent, received
 
 
-def _carry(
-    route: Any, inputs: tuple[Any, ...], carrying: Carrying, planning: tuple[Any, ...]
-) -> tuple[Outputs, Any, list[int] | None]:
-    x, scales, ids, weights = inputs
-    layout, alignment, capacity, plan, experts, rules = planning
-    options = (
-        layout,
-        alignment,
-        capacity,
-        *carrying[:2],
-        plan,
-        experts,
-        rules,
-        None,
-        carrying.heap,
-    )
-    rows, counts, weights, ids, plan, host_counts = route.dispatch(
-        x if scales is None else (x, scales), ids, weights, options
-    )
-    x, scales = rows if isinstance(rows, tuple) else (rows, None)
-    if carrying.tidy and plan.capacity is not None:
-        spare.zero(route, Torch(route.device_index), plan, counts, rows, weights)
-    if weights is not None:
-        weights = weights.data  # Its version is 0, whatever has filled it.
-    return Outputs(x, scales, counts, weights, ids), plan, host_counts
+def split_outputs(outputs: Sequence[Tensor]) -> tuple[Outputs, Tables, Tensor]:
+    """Names what ``dispatch`` returns: the outputs, the plan and ``TensorPlan.host_totals``."""
+    x, scales, counts, weights, topk_idx, head, sent, received, totals = outputs
+    return Outputs(x, scales, counts, weights, topk_idx), (head, sent, received), totals
 
 
-def dispatch_options(how: str) -> tuple[Carrying, Routing]:
-    carrying, routing = parse(how)
-    return Carrying(*carrying), Routing(*routing)
+def _run_dispatch(
+    engine: Engine,
+    x: Tensor,
+    scales: Tensor | None,
+    topk_idx: Tensor | None,
+    topk_weights: Tensor | None,
+    options: DispatchOptions,
+    zero_unused: bool,
+) -> Dispatched:
+    got = engine.dispatch(x if scales is None else (x, scales), topk_idx, topk_weights, options)
+    if zero_unused and got.plan.capacity is not None:
+        spare.zero(engine, Torch(engine.device_index), got)
+    return got
 
 
-@_runs("dispatch")
+def _outputs_of(got: Dispatched) -> tuple[Tensor, ...]:
+    x, scales = got.x if isinstance(got.x, tuple) else (got.x, None)
+    # ``data`` has a version counter of its own, which is 0 whatever has written to the weights.
+    weights = None if got.weights is None else got.weights.data
+    return _filled(Outputs(x, scales, got.counts, weights, got.topk_idx))
+
+
+@_kernel("dispatch")
 def _(
     x: Tensor,
     scales: Tensor | None,
@@ -186,23 +162,42 @@ def _(
     ep: str,
     how: str,
 ) -> list[Tensor]:
-    """Gives the outputs, the plan, and on the host the counts and then the number of arrivals."""
-    carrying, routing = dispatch_options(how)
-    rules = Rules(to_ranks, counts, *routing[3:7])  # type: ignore[arg-type]
-    planning = (routing.layout, routing.alignment, capacity, None, routing.num_experts, rules)
-    outputs, plan, host_counts = _carry(
-        engine(ep), (x, scales, topk_idx, topk_weights), carrying, planning
+    constants = decode(DispatchConstants, how)
+    rules = Rules(
+        to_ranks=to_ranks,
+        counts=counts,
+        all_weights=constants.all_weights,
+        order=constants.order,
+        block=constants.block,
+        max_tokens=constants.max_tokens,
     )
-    tally = [] if host_counts is None else [*host_counts, plan.arrivals]
+    options = DispatchOptions(
+        layout=constants.layout,
+        alignment=constants.alignment,
+        capacity=capacity,
+        quantize=constants.quantize,
+        scale_layout=constants.scale_layout,
+        num_experts=constants.num_experts,
+        rules=rules,
+        heap=constants.heap,
+    )
+    got = _run_dispatch(
+        engine_of(ep), x, scales, topk_idx, topk_weights, options, constants.zero_unused
+    )
+    totals = [] if got.host_counts is None else [*got.host_counts, got.plan.arrivals]
     return [
-        *_filled(outputs),
-        *tables_of(plan, x),
-        torch.tensor(tally, dtype=torch.int64, device="cpu"),
+        *_outputs_of(got),
+        *tables_of(got.plan, x),
+        torch.tensor(totals, dtype=torch.int64, device="cpu"),
     ]
 
 
 def _table_bytes(geometry: Geometry, width: int, extent: Extent, tokens: int) -> tuple[int, int]:
-    """Of the head, and of both tables. They are linear in the sizes, which may be symbolic."""
+    """The size of a native plan's header, and that of its two tables together.
+
+    The native module takes no symbolic size. The tables are linear in the sizes, so it is asked for
+    the coefficients.
+    """
     shape = (geometry.ranks, width, extent.layout == "rank", int(extent.topk))
     head, fixed = _native.plan_bytes(*shape, 0, 0)
     each_token = _native.plan_bytes(*shape, 1, 0)[1] - fixed
@@ -210,7 +205,7 @@ def _table_bytes(geometry: Geometry, width: int, extent: Extent, tokens: int) ->
     return head, fixed + each_token * tokens + each_arrival * extent.rows
 
 
-@_shapes("dispatch")
+@_fake_kernel("dispatch")
 def _(
     x: Tensor,
     scales: Tensor | None,
@@ -222,10 +217,12 @@ def _(
     ep: str,
     how: str,
 ) -> list[Tensor]:
-    geometry, (carrying, routing) = geometry_of(ep), dispatch_options(how)
-    width, local = geometry.places(routing.num_experts)
-    layout, topk = routing.layout or "expert", 0 if topk_idx is None else topk_idx.shape[1]
-    guess = geometry.route == "alone" and not routing.traced
+    geometry, constants = geometry_of(ep), decode(DispatchConstants, how)
+    experts, layout = constants.num_experts, constants.layout
+    width, local = geometry.experts_per_rank(experts), geometry.local_experts(experts)
+    topk = 0 if topk_idx is None else topk_idx.shape[1]
+    # A fake group's caller wants numbers to size a job with, in place of symbols.
+    guess = geometry.is_fake and not constants.traced
 
     def unknown() -> Any:
         return 0 if guess else torch.library.get_ctx().new_dynamic_size()
@@ -233,128 +230,129 @@ def _(
     if capacity is not None:
         rows = capacity * local if layout == "masked" else capacity
     elif guess:
-        load = fake.expected(geometry, routing.num_experts, int(x.shape[0]), int(topk))
-        rows = rows_needed(layout, routing.alignment or 1, *load)
+        load = fake.expected_load(geometry, experts, int(x.shape[0]), int(topk))
+        rows = rows_needed(layout, constants.alignment or 1, *load)
     else:
         rows = unknown()
     wide = topk_idx is not None and topk_idx.dtype == torch.int64
     extent = Extent(layout, rows, capacity, local, topk, topk_weights is not None, wide)
-    if geometry.route != "native":
-        sizes = unknown(), 0, 0
+    if geometry.route != "native":  # A HostPlan is all header.
+        head, sent, received = unknown(), 0, 0
     elif capacity is not None and to_ranks is None:
-        sizes = *_table_bytes(geometry, width, extent, x.shape[0]), 0
+        (head, sent), received = _table_bytes(geometry, width, extent, x.shape[0]), 0
     else:
-        sizes = (
-            _native.plan_bytes(1, 1, False, 1, 0, 0)[0],
-            unknown(),
-            unknown() if capacity is None else 0,
-        )
+        head, _ = _native.plan_bytes(1, 1, False, 1, 0, 0)
+        sent, received = unknown(), unknown() if capacity is None else 0
     host = "meta" if x.is_meta else "cpu"  # A meta tensor's plan has no values either.
     return [
-        *_filled(allocate(x, scales, extent, *carrying[:2])),
-        x.new_empty(sizes[0], dtype=torch.uint8, device=host),
-        x.new_empty(sizes[1], dtype=torch.uint8),
-        x.new_empty(sizes[2], dtype=torch.uint8),
+        *_filled(allocate(x, scales, extent, constants.quantize, constants.scale_layout)),
+        x.new_empty(head, dtype=torch.uint8, device=host),
+        x.new_empty(sent, dtype=torch.uint8),
+        x.new_empty(received, dtype=torch.uint8),
         x.new_empty(local + 1 if capacity is None else 0, dtype=torch.int64, device=host),
     ]
 
 
-def again(
-    x: Tensor,
-    scales: Tensor | None,
-    anchor: Tensor,
-    tables: Sequence[Tensor],
-    extent: Extent,
-    ep: str,
-    carrying: tuple[Any, ...],
-) -> tuple[Tensor, ...]:
-    """Calls ``redispatch``."""
-    capped = extent.capacity is not None
-    sizes = [extent.rows, extent.capacity if capped else 0, extent.local_experts, extent.topk]
-    how = f"{(carrying, (extent.layout, capped, extent.has_weights, extent.wide_ids))}"
-    return redispatch(x, scales, anchor, *tables, sizes, ep, how)  # type: ignore[no-any-return]
+def sizes_of(extent: Extent) -> list[int]:
+    """The argument ``sizes`` of ``redispatch``. Its constants have the rest of the extent."""
+    capacity = 0 if extent.capacity is None else extent.capacity
+    return [extent.rows, capacity, extent.local_experts, extent.topk]
 
 
-def redispatch_options(sizes: Sequence[int], how: str) -> tuple[Carrying, Extent]:
-    carrying, (layout, capped, has_weights, wide) = parse(how)
-    rows, capacity, local, topk = sizes
-    return Carrying(*carrying), Extent(
-        layout, rows, capacity if capped else None, local, topk, has_weights, wide
+def _extent_of(sizes: Sequence[int], constants: RedispatchConstants) -> Extent:
+    rows, capacity, local_experts, topk = sizes
+    return Extent(
+        layout=constants.layout,
+        rows=rows,
+        capacity=capacity if constants.has_capacity else None,
+        local_experts=local_experts,
+        topk=topk,
+        has_weights=constants.has_weights,
+        wide_ids=constants.wide_ids,
     )
 
 
-def _repeat(
-    ep: str, tables: Sequence[Tensor], x: Tensor, scales: Tensor | None, carrying: Carrying
-) -> tuple[Outputs, Any]:
-    route = engine(ep)
-    planning = (None, None, None, joined(route, *tables), None, None)
-    return _carry(route, (x, scales, None, None), carrying, planning)[:2]
-
-
-@_runs("redispatch")
+@_kernel("redispatch")
 def _(x: Tensor, scales: Tensor | None, anchor: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    *tables, sizes, ep, how = rest
-    return _filled(_repeat(ep, tables, x, scales, redispatch_options(sizes, how)[0])[0])
+    *tables, _, ep, how = rest
+    engine, constants = engine_of(ep), decode(RedispatchConstants, how)
+    options = DispatchOptions(
+        quantize=constants.quantize,
+        scale_layout=constants.scale_layout,
+        plan=join_plan(engine, *tables),
+        heap=constants.heap,
+    )
+    return _outputs_of(_run_dispatch(engine, x, scales, None, None, options, constants.zero_unused))
 
 
-@_shapes("redispatch")
+@_fake_kernel("redispatch")
 def _(x: Tensor, scales: Tensor | None, anchor: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     *_, sizes, _, how = rest
-    carrying, extent = redispatch_options(sizes, how)
-    return _filled(allocate(x, scales, extent, *carrying[:2]))
+    constants = decode(RedispatchConstants, how)
+    extent = _extent_of(sizes, constants)
+    return _filled(allocate(x, scales, extent, constants.quantize, constants.scale_layout))
 
 
-def _edited(issued: Tensor | None) -> bool:
-    return issued is not None and not issued.is_inference() and issued._version > 0
+def _edited(weights: Tensor | None) -> bool:
+    return weights is not None and not weights.is_inference() and weights._version > 0
 
 
-@_runs("combine")
+@_kernel("combine")
 def _(x: Tensor, bias: Tensor | None, second: Tensor | None, anchor: Tensor, *rest: Any) -> Any:
-    issued, topk_idx, topk_weights, *tables, _, ep, how = rest
-    route, (weighted, heap, *_) = engine(ep), parse(how)
-    plan = joined(route, *tables)
-    if _edited(issued) or (issued is not None and differ_in_value(issued, anchor, plan)):
-        route.refuse("combine", EDITED_WEIGHTS, False)
-    options = (weighted, (bias, second), None, topk_idx, topk_weights, None, heap)
-    return route.combine(x, plan, options)
+    returned, topk_idx, topk_weights, *tables, _, ep, how = rest
+    engine, constants = engine_of(ep), decode(CombineConstants, how)
+    plan = join_plan(engine, *tables)
+    if returned is not None and (_edited(returned) or differ_in_value(returned, anchor, plan)):
+        engine.refuse("combine", EDITED_WEIGHTS, False)
+    options = CombineOptions(
+        weighted=constants.weighted,
+        bias=(bias, second),
+        topk_idx=topk_idx,
+        topk_weights=topk_weights,
+        heap=constants.heap,
+    )
+    return engine.combine(x, plan, options)
 
 
-@_shapes("combine")
+@_fake_kernel("combine")
 def _(x: Tensor, *rest: Any) -> Tensor:
-    _, _, _, issued, *_, tokens, _, _ = rest
-    if _edited(issued):  # Only a trace can see this: a compiler turns the edit into a new tensor.
+    _, _, _, returned, *_, tokens, _, _ = rest
+    if _edited(returned):  # Only a trace can see this: a compiler turns the edit into a new tensor.
         raise UsageError(f"combine: {EDITED_WEIGHTS}")
     return x.new_empty((tokens, x.shape[-1]))
 
 
-@_runs("combine_backward")
+@_kernel("combine_backward")
 def _(gradient: Tensor, x: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-    """Gives the gradient of the rows, and with ``x`` that of their weights."""
+    """Gives the gradient of combine's rows and, if those rows are given, that of their weights."""
     *tables, leading, ep, weighted, heap = rest
-    got, plan = _repeat(ep, tables, gradient, None, Carrying(heap=heap, tidy=True))
-    dots = gradient.new_zeros(0 if x is None else plan.rows, dtype=torch.float32)
+    engine = engine_of(ep)
+    options = DispatchOptions(plan=join_plan(engine, *tables), heap=heap)
+    got = _run_dispatch(engine, gradient, None, None, None, options, zero_unused=True)
+    rows: Any = got.x
+    dots = gradient.new_zeros(0 if x is None else got.plan.rows, dtype=torch.float32)
     if weighted and got.weights is not None:
-        tensors = (got.counts, got.x, got.weights.view(-1), x, None if x is None else dots)
-        engine(ep).weigh_rows(plan, tensors)
-    return got.x.view(*leading, gradient.shape[1]), dots
+        weights = got.weights.view(-1)
+        engine.weigh_rows(got.plan, got.counts, rows, weights, x, None if x is None else dots)
+    return rows.view(*leading, gradient.shape[1]), dots
 
 
-@_shapes("combine_backward")
+@_fake_kernel("combine_backward")
 def _(gradient: Tensor, x: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
     *_, leading, _, _, _ = rest
     rows = gradient.new_empty((*leading, gradient.shape[1]))
     return rows, gradient.new_empty(0 if x is None else math.prod(leading), dtype=torch.float32)
 
 
-@_shapes("keep_own_slots")
+@_fake_kernel("keep_own_slots")
 def _(values: Tensor, topk_idx: Tensor | None, *rest: Any) -> Tensor:
     *_, rows, topk, _ = rest
     return values.new_empty((rows, topk))
 
 
-@_runs("keep_own_slots")
+@_kernel("keep_own_slots")
 def _(values: Tensor, topk_idx: Tensor | None, *rest: Any) -> Tensor:
     *tables, rows, topk, ep = rest
-    route, out = engine(ep), values.new_empty((rows, topk))
-    route.keep_own_slots(joined(route, *tables), (values.contiguous(), topk_idx, out))
+    engine, out = engine_of(ep), values.new_empty((rows, topk))
+    engine.keep_own_slots(join_plan(engine, *tables), values.contiguous(), topk_idx, out)
     return out

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ferry_ep.errors import EnvironmentError, UsageError  # noqa: A004
-from ferry_ep.groups import meet
+from ferry_ep.groups import as_group
 from ferry_ep.torch.copies import first_unequal
 from ferry_ep.torch.initialization import compute_unsaved_buffers
 from ferry_ep.torch.meshes import Ranks, group_of
@@ -97,7 +97,7 @@ def _require_one_folder(folder: Folder, group: dist.ProcessGroup | None) -> None
     """Rank 0 has written the index, so the files that it names must be beside it."""
     from torch.distributed.checkpoint.filesystem import FileSystemReader
 
-    members, absent = meet(group), []
+    members, absent = as_group(group), []
     if members.rank == 0:
         index = FileSystemReader(folder).read_metadata().storage_data
         absent = sorted({each.relative_path for each in index.values()} - set(os.listdir(folder)))

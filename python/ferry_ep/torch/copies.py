@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ferry_ep.communicator import Communicator
-from ferry_ep.groups import meet
+from ferry_ep.groups import as_group
 
 _SAMPLES = 256
 
@@ -28,7 +28,7 @@ def first_unequal(tensors: Mapping[str, Tensor], group: Any, *place: int | None)
 
     ``group`` and ``place`` are a communicator's ``group``, ``rank`` and ``world_size``.
     """
-    members = meet(group, *place)
+    members = as_group(group, *place)
     if members.size == 1 or getattr(members, "fake", False):
         return None
     own = {name: _digest(sample_of([tensor])) for name, tensor in tensors.items()}
@@ -47,10 +47,10 @@ def twin_of(ep: Communicator, sample: Tensor, *, suspect: bool = True) -> int | 
     No rank waits for another, so the program's order of calls plays no part: each leaves its
     sample in the group's store, and the later of two twins finds the earlier.
     """
-    if ep._store is None or ep.route == "alone" or not (sample.any() and sample.isfinite().all()):
+    if ep.store is None or ep.route == "alone" or not (sample.any() and sample.isfinite().all()):
         return None
     key = f"ferry/samples/{ep.info.identity:x}/{_digest(sample)}"
-    first = ep._store.compare_set(key, b"", json.dumps([ep.rank, suspect]).encode())
+    first = ep.store.compare_set(key, b"", json.dumps([ep.rank, suspect]).encode())
     rank, suspected = json.loads(first)
     return int(rank) if rank != ep.rank and (suspect or suspected) else None
 

@@ -258,7 +258,7 @@ class Experts(Sharded):
 
 
 def require_default_placement(operation: str, ep: Communicator) -> None:
-    if ep._table is not None:
+    if ep.placement is not None:
         raise UsageError(
             f"{operation}: the communicator has a placement table, but the weights lie in the "
             "default order; call set_placement(None)"

@@ -106,14 +106,14 @@ def _require_fit(model: nn.Module, originals: dict[str, Any], ep: Communicator) 
             from ferry_ep.torch.lora import require_adaptable
 
             require_adaptable(adapter, ep.num_experts, ep.world_size)
-    if ep.route == "alone" or not isinstance(ep._store, Store):
+    if ep.route == "alone" or not isinstance(ep.store, Store):
         return
     weights = {
         name: parameter
         for name, parameter in model.named_parameters()
         if not (parameter.is_meta or is_dtensor(parameter))
     }
-    store = PrefixStore(f"ferry/models/{ep.info.identity:x}", ep._store)
+    store = PrefixStore(f"ferry/models/{ep.info.identity:x}", ep.store)
     if unequal := first_unequal(weights, store, ep.rank, ep.world_size):
         raise UsageError(
             f"shard_experts: {unequal}. Make the model from the same seed or checkpoint on every "
@@ -147,7 +147,7 @@ def connect(
 
 
 def _require_settings(ep: Communicator, device: Any, settings: dict[str, Any]) -> None:
-    made = ep._settings | {"route": ep.route, "rank": ep.rank, "world_size": ep.world_size}
+    made = ep.settings | {"route": ep.route, "rank": ep.rank, "world_size": ep.world_size}
     if device is not None:
         wanted, has = torch.device(device), torch.device(ep.device)
         if wanted.type != has.type or wanted.index not in (None, has.index):

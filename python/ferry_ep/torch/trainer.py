@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ferry_ep.errors import UsageError
-from ferry_ep.groups import meet
+from ferry_ep.groups import as_group
 from ferry_ep.torch import checkpoint, gradients
 from ferry_ep.torch.adapters import is_adapter
 from ferry_ep.torch.ddp import hide_experts_from_ddp
@@ -193,7 +193,7 @@ def _adapt_hash(module: Any) -> None:
         if not parts_of(model):
             return usual(model)
         own = usual(SimpleNamespace(state_dict=lambda: local_state(model.state_dict())))
-        return b"".join(meet(None).all_gather(own.encode())).decode()
+        return b"".join(as_group(None).all_gather(own.encode())).decode()
 
     module.hash_module = hash_module
 

@@ -99,8 +99,8 @@ ferry_plan new_plan(const ferry_dispatch_args& args, const Node& node, const Pla
   const bool masked = args.layout == FERRY_LAYOUT_MASKED;
   require(args.layout >= FERRY_LAYOUT_EXPERT && args.layout <= FERRY_LAYOUT_MASKED, "layout is ",
           args.layout, ", which is no FERRY_LAYOUT_*");
-  require(args.alignment >= 0 && args.alignment <= 1 << 20, "alignment is ", args.alignment,
-          ", but must be from 1 to ", 1 << 20);
+  require(args.alignment >= 0 && args.alignment <= kMaxAlignment, "alignment is ", args.alignment,
+          ", but must be from 1 to ", kMaxAlignment);
   require(!masked || args.has_capacity != 0, "the masked layout needs a capacity");
   const int64_t blocks = masked ? places.local_experts : 1;
   const int64_t most = kMaxRows / (masked ? places.experts_per_rank : 1);

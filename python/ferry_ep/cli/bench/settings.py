@@ -18,7 +18,7 @@ from ferry_ep.cli.numbering import many
 
 if TYPE_CHECKING:
     from ferry_ep.communicator import Reduction
-    from ferry_ep.operations import Layout
+    from ferry_ep.options import Layout
 
 GIB = 1 << 30
 DECODE_TOKENS = (1, 16, 128)

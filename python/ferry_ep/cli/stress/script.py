@@ -18,7 +18,7 @@ from ferry_ep import reference
 from ferry_ep.cli.stress.settings import LEAST_HIDDEN, Settings
 
 if TYPE_CHECKING:
-    from ferry_ep.operations import Layout, Quantize
+    from ferry_ep.options import Layout, Quantize
 
 EXPERTS_A_RANK = 4
 _MOST_TOPK = 8

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from ferry_ep.cli.numbering import named, ranges
 from ferry_ep.cli.trace.folder import Group
-from ferry_ep.cli.trace.operations import WEIGHTED, Operation, Prints
+from ferry_ep.cli.trace.operations import WEIGHTED, Fingerprints, Operation
 from ferry_ep.cli.trace.words import counted
 
 Turn = dict[int, Operation]
@@ -53,7 +53,7 @@ def whole_print(turn: Turn, part: str) -> int:
     total = first_token = 0
     for _, operation in sorted(turn.items()):
         shift = first_token if part in _BY_TOKEN[operation.kind] else 0
-        total += getattr(operation.prints, part) * pow(_RADIX, shift, _MODULUS)
+        total += getattr(operation.fingerprints, part) * pow(_RADIX, shift, _MODULUS)
         first_token += operation.shape.tokens
     return total % _MODULUS
 
@@ -120,7 +120,7 @@ class _Pair:
         """What cannot be compared, if anything."""
         if not self.whole:
             return "the ranks that have no record"
-        if any(map(self._hidden, Prints._fields)):
+        if any(map(self._hidden, Fingerprints._fields)):
             return "the experts' rows, which in the rank layout depend on the ranks and placement"
         return None
 
@@ -128,7 +128,7 @@ class _Pair:
         return [
             rank
             for rank in (self.common if self.alike and not self._elsewhere(part) else ())
-            if getattr(self.a[rank].prints, part) != getattr(self.b[rank].prints, part)
+            if getattr(self.a[rank].fingerprints, part) != getattr(self.b[rank].fingerprints, part)
         ]
 
     def _differs(self, part: str) -> bool:
@@ -149,7 +149,7 @@ class _Pair:
         if calls[0] != calls[1]:
             evidence = f"The calls differ. A: {calls[0]}. B: {calls[1]}"
             return found("call", [], evidence, "The runs are not of one model and global batch.")
-        if parts := [part for part in Prints._fields[:-1] if self._differs(part)]:
+        if parts := [part for part in Fingerprints._fields[:-1] if self._differs(part)]:
             what = " and ".join(_INPUTS[self.kind].get(part, part) for part in parts)
             return found(
                 "input",

@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from ferry_ep.cli.trace.file import Block, Kind, TraceFile
 from ferry_ep.cli.trace.words import dtype_name, printable
+from ferry_ep.formats import WIRE_FORMATS
 
 SEND, COUNT, RECEIVE, RELEASE = 1, 2, 4, 8
 WITH_PLAN, WEIGHTED, SMALL, IN_HEAP, CAPTURED, JOINED = 1, 2, 4, 8, 16, 32
 _KINDS = {1: "dispatch", 2: "combine", 3: "check"}
 _LAYOUTS = {0: "expert", 1: "rank", 2: "masked"}
-_QUANTIZED = {0: "", 1: " to fp8", 2: " to fp8_pow2", 3: " to fp8_ue8m0"}
+_FORMATS = dict(enumerate(WIRE_FORMATS, start=1))
 
 
 class Cause(IntEnum):
@@ -44,11 +45,13 @@ class Shape(NamedTuple):
 
     @property
     def rows(self) -> str:
-        quantized = _QUANTIZED.get(self.quantize, f" to format {self.quantize}")
-        return f"{self.hidden} {dtype_name(self.dtype)}{quantized}"
+        rows = f"{self.hidden} {dtype_name(self.dtype)}"
+        if self.quantize == 0:
+            return rows
+        return f"{rows} to {_FORMATS.get(self.quantize, f'format {self.quantize}')}"
 
 
-class Prints(NamedTuple):
+class Fingerprints(NamedTuple):
     rows: int
     routing: int
     bias: int
@@ -69,11 +72,11 @@ class Operation:
     sequence: int
     kind: str
     shape: Shape
-    prints: Prints
+    fingerprints: Fingerprints
     away: int | None
     """The time outside Ferry since the operation before this one began."""
     rows_before: int
-    """What the last dispatch gave this rank's experts."""
+    """How many rows the previous dispatch gave this rank's experts."""
     flags: int = 0
     launches: list[Launch] = field(default_factory=list)
     waited: Counter[int] = field(default_factory=Counter)
@@ -82,6 +85,7 @@ class Operation:
     load: list[tuple[int, int]] | None = None
     """Each local expert's id and rows."""
     inside: int = 0
+    """The time spent within Ferry on this operation."""
     finished: bool = False
     failed: bool = False
 
@@ -115,7 +119,7 @@ class Transfer(NamedTuple):
 
 
 class RankTrace:
-    """Reads at least the `last` so many operations of a file, or all that it has."""
+    """Reads a file's operations: all of them, or at least the ``last`` ones."""
 
     def __init__(self, file: TraceFile, last: int | None = None) -> None:
         self.about = file.description
@@ -211,7 +215,7 @@ class RankTrace:
                 sequence,
                 _KINDS.get(kind, "unknown"),
                 Shape(*values[5:14]),
-                Prints(*values[15:18]),
+                Fingerprints(*values[15:18]),
                 self._away,
                 self._rows,
             )
@@ -241,10 +245,10 @@ class RankTrace:
         operation.failed |= bool(failed)
         if launch.steps & RECEIVE or operation.kind == "check":
             operation.finished = True
-            operation.prints = operation.prints._replace(output=output)
+            operation.fingerprints = operation.fingerprints._replace(output=output)
         if launch.steps & RECEIVE and operation.kind == "dispatch" and not failed:
             pairs = zip(load[::2], load[1::2], strict=True)
-            operation.load = [(place - 1, rows) for place, rows in pairs if place]
+            operation.load = [(id_plus_one - 1, rows) for id_plus_one, rows in pairs if id_plus_one]
             self._rows = operation.rows
         totals = operation.waited, operation.written, operation.read
         for column, total in enumerate(totals, 1):
@@ -261,7 +265,7 @@ class RankTrace:
         self.faults.append(Fault(time, cause, culprit, sequence, message))
 
     def _add_doorbell_waits(self) -> None:
-        """Of a neighbour's delay, only what held the stream between two launches is a wait."""
+        """A late doorbell is a wait only for as long as it held the stream between launches."""
         for sequence, held in self._held.items():
             pairs = self._doorbells.get(sequence, [])
             for rank, late in zip(pairs[::2], pairs[1::2], strict=False):

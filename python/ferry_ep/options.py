@@ -1,0 +1,81 @@
+"""The named tuples in which a call's options travel from a ``Communicator`` to its engine.
+
+They hold whatever the caller passed: the engine checks it, so that a bad value raises on every
+rank. The native module reads them by position, so a new field goes into
+``python/binding/records.h`` too. The import fails until it is there.
+"""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from ferry_ep import _native
+from ferry_ep.plans import Plan
+from ferry_ep.results import Tensor
+from ferry_ep.rules import Rules
+
+Operation = Literal["dispatch", "combine"]
+Layout = Literal["expert", "rank", "masked"]
+Quantize = Literal["fp8", "fp8_pow2", "fp8_ue8m0"]
+"""For type checkers only. At run time the names come from ``formats.WIRE_FORMATS``."""
+ScaleLayout = Literal["row", "column"]
+Rows = Tensor | tuple[Tensor, Tensor]
+"""A tensor, or a ``(data, scales)`` pair."""
+
+
+class DispatchOptions(NamedTuple):
+    """``Communicator.dispatch`` documents these."""
+
+    layout: Layout | None = None
+    alignment: int | None = None
+    capacity: int | None = None
+    quantize: Quantize | None = None
+    scale_layout: ScaleLayout = "row"
+    plan: Plan | None = None
+    num_experts: int | None = None
+    rules: Rules | None = None
+    waited: Tensor | None = None
+    heap: bool = True
+
+    @property
+    def host_waits(self) -> bool:
+        """Whether the host must wait for the peers' counts to learn the size of the outputs."""
+        return self.capacity is None and self.plan is None
+
+
+class CombineOptions(NamedTuple):
+    """``Communicator.combine`` documents these."""
+
+    weighted: bool = True
+    bias: Tensor | tuple[Tensor, Tensor] | None = None
+    out: Tensor | None = None
+    topk_idx: Tensor | None = None
+    topk_weights: Tensor | None = None
+    waited: Tensor | None = None
+    heap: bool = True
+
+
+class RoutingTables(NamedTuple):
+    """The tensors that ``tables.count_routing`` fills, and documents."""
+
+    per_expert: Tensor
+    per_rank: Tensor
+    to_ranks: Tensor
+    per_block: Tensor | None
+
+
+class PlanTables(NamedTuple):
+    """The tensors that ``tables.describe_plan`` fills, and documents."""
+
+    tokens: Tensor | None
+    sources: Tensor | None
+    slot_rows: Tensor | None
+    row_tokens: Tensor | None
+    runs: Tensor | None
+    source_ends: Tensor | None
+    expert_ends: Tensor | None
+    totals: Tensor | None
+
+
+for _record in (DispatchOptions, CombineOptions, RoutingTables, PlanTables):
+    _native.require_fields(_record.__name__, _record._fields)
