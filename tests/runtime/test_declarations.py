@@ -1,0 +1,65 @@
+"""What is declared in both C++ and Python, or in several engines, is the same in each."""
+
+import inspect
+from typing import get_args
+
+import ferry_ep
+import pytest
+from ferry_ep import _native, options
+from ferry_ep.engines.interface import Engine
+from ferry_ep.formats import WIRE_FORMATS
+from support.steps import Step
+from support.worlds import on_ranks
+
+
+@pytest.mark.parametrize("record", [options.DispatchOptions, options.PlanTables, ferry_ep.Rules])
+def test_the_binding_refuses_a_record_with_other_fields(record):
+    first, second, *rest = fields = record._fields
+    _native.require_fields(record.__name__, fields)
+    for wrong in ((second, first, *rest), (*fields, "new"), fields[:-1]):
+        with pytest.raises(ImportError, match=record.__name__):
+            _native.require_fields(record.__name__, wrong)
+
+
+@pytest.mark.parametrize(
+    ("method", "record"),
+    [
+        ("dispatch", options.DispatchOptions),
+        ("dispatch_send", options.DispatchOptions),
+        ("combine", options.CombineOptions),
+        ("combine_send", options.CombineOptions),
+    ],
+)
+def test_a_calls_keywords_are_its_options(method, record):
+    parameters = inspect.signature(getattr(ferry_ep.Communicator, method)).parameters.values()
+    keywords = {
+        each.name: each.default
+        for each in parameters
+        if each.kind is each.KEYWORD_ONLY and each.name not in ("zero_spare", "guard")
+    }
+    assert list(keywords.items()) == list(record()._asdict().items())
+
+
+def test_the_native_module_has_every_member_of_an_engine():
+    """mypy compares only its stub with the protocol."""
+    members = {name for name in dir(Engine) if not name.startswith("_")}
+    assert members == {name for name in dir(_native.Communicator) if not name.startswith("_")}
+
+
+def test_the_type_of_quantize_names_every_wire_format():
+    assert get_args(options.Quantize) == tuple(WIRE_FORMATS)
+
+
+@on_ranks(1, worlds=("threads",))
+def test_the_table_of_formats_describes_the_outputs(me):
+    from ferry_ep.frameworks.for_numpy import NumPy
+
+    dtypes, ep = NumPy().dtypes, me.communicator(4)
+    for name, wire in WIRE_FORMATS.items():
+        for hidden in (1, wire.group, wire.group + 1, 4 * wire.group + 1):
+            step = Step(me, ep, quantize=name, hidden=hidden)
+            data, scales = step.dispatch().x
+            assert step.x[0].dtype == dtypes[wire.source_dtype]
+            assert (data.dtype, data.shape[1]) == (dtypes[wire.element_dtype], hidden)
+            assert scales.dtype == dtypes[wire.scale_dtype]
+            assert scales.shape[1] == wire.scales(hidden)
