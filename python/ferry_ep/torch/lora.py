@@ -15,6 +15,23 @@ from ferry_ep.torch.sharded import Sharded, keep_part
 from ferry_ep.torch.shards import Split
 
 
+def _rules_that_carry(checksum: int) -> Rules:
+    """Rules that change nothing, but fail the dispatch unless all ranks give the same checksum.
+
+    Every dispatch compares ``max_tokens`` among the ranks, at no cost and even in a CUDA graph. No
+    other field of its header is free. A value of 2^30 or more is beyond any batch, so limits none.
+    """
+    return Rules(max_tokens=1 << 30 | checksum >> 2)
+
+
+def _carried_values_differ(error: UsageError) -> bool:
+    """The C API reports a status and a text, so only the text tells which field differed.
+
+    The ranks raise either way. This decides only whether the error is put in LoRA's terms.
+    """
+    return "tokens a rank" in str(error)
+
+
 class ParamWrapper(Sharded, lora.ParamWrapper):  # type: ignore[misc]
     """PEFT's wrapper of one matrix, with the adapters of this rank's experts only.
 
@@ -65,13 +82,12 @@ class ParamWrapper(Sharded, lora.ParamWrapper):  # type: ignore[misc]
         wrapped: Any = self
         names = wrapped.merged_adapters or wrapped.active_adapters
         scales = {name: wrapped.scaling.get(name) for name in names if not wrapped.disable_adapters}
-        # Dispatch compares this among the ranks at no cost, and no batch is so large.
         layer = self.get_base_layer()
-        layer._rules = Rules(max_tokens=1 << 30 | zlib.crc32(repr(scales).encode()) >> 2)
+        layer._rules = _rules_that_carry(zlib.crc32(repr(scales).encode()))
         try:
             return lora.ParamWrapper.forward(self, *args, **options)
         except UsageError as error:
-            if "tokens a rank" not in str(error):
+            if not _carried_values_differ(error):
                 raise
             raise UsageError(
                 "LoRA: the ranks have different adapters on, but serve each other's tokens. Call "
