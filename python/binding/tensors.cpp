@@ -58,7 +58,7 @@ Framework::Framework(nb::handle type, const nb::object& adapter, int device_inde
 std::optional<Framework::Description> Framework::exchange(nb::handle tensor) const {
   Description described{{}, -1, true};
   ferry_tensor& out = described.tensor;
-  DLTensor view{};
+  DLTensor view{.device = {kDLCPU, 0}};
   if (api_ != nullptr && api_->dltensor_from_py_object_no_sync(tensor.ptr(), &view) == 0 &&
       view.strides != nullptr) {
     out.data = static_cast<char*>(view.data) + view.byte_offset;

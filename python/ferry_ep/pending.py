@@ -44,7 +44,7 @@ class Pending(Generic[T]):
         if self._finish is not None:
             self._result = self._finish(keep_input)
             self._finish = None
-        if not keep_input:
+        if not keep_input and self._release is not None:
             self.release()
         return self._result
 

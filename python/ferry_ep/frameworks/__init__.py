@@ -126,7 +126,7 @@ class Frameworks:
 
     def of(self, tensor: Tensor) -> Framework:
         """``find``, for what is known to be a tensor."""
-        framework = self.find(tensor)
+        framework = self._by_type.get(type(tensor)) or self.find(tensor)
         assert framework is not None
         return framework
 

@@ -189,8 +189,7 @@ class Torch(GpuFramework):
         if not tensor.is_inference():
             torch.autograd.graph.increment_version(tensor)
 
-    def may_train(self) -> bool:
-        return may_train()
+    may_train = staticmethod(may_train)
 
     def wait_for_producers(self, tensors: list[Tensor]) -> bool:
         waiting = [each for each in tensors if is_collectives_result(each)]
