@@ -140,8 +140,8 @@ ferry_status ferry_window_needed(const ferry_config* config, int64_t tokens, int
 ferry_status ferry_plan_bytes(const ferry_plan* plan, int64_t* sent, int64_t* received) {
   return guarded("plan_bytes", [&] {
     const int64_t places = int64_t{present(plan, "plan").ranks} * plan->experts_per_rank;
-    require(plan->ranks >= 1 && places >= 1 && places <= ferry::kMaxPlaces && plan->topk >= 0 &&
-                plan->topk <= ferry::kMaxTopk && plan->tokens >= 0 &&
+    require(plan->ranks >= 1 && places >= 1 && places <= ferry::kMaxPhysicalExperts &&
+                plan->topk >= 0 && plan->topk <= ferry::kMaxTopk && plan->tokens >= 0 &&
                 plan->tokens <= ferry::kMaxTokens && plan->arrivals >= 0 &&
                 plan->arrivals <= ferry::kMaxRows,
             "the plan's dimensions are outside Ferry's limits");
@@ -276,14 +276,14 @@ ferry_status ferry_combine_release(ferry_comm* comm, ferry_ticket ticket, ferry_
 ferry_status ferry_count_routing(ferry_comm* comm, const ferry_routing_tables* tables,
                                  ferry_stream stream) {
   return with_open(comm, "count_routing", [&](Communicator& ep) {
-    ep.tabulator().count_routing(sized(tables, "tables"), stream);
+    ep.local_ops().count_routing(sized(tables, "tables"), stream);
   });
 }
 
 ferry_status ferry_describe_plan(ferry_comm* comm, const ferry_plan_tables* tables,
                                  ferry_stream stream) {
   return with_open(comm, "describe_plan", [&](Communicator& ep) {
-    ep.tabulator().describe_plan(sized(tables, "tables"), stream);
+    ep.local_ops().describe_plan(sized(tables, "tables"), stream);
   });
 }
 
@@ -291,7 +291,7 @@ ferry_status ferry_keep_own_slots(ferry_comm* comm, const ferry_plan* plan,
                                   const ferry_tensor* values, const ferry_tensor* topk_idx,
                                   const ferry_tensor* out, ferry_stream stream) {
   return with_open(comm, "keep_own_slots", [&](Communicator& ep) {
-    ep.tabulator().keep_own_slots(present(plan, "plan"), present(values, "values"),
+    ep.local_ops().keep_own_slots(present(plan, "plan"), present(values, "values"),
                                   topk_idx != nullptr ? *topk_idx : ferry_tensor{},
                                   present(out, "out"), stream);
   });
@@ -301,7 +301,7 @@ ferry_status ferry_copy_rows(ferry_comm* comm, const ferry_plan* plan, const fer
                              const ferry_tensor* out, ferry_stream stream) {
   return with_open(comm, "copy_rows", [&](Communicator& ep) {
     ep.sequencer().wait_for_last_launch(stream);  // As the combine would: it may make the plan.
-    ep.tabulator().copy_rows(present(plan, "plan"), present(x, "x"), present(out, "out"), stream);
+    ep.local_ops().copy_rows(present(plan, "plan"), present(x, "x"), present(out, "out"), stream);
   });
 }
 
@@ -309,14 +309,14 @@ ferry_status ferry_to_int8(ferry_comm* comm, const ferry_tensor* x, const ferry_
                            const ferry_tensor* scales, const ferry_tensor* out,
                            ferry_stream stream) {
   return with_open(comm, "to_int8", [&](Communicator& ep) {
-    ep.tabulator().to_int8(present(x, "x"), present(counts, "counts"), present(scales, "scales"),
+    ep.local_ops().to_int8(present(x, "x"), present(counts, "counts"), present(scales, "scales"),
                            present(out, "out"), stream);
   });
 }
 
 ferry_status ferry_weigh_rows(ferry_comm* comm, const ferry_weighing* args, ferry_stream stream) {
   return with_open(comm, "weigh_rows", [&](Communicator& ep) {
-    ep.tabulator().weigh_rows(sized(args, "args"), stream);
+    ep.local_ops().weigh_rows(sized(args, "args"), stream);
   });
 }
 
@@ -324,7 +324,7 @@ ferry_status ferry_zero_unused_rows(ferry_comm* comm, const ferry_plan* plan,
                                     const ferry_tensor* counts, const ferry_tensor* x,
                                     ferry_stream stream) {
   return with_open(comm, "zero_unused_rows", [&](Communicator& ep) {
-    ep.tabulator().zero_unused_rows(present(plan, "plan"), present(counts, "counts"),
+    ep.local_ops().zero_unused_rows(present(plan, "plan"), present(counts, "counts"),
                                     present(x, "x"), stream);
   });
 }
@@ -356,7 +356,7 @@ ferry_status ferry_check(ferry_comm* comm, ferry_stream stream) {
 
 ferry_status ferry_lost_ranks(ferry_comm* comm, uint8_t* lost) {
   return with_open(comm, "lost_ranks", [&](Communicator& ep) {
-    const ferry::Bulletins& all = ep.node().bulletins();
+    const ferry::StatusPages& all = ep.node().status_pages();
     present(lost, "lost");
     for (int rank = 0; rank < ep.node().settings().ranks; ++rank) {
       lost[rank] = all.of(ep.node().rank()).lost.has(rank) || all.of(rank).closed ? 1 : 0;

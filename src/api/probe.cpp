@@ -33,7 +33,7 @@ constexpr std::array<Subject, 5> kSubjects{{{"host", answer_host},
 int64_t usual_locked_bytes() {
   const Settings settings = Settings::of({.size = sizeof(ferry_config), .ranks = 2});
   const LinkSizes sizes = LinkSizes::of(settings, 1, 1);
-  return sizes.boxes_bytes + sizes.board_bytes;
+  return sizes.boxes_bytes + sizes.proxy_memory_bytes;
 }
 
 Question question_of(const ferry_probe_args& args) {

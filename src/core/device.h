@@ -10,26 +10,26 @@
 namespace ferry {
 
 // A point in a stream's work.
-class Fence {
+class Event {
  public:
-  virtual ~Fence() = default;
+  virtual ~Event() = default;
   // Moves the fence to the end of the work enqueued on `stream` so far.
-  virtual void place(ferry_stream stream) = 0;
+  virtual void record(ferry_stream stream) = 0;
   // Moves it behind the work of every stream, which spoils any capture that is under way. False if
   // the driver cannot.
-  virtual bool place_behind_all_streams() = 0;
-  [[nodiscard]] virtual bool passed() = 0;
+  virtual bool record_all_streams() = 0;
+  [[nodiscard]] virtual bool query() = 0;
   // Makes later work on `stream` wait for the fence, without blocking the host.
-  virtual void hold(ferry_stream stream) = 0;
+  virtual void wait(ferry_stream stream) = 0;
   // Makes the graph that `stream` is capturing wait for the fence, wherever it is at each replay.
-  virtual void hold_replays(ferry_stream /*stream*/) {}
+  virtual void wait_in_replays(ferry_stream /*stream*/) {}
 };
 
 struct DeviceTraits {
-  int index = -1;         // The CUDA device, or -1 for the CPU.
-  int processors = 1;     // SMs, or the cores that this rank may use.
-  int default_lanes = 1;  // How many of them a large batch needs.
-  uint64_t identity = 0;  // Equal for ranks that compete for the same processors.
+  int index = -1;            // The CUDA device, or -1 for the CPU.
+  int processors = 1;        // SMs, or the cores that this rank may use.
+  int default_channels = 1;  // How many of them a large batch needs.
+  uint64_t identity = 0;     // Equal for ranks that compete for the same processors.
   const char* copy_engine = "";
   std::string bus_id;  // Of the GPU.
   // How a running kernel can be sure to see what a NIC has written to the device's memory.
@@ -44,7 +44,7 @@ class Device {
   virtual std::shared_ptr<Segment> allocate(int64_t bytes) = 0;
   virtual std::shared_ptr<Segment> map(const Descriptor& descriptor, int64_t bytes) = 0;
   // Gives this device access to a segment that another thread's device allocated.
-  virtual void reach(const Segment& segment) = 0;
+  virtual void enable_access(const Segment& segment) = 0;
   // Zeroed host memory that running kernels can read and write at the same address.
   virtual std::shared_ptr<Segment> allocate_pinned(int64_t bytes) = 0;
   // Device memory that no peer maps, and that a NIC may be able to reach.
@@ -54,7 +54,7 @@ class Device {
   [[nodiscard]] virtual std::shared_ptr<void> make_current() { return nullptr; }
   // Orders the writes that a NIC has completed before whatever a running kernel is told next.
   virtual void flush_nic_writes() {}
-  // Wakes the teams that sleep on a bell. They have news from the proxy.
+  // Wakes the CTAs that sleep on a bell. They have news from the proxy.
   virtual void ring(std::byte* /*bell*/) {}
   // Holds later work on `stream`, and no processor, until an odd word of pinned memory becomes 0.
   virtual void wait_for_zero(ferry_stream /*stream*/, const uint64_t& /*word*/) {}
@@ -67,7 +67,7 @@ class Device {
   [[nodiscard]] virtual ferry_stream own_stream() const = 0;
   virtual void synchronize_all() = 0;
 
-  virtual std::unique_ptr<Fence> make_fence() = 0;
+  virtual std::unique_ptr<Event> make_event() = 0;
   // Identifies the graph that `stream` is capturing, or is 0.
   [[nodiscard]] virtual uint64_t capture(ferry_stream stream) = 0;
   // Expires when the graph that `stream` is capturing can no longer run.

@@ -6,10 +6,10 @@
 namespace ferry {
 
 inline constexpr int kMaxRanks = 1024;
-inline constexpr int kMaxPeers = 72;     // Ranks that map each other's memory.
-inline constexpr int kMaxPlaces = 4096;  // Ranks x experts per rank.
+inline constexpr int kMaxPeers = 72;              // Ranks that map each other's memory.
+inline constexpr int kMaxPhysicalExperts = 4096;  // Ranks x experts per rank.
 inline constexpr int kMaxTopk = 256;
-inline constexpr int kMaxLanes = 64;  // SMs or threads that share a large batch.
+inline constexpr int kMaxChannels = 64;  // SMs or threads that share a large batch.
 inline constexpr int kMaxInFlight = 16;
 inline constexpr int64_t kMaxTokens = (int64_t{1} << 24) - 1;
 inline constexpr int64_t kMaxRows = INT32_MAX - 1;  // Also the most slots, tokens x topk.

@@ -1,17 +1,18 @@
-// What a back end gives the schedule: a Team, and the tables of rows that a team moves.
+// What a back end gives the schedule: a Cta, and the tables of rows that a CTA moves.
 //
-// A team is a thread block on CUDA and one thread on the CPU. All its threads make the same calls,
-// with the same arguments. Calls marked (b) end in a barrier of the team.
+// A CTA is a thread block on CUDA and one thread on the CPU. All its threads make the same calls,
+// with the same arguments. Calls marked (b) end in a barrier of the CTA.
 //
-//   index(), count()     this team among those of the launch
+//   index(), count()     this CTA among those of the launch
 //   scratch()            memory that its threads share
 //   each(n, f)       (b) f(0) ... f(n - 1), spread over the threads
-//   each_loaded(n, load, f)
+//   for_each_loaded_sync(n, load, f)
 //                    (b) the same for f(i, load(i)), with several of a thread's loads in flight
 //   spread(n, f)         each(n, f) with no barrier
 //   beside(k, n, f)      the same, on other threads for each k from 1 to 5, so that tasks overlap
 //   all(n, f)        (b) whether f holds for each
-//   hold(k, n, load)     gives load(0) ... load(n - 1), n <= kHeld, to keep past barriers. They are
+//   hold(k, n, load)     gives load(0) ... load(n - 1), n <= kMaxPreloads, to keep past barriers.
+//   They are
 //                        computed now or when they are used, so they must be the same throughout.
 //   use(held, n, f)      f(i, load(i)) for the first n of them, on the threads of side k
 //   unanimous(own)   (b) whether every thread passes true
@@ -24,30 +25,31 @@
 //   scan(values, runs, length, sums)
 //                    (b) an exclusive prefix sum within each run
 //   scatter(jobs)    (b) see ScatterJobs. Its writes may still be on their way.
-//   scatter_beside(jobs, n, load, f)
-//                    (b) scatter(jobs) and each_loaded(n, load, f), in any order or at once
+//   scatter_overlapped(jobs, n, load, f)
+//                    (b) scatter(jobs) and for_each_loaded_sync(n, load, f), in any order or at
+//                    once
 //   gather(jobs)     (b) see GatherJobs
 //   copy_rows(count, width, bytes, describe)
-//                        all teams together copy describe(job, k), for job < count and k < width,
+//                        all CTAs together copy describe(job, k), for job < count and k < width,
 //                        unless its `to` is null. width <= kFewTerms.
 //   fan_out(jobs, cell_of)        see FanJobs
 //   copy(jobs)           see CopyJobs
 //   gather_part(jobs, part, parts)
-//                        this team's part of a gather that `parts` teams have. fanin <= kFewTerms,
+//                        this CTA's part of a gather that `parts` CTAs have. fanin <= kFewTerms,
 //                        and the rows are whole, aligned vectors.
 //   digest(n, format, locate, use)
 //                    (b) use(i, the digest of row locate(i)), in one thread, for each that is
 //                    present
-//   weigh(jobs)          see WeighJobs
+//   weigh(jobs)          see DotAndScaleJobs
 //   zero(p, bytes)
-//   start_afresh()       a hint: nothing that was computed so far will be used again
-//   follow_previous_launch()
+//   drop_cached_values()       a hint: nothing that was computed so far will be used again
+//   pdl_wait()
 //                        until then, the launch before may still be running. Only scratch and
 //                        prefetch() are safe.
-//   near_end()           a hint: this launch has no more rows to move, and no peer to wait for
-//   complete()       (b) waits until all of the team's writes have been performed
+//   pdl_trigger()           a hint: this launch has no more rows to move, and no peer to wait for
+//   complete()       (b) waits until all of the CTA's writes have been performed
 //   meet(counter, flag)
-//                    (b) follows complete(). The team that gets here last has acquired the work of
+//                    (b) follows complete(). The CTA that gets here last has acquired the work of
 //                        all the others, and learns whether any of them raised flag().
 //
 // A single thread may call these:
@@ -60,7 +62,7 @@
 //   nudge()                       wakes this rank's proxy, unless it polls
 //   prefetch(p, bytes)            a hint, for this device's own memory
 //   now()                         nanoseconds
-//   Waiter(team).pause(most_ns)   yields inside a spin. True when the deadline is worth checking.
+//   Waiter(CTA).pause(most_ns)   yields inside a spin. True when the deadline is worth checking.
 #pragma once
 
 #include <cstddef>
@@ -70,13 +72,13 @@
 
 // Marks code that is written once and compiled for each back end.
 #ifdef __CUDACC__
-#define FERRY_SHARED __device__ __forceinline__
-#define FERRY_SHARED_COLD __device__ __noinline__
-#define FERRY_ANYWHERE __host__ __device__
+#define FERRY_DEVICE_FN __device__ __forceinline__
+#define FERRY_DEVICE_COLD __device__ __noinline__
+#define FERRY_HOST_DEVICE __host__ __device__
 #else
-#define FERRY_SHARED inline
-#define FERRY_SHARED_COLD __attribute__((cold))
-#define FERRY_ANYWHERE
+#define FERRY_DEVICE_FN inline
+#define FERRY_DEVICE_COLD __attribute__((cold))
+#define FERRY_HOST_DEVICE
 #endif
 
 namespace ferry {
@@ -89,7 +91,7 @@ constexpr int quotient(int n, int d) {
 
 // The same in five, for an index into a table, the places or the ranks. Below 2^20, (n + 0.5) / d
 // lies further from an integer than a product with the approximate reciprocal can err.
-FERRY_ANYWHERE inline int small_quotient(int n, int d) {
+FERRY_HOST_DEVICE inline int small_quotient(int n, int d) {
 #ifdef __CUDA_ARCH__
   constexpr float kUnits = 0x1p23F;  // Its last place is 1.
   const float half_up = __int_as_float(n | __float_as_int(kUnits)) - (kUnits - 0.5F);
@@ -104,7 +106,7 @@ FERRY_ANYWHERE inline int small_quotient(int n, int d) {
 #endif
 }
 
-FERRY_SHARED int count_bits(uint32_t word) {
+FERRY_DEVICE_FN int count_bits(uint32_t word) {
 #ifdef __CUDA_ARCH__
   return __popc(word);
 #else
@@ -114,7 +116,7 @@ FERRY_SHARED int count_bits(uint32_t word) {
 
 // f(0) ... f(n - 1) in one thread, with the loads of several in flight together.
 template <class F>
-FERRY_SHARED void repeat(int n, F f) {
+FERRY_DEVICE_FN void repeat(int n, F f) {
 #ifdef __CUDA_ARCH__
 #pragma unroll 8
 #endif
@@ -123,7 +125,7 @@ FERRY_SHARED void repeat(int n, F f) {
 
 // The same for f(i, load(i)). Loads go together whatever n is, and f may store.
 template <class Load, class F>
-FERRY_SHARED void repeat_loaded(int n, Load load, F f) {
+FERRY_DEVICE_FN void repeat_loaded(int n, Load load, F f) {
 #ifdef __CUDA_ARCH__
 #pragma unroll 1
 #endif
@@ -137,14 +139,14 @@ FERRY_SHARED void repeat_loaded(int n, Load load, F f) {
   }
 }
 
-// Teams meet at a counter, whose low half counts them and whose high half counts their flags.
-struct Meeting {
+// CTAs meet at a counter, whose low half counts them and whose high half counts their flags.
+struct GridArrival {
   bool last;
   bool flagged;
 
   static constexpr uint32_t share(bool flag) { return flag ? 0x10001 : 1; }
-  static constexpr Meeting at(uint32_t counter, int teams) {
-    return {static_cast<int>(counter & 0xffff) == teams, counter > 0xffff};
+  static constexpr GridArrival at(uint32_t counter, int ctas) {
+    return {static_cast<int>(counter & 0xffff) == ctas, counter > 0xffff};
   }
 };
 
@@ -163,7 +165,7 @@ struct Region {
   int32_t rows;
 
   [[nodiscard]] constexpr std::byte* row(int index) const { return data + index * pitch; }
-  [[nodiscard]] FERRY_ANYWHERE std::byte* row_scales(int index) const {
+  [[nodiscard]] FERRY_HOST_DEVICE std::byte* row_scales(int index) const {
     if (block_rows == 0) return scales + index * scale_pitch;
     const int block = quotient(index, block_rows);
     return scales + block * block_pitch + (index - block * block_rows) * scale_pitch;
@@ -234,8 +236,8 @@ struct GatherJobs {
 // The most terms of a sum, or cells of a row, in the primitives that are for latency.
 inline constexpr int kFewTerms = 32;
 
-// The most values that a team can hold.
-inline constexpr int kHeld = 512;
+// The most values that a CTA can hold.
+inline constexpr int kMaxPreloads = 512;
 
 // The next two are for latency as well. Their rows are whole, aligned vectors of 16 bytes, and
 // their scales are words.
@@ -263,14 +265,14 @@ struct CopyJobs {
   int64_t scale_step;  // At the destinations.
 };
 
-struct Turns {
+struct RowRange {
   int64_t first;
   int64_t end;
 };
 
-// For `count` rows from `first`, which all teams share: dots[j] is the dot product of rows j and
+// For `count` rows from `first`, which all CTAs share: dots[j] is the dot product of rows j and
 // others j (see kDotLanes), and row j then becomes a sum of one term, of weight weights[j].
-struct WeighJobs {
+struct DotAndScaleJobs {
   std::byte* rows;
   int64_t pitch;
   const std::byte* others;
@@ -284,7 +286,7 @@ struct WeighJobs {
   int earlier;  // Rows of this launch. Dealing goes on from there, so short runs spread too.
 
   // A worker takes every `workers`-th row.
-  [[nodiscard]] constexpr Turns turns_of(int worker, int workers) const {
+  [[nodiscard]] constexpr RowRange rows_of(int worker, int workers) const {
     return {int64_t{first} + (worker + workers - earlier % workers) % workers,
             int64_t{first} + count};
   }

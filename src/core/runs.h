@@ -23,17 +23,17 @@ constexpr Span share(int total, int parts, int index, int each) {
   const int extra = total - each * parts;
   return {index * each + std::min(index, extra), each + (index < extra ? 1 : 0)};
 }
-FERRY_ANYWHERE inline Span share(int total, int parts, int index) {
+FERRY_HOST_DEVICE inline Span share(int total, int parts, int index) {
   return share(total, parts, index, quotient(total, parts));
 }
 // The same for a total that small_quotient takes.
-FERRY_ANYWHERE inline Span small_share(int total, int parts, int index) {
+FERRY_HOST_DEVICE inline Span small_share(int total, int parts, int index) {
   return share(total, parts, index, small_quotient(total, parts));
 }
 
 // Calls body(span) on consecutive pieces of `whole` that have at most `most` items.
 template <class Body>
-FERRY_SHARED void in_pieces(Span whole, int most, Body body) {
+FERRY_DEVICE_FN void in_pieces(Span whole, int most, Body body) {
   for (int done = 0; done < whole.count;) {
     const int count = std::min(most, whole.count - done);
     body(Span{whole.begin + done, count});

@@ -49,13 +49,13 @@ IeeeArithmetic::IeeeArithmetic() : callers_mode_(swap_float_mode(kIeeeFloatMode)
 
 IeeeArithmetic::~IeeeArithmetic() { swap_float_mode(callers_mode_); }
 
-void Team::fence() {
+void Cta::fence() {
 #ifndef FERRY_SANITIZED  // ThreadSanitizer refuses fences.
   std::atomic_thread_fence(std::memory_order_seq_cst);
 #endif
 }
 
-void Team::scatter(const ScatterJobs& jobs) {
+void Cta::scatter(const ScatterJobs& jobs) {
   // A small batch's rows are best left in the cache, until there are more than it keeps.
   constexpr int64_t kCachedBytes = int64_t{6} << 20;
   const RowFormat& format = jobs.format;
@@ -91,7 +91,7 @@ void Team::scatter(const ScatterJobs& jobs) {
   drain_streaming_stores();
 }
 
-void Team::copy(const CopyJobs& jobs) const {
+void Cta::copy(const CopyJobs& jobs) const {
   const RowFormat& format = jobs.format;
   for (const Copy& row : std::span(jobs.copies, jobs.count)) {
     setup_.kernels->copy(row.from, &row.to, 1, format.bytes, /*streaming=*/false);
@@ -100,7 +100,7 @@ void Team::copy(const CopyJobs& jobs) const {
   }
 }
 
-void Team::gather(const GatherJobs& jobs) const {
+void Cta::gather(const GatherJobs& jobs) const {
   for (int job = 0; job < jobs.count; ++job) {
     if (jobs.to[job] == nullptr) continue;
     Term* terms = jobs.terms + ptrdiff_t{job} * jobs.fanin;

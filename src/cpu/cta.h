@@ -1,4 +1,4 @@
-// The CPU's team is one thread. core/primitives.h says what each member means.
+// The CPU's CTA is one thread. core/primitives.h says what each member means.
 #pragma once
 
 #include <algorithm>
@@ -22,7 +22,7 @@ struct Workspace {
   std::vector<std::byte> quantized;  // Room for one quantised row with its scales.
 };
 
-struct TeamSetup {
+struct CtaSetup {
   int index;
   int count;
   int rank;
@@ -31,7 +31,7 @@ struct TeamSetup {
   const RowKernels* kernels;
   Workspace* workspace;
   const std::function<void()>* idle;  // Called between sleeps, or null.
-  const std::function<void()>* nudge;
+  const std::function<void()>* wake_proxy;
 };
 
 // While it exists, its thread rounds to nearest and keeps subnormals, whatever the caller set.
@@ -46,42 +46,42 @@ class IeeeArithmetic {
   uint64_t callers_mode_;
 };
 
-class Team {
+class Cta {
  public:
-  explicit Team(const TeamSetup& setup) : setup_(setup) {}
+  explicit Cta(const CtaSetup& setup) : setup_(setup) {}
 
   [[nodiscard]] int index() const { return setup_.index; }
   [[nodiscard]] int count() const { return setup_.count; }
   [[nodiscard]] std::byte* scratch() const { return setup_.workspace->scratch.data(); }
 
   template <class F>
-  static void each(int n, F f) {
+  static void for_each_sync(int n, F f) {
     for (int i = 0; i < n; ++i) f(i);
   }
   template <class Load, class F>
-  static void each_loaded(int n, Load load, F f) {
+  static void for_each_loaded_sync(int n, Load load, F f) {
     for (int i = 0; i < n; ++i) f(i, load(i));
   }
   template <class F>
-  static void spread(int n, F f) {
-    each(n, f);
+  static void for_each(int n, F f) {
+    for_each_sync(n, f);
   }
   template <class F>
-  static void beside(int /*side*/, int n, F f) {
-    each(n, f);
+  static void for_each_on(int /*side*/, int n, F f) {
+    for_each_sync(n, f);
   }
   template <class Load>
-  static Load hold(int /*side*/, int /*n*/, Load load) {
+  static Load preload(int /*side*/, int /*n*/, Load load) {
     return load;
   }
   template <class Load, class F>
-  static void use(Load held, int n, F f) {
-    each_loaded(n, held, f);
+  static void for_each_preloaded(Load preloaded, int n, F f) {
+    for_each_loaded_sync(n, preloaded, f);
   }
-  static bool unanimous(bool own) { return own; }
+  static bool sync_and(bool own) { return own; }
   static void barrier() {}
   template <class F>
-  static bool all(int n, F f) {
+  static bool all_of_sync(int n, F f) {
     bool holds = true;
     for (int i = 0; i < n; ++i) holds = f(i) && holds;
     return holds;
@@ -92,9 +92,9 @@ class Team {
 
   static void max(int* to, int value) { *to = value > *to ? value : *to; }
 
-  static void raise(int* flag) { *flag = 1; }
+  static void set_flag(int* flag) { *flag = 1; }
 
-  static void number(const int* keys, int n, int* counters, int /*bins*/, int* out) {
+  static void stable_rank(const int* keys, int n, int* counters, int /*bins*/, int* out) {
     for (int i = 0; i < n; ++i) {
       if (keys[i] >= 0) out[i] = counters[keys[i]]++;
     }
@@ -109,8 +109,8 @@ class Team {
 
   void scatter(const ScatterJobs& jobs);
   template <class Load, class F>
-  void scatter_beside(const ScatterJobs& jobs, int n, Load load, F f) {
-    each_loaded(n, load, f);
+  void scatter_overlapped(const ScatterJobs& jobs, int n, Load load, F f) {
+    for_each_loaded_sync(n, load, f);
     scatter(jobs);
   }
   void gather(const GatherJobs& jobs) const;
@@ -148,10 +148,10 @@ class Team {
       if (const Located row = locate(i); row.present) use(i, setup_.kernels->digest(row, format));
     }
   }
-  void weigh(const WeighJobs& jobs) const {
-    const Turns turns = jobs.turns_of(index(), count());
+  void dot_and_scale(const DotAndScaleJobs& jobs) const {
+    const RowRange turns = jobs.rows_of(index(), count());
     for (int64_t row = turns.first; row < turns.end; row += count())
-      setup_.kernels->weigh(jobs, row);
+      setup_.kernels->dot_and_scale(jobs, row);
   }
   static void zero(std::byte* to, int64_t bytes) {
     if (bytes > 0) std::memset(to, 0, bytes);
@@ -159,19 +159,19 @@ class Team {
 
   static void prefetch(const std::byte* /*from*/, int /*bytes*/) {}
 
-  static void start_afresh() {}
-  static void follow_previous_launch() {}
-  static void near_end() {}
+  static void drop_cached_values() {}
+  static void pdl_wait() {}
+  static void pdl_trigger() {}
 
   // Scatter and gather drain their streaming stores themselves.
-  static void complete() {}
+  static void complete_writes() {}
   template <class Flag>
-  [[nodiscard]] Meeting meet(uint32_t& counter, Flag flag) const {
+  [[nodiscard]] GridArrival arrive_last(uint32_t& counter, Flag flag) const {
     const std::atomic_ref arrived(counter);
-    const uint32_t own = Meeting::share(flag());
-    const Meeting meeting = Meeting::at(arrived.fetch_add(own) + own, count());
-    if (meeting.last) arrived.store(0);
-    return meeting;
+    const uint32_t own = GridArrival::share(flag());
+    const GridArrival arrival = GridArrival::at(arrived.fetch_add(own) + own, count());
+    if (arrival.last) arrived.store(0);
+    return arrival;
   }
 
   // Every access to an epoch is sequentially consistent, which the bell needs.
@@ -193,16 +193,15 @@ class Team {
   static uint64_t accumulate(uint64_t& counter, uint64_t value) {
     return std::atomic_ref(counter).fetch_add(value, std::memory_order_relaxed);
   }
-  void nudge() const { (*setup_.nudge)(); }
+  void wake_proxy() const { (*setup_.wake_proxy)(); }
   static uint64_t now() {
     return std::chrono::nanoseconds(Clock::now().time_since_epoch()).count();
   }
 
   class Waiter {
    public:
-    explicit Waiter(const Team& team)
-        : idle_(team.setup_.idle),
-          listener_(*team.setup_.bells[team.setup_.rank], team.setup_.spins) {}
+    explicit Waiter(const Cta& cta)
+        : idle_(cta.setup_.idle), listener_(*cta.setup_.bells[cta.setup_.rank], cta.setup_.spins) {}
     bool pause(uint64_t most_ns = UINT64_MAX) {
       const std::chrono::nanoseconds longest(std::min<uint64_t>(most_ns, 20'000'000));
       if (!listener_.pause(longest)) return false;
@@ -216,7 +215,7 @@ class Team {
   };
 
  private:
-  const TeamSetup& setup_;
+  const CtaSetup& setup_;
   int64_t written_ = 0;  // By scatter, in this launch.
 };
 

@@ -16,11 +16,11 @@ namespace {
 // A few cores fill a socket's memory bandwidth.
 constexpr int kDefaultThreads = 8;
 
-struct PassedFence final : Fence {
-  void place(ferry_stream /*stream*/) override {}
-  bool place_behind_all_streams() override { return true; }
-  bool passed() override { return true; }
-  void hold(ferry_stream /*stream*/) override {}
+struct CompletedEvent final : Event {
+  void record(ferry_stream /*stream*/) override {}
+  bool record_all_streams() override { return true; }
+  bool query() override { return true; }
+  void wait(ferry_stream /*stream*/) override {}
 };
 
 const RowKernels* choose_kernels() {
@@ -56,7 +56,7 @@ HostDevice::HostDevice() : kernels_(choose_kernels()) {
   if (::sched_getaffinity(0, sizeof cores, &cores) == 0) {
     traits_.processors = cores_in_quota(CPU_COUNT(&cores));
   }
-  traits_.default_lanes = kDefaultThreads;
+  traits_.default_channels = kDefaultThreads;
   traits_.identity = fingerprint(&cores, sizeof cores);
   traits_.copy_engine = kernels_->name;
 }
@@ -81,6 +81,6 @@ void HostDevice::read(void* host, const void* device, size_t bytes) {
   std::memcpy(host, device, bytes);
 }
 
-std::unique_ptr<Fence> HostDevice::make_fence() { return std::make_unique<PassedFence>(); }
+std::unique_ptr<Event> HostDevice::make_event() { return std::make_unique<CompletedEvent>(); }
 
 }  // namespace ferry::cpu

@@ -16,7 +16,7 @@ class HostDevice final : public Device {
   [[nodiscard]] const DeviceTraits& traits() const override { return traits_; }
   std::shared_ptr<Segment> allocate(int64_t bytes) override;
   std::shared_ptr<Segment> map(const Descriptor& descriptor, int64_t bytes) override;
-  void reach(const Segment& /*segment*/) override {}
+  void enable_access(const Segment& /*segment*/) override {}
   std::shared_ptr<Segment> allocate_pinned(int64_t bytes) override { return allocate(bytes); }
   void ring(std::byte* bell) override;
   void zero(void* device, size_t bytes) override;
@@ -24,7 +24,7 @@ class HostDevice final : public Device {
   void read(void* host, const void* device, size_t bytes) override;
   [[nodiscard]] ferry_stream own_stream() const override { return nullptr; }
   void synchronize_all() override {}
-  std::unique_ptr<Fence> make_fence() override;
+  std::unique_ptr<Event> make_event() override;
   [[nodiscard]] uint64_t capture(ferry_stream /*stream*/) override { return 0; }
   std::weak_ptr<void> graph_lifetime(ferry_stream /*stream*/) override { return {}; }
 

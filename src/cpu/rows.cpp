@@ -23,12 +23,12 @@ void copy(const std::byte* from, std::byte* const* to, int count, int bytes, boo
 }
 
 // Quantises up to 128 channels.
-__attribute__((flatten)) GroupScale quantize_group(const std::byte* from, int channels, int mode,
+__attribute__((flatten)) GroupScale quantize_group(const std::byte* from, int elements, int mode,
                                                    std::byte* to) {
   constexpr int kVectors = 2 * kQuantizeGroup / kWidth;
   using Pairs = uint16_t __attribute__((vector_size(kWidth / 2)));
   Words values[kVectors] = {};
-  std::memcpy(values, from, channels == kQuantizeGroup ? sizeof values : size_t{2} * channels);
+  std::memcpy(values, from, elements == kQuantizeGroup ? sizeof values : size_t{2} * elements);
 
   Floats largest{};
   for (const Words words : values) {
@@ -47,7 +47,7 @@ __attribute__((flatten)) GroupScale quantize_group(const std::byte* from, int ch
     const Words odd = to_fp8(BFloat16::widen(values[i], 1) * scale.multiplier);
     bytes[i] = __builtin_convertvector(even | odd << 8, Pairs);
   }
-  std::memcpy(to, bytes, channels);
+  std::memcpy(to, bytes, elements);
   return scale;
 }
 
@@ -140,7 +140,7 @@ __attribute__((flatten)) uint32_t digest(const Located& row, const RowFormat& fo
 }
 
 template <class Type>
-__attribute__((flatten)) void weigh_as(const WeighJobs& jobs, int64_t index) {
+__attribute__((flatten)) void dot_and_scale_as(const DotAndScaleJobs& jobs, int64_t index) {
   constexpr int kFloats = kWidth / 4;
   constexpr int kVectors = kDotLanes / (kFloats * Type::kParts);  // In one turn of the lanes.
   std::byte* row = jobs.rows + index * jobs.pitch;
@@ -174,14 +174,15 @@ __attribute__((flatten)) void weigh_as(const WeighJobs& jobs, int64_t index) {
   jobs.dots[index] = as_floats(Float32::round(Floats{lanes[0]}, 0))[0];
 }
 
-void weigh(const WeighJobs& jobs, int64_t row) {
-  if (jobs.dtype == FERRY_BFLOAT16) return weigh_as<BFloat16>(jobs, row);
-  if (jobs.dtype == FERRY_FLOAT16) return weigh_as<Float16>(jobs, row);
-  return weigh_as<Float32>(jobs, row);
+void dot_and_scale(const DotAndScaleJobs& jobs, int64_t row) {
+  if (jobs.dtype == FERRY_BFLOAT16) return dot_and_scale_as<BFloat16>(jobs, row);
+  if (jobs.dtype == FERRY_FLOAT16) return dot_and_scale_as<Float16>(jobs, row);
+  return dot_and_scale_as<Float32>(jobs, row);
 }
 
 }  // namespace
 
-const RowKernels FERRY_ROW_KERNELS = {FERRY_ROW_KERNELS_NAME, copy, quantize, sum, digest, weigh};
+const RowKernels FERRY_ROW_KERNELS = {FERRY_ROW_KERNELS_NAME, copy, quantize, sum, digest,
+                                      dot_and_scale};
 
 }  // namespace ferry::cpu

@@ -16,7 +16,7 @@ struct RowKernels {
   // `terms` are `count` present terms. Only the last three fields of `jobs` are read.
   void (*sum)(const Term* terms, int count, std::byte* to, const GatherJobs& jobs);
   uint32_t (*digest)(const Located& row, const RowFormat& format);
-  void (*weigh)(const WeighJobs& jobs, int64_t row);
+  void (*dot_and_scale)(const DotAndScaleJobs& jobs, int64_t row);
 };
 
 extern const RowKernels kPortable;

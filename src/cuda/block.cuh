@@ -21,7 +21,7 @@ struct BlockState {
   BlockSetup setup;
   int next_job;
   int live_jobs;
-  Meeting meeting;
+  GridArrival arrival;
   uint32_t staging;  // A bit for each warp: its barrier is set up,
   uint32_t phases;   // and is in its odd phase.
 };

@@ -5,13 +5,14 @@
 
 namespace ferry::cuda {
 
-constexpr int number_work_bytes(int bins) {
+constexpr int stable_rank_work_bytes(int bins) {
   return (kThreads + bins) * static_cast<int>(sizeof(int));
 }
 
 // Within a warp, equal keys rank by lane. Across warps, the first lane of each set links itself
 // into its key's list. The lists' order is a race, but the sums over them do not depend on it.
-__device__ __forceinline__ void number(const int* keys, int n, int* counters, int bins, int* out) {
+__device__ __forceinline__ void stable_rank(const int* keys, int n, int* counters, int bins,
+                                            int* out) {
   int* node = reinterpret_cast<int*>(work_area());  // By thread: next << 8 | the set's size.
   int* head = node + kThreads;
   const int thread = thread_index();

@@ -1,4 +1,4 @@
-// CUDA's team is a thread block. core/primitives.h says what each member means.
+// CUDA's CTA is a thread block. core/primitives.h says what each member means.
 #pragma once
 
 #include "cuda/counting.cuh"
@@ -11,113 +11,118 @@
 
 namespace ferry::cuda {
 
-class Team {
+class Cta {
  public:
   // The schedule reaches a barrier before it uses any primitive.
-  __device__ __forceinline__ explicit Team(const BlockSetup& setup) : tma_(setup.tma) {
-    start_afresh();
+  __device__ __forceinline__ explicit Cta(const BlockSetup& setup) : tma_(setup.tma) {
+    drop_cached_values();
     if (thread_ == kThreads / 2) block_state = {setup};
   }
 
-  static FERRY_SHARED int index() { return static_cast<int>(blockIdx.x); }
-  static FERRY_SHARED int count() { return static_cast<int>(gridDim.x); }
-  FERRY_SHARED std::byte* scratch() const {
+  static FERRY_DEVICE_FN int index() { return static_cast<int>(blockIdx.x); }
+  static FERRY_DEVICE_FN int count() { return static_cast<int>(gridDim.x); }
+  FERRY_DEVICE_FN std::byte* scratch() const {
     return static_cast<std::byte*>(__cvta_shared_to_generic(scratch_));
   }
 
   template <class F>
-  FERRY_SHARED void spread(int n, F f) const {
+  FERRY_DEVICE_FN void for_each(int n, F f) const {
 #pragma unroll 1
     for (int i = static_cast<int>(thread_); i < n; i += kThreads) f(i);
   }
   // Sides start at the last warps, which a short `spread` leaves idle.
   template <class F>
-  FERRY_SHARED void beside(int side, int n, F f) const {
+  FERRY_DEVICE_FN void for_each_on(int side, int n, F f) const {
 #pragma unroll 1
     for (int i = first_on(side); i < n; i += kThreads) f(i);
   }
   template <class T>
-  struct Held {
+  struct Preloaded {
     int index;
     T value;
   };
   template <class Load>
-  FERRY_SHARED auto hold(int side, int n, Load load) const {
-    static_assert(kHeld <= kThreads);
-    Held<decltype(load(0))> held{first_on(side), {}};
+  FERRY_DEVICE_FN auto preload(int side, int n, Load load) const {
+    static_assert(kMaxPreloads <= kThreads);
+    Preloaded<decltype(load(0))> held{first_on(side), {}};
     if (held.index < n) held.value = load(held.index);
     return held;
   }
   template <class T, class F>
-  static FERRY_SHARED void use(const Held<T>& held, int n, F f) {
+  static FERRY_DEVICE_FN void for_each_preloaded(const Preloaded<T>& held, int n, F f) {
     if (held.index < n) f(held.index, held.value);
   }
-  static FERRY_SHARED bool unanimous(bool own) { return __syncthreads_and(own) != 0; }
-  static FERRY_SHARED void barrier() { __syncthreads(); }
+  static FERRY_DEVICE_FN bool sync_and(bool own) { return __syncthreads_and(own) != 0; }
+  static FERRY_DEVICE_FN void barrier() { __syncthreads(); }
   template <class F>
-  FERRY_SHARED void each(int n, F f) const {
-    spread(n, f);
+  FERRY_DEVICE_FN void for_each_sync(int n, F f) const {
+    for_each(n, f);
     __syncthreads();
   }
   template <class Load, class F>
-  FERRY_SHARED void each_loaded(int n, Load load, F f) const {
-    spread_loaded<kTableEntries / kThreads>(kThreads, n, load, f);
+  FERRY_DEVICE_FN void for_each_loaded_sync(int n, Load load, F f) const {
+    for_each_loaded<kTableEntries / kThreads>(kThreads, n, load, f);
     __syncthreads();
   }
   template <class F>
-  FERRY_SHARED bool all(int n, F f) const {
+  FERRY_DEVICE_FN bool all_of_sync(int n, F f) const {
     bool holds = true;
-    spread(n, [&](int i) { holds = f(i) && holds; });
-    return unanimous(holds);
+    for_each(n, [&](int i) { holds = f(i) && holds; });
+    return sync_and(holds);
   }
-  static FERRY_SHARED int add(int* to, int value) { return atomicAdd(to, value); }
-  static FERRY_SHARED uint32_t set_bits(uint32_t* to, uint32_t bits) { return atomicOr(to, bits); }
-  static FERRY_SHARED void min(int* to, int value) { atomicMin(to, value); }
-
-  static FERRY_SHARED void max(int* to, int value) { atomicMax(to, value); }
-
-  static FERRY_SHARED void raise(int* flag) { *static_cast<volatile int*>(flag) = 1; }
-
-  static FERRY_SHARED void number(const int* keys, int n, int* counters, int bins, int* out) {
-    cuda::number(keys, n, counters, bins, out);
+  static FERRY_DEVICE_FN int add(int* to, int value) { return atomicAdd(to, value); }
+  static FERRY_DEVICE_FN uint32_t set_bits(uint32_t* to, uint32_t bits) {
+    return atomicOr(to, bits);
   }
-  static FERRY_SHARED void scan(int64_t* values, int runs, int length, int64_t* sums) {
+  static FERRY_DEVICE_FN void min(int* to, int value) { atomicMin(to, value); }
+
+  static FERRY_DEVICE_FN void max(int* to, int value) { atomicMax(to, value); }
+
+  static FERRY_DEVICE_FN void set_flag(int* flag) { *static_cast<volatile int*>(flag) = 1; }
+
+  static FERRY_DEVICE_FN void stable_rank(const int* keys, int n, int* counters, int bins,
+                                          int* out) {
+    cuda::stable_rank(keys, n, counters, bins, out);
+  }
+  static FERRY_DEVICE_FN void scan(int64_t* values, int runs, int length, int64_t* sums) {
     cuda::scan(values, runs, length, sums);
   }
-  static FERRY_SHARED void scatter(const ScatterJobs& jobs) { cuda::scatter(jobs); }
+  static FERRY_DEVICE_FN void scatter(const ScatterJobs& jobs) { cuda::scatter(jobs); }
   // A warp stalls until the copy engine has room for its bulk stores, so only other warps can work
   // while those drain. Bulk copies go to whichever warp is free, so these then join in.
   template <class Load, class F>
-  FERRY_SHARED void scatter_beside(const ScatterJobs& jobs, int n, Load load, F f) const {
+  FERRY_DEVICE_FN void scatter_overlapped(const ScatterJobs& jobs, int n, Load load, F f) const {
     constexpr int kCopyingWarps = 6;  // Enough to keep the engine busy.
     const int width = goes_in_bulk(jobs) ? kThreads - 32 * kCopyingWarps : kThreads;
-    if (static_cast<int>(thread_) >= kThreads - width) spread_loaded<2>(width, n, load, f);
+    if (static_cast<int>(thread_) >= kThreads - width) for_each_loaded<2>(width, n, load, f);
     cuda::scatter(jobs);
   }
-  static FERRY_SHARED void gather(const GatherJobs& jobs) { cuda::gather(jobs); }
-  static FERRY_SHARED void weigh(const WeighJobs& jobs) { cuda::weigh(jobs); }
+  static FERRY_DEVICE_FN void gather(const GatherJobs& jobs) { cuda::gather(jobs); }
+  static FERRY_DEVICE_FN void dot_and_scale(const DotAndScaleJobs& jobs) {
+    cuda::dot_and_scale(jobs);
+  }
 
   template <class Describe>
-  static FERRY_SHARED void copy_rows(int count, int width, int bytes, Describe describe) {
+  static FERRY_DEVICE_FN void copy_rows(int count, int width, int bytes, Describe describe) {
     cuda::copy_rows(count, width, bytes, describe);
   }
 
   template <class CellOf>
-  static FERRY_SHARED void fan_out(const FanJobs& jobs, CellOf cell_of) {
+  static FERRY_DEVICE_FN void fan_out(const FanJobs& jobs, CellOf cell_of) {
     cuda::fan_out(jobs, cell_of);
   }
-  static FERRY_SHARED void copy(const CopyJobs& jobs) { cuda::copy(jobs); }
-  FERRY_SHARED void gather_part(const GatherJobs& jobs, int part, int parts) {
+  static FERRY_DEVICE_FN void copy(const CopyJobs& jobs) { cuda::copy(jobs); }
+  FERRY_DEVICE_FN void gather_part(const GatherJobs& jobs, int part, int parts) {
     cuda::gather_part(jobs, part, parts);
-    start_afresh();  // Long sums take every register.
+    drop_cached_values();  // Long sums take every register.
   }
 
   template <class Locate, class Use>
-  static FERRY_SHARED void digest(int count, const RowFormat& format, Locate locate, Use use) {
+  static FERRY_DEVICE_FN void digest(int count, const RowFormat& format, Locate locate, Use use) {
     cuda::digest(count, format, locate, use);
   }
 
-  static FERRY_SHARED void zero(std::byte* to, int64_t bytes) {
+  static FERRY_DEVICE_FN void zero(std::byte* to, int64_t bytes) {
     const bool aligned = ((reinterpret_cast<intptr_t>(to) | bytes) & 15) == 0;
     const int unit = aligned ? 16 : 1;
     for (int64_t at = thread_index() * unit; at < bytes; at += kThreads * unit) {
@@ -129,23 +134,23 @@ class Team {
     }
   }
 
-  static FERRY_SHARED void prefetch(const std::byte* from, int bytes) {
+  static FERRY_DEVICE_FN void prefetch(const std::byte* from, int bytes) {
     if (((reinterpret_cast<uintptr_t>(from) | bytes) & 15) == 0 && bytes > 0)
       ptx::prefetch_to_l2(from, bytes);
   }
 
   // Otherwise the compiler keeps values for later, and spills what the code before needs.
-  FERRY_SHARED void start_afresh() {
+  FERRY_DEVICE_FN void drop_cached_values() {
     thread_ = ptx::in_register(threadIdx.x);
     scratch_ = ptx::in_register(ptx::shared_address(block_memory));
     __builtin_assume(thread_ < kThreads);
   }
-  static FERRY_SHARED void follow_previous_launch() { ptx::wait_for_previous_kernel(); }
-  static FERRY_SHARED void near_end() { ptx::let_next_kernel_start(); }
+  static FERRY_DEVICE_FN void pdl_wait() { ptx::wait_for_previous_kernel(); }
+  static FERRY_DEVICE_FN void pdl_trigger() { ptx::let_next_kernel_start(); }
 
   // Each thread waits for its own bulk stores to be written, not merely read, and hands them over
   // to the ordinary proxy. The barrier then puts all of the block's writes before a release.
-  FERRY_SHARED void complete() const {
+  FERRY_DEVICE_FN void complete_writes() const {
 #if FERRY_HAS_TMA
     if (tma_) {
       ptx::bulk_wait_written();
@@ -158,43 +163,43 @@ class Team {
   // Releases chain: each block's, at this GPU's scope, is acquired by the last block, whose own
   // release at system scope is then cumulative over all of them.
   template <class Flag>
-  FERRY_SHARED Meeting meet(uint32_t& counter, Flag flag) const {
+  FERRY_DEVICE_FN GridArrival arrive_last(uint32_t& counter, Flag flag) const {
     if (thread_ == 0) {
-      const uint32_t own = Meeting::share(flag());
+      const uint32_t own = GridArrival::share(flag());
       const uint32_t sum = count() == 1 ? own : ptx::add_acq_rel_gpu(&counter, own) + own;
-      block_state.meeting = Meeting::at(sum, count());
-      if (count() > 1 && block_state.meeting.last) counter = 0;
+      block_state.arrival = GridArrival::at(sum, count());
+      if (count() > 1 && block_state.arrival.last) counter = 0;
     }
     __syncthreads();
-    return block_state.meeting;
+    return block_state.arrival;
   }
 
-  static FERRY_SHARED void fence() { ptx::fence_acq_rel_sys(); }
-  static FERRY_SHARED void store_relaxed(int /*peer*/, uint64_t& epoch, uint64_t value) {
+  static FERRY_DEVICE_FN void fence() { ptx::fence_acq_rel_sys(); }
+  static FERRY_DEVICE_FN void store_relaxed(int /*peer*/, uint64_t& epoch, uint64_t value) {
     ptx::store_relaxed_sys(&epoch, value);
   }
-  static FERRY_SHARED void release(int peer, uint64_t& epoch, uint64_t value) {
+  static FERRY_DEVICE_FN void release(int peer, uint64_t& epoch, uint64_t value) {
     fence();
     store_relaxed(peer, epoch, value);
   }
-  static FERRY_SHARED uint64_t acquire(uint64_t& epoch) { return ptx::load_acquire_sys(&epoch); }
-  static FERRY_SHARED uint64_t load_relaxed(uint64_t& epoch) {
+  static FERRY_DEVICE_FN uint64_t acquire(uint64_t& epoch) { return ptx::load_acquire_sys(&epoch); }
+  static FERRY_DEVICE_FN uint64_t load_relaxed(uint64_t& epoch) {
     return ptx::load_relaxed_sys(&epoch);
   }
-  static FERRY_SHARED bool claim(uint64_t& epoch, uint64_t value) {
+  static FERRY_DEVICE_FN bool claim(uint64_t& epoch, uint64_t value) {
     return atomicExch(reinterpret_cast<unsigned long long*>(&epoch), value) != value;
   }
-  static FERRY_SHARED uint64_t accumulate(uint64_t& counter, uint64_t value) {
+  static FERRY_DEVICE_FN uint64_t accumulate(uint64_t& counter, uint64_t value) {
     return atomicAdd(reinterpret_cast<unsigned long long*>(&counter), value);
   }
-  static FERRY_SHARED void nudge() {}
-  static FERRY_SHARED uint64_t now() { return ptx::nanoseconds(); }
+  static FERRY_DEVICE_FN void wake_proxy() {}
+  static FERRY_DEVICE_FN uint64_t now() { return ptx::nanoseconds(); }
 
   class Waiter {
    public:
-    __device__ __forceinline__ explicit Waiter(const Team& /*team*/) {}
+    __device__ __forceinline__ explicit Waiter(const Cta& /*CTA*/) {}
     // The checks read host memory, so they come only every few hundred microseconds.
-    FERRY_SHARED bool pause(uint64_t /*most_ns*/ = 0) { return ++spins_ % 1024 == 0; }
+    FERRY_DEVICE_FN bool pause(uint64_t /*most_ns*/ = 0) { return ++spins_ % 1024 == 0; }
 
    private:
     uint32_t spins_ = 0;
@@ -204,7 +209,7 @@ class Team {
   // On the last `width` threads. The values queue up in registers, so that `f` is compiled only
   // once.
   template <int kDepth, class Load, class F>
-  FERRY_SHARED void spread_loaded(int width, int n, Load load, F f) const {
+  FERRY_DEVICE_FN void for_each_loaded(int width, int n, Load load, F f) const {
 #pragma unroll 1
     for (int i = static_cast<int>(thread_) - (kThreads - width); i < n;) {
       decltype(load(0)) queue[kDepth] = {};
@@ -221,7 +226,7 @@ class Team {
       }
     }
   }
-  [[nodiscard]] FERRY_SHARED int first_on(int side) const {
+  [[nodiscard]] FERRY_DEVICE_FN int first_on(int side) const {
     const unsigned shift = side < 4 ? 64 * side : side == 4 ? 0 : 224;
     return static_cast<int>((thread_ + shift) % kThreads);
   }

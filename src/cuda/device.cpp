@@ -38,24 +38,24 @@ std::string bus_id_of(const Gpu& gpu) {
   return id.data();
 }
 
-class Event final : public Fence {
+class CudaEvent final : public Event {
  public:
-  explicit Event(const Gpu& gpu) : gpu_(gpu) {
+  explicit CudaEvent(const Gpu& gpu) : gpu_(gpu) {
     const OnGpu on(gpu_);
     check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "create an event");
   }
-  Event(const Event&) = delete;
-  Event& operator=(const Event&) = delete;
-  ~Event() override {
+  CudaEvent(const CudaEvent&) = delete;
+  CudaEvent& operator=(const CudaEvent&) = delete;
+  ~CudaEvent() override {
     const OnGpu on(gpu_);
     cudaEventDestroy(event_);
   }
 
-  void place(ferry_stream stream) override {
+  void record(ferry_stream stream) override {
     const OnGpu on(gpu_);
     check(cudaEventRecord(event_, as_cuda(stream)), "record an event");
   }
-  bool place_behind_all_streams() override {
+  bool record_all_streams() override {
     if (driver().record_context == nullptr) {
       log_warning_once("record_context",
                        "this driver cannot tell when every stream is done with a heap tensor, so "
@@ -68,18 +68,18 @@ class Event final : public Fence {
           "reuse heap memory while another stream is capturing a graph");
     return true;
   }
-  bool passed() override {
+  bool query() override {
     const BesideCapture beside(gpu_);
     const cudaError_t status = cudaEventQuery(event_);
     if (status == cudaErrorNotReady) return false;
     check(status, "wait for the GPU");
     return true;
   }
-  void hold(ferry_stream stream) override {
+  void wait(ferry_stream stream) override {
     const OnGpu on(gpu_);
     check(cudaStreamWaitEvent(as_cuda(stream), event_), "order two streams");
   }
-  void hold_replays(ferry_stream stream) override {
+  void wait_in_replays(ferry_stream stream) override {
     const OnGpu on(gpu_);
     check(cudaStreamWaitEvent(as_cuda(stream), event_, cudaEventWaitExternal), "order the graph");
   }
@@ -109,7 +109,7 @@ GpuDevice::GpuDevice(int index) : gpu_(Gpu::open(index)) {
   shared_bytes_ = static_cast<int>(properties.sharedMemPerBlockOptin);
   traits_ = {.index = gpu_.index,
              .processors = properties.multiProcessorCount,
-             .default_lanes = default_sms(properties.major, uses_tma_),
+             .default_channels = default_sms(properties.major, uses_tma_),
              .identity = fingerprint(&properties.uuid, sizeof properties.uuid),
              .copy_engine = uses_tma_ ? "tma" : "vector",
              .bus_id = bus_id_of(gpu_)};
@@ -145,7 +145,7 @@ std::shared_ptr<Segment> GpuDevice::map(const Descriptor& descriptor, int64_t by
   return map_segment(gpu_, descriptor, bytes);
 }
 
-void GpuDevice::reach(const Segment& segment) { grant_access(gpu_, segment); }
+void GpuDevice::enable_access(const Segment& segment) { grant_access(gpu_, segment); }
 
 std::shared_ptr<Segment> GpuDevice::allocate_pinned(int64_t bytes) {
   return allocate_pinned_segment(gpu_, bytes);
@@ -194,7 +194,7 @@ void GpuDevice::synchronize_all() {
   check(cudaDeviceSynchronize(), "wait for the GPU");
 }
 
-std::unique_ptr<Fence> GpuDevice::make_fence() { return std::make_unique<Event>(gpu_); }
+std::unique_ptr<Event> GpuDevice::make_event() { return std::make_unique<CudaEvent>(gpu_); }
 
 uint64_t GpuDevice::capture(ferry_stream stream) {
   const OnGpu on(gpu_);

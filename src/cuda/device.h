@@ -27,7 +27,7 @@ class GpuDevice final : public Device {
   [[nodiscard]] const DeviceTraits& traits() const override { return traits_; }
   std::shared_ptr<Segment> allocate(int64_t bytes) override;
   std::shared_ptr<Segment> map(const Descriptor& descriptor, int64_t bytes) override;
-  void reach(const Segment& segment) override;
+  void enable_access(const Segment& segment) override;
   std::shared_ptr<Segment> allocate_pinned(int64_t bytes) override;
   std::shared_ptr<Segment> allocate_private(int64_t bytes) override;
   [[nodiscard]] std::shared_ptr<void> make_current() override;
@@ -38,7 +38,7 @@ class GpuDevice final : public Device {
   void read(void* host, const void* device, size_t bytes) override;
   [[nodiscard]] ferry_stream own_stream() const override { return stream_; }
   void synchronize_all() override;
-  std::unique_ptr<Fence> make_fence() override;
+  std::unique_ptr<Event> make_event() override;
   [[nodiscard]] uint64_t capture(ferry_stream stream) override;
   std::weak_ptr<void> graph_lifetime(ferry_stream stream) override;
 

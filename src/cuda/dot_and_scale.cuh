@@ -25,8 +25,8 @@ __device__ __forceinline__ float fold_warp(float (&lanes)[kOwnLanes]) {
 
 // Adds one word's products to `lanes`, and gives the word scaled.
 template <class Type>
-__device__ __forceinline__ uint32_t weigh_word(uint32_t word, uint32_t other, float weight,
-                                               float* lanes) {
+__device__ __forceinline__ uint32_t dot_and_scale_word(uint32_t word, uint32_t other, float weight,
+                                                       float* lanes) {
   float values[Type::kPerWord];
   float others[Type::kPerWord];
   Type::widen(word, values);
@@ -41,8 +41,8 @@ __device__ __forceinline__ uint32_t weigh_word(uint32_t word, uint32_t other, fl
 
 // For rows of whole, aligned vectors.
 template <class Type>
-__device__ __forceinline__ void weigh_vectors(std::byte* row, const std::byte* other, int bytes,
-                                              float weight, float* lanes) {
+__device__ __forceinline__ void dot_and_scale_vectors(std::byte* row, const std::byte* other,
+                                                      int bytes, float weight, float* lanes) {
   constexpr int kVectors = kOwnLanes / Type::kPerWord / 4;  // A thread's, in one turn of the lanes.
   constexpr int kLoads = 8;
   const auto offset = [](int i) {
@@ -62,7 +62,8 @@ __device__ __forceinline__ void weigh_vectors(std::byte* row, const std::byte* o
     for (int i = 0; i < kLoads; ++i) {
       if (at + offset(i) >= bytes) break;
       const auto word = [&](uint32_t a, uint32_t b, int w) {
-        return weigh_word<Type>(a, b, weight, lanes + (i % kVectors * 4 + w) * Type::kPerWord);
+        return dot_and_scale_word<Type>(a, b, weight,
+                                        lanes + (i % kVectors * 4 + w) * Type::kPerWord);
       };
       ptx::store_once(row + at + offset(i),
                       {word(own[i].x, others[i].x, 0), word(own[i].y, others[i].y, 1),
@@ -72,8 +73,8 @@ __device__ __forceinline__ void weigh_vectors(std::byte* row, const std::byte* o
 }
 
 template <class Type>
-__device__ __forceinline__ void weigh_elements(std::byte* row, const std::byte* other, int bytes,
-                                               float weight, float* lanes) {
+__device__ __forceinline__ void dot_and_scale_elements(std::byte* row, const std::byte* other,
+                                                       int bytes, float weight, float* lanes) {
   using Element = typename Type::Element;
   auto* own = reinterpret_cast<Element*>(row);
   const auto* others = reinterpret_cast<const Element*>(other);
@@ -84,28 +85,28 @@ __device__ __forceinline__ void weigh_elements(std::byte* row, const std::byte* 
     for (int i = 0; i < kOwnLanes; ++i) {
       if (first + i >= columns) break;
       float sums[Type::kPerWord] = {lanes[i]};
-      own[first + i] = static_cast<Element>(
-          weigh_word<Type>(own[first + i], other != nullptr ? others[first + i] : 0, weight, sums));
+      own[first + i] = static_cast<Element>(dot_and_scale_word<Type>(
+          own[first + i], other != nullptr ? others[first + i] : 0, weight, sums));
       lanes[i] = sums[0];
     }
   }
 }
 
-__device__ __forceinline__ void weigh(const WeighJobs& jobs) {
-  const int teams = static_cast<int>(gridDim.x);
-  const Turns turns =
-      jobs.turns_of(warp_index() * teams + static_cast<int>(blockIdx.x), kWarps * teams);
+__device__ __forceinline__ void dot_and_scale(const DotAndScaleJobs& jobs) {
+  const int ctas = static_cast<int>(gridDim.x);
+  const RowRange turns =
+      jobs.rows_of(warp_index() * ctas + static_cast<int>(blockIdx.x), kWarps * ctas);
 #pragma unroll 1
-  for (int64_t j = turns.first; j < turns.end; j += kWarps * teams) {
+  for (int64_t j = turns.first; j < turns.end; j += kWarps * ctas) {
     std::byte* row = jobs.rows + j * jobs.pitch;
     const std::byte* other = jobs.others != nullptr ? jobs.others + j * jobs.others_pitch : nullptr;
     const bool whole = (traits_of(row) | traits_of(other) | (jobs.bytes & kUnaligned)) == 0;
     float lanes[kOwnLanes] = {};
     with_type(jobs.dtype, [&]<class Type>(Type) {
       if (whole) {
-        weigh_vectors<Type>(row, other, jobs.bytes, jobs.weights[j], lanes);
+        dot_and_scale_vectors<Type>(row, other, jobs.bytes, jobs.weights[j], lanes);
       } else {
-        weigh_elements<Type>(row, other, jobs.bytes, jobs.weights[j], lanes);
+        dot_and_scale_elements<Type>(row, other, jobs.bytes, jobs.weights[j], lanes);
       }
     });
     if (jobs.dots == nullptr) continue;

@@ -22,19 +22,19 @@ __device__ __forceinline__ void quantize_piece(const Job& job, int hidden, int m
   const int lane = lane_index();
   const int first = piece * kQuantizePiece + lane * 16;
   const bool aligned = job.aligned(hidden, 16);
-  const auto* channels = reinterpret_cast<const uint16_t*>(job.source_row()) + first;
+  const auto* elements = reinterpret_cast<const uint16_t*>(job.source_row()) + first;
 
   uint32_t pairs[8] = {};
   if (aligned && first < hidden) {
-    const uint4 low = ptx::load_once(reinterpret_cast<const std::byte*>(channels));
-    const uint4 high = ptx::load_once(reinterpret_cast<const std::byte*>(channels + 8));
+    const uint4 low = ptx::load_once(reinterpret_cast<const std::byte*>(elements));
+    const uint4 high = ptx::load_once(reinterpret_cast<const std::byte*>(elements + 8));
     const uint32_t words[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
     for (int i = 0; i < 8; ++i) pairs[i] = words[i];
   } else if (!aligned) {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      if (first + i < hidden) pairs[i / 2] |= uint32_t{channels[i]} << (i % 2 * 16);
+      if (first + i < hidden) pairs[i / 2] |= uint32_t{elements[i]} << (i % 2 * 16);
     }
   }
 

@@ -18,7 +18,7 @@ std::unique_ptr<Executor> make_executor(int device, [[maybe_unused]] int device_
 
 int default_local_experts(const Node& node) {
   const Settings& settings = node.settings();
-  return Places::by_default(settings.num_experts, settings.ranks, node.rank()).local_experts;
+  return ExpertCounts::by_default(settings.num_experts, settings.ranks, node.rank()).local_experts;
 }
 
 }  // namespace
@@ -60,7 +60,7 @@ Communicator::Communicator(const ferry_config& config, const Parts& parts)
       combiner_(node_, *executor_, sequencer_, *heap_),
       local_experts_(default_local_experts(node_)) {
   log_info(text("rank ", node_.rank(), " moves rows with ", node_.device()->traits().copy_engine,
-                " on ", node_.budget().lanes, " SMs or threads, or ", node_.budget().small,
+                " on ", node_.budget().channels, " SMs or threads, or ", node_.budget().small,
                 " for a small batch"));
 }
 
@@ -75,7 +75,7 @@ ferry_info Communicator::info() const {
           .ranks = node_.settings().ranks,
           .device_index = node_.device()->traits().index,
           .local_experts = local_experts_,
-          .num_sms = node_.budget().lanes,
+          .num_sms = node_.budget().channels,
           .small_batch_sms = node_.budget().small,
           .window_bytes = node_.window(node_.rank())->bytes(),
           .heap_bytes = heap ? heap->bytes() : 0,
@@ -94,9 +94,9 @@ void Communicator::set_placement(const int32_t* table, int experts_per_rank, boo
   require(sequencer_.idle(), "an operation is in flight; wait for it first");
   const auto placement = std::make_unique<Placement>();
   if (table != nullptr) {
-    require(experts_per_rank >= 1 && experts_per_rank <= kMaxPlaces / settings.ranks,
+    require(experts_per_rank >= 1 && experts_per_rank <= kMaxPhysicalExperts / settings.ranks,
             "the table has ", experts_per_rank, " places a rank, but must have from 1 to ",
-            kMaxPlaces / settings.ranks);
+            kMaxPhysicalExperts / settings.ranks);
     index_placement({table, static_cast<size_t>(settings.ranks) * experts_per_rank},
                     experts_per_rank, settings.num_experts, partial, *placement);
   }

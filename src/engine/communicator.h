@@ -29,7 +29,7 @@ class Communicator {
   Sequencer& sequencer() { return sequencer_; }
   Dispatcher& dispatcher() { return dispatcher_; }
   Combiner& combiner() { return combiner_; }
-  Tabulator tabulator() { return {node_, *executor_, sequencer_.context(), *heap_}; }
+  LocalOps local_ops() { return {node_, *executor_, sequencer_.context(), *heap_}; }
 
   [[nodiscard]] ferry_info info() const;
   void set_placement(const int32_t* table, int experts_per_rank, bool partial, ferry_stream stream);

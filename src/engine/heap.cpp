@@ -29,7 +29,7 @@ std::unique_ptr<Heap::Block> Heap::allocate(int64_t bytes, ferry_stream stream) 
   const uint64_t capture = device_->capture(stream);
   const std::scoped_lock lock(mutex_);
   if (quarantined_) return nullptr;
-  if (capture == 0) fence_whole_device();
+  if (capture == 0) record_device_event();
   collect();
 
   const auto piece = find_room(bytes, stream, capture != 0);
@@ -86,7 +86,7 @@ void Heap::take(Pieces::iterator first, int64_t bytes, ferry_stream stream) {
   const auto stop = pieces_.lower_bound(end);
   for (auto it = first; it != stop; ++it) {
     for (const Use& use : it->second.uses) {
-      if (use.stream != stream) use.fence->hold(stream);
+      if (use.stream != stream) use.event->wait(stream);
     }
   }
   const auto& [last_offset, last] = *std::prev(stop);
@@ -149,25 +149,25 @@ void Heap::free(int64_t offset) noexcept {
       piece.uses.clear();
       unreclaimed_.push_back(offset);
     }
-    place_fences(offset);
+    record_events(offset);
   } catch (const std::exception&) {
     // The device is failing or going away. The piece stays unusable.
   }
 }
 
-void Heap::place_fences(int64_t offset) {
+void Heap::record_events(int64_t offset) {
   bool placed = true;
   for (Use& use : pieces_.at(offset).uses) {
-    if (use.fence) continue;
+    if (use.event) continue;
     if (device_->capture(use.stream) != 0) {
       placed = false;  // The fence would land in the graph.
       continue;
     }
-    std::shared_ptr<Fence> fence = device_->make_fence();
-    fence->place(use.stream);
-    use.fence = std::move(fence);
+    std::shared_ptr<Event> event = device_->make_event();
+    event->record(use.stream);
+    use.event = std::move(event);
   }
-  placed ? unpin(offset) : unfenced_.push_back(offset);
+  placed ? unpin(offset) : unrecorded_.push_back(offset);
 }
 
 void Heap::unpin(int64_t offset) {
@@ -185,7 +185,7 @@ void Heap::free_if_unused(Pieces::iterator piece) {
 // Files a busy piece: as idle, merged with its idle neighbours, if all its fences have passed.
 void Heap::settle(Pieces::iterator piece) {
   if (!piece->second.uses.empty()) busy_.insert(piece->first);
-  std::erase_if(piece->second.uses, [](const Use& use) { return use.fence->passed(); });
+  std::erase_if(piece->second.uses, [](const Use& use) { return use.event->query(); });
   if (!piece->second.uses.empty()) return;
   busy_.erase(piece->first);
   const auto absorb = [&](Pieces::iterator other) {
@@ -206,21 +206,21 @@ void Heap::settle(Pieces::iterator piece) {
 
 void Heap::start_reclaiming() {
   const std::scoped_lock lock(mutex_);
-  fence_whole_device();
+  record_device_event();
 }
 
 // Where the device has no such fence, these blocks never come back.
-void Heap::fence_whole_device() {
+void Heap::record_device_event() {
   if (unreclaimed_.empty()) return;
-  std::unique_ptr<Fence> fence = device_->make_fence();
-  if (fence->place_behind_all_streams()) reclaims_.push_back({std::move(fence), unreclaimed_});
+  std::unique_ptr<Event> event = device_->make_event();
+  if (event->record_all_streams()) reclaims_.push_back({std::move(event), unreclaimed_});
   unreclaimed_.clear();
 }
 
 // Moves on the freed pieces whose captures have ended, whose graphs are gone, or which the whole
 // device has passed.
 void Heap::collect() {
-  for (const int64_t offset : std::exchange(unfenced_, {})) place_fences(offset);
+  for (const int64_t offset : std::exchange(unrecorded_, {})) record_events(offset);
   for (auto it = graphs_.begin(); it != graphs_.end();) {
     const auto graph = it++;
     if (!graph->second.lifetime.expired()) continue;
@@ -230,7 +230,7 @@ void Heap::collect() {
       unpin(offset);
     }
   }
-  for (; !reclaims_.empty() && reclaims_.front().fence->passed(); reclaims_.pop_front()) {
+  for (; !reclaims_.empty() && reclaims_.front().event->query(); reclaims_.pop_front()) {
     for (const int64_t offset : reclaims_.front().offsets) {
       const auto piece = pieces_.find(offset);
       piece->second.any_stream = false;

@@ -61,7 +61,7 @@ class Heap : public std::enable_shared_from_this<Heap> {
  private:
   struct Use {
     ferry_stream stream;
-    std::shared_ptr<Fence> fence;  // Placed when the block is freed.
+    std::shared_ptr<Event> event;  // Placed when the block is freed.
   };
   struct Piece {
     int64_t bytes;
@@ -78,17 +78,17 @@ class Heap : public std::enable_shared_from_this<Heap> {
     std::vector<int64_t> pinned;
   };
   struct Reclaim {
-    std::unique_ptr<Fence> fence;
+    std::unique_ptr<Event> event;
     std::vector<int64_t> offsets;
   };
 
   void free(int64_t offset) noexcept;
   void note_use(Pieces::iterator piece, ferry_stream stream, uint64_t capture);
-  void place_fences(int64_t offset);
+  void record_events(int64_t offset);
   void unpin(int64_t offset);
   void free_if_unused(Pieces::iterator piece);
   void settle(Pieces::iterator piece);
-  void fence_whole_device();
+  void record_device_event();
   void collect();
   Pieces::iterator find_idle(int64_t bytes);
   Pieces::iterator find_room(int64_t bytes, ferry_stream stream, bool capturing);
@@ -106,7 +106,7 @@ class Heap : public std::enable_shared_from_this<Heap> {
   std::set<std::pair<int64_t, int64_t>> idle_;  // Bytes, then offset.
   std::set<int64_t> busy_;
   std::map<uint64_t, Graph> graphs_;  // By capture.
-  std::vector<int64_t> unfenced_;     // Freed while a stream that had used them was capturing.
+  std::vector<int64_t> unrecorded_;   // Freed while a stream that had used them was capturing.
   std::vector<int64_t> unreclaimed_;  // Freed since the last fence behind the whole device.
   std::deque<Reclaim> reclaims_;
   int64_t used_ = 0;

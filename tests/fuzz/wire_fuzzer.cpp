@@ -1,4 +1,4 @@
-// Feeds Channels and Inbox with whatever a link might bring. scripts/fuzz builds and runs it.
+// Feeds OrderedLink and Inbox with whatever a link might bring. scripts/fuzz builds and runs it.
 //
 // All the memory that they know of is poisoned, but for one neighbour's parts while that
 // neighbour's message is being handled. So ASan reports any read or write outside those.
@@ -21,7 +21,7 @@ constexpr int kRanks = 6;
 constexpr int kOwnRank = 2;
 constexpr std::array kNeighbours{1, 3, 4};
 constexpr int kCount = kNeighbours.size();
-constexpr int kSlots = 2;
+constexpr int kBuffers = 2;
 constexpr int64_t kRing = 512;
 
 void ensure(bool holds, const char* rule) {
@@ -48,10 +48,11 @@ class Script {
 
   // Mostly within two of a bound, since that is where a check would be wrong.
   uint64_t near(std::initializer_list<uint64_t> bounds) {
-    static constexpr std::array<uint64_t, 8> kSteps{0, 0, 0, 0, 1, 2, ~0UL, ~1UL};
+    static constexpr std::array<uint64_t, 8> kPhases{0, 0, 0, 0, 1, 2, ~0UL, ~1UL};
     const size_t choice = below(256);
     if (choice == 255) return next<uint64_t>();
-    return bounds.begin()[choice / kSteps.size() % bounds.size()] + kSteps[choice % kSteps.size()];
+    return bounds.begin()[choice / kPhases.size() % bounds.size()] +
+           kPhases[choice % kPhases.size()];
   }
 
  private:
@@ -63,13 +64,14 @@ class Memory {
  public:
   Memory() { poison(); }
 
-  const std::shared_ptr<Segment> board = allocate_host_segment(Board{{}, kCount, kSlots}.bytes());
+  const std::shared_ptr<Segment> proxy_memory =
+      allocate_host_segment(ProxyMemory{{}, kCount, kBuffers}.bytes());
   // The inbox, with as much again on either side.
-  const std::shared_ptr<Segment> boxes = allocate_host_segment(3 * kRing * kSlots * kCount);
-  const std::shared_ptr<Segment> page = allocate_host_segment(Bulletin::page_bytes(kRanks));
-  const Reach reach{.board = {board->data(), kCount, kSlots},
-                    .inbox = boxes->data() + kRing * kSlots * kCount,
-                    .ring_bytes = kRing};
+  const std::shared_ptr<Segment> boxes = allocate_host_segment(3 * kRing * kBuffers * kCount);
+  const std::shared_ptr<Segment> page = allocate_host_segment(StatusPage::page_bytes(kRanks));
+  const NetHandle net{.proxy_memory = {proxy_memory->data(), kCount, kBuffers},
+                      .inbox = boxes->data() + kRing * kBuffers * kCount,
+                      .ring_bytes = kRing};
 
   template <class Work>
   void lend(int neighbour, Work work) const {
@@ -89,16 +91,16 @@ class Memory {
  private:
   template <class Visit>
   void for_parts_of(int neighbour, Visit visit) const {
-    visit(&reach.board.notice(neighbour), sizeof(Notice));
-    visit(&Bulletin::of(kNeighbours.at(neighbour), *page), sizeof(Bulletin));
-    visit(&Bulletin::of(kOwnRank, *page).lost, sizeof(Losses));  // Any neighbour may add to it.
-    for (int slot = 0; slot < kSlots; ++slot) {
-      visit(&reach.board.hole(slot, neighbour), sizeof(Pigeonhole));
-      visit(reach.ring(reach.inbox, slot, neighbour), kRing);
+    visit(&net.proxy_memory.halt_notice(neighbour), sizeof(HaltNotice));
+    visit(&StatusPage::of(kNeighbours.at(neighbour), *page), sizeof(StatusPage));
+    visit(&StatusPage::of(kOwnRank, *page).lost, sizeof(Losses));  // Any neighbour may add to it.
+    for (int buffer = 0; buffer < kBuffers; ++buffer) {
+      visit(&net.proxy_memory.net_mailbox(buffer, neighbour), sizeof(NetMailbox));
+      visit(net.ring(net.inbox, buffer, neighbour), kRing);
     }
   }
   void poison() const {
-    for (const auto& segment : {board, boxes, page}) {
+    for (const auto& segment : {proxy_memory, boxes, page}) {
       __asan_poison_memory_region(segment->data(), segment->bytes());
     }
   }
@@ -110,23 +112,23 @@ class NoDevice final : public Device {
   [[nodiscard]] const DeviceTraits& traits() const override { unused(); }
   std::shared_ptr<Segment> allocate(int64_t) override { unused(); }
   std::shared_ptr<Segment> map(const Descriptor&, int64_t) override { unused(); }
-  void reach(const Segment&) override { unused(); }
+  void net(const Segment&) override { unused(); }
   std::shared_ptr<Segment> allocate_pinned(int64_t) override { unused(); }
   void zero(void*, size_t) override { unused(); }
   void write(void*, const void*, size_t) override { unused(); }
   void read(void*, const void*, size_t) override { unused(); }
   [[nodiscard]] ferry_stream own_stream() const override { unused(); }
   void synchronize_all() override { unused(); }
-  std::unique_ptr<Fence> make_fence() override { unused(); }
+  std::unique_ptr<Event> make_event() override { unused(); }
   [[nodiscard]] uint64_t capture(ferry_stream) override { unused(); }
   std::weak_ptr<void> graph_lifetime(ferry_stream) override { unused(); }
 };
 
-// Plays the link, and stands between Channels and Inbox.
-class Session final : Channels::Receiver {
+// Plays the link, and stands between OrderedLink and Inbox.
+class Session final : OrderedLink::Receiver {
  public:
   Session(const Memory& memory, Device& device)
-      : memory_(memory), inbox_(memory.reach, channels_, *memory.page, device, false) {}
+      : memory_(memory), inbox_(memory.net, ordered_link_, *memory.page, device, false) {}
 
   void play(Script script) {
     while (!script.over()) {
@@ -138,7 +140,7 @@ class Session final : Channels::Receiver {
       } else {
         link_.lose(static_cast<int>(script.below(kRanks + 2)) - 1);
       }
-      if (action % 4 != 3) channels_.progress(*this);
+      if (action % 4 != 3) ordered_link_.progress(*this);
     }
   }
 
@@ -155,12 +157,12 @@ class Session final : Channels::Receiver {
                       script.near({sent_.at(from)})};
     if (envelope.number == sent_.at(from)) ++sent_.at(from);
     envelope.message = {static_cast<Message::Kind>(script.below(16)),
-                        static_cast<uint16_t>(script.near({0, kSlots - 1})),
+                        static_cast<uint16_t>(script.near({0, kBuffers - 1})),
                         static_cast<uint16_t>(script.near({0, kMaxChunks - 1})),
-                        script.near({1, 4, Bulletin::kNotes, kMaxRanks, UINT64_MAX}),
+                        script.near({1, 4, StatusPage::kErrorTexts, kMaxRanks, UINT64_MAX}),
                         static_cast<int64_t>(script.near({0, kRing / 2, kRing, INT64_MAX}))};
-    const size_t bytes = script.near({0, kRing / 2, kRing, sizeof(Header), sizeof(Manifest),
-                                      sizeof(Fault), sizeof(Note), sizeof(Attendance)});
+    const size_t bytes = script.near({0, kRing / 2, kRing, sizeof(Header), sizeof(NetPost),
+                                      sizeof(Fault), sizeof(ErrorText), sizeof(Attendance)});
 
     std::vector<std::byte> label(sizeof envelope);
     std::memcpy(label.data(), &envelope, sizeof envelope);
@@ -208,18 +210,18 @@ class Session final : Channels::Receiver {
       const uintptr_t offset = reinterpret_cast<uintptr_t>(to) - reinterpret_cast<uintptr_t>(part);
       return offset <= room && bytes <= room - offset;
     };
-    const Reach& reach = memory_.reach;
-    ensure(message.slot < kSlots, "the slot exists");
+    const NetHandle& net = memory_.net;
+    ensure(message.buffer < kBuffers, "the slot exists");
     if (message.kind == Message::kChunk) {
-      ensure(within(reach.ring(reach.inbox, message.slot, neighbour), kRing),
+      ensure(within(net.ring(net.inbox, message.buffer, neighbour), kRing),
              "a chunk lands in its ring");
     } else if (message.kind == Message::kPost) {
-      ensure(within(&reach.board.hole(message.slot, neighbour).manifest, sizeof(Manifest)),
+      ensure(within(&net.proxy_memory.net_mailbox(message.buffer, neighbour).post, sizeof(NetPost)),
              "a post lands in its manifest");
     } else {
       ensure(bytes <= (message.kind == Message::kHalted    ? sizeof(Fault)
                        : message.kind == Message::kMeeting ? sizeof(Attendance)
-                                                           : sizeof(Note)),
+                                                           : sizeof(ErrorText)),
              "a letter fits");
     }
     return to;
@@ -228,10 +230,12 @@ class Session final : Channels::Receiver {
   void deliver(int neighbour, const Message& message, size_t bytes) override {
     ensure(!lost_.at(neighbour), "nothing is delivered after a loss");
     memory_.lend(neighbour, [&] {
-      const Pigeonhole& hole = memory_.reach.board.hole(message.slot, neighbour);
+      const NetMailbox& net_mailbox =
+          memory_.net.proxy_memory.net_mailbox(message.buffer, neighbour);
       const auto epochs = [&] {
-        return std::array{hole.posted, hole.credit, hole.filled[message.stage].epoch,
-                          hole.drained[message.stage]};
+        return std::array{net_mailbox.posted, net_mailbox.credit,
+                          net_mailbox.filled[message.stage].epoch,
+                          net_mailbox.drained[message.stage]};
       };
       const auto before = epochs();
       inbox_.deliver(neighbour, message, bytes);
@@ -246,7 +250,7 @@ class Session final : Channels::Receiver {
 
   const Memory& memory_;
   ScriptedLink link_;
-  Channels channels_{link_, kGroup, kOwnRank, {kNeighbours.begin(), kNeighbours.end()}};
+  OrderedLink ordered_link_{link_, kGroup, kOwnRank, {kNeighbours.begin(), kNeighbours.end()}};
   Inbox inbox_;
   std::array<uint64_t, kCount> sent_{};
   std::array<bool, kCount> lost_{};

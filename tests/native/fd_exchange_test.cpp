@@ -10,11 +10,11 @@
 namespace ferry {
 namespace {
 
-class CourierTest : public testing::Test {
+class FdExchangeTest : public testing::Test {
  protected:
   void send_from_another_process(const Nonce& label, int rank) const {
     const auto send = [&] {
-      Courier::send(courier.address(), 0, label, rank, {segment});
+      FdExchange::send(fd_exchange.address(), 0, label, rank, {segment});
       ::_exit(0);
     };
     EXPECT_EXIT(send(), testing::ExitedWithCode(0), "");
@@ -24,48 +24,48 @@ class CourierTest : public testing::Test {
     return std::ranges::distance(std::filesystem::directory_iterator("/proc/self/fd"));
   }
 
-  Courier courier;
+  FdExchange fd_exchange;
   Nonce group = random_nonce();
   std::shared_ptr<Segment> segment = allocate_host_segment(4096);
-  Parcel parcel{};
+  PeerSegments segments{};
 };
 
-TEST_F(CourierTest, AThreadGetsTheSegmentsThemselves) {
-  EXPECT_FALSE(courier.receive(group, parcel));
-  Courier::send(courier.address(), 0, group, 3, {segment});
-  ASSERT_TRUE(courier.receive(group, parcel));
-  EXPECT_EQ(parcel.rank, 3);
-  EXPECT_EQ(parcel.segments, Segments{segment});
-  EXPECT_TRUE(parcel.descriptors.empty());
+TEST_F(FdExchangeTest, AThreadGetsTheSegmentsThemselves) {
+  EXPECT_FALSE(fd_exchange.receive(group, segments));
+  FdExchange::send(fd_exchange.address(), 0, group, 3, {segment});
+  ASSERT_TRUE(fd_exchange.receive(group, segments));
+  EXPECT_EQ(segments.rank, 3);
+  EXPECT_EQ(segments.segments, Segments{segment});
+  EXPECT_TRUE(segments.descriptors.empty());
 }
 
-TEST_F(CourierTest, AProcessGetsDescriptorsThatOutliveTheSender) {
+TEST_F(FdExchangeTest, AProcessGetsDescriptorsThatOutliveTheSender) {
   send_from_another_process(group, 3);
-  ASSERT_TRUE(courier.receive(group, parcel));
-  EXPECT_EQ(parcel.rank, 3);
-  EXPECT_TRUE(parcel.segments.empty());
-  ASSERT_EQ(parcel.descriptors.size(), 1U);
+  ASSERT_TRUE(fd_exchange.receive(group, segments));
+  EXPECT_EQ(segments.rank, 3);
+  EXPECT_TRUE(segments.segments.empty());
+  ASSERT_EQ(segments.descriptors.size(), 1U);
   segment->data()[100] = std::byte{7};
-  EXPECT_EQ(map_host_segment(parcel.descriptors[0], 4096)->data()[100], std::byte{7});
+  EXPECT_EQ(map_host_segment(segments.descriptors[0], 4096)->data()[100], std::byte{7});
 }
 
-TEST_F(CourierTest, AParcelOfAnotherGroupIsRefusedAndBlocksNoOther) {
+TEST_F(FdExchangeTest, AParcelOfAnotherGroupIsRefusedAndBlocksNoOther) {
   const ptrdiff_t before = open_descriptors();
   send_from_another_process({group[0] ^ 1, group[1]}, 1);
   send_from_another_process({group[0], group[1] ^ 1}, 2);
   send_from_another_process(group, 3);
   // Each call gives up after a moment, which a busy machine may spend on the strangers.
-  ASSERT_TRUE(courier.receive(group, parcel) || courier.receive(group, parcel) ||
-              courier.receive(group, parcel));
-  EXPECT_EQ(parcel.rank, 3);
-  EXPECT_EQ(courier.refused(), 2);
-  parcel = {};
+  ASSERT_TRUE(fd_exchange.receive(group, segments) || fd_exchange.receive(group, segments) ||
+              fd_exchange.receive(group, segments));
+  EXPECT_EQ(segments.rank, 3);
+  EXPECT_EQ(fd_exchange.refused(), 2);
+  segments = {};
   EXPECT_EQ(open_descriptors(), before);
 }
 
-TEST_F(CourierTest, SendingToACourierThatHasGoneIsAnError) {
-  const Nonce gone = Courier().address();
-  EXPECT_THROW(Courier::send(gone, 0, group, 1, {segment}), Error);
+TEST_F(FdExchangeTest, SendingToACourierThatHasGoneIsAnError) {
+  const Nonce gone = FdExchange().address();
+  EXPECT_THROW(FdExchange::send(gone, 0, group, 1, {segment}), Error);
   EXPECT_EQ(segment.use_count(), 1);
 }
 

@@ -158,7 +158,7 @@ class HeapModel : public HeapTest, public testing::WithParamInterface<int> {
     Moment last_use{};
     std::vector<std::weak_ptr<int>> graphs;
   };
-  struct Held {
+  struct Preloaded {
     Block block;
     std::span<Unit> units;
   };
@@ -178,11 +178,11 @@ class HeapModel : public HeapTest, public testing::WithParamInterface<int> {
       ASSERT_TRUE(std::ranges::all_of(unit.graphs, &std::weak_ptr<int>::expired));
       unit.graphs.clear();
     }
-    touch(held.emplace_back(Held{std::move(block), covered}), stream);
+    touch(preloaded.emplace_back(Preloaded{std::move(block), covered}), stream);
     ++allocations;
   }
 
-  static void touch(const Held& used, MockStream& stream) {
+  static void touch(const Preloaded& used, MockStream& stream) {
     for (Unit& unit : used.units) {
       if (stream.graph) {
         unit.graphs.emplace_back(stream.graph);
@@ -193,13 +193,13 @@ class HeapModel : public HeapTest, public testing::WithParamInterface<int> {
   }
 
   void free(size_t index) {
-    for (Unit& unit : held[index].units) unit.live = false;
-    std::swap(held[index], held.back());
-    held.pop_back();
+    for (Unit& unit : preloaded[index].units) unit.live = false;
+    std::swap(preloaded[index], preloaded.back());
+    preloaded.pop_back();
   }
 
   std::array<Unit, kUnits> units;
-  std::vector<Held> held;
+  std::vector<Preloaded> preloaded;
   int allocations = 0;
 };
 
@@ -211,16 +211,16 @@ TEST_P(HeapModel, NoBlockIsReusedEarlyAndNoneIsLost) {
   for (int step = 0; step < 10000 && !HasFailure(); ++step) {
     MockStream& stream = device->streams.at(random() % kStreams);
     const auto choice = random() % 100;
-    if (choice < 35 || (held.empty() && choice < 85)) {
+    if (choice < 35 || (preloaded.empty() && choice < 85)) {
       allocate(static_cast<int64_t>(1 + random() % (6 * kUnit)), stream);
     } else if (choice < 70) {
-      free(random() % held.size());
+      free(random() % preloaded.size());
     } else if (choice < 73 && !stream.graph) {  // A stream that is not declared.
-      const Held& used = held[random() % held.size()];
+      const Preloaded& used = preloaded[random() % preloaded.size()];
       heap->record_stream(used.block->data(), FERRY_ANY_STREAM);
       touch(used, stream);
     } else if (choice < 85) {
-      const Held& used = held[random() % held.size()];
+      const Preloaded& used = preloaded[random() % preloaded.size()];
       heap->record_stream(used.block->data() + random() % (used.units.size() * kUnit), &stream);
       touch(used, stream);
     } else if (choice < 90) {
@@ -236,7 +236,7 @@ TEST_P(HeapModel, NoBlockIsReusedEarlyAndNoneIsLost) {
   EXPECT_GT(allocations, 1000);
   EXPECT_GT(a.waits + b.waits + c.waits, 100);
 
-  held.clear();
+  preloaded.clear();
   graphs.clear();
   for (MockStream& stream : device->streams) stream.graph.reset();
   EXPECT_EQ(heap->used(), 0);

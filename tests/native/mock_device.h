@@ -44,7 +44,7 @@ class MockDevice final : public Device {
 
   void finish(const MockStream& stream) { advance(done, stream.end); }
 
-  std::unique_ptr<Fence> make_fence() override { return std::make_unique<MockFence>(*this); }
+  std::unique_ptr<Event> make_event() override { return std::make_unique<MockEvent>(*this); }
   [[nodiscard]] uint64_t capture(ferry_stream stream) override {
     return reinterpret_cast<uintptr_t>(of(stream).graph.get());
   }
@@ -56,7 +56,7 @@ class MockDevice final : public Device {
   std::shared_ptr<Segment> map(const Descriptor& /*from*/, int64_t /*bytes*/) override {
     unexpected();
   }
-  void reach(const Segment& /*segment*/) override { unexpected(); }
+  void enable_access(const Segment& /*segment*/) override { unexpected(); }
   std::shared_ptr<Segment> allocate_pinned(int64_t /*bytes*/) override { unexpected(); }
   void zero(void* /*device*/, size_t /*bytes*/) override { unexpected(); }
   void write(void* /*device*/, const void* /*host*/, size_t /*bytes*/) override { unexpected(); }
@@ -65,22 +65,22 @@ class MockDevice final : public Device {
   void synchronize_all() override { unexpected(); }
 
  private:
-  class MockFence final : public Fence {
+  class MockEvent final : public Event {
    public:
-    explicit MockFence(const MockDevice& device) : device_(device) {}
-    void place(ferry_stream stream) override {
+    explicit MockEvent(const MockDevice& device) : device_(device) {}
+    void record(ferry_stream stream) override {
       EXPECT_EQ(of(stream).graph, nullptr) << "a fence was placed in a graph";
       moment_ = of(stream).end;
     }
-    bool place_behind_all_streams() override {
+    bool record_all_streams() override {
       for (const MockStream& stream : device_.streams) advance(moment_, stream.end);
       return true;
     }
-    bool passed() override {
+    bool query() override {
       ++device_.polls;
       return includes(device_.done, moment_);
     }
-    void hold(ferry_stream stream) override {
+    void wait(ferry_stream stream) override {
       EXPECT_EQ(of(stream).graph, nullptr) << "a graph waits for work outside it";
       advance(of(stream).end, moment_);
       ++of(stream).waits;

@@ -15,13 +15,13 @@ class RingTest : public testing::Test {
  protected:
   static constexpr int kBits = 4;
 
-  void write_word(uint64_t reading, int i) {
-    const uint64_t position = 3 * reading + i;
+  void write_word(uint64_t sample, int i) {
+    const uint64_t position = 3 * sample + i;
     words.at(position % words.size()) =
-        (i == 0 ? 3 | RingWord::kOpens : reading) | RingWord::lap_of(position, kBits);
+        (i == 0 ? 3 | RingWord::kOpens : sample) | RingWord::lap_of(position, kBits);
   }
-  void write(uint64_t reading) {
-    for (int i = 0; i < 3; ++i) write_word(reading, i);
+  void write(uint64_t sample) {
+    for (int i = 0; i < 3; ++i) write_word(sample, i);
   }
   std::vector<uint64_t> next() {
     const std::span<const uint64_t> values = ring.next();
@@ -29,24 +29,24 @@ class RingTest : public testing::Test {
   }
 
   std::array<uint64_t, 1 << kBits> words{};
-  ReadingRing ring{words.data(), kBits};
+  SampleRing ring{words.data(), kBits};
 };
 
 TEST_F(RingTest, AReadingShowsOnlyOnceAllItsWordsHaveCome) {
-  for (uint64_t reading = 0; reading < 20; ++reading) {
+  for (uint64_t sample = 0; sample < 20; ++sample) {
     for (const int i : {2, 0, 1}) {
       EXPECT_THAT(next(), IsEmpty());
-      write_word(reading, i);
+      write_word(sample, i);
     }
-    EXPECT_THAT(next(), ElementsAre(3, reading, reading));
+    EXPECT_THAT(next(), ElementsAre(3, sample, sample));
   }
   EXPECT_FALSE(ring.overrun());
 }
 
 TEST_F(RingTest, LapsOutlastTheirCounter) {
-  const uint64_t readings = (uint64_t{1} << (64 - RingWord::kLapShift)) * words.size() / 2;
-  for (uint64_t reading = 0; reading < readings; ++reading) {
-    write(reading);
+  const uint64_t samples = (uint64_t{1} << (64 - RingWord::kLapShift)) * words.size() / 2;
+  for (uint64_t sample = 0; sample < samples; ++sample) {
+    write(sample);
     ASSERT_EQ(ring.next().size(), 3);
     ASSERT_TRUE(ring.next().empty());
   }
@@ -68,19 +68,19 @@ TEST_F(RingTest, AnOverrunIsToldAndTheLaterReadingsComeWhole) {
   }
 }
 
-TEST(Gauge, CountsNeitherIdleTimeNorTheDifferenceOfTheClocks) {
+TEST(RateMeter, CountsNeitherIdleTimeNorTheDifferenceOfTheClocks) {
   constexpr int64_t kLatency = 7;
   for (const int64_t ahead : {int64_t{0}, int64_t{1} << 50, -(int64_t{1} << 50)}) {
-    Gauge gauge{};
+    RateMeter rate_meter{};
     // Every 10 ms a small message goes, and then three chunks together that take 1 ms each.
     for (int64_t sent = 1'000'000; sent < 2'000'000'000; sent += 10'000'000) {
-      gauge.note(sent + ahead, sent + kLatency, 0);
+      rate_meter.note(sent + ahead, sent + kLatency, 0);
       for (int chunk = 1; chunk <= 3; ++chunk) {
-        gauge.note(sent + ahead, sent + kLatency + chunk * 1'000'000, 500);
+        rate_meter.note(sent + ahead, sent + kLatency + chunk * 1'000'000, 500);
       }
     }
-    EXPECT_EQ(gauge.bytes(), 200 * 3 * 500);
-    EXPECT_EQ(gauge.busy_ns(), 200 * 3 * 1'000'000);
+    EXPECT_EQ(rate_meter.bytes(), 200 * 3 * 500);
+    EXPECT_EQ(rate_meter.busy_ns(), 200 * 3 * 1'000'000);
   }
 }
 

@@ -7,9 +7,9 @@
 
 namespace ferry {
 
-class Gathering {
+class AllGather {
  public:
-  explicit Gathering(const ferry_config& config) : config_(config) {}
+  explicit AllGather(const ferry_config& config) : config_(config) {}
 
   // Every rank's `count` values, one rank after another.
   template <class T>
@@ -29,13 +29,13 @@ class Gathering {
     using Result = decltype(step());
     struct Outcome {
       Result result{};
-      Note failure;
+      ErrorText failure;
     } own;
     try {
       own.result = step();
     } catch (const Error& error) {
       if (error.status() == FERRY_ERROR_INTERRUPTED) throw;
-      own.failure = Note(error);
+      own.failure = ErrorText(error);
     }
     std::vector<Result> results;
     for (const Outcome& outcome : all(&own)) {

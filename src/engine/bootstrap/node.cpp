@@ -11,7 +11,7 @@ constexpr int64_t kReportBytes = round_up(sizeof(Report), 4096);
 
 }  // namespace
 
-int64_t Node::host_bytes(int ranks) { return Bulletin::page_bytes(ranks) + kReportBytes; }
+int64_t Node::host_bytes(int ranks) { return StatusPage::page_bytes(ranks) + kReportBytes; }
 
 Node::Node(const ferry_config& config, const OpenDevice& open_device, const OpenLink& open_link)
     : rank_(config.rank), interrupted_([poll = config.interrupted, context = config.context] {
@@ -25,37 +25,37 @@ Node::Node(const ferry_config& config, const OpenDevice& open_device, const Open
   window_.resize(config.ranks);
   heap_.resize(config.ranks);
 
-  Card card;
-  card.rank = rank_;
-  std::unique_ptr<Courier> courier;
+  RankInfo info;
+  info.rank = rank_;
+  std::unique_ptr<FdExchange> fd_exchange;
   try {
     allocate(config, open_device);
-    courier = std::make_unique<Courier>();
-    card.describe(settings_, device_->traits(), config.node_id);
-    card.address = courier->address();
+    fd_exchange = std::make_unique<FdExchange>();
+    info.describe(settings_, device_->traits(), config.node_id);
+    info.address = fd_exchange->address();
   } catch (const Error& error) {
-    card.failure = Note(error);
+    info.failure = ErrorText(error);
   }
-  const Gathering gathering(config);
-  const std::vector<Card> cards = gathering.all(&card);
-  require_agreement(cards);
-  identity_ = cards[0].address;
-  budget_ = Budget::of(cards, rank_);
-  topology_ = Topology(config.ranks, [&](int a, int b) { return cards[a].node == cards[b].node; });
+  const AllGather all_gather(config);
+  const std::vector<RankInfo> infos = all_gather.all(&info);
+  require_agreement(infos);
+  identity_ = infos[0].address;
+  budget_ = Budget::of(infos, rank_);
+  topology_ = Topology(config.ranks, [&](int a, int b) { return infos[a].node == infos[b].node; });
 
   // Peer access is found by trying, and a failure on one rank must reach the others.
   Unmapped unmapped;
   if (topology_.nodes() == 1) {
-    unmapped = map_peers(exchange(*courier, cards), cards);
+    unmapped = map_peers(exchange(*fd_exchange, infos), infos);
     prepare_state();
-    open_bulletins();
-    if (std::ranges::none_of(bulletins_.meet(1, {unmapped.count()}), &Attendance::value)) return;
+    open_status_pages();
+    if (std::ranges::none_of(status_pages_.meet(1, {unmapped.count()}), &Attendance::value)) return;
   }
-  regroup(gathering.results([&] {
-    return topology_.nodes() == 1 ? unmapped : map_peers(exchange(*courier, cards), cards);
+  regroup(all_gather.results([&] {
+    return topology_.nodes() == 1 ? unmapped : map_peers(exchange(*fd_exchange, infos), infos);
   }));
-  const auto elsewhere = [&](const Card& other) { return other.host != card.host; };
-  join_network(gathering, open_link, std::ranges::none_of(cards, elsewhere));
+  const auto elsewhere = [&](const RankInfo& other) { return other.host != info.host; };
+  join_network(all_gather, open_link, std::ranges::none_of(infos, elsewhere));
 }
 
 Node::~Node() {
@@ -64,7 +64,7 @@ Node::~Node() {
   // else would end the peers' waits for this rank.
   auto& report = *reinterpret_cast<Report*>(report_->data());
   if (std::atomic_ref(report.halted).load() == 0)
-    Bulletin::of(rank_, *page_[rank_]).lost.add(rank_);
+    StatusPage::of(rank_, *page_[rank_]).lost.add(rank_);
 }
 
 int64_t Node::refused() const {
@@ -76,8 +76,8 @@ void Node::allocate(const ferry_config& config, const OpenDevice& open_device) {
   settings_ = Settings::of(config);
   default_experts_per_rank(settings_.num_experts, settings_.ranks);
   device_ = open_device(settings_);
-  page_[rank_] = allocate_host_segment(Bulletin::page_bytes(settings_.ranks));
-  watch_ = std::make_unique<Watch>(Bulletin::of(rank_, *page_[rank_]));
+  page_[rank_] = allocate_host_segment(StatusPage::page_bytes(settings_.ranks));
+  watchdog_ = std::make_unique<Watchdog>(StatusPage::of(rank_, *page_[rank_]));
   report_ = device_->allocate_pinned(kReportBytes);
   window_[rank_] = device_->allocate(settings_.window_segment_bytes());
   if (settings_.heap_bytes > 0) heap_[rank_] = device_->allocate(settings_.heap_bytes);
@@ -85,12 +85,12 @@ void Node::allocate(const ferry_config& config, const OpenDevice& open_device) {
   // Every epoch starts at zero, before any peer can map it.
   std::byte* window = window_[rank_]->data();
   device_->zero(window, sizeof(Control));
-  for (int slot = 0; slot < settings_.slots(); ++slot) {
-    device_->zero(window + settings_.window().mailbox_offset(slot), sizeof(Mailbox));
+  for (int buffer = 0; buffer < settings_.buffers(); ++buffer) {
+    device_->zero(window + settings_.window().mailbox_offset(buffer), sizeof(Mailbox));
   }
 }
 
-std::vector<Parcel> Node::exchange(Courier& courier, std::span<const Card> cards) {
+std::vector<PeerSegments> Node::exchange(FdExchange& fd_exchange, std::span<const RankInfo> infos) {
   Segments own{page_[rank_], window_[rank_]};
   if (heap_[rank_]) own.push_back(heap_[rank_]);
   const std::vector<int>& ranks = members();
@@ -98,12 +98,12 @@ std::vector<Parcel> Node::exchange(Courier& courier, std::span<const Card> cards
   // Every rank has just come through the all-gather, so one that stays silent has failed.
   const double patience = std::min(settings_.timeout, 60.0);
   const auto deadline = after(patience);
-  std::vector<Parcel> parcels;
+  std::vector<PeerSegments> peer_segments;
   // One out and one in at a time, since the kernel limits the descriptors in transit.
   for (size_t step = 1; step < ranks.size(); ++step) {
-    Courier::send(cards[ahead(step)].address, ahead(step), identity_, rank_, own);
-    Parcel parcel{};
-    while (!courier.receive(identity_, parcel)) {
+    FdExchange::send(infos[ahead(step)].address, ahead(step), identity_, rank_, own);
+    PeerSegments segments{};
+    while (!fd_exchange.receive(identity_, segments)) {
       if (interrupted_()) throw Error(FERRY_ERROR_INTERRUPTED, "interrupted");
       if (Clock::now() < deadline) continue;
       size_t missing = ranks.size() - 1;
@@ -112,36 +112,38 @@ std::vector<Parcel> Node::exchange(Courier& courier, std::span<const Card> cards
                   text("rank ", ahead(missing), " did not share its memory within ", patience,
                        " s; see its log"));
     }
-    const int p = parcel.rank;
+    const int p = segments.rank;
     if (std::ranges::count(ranks, p) == 0 || page_[p] ||
-        parcel.segments.size() + parcel.descriptors.size() !=
-            (cards[p].settings.heap_bytes > 0 ? 3U : 2U)) {
+        segments.segments.size() + segments.descriptors.size() !=
+            (infos[p].settings.heap_bytes > 0 ? 3U : 2U)) {
       throw Error(FERRY_ERROR_CORRUPTION, text("rank ", p, " did not share what it announced"));
     }
-    page_[p] = parcel.segments.empty()
-                   ? map_host_segment(parcel.descriptors[0], page_[rank_]->bytes())
-                   : parcel.segments[0];
-    parcels.push_back(std::move(parcel));
+    page_[p] = segments.segments.empty()
+                   ? map_host_segment(segments.descriptors[0], page_[rank_]->bytes())
+                   : segments.segments[0];
+    peer_segments.push_back(std::move(segments));
   }
-  connections_refused_ = courier.refused();
+  connections_refused_ = fd_exchange.refused();
   watch_peers(nullptr);
-  return parcels;
+  return peer_segments;
 }
 
-Node::Unmapped Node::map_peers(const std::vector<Parcel>& parcels, std::span<const Card> cards) {
+Node::Unmapped Node::map_peers(const std::vector<PeerSegments>& peer_segments,
+                               std::span<const RankInfo> infos) {
   Unmapped unmapped;
-  for (const Parcel& parcel : parcels) {
+  for (const PeerSegments& segments : peer_segments) {
     const auto map = [&](size_t index, int64_t bytes) {
-      if (parcel.segments.empty()) return device_->map(parcel.descriptors[index], bytes);
-      device_->reach(*parcel.segments[index]);
-      return parcel.segments[index];
+      if (segments.segments.empty()) return device_->map(segments.descriptors[index], bytes);
+      device_->enable_access(*segments.segments[index]);
+      return segments.segments[index];
     };
-    const int p = parcel.rank;
+    const int p = segments.rank;
     try {
       window_[p] = map(1, settings_.window_segment_bytes());
-      if (cards[p].settings.heap_bytes > 0) heap_[p] = map(2, cards[p].settings.heap_bytes);
-      log_info(text("rank ", rank_, " reaches rank ", p, " through shared memory: it is ",
-                    parcel.segments.empty() ? "another process of this node" : "in this process"));
+      if (infos[p].settings.heap_bytes > 0) heap_[p] = map(2, infos[p].settings.heap_bytes);
+      log_info(
+          text("rank ", rank_, " reaches rank ", p, " through shared memory: it is ",
+               segments.segments.empty() ? "another process of this node" : "in this process"));
     } catch (const Error& error) {
       unmapped.set(topology_.peer_of(p));
       log_warning_once(error.what(), text("rank ", rank_, " has no access to the memory of rank ",
@@ -176,26 +178,26 @@ void Node::prepare_state() {
   device_->write(&state.progress, &progress, sizeof progress);
 }
 
-void Node::open_bulletins() {
-  std::vector<Bulletins::Copy> copies;
+void Node::open_status_pages() {
+  std::vector<StatusPages::Copy> copies;
   for (int rank = 0; rank < settings_.ranks; ++rank) {
     const int keeper = topology_.relay(rank, topology_.node_of(rank_));
-    copies.push_back({&Bulletin::of(rank, *page_[keeper]), keeper});
+    copies.push_back({&StatusPage::of(rank, *page_[keeper]), keeper});
   }
-  bulletins_ = {rank_, std::move(copies), settings_.timeout, interrupted_, [this] {
-                  if (network_) network_->nudge();
-                }};
+  status_pages_ = {rank_, std::move(copies), settings_.timeout, interrupted_, [this] {
+                     if (network_) network_->nudge();
+                   }};
 }
 
 void Node::watch_peers(Network* network) {
-  std::vector<Watch::Peer> peers;
+  std::vector<Watchdog::Peer> peers;
   for (const int rank : members()) {
-    if (rank != rank_) peers.push_back({rank, &Bulletin::of(rank, *page_[rank]), page_[rank]});
+    if (rank != rank_) peers.push_back({rank, &StatusPage::of(rank, *page_[rank]), page_[rank]});
   }
   auto& report = *reinterpret_cast<Report*>(report_->data());
   std::byte* bell = reinterpret_cast<Control*>(window_[rank_]->data())->bell;
-  const Bulletin& own = Bulletin::of(rank_, *page_[rank_]);
-  watch_->look_out(std::move(peers), [network, &device = *device_, &report, bell, &own] {
+  const StatusPage& own = StatusPage::of(rank_, *page_[rank_]);
+  watchdog_->look_out(std::move(peers), [network, &device = *device_, &report, bell, &own] {
     const bool any = report_losses(own, report);
     if (any) device.ring(bell);
     if (network == nullptr) return;
@@ -204,9 +206,9 @@ void Node::watch_peers(Network* network) {
   });
 }
 
-void Node::join_network(const Gathering& gathering, const OpenLink& open_link, bool one_host) {
+void Node::join_network(const AllGather& all_gather, const OpenLink& open_link, bool one_host) {
   std::vector<std::byte> address;
-  const std::vector<size_t> sizes = gathering.results([&] {
+  const std::vector<size_t> sizes = all_gather.results([&] {
     prepare_state();
     network_ = std::make_unique<Network>(
         Network::Setup{settings_, topology_, budget_, rank_, one_host, device_}, open_link);
@@ -214,9 +216,9 @@ void Node::join_network(const Gathering& gathering, const OpenLink& open_link, b
     return address.size();
   });
   address.resize(std::ranges::max(sizes));
-  const std::vector<std::byte> addresses = gathering.all(address.data(), address.size());
+  const std::vector<std::byte> addresses = all_gather.all(address.data(), address.size());
 
-  const std::vector<uint64_t> fallbacks = gathering.results([&] {
+  const std::vector<uint64_t> fallbacks = all_gather.results([&] {
     network_->connect(
         [&](int rank) { return Bytes(addresses).subspan(rank * address.size(), sizes[rank]); },
         {identity_, *page_[rank_], *reinterpret_cast<Report*>(report_->data()),
@@ -225,7 +227,7 @@ void Node::join_network(const Gathering& gathering, const OpenLink& open_link, b
     const std::string& fallback = network_->traits().fallback;
     return fingerprint(fallback.data(), fallback.size());
   });
-  open_bulletins();
+  open_status_pages();
   announce_paths(*this, fallbacks);
   watch_peers(network_.get());
 }

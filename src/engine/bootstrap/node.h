@@ -43,21 +43,22 @@ class Node {
   [[nodiscard]] Network* network() const { return network_.get(); }
   // Connections and messages that were not from this group.
   [[nodiscard]] int64_t refused() const;
-  [[nodiscard]] Bulletins& bulletins() { return bulletins_; }
-  [[nodiscard]] const Bulletins& bulletins() const { return bulletins_; }
+  [[nodiscard]] StatusPages& status_pages() { return status_pages_; }
+  [[nodiscard]] const StatusPages& status_pages() const { return status_pages_; }
 
  private:
   // Which of the ranks that might share its memory a rank could not map.
   using Unmapped = std::bitset<kMaxPeers>;
 
   void allocate(const ferry_config& config, const OpenDevice& open_device);
-  std::vector<Parcel> exchange(Courier& courier, std::span<const Card> cards);
-  Unmapped map_peers(const std::vector<Parcel>& parcels, std::span<const Card> cards);
+  std::vector<PeerSegments> exchange(FdExchange& fd_exchange, std::span<const RankInfo> infos);
+  Unmapped map_peers(const std::vector<PeerSegments>& peer_segments,
+                     std::span<const RankInfo> infos);
   void regroup(const std::vector<Unmapped>& unmapped);
   void prepare_state();
-  void open_bulletins();
+  void open_status_pages();
   void watch_peers(Network* network);
-  void join_network(const Gathering& gathering, const OpenLink& open_link, bool one_host);
+  void join_network(const AllGather& all_gather, const OpenLink& open_link, bool one_host);
 
   int rank_;
   Interrupted interrupted_;
@@ -71,9 +72,10 @@ class Node {
   Segments page_;  // All three by rank.
   Segments window_;
   Segments heap_;
-  Bulletins bulletins_;
+  StatusPages status_pages_;
   int64_t connections_refused_ = 0;
-  std::unique_ptr<Watch> watch_;  // Says that this rank has closed, once the network has ended.
+  std::unique_ptr<Watchdog>
+      watchdog_;  // Says that this rank has closed, once the network has ended.
   std::unique_ptr<Network> network_;
 };
 

@@ -15,7 +15,7 @@
 namespace ferry {
 namespace {
 
-struct Docket {
+struct FdHeader {
   Nonce group;
   int64_t rank;
   Segments* segments;  // Between threads of one process only. The receiver deletes it.
@@ -23,14 +23,14 @@ struct Docket {
 
 // One message, with room for its descriptors.
 struct Packet {
-  explicit Packet(Docket& docket) : payload{&docket, sizeof docket} {
+  explicit Packet(FdHeader& header) : payload{&header, sizeof header} {
     message.msg_iov = &payload;
     message.msg_iovlen = 1;
     message.msg_control = control.data();
     message.msg_controllen = control.size();
   }
   iovec payload;
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(Courier::kMostSegments * sizeof(int))> control{};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(FdExchange::kMostSegments * sizeof(int))> control{};
   msghdr message{};
 };
 
@@ -80,14 +80,14 @@ Nonce random_nonce() {
   return nonce;
 }
 
-Courier::Courier() : address_(random_nonce()), listener_(open_socket()) {
+FdExchange::FdExchange() : address_(random_nonce()), listener_(open_socket()) {
   const Address address(address_);
   check_system(::bind(listener_.get(), address.get(), address.bytes), "bind a Unix socket");
   check_system(::listen(listener_.get(), SOMAXCONN), "listen on a Unix socket");
 }
 
-void Courier::send(const Nonce& to, int to_rank, const Nonce& group, int rank,
-                   const Segments& segments) {
+void FdExchange::send(const Nonce& to, int to_rank, const Nonce& group, int rank,
+                      const Segments& segments) {
   const Descriptor socket = open_socket();
   const Address address(to);
   check_system(::connect(socket.get(), address.get(), address.bytes),
@@ -99,8 +99,8 @@ void Courier::send(const Nonce& to, int to_rank, const Nonce& group, int rank,
   }
 
   auto local = peer.pid == ::getpid() ? std::make_unique<Segments>(segments) : nullptr;
-  Docket docket{group, rank, local.get()};
-  Packet packet(docket);
+  FdHeader header{group, rank, local.get()};
+  Packet packet(header);
   packet.message.msg_controllen = local ? 0 : CMSG_SPACE(segments.size() * sizeof(int));
   if (cmsghdr* rights = CMSG_FIRSTHDR(&packet.message); rights != nullptr) {
     rights->cmsg_len = CMSG_LEN(segments.size() * sizeof(int));
@@ -116,7 +116,7 @@ void Courier::send(const Nonce& to, int to_rank, const Nonce& group, int rank,
   std::ignore = local.release();
 }
 
-bool Courier::receive(const Nonce& group, Parcel& parcel) {
+bool FdExchange::receive(const Nonce& group, PeerSegments& segments) {
   for (const auto deadline = after(0.02); Clock::now() < deadline;) {
     std::vector<pollfd> sockets;
     sockets.reserve(callers_.size() + 1);
@@ -134,33 +134,33 @@ bool Courier::receive(const Nonce& group, Parcel& parcel) {
     } else {
       const Descriptor socket = std::move(callers_[ready]);
       callers_.erase(callers_.begin() + ready);
-      if (open(socket, group, parcel)) return true;
+      if (open(socket, group, segments)) return true;
     }
     ++refused_;
   }
   return false;
 }
 
-bool Courier::open(const Descriptor& socket, const Nonce& group, Parcel& parcel) {
-  Docket docket{};
-  Packet packet(docket);
+bool FdExchange::open(const Descriptor& socket, const Nonce& group, PeerSegments& segments) {
+  FdHeader header{};
+  Packet packet(header);
   const ssize_t bytes = ::recvmsg(socket.get(), &packet.message, MSG_CMSG_CLOEXEC);
-  parcel = {static_cast<int>(docket.rank), {}, {}};
+  segments = {static_cast<int>(header.rank), {}, {}};
   const cmsghdr* rights = bytes > 0 ? CMSG_FIRSTHDR(&packet.message) : nullptr;
   if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
     for (size_t at = 0; CMSG_LEN(at) < rights->cmsg_len; at += sizeof(int)) {
       int fd = -1;
       std::memcpy(&fd, CMSG_DATA(rights) + at, sizeof fd);
-      parcel.descriptors.emplace_back(fd);
+      segments.descriptors.emplace_back(fd);
     }
   }
-  if (bytes != sizeof docket || docket.group != group) return false;
+  if (bytes != sizeof header || header.group != group) return false;
   if ((packet.message.msg_flags & MSG_CTRUNC) != 0) {
-    blame_environment("cannot receive rank ", docket.rank,
+    blame_environment("cannot receive rank ", header.rank,
                       "'s memory. Raise the limit on open files (ulimit -n)");
   }
-  if (peer_of(socket).pid == ::getpid() && docket.segments != nullptr) {
-    parcel.segments = std::move(*std::unique_ptr<Segments>(docket.segments));
+  if (peer_of(socket).pid == ::getpid() && header.segments != nullptr) {
+    segments.segments = std::move(*std::unique_ptr<Segments>(header.segments));
   }
   return true;
 }

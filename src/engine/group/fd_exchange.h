@@ -15,18 +15,18 @@ Nonce random_nonce();
 using Segments = std::vector<std::shared_ptr<Segment>>;
 
 // Another rank's segments: the objects themselves if it is in this process, else descriptors.
-struct Parcel {
+struct PeerSegments {
   int rank;
   Segments segments;
   std::vector<Descriptor> descriptors;
 };
 
 // Deals only with processes of this user, and accepts only parcels that name this group.
-class Courier {
+class FdExchange {
  public:
   static constexpr size_t kMostSegments = 3;
 
-  Courier();
+  FdExchange();
 
   [[nodiscard]] const Nonce& address() const { return address_; }
 
@@ -34,12 +34,12 @@ class Courier {
   static void send(const Nonce& to, int to_rank, const Nonce& group, int rank,
                    const Segments& segments);
   // False if none has come within a few tens of milliseconds.
-  bool receive(const Nonce& group, Parcel& parcel);
+  bool receive(const Nonce& group, PeerSegments& segments);
   // Connections that brought no parcel of this group.
   [[nodiscard]] int64_t refused() const { return refused_ + std::ssize(callers_); }
 
  private:
-  static bool open(const Descriptor& socket, const Nonce& group, Parcel& parcel);
+  static bool open(const Descriptor& socket, const Nonce& group, PeerSegments& segments);
   Nonce address_;
   Descriptor listener_;
   std::vector<Descriptor> callers_;  // That have yet to speak. A silent one holds up no other.

@@ -8,13 +8,13 @@
 namespace ferry {
 
 // The places of one dispatch, as its rank sees them.
-struct Places {
+struct ExpertCounts {
   int num_experts;
   int experts_per_rank;
   int local_experts;
 
   // Expert e has place e.
-  static Places by_default(int num_experts, int ranks, int rank);
+  static ExpertCounts by_default(int num_experts, int ranks, int rank);
 };
 
 // Checks a table [ranks, experts_per_rank] of expert ids, and indexes it by expert. Only in a

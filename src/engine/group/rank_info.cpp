@@ -10,38 +10,38 @@
 namespace ferry {
 namespace {
 
-int sharers_of(std::span<const Card> cards, const Card& card) {
+int sharers_of(std::span<const RankInfo> infos, const RankInfo& info) {
   return static_cast<int>(
-      std::ranges::count(cards, card.processors_identity, &Card::processors_identity));
+      std::ranges::count(infos, info.processors_identity, &RankInfo::processors_identity));
 }
 
 // Processors that a rank has to itself. It may be none.
-int processors_of(std::span<const Card> cards, const Card& card) {
+int processors_of(std::span<const RankInfo> infos, const RankInfo& info) {
   // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): `card` is one of `cards`.
-  return card.processors / sharers_of(cards, card);
+  return info.processors / sharers_of(infos, info);
 }
 
-// Teams wait for their peers' teams, so on a GPU all must fit at once.
-int teams_of(std::span<const Card> cards, const Card& card, int by_default) {
-  const int wanted = card.settings.num_sms;
-  if (wanted == 0) return std::clamp(processors_of(cards, card), 1, by_default);
-  return card.settings.device == FERRY_DEVICE_CUDA ? std::min(wanted, card.processors) : wanted;
+// CTAs wait for their peers' CTAs, so on a GPU all must fit at once.
+int ctas_of(std::span<const RankInfo> infos, const RankInfo& info, int by_default) {
+  const int wanted = info.settings.num_sms;
+  if (wanted == 0) return std::clamp(processors_of(infos, info), 1, by_default);
+  return info.settings.device == FERRY_DEVICE_CUDA ? std::min(wanted, info.processors) : wanted;
 }
 
 }  // namespace
 
-Note::Note(const Error& error) : status(error.status()) {
+ErrorText::ErrorText(const Error& error) : status(error.status()) {
   std::string_view(error.what()).copy(message.data(), message.size() - 1);
 }
 
-Error Note::blaming(int64_t rank) const {
+Error ErrorText::blaming(int64_t rank) const {
   const bool known = status >= FERRY_ERROR_USAGE && status <= FERRY_ERROR_ENVIRONMENT;
   return {known ? static_cast<ferry_status>(status) : FERRY_ERROR_PEER,
           text("rank ", rank, ": ",
                std::string_view(message.data(), ::strnlen(message.data(), message.size())))};
 }
 
-void Card::describe(const Settings& chosen, const DeviceTraits& device, const char* node_id) {
+void RankInfo::describe(const Settings& chosen, const DeviceTraits& device, const char* node_id) {
   const auto identify = [](const auto&... parts) {
     const std::string all = text(parts...);
     return fingerprint(all.data(), all.size());
@@ -55,21 +55,21 @@ void Card::describe(const Settings& chosen, const DeviceTraits& device, const ch
                   node_id != nullptr ? node_id : variable("FERRY_NODE_ID"));
   processors_identity = identify(boot, " ", device.identity);
   processors = device.processors;
-  default_lanes = device.default_lanes;
+  default_channels = device.default_channels;
   settings = chosen;
 }
 
-void require_agreement(std::span<const Card> cards) {
-  const int ranks = static_cast<int>(cards.size());
+void require_agreement(std::span<const RankInfo> infos) {
+  const int ranks = static_cast<int>(infos.size());
   for (int p = 0; p < ranks; ++p) {
-    require(cards[p].version == kProtocolVersion, "rank ", p, " speaks protocol ", cards[p].version,
+    require(infos[p].version == kProtocolVersion, "rank ", p, " speaks protocol ", infos[p].version,
             " and this rank ", kProtocolVersion, "; install the same Ferry everywhere");
-    if (cards[p].failure.status != FERRY_OK) throw cards[p].failure.blaming(p);
+    if (infos[p].failure.status != FERRY_OK) throw infos[p].failure.blaming(p);
   }
   for (int p = 0; p < ranks; ++p) {
-    require(cards[p].rank == p, "rank ", p, " of the group calls itself rank ", cards[p].rank);
-    const Settings& first = cards[0].settings;
-    const Settings& other = cards[p].settings;
+    require(infos[p].rank == p, "rank ", p, " of the group calls itself rank ", infos[p].rank);
+    const Settings& first = infos[0].settings;
+    const Settings& other = infos[p].settings;
     const auto same = [p](const char* name, auto at_first, auto at_other) {
       require(at_first == at_other, name, " is ", at_other, " on rank ", p, " but ", at_first,
               " on rank 0; it must be the same on every rank");
@@ -91,29 +91,30 @@ void require_agreement(std::span<const Card> cards) {
   }
 }
 
-Budget Budget::of(std::span<const Card> cards, int rank) {
-  int lanes = kMaxLanes;
-  for (const Card& card : cards) lanes = std::min(lanes, teams_of(cards, card, card.default_lanes));
+Budget Budget::of(std::span<const RankInfo> infos, int rank) {
+  int channels = kMaxChannels;
+  for (const RankInfo& info : infos)
+    channels = std::min(channels, ctas_of(infos, info, info.default_channels));
   // Half the GPU at most. If a kernel that waits for peers held all of it, another library's that
   // does the same could start first on one rank and not at all on another.
   // A GPU that this group shares may have other groups on it too, so there it leaves room for
   // eight.
-  const auto small = [&](const Card& card) {
-    if (card.settings.device != FERRY_DEVICE_CUDA) return lanes;
-    const bool shared = sharers_of(cards, card) > 1;
-    return teams_of(cards, card, std::max(card.processors / (shared ? 8 : 2), lanes));
+  const auto small = [&](const RankInfo& info) {
+    if (info.settings.device != FERRY_DEVICE_CUDA) return channels;
+    const bool shared = sharers_of(infos, info) > 1;
+    return ctas_of(infos, info, std::max(info.processors / (shared ? 8 : 2), channels));
   };
-  int small_lanes = kMaxLanes;
+  int small_channels = kMaxChannels;
   int most = 0;
-  for (const Card& card : cards) {
-    small_lanes = std::min(small_lanes, small(card));
-    most = std::max(most, small(card));
+  for (const RankInfo& info : infos) {
+    small_channels = std::min(small_channels, small(info));
+    most = std::max(most, small(info));
   }
   // A pair needs two free neighbours, which a crowded GPU may lack. Many ranks' pairs also land
   // close together, and then share their way to memory.
-  const Card& own = cards[rank];
-  const bool roomy = sharers_of(cards, own) <= 4 && 2 * most <= processors_of(cards, own);
-  return {lanes, small(own), small_lanes, processors_of(cards, own) >= lanes, roomy};
+  const RankInfo& own = infos[rank];
+  const bool roomy = sharers_of(infos, own) <= 4 && 2 * most <= processors_of(infos, own);
+  return {channels, small(own), small_channels, processors_of(infos, own) >= channels, roomy};
 }
 
 }  // namespace ferry

@@ -11,9 +11,9 @@
 namespace ferry {
 
 // An error in a form that can be shared.
-struct Note {
-  Note() = default;
-  explicit Note(const Error& error);
+struct ErrorText {
+  ErrorText() = default;
+  explicit ErrorText(const Error& error);
   // As the error of a rank.
   [[nodiscard]] Error blaming(int64_t rank) const;
 
@@ -21,7 +21,7 @@ struct Note {
   std::array<char, 508> message{};
 };
 
-struct Card {
+struct RankInfo {
   uint32_t version = kProtocolVersion;
   int32_t rank = 0;
   Nonce address{};
@@ -29,26 +29,26 @@ struct Card {
   uint64_t node = 0;  // Equal for ranks that may be able to map each other's memory.
   uint64_t processors_identity = 0;
   int32_t processors = 0;
-  int32_t default_lanes = 0;
+  int32_t default_channels = 0;
   Settings settings;
-  Note failure;
+  ErrorText failure;
 
   // `node_id` stands in for FERRY_NODE_ID, unless it is null.
   void describe(const Settings& chosen, const DeviceTraits& device, const char* node_id);
 };
 
 // Throws, alike on every rank, unless the cards describe one sound group.
-void require_agreement(std::span<const Card> cards);
+void require_agreement(std::span<const RankInfo> infos);
 
-// How many teams an operation gets.
+// How many CTAs an operation gets.
 struct Budget {
-  int lanes;        // For a large batch. The same on all ranks.
-  int small;        // For a small one. At least `lanes`.
-  int small_lanes;  // The least of any rank's `small`, as far as lanes go.
-  bool dedicated;   // Every team has a processor to itself.
-  bool paired;      // A large batch may take a GPU's SMs as pairs of neighbours.
+  int channels;        // For a large batch. The same on all ranks.
+  int small;           // For a small one. At least `channels`.
+  int small_channels;  // The least of any rank's `small`, as far as channels go.
+  bool dedicated;      // Every CTA has a processor to itself.
+  bool paired;         // A large batch may take a GPU's SMs as pairs of neighbours.
 
-  static Budget of(std::span<const Card> cards, int rank);
+  static Budget of(std::span<const RankInfo> infos, int rank);
 };
 
 }  // namespace ferry

@@ -25,7 +25,7 @@ T chosen(T value, T by_default, T most, const char* name, bool may_be_none = fal
 // shrinking, since by default one then just holds a small batch of 7168 bf16 channels.
 int ring_parts(int neighbours) { return std::min(neighbours + 1, 16); }
 
-// Under `exact` a chunk needs room for every slot's row, of which it gets only some.
+// Under `exact` a chunk needs room for every buffer's row, of which it gets only some.
 int ring_shares(int reduction) { return reduction == FERRY_REDUCTION_EXACT ? 6 : 2; }
 
 void require_room(int64_t token_bytes, int64_t needed, int64_t window_bytes) {
@@ -70,7 +70,7 @@ Settings Settings::of(const ferry_config& config) {
 }
 
 int64_t Settings::window_segment_bytes() const {
-  return round_up(window().segment_bytes(slots()), page_bytes(device));
+  return round_up(window().segment_bytes(buffers()), page_bytes(device));
 }
 
 int64_t Settings::ring_bytes(int neighbours) const {
@@ -80,13 +80,13 @@ int64_t Settings::ring_bytes(int neighbours) const {
 
 // A token's bytes are whole cells, so nothing is lost to the rounding of shares and rings.
 void Settings::require_room_for(int64_t token_bytes) const {
-  require_room(token_bytes, kStages * token_bytes * slots(), window_bytes);
+  require_room(token_bytes, kStages * token_bytes * buffers(), window_bytes);
 }
 
 void Settings::require_ring_for(int64_t token_bytes, int neighbours) const {
   const int64_t part =
       round_up(ceil_div<int64_t>(2 * token_bytes, ring_shares(reduction)), kCellAlignment);
-  require_room(token_bytes, part * ring_parts(neighbours) * slots(), window_bytes);
+  require_room(token_bytes, part * ring_parts(neighbours) * buffers(), window_bytes);
 }
 
 int64_t Settings::window_needed(int64_t tokens, int64_t row_bytes, int topk) const {
@@ -98,11 +98,11 @@ int64_t Settings::window_needed(int64_t tokens, int64_t row_bytes, int topk) con
   const int64_t cell = cell_bytes(row_bytes, row_bytes % 16 == 0 && verify == 0 ? 0 : 15);
   const int64_t region = std::max(routes_bytes(tokens, topk + verify) + tokens * cell,
                                   kStages * (routes_bytes(1, topk + verify) + cell));
-  return slots() * std::max(ranks * region, std::max<int64_t>(tokens, kStages) * topk * cell);
+  return buffers() * std::max(ranks * region, std::max<int64_t>(tokens, kStages) * topk * cell);
 }
 
 int default_experts_per_rank(int num_experts, int ranks) {
-  const int most = kMaxPlaces / ranks * ranks;
+  const int most = kMaxPhysicalExperts / ranks * ranks;
   require(num_experts >= 1 && num_experts <= most, "num_experts is ", num_experts,
           ", but must be from 1 to ", most);
   return ceil_div(num_experts, ranks);

@@ -22,9 +22,9 @@ struct Settings {
   // Checks everything but the rank and the number of experts, which sizes do not depend on.
   static Settings of(const ferry_config& config);
 
-  [[nodiscard]] int slots() const { return depth + 1; }
+  [[nodiscard]] int buffers() const { return depth + 1; }
   [[nodiscard]] WindowLayout window() const {
-    return WindowLayout::of(ranks, slots(), window_bytes);
+    return WindowLayout::of(ranks, buffers(), window_bytes);
   }
   [[nodiscard]] int64_t window_segment_bytes() const;
 

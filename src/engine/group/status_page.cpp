@@ -25,63 +25,65 @@ std::vector<int> Losses::since(size_t count) const {
   return ranks;
 }
 
-double Bulletin::seconds_of_silence() const {
+double StatusPage::seconds_of_silence() const {
   const Clock::duration silence =
       Clock::now().time_since_epoch() - Clock::duration(last_seen.load());
   return std::chrono::duration<double>(silence).count();
 }
 
-void Bulletin::add_note(uint64_t number, const Note& note) {
-  notes.at(number % kNotes) = note;
-  last_note.store(number);
+void StatusPage::add_note(uint64_t number, const ErrorText& note) {
+  notes.at(number % kErrorTexts) = note;
+  last_error_text.store(number);
 }
 
-void Bulletin::attend(uint64_t number, const Attendance& value) {
+void StatusPage::attend(uint64_t number, const Attendance& value) {
   if (meeting.load() >= number) return;
   values.at(number % 2) = value;
   meeting.store(number);
 }
 
-int64_t Bulletin::page_bytes(int ranks) {
-  return round_up(int64_t{sizeof(Bulletin)} * ranks, 4096);
+int64_t StatusPage::page_bytes(int ranks) {
+  return round_up(int64_t{sizeof(StatusPage)} * ranks, 4096);
 }
 
-bool report_losses(const Bulletin& own, Report& report) {
+bool report_losses(const StatusPage& own, Report& report) {
   const std::vector<int> lost = own.lost.since(0);
   if (!lost.empty()) std::atomic_ref(report.lost).store(lost[0] + 1);
   return !lost.empty();
 }
 
-Bulletins::Bulletins(int rank, std::vector<Copy> by_rank, double timeout, Interrupted interrupted,
-                     std::function<void()> published)
+StatusPages::StatusPages(int rank, std::vector<Copy> by_rank, double timeout,
+                         Interrupted interrupted, std::function<void()> published)
     : rank_(rank),
       copies_(std::move(by_rank)),
       timeout_(timeout),
       interrupted_(std::move(interrupted)),
       published_(std::move(published)) {}
 
-int64_t Bulletins::write_note(const Error& error) {
-  Bulletin& own = *copies_[rank_].bulletin;
-  const uint64_t number = own.last_note.load() + 1;
-  own.add_note(number, Note(error));
+int64_t StatusPages::write_error_text(const Error& error) {
+  StatusPage& own = *copies_[rank_].status_page;
+  const uint64_t number = own.last_error_text.load() + 1;
+  own.add_note(number, ErrorText(error));
   published_();
   return static_cast<int64_t>(number);
 }
 
-Error Bulletins::read_note(int64_t rank, int64_t number) const {
+Error StatusPages::read_error_text(int64_t rank, int64_t number) const {
   if (rank >= 0 && rank < std::ssize(copies_) && number > 0) {
-    const Bulletin& bulletin = *copies_[rank].bulletin;
-    const auto age = [&] { return static_cast<int64_t>(bulletin.last_note.load()) - number; };
+    const StatusPage& status_page = *copies_[rank].status_page;
+    const auto age = [&] {
+      return static_cast<int64_t>(status_page.last_error_text.load()) - number;
+    };
     // News of a halt spreads from rank to rank, and may outrun the note that it names.
     for (const auto deadline = after(1); age() < 0 && Clock::now() < deadline;) doze();
-    if (age() >= 0 && age() < Bulletin::kNotes) {
-      return bulletin.notes.at(number % Bulletin::kNotes).blaming(rank);
+    if (age() >= 0 && age() < StatusPage::kErrorTexts) {
+      return status_page.notes.at(number % StatusPage::kErrorTexts).blaming(rank);
     }
   }
   return {FERRY_ERROR_USAGE, text("rank ", rank, " refused its input; see its log")};
 }
 
-int Bulletins::find_silent(int suspect) const {
+int StatusPages::find_silent(int suspect) const {
   const auto silent = [&](int rank) {
     return !of(rank).closed && of(rank).seconds_of_silence() > 1;
   };
@@ -93,14 +95,14 @@ int Bulletins::find_silent(int suspect) const {
   return -1;
 }
 
-std::vector<Attendance> Bulletins::meet(uint64_t meeting, const Attendance& value) {
-  copies_[rank_].bulletin->attend(meeting, value);
+std::vector<Attendance> StatusPages::meet(uint64_t meeting, const Attendance& value) {
+  copies_[rank_].status_page->attend(meeting, value);
   published_();
   const auto deadline = after(timeout_);
   std::vector<Attendance> values;
   for (int rank = 0; rank < std::ssize(copies_); ++rank) {
-    const Bulletin& bulletin = *copies_[rank].bulletin;
-    for (; bulletin.meeting.load() < meeting; doze()) {
+    const StatusPage& status_page = *copies_[rank].status_page;
+    for (; status_page.meeting.load() < meeting; doze()) {
       require_present(rank, meeting);
       if (interrupted_()) throw Error(FERRY_ERROR_INTERRUPTED, "interrupted");
       if (Clock::now() > deadline) {
@@ -108,12 +110,12 @@ std::vector<Attendance> Bulletins::meet(uint64_t meeting, const Attendance& valu
                     text("rank ", rank, " did not arrive within ", timeout_, " s"));
       }
     }
-    values.push_back(bulletin.values.at(meeting % 2));
+    values.push_back(status_page.values.at(meeting % 2));
   }
   return values;
 }
 
-void Bulletins::require_present(int rank, uint64_t meeting) const {
+void StatusPages::require_present(int rank, uint64_t meeting) const {
   std::string absence;
   for (const int needed : {copies_[rank].keeper, rank}) {  // Without the first, no more is heard.
     if (of(needed).closed.load()) absence = text("rank ", needed, " has closed its communicator");

@@ -42,14 +42,14 @@ struct Attendance {
 
 // One rank's news, in host memory that is all zeros at first. A rank writes its own, and its relays
 // keep copies that their peers read.
-struct Bulletin {
-  static constexpr int kNotes = 2 * kMaxInFlight;
+struct StatusPage {
+  static constexpr int kErrorTexts = 2 * kMaxInFlight;
 
   std::atomic<uint64_t> meeting;  // Releases values[meeting % 2].
   std::atomic<bool> closed;
   std::array<Attendance, 2> values;
-  std::atomic<uint64_t> last_note;  // Releases that note, and those before it.
-  std::array<Note, kNotes> notes;
+  std::atomic<uint64_t> last_error_text;  // Releases that note, and those before it.
+  std::array<ErrorText, kErrorTexts> notes;
   std::atomic<uint64_t> last_call;  // Its number x kOps + its FERRY_OP_*.
   std::atomic<int64_t> last_seen;   // By this machine's Clock.
   // These two are not copied.
@@ -60,42 +60,42 @@ struct Bulletin {
   void show_life() { last_seen.store(Clock::now().time_since_epoch().count()); }
   [[nodiscard]] double seconds_of_silence() const;
 
-  void add_note(uint64_t number, const Note& note);
+  void add_note(uint64_t number, const ErrorText& note);
   void attend(uint64_t number, const Attendance& value);
 
-  // Every rank has a page, with room for a bulletin of each rank.
+  // Every rank has a page, with room for a status page of each rank.
   static int64_t page_bytes(int ranks);
-  static Bulletin& of(int rank, const Segment& page) {
-    return reinterpret_cast<Bulletin*>(page.data())[rank];
+  static StatusPage& of(int rank, const Segment& page) {
+    return reinterpret_cast<StatusPage*>(page.data())[rank];
   }
 };
 
 // Tells the kernels of the first loss that `own` knows of, and returns whether there is one.
-bool report_losses(const Bulletin& own, Report& report);
+bool report_losses(const StatusPage& own, Report& report);
 
 // Reads and writes the group's bulletins for one rank.
-class Bulletins {
+class StatusPages {
  public:
   struct Copy {
-    Bulletin* bulletin;
+    StatusPage* status_page;
     int keeper;  // The rank whose page it is on.
   };
 
-  Bulletins() = default;
+  StatusPages() = default;
   // `published` is called after each change to this rank's own.
-  Bulletins(int rank, std::vector<Copy> by_rank, double timeout, Interrupted interrupted,
-            std::function<void()> published);
+  StatusPages(int rank, std::vector<Copy> by_rank, double timeout, Interrupted interrupted,
+              std::function<void()> published);
 
   // Leaves an error where the other hosts can read it, and returns the number to ask for.
-  int64_t write_note(const Error& error);
-  [[nodiscard]] Error read_note(int64_t rank, int64_t number) const;
+  int64_t write_error_text(const Error& error);
+  [[nodiscard]] Error read_error_text(int64_t rank, int64_t number) const;
 
-  [[nodiscard]] const Bulletin& of(int64_t rank) const { return *copies_.at(rank).bulletin; }
+  [[nodiscard]] const StatusPage& of(int64_t rank) const { return *copies_.at(rank).status_page; }
   // A rank that gives no sign of life, or -1. It is `suspect` if that is one.
   [[nodiscard]] int find_silent(int suspect) const;
   void note_call(uint64_t number, int op) {
-    copies_[rank_].bulletin->last_call.store(number * Bulletin::kOps + op,
-                                             std::memory_order_relaxed);
+    copies_[rank_].status_page->last_call.store(number * StatusPage::kOps + op,
+                                                std::memory_order_relaxed);
   }
 
   // A barrier of the hosts, which gathers a value from each. Meetings are numbered from 1, and a

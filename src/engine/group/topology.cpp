@@ -41,7 +41,7 @@ Topology::Extremes Topology::extremes() const {
   for (int node = 0; node < nodes(); ++node) {
     const int peers = static_cast<int>(members_[node].size());
     const int needed = waves(node);
-    require(needed * peers <= kMaxSeats, "the nodes are too uneven: that of rank ",
+    require(needed * peers <= kMaxRelayIndices, "the nodes are too uneven: that of rank ",
             members_[node][0], " has ", peers, " ranks and there are ", nodes() - 1,
             " others. Give every node about as many ranks");
     // A node's first rank carries somebody in every wave.
@@ -52,8 +52,8 @@ Topology::Extremes Topology::extremes() const {
   return most;
 }
 
-std::unique_ptr<Map> Topology::map_for(int rank) const {
-  auto map = std::make_unique<Map>();
+std::unique_ptr<RelayMap> Topology::map_for(int rank) const {
+  auto map = std::make_unique<RelayMap>();
   std::ranges::fill(map->source, -1);
   std::ranges::fill(map->carried, -1);
   std::vector<int> neighbours = this->neighbours(rank);
@@ -65,18 +65,18 @@ std::unique_ptr<Map> Topology::map_for(int rank) const {
 
   const int home = node_[rank];
   const int peers = static_cast<int>(members_[home].size());
-  int first_seat = 0;
+  int first_relay_index = 0;
   for (int step = 0; step < nodes(); ++step) {
     const int node = (home + step) % nodes();
     map->relay[node] = index(relay(rank, node));
     for (const int source : members_[node]) {
-      const int seat = first_seat + peer_[source];
+      const int relay_index = first_relay_index + peer_[source];
       map->node[source] = static_cast<int16_t>(node);
-      map->seat[source] = static_cast<int16_t>(seat);
-      map->source[seat] = static_cast<int16_t>(source);
-      if (seat % peers == peer_[rank]) map->carried[seat / peers] = index(source);
+      map->relay_index[source] = static_cast<int16_t>(relay_index);
+      map->source[relay_index] = static_cast<int16_t>(source);
+      if (relay_index % peers == peer_[rank]) map->carried[relay_index / peers] = index(source);
     }
-    first_seat += static_cast<int>(round_up(std::ssize(members_[node]), peers));
+    first_relay_index += static_cast<int>(round_up(std::ssize(members_[node]), peers));
   }
   return map;
 }

@@ -39,7 +39,7 @@ class Topology {
   // Throws past a limit.
   [[nodiscard]] Extremes extremes() const;
 
-  [[nodiscard]] std::unique_ptr<Map> map_for(int rank) const;
+  [[nodiscard]] std::unique_ptr<RelayMap> map_for(int rank) const;
 
  private:
   std::vector<int> node_;

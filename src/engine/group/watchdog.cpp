@@ -19,23 +19,23 @@ void make_robust(pthread_mutex_t& mutex) {
   ::pthread_mutexattr_destroy(&attributes);
 }
 
-bool has_died(Bulletin& bulletin) {
-  if (bulletin.closed.load()) return false;
-  const int status = ::pthread_mutex_trylock(&bulletin.life);
-  if (status == 0 || status == EOWNERDEAD) ::pthread_mutex_unlock(&bulletin.life);
-  return (status == EOWNERDEAD || status == ENOTRECOVERABLE) && !bulletin.closed.load();
+bool has_died(StatusPage& status_page) {
+  if (status_page.closed.load()) return false;
+  const int status = ::pthread_mutex_trylock(&status_page.life);
+  if (status == 0 || status == EOWNERDEAD) ::pthread_mutex_unlock(&status_page.life);
+  return (status == EOWNERDEAD || status == ENOTRECOVERABLE) && !status_page.closed.load();
 }
 
 }  // namespace
 
-Watch::Watch(Bulletin& own) : own_(own) {
+Watchdog::Watchdog(StatusPage& own) : own_(own) {
   make_robust(own.life);
   thread_ = start_thread([this] { run(); });
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return started_; });
 }
 
-Watch::~Watch() {
+Watchdog::~Watchdog() {
   own_.closed.store(true);
   {
     const std::scoped_lock lock(mutex_);
@@ -45,13 +45,13 @@ Watch::~Watch() {
   thread_.join();
 }
 
-void Watch::look_out(std::vector<Peer> peers, std::function<void()> react) {
+void Watchdog::look_out(std::vector<Peer> peers, std::function<void()> react) {
   const std::scoped_lock lock(mutex_);
   peers_ = std::move(peers);
   react_ = std::move(react);
 }
 
-void Watch::run() {
+void Watchdog::run() {
   ::pthread_setname_np(::pthread_self(), "ferry-watch");
   ::pthread_mutex_lock(&own_.life);
   {
@@ -67,11 +67,11 @@ void Watch::run() {
   ::pthread_mutex_unlock(&own_.life);
 }
 
-void Watch::look() {
+void Watchdog::look() {
   for (const Peer& peer : peers_) {
     // What a peer knew comes first: it may have died of it.
-    for (const int rank : peer.bulletin->lost.since(0)) own_.lost.add(rank);
-    if (!own_.lost.has(peer.rank) && has_died(*peer.bulletin)) own_.lost.add(peer.rank);
+    for (const int rank : peer.status_page->lost.since(0)) own_.lost.add(rank);
+    if (!own_.lost.has(peer.rank) && has_died(*peer.status_page)) own_.lost.add(peer.rank);
   }
 }
 

@@ -9,17 +9,17 @@
 
 namespace ferry {
 
-class Watch {
+class Watchdog {
  public:
   // From its return until it is destroyed, the death of this process shows on `own`.
-  explicit Watch(Bulletin& own);
-  Watch(const Watch&) = delete;
-  Watch& operator=(const Watch&) = delete;
-  ~Watch();
+  explicit Watchdog(StatusPage& own);
+  Watchdog(const Watchdog&) = delete;
+  Watchdog& operator=(const Watchdog&) = delete;
+  ~Watchdog();
 
   struct Peer {
     int rank;
-    Bulletin* bulletin;
+    StatusPage* status_page;
     std::shared_ptr<Segment> page;
   };
   // Looks out for the peers' deaths, and for the losses that they know of. It adds them to
@@ -30,7 +30,7 @@ class Watch {
   void run();
   void look();
 
-  Bulletin& own_;
+  StatusPage& own_;
   std::mutex mutex_;
   std::condition_variable changed_;
   bool started_ = false;

@@ -1,4 +1,4 @@
-// The whole schedule, for a back end to compile against its Team: once for a group on one node, and
+// The whole schedule, for a back end to compile against its Cta: once for a group on one node, and
 // once for a group across nodes.
 #pragma once
 
@@ -15,35 +15,35 @@
 
 namespace ferry {
 
-// On one node, the full schedule takes over from where the express one has stopped.
-template <class Quick, class Full, class Team, class Call>
-FERRY_SHARED void run_within(Team& team, const Context& context, const Call& call) {
-  const Stage stage = Quick(team, context, call).run();
-  if (stage == Stage::kDone) return;
-  team.start_afresh();
-  Full(team, context, call, stage).run();
+// On one node, the full schedule takes over from where the low-latency one has stopped.
+template <class LowLatency, class General, class Cta, class Call>
+FERRY_DEVICE_FN void run_intranode(Cta& cta, const Context& context, const Call& call) {
+  const Handover handover = LowLatency(cta, context, call).run();
+  if (handover == Handover::kDone) return;
+  cta.drop_cached_values();
+  General(cta, context, call, handover).run();
 }
 
-template <bool kAcross, class Team>
-FERRY_SHARED void run(Team& team, const Context& context, const DispatchCall& call) {
-  if constexpr (kAcross) {
-    DispatchAcross<Team>(team, context, call).run();
+template <bool kInternode, class Cta>
+FERRY_DEVICE_FN void run(Cta& cta, const Context& context, const DispatchCall& call) {
+  if constexpr (kInternode) {
+    InternodeDispatch<Cta>(cta, context, call).run();
   } else {
-    run_within<ExpressDispatch<Team>, Dispatch<Team>>(team, context, call);
+    run_intranode<LowLatencyDispatch<Cta>, IntranodeDispatch<Cta>>(cta, context, call);
   }
 }
 
-template <bool kAcross, class Team>
-FERRY_SHARED void run(Team& team, const Context& context, const CombineCall& call) {
-  if constexpr (kAcross) {
-    CombineAcross<Team>(team, context, call).run();
+template <bool kInternode, class Cta>
+FERRY_DEVICE_FN void run(Cta& cta, const Context& context, const CombineCall& call) {
+  if constexpr (kInternode) {
+    InternodeCombine<Cta>(cta, context, call).run();
   } else {
-    run_within<ExpressCombine<Team>, Combine<Team>>(team, context, call);
+    run_intranode<LowLatencyCombine<Cta>, IntranodeCombine<Cta>>(cta, context, call);
   }
 }
 
-template <class Team>
-FERRY_SHARED void take_turn(const Operation<Team>& op, const Header& header) {
+template <class Cta>
+FERRY_DEVICE_FN void run_control(const Operation<Cta>& op, const Header& header) {
   if (op.begin()) op.write_header(header, {});
   op.post(0, /*then_agrees=*/true);
   op.agree([] {});
@@ -53,41 +53,41 @@ FERRY_SHARED void take_turn(const Operation<Team>& op, const Header& header) {
 // The verdict would need the peers' receive halves, which may come only after one of this rank's.
 // So a rank that refuses does its part for the others, and goes by its own fault. Even their posts
 // may be waiting for it to receive an earlier operation: if they do not come, it has to halt.
-template <class Team>
-FERRY_SHARED void take_turn(const Across<Team>& op, const Header& header) {
+template <class Cta>
+FERRY_DEVICE_FN void run_control(const InternodeOperation<Cta>& op, const Header& header) {
   if (op.begin()) op.write_header(header, {});
   op.post(0, 0, /*then_agrees=*/true);
   if (header.fault.code == Fault::kNone) {
     op.agree([] {});
   } else {
-    const uint64_t patience = std::min<uint64_t>(op.context.timeout_ns / 2, 2'000'000'000);
+    const uint64_t tier = std::min<uint64_t>(op.context.timeout_ns / 2, 2'000'000'000);
     const bool free =
-        op.scratch.earlier_finished || op.posts_come_within(patience, op.reach.board.neighbours);
+        op.scratch.earlier_finished || op.posts_come_within(tier, op.net.proxy_memory.neighbours);
     if (!free || (op.relay([] {}) && header.host_waits == 0)) {
-      op.team.each(1, [&](int) { op.fail(header.fault); });
-      op.sound();
+      op.cta.for_each_sync(1, [&](int) { op.fail(header.fault); });
+      op.ok();
     }
   }
   op.finish();
 }
 
-// One team runs this.
-template <bool kAcross, class Team>
-FERRY_SHARED void run(Team& team, const Context& context, const ControlCall& call) {
-  const ControlScratch scratch(Carver(team.scratch() + (kAcross ? map_bytes(context) : 0)),
+// One CTA runs this.
+template <bool kInternode, class Cta>
+FERRY_DEVICE_FN void run(Cta& cta, const Context& context, const ControlCall& call) {
+  const ControlScratch scratch(BumpAllocator(cta.scratch() + (kInternode ? map_bytes(context) : 0)),
                                context.peers);
-  if (!kAcross && context.steps == kRelease &&
-      Express<Team>(team, context, *scratch.common, scratch.headers).release()) {
+  if (!kInternode && context.phases == kRelease &&
+      LowLatencyOperation<Cta>(cta, context, *scratch.common, scratch.headers).wait_for_readers()) {
     return;
   }
-  const std::conditional_t<kAcross, Across<Team>, Operation<Team>> op(
-      team, context, *scratch.common, scratch.headers);
+  const std::conditional_t<kInternode, InternodeOperation<Cta>, Operation<Cta>> op(
+      cta, context, *scratch.common, scratch.headers);
   if (op.has(kHalt)) {
-    team.each(1, [&](int) { halt(team, context, call.header.fault); });
+    cta.for_each_sync(1, [&](int) { halt(cta, context, call.header.fault); });
     op.announce();
   }
-  if (op.has(kSend)) take_turn(op, call.header);
-  if (op.has(kRelease)) op.release();
+  if (op.has(kSend)) run_control(op, call.header);
+  if (op.has(kRelease)) op.wait_for_readers();
   op.answer();
 }
 

@@ -25,32 +25,32 @@ class CpuExecutor final : public Executor {
       bells_.push_back(reinterpret_cast<cpu::Bell*>(control->bell));
     }
     idle_ = std::move(idle);
-    nudge_ = [network = node.network()] {
+    wake_proxy_ = [network = node.network()] {
       if (network != nullptr) network->nudge();
     };
     spins_ = node.budget().dedicated ? kDedicatedSpins : kSharedSpins;
-    workspaces_.resize(node.budget().lanes);
-    workers_ = std::make_unique<cpu::Workers>(node.budget().lanes, spins_);
+    workspaces_.resize(node.budget().channels);
+    workers_ = std::make_unique<cpu::Workers>(node.budget().channels, spins_);
   }
 
   void launch(const Launch& how, const Context& context, const DispatchCall& call) override {
     if (call.quantize != FERRY_QUANTIZE_NONE) {
       for (cpu::Workspace& space : workspaces_) grow(space.quantized, call.format.total_bytes());
     }
-    run_teams(how.teams, context, call);
+    run_ctas(how.ctas, context, call);
   }
   void launch(const Launch& how, const Context& context, const CombineCall& call) override {
-    run_teams(how.teams, context, call);
+    run_ctas(how.ctas, context, call);
   }
   void launch(const Launch& how, const Context& context, const ControlCall& call) override {
-    run_teams(how.teams, context, call);
+    run_ctas(how.ctas, context, call);
   }
-  void launch(const Launch& how, const Context& context, const PrintCall& call) override {
-    run_teams(how.teams, context, call);
+  void launch(const Launch& how, const Context& context, const FingerprintCall& call) override {
+    run_ctas(how.ctas, context, call);
   }
 
-  void launch(const Launch& how, const Context& context, const TableCall& call) override {
-    run_teams(how.teams, context, call);
+  void launch(const Launch& how, const Context& context, const LocalCall& call) override {
+    run_ctas(how.ctas, context, call);
   }
 
  private:
@@ -59,29 +59,29 @@ class CpuExecutor final : public Executor {
   }
 
   template <class Call>
-  void run_teams(int teams, const Context& context, const Call& call) {
+  void run_ctas(int ctas, const Context& context, const Call& call) {
     for (cpu::Workspace& space : workspaces_) grow(space.scratch, scratch_bytes(context, call));
     const auto task = [&](int index) {
-      const cpu::TeamSetup setup{index,
-                                 teams,
-                                 context.peer,
-                                 spins_,
-                                 bells_,
-                                 &device_->kernels(),
-                                 &workspaces_[index],
-                                 index == 0 ? &idle_ : nullptr,
-                                 &nudge_};
+      const cpu::CtaSetup setup{index,
+                                ctas,
+                                context.peer,
+                                spins_,
+                                bells_,
+                                &device_->kernels(),
+                                &workspaces_[index],
+                                index == 0 ? &idle_ : nullptr,
+                                &wake_proxy_};
       const cpu::IeeeArithmetic arithmetic;
-      cpu::Team team(setup);
-      context.across() ? run<true>(team, context, call) : run<false>(team, context, call);
+      cpu::Cta cta(setup);
+      context.internode() ? run<true>(cta, context, call) : run<false>(cta, context, call);
     };
-    workers_->run(teams, std::cref(task), idle_);
+    workers_->run(ctas, std::cref(task), idle_);
   }
 
   std::shared_ptr<cpu::HostDevice> device_ = std::make_shared<cpu::HostDevice>();
   std::vector<cpu::Bell*> bells_;
   std::function<void()> idle_;
-  std::function<void()> nudge_;
+  std::function<void()> wake_proxy_;
   int spins_ = 0;
   std::vector<cpu::Workspace> workspaces_;
   std::unique_ptr<cpu::Workers> workers_;

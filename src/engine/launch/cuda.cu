@@ -8,7 +8,7 @@ namespace ferry {
 namespace {
 
 // The most that a primitive needs of the work area, bulk copies aside.
-constexpr int kWorkBytes = std::max(cuda::number_work_bytes(kMaxBins), cuda::kGatherWorkBytes);
+constexpr int kWorkBytes = std::max(cuda::stable_rank_work_bytes(kMaxBins), cuda::kGatherWorkBytes);
 static_assert(kWorkBytes >= cuda::kLargestStage);
 
 class CudaExecutor final : public Executor {
@@ -17,9 +17,9 @@ class CudaExecutor final : public Executor {
       : device_(std::make_shared<cuda::GpuDevice>(device_index)) {
     // This loads the kernels too. A lazy load may wait for a peer's kernel that waits for ours.
     const cuda::BesideCapture beside(device_->gpu());
-    for (const Kernels& kernels : {kernels_within_node(), kernels_across_nodes()}) {
-      for (const void* kernel : {kernels.dispatch, kernels.combine, kernels.control,
-                                 kernel_for_tables(), kernel_for_prints()}) {
+    for (const Kernels& kernels : {intranode_kernels(), internode_kernels()}) {
+      for (const void* kernel : {kernels.dispatch, kernels.combine, kernels.control, local_kernel(),
+                                 fingerprint_kernel()}) {
         cuda::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                          shared_bytes()),
                     "load Ferry's kernels on this GPU");
@@ -32,7 +32,7 @@ class CudaExecutor final : public Executor {
 
   [[nodiscard]] std::shared_ptr<Device> device() const override { return device_; }
   void start(const Node& node, std::function<void()> /*idle*/) override {
-    if (node.network() != nullptr) kernels_ = kernels_across_nodes();
+    if (node.network() != nullptr) kernels_ = internode_kernels();
     paired_ = node.budget().paired && device_->has_clusters();
   }
   [[nodiscard]] bool synchronous() const override { return false; }
@@ -46,9 +46,9 @@ class CudaExecutor final : public Executor {
   void launch(const Launch& how, const Context& context, const DispatchCall& call) override {
     // The stages take all that is left. A rank with a small batch most likely needs none.
     const bool tma =
-        device_->uses_tma() && call.header.small == 0 && (context.steps & kReceive) != 0;
+        device_->uses_tma() && call.header.small == 0 && (context.phases & kReceive) != 0;
     enqueue(kernels_.dispatch, how, context, call,
-            tma ? 0 : cuda::number_work_bytes(call.plan.bins()), tma,
+            tma ? 0 : cuda::stable_rank_work_bytes(call.plan.bins()), tma,
             /*large=*/call.header.small == 0);
   }
   void launch(const Launch& how, const Context& context, const CombineCall& call) override {
@@ -58,12 +58,12 @@ class CudaExecutor final : public Executor {
   void launch(const Launch& how, const Context& context, const ControlCall& call) override {
     enqueue(kernels_.control, how, context, call, 0, false);
   }
-  void launch(const Launch& how, const Context& context, const PrintCall& call) override {
-    enqueue(kernel_for_prints(), how, context, call, 0, false);
+  void launch(const Launch& how, const Context& context, const FingerprintCall& call) override {
+    enqueue(fingerprint_kernel(), how, context, call, 0, false);
   }
 
-  void launch(const Launch& how, const Context& context, const TableCall& call) override {
-    enqueue(kernel_for_tables(), how, context, call, 0, false);
+  void launch(const Launch& how, const Context& context, const LocalCall& call) override {
+    enqueue(local_kernel(), how, context, call, 0, false);
   }
 
  private:
@@ -81,17 +81,17 @@ class CudaExecutor final : public Executor {
     const cuda::BlockSetup setup{offset, tma ? shared_bytes() - offset : work_bytes, tma};
     std::array<cudaLaunchAttribute, 2> attributes{};
     unsigned count = 0;
-    if (device_->starts_kernels_early() && !context.across()) {
+    if (device_->starts_kernels_early() && !context.internode()) {
       attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
       attributes[count++].val.programmaticStreamSerializationAllowed = 1;
     }
     // A GEMM's blocks run in clusters of two. Single blocks here would strand SMs beside them.
-    if (paired_ && large && how.teams % 2 == 0) {
+    if (paired_ && large && how.ctas % 2 == 0) {
       attributes[count].id = cudaLaunchAttributeClusterDimension;
       attributes[count++].val.clusterDim = {2, 1, 1};
     }
     const cudaLaunchConfig_t config{
-        .gridDim = dim3(how.teams),
+        .gridDim = dim3(how.ctas),
         .blockDim = dim3(cuda::kThreads),
         .dynamicSmemBytes = static_cast<size_t>(offset + setup.work_bytes),
         .stream = static_cast<cudaStream_t>(how.stream),
@@ -104,7 +104,7 @@ class CudaExecutor final : public Executor {
   }
 
   std::shared_ptr<cuda::GpuDevice> device_;
-  Kernels kernels_ = kernels_within_node();
+  Kernels kernels_ = intranode_kernels();
   bool paired_ = false;
 };
 

@@ -12,7 +12,7 @@
 namespace ferry {
 
 struct Launch {
-  int teams;
+  int ctas;
   ferry_stream stream;
 };
 
@@ -26,14 +26,14 @@ class Executor {
   virtual void start(const Node& node, std::function<void()> idle) = 0;
   // Whether a launch returns only when it is done.
   [[nodiscard]] virtual bool synchronous() const = 0;
-  // Throws unless a team can have this much scratch.
+  // Throws unless a CTA can have this much scratch.
   virtual void require_scratch(int bytes) const = 0;
 
   virtual void launch(const Launch& how, const Context& context, const DispatchCall& call) = 0;
   virtual void launch(const Launch& how, const Context& context, const CombineCall& call) = 0;
   virtual void launch(const Launch& how, const Context& context, const ControlCall& call) = 0;
-  virtual void launch(const Launch& how, const Context& context, const PrintCall& call) = 0;
-  virtual void launch(const Launch& how, const Context& context, const TableCall& call) = 0;
+  virtual void launch(const Launch& how, const Context& context, const FingerprintCall& call) = 0;
+  virtual void launch(const Launch& how, const Context& context, const LocalCall& call) = 0;
 };
 
 std::unique_ptr<Executor> make_cpu_executor();

@@ -13,9 +13,9 @@ struct Kernels {
   const void* control;
 };
 
-Kernels kernels_within_node();
-Kernels kernels_across_nodes();
-const void* kernel_for_prints();
-const void* kernel_for_tables();
+Kernels intranode_kernels();
+Kernels internode_kernels();
+const void* fingerprint_kernel();
+const void* local_kernel();
 
 }  // namespace ferry

@@ -1,5 +1,5 @@
 #include "engine/launch/kernels.cuh"
 
-const void* ferry::kernel_for_prints() {
-  return reinterpret_cast<const void*>(&ferry_kernel<false, PrintCall>);
+const void* ferry::fingerprint_kernel() {
+  return reinterpret_cast<const void*>(&ferry_kernel<false, FingerprintCall>);
 }

@@ -1,3 +1,3 @@
 #include "engine/launch/kernels.cuh"
 
-ferry::Kernels ferry::kernels_across_nodes() { return kernels<true>(); }
+ferry::Kernels ferry::internode_kernels() { return kernels<true>(); }

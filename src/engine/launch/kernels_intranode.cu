@@ -1,3 +1,3 @@
 #include "engine/launch/kernels.cuh"
 
-ferry::Kernels ferry::kernels_within_node() { return kernels<false>(); }
+ferry::Kernels ferry::intranode_kernels() { return kernels<false>(); }

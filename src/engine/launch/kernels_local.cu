@@ -1,5 +1,5 @@
 #include "engine/launch/kernels.cuh"
 
-const void* ferry::kernel_for_tables() {
-  return reinterpret_cast<const void*>(&ferry_kernel<false, TableCall>);
+const void* ferry::local_kernel() {
+  return reinterpret_cast<const void*>(&ferry_kernel<false, LocalCall>);
 }

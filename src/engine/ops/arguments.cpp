@@ -20,7 +20,7 @@ void describe_plan(const ferry_plan& plan, int op, Header& header) {
   field[Shape::kWeighted] = plan.has_weights;
   header.tokens = plan.tokens;
   header.capacity = plan.capacity;
-  header.lent.offset = -1;
+  header.zero_copy.offset = -1;
 }
 
 void require_shape(const Matrix& matrix, const char* name, int64_t rows, int64_t columns) {
@@ -51,8 +51,8 @@ void read_weights(const ferry_tensor& topk_weights, int64_t tokens, int64_t topk
 }
 
 // Returns a token's routes, which travel with it, so there are few more than its top-k needs.
-int64_t read_mask(const ferry_dispatch_args& args, const Node& node, const Places& places,
-                  Matrix& ids, DispatchCall& call) {
+int64_t read_mask(const ferry_dispatch_args& args, const Node& node,
+                  const ExpertCounts& physical_experts, Matrix& ids, DispatchCall& call) {
   constexpr int kRanksWithIds = 16;
   const int ranks = node.settings().ranks;
   require(args.layout == FERRY_LAYOUT_RANK, "to_ranks needs the rank layout");
@@ -66,7 +66,7 @@ int64_t read_mask(const ferry_dispatch_args& args, const Node& node, const Place
   call.to_ranks_pitch = mask.pitch;
   if (args.counts.ndim != 0) {
     call.counts = reinterpret_cast<const int32_t*>(
-        as_vector(args.counts, "counts", FERRY_INT32, places.num_experts));
+        as_vector(args.counts, "counts", FERRY_INT32, physical_experts.num_experts));
   }
   return std::max<int64_t>(ids.columns,
                            std::min(ranks, ids.columns > 0 ? kRanksWithIds : kMaxTopk));
@@ -85,13 +85,13 @@ ferry_rules read_rules(const ferry_dispatch_args& args, int ranks, int64_t token
   return {by_rank && all_weights != 0 ? 1 : 0, order, std::min(block, ranks), max_tokens};
 }
 
-ferry_plan new_plan(const ferry_dispatch_args& args, const Node& node, const Places& places,
-                    DispatchCall& call) {
+ferry_plan new_plan(const ferry_dispatch_args& args, const Node& node,
+                    const ExpertCounts& physical_experts, DispatchCall& call) {
   const bool by_mask = args.to_ranks.ndim != 0;
   require(args.topk_idx.ndim != 0 || by_mask, "there is neither topk_idx nor a plan");
   require(args.counts.ndim == 0 || by_mask, "there are counts but no to_ranks");
   Matrix ids = args.topk_idx.ndim != 0 ? read_ids(args.topk_idx, call.routing) : Matrix{};
-  const int64_t topk = by_mask ? read_mask(args, node, places, ids, call) : ids.columns;
+  const int64_t topk = by_mask ? read_mask(args, node, physical_experts, ids, call) : ids.columns;
   require(ids.rows <= kMaxTokens && ids.rows * topk <= kMaxRows, "there are ", ids.rows,
           " tokens, but the limit is ", std::min(kMaxTokens, kMaxRows / topk));
   read_weights(args.topk_weights, ids.rows, ids.columns, call.routing);
@@ -102,8 +102,8 @@ ferry_plan new_plan(const ferry_dispatch_args& args, const Node& node, const Pla
   require(args.alignment >= 0 && args.alignment <= 1 << 20, "alignment is ", args.alignment,
           ", but must be from 1 to ", 1 << 20);
   require(!masked || args.has_capacity != 0, "the masked layout needs a capacity");
-  const int64_t blocks = masked ? places.local_experts : 1;
-  const int64_t most = kMaxRows / (masked ? places.experts_per_rank : 1);
+  const int64_t blocks = masked ? physical_experts.local_experts : 1;
+  const int64_t most = kMaxRows / (masked ? physical_experts.experts_per_rank : 1);
   require(args.has_capacity == 0 || (args.capacity >= 0 && args.capacity <= most), "capacity is ",
           args.capacity, ", but must be from 0 to ", most);
   const int64_t rows = args.has_capacity != 0 ? blocks * args.capacity : 0;
@@ -114,9 +114,9 @@ ferry_plan new_plan(const ferry_dispatch_args& args, const Node& node, const Pla
           .rank = node.rank(),
           .ranks = node.settings().ranks,
           .topk = static_cast<int32_t>(topk),
-          .num_experts = places.num_experts,
-          .experts_per_rank = places.experts_per_rank,
-          .local_experts = places.local_experts,
+          .num_experts = physical_experts.num_experts,
+          .experts_per_rank = physical_experts.experts_per_rank,
+          .local_experts = physical_experts.local_experts,
           .layout = args.layout,
           .alignment = args.layout == FERRY_LAYOUT_RANK ? 1 : std::max(args.alignment, 1),
           .index_dtype = ids.dtype,
@@ -256,8 +256,8 @@ uint64_t* waits_of(const ferry_tensor& waited, const Node& node) {
       as_vector(waited, "waited", FERRY_INT64, node.settings().ranks));
 }
 
-DispatchCall dispatch_call(const ferry_dispatch_args& args, const Node& node, const Places& places,
-                           ferry_plan& plan) {
+DispatchCall dispatch_call(const ferry_dispatch_args& args, const Node& node,
+                           const ExpertCounts& physical_experts, ferry_plan& plan) {
   DispatchCall call{};
   call.replay = args.plan != nullptr;
   if (call.replay) {
@@ -272,7 +272,7 @@ DispatchCall dispatch_call(const ferry_dispatch_args& args, const Node& node, co
     require_own(*args.plan, node);
     plan = *args.plan;
   } else {
-    plan = new_plan(args, node, places, call);
+    plan = new_plan(args, node, physical_experts, call);
   }
   describe_plan(plan, FERRY_OP_DISPATCH, call.header);
   describe_rows(args, plan.tokens, call);
@@ -282,7 +282,7 @@ DispatchCall dispatch_call(const ferry_dispatch_args& args, const Node& node, co
   call.routing.wide_ids = plan.index_dtype == FERRY_INT64;
   call.num_experts = plan.num_experts;
   call.local_experts = plan.local_experts;
-  const Places by_default = Places::by_default(plan.num_experts, plan.ranks, plan.rank);
+  const ExpertCounts by_default = ExpertCounts::by_default(plan.num_experts, plan.ranks, plan.rank);
   call.default_experts_per_rank = by_default.experts_per_rank;
   call.default_local_experts = by_default.local_experts;
   call.alignment = plan.alignment;
@@ -346,7 +346,7 @@ CombineCall combine_call(const ferry_combine_args& args, const Node& node) {
   call.header.shape.field[Shape::kDtype] = x.dtype;
   call.header.shape.field[Shape::kHidden] = x.columns;
   call.header.shape.field[Shape::kWeighted] = call.weighted ? 1 : 0;
-  call.header.lent = {-1, x.pitch, x.rows};
+  call.header.zero_copy = {-1, x.pitch, x.rows};
 
   const Settings& settings = node.settings();
   call.cells = call.cells_among(static_cast<int>(node.members().size()));

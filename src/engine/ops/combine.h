@@ -19,7 +19,7 @@ class Combiner {
   void release(ferry_ticket ticket, ferry_stream stream);
 
  private:
-  struct Flight {
+  struct PendingOp {
     ferry_ticket ticket;
     CombineCall call;
     ferry_tensor out;
@@ -29,16 +29,16 @@ class Combiner {
     bool outside_heap;
   };
 
-  Flight& begin(const ferry_combine_args& args, ferry_stream stream,
-                std::unique_ptr<ferry_block>* block);
-  std::unique_ptr<ferry_block> allocate(Flight& flight, ferry_stream stream);
-  void launch(Flight& flight, uint32_t steps, ferry_stream stream);
+  PendingOp& begin(const ferry_combine_args& args, ferry_stream stream,
+                   std::unique_ptr<ferry_block>* block);
+  std::unique_ptr<ferry_block> allocate(PendingOp& pending, ferry_stream stream);
+  void launch(PendingOp& pending, uint32_t phases, ferry_stream stream);
 
   const Node& node_;
   const Executor& executor_;
   Sequencer& sequencer_;
   Heap& heap_;
-  std::array<Flight, kMaxInFlight> flights_{};
+  std::array<PendingOp, kMaxInFlight> pending_{};
 };
 
 }  // namespace ferry

@@ -34,117 +34,118 @@ ferry_dispatch_result Dispatcher::Outputs::hand_over() {
 
 ferry_dispatch_result Dispatcher::dispatch(const ferry_dispatch_args& args, ferry_stream stream) {
   Outputs outputs;
-  Flight& flight = begin(args, stream, &outputs);
-  if (flight.counted) {
-    launch(flight, kSend | kCount, stream);
-    return finish(flight, stream);
+  PendingOp& pending = begin(args, stream, &outputs);
+  if (pending.counted) {
+    launch(pending, kSend | kCount, stream);
+    return finish(pending, stream);
   }
-  launch(flight, kSend | kReceive, stream);
+  launch(pending, kSend | kReceive, stream);
   return outputs.hand_over();
 }
 
 ferry_ticket Dispatcher::send(const ferry_dispatch_args& args, ferry_stream stream) {
-  Flight& flight = begin(args, stream, nullptr);
-  launch(flight, kSend, stream);
-  return flight.ticket;
+  PendingOp& pending = begin(args, stream, nullptr);
+  launch(pending, kSend, stream);
+  return pending.ticket;
 }
 
 // Across nodes, even a small batch's own rows are read there.
 bool Dispatcher::reads_late(const ferry_dispatch_args& args) const {
   ferry_plan plan{};
   return node_.network() != nullptr ||
-         dispatch_call(args, node_, places_for(args), plan).header.small == 0;
+         dispatch_call(args, node_, expert_counts(args), plan).header.small == 0;
 }
 
 ferry_dispatch_result Dispatcher::reserve(ferry_ticket ticket, ferry_stream stream) {
   sequencer_.require_in_flight(ticket, FERRY_OP_DISPATCH);
-  Flight& flight = flights_.at(sequencer_.index(ticket));
-  require(!flight.counted, "without a capacity or a plan, the outputs' size is not known yet");
+  PendingOp& pending = pending_.at(sequencer_.index(ticket));
+  require(!pending.counted, "without a capacity or a plan, the outputs' size is not known yet");
   Outputs outputs;
-  allocate(flight, flight.call.header.small == 0, stream, outputs);
+  allocate(pending, pending.call.header.small == 0, stream, outputs);
   // Their memory may still be in use on this stream, and the receive half may come on another.
   sequencer_.follow(FERRY_OP_DISPATCH, stream);
-  flight.reserved = outputs.result;
+  pending.reserved = outputs.result;
   return outputs.hand_over();
 }
 
 ferry_dispatch_result Dispatcher::receive(ferry_ticket ticket, ferry_stream stream) {
   sequencer_.require_in_flight(ticket, FERRY_OP_DISPATCH);
-  Flight& flight = flights_.at(sequencer_.index(ticket));
-  if (flight.counted) launch(flight, kCount, stream);
-  return finish(flight, stream);
+  PendingOp& pending = pending_.at(sequencer_.index(ticket));
+  if (pending.counted) launch(pending, kCount, stream);
+  return finish(pending, stream);
 }
 
 // Allocates `outputs` too, if their size is known.
-Dispatcher::Flight& Dispatcher::begin(const ferry_dispatch_args& args, ferry_stream stream,
-                                      Outputs* outputs) {
+Dispatcher::PendingOp& Dispatcher::begin(const ferry_dispatch_args& args, ferry_stream stream,
+                                         Outputs* outputs) {
   const ferry_ticket ticket = sequencer_.next_ticket();
-  Flight& flight = flights_.at(sequencer_.index(ticket));
-  flight.ticket = ticket;
-  flight.allocator = args.allocator;
-  flight.reserved.reset();
-  flight.outside_heap = args.outside_heap != 0;
-  flight.counted = args.plan == nullptr && args.has_capacity == 0;
+  PendingOp& pending = pending_.at(sequencer_.index(ticket));
+  pending.ticket = ticket;
+  pending.allocator = args.allocator;
+  pending.reserved.reset();
+  pending.outside_heap = args.outside_heap != 0;
+  pending.counted = args.plan == nullptr && args.has_capacity == 0;
   try {
-    require(!flight.counted || node_.device()->capture(stream) == 0,
+    require(!pending.counted || node_.device()->capture(stream) == 0,
             "a CUDA graph can capture a dispatch only if it has a capacity");
     // By the time that the counts have come, the device has most likely passed this fence too.
-    if (flight.counted && !flight.outside_heap) heap_.start_reclaiming();
-    DispatchCall& call = flight.call;
-    call = dispatch_call(args, node_, places_for(args), flight.plan);
-    flight.waited = waits_of(args.waited, node_);
-    call.header.host_waits = flight.counted || sequencer_.synchronous() ? 1 : 0;
+    if (pending.counted && !pending.outside_heap) heap_.start_reclaiming();
+    DispatchCall& call = pending.call;
+    call = dispatch_call(args, node_, expert_counts(args), pending.plan);
+    pending.waited = waits_of(args.waited, node_);
+    call.header.host_waits = pending.counted || sequencer_.synchronous() ? 1 : 0;
     executor_.require_scratch(scratch_bytes(sequencer_.context(), call));
     if (!call.replay) {
       // One allocation holds both tables when the second's size is known.
       const int64_t sent = call.plan.sent_bytes();
-      flight.plan.sent = call.plan.sent =
+      pending.plan.sent = call.plan.sent =
           allocate_table(args.allocator, FERRY_OUTPUT_PLAN_SENT,
-                         sent + (flight.counted ? 0 : call.plan.received_bytes()));
-      if (!flight.counted) flight.plan.received = call.plan.received = call.plan.sent + sent;
+                         sent + (pending.counted ? 0 : call.plan.received_bytes()));
+      if (!pending.counted) pending.plan.received = call.plan.received = call.plan.sent + sent;
     }
-    if (outputs != nullptr && !flight.counted) {
-      allocate(flight, call.header.small == 0, stream, *outputs);
+    if (outputs != nullptr && !pending.counted) {
+      allocate(pending, call.header.small == 0, stream, *outputs);
     }
   } catch (const Error& error) {
-    sequencer_.refuse(FERRY_OP_DISPATCH, flight.counted, error, stream);
+    sequencer_.refuse(FERRY_OP_DISPATCH, pending.counted, error, stream);
   }
-  return flight;
+  return pending;
 }
 
-Places Dispatcher::places_for(const ferry_dispatch_args& args) const {
+ExpertCounts Dispatcher::expert_counts(const ferry_dispatch_args& args) const {
   const Settings& settings = node_.settings();
   const int num_experts = args.num_experts != 0 ? args.num_experts : settings.num_experts;
-  if (table_width_ == 0) return Places::by_default(num_experts, settings.ranks, node_.rank());
+  if (table_width_ == 0) return ExpertCounts::by_default(num_experts, settings.ranks, node_.rank());
   require(args.to_ranks.ndim == 0, "to_ranks cannot be used with a placement table");
   require(num_experts == settings.num_experts, "num_experts is ", num_experts,
           ", but the placement table is for ", settings.num_experts);
   return {num_experts, table_width_, table_width_};
 }
 
-ferry_dispatch_result Dispatcher::finish(Flight& flight, ferry_stream stream) {
-  bool bulk = flight.call.header.small == 0;
+ferry_dispatch_result Dispatcher::finish(PendingOp& pending, ferry_stream stream) {
+  bool bulk = pending.call.header.small == 0;
   Outputs outputs;
-  if (flight.counted) {
+  if (pending.counted) {
     const Report& report = sequencer_.report();
-    flight.plan.rows = report.rows;
-    flight.plan.arrivals = report.arrivals;
+    pending.plan.rows = report.rows;
+    pending.plan.arrivals = report.arrivals;
     bulk = report.any_bulk != 0;
     outputs.result.host_counts = report.counts;
   }
   try {
-    allocate(flight, bulk, stream, outputs);
+    allocate(pending, bulk, stream, outputs);
   } catch (const Error& error) {
-    sequencer_.abandon(FERRY_OP_DISPATCH, error, flight.ticket, stream);
+    sequencer_.abandon(FERRY_OP_DISPATCH, error, pending.ticket, stream);
   }
-  launch(flight, kReceive, stream);
+  launch(pending, kReceive, stream);
   return outputs.hand_over();
 }
 
 // Small batches come through the window anyway, so only a `bulk` output gains from the heap.
-void Dispatcher::allocate_rows(Flight& flight, bool bulk, ferry_stream stream, Outputs& outputs) {
-  DispatchCall& call = flight.call;
-  const ferry_plan& plan = flight.plan;
+void Dispatcher::allocate_rows(PendingOp& pending, bool bulk, ferry_stream stream,
+                               Outputs& outputs) {
+  DispatchCall& call = pending.call;
+  const ferry_plan& plan = pending.plan;
   const int64_t* field = call.header.shape.field;
   const bool has_scales = field[Shape::kScaleDtype] != 0;
   ferry_tensor& x = outputs.result.x;
@@ -161,36 +162,36 @@ void Dispatcher::allocate_rows(Flight& flight, bool bulk, ferry_stream stream, O
     scales.strides[scales.ndim - 1] = region.scale_step;
   }
 
-  if (!flight.outside_heap && (bulk || spares_page_faults(*node_.device(), x)))
+  if (!pending.outside_heap && (bulk || spares_page_faults(*node_.device(), x)))
     outputs.x = allocate_in_heap(heap_, x, stream);
   if (outputs.x && has_scales) {
     outputs.scales = allocate_in_heap(heap_, scales, stream);
     if (!outputs.scales) outputs.x.reset();
   }
-  call.offer = {{-1, call.format.bytes, plan.rows}, 0};
+  call.output_address = {{-1, call.format.bytes, plan.rows}, 0};
   if (outputs.x) {
-    call.offer.data.offset = outputs.x->block->offset();
-    if (has_scales) call.offer.scales_offset = outputs.scales->block->offset();
+    call.output_address.data.offset = outputs.x->block->offset();
+    if (has_scales) call.output_address.scales_offset = outputs.scales->block->offset();
   } else {
-    allocate_output(flight.allocator, FERRY_OUTPUT_X, x);
-    if (has_scales) allocate_output(flight.allocator, FERRY_OUTPUT_SCALES, scales);
+    allocate_output(pending.allocator, FERRY_OUTPUT_X, x);
+    if (has_scales) allocate_output(pending.allocator, FERRY_OUTPUT_SCALES, scales);
   }
   call.out_data = static_cast<std::byte*>(x.data);
   call.out_scales = static_cast<std::byte*>(scales.data);
 }
 
-void Dispatcher::allocate(Flight& flight, bool bulk, ferry_stream stream, Outputs& outputs) {
-  if (flight.reserved) {
-    outputs.result = *flight.reserved;
+void Dispatcher::allocate(PendingOp& pending, bool bulk, ferry_stream stream, Outputs& outputs) {
+  if (pending.reserved) {
+    outputs.result = *pending.reserved;
     return;
   }
-  allocate_rows(flight, bulk, stream, outputs);
-  DispatchCall& call = flight.call;
-  ferry_plan& plan = flight.plan;
+  allocate_rows(pending, bulk, stream, outputs);
+  DispatchCall& call = pending.call;
+  ferry_plan& plan = pending.plan;
   ferry_dispatch_result& result = outputs.result;
   const auto output = [&](int kind, ferry_tensor& tensor, const ferry_tensor& description) {
     tensor = description;
-    return allocate_output(flight.allocator, kind, tensor);
+    return allocate_output(pending.allocator, kind, tensor);
   };
   const bool by_rank = plan.layout == FERRY_LAYOUT_RANK;
   const int columns = call.plan.rules.columns;
@@ -205,36 +206,36 @@ void Dispatcher::allocate(Flight& flight, bool bulk, ferry_stream stream, Output
     call.out_ids =
         output(FERRY_OUTPUT_TOPK_IDX, result.topk_idx, per_row(plan, plan.index_dtype, columns));
   }
-  if (flight.counted) {
+  if (pending.counted) {
     call.plan.arrival_room = static_cast<int32_t>(plan.arrivals);
     plan.received = call.plan.received =
-        allocate_table(flight.allocator, FERRY_OUTPUT_PLAN_RECEIVED, call.plan.received_bytes());
+        allocate_table(pending.allocator, FERRY_OUTPUT_PLAN_RECEIVED, call.plan.received_bytes());
   }
   result.plan = plan;
 }
 
-void Dispatcher::launch(Flight& flight, uint32_t steps, ferry_stream stream) {
-  DispatchCall& call = flight.call;
-  call.express = (steps & kCount) == 0 && suits_express(call);
+void Dispatcher::launch(PendingOp& pending, uint32_t phases, ferry_stream stream) {
+  DispatchCall& call = pending.call;
+  call.low_latency = (phases & kCount) == 0 && suits_low_latency(call);
   const Budget& budget = node_.budget();
-  const bool receiving = (steps & kReceive) != 0;
-  int teams = call.header.small != 0 ? budget.small : budget.lanes;
-  if (steps == kCount) {
-    teams = 1;
+  const bool receiving = (phases & kReceive) != 0;
+  int ctas = call.header.small != 0 ? budget.small : budget.channels;
+  if (phases == kCount) {
+    ctas = 1;
   } else if (!receiving && !sequencer_.synchronous()) {
-    teams = std::min(teams, call.plan.tokens + call.small_planners());  // A pusher for each token.
+    ctas = std::min(ctas, call.plan.tokens + call.small_planners());  // A pusher for each token.
   }
   for (const void* input : std::initializer_list<const void*>{
            call.x.data, call.x.scales, call.routing.ids, call.routing.weights, call.to_ranks,
-           call.counts, flight.waited}) {
+           call.counts, pending.waited}) {
     heap_.record_stream(input, stream);
   }
-  const bool listen = (steps & kCount) != 0 || (receiving && sequencer_.synchronous());
-  const bool joined = flight.counted && receiving;  // It follows the count step.
-  sequencer_.run({FERRY_OP_DISPATCH, flight.ticket, steps, teams, stream, listen, flight.waited,
+  const bool listen = (phases & kCount) != 0 || (receiving && sequencer_.synchronous());
+  const bool joined = pending.counted && receiving;  // It follows the count step.
+  sequencer_.run({FERRY_OP_DISPATCH, pending.ticket, phases, ctas, stream, listen, pending.waited,
                   /*whole=*/false, joined},
                  call);
-  if (receiving) sequencer_.retire(flight.ticket, call.replay ? nullptr : call.plan.sent);
+  if (receiving) sequencer_.retire(pending.ticket, call.replay ? nullptr : call.plan.sent);
 }
 
 }  // namespace ferry

@@ -25,7 +25,7 @@ class Dispatcher {
   ferry_dispatch_result receive(ferry_ticket ticket, ferry_stream stream);
 
  private:
-  struct Flight {
+  struct PendingOp {
     ferry_ticket ticket;
     DispatchCall call;
     ferry_plan plan;
@@ -43,19 +43,19 @@ class Dispatcher {
     ferry_dispatch_result hand_over();
   };
 
-  Flight& begin(const ferry_dispatch_args& args, ferry_stream stream, Outputs* outputs);
-  [[nodiscard]] Places places_for(const ferry_dispatch_args& args) const;
-  void allocate(Flight& flight, bool bulk, ferry_stream stream, Outputs& outputs);
-  void allocate_rows(Flight& flight, bool bulk, ferry_stream stream, Outputs& outputs);
-  void launch(Flight& flight, uint32_t steps, ferry_stream stream);
-  ferry_dispatch_result finish(Flight& flight, ferry_stream stream);
+  PendingOp& begin(const ferry_dispatch_args& args, ferry_stream stream, Outputs* outputs);
+  [[nodiscard]] ExpertCounts expert_counts(const ferry_dispatch_args& args) const;
+  void allocate(PendingOp& pending, bool bulk, ferry_stream stream, Outputs& outputs);
+  void allocate_rows(PendingOp& pending, bool bulk, ferry_stream stream, Outputs& outputs);
+  void launch(PendingOp& pending, uint32_t phases, ferry_stream stream);
+  ferry_dispatch_result finish(PendingOp& pending, ferry_stream stream);
 
   const Node& node_;
   const Executor& executor_;
   Sequencer& sequencer_;
   Heap& heap_;
   int table_width_ = 0;
-  std::array<Flight, kMaxInFlight> flights_{};
+  std::array<PendingOp, kMaxInFlight> pending_{};
 };
 
 }  // namespace ferry

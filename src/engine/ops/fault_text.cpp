@@ -76,16 +76,16 @@ std::string runs_of(const std::vector<int>& ranks) {
 
 std::string signs_of_life(const Node& node, int64_t rank) {
   if (rank < 0 || rank >= node.settings().ranks) return "";
-  if (const int silent = node.bulletins().find_silent(static_cast<int>(rank)); silent >= 0) {
+  if (const int silent = node.status_pages().find_silent(static_cast<int>(rank)); silent >= 0) {
     return text(silent == rank ? "It" : text("It may be waiting for rank ", silent, ", which"),
                 " has given no sign of life for ", std::fixed, std::setprecision(1),
-                node.bulletins().of(silent).seconds_of_silence(),
+                node.status_pages().of(silent).seconds_of_silence(),
                 " s, so it is stopped or cut off. ");
   }
   const auto call = [&](int64_t of) {
-    const uint64_t last = node.bulletins().of(of).last_call.load();
+    const uint64_t last = node.status_pages().of(of).last_call.load();
     if (last == 0) return std::string("none");
-    return text("number ", last / Bulletin::kOps, ", a ", op_name(last % Bulletin::kOps));
+    return text("number ", last / StatusPage::kOps, ", a ", op_name(last % StatusPage::kOps));
   };
   return text("It is alive. Its latest call is ", call(rank), ", and this rank's is ",
               call(node.rank()), ". ");
@@ -106,11 +106,11 @@ const char* op_name(int64_t op) {
   }
 }
 
-std::string tabulate(const Fault& fault, const Node& node) {
+std::string list_operations(const Fault& fault, const Node& node) {
   if (fault.code != Fault::kOutOfStep) return "";
   const int64_t sequence = fault.value[3];
   auto& report = *reinterpret_cast<Report*>(node.report()->data());
-  if (std::atomic_ref(report.tabled).load() != static_cast<uint64_t>(sequence)) return "";
+  if (std::atomic_ref(report.ops_listed).load() != static_cast<uint64_t>(sequence)) return "";
   std::string table = text(". In operation ", sequence, ":");
   for (const int op : {FERRY_OP_DISPATCH, FERRY_OP_COMBINE, FERRY_OP_CHECK}) {
     std::vector<int> ranks;
@@ -132,7 +132,7 @@ Error explain(const Fault& fault, const Node& node) {
   switch (fault.code) {
     case Fault::kRefused:
     case Fault::kAbandoned:
-      return node.bulletins().read_note(fault.rank, a);
+      return node.status_pages().read_error_text(fault.rank, a);
     case Fault::kBadExpert:
       return blame(FERRY_ERROR_USAGE, " has expert id ", c, " at token ", a, ", slot ", b,
                    ". Ids must be from 0 to ", d - 1, ", or -1 for an unused slot");

@@ -10,6 +10,6 @@ Error explain(const Fault& fault, const Node& node);
 
 // For the end of a message: who is in which operation, if the ranks are out of step. Empty on a
 // rank that only heard of that from another.
-std::string tabulate(const Fault& fault, const Node& node);
+std::string list_operations(const Fault& fault, const Node& node);
 
 }  // namespace ferry

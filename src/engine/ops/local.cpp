@@ -88,10 +88,10 @@ ExpertRows expert_rows(Reader& read, const ferry_plan& plan, const ferry_tensor&
 
 }  // namespace
 
-void Tabulator::count_routing(const ferry_routing_tables& tables, ferry_stream stream) {
+void LocalOps::count_routing(const ferry_routing_tables& tables, ferry_stream stream) {
   const int ranks = context_.ranks;
   Reader read(heap_, stream);
-  TableCall call{TableCall::kRouting};
+  LocalCall call{LocalCall::kRouting};
   RoutingTables& to = call.routing;
   to.ids = read.required(tables.topk_idx, "topk_idx", index_dtype(tables.topk_idx), {kAny, kAny});
   to.wide_ids = tables.topk_idx.dtype == FERRY_INT64;
@@ -106,7 +106,7 @@ void Tabulator::count_routing(const ferry_routing_tables& tables, ferry_stream s
   executor_.launch({1, stream}, context_, call);
 }
 
-void Tabulator::describe_plan(const ferry_plan_tables& tables, ferry_stream stream) {
+void LocalOps::describe_plan(const ferry_plan_tables& tables, ferry_stream stream) {
   require(tables.plan != nullptr, "there is no plan");
   const ferry_plan& plan = *tables.plan;
   require_own(plan, node_);
@@ -120,7 +120,7 @@ void Tabulator::describe_plan(const ferry_plan_tables& tables, ferry_stream stre
   require(tables.alignment >= 0, "alignment is ", tables.alignment, ", but must be positive");
   const int experts = plan.local_experts;
   Reader read(heap_, stream);
-  TableCall call{TableCall::kPlan};
+  LocalCall call{LocalCall::kPlan};
   call.plan = {tables_of(plan),
                read.required(tables.counts, "counts", FERRY_INT32, {experts}),
                read.optional(tables.tokens, "tokens", FERRY_INT32, {kAny}),
@@ -136,15 +136,15 @@ void Tabulator::describe_plan(const ferry_plan_tables& tables, ferry_stream stre
                static_cast<int32_t>(plan.capacity),
                tables.tokens_per_rank,
                std::max(tables.alignment, 1)};
-  executor_.launch({std::min(plan.ranks, node_.budget().lanes), stream}, context_, call);
+  executor_.launch({std::min(plan.ranks, node_.budget().channels), stream}, context_, call);
 }
 
-void Tabulator::keep_own_slots(const ferry_plan& plan, const ferry_tensor& values,
-                               const ferry_tensor& topk_idx, const ferry_tensor& out,
-                               ferry_stream stream) {
+void LocalOps::keep_own_slots(const ferry_plan& plan, const ferry_tensor& values,
+                              const ferry_tensor& topk_idx, const ferry_tensor& out,
+                              ferry_stream stream) {
   require_own(plan, node_);
   Reader read(heap_, stream);
-  TableCall call{TableCall::kOwnSlots};
+  LocalCall call{LocalCall::kOwnSlots};
   OwnSlots& to = call.own_slots;
   to.plan = tables_of(plan);
   const Lengths shape{plan.rows, to.plan.rules.columns};
@@ -156,16 +156,16 @@ void Tabulator::keep_own_slots(const ferry_plan& plan, const ferry_tensor& value
     to.values = read.by_row(values, "values", FERRY_FLOAT32, plan);
   }
   to.out = read.required(out, "out", FERRY_FLOAT32, shape);
-  executor_.launch({node_.budget().lanes, stream}, context_, call);
+  executor_.launch({node_.budget().channels, stream}, context_, call);
 }
 
-void Tabulator::copy_rows(const ferry_plan& plan, const ferry_tensor& x, const ferry_tensor& out,
-                          ferry_stream stream) {
+void LocalOps::copy_rows(const ferry_plan& plan, const ferry_tensor& x, const ferry_tensor& out,
+                         ferry_stream stream) {
   require_own(plan, node_);
   Reader read(heap_, stream);
   const Matrix from = read.rows(x, "x", plan);
   const Matrix to = read.rows_like(from, out, "out", plan);
-  TableCall call{TableCall::kUsedRows};
+  LocalCall call{LocalCall::kUsedRows};
   call.used_rows = {tables_of(plan),
                     {from.data, from.pitch},
                     {to.data, to.pitch},
@@ -173,11 +173,11 @@ void Tabulator::copy_rows(const ferry_plan& plan, const ferry_tensor& x, const f
   executor_.launch({node_.budget().small, stream}, context_, call);
 }
 
-void Tabulator::to_int8(const ferry_tensor& x, const ferry_tensor& counts,
-                        const ferry_tensor& scales, const ferry_tensor& out, ferry_stream stream) {
+void LocalOps::to_int8(const ferry_tensor& x, const ferry_tensor& counts,
+                       const ferry_tensor& scales, const ferry_tensor& out, ferry_stream stream) {
   Reader read(heap_, stream);
   const auto [experts, capacity, hidden] = x.shape;
-  TableCall call{TableCall::kInt8};
+  LocalCall call{LocalCall::kInt8};
   call.int8 = {read.required(x, "x", FERRY_BFLOAT16, {kAny, kAny, kAny}),
                read.required(counts, "counts", FERRY_INT32, {experts}),
                read.required(scales, "scales", FERRY_FLOAT32, {experts}),
@@ -186,7 +186,7 @@ void Tabulator::to_int8(const ferry_tensor& x, const ferry_tensor& counts,
   executor_.launch({node_.budget().small, stream}, context_, call);
 }
 
-void Tabulator::weigh_rows(const ferry_weighing& args, ferry_stream stream) {
+void LocalOps::weigh_rows(const ferry_weighing& args, ferry_stream stream) {
   require(args.plan != nullptr, "there is no plan");
   const ferry_plan& plan = *args.plan;
   require_own(plan, node_);
@@ -199,7 +199,7 @@ void Tabulator::weigh_rows(const ferry_weighing& args, ferry_stream stream) {
   require(x.rows <= 1 || x.pitch >= x.row_bytes(), "the rows of x overlap each other");
   const bool dots = args.dots.ndim != 0;
   const Matrix others = dots ? read.rows_like(x, args.others, "others", plan) : Matrix{};
-  TableCall call{TableCall::kWeigh};
+  LocalCall call{LocalCall::kDotAndScale};
   call.weighing = {
       expert_rows(read, plan, args.counts),
       {x.data, x.pitch, others.data, others.pitch, read.flat_floats(args.weights, "weights", plan),
@@ -208,13 +208,13 @@ void Tabulator::weigh_rows(const ferry_weighing& args, ferry_stream stream) {
   executor_.launch({node_.budget().small, stream}, context_, call);
 }
 
-void Tabulator::zero_unused_rows(const ferry_plan& plan, const ferry_tensor& counts,
-                                 const ferry_tensor& x, ferry_stream stream) {
+void LocalOps::zero_unused_rows(const ferry_plan& plan, const ferry_tensor& counts,
+                                const ferry_tensor& x, ferry_stream stream) {
   require_own(plan, node_);
   Reader read(heap_, stream);
   const Matrix rows = read.rows(x, "x", plan);
   require(rows.extent() == rows.rows * rows.row_bytes(), "x must be contiguous");
-  TableCall call{TableCall::kUnused};
+  LocalCall call{LocalCall::kUnused};
   call.unused_rows = {expert_rows(read, plan, counts), rows.data,
                       static_cast<int32_t>(rows.row_bytes())};
   executor_.launch({node_.budget().small, stream}, context_, call);

@@ -6,9 +6,9 @@
 
 namespace ferry {
 
-class Tabulator {
+class LocalOps {
  public:
-  Tabulator(const Node& node, Executor& executor, const Context& context, Heap& heap)
+  LocalOps(const Node& node, Executor& executor, const Context& context, Heap& heap)
       : node_(node), executor_(executor), context_(context), heap_(heap) {}
 
   void count_routing(const ferry_routing_tables& tables, ferry_stream stream);

@@ -1,4 +1,4 @@
-// Which launches the express schedule can take. schedule/express/ has the schedule.
+// Which launches the low-latency schedule can take. schedule/low-latency/ has the schedule.
 #pragma once
 
 #include "engine/protocol/scratch.h"
@@ -6,7 +6,7 @@
 namespace ferry {
 
 // Its rows are few and narrow enough for small_quotient to number their pieces.
-inline constexpr int kExpressRowBytes = 1 << 20;
+inline constexpr int kLowLatencyRowBytes = 1 << 20;
 
 // Whether an address and some sizes are all multiples of `unit`.
 template <class... Sizes>
@@ -14,28 +14,28 @@ bool multiples_of(uintptr_t unit, const void* data, Sizes... sizes) {
   return (reinterpret_cast<uintptr_t>(data) | ... | static_cast<uintptr_t>(sizes)) % unit == 0;
 }
 
-inline bool suits_express(const DispatchCall& call) {
+inline bool suits_low_latency(const DispatchCall& call) {
   const Plan& plan = call.plan;
   const RowFormat& format = call.format;
   const bool ordinary = call.header.small != 0 && !call.replay && !call.verify && !plan.by_rank() &&
                         !plan.rules.by_mask && !plan.rules.by_last_slot;
-  const bool few = plan.tokens <= kExpressTokens && plan.tokens * plan.topk <= kPlanSlots &&
-                   plan.bins() <= kExpressBins && plan.ranks <= kFewTerms &&
-                   format.total_bytes() <= kExpressRowBytes;
+  const bool few = plan.tokens <= kLowLatencyTokens && plan.tokens * plan.topk <= kPlanSlots &&
+                   plan.bins() <= kLowLatencyBins && plan.ranks <= kFewTerms &&
+                   format.total_bytes() <= kLowLatencyRowBytes;
   return ordinary && few && multiples_of(16, call.x.data, call.x.pitch, format.bytes) &&
          multiples_of(16, call.out_data) && (format.scales == 0 || format.scale_bytes == 4);
 }
 
-inline bool suits_express(const CombineCall& call, int teams) {
+inline bool suits_low_latency(const CombineCall& call, int ctas) {
   const Plan& plan = call.plan;
   const int fanin = plan.topk + call.biases;
   const auto aligned = [](CombineCall::Rows rows) {
     return multiples_of(16, rows.data, rows.pitch);
   };
   return !call.verify && fanin <= kFewTerms && plan.tokens <= call.small_tokens &&
-         call.row_bytes <= kExpressRowBytes && call.row_bytes % 16 == 0 && aligned(call.x) &&
+         call.row_bytes <= kLowLatencyRowBytes && call.row_bytes % 16 == 0 && aligned(call.x) &&
          aligned(call.out) && aligned(call.bias[0]) && aligned(call.bias[1]) &&
-         ceil_div(plan.tokens, teams) * fanin <= kHeld;
+         ceil_div(plan.tokens, ctas) * fanin <= kMaxPreloads;
 }
 
 }  // namespace ferry

@@ -17,7 +17,7 @@ ControlCall control_call(int op, bool host_waits, const Fault& fault = {}) {
   ControlCall call{};
   call.header.shape.field[Shape::kOp] = op;
   call.header.host_waits = host_waits ? 1 : 0;
-  call.header.lent.offset = -1;
+  call.header.zero_copy.offset = -1;
   call.header.fault = fault;
   return call;
 }
@@ -33,15 +33,15 @@ Sequencer::Sequencer(Node& node, Executor& executor, Heap& heap,
       executor_(executor),
       heap_(heap),
 
-      eager_{device_.make_fence()},
-      captured_{device_.make_fence()} {
+      eager_{device_.make_event()},
+      captured_{device_.make_event()} {
   const Settings& settings = node.settings();
   context_.peer = node.peer();
   context_.peers = static_cast<int>(node.members().size());
   context_.rank = node.rank();
   context_.ranks = settings.ranks;
-  context_.slots = settings.slots();
-  context_.lanes = node.budget().lanes;
+  context_.buffers = settings.buffers();
+  context_.channels = node.budget().channels;
   context_.identity = node.identity();
   context_.timeout_ns = static_cast<uint64_t>(settings.timeout * 1e9);
   context_.report = reinterpret_cast<Report*>(node.report()->data());
@@ -51,7 +51,7 @@ Sequencer::Sequencer(Node& node, Executor& executor, Heap& heap,
     context_.segment[p] = node.window(node.members()[p])->data();
   }
   context_.own_segment = context_.segment[context_.peer];
-  if (node.network() != nullptr) context_.reach = node.network()->reach();
+  if (node.network() != nullptr) context_.net = node.network()->net();
   executor.start(node, [this] { poll_interrupt(); });
   if (trace) tracer_ = std::make_unique<Tracer>(*trace, node, executor, context_);
 }
@@ -63,7 +63,7 @@ ferry_ticket Sequencer::next_ticket() {
 }
 
 void Sequencer::require_vacant(ferry_ticket ticket) const {
-  const Flight& earlier = flights_.at(index(ticket));
+  const PendingOp& earlier = pending_.at(index(ticket));
   require(earlier.ticket == 0, "rank ", context_.rank,
           " has too many operations in flight: ", "max_in_flight is ", node_.settings().depth,
           ", and the ", op_name(earlier.op), " begun ", node_.settings().depth,
@@ -71,8 +71,8 @@ void Sequencer::require_vacant(ferry_ticket ticket) const {
 }
 
 bool Sequencer::in_flight(ferry_ticket ticket, int op) const {
-  const Flight& flight = flights_.at(index(ticket));
-  return ticket != 0 && flight.ticket == ticket && flight.op == op;
+  const PendingOp& pending = pending_.at(index(ticket));
+  return ticket != 0 && pending.ticket == ticket && pending.op == op;
 }
 
 void Sequencer::require_in_flight(ferry_ticket ticket, int op) {
@@ -82,15 +82,15 @@ void Sequencer::require_in_flight(ferry_ticket ticket, int op) {
 }
 
 void Sequencer::retire(ferry_ticket ticket, const void* new_plan) {
-  Flight& flight = flights_.at(index(ticket));
-  if (ticket == 0 || flight.ticket != ticket) return;
+  PendingOp& pending = pending_.at(index(ticket));
+  if (ticket == 0 || pending.ticket != ticket) return;
   count(ticket, new_plan);
-  flight = {};
+  pending = {};
 }
 
 void Sequencer::count(ferry_ticket ticket, const void* new_plan) {
-  const Flight& flight = flights_.at(index(ticket));
-  if (!flight.captured && flight.op != FERRY_OP_CHECK) position_.finish(new_plan);
+  const PendingOp& pending = pending_.at(index(ticket));
+  if (!pending.captured && pending.op != FERRY_OP_CHECK) position_.finish(new_plan);
 }
 
 // Only an error from a call says where a caller is among replays, which the host does not see.
@@ -101,71 +101,74 @@ uint64_t Sequencer::stopped_at() const {
 }
 
 bool Sequencer::idle() const {
-  return std::ranges::all_of(flights_, [](const Flight& flight) { return flight.ticket == 0; });
+  return std::ranges::all_of(pending_,
+                             [](const PendingOp& pending) { return pending.ticket == 0; });
 }
 
-uint32_t Sequencer::trace_flags(const Steps& steps) const {
-  return (capture_ != 0 ? Label::kCaptured : 0U) | (steps.joined ? Label::kJoined : 0U);
+uint32_t Sequencer::trace_flags(const LaunchRequest& phases) const {
+  return (capture_ != 0 ? LaunchLabel::kCaptured : 0U) |
+         (phases.joined ? LaunchLabel::kJoined : 0U);
 }
 
 void Sequencer::wait_for_last_launch(ferry_stream stream) {
   capture_ = device_.capture(stream);
   const Tail& tail = capture_ == 0 ? eager_ : captured_;
-  if (tail.placed && tail.capture == capture_ && tail.stream != stream) tail.fence->hold(stream);
+  if (tail.placed && tail.capture == capture_ && tail.stream != stream) tail.event->wait(stream);
 }
 
-void Sequencer::prepare(const Steps& steps) {
-  wait_for_last_launch(steps.stream);
-  require(capture_ == 0 || !steps.listen, "the host would have to wait, which a CUDA graph ",
+void Sequencer::prepare(const LaunchRequest& phases) {
+  wait_for_last_launch(phases.stream);
+  require(capture_ == 0 || !phases.listen, "the host would have to wait, which a CUDA graph ",
           "cannot capture");
   if (capture_ != 0 && capture_ != captured_.capture) {
     // Each replay follows whatever was last launched eagerly, on any stream.
-    eager_.fence->hold_replays(steps.stream);
+    eager_.event->wait_in_replays(phases.stream);
     std::erase_if(graphs_, [](const auto& graph) { return graph.expired(); });
-    graphs_.push_back(device_.graph_lifetime(steps.stream));
+    graphs_.push_back(device_.graph_lifetime(phases.stream));
   }
-  if ((steps.steps & kSend) != 0) {
-    issued_ = steps.ticket;
-    node_.bulletins().note_call(steps.ticket, steps.op);
-    flights_.at(index(steps.ticket)) = {steps.ticket, steps.op, capture_ != 0};
+  if ((phases.phases & kSend) != 0) {
+    issued_ = phases.ticket;
+    node_.status_pages().note_call(phases.ticket, phases.op);
+    pending_.at(index(phases.ticket)) = {phases.ticket, phases.op, capture_ != 0};
   }
-  context_.op = steps.op;
-  context_.steps = steps.steps;
-  context_.waited = steps.waited;
+  context_.op = phases.op;
+  context_.phases = phases.phases;
+  context_.waited = phases.waited;
   // A replay must not disturb the ticket of an eager operation that is in flight around it.
   context_.ticket =
-      index(steps.ticket) + (flights_.at(index(steps.ticket)).captured ? kMaxInFlight : 0);
-  if (steps.whole) context_.ticket = kTickets - 1;
-  context_.claim = static_cast<uint32_t>(steps.ticket);
-  context_.call = steps.listen ? ++calls_ : 0;
-  if (context_.across() && (steps.steps & kAfterSend) != 0) {
-    device_.wait_for_zero(steps.stream, context_.reach.board.doorbells().silent[context_.ticket]);
+      index(phases.ticket) + (pending_.at(index(phases.ticket)).captured ? kMaxInFlight : 0);
+  if (phases.whole) context_.ticket = kTickets - 1;
+  context_.claim = static_cast<uint32_t>(phases.ticket);
+  context_.call = phases.listen ? ++calls_ : 0;
+  if (context_.internode() && (phases.phases & kAfterSend) != 0) {
+    device_.wait_for_zero(phases.stream,
+                          context_.net.proxy_memory.doorbells().silent[context_.ticket]);
   }
 }
 
-void Sequencer::conclude(const Steps& steps) {
+void Sequencer::conclude(const LaunchRequest& phases) {
   Tail& tail = capture_ == 0 ? eager_ : captured_;
-  tail.fence->place(steps.stream);
-  tail.stream = steps.stream;
+  tail.event->record(phases.stream);
+  tail.stream = phases.stream;
   tail.capture = capture_;
   tail.placed = true;
-  if (context_.across()) node_.network()->nudge();  // Orders are on their way.
+  if (context_.internode()) node_.network()->nudge();  // Orders are on their way.
 
   Report& report = *context_.report;
-  if (steps.listen) wait_until([&] { return reported(report.answered) == calls_; });
-  if (!steps.listen && !synchronous()) return;
+  if (phases.listen) wait_until([&] { return reported(report.answered) == calls_; });
+  if (!phases.listen && !synchronous()) return;
   std::atomic_ref(report.abort).store(0);
-  if ((steps.steps & kHalt) != 0) return;
-  throw_if_stuck(steps.op);
-  if (!steps.listen || report.verdict.code == Fault::kNone) return;
+  if ((phases.phases & kHalt) != 0) return;
+  throw_if_stuck(phases.op);
+  if (!phases.listen || report.verdict.code == Fault::kNone) return;
   const Error error = explain(report.verdict, node_);
-  const std::string message = error.what() + tabulate(report.verdict, node_);
+  const std::string message = error.what() + list_operations(report.verdict, node_);
   if (tracer_) tracer_->note(report.verdict, message, 0);
   throw Error(error.status(), message);
 }
 
 void Sequencer::follow(int op, ferry_stream stream) {
-  const Steps none{op, 0, 0, 0, stream};
+  const LaunchRequest none{op, 0, 0, 0, stream};
   prepare(none);
   conclude(none);
 }
@@ -185,7 +188,7 @@ void Sequencer::wait_until(Done done) {
     if (now < next_poll) continue;
     next_poll = after(10e-3);
     poll_interrupt();
-    std::ignore = eager_.fence->passed();  // Throws if the device has failed.
+    std::ignore = eager_.event->query();  // Throws if the device has failed.
   }
 }
 
@@ -198,12 +201,12 @@ bool Sequencer::stuck() const { return reported(context_.report->halted) == gene
 OperationError Sequencer::stuck_error(std::string_view advice) const {
   const Fault& fault = context_.report->fault;
   const Error error = explain(fault, node_);
-  if (tracer_) tracer_->note(fault, error.what() + tabulate(fault, node_), generation_);
+  if (tracer_) tracer_->note(fault, error.what() + list_operations(fault, node_), generation_);
   if (fault.code == Fault::kClosed)
     return {error.status(), text(op_name(context_.op), ": ", error.what())};
   if (fault.code == Fault::kLost) advice = ". To go on without it, call shrink() on every survivor";
   return {error.status(),
-          text(op_name(fault.op), ": ", error.what(), advice, tabulate(fault, node_))};
+          text(op_name(fault.op), ": ", error.what(), advice, list_operations(fault, node_))};
 }
 
 bool Sequencer::quarantine_if_stuck() {
@@ -223,21 +226,24 @@ void Sequencer::refuse(int op, bool host_waits, const Error& error, ferry_stream
   // A capture communicates with nobody, so nobody is waiting to hear of this.
   if (device_.capture(stream) == 0) {
     host_waits = host_waits || synchronous();
-    const Fault fault{Fault::kRefused, context_.rank, {node_.bulletins().write_note(error)}};
+    const Fault fault{
+        Fault::kRefused, context_.rank, {node_.status_pages().write_error_text(error)}};
     try {
       run({op, ticket, kSend, 1, stream, host_waits}, control_call(op, host_waits, fault));
       // Across nodes, a rank that refuses waits for no verdict, which would have been recorded.
-      if (host_waits && tracer_) tracer_->note(fault, Note(error).blaming(context_.rank).what(), 0);
+      if (host_waits && tracer_)
+        tracer_->note(fault, ErrorText(error).blaming(context_.rank).what(), 0);
     } catch (const Error&) {
       // Its own reason is the one that this rank's caller needs, even if a peer had another.
     }
     if (!host_waits) position_.fail();
     retire(ticket);
     if (!host_waits || stuck()) {
-      throw Error(error.status(), text(Note(error).blaming(context_.rank).what(), kHowToRecover));
+      throw Error(error.status(),
+                  text(ErrorText(error).blaming(context_.rank).what(), kHowToRecover));
     }
   }
-  throw Note(error).blaming(context_.rank);
+  throw ErrorText(error).blaming(context_.rank);
 }
 
 void Sequencer::halt(int op, const Fault& fault, ferry_stream stream) {
@@ -246,12 +252,13 @@ void Sequencer::halt(int op, const Fault& fault, ferry_stream stream) {
 }
 
 void Sequencer::abandon(int op, const Error& error, ferry_ticket ticket, ferry_stream stream) {
-  if (in_flight(ticket, op)) flights_.at(index(ticket)) = {};
+  if (in_flight(ticket, op)) pending_.at(index(ticket)) = {};
   if (device_.capture(stream) == 0) {
-    halt(op, {Fault::kAbandoned, context_.rank, {node_.bulletins().write_note(error)}}, stream);
+    halt(op, {Fault::kAbandoned, context_.rank, {node_.status_pages().write_error_text(error)}},
+         stream);
     throw_if_stuck();
   }
-  throw Note(error).blaming(context_.rank);
+  throw ErrorText(error).blaming(context_.rank);
 }
 
 void Sequencer::check(ferry_stream stream) {
@@ -300,13 +307,13 @@ int64_t Sequencer::recover(int64_t step, ferry_stream stream) {
 // one unless there is an objection, which all find alike.
 Verdict Sequencer::meet(int64_t step, ferry_stream stream) {
   if (captured_.placed) device_.synchronize_all();
-  wait_until([&] { return eager_.fence->passed(); });
-  Turn next{};
+  wait_until([&] { return eager_.event->query(); });
+  Sequence next{};
   device_.read(&next, &context_.control().state.progress.next, sizeof next);
   const int64_t cause = report().fault.code;
   const bool by_timing = cause == Fault::kLate || cause == Fault::kInterrupted;
-  const Attendance own = position_.attendance(next.sequence, step, by_timing);
-  const std::vector<Attendance> everyone = node_.bulletins().meet(meetings_ + 1, own);
+  const Attendance own = position_.attendance(next.number, step, by_timing);
+  const std::vector<Attendance> everyone = node_.status_pages().meet(meetings_ + 1, own);
   ++meetings_;
   Verdict verdict = Verdict::on(everyone);
   if (verdict.objection.empty()) restart(std::ranges::max(everyone, {}, &Attendance::value).value);
@@ -328,18 +335,18 @@ void Sequencer::restart(uint64_t latest) {
 
   std::array<uint64_t, kMaxPeers> credit{};
   credit.fill(latest);
-  for (int slot = 0; slot < context_.slots; ++slot) {
-    device_.write(segment + context_.window.mailbox_offset(slot) + offsetof(Mailbox, credit),
+  for (int buffer = 0; buffer < context_.buffers; ++buffer) {
+    device_.write(segment + context_.window.mailbox_offset(buffer) + offsetof(Mailbox, credit),
                   credit.data(), sizeof credit);
   }
-  if (context_.across()) node_.network()->grant_credit(latest);
-  progress.next = {latest + 1, static_cast<int32_t>((latest + 1) % context_.slots)};
+  if (context_.internode()) node_.network()->grant_credit(latest);
+  progress.next = {latest + 1, static_cast<int32_t>((latest + 1) % context_.buffers)};
   progress.credit_owed = 0;
   progress.finished = latest;
   progress.generation = ++generation_;
   device_.write(on_device, &progress, sizeof progress);
   device_.zero(state.tickets, sizeof state.tickets);  // Or a graph's receive half could claim one.
-  flights_ = {};
+  pending_ = {};
   position_ = {};
   failed_check_ = false;
   heap_.quarantine(false);
@@ -348,9 +355,9 @@ void Sequencer::restart(uint64_t latest) {
 void Sequencer::settle(ferry_stream stream) {
   require(device_.capture(stream) == 0, "the host would have to wait, which a CUDA graph ",
           "cannot capture");
-  const std::unique_ptr<Fence> fence = device_.make_fence();
-  fence->place(stream);
-  wait_until([&] { return fence->passed() && eager_.fence->passed(); });
+  const std::unique_ptr<Event> event = device_.make_event();
+  event->record(stream);
+  wait_until([&] { return event->query() && eager_.event->query(); });
   std::atomic_ref(context_.report->abort).store(0);
 }
 
@@ -358,7 +365,7 @@ void Sequencer::close() {
   // Replays are on streams that this object never saw.
   if (captured_.placed) device_.synchronize_all();
   halt(0, {Fault::kClosed, context_.rank, {}}, device_.own_stream());
-  wait_until([&] { return eager_.fence->passed(); });
+  wait_until([&] { return eager_.event->query(); });
   heap_.close();
   outlive_graphs();
 }
@@ -378,8 +385,8 @@ void Sequencer::outlive_graphs() {
   const std::scoped_lock lock(mutex);
   kept->push_back(
       {graphs_,
-       {node_.window(context_.rank), node_.heap(context_.rank), node_.report(), eager_.fence}});
-  if (context_.across()) {
+       {node_.window(context_.rank), node_.heap(context_.rank), node_.report(), eager_.event}});
+  if (context_.internode()) {
     std::ranges::copy(node_.network()->segments(), std::back_inserter(kept->back().resources));
   }
   if (tracer_) std::ranges::copy(tracer_->segments(), std::back_inserter(kept->back().resources));

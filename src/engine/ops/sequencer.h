@@ -20,11 +20,11 @@ class OperationError : public Error {
 class Sequencer {
  public:
   // Some steps of one operation.
-  struct Steps {
+  struct LaunchRequest {
     int op;
     ferry_ticket ticket;
-    uint32_t steps;
-    int teams;
+    uint32_t phases;
+    int ctas;
     ferry_stream stream;
     bool listen = false;  // Wait for them, and throw their error.
     uint64_t* waited = nullptr;
@@ -57,18 +57,18 @@ class Sequencer {
 
   // An operation is in flight from its send step until `retire`, or until a step throws.
   template <class Call>
-  void run(Steps steps, const Call& call) {
+  void run(LaunchRequest phases, const Call& call) {
     // Across nodes the stream waits for the network after the send step, between two launches.
-    if (context_.across() && (steps.steps & kSend) != 0 && (steps.steps & kAfterSend) != 0) {
-      steps.whole = (steps.steps & kReceive) != 0;
-      launch({steps.op, steps.ticket, kSend, steps.teams, steps.stream, false, steps.waited,
-              steps.whole, steps.joined},
+    if (context_.internode() && (phases.phases & kSend) != 0 && (phases.phases & kAfterSend) != 0) {
+      phases.whole = (phases.phases & kReceive) != 0;
+      launch({phases.op, phases.ticket, kSend, phases.ctas, phases.stream, false, phases.waited,
+              phases.whole, phases.joined},
              call);
-      steps.steps &= ~kSend;
-      steps.joined = true;
-      if (steps.steps == kCount) steps.teams = 1;
+      phases.phases &= ~kSend;
+      phases.joined = true;
+      if (phases.phases == kCount) phases.ctas = 1;
     }
-    launch(steps, call);
+    launch(phases, call);
   }
 
   // Puts later work on `stream` after the last launch.
@@ -89,7 +89,7 @@ class Sequencer {
   void close();
 
  private:
-  struct Flight {
+  struct PendingOp {
     ferry_ticket ticket;
     int op;
     bool captured;
@@ -98,23 +98,23 @@ class Sequencer {
   static constexpr uint32_t kAfterSend = kCount | kReceive;
 
   template <class Call>
-  void launch(const Steps& steps, const Call& call) {
-    prepare(steps);
+  void launch(const LaunchRequest& phases, const Call& call) {
+    prepare(phases);
     try {
-      const Launch how{steps.teams, steps.stream};
-      tracer_ ? tracer_->launch(how, call, trace_flags(steps))
+      const Launch how{phases.ctas, phases.stream};
+      tracer_ ? tracer_->launch(how, call, trace_flags(phases))
               : executor_.launch(how, context_, call);
-      conclude(steps);
+      conclude(phases);
     } catch (...) {
-      retire(steps.ticket);
+      retire(phases.ticket);
       throw;
     }
   }
 
-  [[nodiscard]] uint32_t trace_flags(const Steps& steps) const;
+  [[nodiscard]] uint32_t trace_flags(const LaunchRequest& phases) const;
   void require_vacant(ferry_ticket ticket) const;
-  void prepare(const Steps& steps);
-  void conclude(const Steps& steps);
+  void prepare(const LaunchRequest& phases);
+  void conclude(const LaunchRequest& phases);
   void halt(int op, const Fault& fault, ferry_stream stream);
   template <class Done>
   void wait_until(Done done);
@@ -137,11 +137,11 @@ class Sequencer {
   bool failed_check_ = false;
   uint64_t calls_ = 0;
   ferry_ticket issued_ = 0;
-  std::array<Flight, kMaxInFlight> flights_{};
+  std::array<PendingOp, kMaxInFlight> pending_{};
 
   // Launches share this rank's state, so each follows the last, whatever their streams.
   struct Tail {
-    std::shared_ptr<Fence> fence;
+    std::shared_ptr<Event> event;
     ferry_stream stream = nullptr;
     uint64_t capture = 0;
     bool placed = false;

@@ -22,18 +22,18 @@ Tiles cut(const Node& node, const Plan& plan, const Footprint& token) {
   const Topology::Extremes& most = node.extremes();
   settings.require_ring_for(token.in_chunk, most.neighbours);
   settings.require_room_for(
-      round_up(ceil_div<int64_t>(token.in_window, settings.slots()), kCellAlignment));
+      round_up(ceil_div<int64_t>(token.in_window, settings.buffers()), kCellAlignment));
 
-  const int lanes = node.budget().lanes;
+  const int channels = node.budget().channels;
   const int64_t room = settings.ring_bytes(most.neighbours) / token.in_chunk;
-  const int64_t window = settings.window().share_bytes * settings.slots();
+  const int64_t window = settings.window().share_bytes * settings.buffers();
   // A ring holds the tiles of about four rounds: two on their way, and two being drained.
-  const int rounds = std::clamp(4 * lanes / most.nodes, 4, kMaxChunks);
+  const int rounds = std::clamp(4 * channels / most.nodes, 4, kMaxChunks);
   // A chunk has room for every row of its tile, but most of those may go to other nodes.
   const int64_t sparseness = std::max(most.nodes / token.chances, 1);
   const int64_t wanted = std::max<int64_t>(
       std::min({kChunkBytes * sparseness / token.in_chunk, room / rounds,
-                window / (lanes * kStages * token.in_window), int64_t{kScatterRows},
+                window / (channels * kStages * token.in_window), int64_t{kScatterRows},
                 int64_t{kPlanSlots / plan.topk}, int64_t{kTableEntries / token.in_table}}),
       1);
   // No room is left over, so that a small batch which fits the ring fits its stages too.
@@ -59,7 +59,7 @@ Tiles cut_into_tiles(const Node& node, const CombineCall& call) {
   const int peers = node.extremes().peers;
   return cut(node, call.plan,
              {call.returns() * call.cell(),
-              pieces_bytes(peers, call.returns_of_rank()) + call.cells_among(peers) * call.cell(),
+              row_list_bytes(peers, call.returns_of_rank()) + call.cells_among(peers) * call.cell(),
               std::max(call.plan.topk + 2, peers), call.plan.topk / call.returns()});
 }
 

@@ -10,7 +10,7 @@
 namespace ferry {
 
 // One launch runs one or more steps of an operation.
-enum Step : uint32_t {
+enum Phase : uint32_t {
   kSend = 1,     // Posts the header, and a small batch's rows. Waits for no peer to arrive.
   kCount = 2,    // Tells the host how many rows are coming.
   kReceive = 4,  // Everything else.
@@ -20,15 +20,15 @@ enum Step : uint32_t {
 
 struct Context {
   int32_t op;
-  uint32_t steps;
+  uint32_t phases;
   int32_t ticket;  // Where a step leaves the operation's turn for the next,
   uint32_t claim;  // under this name.
   int32_t peer;    // This rank's number in its node,
   int32_t peers;
   int32_t rank;  // and in the group.
   int32_t ranks;
-  int32_t slots;
-  int32_t lanes;
+  int32_t buffers;
+  int32_t channels;
   uint64_t call;      // Echoed in Report::answered, or 0 if the host is not listening.
   uint64_t identity;  // Of the group.
   uint64_t timeout_ns;
@@ -38,15 +38,15 @@ struct Context {
   int64_t region_bytes;
   std::byte* own_segment;  // Spares a GPU a dependent load.
   std::byte* segment[kMaxPeers];
-  Reach reach;
-  Probe probe;
+  NetHandle net;
+  TraceHandle trace;
 
-  [[nodiscard]] FERRY_ANYWHERE Control& control() const {
+  [[nodiscard]] FERRY_HOST_DEVICE Control& control() const {
     return *reinterpret_cast<Control*>(own_segment);
   }
-  [[nodiscard]] constexpr bool across() const { return reach.map != nullptr; }
-  [[nodiscard]] constexpr bool traced() const { return probe.ledger != nullptr; }
-  [[nodiscard]] constexpr int rank_of(int p) const { return across() ? reach.map->source[p] : p; }
+  [[nodiscard]] constexpr bool internode() const { return net.map != nullptr; }
+  [[nodiscard]] constexpr bool traced() const { return trace.counters != nullptr; }
+  [[nodiscard]] constexpr int rank_of(int p) const { return internode() ? net.map->source[p] : p; }
 };
 
 // The caller's top-k. Either part may be missing.
@@ -57,12 +57,12 @@ struct Routing {
   int64_t weights_pitch;
   bool wide_ids;
 
-  [[nodiscard]] FERRY_ANYWHERE int64_t id(int token, int slot) const {
+  [[nodiscard]] FERRY_HOST_DEVICE int64_t id(int token, int slot) const {
     const std::byte* row = ids + token * ids_pitch;
     return wide_ids ? reinterpret_cast<const int64_t*>(row)[slot]
                     : reinterpret_cast<const int32_t*>(row)[slot];
   }
-  [[nodiscard]] FERRY_ANYWHERE float weight(int token, int slot) const {
+  [[nodiscard]] FERRY_HOST_DEVICE float weight(int token, int slot) const {
     if (weights == nullptr) return 1.0F;
     return reinterpret_cast<const float*>(weights + token * weights_pitch)[slot];
   }
@@ -70,8 +70,8 @@ struct Routing {
 
 // The slot in which a token was `dispatched` to the expert that `given` has in another, or -1.
 // Where it repeats an expert, the slots that have moved are paired in order.
-FERRY_SHARED int find_moved(const Routing& given, int token, int slot, const int16_t* dispatched,
-                            int topk) {
+FERRY_DEVICE_FN int find_moved(const Routing& given, int token, int slot, const int16_t* dispatched,
+                               int topk) {
   const int64_t id = given.id(token, slot);
   int earlier = 0;
   for (int k = 0; k < slot; ++k) earlier += given.id(token, k) == id && dispatched[k] != id ? 1 : 0;
@@ -87,8 +87,8 @@ struct DispatchCall {
   bool replay;  // The plan is complete already.
   bool verify;
   bool column_scales;
-  bool no_drops;  // A slot whose expert has no place is a fault.
-  bool express;   // That schedule can take this launch.
+  bool no_drops;     // A slot whose expert has no place is a fault.
+  bool low_latency;  // That schedule can take this launch.
   int32_t quantize;
   int32_t num_experts;
   int32_t local_experts;
@@ -104,18 +104,18 @@ struct DispatchCall {
   Tiles tiles;            // Across nodes only.
 
   // Known in the receive step only.
-  Offer offer;
+  OutputAddress output_address;
   std::byte* out_data;
   std::byte* out_scales;
   int32_t* out_counts;
   float* out_weights;
   std::byte* out_ids;
 
-  // The most teams worth giving to the planning of a small batch.
+  // The most CTAs worth giving to the planning of a small batch.
   [[nodiscard]] constexpr int small_planners() const { return plan.tokens * plan.topk / 128 + 1; }
-  // So many of `teams` plan a small batch. The others push its rows, or a lone team does both.
-  [[nodiscard]] constexpr int planners_among(int teams) const {
-    return std::clamp(teams - plan.tokens, 1, small_planners());
+  // So many of `CTAs` plan a small batch. The others push its rows, or a lone CTA does both.
+  [[nodiscard]] constexpr int planners_among(int ctas) const {
+    return std::clamp(ctas - plan.tokens, 1, small_planners());
   }
 
   [[nodiscard]] constexpr int64_t cell() const {
@@ -124,7 +124,7 @@ struct DispatchCall {
   [[nodiscard]] constexpr int64_t routes_bytes(int64_t tokens) const {
     return ferry::routes_bytes(tokens, plan.topk + (verify ? 1 : 0));
   }
-  [[nodiscard]] constexpr Record record() const { return Record::of(format, plan.topk); }
+  [[nodiscard]] constexpr ChunkRecord record() const { return ChunkRecord::of(format, plan.topk); }
 
   // Where the rows of an output lie, on this rank or another.
   [[nodiscard]] constexpr Region output(std::byte* data, std::byte* scales, int64_t rows,
@@ -151,7 +151,7 @@ struct CombineCall {
   bool weighted;  // Never in the rank layout.
   bool amended;   // `routing` has a part.
   bool verify;
-  bool express;  // That schedule can take this launch.
+  bool low_latency;  // That schedule can take this launch.
   int32_t dtype;
   int32_t row_bytes;
   int32_t cells;         // That a token takes in its owner's window.
@@ -185,7 +185,7 @@ struct CombineCall {
 
   // The route of the token's term `slot`. An amended sum is never grouped, so it has no use for
   // `order`, which then says in which slot the dispatch had that expert.
-  [[nodiscard]] FERRY_SHARED Route route(int token, int slot) const {
+  [[nodiscard]] FERRY_DEVICE_FN Route route(int token, int slot) const {
     Route route = plan.routes(token)[slot].unpacked();
     if (!amended) return route;
     const float weight = routing.weight(token, slot);
@@ -194,10 +194,10 @@ struct CombineCall {
       const int64_t id = routing.id(token, slot);
       const int dispatched = plan.experts(token)[slot];
       if (id < 0) {
-        route.place = -1;
+        route.physical_id = -1;
       } else if (id != dispatched) [[unlikely]] {
         planned = find_moved(routing, token, slot, plan.experts(token), plan.topk);
-        if (planned < 0) return {.place = kNotDispatched};
+        if (planned < 0) return {.physical_id = kNotDispatched};
         route = plan.routes(token)[planned].unpacked();
       }
     }
@@ -212,7 +212,7 @@ struct CombineCall {
 
   // Whether the rank with this header has anything to write to its tokens' owners.
   [[nodiscard]] constexpr bool pushes(const Header& of) const {
-    return of.lent.offset < 0 || (grouped && plan.width() > 1);
+    return of.zero_copy.offset < 0 || (grouped && plan.width() > 1);
   }
 };
 

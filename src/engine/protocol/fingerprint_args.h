@@ -5,11 +5,11 @@
 
 namespace ferry {
 
-struct PrintCall {
+struct FingerprintCall {
   struct Rows {
     Region region;
     RowFormat format;
-    Print print;
+    Fingerprint fingerprint;
   };
 
   Plan plan;
@@ -22,6 +22,6 @@ struct PrintCall {
   Routing routing;
 };
 
-inline int scratch_bytes(const Context& /*context*/, const PrintCall& /*call*/) { return 0; }
+inline int scratch_bytes(const Context& /*context*/, const FingerprintCall& /*call*/) { return 0; }
 
 }  // namespace ferry

@@ -14,16 +14,16 @@ struct Table {
   int32_t columns;
 
   template <class T = int32_t>
-  [[nodiscard]] FERRY_ANYWHERE T& at(int row, int column = 0) const {
+  [[nodiscard]] FERRY_HOST_DEVICE T& at(int row, int column = 0) const {
     return *reinterpret_cast<T*>(data + row * pitch + column * step);
   }
   // As if it had one dimension.
   template <class T = int32_t>
-  [[nodiscard]] FERRY_ANYWHERE T& flat(int index) const {
+  [[nodiscard]] FERRY_HOST_DEVICE T& flat(int index) const {
     const int row = quotient(index, columns);
     return at<T>(row, index - row * columns);
   }
-  [[nodiscard]] FERRY_ANYWHERE int64_t id(int row, int column, bool wide) const {
+  [[nodiscard]] FERRY_HOST_DEVICE int64_t id(int row, int column, bool wide) const {
     return wide ? at<int64_t>(row, column) : at(row, column);
   }
 };
@@ -68,9 +68,9 @@ struct ExpertRows {
   int32_t alignment;
 };
 
-struct Weighing {
+struct DotAndScale {
   ExpertRows experts;
-  WeighJobs jobs;
+  DotAndScaleJobs jobs;
 };
 
 struct UnusedRows {
@@ -79,20 +79,20 @@ struct UnusedRows {
   int32_t bytes;
 };
 
-struct TableCall {
-  enum Kind : uint8_t { kRouting, kPlan, kOwnSlots, kUsedRows, kInt8, kWeigh, kUnused } kind;
+struct LocalCall {
+  enum Kind : uint8_t { kRouting, kPlan, kOwnSlots, kUsedRows, kInt8, kDotAndScale, kUnused } kind;
   RoutingTables routing;
   PlanTables plan;
   OwnSlots own_slots;
   UsedRows used_rows;
   Int8Rows int8;
-  Weighing weighing;
+  DotAndScale weighing;
   UnusedRows unused_rows;
 };
 
-inline int scratch_bytes(const Context& /*context*/, const TableCall& /*call*/) {
-  static_assert(2 * kMaxRanks <= kMaxPlaces);
-  return 2 * kMaxPlaces * sizeof(int32_t);
+inline int scratch_bytes(const Context& /*context*/, const LocalCall& /*call*/) {
+  static_assert(2 * kMaxRanks <= kMaxPhysicalExperts);
+  return 2 * kMaxPhysicalExperts * sizeof(int32_t);
 }
 
 }  // namespace ferry

@@ -9,7 +9,7 @@
 namespace ferry {
 
 struct PlanHead {
-  int64_t stamp;  // Names the dispatch, alike on all ranks. 0 if it failed.
+  int64_t id;  // Names the dispatch, alike on all ranks. 0 if it failed.
 };
 
 // A rank, as the owner of tokens. One more at the end says how many arrivals there are.
@@ -21,12 +21,12 @@ struct Source {
 // A token that reached this rank. Arrivals are ordered by source, then token.
 struct alignas(8) Arrival {
   int32_t token;
-  int16_t members;  // Its rows here.
-  int16_t last;     // Its highest slot here, if the plan's order needs that.
+  int16_t local_slots;  // Its rows here.
+  int16_t last;         // Its highest slot here, if the plan's order needs that.
 };
 
 // One of an arrival's rows, in slot order.
-struct Member {
+struct LocalSlot {
   int32_t row;
   int32_t slot;
   float weight;
@@ -56,7 +56,7 @@ struct Rules {
 //
 //   sent     = PlanHead | Source [ranks + 1] | counts [bins] | base [bins] | routes [tokens][topk]
 //              | experts [tokens][topk, padded], except in the rank layout
-//   received = Arrival [arrivals] | Member [arrivals][width]
+//   received = Arrival [arrivals] | LocalSlot [arrivals][width]
 struct Plan {
   std::byte* sent;
   std::byte* received;
@@ -68,18 +68,18 @@ struct Plan {
   int32_t arrival_room;
   Rules rules;
 
-  [[nodiscard]] constexpr int places() const { return ranks * experts_per_rank; }
-  [[nodiscard]] constexpr int bins() const { return places() + ranks; }
+  [[nodiscard]] constexpr int physical_experts() const { return ranks * experts_per_rank; }
+  [[nodiscard]] constexpr int bins() const { return physical_experts() + ranks; }
   [[nodiscard]] constexpr bool by_rank() const { return layout == FERRY_LAYOUT_RANK; }
   [[nodiscard]] constexpr int width() const { return by_rank() ? 1 : topk; }
-  [[nodiscard]] FERRY_ANYWHERE int rank_of(int place) const {
-    return small_quotient(place, experts_per_rank);
+  [[nodiscard]] FERRY_HOST_DEVICE int rank_of(int physical_id) const {
+    return small_quotient(physical_id, experts_per_rank);
   }
 
   // A slot's row on its rank, given base[]: the first row that this rank's slots have in each bin.
   [[nodiscard]] constexpr int64_t row_of(const Route& route, int rank, const int32_t* base) const {
-    return by_rank() ? int64_t{base[places() + rank]} + route.arrival
-                     : int64_t{base[route.place]} + route.ordinal;
+    return by_rank() ? int64_t{base[physical_experts() + rank]} + route.arrival
+                     : int64_t{base[route.physical_id]} + route.ordinal;
   }
 
   [[nodiscard]] constexpr int counts_offset() const {
@@ -97,40 +97,42 @@ struct Plan {
     return experts_offset() + int64_t{sizeof(int16_t)} * tokens * experts_pitch();
   }
   [[nodiscard]] constexpr int64_t received_bytes() const {
-    return (int64_t{sizeof(Arrival)} + int64_t{sizeof(Member)} * width()) * arrival_room;
+    return (int64_t{sizeof(Arrival)} + int64_t{sizeof(LocalSlot)} * width()) * arrival_room;
   }
 
-  [[nodiscard]] FERRY_ANYWHERE PlanHead& head() const { return *reinterpret_cast<PlanHead*>(sent); }
-  [[nodiscard]] FERRY_ANYWHERE Source* sources() const {
+  [[nodiscard]] FERRY_HOST_DEVICE PlanHead& head() const {
+    return *reinterpret_cast<PlanHead*>(sent);
+  }
+  [[nodiscard]] FERRY_HOST_DEVICE Source* sources() const {
     return reinterpret_cast<Source*>(sent + sizeof(PlanHead));
   }
-  [[nodiscard]] FERRY_ANYWHERE int32_t* counts() const {
+  [[nodiscard]] FERRY_HOST_DEVICE int32_t* counts() const {
     return reinterpret_cast<int32_t*>(sent + counts_offset());
   }
-  [[nodiscard]] FERRY_ANYWHERE int32_t* base() const { return counts() + bins(); }
-  [[nodiscard]] FERRY_ANYWHERE PackedRoute* routes(int token) const {
+  [[nodiscard]] FERRY_HOST_DEVICE int32_t* base() const { return counts() + bins(); }
+  [[nodiscard]] FERRY_HOST_DEVICE PackedRoute* routes(int token) const {
     return reinterpret_cast<PackedRoute*>(sent + routes_offset()) + int64_t{token} * topk;
   }
   // The ids that the dispatch was given. A route has only the place, which a table may have chosen.
-  [[nodiscard]] FERRY_ANYWHERE int16_t* experts(int token) const {
+  [[nodiscard]] FERRY_HOST_DEVICE int16_t* experts(int token) const {
     return reinterpret_cast<int16_t*>(sent + experts_offset()) + int64_t{token} * experts_pitch();
   }
-  [[nodiscard]] FERRY_ANYWHERE Arrival* arrivals() const {
+  [[nodiscard]] FERRY_HOST_DEVICE Arrival* arrivals() const {
     return reinterpret_cast<Arrival*>(received);
   }
-  [[nodiscard]] FERRY_ANYWHERE Member* members(int arrival) const {
-    return reinterpret_cast<Member*>(arrivals() + arrival_room) + int64_t{arrival} * width();
+  [[nodiscard]] FERRY_HOST_DEVICE LocalSlot* local_slots(int arrival) const {
+    return reinterpret_cast<LocalSlot*>(arrivals() + arrival_room) + int64_t{arrival} * width();
   }
 
   // The plan of a dispatch that failed has none.
-  [[nodiscard]] FERRY_ANYWHERE Span arrivals_from(int first_source, int end_source) const {
-    if (head().stamp == 0) return {0, 0};
+  [[nodiscard]] FERRY_HOST_DEVICE Span arrivals_from(int first_source, int end_source) const {
+    if (head().id == 0) return {0, 0};
     const int first = sources()[first_source].first_arrival;
     return {first, sources()[end_source].first_arrival - first};
   }
 
   // The first of a source's arrivals that is this token or a later one.
-  [[nodiscard]] FERRY_ANYWHERE int first_arrival_from(int source, int token) const {
+  [[nodiscard]] FERRY_HOST_DEVICE int first_arrival_from(int source, int token) const {
     const int first = sources()[source].first_arrival;
     const int end = sources()[source + 1].first_arrival;
     int low = std::max(first, end - (sources()[source].tokens - token));

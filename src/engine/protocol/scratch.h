@@ -1,4 +1,4 @@
-// How a team's scratch memory is divided. It is shared memory on CUDA.
+// How a CTA's scratch memory is divided. It is shared memory on CUDA.
 #pragma once
 
 #include "core/runs.h"
@@ -10,24 +10,24 @@ namespace ferry {
 inline constexpr int kPlanSlots = 1024;
 inline constexpr int kScatterRows = 256;
 
-// The express schedule takes no more tokens of a rank than this, nor more bins.
-inline constexpr int kExpressTokens = 128;
-inline constexpr int kExpressBins = 1024;
+// The low-latency schedule takes no more tokens of a rank than this, nor more bins.
+inline constexpr int kLowLatencyTokens = 128;
+inline constexpr int kLowLatencyBins = 1024;
 
 // Which of a small batch's tokens have a slot in a bin.
 struct alignas(16) TokenSet {
-  uint32_t words[kExpressTokens / 32];
+  uint32_t words[kLowLatencyTokens / 32];
 
   // False if it was there already.
-  template <class Team>
-  FERRY_SHARED bool insert(const Team& team, unsigned token) {
+  template <class Cta>
+  FERRY_DEVICE_FN bool insert(const Cta& cta, unsigned token) {
     const uint32_t bit = 1U << token % 32;
-    return (team.set_bits(&words[token / 32], bit) & bit) == 0;
+    return (cta.set_bits(&words[token / 32], bit) & bit) == 0;
   }
   [[nodiscard]] constexpr bool has(unsigned token) const {
     return (words[token / 32] >> token % 32 & 1) != 0;
   }
-  [[nodiscard]] FERRY_SHARED int count_before(int token) const {
+  [[nodiscard]] FERRY_DEVICE_FN int count_before(int token) const {
     int count = 0;
     for (const uint32_t word : words) {
       count += count_bits(token >= 32 ? word : token > 0 ? word << (32 - token) : 0);
@@ -38,12 +38,12 @@ struct alignas(16) TokenSet {
 };
 
 // Hands out consecutive arrays. With a null base it only measures.
-class Carver {
+class BumpAllocator {
  public:
-  FERRY_ANYWHERE explicit Carver(std::byte* base) : base_(base) {}
+  FERRY_HOST_DEVICE explicit BumpAllocator(std::byte* base) : base_(base) {}
 
   template <class T>
-  FERRY_ANYWHERE T* take(int count = 1) {
+  FERRY_HOST_DEVICE T* take(int count = 1) {
     const int offset = used_;
     used_ += (count * static_cast<int>(sizeof(T)) + 15) & ~15;
 #ifndef __CUDA_ARCH__
@@ -52,22 +52,22 @@ class Carver {
     // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): only the host measures.
     return reinterpret_cast<T*>(base_ + offset);
   }
-  [[nodiscard]] FERRY_ANYWHERE int used() const { return used_; }
+  [[nodiscard]] FERRY_HOST_DEVICE int used() const { return used_; }
 
  private:
   std::byte* base_;
   int used_ = 0;
 };
 
-// What a team has found out about an operation. Threads only ever raise these.
+// What a CTA has found out about an operation. Threads only ever raise these.
 struct Summary {
   int32_t failed;
   int32_t overflowed;     // Some rank has too many rows.
   int32_t longest_small;  // In tokens.
   int32_t longest_bulk;
   int32_t any_pushes;
-  int32_t any_lender;  // Other than this rank.
-  int32_t crowded;     // Some rank is not alone: see Header.
+  int32_t any_zero_copy_peer;  // Other than this rank.
+  int32_t others_in_flight;    // Some rank is not alone: see Header.
 };
 
 // What every operation keeps. Arrays of fixed size come first, so their addresses are constants.
@@ -81,7 +81,7 @@ struct OperationScratch {
   Span spans[kMaxPeers];         // A run of tokens or arrivals for each peer.
   int32_t first[kMaxPeers + 1];  // Arrival, by source.
   int32_t listed;                // Entries of a list that threads append to.
-  Turn turn;                     // Once the express schedule has read it.
+  Sequence sequence;             // Once the low-latency schedule has read it.
 };
 
 struct DispatchScratch {
@@ -93,8 +93,8 @@ struct DispatchScratch {
         uint32_t sorts[kPlanSlots];  // Rank, then slot.
         float weights[kPlanSlots];
         struct alignas(4) {
-          uint8_t slot, order, member, others;
-        } kin[kPlanSlots];
+          uint8_t slot, order, index_on_rank, others_on_rank;
+        } slot_order[kPlanSlots];
       } planner;
       struct {
         RowRef to[kTableEntries];
@@ -103,13 +103,13 @@ struct DispatchScratch {
         int16_t ids[kTableEntries];
       } table;
       struct {
-        TokenSet tokens[kExpressBins];
+        TokenSet tokens[kLowLatencyBins];
         uint32_t sorts[kPlanSlots];
         float weights[kPlanSlots];
-        int16_t places[kPlanSlots];
-        int64_t stamp;
-      } express;
-      Copy copies[kHeld];
+        int16_t physical_experts[kPlanSlots];
+        int64_t placement_hash;
+      } low_latency;
+      Copy copies[kMaxPreloads];
     };
     RowRef from[kScatterRows];
     int32_t rows[kScatterRows];  // In the rank layout, each job's row of the output, or -1.
@@ -119,18 +119,19 @@ struct DispatchScratch {
   };
 
   // On one node, there are as many peers and seats as ranks.
-  FERRY_ANYWHERE DispatchScratch(Carver carver, const DispatchCall& call, int peers, int seats)
-      : common(carver.take<OperationScratch>()),
-        fixed(carver.take<Fixed>()),
-        headers(carver.take<Header>(peers)),
-        regions(carver.take<Region>(2 * peers + 1)),
-        rows(carver.take<int64_t>(call.plan.ranks)),
-        total(carver.take<int32_t>(call.plan.bins())),
-        base(carver.take<int32_t>(call.plan.bins())),
-        incoming(carver.take<int32_t>(seats * call.plan.experts_per_rank)),
-        start(carver.take<int64_t>(call.plan.places())),
-        landed(carver.take<int32_t>(call.verify ? kTableEntries : 0)),
-        bytes(carver.used()) {}
+  FERRY_HOST_DEVICE DispatchScratch(BumpAllocator allocator, const DispatchCall& call, int peers,
+                                    int relay_indices)
+      : common(allocator.take<OperationScratch>()),
+        fixed(allocator.take<Fixed>()),
+        headers(allocator.take<Header>(peers)),
+        regions(allocator.take<Region>(2 * peers + 1)),
+        rows(allocator.take<int64_t>(call.plan.ranks)),
+        total(allocator.take<int32_t>(call.plan.bins())),
+        base(allocator.take<int32_t>(call.plan.bins())),
+        incoming(allocator.take<int32_t>(relay_indices * call.plan.experts_per_rank)),
+        start(allocator.take<int64_t>(call.plan.physical_experts())),
+        landed(allocator.take<int32_t>(call.verify ? kTableEntries : 0)),
+        bytes(allocator.used()) {}
 
   OperationScratch* common;
   Fixed* fixed;
@@ -161,21 +162,22 @@ struct CombineScratch {
   struct Fixed {
     union {
       Term terms[kTableEntries];
-      Copy copies[kHeld];
+      Copy copies[kMaxPreloads];
     };
     std::byte* to[kTableEntries];
-    int64_t stamp;
+    int64_t plan_id;
     Owner owners[kMaxPeers];
     Input inputs[kMaxPeers];
   };
 
-  FERRY_ANYWHERE CombineScratch(Carver carver, const CombineCall& call, int peers, int bins)
-      : common(carver.take<OperationScratch>()),
-        fixed(carver.take<Fixed>()),
-        headers(carver.take<Header>(peers)),
-        base(carver.take<int32_t>(bins)),
-        tags(carver.take<Tag>(call.verify ? kTableEntries : 0)),
-        bytes(carver.used()) {}
+  FERRY_HOST_DEVICE CombineScratch(BumpAllocator allocator, const CombineCall& call, int peers,
+                                   int bins)
+      : common(allocator.take<OperationScratch>()),
+        fixed(allocator.take<Fixed>()),
+        headers(allocator.take<Header>(peers)),
+        base(allocator.take<int32_t>(bins)),
+        tags(allocator.take<Tag>(call.verify ? kTableEntries : 0)),
+        bytes(allocator.used()) {}
 
   OperationScratch* common;
   Fixed* fixed;
@@ -186,10 +188,10 @@ struct CombineScratch {
 };
 
 struct ControlScratch {
-  FERRY_ANYWHERE ControlScratch(Carver carver, int peers)
-      : common(carver.take<OperationScratch>()),
-        headers(carver.take<Header>(peers)),
-        bytes(carver.used()) {}
+  FERRY_HOST_DEVICE ControlScratch(BumpAllocator allocator, int peers)
+      : common(allocator.take<OperationScratch>()),
+        headers(allocator.take<Header>(peers)),
+        bytes(allocator.used()) {}
 
   OperationScratch* common;
   Header* headers;
@@ -201,17 +203,17 @@ struct ControlScratch {
 // The parts of the Map that are in use. Every item starts with a chain of look-ups in it, and a
 // GPU's first-level cache would lose it at each acquire.
 struct MapScratch {
-  FERRY_ANYWHERE MapScratch(Carver carver, const Context& context)
-      : node(carver.take<int16_t>(context.ranks)),
-        seat(carver.take<int16_t>(context.ranks)),
-        source(carver.take<int16_t>(context.reach.waves * context.peers)),
-        relay(carver.take<int16_t>(context.reach.nodes)),
-        carried(carver.take<int16_t>(context.reach.waves)),
-        tokens(carver.take<int32_t>(context.ranks)),
-        bytes(carver.used()) {}
+  FERRY_HOST_DEVICE MapScratch(BumpAllocator allocator, const Context& context)
+      : node(allocator.take<int16_t>(context.ranks)),
+        relay_index(allocator.take<int16_t>(context.ranks)),
+        source(allocator.take<int16_t>(context.net.waves * context.peers)),
+        relay(allocator.take<int16_t>(context.net.nodes)),
+        carried(allocator.take<int16_t>(context.net.waves)),
+        tokens(allocator.take<int32_t>(context.ranks)),
+        bytes(allocator.used()) {}
 
   int16_t* node;
-  int16_t* seat;
+  int16_t* relay_index;
   int16_t* source;
   int16_t* relay;
   int16_t* carried;
@@ -235,16 +237,17 @@ struct ReturnScratch {
 
 // A *node bin* is one of this node's places, or after those one of its ranks.
 struct RelayScratch {
-  FERRY_ANYWHERE RelayScratch(Carver carver, const Context& context, const DispatchCall& call)
+  FERRY_HOST_DEVICE RelayScratch(BumpAllocator allocator, const Context& context,
+                                 const DispatchCall& call)
       : bins(context.peers * (call.plan.experts_per_rank + 1)),
-        chunk(carver.take<ChunkScratch>()),
-        records(carver.take<int32_t>(kScatterRows)),
-        exits(carver.take<Region>(context.reach.nodes)),
-        first(carver.take<int32_t>(context.ranks + 1)),
-        total(carver.take<int32_t>(bins)),
-        start(carver.take<int64_t>(bins)),
-        base(carver.take<int32_t>(context.reach.waves * bins)),
-        bytes(carver.used()) {}
+        chunk(allocator.take<ChunkScratch>()),
+        records(allocator.take<int32_t>(kScatterRows)),
+        exits(allocator.take<Region>(context.net.nodes)),
+        first(allocator.take<int32_t>(context.ranks + 1)),
+        total(allocator.take<int32_t>(bins)),
+        start(allocator.take<int64_t>(bins)),
+        base(allocator.take<int32_t>(context.net.waves * bins)),
+        bytes(allocator.used()) {}
 
   int bins;
   ChunkScratch* chunk;
@@ -257,24 +260,25 @@ struct RelayScratch {
   int bytes;
 };
 
-FERRY_ANYWHERE inline int map_bytes(const Context& context) {
-  return MapScratch(Carver(nullptr), context).bytes;
+FERRY_HOST_DEVICE inline int map_bytes(const Context& context) {
+  return MapScratch(BumpAllocator(nullptr), context).bytes;
 }
 inline int scratch_bytes(const Context& context, const DispatchCall& call) {
-  const Carver none(nullptr);
-  if (!context.across()) return DispatchScratch(none, call, context.ranks, context.ranks).bytes;
+  const BumpAllocator none(nullptr);
+  if (!context.internode()) return DispatchScratch(none, call, context.ranks, context.ranks).bytes;
   return map_bytes(context) +
-         DispatchScratch(none, call, context.peers, context.reach.waves * context.peers).bytes +
+         DispatchScratch(none, call, context.peers, context.net.waves * context.peers).bytes +
          RelayScratch(none, context, call).bytes;
 }
 inline int scratch_bytes(const Context& context, const CombineCall& call) {
-  const Carver none(nullptr);
-  if (!context.across()) return CombineScratch(none, call, context.ranks, call.plan.bins()).bytes;
+  const BumpAllocator none(nullptr);
+  if (!context.internode())
+    return CombineScratch(none, call, context.ranks, call.plan.bins()).bytes;
   return map_bytes(context) + CombineScratch(none, call, context.peers, 0).bytes +
          static_cast<int>(sizeof(ReturnScratch));
 }
 inline int scratch_bytes(const Context& context, const ControlCall& /*call*/) {
-  return map_bytes(context) + ControlScratch(Carver(nullptr), context.peers).bytes;
+  return map_bytes(context) + ControlScratch(BumpAllocator(nullptr), context.peers).bytes;
 }
 
 }  // namespace ferry

@@ -11,24 +11,24 @@
 namespace ferry {
 
 // What an operation's fingerprints are of.
-enum Print : int { kRowsIn, kRoutingIn, kBiasIn, kRowsOut, kPrints };
+enum Fingerprint : int { kRowsIn, kRoutingIn, kBiasIn, kRowsOut, kFingerprints };
 
 // Private to a rank, and on its device.
-struct Ledger {
+struct TraceCounters {
   uint64_t cursor;  // Words written to the ring.
   uint64_t ended;   // When the last launch did.
-  uint64_t prints[kPrints];
-  uint64_t waited[kMaxRanks];  // Nanoseconds, by rank.
-  uint64_t sent[kMaxRanks];    // Bytes of rows, by neighbour.
-  uint64_t loaded;             // The dispatch that `load` is of.
-  uint64_t load[kMaxPlaces];   // By local expert: (its id + 1) << 32 | its rows.
+  uint64_t fingerprints[kFingerprints];
+  uint64_t waited[kMaxRanks];          // Nanoseconds, by rank.
+  uint64_t sent[kMaxRanks];            // Bytes of rows, by neighbour.
+  uint64_t loaded;                     // The dispatch that `load` is of.
+  uint64_t load[kMaxPhysicalExperts];  // By local expert: (its id + 1) << 32 | its rows.
 };
 
 // What the host knows of a launch. Traces hold the fields in this order.
-struct Label {
+struct LaunchLabel {
   enum Field : int {
     kOp,
-    kSteps,
+    kPhases,
     kFlags,
     kTokens,
     kTopk,
@@ -54,7 +54,7 @@ struct Label {
 };
 
 // Where a reading's words lie.
-struct ReadingLayout {
+struct SampleLayout {
   enum : int {
     kLength,
     kNow,
@@ -63,16 +63,16 @@ struct ReadingLayout {
     kGeneration,
     kHalted,
     kLoaded,
-    kPrintHalves,
-    kLabel = kPrintHalves + 2 * kPrints,
-    kWaited = kLabel + Label::kFields
+    kFingerprintHalves,
+    kLabel = kFingerprintHalves + 2 * kFingerprints,
+    kWaited = kLabel + LaunchLabel::kFields
   };
   int32_t sent;  // By neighbour.
   int32_t written;
   int32_t read;  // Both by peer.
   int32_t load;  // To the end.
 
-  static constexpr ReadingLayout of(int ranks, int neighbours, int peers) {
+  static constexpr SampleLayout of(int ranks, int neighbours, int peers) {
     const int sent = kWaited + ranks;
     return {sent, sent + neighbours, sent + neighbours + peers, sent + neighbours + 2 * peers};
   }
@@ -92,13 +92,13 @@ struct RingWord {
 };
 
 // All zero unless this rank is traced.
-struct Probe {
-  Ledger* ledger;
+struct TraceHandle {
+  TraceCounters* counters;
   uint64_t* ring;
   int32_t ring_bits;  // It has 2 ^ this many words.
   int32_t length;     // Of this launch's reading.
-  ReadingLayout layout;
-  Label label;
+  SampleLayout layout;
+  LaunchLabel label;
 };
 
 }  // namespace ferry

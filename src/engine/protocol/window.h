@@ -24,7 +24,7 @@ namespace ferry {
 inline constexpr uint32_t kProtocolVersion = 7;
 
 // A rank counts its slots for each place, then its tokens for each rank.
-inline constexpr int kMaxBins = kMaxPlaces + kMaxRanks;
+inline constexpr int kMaxBins = kMaxPhysicalExperts + kMaxRanks;
 inline constexpr int kMaxPlanners = 16;
 inline constexpr int64_t kCellAlignment = 128;
 
@@ -98,13 +98,13 @@ struct Header {
   int64_t small;       // Dispatch: the rows came with this header.
   int64_t host_waits;  // An error sticks unless every rank's host will see it.
   int64_t alone;       // No other operation of this rank is in flight before this one ends.
-  HeapRows lent;       // Combine: the input, if peers may read it in place.
+  HeapRows zero_copy;  // Combine: the input, if peers may read it in place.
   Fault fault;
 };
 inline constexpr int kHeaderWords = sizeof(Header) / sizeof(int64_t);
 
 // Where a dispatch's output lies. It follows the header, because the counts may decide it.
-struct Offer {
+struct OutputAddress {
   HeapRows data;
   int64_t scales_offset;
 };
@@ -115,9 +115,10 @@ struct Route {
   int32_t arrival;  // Among the owner's tokens for this place's rank.
   int32_t order;    // In the token's grouped sum. Unused slots come last.
   float weight;
-  int32_t place;   // Rank x experts per rank + local expert. Negative for an unused slot.
-  int32_t member;  // Among the token's slots on that rank. Member 0 carries the row there.
-  int32_t others;  // How many other slots the token has on that rank.
+  int32_t physical_id;  // Rank x experts per rank + local expert. Negative for an unused slot.
+  int32_t
+      index_on_rank;  // Among the token's slots on that rank. LocalSlot 0 carries the row there.
+  int32_t others_on_rank;  // How many other slots the token has on that rank.
 };
 
 // As it lies in memory. Whole words make it one load on a GPU, where narrow fields make it five.
@@ -128,15 +129,22 @@ class alignas(16) PackedRoute {
       : ordinal_(route.ordinal),
         arrival_(bits(route.arrival, 0) | bits(route.order, 24)),
         weight_(route.weight),
-        place_(bits(route.place & 0xffff, 0) | bits(route.member, 16) | bits(route.others, 24)) {}
+        physical_id_(bits(route.physical_id & 0xffff, 0) | bits(route.index_on_rank, 16) |
+                     bits(route.others_on_rank, 24)) {}
 
-  [[nodiscard]] constexpr int place() const { return static_cast<int16_t>(place_); }
+  [[nodiscard]] constexpr int physical_id() const { return static_cast<int16_t>(physical_id_); }
   // Of the first of a token's slots on a rank. Any other's is no rank's place.
-  [[nodiscard]] constexpr int lead_place() const { return static_cast<int>(place_ & 0xffffff); }
+  [[nodiscard]] constexpr int lead_physical_id() const {
+    return static_cast<int>(physical_id_ & 0xffffff);
+  }
   [[nodiscard]] constexpr Route unpacked() const {
-    return {
-        ordinal_, static_cast<int>(arrival_ & 0xffffff), static_cast<int>(arrival_ >> 24), weight_,
-        place(),  static_cast<int>(place_ >> 16 & 0xff), static_cast<int>(place_ >> 24)};
+    return {ordinal_,
+            static_cast<int>(arrival_ & 0xffffff),
+            static_cast<int>(arrival_ >> 24),
+            weight_,
+            physical_id(),
+            static_cast<int>(physical_id_ >> 16 & 0xff),
+            static_cast<int>(physical_id_ >> 24)};
   }
 
  private:
@@ -147,15 +155,15 @@ class alignas(16) PackedRoute {
   int32_t ordinal_;
   uint32_t arrival_;  // 24 bits, then the order.
   float weight_;
-  uint32_t place_;  // 16 bits, then the member and the others.
+  uint32_t physical_id_;  // 16 bits, then the member and the others.
 };
 static_assert(sizeof(PackedRoute) == 16 && kMaxTokens < 1 << 24 && kMaxTopk <= 256);
 
-// Whose row a seal is for.
+// Whose row a checksum is for.
 struct alignas(8) Tag {
   uint32_t token : 24;
   uint32_t slot : 8;
-  int16_t sender;  // Negative for a row that has no seal.
+  int16_t sender;  // Negative for a row that has no checksum.
   int16_t owner;
 
   static constexpr Tag of(int sender, int owner, int token, int slot) {
@@ -167,16 +175,16 @@ struct alignas(8) Tag {
 };
 
 struct Mailbox {
-  uint64_t posted[kMaxPeers];   // n: p's header, counts and small batch for operation n are here.
-  uint64_t offered[kMaxPeers];  // n: so is its offer.
+  uint64_t posted[kMaxPeers];  // n: p's header, counts and small batch for operation n are here.
+  uint64_t address_posted[kMaxPeers];  // n: so is its offer.
   uint64_t credit[kMaxPeers];   // n: p has finished n, so its slot may be written for n + slots.
   uint64_t relayed[kMaxPeers];  // n: the headers and counts of the ranks that p carries are here.
   uint64_t voted[kMaxPeers];    // 2n: p relays combine n in its receive half. 2n + 1: or at once.
-  // A lane's `filled` goes one past its last round where `close_rounds` follows.
-  uint64_t filled[kMaxLanes][kMaxPeers];   // round_epoch: p's lane has produced that round,
-  uint64_t drained[kMaxLanes][kMaxPeers];  // or consumed it.
+  // A channel's `filled` goes one past its last round where `close_rounds` follows.
+  uint64_t filled[kMaxChannels][kMaxPeers];   // round_epoch: p's channel has produced that round,
+  uint64_t drained[kMaxChannels][kMaxPeers];  // or consumed it.
   Header header[kMaxPeers];
-  Offer offer[kMaxPeers];
+  OutputAddress output_address[kMaxPeers];
 };
 
 constexpr uint64_t round_epoch(uint64_t sequence, int round) {
@@ -184,9 +192,9 @@ constexpr uint64_t round_epoch(uint64_t sequence, int round) {
 }
 
 // Where an operation stands in the order of all operations.
-struct alignas(16) Turn {
-  uint64_t sequence;
-  int32_t slot;
+struct alignas(16) Sequence {
+  uint64_t number;
+  int32_t buffer;
   uint32_t claim;  // In a ticket: the launch that may take it up next. See Context.
 };
 
@@ -195,12 +203,12 @@ inline constexpr int kTickets = 2 * kMaxInFlight + 1;
 
 // Which places hold which expert.
 struct Placement {
-  int64_t stamp;  // A fingerprint of the table, or 0 when expert e simply has place e.
+  int64_t hash;  // A fingerprint of the table, or 0 when expert e simply has place e.
   int32_t experts_per_rank;
   int32_t experts;  // One of these that has no place is lost, and its slots go nowhere.
-  int16_t first[kMaxPlaces + 1];  // Expert e has places[first[e] ... first[e + 1]).
-  int16_t places[kMaxPlaces];
-  int16_t expert[kMaxPlaces];  // By place.
+  int16_t first[kMaxPhysicalExperts + 1];  // Expert e has places[first[e] ... first[e + 1]).
+  int16_t physical_experts[kMaxPhysicalExperts];
+  int16_t expert[kMaxPhysicalExperts];  // By place.
 };
 
 // A rank's heap, as this rank maps it.
@@ -211,7 +219,7 @@ struct PeerHeap {
 
 // The part of a rank's state that a recovery replaces.
 struct Progress {
-  Turn next;
+  Sequence next;
   uint64_t finished;     // Operations, counted as the sequence is.
   uint64_t credit_owed;  // For the operation before `next`.
   uint64_t generation;   // From 1. Each recovery raises it.
@@ -223,17 +231,18 @@ struct Progress {
 // Private to a rank. It is on the device, so that a graph's replays advance it too.
 struct State {
   Progress progress;
-  uint32_t arrived[2];  // Teams that have reached the end of each half.
-  uint64_t tabled;      // As in Report.
-  uint64_t orders;      // Given to the proxy.
-  Turn tickets[kTickets];
+  uint32_t arrived[2];  // CTAs that have reached the end of each half.
+  uint64_t ops_listed;  // As in Report.
+  uint64_t commands;    // Given to the proxy.
+  Sequence tickets[kTickets];
 
   PeerHeap heap[kMaxPeers];
   uint64_t link_bytes[2][kMaxPeers];  // Written, read.
-  // Of a small batch, only the express schedule writes planned[0], and it has no partial counts.
+  // Of a small batch, only the low-latency schedule writes planned[0], and it has no partial
+  // counts.
   uint64_t planned[kMaxPlanners];               // n: that planner's part of operation n is counted,
   int32_t partial[kMaxPlanners][kMaxBins + 1];  // here, followed by its first bad slot.
-  uint64_t load[kMaxPlaces];
+  uint64_t load[kMaxPhysicalExperts];
   Placement placement;
 };
 
@@ -241,7 +250,7 @@ struct Control {
   alignas(128) std::byte bell[128];  // The CPU back end's.
   alignas(128) State state;
   alignas(128) uint64_t halted[kMaxPeers];  // g: p gave up in generation g,
-  Fault last_words[kMaxPeers];              // for this reason.
+  Fault halt_reason[kMaxPeers];             // for this reason.
 };
 
 // From a rank's kernels to its host, in pinned memory.
@@ -251,12 +260,12 @@ struct Report {
   int64_t rows;
   int64_t arrivals;
   int64_t any_bulk;
-  int32_t counts[kMaxPlaces];
+  int32_t counts[kMaxPhysicalExperts];
   uint64_t halted;         // g: this rank gave up in generation g,
   Fault fault;             // for this reason.
   uint64_t abort;          // From the host. g: give up in generation g.
   uint64_t lost;           // From the host: 1 + the first rank that was lost.
-  uint64_t tabled;         // n: the ranks were out of step in operation n,
+  uint64_t ops_listed;     // n: the ranks were out of step in operation n,
   uint8_t ops[kMaxRanks];  // and were doing these.
 };
 
@@ -266,22 +275,22 @@ struct WindowLayout {
   int64_t shares_offset;
   int64_t share_bytes;
 
-  static constexpr WindowLayout of(int ranks, int slots, int64_t window_bytes) {
+  static constexpr WindowLayout of(int ranks, int buffers, int64_t window_bytes) {
     const int peers = ranks < kMaxPeers ? ranks : kMaxPeers;
     const size_t headers = sizeof(Mailbox) + sizeof(int32_t) * kMaxBins * peers;
     const size_t bytes =
-        headers + sizeof(Header) * ranks + sizeof(int32_t) * (kMaxPlaces + ranks) * peers;
+        headers + sizeof(Header) * ranks + sizeof(int32_t) * (kMaxPhysicalExperts + ranks) * peers;
     WindowLayout layout{static_cast<int32_t>(round_up(static_cast<int64_t>(bytes), kCellAlignment)),
                         static_cast<int32_t>(headers), 0,
-                        window_bytes / slots / kCellAlignment * kCellAlignment};
-    layout.shares_offset = layout.mailbox_offset(slots);
+                        window_bytes / buffers / kCellAlignment * kCellAlignment};
+    layout.shares_offset = layout.mailbox_offset(buffers);
     return layout;
   }
-  [[nodiscard]] constexpr int32_t mailbox_offset(int slot) const {
-    return static_cast<int32_t>(sizeof(Control)) + slot * mailbox_stride;
+  [[nodiscard]] constexpr int32_t mailbox_offset(int buffer) const {
+    return static_cast<int32_t>(sizeof(Control)) + buffer * mailbox_stride;
   }
-  [[nodiscard]] constexpr int64_t segment_bytes(int slots) const {
-    return shares_offset + slots * share_bytes;
+  [[nodiscard]] constexpr int64_t segment_bytes(int buffers) const {
+    return shares_offset + buffers * share_bytes;
   }
   // A small dispatch has this much to itself on each rank.
   [[nodiscard]] constexpr int64_t region_bytes(int ranks) const {
@@ -289,7 +298,7 @@ struct WindowLayout {
   }
 };
 
-// Rounds of a large batch rotate through this many stages, so that a lane may run a round ahead.
+// Rounds of a large batch rotate through this many stages, so that a channel may run a round ahead.
 inline constexpr int kStages = 3;
 
 // The window holds a row, followed by its scales, in a cell.
@@ -298,7 +307,7 @@ constexpr int64_t cell_bytes(int64_t row_bytes, int64_t scale_bytes) {
   const int64_t bytes = scales_in_cell(row_bytes) + scale_bytes;
   return bytes > 0 ? round_up(bytes, kCellAlignment) : kCellAlignment;
 }
-// A dispatched token takes its routes and one cell. Its seal takes the room of one more route.
+// A dispatched token takes its routes and one cell. Its checksum takes the room of one more route.
 constexpr int64_t routes_bytes(int64_t tokens, int topk) {
   return round_up(tokens * topk * int64_t{sizeof(PackedRoute)}, kCellAlignment);
 }

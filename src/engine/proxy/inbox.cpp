@@ -8,41 +8,42 @@ void raise_epoch(uint64_t& epoch, uint64_t value) {
   }
 }
 
-Inbox::Inbox(const Reach& reach, Channels& channels, const Segment& page, Device& device,
+Inbox::Inbox(const NetHandle& net, OrderedLink& ordered_link, const Segment& page, Device& device,
              bool on_gpu)
-    : reach_(reach),
-      channels_(channels),
+    : net_(net),
+      ordered_link_(ordered_link),
       page_(page),
       device_(device),
       on_gpu_(on_gpu),
-      standings_(channels.count()),
-      letters_(channels.count()) {}
+      standings_(ordered_link.count()),
+      letters_(ordered_link.count()) {}
 
 std::byte* Inbox::place(int neighbour, const Message& message, size_t bytes) {
   const auto expect = [&](bool sound) {
     if (sound) return;
     throw Error(
         FERRY_ERROR_CORRUPTION,
-        text("it sent a message that makes no sense: kind ", message.kind, ", slot ", message.slot,
-             ", stage ", message.stage, ", ", bytes, " bytes at ", message.offset));
+        text("it sent a message that makes no sense: kind ", message.kind, ", slot ",
+             message.buffer, ", stage ", message.stage, ", ", bytes, " bytes at ", message.offset));
   };
   const auto whole = [&](auto& object) {
     expect(bytes == sizeof object);
     return reinterpret_cast<std::byte*>(&object);
   };
-  expect(message.kind <= Message::kFarewell && message.slot < reach_.board.slots &&
+  expect(message.kind <= Message::kFarewell && message.buffer < net_.proxy_memory.buffers &&
          message.stage < kMaxChunks);
   switch (message.kind) {
     case Message::kPost:
-      expect(bytes >= sizeof(Header) && bytes <= sizeof(Manifest));
-      return reinterpret_cast<std::byte*>(&reach_.board.hole(message.slot, neighbour).manifest);
+      expect(bytes >= sizeof(Header) && bytes <= sizeof(NetPost));
+      return reinterpret_cast<std::byte*>(
+          &net_.proxy_memory.net_mailbox(message.buffer, neighbour).post);
     case Message::kChunk:
-      expect(message.offset >= 0 && message.offset <= reach_.ring_bytes &&
-             bytes <= static_cast<size_t>(reach_.ring_bytes - message.offset));
-      return reach_.ring(reach_.inbox, message.slot, neighbour) + message.offset;
+      expect(message.offset >= 0 && message.offset <= net_.ring_bytes &&
+             bytes <= static_cast<size_t>(net_.ring_bytes - message.offset));
+      return net_.ring(net_.inbox, message.buffer, neighbour) + message.offset;
     case Message::kHalted:
       return whole(letters_[neighbour].fault);
-    case Message::kNote:
+    case Message::kErrorText:
       return whole(letters_[neighbour].note);
     case Message::kMeeting:
       return whole(letters_[neighbour].attendance);
@@ -54,45 +55,45 @@ std::byte* Inbox::place(int neighbour, const Message& message, size_t bytes) {
 
 // Each store of an epoch is a release, which a kernel's acquire at system scope pairs with.
 void Inbox::deliver(int neighbour, const Message& message, size_t bytes) {
-  Pigeonhole& hole = reach_.board.hole(message.slot, neighbour);
-  Notice& notice = reach_.board.notice(neighbour);
+  NetMailbox& net_mailbox = net_.proxy_memory.net_mailbox(message.buffer, neighbour);
+  HaltNotice& halt_notice = net_.proxy_memory.halt_notice(neighbour);
   Standing& standing = standings_[neighbour];
   switch (message.kind) {
     case Message::kPost:
-      standing.posted_at.at(message.slot) = Clock::now();
-      return raise_epoch(hole.posted, message.epoch);
+      standing.posted_at.at(message.buffer) = Clock::now();
+      return raise_epoch(net_mailbox.posted, message.epoch);
     case Message::kChunk:
       if (on_gpu_ && bytes > 0) device_.flush_nic_writes();
       ++chunks_;
-      hole.filled[message.stage].bytes = static_cast<int64_t>(bytes);
-      return raise_epoch(hole.filled[message.stage].epoch, message.epoch);
+      net_mailbox.filled[message.stage].bytes = static_cast<int64_t>(bytes);
+      return raise_epoch(net_mailbox.filled[message.stage].epoch, message.epoch);
     case Message::kDrained:
-      return raise_epoch(hole.drained[message.stage], message.epoch);
+      return raise_epoch(net_mailbox.drained[message.stage], message.epoch);
     case Message::kCredit:
-      return raise_epoch(hole.credit, message.epoch);
+      return raise_epoch(net_mailbox.credit, message.epoch);
     case Message::kHalted:
-      notice.last_words = letters_[neighbour].fault;
-      return raise_epoch(notice.halted, message.epoch);
-    case Message::kNote:
-      return bulletin(neighbour).add_note(message.epoch, letters_[neighbour].note);
+      halt_notice.halt_reason = letters_[neighbour].fault;
+      return raise_epoch(halt_notice.halted, message.epoch);
+    case Message::kErrorText:
+      return status_page(neighbour).add_note(message.epoch, letters_[neighbour].note);
     case Message::kMeeting:
-      return bulletin(neighbour).attend(message.epoch, letters_[neighbour].attendance);
-    case Message::kPulse:
-      bulletin(neighbour).last_call.store(message.epoch);
-      return bulletin(neighbour).show_life();
+      return status_page(neighbour).attend(message.epoch, letters_[neighbour].attendance);
+    case Message::kHeartbeat:
+      status_page(neighbour).last_call.store(message.epoch);
+      return status_page(neighbour).show_life();
     case Message::kLost:
-      Bulletin::of(channels_.rank(), page_).lost.add(static_cast<int>(message.epoch));
+      StatusPage::of(ordered_link_.rank(), page_).lost.add(static_cast<int>(message.epoch));
       return;
     case Message::kHello:
-      bulletin(neighbour).show_life();
-      if (message.epoch != 0) channels_.note_gpu(neighbour);
-      return channels_.send(neighbour, {Message::kWelcome});
+      status_page(neighbour).show_life();
+      if (message.epoch != 0) ordered_link_.note_gpu(neighbour);
+      return ordered_link_.send(neighbour, {Message::kWelcome});
     case Message::kWelcome:
       standing.welcomed = true;
       return;
     case Message::kBye:
-      bulletin(neighbour).closed.store(true);
-      channels_.send(neighbour, {Message::kFarewell});
+      status_page(neighbour).closed.store(true);
+      ordered_link_.send(neighbour, {Message::kFarewell});
       [[fallthrough]];
     case Message::kFarewell:
       standing.over = true;
@@ -105,8 +106,8 @@ void Inbox::lose(int neighbour, const std::string& why) {
   standing.trouble = why;
 
   if (std::exchange(standing.over, true)) return;
-  Bulletin::of(channels_.rank(), page_).lost.add(channels_.rank_of(neighbour));
-  log_info(text("the connection to rank ", channels_.rank_of(neighbour), " is lost: ", why));
+  StatusPage::of(ordered_link_.rank(), page_).lost.add(ordered_link_.rank_of(neighbour));
+  log_info(text("the connection to rank ", ordered_link_.rank_of(neighbour), " is lost: ", why));
 }
 
 }  // namespace ferry

@@ -10,18 +10,19 @@ namespace ferry {
 // Raises an epoch that kernels read. The proxy and a recovering host may both be at it.
 void raise_epoch(uint64_t& epoch, uint64_t value);
 
-class Inbox final : public Channels::Receiver {
+class Inbox final : public OrderedLink::Receiver {
  public:
   // How far a connection has got.
   struct Standing {
     bool welcomed = false;                                      // Messages have gone both ways.
     bool over = false;                                          // It needs no more from this rank.
-    std::array<Clock::time_point, kMaxInFlight + 1> posted_at;  // By slot.
+    std::array<Clock::time_point, kMaxInFlight + 1> posted_at;  // By buffer.
     std::string trouble;                                        // Why it was lost.
   };
 
-  // `page` is this rank's: it has its own bulletin, and its copies of the neighbours'.
-  Inbox(const Reach& reach, Channels& channels, const Segment& page, Device& device, bool on_gpu);
+  // `page` is this rank's: it has its own status page, and its copies of the neighbours'.
+  Inbox(const NetHandle& net, OrderedLink& ordered_link, const Segment& page, Device& device,
+        bool on_gpu);
 
   std::byte* place(int neighbour, const Message& message, size_t bytes) override;
   void deliver(int neighbour, const Message& message, size_t bytes) override;
@@ -33,15 +34,15 @@ class Inbox final : public Channels::Receiver {
  private:
   struct Letter {
     Fault fault;
-    Note note;
+    ErrorText note;
     Attendance attendance;
   };
-  [[nodiscard]] Bulletin& bulletin(int neighbour) const {
-    return Bulletin::of(channels_.rank_of(neighbour), page_);
+  [[nodiscard]] StatusPage& status_page(int neighbour) const {
+    return StatusPage::of(ordered_link_.rank_of(neighbour), page_);
   }
 
-  Reach reach_;
-  Channels& channels_;
+  NetHandle net_;
+  OrderedLink& ordered_link_;
   const Segment& page_;
   Device& device_;
   bool on_gpu_;

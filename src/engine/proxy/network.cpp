@@ -5,15 +5,15 @@
 namespace ferry {
 namespace {
 
-constexpr int64_t kMapBytes = round_up(sizeof(Map), kCellAlignment);
+constexpr int64_t kMapBytes = round_up(sizeof(RelayMap), kCellAlignment);
 
 }  // namespace
 
 LinkSizes LinkSizes::of(const Settings& settings, int neighbours, int most_neighbours) {
   const int64_t ring = settings.ring_bytes(most_neighbours);
-  const int64_t rings = settings.slots() * ring;
+  const int64_t rings = settings.buffers() * ring;
   return {ring, round_up(2 * rings * neighbours + 1, 4096), round_up(kMapBytes + rings, 4096),
-          Board{nullptr, neighbours, settings.slots()}.bytes()};
+          ProxyMemory{nullptr, neighbours, settings.buffers()}.bytes()};
 }
 
 Network::Network(const Setup& setup, const OpenLink& open_link)
@@ -25,27 +25,27 @@ Network::Network(const Setup& setup, const OpenLink& open_link)
                            setup.topology.extremes().neighbours)) {
   const Topology& topology = setup.topology;
   const std::shared_ptr<void> current = device_->make_current();
-  link_ = open_link({device_->traits().bus_id, sizes_.boxes_bytes + sizes_.board_bytes,
+  link_ = open_link({device_->traits().bus_id, sizes_.boxes_bytes + sizes_.proxy_memory_bytes,
                      setup.one_host, topology.peer_of(rank_)});
 
-  std::byte* board = keep(device_->allocate_pinned(sizes_.board_bytes));
-  link_->expose({board, static_cast<size_t>(sizes_.board_bytes)}, /*on_gpu=*/false);
+  std::byte* proxy_memory = keep(device_->allocate_pinned(sizes_.proxy_memory_bytes));
+  link_->expose({proxy_memory, static_cast<size_t>(sizes_.proxy_memory_bytes)}, /*on_gpu=*/false);
 
   std::byte* own = keep(device_->allocate_private(sizes_.own_bytes));
-  device_->write(own, topology.map_for(rank_).get(), sizeof(Map));
+  device_->write(own, topology.map_for(rank_).get(), sizeof(RelayMap));
 
   const int neighbours = static_cast<int>(neighbours_.size());
-  const int slots = setup.settings.slots();
-  reach_ = {.map = reinterpret_cast<const Map*>(own),
-            .board = {board, neighbours, slots},
+  const int buffers = setup.settings.buffers();
+  net_ = {.map = reinterpret_cast<const RelayMap*>(own),
+          .proxy_memory = {proxy_memory, neighbours, buffers},
 
-            .own_rings = own + kMapBytes,
-            .ring_bytes = sizes_.ring_bytes,
-            .node = topology.node_of(rank_),
-            .nodes = topology.nodes(),
-            .waves = topology.waves(topology.node_of(rank_)),
-            .small_batch = setup.settings.small_batch,
-            .small_lanes = setup.budget.small_lanes};
+          .own_rings = own + kMapBytes,
+          .ring_bytes = sizes_.ring_bytes,
+          .node = topology.node_of(rank_),
+          .nodes = topology.nodes(),
+          .waves = topology.waves(topology.node_of(rank_)),
+          .small_batch = setup.settings.small_batch,
+          .small_channels = setup.budget.small_channels};
 }
 
 std::byte* Network::keep(std::shared_ptr<Segment> segment) {
@@ -80,10 +80,11 @@ void Network::connect(const std::function<Bytes(int rank)>& address_of, const Sh
   {
     const std::shared_ptr<void> current = device_->make_current();
     for (const int rank : neighbours_) link_->connect(rank, address_of(rank));
-    reach_.inbox = keep(allocate_boxes(sizes_.boxes_bytes));
-    reach_.outbox = reach_.inbox + sizes_.ring_bytes * reach_.board.slots * reach_.board.neighbours;
+    net_.inbox = keep(allocate_boxes(sizes_.boxes_bytes));
+    net_.outbox =
+        net_.inbox + sizes_.ring_bytes * net_.proxy_memory.buffers * net_.proxy_memory.neighbours;
   }
-  proxy_ = std::make_unique<Proxy>(Proxy::Setup{*link_, *device_, reach_, on_gpu_, shared.group,
+  proxy_ = std::make_unique<Proxy>(Proxy::Setup{*link_, *device_, net_, on_gpu_, shared.group,
                                                 rank_, neighbours_, shared.page, shared.report,
                                                 shared.bell, timeout_});
   transports_ = proxy_->await_neighbours(interrupted);
@@ -110,26 +111,26 @@ ferry_network Network::describe() const {
                         .connections = std::ssize(neighbours_),
                         .chunks_sent = proxy_->chunks_sent(),
                         .chunks_received = proxy_->chunks_received(),
-                        .messages_refused = proxy_->channels().refused(),
+                        .messages_refused = proxy_->ordered_link().refused(),
                         .proxy_seconds = proxy_->busy_seconds()};
   for (int neighbour = 0; neighbour < network.connections; ++neighbour) {
-    network.bytes_sent += proxy_->channels().bytes_sent(neighbour);
-    network.messages_sent += proxy_->channels().messages_sent(neighbour);
+    network.bytes_sent += proxy_->ordered_link().bytes_sent(neighbour);
+    network.messages_sent += proxy_->ordered_link().messages_sent(neighbour);
   }
   return network;
 }
 
 void Network::count_bytes_sent(int64_t* by_rank) const {
   for (int neighbour = 0; neighbour < std::ssize(neighbours_); ++neighbour) {
-    by_rank[neighbours_[neighbour]] = proxy_->channels().bytes_sent(neighbour);
+    by_rank[neighbours_[neighbour]] = proxy_->ordered_link().bytes_sent(neighbour);
   }
 }
 
-// The kernel behind a doorbell keeps its own deadline. It is woken well within a step of Patience,
-// so that blame falls rightly.
+// The kernel behind a doorbell keeps its own deadline. It is woken well within a step of
+// TimeoutTier, so that blame falls rightly.
 void Network::ring_stale_doorbells(bool all) {
   for (size_t ticket = 0; ticket < silences_.size(); ++ticket) {
-    const std::atomic_ref silent(reach_.board.doorbells().silent[ticket]);
+    const std::atomic_ref silent(net_.proxy_memory.doorbells().silent[ticket]);
     Silence& silence = silences_.at(ticket);
     uint64_t value = silent.load();
     if (value != silence.value) silence = {value, after(timeout_ / 8)};
@@ -139,9 +140,9 @@ void Network::ring_stale_doorbells(bool all) {
 }
 
 void Network::grant_credit(uint64_t sequence) {
-  for (int slot = 0; slot < reach_.board.slots; ++slot) {
-    for (int neighbour = 0; neighbour < reach_.board.neighbours; ++neighbour) {
-      raise_epoch(reach_.board.hole(slot, neighbour).credit, sequence);
+  for (int buffer = 0; buffer < net_.proxy_memory.buffers; ++buffer) {
+    for (int neighbour = 0; neighbour < net_.proxy_memory.neighbours; ++neighbour) {
+      raise_epoch(net_.proxy_memory.net_mailbox(buffer, neighbour).credit, sequence);
     }
   }
 }

@@ -13,10 +13,10 @@ struct LinkSizes {
   int64_t ring_bytes;
   int64_t boxes_bytes;  // The inbox and the outbox.
   int64_t own_bytes;    // The map and the rank's own rings, on the device.
-  int64_t board_bytes;
+  int64_t proxy_memory_bytes;
 
   static LinkSizes of(const Settings& settings, int neighbours, int most_neighbours);
-  [[nodiscard]] int64_t total() const { return boxes_bytes + own_bytes + board_bytes; }
+  [[nodiscard]] int64_t total() const { return boxes_bytes + own_bytes + proxy_memory_bytes; }
 };
 
 class Network {
@@ -44,7 +44,7 @@ class Network {
   void connect(const std::function<Bytes(int rank)>& address_of, const Shared& shared,
                const Interrupted& interrupted);
 
-  [[nodiscard]] const Reach& reach() const { return reach_; }
+  [[nodiscard]] const NetHandle& net() const { return net_; }
   [[nodiscard]] const LinkTraits& traits() const { return link_->traits(); }
   // To a neighbour, by its rank.
   [[nodiscard]] const Transport& transport(int rank) const;
@@ -54,8 +54,8 @@ class Network {
   void count_bytes_sent(int64_t* by_rank) const;
 
   // For a trace.
-  [[nodiscard]] const Gauge& gauge(int neighbour) const {
-    return proxy_->channels().gauge(neighbour);
+  [[nodiscard]] const RateMeter& rate_meter(int neighbour) const {
+    return proxy_->ordered_link().rate_meter(neighbour);
   }
   void keep_delays() { proxy_->keep_delays(); }
   std::vector<Proxy::Delay> take_delays() { return proxy_->take_delays(); }
@@ -82,7 +82,7 @@ class Network {
   std::vector<int> neighbours_;
   LinkSizes sizes_;
   Segments segments_;
-  Reach reach_{};
+  NetHandle net_{};
   bool on_gpu_ = false;
   std::vector<Transport> transports_;
   std::array<Silence, kTickets> silences_{};

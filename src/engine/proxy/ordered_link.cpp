@@ -18,13 +18,14 @@ bool overlap(std::span<const std::byte> a, std::span<const std::byte> b) {
 
 }  // namespace
 
-Channels::Channels(Link& link, const Nonce& group, int rank, const std::vector<int>& neighbours)
-    : link_(link), group_(group), rank_(rank), channels_(neighbours.size()) {
-  for (size_t i = 0; i < neighbours.size(); ++i) channels_[i].rank = neighbours[i];
+OrderedLink::OrderedLink(Link& link, const Nonce& group, int rank,
+                         const std::vector<int>& neighbours)
+    : link_(link), group_(group), rank_(rank), ordered_link_(neighbours.size()) {
+  for (size_t i = 0; i < neighbours.size(); ++i) ordered_link_[i].rank = neighbours[i];
 }
 
-void Channels::send(int neighbour, const Message& message, Bytes payload) {
-  Channel& channel = channels_[neighbour];
+void OrderedLink::send(int neighbour, const Message& message, Bytes payload) {
+  Channel& channel = ordered_link_[neighbour];
   if (channel.lost) return;
   const Envelope envelope{kProtocolVersion, rank_,
                           group_,           static_cast<uint64_t>(channel.sent++),
@@ -38,18 +39,18 @@ void Channels::send(int neighbour, const Message& message, Bytes payload) {
   }
 }
 
-Channels::Channel* Channels::open_channel(int rank) {
-  const auto found = std::ranges::lower_bound(channels_, rank, {}, &Channel::rank);
-  return found != channels_.end() && found->rank == rank && !found->lost ? &*found : nullptr;
+OrderedLink::Channel* OrderedLink::open_channel(int rank) {
+  const auto found = std::ranges::lower_bound(ordered_link_, rank, {}, &Channel::rank);
+  return found != ordered_link_.end() && found->rank == rank && !found->lost ? &*found : nullptr;
 }
 
-void Channels::list(Channel& channel) {
+void OrderedLink::list(Channel& channel) {
   if (!std::exchange(channel.listed, true)) {
-    busy_.push_back(static_cast<int>(&channel - channels_.data()));
+    busy_.push_back(static_cast<int>(&channel - ordered_link_.data()));
   }
 }
 
-void Channels::on_message(Bytes envelope, std::unique_ptr<Payload> payload) {
+void OrderedLink::on_message(Bytes envelope, std::unique_ptr<Payload> payload) {
   Envelope label{};
   if (envelope.size() == sizeof label) std::memcpy(&label, envelope.data(), sizeof label);
   const bool ours = label.version == kProtocolVersion && label.group == group_;
@@ -64,17 +65,17 @@ void Channels::on_message(Bytes envelope, std::unique_ptr<Payload> payload) {
   list(*channel);
 }
 
-void Channels::on_lost(int peer, const std::string& why) {
+void OrderedLink::on_lost(int peer, const std::string& why) {
   if (Channel* channel = open_channel(peer); channel != nullptr) {
     channel->broken = why.empty() ? "the connection broke" : why;
     list(*channel);
   }
 }
 
-bool Channels::progress(Receiver& receiver) {
+bool OrderedLink::progress(Receiver& receiver) {
   bool moved = link_.progress(*this);
   std::erase_if(busy_, [&](int neighbour) {
-    Channel& channel = channels_[neighbour];
+    Channel& channel = ordered_link_[neighbour];
     try {
       while (advance(neighbour, receiver)) moved = true;
     } catch (const Error& error) {
@@ -91,15 +92,15 @@ bool Channels::progress(Receiver& receiver) {
   return moved;
 }
 
-bool Channels::advance(int neighbour, Receiver& receiver) {
+bool OrderedLink::advance(int neighbour, Receiver& receiver) {
   if (start_next(neighbour, receiver)) return true;
-  Channel& channel = channels_[neighbour];
+  Channel& channel = ordered_link_[neighbour];
   if (channel.started == 0) return false;
   const Incoming& first = channel.queue.front();
   const Payload::State state = first.payload ? first.payload->state() : Payload::State::kLanded;
   if (state == Payload::State::kMoving) return false;
   if (state == Payload::State::kFailed) throw Error(FERRY_ERROR_PEER, "a transfer failed");
-  channel.gauge.note(first.sent_ns, nanoseconds_of(Clock::now()), std::ssize(first.to));
+  channel.rate_meter.note(first.sent_ns, nanoseconds_of(Clock::now()), std::ssize(first.to));
   receiver.deliver(neighbour, first.message, first.to.size());
   channel.queue.pop_front();
   --channel.started;
@@ -109,8 +110,8 @@ bool Channels::advance(int neighbour, Receiver& receiver) {
 
 // Payloads land side by side, but never two in one place: what is left of an operation that failed
 // must not land on top of a later one's.
-bool Channels::start_next(int neighbour, Receiver& receiver) {
-  Channel& channel = channels_[neighbour];
+bool OrderedLink::start_next(int neighbour, Receiver& receiver) {
+  Channel& channel = ordered_link_[neighbour];
   if (channel.started == channel.queue.size() || !channel.queue[channel.started].here) return false;
   Incoming& next = channel.queue[channel.started];
   const size_t bytes = next.payload ? next.payload->bytes() : 0;

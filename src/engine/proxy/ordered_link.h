@@ -18,12 +18,12 @@ struct Envelope {
   Nonce group;
   uint64_t number;  // Among the source's messages to this rank, from 0.
   Message message;
-  uint64_t sent_ns;  // By the source's Clock. Only a Gauge reads it.
+  uint64_t sent_ns;  // By the source's Clock. Only a RateMeter reads it.
 };
 static_assert(sizeof(Envelope) <= Link::kLargestEnvelope);
 
 // The thread that drives the link makes every call. Any may read the counters.
-class Channels final : private Link::Listener {
+class OrderedLink final : private Link::Listener {
  public:
   class Receiver {
    public:
@@ -39,23 +39,27 @@ class Channels final : private Link::Listener {
   };
 
   // `neighbours` are their ranks, in order.
-  Channels(Link& link, const Nonce& group, int rank, const std::vector<int>& neighbours);
+  OrderedLink(Link& link, const Nonce& group, int rank, const std::vector<int>& neighbours);
 
   [[nodiscard]] int rank() const { return rank_; }
-  [[nodiscard]] int count() const { return static_cast<int>(channels_.size()); }
-  [[nodiscard]] int rank_of(int neighbour) const { return channels_[neighbour].rank; }
+  [[nodiscard]] int count() const { return static_cast<int>(ordered_link_.size()); }
+  [[nodiscard]] int rank_of(int neighbour) const { return ordered_link_[neighbour].rank; }
 
   // The payload must stay as it is until the neighbour has it. After a failure it may not, but
   // nobody then reads what lands.
   void send(int neighbour, const Message& message, Bytes payload = {});
   // Its chunks land in GPU memory.
-  void note_gpu(int neighbour) { channels_[neighbour].on_gpu = true; }
+  void note_gpu(int neighbour) { ordered_link_[neighbour].on_gpu = true; }
   // Returns whether anything happened.
   bool progress(Receiver& receiver);
 
-  [[nodiscard]] int64_t bytes_sent(int neighbour) const { return channels_[neighbour].bytes_sent; }
-  [[nodiscard]] int64_t messages_sent(int neighbour) const { return channels_[neighbour].sent; }
-  [[nodiscard]] const Gauge& gauge(int neighbour) const { return channels_[neighbour].gauge; }
+  [[nodiscard]] int64_t bytes_sent(int neighbour) const {
+    return ordered_link_[neighbour].bytes_sent;
+  }
+  [[nodiscard]] int64_t messages_sent(int neighbour) const { return ordered_link_[neighbour].sent; }
+  [[nodiscard]] const RateMeter& rate_meter(int neighbour) const {
+    return ordered_link_[neighbour].rate_meter;
+  }
   [[nodiscard]] int64_t refused() const { return refused_; }
 
  private:
@@ -70,7 +74,7 @@ class Channels final : private Link::Listener {
     int rank = 0;
     std::atomic<int64_t> sent;
     std::atomic<int64_t> bytes_sent;
-    Gauge gauge;
+    RateMeter rate_meter;
     uint64_t delivered = 0;
     std::deque<Incoming> queue;  // From message `delivered` on, with gaps.
     size_t started = 0;          // The queue's first so many are landing, or have landed.
@@ -90,7 +94,7 @@ class Channels final : private Link::Listener {
   Link& link_;
   Nonce group_;
   int rank_;
-  std::vector<Channel> channels_;
+  std::vector<Channel> ordered_link_;
   std::vector<int> busy_;  // Neighbours with something in their queues, or broken.
   std::atomic<int64_t> refused_;
 };

@@ -24,10 +24,10 @@ Bytes bytes_of(const T& object) {
 
 Proxy::Proxy(const Setup& setup)
     : setup_(setup),
-      board_(setup_.reach.board),
-      bulletin_(Bulletin::of(setup.rank, setup.page)),
-      channels_(setup.link, setup.group, setup.rank, setup.neighbours),
-      inbox_(setup.reach, channels_, setup.page, setup.device, setup.on_gpu) {
+      proxy_memory_(setup_.net.proxy_memory),
+      status_page_(StatusPage::of(setup.rank, setup.page)),
+      ordered_link_(setup.link, setup.group, setup.rank, setup.neighbours),
+      inbox_(setup.net, ordered_link_, setup.page, setup.device, setup.on_gpu) {
   thread_ = start_thread([this] { run(); });
 }
 
@@ -65,7 +65,7 @@ void Proxy::run() {
     leave();
   } catch (const std::exception& error) {
     log_warning(text("rank ", setup_.rank, " has lost its link: ", error.what()));
-    bulletin_.lost.add(setup_.rank);
+    status_page_.lost.add(setup_.rank);
   }
 }
 
@@ -75,8 +75,8 @@ void Proxy::greet() {
   const double patience = std::clamp(setup_.timeout, 10.0, 60.0);
   const auto deadline = after(patience);
   std::vector<Transport> transports;
-  for (int neighbour = 0; neighbour < channels_.count(); ++neighbour) {
-    const int rank = channels_.rank_of(neighbour);
+  for (int neighbour = 0; neighbour < ordered_link_.count(); ++neighbour) {
+    const int rank = ordered_link_.rank_of(neighbour);
     for (const Inbox::Standing& standing = inbox_.standing(neighbour); !standing.welcomed;) {
       if (standing.over || stopping_.load() || Clock::now() > deadline) {
         blame_environment(
@@ -84,7 +84,7 @@ void Proxy::greet() {
             standing.trouble.empty() ? text("no answer in ", patience, " s") : standing.trouble,
             ". Check the route between the two, or choose with FERRY_NIC and FERRY_INTERFACE");
       }
-      if (!channels_.progress(inbox_)) setup_.link.sleep(10ms);
+      if (!ordered_link_.progress(inbox_)) setup_.link.sleep(10ms);
     }
     transports.push_back(setup_.link.transport(rank));
   }
@@ -93,10 +93,10 @@ void Proxy::greet() {
 
 void Proxy::serve() {
   for (auto active = Clock::now(); !stopping_.load();) {
-    const uint64_t earlier = orders_ + inbox_.chunks();
+    const uint64_t earlier = commands_ + inbox_.chunks();
     if (!step()) {
       rest(Clock::now() - active);
-    } else if (orders_ + inbox_.chunks() != earlier) {  // Pulses do not keep it awake.
+    } else if (commands_ + inbox_.chunks() != earlier) {  // Pulses do not keep it awake.
       active = Clock::now();
     }
   }
@@ -108,10 +108,11 @@ void Proxy::leave() {
   broadcast({Message::kBye});
   const double patience = std::min(setup_.timeout, 10.0);
   auto deadline = after(patience);
-  for (int neighbour = 0; neighbour < channels_.count() && Clock::now() < deadline;) {
-    if (inbox_.standing(neighbour).over || bulletin_.lost.has(channels_.rank_of(neighbour))) {
+  for (int neighbour = 0; neighbour < ordered_link_.count() && Clock::now() < deadline;) {
+    if (inbox_.standing(neighbour).over ||
+        status_page_.lost.has(ordered_link_.rank_of(neighbour))) {
       ++neighbour;
-    } else if (channels_.progress(inbox_)) {
+    } else if (ordered_link_.progress(inbox_)) {
       deadline = after(patience);
     } else {
       setup_.link.sleep(10ms);
@@ -122,9 +123,9 @@ void Proxy::leave() {
 
 bool Proxy::step() {
   const auto begun = Clock::now();
-  if (begun >= next_pulse_) send_pulses();
+  if (begun >= next_heartbeat_) send_heartbeats();
   const bool sent = send_news();
-  const bool received = channels_.progress(inbox_);
+  const bool received = ordered_link_.progress(inbox_);
   if (received) setup_.device.ring(setup_.bell);
   ring_doorbells();
   if (!sent && !received) return false;
@@ -144,104 +145,105 @@ void Proxy::rest(Clock::duration idle) {
 
 // A halt and a meeting must follow every order before them, so they are read first and sent last.
 bool Proxy::send_news() {
-  const uint64_t meeting = bulletin_.meeting.load();
+  const uint64_t meeting = status_page_.meeting.load();
   const uint64_t halted = acquire(setup_.report.halted);
-  const bool ordered = take_orders();
+  const bool ordered = take_commands();
   const bool lost = send_losses();
-  const bool any = send_notes() || ordered || lost || halted > halted_ || meeting > meeting_;
+  const bool any = send_error_texts() || ordered || lost || halted > halted_ || meeting > meeting_;
   if (halted > halted_) {
     halted_ = halted;
     broadcast({Message::kHalted, 0, 0, halted}, bytes_of(setup_.report.fault));
   }
   while (meeting_ < meeting) {
-    const Attendance& value = bulletin_.values.at(++meeting_ % 2);
+    const Attendance& value = status_page_.values.at(++meeting_ % 2);
     broadcast({Message::kMeeting, 0, 0, meeting_}, bytes_of(value));
   }
   return any;
 }
 
-bool Proxy::send_notes() {
+bool Proxy::send_error_texts() {
   const uint64_t first = notes_;
-  while (notes_ < bulletin_.last_note.load()) {
-    const Note& note = bulletin_.notes.at(++notes_ % Bulletin::kNotes);
-    broadcast({Message::kNote, 0, 0, notes_}, bytes_of(note));
+  while (notes_ < status_page_.last_error_text.load()) {
+    const ErrorText& note = status_page_.notes.at(++notes_ % StatusPage::kErrorTexts);
+    broadcast({Message::kErrorText, 0, 0, notes_}, bytes_of(note));
   }
   return notes_ > first;
 }
 
 // Every rank passes on what it learns, so the news reaches ranks whose relay is the one that died.
 bool Proxy::send_losses() {
-  const std::vector<int> ranks = bulletin_.lost.since(losses_);
+  const std::vector<int> ranks = status_page_.lost.since(losses_);
   if (ranks.empty()) return false;
   losses_ += ranks.size();
   for (const int rank : ranks) broadcast({Message::kLost, 0, 0, static_cast<uint64_t>(rank)});
-  report_losses(bulletin_, setup_.report);
+  report_losses(status_page_, setup_.report);
   setup_.device.ring(setup_.bell);
   return true;
 }
 
 // Few pile up for a neighbour that has stopped.
-void Proxy::send_pulses() {
-  next_pulse_ = Clock::now() + 250ms;
-  for (int neighbour = 0; neighbour < channels_.count(); ++neighbour) {
+void Proxy::send_heartbeats() {
+  next_heartbeat_ = Clock::now() + 250ms;
+  for (int neighbour = 0; neighbour < ordered_link_.count(); ++neighbour) {
     const double silence =
-        Bulletin::of(channels_.rank_of(neighbour), setup_.page).seconds_of_silence();
-    if (silence < 2 || pulses_ % 64 == 0) {
-      channels_.send(neighbour, {Message::kPulse, 0, 0, bulletin_.last_call.load()});
+        StatusPage::of(ordered_link_.rank_of(neighbour), setup_.page).seconds_of_silence();
+    if (silence < 2 || heartbeats_ % 64 == 0) {
+      ordered_link_.send(neighbour, {Message::kHeartbeat, 0, 0, status_page_.last_call.load()});
     }
   }
-  ++pulses_;
+  ++heartbeats_;
 }
 
-bool Proxy::take_orders() {
-  const uint64_t first = orders_;
-  for (; acquire(board_.order(orders_ + 1).number) == orders_ + 1; ++orders_) {
-    const Order order = board_.order(orders_ + 1);
-    const Message& message = order.message;
-    const Reach& reach = setup_.reach;
+bool Proxy::take_commands() {
+  const uint64_t first = commands_;
+  for (; acquire(proxy_memory_.command(commands_ + 1).number) == commands_ + 1; ++commands_) {
+    const ProxyCommand command = proxy_memory_.command(commands_ + 1);
+    const Message& message = command.message;
+    const NetHandle& net = setup_.net;
     if (message.kind == Message::kPost) {
-      send_notes();  // The header may name one.
-      broadcast(message,
-                bytes_of(board_.hole(message.slot, reach.self()).manifest).first(order.bytes));
-      if (order.doorbell >= 0) vigils_.push_back({order, Clock::now()});
+      send_error_texts();  // The header may name one.
+      broadcast(message, bytes_of(proxy_memory_.net_mailbox(message.buffer, net.self()).post)
+                             .first(command.bytes));
+      if (command.doorbell >= 0) pending_doorbells_.push_back({command, Clock::now()});
     } else if (message.kind == Message::kCredit) {
       broadcast(message);
     } else {
-      const std::byte* ring = reach.ring(reach.outbox, message.slot, order.neighbour);
-      channels_.send(order.neighbour, message,
-                     {ring + message.offset, static_cast<size_t>(order.bytes)});
+      const std::byte* ring = net.ring(net.outbox, message.buffer, command.neighbour);
+      ordered_link_.send(command.neighbour, message,
+                         {ring + message.offset, static_cast<size_t>(command.bytes)});
       if (message.kind == Message::kChunk) ++chunks_sent_;
     }
   }
-  return orders_ > first;
+  return commands_ > first;
 }
 
 void Proxy::broadcast(const Message& message, Bytes payload) {
-  for (int neighbour = 0; neighbour < channels_.count(); ++neighbour) {
-    channels_.send(neighbour, message, payload);
+  for (int neighbour = 0; neighbour < ordered_link_.count(); ++neighbour) {
+    ordered_link_.send(neighbour, message, payload);
   }
 }
 
 // A doorbell only saves an SM from waiting. The kernel behind it checks every epoch for itself.
 void Proxy::ring_doorbells() {
-  std::erase_if(vigils_, [&](const Vigil& vigil) {
-    if (!worth_waking(vigil.post)) return false;
-    std::atomic_ref(board_.doorbells().silent[vigil.post.doorbell]).store(0);
-    if (keeps_delays_.load()) note_delay(vigil);
+  std::erase_if(pending_doorbells_, [&](const PendingDoorbell& pending) {
+    if (!worth_waking(pending.post)) return false;
+    std::atomic_ref(proxy_memory_.doorbells().silent[pending.post.doorbell]).store(0);
+    if (keeps_delays_.load()) note_delay(pending);
     return true;
   });
 }
 
-void Proxy::note_delay(const Vigil& vigil) {
+void Proxy::note_delay(const PendingDoorbell& pending) {
   constexpr size_t kMostDelays = 4096;  // In case the trace's disk stalls.
-  const Message& post = vigil.post.message;
+  const Message& post = pending.post.message;
   Delay delay{post.epoch, {}};
-  for (int neighbour = 0; neighbour < channels_.count(); ++neighbour) {
-    const bool here = acquire(board_.hole(post.slot, neighbour).posted) >= post.epoch;
-    const auto until = here ? inbox_.standing(neighbour).posted_at.at(post.slot) : Clock::now();
-    if (until <= vigil.since) continue;
-    delay.late.emplace_back(channels_.rank_of(neighbour),
-                            std::chrono::nanoseconds(until - vigil.since).count());
+  for (int neighbour = 0; neighbour < ordered_link_.count(); ++neighbour) {
+    const bool here =
+        acquire(proxy_memory_.net_mailbox(post.buffer, neighbour).posted) >= post.epoch;
+    const auto until = here ? inbox_.standing(neighbour).posted_at.at(post.buffer) : Clock::now();
+    if (until <= pending.since) continue;
+    delay.late.emplace_back(ordered_link_.rank_of(neighbour),
+                            std::chrono::nanoseconds(until - pending.since).count());
   }
   const std::scoped_lock lock(delays_mutex_);
   if (!delay.late.empty() && delays_.size() < kMostDelays) delays_.push_back(std::move(delay));
@@ -252,12 +254,14 @@ std::vector<Proxy::Delay> Proxy::take_delays() {
   return std::exchange(delays_, {});
 }
 
-bool Proxy::worth_waking(const Order& post) const {
+bool Proxy::worth_waking(const ProxyCommand& post) const {
   if (stopping_.load() || halted_ >= post.generation) return true;
   bool all = true;
-  for (int neighbour = 0; neighbour < channels_.count(); ++neighbour) {
-    if (acquire(board_.hole(post.message.slot, neighbour).posted) >= post.message.epoch) continue;
-    if (acquire(board_.notice(neighbour).halted) >= post.generation) return true;
+  for (int neighbour = 0; neighbour < ordered_link_.count(); ++neighbour) {
+    if (acquire(proxy_memory_.net_mailbox(post.message.buffer, neighbour).posted) >=
+        post.message.epoch)
+      continue;
+    if (acquire(proxy_memory_.halt_notice(neighbour).halted) >= post.generation) return true;
     all = false;
   }
   return all;

@@ -15,7 +15,7 @@ class Proxy {
   struct Setup {
     Link& link;
     Device& device;
-    Reach reach;
+    NetHandle net;
     bool on_gpu;  // The inbox and the outbox.
     Nonce group;
     int rank;
@@ -42,20 +42,20 @@ class Proxy {
 
   // Waits until every neighbour has answered, and gives the transport to each.
   std::vector<Transport> await_neighbours(const Interrupted& interrupted);
-  // There is news in the orders, the report or the bulletin.
+  // There is news in the orders, the report or the status page.
   void nudge();
   // For a trace. Any thread may call these.
   void keep_delays() { keeps_delays_.store(true); }
   std::vector<Delay> take_delays();
 
-  [[nodiscard]] const Channels& channels() const { return channels_; }
+  [[nodiscard]] const OrderedLink& ordered_link() const { return ordered_link_; }
   [[nodiscard]] int64_t chunks_sent() const { return chunks_sent_; }
   [[nodiscard]] int64_t chunks_received() const { return inbox_.chunks(); }
   [[nodiscard]] double busy_seconds() const { return static_cast<double>(busy_ns_) * 1e-9; }
 
  private:
-  struct Vigil {
-    Order post;
+  struct PendingDoorbell {
+    ProxyCommand post;
     Clock::time_point since;
   };
 
@@ -66,28 +66,29 @@ class Proxy {
   bool step();
   void rest(Clock::duration idle);
   bool send_news();
-  bool send_notes();
+  bool send_error_texts();
   bool send_losses();
-  void send_pulses();
-  bool take_orders();
+  void send_heartbeats();
+  bool take_commands();
   void broadcast(const Message& message, Bytes payload = {});
   void ring_doorbells();
-  [[nodiscard]] bool worth_waking(const Order& post) const;
-  void note_delay(const Vigil& vigil);
+  [[nodiscard]] bool worth_waking(const ProxyCommand& post) const;
+  void note_delay(const PendingDoorbell& pending);
 
   Setup setup_;
-  const Board& board_;
-  Bulletin& bulletin_;
-  Channels channels_;
+  const ProxyMemory& proxy_memory_;
+  StatusPage& status_page_;
+  OrderedLink ordered_link_;
   Inbox inbox_;
-  Clock::time_point next_pulse_;
-  uint64_t pulses_ = 0;
-  uint64_t orders_ = 0;  // Each of these five has been passed on.
+  Clock::time_point next_heartbeat_;
+  uint64_t heartbeats_ = 0;
+  uint64_t commands_ = 0;  // Each of these five has been passed on.
   size_t losses_ = 0;
   uint64_t notes_ = 0;
   uint64_t meeting_ = 0;
   uint64_t halted_ = 0;
-  std::vector<Vigil> vigils_;  // Posts whose streams may be waiting for the neighbours'.
+  std::vector<PendingDoorbell>
+      pending_doorbells_;  // Posts whose streams may be waiting for the neighbours'.
   std::atomic<bool> keeps_delays_;
   std::mutex delays_mutex_;
   std::vector<Delay> delays_;

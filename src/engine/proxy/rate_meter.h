@@ -8,7 +8,7 @@
 
 namespace ferry {
 
-class Gauge {
+class RateMeter {
  public:
   // One thread calls this, for each message in turn. `sent` is by the neighbour's clock.
   void note(uint64_t sent, int64_t now, int64_t bytes) {

@@ -40,7 +40,7 @@ std::string trace_name(const Node& node) {
   return text(group_name(node), "-rank", node.rank(), ".trace");
 }
 
-std::string describe_rank(const Node& node, bool prints) {
+std::string describe_rank(const Node& node, bool fingerprints) {
   const Settings& settings = node.settings();
   const Network* network = node.network();
   const std::chrono::nanoseconds started = std::chrono::system_clock::now().time_since_epoch();
@@ -52,7 +52,7 @@ std::string describe_rank(const Node& node, bool prints) {
                  {"started_ns", started.count()},
                  {"device", settings.device == FERRY_DEVICE_CUDA ? "cuda" : "cpu"},
                  {"reduction", settings.reduction == FERRY_REDUCTION_EXACT ? "exact" : "fast"},
-                 {"fingerprints", prints},
+                 {"fingerprints", fingerprints},
                  {"links", links_of(network)},
                  {"fallback", network != nullptr ? network->traits().fallback : ""},
                  {"transport", variable("FERRY_TRANSPORT")},

@@ -6,14 +6,14 @@
 namespace ferry {
 
 // All but the steps, and the flags that depend on the launch.
-Label label_of(const DispatchCall& call);
-Label label_of(const CombineCall& call);
-Label label_of(const ControlCall& call);
+LaunchLabel label_of(const DispatchCall& call);
+LaunchLabel label_of(const CombineCall& call);
+LaunchLabel label_of(const ControlCall& call);
 
 // The fingerprints to take before the send step, and after the receive step.
-PrintCall inputs_of(const DispatchCall& call);
-PrintCall inputs_of(const CombineCall& call);
-PrintCall outputs_of(const DispatchCall& call);
-PrintCall outputs_of(const CombineCall& call);
+FingerprintCall inputs_of(const DispatchCall& call);
+FingerprintCall inputs_of(const CombineCall& call);
+FingerprintCall outputs_of(const DispatchCall& call);
+FingerprintCall outputs_of(const CombineCall& call);
 
 }  // namespace ferry

@@ -17,10 +17,10 @@ void push(const char* /*name*/) {}
 void pop() {}
 #endif
 
-const char* name_of(int op, uint32_t steps) {
-  const bool sends = (steps & kSend) != 0;
-  const bool receives = (steps & kReceive) != 0;
-  if ((steps & kHalt) != 0) return "ferry halt";
+const char* name_of(int op, uint32_t phases) {
+  const bool sends = (phases & kSend) != 0;
+  const bool receives = (phases & kReceive) != 0;
+  if ((phases & kHalt) != 0) return "ferry halt";
   if (op == FERRY_OP_CHECK) return "ferry check";
   if (op == FERRY_OP_DISPATCH) {
     if (sends) return receives ? "ferry dispatch" : "ferry dispatch send";
@@ -32,7 +32,7 @@ const char* name_of(int op, uint32_t steps) {
 
 }  // namespace
 
-Range::Range(int op, uint32_t steps) { push(name_of(op, steps)); }
+Range::Range(int op, uint32_t phases) { push(name_of(op, phases)); }
 
 Range::~Range() { pop(); }
 

@@ -7,7 +7,7 @@ namespace ferry {
 
 class Range {
  public:
-  Range(int op, uint32_t steps);
+  Range(int op, uint32_t phases);
   Range(const Range&) = delete;
   Range& operator=(const Range&) = delete;
   ~Range();

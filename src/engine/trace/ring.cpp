@@ -4,7 +4,7 @@
 
 namespace ferry {
 
-ReadingRing::Age ReadingRing::load(uint64_t position, uint64_t& word) const {
+SampleRing::Age SampleRing::load(uint64_t position, uint64_t& word) const {
   const uint64_t lap = uint64_t{1} << bits_;
   word = std::atomic_ref(words_[position & (lap - 1)]).load(std::memory_order_relaxed);
   const uint64_t written_in = word >> RingWord::kLapShift << RingWord::kLapShift;
@@ -13,9 +13,9 @@ ReadingRing::Age ReadingRing::load(uint64_t position, uint64_t& word) const {
   return written_in == lap_before ? Age::kUnwritten : Age::kOverwritten;
 }
 
-std::span<const uint64_t> ReadingRing::next() {
+std::span<const uint64_t> SampleRing::next() {
   values_.clear();
-  for (uint64_t word = 0; values_.empty() || values_.size() < values_[ReadingLayout::kLength];) {
+  for (uint64_t word = 0; values_.empty() || values_.size() < values_[SampleLayout::kLength];) {
     const Age age = load(position_ + values_.size(), word);
     if (age == Age::kUnwritten) return {};
     if (age == Age::kOverwritten) {

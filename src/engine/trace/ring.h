@@ -9,9 +9,9 @@
 
 namespace ferry {
 
-class ReadingRing {
+class SampleRing {
  public:
-  ReadingRing(uint64_t* words, int bits) : words_(words), bits_(bits) {}
+  SampleRing(uint64_t* words, int bits) : words_(words), bits_(bits) {}
 
   // The next whole reading's values, or nothing if it has not come yet.
   std::span<const uint64_t> next();

@@ -15,11 +15,11 @@ namespace {
 // two longest readings, and the other those of some ten thousand launches among eight ranks.
 constexpr int kHostRingBits = 14;
 constexpr int kGpuRingBits = 20;
-static_assert(2 * (ReadingLayout::of(kMaxRanks, kMaxRanks, kMaxPeers).load + kMaxPlaces) <
+static_assert(2 * (SampleLayout::of(kMaxRanks, kMaxRanks, kMaxPeers).load + kMaxPhysicalExperts) <
               1 << kHostRingBits);
 
 // Where launches return only when they are done, the caller's thread reads the ledger.
-constexpr cpu::TeamSetup kCaller{.count = 1};
+constexpr cpu::CtaSetup kCaller{.count = 1};
 
 int64_t most_bytes() {
   const std::string given = variable("FERRY_TRACE_MB");
@@ -33,12 +33,12 @@ int64_t most_bytes() {
   return int64_t{megabytes} << 20;
 }
 
-int local_experts(const Label& label) {
-  return static_cast<int>(label.field[Label::kLocalExperts]);
+int local_experts(const LaunchLabel& label) {
+  return static_cast<int>(label.field[LaunchLabel::kLocalExperts]);
 }
 
-ReadingLayout layout_of(const Context& context) {
-  return ReadingLayout::of(context.ranks, context.reach.board.neighbours, context.peers);
+SampleLayout layout_of(const Context& context) {
+  return SampleLayout::of(context.ranks, context.net.proxy_memory.neighbours, context.peers);
 }
 
 }  // namespace
@@ -46,14 +46,14 @@ ReadingLayout layout_of(const Context& context) {
 std::optional<TraceSetup> TraceSetup::from_environment(Device& device) {
   const std::string folder = variable("FERRY_TRACE");
   if (folder.empty()) return std::nullopt;
-  const std::string prints = variable("FERRY_TRACE_FINGERPRINTS");
-  require(prints.empty() || prints == "0" || prints == "1", "FERRY_TRACE_FINGERPRINTS is '", prints,
-          "', but must be 0 or 1");
-  TraceSetup setup{folder, ferry::most_bytes(), prints == "1",
+  const std::string fingerprints = variable("FERRY_TRACE_FINGERPRINTS");
+  require(fingerprints.empty() || fingerprints == "0" || fingerprints == "1",
+          "FERRY_TRACE_FINGERPRINTS is '", fingerprints, "', but must be 0 or 1");
+  TraceSetup setup{folder, ferry::most_bytes(), fingerprints == "1",
                    device.traits().index >= 0 ? kGpuRingBits : kHostRingBits};
   TraceFile::prepare(setup.folder);
-  setup.ledger = device.allocate_private(sizeof(Ledger));
-  device.zero(setup.ledger->data(), sizeof(Ledger));
+  setup.counters = device.allocate_private(sizeof(TraceCounters));
+  device.zero(setup.counters->data(), sizeof(TraceCounters));
   setup.ring = device.allocate_pinned(int64_t{sizeof(uint64_t)} << setup.ring_bits);
   return setup;
 }
@@ -64,10 +64,10 @@ Tracer::Tracer(TraceSetup setup, const Node& node, Executor& executor, Context& 
       executor_(executor),
       context_(context),
       ring_(reinterpret_cast<uint64_t*>(setup_.ring->data()), setup_.ring_bits),
-      scribe_(node, setup_.folder, setup_.most_bytes, setup_.prints, layout_of(context)) {
-  const ReadingLayout layout = layout_of(context);
+      writer_(node, setup_.folder, setup_.most_bytes, setup_.fingerprints, layout_of(context)) {
+  const SampleLayout layout = layout_of(context);
   const Settings& settings = node.settings();
-  context.probe = {reinterpret_cast<Ledger*>(setup_.ledger->data()),
+  context.trace = {reinterpret_cast<TraceCounters*>(setup_.counters->data()),
                    reinterpret_cast<uint64_t*>(setup_.ring->data()), setup_.ring_bits,
                    layout.load + default_experts_per_rank(settings.num_experts, settings.ranks),
                    layout};
@@ -84,35 +84,35 @@ Tracer::~Tracer() {
   thread_.join();
 }
 
-void Tracer::take_prints(ferry_stream stream, const PrintCall& call) {
+void Tracer::take_fingerprints(ferry_stream stream, const FingerprintCall& call) {
   executor_.launch({node_.budget().small, stream}, context_, call);
 }
 
-void Tracer::before(const Label& label, uint32_t flags) {
-  Probe& probe = context_.probe;
-  probe.label = label;
-  probe.label.field[Label::kOp] = context_.op;
-  probe.label.field[Label::kSteps] = context_.steps;
-  probe.label.field[Label::kFlags] |= flags;
+void Tracer::before(const LaunchLabel& label, uint32_t flags) {
+  TraceHandle& trace = context_.trace;
+  trace.label = label;
+  trace.label.field[LaunchLabel::kOp] = context_.op;
+  trace.label.field[LaunchLabel::kPhases] = context_.phases;
+  trace.label.field[LaunchLabel::kFlags] |= flags;
   if (executor_.synchronous()) {
-    probe.length = probe.layout.load;
-    return take_reading(cpu::Team(kCaller), context_);
+    trace.length = trace.layout.load;
+    return take_sample(cpu::Cta(kCaller), context_);
   }
   // A dispatch's load goes out with the next reading, so readings never get shorter.
-  probe.length = std::max(probe.length, probe.layout.load + local_experts(label));
+  trace.length = std::max(trace.length, trace.layout.load + local_experts(label));
 }
 
 void Tracer::note_end_on_host() {
-  if (executor_.synchronous()) note_end(cpu::Team(kCaller), context_);
+  if (executor_.synchronous()) note_end(cpu::Cta(kCaller), context_);
 }
 
 // Here nothing is gained by leaving a launch's end to the next.
 void Tracer::after() {
   if (!executor_.synchronous()) return;
-  Probe& probe = context_.probe;
-  if ((context_.steps & kReceive) != 0) probe.length += local_experts(probe.label);
-  probe.label = {};
-  take_reading(cpu::Team(kCaller), context_);
+  TraceHandle& trace = context_.trace;
+  if ((context_.phases & kReceive) != 0) trace.length += local_experts(trace.label);
+  trace.label = {};
+  take_sample(cpu::Cta(kCaller), context_);
   const std::scoped_lock lock(mutex_);
   drain();
 }
@@ -122,42 +122,42 @@ void Tracer::note(const Fault& fault, std::string_view message, uint64_t generat
   if (generation != 0 && std::exchange(halt_explained_, generation) == generation) return;
   halt_seen_ = std::max(halt_seen_, generation);
   drain();
-  scribe_.fault(fault, message);
-  scribe_.file().flush();
+  writer_.fault(fault, message);
+  writer_.file().flush();
 }
 
 // It reads only host memory, so nothing that the caller's thread or the device does can hold it up.
 void Tracer::run() {
   ::pthread_setname_np(::pthread_self(), "ferry-trace");
   const std::chrono::milliseconds period(!executor_.synchronous()  ? 5
-                                         : scribe_.file().mapped() ? 100
+                                         : writer_.file().mapped() ? 100
                                                                    : 20);
   std::unique_lock lock(mutex_);
   for (bool last = false; !last;) {
     last = stopped_.wait_for(lock, period, [&] { return stopping_; });
     drain();
     look_for_faults();
-    if (last) scribe_.close();
-    scribe_.file().flush();
+    if (last) writer_.close();
+    writer_.file().flush();
   }
 }
 
 // The bound lets go of the mutex even if the device is the faster of the two.
 void Tracer::drain() {
   for (int words = 0; words < 1 << setup_.ring_bits;) {
-    const std::span<const uint64_t> reading = ring_.next();
-    if (ring_.overrun()) scribe_.lost();
-    if (reading.empty()) break;
-    scribe_.reading(reading);
-    words += static_cast<int>(reading.size());
+    const std::span<const uint64_t> sample = ring_.next();
+    if (ring_.overrun()) writer_.lost();
+    if (sample.empty()) break;
+    writer_.sample(sample);
+    words += static_cast<int>(sample.size());
   }
-  scribe_.network();
+  writer_.network();
 }
 
 // The caller may never hear of these: it may be blocked behind the device, or be killed first.
 void Tracer::look_for_faults() {
-  for (const int rank : node_.bulletins().of(node_.rank()).lost.since(losses_seen_)) {
-    scribe_.fault({Fault::kLost, rank}, "");
+  for (const int rank : node_.status_pages().of(node_.rank()).lost.since(losses_seen_)) {
+    writer_.fault({Fault::kLost, rank}, "");
     ++losses_seen_;
   }
   // The fault stays as it is until a recovery, and `note` comes before that.
@@ -166,7 +166,7 @@ void Tracer::look_for_faults() {
   if (halted <= halt_seen_) return;
   halt_seen_ = halted;
   const Fault fault = report.fault;
-  if (fault.code != Fault::kClosed || fault.rank != node_.rank()) scribe_.fault(fault, "");
+  if (fault.code != Fault::kClosed || fault.rank != node_.rank()) writer_.fault(fault, "");
 }
 
 }  // namespace ferry

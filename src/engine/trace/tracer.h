@@ -18,9 +18,9 @@ namespace ferry {
 struct TraceSetup {
   std::filesystem::path folder;
   int64_t most_bytes;
-  bool prints;
+  bool fingerprints;
   int ring_bits;
-  std::shared_ptr<Segment> ledger;
+  std::shared_ptr<Segment> counters;
   std::shared_ptr<Segment> ring;
 
   // This comes before the ranks meet. So its errors reach them all, and no peer's kernel is yet
@@ -40,15 +40,15 @@ class Tracer {
   template <class Call>
   void launch(const Launch& how, const Call& call, uint32_t flags) {
     constexpr bool kHasRows = !std::is_same_v<Call, ControlCall>;
-    const Range range(context_.op, context_.steps);
+    const Range range(context_.op, context_.phases);
     if constexpr (kHasRows) {
-      if (prints_at(kSend)) take_prints(how.stream, inputs_of(call));
+      if (fingerprints_at(kSend)) take_fingerprints(how.stream, inputs_of(call));
     }
     before(label_of(call), flags);
     executor_.launch(how, context_, call);
     note_end_on_host();
     if constexpr (kHasRows) {
-      if (prints_at(kReceive)) take_prints(how.stream, outputs_of(call));
+      if (fingerprints_at(kReceive)) take_fingerprints(how.stream, outputs_of(call));
     }
     after();
   }
@@ -56,14 +56,14 @@ class Tracer {
   // An error that the caller is about to get. `generation` is 0 unless the rank has halted for it.
   void note(const Fault& fault, std::string_view message, uint64_t generation);
   // A graph's replay may write to these.
-  [[nodiscard]] Segments segments() const { return {setup_.ledger, setup_.ring}; }
+  [[nodiscard]] Segments segments() const { return {setup_.counters, setup_.ring}; }
 
  private:
-  [[nodiscard]] bool prints_at(Step step) const {
-    return setup_.prints && (context_.steps & step) != 0;
+  [[nodiscard]] bool fingerprints_at(Phase phase) const {
+    return setup_.fingerprints && (context_.phases & phase) != 0;
   }
-  void take_prints(ferry_stream stream, const PrintCall& call);
-  void before(const Label& label, uint32_t flags);
+  void take_fingerprints(ferry_stream stream, const FingerprintCall& call);
+  void before(const LaunchLabel& label, uint32_t flags);
   void note_end_on_host();
   void after();
   void run();
@@ -78,8 +78,8 @@ class Tracer {
   std::mutex mutex_;  // Guards the rest.
   std::condition_variable stopped_;
   bool stopping_ = false;
-  ReadingRing ring_;
-  Scribe scribe_;
+  SampleRing ring_;
+  TraceWriter writer_;
   uint64_t halt_seen_ = 0;  // Both are generations.
   uint64_t halt_explained_ = 0;
   size_t losses_seen_ = 0;

@@ -8,9 +8,9 @@
 namespace ferry {
 namespace {
 
-using Layout = ReadingLayout;
+using Layout = SampleLayout;
 
-// A pulse or a credit says nothing of a link's rate.
+// A heartbeat or a credit says nothing of a link's rate.
 constexpr uint64_t kFewestLinkBytes = 4096;
 
 // Unlike Fault::Code, these numbers are part of the format.
@@ -36,7 +36,7 @@ Cause cause_of(int64_t code) {
   }
 }
 
-uint64_t label(std::span<const uint64_t> words, Label::Field field) {
+uint64_t label(std::span<const uint64_t> words, LaunchLabel::Field field) {
   return words[Layout::kLabel + int{field}];
 }
 
@@ -46,25 +46,25 @@ bool halted(std::span<const uint64_t> words) {
 
 // A halted rank's launches take no turn.
 bool takes_part(std::span<const uint64_t> words) {
-  return (label(words, Label::kSteps) & ~uint64_t{kHalt}) != 0 && !halted(words);
+  return (label(words, LaunchLabel::kPhases) & ~uint64_t{kHalt}) != 0 && !halted(words);
 }
 
-uint64_t print_in(std::span<const uint64_t> words, int print) {
-  return words[Layout::kPrintHalves + 2 * print] | words[Layout::kPrintHalves + 2 * print + 1]
-                                                       << 32;
+uint64_t fingerprint_in(std::span<const uint64_t> words, int fingerprint) {
+  return words[Layout::kFingerprintHalves + 2 * fingerprint] |
+         words[Layout::kFingerprintHalves + 2 * fingerprint + 1] << 32;
 }
 
 }  // namespace
 
-Scribe::Scribe(const Node& node, const std::filesystem::path& folder, int64_t most_bytes,
-               bool prints, const ReadingLayout& layout)
+TraceWriter::TraceWriter(const Node& node, const std::filesystem::path& folder, int64_t most_bytes,
+                         bool fingerprints, const SampleLayout& layout)
     : node_(node),
       layout_(layout),
-      prints_(prints),
-      file_(folder / trace_name(node), describe_rank(node, prints), most_bytes),
+      fingerprints_(fingerprints),
+      file_(folder / trace_name(node), describe_rank(node, fingerprints), most_bytes),
       last_(layout.load),
       neighbour_of_(node.settings().ranks, -1) {
-  // The CPU's teams read the host's clock.
+  // The CPU's CTAs read the host's clock.
   if (node.device()->traits().index < 0) device_start_ = nanoseconds_of(start_);
   if (node.network() == nullptr) return;
   for (const int rank : node.network()->neighbours()) {
@@ -73,17 +73,19 @@ Scribe::Scribe(const Node& node, const std::filesystem::path& folder, int64_t mo
   }
 }
 
-uint64_t Scribe::elapsed() const { return std::chrono::nanoseconds(Clock::now() - start_).count(); }
+uint64_t TraceWriter::elapsed() const {
+  return std::chrono::nanoseconds(Clock::now() - start_).count();
+}
 
 // A word holds the clock's low bits, and the host's own clock supplies the rest.
-int64_t Scribe::time_of(uint64_t word) const {
+int64_t TraceWriter::time_of(uint64_t word) const {
   constexpr int kSpareBits = 64 - RingWord::kValueBits;
   const uint64_t now = elapsed();
   const uint64_t ahead = word - device_start_.value_or(0) - now;
   return static_cast<int64_t>(now) + (static_cast<int64_t>(ahead << kSpareBits) >> kSpareBits);
 }
 
-void Scribe::reading(std::span<const uint64_t> words) {
+void TraceWriter::sample(std::span<const uint64_t> words) {
   if (!device_start_) device_start_ = words[Layout::kNow] - elapsed();
   const int64_t time = std::max(time_of(words[Layout::kNow]), last_time_);
   if (!last_.empty() && takes_part(last_)) {
@@ -93,28 +95,31 @@ void Scribe::reading(std::span<const uint64_t> words) {
   if (!last_.empty() && takes_part(words)) begin(words, time);
   const bool whole = !last_.empty();
   last_.assign(words.begin(), words.end());
-  if (!whole) last_[Layout::kLabel + int{Label::kSteps}] = 0;
+  if (!whole) last_[Layout::kLabel + int{LaunchLabel::kPhases}] = 0;
   last_time_ = time;
 }
 
-void Scribe::begin(std::span<const uint64_t> words, int64_t time) {
+void TraceWriter::begin(std::span<const uint64_t> words, int64_t time) {
   record_.start(TraceRecord::kBegin) << time << words[Layout::kSequence];
-  for (const uint64_t field : words.subspan(Layout::kLabel, Label::kFields)) record_ << field;
-  for (const Print print : {kRowsIn, kRoutingIn, kBiasIn}) {
-    record_ << (prints_ ? print_in(words, print) - print_in(last_, print) : 0);
+  for (const uint64_t field : words.subspan(Layout::kLabel, LaunchLabel::kFields)) record_ << field;
+  for (const Fingerprint fingerprint : {kRowsIn, kRoutingIn, kBiasIn}) {
+    record_ << (fingerprints_
+                    ? fingerprint_in(words, fingerprint) - fingerprint_in(last_, fingerprint)
+                    : 0);
   }
   file_.add(record_);
 }
 
-void Scribe::end(std::span<const uint64_t> words, int64_t time) {
+void TraceWriter::end(std::span<const uint64_t> words, int64_t time) {
   const auto rise = [&](int i) { return (words[i] - last_[i]) & RingWord::kValue; };
   // A recovery between the two readings hides the halt, but shows in the generation.
   const bool failed = halted(words) || rise(Layout::kGeneration) != 0;
-  record_.start(TraceRecord::kEnd) << time - last_time_ << (failed ? 1 : 0)
-                                   << print_in(words, kRowsOut) - print_in(last_, kRowsOut);
+  record_.start(TraceRecord::kEnd)
+      << time - last_time_ << (failed ? 1 : 0)
+      << fingerprint_in(words, kRowsOut) - fingerprint_in(last_, kRowsOut);
 
-  const size_t experts = label(last_, Label::kLocalExperts);
-  const bool loaded = (label(last_, Label::kSteps) & kReceive) != 0 &&
+  const size_t experts = label(last_, LaunchLabel::kLocalExperts);
+  const bool loaded = (label(last_, LaunchLabel::kPhases) & kReceive) != 0 &&
                       words[Layout::kLoaded] == last_[Layout::kSequence] &&
                       layout_.load + experts <= words.size();
   record_ << (loaded ? experts : 0);
@@ -135,12 +140,12 @@ void Scribe::end(std::span<const uint64_t> words, int64_t time) {
   file_.add(record_);
 }
 
-void Scribe::lost() {
+void TraceWriter::lost() {
   last_.clear();
   file_.add(record_.start(TraceRecord::kLost));
 }
 
-void Scribe::fault(const Fault& fault, std::string_view message) {
+void TraceWriter::fault(const Fault& fault, std::string_view message) {
   const bool stepped = fault.code == Fault::kOutOfStep;
   record_.start(TraceRecord::kFault)
       << elapsed() << cause_of(fault.code) << fault.rank << (stepped ? fault.value[3] : 0);
@@ -148,12 +153,12 @@ void Scribe::fault(const Fault& fault, std::string_view message) {
   file_.add(record_);
 }
 
-void Scribe::network() {
+void TraceWriter::network() {
   Network* network = node_.network();
   if (network == nullptr) return;
   for (size_t neighbour = 0; neighbour < flows_.size(); ++neighbour) {
-    const Gauge& gauge = network->gauge(static_cast<int>(neighbour));
-    const Flow now{gauge.bytes(), gauge.busy_ns()};
+    const RateMeter& rate_meter = network->rate_meter(static_cast<int>(neighbour));
+    const Flow now{rate_meter.bytes(), rate_meter.busy_ns()};
     const Flow before = std::exchange(flows_[neighbour], now);
     if (now.bytes - before.bytes < kFewestLinkBytes) continue;
     file_.add(record_.start(TraceRecord::kLink)
@@ -167,6 +172,6 @@ void Scribe::network() {
   }
 }
 
-void Scribe::close() { file_.add(record_.start(TraceRecord::kClose) << elapsed()); }
+void TraceWriter::close() { file_.add(record_.start(TraceRecord::kClose) << elapsed()); }
 
 }  // namespace ferry

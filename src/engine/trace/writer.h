@@ -1,4 +1,4 @@
-// Turns readings, faults and the link's figures into the records of a trace.
+// RowRange readings, faults and the link's figures into the records of a trace.
 #pragma once
 
 #include <optional>
@@ -10,13 +10,13 @@
 namespace ferry {
 
 // One thread at a time may use it. Its times are nanoseconds since it was made.
-class Scribe {
+class TraceWriter {
  public:
-  Scribe(const Node& node, const std::filesystem::path& folder, int64_t most_bytes, bool prints,
-         const ReadingLayout& layout);
+  TraceWriter(const Node& node, const std::filesystem::path& folder, int64_t most_bytes,
+              bool fingerprints, const SampleLayout& layout);
 
   // Ends the launch of the reading before, and begins this one's.
-  void reading(std::span<const uint64_t> words);
+  void sample(std::span<const uint64_t> words);
   // Some readings were never taken.
   void lost();
   void fault(const Fault& fault, std::string_view message);
@@ -37,8 +37,8 @@ class Scribe {
   void end(std::span<const uint64_t> words, int64_t time);
 
   const Node& node_;
-  ReadingLayout layout_;
-  bool prints_;
+  SampleLayout layout_;
+  bool fingerprints_;
   Clock::time_point start_ = Clock::now();
   TraceFile file_;
   TraceRecord record_;

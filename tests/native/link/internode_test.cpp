@@ -35,19 +35,19 @@ void run_together(Rank& rank, const std::array<Round, 3>& rounds) {
 struct Layout {
   const char* nodes;
   int reduction;
-  int lanes;
+  int channels;
   bool verify = false;
 };
 
-class Across : public testing::TestWithParam<Layout> {
+class InternodeOperation : public testing::TestWithParam<Layout> {
  protected:
   static JobSetup setup(Meddler meddler = {}) {
-    const auto [nodes, reduction, lanes, verify] = GetParam();
-    return {nodes, reduction, lanes, verify, 0, seed(), std::move(meddler)};
+    const auto [nodes, reduction, channels, verify] = GetParam();
+    return {nodes, reduction, channels, verify, 0, seed(), std::move(meddler)};
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, Across,
+INSTANTIATE_TEST_SUITE_P(, InternodeOperation,
                          testing::Values(Layout{"aabb", FERRY_REDUCTION_FAST, 2},
                                          Layout{"aabb", FERRY_REDUCTION_EXACT, 1, true},
                                          Layout{"abc", FERRY_REDUCTION_FAST, 1},
@@ -59,7 +59,7 @@ INSTANTIATE_TEST_SUITE_P(, Across,
                                        info.param.verify ? "_verified" : "");
                          });
 
-TEST_P(Across, EveryRowIsRightHoweverMessagesOvertake) {
+TEST_P(InternodeOperation, EveryRowIsRightHoweverMessagesOvertake) {
   std::atomic<int> lapped;  // Bit 1 for a dispatch, and bit 0 for a combine.
   Job job(setup([&](const Packet& packet) {
     if (packet.kind() == Message::kDrained) {
@@ -78,7 +78,7 @@ TEST_P(Across, EveryRowIsRightHoweverMessagesOvertake) {
   EXPECT_EQ(job.total(&ferry_network::messages_refused), 0);
 }
 
-TEST_P(Across, OperationsInFlightTogetherKeepApart) {
+TEST_P(InternodeOperation, OperationsInFlightTogetherKeepApart) {
   const auto overlap = [](Rank& rank) {
     run_together(rank, {{{0, kSmall}, {1, kSmall}, {2, kSmall}}});
     run_together(rank, {{{3, kSmall}, {4, kChunked}, {5, kSmall}}});
@@ -86,8 +86,8 @@ TEST_P(Across, OperationsInFlightTogetherKeepApart) {
   EXPECT_THAT(Job(setup()).run(overlap), Each(""));
 }
 
-// Nobody reads the chunks of a rejected dispatch. The good operations use every slot again.
-TEST_P(Across, LateChunksOfARejectedOperationSpoilNoLaterOne) {
+// Nobody reads the chunks of a rejected dispatch. The good operations use every buffer again.
+TEST_P(InternodeOperation, LateChunksOfARejectedOperationSpoilNoLaterOne) {
   std::atomic<int> stalled;
   Job job(setup([&](Packet packet) {
     if (packet.kind() == Message::kChunk && packet.operation() <= 2) {
@@ -112,26 +112,26 @@ TEST_P(Across, LateChunksOfARejectedOperationSpoilNoLaterOne) {
 
 // Rank 0 gives up in a dispatch. The chunks that were on their way to it land only once their
 // senders have recovered, and have sent newer ones to the same place.
-TEST_P(Across, MessagesFromBeforeARecoverySpoilNothingAfterIt) {
+TEST_P(InternodeOperation, MessagesFromBeforeARecoverySpoilNothingAfterIt) {
   struct Sender {
     std::atomic<bool> met;
-    std::atomic<int> reused_slots;  // A bit for each.
+    std::atomic<int> reused_buffers;  // A bit for each.
   };
   std::array<Sender, 8> senders;
-  std::atomic<int> held;
+  std::atomic<int> preloaded;
   Job job(setup([&](Packet packet) {
     Sender& sender = senders.at(packet.envelope.source);
-    const int slot = 1 << packet.envelope.message.slot;
+    const int buffer = 1 << packet.envelope.message.buffer;
     if (packet.kind() == Message::kMeeting) sender.met = true;
     if (sender.met) {
-      if (packet.kind() == Message::kPost) sender.reused_slots |= slot;
+      if (packet.kind() == Message::kPost) sender.reused_buffers |= buffer;
       return std::vector{packet};
     }
     packet.detach();  // It keeps its old bytes, which the sender is free to overwrite.
     if (packet.kind() == Message::kChunk && packet.to == 0) {
-      packet.until = [&sender, slot] { return (sender.reused_slots & slot) != 0; };
+      packet.until = [&sender, buffer] { return (sender.reused_buffers & buffer) != 0; };
       packet.stall = 50;
-      held.fetch_add(1, std::memory_order_relaxed);
+      preloaded.fetch_add(1, std::memory_order_relaxed);
     }
     return std::vector{packet};
   }));
@@ -146,7 +146,7 @@ TEST_P(Across, MessagesFromBeforeARecoverySpoilNothingAfterIt) {
     run_both_sizes(rank, 4);
   };
   EXPECT_THAT(job.run(body), Each(""));
-  EXPECT_GT(held, 0);
+  EXPECT_GT(preloaded, 0);
 }
 
 // ---- Ranks of one host that cannot all map each other's memory ----

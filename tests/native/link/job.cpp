@@ -41,7 +41,7 @@ class ChoosyDevice final : public Device {
     registry_->enter(*segment, rank_);
     return segment;
   }
-  void reach(const Segment& segment) override {
+  void enable_access(const Segment& segment) override {
     if (!registry_->allows(rank_, segment)) blame_environment("the test denies peer access");
   }
 
@@ -58,7 +58,7 @@ class ChoosyDevice final : public Device {
   void read(void* to, const void* from, size_t bytes) override { real_->read(to, from, bytes); }
   [[nodiscard]] ferry_stream own_stream() const override { return real_->own_stream(); }
   void synchronize_all() override { real_->synchronize_all(); }
-  std::unique_ptr<Fence> make_fence() override { return real_->make_fence(); }
+  std::unique_ptr<Event> make_event() override { return real_->make_event(); }
   [[nodiscard]] uint64_t capture(ferry_stream stream) override { return real_->capture(stream); }
   std::weak_ptr<void> graph_lifetime(ferry_stream stream) override {
     return real_->graph_lifetime(stream);
@@ -88,10 +88,10 @@ class ChoosyExecutor final : public Executor {
   void launch(const Launch& how, const Context& context, const ControlCall& call) override {
     real_->launch(how, context, call);
   }
-  void launch(const Launch& how, const Context& context, const PrintCall& call) override {
+  void launch(const Launch& how, const Context& context, const FingerprintCall& call) override {
     real_->launch(how, context, call);
   }
-  void launch(const Launch& how, const Context& context, const TableCall& call) override {
+  void launch(const Launch& how, const Context& context, const LocalCall& call) override {
     real_->launch(how, context, call);
   }
 
@@ -147,7 +147,7 @@ Job::Job(JobSetup setup)
                               .context = &gatherer,
                               .num_experts = ranks() * Trip::kExpertsPerRank,
                               .reduction = setup_.reduction,
-                              .num_sms = setup_.lanes,
+                              .num_sms = setup_.channels,
                               .small_batch = 2 * kSmall,
                               // The odd ranks' outputs are staged, and their inputs pushed.
                               .heap_bytes = rank % 2 == 0 ? 1 << 20 : FERRY_NONE,

@@ -9,7 +9,7 @@ namespace ferry::test {
 struct JobSetup {
   std::string nodes;  // A letter for each rank: its node_id. At most 8.
   int reduction = FERRY_REDUCTION_FAST;
-  int lanes = 1;
+  int channels = 1;
   bool verify = false;  // It sets FERRY_VERIFY, so only one job may live at a time.
   int number = 0;       // Below 4. Jobs whose numbers differ have no row in common.
   uint32_t seed = 0;

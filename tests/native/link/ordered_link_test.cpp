@@ -1,4 +1,4 @@
-// Channels and Inbox, one message at a time.
+// OrderedLink and Inbox, one message at a time.
 #include <gtest/gtest.h>
 
 #include <cstring>
@@ -14,10 +14,10 @@ constexpr Nonce kGroup{11, 22};
 constexpr int kOwnRank = 4;
 constexpr int kFirst = 2;  // The ranks of the two neighbours.
 constexpr int kSecond = 7;
-constexpr int kSlots = 2;
+constexpr int kBuffers = 2;
 constexpr int64_t kRing = 1024;
 
-class ChannelsTest : public testing::Test {
+class OrderedLinkTest : public testing::Test {
  protected:
   // Its epoch is one more than its number.
   static Envelope chunk(uint64_t number, int stage, int64_t offset, int source = kFirst) {
@@ -31,27 +31,27 @@ class ChannelsTest : public testing::Test {
     std::memcpy(padded.data(), &envelope, sizeof envelope);
     auto cargo = bytes > 0 ? std::make_shared<Cargo>(Cargo{bytes}) : nullptr;
     link.arrive(Bytes(padded).first(envelope_bytes), cargo);
-    channels.progress(inbox);
+    ordered_link.progress(inbox);
     return cargo;
   }
   void land(Cargo& cargo, int filling = 1) {
     ASSERT_TRUE(cargo.moving());
     cargo.land(std::byte(filling));
-    channels.progress(inbox);
+    ordered_link.progress(inbox);
   }
 
   [[nodiscard]] uint64_t filled(int stage, int neighbour = 0) const {
-    return reach.board.hole(0, neighbour).filled[stage].epoch;
+    return net.proxy_memory.net_mailbox(0, neighbour).filled[stage].epoch;
   }
   [[nodiscard]] bool lost(int neighbour) const {
-    return Bulletin::of(kOwnRank, *page).lost.has(channels.rank_of(neighbour));
+    return StatusPage::of(kOwnRank, *page).lost.has(ordered_link.rank_of(neighbour));
   }
 
   // A stray chunk arrives just ahead of the true one, whose number it has.
   void expect_refused(const Envelope& stray, size_t envelope_bytes = sizeof(Envelope)) {
-    const int64_t refused = channels.refused();
+    const int64_t refused = ordered_link.refused();
     const auto cargo = arrive(stray, 64, envelope_bytes);
-    EXPECT_EQ(channels.refused(), refused + 1);
+    EXPECT_EQ(ordered_link.refused(), refused + 1);
     EXPECT_TRUE(cargo->destroyed && !cargo->fetched);
     EXPECT_EQ(filled(0), next);
     land(*arrive(chunk(next, 0, 0), 64));
@@ -67,21 +67,24 @@ class ChannelsTest : public testing::Test {
   }
 
   cpu::HostDevice device;
-  std::shared_ptr<Segment> board = device.allocate(Board{nullptr, 2, kSlots}.bytes());
-  std::shared_ptr<Segment> rings = device.allocate(2 * kSlots * kRing);
-  std::shared_ptr<Segment> page = device.allocate(Bulletin::page_bytes(8));
-  Reach reach{.board = {board->data(), 2, kSlots}, .inbox = rings->data(), .ring_bytes = kRing};
+  std::shared_ptr<Segment> proxy_memory =
+      device.allocate(ProxyMemory{nullptr, 2, kBuffers}.bytes());
+  std::shared_ptr<Segment> rings = device.allocate(2 * kBuffers * kRing);
+  std::shared_ptr<Segment> page = device.allocate(StatusPage::page_bytes(8));
+  NetHandle net{.proxy_memory = {proxy_memory->data(), 2, kBuffers},
+                .inbox = rings->data(),
+                .ring_bytes = kRing};
   ScriptedLink link;
-  Channels channels{link, kGroup, kOwnRank, {kFirst, kSecond}};
-  Inbox inbox{reach, channels, *page, device, /*on_gpu=*/false};
+  OrderedLink ordered_link{link, kGroup, kOwnRank, {kFirst, kSecond}};
+  Inbox inbox{net, ordered_link, *page, device, /*on_gpu=*/false};
   uint64_t next = 0;
 };
 
-TEST_F(ChannelsTest, TellsTheLinkWhichPayloadsLandOnAGpu) {
+TEST_F(OrderedLinkTest, TellsTheLinkWhichPayloadsLandOnAGpu) {
   arrive({kProtocolVersion, kFirst, kGroup, 0, {.kind = Message::kHello, .epoch = 1}}, 0);
   arrive({kProtocolVersion, kSecond, kGroup, 0, {Message::kHello}}, 0);
   const auto lands_on_gpu = [&](int neighbour, Message::Kind kind) {
-    channels.send(neighbour, {kind});
+    ordered_link.send(neighbour, {kind});
     return link.sent.back().to_gpu;
   };
   EXPECT_TRUE(lands_on_gpu(0, Message::kChunk));
@@ -89,8 +92,8 @@ TEST_F(ChannelsTest, TellsTheLinkWhichPayloadsLandOnAGpu) {
   EXPECT_FALSE(lands_on_gpu(1, Message::kChunk));
 }
 
-TEST_F(ChannelsTest, EachNeighboursMessagesAreNumberedApart) {
-  for (const int neighbour : {0, 1, 0}) channels.send(neighbour, {Message::kCredit});
+TEST_F(OrderedLinkTest, EachNeighboursMessagesAreNumberedApart) {
+  for (const int neighbour : {0, 1, 0}) ordered_link.send(neighbour, {Message::kCredit});
   std::string sent;
   for (const auto& [peer, bytes, to_gpu] : link.sent) {
     Envelope envelope{};
@@ -102,7 +105,7 @@ TEST_F(ChannelsTest, EachNeighboursMessagesAreNumberedApart) {
   EXPECT_EQ(sent, "4>2#0 4>7#0 4>2#1 ");
 }
 
-TEST_F(ChannelsTest, AMessageWaitsForEarlierOnesToArriveAndToLand) {
+TEST_F(OrderedLinkTest, AMessageWaitsForEarlierOnesToArriveAndToLand) {
   const auto third = arrive(chunk(2, 2, 128), 64);
   const auto first = arrive(chunk(0, 0, 0), 64);
   EXPECT_FALSE(third->fetched);
@@ -114,15 +117,15 @@ TEST_F(ChannelsTest, AMessageWaitsForEarlierOnesToArriveAndToLand) {
   EXPECT_EQ(text(filled(0), filled(1), filled(2)), "123");
 }
 
-TEST_F(ChannelsTest, ASignalWaitsForTheDataBeforeIt) {
+TEST_F(OrderedLinkTest, ASignalWaitsForTheDataBeforeIt) {
   const auto data = arrive(chunk(0, 0, 0), 64);
   arrive({kProtocolVersion, kFirst, kGroup, 1, {Message::kCredit, 0, 0, 5}}, 0);
-  EXPECT_EQ(reach.board.hole(0, 0).credit, 0U);
+  EXPECT_EQ(net.proxy_memory.net_mailbox(0, 0).credit, 0U);
   land(*data);
-  EXPECT_EQ(reach.board.hole(0, 0).credit, 5U);
+  EXPECT_EQ(net.proxy_memory.net_mailbox(0, 0).credit, 5U);
 }
 
-TEST_F(ChannelsTest, OneNeighbourDoesNotWaitForAnother) {
+TEST_F(OrderedLinkTest, OneNeighbourDoesNotWaitForAnother) {
   const auto slow = arrive(chunk(0, 0, 0), 64);
   const auto quick = arrive(chunk(0, 0, 0, kSecond), 64);
   land(*quick);
@@ -130,58 +133,58 @@ TEST_F(ChannelsTest, OneNeighbourDoesNotWaitForAnother) {
   EXPECT_EQ(quick->to, slow->to + kRing);
 }
 
-TEST_F(ChannelsTest, PayloadsThatShareAByteLandOneAfterTheOther) {
+TEST_F(OrderedLinkTest, PayloadsThatShareAByteLandOneAfterTheOther) {
   const auto old = arrive(chunk(0, 0, 100), 100);
   const auto below = arrive(chunk(1, 1, 0), 100);
   const auto above = arrive(chunk(2, 2, 200), 100);
-  const auto across = arrive(chunk(3, 3, 199), 1);
+  const auto internode = arrive(chunk(3, 3, 199), 1);
   land(*below);
   land(*above);
-  EXPECT_FALSE(across->fetched);
+  EXPECT_FALSE(internode->fetched);
   land(*old, 1);
-  land(*across, 2);
+  land(*internode, 2);
   EXPECT_EQ(rings->data()[198], std::byte{1});
   EXPECT_EQ(rings->data()[199], std::byte{2});
 }
 
-TEST_F(ChannelsTest, AnEpochNeverFalls) {
+TEST_F(OrderedLinkTest, AnEpochNeverFalls) {
   for (const uint64_t epoch : {7, 3}) {
     arrive({kProtocolVersion, kFirst, kGroup, next++, {Message::kCredit, 0, 0, epoch}}, 0);
     arrive({kProtocolVersion, kFirst, kGroup, next++, {Message::kDrained, 0, 1, epoch}}, 0);
-    EXPECT_EQ(reach.board.hole(0, 0).credit, 7U);
-    EXPECT_EQ(reach.board.hole(0, 0).drained[1], 7U);
+    EXPECT_EQ(net.proxy_memory.net_mailbox(0, 0).credit, 7U);
+    EXPECT_EQ(net.proxy_memory.net_mailbox(0, 0).drained[1], 7U);
   }
 }
 
 // An earlier run of the same job is another group too: each draws its own nonce.
-TEST_F(ChannelsTest, AnotherGroupIsRefused) {
+TEST_F(OrderedLinkTest, AnotherGroupIsRefused) {
   expect_refused_with([](Envelope& stray) { stray.group[0] ^= 1; });
   expect_refused_with([](Envelope& stray) { stray.group[1] ^= uint64_t{1} << 63; });
 }
 
-TEST_F(ChannelsTest, AnotherProtocolVersionIsRefused) {
+TEST_F(OrderedLinkTest, AnotherProtocolVersionIsRefused) {
   expect_refused_with([](Envelope& stray) { --stray.version; });
   expect_refused_with([](Envelope& stray) { ++stray.version; });
 }
 
-TEST_F(ChannelsTest, ASourceThatIsNoNeighbourIsRefused) {
+TEST_F(OrderedLinkTest, ASourceThatIsNoNeighbourIsRefused) {
   for (const int source : {-1, 0, kOwnRank, kSecond + 1, INT32_MAX}) {
     expect_refused_with([&](Envelope& stray) { stray.source = source; });
   }
 }
 
-TEST_F(ChannelsTest, AnEnvelopeOfAnotherSizeIsRefused) {
+TEST_F(OrderedLinkTest, AnEnvelopeOfAnotherSizeIsRefused) {
   for (const size_t bytes : {size_t{0}, sizeof(Envelope) - 1, sizeof(Envelope) + 1}) {
     expect_refused(chunk(next, 0, 0), bytes);
   }
 }
 
-TEST_F(ChannelsTest, ANumberThatIsFarAheadIsRefused) {
+TEST_F(OrderedLinkTest, ANumberThatIsFarAheadIsRefused) {
   expect_refused_with([](Envelope& stray) { stray.number += 1 << 20; });
   expect_refused_with([](Envelope& stray) { stray.number = UINT64_MAX; });
 }
 
-TEST_F(ChannelsTest, ADuplicateIsRefusedWhereverTheOriginalIs) {
+TEST_F(OrderedLinkTest, ADuplicateIsRefusedWhereverTheOriginalIs) {
   const auto second = arrive(chunk(1, 1, 64), 64);
   EXPECT_TRUE(arrive(chunk(1, 1, 64), 64)->destroyed);  // Queued.
   const auto first = arrive(chunk(0, 0, 0), 64);
@@ -189,27 +192,27 @@ TEST_F(ChannelsTest, ADuplicateIsRefusedWhereverTheOriginalIs) {
   land(*first);
   land(*second);
   EXPECT_TRUE(arrive(chunk(1, 1, 64), 64)->destroyed);  // Delivered.
-  EXPECT_EQ(channels.refused(), 3);
+  EXPECT_EQ(ordered_link.refused(), 3);
   EXPECT_EQ(inbox.chunks(), 2);
   EXPECT_FALSE(lost(0));
 }
 
-TEST_F(ChannelsTest, WhatHasLandedIsDeliveredBeforeALossAndNothingAfterIt) {
+TEST_F(OrderedLinkTest, WhatHasLandedIsDeliveredBeforeALossAndNothingAfterIt) {
   const auto landed = arrive(chunk(0, 0, 0), 64);
   const auto moving = arrive(chunk(1, 1, 64), 64);
   landed->land(std::byte{1});
   link.lose(kFirst);
-  channels.progress(inbox);
+  ordered_link.progress(inbox);
   EXPECT_EQ(text(filled(0), filled(1)), "10");
   EXPECT_TRUE(lost(0) && moving->destroyed);
   EXPECT_FALSE(arrive(chunk(1, 1, 64), 64)->fetched);
-  channels.send(0, {Message::kCredit});
+  ordered_link.send(0, {Message::kCredit});
   EXPECT_TRUE(link.sent.empty());
 }
 
-TEST_F(ChannelsTest, AFailedTransferIsNeverShown) {
+TEST_F(OrderedLinkTest, AFailedTransferIsNeverShown) {
   arrive(chunk(0, 0, 0), 64)->state = Payload::State::kFailed;
-  channels.progress(inbox);
+  ordered_link.progress(inbox);
   EXPECT_EQ(filled(0), 0U);
   EXPECT_TRUE(lost(0));
 }
@@ -220,20 +223,19 @@ struct Nonsense {
   Message message;
   size_t bytes;
 };
-class NonsenseTest : public ChannelsTest, public testing::WithParamInterface<Nonsense> {};
+class NonsenseTest : public OrderedLinkTest, public testing::WithParamInterface<Nonsense> {};
 
-const std::array kNonsense{
-    Nonsense{"ChunkPastTheRing", {Message::kChunk, 0, 0, 1, kRing - 63}, 64},
-    Nonsense{"ChunkBeforeTheRing", {Message::kChunk, 0, 0, 1, -1}, 1},
-    Nonsense{"NoSuchSlot", {Message::kChunk, kSlots, 0, 1}, 1},
-    Nonsense{"NoSuchStage", {Message::kChunk, 0, kMaxChunks, 1}, 1},
-    Nonsense{"NoSuchKind", {Message::Kind{200}}, 0},
-    Nonsense{"NoSuchRank", {Message::kLost, 0, 0, kMaxRanks}, 0},
-    Nonsense{"ShortManifest", {Message::kPost, 0, 0, 1}, sizeof(Header) - 1},
-    Nonsense{"LongManifest", {Message::kPost, 0, 0, 1}, sizeof(Manifest) + 1},
-    Nonsense{"LongFault", {Message::kHalted, 0, 0, 1}, sizeof(Fault) + 1},
-    Nonsense{"EmptyNote", {Message::kNote, 0, 0, 1}, 0},
-    Nonsense{"CreditWithAPayload", {Message::kCredit, 0, 0, 1}, 1}};
+const std::array kNonsense{Nonsense{"ChunkPastTheRing", {Message::kChunk, 0, 0, 1, kRing - 63}, 64},
+                           Nonsense{"ChunkBeforeTheRing", {Message::kChunk, 0, 0, 1, -1}, 1},
+                           Nonsense{"NoSuchSlot", {Message::kChunk, kBuffers, 0, 1}, 1},
+                           Nonsense{"NoSuchStage", {Message::kChunk, 0, kMaxChunks, 1}, 1},
+                           Nonsense{"NoSuchKind", {Message::Kind{200}}, 0},
+                           Nonsense{"NoSuchRank", {Message::kLost, 0, 0, kMaxRanks}, 0},
+                           Nonsense{"ShortManifest", {Message::kPost, 0, 0, 1}, sizeof(Header) - 1},
+                           Nonsense{"LongManifest", {Message::kPost, 0, 0, 1}, sizeof(NetPost) + 1},
+                           Nonsense{"LongFault", {Message::kHalted, 0, 0, 1}, sizeof(Fault) + 1},
+                           Nonsense{"EmptyNote", {Message::kErrorText, 0, 0, 1}, 0},
+                           Nonsense{"CreditWithAPayload", {Message::kCredit, 0, 0, 1}, 1}};
 INSTANTIATE_TEST_SUITE_P(, NonsenseTest, testing::ValuesIn(kNonsense),
                          [](const auto& info) { return info.param.name; });
 

@@ -61,7 +61,7 @@ Change flip_a_bit(bool /*verify*/) {
   return [](Packet& packet) { packet.detach()[6] ^= std::byte{0x10}; };
 }
 
-// The envelope stays this job's. A seal must tell even a job whose rows are all the same.
+// The envelope stays this job's. A checksum must tell even a job whose rows are all the same.
 Change swap_in_another_jobs_rows(bool verify) {
   return [other = record(verify ? 0 : 1, verify)](Packet& packet) {
     for (const auto& [key, twin] : other) {
@@ -140,7 +140,7 @@ class Replayer {
   explicit Replayer(bool renumber) : renumber_(renumber) {}
 
   std::vector<Packet> operator()(Packet packet) {
-    Channel& channel = channels_.at(packet.envelope.source).at(packet.to);
+    Channel& channel = ordered_link_.at(packet.envelope.source).at(packet.to);
     if (packet.kind() == Message::kDrained) channel.old[0].push_back(packet);
     if (packet.kind() == Message::kCredit) channel.old[1].push_back(packet);
     if (packet.kind() == Message::kChunk) packet.stall = 5;
@@ -165,7 +165,7 @@ class Replayer {
     uint64_t sent = 0;
   };
   bool renumber_;
-  std::array<std::array<Channel, 4>, 4> channels_;  // By source and destination.
+  std::array<std::array<Channel, 4>, 4> ordered_link_;  // By source and destination.
 };
 
 TEST(Planted, ACreditThatComesTwiceIsRefused) {

@@ -70,24 +70,24 @@ TEST(Topology, NeighboursAreMutualAndOnOtherNodes) {
 
 TEST(Topology, EveryRankHasOneSeatOnEveryNodeAndItIsItsRelays) {
   for (const Topology& topology : samples()) {
-    std::vector<std::unique_ptr<Map>> maps(topology.ranks());
+    std::vector<std::unique_ptr<RelayMap>> maps(topology.ranks());
     for (int rank = 0; rank < topology.ranks(); ++rank) maps[rank] = topology.map_for(rank);
     for (int viewer = 0; viewer < topology.ranks(); ++viewer) {
-      const Map& map = *maps[viewer];
+      const RelayMap& map = *maps[viewer];
       const int node = topology.node_of(viewer);
       const std::vector<int>& peers = topology.members(node);
       const int width = static_cast<int>(peers.size());
-      ASSERT_EQ(kMaxSeats - std::ranges::count(map.source, -1), topology.ranks());
-      ASSERT_EQ(map.seat[viewer], topology.peer_of(viewer));
+      ASSERT_EQ(kMaxRelayIndices - std::ranges::count(map.source, -1), topology.ranks());
+      ASSERT_EQ(map.relay_index[viewer], topology.peer_of(viewer));
       for (int rank = 0; rank < topology.ranks(); ++rank) {
-        const int seat = map.seat[rank];
-        ASSERT_LT(seat, topology.waves(node) * width);
-        ASSERT_EQ(map.source[seat], rank);
+        const int relay_index = map.relay_index[rank];
+        ASSERT_LT(relay_index, topology.waves(node) * width);
+        ASSERT_EQ(map.source[relay_index], rank);
         ASSERT_EQ(map.node[rank], topology.node_of(rank));
         // The rank sends to the peer that has this seat, and that peer expects it in this wave.
-        const int relay = peers[seat % width];
+        const int relay = peers[relay_index % width];
         ASSERT_EQ(maps[rank]->neighbour[maps[rank]->relay[node]], relay);
-        ASSERT_EQ(maps[relay]->neighbour[maps[relay]->carried[seat / width]], rank);
+        ASSERT_EQ(maps[relay]->neighbour[maps[relay]->carried[relay_index / width]], rank);
       }
     }
   }
@@ -101,11 +101,11 @@ TEST(Topology, TheLargestEvenGroupFits) {
 }
 
 TEST(Topology, NodesThatNeedTooManySeatsAreRefused) {
-  const Topology fullest = lopsided(64, kMaxSeats / 64 - 1);
+  const Topology fullest = lopsided(64, kMaxRelayIndices / 64 - 1);
   EXPECT_EQ(fullest.extremes().peers, 64);
-  EXPECT_EQ(fullest.map_for(0)->source[kMaxSeats - 64], fullest.ranks() - 1);
+  EXPECT_EQ(fullest.map_for(0)->source[kMaxRelayIndices - 64], fullest.ranks() - 1);
   try {
-    std::ignore = lopsided(64, kMaxSeats / 64).extremes();
+    std::ignore = lopsided(64, kMaxRelayIndices / 64).extremes();
     FAIL() << "it was accepted";
   } catch (const Error& error) {
     EXPECT_EQ(error.status(), FERRY_ERROR_USAGE);

@@ -14,23 +14,23 @@
 
 namespace ferry {
 
-template <class Team>
-class CombineAcross {
+template <class Cta>
+class InternodeCombine {
  public:
-  FERRY_SHARED CombineAcross(Team& team, const Context& context, const CombineCall& call)
-      : scratch_(Carver(team.scratch() + map_bytes(context)), call, context.peers, 0),
-        returns_(*reinterpret_cast<ReturnScratch*>(team.scratch() + map_bytes(context) +
-                                                   scratch_.bytes)),
+  FERRY_DEVICE_FN InternodeCombine(Cta& cta, const Context& context, const CombineCall& call)
+      : scratch_(BumpAllocator(cta.scratch() + map_bytes(context)), call, context.peers, 0),
+        returns_(
+            *reinterpret_cast<ReturnScratch*>(cta.scratch() + map_bytes(context) + scratch_.bytes)),
         chunk_(returns_.chunk),
-        op_(team, context, *scratch_.common, scratch_.headers),
-        team_(team),
+        op_(cta, context, *scratch_.common, scratch_.headers),
+        cta_(cta),
         context_(context),
         call_(call),
         plan_(call.plan),
         fixed_(*scratch_.fixed),
         me_(context.peer) {}
 
-  FERRY_SHARED void run() const {
+  FERRY_DEVICE_FN void run() const {
     const bool sending = op_.has(kSend);
     const bool fine = sending ? send() : op_.agree([] {});
     const bool relayed = fine && !sending && op_.peers_gathered();
@@ -39,65 +39,65 @@ class CombineAcross {
 
     // The tiles that no round adds: the last ones, or all.
     Span late{0, sending ? 0 : call_.tiles.count(longest)};
-    int lanes = team_.count();
+    int channels = cta_.count();
     if (relays && longest > 0) {
-      const Items items(context_, call_.tiles, longest, token_bytes(), team_.index());
+      const Items items(context_, call_.tiles, longest, token_bytes(), cta_.index());
       if (!items.idle()) relay_all(items, /*adding=*/!sending);
       late.begin = std::max(late.count - call_.tiles.lead(), 0);
       late.count -= late.begin;
-      lanes = items.rounds.lanes;
+      channels = items.rounds.channels;
     }
-    for (int i = team_.index(); i < late.count && team_.index() < lanes; i += lanes) {
+    for (int i = cta_.index(); i < late.count && cta_.index() < channels; i += channels) {
       add(late.begin + i);
     }
 
     if (sending) return op_.post(call_.row_bytes, 0);
     if (!op_.last_to_receive(call_.row_bytes, op_.has(kRelease))) return;
-    if (!op_.succeeded()) poison(team_, call_);
+    if (!op_.succeeded()) poison(cta_, call_);
     op_.finish();
-    if (op_.has(kRelease)) op_.release();
+    if (op_.has(kRelease)) op_.wait_for_readers();
     op_.answer();
   }
 
  private:
-  [[nodiscard]] FERRY_SHARED Chunks<Team> chunks() const {
+  [[nodiscard]] FERRY_DEVICE_FN Chunks<Cta> chunks() const {
     return {op_, plan_, call_.tiles, chunk_};
   }
-  [[nodiscard]] FERRY_SHARED bool whole() const { return call_.header.alone != 0; }
-  [[nodiscard]] FERRY_SHARED bool early(int longest) const {
-    return longest > 0 && longest <= op_.reach.small_batch &&
+  [[nodiscard]] FERRY_DEVICE_FN bool whole() const { return call_.header.alone != 0; }
+  [[nodiscard]] FERRY_DEVICE_FN bool early(int longest) const {
+    return longest > 0 && longest <= op_.net.small_batch &&
            call_.tiles.count(longest) <= call_.tiles.stages;
   }
 
   // A stage of a relay's window is Piece [peers][tile][returns], then each token's cells.
-  [[nodiscard]] FERRY_SHARED int64_t token_bytes() const {
-    return pieces_bytes(context_.peers, call_.returns_of_rank()) + call_.cells * call_.cell();
+  [[nodiscard]] FERRY_DEVICE_FN int64_t token_bytes() const {
+    return row_list_bytes(context_.peers, call_.returns_of_rank()) + call_.cells * call_.cell();
   }
-  [[nodiscard]] FERRY_SHARED std::byte* cells_in(std::byte* stage, int tile) const {
-    return stage + tile * pieces_bytes(context_.peers, call_.returns_of_rank());
+  [[nodiscard]] FERRY_DEVICE_FN std::byte* cells_in(std::byte* stage, int tile) const {
+    return stage + tile * row_list_bytes(context_.peers, call_.returns_of_rank());
   }
 
   // Returns whether the plan can be used.
-  [[nodiscard]] FERRY_SHARED bool send() const {
-    const int64_t stamp = plan_.head().stamp;
+  [[nodiscard]] FERRY_DEVICE_FN bool send() const {
+    const int64_t plan_id = plan_.head().id;
     if (!op_.begin()) return false;
-    if (team_.index() == team_.count() - 1) write_combine_header(op_, call_, stamp);
-    return stamp != 0;
+    if (cta_.index() == cta_.count() - 1) write_combine_header(op_, call_, plan_id);
+    return plan_id != 0;
   }
 
   // Returns the group's longest batch.
-  [[nodiscard]] FERRY_SHARED int survey() const {
+  [[nodiscard]] FERRY_DEVICE_FN int survey() const {
     int32_t& longest = op_.scratch.summary.longest_bulk;
-    team_.each(plan_.ranks, [&](int rank) {
+    cta_.for_each_sync(plan_.ranks, [&](int rank) {
       op_.map.tokens[rank] = plan_.sources()[rank].tokens;
-      team_.max(&longest, op_.map.tokens[rank]);
+      cta_.max(&longest, op_.map.tokens[rank]);
     });
     return longest;
   }
 
-  FERRY_SHARED void relay_all(const Items& items, bool adding) const {
-    team_.each(context_.peers, [&](int p) {
-      fixed_.inputs[p] = find_input(op_, call_, p, op_.headers[p].lent, op_.state().heap[p]);
+  FERRY_DEVICE_FN void relay_all(const Items& items, bool adding) const {
+    cta_.for_each_sync(context_.peers, [&](int p) {
+      fixed_.inputs[p] = find_input(op_, call_, p, op_.headers[p].zero_copy, op_.state().heap[p]);
     });
 
     run_rounds(
@@ -108,22 +108,22 @@ class CombineAcross {
           const int wave = items.at(round).wave;
           push_to_cells(
               op_, call_, scratch_, {0, tile * context_.peers},
-              [&](int position, int index) { return offered_entry(wave, position, index, tile); });
+              [&](int position, int index) { return listed_entry(wave, position, index, tile); });
         },
         [&](int round) {
           const Items::Item item = items.at(round);
-          relay(item, op_.whole_window(me_) + items.rounds.offset(items.lane, round),
+          relay(item, op_.whole_window(me_) + items.rounds.offset(items.channel, round),
                 items.rounds.tile);
           const int behind = item.tile - call_.tiles.lead();
           if (adding && item.wave == 0 && behind >= 0) add(behind);
         });
   }
 
-  // ---- Offer ----
+  // ---- OutputAddress ----
 
   // A tile's tokens are among the next arrivals, as many as it has tokens. Finding those is a long
   // chain of loads, so it is done for many rounds at once.
-  FERRY_SHARED void find_arrivals(const Items& items, int round) const {
+  FERRY_DEVICE_FN void find_arrivals(const Items& items, int round) const {
     const int peers = context_.peers;
     const int batch = small_quotient(ReturnScratch::kSearches, peers);
     const auto due = [&](int in_round, int p) {
@@ -131,7 +131,7 @@ class CombineAcross {
       return call_.tiles.span(op_.tokens_of(op_.source(item.wave, p)), item.tile);
     };
     if (round % batch == 0) {
-      team_.each(std::min(batch, items.rounds.count - round) * peers, [&](int i) {
+      cta_.for_each_sync(std::min(batch, items.rounds.count - round) * peers, [&](int i) {
         const int later = round + small_quotient(i, peers);
         const Span tokens = due(later, i % peers);
         returns_.arrivals[i] = {0, 0};
@@ -142,8 +142,8 @@ class CombineAcross {
         returns_.arrivals[i] = {first, std::min(end - first, tokens.count)};
       });
     }
-    team_.each(peers, [&](int p) {
-      fixed_.owners[p].cells = op_.whole_window(p) + items.rounds.offset(items.lane, round);
+    cta_.for_each_sync(peers, [&](int p) {
+      fixed_.owners[p].cells = op_.whole_window(p) + items.rounds.offset(items.channel, round);
       fixed_.owners[p].due = due(round, p);
       op_.scratch.spans[p] = returns_.arrivals[round % batch * peers + p];
     });
@@ -151,42 +151,42 @@ class CombineAcross {
 
   // Writes the piece for one of an arrival's rows, and returns what to push for it. Every piece of
   // the stage is written, so none is left from an earlier round.
-  FERRY_SHARED TaggedEntry offered_entry(int wave, int position, int index, int tile) const {
+  FERRY_DEVICE_FN TaggedEntry listed_entry(int wave, int position, int index, int tile) const {
     const Interleaved item(op_.scratch.spans, context_.peers, position);
     const CombineScratch::Owner& owner = fixed_.owners[item.peer];
-    Piece piece{-1, 0, -1, 1.0F};
+    RowListEntry piece{-1, 0, -1, 1.0F};
     TaggedEntry entry{{}, index, nullptr};
     if (item.index >= 0) {
       const Arrival arrival = plan_.arrivals()[item.index];
-      const Member member = plan_.members(item.index)[index];
+      const LocalSlot local_slot = plan_.local_slots(item.index)[index];
       const int token = arrival.token - owner.due.begin;
       // Unless the sum is grouped, each row goes alone and as it is: its owner weights it.
-      const float weight = call_.grouped && call_.weighted ? member.weight : 1.0F;
-      const int slot = call_.grouped && plan_.rules.by_last_slot ? arrival.last : member.slot;
-      const bool readable = item.peer == me_ || call_.header.lent.offset >= 0;
-      if (token < 0 || token >= owner.due.count || index >= arrival.members) {
+      const float weight = call_.grouped && call_.weighted ? local_slot.weight : 1.0F;
+      const int slot = call_.grouped && plan_.rules.by_last_slot ? arrival.last : local_slot.slot;
+      const bool readable = item.peer == me_ || call_.header.zero_copy.offset >= 0;
+      if (token < 0 || token >= owner.due.count || index >= arrival.local_slots) {
         // It belongs to a later tile, or is no row.
-      } else if (readable && (!call_.grouped || arrival.members == 1)) {
-        piece = {token, slot, member.row, weight};
+      } else if (readable && (!call_.grouped || arrival.local_slots == 1)) {
+        piece = {token, slot, local_slot.row, weight};
       } else {
         piece = {token, slot, -1, 1.0F};
-        entry.term = {call_.x.data + member.row * call_.x.pitch, weight, Term::kOuter};
+        entry.term = {call_.x.data + local_slot.row * call_.x.pitch, weight, Term::kOuter};
         entry.to = cell_of(call_, cells_in(owner.cells, tile), token, me_, slot);
         entry.tag = call_.tag(context_.rank, op_.source(wave, item.peer), arrival.token, slot);
         const bool crosses = item.peer != me_ && index < call_.returns_of_rank();
-        if (crosses) team_.add(&op_.scratch.moved[0][item.peer], 1);
+        if (crosses) cta_.add(&op_.scratch.moved[0][item.peer], 1);
       }
     }
     if (index < call_.returns_of_rank()) {
       const int at = (me_ * tile + item.offset) * call_.returns_of_rank() + index;
-      reinterpret_cast<Piece*>(owner.cells)[at] = piece;
+      reinterpret_cast<RowListEntry*>(owner.cells)[at] = piece;
     }
     return entry;
   }
 
   // ---- Relay ----
 
-  FERRY_SHARED void relay(Items::Item item, std::byte* stage, int tile) const {
+  FERRY_DEVICE_FN void relay(Items::Item item, std::byte* stage, int tile) const {
     const int owner = op_.source(item.wave, me_);
     const Span tokens = call_.tiles.span(op_.tokens_of(owner), item.tile);
     const auto carried = [&](int) { return op_.map.carried[item.wave]; };
@@ -195,13 +195,13 @@ class CombineAcross {
     const int jobs = tokens.count * call_.returns();
     const bool by_slot = plan_.rules.by_last_slot;
     const int fanin = !call_.grouped ? 1 : by_slot ? plan_.topk : context_.peers;
-    team_.each(jobs * fanin, [&](int i) {
+    cta_.for_each_sync(jobs * fanin, [&](int i) {
       fixed_.terms[i].row = nullptr;
       if (i < jobs) chunk_.keys[i] = -1;
       if (i == 0) chunk_.rows[0] = 0;
     });
-    team_.each(context_.peers * tile * call_.returns_of_rank(), [&](int i) {
-      const Piece piece = reinterpret_cast<const Piece*>(stage)[i];
+    cta_.for_each_sync(context_.peers * tile * call_.returns_of_rank(), [&](int i) {
+      const RowListEntry piece = reinterpret_cast<const RowListEntry*>(stage)[i];
       if (piece.token < 0) return;
       const int p = quotient(i, tile * call_.returns_of_rank());
       const Term term = term_of(piece, p, cells_in(stage, tile), tokens.count);
@@ -213,32 +213,33 @@ class CombineAcross {
         scratch_.tags[at] = call_.tag(piece.row < 0 ? op_.source(0, p) : -1, owner,
                                       tokens.begin + piece.token, piece.slot);
       }
-      team_.max(&chunk_.keys[job], 0);
+      cta_.max(&chunk_.keys[job], 0);
     });
-    team_.number(chunk_.keys, jobs, chunk_.rows, 1, chunk_.numbers);
+    cta_.stable_rank(chunk_.keys, jobs, chunk_.rows, 1, chunk_.numbers);
     std::byte* chunk = chunks().outgoing(carried(0), item.tile);
-    team_.each(jobs, [&](int job) {
+    cta_.for_each_sync(jobs, [&](int job) {
       fixed_.to[job] = chunk_.keys[job] < 0 ? nullptr : chunk + chunk_.numbers[job] * call_.cell();
     });
     const GatherJobs sums{fixed_.terms,    fixed_.to,          jobs, fanin, call_.dtype,
                           call_.row_bytes, /*streaming=*/false};
     if (call_.verify) check_terms(op_, sums, scratch_.tags);
-    team_.gather(sums);
+    cta_.gather(sums);
     if (call_.verify) {
-      team_.each(jobs, [&](int job) {
+      cta_.for_each_sync(jobs, [&](int job) {
         scratch_.tags[job] = call_.tag(context_.rank, owner, tokens.begin + job / call_.returns(),
                                        job % call_.returns());
       });
-      seal_results(op_, sums, scratch_.tags);
+      checksum_results(op_, sums, scratch_.tags);
     }
     // Once the chunk has left, it is too late to find that a lender had given up.
-    if (op_.scratch.summary.any_lender != 0) op_.distrust_halted_lenders();
+    if (op_.scratch.summary.any_zero_copy_peer != 0) op_.check_zero_copy_peers();
     const int64_t bytes = chunk_.rows[0] * call_.cell();
-    team_.complete();
-    if (op_.sound()) chunks().send(item.tile, 1, carried, [&](int) { return bytes; });
+    cta_.complete_writes();
+    if (op_.ok()) chunks().send(item.tile, 1, carried, [&](int) { return bytes; });
   }
 
-  FERRY_SHARED Term term_of(const Piece& piece, int p, std::byte* cells, int tokens) const {
+  FERRY_DEVICE_FN Term term_of(const RowListEntry& piece, int p, std::byte* cells,
+                               int tokens) const {
     const auto [input, rows] = fixed_.inputs[p];
     if (piece.token >= tokens || piece.slot < 0 || piece.slot >= plan_.topk) {
       op_.blame(p, piece.token, tokens);
@@ -249,7 +250,7 @@ class CombineAcross {
       if (call_.row_bytes > 0) op_.blame(p, piece.row, rows);
       return {call_.row_bytes > 0 ? nullptr : cells, 1.0F, Term::kOuter};
     } else {
-      if (p != me_) team_.add(&op_.scratch.moved[1][p], 1);
+      if (p != me_) cta_.add(&op_.scratch.moved[1][p], 1);
       // A weighted row is that rank's whole partial sum, and is rounded as one.
       return {input.data + piece.row * input.pitch, piece.weight,
               piece.weight == 1.0F ? Term::kOuter : Term::kClose};
@@ -259,29 +260,29 @@ class CombineAcross {
 
   // ---- Add ----
 
-  FERRY_SHARED void add(int tile) const {
+  FERRY_DEVICE_FN void add(int tile) const {
     const Span tokens = call_.tiles.span(plan_.tokens, tile);
-    const int nodes = op_.reach.nodes;
+    const int nodes = op_.net.nodes;
     const auto relay_on = [&](int node) { return op_.map.relay[node]; };
     if (tokens.count == 0) return;
     chunks().number(tokens, /*every_slot=*/!call_.grouped);
     if (!chunks().await_chunks(tile, nodes, relay_on)) return;
 
-    team_.beside(1, nodes, [&](int node) {
+    cta_.for_each_on(1, nodes, [&](int node) {
       const int64_t bytes = chunks().incoming_bytes(relay_on(node), tile);
       const int64_t expected = chunk_.rows[node] * call_.cell();
       if (bytes == expected) return;
-      op_.fail({Fault::kOutOfBounds, op_.reach.map->neighbour[relay_on(node)], {bytes, expected}});
+      op_.fail({Fault::kOutOfBounds, op_.net.map->neighbour[relay_on(node)], {bytes, expected}});
     });
     add_to_output(op_, call_, scratch_, tokens, [&](int token, int slot) {
       return added_entry(tile, token, (token - tokens.begin) * plan_.topk, slot);
     });
-    team_.complete();
+    cta_.complete_writes();
     chunks().drain(tile, plan_.tokens, nodes, relay_on);
   }
 
   // A node's sum comes with the token's first slot there. The others only fill the table.
-  [[nodiscard]] FERRY_SHARED int position_of_node(const int16_t* nodes, int slot) const {
+  [[nodiscard]] FERRY_DEVICE_FN int position_of_node(const int16_t* nodes, int slot) const {
     int order = 0;  // By node, then by slot.
     int first = slot;
     int last = slot;
@@ -297,7 +298,7 @@ class CombineAcross {
   }
 
   // One of a token's slots, which start at `first` in the tile.
-  FERRY_SHARED TaggedEntry added_entry(int tile, int token, int first, int slot) const {
+  FERRY_DEVICE_FN TaggedEntry added_entry(int tile, int token, int first, int slot) const {
     TaggedEntry entry{{}, slot, nullptr};
     Route route{};
     if (call_.grouped) {
@@ -307,7 +308,7 @@ class CombineAcross {
       if (call_.nested) entry.position = route.order;
     }
     require_dispatched(op_, call_, route, token, slot);
-    if (route.place < 0) return entry;
+    if (route.physical_id < 0) return entry;
     slot = call_.planned_slot(route, slot);
     const int node = chunk_.keys[first + slot];
     if (node < 0) return entry;
@@ -315,12 +316,13 @@ class CombineAcross {
         chunks().incoming(op_.map.relay[node], tile) + chunk_.numbers[first + slot] * call_.cell(),
         call_.weighted && !call_.grouped ? route.weight : 1.0F, Term::kOuter};
     if (call_.nested) {
-      entry.term.role = plan_.by_rank() ? role_in_block(plan_, token, plan_.rank_of(route.place))
-                                        : role_in_rank(route);
+      entry.term.role = plan_.by_rank()
+                            ? role_in_block(plan_, token, plan_.rank_of(route.physical_id))
+                            : role_in_rank(route);
     }
     if (call_.verify) {
       entry.tag =
-          call_.tag(op_.reach.map->neighbour[op_.map.relay[node]], context_.rank, token, slot);
+          call_.tag(op_.net.map->neighbour[op_.map.relay[node]], context_.rank, token, slot);
     }
     return entry;
   }
@@ -328,8 +330,8 @@ class CombineAcross {
   CombineScratch scratch_;
   ReturnScratch& returns_;
   ChunkScratch& chunk_;
-  Across<Team> op_;
-  Team& team_;
+  InternodeOperation<Cta> op_;
+  Cta& cta_;
   const Context& context_;
   const CombineCall& call_;
   const Plan& plan_;

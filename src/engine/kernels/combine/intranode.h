@@ -14,80 +14,81 @@
 
 namespace ferry {
 
-template <class Team>
-class Combine {
+template <class Cta>
+class IntranodeCombine {
   using Owner = CombineScratch::Owner;
 
  public:
-  FERRY_SHARED Combine(Team& team, const Context& context, const CombineCall& call, Stage stage)
-      : scratch_(Carver(team.scratch()), call, call.plan.ranks, call.plan.bins()),
-        op_(team, context, *scratch_.common, scratch_.headers, stage),
-        posted_(stage == Stage::kPosted),
-        team_(team),
+  FERRY_DEVICE_FN IntranodeCombine(Cta& cta, const Context& context, const CombineCall& call,
+                                   Handover handover)
+      : scratch_(BumpAllocator(cta.scratch()), call, call.plan.ranks, call.plan.bins()),
+        op_(cta, context, *scratch_.common, scratch_.headers, handover),
+        posted_(handover == Handover::kPosted),
+        cta_(cta),
         context_(context),
         call_(call),
         plan_(call.plan),
         fixed_(*scratch_.fixed),
         me_(context.peer) {}
 
-  FERRY_SHARED void run() const {
+  FERRY_DEVICE_FN void run() const {
     // The barrier of the first wait covers these.
-    team_.beside(2, plan_.ranks, [&](int p) { traffic().read_owner(p, op_.window(p)); });
-    if (op_.has(kReceive)) traffic().read_bases();
+    cta_.for_each_on(2, plan_.ranks, [&](int p) { terms().read_owner(p, op_.window(p)); });
+    if (op_.has(kReceive)) terms().read_bases();
     if (op_.has(kSend) && !posted_) {
       if (op_.begin()) send();
       op_.post(call_.row_bytes);
     }
     if (!op_.has(kReceive)) return;
-    if (op_.agree([&] { team_.beside(1, plan_.ranks, [&](int p) { traffic().survey(p); }); }))
+    if (op_.agree([&] { cta_.for_each_on(1, plan_.ranks, [&](int p) { terms().survey(p); }); }))
       receive();
-    traffic().finish();
+    terms().finish();
   }
 
  private:
-  [[nodiscard]] FERRY_SHARED Traffic<Team> traffic() const { return {op_, call_, scratch_}; }
+  [[nodiscard]] FERRY_DEVICE_FN Terms<Cta> terms() const { return {op_, call_, scratch_}; }
 
   // ---- The send step ----
 
-  FERRY_SHARED void send() const {
-    if (team_.index() == team_.count() - 1) write_combine_header(op_, call_, fixed_.stamp);
+  FERRY_DEVICE_FN void send() const {
+    if (cta_.index() == cta_.count() - 1) write_combine_header(op_, call_, fixed_.plan_id);
     if (!call_.pushes(call_.header)) return;
     int longest = 0;
     repeat(plan_.ranks, [&](int p) { longest = std::max(longest, op_.scratch.spans[p].count); });
-    push(share(longest * plan_.ranks, team_.count(), team_.index()));
+    push(share(longest * plan_.ranks, cta_.count(), cta_.index()));
   }
 
   // ---- The receive step ----
 
-  FERRY_SHARED void receive() const {
-    if (traffic().small(plan_.tokens) || !traffic().in_rounds()) {
-      add(share(plan_.tokens, team_.count(), team_.index()), op_.own_window(), 0);
+  FERRY_DEVICE_FN void receive() const {
+    if (terms().small(plan_.tokens) || !terms().in_rounds()) {
+      add(share(plan_.tokens, cta_.count(), cta_.index()), op_.own_window(), 0);
     }
-    if (traffic().in_rounds()) [[unlikely]]
+    if (terms().in_rounds()) [[unlikely]]
       receive_in_rounds();
   }
 
-  FERRY_SHARED void receive_in_rounds() const {
-    const bool whole = traffic().takes_whole_window();
-    const Rounds rounds(context_.window.share_bytes * (whole ? context_.slots : 1),
-                        call_.cells * call_.cell(), context_.lanes,
-                        kTableEntries / (plan_.topk + 2), traffic().summary().longest_bulk);
-    const int lane = team_.index();
-    if (lane >= rounds.lanes) return;
+  FERRY_DEVICE_FN void receive_in_rounds() const {
+    const bool whole = terms().takes_whole_window();
+    const Rounds rounds(context_.window.share_bytes * (whole ? context_.buffers : 1),
+                        call_.cells * call_.cell(), context_.channels,
+                        kTableEntries / (plan_.topk + 2), terms().summary().longest_bulk);
+    const int channel = cta_.index();
+    if (channel >= rounds.channels) return;
     const auto stage = [&](int p, int round) {
-      return (whole ? op_.whole_window(p) : op_.window(p)) + rounds.offset(lane, round);
+      return (whole ? op_.whole_window(p) : op_.window(p)) + rounds.offset(channel, round);
     };
     const auto tile = [&](int p, int round) {
       const int tokens = fixed_.owners[p].tokens;
-      return rounds.span(traffic().small(tokens) ? 0 : tokens, lane, round);
+      return rounds.span(terms().small(tokens) ? 0 : tokens, channel, round);
     };
     run_rounds(
         op_, rounds,
         [&](int round) {
           if (!call_.pushes(call_.header)) return;
-          team_.barrier();  // The send step, or a small batch's sum, may still be reading these.
+          cta_.barrier();  // The send step, or a small batch's sum, may still be reading these.
           // A tile's tokens are among the next arrivals, as many as it has tokens.
-          team_.each(plan_.ranks, [&](int p) {
+          cta_.for_each_sync(plan_.ranks, [&](int p) {
             Owner& owner = fixed_.owners[p];
             Span& arrivals = op_.scratch.spans[p];
             owner.cells = stage(p, round);
@@ -106,34 +107,34 @@ class Combine {
         });
   }
 
-  // ---- Entries, and tables of them for one team to work through ----
+  // ---- Entries, and tables of them for one CTA to work through ----
 
-  FERRY_SHARED TaggedEntry pushed_entry(int position, int index) const {
+  FERRY_DEVICE_FN TaggedEntry pushed_entry(int position, int index) const {
     const Interleaved item(op_.scratch.spans, plan_.ranks, position);
     if (item.index < 0) return {{}, index, nullptr};
     Owner& owner = fixed_.owners[item.peer];
     const Arrival arrival = plan_.arrivals()[item.index];
-    const Member member = plan_.members(item.index)[index];
+    const LocalSlot local_slot = plan_.local_slots(item.index)[index];
     const bool due = arrival.token >= owner.due.begin && arrival.token < owner.due.end();
-    if (due && index == 0) team_.add(&owner.taken, 1);
-    return traffic().pushed_entry(item.peer, owner.cells, arrival, member, index);
+    if (due && index == 0) cta_.add(&owner.taken, 1);
+    return terms().pushed_entry(item.peer, owner.cells, arrival, local_slot, index);
   }
 
-  FERRY_SHARED void push(Span positions) const {
+  FERRY_DEVICE_FN void push(Span positions) const {
     push_to_cells(op_, call_, scratch_, positions,
                   [&](int position, int index) { return pushed_entry(position, index); });
   }
 
-  FERRY_SHARED void add(Span tokens, std::byte* cells, int first_token) const {
+  FERRY_DEVICE_FN void add(Span tokens, std::byte* cells, int first_token) const {
     add_to_output(op_, call_, scratch_, tokens, [&](int token, int slot) {
-      return traffic().added_entry(token, slot, call_.route(token, slot), cells, first_token, true);
+      return terms().added_entry(token, slot, call_.route(token, slot), cells, first_token, true);
     });
   }
 
   CombineScratch scratch_;
-  Operation<Team> op_;
+  Operation<Cta> op_;
   bool posted_;
-  Team& team_;
+  Cta& cta_;
   const Context& context_;
   const CombineCall& call_;
   const Plan& plan_;

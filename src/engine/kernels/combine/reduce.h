@@ -5,60 +5,62 @@
 
 namespace ferry {
 
-template <class Team>
-FERRY_SHARED void write_combine_header(const Operation<Team>& op, const CombineCall& call,
-                                       int64_t stamp) {
-  op.write_header(call.header, {stamp, 0});
-  if (stamp == 0) op.write_fault([&] { return Fault{Fault::kDeadPlan, op.context.rank}; });
+template <class Cta>
+FERRY_DEVICE_FN void write_combine_header(const Operation<Cta>& op, const CombineCall& call,
+                                          int64_t plan_id) {
+  op.write_header(call.header, {plan_id, 0});
+  if (plan_id == 0) op.write_fault([&] { return Fault{Fault::kDeadPlan, op.context.rank}; });
 }
 
 // A token has a cell for each slot, or for each peer where those are fewer.
-FERRY_SHARED std::byte* cell_of(const CombineCall& call, std::byte* cells, int token, int peer,
-                                int slot) {
+FERRY_DEVICE_FN std::byte* cell_of(const CombineCall& call, std::byte* cells, int token, int peer,
+                                   int slot) {
   const int index = call.cells < call.plan.topk ? peer : slot;
   return cells + (int64_t{token} * call.cells + index) * call.cell();
 }
 
 // Halts if the caller has asked for the row of an expert that the token never went to.
-template <class Team>
-FERRY_SHARED void require_dispatched(const Operation<Team>& op, const CombineCall& call,
-                                     const Route& route, int token, int slot) {
-  if (route.place == CombineCall::kNotDispatched) [[unlikely]]
+template <class Cta>
+FERRY_DEVICE_FN void require_dispatched(const Operation<Cta>& op, const CombineCall& call,
+                                        const Route& route, int token, int slot) {
+  if (route.physical_id == CombineCall::kNotDispatched) [[unlikely]]
     op.fail({Fault::kNotDispatched, op.context.rank, {token, slot, call.routing.id(token, slot)}});
 }
 
 // In the rank layout, the part that a rank's row plays in its token's sum.
-FERRY_SHARED Term::Role role_in_block(const Plan& plan, int token, int rank) {
+FERRY_DEVICE_FN Term::Role role_in_block(const Plan& plan, int token, int rank) {
   const int block = plan.rules.block;
   if (block == 0 || block >= plan.ranks) [[likely]]
     return Term::kOuter;
   const int end = (small_quotient(rank, block) + 1) * block;
   bool closes = true;
   for (int k = 0; k < plan.topk; ++k) {
-    const int other = plan.rank_of(std::max<int>(plan.routes(token)[k].place(), 0));
+    const int other = plan.rank_of(std::max<int>(plan.routes(token)[k].physical_id(), 0));
     closes = closes && (other <= rank || other >= end);
   }
   return closes ? Term::kClose : Term::kInner;
 }
 // And in the others, that of a slot's row, if the owner adds up its rank's partial sum.
 constexpr Term::Role role_in_rank(const Route& route) {
-  return route.member == route.others ? Term::kClose : Term::kInner;
+  return route.index_on_rank == route.others_on_rank ? Term::kClose : Term::kInner;
 }
 
 // Where peer p's input can be read, if anywhere.
-template <class Team>
-FERRY_SHARED CombineScratch::Input find_input(const Operation<Team>& op, const CombineCall& call,
-                                              int p, const HeapRows lent, const PeerHeap heap) {
-  if (p == op.context.peer) return {call.x, lent.rows};
-  if (lent.offset < 0) return {{nullptr, 0}, lent.rows};
-  op.team.raise(&op.scratch.summary.any_lender);
-  const bool sound = lent.rows > 0 && lent.rows <= kMaxRows && lent.pitch >= 0 &&
-                     lent.pitch <= INT32_MAX &&
-                     ((lent.offset | lent.pitch) & (dtype_bytes(call.dtype) - 1)) == 0 &&
-                     lent.offset <= heap.bytes - call.row_bytes - (lent.rows - 1) * lent.pitch;
+template <class Cta>
+FERRY_DEVICE_FN CombineScratch::Input find_input(const Operation<Cta>& op, const CombineCall& call,
+                                                 int p, const HeapRows zero_copy,
+                                                 const PeerHeap heap) {
+  if (p == op.context.peer) return {call.x, zero_copy.rows};
+  if (zero_copy.offset < 0) return {{nullptr, 0}, zero_copy.rows};
+  op.cta.set_flag(&op.scratch.summary.any_zero_copy_peer);
+  const bool sound =
+      zero_copy.rows > 0 && zero_copy.rows <= kMaxRows && zero_copy.pitch >= 0 &&
+      zero_copy.pitch <= INT32_MAX &&
+      ((zero_copy.offset | zero_copy.pitch) & (dtype_bytes(call.dtype) - 1)) == 0 &&
+      zero_copy.offset <= heap.bytes - call.row_bytes - (zero_copy.rows - 1) * zero_copy.pitch;
   // With no rows, any attempt to read one is an error.
   if (!sound) return {{op.own_window(), 0}, 0};
-  return {{heap.data + lent.offset, lent.pitch}, lent.rows};
+  return {{heap.data + zero_copy.offset, zero_copy.pitch}, zero_copy.rows};
 }
 
 // An entry of a gather, and whose row it is: the one that it writes if the gather pushes, and
@@ -71,13 +73,14 @@ struct TaggedEntry {
 };
 
 // Writes this rank's rows, or their sums, to cells. entry_of(position, index) gives an arrival's.
-template <class Team, class EntryOf>
-FERRY_SHARED void push_to_cells(const Operation<Team>& op, const CombineCall& call,
-                                const CombineScratch& scratch, Span positions, EntryOf entry_of) {
+template <class Cta, class EntryOf>
+FERRY_DEVICE_FN void push_to_cells(const Operation<Cta>& op, const CombineCall& call,
+                                   const CombineScratch& scratch, Span positions,
+                                   EntryOf entry_of) {
   CombineScratch::Fixed& fixed = *scratch.fixed;
   const int width = call.plan.width();
   in_pieces(positions, small_quotient(kTableEntries, width), [&](Span piece) {
-    op.team.each(piece.count * width, [&](int i) {
+    op.cta.for_each_sync(piece.count * width, [&](int i) {
       const int job = small_quotient(i, width);
       const TaggedEntry entry = entry_of(piece.begin + job, i - job * width);
       fixed.terms[i] = entry.term;
@@ -92,14 +95,15 @@ FERRY_SHARED void push_to_cells(const Operation<Team>& op, const CombineCall& ca
                           call.dtype,
                           call.row_bytes,
                           /*streaming=*/false};
-    op.team.gather(jobs);
-    if (call.verify) seal_results(op, jobs, scratch.tags);
+    op.cta.gather(jobs);
+    if (call.verify) checksum_results(op, jobs, scratch.tags);
   });
 }
 
 // One of a token's slots, or after them one of its biases, which come first in the sum.
 template <class EntryOf>
-FERRY_SHARED TaggedEntry summand(const CombineCall& call, int token, int slot, EntryOf entry_of) {
+FERRY_DEVICE_FN TaggedEntry summand(const CombineCall& call, int token, int slot,
+                                    EntryOf entry_of) {
   std::byte* to = call.out.data + token * call.out.pitch;
   if (slot >= call.plan.topk) {
     const CombineCall::Rows bias = call.bias[slot - call.plan.topk];
@@ -112,13 +116,13 @@ FERRY_SHARED TaggedEntry summand(const CombineCall& call, int token, int slot, E
 }
 
 // Writes the sums of this rank's `tokens`. entry_of(token, slot) gives a slot's term.
-template <class Team, class EntryOf>
-FERRY_SHARED void add_to_output(const Operation<Team>& op, const CombineCall& call,
-                                const CombineScratch& scratch, Span tokens, EntryOf entry_of) {
+template <class Cta, class EntryOf>
+FERRY_DEVICE_FN void add_to_output(const Operation<Cta>& op, const CombineCall& call,
+                                   const CombineScratch& scratch, Span tokens, EntryOf entry_of) {
   CombineScratch::Fixed& fixed = *scratch.fixed;
   const int fanin = call.plan.topk + call.biases;
   in_pieces(tokens, small_quotient(kTableEntries, fanin), [&](Span piece) {
-    op.team.each(piece.count * fanin, [&](int i) {
+    op.cta.for_each_sync(piece.count * fanin, [&](int i) {
       const int job = small_quotient(i, fanin);
       const int slot = i - job * fanin;
       const TaggedEntry entry = summand(call, piece.begin + job, slot, entry_of);
@@ -129,18 +133,18 @@ FERRY_SHARED void add_to_output(const Operation<Team>& op, const CombineCall& ca
     const GatherJobs jobs{fixed.terms, fixed.to,       piece.count,       fanin,
                           call.dtype,  call.row_bytes, /*streaming=*/true};
     if (call.verify) check_terms(op, jobs, scratch.tags);
-    op.team.gather(jobs);
+    op.cta.gather(jobs);
   });
 }
 
 // Fills the output of a combine that failed with NaN.
-template <class Team>
-FERRY_SHARED void poison(const Team& team, const CombineCall& call) {
+template <class Cta>
+FERRY_DEVICE_FN void poison(const Cta& cta, const CombineCall& call) {
   const bool wide = call.dtype == FERRY_FLOAT32;
   for (int token = 0; token < call.plan.tokens; ++token) {
     auto* halves = reinterpret_cast<uint16_t*>(call.out.data + token * call.out.pitch);
-    team.spread(call.row_bytes / 2,
-                [&](int i) { halves[i] = wide && i % 2 == 0 ? 0xffff : kNan16; });
+    cta.for_each(call.row_bytes / 2,
+                 [&](int i) { halves[i] = wide && i % 2 == 0 ? 0xffff : kNan16; });
   }
 }
 

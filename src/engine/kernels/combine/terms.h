@@ -5,84 +5,86 @@
 
 namespace ferry {
 
-template <class Team>
-class Traffic {
+template <class Cta>
+class Terms {
  public:
-  FERRY_SHARED Traffic(const Operation<Team>& op, const CombineCall& call,
-                       const CombineScratch& scratch)
+  FERRY_DEVICE_FN Terms(const Operation<Cta>& op, const CombineCall& call,
+                        const CombineScratch& scratch)
       : op_(op),
-        team_(op.team),
+        cta_(op.cta),
         call_(call),
         plan_(call.plan),
         scratch_(scratch),
         fixed_(*scratch.fixed),
         me_(op.context.peer) {}
 
-  [[nodiscard]] FERRY_SHARED const Summary& summary() const { return op_.scratch.summary; }
-  [[nodiscard]] FERRY_SHARED bool small(int tokens) const { return tokens <= call_.small_tokens; }
+  [[nodiscard]] FERRY_DEVICE_FN const Summary& summary() const { return op_.scratch.summary; }
+  [[nodiscard]] FERRY_DEVICE_FN bool small(int tokens) const {
+    return tokens <= call_.small_tokens;
+  }
 
-  [[nodiscard]] FERRY_SHARED int fanin() const { return plan_.topk + call_.biases; }
+  [[nodiscard]] FERRY_DEVICE_FN int fanin() const { return plan_.topk + call_.biases; }
 
   // These two read what it will need of the plan.
-  FERRY_SHARED void read_owner(int p, std::byte* cells) const {
-    const int64_t stamp = plan_.head().stamp;
+  FERRY_DEVICE_FN void read_owner(int p, std::byte* cells) const {
+    const int64_t plan_id = plan_.head().id;
     const auto [tokens, first] = plan_.sources()[p];
     const int end = plan_.sources()[p + 1].first_arrival;
-    if (p == 0) fixed_.stamp = stamp;
-    const bool sent_at_once = stamp != 0 && p != me_ && small(tokens);
+    if (p == 0) fixed_.plan_id = plan_id;
+    const bool sent_at_once = plan_id != 0 && p != me_ && small(tokens);
     op_.scratch.spans[p] = {first, sent_at_once ? end - first : 0};
     fixed_.owners[p] = {cells, {0, tokens}, tokens, end, 0};
   }
-  FERRY_SHARED void read_bases() const {
-    team_.beside(4, plan_.bins(), [&](int bin) { scratch_.base[bin] = plan_.base()[bin]; });
+  FERRY_DEVICE_FN void read_bases() const {
+    cta_.for_each_on(4, plan_.bins(), [&](int bin) { scratch_.base[bin] = plan_.base()[bin]; });
   }
 
   // Finds out where rank p's input lies, and what it will push.
-  FERRY_SHARED void survey(int p) const {
+  FERRY_DEVICE_FN void survey(int p) const {
     const Header& header = op_.inbox().header[p];
 
     const PeerHeap heap = op_.state().heap[p];
     Summary& found = op_.scratch.summary;
-    if (header.alone == 0) team_.raise(&found.crowded);
-    if (call_.pushes(header)) team_.raise(&found.any_pushes);
-    if (!small(fixed_.owners[p].tokens)) team_.max(&found.longest_bulk, fixed_.owners[p].tokens);
-    fixed_.inputs[p] = find_input(op_, call_, p, header.lent, heap);
+    if (header.alone == 0) cta_.set_flag(&found.others_in_flight);
+    if (call_.pushes(header)) cta_.set_flag(&found.any_pushes);
+    if (!small(fixed_.owners[p].tokens)) cta_.max(&found.longest_bulk, fixed_.owners[p].tokens);
+    fixed_.inputs[p] = find_input(op_, call_, p, header.zero_copy, heap);
   }
 
-  [[nodiscard]] FERRY_SHARED bool in_rounds() const {
+  [[nodiscard]] FERRY_DEVICE_FN bool in_rounds() const {
     return summary().longest_bulk > 0 && summary().any_pushes != 0 && plan_.ranks > 1;
   }
   // With no other operation in flight on any rank, the rounds take every slot's share.
-  [[nodiscard]] FERRY_SHARED bool takes_whole_window() const {
-    return in_rounds() && summary().crowded == 0;
+  [[nodiscard]] FERRY_DEVICE_FN bool takes_whole_window() const {
+    return in_rounds() && summary().others_in_flight == 0;
   }
 
   // ---- What to move ----
 
   // The experts' side: one of an arrival's rows, and the owner's cell that it goes to.
-  FERRY_SHARED TaggedEntry pushed_entry(int peer, std::byte* cells, Arrival arrival, Member member,
-                                        int index) const {
+  FERRY_DEVICE_FN TaggedEntry pushed_entry(int peer, std::byte* cells, Arrival arrival,
+                                           LocalSlot local_slot, int index) const {
     const Span tokens = fixed_.owners[peer].due;
     const int token = arrival.token - tokens.begin;
     const bool due = token >= 0 && token < tokens.count;
-    const bool lent = call_.header.lent.offset >= 0 && arrival.members == 1;
-    if (!due || index >= arrival.members || lent) return {{}, index, nullptr};
+    const bool zero_copy = call_.header.zero_copy.offset >= 0 && arrival.local_slots == 1;
+    if (!due || index >= arrival.local_slots || zero_copy) return {{}, index, nullptr};
 
-    if (index == 0 || !call_.grouped) team_.add(&op_.scratch.moved[0][peer], 1);
+    if (index == 0 || !call_.grouped) cta_.add(&op_.scratch.moved[0][peer], 1);
     // Unless the sum is grouped, each row goes alone and as it is: its owner weights it.
-    const float weight = call_.grouped && call_.weighted ? member.weight : 1.0F;
-    return {{call_.x.data + member.row * call_.x.pitch, weight, Term::kOuter},
+    const float weight = call_.grouped && call_.weighted ? local_slot.weight : 1.0F;
+    return {{call_.x.data + local_slot.row * call_.x.pitch, weight, Term::kOuter},
             index,
-            cell_of(call_, cells, token, me_, member.slot),
-            call_.tag(me_, peer, arrival.token, member.slot)};
+            cell_of(call_, cells, token, me_, local_slot.slot),
+            call_.tag(me_, peer, arrival.token, local_slot.slot)};
   }
 
   // The owner's side: one of a token's slots. `cells` begins with those of `first_token`. Where
-  // several teams ask for a slot, `once` is true in one.
-  FERRY_SHARED TaggedEntry added_entry(int token, int slot, const Route& route, std::byte* cells,
-                                       int first_token, bool once) const {
+  // several CTAs ask for a slot, `once` is true in one.
+  FERRY_DEVICE_FN TaggedEntry added_entry(int token, int slot, const Route& route, std::byte* cells,
+                                          int first_token, bool once) const {
     // When rows are verified none is lent, so every other rank's is in a cell.
-    const int rank = plan_.rank_of(std::max<int>(route.place, 0));
+    const int rank = plan_.rank_of(std::max<int>(route.physical_id, 0));
     const int planned = call_.planned_slot(route, slot);
     require_dispatched(op_, call_, route, token, slot);
     Term own = term(route, planned, cells, token - first_token, once);
@@ -91,18 +93,18 @@ class Traffic {
             call_.tag(rank != me_ ? rank : -1, me_, token, planned)};
   }
 
-  FERRY_SHARED Term term(const Route& route, int slot, std::byte* cells, int token,
-                         bool once) const {
+  FERRY_DEVICE_FN Term term(const Route& route, int slot, std::byte* cells, int token,
+                            bool once) const {
     constexpr Term kNoTerm{nullptr, 0.0F, Term::kOuter};
-    if (route.place < 0) return kNoTerm;
-    const int rank = plan_.rank_of(route.place);
+    if (route.physical_id < 0) return kNoTerm;
+    const int rank = plan_.rank_of(route.physical_id);
     const float weight = call_.weighted ? route.weight : 1.0F;
-    const bool lead = route.member == 0;
+    const bool lead = route.index_on_rank == 0;
     if (plan_.by_rank() && !lead) return kNoTerm;
     const bool partial = call_.grouped && !plan_.by_rank();
 
     const auto [input, rows] = fixed_.inputs[rank];
-    if (rank != me_ && (input.data == nullptr || (partial && route.others > 0))) {
+    if (rank != me_ && (input.data == nullptr || (partial && route.others_on_rank > 0))) {
       if (partial && !lead) return kNoTerm;
       return {cell_of(call_, cells, token, rank, slot), partial ? 1.0F : weight, Term::kOuter};
     }
@@ -112,28 +114,29 @@ class Traffic {
       op_.blame(rank, row, rows);
       return kNoTerm;
     }
-    if (rank != me_ && once) team_.add(&op_.scratch.moved[1][rank], 1);
+    if (rank != me_ && once) cta_.add(&op_.scratch.moved[1][rank], 1);
     return {input.data + row * input.pitch, weight, partial ? role_in_rank(route) : Term::kOuter};
   }
 
   // ---- The end ----
 
-  // Every team ends its receive step with this.
-  FERRY_SHARED void finish() const {
+  // Every CTA ends its receive step with this.
+  FERRY_DEVICE_FN void finish() const {
     if (!op_.last_to_receive(call_.row_bytes, op_.has(kRelease) || in_rounds())) return;
-    if (op_.succeeded() && summary().any_lender != 0) op_.distrust_halted_lenders();
+    if (op_.succeeded() && summary().any_zero_copy_peer != 0) op_.check_zero_copy_peers();
     if (!op_.succeeded()) [[unlikely]]
-      poison(team_, call_);
+      poison(cta_, call_);
     // The next operation's credit covers only its own slot, so the whole window takes a release.
     const bool whole = op_.succeeded() && takes_whole_window();
-    op_.finish(/*awaited=*/whole || summary().any_lender != 0 || call_.header.lent.offset >= 0);
-    if (whole || op_.has(kRelease)) op_.release();
+    op_.finish(/*awaited=*/whole || summary().any_zero_copy_peer != 0 ||
+               call_.header.zero_copy.offset >= 0);
+    if (whole || op_.has(kRelease)) op_.wait_for_readers();
     op_.answer();
   }
 
  private:
-  const Operation<Team>& op_;
-  Team& team_;
+  const Operation<Cta>& op_;
+  Cta& cta_;
   const CombineCall& call_;
   const Plan& plan_;
   const CombineScratch& scratch_;

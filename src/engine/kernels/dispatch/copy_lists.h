@@ -8,16 +8,16 @@
 namespace ferry {
 
 // How rows reach this rank.
-enum class Way { kSmall, kDirect, kStaged };
+enum class RowPath { kSmall, kDirect, kStaged };
 
-template <class Team>
-class Delivery {
+template <class Cta>
+class CopyLists {
  public:
   // It sees one node. Across nodes, `plan` and `scratch` are cut down to that node's ranks.
-  FERRY_SHARED Delivery(const Operation<Team>& op, const DispatchCall& call, const Plan& plan,
-                        const DispatchScratch& scratch)
+  FERRY_DEVICE_FN CopyLists(const Operation<Cta>& op, const DispatchCall& call, const Plan& plan,
+                            const DispatchScratch& scratch)
       : op_(op),
-        team_(op.team),
+        cta_(op.cta),
         call_(call),
         plan_(plan),
         scratch_(scratch),
@@ -25,14 +25,14 @@ class Delivery {
         me_(op.context.peer) {}
 
   // Indices of regions. Rank p's output is region p.
-  [[nodiscard]] FERRY_SHARED int window_of(int rank) const { return plan_.ranks + rank; }
-  [[nodiscard]] FERRY_SHARED int input() const { return 2 * plan_.ranks; }
+  [[nodiscard]] FERRY_DEVICE_FN int window_of(int rank) const { return plan_.ranks + rank; }
+  [[nodiscard]] FERRY_DEVICE_FN int input() const { return 2 * plan_.ranks; }
 
-  // A run of tokens lies in a window as its routes, perhaps its seals, then a cell for each.
-  [[nodiscard]] FERRY_SHARED int64_t bytes_for(int tokens) const {
+  // A run of tokens lies in a window as its routes, perhaps its checksums, then a cell for each.
+  [[nodiscard]] FERRY_DEVICE_FN int64_t bytes_for(int tokens) const {
     return call_.routes_bytes(tokens) + tokens * cell();
   }
-  [[nodiscard]] FERRY_SHARED Region cells(std::byte* area, int tokens) const {
+  [[nodiscard]] FERRY_DEVICE_FN Region cells(std::byte* area, int tokens) const {
     std::byte* data = area + call_.routes_bytes(tokens);
     return {data,
             cell(),
@@ -43,11 +43,11 @@ class Delivery {
             0,
             tokens};
   }
-  [[nodiscard]] FERRY_SHARED uint32_t* seals(void* area, int tokens) const {
+  [[nodiscard]] FERRY_DEVICE_FN uint32_t* checksums(void* area, int tokens) const {
     return reinterpret_cast<uint32_t*>(static_cast<PackedRoute*>(area) + tokens * plan_.topk);
   }
   // Says where `collect` finds a source's tokens.
-  FERRY_SHARED void expect(int source, std::byte* area, Span tokens) const {
+  FERRY_DEVICE_FN void expect(int source, std::byte* area, Span tokens) const {
     op_.scratch.spans[source] = tokens;
     fixed_.routes[source] = reinterpret_cast<PackedRoute*>(area);
     scratch_.regions[window_of(source)] = cells(area, tokens.count);
@@ -56,109 +56,109 @@ class Delivery {
   // A small batch's token t goes to cell t of this rank's area on each of its ranks, so that no
   // count is needed. A barrier must come between these two and the next two.
   template <class AreaOn>
-  FERRY_SHARED void prepare_push(AreaOn area_on) const {
-    team_.beside(2, plan_.ranks, [&](int p) {
+  FERRY_DEVICE_FN void prepare_push(AreaOn area_on) const {
+    cta_.for_each_on(2, plan_.ranks, [&](int p) {
       fixed_.routes[p] = reinterpret_cast<PackedRoute*>(area_on(p));
       scratch_.regions[p] = cells(area_on(p), plan_.tokens);
       if (p == 0) scratch_.regions[input()] = call_.x;
     });
   }
-  template <class PlaceOf>
-  FERRY_SHARED void aim(Span piece, PlaceOf place_of) const {
-    team_.beside(3, piece.count * plan_.ranks, [&](int i) {
+  template <class PhysicalIdOf>
+  FERRY_DEVICE_FN void aim(Span piece, PhysicalIdOf physical_id_of) const {
+    cta_.for_each_on(3, piece.count * plan_.ranks, [&](int i) {
       const int job = small_quotient(i, plan_.ranks);
       const int rank = i - job * plan_.ranks;
       const int token = piece.begin + job;
       if (rank == 0) {
         const int size = call_.quantize != FERRY_QUANTIZE_NONE ? 2 : 1;
-        team_.prefetch(call_.x.row(token), call_.format.bytes * size);
+        cta_.prefetch(call_.x.row(token), call_.format.bytes * size);
         fixed_.from[job] = {input(), token};
       }
       bool wanted = false;
       repeat(plan_.topk, [&](int slot) {
-        wanted |=
-            below(place_of(token, slot) - rank * plan_.experts_per_rank, plan_.experts_per_rank);
+        wanted |= below(physical_id_of(token, slot) - rank * plan_.experts_per_rank,
+                        plan_.experts_per_rank);
       });
       fixed_.table.to[i] = {wanted ? rank : -1, token};
     });
   }
-  FERRY_SHARED void push_rows(Span piece) const {
+  FERRY_DEVICE_FN void push_rows(Span piece) const {
     const ScatterJobs table = jobs(piece.count, plan_.ranks, call_.quantize, /*bulk=*/false);
-    team_.scatter(table);
+    cta_.scatter(table);
     if (!call_.verify) [[likely]]
       return;
-    seal_scattered(op_, table, [&](int job, uint32_t seal) {
+    checksum_scattered(op_, table, [&](int job, uint32_t checksum) {
       for (int p = 0; p < plan_.ranks; ++p)
-        seals(fixed_.routes[p], plan_.tokens)[piece.begin + job] = seal;
+        checksums(fixed_.routes[p], plan_.tokens)[piece.begin + job] = checksum;
     });
   }
-  FERRY_SHARED void push_route(int slot, PackedRoute route) const {
+  FERRY_DEVICE_FN void push_route(int slot, PackedRoute route) const {
     repeat(plan_.ranks, [&](int p) { fixed_.routes[p][slot] = route; });
   }
 
   // The most rows in one table.
-  static FERRY_SHARED int table_rows(int fanout) {
+  static FERRY_DEVICE_FN int table_rows(int fanout) {
     return std::min(small_quotient(kTableEntries, fanout), int{kScatterRows});
   }
 
-  [[nodiscard]] FERRY_SHARED Region own_output() const {
-    return call_.output(call_.out_data, call_.out_scales, call_.offer.data.rows,
+  [[nodiscard]] FERRY_DEVICE_FN Region own_output() const {
+    return call_.output(call_.out_data, call_.out_scales, call_.output_address.data.rows,
                         call_.header.capacity);
   }
 
-  // One team calls this.
-  FERRY_SHARED void make_offer() const {
-    team_.spread(plan_.ranks, [&](int p) {
-      op_.mailbox(p).offer[me_] = call_.offer;
-      team_.release(p, op_.mailbox(p).offered[me_], op_.sequence());
+  // One CTA calls this.
+  FERRY_DEVICE_FN void post_output_address() const {
+    cta_.for_each(plan_.ranks, [&](int p) {
+      op_.mailbox(p).output_address[me_] = call_.output_address;
+      cta_.release(p, op_.mailbox(p).address_posted[me_], op_.sequence());
     });
   }
 
   // Returns whether rank p takes its rows directly. Its region has no rows if not.
-  FERRY_SHARED bool accept_offer(int p) const {
-    const Offer offer = op_.inbox().offer[p];
-    const bool direct = offer.data.offset >= 0;
+  FERRY_DEVICE_FN bool read_output_address(int p) const {
+    const OutputAddress output_address = op_.inbox().output_address[p];
+    const bool direct = output_address.data.offset >= 0;
     if (p == me_) return direct;
     scratch_.regions[p].rows = -1;
     if (!direct) return false;
 
     const auto heap = op_.state().heap[p];
-    const int64_t rows = offer.data.rows;
+    const int64_t rows = output_address.data.rows;
     const int64_t capacity = op_.headers[p].capacity;
     const auto inside = [&](int64_t offset, int64_t bytes) {
       return offset >= 0 && offset % 16 == 0 && offset <= heap.bytes - bytes;
     };
     if (rows >= 0 && rows <= kMaxRows && capacity <= kMaxRows &&
-        inside(offer.data.offset, rows * call_.format.bytes)) {
-      Region region = call_.output(heap.data + offer.data.offset, nullptr, rows, capacity);
+        inside(output_address.data.offset, rows * call_.format.bytes)) {
+      Region region = call_.output(heap.data + output_address.data.offset, nullptr, rows, capacity);
       const int64_t blocks = region.block_rows > 0 ? ceil_div<int64_t>(rows, region.block_rows) : 1;
-      if (inside(offer.scales_offset,
+      if (inside(output_address.scales_offset,
                  call_.column_scales ? blocks * region.block_pitch : rows * region.scale_pitch)) {
-        region.scales = heap.data + offer.scales_offset;
+        region.scales = heap.data + output_address.scales_offset;
         scratch_.regions[p] = region;
         return true;
       }
     }
-    op_.blame(p, offer.data.offset, heap.bytes);
+    op_.blame(p, output_address.data.offset, heap.bytes);
     return true;
   }
 
   // The owner's side of a round. Publishes the tokens' routes in `area`, and their rows too if
   // some rank is `staged`. Writes one row to each direct rank, and all of this rank's own.
   // Token t has the routes route_of(t, slot), and row row_of(t) of the input, or -1 for none. Only
-  // its `own` rows are quantised and sealed: those of another node have been already.
+  // its `own` rows are quantised and checksummed: those of another node have been already.
   template <class RouteOf, class RowOf>
-  FERRY_SHARED void publish(int tokens, std::byte* area, bool staged, bool own, RouteOf route_of,
-                            RowOf row_of) const {
+  FERRY_DEVICE_FN void publish(int tokens, std::byte* area, bool staged, bool own, RouteOf route_of,
+                               RowOf row_of) const {
     const int topk = plan_.topk;
     const int fanout = topk + (staged ? 1 : 0);
-    team_.spread(1, [&](int) { scratch_.regions[window_of(me_)] = cells(area, tokens); });
+    cta_.for_each(1, [&](int) { scratch_.regions[window_of(me_)] = cells(area, tokens); });
     in_pieces({0, tokens}, table_rows(fanout), [&](Span piece) {
       const auto load = [&](int i) {
         const int job = small_quotient(i, topk);
         return route_of(piece.begin + job, i - job * topk);
       };
-      team_.each_loaded(piece.count * topk, load, [&](int i, PackedRoute packed) {
+      cta_.for_each_loaded_sync(piece.count * topk, load, [&](int i, PackedRoute packed) {
         const int job = small_quotient(i, topk);
         const int slot = i - job * topk;
         reinterpret_cast<PackedRoute*>(area)[piece.begin * topk + i] = packed;
@@ -171,35 +171,35 @@ class Delivery {
       });
       const ScatterJobs table =
           jobs(piece.count, fanout, own ? call_.quantize : int{FERRY_QUANTIZE_NONE}, /*bulk=*/true);
-      team_.scatter(table);
+      cta_.scatter(table);
       if (!call_.verify || !own) return;
-      seal_scattered(op_, table, [&](int job, uint32_t seal) {
-        seals(area, tokens)[piece.begin + job] = seal;
+      checksum_scattered(op_, table, [&](int job, uint32_t checksum) {
+        checksums(area, tokens)[piece.begin + job] = checksum;
       });
     });
   }
 
   // Every rank has the rank layout and is direct, and none verifies. A receiver then needs only the
   // routes, so a round publishes just those.
-  FERRY_SHARED void publish_routes(Span tokens, std::byte* area) const {
-    team_.each_loaded(
+  FERRY_DEVICE_FN void publish_routes(Span tokens, std::byte* area) const {
+    cta_.for_each_loaded_sync(
         tokens.count * plan_.topk, [&](int i) { return plan_.routes(tokens.begin)[i]; },
         [&](int i, PackedRoute route) { reinterpret_cast<PackedRoute*>(area)[i] = route; });
   }
   // Then some threads write this rank's rows of the round, while others enter all the sources'
   // routes. No source has more than `longest` tokens.
-  FERRY_SHARED void write_rows_and_collect(int longest) const {
+  FERRY_DEVICE_FN void write_rows_and_collect(int longest) const {
     const int topk = plan_.topk;
     const Span own = op_.scratch.spans[me_];
     in_pieces({0, longest}, table_rows(topk), [&](Span part) {
       const Span rows{own.begin + part.begin, std::clamp(own.count - part.begin, 0, part.count)};
       const auto load = [&](int i) { return plan_.routes(rows.begin)[i]; };
-      team_.each_loaded(rows.count * topk, load, [&](int i, PackedRoute route) {
+      cta_.for_each_loaded_sync(rows.count * topk, load, [&](int i, PackedRoute route) {
         fixed_.table.to[i] = direct_target(route.unpacked());
         if (i < rows.count) fixed_.from[i] = {input(), rows.begin + i};
       });
       const Span piece{part.begin * plan_.ranks, part.count * plan_.ranks};
-      team_.scatter_beside(
+      cta_.scatter_overlapped(
           jobs(rows.count, topk, call_.quantize, /*bulk=*/true), piece.count * topk,
           [&](int i) { return expected_route(piece, i); },
           [&](int i, PackedRoute route) { collect_column(piece, i, route.unpacked()); });
@@ -208,64 +208,64 @@ class Delivery {
 
   // The receiver's side, for `part` of the sources' interleaved tokens. `owners` has the rank that
   // each peer carries, or is null if all carry themselves.
-  FERRY_SHARED void collect(Span part, Way way, const int16_t* owners = nullptr) const {
+  FERRY_DEVICE_FN void collect(Span part, RowPath path, const int16_t* owners = nullptr) const {
     const int topk = plan_.topk;
     in_pieces(part, table_rows(topk), [&](Span piece) {
       const auto load = [&](int i) { return expected_route(piece, i); };
-      if (plan_.by_rank()) team_.each(piece.count, [&](int job) { fixed_.rows[job] = -1; });
-      team_.each_loaded(piece.count * topk, load, [&](int i, PackedRoute packed) {
+      if (plan_.by_rank()) cta_.for_each_sync(piece.count, [&](int job) { fixed_.rows[job] = -1; });
+      cta_.for_each_loaded_sync(piece.count * topk, load, [&](int i, PackedRoute packed) {
         const Route route = packed.unpacked();
-        if (plan_.by_rank()) columns().note(i, route);
-        fixed_.table.to[i] = collect_slot(piece, i, route, way);
+        if (plan_.by_rank()) topk_output().note(i, route);
+        fixed_.table.to[i] = collect_slot(piece, i, route, path);
       });
-      if (plan_.by_rank()) columns().write_noted(piece.count);
+      if (plan_.by_rank()) topk_output().write_noted(piece.count);
       // In the rank layout, a direct row is the only copy.
-      if (way != Way::kDirect || !plan_.by_rank()) {
-        team_.scatter(jobs(piece.count, topk, FERRY_QUANTIZE_NONE, way != Way::kSmall));
+      if (path != RowPath::kDirect || !plan_.by_rank()) {
+        cta_.scatter(jobs(piece.count, topk, FERRY_QUANTIZE_NONE, path != RowPath::kSmall));
       }
       if (call_.verify) [[unlikely]]
         verify(piece, owners);
     });
   }
 
-  [[nodiscard]] FERRY_SHARED bool here(int place) const {
-    return below(place - me_ * plan_.experts_per_rank, plan_.experts_per_rank);
+  [[nodiscard]] FERRY_DEVICE_FN bool here(int physical_id) const {
+    return below(physical_id - me_ * plan_.experts_per_rank, plan_.experts_per_rank);
   }
 
   // Enters a slot that is here into the plan, and gives its row. That is -1 if the route is
   // unsound. `routes` are all of the token's.
-  FERRY_SHARED int record_slot(int source, int token, int slot, const Route& route,
-                               const PackedRoute* routes) const {
+  FERRY_DEVICE_FN int record_slot(int source, int token, int slot, const Route& route,
+                                  const PackedRoute* routes) const {
     const int row = checked_row(source, route);
     if (row >= 0) enter(source, token, slot, route, routes, row);
     return row;
   }
 
-  // Zeroes the alignment gaps, and marks the rank layout's spare rows. The teams share the work.
-  FERRY_SHARED void clear_unused_rows() const {
+  // Zeroes the alignment gaps, and marks the rank layout's spare rows. The CTAs share the work.
+  FERRY_DEVICE_FN void clear_unused_rows() const {
     if (!plan_.by_rank() && call_.alignment == 1) return;
     const Region out = own_output();
     if (plan_.by_rank()) {
       const int used = op_.scratch.first[plan_.ranks];
-      const Span spare = share(std::max(0, out.rows - used), team_.count(), team_.index());
-      return columns().clear_ids({used + spare.begin, spare.count});
+      const Span spare = share(std::max(0, out.rows - used), cta_.count(), cta_.index());
+      return topk_output().clear_ids({used + spare.begin, spare.count});
     }
-    const int first_place = me_ * plan_.experts_per_rank;
-    for (int local = team_.index(); local < call_.local_experts; local += team_.count()) {
-      const int64_t count = scratch_.total[first_place + local];
-      const int64_t start = scratch_.start[first_place + local];
+    const int first_physical_id = me_ * plan_.experts_per_rank;
+    for (int local = cta_.index(); local < call_.local_experts; local += cta_.count()) {
+      const int64_t count = scratch_.total[first_physical_id + local];
+      const int64_t start = scratch_.start[first_physical_id + local];
       const int64_t room =
           plan_.layout == FERRY_LAYOUT_MASKED ? call_.header.capacity : out.rows - start;
       const int begin = static_cast<int>(start + count);
       const int rows = static_cast<int>(std::min(round_up(count, call_.alignment), room) - count);
       if (rows <= 0) continue;
-      team_.zero(out.row(begin), rows * out.pitch);
+      cta_.zero(out.row(begin), rows * out.pitch);
       if (call_.out_weights != nullptr) {
-        team_.spread(rows, [&](int i) { call_.out_weights[begin + i] = 0; });
+        cta_.for_each(rows, [&](int i) { call_.out_weights[begin + i] = 0; });
       }
       const int scales = call_.format.scales;
       in_pieces({begin, scales > 0 ? rows : 0}, INT32_MAX / std::max(scales, 2), [&](Span piece) {
-        team_.spread(piece.count * scales, [&](int i) {
+        cta_.for_each(piece.count * scales, [&](int i) {
           std::byte* scale = out.row_scales(piece.begin + i / scales) + i % scales * out.scale_step;
           for (int b = 0; b < call_.format.scale_bytes; ++b) scale[b] = std::byte{0};
         });
@@ -273,18 +273,20 @@ class Delivery {
     }
   }
 
-  [[nodiscard]] FERRY_SHARED Columns<Team> columns() const { return {op_, call_, plan_, scratch_}; }
+  [[nodiscard]] FERRY_DEVICE_FN TopkOutput<Cta> topk_output() const {
+    return {op_, call_, plan_, scratch_};
+  }
 
  private:
-  [[nodiscard]] FERRY_SHARED int64_t cell() const { return call_.cell(); }
-  [[nodiscard]] FERRY_SHARED ScatterJobs jobs(int count, int fanout, int quantize,
-                                              bool bulk) const {
+  [[nodiscard]] FERRY_DEVICE_FN int64_t cell() const { return call_.cell(); }
+  [[nodiscard]] FERRY_DEVICE_FN ScatterJobs jobs(int count, int fanout, int quantize,
+                                                 bool bulk) const {
     return {scratch_.regions, fixed_.from,  fixed_.table.to, count,
             fanout,           call_.format, quantize,        bulk};
   }
-  FERRY_SHARED void verify(Span piece, const int16_t* owners) const {
-    team_.complete();
-    team_.digest(
+  FERRY_DEVICE_FN void verify(Span piece, const int16_t* owners) const {
+    cta_.complete_writes();
+    cta_.digest(
         piece.count * plan_.topk, call_.format,
         [&](int i) {
           return scratch_.landed[i] < 0 ? Located{}
@@ -293,19 +295,19 @@ class Delivery {
         [&](int i, uint32_t digest) {
           const Span* spans = op_.scratch.spans;
           const Interleaved token(spans, plan_.ranks, piece.begin + i / plan_.topk);
-          check_seal(op_, seals(fixed_.routes[token.peer], spans[token.peer].count)[token.offset],
-                     digest,
-                     Tag::own(owners != nullptr ? owners[token.peer] : token.peer, token.index));
+          verify_checksum(
+              op_, checksums(fixed_.routes[token.peer], spans[token.peer].count)[token.offset],
+              digest, Tag::own(owners != nullptr ? owners[token.peer] : token.peer, token.index));
         });
   }
-  [[nodiscard]] FERRY_SHARED int16_t last_slot_here(const PackedRoute* routes) const {
+  [[nodiscard]] FERRY_DEVICE_FN int16_t last_slot_here(const PackedRoute* routes) const {
     int k = plan_.topk - 1;
-    while (k > 0 && !here(routes[k].place())) --k;
+    while (k > 0 && !here(routes[k].physical_id())) --k;
     return static_cast<int16_t>(k);
   }
 
   // Nothing that a peer supplied becomes an address unchecked.
-  [[nodiscard]] FERRY_SHARED bool within(int64_t value, int64_t limit, int peer) const {
+  [[nodiscard]] FERRY_DEVICE_FN bool within(int64_t value, int64_t limit, int peer) const {
     if (below(value, limit)) [[likely]]
       return true;
     op_.blame(peer, value, limit);
@@ -313,48 +315,50 @@ class Delivery {
   }
 
   // Where the owner writes the row for this slot, if anywhere.
-  FERRY_SHARED RowRef direct_target(const Route& route) const {
-    if (route.place < 0) return RowRef::none();
-    const int rank = plan_.rank_of(route.place);
-    const bool wanted = route.member == 0 || (rank == me_ && !plan_.by_rank());
+  FERRY_DEVICE_FN RowRef direct_target(const Route& route) const {
+    if (route.physical_id < 0) return RowRef::none();
+    const int rank = plan_.rank_of(route.physical_id);
+    const bool wanted = route.index_on_rank == 0 || (rank == me_ && !plan_.by_rank());
     const int64_t row = plan_.row_of(route, rank, scratch_.base);
     const int rows = scratch_.regions[rank].rows;
     if (!wanted || rows < 0 || !within(row, rows, rank)) return RowRef::none();
-    if (rank != me_) team_.add(&op_.scratch.moved[0][rank], 1);
+    if (rank != me_) cta_.add(&op_.scratch.moved[0][rank], 1);
     return {rank, static_cast<int32_t>(row)};
   }
 
-  [[nodiscard]] FERRY_SHARED bool has_row_here(const Route& route) const {
-    return here(route.place) && (!plan_.by_rank() || route.member == 0);
+  [[nodiscard]] FERRY_DEVICE_FN bool has_row_here(const Route& route) const {
+    return here(route.physical_id) && (!plan_.by_rank() || route.index_on_rank == 0);
   }
 
   // Entry i of `piece` of the sources' interleaved tokens.
-  [[nodiscard]] FERRY_SHARED PackedRoute expected_route(Span piece, int i) const {
+  [[nodiscard]] FERRY_DEVICE_FN PackedRoute expected_route(Span piece, int i) const {
     const int job = small_quotient(i, plan_.topk);
     const Interleaved token(op_.scratch.spans, plan_.ranks, piece.begin + job);
-    if (token.index < 0) return PackedRoute({.place = -1});
+    if (token.index < 0) return PackedRoute({.physical_id = -1});
     return fixed_.routes[token.peer][(token.offset - job) * plan_.topk + i];
   }
 
-  FERRY_SHARED int checked_row(int source, const Route& route) const {
-    const int local = route.place - me_ * plan_.experts_per_rank;
+  FERRY_DEVICE_FN int checked_row(int source, const Route& route) const {
+    const int local = route.physical_id - me_ * plan_.experts_per_rank;
     const int64_t arrival = int64_t{op_.scratch.first[source]} + route.arrival;
     const int64_t row = plan_.by_rank()
                             ? arrival
-                            : scratch_.start[route.place] + route.ordinal +
+                            : scratch_.start[route.physical_id] + route.ordinal +
                                   scratch_.incoming[source * plan_.experts_per_rank + local];
-    const bool sound = below(arrival, plan_.arrival_room) && route.member <= route.others &&
-                       route.others < plan_.topk;
-    return within(sound ? row : -1, call_.offer.data.rows, source) ? static_cast<int>(row) : -1;
+    const bool sound = below(arrival, plan_.arrival_room) &&
+                       route.index_on_rank <= route.others_on_rank &&
+                       route.others_on_rank < plan_.topk;
+    return within(sound ? row : -1, call_.output_address.data.rows, source) ? static_cast<int>(row)
+                                                                            : -1;
   }
-  FERRY_SHARED void enter(int source, int token, int slot, const Route& route,
-                          const PackedRoute* routes, int row) const {
+  FERRY_DEVICE_FN void enter(int source, int token, int slot, const Route& route,
+                             const PackedRoute* routes, int row) const {
     if (!call_.replay) {
       const int arrival = op_.scratch.first[source] + route.arrival;
-      plan_.members(arrival)[route.member] = {row, slot, route.weight};
-      if (route.member == 0) {
+      plan_.local_slots(arrival)[route.index_on_rank] = {row, slot, route.weight};
+      if (route.index_on_rank == 0) {
         plan_.arrivals()[arrival] = {
-            token, static_cast<int16_t>(plan_.by_rank() ? 1 : route.others + 1),
+            token, static_cast<int16_t>(plan_.by_rank() ? 1 : route.others_on_rank + 1),
             plan_.rules.by_last_slot ? last_slot_here(routes) : int16_t{0}};
       }
     }
@@ -363,7 +367,7 @@ class Delivery {
 
   // All of the rank layout's work for one slot. It looks for its token's lead slot itself, and so
   // needs neither a table nor a barrier.
-  FERRY_SHARED void collect_column(Span piece, int entry, const Route& own) const {
+  FERRY_DEVICE_FN void collect_column(Span piece, int entry, const Route& own) const {
     const int job = small_quotient(entry, plan_.topk);
     const int slot = entry - job * plan_.topk;
     const Interleaved token(op_.scratch.spans, plan_.ranks, piece.begin + job);
@@ -371,21 +375,22 @@ class Delivery {
     const PackedRoute* routes = fixed_.routes[token.peer] + token.offset * plan_.topk;
     int lead = -1;
     repeat_loaded(
-        plan_.topk, [&](int k) { return routes[k].lead_place(); },
-        [&](int k, int place) { lead = here(place) ? k : lead; });
+        plan_.topk, [&](int k) { return routes[k].lead_physical_id(); },
+        [&](int k, int physical_id) { lead = here(physical_id) ? k : lead; });
     if (lead < 0) return;
     const Route route = routes[lead].unpacked();
     const int row = has_row_here(route) ? checked_row(token.peer, route) : -1;
     if (row < 0) return;
     if (slot == lead) enter(token.peer, token.index, slot, route, routes, row);
-    columns().write(row, slot, own);
+    topk_output().write(row, slot, own);
   }
 
   // Records one slot of a source's token, and returns the row that still needs its data, if any.
-  FERRY_SHARED RowRef collect_slot(Span piece, int entry, const Route& route, Way way) const {
+  FERRY_DEVICE_FN RowRef collect_slot(Span piece, int entry, const Route& route,
+                                      RowPath path) const {
     if (call_.verify) [[unlikely]]
       scratch_.landed[entry] = -1;
-    const bool lead = route.member == 0;
+    const bool lead = route.index_on_rank == 0;
     if (!has_row_here(route)) return RowRef::none();
 
     const int job = small_quotient(entry, plan_.topk);
@@ -393,9 +398,9 @@ class Delivery {
     const Interleaved token(op_.scratch.spans, plan_.ranks, piece.begin + job);
     const int source = token.peer;
     const PackedRoute* routes = fixed_.routes[source] + token.offset * plan_.topk;
-    if (way == Way::kSmall && lead) {
-      team_.prefetch(scratch_.regions[window_of(source)].row(token.offset),
-                     static_cast<int>(cell()));
+    if (path == RowPath::kSmall && lead) {
+      cta_.prefetch(scratch_.regions[window_of(source)].row(token.offset),
+                    static_cast<int>(cell()));
     }
     const RowRef own_row{me_, record_slot(source, token.index, slot, route, routes)};
     if (own_row.row < 0) return RowRef::none();
@@ -404,19 +409,19 @@ class Delivery {
     if (plan_.by_rank()) fixed_.rows[job] = own_row.row;
 
     // `publish` wrote all its rows.
-    if (way != Way::kSmall && source == me_) return RowRef::none();
+    if (path != RowPath::kSmall && source == me_) return RowRef::none();
     if (!lead) return own_row;
-    if (way == Way::kDirect) {
+    if (path == RowPath::kDirect) {
       fixed_.from[job] = own_row;
       return RowRef::none();
     }
     fixed_.from[job] = {window_of(source), token.offset};
-    if (way == Way::kStaged) team_.add(&op_.scratch.moved[1][source], 1);
+    if (path == RowPath::kStaged) cta_.add(&op_.scratch.moved[1][source], 1);
     return own_row;
   }
 
-  const Operation<Team>& op_;
-  Team& team_;
+  const Operation<Cta>& op_;
+  Cta& cta_;
   const DispatchCall& call_;
   const Plan& plan_;
   const DispatchScratch& scratch_;

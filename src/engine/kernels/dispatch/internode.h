@@ -14,15 +14,15 @@
 
 namespace ferry {
 
-template <class Team>
-class DispatchAcross {
+template <class Cta>
+class InternodeDispatch {
  public:
-  FERRY_SHARED DispatchAcross(Team& team, const Context& context, const DispatchCall& call)
-      : scratch_(Carver(team.scratch() + map_bytes(context)), call, context.peers,
-                 context.reach.waves * context.peers),
-        relay_(Carver(team.scratch() + map_bytes(context) + scratch_.bytes), context, call),
-        op_(team, context, *scratch_.common, scratch_.headers),
-        team_(team),
+  FERRY_DEVICE_FN InternodeDispatch(Cta& cta, const Context& context, const DispatchCall& call)
+      : scratch_(BumpAllocator(cta.scratch() + map_bytes(context)), call, context.peers,
+                 context.net.waves * context.peers),
+        relay_(BumpAllocator(cta.scratch() + map_bytes(context) + scratch_.bytes), context, call),
+        op_(cta, context, *scratch_.common, scratch_.headers),
+        cta_(cta),
         context_(context),
         call_(call),
         plan_(call.plan),
@@ -31,44 +31,45 @@ class DispatchAcross {
     node_plan_.ranks = context.peers;
   }
 
-  FERRY_SHARED void run() const {
+  FERRY_DEVICE_FN void run() const {
     const int64_t row_bytes = call_.format.total_bytes();
     if (op_.has(kSend)) {
       send();
       return op_.post(row_bytes, plan_.bins());
     }
-    const bool agreed = tally();
-    const Outcome<Team> outcome(op_, call_, scratch_);
+    const bool agreed = offsets();
+    const Epilogue<Cta> epilogue(op_, call_, scratch_);
     if (op_.has(kCount)) {
-      agreed ? outcome.report_rows() : op_.finish();
+      agreed ? epilogue.report_rows() : op_.finish();
       return op_.answer();
     }
     if (agreed) {
       lay_out_node();
-      if (team_.index() == team_.count() - 1) outcome.record(relay_.first);
+      if (cta_.index() == cta_.count() - 1) epilogue.record(relay_.first);
       receive();
     }
     if (!op_.last_to_receive(row_bytes, /*may_release=*/false)) return;
-    if (!op_.succeeded()) outcome.wipe({op_, call_, node_plan_, scratch_});
+    if (!op_.succeeded()) epilogue.wipe({op_, call_, node_plan_, scratch_});
     op_.finish();
     op_.answer();
   }
 
  private:
-  [[nodiscard]] FERRY_SHARED const Summary& summary() const { return op_.scratch.summary; }
-  [[nodiscard]] FERRY_SHARED Chunks<Team> chunks() const {
+  [[nodiscard]] FERRY_DEVICE_FN const Summary& summary() const { return op_.scratch.summary; }
+  [[nodiscard]] FERRY_DEVICE_FN Chunks<Cta> chunks() const {
     return {op_, plan_, call_.tiles, *relay_.chunk};
   }
-  [[nodiscard]] FERRY_SHARED Export<Team> exporting(int tile) const {
+  [[nodiscard]] FERRY_DEVICE_FN Packer<Cta> packer(int tile) const {
     return {op_, call_, *scratch_.fixed, relay_, tile};
   }
-  [[nodiscard]] FERRY_SHARED bool early() const {
+  [[nodiscard]] FERRY_DEVICE_FN bool early() const {
     return call_.header.small != 0 && call_.tiles.count(plan_.tokens) <= call_.tiles.stages;
   }
   // The group's bin that a node bin stands for.
-  [[nodiscard]] FERRY_SHARED int bin_of(int node_bin) const {
-    const int places = node_plan_.places();
-    if (node_bin >= places) return plan_.places() + op_.source(0, node_bin - places);
+  [[nodiscard]] FERRY_DEVICE_FN int bin_of(int node_bin) const {
+    const int physical_experts = node_plan_.physical_experts();
+    if (node_bin >= physical_experts)
+      return plan_.physical_experts() + op_.source(0, node_bin - physical_experts);
     const int peer = plan_.rank_of(node_bin);
     return node_bin + (op_.source(0, peer) - peer) * plan_.experts_per_rank;
   }
@@ -76,61 +77,60 @@ class DispatchAcross {
   // ---- The send step ----
 
   // Each planner takes whole tiles, so that it can send them without waiting for the later ones.
-  FERRY_SHARED void send() const {
-    const Planner<Team> planner(op_, call_, scratch_);
+  FERRY_DEVICE_FN void send() const {
+    const Planner<Cta> planner(op_, call_, scratch_);
     const int tiles = std::max(call_.tiles.count(plan_.tokens), 1);
     const int useful = early() ? tiles : quotient(plan_.tokens, planner.tile()) + 1;
-    const int teams = std::min({team_.count(), tiles, useful, int{kMaxPlanners}});
-    if (team_.index() >= teams) return;
-    const Span own = share(tiles, teams, team_.index());
+    const int ctas = std::min({cta_.count(), tiles, useful, int{kMaxPlanners}});
+    if (cta_.index() >= ctas) return;
+    const Span own = share(tiles, ctas, cta_.index());
     const int first = call_.tiles.span(plan_.tokens, own.begin).begin;
     const Span tokens{first, call_.tiles.span(plan_.tokens, own.end()).begin - first};
 
-    const int64_t stamp = planner.stamp();
+    const int64_t id_or_hash = planner.id_or_hash();
     if (!call_.replay) planner.prepare(tokens);
     if (!op_.begin()) return;
     if (!call_.replay) {
       planner.plan(tokens, tokens.begin, [](int /*slot*/, PackedRoute /*route*/) {});
-      if (teams > 1 && !planner.follow_earlier_teams(tokens)) return;
+      if (ctas > 1 && !planner.add_earlier_ctas(tokens)) return;
     }
-    if (team_.index() == teams - 1) {
-      int32_t* counts = op_.hole(op_.reach.self()).manifest.counts;
-      planner.conclude(stamp, [&](int bin, int32_t count) { counts[bin] = count; });
+    if (cta_.index() == ctas - 1) {
+      int32_t* counts = op_.net_mailbox(op_.net.self()).post.counts;
+      planner.conclude(id_or_hash, [&](int bin, int32_t count) { counts[bin] = count; });
     }
-    if (!early() || (call_.replay && stamp == 0)) return;
+    if (!early() || (call_.replay && id_or_hash == 0)) return;
     for (int tile = own.begin; tile < own.end(); ++tile) {
-      exporting(tile).run();
+      packer(tile).run();
     }
   }
 
   // ---- The count step ----
 
-  [[nodiscard]] FERRY_SHARED bool tally() const {
+  [[nodiscard]] FERRY_DEVICE_FN bool offsets() const {
     if (!op_.agree([&] { hand_over_counts(); })) return false;
-    team_.beside(1, plan_.ranks, [&](int rank) {
+    cta_.for_each_on(1, plan_.ranks, [&](int rank) {
       const int tokens = static_cast<int>(op_.everyone[rank].tokens);
       op_.map.tokens[rank] = tokens;
       Summary& found = op_.scratch.summary;
-      team_.max(tokens <= op_.reach.small_batch ? &found.longest_small : &found.longest_bulk,
-                tokens);
+      cta_.max(tokens <= op_.net.small_batch ? &found.longest_small : &found.longest_bulk, tokens);
     });
-    return Tally<Team>(op_, call_, scratch_).run_on_sums();
+    return Offsets<Cta>(op_, call_, scratch_).run_on_sums();
   }
 
   // The peers need the carried ranks' counts one by one only for this node's bins. For the verdict
   // on other nodes' capacities their sum will do, which keeps this linear in the group's size.
-  FERRY_SHARED void hand_over_counts() const {
+  FERRY_DEVICE_FN void hand_over_counts() const {
     const auto count = [&](int wave, int bin) {
       const int neighbour = op_.map.carried[wave];
-      return neighbour < 0 ? 0 : op_.hole(neighbour).manifest.counts[bin];
+      return neighbour < 0 ? 0 : op_.net_mailbox(neighbour).post.counts[bin];
     };
-    team_.spread(plan_.bins(), [&](int bin) {
+    cta_.for_each(plan_.bins(), [&](int bin) {
       uint64_t sum = 0;
-      repeat(op_.reach.waves, [&](int wave) { sum += static_cast<uint32_t>(count(wave, bin)); });
+      repeat(op_.net.waves, [&](int wave) { sum += static_cast<uint32_t>(count(wave, bin)); });
       const auto total = static_cast<int32_t>(std::min<uint64_t>(sum, kMaxRows + 1));
       repeat(context_.peers, [&](int p) { op_.counts(p, me_)[bin] = total; });
     });
-    team_.beside(2, op_.reach.waves * relay_.bins, [&](int i) {
+    cta_.for_each_on(2, op_.net.waves * relay_.bins, [&](int i) {
       const int wave = small_quotient(i, relay_.bins);
       const int bin = i - wave * relay_.bins;
       const int rank = op_.source(wave, me_);
@@ -143,20 +143,21 @@ class DispatchAcross {
   // ---- The receive step ----
 
   // What the tally of one node would give, for each wave.
-  FERRY_SHARED void lay_out_node() const {
+  FERRY_DEVICE_FN void lay_out_node() const {
     const int width = plan_.experts_per_rank;
-    team_.each(relay_.bins, [&](int bin) {
-      const int64_t start = bin < node_plan_.places() ? scratch_.start[bin_of(bin)] : 0;
+    cta_.for_each_sync(relay_.bins, [&](int bin) {
+      const int64_t start = bin < node_plan_.physical_experts() ? scratch_.start[bin_of(bin)] : 0;
       const int local = bin - me_ * width;
-      const bool arrivals = bin == node_plan_.places() + me_;
+      const bool arrivals = bin == node_plan_.physical_experts() + me_;
       const int32_t total = sum_counts(
           op_.node_counts(me_) + bin, relay_.bins, plan_.ranks, [&](int rank, int32_t earlier) {
-            const int seat = op_.map.seat[rank];
-            const int wave = small_quotient(seat, context_.peers);
-            if (seat - wave * context_.peers == me_) {
+            const int relay_index = op_.map.relay_index[rank];
+            const int wave = small_quotient(relay_index, context_.peers);
+            if (relay_index - wave * context_.peers == me_) {
               relay_.base[wave * relay_.bins + bin] = static_cast<int32_t>(start + earlier);
             }
-            if (local >= 0 && local < width) scratch_.incoming[seat * width + local] = earlier;
+            if (local >= 0 && local < width)
+              scratch_.incoming[relay_index * width + local] = earlier;
             if (arrivals) relay_.first[rank] = earlier;
           });
       relay_.total[bin] = scratch_.total[bin_of(bin)];
@@ -164,47 +165,48 @@ class DispatchAcross {
       if (arrivals) op_.scratch.first[context_.peers] = relay_.first[plan_.ranks] = total;
     });
   }
-  [[nodiscard]] FERRY_SHARED DispatchScratch scratch_of(int wave) const {
+  [[nodiscard]] FERRY_DEVICE_FN DispatchScratch scratch_of(int wave) const {
     DispatchScratch scratch = scratch_;
     scratch.total = relay_.total;
     scratch.start = relay_.start;
     scratch.base = relay_.base + ptrdiff_t{wave} * relay_.bins;
-    scratch.incoming += ptrdiff_t{wave} * node_plan_.places();
+    scratch.incoming += ptrdiff_t{wave} * node_plan_.physical_experts();
     return scratch;
   }
 
-  FERRY_SHARED void receive() const {
+  FERRY_DEVICE_FN void receive() const {
     const DispatchScratch scratch = scratch_of(0);
-    const Delivery<Team> delivery(op_, call_, node_plan_, scratch);
+    const CopyLists<Cta> copy_lists(op_, call_, node_plan_, scratch);
     // Small batches go through the window, which spares waiting for the offers.
     const bool bulk = summary().longest_bulk > 0;
-    if (bulk && team_.index() == 0) delivery.make_offer();
-    delivery.clear_unused_rows();
+    if (bulk && cta_.index() == 0) copy_lists.post_output_address();
+    copy_lists.clear_unused_rows();
     const int longest = std::max(summary().longest_small, summary().longest_bulk);
     if (longest == 0) return;
-    const Items items(context_, call_.tiles, longest, delivery.bytes_for(1), team_.index());
-    if (items.idle() || (bulk && !op_.wait(op_.inbox().offered, op_.sequence()))) return;
-    const bool all_direct = team_.all(context_.peers, [&](int p) {
-      if (p == me_) scratch.regions[p] = delivery.own_output();
-      if (bulk) return delivery.accept_offer(p);
+    const Items items(context_, call_.tiles, longest, copy_lists.bytes_for(1), cta_.index());
+    if (items.idle() || (bulk && !op_.wait(op_.inbox().address_posted, op_.sequence()))) return;
+    const bool all_direct = cta_.all_of_sync(context_.peers, [&](int p) {
+      if (p == me_) scratch.regions[p] = copy_lists.own_output();
+      if (bulk) return copy_lists.read_output_address(p);
       if (p != me_) scratch.regions[p].rows = -1;
       return false;
     });
     const bool staged = !all_direct && context_.peers > 1;
-    const Way way = bulk && call_.offer.data.offset >= 0 ? Way::kDirect : Way::kStaged;
+    const RowPath path =
+        bulk && call_.output_address.data.offset >= 0 ? RowPath::kDirect : RowPath::kStaged;
 
     const int lead = call_.tiles.lead();
-    for (int tile = items.lane; tile < lead && !early(); tile += items.rounds.lanes) {
-      exporting(tile).run();
+    for (int tile = items.channel; tile < lead && !early(); tile += items.rounds.channels) {
+      packer(tile).run();
     }
     const auto stage = [&](int p, int round) {
-      return op_.whole_window(p) + items.rounds.offset(items.lane, round);
+      return op_.whole_window(p) + items.rounds.offset(items.channel, round);
     };
     run_rounds(
         op_, items.rounds,
         [&](int round) {
           const Items::Item item = items.at(round);
-          if (item.wave == 0 && !early()) exporting(item.tile + lead).pack();
+          if (item.wave == 0 && !early()) packer(item.tile + lead).pack();
           forward(item, stage(me_, round), staged);
         },
         [&](int round) {
@@ -213,25 +215,25 @@ class DispatchAcross {
             chunks().drain(item.tile, op_.tokens_of(op_.source(item.wave, me_)), 1,
                            [&](int) { return op_.map.carried[item.wave]; });
           } else if (!early()) {
-            exporting(item.tile + lead).send();
+            packer(item.tile + lead).send();
           }
         },
         [&](int round) {
           const Items::Item item = items.at(round);
           const DispatchScratch of_wave = scratch_of(item.wave);
-          const Delivery<Team> arriving(op_, call_, node_plan_, of_wave);
-          team_.each(context_.peers, [&](int p) {
+          const CopyLists<Cta> arriving(op_, call_, node_plan_, of_wave);
+          cta_.for_each_sync(context_.peers, [&](int p) {
             const int rank = op_.source(item.wave, p);
             arriving.expect(p, stage(p, round), call_.tiles.span(op_.tokens_of(rank), item.tile));
             op_.scratch.first[p] = rank < 0 ? 0 : relay_.first[rank];
           });
-          arriving.collect({0, items.rounds.tile * context_.peers}, way,
+          arriving.collect({0, items.rounds.tile * context_.peers}, path,
                            op_.map.source + item.wave * context_.peers);
         });
   }
 
   // Publishes a tile of the rank that this one carries in the item's wave.
-  FERRY_SHARED void forward(Items::Item item, std::byte* area, bool staged) const {
+  FERRY_DEVICE_FN void forward(Items::Item item, std::byte* area, bool staged) const {
     const int owner = op_.source(item.wave, me_);
     const Span tokens = call_.tiles.span(op_.tokens_of(owner), item.tile);
     const bool own = item.wave == 0;
@@ -240,72 +242,74 @@ class DispatchAcross {
 
     // Token t of the tile has row records[t] of the input, and its routes are at that row of these.
     const DispatchScratch scratch = scratch_of(item.wave);
-    const Delivery<Team> delivery(op_, call_, node_plan_, scratch);
+    const CopyLists<Cta> copy_lists(op_, call_, node_plan_, scratch);
     std::byte* chunk = chunks().incoming(carried(0), item.tile);
-    const Record record = call_.record();
+    const ChunkRecord record = call_.record();
     const std::byte* routes =
         own ? reinterpret_cast<std::byte*>(plan_.routes(0)) : chunk + record.routes_offset;
     const int64_t pitch = own ? int64_t{sizeof(PackedRoute)} * plan_.topk : record.bytes;
     const auto route_at = [&](int row, int slot) {
-      return within_node(
+      return intranode_route(
           reinterpret_cast<const PackedRoute*>(routes + row * pitch)[slot].unpacked(), owner);
     };
-    team_.each(tokens.count, [&](int token) {
+    cta_.for_each_sync(tokens.count, [&](int token) {
       relay_.records[token] = -1;
       if (token != 0) return;
-      scratch.regions[delivery.input()] = own ? call_.x : records_at(call_, chunk, tokens.count);
+      scratch.regions[copy_lists.input()] = own ? call_.x : records_at(call_, chunk, tokens.count);
     });
     if (own) {
-      team_.each(tokens.count * plan_.topk, [&](int i) {
+      cta_.for_each_sync(tokens.count * plan_.topk, [&](int i) {
         const int token = small_quotient(i, plan_.topk);
         const int row = tokens.begin + token;
-        if (route_at(row, i - token * plan_.topk).place < 0) return;
-        team_.max(&relay_.records[token], row);
+        if (route_at(row, i - token * plan_.topk).physical_id < 0) return;
+        cta_.max(&relay_.records[token], row);
       });
     } else {
       index_records(chunk, chunks().incoming_bytes(carried(0), item.tile), tokens, owner,
-                    delivery.seals(area, tokens.count));
+                    copy_lists.checksums(area, tokens.count));
     }
-    delivery.publish(
+    copy_lists.publish(
         tokens.count, area, staged, own,
         [&](int token, int slot) {
           const int row = relay_.records[token];
-          return PackedRoute(row < 0 ? Route{.place = -1} : route_at(row, slot));
+          return PackedRoute(row < 0 ? Route{.physical_id = -1} : route_at(row, slot));
         },
         [&](int token) { return relay_.records[token]; });
   }
 
-  // Passes on the rows' seals, and checks those of their routes.
-  FERRY_SHARED void index_records(std::byte* chunk, int64_t bytes, Span tokens, int owner,
-                                  uint32_t* seals) const {
-    const Record record = call_.record();
-    team_.each(tokens.count, [&](int row) {
+  // Passes on the rows' checksums, and checks those of their routes.
+  FERRY_DEVICE_FN void index_records(std::byte* chunk, int64_t bytes, Span tokens, int owner,
+                                     uint32_t* checksums) const {
+    const ChunkRecord record = call_.record();
+    cta_.for_each_sync(tokens.count, [&](int row) {
       // What lies beyond the chunk's end is never used, but reading it costs no second trip.
-      const Record::Label label = record.label(chunk, row);
+      const ChunkRecord::Trailer trailer = record.trailer(chunk, row);
       if ((row + 1) * record.bytes > bytes) return;
-      if (label.token < 0 || label.token >= tokens.count) {
-        return op_.fail({Fault::kOutOfBounds, owner, {label.token, tokens.count}});
+      if (trailer.token < 0 || trailer.token >= tokens.count) {
+        return op_.fail({Fault::kOutOfBounds, owner, {trailer.token, tokens.count}});
       }
-      relay_.records[label.token] = row;
+      relay_.records[trailer.token] = row;
       if (!call_.verify) return;
-      seals[label.token] = label.seal;
-      check_seal(op_, label.routes_seal, digest_of(record.routes(chunk, row), plan_.topk),
-                 Tag::own(owner, tokens.begin + label.token));
+      checksums[trailer.token] = trailer.checksum;
+      verify_checksum(op_, trailer.routes_checksum,
+                      digest_of(record.routes(chunk, row), plan_.topk),
+                      Tag::own(owner, tokens.begin + trailer.token));
     });
   }
 
   // The route as a dispatch among this node's ranks would have it.
-  [[nodiscard]] FERRY_SHARED Route within_node(Route route, int owner) const {
+  [[nodiscard]] FERRY_DEVICE_FN Route intranode_route(Route route, int owner) const {
     const int rank = chunks().rank_of(route, owner);
-    const int peer = rank < 0 ? context_.peers : op_.map.seat[rank];
-    route.place = peer < context_.peers ? route.place + (peer - rank) * plan_.experts_per_rank : -1;
+    const int peer = rank < 0 ? context_.peers : op_.map.relay_index[rank];
+    route.physical_id =
+        peer < context_.peers ? route.physical_id + (peer - rank) * plan_.experts_per_rank : -1;
     return route;
   }
 
   DispatchScratch scratch_;
   RelayScratch relay_;
-  Across<Team> op_;
-  Team& team_;
+  InternodeOperation<Cta> op_;
+  Cta& cta_;
   const Context& context_;
   const DispatchCall& call_;
   const Plan& plan_;

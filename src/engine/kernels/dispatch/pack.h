@@ -7,23 +7,23 @@
 namespace ferry {
 
 // The rows of a chunk's records.
-FERRY_SHARED Region records_at(const DispatchCall& call, std::byte* chunk, int rows) {
+FERRY_DEVICE_FN Region records_at(const DispatchCall& call, std::byte* chunk, int rows) {
   const int64_t pitch = call.record().bytes;
   return {
       chunk, pitch, chunk + scales_in_cell(call.format.bytes), pitch, call.format.scale_bytes, 0,
       0,     rows};
 }
 
-FERRY_SHARED uint32_t digest_of(const PackedRoute* routes, int topk) {
+FERRY_DEVICE_FN uint32_t digest_of(const PackedRoute* routes, int topk) {
   const RowFormat format{topk * int{sizeof(PackedRoute)}, 0, 0};
   return digest_rest({true, reinterpret_cast<const std::byte*>(routes)}, format, 0, 0, 1);
 }
 
-template <class Team>
-class Export {
+template <class Cta>
+class Packer {
  public:
-  FERRY_SHARED Export(const Across<Team>& op, const DispatchCall& call,
-                      DispatchScratch::Fixed& tables, const RelayScratch& relay, int tile)
+  FERRY_DEVICE_FN Packer(const InternodeOperation<Cta>& op, const DispatchCall& call,
+                         DispatchScratch::Fixed& tables, const RelayScratch& relay, int tile)
       : op_(op),
         call_(call),
         tables_(tables),
@@ -32,57 +32,57 @@ class Export {
         tile_(tile),
         tokens_(call.tiles.span(call.plan.tokens, tile)) {}
 
-  FERRY_SHARED void run() const {
+  FERRY_DEVICE_FN void run() const {
     pack();
-    op_.team.complete();
-    if (op_.sound()) send();
+    op_.cta.complete_writes();
+    if (op_.ok()) send();
   }
 
   // Each row is read, and quantised, once.
-  FERRY_SHARED void pack() const {
-    const int nodes = op_.reach.nodes;
+  FERRY_DEVICE_FN void pack() const {
+    const int nodes = op_.net.nodes;
     if (tokens_.count == 0) return;
     if (!chunks_.await_room(tile_, nodes, [&](int node) { return relay_on(node); })) return;
 
     chunks_.number(tokens_, /*every_slot=*/false);
-    op_.team.beside(1, nodes, [&](int node) {
+    op_.cta.for_each_on(1, nodes, [&](int node) {
       relay_.exits[node] =
           relay_on(node) < 0 ? call_.x : records_at(call_, chunk_for(node), tokens_.count);
     });
-    op_.team.each(tokens_.count * call_.plan.topk, [&](int i) { aim(i); });
+    op_.cta.for_each_sync(tokens_.count * call_.plan.topk, [&](int i) { aim(i); });
     const ScatterJobs jobs{relay_.exits,    tables_.from, tables_.table.to, tokens_.count,
                            call_.plan.topk, call_.format, call_.quantize,   /*bulk=*/true};
-    op_.team.scatter(jobs);
+    op_.cta.scatter(jobs);
     if (call_.verify)
-      seal_scattered(op_, jobs, [&](int token, uint32_t seal) { keep(token, seal); });
+      checksum_scattered(op_, jobs, [&](int token, uint32_t checksum) { keep(token, checksum); });
   }
 
   // See Chunks::send.
-  FERRY_SHARED void send() const {
+  FERRY_DEVICE_FN void send() const {
     chunks_.send(
-        tile_, tokens_.count > 0 ? op_.reach.nodes : 0, [&](int node) { return relay_on(node); },
+        tile_, tokens_.count > 0 ? op_.net.nodes : 0, [&](int node) { return relay_on(node); },
         [&](int node) { return relay_.chunk->rows[node] * call_.record().bytes; });
   }
 
  private:
-  [[nodiscard]] FERRY_SHARED int relay_on(int node) const {
-    return node == op_.reach.node ? -1 : op_.map.relay[node];
+  [[nodiscard]] FERRY_DEVICE_FN int relay_on(int node) const {
+    return node == op_.net.node ? -1 : op_.map.relay[node];
   }
-  [[nodiscard]] FERRY_SHARED std::byte* chunk_for(int node) const {
+  [[nodiscard]] FERRY_DEVICE_FN std::byte* chunk_for(int node) const {
     return chunks_.outgoing(relay_on(node), tile_);
   }
 
   // A token's first slot on a node takes its row there, and writes the rest of its record.
-  FERRY_SHARED void aim(int i) const {
+  FERRY_DEVICE_FN void aim(int i) const {
     const int topk = call_.plan.topk;
-    const int home = op_.reach.node;
+    const int home = op_.net.node;
     const int token = small_quotient(i, topk);
     const int node = relay_.chunk->keys[i] == home ? -1 : relay_.chunk->keys[i];
     if (i == token * topk) tables_.from[token] = {home, tokens_.begin + token};
     tables_.table.to[i] = {node, node < 0 ? 0 : relay_.chunk->numbers[i]};
     if (node < 0) return;
-    const Record record = call_.record();
-    record.label(chunk_for(node), relay_.chunk->numbers[i]).token = token;
+    const ChunkRecord record = call_.record();
+    record.trailer(chunk_for(node), relay_.chunk->numbers[i]).token = token;
     PackedRoute* to = record.routes(chunk_for(node), relay_.chunk->numbers[i]);
     const PackedRoute* routes = call_.plan.routes(tokens_.begin + token);
     for (int first = 0; first < topk; first += 4) {
@@ -94,23 +94,23 @@ class Export {
     }
   }
 
-  FERRY_SHARED void keep(int token, uint32_t row_seal) const {
+  FERRY_DEVICE_FN void keep(int token, uint32_t row_checksum) const {
     const int topk = call_.plan.topk;
-    const uint32_t routes_seal =
-        seal(op_, digest_of(call_.plan.routes(tokens_.begin + token), topk),
-             Tag::own(op_.context.rank, tokens_.begin + token));
+    const uint32_t routes_checksum =
+        checksum(op_, digest_of(call_.plan.routes(tokens_.begin + token), topk),
+                 Tag::own(op_.context.rank, tokens_.begin + token));
     for (int k = 0; k < topk; ++k) {
       const RowRef to = tables_.table.to[token * topk + k];
       if (to.region < 0) continue;
-      call_.record().label(chunk_for(to.region), to.row) = {token, row_seal, routes_seal};
+      call_.record().trailer(chunk_for(to.region), to.row) = {token, row_checksum, routes_checksum};
     }
   }
 
-  const Across<Team>& op_;
+  const InternodeOperation<Cta>& op_;
   const DispatchCall& call_;
   DispatchScratch::Fixed& tables_;
   const RelayScratch& relay_;
-  Chunks<Team> chunks_;
+  Chunks<Cta> chunks_;
   int tile_;
   Span tokens_;
 };

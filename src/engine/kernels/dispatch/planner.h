@@ -1,8 +1,8 @@
-// Turns a rank's routing into routes and counts. It needs nothing from any peer.
+// RowRange a rank's routing into routes and counts. It needs nothing from any peer.
 //
 // Ordinals come from a stable count, never from racing atomics, so a row's position depends on the
-// routing alone. A team that plans some of the tokens needs the counts of those before them. In a
-// small batch it counts them itself; in a large one it waits for the teams that have them.
+// routing alone. A CTA that plans some of the tokens needs the counts of those before them. In a
+// small batch it counts them itself; in a large one it waits for the CTAs that have them.
 #pragma once
 
 #include "engine/kernels/sync/operation.h"
@@ -14,7 +14,7 @@ constexpr uint32_t sort_key(int rank, int slot) { return rank * kMaxTopk + slot;
 
 // How many of a token's slots sort before one of them, before those of its rank, and up to their
 // end.
-struct Position {
+struct SortedSlot {
   int rank;
   int slot;
   int order;
@@ -22,9 +22,9 @@ struct Position {
   int end;
 
   // `key` lies among the sort keys of its token.
-  static FERRY_SHARED Position of(const uint32_t* key, int topk) {
+  static FERRY_DEVICE_FN SortedSlot of(const uint32_t* key, int topk) {
     const unsigned own = *key;
-    Position at{static_cast<int>(own / kMaxTopk), static_cast<int>(own % kMaxTopk), 0, 0, 0};
+    SortedSlot at{static_cast<int>(own / kMaxTopk), static_cast<int>(own % kMaxTopk), 0, 0, 0};
     const unsigned lowest = sort_key(at.rank, 0);
     const uint32_t* siblings = key - at.slot;
     repeat(topk, [&](int k) {
@@ -34,17 +34,17 @@ struct Position {
     });
     return at;
   }
-  [[nodiscard]] constexpr int member() const { return order - begin; }
-  [[nodiscard]] constexpr int others() const { return end - begin - 1; }
+  [[nodiscard]] constexpr int index_on_rank() const { return order - begin; }
+  [[nodiscard]] constexpr int others_on_rank() const { return end - begin - 1; }
 };
 
-template <class Team>
+template <class Cta>
 class Planner {
  public:
-  FERRY_SHARED Planner(const Operation<Team>& op, const DispatchCall& call,
-                       const DispatchScratch& scratch)
+  FERRY_DEVICE_FN Planner(const Operation<Cta>& op, const DispatchCall& call,
+                          const DispatchScratch& scratch)
       : op_(op),
-        team_(op.team),
+        cta_(op.cta),
         call_(call),
         plan_(call.plan),
         scratch_(scratch),
@@ -54,56 +54,56 @@ class Planner {
   static constexpr int kBad = -2;
 
   // The most tokens that it takes at a time.
-  [[nodiscard]] FERRY_SHARED int tile() const {
+  [[nodiscard]] FERRY_DEVICE_FN int tile() const {
     return std::min(small_quotient(kPlanSlots, plan_.topk), int{kScatterRows});
   }
 
   // Starts on the tokens that `plan` will see. A barrier must come between the two.
-  FERRY_SHARED void prepare(Span seen) const {
+  FERRY_DEVICE_FN void prepare(Span seen) const {
     resolve({seen.begin, std::min(seen.count, tile())});
-    team_.beside(2, plan_.bins(), [&](int bin) {
+    cta_.for_each_on(2, plan_.bins(), [&](int bin) {
       scratch_.total[bin] = 0;
       if (bin == 0) fixed_.bad_slot = kNoBadSlot;
     });
   }
 
   // Whether something other than the ids decides the places: a mask, or a placement table.
-  [[nodiscard]] FERRY_SHARED bool indirect() const {
-    return plan_.rules.by_mask || placement().stamp != 0;
+  [[nodiscard]] FERRY_DEVICE_FN bool indirect() const {
+    return plan_.rules.by_mask || placement().hash != 0;
   }
   // Negative for an unused or bad slot.
-  [[nodiscard]] FERRY_SHARED int place_of(int token, int slot, bool indirect) const {
-    if (indirect && plan_.rules.by_mask) return place_in_mask(token, slot);
-    return place_of(id(token, slot), token, slot, indirect);
+  [[nodiscard]] FERRY_DEVICE_FN int physical_id_of(int token, int slot, bool indirect) const {
+    if (indirect && plan_.rules.by_mask) return physical_id_in_mask(token, slot);
+    return physical_id_of(id(token, slot), token, slot, indirect);
   }
-  [[nodiscard]] FERRY_SHARED int place_of(int64_t expert, int token, int slot,
-                                          bool indirect) const {
+  [[nodiscard]] FERRY_DEVICE_FN int physical_id_of(int64_t expert, int token, int slot,
+                                                   bool indirect) const {
     if (expert < 0 || expert >= call_.num_experts) return expert == -1 ? kUnused : kBad;
     if (indirect) return replica(static_cast<int>(expert), token, slot);
-    return expert < plan_.places() ? static_cast<int>(expert) : kUnused;  // See `fault`.
+    return expert < plan_.physical_experts() ? static_cast<int>(expert) : kUnused;  // See `fault`.
   }
 
-  FERRY_SHARED void note_expert(int token, int slot, int place, bool indirect) const {
-    plan_.experts(token)[slot] = static_cast<int16_t>(indirect ? id(token, slot) : place);
+  FERRY_DEVICE_FN void note_expert(int token, int slot, int physical_id, bool indirect) const {
+    plan_.experts(token)[slot] = static_cast<int16_t>(indirect ? id(token, slot) : physical_id);
   }
 
   // Counts the tokens of `seen` into scratch.total, and routes those from `first_own` on, calling
   // emit(slot of the batch, route) for each.
   template <class Emit>
-  FERRY_SHARED void plan(Span seen, int first_own, Emit emit) const {
+  FERRY_DEVICE_FN void plan(Span seen, int first_own, Emit emit) const {
     in_pieces(seen, tile(), [&](Span piece) {
-      team_.beside(
+      cta_.for_each_on(
           1, 1, [&](int) { prefetch({piece.end(), std::min(seen.end() - piece.end(), tile())}); });
       if (piece.begin != seen.begin) {
         resolve(piece);
-        team_.barrier();
+        cta_.barrier();
       }
       const int earlier = std::clamp(first_own - piece.begin, 0, piece.count);
       const Span own{piece.begin + earlier, piece.count - earlier};
       const int skipped = earlier * plan_.topk;
       const int slots = own.count * plan_.topk;
-      team_.beside(1, skipped, [&](int i) { count(piece, i); });
-      team_.each(slots, [&](int i) { relate(piece, skipped + i, slots); });
+      cta_.for_each_on(1, skipped, [&](int i) { count(piece, i); });
+      cta_.for_each_sync(slots, [&](int i) { relate(piece, skipped + i, slots); });
       if (slots == 0) return;
 
       // The keys of the slots' places, then those of the tokens' ranks. The rank layout has no use
@@ -111,22 +111,29 @@ class Planner {
       const int32_t* keys = fixed_.planner.keys + skipped;
       int32_t* numbers = fixed_.planner.numbers;
       const int first = plan_.by_rank() ? slots : 0;
-      team_.number(keys + first, 2 * slots - first, scratch_.total, plan_.bins(), numbers + first);
-      team_.each(slots, [&](int i) {
-        const auto kin = fixed_.planner.kin[skipped + i];
-        const int place = std::max(keys[i], -1);
-        Route route{0,     0,          kin.order, fixed_.planner.weights[skipped + i],
-                    place, kin.member, kin.others};
-        if (place >= 0) {
+      cta_.stable_rank(keys + first, 2 * slots - first, scratch_.total, plan_.bins(),
+                       numbers + first);
+      cta_.for_each_sync(slots, [&](int i) {
+        const auto slot_order = fixed_.planner.slot_order[skipped + i];
+        const int physical_id = std::max(keys[i], -1);
+        Route route{0,
+                    0,
+                    slot_order.order,
+                    fixed_.planner.weights[skipped + i],
+                    physical_id,
+                    slot_order.index_on_rank,
+                    slot_order.others_on_rank};
+        if (physical_id >= 0) {
           route.ordinal = plan_.by_rank() ? 0 : numbers[i];
-          route.arrival = numbers[slots + i - kin.slot + kin.order - kin.member];
+          route.arrival =
+              numbers[slots + i - slot_order.slot + slot_order.order - slot_order.index_on_rank];
           if (plan_.rules.by_last_slot) [[unlikely]]
             route.order = order_by_last_slot(skipped + i);
         }
         const int token = own.begin + small_quotient(i, plan_.topk);
         if (plan_.rules.by_mask) [[unlikely]]
-          route.ordinal = label(token, kin.slot);
-        if (!plan_.by_rank()) note_expert(token, kin.slot, place, indirect());
+          route.ordinal = label(token, slot_order.slot);
+        if (!plan_.by_rank()) note_expert(token, slot_order.slot, physical_id, indirect());
         const PackedRoute packed(route);
         plan_.routes(own.begin)[i] = packed;
         emit(own.begin * plan_.topk + i, packed);
@@ -134,59 +141,60 @@ class Planner {
     });
   }
 
-  // Each team of a large batch numbered its part from zero. This adds the parts before it.
-  FERRY_SHARED bool follow_earlier_teams(Span tokens) const {
+  // Each CTA of a large batch numbered its part from zero. This adds the parts before it.
+  FERRY_DEVICE_FN bool add_earlier_ctas(Span tokens) const {
     State& state = op_.state();
-    const int index = team_.index();
+    const int index = cta_.index();
     const int bins = plan_.bins();
-    team_.each(bins + 1, [&](int bin) {
+    cta_.for_each_sync(bins + 1, [&](int bin) {
       state.partial[index][bin] = bin < bins ? scratch_.total[bin] : fixed_.bad_slot;
     });
-    team_.spread(
-        1, [&](int) { team_.release(op_.context.peer, state.planned[index], op_.sequence()); });
-    if (!op_.wait(state.planned, index, op_.sequence(), /*own_teams=*/true)) return false;
+    cta_.for_each(
+        1, [&](int) { cta_.release(op_.context.peer, state.planned[index], op_.sequence()); });
+    if (!op_.wait(state.planned, index, op_.sequence(), /*own_ctas=*/true)) return false;
 
-    team_.beside(3, index,
-                 [&](int other) { team_.min(&fixed_.bad_slot, state.partial[other][bins]); });
-    team_.each(bins, [&](int bin) {
+    cta_.for_each_on(3, index,
+                     [&](int other) { cta_.min(&fixed_.bad_slot, state.partial[other][bins]); });
+    cta_.for_each_sync(bins, [&](int bin) {
       int earlier = 0;
       for (int other = 0; other < index; ++other) earlier += state.partial[other][bin];
       scratch_.base[bin] = earlier;
       scratch_.total[bin] += earlier;
     });
     const auto load = [&](int i) { return plan_.routes(tokens.begin)[i]; };
-    team_.each_loaded(index == 0 ? 0 : tokens.count * plan_.topk, load,
-                      [&](int i, PackedRoute packed) {
-                        Route route = packed.unpacked();
-                        if (route.place < 0) return;
-                        if (!plan_.rules.by_mask) route.ordinal += scratch_.base[route.place];
-                        route.arrival += scratch_.base[plan_.places() + plan_.rank_of(route.place)];
-                        plan_.routes(tokens.begin)[i] = PackedRoute(route);
-                      });
+    cta_.for_each_loaded_sync(
+        index == 0 ? 0 : tokens.count * plan_.topk, load, [&](int i, PackedRoute packed) {
+          Route route = packed.unpacked();
+          if (route.physical_id < 0) return;
+          if (!plan_.rules.by_mask) route.ordinal += scratch_.base[route.physical_id];
+          route.arrival +=
+              scratch_.base[plan_.physical_experts() + plan_.rank_of(route.physical_id)];
+          plan_.routes(tokens.begin)[i] = PackedRoute(route);
+        });
     return true;
   }
 
   // That of the plan to repeat, or else of the placement table.
-  [[nodiscard]] FERRY_SHARED int64_t stamp() const {
-    return call_.replay ? plan_.head().stamp : placement().stamp;
+  [[nodiscard]] FERRY_DEVICE_FN int64_t id_or_hash() const {
+    return call_.replay ? plan_.head().id : placement().hash;
   }
 
-  [[nodiscard]] FERRY_SHARED bool wrong_width() const {
+  [[nodiscard]] FERRY_DEVICE_FN bool wrong_width() const {
     const int64_t width =
-        placement().stamp != 0 ? placement().experts_per_rank : call_.default_experts_per_rank;
-    return width != plan_.experts_per_rank || places_now() != call_.local_experts;
+        placement().hash != 0 ? placement().experts_per_rank : call_.default_experts_per_rank;
+    return width != plan_.experts_per_rank || local_experts_now() != call_.local_experts;
   }
 
-  // The team that has counted all the tokens writes the header, and calls post(bin, count).
+  // The CTA that has counted all the tokens writes the header, and calls post(bin, count).
   template <class Post>
-  FERRY_SHARED void conclude(int64_t stamp, Post post) const {
-    team_.spread(plan_.bins(), [&](int bin) {
+  FERRY_DEVICE_FN void conclude(int64_t id_or_hash, Post post) const {
+    cta_.for_each(plan_.bins(), [&](int bin) {
       const int32_t count = call_.replay ? plan_.counts()[bin] : own_count(bin);
       if (!call_.replay) plan_.counts()[bin] = count;
       post(bin, count);
     });
-    op_.write_header(call_.header, {call_.replay ? stamp : 0, call_.replay ? 0 : stamp});
-    if (call_.replay ? stamp == 0 : fixed_.bad_slot != kNoBadSlot || wrong_width()) {
+    op_.write_header(call_.header, {call_.replay ? id_or_hash : 0, call_.replay ? 0 : id_or_hash});
+    if (call_.replay ? id_or_hash == 0 : fixed_.bad_slot != kNoBadSlot || wrong_width()) {
       op_.write_fault([&] { return fault(); });
     }
   }
@@ -194,11 +202,11 @@ class Planner {
  private:
   static constexpr int kNoBadSlot = INT32_MAX;
 
-  [[nodiscard]] FERRY_SHARED Fault fault() const {
+  [[nodiscard]] FERRY_DEVICE_FN Fault fault() const {
     const int rank = op_.context.rank;
     if (call_.replay) return {Fault::kDeadPlan, rank};
     if (wrong_width()) {
-      return {Fault::kPlacementWidth, rank, {call_.local_experts, places_now()}};
+      return {Fault::kPlacementWidth, rank, {call_.local_experts, local_experts_now()}};
     }
     const int token = fixed_.bad_slot / plan_.topk;
     const int slot = fixed_.bad_slot % plan_.topk;
@@ -210,124 +218,129 @@ class Planner {
             {token, slot, expert, call_.num_experts}};
   }
 
-  [[nodiscard]] FERRY_SHARED const Placement& placement() const { return op_.state().placement; }
+  [[nodiscard]] FERRY_DEVICE_FN const Placement& placement() const { return op_.state().placement; }
   // A graph may have been captured under another placement, which its shapes depend on.
-  [[nodiscard]] FERRY_SHARED int places_now() const {
-    if (placement().stamp != 0) return placement().experts_per_rank;
+  [[nodiscard]] FERRY_DEVICE_FN int local_experts_now() const {
+    if (placement().hash != 0) return placement().experts_per_rank;
     return call_.default_local_experts;
   }
-  [[nodiscard]] FERRY_SHARED int64_t id(int token, int slot) const {
+  [[nodiscard]] FERRY_DEVICE_FN int64_t id(int token, int slot) const {
     return call_.routing.id(token, slot);
   }
-  [[nodiscard]] FERRY_SHARED float weight(int token, int slot) const {
+  [[nodiscard]] FERRY_DEVICE_FN float weight(int token, int slot) const {
     return slot < plan_.rules.columns ? call_.routing.weight(token, slot) : 1.0F;
   }
 
   // With a slot for every rank, slot r is rank r's. With fewer, the token's ranks take them in
   // turn.
-  [[nodiscard]] FERRY_SHARED int place_in_mask(int token, int slot) const {
+  [[nodiscard]] FERRY_DEVICE_FN int physical_id_in_mask(int token, int slot) const {
     const uint8_t* wanted = call_.to_ranks + token * call_.to_ranks_pitch;
     if (plan_.topk >= plan_.ranks) {
       return slot < plan_.ranks && wanted[slot] != 0 ? slot * plan_.experts_per_rank : kUnused;
     }
-    int place = kUnused;
+    int physical_id = kUnused;
     int seen = 0;
     for (int rank = 0; rank < plan_.ranks; ++rank) {
-      if (wanted[rank] != 0 && seen++ == slot) place = rank * plan_.experts_per_rank;
+      if (wanted[rank] != 0 && seen++ == slot) physical_id = rank * plan_.experts_per_rank;
     }
-    return seen > plan_.topk ? kBad : place;
+    return seen > plan_.topk ? kBad : physical_id;
   }
-  [[nodiscard]] FERRY_SHARED int label(int token, int slot) const {
+  [[nodiscard]] FERRY_DEVICE_FN int label(int token, int slot) const {
     const int64_t expert = slot < plan_.rules.columns ? id(token, slot) : -1;
     return expert >= 0 && expert < call_.num_experts ? static_cast<int>(expert) : -1;
   }
-  [[nodiscard]] FERRY_SHARED int32_t own_count(int bin) const {
-    if (!plan_.rules.by_mask || bin >= plan_.places()) return scratch_.total[bin];
+  [[nodiscard]] FERRY_DEVICE_FN int32_t own_count(int bin) const {
+    if (!plan_.rules.by_mask || bin >= plan_.physical_experts()) return scratch_.total[bin];
     return call_.counts != nullptr && bin < call_.num_experts ? std::max(call_.counts[bin], 0) : 0;
   }
 
   // The position of slot i, if the token's ranks are sorted by their highest slots.
-  [[nodiscard]] FERRY_SHARED int order_by_last_slot(int i) const {
-    const auto own = fixed_.planner.kin[i];
-    int order = own.member;
+  [[nodiscard]] FERRY_DEVICE_FN int order_by_last_slot(int i) const {
+    const auto own = fixed_.planner.slot_order[i];
+    int order = own.index_on_rank;
     for (int k = i - own.slot;; ++k) {
-      const auto kin = fixed_.planner.kin[k];
-      if (fixed_.planner.keys[k] < 0 || kin.member != kin.others) continue;
-      if (kin.order - kin.member == own.order - own.member) return order;
-      order += kin.others + 1;
+      const auto slot_order = fixed_.planner.slot_order[k];
+      if (fixed_.planner.keys[k] < 0 || slot_order.index_on_rank != slot_order.others_on_rank)
+        continue;
+      if (slot_order.order - slot_order.index_on_rank == own.order - own.index_on_rank)
+        return order;
+      order += slot_order.others_on_rank + 1;
     }
   }
 
   // Starts these tokens' ids and weights on their way, unless their rows have gaps.
-  FERRY_SHARED void prefetch(Span tokens) const {
+  FERRY_DEVICE_FN void prefetch(Span tokens) const {
     const Routing& routing = call_.routing;
     const auto rows = [&](const std::byte* first, int64_t pitch, int size) {
       const int bytes = plan_.rules.columns * size;
       if (first != nullptr && pitch == bytes)
-        team_.prefetch(first + tokens.begin * pitch, tokens.count * bytes);
+        cta_.prefetch(first + tokens.begin * pitch, tokens.count * bytes);
     };
     rows(routing.ids, routing.ids_pitch, routing.wide_ids ? 8 : 4);
     rows(routing.weights, routing.weights_pitch, 4);
   }
 
   // Puts each slot's place in keys[].
-  FERRY_SHARED void resolve(Span tokens) const {
-    team_.beside(3, tokens.count * plan_.topk, [&](int i) {
+  FERRY_DEVICE_FN void resolve(Span tokens) const {
+    cta_.for_each_on(3, tokens.count * plan_.topk, [&](int i) {
       const int row = small_quotient(i, plan_.topk);
       const int token = tokens.begin + row;
       const int slot = i - row * plan_.topk;
       const bool looked_up = indirect();
       const float factor = weight(token, slot);
-      const int place = place_of(token, slot, looked_up);
-      fixed_.planner.keys[i] = place;
-      fixed_.planner.sorts[i] = sort_key(place >= 0 ? plan_.rank_of(place) : plan_.ranks, slot);
+      const int physical_id = physical_id_of(token, slot, looked_up);
+      fixed_.planner.keys[i] = physical_id;
+      fixed_.planner.sorts[i] =
+          sort_key(physical_id >= 0 ? plan_.rank_of(physical_id) : plan_.ranks, slot);
       fixed_.planner.weights[i] = factor;
     });
   }
 
   // Hashing the token's index spreads tokens whose routing is equal, and adding the rank spreads
   // ranks whose batches are. The routing varies the choice from step to step in a tiny batch.
-  [[nodiscard]] FERRY_SHARED int replica(int expert, int token, int slot) const {
+  [[nodiscard]] FERRY_DEVICE_FN int replica(int expert, int token, int slot) const {
     if (placement().experts_per_rank != plan_.experts_per_rank) return kUnused;  // See `fault`.
     const int first = placement().first[expert];
     const int replicas = placement().first[expert + 1] - first;
     if (replicas == 0) return expert < placement().experts && !call_.no_drops ? kUnused : kBad;
-    if (replicas == 1) return placement().places[first];
+    if (replicas == 1) return placement().physical_experts[first];
     uint32_t hash = mix(token);
     for (int k = 0; k < plan_.topk; ++k) {
       hash = mix(hash + static_cast<uint32_t>(id(token, k)));
       if (call_.routing.weights != nullptr)
         hash = mix(hash + std::bit_cast<uint32_t>(weight(token, k)));
     }
-    return placement().places[first + (mix(hash + slot) + op_.context.rank) % replicas];
+    return placement().physical_experts[first + (mix(hash + slot) + op_.context.rank) % replicas];
   }
 
-  [[nodiscard]] FERRY_SHARED Position position(Span piece, int i) const {
-    if (fixed_.planner.keys[i] == kBad) team_.min(&fixed_.bad_slot, piece.begin * plan_.topk + i);
-    return Position::of(&fixed_.planner.sorts[i], plan_.topk);
+  [[nodiscard]] FERRY_DEVICE_FN SortedSlot position(Span piece, int i) const {
+    if (fixed_.planner.keys[i] == kBad) cta_.min(&fixed_.bad_slot, piece.begin * plan_.topk + i);
+    return SortedSlot::of(&fixed_.planner.sorts[i], plan_.topk);
   }
 
-  // For another team's slot. A sum does not depend on its order.
-  FERRY_SHARED void count(Span piece, int i) const {
-    const Position at = position(piece, i);
+  // For another CTA's slot. A sum does not depend on its order.
+  FERRY_DEVICE_FN void count(Span piece, int i) const {
+    const SortedSlot at = position(piece, i);
     if (at.rank == plan_.ranks) return;
-    team_.add(&scratch_.total[fixed_.planner.keys[i]], 1);
-    if (at.order == at.begin) team_.add(&scratch_.total[plan_.places() + at.rank], 1);
+    cta_.add(&scratch_.total[fixed_.planner.keys[i]], 1);
+    if (at.order == at.begin) cta_.add(&scratch_.total[plan_.physical_experts() + at.rank], 1);
   }
 
-  // For one of this team's `slots` slots. A token's keys for its ranks go in sorted order.
-  FERRY_SHARED void relate(Span piece, int i, int slots) const {
-    const Position at = position(piece, i);
-    fixed_.planner.kin[i] = {static_cast<uint8_t>(at.slot), static_cast<uint8_t>(at.order),
-                             static_cast<uint8_t>(at.member()), static_cast<uint8_t>(at.others())};
+  // For one of this CTA's `slots` slots. A token's keys for its ranks go in sorted order.
+  FERRY_DEVICE_FN void relate(Span piece, int i, int slots) const {
+    const SortedSlot at = position(piece, i);
+    fixed_.planner.slot_order[i] = {static_cast<uint8_t>(at.slot), static_cast<uint8_t>(at.order),
+                                    static_cast<uint8_t>(at.index_on_rank()),
+                                    static_cast<uint8_t>(at.others_on_rank())};
     const bool used = at.rank != plan_.ranks;
-    if (used && plan_.by_rank()) team_.add(&scratch_.total[fixed_.planner.keys[i]], 1);
+    if (used && plan_.by_rank()) cta_.add(&scratch_.total[fixed_.planner.keys[i]], 1);
     const bool lead = used && at.order == at.begin;
-    fixed_.planner.keys[slots + i - at.slot + at.order] = lead ? plan_.places() + at.rank : -1;
+    fixed_.planner.keys[slots + i - at.slot + at.order] =
+        lead ? plan_.physical_experts() + at.rank : -1;
   }
 
-  const Operation<Team>& op_;
-  Team& team_;
+  const Operation<Cta>& op_;
+  Cta& cta_;
   const DispatchCall& call_;
   const Plan& plan_;
   const DispatchScratch& scratch_;

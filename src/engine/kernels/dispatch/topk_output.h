@@ -5,28 +5,28 @@
 
 namespace ferry {
 
-template <class Team>
-class Columns {
+template <class Cta>
+class TopkOutput {
  public:
-  FERRY_SHARED Columns(const Operation<Team>& op, const DispatchCall& call, const Plan& plan,
-                       const DispatchScratch& scratch)
-      : op_(op), team_(op.team), call_(call), plan_(plan), fixed_(*scratch.fixed) {}
+  FERRY_DEVICE_FN TopkOutput(const Operation<Cta>& op, const DispatchCall& call, const Plan& plan,
+                             const DispatchScratch& scratch)
+      : op_(op), cta_(op.cta), call_(call), plan_(plan), fixed_(*scratch.fixed) {}
 
   // For a slot that knows its token's row.
-  FERRY_SHARED void write(int row, int slot, const Route& route) const {
+  FERRY_DEVICE_FN void write(int row, int slot, const Route& route) const {
     if (slot < plan_.rules.columns) store(row, slot, shown(route));
   }
 
   // In a table, only a token's lead slot knows that. So each slot notes its own column, and a
   // barrier later they are written side by side, to the table's `rows`.
-  FERRY_SHARED void note(int entry, const Route& route) const {
+  FERRY_DEVICE_FN void note(int entry, const Route& route) const {
     const Column column = shown(route);
     fixed_.table.ids[entry] = column.id;
     fixed_.table.weights[entry] = column.weight;
   }
-  FERRY_SHARED void write_noted(int jobs) const {
+  FERRY_DEVICE_FN void write_noted(int jobs) const {
     const int columns = plan_.rules.columns;
-    team_.each(jobs * columns, [&](int i) {
+    cta_.for_each_sync(jobs * columns, [&](int i) {
       const int job = small_quotient(i, columns);
       const int index = i - job * columns;
       if (fixed_.rows[job] < 0) return;
@@ -36,12 +36,12 @@ class Columns {
   }
 
   // Sets every id of these rows to -1. The other layouts have none.
-  FERRY_SHARED void clear_ids(Span rows) const {
+  FERRY_DEVICE_FN void clear_ids(Span rows) const {
     if (!plan_.by_rank()) return;
     in_pieces(rows, 1 << 20, [&](Span piece) {
       const int columns = plan_.rules.columns;
-      team_.spread(piece.count * columns,
-                   [&](int i) { store_id(int64_t{piece.begin} * columns + i, -1); });
+      cta_.for_each(piece.count * columns,
+                    [&](int i) { store_id(int64_t{piece.begin} * columns + i, -1); });
     });
   }
 
@@ -51,21 +51,21 @@ class Columns {
     int16_t id;
     float weight;
   };
-  [[nodiscard]] FERRY_SHARED Column shown(const Route& route) const {
+  [[nodiscard]] FERRY_DEVICE_FN Column shown(const Route& route) const {
     const Rules rules = plan_.rules;
     const int first =
         (rules.by_mask ? op_.context.rank : op_.context.peer) * plan_.experts_per_rank;
-    const int64_t expert = int64_t{rules.by_mask ? route.ordinal : route.place} - first;
+    const int64_t expert = int64_t{rules.by_mask ? route.ordinal : route.physical_id} - first;
     const bool own = below(expert, plan_.experts_per_rank);
     return {static_cast<int16_t>(own ? expert : -1),
             own || rules.all_weights ? route.weight : 0.0F};
   }
-  FERRY_SHARED void store(int row, int index, Column column) const {
+  FERRY_DEVICE_FN void store(int row, int index, Column column) const {
     const int64_t at = int64_t{row} * plan_.rules.columns + index;
     store_id(at, column.id);
     if (call_.out_weights != nullptr) call_.out_weights[at] = column.weight;
   }
-  FERRY_SHARED void store_id(int64_t at, int id) const {
+  FERRY_DEVICE_FN void store_id(int64_t at, int id) const {
     if (call_.routing.wide_ids) {
       reinterpret_cast<int64_t*>(call_.out_ids)[at] = id;
     } else {
@@ -73,8 +73,8 @@ class Columns {
     }
   }
 
-  const Operation<Team>& op_;
-  Team& team_;
+  const Operation<Cta>& op_;
+  Cta& cta_;
   const DispatchCall& call_;
   const Plan& plan_;
   DispatchScratch::Fixed& fixed_;

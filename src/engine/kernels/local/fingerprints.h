@@ -13,15 +13,15 @@
 
 namespace ferry {
 
-template <class Team>
-class Prints {
+template <class Cta>
+class Fingerprints {
  public:
-  FERRY_SHARED Prints(Team& team, const Context& context, const PrintCall& call)
-      : team_(team), ledger_(*context.probe.ledger), call_(call), plan_(call.plan) {}
+  FERRY_DEVICE_FN Fingerprints(Cta& cta, const Context& context, const FingerprintCall& call)
+      : cta_(cta), counters_(*context.trace.counters), call_(call), plan_(call.plan) {}
 
-  FERRY_SHARED void run() const {
-    if (call_.planned && plan_.head().stamp == 0) return;
-    const Span tokens = share(plan_.tokens, team_.count(), team_.index());
+  FERRY_DEVICE_FN void run() const {
+    if (call_.planned && plan_.head().id == 0) return;
+    const Span tokens = share(plan_.tokens, cta_.count(), cta_.index());
     for (int i = 0; i < call_.count; ++i) add_tokens(call_.by_token[i], tokens, i);
     if (call_.routing.ids != nullptr || call_.routing.weights != nullptr) add_routing(tokens);
     if (call_.by_slot.region.rows == 0) return;
@@ -44,42 +44,42 @@ class Prints {
     return hash ^ (hash >> 31);
   }
 
-  FERRY_SHARED void add(Print print, uint64_t token, uint64_t hash) const {
+  FERRY_DEVICE_FN void add(Fingerprint fingerprint, uint64_t token, uint64_t hash) const {
     for (uint64_t power = kRadix; token != 0; token >>= 1, power *= power) {
       if ((token & 1) != 0) hash *= power;
     }
-    team_.accumulate(ledger_.prints[print], hash);
+    cta_.accumulate(counters_.fingerprints[fingerprint], hash);
   }
 
-  static FERRY_SHARED Located row_of(const Region& region, int row) {
+  static FERRY_DEVICE_FN Located row_of(const Region& region, int row) {
     return {true, region.row(row), region.row_scales(row), region.scale_step};
   }
 
   // A token that only pads the batch may hold anything.
-  [[nodiscard]] FERRY_SHARED bool routed(int token) const {
+  [[nodiscard]] FERRY_DEVICE_FN bool routed(int token) const {
     for (int slot = 0; slot < plan_.topk; ++slot) {
       const int64_t to =
-          call_.planned ? plan_.routes(token)[slot].place() : call_.routing.id(token, slot);
+          call_.planned ? plan_.routes(token)[slot].physical_id() : call_.routing.id(token, slot);
       if (to >= 0) return true;
     }
     return false;
   }
 
-  FERRY_SHARED void add_tokens(const PrintCall::Rows& rows, Span tokens, int which) const {
-    team_.digest(
+  FERRY_DEVICE_FN void add_tokens(const FingerprintCall::Rows& rows, Span tokens, int which) const {
+    cta_.digest(
         tokens.count, rows.format,
         [&](int i) {
           const int token = tokens.begin + i;
           return !call_.routed_only || routed(token) ? row_of(rows.region, token) : Located{};
         },
         [&](int i, uint32_t digest) {
-          add(rows.print, tokens.begin + i, fold(fold(0, which), digest));
+          add(rows.fingerprint, tokens.begin + i, fold(fold(0, which), digest));
         });
   }
 
-  FERRY_SHARED void add_routing(Span tokens) const {
+  FERRY_DEVICE_FN void add_routing(Span tokens) const {
     const Routing& routing = call_.routing;
-    team_.spread(tokens.count, [&](int i) {
+    cta_.for_each(tokens.count, [&](int i) {
       const int token = tokens.begin + i;
       uint64_t hash = 0;
       for (int slot = 0; slot < plan_.rules.columns; ++slot) {
@@ -92,40 +92,40 @@ class Prints {
   }
 
   // Goes by the plan, so that gaps and spare rows are left out. A plan may have been overwritten.
-  FERRY_SHARED void add_slots(int source, uint64_t first_token) const {
-    const PrintCall::Rows& rows = call_.by_slot;
+  FERRY_DEVICE_FN void add_slots(int source, uint64_t first_token) const {
+    const FingerprintCall::Rows& rows = call_.by_slot;
     const int first = plan_.sources()[source].first_arrival;
     const int end = plan_.sources()[source + 1].first_arrival;
     if (first < 0 || end <= first || end > plan_.arrival_room) return;
-    const Span own = share(end - first, team_.count(), team_.index());
+    const Span own = share(end - first, cta_.count(), cta_.index());
     const int width = plan_.width();
     const auto arrival = [&](int i) { return first + own.begin + quotient(i, width); };
-    team_.digest(
+    cta_.digest(
         own.count * width, rows.format,
         [&](int i) {
-          if (i % width >= plan_.arrivals()[arrival(i)].members) return Located{};
-          const int row = plan_.members(arrival(i))[i % width].row;
+          if (i % width >= plan_.arrivals()[arrival(i)].local_slots) return Located{};
+          const int row = plan_.local_slots(arrival(i))[i % width].row;
           return row >= 0 && row < rows.region.rows ? row_of(rows.region, row) : Located{};
         },
         [&](int i, uint32_t digest) {
-          const Member member = plan_.members(arrival(i))[i % width];
-          uint64_t hash = fold(fold(0, member.slot), digest);
+          const LocalSlot local_slot = plan_.local_slots(arrival(i))[i % width];
+          uint64_t hash = fold(fold(0, local_slot.slot), digest);
           if (call_.slot_weights != nullptr) {
-            hash = fold(hash, std::bit_cast<uint32_t>(call_.slot_weights[member.row]));
+            hash = fold(hash, std::bit_cast<uint32_t>(call_.slot_weights[local_slot.row]));
           }
-          add(rows.print, first_token + plan_.arrivals()[arrival(i)].token, hash);
+          add(rows.fingerprint, first_token + plan_.arrivals()[arrival(i)].token, hash);
         });
   }
 
-  Team& team_;
-  Ledger& ledger_;
-  const PrintCall& call_;
+  Cta& cta_;
+  TraceCounters& counters_;
+  const FingerprintCall& call_;
   const Plan& plan_;
 };
 
-template <bool kAcross, class Team>
-FERRY_SHARED void run(Team& team, const Context& context, const PrintCall& call) {
-  Prints<Team>(team, context, call).run();
+template <bool kInternode, class Cta>
+FERRY_DEVICE_FN void run(Cta& cta, const Context& context, const FingerprintCall& call) {
+  Fingerprints<Cta>(cta, context, call).run();
 }
 
 }  // namespace ferry

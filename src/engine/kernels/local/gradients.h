@@ -8,7 +8,7 @@ namespace ferry {
 
 // Calls body(span) on each local expert's rows, and gives the end of the last one's gap.
 template <class Body>
-FERRY_SHARED int for_each_expert(const ExpertRows& experts, Body body) {
+FERRY_DEVICE_FN int for_each_expert(const ExpertRows& experts, Body body) {
   const bool masked = experts.plan.layout == FERRY_LAYOUT_MASKED;
   int64_t first = 0;
   for (int local = 0; local < experts.counts.rows; ++local) {
@@ -20,24 +20,24 @@ FERRY_SHARED int for_each_expert(const ExpertRows& experts, Body body) {
   return static_cast<int>(first);
 }
 
-template <class Team>
-FERRY_SHARED void fill(Team& team, const Weighing& call) {
-  WeighJobs jobs = call.jobs;
+template <class Cta>
+FERRY_DEVICE_FN void fill(Cta& cta, const DotAndScale& call) {
+  DotAndScaleJobs jobs = call.jobs;
   for_each_expert(call.experts, [&](Span rows) {
     jobs.first = rows.begin;
     jobs.count = rows.count;
-    team.weigh(jobs);
+    cta.dot_and_scale(jobs);
     jobs.earlier += rows.count;
   });
 }
 
-template <class Team>
-FERRY_SHARED void fill(Team& team, const UnusedRows& call) {
+template <class Cta>
+FERRY_DEVICE_FN void fill(Cta& cta, const UnusedRows& call) {
   const ExpertRows& experts = call.experts;
   const Plan& plan = experts.plan;
   const auto clear = [&](int begin, int end) {
-    const Span own = share(end - begin, team.count(), team.index());
-    team.zero(call.x + int64_t{begin + own.begin} * call.bytes, int64_t{own.count} * call.bytes);
+    const Span own = share(end - begin, cta.count(), cta.index());
+    cta.zero(call.x + int64_t{begin + own.begin} * call.bytes, int64_t{own.count} * call.bytes);
   };
   if (plan.layout == FERRY_LAYOUT_MASKED) {
     for_each_expert(experts, [&](Span rows) { clear(rows.end(), rows.begin + experts.capacity); });

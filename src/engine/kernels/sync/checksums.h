@@ -1,18 +1,18 @@
-// FERRY_VERIFY. A row travels with a *seal*: the digest of its bytes, bound to the group, the
+// FERRY_VERIFY. A row travels with a *checksum*: the digest of its bytes, bound to the group, the
 // operation, its sender and its token. So a row that is damaged, stale, another token's or another
 // job's does not match it.
 //
-// In a dispatch the token's owner makes the seal, and every row of the output is checked where it
-// finally lies. In a combine rows are added on the way, so each is sealed by the rank that wrote
-// it, and checked by the one that adds it.
+// In a dispatch the token's owner makes the checksum, and every row of the output is checked where
+// it finally lies. In a combine rows are added on the way, so each is checksummed by the rank that
+// wrote it, and checked by the one that adds it.
 #pragma once
 
 #include "engine/kernels/sync/operation.h"
 
 namespace ferry {
 
-template <class Team>
-FERRY_SHARED uint32_t seal(const Operation<Team>& op, uint32_t digest, const Tag& tag) {
+template <class Cta>
+FERRY_DEVICE_FN uint32_t checksum(const Operation<Cta>& op, uint32_t digest, const Tag& tag) {
   uint32_t bound = mix(tag.token + mix(tag.slot + mix(tag.sender << 16 | tag.owner)));
   for (const uint64_t part : {op.context.identity, op.sequence()}) {
     bound = mix(mix(bound + static_cast<uint32_t>(part)) + static_cast<uint32_t>(part >> 32));
@@ -20,26 +20,27 @@ FERRY_SHARED uint32_t seal(const Operation<Team>& op, uint32_t digest, const Tag
   return digest + bound;
 }
 
-template <class Team>
-FERRY_SHARED void check_seal(const Operation<Team>& op, uint32_t found, uint32_t digest,
-                             const Tag& tag) {
-  if (found == seal(op, digest, tag)) [[likely]]
+template <class Cta>
+FERRY_DEVICE_FN void verify_checksum(const Operation<Cta>& op, uint32_t found, uint32_t digest,
+                                     const Tag& tag) {
+  if (found == checksum(op, digest, tag)) [[likely]]
     return;
   op.fail({Fault::kCorrupt,
            tag.sender,
            {tag.token, tag.owner, op.context.rank, static_cast<int64_t>(op.sequence())}});
 }
 
-FERRY_SHARED Located locate(const Region& region, int row) {
+FERRY_DEVICE_FN Located locate(const Region& region, int row) {
   return {true, region.row(row), region.row_scales(row), region.scale_step};
 }
 
-// Calls keep(job, seal) for each job of a scatter that this team has just made of its own tokens.
-// A quantised row exists only where it was written, so that is where it is read.
-template <class Team, class Keep>
-FERRY_SHARED void seal_scattered(const Operation<Team>& op, const ScatterJobs& jobs, Keep keep) {
-  op.team.complete();
-  op.team.digest(
+// Calls keep(job, checksum) for each job of a scatter that this CTA has just made of its own
+// tokens. A quantised row exists only where it was written, so that is where it is read.
+template <class Cta, class Keep>
+FERRY_DEVICE_FN void checksum_scattered(const Operation<Cta>& op, const ScatterJobs& jobs,
+                                        Keep keep) {
+  op.cta.complete_writes();
+  op.cta.digest(
       jobs.count, jobs.format,
       [&](int job) {
         const RowRef* to = jobs.to + ptrdiff_t{job} * jobs.fanout;
@@ -50,33 +51,35 @@ FERRY_SHARED void seal_scattered(const Operation<Team>& op, const ScatterJobs& j
         return locate(jobs.regions[row.region], row.row);
       },
       [&](int job, uint32_t digest) {
-        keep(job, seal(op, digest, Tag::own(op.context.rank, jobs.from[job].row)));
+        keep(job, checksum(op, digest, Tag::own(op.context.rank, jobs.from[job].row)));
       });
 }
 
-// In a combine, the seal follows the row in its cell. `tags` are by job,
-template <class Team>
-FERRY_SHARED void seal_results(const Operation<Team>& op, const GatherJobs& jobs, const Tag* tags) {
-  op.team.digest(
+// In a combine, the checksum follows the row in its cell. `tags` are by job,
+template <class Cta>
+FERRY_DEVICE_FN void checksum_results(const Operation<Cta>& op, const GatherJobs& jobs,
+                                      const Tag* tags) {
+  op.cta.digest(
       jobs.count, {jobs.bytes, 0, 0},
       [&](int job) { return Located{jobs.to[job] != nullptr, jobs.to[job]}; },
       [&](int job, uint32_t digest) {
         *reinterpret_cast<uint32_t*>(jobs.to[job] + scales_in_cell(jobs.bytes)) =
-            seal(op, digest, tags[job]);
+            checksum(op, digest, tags[job]);
       });
 }
 
 // and here by term. This comes before the gather, which rearranges the terms.
-template <class Team>
-FERRY_SHARED void check_terms(const Operation<Team>& op, const GatherJobs& jobs, const Tag* tags) {
-  op.team.digest(
+template <class Cta>
+FERRY_DEVICE_FN void check_terms(const Operation<Cta>& op, const GatherJobs& jobs,
+                                 const Tag* tags) {
+  op.cta.digest(
       jobs.count * jobs.fanin, {jobs.bytes, 0, 0},
       [&](int i) {
         return Located{jobs.terms[i].row != nullptr && tags[i].sender >= 0, jobs.terms[i].row};
       },
       [&](int i, uint32_t digest) {
         const std::byte* found = jobs.terms[i].row + scales_in_cell(jobs.bytes);
-        check_seal(op, *reinterpret_cast<const uint32_t*>(found), digest, tags[i]);
+        verify_checksum(op, *reinterpret_cast<const uint32_t*>(found), digest, tags[i]);
       });
 }
 

@@ -1,8 +1,8 @@
-// Deals out a node's work to its lanes. An *item* is one tile of one wave, and takes one round.
+// Deals out a node's work to its channels. An *item* is one tile of one wave, and takes one round.
 //
-// Every lane takes its items in the order of their tiles. An item waits only for the same lane of
-// its peers, and for work that belongs to items of earlier tiles, on any node: Tiles::lead is
-// neither 0 nor the whole ring. So the earliest unfinished item can always go on.
+// Every channel takes its items in the order of their tiles. An item waits only for the same
+// channel of its peers, and for work that belongs to items of earlier tiles, on any node:
+// Tiles::lead is neither 0 nor the whole ring. So the earliest unfinished item can always go on.
 #pragma once
 
 #include "engine/kernels/sync/rounds.h"
@@ -17,30 +17,30 @@ struct Items {
 
   int tiles;  // Of the group's longest batch.
   int waves;
-  int lane;
-  Rounds rounds;  // Of this lane.
+  int channel;
+  Rounds rounds;  // Of this channel.
 
   // `longest` is at least 1, and the window holds kStages tokens: the host has checked.
-  FERRY_SHARED Items(const Context& context, const Tiles& cut, int longest, int64_t token_bytes,
-                     int lane)
-      : tiles(cut.count(longest)), waves(context.reach.waves), lane(lane) {
+  FERRY_DEVICE_FN Items(const Context& context, const Tiles& cut, int longest, int64_t token_bytes,
+                        int channel)
+      : tiles(cut.count(longest)), waves(context.net.waves), channel(channel) {
     rounds.tile = cut.longest(longest);
     rounds.stage_bytes = rounds.tile * token_bytes;
     const int64_t room =
-        context.window.share_bytes * context.slots / (kStages * rounds.stage_bytes);
-    const bool small = longest <= context.reach.small_batch;
-    rounds.lanes = static_cast<int>(
-        std::min<int64_t>(small ? context.reach.small_lanes : context.lanes, room));
-    rounds.count = ceil_div(std::max(tiles * waves - lane, 0), rounds.lanes);
+        context.window.share_bytes * context.buffers / (kStages * rounds.stage_bytes);
+    const bool small = longest <= context.net.small_batch;
+    rounds.channels = static_cast<int>(
+        std::min<int64_t>(small ? context.net.small_channels : context.channels, room));
+    rounds.count = ceil_div(std::max(tiles * waves - channel, 0), rounds.channels);
   }
 
-  [[nodiscard]] FERRY_SHARED bool idle() const { return lane >= rounds.lanes; }
+  [[nodiscard]] FERRY_DEVICE_FN bool idle() const { return channel >= rounds.channels; }
 
   // The waves turn from round to round, since wave 0 has the most to do.
-  [[nodiscard]] FERRY_SHARED Item at(int round) const {
-    const int index = round * rounds.lanes + lane;
+  [[nodiscard]] FERRY_DEVICE_FN Item at(int round) const {
+    const int index = round * rounds.channels + channel;
     const int tile = quotient(index, waves);
-    return {tile, (index + quotient(tile * waves, rounds.lanes)) % waves};
+    return {tile, (index + quotient(tile * waves, rounds.channels)) % waves};
   }
 };
 

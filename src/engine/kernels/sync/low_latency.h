@@ -1,20 +1,21 @@
-// The express schedule: a small batch on one node, by the shortest chain of loads and instructions.
+// The low-latency schedule: a small batch on one node, by the shortest chain of loads and
+// instructions.
 //
 // It follows the protocol of ../operation.h, and puts the same things in the same places as the
 // full schedule does, so a rank's peers cannot tell which it takes. It knows only the ordinary
 // case. At anything else, such as a fault or a peer's large batch, it hands the operation over
 // before it has written a byte of that step. The two schedules share out a receive step
-// differently, so there all teams take the same one, unless the rank has halted.
+// differently, so there all CTAs take the same one, unless the rank has halted.
 //
-// Between two barriers, each side of a team makes one trip to memory.
+// Between two barriers, each side of a CTA makes one trip to memory.
 #pragma once
 
 #include "engine/kernels/sync/operation.h"
 
 namespace ferry {
 
-// The plan of an express launch, in a form that shows the compiler what the host has ruled out.
-constexpr Plan express_view(Plan plan) {
+// The plan of an low-latency launch, in a form that shows the compiler what the host has ruled out.
+constexpr Plan low_latency_view(Plan plan) {
   plan.layout = plan.layout == FERRY_LAYOUT_MASKED ? FERRY_LAYOUT_MASKED : FERRY_LAYOUT_EXPERT;
   plan.rules = {.columns = plan.rules.columns};
   return plan;
@@ -26,35 +27,35 @@ constexpr bool together(Bools... facts) {
   return (static_cast<unsigned>(facts) & ...) != 0;
 }
 
-// It keeps sides 1 and 2 of a team to itself.
-template <class Team>
-class Express : public Operation<Team> {
-  using Base = Operation<Team>;
+// It keeps sides 1 and 2 of a CTA to itself.
+template <class Cta>
+class LowLatencyOperation : public Operation<Cta> {
+  using Base = Operation<Cta>;
 
  public:
   using Base::context;
+  using Base::cta;
   using Base::scratch;
-  using Base::team;
 
   // Nothing that depends on the turn may be used before the first wait has returned.
-  FERRY_SHARED Express(Team& team, const Context& context, OperationScratch& scratch,
-                       Header* headers)
-      : Base(team, context, scratch, headers, typename Base::Unread{}) {}
+  FERRY_DEVICE_FN LowLatencyOperation(Cta& cta, const Context& context, OperationScratch& scratch,
+                                      Header* headers)
+      : Base(cta, context, scratch, headers, typename Base::Unread{}) {}
 
   // Each of these is false if `ordinary` is so in any thread.
-  FERRY_SHARED bool begin(bool ordinary) const {
-    return wait(true, [](Mailbox& mailbox) { return mailbox.credit; }, context.slots, ordinary);
+  FERRY_DEVICE_FN bool begin(bool ordinary) const {
+    return wait(true, [](Mailbox& mailbox) { return mailbox.credit; }, context.buffers, ordinary);
   }
   // For a launch that does nothing else.
-  FERRY_SHARED bool release() const {
+  FERRY_DEVICE_FN bool wait_for_readers() const {
     return wait(true, [](Mailbox& mailbox) { return mailbox.credit; }, 0, true);
   }
-  FERRY_SHARED bool await_posts() const {
+  FERRY_DEVICE_FN bool await_posts() const {
     return wait(!this->has(kSend), [](Mailbox& mailbox) { return mailbox.posted; }, 0, true);
   }
   // Fills `headers`, and is true if they describe one operation with no fault.
-  FERRY_SHARED bool agree(bool ordinary) const {
-    team.beside(2, kHeaderWords, [&](int word) {
+  FERRY_DEVICE_FN bool agree(bool ordinary) const {
+    cta.for_each_on(2, kHeaderWords, [&](int word) {
       const auto* words = reinterpret_cast<const int64_t*>(this->inbox().header) + word;
       const int64_t expected = word < Shape::kFields ? *words : 0;
       int64_t differences = 0;
@@ -70,49 +71,49 @@ class Express : public Operation<Team> {
         ordinary = ordinary && differences == 0;
       }
     });
-    return team.unanimous(ordinary);
+    return cta.sync_and(ordinary);
   }
 
-  // A GPU's lanes read a launch's arguments one at a time, so the team that writes the header
+  // A GPU's channels read a launch's arguments one at a time, so the CTA that writes the header
   // fetches it before the first wait.
-  FERRY_SHARED void fetch_header(const Header& header) const {
-    team.beside(3, kHeaderWords, [&](int word) {
+  FERRY_DEVICE_FN void fetch_header(const Header& header) const {
+    cta.for_each_on(3, kHeaderWords, [&](int word) {
       reinterpret_cast<int64_t*>(this->headers)[word] =
           reinterpret_cast<const int64_t*>(&header)[word];
     });
   }
-  FERRY_SHARED void write_header(typename Base::Stamps stamps) const {
-    Base::write_header(*this->headers, stamps);
+  FERRY_DEVICE_FN void write_header(typename Base::DeviceFields fields) const {
+    Base::write_header(*this->headers, fields);
   }
 
-  // The full schedule reuses the scratch, which threads may still be reading. And a team of its
+  // The full schedule reuses the scratch, which threads may still be reading. And a CTA of its
   // that has no work waits for nothing, so would not learn of a halt.
-  FERRY_SHARED Stage hand_over(bool posted) const {
-    team.each(1, [&](int) {
-      if (this->halted()) team.raise(&scratch.summary.failed);
+  FERRY_DEVICE_FN Handover hand_over(bool posted) const {
+    cta.for_each_sync(1, [&](int) {
+      if (this->halted()) cta.set_flag(&scratch.summary.failed);
     });
-    return posted ? Stage::kPosted : Stage::kTurnRead;
+    return posted ? Handover::kPosted : Handover::kSequenceRead;
   }
 
  private:
   // The `first` reads the turn too.
   template <class Epochs>
-  FERRY_SHARED bool wait(bool first, Epochs epochs_in, uint64_t earlier, bool ordinary) const {
-    team.beside(1, first ? context.peers : 0, [&](int p) {
-      const Turn turn = this->stored_turn();
-      this->set_up(p, turn);
+  FERRY_DEVICE_FN bool wait(bool first, Epochs epochs_in, uint64_t earlier, bool ordinary) const {
+    cta.for_each_on(1, first ? context.peers : 0, [&](int p) {
+      const Sequence sequence = this->stored_sequence();
+      this->set_up(p, sequence);
       if (p != 0) return;
-      scratch.turn = turn;
+      scratch.sequence = sequence;
       scratch.listed = 0;
     });
-    team.beside(2, context.slots * context.peers, [&](int i) {
-      const Turn turn = first ? this->stored_turn() : this->turn_;
-      const bool claimed =
-          this->has(kSend) || turn.claim == (this->has(kReceive) ? context.claim : ~context.claim);
-      ordinary = this->await_in_slot(i, turn, epochs_in, earlier, claimed) && ordinary;
+    cta.for_each_on(2, context.buffers * context.peers, [&](int i) {
+      const Sequence sequence = first ? this->stored_sequence() : this->sequence_;
+      const bool claimed = this->has(kSend) ||
+                           sequence.claim == (this->has(kReceive) ? context.claim : ~context.claim);
+      ordinary = this->await_in_buffer(i, sequence, epochs_in, earlier, claimed) && ordinary;
     });
-    ordinary = team.unanimous(ordinary);
-    this->turn_ = scratch.turn;
+    ordinary = cta.sync_and(ordinary);
+    this->sequence_ = scratch.sequence;
     return ordinary;
   }
 };

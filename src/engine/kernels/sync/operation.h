@@ -1,9 +1,9 @@
 // The protocol that every operation follows, whatever rows it moves:
 //
-//   begin     take the next turn, and wait for every peer's credit for its slot
+//   begin     take the next turn, and wait for every peer's credit for its buffer
 //   post      after writing the header (and perhaps rows) to every peer, release `posted`
 //   agree     acquire every peer's `posted`, and reach the same verdict on the headers as they do
-//   finish    release `credit`: this rank has read the last of its slot and of its peers' memory
+//   finish    release `credit`: this rank has read the last of its buffer and of its peers' memory
 //
 // A rank that cannot go on halts. It tells its peers, so that none waits for it in vain, and does
 // nothing more until the hosts start a new generation.
@@ -14,133 +14,140 @@
 
 namespace ferry {
 
-// How far the express schedule has taken an operation.
-enum class Stage { kUntouched, kTurnRead, kPosted, kDone };
+// How far the low-latency schedule has taken an operation.
+enum class Handover { kUntouched, kSequenceRead, kPosted, kDone };
 
-template <class Team>
+template <class Cta>
 class Operation {
  public:
-  FERRY_SHARED Operation(Team& team, const Context& context, OperationScratch& scratch,
-                         Header* headers, Stage stage = Stage::kUntouched)
-      : Operation(team, context, scratch, headers, Unread{}) {
-    if (stage != Stage::kUntouched) {
-      turn_ = scratch.turn;
+  FERRY_DEVICE_FN Operation(Cta& cta, const Context& context, OperationScratch& scratch,
+                            Header* headers, Handover handover = Handover::kUntouched)
+      : Operation(cta, context, scratch, headers, Unread{}) {
+    if (handover != Handover::kUntouched) {
+      sequence_ = scratch.sequence;
       return;
     }
-    turn_ = stored_turn();
+    sequence_ = stored_sequence();
     // The barrier of the first wait covers this.
-    team.beside(1, context.peers, [&](int p) { set_up(p, turn_); });
+    cta.for_each_on(1, context.peers, [&](int p) { set_up(p, sequence_); });
   }
 
-  Team& team;
+  Cta& cta;
   const Context& context;
   OperationScratch& scratch;
   Header* headers;         // By peer, once `agree` has returned,
   const Header* everyone;  // and by rank.
 
-  [[nodiscard]] FERRY_SHARED bool has(Step step) const { return (context.steps & step) != 0; }
-  [[nodiscard]] FERRY_SHARED uint64_t sequence() const { return turn_.sequence; }
-  [[nodiscard]] FERRY_SHARED State& state() const { return context.control().state; }
-  [[nodiscard]] FERRY_SHARED Mailbox& mailbox(int peer) const { return mailbox(peer, turn_.slot); }
-  [[nodiscard]] FERRY_SHARED Mailbox& inbox() const { return inbox(turn_.slot); }
-  [[nodiscard]] FERRY_SHARED int32_t* counts(int peer, int source) const {
+  [[nodiscard]] FERRY_DEVICE_FN bool has(Phase phase) const {
+    return (context.phases & phase) != 0;
+  }
+  [[nodiscard]] FERRY_DEVICE_FN uint64_t sequence() const { return sequence_.number; }
+  [[nodiscard]] FERRY_DEVICE_FN State& state() const { return context.control().state; }
+  [[nodiscard]] FERRY_DEVICE_FN Mailbox& mailbox(int peer) const {
+    return mailbox(peer, sequence_.buffer);
+  }
+  [[nodiscard]] FERRY_DEVICE_FN Mailbox& inbox() const { return inbox(sequence_.buffer); }
+  [[nodiscard]] FERRY_DEVICE_FN int32_t* counts(int peer, int source) const {
     return reinterpret_cast<int32_t*>(&mailbox(peer) + 1) + ptrdiff_t{source} * kMaxBins;
   }
-  [[nodiscard]] FERRY_SHARED const int32_t* own_counts() const {
+  [[nodiscard]] FERRY_DEVICE_FN const int32_t* own_counts() const {
     return reinterpret_cast<const int32_t*>(&inbox() + 1);
   }
-  [[nodiscard]] FERRY_SHARED std::byte* whole_window(int peer) const {
+  [[nodiscard]] FERRY_DEVICE_FN std::byte* whole_window(int peer) const {
     return context.segment[peer] + context.window.shares_offset;
   }
   // This operation's share of a rank's window.
-  [[nodiscard]] FERRY_SHARED std::byte* window(int peer) const {
-    return whole_window(peer) + turn_.slot * context.window.share_bytes;
+  [[nodiscard]] FERRY_DEVICE_FN std::byte* window(int peer) const {
+    return whole_window(peer) + sequence_.buffer * context.window.share_bytes;
   }
-  [[nodiscard]] FERRY_SHARED std::byte* own_window() const {
+  [[nodiscard]] FERRY_DEVICE_FN std::byte* own_window() const {
     return context.own_segment + context.window.shares_offset +
-           turn_.slot * context.window.share_bytes;
+           sequence_.buffer * context.window.share_bytes;
   }
   // The part of such a share that `source` may write in a small dispatch.
-  [[nodiscard]] FERRY_SHARED std::byte* region(std::byte* share, int source) const {
+  [[nodiscard]] FERRY_DEVICE_FN std::byte* region(std::byte* share, int source) const {
     return share + source * context.region_bytes;
   }
 
   // Any one thread may call this, after the first wait.
-  FERRY_SHARED void fail(const Fault& fault) const {
-    halt(team, context, fault);
-    team.raise(&scratch.summary.failed);
+  FERRY_DEVICE_FN void fail(const Fault& fault) const {
+    halt(cta, context, fault);
+    cta.set_flag(&scratch.summary.failed);
   }
 
   // Blames a peer for an index or a size.
-  FERRY_SHARED void blame(int peer, int64_t value, int64_t limit) const {
+  FERRY_DEVICE_FN void blame(int peer, int64_t value, int64_t limit) const {
     fail({Fault::kOutOfBounds, context.rank_of(peer), {value, limit}});
   }
-  // Nothing that this team has produced may be signalled unless this holds.
-  FERRY_SHARED bool sound() const {
-    return note(team.all(1, [&](int) { return !failed_ && scratch.summary.failed == 0; }));
+  // Nothing that this CTA has produced may be signalled unless this holds.
+  FERRY_DEVICE_FN bool ok() const {
+    return record_ok(
+        cta.all_of_sync(1, [&](int) { return !failed_ && scratch.summary.failed == 0; }));
   }
 
   // Acquires epochs[p] >= value for each p < n. False if this rank has halted, then or before.
-  FERRY_SHARED bool wait(uint64_t* epochs, int n, uint64_t value, bool own_teams = false) const {
-    return note(team.all(n, [&](int p) {
+  FERRY_DEVICE_FN bool wait(uint64_t* epochs, int n, uint64_t value, bool own_ctas = false) const {
+    return record_ok(cta.all_of_sync(n, [&](int p) {
       const bool live = !halted();
-      return await(team.acquire(epochs[p]), live, epochs[p], value, own_teams ? context.peer : p);
+      return await(cta.acquire(epochs[p]), live, epochs[p], value, own_ctas ? context.peer : p);
     }));
   }
-  FERRY_SHARED bool wait(uint64_t* epochs, uint64_t value) const {
+  FERRY_DEVICE_FN bool wait(uint64_t* epochs, uint64_t value) const {
     return wait(epochs, context.peers, value);
   }
 
-  FERRY_SHARED bool begin() const {
-    return wait_in_slot([](Mailbox& mailbox) { return mailbox.credit; }, context.slots);
+  FERRY_DEVICE_FN bool begin() const {
+    return wait_in_buffer([](Mailbox& mailbox) { return mailbox.credit; }, context.buffers);
   }
 
   // What only the device knows of a header.
-  struct Stamps {
+  struct DeviceFields {
     int64_t plan;
     int64_t placement;
   };
-  // One team calls this, and then `write_fault` if it has one.
-  FERRY_SHARED void write_header(const Header& header, Stamps stamps) const {
-    team.beside(2, context.peers * kHeaderWords, [&](int i) {
+  // One CTA calls this, and then `write_fault` if it has one.
+  FERRY_DEVICE_FN void write_header(const Header& header, DeviceFields fields) const {
+    cta.for_each_on(2, context.peers * kHeaderWords, [&](int i) {
       const int word = i % kHeaderWords;
       int64_t value = reinterpret_cast<const int64_t*>(&header)[word];
-      if (word == Shape::kPlan) value = stamps.plan;
-      if (word == Shape::kPlacement) value = stamps.placement;
+      if (word == Shape::kPlan) value = fields.plan;
+      if (word == Shape::kPlacement) value = fields.placement;
       // A graph may be replayed while an operation that its capture never saw is in flight.
       if (word == word_of(offsetof(Header, alone)) && !scratch.earlier_finished) value = 0;
       reinterpret_cast<int64_t*>(&mailbox(i / kHeaderWords).header[context.peer])[word] = value;
     });
   }
   template <class Find>
-  FERRY_SHARED void write_fault(Find find) const {
-    team.barrier();
-    team.each(context.peers, [&](int p) { mailbox(p).header[context.peer].fault = find(); });
+  FERRY_DEVICE_FN void write_fault(Find find) const {
+    cta.barrier();
+    cta.for_each_sync(context.peers,
+                      [&](int p) { mailbox(p).header[context.peer].fault = find(); });
   }
 
-  // Every team calls this. It is true in the last, which has acquired the others' writes, so that
+  // Every CTA calls this. It is true in the last, which has acquired the others' writes, so that
   // its release covers them all.
-  FERRY_SHARED bool post(int64_t row_bytes, bool then_agrees = false) const {
-    if (!arrive(state().arrived[0], row_bytes, context.steps == kSend && !then_agrees))
+  FERRY_DEVICE_FN bool post(int64_t row_bytes, bool then_agrees = false) const {
+    if (!arrive(state().arrived[0], row_bytes, context.phases == kSend && !then_agrees))
       return false;
     if (failed_) {
-      if (!has(kReceive)) announce();  // Otherwise other teams are still at work.
+      if (!has(kReceive)) announce();  // Otherwise other CTAs are still at work.
       return true;
     }
-    team.spread(context.peers, [&](int p) {
+    cta.for_each(context.peers, [&](int p) {
       uint64_t& posted = mailbox(p).posted[context.peer];
       uint64_t& credit =
-          mailbox(p, (turn_.slot == 0 ? context.slots : turn_.slot) - 1).credit[context.peer];
-      team.fence();
-      team.store_relaxed(p, posted, turn_.sequence);
-      if (scratch.credit_owed) team.store_relaxed(p, credit, turn_.sequence - 1);
+          mailbox(p, (sequence_.buffer == 0 ? context.buffers : sequence_.buffer) - 1)
+              .credit[context.peer];
+      cta.fence();
+      cta.store_relaxed(p, posted, sequence_.number);
+      if (scratch.credit_owed) cta.store_relaxed(p, credit, sequence_.number - 1);
     });
-    team.beside(2, 1, [&](int) {
+    cta.for_each_on(2, 1, [&](int) {
       if (!has(kReceive))
-        state().tickets[context.ticket] = {turn_.sequence, turn_.slot, context.claim};
+        state().tickets[context.ticket] = {sequence_.number, sequence_.buffer, context.claim};
       state().progress.credit_owed = 0;
-      state().progress.next = {turn_.sequence + 1,
-                               turn_.slot + 1 == context.slots ? 0 : turn_.slot + 1};
+      state().progress.next = {sequence_.number + 1,
+                               sequence_.buffer + 1 == context.buffers ? 0 : sequence_.buffer + 1};
     });
     return true;
   }
@@ -148,7 +155,7 @@ class Operation {
   // Acquires every peer's `posted`. `also` runs beside the reading of their headers, so it must
   // trust nothing that it reads.
   template <class Also>
-  FERRY_SHARED bool agree(Also also) const {
+  FERRY_DEVICE_FN bool agree(Also also) const {
     if (!await_posts()) return false;
     also();
     return settle(alike(inbox().header, context.peers, headers));
@@ -157,15 +164,15 @@ class Operation {
   // Ends the operation with a fault that every rank finds too. It sticks unless all their hosts
   // are waiting to raise it, and none has halted since it posted.
   template <class Find>
-  FERRY_SHARED void reject(Find find) const {
+  FERRY_DEVICE_FN void reject(Find find) const {
     rejected_ = true;
-    note(team.all(1, [&](int) {
+    record_ok(cta.all_of_sync(1, [&](int) {
       find(scratch.verdict);
       for (int p = 0; p < context.peers; ++p) {
         Control& own = context.control();
-        if (team.acquire(own.halted[p]) < generation()) continue;
+        if (cta.acquire(own.halted[p]) < generation()) continue;
         // Its giving up is why the ranks are now in different operations.
-        fail(scratch.verdict.code == Fault::kOutOfStep ? own.last_words[p] : scratch.verdict);
+        fail(scratch.verdict.code == Fault::kOutOfStep ? own.halt_reason[p] : scratch.verdict);
         return false;
       }
       for (int p = 0; p < context.ranks; ++p) {
@@ -177,111 +184,111 @@ class Operation {
     }));
   }
 
-  // Every team calls this. It is true in the last, which must then call `finish`.
-  FERRY_SHARED bool last_to_receive(int64_t row_bytes, bool may_release) const {
+  // Every CTA calls this. It is true in the last, which must then call `finish`.
+  FERRY_DEVICE_FN bool last_to_receive(int64_t row_bytes, bool may_release) const {
     return arrive(state().arrived[1], row_bytes, !may_release);
   }
-  [[nodiscard]] FERRY_SHARED bool failed() const { return failed_; }
-  [[nodiscard]] FERRY_SHARED bool succeeded() const { return !failed_ && !rejected_; }
+  [[nodiscard]] FERRY_DEVICE_FN bool failed() const { return failed_; }
+  [[nodiscard]] FERRY_DEVICE_FN bool succeeded() const { return !failed_ && !rejected_; }
 
   // A lender that timed out did not wait for this rank, and may have reused its input since. It
   // says that it has halted before it does, so looking after the last read settles the matter.
-  FERRY_SHARED void distrust_halted_lenders() const {
+  FERRY_DEVICE_FN void check_zero_copy_peers() const {
     Control& own = context.control();
     fenced_ = true;
-    note(team.all(context.peers, [&](int p) {
+    record_ok(cta.all_of_sync(context.peers, [&](int p) {
       const uint64_t current = generation();
-      const bool lent = headers[p].lent.offset >= 0;
-      team.fence();
-      if (!lent || team.acquire(own.halted[p]) < current) return true;
-      fail(own.last_words[p]);
+      const bool zero_copy = headers[p].zero_copy.offset >= 0;
+      cta.fence();
+      if (!zero_copy || cta.acquire(own.halted[p]) < current) return true;
+      fail(own.halt_reason[p]);
       return false;
     }));
   }
 
   // A fence at system scope is a large part of a small batch's time. So unless a peer `awaits` the
-  // credit, it goes with the next operation's post. There is one slot more than there are
-  // operations in flight, so a peer has seen that post before it needs this slot again.
-  FERRY_SHARED void finish(bool awaited = true) const {
+  // credit, it goes with the next operation's post. There is one buffer more than there are
+  // operations in flight, so a peer has seen that post before it needs this buffer again.
+  FERRY_DEVICE_FN void finish(bool awaited = true) const {
     if (failed_) return announce();
     const bool later = !awaited && !rejected_ && scratch.earlier_finished && !scratch.later_begun;
-    team.spread(later ? 0 : context.peers, [&](int p) {
-      if (!fenced_) team.fence();
-      team.store_relaxed(p, mailbox(p).credit[context.peer], turn_.sequence);
+    cta.for_each(later ? 0 : context.peers, [&](int p) {
+      if (!fenced_) cta.fence();
+      cta.store_relaxed(p, mailbox(p).credit[context.peer], sequence_.number);
     });
-    team.beside(2, 1, [&](int) {
-      team.accumulate(state().progress.finished, 1);
+    cta.for_each_on(2, 1, [&](int) {
+      cta.accumulate(state().progress.finished, 1);
       if (!has(kSend)) state().tickets[context.ticket].claim = ~context.claim;
       if (later) state().progress.credit_owed = 1;
     });
   }
 
   // Waits until every peer has finished, and so touches this rank's memory no more.
-  FERRY_SHARED void release() const {
-    const bool lost = context.steps == kRelease && turn_.claim != ~context.claim;
-    if (!(lost ? lose_ticket() : wait(inbox().credit, turn_.sequence))) announce();
+  FERRY_DEVICE_FN void wait_for_readers() const {
+    const bool lost = context.phases == kRelease && sequence_.claim != ~context.claim;
+    if (!(lost ? lose_ticket() : wait(inbox().credit, sequence_.number))) announce();
   }
 
   // Wakes the host, if it is listening.
-  FERRY_SHARED void answer() const {
+  FERRY_DEVICE_FN void answer() const {
     if (context.call == 0) return;
-    team.barrier();
-    team.each(1, [&](int) {
+    cta.barrier();
+    cta.for_each_sync(1, [&](int) {
       context.report->verdict = scratch.verdict;
-      team.release(context.peer, context.report->answered, context.call);
+      cta.release(context.peer, context.report->answered, context.call);
     });
   }
 
-  FERRY_SHARED void announce() const { announce_halt(team, context); }
+  FERRY_DEVICE_FN void announce() const { announce_halt(cta, context); }
 
  protected:
   struct Unread {};
-  FERRY_SHARED Operation(Team& team, const Context& context, OperationScratch& scratch,
-                         Header* headers, Unread /*turn*/)
-      : team(team), context(context), scratch(scratch), headers(headers), everyone(headers) {}
+  FERRY_DEVICE_FN Operation(Cta& cta, const Context& context, OperationScratch& scratch,
+                            Header* headers, Unread /*turn*/)
+      : cta(cta), context(context), scratch(scratch), headers(headers), everyone(headers) {}
 
-  [[nodiscard]] FERRY_SHARED Turn stored_turn() const {
+  [[nodiscard]] FERRY_DEVICE_FN Sequence stored_sequence() const {
     return *(has(kSend) ? &state().progress.next : &state().tickets[context.ticket]);
   }
   // Peer p's part of the scratch.
-  FERRY_SHARED void set_up(int p, const Turn& turn) const {
+  FERRY_DEVICE_FN void set_up(int p, const Sequence& sequence) const {
     scratch.moved[0][p] = scratch.moved[1][p] = 0;
     if (p != 0) return;
     const Progress& own = state().progress;
     const uint64_t finished = own.finished;
-    const uint64_t next = own.next.sequence;
+    const uint64_t next = own.next.number;
     scratch.credit_owed = own.credit_owed != 0;
     scratch.verdict.code = Fault::kNone;
     scratch.summary = {};
-    scratch.earlier_finished = finished + 1 == turn.sequence;
-    scratch.later_begun = !has(kSend) && next != turn.sequence + 1;
+    scratch.earlier_finished = finished + 1 == sequence.number;
+    scratch.later_begun = !has(kSend) && next != sequence.number + 1;
   }
 
-  // Waits for the epoch of `earlier` operations ago, as one of slots x peers threads. They read
-  // those of every slot, which spares waiting for the turn to be read first.
+  // Waits for the epoch of `earlier` operations ago, as one of buffers x peers threads. They read
+  // those of every buffer, which spares waiting for the turn to be read first.
   template <class Epochs>
-  FERRY_SHARED bool await_in_slot(int i, const Turn& turn, Epochs epochs_in, uint64_t earlier,
-                                  bool wanted = true) const {
+  FERRY_DEVICE_FN bool await_in_buffer(int i, const Sequence& sequence, Epochs epochs_in,
+                                       uint64_t earlier, bool wanted = true) const {
     const int in = small_quotient(i, context.peers);
     const int p = i - in * context.peers;
     uint64_t& epoch = epochs_in(inbox(in))[p];
     const uint64_t current = generation();
-    const uint64_t halted_in = team.load_relaxed(state().progress.halted);
-    const uint64_t seen = team.acquire(epoch);
-    const uint64_t value = turn.sequence > earlier ? turn.sequence - earlier : 0;
-    return wanted && (in != turn.slot || await(seen, halted_in != current, epoch, value, p));
+    const uint64_t halted_in = cta.load_relaxed(state().progress.halted);
+    const uint64_t seen = cta.acquire(epoch);
+    const uint64_t value = sequence.number > earlier ? sequence.number - earlier : 0;
+    return wanted && (in != sequence.buffer || await(seen, halted_in != current, epoch, value, p));
   }
 
-  FERRY_SHARED bool await_posts() const {
-    if (!has(kSend) && turn_.claim != context.claim) [[unlikely]]
+  FERRY_DEVICE_FN bool await_posts() const {
+    if (!has(kSend) && sequence_.claim != context.claim) [[unlikely]]
       return lose_ticket();
-    return wait_in_slot([](Mailbox& mailbox) { return mailbox.posted; }, 0);
+    return wait_in_buffer([](Mailbox& mailbox) { return mailbox.posted; }, 0);
   }
 
   // Whether these headers describe one operation, with no fault. Copies them to `copy`, if given.
-  FERRY_SHARED bool alike(const Header* posted, int count, Header* copy) const {
+  FERRY_DEVICE_FN bool alike(const Header* posted, int count, Header* copy) const {
     const auto* words = reinterpret_cast<const int64_t*>(posted);
-    return team.all(count * kHeaderWords, [&](int i) {
+    return cta.all_of_sync(count * kHeaderWords, [&](int i) {
       const int word = i % kHeaderWords;
       const int64_t value = words[i];
       const int64_t first = words[word];
@@ -291,70 +298,72 @@ class Operation {
       return word >= Shape::kFields || value == first;
     });
   }
-  FERRY_SHARED bool settle(bool agreed) const {
+  FERRY_DEVICE_FN bool settle(bool agreed) const {
     if (!agreed)
-      reject([&](Fault& fault) { find_fault(team, context, everyone, turn_.sequence, fault); });
+      reject([&](Fault& fault) { find_fault(cta, context, everyone, sequence_.number, fault); });
     return agreed;
   }
 
-  [[nodiscard]] FERRY_SHARED int slot() const { return turn_.slot; }
+  [[nodiscard]] FERRY_DEVICE_FN int buffer() const { return sequence_.buffer; }
 
-  [[nodiscard]] FERRY_SHARED Mailbox& mailbox(int peer, int slot) const {
-    return *reinterpret_cast<Mailbox*>(context.segment[peer] + context.window.mailbox_offset(slot));
+  [[nodiscard]] FERRY_DEVICE_FN Mailbox& mailbox(int peer, int buffer) const {
+    return *reinterpret_cast<Mailbox*>(context.segment[peer] +
+                                       context.window.mailbox_offset(buffer));
   }
-  [[nodiscard]] FERRY_SHARED Mailbox& inbox(int slot) const {
-    return *reinterpret_cast<Mailbox*>(context.own_segment + context.window.mailbox_offset(slot));
+  [[nodiscard]] FERRY_DEVICE_FN Mailbox& inbox(int buffer) const {
+    return *reinterpret_cast<Mailbox*>(context.own_segment + context.window.mailbox_offset(buffer));
   }
-  [[nodiscard]] FERRY_SHARED uint64_t generation() const { return state().progress.generation; }
-  [[nodiscard]] FERRY_SHARED bool halted() const {
-    return team.load_relaxed(state().progress.halted) == generation();
+  [[nodiscard]] FERRY_DEVICE_FN uint64_t generation() const { return state().progress.generation; }
+  [[nodiscard]] FERRY_DEVICE_FN bool halted() const {
+    return cta.load_relaxed(state().progress.halted) == generation();
   }
-  FERRY_SHARED bool note(bool fine) const {
+  FERRY_DEVICE_FN bool record_ok(bool fine) const {
     failed_ = failed_ || !fine;
     return fine;
   }
-  FERRY_SHARED bool await(uint64_t seen, bool live, uint64_t& epoch, uint64_t value,
-                          int peer) const {
-    return live && (seen >= value || keep_waiting(team, context, epoch, value, peer, patience_));
+  FERRY_DEVICE_FN bool await(uint64_t seen, bool live, uint64_t& epoch, uint64_t value,
+                             int peer) const {
+    return live && (seen >= value || keep_waiting(cta, context, epoch, value, peer, timeout_tier_));
   }
 
   static constexpr int word_of(size_t offset) { return static_cast<int>(offset / sizeof(int64_t)); }
 
-  mutable Turn turn_{};
-  mutable Patience patience_ = Patience::kDirect;
+  mutable Sequence sequence_{};
+  mutable TimeoutTier timeout_tier_ = TimeoutTier::kDirect;
 
  private:
   // Graphs that hold single halves were replayed out of order, or the send step had halted.
-  FERRY_SHARED bool lose_ticket() const {
-    team.each(1, [&](int) { halt(team, context, {Fault::kLostTicket, context.rank}); });
-    return note(false);
+  FERRY_DEVICE_FN bool lose_ticket() const {
+    cta.for_each_sync(1, [&](int) { halt(cta, context, {Fault::kLostTicket, context.rank}); });
+    return record_ok(false);
   }
 
   template <class Epochs>
-  FERRY_SHARED bool wait_in_slot(Epochs epochs_in, uint64_t earlier) const {
-    return note(team.all(context.slots * context.peers,
-                         [&](int i) { return await_in_slot(i, turn_, epochs_in, earlier); }));
+  FERRY_DEVICE_FN bool wait_in_buffer(Epochs epochs_in, uint64_t earlier) const {
+    return record_ok(cta.all_of_sync(context.buffers * context.peers, [&](int i) {
+      return await_in_buffer(i, sequence_, epochs_in, earlier);
+    }));
   }
 
-  // The last team learns whether any has failed.
-  FERRY_SHARED bool arrive(uint32_t& counter, int64_t row_bytes, bool ending) const {
+  // The last CTA learns whether any has failed.
+  FERRY_DEVICE_FN bool arrive(uint32_t& counter, int64_t row_bytes, bool ending) const {
     fenced_ = false;
-    team.complete();
-    if (ending) team.near_end();
-    const Meeting meeting =
-        team.meet(counter, [&] { return failed_ || scratch.summary.failed != 0; });
-    team.beside(1, context.peers, [&](int p) {
-      for (int way = 0; way < 2; ++way) {
-        int32_t& rows = scratch.moved[way][p];
-        if (rows != 0) team.accumulate(state().link_bytes[way][p], rows * row_bytes);
+    cta.complete_writes();
+    if (ending) cta.pdl_trigger();
+    const GridArrival arrival =
+        cta.arrive_last(counter, [&] { return failed_ || scratch.summary.failed != 0; });
+    cta.for_each_on(1, context.peers, [&](int p) {
+      for (int direction = 0; direction < 2; ++direction) {
+        int32_t& rows = scratch.moved[direction][p];
+        if (rows != 0) cta.accumulate(state().link_bytes[direction][p], rows * row_bytes);
         rows = 0;
       }
     });
-    note(!meeting.flagged);
-    return meeting.last;
+    record_ok(!arrival.flagged);
+    return arrival.last;
   }
 
-  // Alike in all of a team's threads.
+  // Alike in all of a CTA's threads.
   mutable bool failed_ = false;    // This rank has halted.
   mutable bool rejected_ = false;  // The ranks have found a fault together.
   mutable bool fenced_ = false;    // Each thread p < ranks has fenced since the last read of a row.
