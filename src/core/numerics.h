@@ -4,12 +4,10 @@
 #include <bit>
 #include <cstdint>
 
-#include "core/limits.h"
-#include "core/primitives.h"
+#include "core/formats.h"
+#include "core/row_jobs.h"
 
 namespace ferry {
-
-constexpr int dtype_bytes(int dtype) { return (dtype & 0xffff) / 8; }
 
 // The one NaN: all ones but the sign.
 inline constexpr uint16_t kNan16 = 0x7fff;
@@ -19,12 +17,11 @@ inline constexpr uint32_t kNan32 = 0x7fffffff;
 // The upper half of the lanes is then added to the lower, until one is left.
 inline constexpr int kDotLanes = 256;
 
-inline constexpr int kQuantizeGroup = 128;
 inline constexpr float kFp8Max = 448.0F;
 
 // The scales of a quantised row, each of four bytes.
 constexpr int quantized_scales(int hidden, int quantize) {
-  const int groups = ceil_div(hidden, kQuantizeGroup);
+  const int groups = ceil_div(hidden, kFp8Group);
   return quantize == FERRY_QUANTIZE_FP8_UE8M0 ? ceil_div(groups, 4) : groups;
 }
 

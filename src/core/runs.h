@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "core/primitives.h"
+#include "core/device_code.h"
 
 namespace ferry {
 

@@ -67,11 +67,11 @@ class Cta {
     for_each_sync(n, f);
   }
   template <class F>
-  static void for_each_on(int /*side*/, int n, F f) {
+  static void for_each_on(Warps /*warps*/, int n, F f) {
     for_each_sync(n, f);
   }
   template <class Load>
-  static Load preload(int /*side*/, int /*n*/, Load load) {
+  static Load preload(Warps /*warps*/, int /*n*/, Load load) {
     return load;
   }
   template <class Load, class F>
@@ -185,6 +185,9 @@ class Cta {
   }
   static uint64_t acquire(uint64_t& epoch) { return std::atomic_ref(epoch).load(); }
   static uint64_t load_relaxed(uint64_t& epoch) { return acquire(epoch); }
+  static void store_unordered(uint64_t& word, uint64_t value) {
+    std::atomic_ref(word).store(value, std::memory_order_relaxed);
+  }
   bool claim(uint64_t& epoch, uint64_t value) const {
     const bool raised = std::atomic_ref(epoch).exchange(value) != value;
     setup_.bells[setup_.rank]->ring();
@@ -218,5 +221,6 @@ class Cta {
   const CtaSetup& setup_;
   int64_t written_ = 0;  // By scatter, in this launch.
 };
+static_assert(CtaBackEnd<Cta>);
 
 }  // namespace ferry::cpu

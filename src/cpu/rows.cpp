@@ -25,10 +25,10 @@ void copy(const std::byte* from, std::byte* const* to, int count, int bytes, boo
 // Quantises up to 128 channels.
 __attribute__((flatten)) GroupScale quantize_group(const std::byte* from, int elements, int mode,
                                                    std::byte* to) {
-  constexpr int kVectors = 2 * kQuantizeGroup / kWidth;
+  constexpr int kVectors = 2 * kFp8Group / kWidth;
   using Pairs = uint16_t __attribute__((vector_size(kWidth / 2)));
   Words values[kVectors] = {};
-  std::memcpy(values, from, elements == kQuantizeGroup ? sizeof values : size_t{2} * elements);
+  std::memcpy(values, from, elements == kFp8Group ? sizeof values : size_t{2} * elements);
 
   Floats largest{};
   for (const Words words : values) {
@@ -52,9 +52,9 @@ __attribute__((flatten)) GroupScale quantize_group(const std::byte* from, int el
 }
 
 void quantize(const std::byte* from, int hidden, int mode, std::byte* to, std::byte* scales) {
-  for (int group = 0, begin = 0; begin < hidden; ++group, begin += kQuantizeGroup) {
-    const GroupScale scale = quantize_group(
-        from + ptrdiff_t{2} * begin, smaller(kQuantizeGroup, hidden - begin), mode, to + begin);
+  for (int group = 0, begin = 0; begin < hidden; ++group, begin += kFp8Group) {
+    const GroupScale scale = quantize_group(from + ptrdiff_t{2} * begin,
+                                            smaller(kFp8Group, hidden - begin), mode, to + begin);
     if (mode == FERRY_QUANTIZE_FP8_UE8M0) {
       if (group % 4 == 0) std::memset(scales + group, 0, 4);
       scales[group] = static_cast<std::byte>(scale.scale >> 23);

@@ -9,6 +9,18 @@
 #include "cuda/gather.cuh"
 #include "cuda/scatter.cuh"
 
+#ifdef FERRY_ON_GPU
+// Below 2^20, (n + 0.5) / d lies further from an integer than a product with the approximate
+// reciprocal can err. The conversions between int and float are done with 2^23, whose last place
+// is 1.
+FERRY_DEVICE_FN int ferry::gpu_small_quotient(int n, int d) {
+  constexpr float kUnits = 0x1p23F;
+  const float half_up = __int_as_float(n | __float_as_int(kUnits)) - (kUnits - 0.5F);
+  const float reciprocal = cuda::ptx::approximate_reciprocal(static_cast<float>(d));
+  return __float_as_int(__fmaf_rz(half_up, reciprocal, kUnits)) & 0x7fffff;
+}
+#endif
+
 namespace ferry::cuda {
 
 class Cta {
@@ -30,11 +42,10 @@ class Cta {
 #pragma unroll 1
     for (int i = static_cast<int>(thread_); i < n; i += kThreads) f(i);
   }
-  // Sides start at the last warps, which a short `spread` leaves idle.
   template <class F>
-  FERRY_DEVICE_FN void for_each_on(int side, int n, F f) const {
+  FERRY_DEVICE_FN void for_each_on(Warps warps, int n, F f) const {
 #pragma unroll 1
-    for (int i = first_on(side); i < n; i += kThreads) f(i);
+    for (int i = first_on(warps); i < n; i += kThreads) f(i);
   }
   template <class T>
   struct Preloaded {
@@ -42,9 +53,10 @@ class Cta {
     T value;
   };
   template <class Load>
-  FERRY_DEVICE_FN auto preload(int side, int n, Load load) const {
+  FERRY_DEVICE_FN auto preload(Warps warps, int n, Load load) const
+      -> Preloaded<decltype(load(0))> {
     static_assert(kMaxPreloads <= kThreads);
-    Preloaded<decltype(load(0))> held{first_on(side), {}};
+    Preloaded<decltype(load(0))> held{first_on(warps), {}};
     if (held.index < n) held.value = load(held.index);
     return held;
   }
@@ -186,6 +198,9 @@ class Cta {
   static FERRY_DEVICE_FN uint64_t load_relaxed(uint64_t& epoch) {
     return ptx::load_relaxed_sys(&epoch);
   }
+  static FERRY_DEVICE_FN void store_unordered(uint64_t& word, uint64_t value) {
+    *static_cast<volatile uint64_t*>(&word) = value;
+  }
   static FERRY_DEVICE_FN bool claim(uint64_t& epoch, uint64_t value) {
     return atomicExch(reinterpret_cast<unsigned long long*>(&epoch), value) != value;
   }
@@ -226,8 +241,8 @@ class Cta {
       }
     }
   }
-  [[nodiscard]] FERRY_DEVICE_FN int first_on(int side) const {
-    const unsigned shift = side < 4 ? 64 * side : side == 4 ? 0 : 224;
+  [[nodiscard]] FERRY_DEVICE_FN int first_on(Warps warps) const {
+    const unsigned shift = (kThreads - 32 * static_cast<unsigned>(warps)) % kThreads;
     return static_cast<int>((thread_ + shift) % kThreads);
   }
 
@@ -236,5 +251,6 @@ class Cta {
   unsigned thread_ = 0;
   unsigned scratch_ = 0;
 };
+static_assert(CtaBackEnd<Cta>);
 
 }  // namespace ferry::cuda

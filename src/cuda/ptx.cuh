@@ -22,6 +22,12 @@ __device__ __forceinline__ uint32_t in_register(uint32_t value) {
   return value;
 }
 
+__device__ __forceinline__ float approximate_reciprocal(float value) {
+  float reciprocal;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(value));
+  return reciprocal;
+}
+
 // ---- Epochs. System scope reaches other GPUs and the host. ----
 
 __device__ __forceinline__ uint64_t load_acquire_sys(const uint64_t* from) {

@@ -8,7 +8,7 @@
 
 namespace ferry::cuda {
 
-inline constexpr int kQuantizePiece = 4 * kQuantizeGroup;
+inline constexpr int kQuantizePiece = 4 * kFp8Group;
 
 // Saturates, and gives 0x7f for any NaN.
 __device__ __forceinline__ uint32_t to_fp8x2(uint32_t bf16x2, float multiplier) {
@@ -73,7 +73,7 @@ __device__ __forceinline__ void quantize_piece(const Job& job, int hidden, int m
   // Each of a group's eight lanes writes its scale to one target. Packed, four make one word.
   const bool packed = mode == FERRY_QUANTIZE_FP8_UE8M0;
   const int own_group = piece * 4 + lane / 8;
-  const bool exists = own_group * kQuantizeGroup < hidden;
+  const bool exists = own_group * kFp8Group < hidden;
   const uint32_t word =
       packed ? __reduce_or_sync(kAllLanes, exists ? scale.exponent() << (lane & 24) : 0)
              : scale.scale;

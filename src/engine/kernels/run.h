@@ -15,30 +15,34 @@
 
 namespace ferry {
 
-// On one node, the full schedule takes over from where the low-latency one has stopped.
-template <class LowLatency, class General, class Cta, class Call>
-FERRY_DEVICE_FN void run_intranode(Cta& cta, const Context& context, const Call& call) {
-  const Handover handover = LowLatency(cta, context, call).run();
+// On one node, the general schedule takes over from where the low-latency schedule has stopped.
+template <class General, class Cta, class Call>
+FERRY_DEVICE_FN void take_over(Cta& cta, const Context& context, const Call& call,
+                               Handover handover) {
   if (handover == Handover::kDone) return;
   cta.drop_cached_values();
+  cta.for_each(1, [&](int) { cta.accumulate(context.control().state.general_ctas, 1); });
   General(cta, context, call, handover).run();
 }
 
-template <bool kInternode, class Cta>
+template <bool kInternode, CtaBackEnd Cta>
 FERRY_DEVICE_FN void run(Cta& cta, const Context& context, const DispatchCall& call) {
   if constexpr (kInternode) {
     InternodeDispatch<Cta>(cta, context, call).run();
   } else {
-    run_intranode<LowLatencyDispatch<Cta>, IntranodeDispatch<Cta>>(cta, context, call);
+    const Plan plan = low_latency_view(call.plan);
+    const Handover handover = LowLatencyDispatch<Cta>(cta, context, call, plan).run();
+    take_over<IntranodeDispatch<Cta>>(cta, context, call, handover);
   }
 }
 
-template <bool kInternode, class Cta>
+template <bool kInternode, CtaBackEnd Cta>
 FERRY_DEVICE_FN void run(Cta& cta, const Context& context, const CombineCall& call) {
   if constexpr (kInternode) {
     InternodeCombine<Cta>(cta, context, call).run();
   } else {
-    run_intranode<LowLatencyCombine<Cta>, IntranodeCombine<Cta>>(cta, context, call);
+    const Handover handover = LowLatencyCombine<Cta>(cta, context, call).run();
+    take_over<IntranodeCombine<Cta>>(cta, context, call, handover);
   }
 }
 
@@ -62,7 +66,7 @@ FERRY_DEVICE_FN void run_control(const InternodeOperation<Cta>& op, const Header
   } else {
     const uint64_t tier = std::min<uint64_t>(op.context.timeout_ns / 2, 2'000'000'000);
     const bool free =
-        op.scratch.earlier_finished || op.posts_come_within(tier, op.net.proxy_memory.neighbours);
+        op.scratch.earlier_finished || op.posts_come_within(tier, op.net.neighbours());
     if (!free || (op.relay([] {}) && header.host_waits == 0)) {
       op.cta.for_each_sync(1, [&](int) { op.fail(header.fault); });
       op.ok();
@@ -72,7 +76,7 @@ FERRY_DEVICE_FN void run_control(const InternodeOperation<Cta>& op, const Header
 }
 
 // One CTA runs this.
-template <bool kInternode, class Cta>
+template <bool kInternode, CtaBackEnd Cta>
 FERRY_DEVICE_FN void run(Cta& cta, const Context& context, const ControlCall& call) {
   const ControlScratch scratch(BumpAllocator(cta.scratch() + (kInternode ? map_bytes(context) : 0)),
                                context.peers);

@@ -95,6 +95,7 @@ struct DispatchCall {
   int32_t default_experts_per_rank;  // With no placement table.
   int32_t default_local_experts;
   int32_t alignment;
+  int32_t x_row_bytes;  // Of a row of x, before any quantisation.
   RowFormat format;
   Region x;
   Routing routing;
@@ -126,6 +127,11 @@ struct DispatchCall {
   }
   [[nodiscard]] constexpr ChunkRecord record() const { return ChunkRecord::of(format, plan.topk); }
 
+  // Rows in a window's cells or in a chunk, each followed by its scales.
+  [[nodiscard]] constexpr Region packed_rows(std::byte* data, int64_t pitch, int rows) const {
+    return {data, pitch, data + scales_in_cell(format.bytes), pitch, format.scale_bytes, 0,
+            0,    rows};
+  }
   // Where the rows of an output lie, on this rank or another.
   [[nodiscard]] constexpr Region output(std::byte* data, std::byte* scales, int64_t rows,
                                         int64_t capacity) const {

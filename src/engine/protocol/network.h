@@ -14,6 +14,7 @@
 
 #include <algorithm>
 
+#include "core/row_jobs.h"
 #include "core/runs.h"
 #include "engine/protocol/window.h"
 
@@ -148,7 +149,8 @@ struct NetHandle {
   int32_t small_batch;
   int32_t small_channels;  // That every rank has, if all batches are small.
 
-  [[nodiscard]] constexpr int self() const { return proxy_memory.neighbours; }
+  [[nodiscard]] constexpr int neighbours() const { return proxy_memory.neighbours; }
+  [[nodiscard]] constexpr int self() const { return neighbours(); }
   [[nodiscard]] constexpr std::byte* ring(std::byte* box, int buffer, int neighbour) const {
     if (neighbour == self()) return own_rings + buffer * ring_bytes;
     return box + (buffer * proxy_memory.neighbours + neighbour) * ring_bytes;

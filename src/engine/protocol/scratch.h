@@ -46,7 +46,7 @@ class BumpAllocator {
   FERRY_HOST_DEVICE T* take(int count = 1) {
     const int offset = used_;
     used_ += (count * static_cast<int>(sizeof(T)) + 15) & ~15;
-#ifndef __CUDA_ARCH__
+#ifndef FERRY_ON_GPU
     if (base_ == nullptr) return nullptr;
 #endif
     // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): only the host measures.

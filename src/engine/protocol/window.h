@@ -21,7 +21,7 @@
 namespace ferry {
 
 // Raise it with any change to this file or link_wire.h: ranks of different versions refuse to meet.
-inline constexpr uint32_t kProtocolVersion = 7;
+inline constexpr uint32_t kProtocolVersion = 8;
 
 // A rank counts its slots for each place, then its tokens for each rank.
 inline constexpr int kMaxBins = kMaxPhysicalExperts + kMaxRanks;
@@ -244,6 +244,7 @@ struct State {
   int32_t partial[kMaxPlanners][kMaxBins + 1];  // here, followed by its first bad slot.
   uint64_t load[kMaxPhysicalExperts];
   Placement placement;
+  uint64_t general_ctas;  // CTAs that have run the general intranode schedule, for the tests.
 };
 
 struct Control {

@@ -15,20 +15,17 @@
 namespace ferry {
 
 template <class Cta>
-class InternodeCombine {
+class InternodeCombine : CombineBase {
+  static constexpr Warps kSizeCheckWarps{14};  // Check the size of each node's chunk.
+
  public:
   FERRY_DEVICE_FN InternodeCombine(Cta& cta, const Context& context, const CombineCall& call)
-      : scratch_(BumpAllocator(cta.scratch() + map_bytes(context)), call, context.peers, 0),
+      : CombineBase(context, call, cta.scratch() + map_bytes(context), context.peers, 0),
         returns_(
             *reinterpret_cast<ReturnScratch*>(cta.scratch() + map_bytes(context) + scratch_.bytes)),
         chunk_(returns_.chunk),
         op_(cta, context, *scratch_.common, scratch_.headers),
-        cta_(cta),
-        context_(context),
-        call_(call),
-        plan_(call.plan),
-        fixed_(*scratch_.fixed),
-        me_(context.peer) {}
+        cta_(cta) {}
 
   FERRY_DEVICE_FN void run() const {
     const bool sending = op_.has(kSend);
@@ -268,7 +265,7 @@ class InternodeCombine {
     chunks().number(tokens, /*every_slot=*/!call_.grouped);
     if (!chunks().await_chunks(tile, nodes, relay_on)) return;
 
-    cta_.for_each_on(1, nodes, [&](int node) {
+    cta_.for_each_on(kSizeCheckWarps, nodes, [&](int node) {
       const int64_t bytes = chunks().incoming_bytes(relay_on(node), tile);
       const int64_t expected = chunk_.rows[node] * call_.cell();
       if (bytes == expected) return;
@@ -327,16 +324,10 @@ class InternodeCombine {
     return entry;
   }
 
-  CombineScratch scratch_;
   ReturnScratch& returns_;
   ChunkScratch& chunk_;
   InternodeOperation<Cta> op_;
   Cta& cta_;
-  const Context& context_;
-  const CombineCall& call_;
-  const Plan& plan_;
-  CombineScratch::Fixed& fixed_;
-  int me_;
 };
 
 }  // namespace ferry

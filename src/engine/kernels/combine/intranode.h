@@ -15,38 +15,39 @@
 namespace ferry {
 
 template <class Cta>
-class IntranodeCombine {
+class IntranodeCombine : CombineBase {
   using Owner = CombineScratch::Owner;
+
+  static constexpr Warps kOwnerWarps{12};   // Read each owner's entry of the plan.
+  static constexpr Warps kHeaderWarps{14};  // Find each peer's input from its header.
 
  public:
   FERRY_DEVICE_FN IntranodeCombine(Cta& cta, const Context& context, const CombineCall& call,
                                    Handover handover)
-      : scratch_(BumpAllocator(cta.scratch()), call, call.plan.ranks, call.plan.bins()),
+      : CombineBase(context, call, cta.scratch(), call.plan.ranks, call.plan.bins()),
         op_(cta, context, *scratch_.common, scratch_.headers, handover),
         posted_(handover == Handover::kPosted),
-        cta_(cta),
-        context_(context),
-        call_(call),
-        plan_(call.plan),
-        fixed_(*scratch_.fixed),
-        me_(context.peer) {}
+        cta_(cta) {}
 
   FERRY_DEVICE_FN void run() const {
     // The barrier of the first wait covers these.
-    cta_.for_each_on(2, plan_.ranks, [&](int p) { terms().read_owner(p, op_.window(p)); });
+    cta_.for_each_on(kOwnerWarps, plan_.ranks,
+                     [&](int p) { terms().read_owner(p, op_.window(p)); });
     if (op_.has(kReceive)) terms().read_bases();
     if (op_.has(kSend) && !posted_) {
       if (op_.begin()) send();
       op_.post(call_.row_bytes);
     }
     if (!op_.has(kReceive)) return;
-    if (op_.agree([&] { cta_.for_each_on(1, plan_.ranks, [&](int p) { terms().survey(p); }); }))
+    if (op_.agree([&] {
+          cta_.for_each_on(kHeaderWarps, plan_.ranks, [&](int p) { terms().survey(p); });
+        }))
       receive();
     terms().finish();
   }
 
  private:
-  [[nodiscard]] FERRY_DEVICE_FN Terms<Cta> terms() const { return {op_, call_, scratch_}; }
+  [[nodiscard]] FERRY_DEVICE_FN Terms<Cta> terms() const { return {op_, *this}; }
 
   // ---- The send step ----
 
@@ -131,15 +132,9 @@ class IntranodeCombine {
     });
   }
 
-  CombineScratch scratch_;
   Operation<Cta> op_;
   bool posted_;
   Cta& cta_;
-  const Context& context_;
-  const CombineCall& call_;
-  const Plan& plan_;
-  CombineScratch::Fixed& fixed_;
-  int me_;
 };
 
 }  // namespace ferry

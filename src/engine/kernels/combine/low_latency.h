@@ -8,15 +8,17 @@
 namespace ferry {
 
 template <class Cta>
-class LowLatencyCombine {
+class LowLatencyCombine : CombineBase {
+  static constexpr Warps kOwnerWarps{9};    // Read each owner's entry of the plan.
+  static constexpr Warps kArrivalWarps{0};  // Send: load the arrivals, and list their pushes.
+  static constexpr Warps kRouteWarps{10};   // Receive: load the routes, and list their terms.
+  static constexpr Warps kInputWarps{14};   // Receive: find each peer's input from its header.
+
  public:
   FERRY_DEVICE_FN LowLatencyCombine(Cta& cta, const Context& context, const CombineCall& call)
-      : scratch_(BumpAllocator(cta.scratch()), call, call.plan.ranks, call.plan.bins()),
+      : CombineBase(context, call, cta.scratch(), call.plan.ranks, call.plan.bins()),
         op_(cta, context, *scratch_.common, scratch_.headers),
-        cta_(cta),
-        call_(call),
-        plan_(call.plan),
-        fixed_(*scratch_.fixed) {}
+        cta_(cta) {}
 
   [[nodiscard]] FERRY_DEVICE_FN Handover run() const {
     if (!call_.low_latency) return Handover::kUntouched;
@@ -31,12 +33,12 @@ class LowLatencyCombine {
   }
 
  private:
-  [[nodiscard]] FERRY_DEVICE_FN Terms<Cta> terms() const { return {op_, call_, scratch_}; }
+  [[nodiscard]] FERRY_DEVICE_FN Terms<Cta> terms() const { return {op_, *this}; }
 
   // Comes before any access to memory.
   FERRY_DEVICE_FN void start() const {
     cta_.pdl_wait();
-    cta_.for_each_on(5, plan_.ranks, [&](int p) { terms().read_owner(p, nullptr); });
+    cta_.for_each_on(kOwnerWarps, plan_.ranks, [&](int p) { terms().read_owner(p, nullptr); });
   }
 
   // ---- The send step ----
@@ -60,10 +62,9 @@ class LowLatencyCombine {
     const int index = job * cta_.count() + (dealt < cta_.count() ? dealt : dealt - cta_.count());
     if (index >= plan_.arrival_room) return {index, {}, {}};
     const Returned row{index, plan_.arrivals()[index], plan_.local_slots(index)[index_on_rank]};
-    const int me = op_.context.peer;
     const Source* sources = plan_.sources();
     const bool own =
-        together(index >= sources[me].first_arrival, index < sources[me + 1].first_arrival);
+        together(index >= sources[me_].first_arrival, index < sources[me_ + 1].first_arrival);
     const bool exists = together(plan_.head().id != 0, index < sources[plan_.ranks].first_arrival,
                                  index_on_rank < row.arrival.local_slots);
     if (together(exists, !own, call_.header.zero_copy.offset < 0))
@@ -79,7 +80,7 @@ class LowLatencyCombine {
     const int most = pushes ? std::min(jobs_for(room) * plan_.width(), int{kMaxPreloads}) : 0;
     if (last) op_.fetch_header(call_.header);
     start();
-    const auto preloaded = cta_.preload(4, most, [&](int i) { return returned(i); });
+    const auto preloaded = cta_.preload(kArrivalWarps, most, [&](int i) { return returned(i); });
     if (!op_.begin(true) || fixed_.plan_id == 0) return false;
 
     const int arrivals = pushes ? fixed_.owners[plan_.ranks - 1].end_arrival : 0;
@@ -128,7 +129,7 @@ class LowLatencyCombine {
     const Span tokens = small_share(plan_.tokens, cta_.count(), group);
     const int entries = tokens.count * fanin;
     if (!op_.has(kSend)) start();
-    const auto preloaded = cta_.preload(3, entries, [&](int i) {
+    const auto preloaded = cta_.preload(kRouteWarps, entries, [&](int i) {
       const int job = small_quotient(i, fanin);
       const int slot = i - job * fanin;
       return slot < plan_.topk ? call_.route(tokens.begin + job, slot) : Route{.physical_id = -1};
@@ -143,13 +144,12 @@ class LowLatencyCombine {
       const int job = small_quotient(i, fanin);
       const int slot = i - job * fanin;
       const int rank = plan_.rank_of(std::max<int>(route.physical_id, 0));
-      if (route.physical_id < 0 || rank == op_.context.peer ||
-          (call_.grouped && route.index_on_rank != 0))
+      if (route.physical_id < 0 || rank == me_ || (call_.grouped && route.index_on_rank != 0))
         return;
       cta_.prefetch(cell_of(call_, cells, tokens.begin + job, rank, slot), call_.row_bytes);
     });
     bool ordinary = true;
-    cta_.for_each_on(1, plan_.ranks, [&](int p) {
+    cta_.for_each_on(kInputWarps, plan_.ranks, [&](int p) {
       const HeapRows zero_copy = op_.inbox().header[p].zero_copy;
       fixed_.inputs[p] = find_input(op_, call_, p, zero_copy, op_.state().heap[p]);
       ordinary = ordinary && terms().small(fixed_.owners[p].tokens) &&
@@ -178,12 +178,8 @@ class LowLatencyCombine {
   // More would leave a CTA too few columns to pay for its tables.
   static constexpr int kMostParts = 8;
 
-  CombineScratch scratch_;
   LowLatencyOperation<Cta> op_;
   Cta& cta_;
-  const CombineCall& call_;
-  const Plan& plan_;
-  CombineScratch::Fixed& fixed_;
 };
 
 }  // namespace ferry

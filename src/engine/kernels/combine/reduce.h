@@ -1,6 +1,7 @@
 // The parts of combine that are the same within a node and across nodes.
 #pragma once
 
+#include "engine/kernels/combine/base.h"
 #include "engine/kernels/sync/checksums.h"
 
 namespace ferry {

@@ -6,17 +6,12 @@
 namespace ferry {
 
 template <class Cta>
-class Terms {
+class Terms : CombineBase {
+  static constexpr Warps kBaseWarps{0};  // Copy the plan's base rows to the scratch.
+
  public:
-  FERRY_DEVICE_FN Terms(const Operation<Cta>& op, const CombineCall& call,
-                        const CombineScratch& scratch)
-      : op_(op),
-        cta_(op.cta),
-        call_(call),
-        plan_(call.plan),
-        scratch_(scratch),
-        fixed_(*scratch.fixed),
-        me_(op.context.peer) {}
+  FERRY_DEVICE_FN Terms(const Operation<Cta>& op, const CombineBase& base)
+      : CombineBase(base), op_(op), cta_(op.cta) {}
 
   [[nodiscard]] FERRY_DEVICE_FN const Summary& summary() const { return op_.scratch.summary; }
   [[nodiscard]] FERRY_DEVICE_FN bool small(int tokens) const {
@@ -36,7 +31,8 @@ class Terms {
     fixed_.owners[p] = {cells, {0, tokens}, tokens, end, 0};
   }
   FERRY_DEVICE_FN void read_bases() const {
-    cta_.for_each_on(4, plan_.bins(), [&](int bin) { scratch_.base[bin] = plan_.base()[bin]; });
+    cta_.for_each_on(kBaseWarps, plan_.bins(),
+                     [&](int bin) { scratch_.base[bin] = plan_.base()[bin]; });
   }
 
   // Finds out where rank p's input lies, and what it will push.
@@ -137,11 +133,6 @@ class Terms {
  private:
   const Operation<Cta>& op_;
   Cta& cta_;
-  const CombineCall& call_;
-  const Plan& plan_;
-  const CombineScratch& scratch_;
-  CombineScratch::Fixed& fixed_;
-  int me_;
 };
 
 }  // namespace ferry

@@ -11,41 +11,15 @@ namespace ferry {
 enum class RowPath { kSmall, kDirect, kStaged };
 
 template <class Cta>
-class CopyLists {
+class CopyLists : DispatchBase {
+  static constexpr Warps kDestinationWarps{12};  // Find this rank's region in each peer's window.
+  static constexpr Warps kTargetWarps{10};  // List the ranks that each small-batch row goes to.
+
  public:
   // It sees one node. Across nodes, `plan` and `scratch` are cut down to that node's ranks.
-  FERRY_DEVICE_FN CopyLists(const Operation<Cta>& op, const DispatchCall& call, const Plan& plan,
-                            const DispatchScratch& scratch)
-      : op_(op),
-        cta_(op.cta),
-        call_(call),
-        plan_(plan),
-        scratch_(scratch),
-        fixed_(*scratch.fixed),
-        me_(op.context.peer) {}
+  FERRY_DEVICE_FN CopyLists(const Operation<Cta>& op, const DispatchBase& base)
+      : DispatchBase(base), op_(op), cta_(op.cta) {}
 
-  // Indices of regions. Rank p's output is region p.
-  [[nodiscard]] FERRY_DEVICE_FN int window_of(int rank) const { return plan_.ranks + rank; }
-  [[nodiscard]] FERRY_DEVICE_FN int input() const { return 2 * plan_.ranks; }
-
-  // A run of tokens lies in a window as its routes, perhaps its checksums, then a cell for each.
-  [[nodiscard]] FERRY_DEVICE_FN int64_t bytes_for(int tokens) const {
-    return call_.routes_bytes(tokens) + tokens * cell();
-  }
-  [[nodiscard]] FERRY_DEVICE_FN Region cells(std::byte* area, int tokens) const {
-    std::byte* data = area + call_.routes_bytes(tokens);
-    return {data,
-            cell(),
-            data + scales_in_cell(call_.format.bytes),
-            cell(),
-            call_.format.scale_bytes,
-            0,
-            0,
-            tokens};
-  }
-  [[nodiscard]] FERRY_DEVICE_FN uint32_t* checksums(void* area, int tokens) const {
-    return reinterpret_cast<uint32_t*>(static_cast<PackedRoute*>(area) + tokens * plan_.topk);
-  }
   // Says where `collect` finds a source's tokens.
   FERRY_DEVICE_FN void expect(int source, std::byte* area, Span tokens) const {
     op_.scratch.spans[source] = tokens;
@@ -57,7 +31,7 @@ class CopyLists {
   // count is needed. A barrier must come between these two and the next two.
   template <class AreaOn>
   FERRY_DEVICE_FN void prepare_push(AreaOn area_on) const {
-    cta_.for_each_on(2, plan_.ranks, [&](int p) {
+    cta_.for_each_on(kDestinationWarps, plan_.ranks, [&](int p) {
       fixed_.routes[p] = reinterpret_cast<PackedRoute*>(area_on(p));
       scratch_.regions[p] = cells(area_on(p), plan_.tokens);
       if (p == 0) scratch_.regions[input()] = call_.x;
@@ -65,13 +39,12 @@ class CopyLists {
   }
   template <class PhysicalIdOf>
   FERRY_DEVICE_FN void aim(Span piece, PhysicalIdOf physical_id_of) const {
-    cta_.for_each_on(3, piece.count * plan_.ranks, [&](int i) {
+    cta_.for_each_on(kTargetWarps, piece.count * plan_.ranks, [&](int i) {
       const int job = small_quotient(i, plan_.ranks);
       const int rank = i - job * plan_.ranks;
       const int token = piece.begin + job;
       if (rank == 0) {
-        const int size = call_.quantize != FERRY_QUANTIZE_NONE ? 2 : 1;
-        cta_.prefetch(call_.x.row(token), call_.format.bytes * size);
+        cta_.prefetch(call_.x.row(token), call_.x_row_bytes);
         fixed_.from[job] = {input(), token};
       }
       bool wanted = false;
@@ -94,53 +67,6 @@ class CopyLists {
   }
   FERRY_DEVICE_FN void push_route(int slot, PackedRoute route) const {
     repeat(plan_.ranks, [&](int p) { fixed_.routes[p][slot] = route; });
-  }
-
-  // The most rows in one table.
-  static FERRY_DEVICE_FN int table_rows(int fanout) {
-    return std::min(small_quotient(kTableEntries, fanout), int{kScatterRows});
-  }
-
-  [[nodiscard]] FERRY_DEVICE_FN Region own_output() const {
-    return call_.output(call_.out_data, call_.out_scales, call_.output_address.data.rows,
-                        call_.header.capacity);
-  }
-
-  // One CTA calls this.
-  FERRY_DEVICE_FN void post_output_address() const {
-    cta_.for_each(plan_.ranks, [&](int p) {
-      op_.mailbox(p).output_address[me_] = call_.output_address;
-      cta_.release(p, op_.mailbox(p).address_posted[me_], op_.sequence());
-    });
-  }
-
-  // Returns whether rank p takes its rows directly. Its region has no rows if not.
-  FERRY_DEVICE_FN bool read_output_address(int p) const {
-    const OutputAddress output_address = op_.inbox().output_address[p];
-    const bool direct = output_address.data.offset >= 0;
-    if (p == me_) return direct;
-    scratch_.regions[p].rows = -1;
-    if (!direct) return false;
-
-    const auto heap = op_.state().heap[p];
-    const int64_t rows = output_address.data.rows;
-    const int64_t capacity = op_.headers[p].capacity;
-    const auto inside = [&](int64_t offset, int64_t bytes) {
-      return offset >= 0 && offset % 16 == 0 && offset <= heap.bytes - bytes;
-    };
-    if (rows >= 0 && rows <= kMaxRows && capacity <= kMaxRows &&
-        inside(output_address.data.offset, rows * call_.format.bytes)) {
-      Region region = call_.output(heap.data + output_address.data.offset, nullptr, rows, capacity);
-      const int64_t blocks = region.block_rows > 0 ? ceil_div<int64_t>(rows, region.block_rows) : 1;
-      if (inside(output_address.scales_offset,
-                 call_.column_scales ? blocks * region.block_pitch : rows * region.scale_pitch)) {
-        region.scales = heap.data + output_address.scales_offset;
-        scratch_.regions[p] = region;
-        return true;
-      }
-    }
-    op_.blame(p, output_address.data.offset, heap.bytes);
-    return true;
   }
 
   // The owner's side of a round. Publishes the tokens' routes in `area`, and their rows too if
@@ -228,10 +154,6 @@ class CopyLists {
     });
   }
 
-  [[nodiscard]] FERRY_DEVICE_FN bool here(int physical_id) const {
-    return below(physical_id - me_ * plan_.experts_per_rank, plan_.experts_per_rank);
-  }
-
   // Enters a slot that is here into the plan, and gives its row. That is -1 if the route is
   // unsound. `routes` are all of the token's.
   FERRY_DEVICE_FN int record_slot(int source, int token, int slot, const Route& route,
@@ -241,44 +163,9 @@ class CopyLists {
     return row;
   }
 
-  // Zeroes the alignment gaps, and marks the rank layout's spare rows. The CTAs share the work.
-  FERRY_DEVICE_FN void clear_unused_rows() const {
-    if (!plan_.by_rank() && call_.alignment == 1) return;
-    const Region out = own_output();
-    if (plan_.by_rank()) {
-      const int used = op_.scratch.first[plan_.ranks];
-      const Span spare = share(std::max(0, out.rows - used), cta_.count(), cta_.index());
-      return topk_output().clear_ids({used + spare.begin, spare.count});
-    }
-    const int first_physical_id = me_ * plan_.experts_per_rank;
-    for (int local = cta_.index(); local < call_.local_experts; local += cta_.count()) {
-      const int64_t count = scratch_.total[first_physical_id + local];
-      const int64_t start = scratch_.start[first_physical_id + local];
-      const int64_t room =
-          plan_.layout == FERRY_LAYOUT_MASKED ? call_.header.capacity : out.rows - start;
-      const int begin = static_cast<int>(start + count);
-      const int rows = static_cast<int>(std::min(round_up(count, call_.alignment), room) - count);
-      if (rows <= 0) continue;
-      cta_.zero(out.row(begin), rows * out.pitch);
-      if (call_.out_weights != nullptr) {
-        cta_.for_each(rows, [&](int i) { call_.out_weights[begin + i] = 0; });
-      }
-      const int scales = call_.format.scales;
-      in_pieces({begin, scales > 0 ? rows : 0}, INT32_MAX / std::max(scales, 2), [&](Span piece) {
-        cta_.for_each(piece.count * scales, [&](int i) {
-          std::byte* scale = out.row_scales(piece.begin + i / scales) + i % scales * out.scale_step;
-          for (int b = 0; b < call_.format.scale_bytes; ++b) scale[b] = std::byte{0};
-        });
-      });
-    }
-  }
-
-  [[nodiscard]] FERRY_DEVICE_FN TopkOutput<Cta> topk_output() const {
-    return {op_, call_, plan_, scratch_};
-  }
-
  private:
-  [[nodiscard]] FERRY_DEVICE_FN int64_t cell() const { return call_.cell(); }
+  [[nodiscard]] FERRY_DEVICE_FN TopkOutput<Cta> topk_output() const { return {op_, *this}; }
+
   [[nodiscard]] FERRY_DEVICE_FN ScatterJobs jobs(int count, int fanout, int quantize,
                                                  bool bulk) const {
     return {scratch_.regions, fixed_.from,  fixed_.table.to, count,
@@ -400,7 +287,7 @@ class CopyLists {
     const PackedRoute* routes = fixed_.routes[source] + token.offset * plan_.topk;
     if (path == RowPath::kSmall && lead) {
       cta_.prefetch(scratch_.regions[window_of(source)].row(token.offset),
-                    static_cast<int>(cell()));
+                    static_cast<int>(call_.cell()));
     }
     const RowRef own_row{me_, record_slot(source, token.index, slot, route, routes)};
     if (own_row.row < 0) return RowRef::none();
@@ -422,11 +309,6 @@ class CopyLists {
 
   const Operation<Cta>& op_;
   Cta& cta_;
-  const DispatchCall& call_;
-  const Plan& plan_;
-  const DispatchScratch& scratch_;
-  DispatchScratch::Fixed& fixed_;
-  int me_;
 };
 
 }  // namespace ferry

@@ -1,48 +1,52 @@
 // What a dispatch leaves behind besides its rows: counts, the rest of its plan, and the load.
 #pragma once
 
-#include "engine/kernels/dispatch/copy_lists.h"
+#include "engine/kernels/dispatch/topk_output.h"
 
 namespace ferry {
 
 template <class Cta>
-class Epilogue {
+class Epilogue : DispatchBase {
+  static constexpr Warps kCountWarps{14};   // Write each local expert's count.
+  static constexpr Warps kSourceWarps{12};  // Write the plan's table of sources.
+  static constexpr Warps kBinWarps{10};     // Write the plan's base rows, and add to the load.
+  static constexpr Warps kTraceWarps{0};    // Give the load to the trace.
+
  public:
-  FERRY_DEVICE_FN Epilogue(const Operation<Cta>& op, const DispatchCall& call,
-                           const DispatchScratch& scratch)
-      : op_(op), cta_(op.cta), call_(call), plan_(call.plan), scratch_(scratch) {}
+  FERRY_DEVICE_FN Epilogue(const Operation<Cta>& op, const DispatchBase& base)
+      : DispatchBase(base), op_(op), cta_(op.cta) {}
 
   // For a host that is waiting to allocate the output.
   FERRY_DEVICE_FN void report_rows() const {
     cta_.for_each(1, [&](int) {
-      Report& report = *op_.context.report;
-      report.rows = scratch_.rows[op_.context.rank];
-      report.arrivals = scratch_.total[plan_.physical_experts() + op_.context.rank];
+      Report& report = *context_.report;
+      report.rows = scratch_.rows[context_.rank];
+      report.arrivals = scratch_.total[plan_.physical_experts() + context_.rank];
       report.any_bulk = op_.scratch.summary.longest_bulk;
     });
-    cta_.for_each_on(1, call_.local_experts, [&](int local) {
-      op_.context.report->counts[local] =
-          scratch_.total[op_.context.rank * plan_.experts_per_rank + local];
+    cta_.for_each_on(kCountWarps, call_.local_experts, [&](int local) {
+      context_.report->counts[local] =
+          scratch_.total[context_.rank * plan_.experts_per_rank + local];
     });
   }
 
   // One CTA calls this. `first` has each source's first arrival.
   FERRY_DEVICE_FN void record(const int32_t* first) const {
-    const int first_physical_id = op_.context.rank * plan_.experts_per_rank;
-    cta_.for_each_on(1, call_.local_experts, [&](int local) {
+    const int first_physical_id = context_.rank * plan_.experts_per_rank;
+    cta_.for_each_on(kCountWarps, call_.local_experts, [&](int local) {
       call_.out_counts[local] = scratch_.total[first_physical_id + local];
     });
-    if (op_.context.traced()) [[unlikely]]
+    if (context_.traced()) [[unlikely]]
       note_load(first_physical_id);
     if (call_.replay) return;
     State& state = op_.state();
-    cta_.for_each_on(2, plan_.ranks + 1, [&](int p) {
+    cta_.for_each_on(kSourceWarps, plan_.ranks + 1, [&](int p) {
       const bool end = p == plan_.ranks;
       plan_.sources()[p] = {end ? 0 : static_cast<int32_t>(op_.everyone[p].tokens), first[p]};
       if (!end) return;
-      plan_.head().id = static_cast<int64_t>((op_.context.identity + op_.sequence()) << 1 | 1);
+      plan_.head().id = static_cast<int64_t>((context_.identity + op_.sequence()) << 1 | 1);
     });
-    cta_.for_each_on(3, plan_.bins(), [&](int bin) {
+    cta_.for_each_on(kBinWarps, plan_.bins(), [&](int bin) {
       plan_.base()[bin] = scratch_.base[bin];
       if (bin >= plan_.physical_experts() || scratch_.total[bin] == 0) return;
       const bool placed = op_.headers[0].shape.field[Shape::kPlacement] != 0;
@@ -51,27 +55,61 @@ class Epilogue {
     });
   }
 
+  // Zeroes the alignment gaps, and marks the rank layout's spare rows. The CTAs share the work.
+  FERRY_DEVICE_FN void clear_unused_rows() const {
+    if (!plan_.by_rank() && call_.alignment == 1) return;
+    const Region out = own_output();
+    if (plan_.by_rank()) {
+      const int used = op_.scratch.first[plan_.ranks];
+      const Span spare = share(std::max(0, out.rows - used), cta_.count(), cta_.index());
+      return topk_output().clear_ids({used + spare.begin, spare.count});
+    }
+    const int first_physical_id = me_ * plan_.experts_per_rank;
+    for (int local = cta_.index(); local < call_.local_experts; local += cta_.count()) {
+      const int64_t count = scratch_.total[first_physical_id + local];
+      const int64_t start = scratch_.start[first_physical_id + local];
+      const int64_t room =
+          plan_.layout == FERRY_LAYOUT_MASKED ? call_.header.capacity : out.rows - start;
+      const int begin = static_cast<int>(start + count);
+      const int rows = static_cast<int>(std::min(round_up(count, call_.alignment), room) - count);
+      if (rows <= 0) continue;
+      cta_.zero(out.row(begin), rows * out.pitch);
+      if (call_.out_weights != nullptr) {
+        cta_.for_each(rows, [&](int i) { call_.out_weights[begin + i] = 0; });
+      }
+      const int scales = call_.format.scales;
+      in_pieces({begin, scales > 0 ? rows : 0}, INT32_MAX / std::max(scales, 2), [&](Span piece) {
+        cta_.for_each(piece.count * scales, [&](int i) {
+          std::byte* scale = out.row_scales(piece.begin + i / scales) + i % scales * out.scale_step;
+          for (int b = 0; b < call_.format.scale_bytes; ++b) scale[b] = std::byte{0};
+        });
+      });
+    }
+  }
+
   // On one node, every CTA ends its receive step with this.
-  FERRY_DEVICE_FN void finish(const CopyLists<Cta>& copy_lists) const {
+  FERRY_DEVICE_FN void finish() const {
     if (!op_.last_to_receive(call_.format.total_bytes(), /*may_release=*/false)) return;
     if (!op_.succeeded()) [[unlikely]]
-      wipe(copy_lists);
+      wipe();
     op_.finish(/*awaited=*/false);
     op_.answer();
   }
 
   // After a failure.
-  FERRY_DEVICE_FN void wipe(const CopyLists<Cta>& copy_lists) const {
+  FERRY_DEVICE_FN void wipe() const {
     cta_.for_each(call_.replay ? 0 : 1, [&](int) { plan_.head().id = 0; });
     cta_.for_each(call_.local_experts, [&](int local) { call_.out_counts[local] = 0; });
-    copy_lists.topk_output().clear_ids({0, static_cast<int>(call_.output_address.data.rows)});
+    topk_output().clear_ids({0, static_cast<int>(call_.output_address.data.rows)});
   }
 
  private:
+  [[nodiscard]] FERRY_DEVICE_FN TopkOutput<Cta> topk_output() const { return {op_, *this}; }
+
   FERRY_DEVICE_FN void note_load(int first_physical_id) const {
-    TraceCounters& counters = *op_.context.trace.counters;
+    TraceCounters& counters = *context_.trace.counters;
     const Placement& placement = op_.state().placement;
-    cta_.for_each_on(4, call_.local_experts, [&](int local) {
+    cta_.for_each_on(kTraceWarps, call_.local_experts, [&](int local) {
       const int physical_id = first_physical_id + local;
       const int64_t expert = placement.hash != 0 ? placement.expert[physical_id] : physical_id;
       counters.load[local] = (expert + 1) << 32 | scratch_.total[physical_id];
@@ -81,9 +119,6 @@ class Epilogue {
 
   const Operation<Cta>& op_;
   Cta& cta_;
-  const DispatchCall& call_;
-  const Plan& plan_;
-  const DispatchScratch& scratch_;
 };
 
 }  // namespace ferry

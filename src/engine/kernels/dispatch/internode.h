@@ -6,8 +6,10 @@
 // from the rounds, some tiles ahead of those that are being forwarded.
 #pragma once
 
+#include "engine/kernels/dispatch/copy_lists.h"
 #include "engine/kernels/dispatch/epilogue.h"
 #include "engine/kernels/dispatch/offsets.h"
+#include "engine/kernels/dispatch/output_address.h"
 #include "engine/kernels/dispatch/pack.h"
 #include "engine/kernels/dispatch/planner.h"
 #include "engine/kernels/sync/items.h"
@@ -15,19 +17,20 @@
 namespace ferry {
 
 template <class Cta>
-class InternodeDispatch {
+class InternodeDispatch : DispatchBase {
+  static constexpr Warps kHeaderWarps{14};  // Read every rank's batch size.
+  static constexpr Warps kNodeCountWarps{
+      12};  // Give the peers the carried ranks' counts for this node.
+
  public:
   FERRY_DEVICE_FN InternodeDispatch(Cta& cta, const Context& context, const DispatchCall& call)
-      : scratch_(BumpAllocator(cta.scratch() + map_bytes(context)), call, context.peers,
-                 context.net.waves * context.peers),
+      : DispatchBase(context, call, call.plan,
+                     DispatchScratch(BumpAllocator(cta.scratch() + map_bytes(context)), call,
+                                     context.peers, context.net.waves * context.peers)),
         relay_(BumpAllocator(cta.scratch() + map_bytes(context) + scratch_.bytes), context, call),
         op_(cta, context, *scratch_.common, scratch_.headers),
         cta_(cta),
-        context_(context),
-        call_(call),
-        plan_(call.plan),
-        node_plan_(call.plan),
-        me_(context.peer) {
+        node_plan_(call.plan) {
     node_plan_.ranks = context.peers;
   }
 
@@ -38,7 +41,7 @@ class InternodeDispatch {
       return op_.post(row_bytes, plan_.bins());
     }
     const bool agreed = offsets();
-    const Epilogue<Cta> epilogue(op_, call_, scratch_);
+    const Epilogue<Cta> epilogue(op_, *this);
     if (op_.has(kCount)) {
       agreed ? epilogue.report_rows() : op_.finish();
       return op_.answer();
@@ -49,7 +52,7 @@ class InternodeDispatch {
       receive();
     }
     if (!op_.last_to_receive(row_bytes, /*may_release=*/false)) return;
-    if (!op_.succeeded()) epilogue.wipe({op_, call_, node_plan_, scratch_});
+    if (!op_.succeeded()) epilogue.wipe();
     op_.finish();
     op_.answer();
   }
@@ -60,7 +63,7 @@ class InternodeDispatch {
     return {op_, plan_, call_.tiles, *relay_.chunk};
   }
   [[nodiscard]] FERRY_DEVICE_FN Packer<Cta> packer(int tile) const {
-    return {op_, call_, *scratch_.fixed, relay_, tile};
+    return {op_, *this, relay_, tile};
   }
   [[nodiscard]] FERRY_DEVICE_FN bool early() const {
     return call_.header.small != 0 && call_.tiles.count(plan_.tokens) <= call_.tiles.stages;
@@ -78,7 +81,7 @@ class InternodeDispatch {
 
   // Each planner takes whole tiles, so that it can send them without waiting for the later ones.
   FERRY_DEVICE_FN void send() const {
-    const Planner<Cta> planner(op_, call_, scratch_);
+    const Planner<Cta> planner(op_, *this);
     const int tiles = std::max(call_.tiles.count(plan_.tokens), 1);
     const int useful = early() ? tiles : quotient(plan_.tokens, planner.tile()) + 1;
     const int ctas = std::min({cta_.count(), tiles, useful, int{kMaxPlanners}});
@@ -95,7 +98,7 @@ class InternodeDispatch {
       if (ctas > 1 && !planner.add_earlier_ctas(tokens)) return;
     }
     if (cta_.index() == ctas - 1) {
-      int32_t* counts = op_.net_mailbox(op_.net.self()).post.counts;
+      int32_t* counts = op_.network().own_post().counts;
       planner.conclude(id_or_hash, [&](int bin, int32_t count) { counts[bin] = count; });
     }
     if (!early() || (call_.replay && id_or_hash == 0)) return;
@@ -108,13 +111,13 @@ class InternodeDispatch {
 
   [[nodiscard]] FERRY_DEVICE_FN bool offsets() const {
     if (!op_.agree([&] { hand_over_counts(); })) return false;
-    cta_.for_each_on(1, plan_.ranks, [&](int rank) {
+    cta_.for_each_on(kHeaderWarps, plan_.ranks, [&](int rank) {
       const int tokens = static_cast<int>(op_.everyone[rank].tokens);
       op_.map.tokens[rank] = tokens;
       Summary& found = op_.scratch.summary;
       cta_.max(tokens <= op_.net.small_batch ? &found.longest_small : &found.longest_bulk, tokens);
     });
-    return Offsets<Cta>(op_, call_, scratch_).run_on_sums();
+    return Offsets<Cta>(op_, *this).run_on_sums();
   }
 
   // The peers need the carried ranks' counts one by one only for this node's bins. For the verdict
@@ -122,7 +125,7 @@ class InternodeDispatch {
   FERRY_DEVICE_FN void hand_over_counts() const {
     const auto count = [&](int wave, int bin) {
       const int neighbour = op_.map.carried[wave];
-      return neighbour < 0 ? 0 : op_.net_mailbox(neighbour).post.counts[bin];
+      return neighbour < 0 ? 0 : op_.network().post_from(neighbour).counts[bin];
     };
     cta_.for_each(plan_.bins(), [&](int bin) {
       uint64_t sum = 0;
@@ -130,7 +133,7 @@ class InternodeDispatch {
       const auto total = static_cast<int32_t>(std::min<uint64_t>(sum, kMaxRows + 1));
       repeat(context_.peers, [&](int p) { op_.counts(p, me_)[bin] = total; });
     });
-    cta_.for_each_on(2, op_.net.waves * relay_.bins, [&](int i) {
+    cta_.for_each_on(kNodeCountWarps, op_.net.waves * relay_.bins, [&](int i) {
       const int wave = small_quotient(i, relay_.bins);
       const int bin = i - wave * relay_.bins;
       const int rank = op_.source(wave, me_);
@@ -165,30 +168,29 @@ class InternodeDispatch {
       if (arrivals) op_.scratch.first[context_.peers] = relay_.first[plan_.ranks] = total;
     });
   }
-  [[nodiscard]] FERRY_DEVICE_FN DispatchScratch scratch_of(int wave) const {
+  [[nodiscard]] FERRY_DEVICE_FN DispatchBase node_view(int wave) const {
     DispatchScratch scratch = scratch_;
     scratch.total = relay_.total;
     scratch.start = relay_.start;
     scratch.base = relay_.base + ptrdiff_t{wave} * relay_.bins;
     scratch.incoming += ptrdiff_t{wave} * node_plan_.physical_experts();
-    return scratch;
+    return {context_, call_, node_plan_, scratch};
   }
 
   FERRY_DEVICE_FN void receive() const {
-    const DispatchScratch scratch = scratch_of(0);
-    const CopyLists<Cta> copy_lists(op_, call_, node_plan_, scratch);
+    const OutputAddresses<Cta> addresses(op_, node_view(0));
     // Small batches go through the window, which spares waiting for the offers.
     const bool bulk = summary().longest_bulk > 0;
-    if (bulk && cta_.index() == 0) copy_lists.post_output_address();
-    copy_lists.clear_unused_rows();
+    if (bulk && cta_.index() == 0) addresses.post();
+    Epilogue<Cta>(op_, node_view(0)).clear_unused_rows();
     const int longest = std::max(summary().longest_small, summary().longest_bulk);
     if (longest == 0) return;
-    const Items items(context_, call_.tiles, longest, copy_lists.bytes_for(1), cta_.index());
-    if (items.idle() || (bulk && !op_.wait(op_.inbox().address_posted, op_.sequence()))) return;
+    const Items items(context_, call_.tiles, longest, bytes_for(1), cta_.index());
+    if (items.idle() || (bulk && !addresses.await())) return;
     const bool all_direct = cta_.all_of_sync(context_.peers, [&](int p) {
-      if (p == me_) scratch.regions[p] = copy_lists.own_output();
-      if (bulk) return copy_lists.read_output_address(p);
-      if (p != me_) scratch.regions[p].rows = -1;
+      if (p == me_) scratch_.regions[p] = own_output();
+      if (bulk) return addresses.read(p);
+      if (p != me_) scratch_.regions[p].rows = -1;
       return false;
     });
     const bool staged = !all_direct && context_.peers > 1;
@@ -220,8 +222,7 @@ class InternodeDispatch {
         },
         [&](int round) {
           const Items::Item item = items.at(round);
-          const DispatchScratch of_wave = scratch_of(item.wave);
-          const CopyLists<Cta> arriving(op_, call_, node_plan_, of_wave);
+          const CopyLists<Cta> arriving(op_, node_view(item.wave));
           cta_.for_each_sync(context_.peers, [&](int p) {
             const int rank = op_.source(item.wave, p);
             arriving.expect(p, stage(p, round), call_.tiles.span(op_.tokens_of(rank), item.tile));
@@ -241,8 +242,7 @@ class InternodeDispatch {
     if (tokens.count == 0 || (!own && !chunks().await_chunks(item.tile, 1, carried))) return;
 
     // Token t of the tile has row records[t] of the input, and its routes are at that row of these.
-    const DispatchScratch scratch = scratch_of(item.wave);
-    const CopyLists<Cta> copy_lists(op_, call_, node_plan_, scratch);
+    const DispatchBase node = node_view(item.wave);
     std::byte* chunk = chunks().incoming(carried(0), item.tile);
     const ChunkRecord record = call_.record();
     const std::byte* routes =
@@ -255,7 +255,8 @@ class InternodeDispatch {
     cta_.for_each_sync(tokens.count, [&](int token) {
       relay_.records[token] = -1;
       if (token != 0) return;
-      scratch.regions[copy_lists.input()] = own ? call_.x : records_at(call_, chunk, tokens.count);
+      scratch_.regions[node.input()] =
+          own ? call_.x : call_.packed_rows(chunk, call_.record().bytes, tokens.count);
     });
     if (own) {
       cta_.for_each_sync(tokens.count * plan_.topk, [&](int i) {
@@ -266,9 +267,9 @@ class InternodeDispatch {
       });
     } else {
       index_records(chunk, chunks().incoming_bytes(carried(0), item.tile), tokens, owner,
-                    copy_lists.checksums(area, tokens.count));
+                    checksums(area, tokens.count));
     }
-    copy_lists.publish(
+    CopyLists<Cta>(op_, node).publish(
         tokens.count, area, staged, own,
         [&](int token, int slot) {
           const int row = relay_.records[token];
@@ -279,7 +280,7 @@ class InternodeDispatch {
 
   // Passes on the rows' checksums, and checks those of their routes.
   FERRY_DEVICE_FN void index_records(std::byte* chunk, int64_t bytes, Span tokens, int owner,
-                                     uint32_t* checksums) const {
+                                     uint32_t* row_checksums) const {
     const ChunkRecord record = call_.record();
     cta_.for_each_sync(tokens.count, [&](int row) {
       // What lies beyond the chunk's end is never used, but reading it costs no second trip.
@@ -290,7 +291,7 @@ class InternodeDispatch {
       }
       relay_.records[trailer.token] = row;
       if (!call_.verify) return;
-      checksums[trailer.token] = trailer.checksum;
+      row_checksums[trailer.token] = trailer.checksum;
       verify_checksum(op_, trailer.routes_checksum,
                       digest_of(record.routes(chunk, row), plan_.topk),
                       Tag::own(owner, tokens.begin + trailer.token));
@@ -306,15 +307,10 @@ class InternodeDispatch {
     return route;
   }
 
-  DispatchScratch scratch_;
   RelayScratch relay_;
   InternodeOperation<Cta> op_;
   Cta& cta_;
-  const Context& context_;
-  const DispatchCall& call_;
-  const Plan& plan_;
   Plan node_plan_;
-  int me_;
 };
 
 }  // namespace ferry

@@ -9,24 +9,26 @@
 // the receiver's heap between those, so one dispatch may use all three.
 #pragma once
 
+#include "engine/kernels/dispatch/copy_lists.h"
 #include "engine/kernels/dispatch/epilogue.h"
 #include "engine/kernels/dispatch/offsets.h"
+#include "engine/kernels/dispatch/output_address.h"
 #include "engine/kernels/dispatch/planner.h"
 
 namespace ferry {
 
 template <class Cta>
-class IntranodeDispatch {
+class IntranodeDispatch : DispatchBase {
+  static constexpr Warps kHeaderWarps{12};  // Read the peers' headers.
+  static constexpr Warps kRegionWarps{10};  // Describe this rank's input and output.
+
  public:
   FERRY_DEVICE_FN IntranodeDispatch(Cta& cta, const Context& context, const DispatchCall& call,
                                     Handover handover)
-      : scratch_(BumpAllocator(cta.scratch()), call, call.plan.ranks, call.plan.ranks),
+      : DispatchBase(context, call, call.plan, cta.scratch()),
         op_(cta, context, *scratch_.common, scratch_.headers, handover),
         posted_(handover == Handover::kPosted),
-        cta_(cta),
-        context_(context),
-        call_(call),
-        plan_(call.plan) {}
+        cta_(cta) {}
 
   FERRY_DEVICE_FN void run() const {
     bool counting = op_.has(kCount);
@@ -35,21 +37,20 @@ class IntranodeDispatch {
       counting = op_.post(call_.format.total_bytes()) && counting;
     }
     if (!counting && !op_.has(kReceive)) return;
-    const bool agreed = Offsets<Cta>(op_, call_, scratch_).run([&] { survey(); });
+    const bool agreed = Offsets<Cta>(op_, *this).run([&] { survey(); });
     if (counting) {
       agreed ? epilogue().report_rows() : op_.finish();
       return op_.answer();
     }
     if (agreed) receive();
-    epilogue().finish(copy_lists());
+    epilogue().finish();
   }
 
  private:
-  [[nodiscard]] FERRY_DEVICE_FN CopyLists<Cta> copy_lists() const {
-    return {op_, call_, plan_, scratch_};
-  }
-  [[nodiscard]] FERRY_DEVICE_FN Epilogue<Cta> epilogue() const { return {op_, call_, scratch_}; }
-  [[nodiscard]] FERRY_DEVICE_FN Planner<Cta> planner() const { return {op_, call_, scratch_}; }
+  [[nodiscard]] FERRY_DEVICE_FN CopyLists<Cta> copy_lists() const { return {op_, *this}; }
+  [[nodiscard]] FERRY_DEVICE_FN Epilogue<Cta> epilogue() const { return {op_, *this}; }
+  [[nodiscard]] FERRY_DEVICE_FN Planner<Cta> planner() const { return {op_, *this}; }
+  [[nodiscard]] FERRY_DEVICE_FN OutputAddresses<Cta> addresses() const { return {op_, *this}; }
   [[nodiscard]] FERRY_DEVICE_FN const Summary& summary() const { return op_.scratch.summary; }
 
   // ---- The send step ----
@@ -65,7 +66,7 @@ class IntranodeDispatch {
   FERRY_DEVICE_FN void send() const {
     const int planning = planners();
     const bool small = call_.header.small != 0;
-    if (small) copy_lists().prepare_push([&](int p) { return region(p, context_.peer); });
+    if (small) copy_lists().prepare_push([&](int p) { return region(p, me_); });
     if (cta_.index() < planning && !plan(planning)) return;
     const int first_pusher = cta_.count() > 1 ? planning : 0;
     if (small && cta_.index() >= first_pusher) {
@@ -97,7 +98,7 @@ class IntranodeDispatch {
 
   FERRY_DEVICE_FN void push(Span tokens) const {
     const bool indirect = planner().indirect();
-    in_pieces(tokens, CopyLists<Cta>::table_rows(plan_.ranks), [&](Span piece) {
+    in_pieces(tokens, table_rows(plan_.ranks), [&](Span piece) {
       if (op_.failed()) return;
       if (call_.replay || indirect) [[unlikely]] {
         copy_lists().aim(piece, [&](int token, int slot) {
@@ -114,11 +115,10 @@ class IntranodeDispatch {
   }
 
   FERRY_DEVICE_FN void post_counts(int64_t id_or_hash) const {
-    const int me = context_.peer;
     planner().conclude(id_or_hash, [&](int bin, int32_t count) {
       const int rank = bin - plan_.physical_experts();
-      if (rank >= 0 && rank != me && call_.header.small != 0) op_.scratch.moved[0][rank] = count;
-      repeat(plan_.ranks, [&](int p) { op_.counts(p, me)[bin] = count; });
+      if (rank >= 0 && rank != me_ && call_.header.small != 0) op_.scratch.moved[0][rank] = count;
+      repeat(plan_.ranks, [&](int p) { op_.counts(p, me_)[bin] = count; });
     });
   }
 
@@ -126,25 +126,25 @@ class IntranodeDispatch {
 
   // Finds out which ranks' batches are small, and where they lie.
   FERRY_DEVICE_FN void survey() const {
-    cta_.for_each_on(2, plan_.ranks, [&](int p) {
+    cta_.for_each_on(kHeaderWarps, plan_.ranks, [&](int p) {
       const Header& header = op_.inbox().header[p];
       const bool small = header.small != 0;
       const int tokens = static_cast<int>(header.tokens & kMaxTokens);
       Summary& found = op_.scratch.summary;
       cta_.max(small ? &found.longest_small : &found.longest_bulk, tokens);
-      copy_lists().expect(p, region(context_.peer, p), {0, small ? tokens : 0});
+      copy_lists().expect(p, region(me_, p), {0, small ? tokens : 0});
     });
-    cta_.for_each_on(3, 1, [&](int) {
-      scratch_.regions[context_.peer] = copy_lists().own_output();
-      scratch_.regions[copy_lists().input()] = call_.x;
+    cta_.for_each_on(kRegionWarps, 1, [&](int) {
+      scratch_.regions[me_] = own_output();
+      scratch_.regions[input()] = call_.x;
     });
   }
 
   FERRY_DEVICE_FN void receive() const {
     const bool bulk = summary().longest_bulk > 0;
-    if (bulk && cta_.index() == 0) copy_lists().post_output_address();
+    if (bulk && cta_.index() == 0) addresses().post();
     if (cta_.index() == cta_.count() - 1) epilogue().record(op_.scratch.first);
-    copy_lists().clear_unused_rows();
+    epilogue().clear_unused_rows();
     receive_small();
     if (bulk && cta_.index() < context_.channels) [[unlikely]]
       receive_bulk();
@@ -152,7 +152,7 @@ class IntranodeDispatch {
 
   FERRY_DEVICE_FN void receive_small() const {
     const int longest = summary().longest_small;
-    const int64_t bytes = copy_lists().bytes_for(longest);
+    const int64_t bytes = bytes_for(longest);
     if (bytes <= context_.region_bytes) {
       copy_lists().collect(share(longest * plan_.ranks, cta_.count(), cta_.index()),
                            RowPath::kSmall);
@@ -165,9 +165,9 @@ class IntranodeDispatch {
   }
 
   FERRY_DEVICE_FN void receive_bulk() const {
-    if (!op_.wait(op_.inbox().address_posted, op_.sequence())) return;
+    if (!addresses().await()) return;
     const bool all_direct =
-        cta_.all_of_sync(plan_.ranks, [&](int p) { return copy_lists().read_output_address(p); });
+        cta_.all_of_sync(plan_.ranks, [&](int p) { return addresses().read(p); });
     const bool staged = !all_direct && plan_.ranks > 1;
     // With a wider top-k, each slot's search for its lead would cost more than is hidden.
     const bool routes_ahead = all_direct && plan_.by_rank() && !call_.verify && plan_.topk <= 16;
@@ -175,9 +175,8 @@ class IntranodeDispatch {
     // A bulk rank's own region is free. The whole share is, unless a small batch has come.
     const bool mixed = summary().longest_small > 0;
     const Rounds rounds(mixed ? context_.region_bytes : context_.window.share_bytes,
-                        staged ? copy_lists().bytes_for(1) : call_.routes_bytes(1),
-                        context_.channels, routes_ahead ? kRoutesAhead : kScatterRows,
-                        summary().longest_bulk);
+                        staged ? bytes_for(1) : call_.routes_bytes(1), context_.channels,
+                        routes_ahead ? kRoutesAhead : kScatterRows, summary().longest_bulk);
     const int channel = cta_.index();
     if (channel >= rounds.channels) return;
     const auto stage = [&](int p, int round) {
@@ -190,10 +189,10 @@ class IntranodeDispatch {
     run_rounds(
         op_, rounds,
         [&](int round) {
-          const Span own = tile(context_.peer, round);
-          if (routes_ahead) return copy_lists().publish_routes(own, stage(context_.peer, round));
+          const Span own = tile(me_, round);
+          if (routes_ahead) return copy_lists().publish_routes(own, stage(me_, round));
           copy_lists().publish(
-              own.count, stage(context_.peer, round), staged, /*own=*/true,
+              own.count, stage(me_, round), staged, /*own=*/true,
               [&](int token, int slot) { return plan_.routes(own.begin + token)[slot]; },
               [&](int token) { return own.begin + token; });
         },
@@ -215,13 +214,9 @@ class IntranodeDispatch {
   // The most tokens in a round of routes alone. The copy engine runs dry at the end of each round.
   static constexpr int kRoutesAhead = 4096;
 
-  DispatchScratch scratch_;
   Operation<Cta> op_;
   bool posted_;
   Cta& cta_;
-  const Context& context_;
-  const DispatchCall& call_;
-  const Plan& plan_;
 };
 
 }  // namespace ferry

@@ -5,6 +5,7 @@
 // of earlier tokens in its set. A pusher marks its own, to learn their ranks.
 #pragma once
 
+#include "engine/kernels/dispatch/copy_lists.h"
 #include "engine/kernels/dispatch/epilogue.h"
 #include "engine/kernels/dispatch/offsets.h"
 #include "engine/kernels/dispatch/planner.h"
@@ -13,16 +14,19 @@
 namespace ferry {
 
 template <class Cta>
-class LowLatencyDispatch {
+class LowLatencyDispatch : DispatchBase {
+  static constexpr Warps kPrefetchWarps{14};  // Send: prefetch the rows to push.
+  static constexpr Warps kRouteWarps{10};     // Compute the routes, or on receiving load them.
+  static constexpr Warps kTopkWarps{0};       // Send: load the top-k ids and weights.
+  static constexpr Warps kCheckWarps{
+      9};  // Check that the case is the ordinary one, and do small jobs.
+
  public:
-  FERRY_DEVICE_FN LowLatencyDispatch(Cta& cta, const Context& context, const DispatchCall& call)
-      : scratch_(BumpAllocator(cta.scratch()), call, call.plan.ranks, call.plan.ranks),
+  FERRY_DEVICE_FN LowLatencyDispatch(Cta& cta, const Context& context, const DispatchCall& call,
+                                     const Plan& plan)
+      : DispatchBase(context, call, plan, cta.scratch()),
         op_(cta, context, *scratch_.common, scratch_.headers),
-        cta_(cta),
-        context_(context),
-        call_(call),
-        plan_(low_latency_view(call.plan)),
-        fixed_(*scratch_.fixed) {}
+        cta_(cta) {}
 
   [[nodiscard]] FERRY_DEVICE_FN Handover run() const {
     if (!call_.low_latency) return Handover::kUntouched;
@@ -33,22 +37,20 @@ class LowLatencyDispatch {
     }
     if (!list_rows()) return op_.hand_over(/*posted=*/true);
     copy_rows();
-    epilogue().finish(copy_lists());
+    epilogue().finish();
     return Handover::kDone;
   }
 
  private:
-  [[nodiscard]] FERRY_DEVICE_FN CopyLists<Cta> copy_lists() const {
-    return {op_, call_, plan_, scratch_};
-  }
-  [[nodiscard]] FERRY_DEVICE_FN Epilogue<Cta> epilogue() const { return {op_, call_, scratch_}; }
+  [[nodiscard]] FERRY_DEVICE_FN CopyLists<Cta> copy_lists() const { return {op_, *this}; }
+  [[nodiscard]] FERRY_DEVICE_FN Epilogue<Cta> epilogue() const { return {op_, *this}; }
 
   [[nodiscard]] FERRY_DEVICE_FN PackedRoute* routes(std::byte* window, int source) const {
     return reinterpret_cast<PackedRoute*>(op_.region(window, source));
   }
   [[nodiscard]] FERRY_DEVICE_FN std::byte* cell(std::byte* window, int source, int tokens,
                                                 int token) const {
-    return copy_lists().cells(op_.region(window, source), tokens).row(token);
+    return cells(op_.region(window, source), tokens).row(token);
   }
 
   // ---- The send step ----
@@ -62,25 +64,22 @@ class LowLatencyDispatch {
         cta_.index() < first_pusher
             ? Span{0, 0}
             : small_share(plan_.tokens, cta_.count() - first_pusher, cta_.index() - first_pusher);
-    cta_.for_each_on(1, rows.count, [&](int i) {
-      const int size = call_.quantize != FERRY_QUANTIZE_NONE ? 2 : 1;
-      cta_.prefetch(call_.x.row(rows.begin + i), call_.format.bytes * size);
-    });
+    cta_.for_each_on(kPrefetchWarps, rows.count,
+                     [&](int i) { cta_.prefetch(call_.x.row(rows.begin + i), call_.x_row_bytes); });
     if (posts) op_.fetch_header(call_.header);
     if (!op_.begin(mark(plans ? Span{0, plan_.tokens} : rows))) return false;
 
     if (plans) {
       const Span tokens = small_share(plan_.tokens, planners, cta_.index());
-      cta_.for_each_on(3, tokens.count * plan_.topk,
+      cta_.for_each_on(kRouteWarps, tokens.count * plan_.topk,
                        [&](int i) { route(tokens.begin * plan_.topk + i); });
       if (posts) post_counts();
     }
     cta_.fan_out({call_.x, rows.begin, rows.count, plan_.ranks, call_.format, call_.quantize},
                  [&](int token, int p) {
                    const TokenSet& wanted = fixed_.low_latency.tokens[plan_.physical_experts() + p];
-                   return wanted.has(token)
-                              ? cell(op_.window(p), context_.peer, plan_.tokens, token)
-                              : nullptr;
+                   return wanted.has(token) ? cell(op_.window(p), me_, plan_.tokens, token)
+                                            : nullptr;
                  });
     return true;
   }
@@ -92,11 +91,11 @@ class LowLatencyDispatch {
       int64_t placement;
       float weight;
     };
-    const Planner<Cta> planner(op_, call_, scratch_);
+    const Planner<Cta> planner(op_, *this);
     const int slots = tokens.count * plan_.topk;
     const auto hold = [&](int first) {
       return cta_.preload(
-          4, std::min(slots - first, int{kMaxPreloads}), [this, tokens, first](int i) {
+          kTopkWarps, std::min(slots - first, int{kMaxPreloads}), [this, tokens, first](int i) {
             const int token = small_quotient(first + i, plan_.topk);
             const int slot = first + i - token * plan_.topk;
             return Choice{call_.routing.id(tokens.begin + token, slot), op_.state().placement.hash,
@@ -132,7 +131,7 @@ class LowLatencyDispatch {
     };
     mark_from(0, choices);
     if (slots > kMaxPreloads) mark_from(kMaxPreloads, later);
-    cta_.for_each_on(5, 1, [&](int) {
+    cta_.for_each_on(kCheckWarps, 1, [&](int) {
       const int64_t placement_hash = planner.id_or_hash();
       ordinary = !planner.wrong_width() && ordinary;
       fixed_.low_latency.placement_hash = placement_hash;
@@ -158,21 +157,20 @@ class LowLatencyDispatch {
     }
     const PackedRoute packed(route);
     plan_.routes(0)[slot] = packed;
-    Planner<Cta>(op_, call_, scratch_)
+    Planner<Cta>(op_, *this)
         .note_expert(token, at.slot, physical_id, fixed_.low_latency.placement_hash != 0);
-    repeat(plan_.ranks, [&](int p) { routes(op_.window(p), context_.peer)[slot] = packed; });
+    repeat(plan_.ranks, [&](int p) { routes(op_.window(p), me_)[slot] = packed; });
   }
 
   FERRY_DEVICE_FN void post_counts() const {
-    const int me = context_.peer;
     op_.write_header({0, fixed_.low_latency.placement_hash});
-    cta_.for_each_on(5, 1, [&](int) { op_.state().planned[0] = op_.sequence(); });
+    cta_.for_each_on(kCheckWarps, 1, [&](int) { op_.state().planned[0] = op_.sequence(); });
     cta_.for_each(plan_.bins(), [&](int bin) {
       const int count = fixed_.low_latency.tokens[bin].count_before(kLowLatencyTokens);
       const int rank = bin - plan_.physical_experts();
-      if (rank >= 0 && rank != me) op_.scratch.moved[0][rank] = count;
+      if (rank >= 0 && rank != me_) op_.scratch.moved[0][rank] = count;
       plan_.counts()[bin] = count;
-      repeat(plan_.ranks, [&](int p) { op_.counts(p, me)[bin] = count; });
+      repeat(plan_.ranks, [&](int p) { op_.counts(p, me_)[bin] = count; });
     });
   }
 
@@ -199,7 +197,7 @@ class LowLatencyDispatch {
     return static_cast<int>(std::min<uint64_t>(header.tokens, kLowLatencyTokens));
   }
   [[nodiscard]] FERRY_DEVICE_FN bool fit(int tokens) const {
-    return copy_lists().bytes_for(tokens) <= context_.region_bytes;
+    return bytes_for(tokens) <= context_.region_bytes;
   }
 
   // A slot's route, or anything if its source has no such token. It asks for the row too.
@@ -208,7 +206,7 @@ class LowLatencyDispatch {
     const bool inside = (index + 1) * int64_t{sizeof(PackedRoute)} <= context_.region_bytes;
     const PackedRoute route = routes(op_.own_window(), at.source)[inside ? index : 0];
     const int tokens = clamped_tokens(op_.inbox().header[at.source]);
-    if (together(at.token < tokens, fit(tokens), copy_lists().here(route.physical_id()),
+    if (together(at.token < tokens, fit(tokens), here(route.physical_id()),
                  route.unpacked().index_on_rank == 0)) {
       cta_.prefetch(cell(op_.own_window(), at.source, tokens, at.token),
                     static_cast<int>(call_.cell()));
@@ -217,16 +215,16 @@ class LowLatencyDispatch {
   }
 
   FERRY_DEVICE_FN bool list_rows() const {
-    const int me = context_.peer;
     const int most = std::min(slots_for(kLowLatencyTokens), int{kMaxPreloads});
-    cta_.for_each_on(5, 1, [&](int) { scratch_.regions[me] = copy_lists().own_output(); });
+    cta_.for_each_on(kCheckWarps, 1, [&](int) { scratch_.regions[me_] = own_output(); });
     if (!op_.has(kSend)) cta_.pdl_wait();
     if (!op_.await_posts()) return false;
 
     // The routes are read beside the headers, which then say how many of them mean anything.
-    const auto preloaded = cta_.preload(3, most, [&](int i) { return fetch(slot_at(i)); });
+    const auto preloaded =
+        cta_.preload(kRouteWarps, most, [&](int i) { return fetch(slot_at(i)); });
     bool ordinary = true;
-    cta_.for_each_on(5, plan_.ranks, [&](int p) {
+    cta_.for_each_on(kCheckWarps, plan_.ranks, [&](int p) {
       const Header& header = op_.inbox().header[p];
       const int tokens = clamped_tokens(header);
       // If any CTA has handed over in this launch, so has the planner that posts.
@@ -234,7 +232,7 @@ class LowLatencyDispatch {
       ordinary = together(ordinary, all_here, header.small != 0, tokens == header.tokens,
                           slots_for(tokens) <= most, fit(tokens));
     });
-    const Offsets<Cta> offsets(op_, call_, scratch_);
+    const Offsets<Cta> offsets(op_, *this);
     offsets.add_up_posts();
     if (!op_.agree(ordinary) || !offsets.all_fit()) return false;
 
@@ -246,31 +244,24 @@ class LowLatencyDispatch {
   }
 
   FERRY_DEVICE_FN void copy_rows() const {
-    cta_.copy({fixed_.copies, op_.scratch.listed, call_.format,
-               scratch_.regions[context_.peer].scale_step});
+    cta_.copy({fixed_.copies, op_.scratch.listed, call_.format, scratch_.regions[me_].scale_step});
     if (call_.alignment != 1) [[unlikely]]
-      copy_lists().clear_unused_rows();
+      epilogue().clear_unused_rows();
   }
 
   FERRY_DEVICE_FN void list_copy(Slot at, PackedRoute packed) const {
-    const int me = context_.peer;
     const auto tokens = static_cast<int>(op_.headers[at.source].tokens);
-    if (at.token >= tokens || !copy_lists().here(packed.physical_id())) return;
+    if (at.token >= tokens || !here(packed.physical_id())) return;
     const int row =
         copy_lists().record_slot(at.source, at.token, at.slot, packed.unpacked(), nullptr);
     if (row < 0) return;
-    const Region& out = scratch_.regions[me];
+    const Region& out = scratch_.regions[me_];
     fixed_.copies[cta_.add(&op_.scratch.listed, 1)] = {
         cell(op_.own_window(), at.source, tokens, at.token), out.row(row), out.row_scales(row)};
   }
 
-  DispatchScratch scratch_;
   LowLatencyOperation<Cta> op_;
   Cta& cta_;
-  const Context& context_;
-  const DispatchCall& call_;
-  const Plan plan_;
-  DispatchScratch::Fixed& fixed_;
 };
 
 }  // namespace ferry

@@ -2,6 +2,7 @@
 // reaches the same layout, and the same verdict on every rank's capacity, without a word more.
 #pragma once
 
+#include "engine/kernels/dispatch/base.h"
 #include "engine/kernels/sync/operation.h"
 
 namespace ferry {
@@ -21,11 +22,14 @@ FERRY_DEVICE_FN int32_t sum_counts(const int32_t* counts, int stride, int source
 }
 
 template <class Cta>
-class Offsets {
+class Offsets : DispatchBase {
+  static constexpr Warps kBinWarps{0};  // Add up each bin's counts over the sources.
+  static constexpr Warps kIncomingWarps{
+      14};  // Add up this rank's incoming rows, and check capacities.
+
  public:
-  FERRY_DEVICE_FN Offsets(const Operation<Cta>& op, const DispatchCall& call,
-                          const DispatchScratch& scratch)
-      : op_(op), cta_(op.cta), call_(call), plan_(call.plan), scratch_(scratch) {}
+  FERRY_DEVICE_FN Offsets(const Operation<Cta>& op, const DispatchBase& base)
+      : DispatchBase(base), op_(op), cta_(op.cta) {}
 
   // Waits for the peers, and fills the scratch's total, base, incoming, start, rows and first.
   // `also` is as for Operation::agree.
@@ -40,8 +44,9 @@ class Offsets {
 
   // Its two parts, with no verdict. A barrier comes between them.
   FERRY_DEVICE_FN void add_up_posts() const {
-    cta_.for_each_on(4, plan_.bins(), [&](int bin) { add_up(bin, op_.inbox().header); });
-    cta_.for_each_on(1, plan_.experts_per_rank + 1, [&](int local) { add_up_incoming(local); });
+    cta_.for_each_on(kBinWarps, plan_.bins(), [&](int bin) { add_up(bin, op_.inbox().header); });
+    cta_.for_each_on(kIncomingWarps, plan_.experts_per_rank + 1,
+                     [&](int local) { add_up_incoming(local); });
   }
   [[nodiscard]] FERRY_DEVICE_FN bool all_fit() const {
     if (plan_.layout == FERRY_LAYOUT_EXPERT) pack_experts();
@@ -90,7 +95,7 @@ class Offsets {
 
   template <class F>
   FERRY_DEVICE_FN int32_t sum_sources(int bin, F f) const {
-    return sum_counts(op_.own_counts() + bin, kMaxBins, op_.context.peers, f);
+    return sum_counts(op_.own_counts() + bin, kMaxBins, context_.peers, f);
   }
 
   FERRY_DEVICE_FN void add_up(int bin, const Header* headers) const {
@@ -98,7 +103,7 @@ class Offsets {
     const int64_t capacity = headers[rank].capacity;
     int64_t base = 0;
     const int32_t total = sum_sources(bin, [&](int source, int32_t earlier) {
-      if (source == op_.context.peer) base = earlier;
+      if (source == me_) base = earlier;
     });
     if (bin >= plan_.physical_experts()) {
       scratch_.rows[rank] = total;
@@ -117,13 +122,12 @@ class Offsets {
 
   // For each of this rank's experts, and then for its arrivals.
   FERRY_DEVICE_FN void add_up_incoming(int local) const {
-    const int me = op_.context.peer;
     const bool arrivals = local == plan_.experts_per_rank;
     int32_t* to = arrivals ? op_.scratch.first : scratch_.incoming + local;
     const int step = arrivals ? 1 : plan_.experts_per_rank;
-    const int32_t total =
-        sum_sources(arrivals ? plan_.physical_experts() + me : me * plan_.experts_per_rank + local,
-                    [&](int source, int32_t earlier) { to[ptrdiff_t{source} * step] = earlier; });
+    const int32_t total = sum_sources(
+        arrivals ? plan_.physical_experts() + me_ : me_ * plan_.experts_per_rank + local,
+        [&](int source, int32_t earlier) { to[ptrdiff_t{source} * step] = earlier; });
     if (arrivals) to[plan_.ranks] = total;
   }
 
@@ -131,7 +135,7 @@ class Offsets {
   FERRY_DEVICE_FN void pack_experts() const {
     int64_t* rows = scratch_.rows;
     cta_.scan(scratch_.start, plan_.ranks, plan_.experts_per_rank, rows);
-    cta_.for_each_on(1, plan_.ranks,
+    cta_.for_each_on(kIncomingWarps, plan_.ranks,
                      [&](int p) { require_fit(rows[p], op_.everyone[p].capacity); });
     cta_.for_each_sync(plan_.physical_experts(), [&](int physical_id) {
       scratch_.base[physical_id] =
@@ -141,9 +145,6 @@ class Offsets {
 
   const Operation<Cta>& op_;
   Cta& cta_;
-  const DispatchCall& call_;
-  const Plan& plan_;
-  const DispatchScratch& scratch_;
 };
 
 }  // namespace ferry

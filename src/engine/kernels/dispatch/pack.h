@@ -1,18 +1,11 @@
 // The owner's side of a dispatch across nodes: packs a tile into a chunk for each other node.
 #pragma once
 
+#include "engine/kernels/dispatch/base.h"
 #include "engine/kernels/sync/checksums.h"
 #include "engine/kernels/sync/chunks.h"
 
 namespace ferry {
-
-// The rows of a chunk's records.
-FERRY_DEVICE_FN Region records_at(const DispatchCall& call, std::byte* chunk, int rows) {
-  const int64_t pitch = call.record().bytes;
-  return {
-      chunk, pitch, chunk + scales_in_cell(call.format.bytes), pitch, call.format.scale_bytes, 0,
-      0,     rows};
-}
 
 FERRY_DEVICE_FN uint32_t digest_of(const PackedRoute* routes, int topk) {
   const RowFormat format{topk * int{sizeof(PackedRoute)}, 0, 0};
@@ -20,17 +13,18 @@ FERRY_DEVICE_FN uint32_t digest_of(const PackedRoute* routes, int topk) {
 }
 
 template <class Cta>
-class Packer {
+class Packer : DispatchBase {
+  static constexpr Warps kChunkWarps{14};  // Find each node's outgoing chunk.
+
  public:
-  FERRY_DEVICE_FN Packer(const InternodeOperation<Cta>& op, const DispatchCall& call,
-                         DispatchScratch::Fixed& tables, const RelayScratch& relay, int tile)
-      : op_(op),
-        call_(call),
-        tables_(tables),
+  FERRY_DEVICE_FN Packer(const InternodeOperation<Cta>& op, const DispatchBase& base,
+                         const RelayScratch& relay, int tile)
+      : DispatchBase(base),
+        op_(op),
         relay_(relay),
-        chunks_(op, call.plan, call.tiles, *relay.chunk),
+        chunks_(op, plan_, call_.tiles, *relay.chunk),
         tile_(tile),
-        tokens_(call.tiles.span(call.plan.tokens, tile)) {}
+        tokens_(call_.tiles.span(plan_.tokens, tile)) {}
 
   FERRY_DEVICE_FN void run() const {
     pack();
@@ -45,13 +39,15 @@ class Packer {
     if (!chunks_.await_room(tile_, nodes, [&](int node) { return relay_on(node); })) return;
 
     chunks_.number(tokens_, /*every_slot=*/false);
-    op_.cta.for_each_on(1, nodes, [&](int node) {
+    op_.cta.for_each_on(kChunkWarps, nodes, [&](int node) {
       relay_.exits[node] =
-          relay_on(node) < 0 ? call_.x : records_at(call_, chunk_for(node), tokens_.count);
+          relay_on(node) < 0
+              ? call_.x
+              : call_.packed_rows(chunk_for(node), call_.record().bytes, tokens_.count);
     });
-    op_.cta.for_each_sync(tokens_.count * call_.plan.topk, [&](int i) { aim(i); });
-    const ScatterJobs jobs{relay_.exits,    tables_.from, tables_.table.to, tokens_.count,
-                           call_.plan.topk, call_.format, call_.quantize,   /*bulk=*/true};
+    op_.cta.for_each_sync(tokens_.count * plan_.topk, [&](int i) { aim(i); });
+    const ScatterJobs jobs{relay_.exits, fixed_.from,  fixed_.table.to, tokens_.count,
+                           plan_.topk,   call_.format, call_.quantize,  /*bulk=*/true};
     op_.cta.scatter(jobs);
     if (call_.verify)
       checksum_scattered(op_, jobs, [&](int token, uint32_t checksum) { keep(token, checksum); });
@@ -74,17 +70,17 @@ class Packer {
 
   // A token's first slot on a node takes its row there, and writes the rest of its record.
   FERRY_DEVICE_FN void aim(int i) const {
-    const int topk = call_.plan.topk;
+    const int topk = plan_.topk;
     const int home = op_.net.node;
     const int token = small_quotient(i, topk);
     const int node = relay_.chunk->keys[i] == home ? -1 : relay_.chunk->keys[i];
-    if (i == token * topk) tables_.from[token] = {home, tokens_.begin + token};
-    tables_.table.to[i] = {node, node < 0 ? 0 : relay_.chunk->numbers[i]};
+    if (i == token * topk) fixed_.from[token] = {home, tokens_.begin + token};
+    fixed_.table.to[i] = {node, node < 0 ? 0 : relay_.chunk->numbers[i]};
     if (node < 0) return;
     const ChunkRecord record = call_.record();
     record.trailer(chunk_for(node), relay_.chunk->numbers[i]).token = token;
     PackedRoute* to = record.routes(chunk_for(node), relay_.chunk->numbers[i]);
-    const PackedRoute* routes = call_.plan.routes(tokens_.begin + token);
+    const PackedRoute* routes = plan_.routes(tokens_.begin + token);
     for (int first = 0; first < topk; first += 4) {
       PackedRoute batch[4];  // Loads that are in flight together.
       for (int k = 0; k < 4; ++k) batch[k] = routes[std::min(first + k, topk - 1)];
@@ -95,20 +91,18 @@ class Packer {
   }
 
   FERRY_DEVICE_FN void keep(int token, uint32_t row_checksum) const {
-    const int topk = call_.plan.topk;
+    const int topk = plan_.topk;
     const uint32_t routes_checksum =
-        checksum(op_, digest_of(call_.plan.routes(tokens_.begin + token), topk),
-                 Tag::own(op_.context.rank, tokens_.begin + token));
+        checksum(op_, digest_of(plan_.routes(tokens_.begin + token), topk),
+                 Tag::own(context_.rank, tokens_.begin + token));
     for (int k = 0; k < topk; ++k) {
-      const RowRef to = tables_.table.to[token * topk + k];
+      const RowRef to = fixed_.table.to[token * topk + k];
       if (to.region < 0) continue;
       call_.record().trailer(chunk_for(to.region), to.row) = {token, row_checksum, routes_checksum};
     }
   }
 
   const InternodeOperation<Cta>& op_;
-  const DispatchCall& call_;
-  DispatchScratch::Fixed& tables_;
   const RelayScratch& relay_;
   Chunks<Cta> chunks_;
   int tile_;

@@ -5,6 +5,7 @@
 // small batch it counts them itself; in a large one it waits for the CTAs that have them.
 #pragma once
 
+#include "engine/kernels/dispatch/base.h"
 #include "engine/kernels/sync/operation.h"
 
 namespace ferry {
@@ -39,16 +40,14 @@ struct SortedSlot {
 };
 
 template <class Cta>
-class Planner {
+class Planner : DispatchBase {
+  static constexpr Warps kClearWarps{12};  // Zero the counters.
+  static constexpr Warps kCountWarps{14};  // Prefetch the next tile, and count earlier CTAs' slots.
+  static constexpr Warps kTopkWarps{10};   // Load the top-k, and find the first bad id.
+
  public:
-  FERRY_DEVICE_FN Planner(const Operation<Cta>& op, const DispatchCall& call,
-                          const DispatchScratch& scratch)
-      : op_(op),
-        cta_(op.cta),
-        call_(call),
-        plan_(call.plan),
-        scratch_(scratch),
-        fixed_(*scratch.fixed) {}
+  FERRY_DEVICE_FN Planner(const Operation<Cta>& op, const DispatchBase& base)
+      : DispatchBase(base), op_(op), cta_(op.cta) {}
 
   static constexpr int kUnused = -1;
   static constexpr int kBad = -2;
@@ -61,7 +60,7 @@ class Planner {
   // Starts on the tokens that `plan` will see. A barrier must come between the two.
   FERRY_DEVICE_FN void prepare(Span seen) const {
     resolve({seen.begin, std::min(seen.count, tile())});
-    cta_.for_each_on(2, plan_.bins(), [&](int bin) {
+    cta_.for_each_on(kClearWarps, plan_.bins(), [&](int bin) {
       scratch_.total[bin] = 0;
       if (bin == 0) fixed_.bad_slot = kNoBadSlot;
     });
@@ -92,8 +91,9 @@ class Planner {
   template <class Emit>
   FERRY_DEVICE_FN void plan(Span seen, int first_own, Emit emit) const {
     in_pieces(seen, tile(), [&](Span piece) {
-      cta_.for_each_on(
-          1, 1, [&](int) { prefetch({piece.end(), std::min(seen.end() - piece.end(), tile())}); });
+      cta_.for_each_on(kCountWarps, 1, [&](int) {
+        prefetch({piece.end(), std::min(seen.end() - piece.end(), tile())});
+      });
       if (piece.begin != seen.begin) {
         resolve(piece);
         cta_.barrier();
@@ -102,7 +102,7 @@ class Planner {
       const Span own{piece.begin + earlier, piece.count - earlier};
       const int skipped = earlier * plan_.topk;
       const int slots = own.count * plan_.topk;
-      cta_.for_each_on(1, skipped, [&](int i) { count(piece, i); });
+      cta_.for_each_on(kCountWarps, skipped, [&](int i) { count(piece, i); });
       cta_.for_each_sync(slots, [&](int i) { relate(piece, skipped + i, slots); });
       if (slots == 0) return;
 
@@ -149,11 +149,10 @@ class Planner {
     cta_.for_each_sync(bins + 1, [&](int bin) {
       state.partial[index][bin] = bin < bins ? scratch_.total[bin] : fixed_.bad_slot;
     });
-    cta_.for_each(
-        1, [&](int) { cta_.release(op_.context.peer, state.planned[index], op_.sequence()); });
+    cta_.for_each(1, [&](int) { cta_.release(me_, state.planned[index], op_.sequence()); });
     if (!op_.wait(state.planned, index, op_.sequence(), /*own_ctas=*/true)) return false;
 
-    cta_.for_each_on(3, index,
+    cta_.for_each_on(kTopkWarps, index,
                      [&](int other) { cta_.min(&fixed_.bad_slot, state.partial[other][bins]); });
     cta_.for_each_sync(bins, [&](int bin) {
       int earlier = 0;
@@ -203,7 +202,7 @@ class Planner {
   static constexpr int kNoBadSlot = INT32_MAX;
 
   [[nodiscard]] FERRY_DEVICE_FN Fault fault() const {
-    const int rank = op_.context.rank;
+    const int rank = context_.rank;
     if (call_.replay) return {Fault::kDeadPlan, rank};
     if (wrong_width()) {
       return {Fault::kPlacementWidth, rank, {call_.local_experts, local_experts_now()}};
@@ -282,7 +281,7 @@ class Planner {
 
   // Puts each slot's place in keys[].
   FERRY_DEVICE_FN void resolve(Span tokens) const {
-    cta_.for_each_on(3, tokens.count * plan_.topk, [&](int i) {
+    cta_.for_each_on(kTopkWarps, tokens.count * plan_.topk, [&](int i) {
       const int row = small_quotient(i, plan_.topk);
       const int token = tokens.begin + row;
       const int slot = i - row * plan_.topk;
@@ -310,7 +309,7 @@ class Planner {
       if (call_.routing.weights != nullptr)
         hash = mix(hash + std::bit_cast<uint32_t>(weight(token, k)));
     }
-    return placement().physical_experts[first + (mix(hash + slot) + op_.context.rank) % replicas];
+    return placement().physical_experts[first + (mix(hash + slot) + context_.rank) % replicas];
   }
 
   [[nodiscard]] FERRY_DEVICE_FN SortedSlot position(Span piece, int i) const {
@@ -341,10 +340,6 @@ class Planner {
 
   const Operation<Cta>& op_;
   Cta& cta_;
-  const DispatchCall& call_;
-  const Plan& plan_;
-  const DispatchScratch& scratch_;
-  DispatchScratch::Fixed& fixed_;
 };
 
 }  // namespace ferry

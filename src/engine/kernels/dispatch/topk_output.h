@@ -1,16 +1,16 @@
 // The top-k ids and weights that go with each row of the rank layout.
 #pragma once
 
+#include "engine/kernels/dispatch/base.h"
 #include "engine/kernels/sync/operation.h"
 
 namespace ferry {
 
 template <class Cta>
-class TopkOutput {
+class TopkOutput : DispatchBase {
  public:
-  FERRY_DEVICE_FN TopkOutput(const Operation<Cta>& op, const DispatchCall& call, const Plan& plan,
-                             const DispatchScratch& scratch)
-      : op_(op), cta_(op.cta), call_(call), plan_(plan), fixed_(*scratch.fixed) {}
+  FERRY_DEVICE_FN TopkOutput(const Operation<Cta>& op, const DispatchBase& base)
+      : DispatchBase(base), op_(op), cta_(op.cta) {}
 
   // For a slot that knows its token's row.
   FERRY_DEVICE_FN void write(int row, int slot, const Route& route) const {
@@ -53,8 +53,7 @@ class TopkOutput {
   };
   [[nodiscard]] FERRY_DEVICE_FN Column shown(const Route& route) const {
     const Rules rules = plan_.rules;
-    const int first =
-        (rules.by_mask ? op_.context.rank : op_.context.peer) * plan_.experts_per_rank;
+    const int first = (rules.by_mask ? context_.rank : me_) * plan_.experts_per_rank;
     const int64_t expert = int64_t{rules.by_mask ? route.ordinal : route.physical_id} - first;
     const bool own = below(expert, plan_.experts_per_rank);
     return {static_cast<int16_t>(own ? expert : -1),
@@ -75,9 +74,6 @@ class TopkOutput {
 
   const Operation<Cta>& op_;
   Cta& cta_;
-  const DispatchCall& call_;
-  const Plan& plan_;
-  DispatchScratch::Fixed& fixed_;
 };
 
 }  // namespace ferry

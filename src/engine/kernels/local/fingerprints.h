@@ -51,10 +51,6 @@ class Fingerprints {
     cta_.accumulate(counters_.fingerprints[fingerprint], hash);
   }
 
-  static FERRY_DEVICE_FN Located row_of(const Region& region, int row) {
-    return {true, region.row(row), region.row_scales(row), region.scale_step};
-  }
-
   // A token that only pads the batch may hold anything.
   [[nodiscard]] FERRY_DEVICE_FN bool routed(int token) const {
     for (int slot = 0; slot < plan_.topk; ++slot) {
@@ -70,7 +66,7 @@ class Fingerprints {
         tokens.count, rows.format,
         [&](int i) {
           const int token = tokens.begin + i;
-          return !call_.routed_only || routed(token) ? row_of(rows.region, token) : Located{};
+          return !call_.routed_only || routed(token) ? locate(rows.region, token) : Located{};
         },
         [&](int i, uint32_t digest) {
           add(rows.fingerprint, tokens.begin + i, fold(fold(0, which), digest));
@@ -105,7 +101,7 @@ class Fingerprints {
         [&](int i) {
           if (i % width >= plan_.arrivals()[arrival(i)].local_slots) return Located{};
           const int row = plan_.local_slots(arrival(i))[i % width].row;
-          return row >= 0 && row < rows.region.rows ? row_of(rows.region, row) : Located{};
+          return row >= 0 && row < rows.region.rows ? locate(rows.region, row) : Located{};
         },
         [&](int i, uint32_t digest) {
           const LocalSlot local_slot = plan_.local_slots(arrival(i))[i % width];
@@ -123,7 +119,7 @@ class Fingerprints {
   const Plan& plan_;
 };
 
-template <bool kInternode, class Cta>
+template <bool kInternode, CtaBackEnd Cta>
 FERRY_DEVICE_FN void run(Cta& cta, const Context& context, const FingerprintCall& call) {
   Fingerprints<Cta>(cta, context, call).run();
 }

@@ -46,8 +46,10 @@ FERRY_DEVICE_FN void fill(Cta& cta, const RoutingTables& tables) {
     }
   });
   cta.for_each(experts, [&](int i) { tables.per_expert.at(i) = per_expert[i]; });
-  cta.for_each_on(1, ranks, [&](int i) { tables.per_rank.at(i) = per_rank[i]; });
-  cta.for_each_on(2, blocks, [&](int i) { tables.per_block.at(i) = per_block[i]; });
+  constexpr Warps kRankWarps{14};
+  cta.for_each_on(kRankWarps, ranks, [&](int i) { tables.per_rank.at(i) = per_rank[i]; });
+  constexpr Warps kBlockWarps{12};
+  cta.for_each_on(kBlockWarps, blocks, [&](int i) { tables.per_block.at(i) = per_block[i]; });
 }
 
 template <class Cta>
@@ -99,7 +101,8 @@ FERRY_DEVICE_FN void fill(Cta& cta, const PlanTables& tables) {
     }
     tables.source_ends.at(last) = total;
   });
-  cta.for_each_on(1, tables.expert_ends.rows, [&](int local) {
+  constexpr Warps kExpertEndWarps{14};
+  cta.for_each_on(kExpertEndWarps, tables.expert_ends.rows, [&](int local) {
     int64_t end = 0;
     for (int earlier = 0; earlier <= local; ++earlier) {
       const int count = tables.counts.at(earlier);
@@ -109,7 +112,8 @@ FERRY_DEVICE_FN void fill(Cta& cta, const PlanTables& tables) {
     }
     tables.expert_ends.at(local) = static_cast<int32_t>(end);
   });
-  cta.for_each_on(2, tables.totals.rows,
+  constexpr Warps kTotalWarps{12};
+  cta.for_each_on(kTotalWarps, tables.totals.rows,
                   [&](int local) { tables.totals.at<uint32_t>(local) += tables.counts.at(local); });
 }
 
@@ -178,7 +182,7 @@ FERRY_DEVICE_FN void fill(Cta& cta, const Int8Rows& rows) {
   }
 }
 
-template <bool kInternode, class Cta>
+template <bool kInternode, CtaBackEnd Cta>
 FERRY_DEVICE_FN void run(Cta& cta, const Context& /*context*/, const LocalCall& call) {
   switch (call.kind) {
     case LocalCall::kRouting:

@@ -1,20 +1,9 @@
 // How a traced launch begins and ends. trace/ledger.h has the reasons.
 #pragma once
 
-#include <atomic>
-
 #include "engine/protocol/args.h"
 
 namespace ferry {
-
-// A store that orders nothing, and wakes nobody.
-FERRY_DEVICE_FN void store_relaxed(uint64_t& word, uint64_t value) {
-#ifdef __CUDA_ARCH__
-  *static_cast<volatile uint64_t*>(&word) = value;
-#else
-  std::atomic_ref(word).store(value, std::memory_order_relaxed);
-#endif
-}
 
 // Where word i of a reading comes from. The first two come from nowhere, so any address will do.
 FERRY_DEVICE_FN const uint64_t* source_of_word(const Context& context, int i) {
@@ -54,9 +43,9 @@ FERRY_DEVICE_COLD void take_sample(const Cta cta, const Context& context) {
       value = static_cast<uint32_t>(value >> 32 * ((i - Layout::kFingerprintHalves) % 2));
     }
     const uint64_t position = first + i;
-    store_relaxed(trace.ring[position & ((uint64_t{1} << trace.ring_bits) - 1)],
-                  (value & RingWord::kValue) | (i == 0 ? RingWord::kOpens : 0) |
-                      RingWord::lap_of(position, trace.ring_bits));
+    cta.store_unordered(trace.ring[position & ((uint64_t{1} << trace.ring_bits) - 1)],
+                        (value & RingWord::kValue) | (i == 0 ? RingWord::kOpens : 0) |
+                            RingWord::lap_of(position, trace.ring_bits));
   });
   cta.for_each(1, [&](int) { trace.counters->cursor = first + trace.length; });
 }
@@ -64,7 +53,7 @@ FERRY_DEVICE_COLD void take_sample(const Cta cta, const Context& context) {
 // The CTA that ends the launch calls this.
 template <class Cta>
 FERRY_DEVICE_FN void note_end(const Cta& cta, const Context& context) {
-  cta.for_each(1, [&](int) { store_relaxed(context.trace.counters->ended, cta.now()); });
+  cta.for_each(1, [&](int) { cta.store_unordered(context.trace.counters->ended, cta.now()); });
 }
 
 }  // namespace ferry

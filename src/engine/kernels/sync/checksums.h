@@ -30,10 +30,6 @@ FERRY_DEVICE_FN void verify_checksum(const Operation<Cta>& op, uint32_t found, u
            {tag.token, tag.owner, op.context.rank, static_cast<int64_t>(op.sequence())}});
 }
 
-FERRY_DEVICE_FN Located locate(const Region& region, int row) {
-  return {true, region.row(row), region.row_scales(row), region.scale_step};
-}
-
 // Calls keep(job, checksum) for each job of a scatter that this CTA has just made of its own
 // tokens. A quantised row exists only where it was written, so that is where it is read.
 template <class Cta, class Keep>

@@ -1,7 +1,7 @@
 // The slow paths of the protocol: waiting, giving up, and finding whom to blame.
 #pragma once
 
-#include "engine/protocol/args.h"
+#include "engine/kernels/sync/net_door.h"
 
 namespace ferry {
 
@@ -52,12 +52,13 @@ struct Awaited {
 
   static constexpr int neighbour(int index) { return kMaxPeers + index; }
 
+  template <class Cta>
   static FERRY_DEVICE_FN Awaited of(const Context& context, int who) {
     if (who < kMaxPeers) {
       Control& control = context.control();
       return {context.rank_of(who), &control.halted[who], &control.halt_reason[who]};
     }
-    HaltNotice& halt_notice = context.net.proxy_memory.halt_notice(who - kMaxPeers);
+    HaltNotice& halt_notice = NetDoor<Cta>::halt_notice(context, who - kMaxPeers);
     return {context.net.map->neighbour[who - kMaxPeers], &halt_notice.halted,
             &halt_notice.halt_reason};
   }
@@ -74,7 +75,7 @@ FERRY_DEVICE_FN bool spin_until(const Cta cta, const Context& context, uint64_t&
       continue;
     }
     // Read before the epoch: a rank releases all that it ever will before it says that it halted.
-    const Awaited other = Awaited::of(context, who);
+    const Awaited other = Awaited::of<Cta>(context, who);
     const auto lost = static_cast<int64_t>(cta.acquire(context.report->lost));
     const bool halted = cta.acquire(*other.halted) >= progress.generation;
     if (cta.acquire(epoch) >= value) return true;
@@ -109,7 +110,7 @@ FERRY_DEVICE_COLD bool keep_waiting(const Cta cta, const Context& context, uint6
   const bool reached = spin_until(cta, context, epoch, value, who, tier);
   if (!timed) return reached;
   const uint64_t elapsed = cta.now() - start;
-  const int rank = Awaited::of(context, who).rank;
+  const int rank = Awaited::of<Cta>(context, who).rank;
   if (context.waited != nullptr) cta.accumulate(context.waited[rank], elapsed);
   if (context.traced()) cta.accumulate(context.trace.counters->waited[rank], elapsed);
   return reached;

@@ -17,6 +17,9 @@ template <class Cta>
 class InternodeOperation : public Operation<Cta> {
   using Base = Operation<Cta>;
 
+  static constexpr Warps kHeaderWarps{14};  // Give the peers the carried ranks' headers.
+  static constexpr Warps kCreditWarps{14};  // Send the neighbours their credit.
+
  public:
   using Base::context;
   using Base::cta;
@@ -41,11 +44,8 @@ class InternodeOperation : public Operation<Cta> {
   const NetHandle& net;
   const MapScratch map;
 
-  [[nodiscard]] FERRY_DEVICE_FN NetMailbox& net_mailbox(int neighbour) const {
-    return net.proxy_memory.net_mailbox(this->buffer(), neighbour);
-  }
-  [[nodiscard]] FERRY_DEVICE_FN std::byte* ring(std::byte* box, int neighbour) const {
-    return net.ring(box, this->buffer(), neighbour);
+  [[nodiscard]] FERRY_DEVICE_FN NetDoor<Cta> network() const {
+    return {cta, context, this->buffer()};
   }
   // The rank that a peer carries in a wave, or -1.
   [[nodiscard]] FERRY_DEVICE_FN int source(int wave, int peer) const {
@@ -59,57 +59,33 @@ class InternodeOperation : public Operation<Cta> {
     return reinterpret_cast<int32_t*>(all_headers(peer) + context.ranks);
   }
 
-  // Acquires epoch_in(hole(neighbour_of(i))) >= value for each i < n that has a neighbour.
-  template <class NeighbourOf, class EpochIn>
-  FERRY_DEVICE_FN bool wait_for(int n, NeighbourOf neighbour_of, EpochIn epoch_in, uint64_t value,
+  // Acquires signal >= value from neighbour_of(i), for each i < n for which that is not negative.
+  template <class NeighbourOf>
+  FERRY_DEVICE_FN bool wait_for(int n, NeighbourOf neighbour_of, NetSignal signal, uint64_t value,
                                 TimeoutTier tier) const {
     return this->record_ok(cta.all_of_sync(n, [&](int i) {
       const int neighbour = neighbour_of(i);
       if (neighbour < 0) return true;
-      uint64_t& epoch = epoch_in(net_mailbox(neighbour));
       const int who = neighbour == net.self() ? context.peer : Awaited::neighbour(neighbour);
-      return !this->halted() &&
-             (cta.acquire(epoch) >= value || keep_waiting(cta, context, epoch, value, who, tier));
+      return !this->halted() && network().wait(neighbour, signal, value, [&](uint64_t& epoch) {
+        return keep_waiting(cta, context, epoch, value, who, tier);
+      });
     }));
-  }
-
-  // One thread calls this. Like a release, it covers all that precedes the last barrier.
-  FERRY_DEVICE_FN void command(Message message, int neighbour, int64_t bytes,
-                               int doorbell = -1) const {
-    const uint64_t number = cta.accumulate(this->state().commands, 1) + 1;
-    ProxyCommand& command = net.proxy_memory.command(number);
-    message.buffer = static_cast<uint16_t>(this->buffer());
-    command.message = message;
-    command.bytes = bytes;
-    command.neighbour = neighbour;
-    command.doorbell = doorbell;
-    command.generation = this->generation();
-    cta.release(context.peer, command.number, number);
-    cta.wake_proxy();
-    if (context.traced() && message.kind == Message::kChunk) {
-      cta.accumulate(context.trace.counters->sent[neighbour], bytes);
-    }
   }
 
   FERRY_DEVICE_FN bool begin() const {
     const uint64_t earlier = sequence() - std::min<uint64_t>(sequence(), context.buffers);
-    return Base::begin() &&
-           wait_for_all([](NetMailbox& net_mailbox) -> uint64_t& { return net_mailbox.credit; },
-                        earlier);
+    return Base::begin() && wait_for_all({NetSignal::kCredit}, earlier);
   }
 
-  // Every CTA calls this. The manifest's `bins` counts are in place, and so is the peers' header.
+  // Every CTA calls this, once the header has been written to the peers and the first `bins` counts
+  // to the network's own_post.
   FERRY_DEVICE_FN void post(int64_t row_bytes, int bins, bool then_agrees = false) const {
     if (!Base::post(row_bytes, then_agrees) || this->failed()) return;
-    copy_header(this->inbox().header[context.peer], net_mailbox(net.self()).post.header);
+    copy_header(this->inbox().header[context.peer], network().own_post().header);
     cta.barrier();
-    cta.for_each_sync(1, [&](int) {
-      // The stream waits here, with no kernel running, for all that the network brings unasked.
-      uint64_t& silent = net.proxy_memory.doorbells().silent[context.ticket];
-      if (!then_agrees) cta.store_relaxed(context.peer, silent, sequence() << 1 | 1);
-      command({Message::kPost, 0, 0, sequence(), 0}, 0, NetPost::bytes(bins),
-              then_agrees ? -1 : context.ticket);
-    });
+    cta.for_each_sync(
+        1, [&](int) { network().put_post(sequence(), bins, /*arm_doorbell=*/!then_agrees); });
   }
 
   // Waits for no rank's receive half. `hand_over_counts` is for the CTA that hands over.
@@ -120,14 +96,11 @@ class InternodeOperation : public Operation<Cta> {
     uint64_t& own = this->inbox().relayed[context.peer];
     if (cta.all_of_sync(1, [&](int) { return cta.acquire(own) >= sequence(); })) return true;
 
-    if (!wait_for_all([](NetMailbox& net_mailbox) -> uint64_t& { return net_mailbox.posted; },
-                      sequence())) {
-      return false;
-    }
-    cta.for_each_on(1, net.waves * kHeaderWords, [&](int i) {
+    if (!wait_for_all({NetSignal::kPosted}, sequence())) return false;
+    cta.for_each_on(kHeaderWarps, net.waves * kHeaderWords, [&](int i) {
       const int wave = i / kHeaderWords;
       if (map.carried[wave] < 0) return;
-      const Header& header = net_mailbox(map.carried[wave]).post.header;
+      const Header& header = network().post_from(map.carried[wave]).header;
       const int64_t value = reinterpret_cast<const int64_t*>(&header)[i % kHeaderWords];
       const int rank = source(wave, context.peer);
       repeat(context.peers, [&](int p) {
@@ -155,15 +128,17 @@ class InternodeOperation : public Operation<Cta> {
   // Of all the peers, and of the first so many neighbours. To miss them is no fault.
   [[nodiscard]] FERRY_DEVICE_FN bool posts_come_within(uint64_t nanoseconds, int neighbours) const {
     const uint64_t until = cta.now() + nanoseconds;
-    return cta.all_of_sync(context.peers + neighbours, [&](int i) {
-      uint64_t& posted =
-          i < neighbours ? net_mailbox(i).posted : this->inbox().posted[i - neighbours];
+    const auto spin = [&](uint64_t& posted) {
       for (typename Cta::Waiter waiter(cta); cta.acquire(posted) < sequence();) {
         const uint64_t now = cta.now();
         if (now >= until) return false;
         waiter.pause(until - now);
       }
       return true;
+    };
+    return cta.all_of_sync(context.peers + neighbours, [&](int i) {
+      return i < neighbours ? network().wait(i, {NetSignal::kPosted}, sequence(), spin)
+                            : spin(this->inbox().posted[i - neighbours]);
     });
   }
 
@@ -196,7 +171,7 @@ class InternodeOperation : public Operation<Cta> {
   FERRY_DEVICE_FN void finish() const {
     Base::finish();
     if (this->failed()) return;
-    cta.for_each_on(1, 1, [&](int) { command({Message::kCredit, 0, 0, sequence(), 0}, 0, 0); });
+    cta.for_each_on(kCreditWarps, 1, [&](int) { network().give_credit(sequence()); });
   }
 
  private:
@@ -217,11 +192,8 @@ class InternodeOperation : public Operation<Cta> {
   FERRY_DEVICE_FN bool peers_alike() const {
     return this->alike(this->inbox().header, context.peers, this->headers);
   }
-  template <class EpochIn>
-  FERRY_DEVICE_FN bool wait_for_all(EpochIn epoch_in, uint64_t value) const {
-    return wait_for(
-        net.proxy_memory.neighbours, [](int i) { return i; }, epoch_in, value,
-        TimeoutTier::kDirect);
+  FERRY_DEVICE_FN bool wait_for_all(NetSignal signal, uint64_t value) const {
+    return wait_for(net.neighbours(), [](int i) { return i; }, signal, value, TimeoutTier::kDirect);
   }
 };
 

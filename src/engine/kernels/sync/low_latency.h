@@ -32,6 +32,10 @@ template <class Cta>
 class LowLatencyOperation : public Operation<Cta> {
   using Base = Operation<Cta>;
 
+  static constexpr Warps kWaitWarps{12};    // Acquire the epochs, and then compare the headers.
+  static constexpr Warps kHeaderWarps{10};  // Copy this rank's header out of the arguments.
+  static constexpr Warps kSetUpWarps{14};   // Load the sequence number, and set up the scratch.
+
  public:
   using Base::context;
   using Base::cta;
@@ -55,7 +59,7 @@ class LowLatencyOperation : public Operation<Cta> {
   }
   // Fills `headers`, and is true if they describe one operation with no fault.
   FERRY_DEVICE_FN bool agree(bool ordinary) const {
-    cta.for_each_on(2, kHeaderWords, [&](int word) {
+    cta.for_each_on(kWaitWarps, kHeaderWords, [&](int word) {
       const auto* words = reinterpret_cast<const int64_t*>(this->inbox().header) + word;
       const int64_t expected = word < Shape::kFields ? *words : 0;
       int64_t differences = 0;
@@ -77,7 +81,7 @@ class LowLatencyOperation : public Operation<Cta> {
   // A GPU's channels read a launch's arguments one at a time, so the CTA that writes the header
   // fetches it before the first wait.
   FERRY_DEVICE_FN void fetch_header(const Header& header) const {
-    cta.for_each_on(3, kHeaderWords, [&](int word) {
+    cta.for_each_on(kHeaderWarps, kHeaderWords, [&](int word) {
       reinterpret_cast<int64_t*>(this->headers)[word] =
           reinterpret_cast<const int64_t*>(&header)[word];
     });
@@ -99,14 +103,14 @@ class LowLatencyOperation : public Operation<Cta> {
   // The `first` reads the turn too.
   template <class Epochs>
   FERRY_DEVICE_FN bool wait(bool first, Epochs epochs_in, uint64_t earlier, bool ordinary) const {
-    cta.for_each_on(1, first ? context.peers : 0, [&](int p) {
+    cta.for_each_on(kSetUpWarps, first ? context.peers : 0, [&](int p) {
       const Sequence sequence = this->stored_sequence();
       this->set_up(p, sequence);
       if (p != 0) return;
       scratch.sequence = sequence;
       scratch.listed = 0;
     });
-    cta.for_each_on(2, context.buffers * context.peers, [&](int i) {
+    cta.for_each_on(kWaitWarps, context.buffers * context.peers, [&](int i) {
       const Sequence sequence = first ? this->stored_sequence() : this->sequence_;
       const bool claimed = this->has(kSend) ||
                            sequence.claim == (this->has(kReceive) ? context.claim : ~context.claim);

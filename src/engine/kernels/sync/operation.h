@@ -19,6 +19,11 @@ enum class Handover { kUntouched, kSequenceRead, kPosted, kDone };
 
 template <class Cta>
 class Operation {
+  static constexpr Warps kSetUpWarps{14};      // Set up the scratch.
+  static constexpr Warps kHeaderWarps{12};     // Write the header to every peer.
+  static constexpr Warps kProgressWarps{12};   // Update the rank's progress and its ticket.
+  static constexpr Warps kByteCountWarps{14};  // Add to the counts of bytes for each link.
+
  public:
   FERRY_DEVICE_FN Operation(Cta& cta, const Context& context, OperationScratch& scratch,
                             Header* headers, Handover handover = Handover::kUntouched)
@@ -29,7 +34,7 @@ class Operation {
     }
     sequence_ = stored_sequence();
     // The barrier of the first wait covers this.
-    cta.for_each_on(1, context.peers, [&](int p) { set_up(p, sequence_); });
+    cta.for_each_on(kSetUpWarps, context.peers, [&](int p) { set_up(p, sequence_); });
   }
 
   Cta& cta;
@@ -107,7 +112,7 @@ class Operation {
   };
   // One CTA calls this, and then `write_fault` if it has one.
   FERRY_DEVICE_FN void write_header(const Header& header, DeviceFields fields) const {
-    cta.for_each_on(2, context.peers * kHeaderWords, [&](int i) {
+    cta.for_each_on(kHeaderWarps, context.peers * kHeaderWords, [&](int i) {
       const int word = i % kHeaderWords;
       int64_t value = reinterpret_cast<const int64_t*>(&header)[word];
       if (word == Shape::kPlan) value = fields.plan;
@@ -142,7 +147,7 @@ class Operation {
       cta.store_relaxed(p, posted, sequence_.number);
       if (scratch.credit_owed) cta.store_relaxed(p, credit, sequence_.number - 1);
     });
-    cta.for_each_on(2, 1, [&](int) {
+    cta.for_each_on(kProgressWarps, 1, [&](int) {
       if (!has(kReceive))
         state().tickets[context.ticket] = {sequence_.number, sequence_.buffer, context.claim};
       state().progress.credit_owed = 0;
@@ -216,7 +221,7 @@ class Operation {
       if (!fenced_) cta.fence();
       cta.store_relaxed(p, mailbox(p).credit[context.peer], sequence_.number);
     });
-    cta.for_each_on(2, 1, [&](int) {
+    cta.for_each_on(kProgressWarps, 1, [&](int) {
       cta.accumulate(state().progress.finished, 1);
       if (!has(kSend)) state().tickets[context.ticket].claim = ~context.claim;
       if (later) state().progress.credit_owed = 1;
@@ -352,7 +357,7 @@ class Operation {
     if (ending) cta.pdl_trigger();
     const GridArrival arrival =
         cta.arrive_last(counter, [&] { return failed_ || scratch.summary.failed != 0; });
-    cta.for_each_on(1, context.peers, [&](int p) {
+    cta.for_each_on(kByteCountWarps, context.peers, [&](int p) {
       for (int direction = 0; direction < 2; ++direction) {
         int32_t& rows = scratch.moved[direction][p];
         if (rows != 0) cta.accumulate(state().link_bytes[direction][p], rows * row_bytes);

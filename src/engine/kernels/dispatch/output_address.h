@@ -1,0 +1,64 @@
+// How the ranks of a large dispatch tell each other where their outputs lie.
+//
+// An output in its rank's heap can be written by the peers directly. Its address travels after the
+// header, since a dispatch with no capacity allocates its output only once the counts are known.
+#pragma once
+
+#include "engine/kernels/dispatch/base.h"
+#include "engine/kernels/sync/operation.h"
+
+namespace ferry {
+
+template <class Cta>
+class OutputAddresses : DispatchBase {
+ public:
+  FERRY_DEVICE_FN OutputAddresses(const Operation<Cta>& op, const DispatchBase& base)
+      : DispatchBase(base), op_(op), cta_(op.cta) {}
+
+  // One CTA calls this.
+  FERRY_DEVICE_FN void post() const {
+    cta_.for_each(plan_.ranks, [&](int p) {
+      op_.mailbox(p).output_address[me_] = call_.output_address;
+      cta_.release(p, op_.mailbox(p).address_posted[me_], op_.sequence());
+    });
+  }
+
+  // Returns whether rank p takes its rows directly. Its region has no rows if not.
+  FERRY_DEVICE_FN bool read(int p) const {
+    const OutputAddress address = op_.inbox().output_address[p];
+    const bool direct = address.data.offset >= 0;
+    if (p == me_) return direct;
+    scratch_.regions[p].rows = -1;
+    if (!direct) return false;
+
+    const auto heap = op_.state().heap[p];
+    const int64_t rows = address.data.rows;
+    const int64_t capacity = op_.headers[p].capacity;
+    const auto inside = [&](int64_t offset, int64_t bytes) {
+      return offset >= 0 && offset % 16 == 0 && offset <= heap.bytes - bytes;
+    };
+    if (rows >= 0 && rows <= kMaxRows && capacity <= kMaxRows &&
+        inside(address.data.offset, rows * call_.format.bytes)) {
+      Region region = call_.output(heap.data + address.data.offset, nullptr, rows, capacity);
+      const int64_t blocks = region.block_rows > 0 ? ceil_div<int64_t>(rows, region.block_rows) : 1;
+      if (inside(address.scales_offset,
+                 call_.column_scales ? blocks * region.block_pitch : rows * region.scale_pitch)) {
+        region.scales = heap.data + address.scales_offset;
+        scratch_.regions[p] = region;
+        return true;
+      }
+    }
+    op_.blame(p, address.data.offset, heap.bytes);
+    return true;
+  }
+
+  [[nodiscard]] FERRY_DEVICE_FN bool await() const {
+    return op_.wait(op_.inbox().address_posted, op_.sequence());
+  }
+
+ private:
+  const Operation<Cta>& op_;
+  Cta& cta_;
+};
+
+}  // namespace ferry

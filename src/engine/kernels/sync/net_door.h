@@ -1,0 +1,132 @@
+// The kernels' one door to the network. No other kernel file touches the proxy's memory.
+//
+// `put_signal`, `signal`, `put_post` and `give_credit` queue a command for the proxy thread, and
+// `wait` acquires an epoch that the proxy raises when a neighbour's message has landed. Kernels
+// that drive the NIC themselves would supply a second class with these members.
+//
+// One thread calls a sending member. Like a release, it covers all the writes that the CTA made
+// before its last `complete_writes`.
+#pragma once
+
+#include "engine/protocol/args.h"
+
+namespace ferry {
+
+// One of the epochs that a neighbour raises for this rank.
+struct NetSignal {
+  enum Kind : uint8_t {
+    kPosted,   // Its header and counts have come.
+    kCredit,   // It has finished an operation, so that operation's buffer may be used again.
+    kFilled,   // Its chunk has landed in `stage` of the inbox.
+    kDrained,  // It has read this rank's chunk of `stage`, so that stage may be used again.
+  } kind;
+  int stage = 0;
+};
+
+template <class Cta>
+class NetDoor {
+ public:
+  // For the operation that uses this `buffer`.
+  FERRY_DEVICE_FN NetDoor(const Cta& cta, const Context& context, int buffer)
+      : cta_(cta), context_(context), net_(context.net), buffer_(buffer) {}
+
+  // The rings of chunks that go to a neighbour and come from it.
+  [[nodiscard]] FERRY_DEVICE_FN std::byte* outbox(int neighbour) const {
+    return net_.ring(net_.outbox, buffer_, neighbour);
+  }
+  [[nodiscard]] FERRY_DEVICE_FN std::byte* inbox(int neighbour) const {
+    return net_.ring(net_.inbox, buffer_, neighbour);
+  }
+
+  // What `put_post` will send.
+  [[nodiscard]] FERRY_DEVICE_FN NetPost& own_post() const { return mailbox(net_.self()).post; }
+  // Valid once kPosted has been acquired.
+  [[nodiscard]] FERRY_DEVICE_FN const NetPost& post_from(int neighbour) const {
+    return mailbox(neighbour).post;
+  }
+  // The size of a chunk, valid once kFilled has been acquired.
+  [[nodiscard]] FERRY_DEVICE_FN int64_t bytes_from(int neighbour, int stage) const {
+    return mailbox(neighbour).filled[stage].bytes;
+  }
+  // Where the proxy records that a neighbour has halted. It belongs to no one operation.
+  static FERRY_DEVICE_FN HaltNotice& halt_notice(const Context& context, int neighbour) {
+    return context.net.proxy_memory.halt_notice(neighbour);
+  }
+
+  // Copies `bytes` at `offset` of the outbox to the same offset of the neighbour's inbox, and then
+  // raises the neighbour's kFilled. A rank's ring to itself is one and the same memory.
+  FERRY_DEVICE_FN void put_signal(int neighbour, int stage, int64_t offset, int64_t bytes,
+                                  uint64_t epoch) const {
+    if (neighbour == net_.self()) {
+      NetMailbox::Chunk& filled = mailbox(neighbour).filled[stage];
+      filled.bytes = bytes;
+      // Pairs with `wait` for kFilled in another CTA of this rank, and publishes the chunk.
+      return cta_.release(context_.peer, filled.epoch, epoch);
+    }
+    queue({Message::kChunk, 0, static_cast<uint16_t>(stage), epoch, offset}, neighbour, bytes);
+    if (context_.traced()) cta_.accumulate(context_.trace.counters->sent[neighbour], bytes);
+  }
+  // Raises the neighbour's kDrained, with no payload.
+  FERRY_DEVICE_FN void signal(int neighbour, int stage, int64_t offset, uint64_t epoch) const {
+    if (neighbour == net_.self()) {
+      // Pairs with `wait` for kDrained in another CTA of this rank, which then overwrites the
+      // chunk.
+      return cta_.release(context_.peer, mailbox(neighbour).drained[stage], epoch);
+    }
+    queue({Message::kDrained, 0, static_cast<uint16_t>(stage), epoch, offset}, neighbour, 0);
+  }
+  // Sends `own_post`, with its first `bins` counts, to every neighbour, and raises their kPosted.
+  // With `arm_doorbell`, the stream then waits, with no kernel running, until all the neighbours'
+  // posts have come and the proxy zeroes the doorbell.
+  FERRY_DEVICE_FN void put_post(uint64_t sequence, int bins, bool arm_doorbell) const {
+    uint64_t& silent = net_.proxy_memory.doorbells().silent[context_.ticket];
+    if (arm_doorbell) cta_.store_relaxed(context_.peer, silent, sequence << 1 | 1);
+    queue({Message::kPost, 0, 0, sequence, 0}, 0, NetPost::bytes(bins),
+          arm_doorbell ? context_.ticket : -1);
+  }
+  // Raises every neighbour's kCredit.
+  FERRY_DEVICE_FN void give_credit(uint64_t sequence) const {
+    queue({Message::kCredit, 0, 0, sequence, 0}, 0, 0);
+  }
+
+  // Acquires signal >= value. If it is not there yet, the result is that of spin(its epoch), so the
+  // caller decides how long to wait and what a timeout means.
+  template <class Spin>
+  [[nodiscard]] FERRY_DEVICE_FN bool wait(int neighbour, NetSignal signal, uint64_t value,
+                                          Spin spin) const {
+    NetMailbox& from = mailbox(neighbour);
+    uint64_t& epoch = signal.kind == NetSignal::kPosted   ? from.posted
+                      : signal.kind == NetSignal::kCredit ? from.credit
+                      : signal.kind == NetSignal::kFilled ? from.filled[signal.stage].epoch
+                                                          : from.drained[signal.stage];
+    return cta_.acquire(epoch) >= value || spin(epoch);
+  }
+
+ private:
+  [[nodiscard]] FERRY_DEVICE_FN NetMailbox& mailbox(int neighbour) const {
+    return net_.proxy_memory.net_mailbox(buffer_, neighbour);
+  }
+
+  FERRY_DEVICE_FN void queue(Message message, int neighbour, int64_t bytes,
+                             int doorbell = -1) const {
+    State& state = context_.control().state;
+    const uint64_t number = cta_.accumulate(state.commands, 1) + 1;
+    ProxyCommand& command = net_.proxy_memory.command(number);
+    message.buffer = static_cast<uint16_t>(buffer_);
+    command.message = message;
+    command.bytes = bytes;
+    command.neighbour = neighbour;
+    command.doorbell = doorbell;
+    command.generation = state.progress.generation;
+    // Pairs with the acquire in Proxy::take_commands, and publishes the command and its payload.
+    cta_.release(context_.peer, command.number, number);
+    cta_.wake_proxy();
+  }
+
+  const Cta& cta_;
+  const Context& context_;
+  const NetHandle& net_;
+  int buffer_;
+};
+
+}  // namespace ferry
