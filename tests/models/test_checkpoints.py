@@ -12,8 +12,7 @@ from small_models import my_part, needs_transformers, small_model
 from support.deepep import gloo
 from support.worlds import TORCH, on_ranks
 from torch.testing import assert_close
-
-EXPERTS = 5
+from trained_states import EXPERTS, advance, training
 
 
 @contextlib.contextmanager
@@ -25,22 +24,6 @@ def first_ranks(me, size):
         return
     with ferry_ep.Communicator(group, EXPERTS, me.device, timeout=me.timeout) as ep:
         yield group, ep
-
-
-def training(ep, seed, steps, lr):
-    """Each expert's gradients are its own weights, so its history is the same at any EP size."""
-    torch.manual_seed(seed)
-    model = torch.nn.Sequential(moe.MoE(ep, 8, 4, 2), moe.MoE(ep, 8, 4, 2))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
-    for _ in range(steps):
-        advance(model, optimizer)
-    return model, optimizer
-
-
-def advance(model, optimizer):
-    for parameter in model.parameters():
-        parameter.grad = parameter.detach().clone()
-    optimizer.step()
 
 
 @pytest.mark.parametrize("saved_at", [1, 2, 4])

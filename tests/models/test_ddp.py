@@ -4,9 +4,9 @@ import ferry_ep
 import ferry_ep.torch as moe
 import pytest
 import torch
+from small_layers import alone, make_layer, tokens_of
 from support.deepep import gloo
 from support.worlds import on_ranks
-from test_moe import alone, make_layer, tokens_of
 from torch import nn
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers
 from torch.nn.parallel import DistributedDataParallel

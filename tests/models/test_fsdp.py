@@ -18,10 +18,10 @@ from jobs import (
     sharded,
     whole_state,
 )
+from lora_targets import adapted
 from small_models import needs, prompts
 from support.failures import raises
 from support.worlds import TORCH, on_ranks
-from test_trainer import adapted
 from torch.testing import assert_close
 
 pytestmark = needs("peft")

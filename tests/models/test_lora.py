@@ -7,10 +7,10 @@ import ferry_ep.torch as moe
 import pytest
 import torch
 from jobs import job, model_of
+from lora_targets import TARGETS
 from small_models import assert_near, needs, prompts
 from support.failures import raises
 from support.worlds import TORCH, on_ranks
-from test_trainer import TARGETS
 from torch.testing import assert_close
 
 pytestmark = needs("peft")

@@ -5,12 +5,12 @@ from pathlib import Path
 import ferry_ep.torch as moe
 import pytest
 import torch
+from small_layers import alone
 from small_models import my_part, needs_transformers, prompts, small_model
 from support.deepep import gloo
 from support.failures import raises
+from support.torch_groups import default_group_of_one, unregistered
 from support.worlds import on_ranks
-from test_groups import default_group_of_one, unregistered
-from test_moe import alone
 from torch import nn
 from torch.testing import assert_close
 

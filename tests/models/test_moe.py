@@ -4,6 +4,7 @@ import ferry_ep
 import ferry_ep.torch as moe
 import pytest
 import torch
+from small_layers import HIDDEN, TOPK, alone, make_layer, tokens_of
 from small_models import my_part
 from support.deepep import gloo
 from support.worlds import ONE_CUDA, TORCH, on_ranks
@@ -11,20 +12,6 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-
-HIDDEN, INNER, TOPK = 64, 32, 2
-
-
-def make_layer(ep, top_k=TOPK, **options):
-    torch.manual_seed(0)
-    shared = nn.Linear(HIDDEN, HIDDEN, device=ep.device, dtype=options.get("dtype"))
-    return moe.MoE(ep, HIDDEN, INNER, top_k, shared=shared, **options)
-
-
-def alone(me, experts, **settings):
-    """A communicator of this rank only."""
-    group = ferry_ep.thread_group(1)[0]
-    return me.communicator(experts, group=group, rank=None, world_size=None, **settings)
 
 
 def plainly(layer, x):
@@ -35,11 +22,6 @@ def plainly(layer, x):
     each = torch.einsum("tei,ehi->teh", nn.functional.silu(gate) * up, experts.down_proj)
     shares = weights.new_zeros(len(x), experts.num_experts).scatter(1, chosen, weights)
     return layer.shared(x) + torch.einsum("te,teh->th", shares.to(x.dtype), each)
-
-
-def tokens_of(rank, count, me, dtype=torch.float32):
-    generator = torch.Generator().manual_seed(100 + rank)
-    return torch.randn(count, HIDDEN, generator=generator).to(me.device, dtype).requires_grad_()
 
 
 def assert_matches(me, run, layer, counts, tolerance=1e-5):

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 from jobs import assert_same_run, job, model_of, train, trainer_of
+from lora_targets import adapted
 from small_models import FORMS, assert_near, needs, prompts, small_model
 from support.failures import raises
 from support.worlds import ONE_CUDA, on_ranks
-from test_trainer import adapted
 
 pytestmark = needs("accelerate")
 # transformers takes the GPU if there is one.

@@ -8,11 +8,11 @@ import ferry_ep.torch as moe
 import pytest
 import torch
 from jobs import job
+from small_layers import make_layer, tokens_of
 from small_models import needs
 from support.deepep import gloo
 from support.failures import assert_says, raises
 from support.worlds import TORCH, on_ranks
-from test_moe import make_layer, tokens_of
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 

@@ -7,13 +7,13 @@ from pathlib import Path
 import ferry_ep.torch as moe
 import pytest
 import torch
+from small_layers import alone
 from small_models import needs
 from support.deepep import gloo
 from support.failures import raises
 from support.worlds import TORCH, on_ranks
-from test_checkpoints import EXPERTS, advance, training
-from test_moe import alone
 from torch.testing import assert_close
+from trained_states import EXPERTS, advance, training
 
 CPU = ("cpu",)
 

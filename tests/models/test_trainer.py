@@ -17,6 +17,7 @@ from jobs import (
     trainer_of,
     whole_state,
 )
+from lora_targets import TARGETS, adapted
 from small_models import VOCABULARY, needs
 from support.failures import raises
 from support.worlds import ONE_CUDA, TORCH, on_ranks
@@ -24,20 +25,6 @@ from torch.testing import assert_close
 
 pytestmark = needs("trl")
 CPU = ("cpu",)
-EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
-TARGETS = {
-    "all-linear": {"target_modules": "all-linear"},
-    "experts": {"target_modules": [], "target_parameters": EXPERTS},
-}
-
-
-def adapted(model, targets):
-    import peft
-
-    torch.manual_seed(1)
-    return (
-        peft.get_peft_model(model, peft.LoraConfig(r=3, **TARGETS[targets])) if targets else model
-    )
 
 
 @pytest.mark.parametrize("targets", [None, *TARGETS])
