@@ -1,7 +1,8 @@
-"""Tell other libraries of Ferry as they are imported, where they look for no plug-ins themselves.
+"""Post-import hooks, which register Ferry with libraries that do not look for plug-ins themselves.
 
-Python imports this at start, by ``ferry_ep_hooks.pth``. So it imports nothing of weight, and Ferry
-itself is loaded only by a program that asks for it.
+``ferry_ep_hooks.pth`` makes Python import this package whenever it starts, so the package imports
+only ``sys``. It lies below ``ferry_ep``, and knows its plug-in only by an entry point's name. Ferry
+itself is loaded once a program asks for that plug-in.
 """
 
 import sys
@@ -13,11 +14,13 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
+_TRANSFORMERS_PLUGIN = "ferry_ep.torch.plugin:FerryEP"
+
 _waiting: "dict[str, Callable[[ModuleType], None]]" = {}
 
 
 class _Finder:
-    """Finds no module of its own. It adds a step to the loading of those that are waited for."""
+    """Lets the other finders find each awaited module, and runs its hook after it has loaded."""
 
     @staticmethod
     def find_spec(
@@ -33,13 +36,13 @@ class _Finder:
             return None
         execute = spec.loader.exec_module
 
-        def execute_and_tell(module: "ModuleType") -> None:
+        def execute_and_run_hook(module: "ModuleType") -> None:
             execute(module)
             # One loader may serve many modules.
             if module.__name__ == name:
                 _waiting[name](module)
 
-        spec.loader.exec_module = execute_and_tell
+        spec.loader.exec_module = execute_and_run_hook
         found: ModuleSpec = spec
         return found
 
@@ -52,16 +55,16 @@ def when_imported(name: str, action: "Callable[[ModuleType], None]") -> None:
         _waiting[name] = action
 
 
-def _ferry(*args: "Any") -> "Any":
-    from ferry_ep.torch.plugin import FerryEP
+def _make_plugin(*args: "Any") -> "Any":
+    import pkgutil
 
-    return FerryEP(*args)
+    return pkgutil.resolve_name(_TRANSFORMERS_PLUGIN)(*args)
 
 
-def _offer_ferry(module: "ModuleType") -> None:
+def _register_plugin(module: "ModuleType") -> None:
     if registry := getattr(module, "EPImplementationInterface", None):
-        registry.register("ferry", _ferry)
+        registry.register("ferry", _make_plugin)
 
 
 sys.meta_path.insert(0, _Finder)
-when_imported("transformers.distributed.expert_parallel", _offer_ferry)
+when_imported("transformers.distributed.expert_parallel", _register_plugin)
