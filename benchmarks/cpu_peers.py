@@ -18,8 +18,8 @@ import torch
 import torch.distributed as dist
 from ferry_ep.cli import machine
 from ferry_ep.cli.bench import routing
-from ferry_ep.cli.bench.baseline import TorchExchange
 from ferry_ep.cli.bench.models import PRESETS
+from ferry_ep.cli.bench.torch_exchange import TorchExchange
 from figures import Figures
 from mpi4py import MPI
 from torch import Tensor
@@ -126,8 +126,8 @@ def main() -> None:
 
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
-        meeting = f"file://{WORLD.bcast(folder)}/store"
-        dist.init_process_group("gloo", meeting, rank=WORLD.rank, world_size=WORLD.size)
+        rendezvous = f"file://{WORLD.bcast(folder)}/store"
+        dist.init_process_group("gloo", rendezvous, rank=WORLD.rank, world_size=WORLD.size)
         with ferry_ep.Communicator(WORLD, MODEL.experts, "cpu", num_sms=1) as ep:
             times = measure(ep, options.tokens, options.iterations)
         dist.destroy_process_group()

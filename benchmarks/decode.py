@@ -85,25 +85,25 @@ def capture(call: Callable[..., None], *args: int) -> torch.cuda.CUDAGraph:
 
 def in_turns(step: Step) -> list[float]:
     """Microseconds a rank for a round trip, then for each half, from events within one graph."""
-    marks = [torch.cuda.Event(enable_timing=True, external=True) for _ in range(len(HALVES) + 2)]
+    events = [torch.cuda.Event(enable_timing=True, external=True) for _ in range(len(HALVES) + 2)]
 
     def round_trips() -> None:
         for trip in range(TRIPS + 1):
             if trip == 1:
-                marks[0].record()
+                events[0].record()
             for index in range(len(HALVES)):
                 step.half(index)
-        marks[1].record()
-        for index, mark in enumerate(marks[2:]):
+        events[1].record()
+        for index, event in enumerate(events[2:]):
             step.half(index)
-            mark.record()
+            event.record()
 
     graph = capture(round_trips)
     runs = []
     for _ in range(REPEATS + 2):
         graph.replay()
         torch.cuda.synchronize()
-        runs.append([a.elapsed_time(b) * 1000 / RANKS for a, b in itertools.pairwise(marks)])
+        runs.append([a.elapsed_time(b) * 1000 / RANKS for a, b in itertools.pairwise(events)])
     step.check()
     trips, *halves = (statistics.median(times) for times in zip(*runs[2:], strict=True))
     return [trips / TRIPS, *halves[: 5 if step.in_heap else 4]]

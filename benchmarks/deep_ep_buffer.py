@@ -19,13 +19,13 @@ import peers
 import torch
 import torch.distributed as dist
 from ferry_ep.cli import launch, machine, mps
-from ferry_ep.cli.bench.clock import Clock
+from ferry_ep.cli.bench.timer import Timer
 from ferry_ep.cli.errors import CommandError
 from ferry_ep.cli.progress import showing_progress
 from figures import Figures
 
 if TYPE_CHECKING:
-    from ferry_ep.cli.team import Team
+    from ferry_ep.cli.rank_context import RankContext
 
 DROP_IN = Path(__file__).resolve().parents[1] / "dropin"
 TIMEOUT = 20.0
@@ -43,20 +43,20 @@ SHAPES = {
 class Batch:
     """One rank's inputs, which any rank can make again. Routing is uniform."""
 
-    def __init__(self, team: Team, shape: argparse.Namespace, rank: int) -> None:
-        generator = torch.Generator(team.device).manual_seed(rank)
+    def __init__(self, ctx: RankContext, shape: argparse.Namespace, rank: int) -> None:
+        generator = torch.Generator(ctx.device).manual_seed(rank)
 
         def uniform(columns: int) -> torch.Tensor:
-            return torch.rand(shape.tokens, columns, generator=generator, device=team.device)
+            return torch.rand(shape.tokens, columns, generator=generator, device=ctx.device)
 
         self.x = (uniform(shape.hidden) - 0.5).bfloat16()
         self.fp8 = self.x.to(torch.float8_e4m3fn)
         self.scales = uniform(-(-shape.hidden // 128))
         self.ids = uniform(shape.experts).topk(shape.topk).indices
         self.weights = uniform(shape.topk)
-        self.local = -(-shape.experts // team.size)
+        self.local = -(-shape.experts // ctx.size)
         self.owners = self.ids // self.local
-        ranks = torch.arange(team.size, device=team.device)
+        ranks = torch.arange(ctx.size, device=ctx.device)
         self.mask = (self.owners[:, :, None] == ranks).any(dim=1)
 
     def arriving_at(self, rank: int) -> list[torch.Tensor]:
@@ -81,33 +81,33 @@ def expert(rows: torch.Tensor, rank: int) -> torch.Tensor:
     return rows * (rank + 1)
 
 
-def run(team: Team, shape: argparse.Namespace) -> dict[str, Any]:
+def run(ctx: RankContext, shape: argparse.Namespace) -> dict[str, Any]:
     from deep_ep import Buffer
 
     Buffer.set_num_sms(shape.sms)
-    group, device = dist.group.WORLD, str(team.device)
-    options = {"timeout": TIMEOUT} | ({} if team.on_gpu else {"num_sms": 1})
+    group, device = dist.group.WORLD, str(ctx.device)
+    options = {"timeout": TIMEOUT} | ({} if ctx.on_gpu else {"num_sms": 1})
     if shape.heap_mib is not None:
         options["heap_bytes"] = shape.heap_mib << 20
     buffer = Buffer(group, explicitly_destroy=True, device=device, options=options)
-    pacer = ferry_ep.Communicator(
-        group, team.size, device, heap_bytes=0, num_sms=1, timeout=TIMEOUT
+    barrier_ep = ferry_ep.Communicator(
+        group, ctx.size, device, heap_bytes=0, num_sms=1, timeout=TIMEOUT
     )
-    clock, times = Clock(team, pacer), {}
+    timer, times = Timer(ctx, barrier_ep), {}
 
-    mine = Batch(team, shape, team.rank)
-    sources = [Batch(team, shape, rank).arriving_at(team.rank) for rank in range(team.size)]
+    mine = Batch(ctx, shape, ctx.rank)
+    sources = [Batch(ctx, shape, rank).arriving_at(ctx.rank) for rank in range(ctx.size)]
     rows, fp8, scales, ids, weights = map(torch.cat, zip(*sources, strict=True))
     del sources
-    output, combined = expert(rows, team.rank), mine.combined()
+    output, combined = expert(rows, ctx.rank), mine.combined()
 
     def measure(name: str, call: Callable[[], Any], pick: Callable[[Any], Any], *want: Any) -> None:
-        team.progress(name, len(times) / 6)
-        clock.time(call, shape.iterations)  # A host that runs ahead makes torch's allocator grow.
-        samples, results = clock.time(call, shape.iterations)
+        ctx.progress(name, len(times) / 6)
+        timer.time(call, shape.iterations)  # A host that runs ahead makes torch's allocator grow.
+        samples, results = timer.time(call, shape.iterations)
         buffer.runtime.check()
         right = all(torch.equal(a, b) for a, b in zip(pick(results), want, strict=True))
-        if not all(team.gather(right)):
+        if not all(ctx.all_gather(right)):
             raise CommandError(f"the result of {name} is wrong")
         times[name] = float(np.median(samples))
 
@@ -149,10 +149,10 @@ def run(team: Team, shape: argparse.Namespace) -> dict[str, Any]:
         lambda got: got[:2],
         *(combined, mine.weights),
     )
-    team.settle()
-    pacer.close()
+    ctx.barrier()
+    barrier_ep.close()
     buffer.destroy()
-    name = torch.cuda.get_device_name(team.device) if team.on_gpu else machine.cpu_name()
+    name = torch.cuda.get_device_name(ctx.device) if ctx.on_gpu else machine.cpu_name()
     return {"device": name, "times": times}
 
 

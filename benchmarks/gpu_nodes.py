@@ -23,7 +23,7 @@ from figures import Figures
 from row_counts import RowCounts
 
 if TYPE_CHECKING:
-    from ferry_ep.cli.team import Team
+    from ferry_ep.cli.rank_context import RankContext
     from ferry_ep.communicator import Layout, Reduction
 
 
@@ -64,34 +64,34 @@ def _cases(options: argparse.Namespace) -> dict[Case, dict[str, str]]:
     return cases
 
 
-def run(team: Team, job: tuple[Settings, argparse.Namespace]) -> dict[str, Any]:
+def run(ctx: RankContext, job: tuple[Settings, argparse.Namespace]) -> dict[str, Any]:
     """What each rank runs."""
     import torch
-    from ferry_ep.cli.bench import measure, yardsticks
+    from ferry_ep.cli.bench import baselines, measure
 
     settings, options = job
     # On one node, since ranks that a network lines up would not start their copies together.
-    copy = yardsticks.copy_speed(team, replace(settings, nodes=1))["gb_per_s"] * team.size / 500
+    copy = baselines.copy_speed(ctx, replace(settings, nodes=1))["gb_per_s"] * ctx.size / 500
 
     entries: list[dict[str, Any]] = []
     rows: list[figures.Row] = []
     for case, names in (cases := _cases(options)).items():
-        team.progress(", ".join(names.values()), len(entries) / len(cases))
+        ctx.progress(", ".join(names.values()), len(entries) / len(cases))
         decode = case.layout == "masked"
         iterations = options.iterations or (50 if decode else 5)
         chosen = replace(settings, decode=decode, iterations=iterations)
-        entry, _ = measure.measure(team, chosen, case, only=names)
+        entry, _ = measure.measure(ctx, chosen, case, only=names)
         entries.append(entry)
-        if team.rank != 0:
+        if ctx.rank != 0:
             continue
         counts = RowCounts.of(settings, case)
         for operation in entry["operations"]:
             if not decode:
-                row_bytes = operation["bytes"] * team.size / sum(entry["rows_by_rank"])
+                row_bytes = operation["bytes"] * ctx.size / sum(entry["rows_by_rank"])
                 moved = counts.memory_passes(operation["name"]) * row_bytes
                 operation["memory_tb_per_s"] = moved / operation["median_us"] / 1e6
             rows.append(_row(entry, operation, copy))
-    name = torch.cuda.get_device_name(team.device) if team.on_gpu else machine.cpu_name()
+    name = torch.cuda.get_device_name(ctx.device) if ctx.on_gpu else machine.cpu_name()
     return {"copy_tb_per_s": copy, "cases": entries, "rows": rows, "device": name}
 
 

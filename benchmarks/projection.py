@@ -52,18 +52,18 @@ def megabytes(call: Call, kind: str, ranks: int, nodes: int) -> dict[str, float]
     return {name: n / ranks * TOKENS / SAMPLED * call.row_bytes / 1e6 for name, n in rows.items()}
 
 
-def sm_rate(call: Call, across: bool) -> float:
+def sm_rate(call: Call, internode: bool) -> float:
     """GB/s, from the eight ranks that shared an H100 as one node or as two."""
 
     def rows_of(name: str) -> list[dict[str, Any]]:
         tables = publish.load(name)["tables"]
         return [row for row in tables["times"] if row["Layout, call"] == f"Expert, {call.name}"]
 
-    if across:
+    if internode:
         (time,) = (row["µs"] for row in rows_of("gpu_nodes") if row["SMs"] == MEASURED_SMS)
     else:
         time = rows_of("throughput")[0][f"Direct, {MEASURED_SMS} SMs"]
-    moved = megabytes(call, "uniform", 8, 2 if across else 1)["SMs"]
+    moved = megabytes(call, "uniform", 8, 2 if internode else 1)["SMs"]
     return float(moved * 1e3 / time / MEASURED_SMS)
 
 
@@ -85,7 +85,7 @@ def main() -> None:
     for ranks in (8, 16, 32, 64, 256):
         for call in CALLS:
             moved = megabytes(call, "grouped", ranks, ranks // NODE_SIZE)
-            each_sm = sm_rate(call, across=ranks > NODE_SIZE)
+            each_sm = sm_rate(call, internode=ranks > NODE_SIZE)
             rates = {"NVLink": options.nvlink, "NIC": options.nic, "SMs": options.sms * each_sm}
             times = {name: moved[name] * 1e3 / rate for name, rate in rates.items()}
             limit = max(times, key=times.__getitem__)

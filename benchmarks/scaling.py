@@ -24,7 +24,7 @@ from figures import Figures
 NODE_SIZE, TOPK, HIDDEN = 8, 8, 16
 WINDOW_BYTES = 1 << 20
 # Allowances for what UCX and the node's shared memory take. A connection is one more descriptor.
-BYTES_A_RANK, DESCRIPTORS_A_RANK = 16 << 20, 16
+BYTES_PER_RANK, DESCRIPTORS_PER_RANK = 16 << 20, 16
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,13 @@ class Cost:
     link_us: float
 
 
-def _obstacle(ranks: int) -> str | None:
+def _reason_to_skip(ranks: int) -> str | None:
     """Why this process cannot hold that many ranks, if it cannot."""
     connections = ranks // NODE_SIZE - 1
-    needed = ranks * (DESCRIPTORS_A_RANK + connections)
+    needed = ranks * (DESCRIPTORS_PER_RANK + connections)
     if needed > (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[0]):
         return f"needs about {needed} descriptors, of {limit}"
-    if (needed := ranks * BYTES_A_RANK) > (limit := machine.probe("cpu").memory_bytes):
+    if (needed := ranks * BYTES_PER_RANK) > (limit := machine.probe("cpu").memory_bytes):
         return f"needs about {needed / 1e9:.0f} GB, of {limit / 1e9:.0f}"
     return None
 
@@ -56,11 +56,11 @@ def measure(ranks: int, calls: int) -> Cost:
     ids = list(random.random((ranks, 1, experts)).argsort()[..., :TOPK].copy())
     x = list(random.random((ranks, 1, HIDDEN), np.float32))
     process_times: list[float] = []
-    together = threading.Barrier(ranks, lambda: process_times.append(time.process_time()))
+    barrier = threading.Barrier(ranks, lambda: process_times.append(time.process_time()))
 
     def work(ep: ferry_ep.Communicator) -> tuple[float, ...]:
         def totals() -> tuple[float, ...]:
-            together.wait()
+            barrier.wait()
             link = ep.network()
             assert link is not None
             return link.connections, link.messages_sent, link.bytes_sent, time.thread_time()
@@ -70,7 +70,7 @@ def measure(ranks: int, calls: int) -> Cost:
         for _ in range(calls):
             got = ep.dispatch(x[ep.rank], ids[ep.rank])
         each_call = np.subtract(totals(), before)[1:] / calls
-        together.wait()  # A rank that closes sends messages.
+        barrier.wait()  # A rank that closes sends messages.
         if not np.array_equal(got.x, reference.dispatch(x, reference.route(ids, experts, ep.rank))):
             raise SystemExit(f"rank {ep.rank}'s dispatch differs from the reference")
         return before[0], *each_call
@@ -89,7 +89,7 @@ def measure(ranks: int, calls: int) -> Cost:
             ) as ep:
                 return work(ep)
         except BaseException:
-            together.abort()
+            barrier.abort()
             raise
 
     with ThreadPoolExecutor(ranks) as threads:
@@ -108,9 +108,9 @@ def _row(ranks: int, calls: int) -> figures.Row:
     fast, exact = (
         ferry_ep.memory_needed(ranks, nodes=nodes, reduction=r) for r in ("fast", "exact")
     )
-    if obstacle := _obstacle(ranks):
-        print(f"{ranks} ranks are not run: that {obstacle}", file=sys.stderr)
-    cost = None if obstacle else measure(ranks, calls)
+    if reason := _reason_to_skip(ranks):
+        print(f"{ranks} ranks are not run: that {reason}", file=sys.stderr)
+    cost = None if reason else measure(ranks, calls)
     return {
         "Ranks": ranks,
         "Window, MB": fast.window_bytes / 1e6,

@@ -27,7 +27,7 @@ from namespaces import INTERFACE, Host
 from row_counts import RowCounts
 
 if TYPE_CHECKING:
-    from ferry_ep.cli.team import Team
+    from ferry_ep.cli.rank_context import RankContext
 
 Entry = dict[str, Any]
 
@@ -56,26 +56,26 @@ def iperf(hosts: list[Host], streams: int) -> float:
     return float(sum(totals[way]["bits_per_second"] for way in ways)) / 2 / 8
 
 
-def run(team: Team, job: tuple[Settings, list[Host]]) -> Entry:
+def run(ctx: RankContext, job: tuple[Settings, list[Host]]) -> Entry:
     """What each rank runs: everything on the shaped link, and then again with no limit."""
     settings, hosts = job
-    shaped = _measure(team, settings, "shaped", 0.0)
-    if team.rank == 0:
+    shaped = _measure(ctx, settings, "shaped", 0.0)
+    if ctx.rank == 0:
         for host in hosts:
             host.limit(None)
-    return {"shaped": shaped, "unshaped": _measure(team, settings, "unshaped", 0.6)}
+    return {"shaped": shaped, "unshaped": _measure(ctx, settings, "unshaped", 0.6)}
 
 
-def _measure(team: Team, settings: Settings, link: str, done: float) -> Entry:
-    from ferry_ep.cli.bench import measure, yardsticks
+def _measure(ctx: RankContext, settings: Settings, link: str, done: float) -> Entry:
+    from ferry_ep.cli.bench import baselines, measure
 
     fast, exact = settings.cases
-    team.progress(f"{link}: fast", done)
-    fast_entry, _ = measure.measure(team, settings, fast)
-    team.progress(f"{link}: exact", done + 0.1)
-    exact_entry, _ = measure.measure(team, settings, exact, only=("combine", "round_trip"))
-    team.progress(f"{link}: plain torch", done + 0.2)
-    baseline = yardsticks.torch_baseline(team, settings, fast, fast_entry["num_sms"])
+    ctx.progress(f"{link}: fast", done)
+    fast_entry, _ = measure.measure(ctx, settings, fast)
+    ctx.progress(f"{link}: exact", done + 0.1)
+    exact_entry, _ = measure.measure(ctx, settings, exact, only=("combine", "round_trip"))
+    ctx.progress(f"{link}: plain torch", done + 0.2)
+    baseline = baselines.torch_baseline(ctx, settings, fast, fast_entry["num_sms"])
     return {"fast": fast_entry, "exact": exact_entry, "torch": baseline}
 
 

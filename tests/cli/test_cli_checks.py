@@ -17,7 +17,7 @@ from ferry_ep.cli.machine import Machine
 torch = pytest.importorskip("torch")
 
 from ferry_ep.cli.bench import measure, rows  # noqa: E402
-from ferry_ep.cli.bench.baseline import TorchExchange  # noqa: E402
+from ferry_ep.cli.bench.torch_exchange import TorchExchange  # noqa: E402
 from ferry_ep.cli.bench.workload import Workload  # noqa: E402
 
 CPU = torch.device("cpu")
@@ -55,7 +55,7 @@ def test_one_wrong_bit_in_dispatch_is_found(part: str) -> None:
     work = workload(layouts=("rank",), dtypes=("fp8",))
     with ferry_ep.Communicator(ferry_ep.thread_group(1)[0], 8, "cpu") as ep:
         got = ep.dispatch(work.x, work.topk_idx, work.topk_weights, layout="rank", capacity=30)
-    assert work.dispatch_fault(got) is None
+    assert work.dispatch_mismatch(got) is None
     tensor = {
         "rows": got.x[0],
         "scales": got.x[1],
@@ -64,7 +64,7 @@ def test_one_wrong_bit_in_dispatch_is_found(part: str) -> None:
         "expert ids": got.topk_idx,
     }[part]
     rows.as_bits(tensor)[(-1,) * tensor.dim()] ^= 1
-    assert f"dispatch's {part}, row {len(tensor) - 1}," in str(work.dispatch_fault(got))
+    assert f"dispatch's {part}, row {len(tensor) - 1}," in str(work.dispatch_mismatch(got))
 
 
 @pytest.mark.parametrize("by_rank", [False, True])
@@ -74,14 +74,14 @@ def test_the_baseline_is_checked(monkeypatch: Any, by_rank: bool, dtype: str) ->
     work.topk_idx[::4, 1] = work.topk_idx[5] = -1
     inputs = (work.x if dtype == "fp8" else (work.x,), work.topk_idx, work.topk_weights)
     exchange = TorchExchange(None, ranks=3, experts=8, by_rank=by_rank)
-    assert exchange.fault(*inputs) is None
+    assert exchange.mismatch(*inputs) is None
     right = exchange.combine
     monkeypatch.setattr(exchange, "combine", lambda x, plan: right(x.roll(1, 0), plan))
-    assert exchange.fault(*inputs) is not None
+    assert exchange.mismatch(*inputs) is not None
 
 
 @pytest.mark.parametrize("ranks", [72, 73, 1024])
 def test_a_group_may_be_larger_than_a_node(ranks: int) -> None:
     request = settings.Request(Model("test", 128, 1024, 2), ranks=ranks, tokens=(1, 129))
     chosen = settings.resolve(request, Machine(1, 0, 1 << 40), False, 8)
-    assert [measure._is_small(chosen, case) for case in chosen.cases] == [True, False]
+    assert [measure._is_low_latency(chosen, case) for case in chosen.cases] == [True, False]

@@ -4,15 +4,15 @@ import json
 
 import numpy as np
 from ferry_ep import reference
-from ferry_ep.cli.selftest import gate
+from ferry_ep.cli.selftest import golden
 
 
 def test_the_committed_fingerprints_are_the_references():
-    assert gate.computed() == gate.committed()
+    assert golden.computed() == golden.committed()
 
 
 def test_the_fingerprints_see_each_choice_of_arithmetic(monkeypatch):
-    known = gate.committed()
+    known = golden.committed()
     rest = "expert, bfloat16 x 1304"
     sums = {
         how: known[f"{how}, {rest}"]["combine"]
@@ -21,12 +21,12 @@ def test_the_fingerprints_see_each_choice_of_arithmetic(monkeypatch):
     assert len(set(sums.values())) == 3
     assert sums["exact, 1 node"] == sums["exact, 2 nodes"]
 
-    case = gate.CASES[0]
+    case = golden.CASES[0]
     rows = np.abs(case.by_token("x", 2).astype(np.float32))
     assert ((rows > 0) & (rows < np.finfo(np.float32).tiny)).any()
     assert np.isnan(np.concatenate([case.by_row("output", rank) for rank in range(4)])).any()
     monkeypatch.setattr(reference, "DOT_LANES", 128)
-    found = gate.fingerprints([gate.digests(parts) for parts in case.expected()])
+    found = golden.fingerprints([golden.digests(parts) for parts in case.expected()])
     assert [part for part in found if found[part] != known[case.name][part]] == [
         "gradient of the weights"
     ]
@@ -51,7 +51,7 @@ def test_selftest_passes_on_every_back_end_but_one_that_is_off_by_a_bit(command)
     assert {(each["part"], each["case"][-4:]) for each in portable["differences"]} == {
         ("gradient of the weights", "x 77")
     }
-    assert portable["matched"] + 4 == sum(map(len, gate.committed().values()))
+    assert portable["matched"] + 4 == sum(map(len, golden.committed().values()))
     assert native[-1]["matched"] > portable["matched"]
     for entry in native:
         assert not entry["differences"]

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from ferry_ep import reference
-from ferry_ep.cli.stress import script
+from ferry_ep.cli.stress import workload
 from ferry_ep.cli.stress.oracle import Oracle
 from ferry_ep.cli.stress.rows import DATA, Rows
 from ferry_ep.cli.stress.settings import Settings
@@ -29,8 +29,8 @@ SETTINGS = Settings(
 ORACLE = Oracle(seed=7, job=0, rank=1, nodes=(0, 0, 1, 1), reduction="fast")
 
 
-def steps(count, rank=1, stint=0):
-    bursts = script.Script(SETTINGS, 0, stint, rank).bursts(range(count))
+def steps(count, rank=1, segment=0):
+    bursts = workload.Workload(SETTINGS, 0, segment, rank).bursts(range(count))
     return [step for burst in bursts for step in burst]
 
 
@@ -64,7 +64,7 @@ def combine():
 
 def spoil(operation, name, how):
     results = ORACLE.expected(operation)
-    assert ORACLE.fault(operation, results) is None
+    assert ORACLE.mismatch(operation, results) is None
     rows = results[name]
     if how == "stale":
         rows[1] = ORACLE.expected(replace(operation, number=operation.number - 1))[name][1]
@@ -76,7 +76,7 @@ def spoil(operation, name, how):
         rows[[1, 2]] = rows[[2, 1]]
     else:
         rows.view(f"u{rows.itemsize}")[1, -1] ^= 1
-    return ORACLE.fault(operation, results)
+    return ORACLE.mismatch(operation, results)
 
 
 FAULTS = ["stale", "other job", "other run", "swapped", "one bit"]
@@ -85,28 +85,30 @@ FAULTS = ["stale", "other job", "other run", "swapped", "one bit"]
 @pytest.mark.parametrize("how", FAULTS)
 def test_a_wrong_row_is_named_and_traced(dispatch, how):
     source, token = dispatch.routing.route.source, dispatch.routing.route.token
-    fault = spoil(dispatch, "rows", how)
-    assert fault.startswith(f"wrong rows on rank 1, seed 7, operation {dispatch.number} (dispatch")
-    assert f"row 1, from source {source[1]}, token {token[1]}:" in fault
-    assert f"{2 if how == 'swapped' else 1} of " in fault
+    mismatch = spoil(dispatch, "rows", how)
+    assert mismatch.startswith(
+        f"wrong rows on rank 1, seed 7, operation {dispatch.number} (dispatch"
+    )
+    assert f"row 1, from source {source[1]}, token {token[1]}:" in mismatch
+    assert f"{2 if how == 'swapped' else 1} of " in mismatch
     traced = {
         "stale": (0, dispatch.number - 1, source[1], token[1]),
         "other job": (1, dispatch.number, source[1], token[1]),
         "swapped": (0, dispatch.number, source[2], token[2]),
     }
     if how in traced:
-        assert fault.endswith("job {}, operation {}, source {}, token {}".format(*traced[how]))
+        assert mismatch.endswith("job {}, operation {}, source {}, token {}".format(*traced[how]))
     else:
-        assert "begins as" not in fault
+        assert "begins as" not in mismatch
 
 
 @pytest.mark.parametrize("how", FAULTS)
 def test_a_wrong_sum_is_named(combine, how):
-    fault = spoil(combine, "sums", how)
-    assert fault.startswith(f"wrong sums on rank 1, seed 7, operation {combine.number} (combine")
+    mismatch = spoil(combine, "sums", how)
+    assert mismatch.startswith(f"wrong sums on rank 1, seed 7, operation {combine.number} (combine")
     assert (
         f"token 1, the sum from sources {sorted(set(combine.routing.route.sent_to[1].tolist()))}"
-        in fault
+        in mismatch
     )
 
 
@@ -115,14 +117,14 @@ def test_every_part_of_every_result_is_checked():
     for operation in operations(60):
         right, defined = ORACLE.expected(operation), operation.routing.route.defined
         for name, values in right.items():
-            assert f"wrong {name}" in ORACLE.fault(operation, right | {name: None})
+            assert f"wrong {name}" in ORACLE.mismatch(operation, right | {name: None})
             by_route = name not in ("counts", "sums")
             if not values.size or (by_route and not defined.any()):
                 continue
             wrong = values.copy()
             last = tuple(np.argwhere(defined)[-1]) if by_route else (-1,)
             wrong.view(f"u{wrong.itemsize}")[last] ^= 1
-            assert f"wrong {name}" in ORACLE.fault(operation, right | {name: wrong})
+            assert f"wrong {name}" in ORACLE.mismatch(operation, right | {name: wrong})
             checked.add(name)
     assert checked == {"rows", "scales", "counts", "weights", "expert ids", "sums"}
 
@@ -169,11 +171,11 @@ def test_the_work_is_varied():
     assert {each.in_heap for each in drawn} == {False, True}
     assert 0 < max(step.delay for step in calls) <= 0.01
 
-    options = [script.Script(SETTINGS, 0, stint, 1).options for stint in range(6)]
+    options = [workload.Workload(SETTINGS, 0, segment, 1).options for segment in range(6)]
     assert {each["reduction"] for each in options[:2]} == {"fast", "exact"}
     change = {"send": 1, "whole": 0, "wait": -1}
-    for stint, each in enumerate(options):
-        in_flight = np.cumsum([change[step.call] for step in steps(100, stint=stint)])
+    for segment, each in enumerate(options):
+        in_flight = np.cumsum([change[step.call] for step in steps(100, segment=segment)])
         assert min(each["max_in_flight"], 2) <= in_flight.max() <= each["max_in_flight"]
 
 
@@ -184,5 +186,5 @@ def test_a_shorter_or_later_run_repeats_the_same_work():
         ]
 
     assert described(33) == described(100)
-    whole = script.stints(0)
-    assert next(script.stints(5000)) == next(each for each in whole if 5000 in each[1])
+    whole = workload.segments(0)
+    assert next(workload.segments(5000)) == next(each for each in whole if 5000 in each[1])

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from ferry_ep.cli.errors import InputError
-from ferry_ep.cli.trace.difference import whole_print
+from ferry_ep.cli.trace.difference import group_fingerprint
 from support import tracing
 from support.failures import raises
 from support.steps import Step
@@ -164,10 +164,12 @@ def test_fingerprints_follow_the_contents_on_any_path(me, case):
         return
     small, staged, other = (folder_of(me, name) for name in names)
     assert compare(small, staged, differ=False)["matched"] == 2
-    for a, b in zip(*(only_group(one).turns.values() for one in (small, other)), strict=True):
+    for a, b in zip(*(only_group(one).collectives.values() for one in (small, other)), strict=True):
         biased = a[0].kind == "combine" and "biases" in case
         differing = [
-            part for part in a[0].prints._fields if whole_print(a, part) != whole_print(b, part)
+            part
+            for part in a[0].prints._fields
+            if group_fingerprint(a, part) != group_fingerprint(b, part)
         ]
         assert differing == ["rows", *["bias"] * biased, "output"]
 

@@ -125,7 +125,9 @@ def test_a_hang_shows_while_it_lasts(me):
     ep = traced(me)
     tracing.train(me, ep, 1)
     if me.rank == 1:
-        assert eventually(lambda: len(only_group(folder_of(me)).turns.get(3, ())) == 2, me.timeout)
+        assert eventually(
+            lambda: len(only_group(folder_of(me)).collectives.get(3, ())) == 2, me.timeout
+        )
         time.sleep(0.15)
         for path in folder_of(me).iterdir():
             os.utime(path, (0, time.time() - 60))

@@ -18,7 +18,7 @@ class CommandError(Exception):
     exit_code = 1
 
 
-class EchoError(CommandError):
+class SecondaryError(CommandError):
     """A rank failed because of another."""
 
 

@@ -20,12 +20,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ferry_ep.cli.errors import LESS_MEMORY, CommandError, EchoError
+from ferry_ep.cli.errors import LESS_MEMORY, CommandError, SecondaryError
 from ferry_ep.cli.mps import Service
 from ferry_ep.cli.progress import Progress
 
 # One failure makes the other ranks fail too, and their messages may arrive first.
-_SECONDS_TO_HEAR_THE_CAUSE = 1.0
+_SECONDS_TO_AWAIT_ROOT_CAUSE = 1.0
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def run_copies(
                         f"cannot start process {index + 1} of {len(seats)}: {error}. "
                         "Check ulimit -n and -u, or run fewer ranks"
                     ) from None
-            _listen(ranks, progress)
+            _collect_outcomes(ranks, progress)
         finally:
             with _uninterrupted():
                 progress("stopping the ranks", 1.0)
@@ -139,7 +139,7 @@ def _start(seat: Seat, index: int, scratch: str, mps: Service, prefix: list[str]
     return _Rank(seat, process, ours)
 
 
-def _listen(ranks: list[_Rank], progress: Progress) -> None:
+def _collect_outcomes(ranks: list[_Rank], progress: Progress) -> None:
     failed: list[_Rank] = []
     deadline = None
     with selectors.DefaultSelector() as selector:
@@ -152,17 +152,19 @@ def _listen(ranks: list[_Rank], progress: Progress) -> None:
                     selector.unregister(key.fd)
                 if "error" in key.data.outcome:
                     failed.append(key.data)
-                    deadline = deadline or time.monotonic() + _SECONDS_TO_HEAR_THE_CAUSE
+                    deadline = deadline or time.monotonic() + _SECONDS_TO_AWAIT_ROOT_CAUSE
     if failed:
         cause = min(failed, key=lambda rank: (rank.outcome["echo"], "died" not in rank.outcome))
         job = f"job {cause.seat.job}: " if cause.seat.jobs > 1 else ""
-        raise (EchoError if cause.outcome["echo"] else CommandError)(job + cause.outcome["error"])
+        raise (SecondaryError if cause.outcome["echo"] else CommandError)(
+            job + cause.outcome["error"]
+        )
 
 
 def _receive(rank: _Rank, progress: Progress) -> None:
     data = os.read(rank.pipe, 1 << 16)
     if not data:
-        error = f"rank {rank.seat.rank} {_fate(rank.process.wait())}"
+        error = f"rank {rank.seat.rank} {_describe_exit(rank.process.wait())}"
         rank.outcome = {"error": error, "echo": False, "died": True}
         return
     *lines, rank.unread = (rank.unread + data).split(b"\n")
@@ -173,7 +175,7 @@ def _receive(rank: _Rank, progress: Progress) -> None:
             rank.outcome = message
 
 
-def _fate(status: int) -> str:
+def _describe_exit(status: int) -> str:
     if status == -signal.SIGKILL:
         return f"was killed (SIGKILL), perhaps for lack of memory. {LESS_MEMORY}"
     if status < 0:

@@ -16,7 +16,7 @@ CONTROL = "nvidia-cuda-mps-control"
 
 # A shell owns the daemon, and quits it when its input closes. That happens however this process
 # ends, SIGKILL included.
-_KEEPER = """
+_SUPERVISOR = """
 trap '' PIPE
 if "$1" -d </dev/null >/dev/null; then
     echo started
@@ -70,24 +70,24 @@ def service(start: bool) -> Iterator[Service]:
         environment[f"CUDA_MPS_{name.upper()}_DIRECTORY"] = str(scratch / name)
     # Clients share the card's connections: if each asks for many, the later ones cannot start.
     environment.pop("CUDA_DEVICE_MAX_CONNECTIONS", None)
-    keeper = subprocess.Popen(
-        ["/bin/sh", "-c", _KEEPER, "sh", control, scratch],
+    supervisor = subprocess.Popen(
+        ["/bin/sh", "-c", _SUPERVISOR, "sh", control, scratch],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         env=environment,
         start_new_session=True,
     )
-    assert keeper.stdin is not None
-    assert keeper.stdout is not None
+    assert supervisor.stdin is not None
+    assert supervisor.stdout is not None
     try:
-        if keeper.stdout.readline():
+        if supervisor.stdout.readline():
             # The daemon has applied this list, and numbers its clients' GPUs from 0.
             environment.pop("CUDA_VISIBLE_DEVICES", None)
             yield Service("private", environment)
         else:
             yield absent()
     finally:
-        keeper.stdin.close()
-        keeper.stdout.close()
-        keeper.wait()
+        supervisor.stdin.close()
+        supervisor.stdout.close()
+        supervisor.wait()

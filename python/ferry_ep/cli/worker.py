@@ -57,21 +57,21 @@ def run_here(job: Job, seat: Seat, progress: Progress) -> Any:
     """Be one of the ranks that torchrun or mpirun started."""
     try:
         with stdout_to(2):
-            return _call(job, seat, progress, threading.Event(), leave=True)
+            return _call(job, seat, progress, threading.Event(), close=True)
     except Exception as error:
         raise CommandError(describe(error, seat.rank)) from None
 
 
 def _call(
-    job: Job, seat: Seat, progress: Progress, stop: threading.Event, leave: bool = False
+    job: Job, seat: Seat, progress: Progress, stop: threading.Event, close: bool = False
 ) -> Any:
-    from ferry_ep.cli.team import Team
+    from ferry_ep.cli.rank_context import RankContext
 
-    team = Team(seat, job, progress, stop)
-    result = pkgutil.resolve_name(job.function)(team, job.argument)
-    team.settle()
-    if leave:
-        team.leave()
+    ctx = RankContext(seat, job, progress, stop)
+    result = pkgutil.resolve_name(job.function)(ctx, job.argument)
+    ctx.barrier()
+    if close:
+        ctx.close()
     return result
 
 
@@ -80,7 +80,7 @@ def _using_gpu() -> bool:
     return bool(getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)())
 
 
-def _obey_launcher(stop: threading.Event, under_mps: bool) -> None:
+def _stop_when_stdin_closes(stop: threading.Event, under_mps: bool) -> None:
     """The end of input means stop. An MPS client must first let its kernels finish."""
     os.read(0, 1)
     stop.set()
@@ -93,7 +93,7 @@ def main() -> None:
     scratch, index, pipe = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
     under_mps = sys.argv[4] == "mps"
     stop = threading.Event()
-    threading.Thread(target=_obey_launcher, args=(stop, under_mps), daemon=True).start()
+    threading.Thread(target=_stop_when_stdin_closes, args=(stop, under_mps), daemon=True).start()
     os.set_inheritable(pipe, False)
 
     def send(**message: Any) -> None:

@@ -36,7 +36,7 @@ def _idle_copies(wrapper: Any) -> Iterator[nn.Module]:
             yield from () if each is running else each.modules()
 
 
-def entrances(model: nn.Module) -> dict[Experts, nn.Module]:
+def entry_modules(model: nn.Module) -> dict[Experts, nn.Module]:
     """Each layer of experts, in the model's order, and the module by which the model calls it."""
     found: dict[Experts, nn.Module] = {}
     idle = {each for module in model.modules() for each in _idle_copies(module)}
@@ -46,7 +46,7 @@ def entrances(model: nn.Module) -> dict[Experts, nn.Module]:
     return found
 
 
-def _notice(wrapper: nn.Module, name: str, module: nn.Module | None) -> None:
+def _shard_new_adapter(wrapper: nn.Module, name: str, module: nn.Module | None) -> None:
     """A wrapper takes in its layer before it makes any adapter."""
     if name != "base_layer" or not is_adapter(wrapper):
         return
@@ -62,4 +62,4 @@ def _notice(wrapper: nn.Module, name: str, module: nn.Module | None) -> None:
         )
 
 
-nn.modules.module.register_module_module_registration_hook(_notice)
+nn.modules.module.register_module_module_registration_hook(_shard_new_adapter)

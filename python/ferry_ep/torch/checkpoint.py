@@ -19,10 +19,10 @@ from torch.optim import Optimizer
 
 from ferry_ep.errors import EnvironmentError, UsageError  # noqa: A004
 from ferry_ep.groups import meet
-from ferry_ep.torch.copies import first_unequal
 from ferry_ep.torch.initialization import compute_unsaved_buffers
 from ferry_ep.torch.meshes import Ranks, group_of
 from ferry_ep.torch.optimizers import as_shard, parameters_of
+from ferry_ep.torch.replica_checks import first_mismatch
 from ferry_ep.torch.sharded import parts_of
 from ferry_ep.torch.shards import Shard, is_dtensor, local_state
 
@@ -76,16 +76,18 @@ def _write(folder: Folder, state: dict[str, Any], model: nn.Module, among: Ranks
                 f"torch process group has {ranks}; pass a group that has them all"
             )
     # torch writes one of the chunks that have the same name and place, and drops the others.
-    places = {part.parameter.data_ptr(): part.split.held for part in parts if part.split.held}
+    held_by_address = {
+        part.parameter.data_ptr(): part.split.held for part in parts if part.split.held
+    }
     chunks = {
         f"{name}[{held.start}:{held.stop}]": value
         for name, value in local_state(state.get("model", {})).items()
         if isinstance(value, Tensor) and not is_dtensor(value)
-        if (held := places.get(value.data_ptr()))
+        if (held := held_by_address.get(value.data_ptr()))
     }
-    if unequal := first_unequal(chunks, group):
+    if mismatch := first_mismatch(chunks, group):
         raise UsageError(
-            f"save_checkpoint: {unequal}, and only one would be saved. Pipeline stages must keep "
+            f"save_checkpoint: {mismatch}, and only one would be saved. Pipeline stages must keep "
             "the whole model's parameter names"
         )
     with _reporting("save_checkpoint", folder):

@@ -34,7 +34,7 @@ def _refuse_fsdp1(_: nn.Module, name: str, model: nn.Module | None) -> None:
         )
 
 
-def _guard(ddp: nn.Module, name: str, model: nn.Module | None) -> None:
+def _exclude_experts(ddp: nn.Module, name: str, model: nn.Module | None) -> None:
     if not isinstance(ddp, DistributedDataParallel) or name != "module" or model is None:
         return
     parts = parts_of(model)
@@ -68,5 +68,5 @@ def _guard(ddp: nn.Module, name: str, model: nn.Module | None) -> None:
         )
 
 
-nn.modules.module.register_module_module_registration_hook(_guard)
+nn.modules.module.register_module_module_registration_hook(_exclude_experts)
 nn.modules.module.register_module_module_registration_hook(_refuse_fsdp1)

@@ -14,8 +14,8 @@ from ferry_ep.errors import UsageError
 from ferry_ep.frameworks.for_torch import is_capturing
 from ferry_ep.results import Dispatched
 from ferry_ep.rules import Rules
-from ferry_ep.torch.copies import sample_of, twin_of
 from ferry_ep.torch.grouped import grouped_linear
+from ferry_ep.torch.replica_checks import rank_with_same_sample, sample_of
 from ferry_ep.torch.sharded import Sharded, refuse_dtensor
 from ferry_ep.torch.shards import Split
 
@@ -58,7 +58,7 @@ class Experts(Sharded):
         for name, size in (("hidden", hidden), ("intermediate", intermediate), ("top_k", top_k)):
             if not isinstance(size, int) or size < 1:
                 raise UsageError(f"Experts: {name} is {size!r}, but must be a positive integer")
-        self._join(ep, top_k, capacity, fold_weights)
+        self._attach(ep, top_k, capacity, fold_weights)
         self.hidden, self.intermediate = hidden, intermediate
         self.activation = activation
         if device is None:
@@ -72,7 +72,9 @@ class Experts(Sharded):
         self._enrol()
         self.reset_parameters()
 
-    def _join(self, ep: Communicator, top_k: int, capacity: int | None, fold_weights: bool) -> None:
+    def _attach(
+        self, ep: Communicator, top_k: int, capacity: int | None, fold_weights: bool
+    ) -> None:
         self.ep = ep
         self.num_experts = ep.num_experts
         self.held = held_by(ep)
@@ -81,9 +83,9 @@ class Experts(Sharded):
         self._rules: Rules | None = None
         self._hidden_from_ddp = False
         self._may_be_empty = False
-        self._trusted: Tensor | None = None
+        self._accepted_sample: Tensor | None = None
         """A sample of the weights, as they last came by a way that knows them for shards."""
-        self._audited: set[bool] = set()
+        self._checked_grad_modes: set[bool] = set()
         """Whether gradients were on, for each pass that has audited the present weights."""
 
     def _splits(self) -> dict[str, Split]:
@@ -122,15 +124,15 @@ class Experts(Sharded):
         seed = int(torch.randint(1 << 62, (), device="cpu"))
         generator = torch.Generator(self.down_proj.device)
         matrices = [weight for weight in self._shards() if weight.ndim == 3]
-        for place, expert in enumerate(self.held):
+        for local, expert in enumerate(self.held):
             generator.manual_seed(seed + expert)
             for weight in matrices:
-                matrix, bound = weight[place], weight.shape[2] ** -0.5
+                matrix, bound = weight[local], weight.shape[2] ** -0.5
                 if std is None:
                     matrix.uniform_(-bound, bound, generator=generator)
                 else:
                     matrix.normal_(0, std, generator=generator)
-        self._trust()
+        self._accept_weights()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Experts:
         """Mark the memory that ``to_empty`` gives with NaN, which any way of loading replaces."""
@@ -139,7 +141,7 @@ class Experts(Sharded):
         if was_meta and self._has_values():
             for weight in self._shards():
                 weight.fill_(torch.nan)
-            self._may_be_empty, self._audited = True, set()
+            self._may_be_empty, self._checked_grad_modes = True, set()
         return self
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -148,15 +150,15 @@ class Experts(Sharded):
         self._watch()
         # An ordinary tensor of a part's shape may have been any rank's.
         if isinstance(given, Tensor) and given.shape[:1] == (self.num_experts,):
-            self._trust()
+            self._accept_weights()
         elif given is not None:
-            self._audited = set()
+            self._checked_grad_modes = set()
 
-    def _trust(self) -> None:
-        self._trusted = sample_of(self._shards()) if self._has_values() else None
-        self._audited = set()
+    def _accept_weights(self) -> None:
+        self._accepted_sample = sample_of(self._shards()) if self._has_values() else None
+        self._checked_grad_modes = set()
 
-    def _objection(self) -> str | None:
+    def _weights_problem(self) -> str | None:
         """Why these weights cannot be this rank's experts. The host waits for the answer."""
         # A fake group's job is only being sized, and needs no values.
         if self.ep.route == "alone" or not self._has_values():
@@ -173,36 +175,36 @@ class Experts(Sharded):
             )
         self._may_be_empty = False
         # Ranks may hold equal experts by design, as after upcycling a dense model.
-        trusted = self._trusted
+        accepted = self._accepted_sample
         unchanged = (
-            trusted is not None
-            and trusted.shape == sample.shape
-            and sample.allclose(trusted.to(sample.device), rtol=1e-2, atol=1e-6)
+            accepted is not None
+            and accepted.shape == sample.shape
+            and sample.allclose(accepted.to(sample.device), rtol=1e-2, atol=1e-6)
         )
         all_alike = len(self.held) > 1 and all(each[0].equal(each[1]) for each in weights)
-        twin = twin_of(self.ep, sample, suspect=not (unchanged or all_alike))
-        if twin is None:
+        other = rank_with_same_sample(self.ep, sample, suspect=not (unchanged or all_alike))
+        if other is None:
             return None
         return (
-            f"ranks {twin} and {self.ep.rank} have the same experts: something took them for "
+            f"ranks {other} and {self.ep.rank} have the same experts: something took them for "
             "replicas, and copied, averaged or gathered them. Keep "
             "ferry_ep.torch.expert_parameters(model) out of broadcasts, FSDP and ZeRO, and set "
             "them by load_checkpoint or from the whole model's state dict"
         )
 
-    def _audit(self) -> None:
+    def _check_weights(self) -> None:
         self._watch()
         if is_capturing(self.down_proj.device):
             return
-        if objection := self._objection():
-            self.ep.refuse("dispatch", objection, host_waits=self.capacity is None)
-        self._audited.add(torch.is_grad_enabled())
+        if problem := self._weights_problem():
+            self.ep.refuse("dispatch", problem, host_waits=self.capacity is None)
+        self._checked_grad_modes.add(torch.is_grad_enabled())
 
-    def _audit_around_step(self, optimizer: str) -> None:
+    def _check_weights_at_step(self, optimizer: str) -> None:
         """Before it, since compiled passes do not audit, and after it, in the next eager pass."""
-        if not is_capturing(self.down_proj.device) and (objection := self._objection()):
-            raise UsageError(f"{optimizer}.step: {objection}")
-        self._audited = set()
+        if not is_capturing(self.down_proj.device) and (problem := self._weights_problem()):
+            raise UsageError(f"{optimizer}.step: {problem}")
+        self._checked_grad_modes = set()
 
     def forward(
         self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor, bias: Tensor | None = None
@@ -216,8 +218,11 @@ class Experts(Sharded):
             bias: ``[tokens, hidden]``, such as a shared expert's output. It joins the fp32 sum.
         """
         require_default_placement("Experts", self.ep)
-        if not torch.compiler.is_compiling() and torch.is_grad_enabled() not in self._audited:
-            self._audit()
+        if (
+            not torch.compiler.is_compiling()
+            and torch.is_grad_enabled() not in self._checked_grad_modes
+        ):
+            self._check_weights()
         dtype = self._dtype()
         # Dispatch does the checking, so that one rank's bad input raises on every rank.
         got = self.ep.dispatch(

@@ -11,14 +11,14 @@ import torch
 from torch import nn
 
 from ferry_ep.errors import UsageError
-from ferry_ep.torch.adapters import entrances
+from ferry_ep.torch.adapters import entry_modules
 from ferry_ep.torch.experts import Experts
 
-_entered: WeakKeyDictionary[Experts, _Turns] = WeakKeyDictionary()
+_active: WeakKeyDictionary[Experts, _Lockstep] = WeakKeyDictionary()
 """By the first layer, which a model has in common with its wrappers."""
 
 
-class _Turns:
+class _Lockstep:
     """Ahead of each forward pass, the ranks tell each other whether they have tokens for it."""
 
     def __init__(self, layers: dict[Experts, nn.Module]) -> None:
@@ -26,7 +26,7 @@ class _Turns:
         self.first = next(iter(layers))
         self.running: nn.Module | None = None
         """The outermost module whose pass is under way."""
-        self.due: Iterator[Experts] | None = None
+        self.expected: Iterator[Experts] | None = None
         """The layers that ranks with no tokens will run next in this pass, if there are such."""
         self.dtype: torch.dtype | None = None
         """Of this rank's latest pass. accelerate turns autocast on within the model's forward."""
@@ -38,7 +38,7 @@ class _Turns:
         return len(ep.dispatch(everyone, everyone, num_experts=ep.world_size).x)
 
     @contextmanager
-    def taken_by(self, model: nn.Module) -> Iterator[None]:
+    def hooked_on(self, model: nn.Module) -> Iterator[None]:
         # generate compiles the model's call, hooks and all, when the cache is static.
         eagerly: Any = torch.compiler.disable
         with (
@@ -52,15 +52,15 @@ class _Turns:
             return
         self.running = model
         served = self.busy_ranks(True) < self.first.ep.world_size
-        self.due = iter(self.layers) if served else None
+        self.expected = iter(self.layers) if served else None
 
     def enter(self, layer: Any, *_: object) -> None:
         """Out of order, another layer's experts would answer these tokens."""
         if torch.compiler.is_compiling():
-            self.due = None
+            self.expected = None
             return
         self.dtype = layer._dtype()
-        if self.due is not None and layer is not next(self.due, layer):
+        if self.expected is not None and layer is not next(self.expected, layer):
             reason = (
                 "under uneven_steps, each call must pass once through every Experts layer, in the "
                 "order of model.modules(), since ranks with no tokens run them so"
@@ -72,13 +72,13 @@ class _Turns:
             self.running = None
 
     def serve(self) -> None:
-        self.due = None
+        self.expected = None
         dtype, weight = self.dtype or self.first._dtype(), self.first.down_proj
         with torch.autocast(weight.device.type, dtype, enabled=dtype != weight.dtype):
             while self.busy_ranks(False):
-                for layer, entrance in self.layers.items():
+                for layer, entry in self.layers.items():
                     # By way of any adapters, which the other ranks' tokens must meet too.
-                    entrance.forward(*layer._no_tokens())
+                    entry.forward(*layer._no_tokens())
 
 
 def _under_fsdp(model: nn.Module) -> bool:
@@ -101,7 +101,7 @@ def uneven_steps(model: nn.Module) -> Iterator[None]:
     others, and nothing else of the model, until all have. Each call must pass once through every
     ``Experts`` layer, in the order of ``model.modules()``.
     """
-    layers = entrances(model)
+    layers = entry_modules(model)
     if not layers:
         raise UsageError(
             f"uneven_steps: {type(model).__name__} has no sharded experts; call shard_experts first"
@@ -111,22 +111,22 @@ def uneven_steps(model: nn.Module) -> Iterator[None]:
             "uneven_steps: under FSDP every rank must run every pass, to gather the dense weights. "
             "generate does that by itself"
         )
-    if turns := _entered.get(next(iter(layers))):
-        with turns.taken_by(model):
+    if lockstep := _active.get(next(iter(layers))):
+        with lockstep.hooked_on(model):
             yield
         return
-    turns = _entered[next(iter(layers))] = _Turns(layers)
+    lockstep = _active[next(iter(layers))] = _Lockstep(layers)
     try:
-        with torch.no_grad(), turns.taken_by(model), ExitStack() as hooks:
+        with torch.no_grad(), lockstep.hooked_on(model), ExitStack() as hooks:
             for layer in layers:
-                hooks.enter_context(layer.register_forward_pre_hook(turns.enter))
+                hooks.enter_context(layer.register_forward_pre_hook(lockstep.enter))
             try:
                 yield
             except Exception:
                 # One rank's bad request need not fail the others', if it is still in step.
-                if turns.running is None:
-                    turns.serve()
+                if lockstep.running is None:
+                    lockstep.serve()
                 raise
-            turns.serve()
+            lockstep.serve()
     finally:
-        del _entered[turns.first]
+        del _active[lockstep.first]

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from ferry_ep.errors import UsageError
 from ferry_ep.frameworks.for_torch import is_capturing
-from ferry_ep.torch.copies import first_unequal
-from ferry_ep.torch.marks import history_of
+from ferry_ep.torch.gradient_tracking import history_of
 from ferry_ep.torch.meshes import Ranks, group_of, replicas_of
+from ferry_ep.torch.replica_checks import first_mismatch
 from ferry_ep.torch.sharded import Part, parts_of
 from ferry_ep.torch.shards import is_dtensor
 
@@ -206,26 +206,26 @@ def _is_due(model: nn.Module) -> bool:
 def _require_copies(
     model: nn.Module, weights: dict[str, nn.Parameter], group: dist.ProcessGroup | None, ours: bool
 ) -> None:
-    unequal = first_unequal(weights, group)
-    if unequal and _calls[model] > 1:
+    mismatch = first_mismatch(weights, group)
+    if mismatch and _calls[model] > 1:
         raise UsageError(
-            f"reduce_gradients: {unequal}, though they started alike, so the ranks have taken "
+            f"reduce_gradients: {mismatch}, though they started alike, so the ranks have taken "
             "different steps. Clip with ferry_ep.torch.clip_grad_norm_, and step alike on all"
         )
-    if unequal and ours:
+    if mismatch and ours:
         del _calls[model]
         raise UsageError(
-            f"reduce_gradients: {unequal}. Start every rank from the same seed or checkpoint, and "
+            f"reduce_gradients: {mismatch}. Start every rank from the same seed or checkpoint, and "
             "pass the ranks that hold these layers as group"
         )
-    if unequal:  # Whatever reduces them has sharded them in a way of its own.
+    if mismatch:  # Whatever reduces them has sharded them in a way of its own.
         _calls[model] = math.inf
 
 
 def _require_replicas(weights: dict[str, nn.Parameter], replicas: dist.ProcessGroup | None) -> None:
-    if unequal := first_unequal(weights, replicas):
+    if mismatch := first_mismatch(weights, replicas):
         raise UsageError(
-            f"reduce_gradients: in replicas, {unequal}. Start every rank from the same seed or "
+            f"reduce_gradients: in replicas, {mismatch}. Start every rank from the same seed or "
             "checkpoint, and pass the ranks that hold the same experts"
         )
 

@@ -33,11 +33,11 @@ def group_of(operation: str, ranks: Ranks) -> tuple[dist.ProcessGroup | None, in
 def replicas_of(ep: Communicator) -> dist.ProcessGroup:
     """The ranks of torch's default group with this one's experts. All of them must call it."""
     if ep not in _replicas:
-        places = [0] * dist.get_world_size()
-        dist.all_gather_object(places, ep.rank)
+        ep_ranks = [0] * dist.get_world_size()
+        dist.all_gather_object(ep_ranks, ep.rank)
         alike = [
-            [rank for rank, place in enumerate(places) if place == wanted]
-            for wanted in sorted(set(places))
+            [rank for rank, ep_rank in enumerate(ep_ranks) if ep_rank == wanted]
+            for wanted in sorted(set(ep_ranks))
         ]
         _replicas[ep], _ = dist.new_subgroups_by_enumeration(alike)  # type: ignore[no-untyped-call]
     return _replicas[ep]

@@ -19,26 +19,26 @@ from torch.distributed._composable_state import _module_state_mapping as under_f
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from ferry_ep.errors import UsageError
-from ferry_ep.torch.copies import first_unequal, sample_of, twin_of
 from ferry_ep.torch.ddp import wrappers as under_ddp
 from ferry_ep.torch.experts import Experts
-from ferry_ep.torch.marks import Gradient, unmark
+from ferry_ep.torch.gradient_tracking import Gradient, untrack
+from ferry_ep.torch.replica_checks import first_mismatch, rank_with_same_sample, sample_of
 from ferry_ep.torch.sharded import Part, all_parts
 from ferry_ep.torch.shards import Shard, Split, own_part
 
 
 @dataclass
-class _Known:
+class _OptimizerInfo:
     parameters: int
     """How many the optimizer had. It may be given more."""
     parts: dict[int, Part]
     """By their numbers in its state dict."""
     early: bool
     """It has not yet stepped, so its model may still come to be sharded."""
-    audited: bool = False
+    checked: bool = False
 
 
-_known: WeakKeyDictionary[Optimizer, _Known] = WeakKeyDictionary()
+_infos: WeakKeyDictionary[Optimizer, _OptimizerInfo] = WeakKeyDictionary()
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -46,49 +46,49 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [each for group in optimizer.param_groups for each in group["params"]]
 
 
-def _look_at(optimizer: Optimizer, *, stepping: bool) -> _Known:
+def _info_of(optimizer: Optimizer, *, stepping: bool) -> _OptimizerInfo:
     count = sum(len(group["params"]) for group in optimizer.param_groups)
-    known = _known.get(optimizer)
-    if known is None or known.parameters != count or known.early:
+    info = _infos.get(optimizer)
+    if info is None or info.parameters != count or info.early:
         every = all_parts()
         parts = {
             number: part
             for number, parameter in enumerate(parameters_of(optimizer))
             if (part := every.get(parameter)) and part.holder.ep.world_size > 1
         }
-        known = _known[optimizer] = _Known(count, parts, early=not stepping)
-    return known
+        info = _infos[optimizer] = _OptimizerInfo(count, parts, early=not stepping)
+    return info
 
 
 @_disable_dynamo
 def _before_step(optimizer: Optimizer, args: Any, options: dict[str, Any]) -> Any:
-    known = _look_at(optimizer, stepping=True)
-    if not known.parts:
+    info = _info_of(optimizer, stepping=True)
+    if not info.parts:
         return None
     closure = args[1] if len(args) > 1 else options.get("closure")
     if not callable(closure):
-        return _settle(optimizer, known)
+        return _prepare_step(optimizer, info)
 
-    def close_and_settle() -> Any:
+    def closure_then_prepare() -> Any:
         """Backward runs in it, as under Lightning."""
         loss = closure()
-        _settle(optimizer, known)
+        _prepare_step(optimizer, info)
         return loss
 
     if len(args) > 1:
-        return (optimizer, close_and_settle, *args[2:]), options
-    return args, options | {"closure": close_and_settle}
+        return (optimizer, closure_then_prepare, *args[2:]), options
+    return args, options | {"closure": closure_then_prepare}
 
 
-def _settle(optimizer: Optimizer, known: _Known) -> None:
+def _prepare_step(optimizer: Optimizer, info: _OptimizerInfo) -> None:
     """Audit the first step, and leave the optimizer nothing but ordinary tensors."""
-    if not known.audited:
+    if not info.checked:
         # torch.distributed.checkpoint makes an optimizer's state by a step on zeros of its own.
-        if trained := [p for p in known.parts.values() if isinstance(p.parameter.grad, Gradient)]:
-            _audit(optimizer, trained)
-        known.audited = bool(trained)
-    for parameter, split, _holder in known.parts.values():
-        unmark(parameter.grad)
+        if trained := [p for p in info.parts.values() if isinstance(p.parameter.grad, Gradient)]:
+            _check_gradients(optimizer, trained)
+        info.checked = bool(trained)
+    for parameter, split, _holder in info.parts.values():
+        untrack(parameter.grad)
         state = optimizer.state.get(parameter, {})
         for key, value in state.items():
             if (
@@ -98,10 +98,10 @@ def _settle(optimizer: Optimizer, known: _Known) -> None:
                 state[key] = own.clone(memory_format=torch.contiguous_format)
 
 
-def _audit(optimizer: Optimizer, trained: list[Part]) -> None:
+def _check_gradients(optimizer: Optimizer, trained: list[Part]) -> None:
     kind = type(optimizer).__name__
     group = getattr(optimizer, "process_group", None)
-    if isinstance(group, dist.ProcessGroup) and first_unequal({"": trained[0].parameter}, group):
+    if isinstance(group, dist.ProcessGroup) and first_mismatch({"": trained[0].parameter}, group):
         raise UsageError(
             f"{kind}: it would copy one rank's experts over the others'. Give it "
             "ferry_ep.torch.dense_parameters(model), and another optimizer expert_parameters(model)"
@@ -123,15 +123,15 @@ def _audit(optimizer: Optimizer, trained: list[Part]) -> None:
                 f"still sums over {holder.ep.world_size} ranks. Call "
                 "ferry_ep.torch.reduce_gradients(model, dense=False) before each step"
             )
-        if (twin := twin_of(holder.ep, sample_of([gradient]))) is not None:
+        if (other := rank_with_same_sample(holder.ep, sample_of([gradient]))) is not None:
             raise UsageError(
-                f"{kind}.step: the experts' gradients equal those of rank {twin}, which has other "
+                f"{kind}.step: the experts' gradients equal those of rank {other}, which has other "
                 "experts, so something has reduced them as if they were replicas. Reduce only "
                 "ferry_ep.torch.dense_parameters(model), or leave it all to reduce_gradients(model)"
             )
     for layer in {part.holder for part in trained}:
         if isinstance(layer, Experts):
-            layer._audit_around_step(kind)
+            layer._check_weights_at_step(kind)
 
 
 def as_shard(value: Any, split: Split) -> Any:
@@ -147,7 +147,7 @@ _usual_state_dict = Optimizer.state_dict
 def _state_dict(optimizer: Optimizer) -> dict[str, Any]:
     """torch has no global hook for this, and one that has only been loaded has never stepped."""
     packed: dict[str, Any] = _usual_state_dict(optimizer)
-    for number, part in _look_at(optimizer, stepping=False).parts.items():
+    for number, part in _info_of(optimizer, stepping=False).parts.items():
         if entries := packed.get("state", {}).get(number):
             # The inner dict is the optimizer's own.
             packed["state"][number] = {k: as_shard(v, part.split) for k, v in entries.items()}

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from ferry_ep.communicator import Communicator
 from ferry_ep.errors import EnvironmentError, UsageError  # noqa: A004
 from ferry_ep.torch.experts import held_by
-from ferry_ep.torch.sharding import connect, convert, find_experts, shed_experts
+from ferry_ep.torch.sharding import connect, convert, drop_remote_experts, find_experts
 from ferry_ep.torch.weight_files import Checkpoint
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
@@ -66,13 +66,13 @@ def from_pretrained(
         model_class = getattr(transformers, f"AutoModelFor{kind}")
     checkpoint = Checkpoint(name, vars(config).pop("quantization_config", None), **hub)
     with torch.device("meta"):
-        outline = getattr(model_class, "from_config", model_class)(config)
+        meta_model = getattr(model_class, "from_config", model_class)(config)
     if device is None and not isinstance(group, Communicator | DeviceMesh):
         device = "cuda"
-    ep = connect(find_experts(outline), group, device, settings)
+    ep = connect(find_experts(meta_model), group, device, settings)
 
     dtype = config.dtype if dtype in (None, "auto") else dtype
-    model, originals = read_share(checkpoint, outline, ep, dtype, attn_implementation)
+    model, originals = load_local_weights(checkpoint, meta_model, ep, dtype, attn_implementation)
     model.name_or_path = model.config.name_or_path = os.fspath(name)
     with suppress(OSError):  # A checkpoint need not have one.
         model.generation_config = transformers.GenerationConfig.from_pretrained(checkpoint.folder)
@@ -92,9 +92,9 @@ def _override(config: Any, values: dict[str, Any]) -> None:
             setattr(holder, key, value)
 
 
-def read_share(
+def load_local_weights(
     checkpoint: Checkpoint,
-    outline: Any,
+    meta_model: Any,
     ep: Communicator,
     dtype: torch.dtype | str | None,
     attn_implementation: str | None = None,
@@ -104,7 +104,7 @@ def read_share(
 
     Its tensors have the shapes and dtypes of those in ``like``, if that is given.
     """
-    whole = type(outline)
+    whole = type(meta_model)
     originals: dict[str, Any] = {}
 
     # transformers knows each architecture's names on disk and how to fuse them. So it does the
@@ -112,7 +112,7 @@ def read_share(
     def construct(model: Any, *args: Any, **options: Any) -> None:
         whole.__init__(model, *args, **options)
         originals.update(find_experts(model))
-        shed_experts(originals, ep)
+        drop_remote_experts(originals, ep)
         wanted = like.state_dict(keep_vars=True) if like is not None else {}
         for name, tensor in model.state_dict(keep_vars=True).items():
             if name in wanted:
@@ -123,8 +123,8 @@ def read_share(
     sharded: Any = type(whole.__name__, (whole,), members)
     model, report = sharded.from_pretrained(
         None,
-        config=checkpoint.config_for(outline),
-        state_dict=checkpoint.share(outline, held_by(ep), ep.num_experts),
+        config=checkpoint.config_for(meta_model),
+        state_dict=checkpoint.local_tensors(meta_model, held_by(ep), ep.num_experts),
         dtype=dtype or (torch.bfloat16 if checkpoint.method else None),
         attn_implementation=attn_implementation,
         output_loading_info=True,

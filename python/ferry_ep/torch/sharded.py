@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import is_fake
 
 from ferry_ep.communicator import Communicator
 from ferry_ep.errors import UsageError
-from ferry_ep.torch.marks import mark_accumulated
+from ferry_ep.torch.gradient_tracking import track_accumulation
 from ferry_ep.torch.shards import Shard, Split, is_dtensor, own_part
 
 _live: WeakSet[Sharded] = WeakSet()
@@ -36,7 +36,7 @@ class Sharded(nn.Module):
 
     def _enrol(self) -> None:
         """Call once, when ``_splits`` is ready."""
-        self._register_state_dict_hook(_mark_state)  # type: ignore[no-untyped-call]
+        self._register_state_dict_hook(_wrap_in_shards)  # type: ignore[no-untyped-call]
         self._watch()
 
     def _watch(self) -> None:
@@ -48,12 +48,12 @@ class Sharded(nn.Module):
         for name in self._splits():
             parameter = self._part(name)
             hooks = (parameter._post_accumulate_grad_hooks or {}).values()
-            hooked = any(getattr(hook, "func", None) is mark_accumulated for hook in hooks)
+            hooked = any(getattr(hook, "func", None) is track_accumulation for hook in hooks)
             trainable = isinstance(parameter, nn.Parameter) and parameter.is_floating_point()
             if trainable and not (hooked or is_fake(parameter) or parameter.is_inference()):
                 trained = parameter.requires_grad
                 parameter.requires_grad_().register_post_accumulate_grad_hook(
-                    functools.partial(mark_accumulated, self.ep)
+                    functools.partial(track_accumulation, self.ep)
                 )
                 parameter.requires_grad_(trained)
 
@@ -74,7 +74,7 @@ class Sharded(nn.Module):
         super()._load_from_state_dict(state, prefix, *rest)
 
 
-def _mark_state(module: Sharded, state: dict[str, Any], prefix: str, _: object) -> None:
+def _wrap_in_shards(module: Sharded, state: dict[str, Any], prefix: str, _: object) -> None:
     for name, split in module._splits().items():
         value = state[prefix + name]
         # keep_vars asks for the parameters themselves.

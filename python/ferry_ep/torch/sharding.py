@@ -12,9 +12,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ferry_ep.communicator import Communicator
 from ferry_ep.errors import UsageError
-from ferry_ep.torch import forms
+from ferry_ep.torch import transformers_experts
 from ferry_ep.torch.adapters import unwrap
-from ferry_ep.torch.copies import first_unequal
 from ferry_ep.torch.ddp import hide_experts_from_ddp
 from ferry_ep.torch.experts import expert_layers, held_by
 from ferry_ep.torch.generation import generate
@@ -23,6 +22,7 @@ from ferry_ep.torch.initialization import (
     let_init_weights_draw_experts,
     transformers_models,
 )
+from ferry_ep.torch.replica_checks import first_mismatch
 from ferry_ep.torch.sharded import keep_part
 from ferry_ep.torch.shards import Split, is_dtensor
 
@@ -65,7 +65,7 @@ def shard_experts(
         if ep is not group:
             ep.close()
         raise
-    shed_experts(originals, ep)
+    drop_remote_experts(originals, ep)
     convert(model, originals, ep, capacity, fold_weights)
     return ep
 
@@ -85,8 +85,8 @@ def find_experts(model: nn.Module) -> dict[str, Any]:
     if not found:
         raise UsageError(f"shard_experts: {kind} has no module named experts. {_SUPPORTED}")
     for name, module in found.items():
-        if obstacle := forms.obstacle(module, _block_of(model, name)):
-            raise UsageError(f"shard_experts: {name} of {kind} {obstacle}. {_SUPPORTED}")
+        if reason := transformers_experts.why_unsupported(module, _block_of(model, name)):
+            raise UsageError(f"shard_experts: {name} of {kind} {reason}. {_SUPPORTED}")
     sizes = {len(module.down_proj) for module in found.values()}
     if len(sizes) > 1:
         raise UsageError(
@@ -114,9 +114,9 @@ def _require_fit(model: nn.Module, originals: dict[str, Any], ep: Communicator) 
         if not (parameter.is_meta or is_dtensor(parameter))
     }
     store = PrefixStore(f"ferry/models/{ep.info.identity:x}", ep._store)
-    if unequal := first_unequal(weights, store, ep.rank, ep.world_size):
+    if mismatch := first_mismatch(weights, store, ep.rank, ep.world_size):
         raise UsageError(
-            f"shard_experts: {unequal}. Make the model from the same seed or checkpoint on every "
+            f"shard_experts: {mismatch}. Make the model from the same seed or checkpoint on every "
             "rank, and seed the ranks apart only after that"
         )
 
@@ -162,11 +162,13 @@ def _require_settings(ep: Communicator, device: Any, settings: dict[str, Any]) -
             )
 
 
-def shed_experts(originals: dict[str, Any], ep: Communicator) -> None:
+def drop_remote_experts(originals: dict[str, Any], ep: Communicator) -> None:
     """Let go of the other ranks' experts."""
     split = Split(held_by(ep), ep.num_experts)
     # Each only once, though layers may have them tied.
-    for parameter in {p for module in originals.values() for p in forms.by_expert(module).values()}:
+    for parameter in {
+        p for module in originals.values() for p in transformers_experts.by_expert(module).values()
+    }:
         keep_part(parameter, split)
 
 
@@ -181,7 +183,7 @@ def convert(
     stds = initializer_ranges(model, originals.values())
     for name, module in originals.items():
         block = _block_of(model, name)
-        forms.convert(module, block, ep, capacity, fold_weights, stds[module])
+        transformers_experts.convert(module, block, ep, capacity, fold_weights, stds[module])
         for adapter in unwrap(block.experts)[1]:
             from ferry_ep.torch.lora import adopt
 

@@ -24,7 +24,7 @@ from ferry_ep.torch.ddp import hide_experts_from_ddp
 from ferry_ep.torch.experts import held_by
 from ferry_ep.torch.gathering import gather_state_dict
 from ferry_ep.torch.mixins import mix_in
-from ferry_ep.torch.pretrained import read_share
+from ferry_ep.torch.pretrained import load_local_weights
 from ferry_ep.torch.sharded import parts_of
 from ferry_ep.torch.shards import is_dtensor, local_state
 from ferry_ep.torch.weight_files import Checkpoint, has_weights
@@ -35,7 +35,7 @@ _SCHEDULER = "scheduler.pt"
 _WHOLE_TENSOR_OPTIMIZERS = ("adafactor", "apollo", "galore", "lomo", "muon", "stable_adamw")
 
 
-class _ForShards:
+class _ShardedTrainer:
     def create_accelerator_and_postprocess(self: Any) -> None:
         """A search of hyperparameters makes one for each trial."""
         super().create_accelerator_and_postprocess()  # type: ignore[misc]
@@ -115,19 +115,19 @@ def _load_weights(model: Any, folder: str) -> bool:
     # Making a model draws from the generator, which a resumed run must find as it was.
     with torch.random.fork_rng(devices=[]):
         with torch.device("meta"):
-            outline = type(model)(model.config)
-        saved, _ = read_share(files, outline, ep, model.dtype, like=model)
+            meta_model = type(model)(model.config)
+        saved, _ = load_local_weights(files, meta_model, ep, model.dtype, like=model)
     state = saved.state_dict()
     # What the program has added to the model is not in its config.
     if added := model.state_dict().keys() - state.keys():
-        share = files.share(outline, held_by(ep), ep.num_experts)
-        state |= {name: share[name] for name in added & share.keys()}
+        tensors = files.local_tensors(meta_model, held_by(ep), ep.num_experts)
+        state |= {name: tensors[name] for name in added & tensors.keys()}
     model.load_state_dict(state)
     return True
 
 
 def _refusal(trainer: Any) -> str | None:
-    replaced = [name for name, value in vars(_ForShards).items() if callable(value)]
+    replaced = [name for name, value in vars(_ShardedTrainer).items() if callable(value)]
     if missing := [name for name in replaced if not hasattr(trainer, name)]:
         return f"Ferry cannot adapt a version that has no {missing[0]}. It is tested with 5.27"
     sharding = trainer.is_deepspeed_enabled or trainer.args.fsdp or trainer.is_fsdp_enabled
@@ -165,7 +165,7 @@ def _adopt(trainer: Any) -> None:
         return
     if refusal := _refusal(trainer):
         raise UsageError(f"Trainer: {refusal}")
-    mix_in(_ForShards, trainer)
+    mix_in(_ShardedTrainer, trainer)
     trainer.accelerator.clip_grad_norm_ = functools.partial(_clip, trainer)
 
 

@@ -52,20 +52,20 @@ class Checkpoint:
             if not (self.folder / file).is_file():
                 raise UsageError(f"from_pretrained: {name} has no {file}")
 
-    def config_for(self, outline: Any) -> Any:
+    def config_for(self, meta_model: Any) -> Any:
         """transformers unpacks MXFP4. Its FP8 refuses or misreads a matrix with a partial block."""
-        config = copy.deepcopy(outline.config)
+        config = copy.deepcopy(meta_model.config)
         if self.method == "mxfp4":
             config.quantization_config = self.quantization | {"dequantize": True}
         return config
 
-    def share(self, outline: Any, held: range, experts: int) -> dict[str, Any]:
+    def local_tensors(self, meta_model: Any, held: range, experts: int) -> dict[str, Any]:
         """As if it had only these experts. Its tensors map the files, and are not yet read."""
         from safetensors import safe_open
         from transformers import core_model_loading as loading
         from transformers.conversion_mapping import get_model_conversion_mapping
 
-        mapping = get_model_conversion_mapping(outline)
+        mapping = get_model_conversion_mapping(meta_model)
         renamings = [each for each in mapping if isinstance(each, loading.WeightRenaming)]
         converters = [each for each in mapping if isinstance(each, loading.WeightConverter)]
 
@@ -74,7 +74,7 @@ class Checkpoint:
                 return False
             return ".experts." in loading.rename_source_key(key, renamings, converters)[0]
 
-        share = {}
+        tensors = {}
         for name in self.files:
             with safe_open(self.folder / name, "pt") as file:
                 for key in file.keys():  # noqa: SIM118 - it is no dict
@@ -82,28 +82,30 @@ class Checkpoint:
                         # ERNIE numbers its experts for images on from those for text.
                         kind, expert = divmod(int(one["id"]), experts)
                         if expert in held:
-                            place = kind * len(held) + held.index(expert)
-                            share[f"{one['layer']}.{place}.{one['matrix']}"] = file.get_tensor(key)
+                            index = kind * len(held) + held.index(expert)
+                            tensors[f"{one['layer']}.{index}.{one['matrix']}"] = file.get_tensor(
+                                key
+                            )
                     elif is_stacked(key, tensor := file.get_tensor(key)):
-                        share[key] = tensor[held.start : held.stop]
+                        tensors[key] = tensor[held.start : held.stop]
                     else:
-                        share[key] = tensor
-        return self._scaled(share) if self.method in _FP8_METHODS else share
+                        tensors[key] = tensor
+        return self._scaled(tensors) if self.method in _FP8_METHODS else tensors
 
-    def _scaled(self, share: dict[str, Any]) -> dict[str, Any]:
+    def _scaled(self, tensors: dict[str, Any]) -> dict[str, Any]:
         """Put each FP8 weight together with its scales."""
         groups = self.quantization.get("config_groups", {}).values()
         blocks = [(group.get("weights") or {}).get("block_structure") for group in groups]
         block = self.quantization.get("weight_block_size") or next(filter(None, blocks), None)
-        for key in list(share):
+        for key in list(tensors):
             stem = key.removesuffix(".weight")
             names = (f"{key}_scale_inv", f"{key}_scale", f"{stem}.scale", f"{stem}.qscale_weight")
-            scales = next((name for name in names if name in share), None)
-            weight = share.get(key)
+            scales = next((name for name in names if name in tensors), None)
+            weight = tensors.get(key)
             if weight is None or weight.ndim < 2:
                 continue
             if weight.dtype in _FP8 and scales:
-                share[key] = _Scaled.checked(key, weight, share.pop(scales), block)
+                tensors[key] = _Scaled.checked(key, weight, tensors.pop(scales), block)
             elif (
                 weight.dtype in _FP8 or key.endswith("_packed") or (scales and weight.itemsize == 1)
             ):
@@ -112,7 +114,7 @@ class Checkpoint:
                     "weight with its scales beside it; use a bf16 copy of the model"
                 )
         unused = ("activation_scale", "input_scale")
-        return {key: value for key, value in share.items() if not key.endswith(unused)}
+        return {key: value for key, value in tensors.items() if not key.endswith(unused)}
 
 
 @dataclass(frozen=True)

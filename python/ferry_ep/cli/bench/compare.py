@@ -9,7 +9,7 @@ import torch
 
 from ferry_ep.cli.bench import rows
 from ferry_ep.cli.errors import CommandError
-from ferry_ep.cli.team import Team
+from ferry_ep.cli.rank_context import RankContext
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,9 @@ class Expected:
     used: torch.Tensor | None = None
     """The flat numbers of the used rows, if some are unused."""
 
-    def fault(self, tensor: torch.Tensor | None, columns: torch.Tensor | None = None) -> str | None:
+    def mismatch(
+        self, tensor: torch.Tensor | None, columns: torch.Tensor | None = None
+    ) -> str | None:
         """Describe the first difference. ``columns`` widens ``bits`` if they are narrow."""
         if tensor is None:
             return f"{self.name}: got None"
@@ -53,10 +55,10 @@ class Expected:
         return None
 
 
-def require_none(team: Team, fault: str | None, context: str) -> None:
+def require_no_mismatch(ctx: RankContext, mismatch: str | None, context: str) -> None:
     """Fail on every rank if any has found a fault."""
-    faults = [(rank, theirs) for rank, theirs in enumerate(team.gather(fault)) if theirs]
-    if faults:
-        rank, first = faults[0]
-        others = f" {len(faults)} of {team.size} ranks are wrong." if len(faults) > 1 else ""
+    mismatches = [(rank, theirs) for rank, theirs in enumerate(ctx.all_gather(mismatch)) if theirs]
+    if mismatches:
+        rank, first = mismatches[0]
+        others = f" {len(mismatches)} of {ctx.size} ranks are wrong." if len(mismatches) > 1 else ""
         raise CommandError(f"wrong result on rank {rank} ({context}): {first}.{others}")

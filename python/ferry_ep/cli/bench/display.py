@@ -142,8 +142,8 @@ def _table(report: Entry, case: Entry) -> Table:
 
 
 def _name(report: Entry, operation: Entry) -> str:
-    marked = report["settings"]["decode"] and operation["expert_output"] == "heap"
-    return f"{operation['name'].replace('_', ' ')}{', heap' if marked else ''}"
+    labelled = report["settings"]["decode"] and operation["expert_output"] == "heap"
+    return f"{operation['name'].replace('_', ' ')}{', heap' if labelled else ''}"
 
 
 def _memory(case: Entry) -> str:

@@ -15,14 +15,14 @@ from numpy.typing import NDArray
 
 from ferry_ep import Communicator, Dispatched, memory_needed, window_needed
 from ferry_ep.cli.bench import network
-from ferry_ep.cli.bench.clock import Clock
-from ferry_ep.cli.bench.compare import require_none
+from ferry_ep.cli.bench.compare import require_no_mismatch
 from ferry_ep.cli.bench.settings import Case, Settings
+from ferry_ep.cli.bench.timer import Timer
 from ferry_ep.cli.bench.workload import Workload
-from ferry_ep.cli.team import Team
+from ferry_ep.cli.rank_context import RankContext
 
 SMALL_BATCH = 128
-RANKS_A_NODE = 72
+RANKS_PER_NODE = 72
 HEAP_SLACK = 32 << 20
 OPERATIONS = ("dispatch", "combine", "round_trip")
 
@@ -38,24 +38,24 @@ class _Operation:
 
 
 @contextlib.contextmanager
-def communicator(team: Team, settings: Settings, **options: Any) -> Iterator[Communicator]:
+def communicator(ctx: RankContext, settings: Settings, **options: Any) -> Iterator[Communicator]:
     """A communicator of its own for each measurement, made once the last one's memory is free."""
     gc.collect()
-    team.settle()
-    if team.on_gpu:
+    ctx.barrier()
+    if ctx.on_gpu:
         torch.cuda.empty_cache()
     with Communicator(
         dist.group.WORLD,
         settings.model.experts,
-        team.device,
+        ctx.device,
         small_batch=SMALL_BATCH,
         timeout=settings.timeout,
         window_bytes=settings.window_bytes,
-        node_id=settings.node_id(team.rank),
+        node_id=settings.node_id(ctx.rank),
         **options,
     ) as ep:
         yield ep
-        team.settle()
+        ctx.barrier()
 
 
 def summarise(samples: NDArray[np.float64]) -> dict[str, float]:
@@ -68,20 +68,20 @@ def summarise(samples: NDArray[np.float64]) -> dict[str, float]:
 
 @torch.no_grad()
 def measure(
-    team: Team,
+    ctx: RankContext,
     settings: Settings,
     case: Case,
     placement: NDArray[np.int32] | None = None,
     only: Collection[str] = OPERATIONS,
 ) -> tuple[dict[str, Any], NDArray[np.int64]]:
     """The case's entry in the report, and the load on each expert."""
-    work = Workload(team, settings, case, placement)
+    work = Workload(ctx, settings, case, placement)
     # A small batch's output is ordinary memory. A graph pins the heap output that it captured, and
     # decode captures three.
-    outputs = 0 if _is_small(settings, case) else 5 if settings.decode else 2
+    outputs = 0 if _is_low_latency(settings, case) else 5 if settings.decode else 2
     heap_bytes = work.most_rows * (outputs * work.row_bytes + 2 * work.hidden) + HEAP_SLACK
     with communicator(
-        team,
+        ctx,
         settings,
         reduction=case.reduction,
         num_sms=case.num_sms,
@@ -89,38 +89,38 @@ def measure(
     ) as ep:
         if placement is not None:
             ep.set_placement(placement)
-        return _Measurement(team, settings, case, work, ep).run(only)
+        return _Measurement(ctx, settings, case, work, ep).run(only)
 
 
-def _is_small(settings: Settings, case: Case, across_nodes: bool = False) -> bool:
+def _is_low_latency(settings: Settings, case: Case, internode: bool = False) -> bool:
     """Whether the case takes the small-batch schedule. On one node it must also fit the window."""
     model, ranks = settings.model, settings.ranks
     needed = window_needed(ranks, case.tokens, 2 * model.hidden, model.topk)
-    fewest_nodes = -(-ranks // RANKS_A_NODE)
+    fewest_nodes = -(-ranks // RANKS_PER_NODE)
     window = settings.window_bytes or memory_needed(ranks, nodes=fewest_nodes).window_bytes
-    return case.tokens <= SMALL_BATCH and (across_nodes or needed <= window)
+    return case.tokens <= SMALL_BATCH and (internode or needed <= window)
 
 
 class _Measurement:
     def __init__(
-        self, team: Team, settings: Settings, case: Case, work: Workload, ep: Communicator
+        self, ctx: RankContext, settings: Settings, case: Case, work: Workload, ep: Communicator
     ) -> None:
-        self._team, self._settings, self._case = team, settings, case
-        self._work, self._ep, self._clock = work, ep, Clock(team, ep)
-        self._small = _is_small(settings, case, across_nodes=ep.network() is not None)
-        self._sms = ep.info.small_batch_sms if self._small else ep.info.num_sms
-        self._graphs = settings.decode and team.on_gpu
+        self._ctx, self._settings, self._case = ctx, settings, case
+        self._work, self._ep, self._timer = work, ep, Timer(ctx, ep)
+        self._low_latency = _is_low_latency(settings, case, internode=ep.network() is not None)
+        self._sms = ep.info.small_batch_sms if self._low_latency else ep.info.num_sms
+        self._graphs = settings.decode and ctx.on_gpu
         self._expert_outputs: dict[str, torch.Tensor] = {}
         shape, dtype = work.output_shape, torch.bfloat16
         if settings.decode or settings.staged:
-            self._expert_outputs["ordinary"] = torch.empty(shape, dtype=dtype, device=team.device)
+            self._expert_outputs["ordinary"] = torch.empty(shape, dtype=dtype, device=ctx.device)
         if not settings.staged:
             self._expert_outputs["heap"] = ep.empty(shape, dtype)
         self._refill()
 
     def run(self, only: Collection[str]) -> tuple[dict[str, Any], NDArray[np.int64]]:
-        team, work, ep = self._team, self._work, self._ep
-        team.settle()
+        ctx, work, ep = self._ctx, self._work, self._ep
+        ctx.barrier()
         first = self._dispatch()
         ep.check()
         load, info, plan = ep.expert_load(), ep.info, first.plan
@@ -152,21 +152,21 @@ class _Measurement:
             "memory": {
                 "window_bytes": info.window_bytes,
                 "heap_bytes": info.heap_bytes,
-                "heap_used_bytes": max(team.gather(info.heap_used)),
+                "heap_used_bytes": max(ctx.all_gather(info.heap_used)),
                 "host_bytes": info.host_bytes,
             },
-            "network": network.describe(team, ep),
+            "network": network.describe(ctx, ep),
             "operations": [self._measure(each) for each in operations if each.name in only],
         }
         return entry, load
 
     def _measure(self, operation: _Operation) -> dict[str, Any]:
         links = self._first_call(operation)
-        time = self._clock.time_in_graph if self._graphs else self._clock.time
+        time = self._timer.time_in_graph if self._graphs else self._timer.time
         self._refill()
         samples, results = time(operation.call, self._settings.iterations)
         self._check(operation, results, "last graph replay" if self._graphs else "last timed call")
-        in_heap = all(self._team.gather(self._in_heap(operation, results)))
+        in_heap = all(self._ctx.all_gather(self._in_heap(operation, results)))
         del results
 
         times = summarise(samples)
@@ -176,12 +176,12 @@ class _Measurement:
             "expert_output": operation.expert_output,
             "in_heap": in_heap,
             **times,
-            "host_us": self._clock.host_time(operation.call) if self._graphs else None,
+            "host_us": self._timer.host_time(operation.call) if self._graphs else None,
             "bytes": round(moved),
             "gb_per_s": moved / times["median_us"] / 1e3,
             "sm_us": self._sms * times["median_us"],
             "link_bytes": links,
-            "network": network.traffic(self._team, self._ep, operation.call, times["median_us"]),
+            "network": network.traffic(self._ctx, self._ep, operation.call, times["median_us"]),
         }
 
     def _first_call(self, operation: _Operation) -> Any:
@@ -195,8 +195,8 @@ class _Measurement:
 
     def _link_totals(self) -> NDArray[np.int64]:
         # What a rank sends to another node is counted by the time that its peers are done.
-        self._team.settle()
-        everyone = self._team.gather(self._ep.link_bytes())
+        self._ctx.barrier()
+        everyone = self._ctx.all_gather(self._ep.link_bytes())
         written = np.array([counted.written for counted in everyone], np.int64)
         return written + np.array([counted.read for counted in everyone], np.int64).T
 
@@ -216,18 +216,18 @@ class _Measurement:
 
     def _check(self, operation: _Operation, results: Results, when: str) -> None:
         got, y = results
-        fault = None if got is None else self._work.dispatch_fault(got)
-        if fault is None and y is not None:
-            fault = self._work.combine_fault(y, self._ep.nodes)
+        mismatch = None if got is None else self._work.dispatch_mismatch(got)
+        if mismatch is None and y is not None:
+            mismatch = self._work.combine_mismatch(y, self._ep.nodes)
         name = operation.name.replace("_", " ")
         if operation.expert_output:
             name += f" from {operation.expert_output} memory"
-        require_none(self._team, fault, f"{self._case}; {name}, {when}")
+        require_no_mismatch(self._ctx, mismatch, f"{self._case}; {name}, {when}")
 
     def _in_heap(self, operation: _Operation, results: Results) -> bool:
         """Whether the tensors that belong in the heap really were there."""
         tensors = []
-        if (got := results[0]) is not None and not self._small:
+        if (got := results[0]) is not None and not self._low_latency:
             tensors.append(got.x[0] if isinstance(got.x, tuple) else got.x)
         if operation.expert_output:
             tensors.append(self._expert_outputs[operation.expert_output])

@@ -9,20 +9,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferry_ep import Communicator
-from ferry_ep.cli.team import Team
+from ferry_ep.cli.rank_context import RankContext
 
 _COUNTED_CALLS = 2
 
 
-def describe(team: Team, ep: Communicator) -> dict[str, Any] | None:
+def describe(ctx: RankContext, ep: Communicator) -> dict[str, Any] | None:
     """The nodes and what links them, over all ranks."""
     mine = ep.network()
     if mine is None:
         return None
     nodes = ep.nodes
-    remote = {path for peer, path in enumerate(ep.paths()) if nodes[peer] != nodes[team.rank]}
-    links = team.gather(mine)
-    paths = [path for theirs in team.gather(remote) for path in theirs]
+    remote = {path for peer, path in enumerate(ep.paths()) if nodes[peer] != nodes[ctx.rank]}
+    links = ctx.all_gather(mine)
+    paths = [path for theirs in ctx.all_gather(remote) for path in theirs]
     return {
         "nodes": list(nodes),
         "library": mine.library,
@@ -35,15 +35,15 @@ def describe(team: Team, ep: Communicator) -> dict[str, Any] | None:
 
 
 def traffic(
-    team: Team, ep: Communicator, call: Callable[[], object], median_us: float
+    ctx: RankContext, ep: Communicator, call: Callable[[], object], median_us: float
 ) -> dict[str, Any] | None:
     """Count what one call sends. These calls are untimed, since a line-up sends messages too."""
     if ep.network() is None:
         return None
-    before = _totals(team, ep)
+    before = _totals(ctx, ep)
     for _ in range(_COUNTED_CALLS):
         call()
-    sent, chunks, seconds = (_totals(team, ep) - before).T / _COUNTED_CALLS
+    sent, chunks, seconds = (_totals(ctx, ep) - before).T / _COUNTED_CALLS
     ep.check()
     return {
         "bytes_sent": [round(count) for count in sent],
@@ -53,8 +53,8 @@ def traffic(
     }
 
 
-def _totals(team: Team, ep: Communicator) -> NDArray[np.float64]:
-    team.settle()
+def _totals(ctx: RankContext, ep: Communicator) -> NDArray[np.float64]:
+    ctx.barrier()
     link = ep.network()
     assert link is not None
-    return np.array(team.gather((link.bytes_sent, link.chunks_sent, link.proxy_seconds)))
+    return np.array(ctx.all_gather((link.bytes_sent, link.chunks_sent, link.proxy_seconds)))

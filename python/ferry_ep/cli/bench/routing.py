@@ -141,9 +141,9 @@ def _parse(data: bytes) -> NDArray[np.integer[Any]]:
     body = data[stream.tell() :]
     needed = int(np.prod(shape, dtype=object)) * dtype.itemsize
     if len(body) != needed:
-        fault = "is cut short" if len(body) < needed else "has more after its first array"
+        problem = "is cut short" if len(body) < needed else "has more after its first array"
         raise InputError(
-            f"the file {fault}: {dtype.name} {list(shape)} takes {needed} bytes, and it has "
+            f"the file {problem}: {dtype.name} {list(shape)} takes {needed} bytes, and it has "
             f"{len(body)}"
         )
     return np.frombuffer(body, dtype).reshape(shape, order="F" if fortran_order else "C")

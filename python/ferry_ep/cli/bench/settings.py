@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 GIB = 1 << 30
 DECODE_TOKENS = (1, 16, 128)
-_MOST_TOPK, _MOST_RANKS, _MOST_RANKS_A_NODE = 256, 1024, 72
+_MOST_TOPK, _MOST_RANKS, _MOST_RANKS_PER_NODE = 256, 1024, 72
 
 
 @dataclass(frozen=True)
@@ -150,14 +150,14 @@ def resolve(request: Request, machine: Machine, mps: bool, local_ranks: int | No
     per_device = -(-(local_ranks or ranks) // max(machine.gpus, 1))
     tokens = request.tokens or _default_tokens(request, machine, per_device)
     file = request.file
-    most = _MOST_RANKS if local_ranks else min(_MOST_RANKS_A_NODE * nodes, _MOST_RANKS)
+    most = _MOST_RANKS if local_ranks else min(_MOST_RANKS_PER_NODE * nodes, _MOST_RANKS)
     if ranks > most:
         problem = (
             f"{ranks} ranks are too many{'' if local_ranks else ' for ' + many(nodes, 'node')}: "
-            f"a node has at most {_MOST_RANKS_A_NODE}, and a group {_MOST_RANKS}"
+            f"a node has at most {_MOST_RANKS_PER_NODE}, and a group {_MOST_RANKS}"
         )
         raise file.error(problem) if file and file.ranks else InputError(problem)
-    needed = per_device * _bytes_a_rank(request, machine, max(tokens))
+    needed = per_device * _bytes_per_rank(request, machine, max(tokens))
     if needed > machine.memory_bytes:
         problem = (
             f"{many(per_device, 'rank')} of {many(max(tokens), 'token')} would take about "
@@ -194,9 +194,9 @@ def resolve(request: Request, machine: Machine, mps: bool, local_ranks: int | No
 
 def _way_to_fit(request: Request, machine: Machine, per_device: int, launched: bool) -> str:
     """Names only what would help, and what the next run accepts."""
-    if per_device * _bytes_a_rank(request, machine, 1) <= machine.memory_bytes:
+    if per_device * _bytes_per_rank(request, machine, 1) <= machine.memory_bytes:
         return "Lower --tokens"
-    if _bytes_a_rank(request, machine, 1) > machine.memory_bytes:
+    if _bytes_per_rank(request, machine, 1) > machine.memory_bytes:
         return "Free some memory, or lower --hidden"
     ways = ["Have the launcher start fewer ranks here"] if launched else []
     if request.file and request.file.ranks:
@@ -237,12 +237,12 @@ def _default_tokens(request: Request, machine: Machine, per_device: int) -> tupl
         return DECODE_TOKENS
     tokens = 4096 if machine.gpus else 1024
     room = 0.7 * machine.memory_bytes / per_device
-    while tokens > 32 and _bytes_a_rank(request, machine, tokens) > room:
+    while tokens > 32 and _bytes_per_rank(request, machine, tokens) > room:
         tokens //= 2
     return (tokens,)
 
 
-def _bytes_a_rank(request: Request, machine: Machine, tokens: int) -> int:
+def _bytes_per_rank(request: Request, machine: Machine, tokens: int) -> int:
     """Roughly the peak with even routing: the heap or the baseline's temporaries, and torch."""
     model = request.model
     # A masked decode output has a row for every expert and token. The CPU commits those it uses.

@@ -13,7 +13,7 @@ from ferry_ep import Dispatched, reference
 from ferry_ep.cli.bench import rows
 from ferry_ep.cli.bench.compare import Expected
 from ferry_ep.cli.bench.settings import Case, Settings
-from ferry_ep.cli.team import Team
+from ferry_ep.cli.rank_context import RankContext
 
 # Each keeps its own stream of random numbers apart from the others'.
 _WEIGHTS, _TOKENS, _EXPERT_OUTPUT, _SHUFFLE = range(1, 5)
@@ -23,9 +23,13 @@ class Workload:
     """Every rank derives every rank's input from the seed, so checking takes no communication."""
 
     def __init__(
-        self, team: Team, settings: Settings, case: Case, placement: NDArray[np.int32] | None = None
+        self,
+        ctx: RankContext,
+        settings: Settings,
+        case: Case,
+        placement: NDArray[np.int32] | None = None,
     ) -> None:
-        self._seed, self._device, self._version = settings.seed, team.device, 0
+        self._seed, self._device, self._version = settings.seed, ctx.device, 0
         self.hidden = settings.model.hidden
         self._fp8 = case.dtype == "fp8"
         # Decode quantises inside dispatch. Large batches arrive quantised by the layer before.
@@ -33,8 +37,8 @@ class Workload:
 
         ids = settings.topk_idx(case.tokens)
         weights = 1 - np.random.default_rng((self._seed, _WEIGHTS)).random(ids.shape, np.float32)
-        self.topk_idx = torch.from_numpy(ids[team.rank]).to(team.device)
-        self.topk_weights = torch.from_numpy(weights[team.rank]).to(team.device)
+        self.topk_idx = torch.from_numpy(ids[ctx.rank]).to(ctx.device)
+        self.topk_weights = torch.from_numpy(weights[ctx.rank]).to(ctx.device)
 
         self.capacity = _capacity(settings, case, ids, weights, placement)
         routes = [
@@ -47,24 +51,24 @@ class Workload:
                 placement=placement,
                 weights=list(weights),
             )
-            for rank in range(team.size)
+            for rank in range(ctx.size)
         ]
-        route = routes[team.rank]
+        route = routes[ctx.rank]
         self.rows_by_rank = [int(each.defined.sum()) for each in routes]
         self.most_rows = max(each.defined.size for each in routes)
         self.output_shape = (*route.defined.shape, self.hidden)
         used = np.flatnonzero(route.defined)
-        self._used = torch.from_numpy(used).to(team.device)
+        self._used = torch.from_numpy(used).to(ctx.device)
 
-        self._expect_dispatch(team, case.tokens, route)
-        self._expert_output = self._bits(self._expert_rows(team.rank, used))
+        self._expect_dispatch(ctx, case.tokens, route)
+        self._expert_output = self._bits(self._expert_rows(ctx.rank, used))
         self._combine = functools.partial(
-            reference.combine, self._expert_rows, routes, team.rank, reduction=case.reduction
+            reference.combine, self._expert_rows, routes, ctx.rank, reduction=case.reduction
         )
         self._sums: dict[tuple[int, ...], Expected] = {}
 
         self._inputs = [
-            torch.empty(case.tokens, width, dtype=dtype, device=team.device)
+            torch.empty(case.tokens, width, dtype=dtype, device=ctx.device)
             for width, dtype in self._parts(self._fp8 and not self.quantize)
         ]
         self.x: Any = tuple(self._inputs) if len(self._inputs) == 2 else self._inputs[0]
@@ -84,30 +88,30 @@ class Workload:
                 wide = rows.widen(self._expert_output[chunk], shuffle.columns)
                 rows.as_bits(output).view(-1, self.hidden).index_copy_(0, self._used[chunk], wide)
 
-    def dispatch_fault(self, got: Dispatched) -> str | None:
+    def dispatch_mismatch(self, got: Dispatched) -> str | None:
         """Say where ``got`` first differs from the reference, if it does."""
         parts = got.x if isinstance(got.x, tuple) else (got.x,)
-        faults = [
-            self._counts.fault(got.counts),
-            self._weights.fault(got.weights),
-            self._ids.fault(got.topk_idx) if self._ids else None,
+        mismatches = [
+            self._counts.mismatch(got.counts),
+            self._weights.mismatch(got.weights),
+            self._ids.mismatch(got.topk_idx) if self._ids else None,
             *(
-                expected.fault(part, columns)
+                expected.mismatch(part, columns)
                 for expected, part, columns in zip(
                     self._arrived, parts, self._columns[: len(parts)], strict=True
                 )
             ),
         ]
-        return next(filter(None, faults), None)
+        return next(filter(None, mismatches), None)
 
-    def combine_fault(self, y: torch.Tensor, nodes: tuple[int, ...]) -> str | None:
+    def combine_mismatch(self, y: torch.Tensor, nodes: tuple[int, ...]) -> str | None:
         """Likewise for a sum, whose order depends on each rank's node."""
         if nodes not in self._sums:
             bits = self._bits(self._combine(nodes=nodes))
             self._sums[nodes] = Expected("combine's result", bits, (len(bits),))
-        return self._sums[nodes].fault(y, self._columns[0])
+        return self._sums[nodes].mismatch(y, self._columns[0])
 
-    def _expect_dispatch(self, team: Team, tokens: int, route: reference.Route) -> None:
+    def _expect_dispatch(self, ctx: RankContext, tokens: int, route: reference.Route) -> None:
         def arriving(name: str, values: NDArray[Any]) -> Expected:
             bits = self._bits(values[route.defined])
             return Expected(f"dispatch's {name}", bits, route.defined.shape, self._used)
@@ -115,10 +119,10 @@ class Workload:
         numbers = np.arange(tokens)
         x = [
             rows.narrow_rows((self._seed, _TOKENS, rank), numbers, self.hidden)
-            for rank in range(team.size)
+            for rank in range(ctx.size)
         ]
         parts = list(zip(*map(reference.quantize, x), strict=True)) if self._fp8 else [tuple(x)]
-        self._sent = [self._bits(part[team.rank]) for part in ([x] if self.quantize else parts)]
+        self._sent = [self._bits(part[ctx.rank]) for part in ([x] if self.quantize else parts)]
         self._arrived = [
             arriving(name, reference.dispatch(part, route))
             for name, part in zip(("rows", "scales"), parts, strict=False)
@@ -149,13 +153,13 @@ def _capacity(
     placement: NDArray[np.int32] | None,
 ) -> int:
     """What the busiest rank needs, or the busiest expert when masked."""
-    places = np.concatenate(
+    physical = np.concatenate(
         [reference.places(own, placement, weights[rank], rank) for rank, own in enumerate(ids)]
     )
     if case.layout == "masked":
         # A server cannot know its routing, and allows for every token going to one expert.
         least = settings.ranks * case.tokens if settings.decode else 1
-        return int(np.bincount(places[places >= 0]).max(initial=least))
+        return int(np.bincount(physical[physical >= 0]).max(initial=least))
     width = -(-settings.model.experts // settings.ranks) if placement is None else len(placement[0])
-    hits = (places // width == rank for rank in range(settings.ranks))
+    hits = (physical // width == rank for rank in range(settings.ranks))
     return max(1, *(int((hit.any(axis=1) if case.layout == "rank" else hit).sum()) for hit in hits))

@@ -14,7 +14,7 @@ from importlib.machinery import ExtensionFileLoader, ModuleSpec
 
 
 def main() -> None:
-    file, pipe, seconds, subject, root, device, local_index, patience = sys.argv[1:]
+    file, pipe, seconds, subject, root, device, local_index, device_timeout = sys.argv[1:]
     # If the doctor is killed, nobody else would end this process.
     faulthandler.dump_traceback_later(float(seconds), exit=True)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -27,7 +27,11 @@ def main() -> None:
         out.flush()
         try:
             answer = probe(
-                subject, os.fsencode(root), os.fsencode(device), int(local_index), float(patience)
+                subject,
+                os.fsencode(root),
+                os.fsencode(device),
+                int(local_index),
+                float(device_timeout),
             )
         except ValueError as error:
             answer = str(error).replace("\n", " ").encode()

@@ -66,9 +66,9 @@ def doctor(
 
     facts = examine(root, timeout, on_cpu=cpu, local_rank=seat.local_rank if seat else None)
     if seat:
-        from ferry_ep.cli.doctor import together
+        from ferry_ep.cli.doctor import distributed
 
-        report = together.run(seat, facts, required, timeout, publish)
+        report = distributed.run(seat, facts, required, timeout, publish)
     else:
         publish(report := reports.of_machine(facts, root, required))
     if failure := reports.failure(report):

@@ -33,7 +33,7 @@ def show(report: Entry, console: Console) -> None:
     for finding in report["findings"]:
         _finding(console, finding)
     console.print()
-    console.print(Text(_tally(report)))
+    console.print(Text(_summary(report)))
     console.print()
     console.print(Text("The path that Ferry would take", "bold"))
     _labelled(console, _paths(everyone))
@@ -80,7 +80,7 @@ def _finding(console: Console, finding: Entry) -> None:
     _labelled(console, {"Evidence": finding["evidence"], "Cost": [finding["cost"]]} | remedies)
 
 
-def _tally(report: Entry) -> str:
+def _summary(report: Entry) -> str:
     counts = Counter(finding["severity"] for finding in report["findings"])
     found = [many(n, name) for name in SEVERITIES if (n := counts[name])]
     sentences = [f"Found {listing(found)}." if found else "Found nothing wrong."]
@@ -124,15 +124,15 @@ def _pairs(console: Console, pairs: list[Entry]) -> None:
 
 def _paths(everyone: list[Facts]) -> dict[str, list[str]]:
     """Ranks or GPUs with the same path share a line."""
-    within: dict[str, list[int]] = {}
-    between: dict[str, list[int]] = {}
+    intranode: dict[str, list[int]] = {}
+    internode: dict[str, list[int]] = {}
     for rank, facts in enumerate(everyone):
-        within.setdefault(inventory.within_a_node(facts), []).append(rank)
+        intranode.setdefault(inventory.intranode_path(facts), []).append(rank)
         for path in facts.paths:
             number = rank if len(everyone) > 1 else path["gpu"] or 0
-            between.setdefault(inventory.between_nodes(facts, path), []).append(number)
+            internode.setdefault(inventory.internode_path(facts, path), []).append(number)
     who = "rank" if len(everyone) > 1 else "GPU"
     return {
         label: [way if len(ways) == 1 else f"{named(who, ns)}: {way}" for way, ns in ways.items()]
-        for label, ways in (("Within a node", within), ("Between nodes", between))
+        for label, ways in (("Within a node", intranode), ("Between nodes", internode))
     }

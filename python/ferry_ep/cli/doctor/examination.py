@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ferry_ep.cli.doctor.findings import Entry
-from ferry_ep.cli.doctor.probes import EACH_GPU, NO_GPU, Mishap, Question, ask
+from ferry_ep.cli.doctor.probes import EACH_GPU, NO_GPU, ProbeFailure, ProbeRequest, run_probes
 
 MASK = "CUDA_VISIBLE_DEVICES"
 # The first kernel driver for each major version of CUDA.
@@ -99,16 +99,16 @@ def examine(
     variables = {name: value for name, value in os.environ.items() if _VARIABLES.fullmatch(name)}
     facts = Facts(live=root == Path("/"), variables=dict(sorted(variables.items())))
 
-    def answers(*questions: Question) -> list[Entry]:
-        heard = ask(questions, root, timeout)
-        for question, answer in zip(questions, heard, strict=True):
-            if isinstance(answer, Mishap):
-                about = {"subject": question.subject, "device": question.device}
+    def answers(*requests: ProbeRequest) -> list[Entry]:
+        results = run_probes(requests, root, timeout)
+        for request, answer in zip(requests, results, strict=True):
+            if isinstance(answer, ProbeFailure):
+                about = {"subject": request.subject, "device": request.device}
                 facts.mishaps.append(about | vars(answer))
-        return [{} if isinstance(answer, Mishap) else answer for answer in heard]
+        return [{} if isinstance(answer, ProbeFailure) else answer for answer in results]
 
-    first = [Question("host"), Question("pci"), Question("rdma")]
-    cuda = Question("cuda", local_index=EACH_GPU if local_rank is None else local_rank)
+    first = [ProbeRequest("host"), ProbeRequest("pci"), ProbeRequest("rdma")]
+    cuda = ProbeRequest("cuda", local_index=EACH_GPU if local_rank is None else local_rank)
     facts.host, facts.pci, rdma, *driver = answers(*first, *[cuda] * facts.live)
     facts.cuda = driver[0] if driver else {}
 
@@ -116,19 +116,23 @@ def examine(
     if not rdma and (names := facts.host.get("rdma_devices")):
         # One device's driver has taken the others' answers with it.
         facts.mishaps = [mishap for mishap in facts.mishaps if mishap["subject"] != "rdma"]
-        singly = answers(*(Question("rdma", name) for name in names))
+        singly = answers(*(ProbeRequest("rdma", name) for name in names))
         facts.rdma = [found for answer in singly for found in answer.get("devices", [])]
     if facts.cuda.get("library") and not facts.cuda["gpus"] and MASK in variables:
-        (unmasked,) = answers(Question("cuda", local_index=NO_GPU, without=MASK))
+        (unmasked,) = answers(ProbeRequest("cuda", local_index=NO_GPU, without=MASK))
         facts.masked_gpus = unmasked.get("gpus", [])
 
-    seats = _seats(facts, on_cpu, local_rank)
-    found = answers(*(Question("path", gpu.get("bus_id", ""), index) for index, gpu in seats))
-    facts.paths = [_path(facts, gpu, path) for (_, gpu), path in zip(seats, found, strict=True)]
+    local_ranks = _local_ranks(facts, on_cpu, local_rank)
+    found = answers(
+        *(ProbeRequest("path", gpu.get("bus_id", ""), index) for index, gpu in local_ranks)
+    )
+    facts.paths = [
+        _path(facts, gpu, path) for (_, gpu), path in zip(local_ranks, found, strict=True)
+    ]
     return facts
 
 
-def _seats(facts: Facts, on_cpu: bool, local_rank: int | None) -> list[tuple[int, Entry]]:
+def _local_ranks(facts: Facts, on_cpu: bool, local_rank: int | None) -> list[tuple[int, Entry]]:
     """Each rank's index in its node, and its GPU, which is empty on the CPU."""
     gpus = facts.usable_gpus()
     if on_cpu or (facts.live and not facts.host.get("built_with_cuda")):
@@ -140,19 +144,19 @@ def _seats(facts: Facts, on_cpu: bool, local_rank: int | None) -> list[tuple[int
 
 
 def _path(facts: Facts, gpu: Entry, answer: Entry) -> Entry:
-    seat = {"gpu": gpu.get("index"), "bus_id": gpu.get("bus_id", "")}
+    device = {"gpu": gpu.get("index"), "bus_id": gpu.get("bus_id", "")}
     if not answer or answer["failure"]:
-        return seat | {"transport": None, "memory": None} | answer
+        return device | {"transport": None, "memory": None} | answer
     transport = "rdma" if answer["rdma_port"] else "tcp"
-    return seat | {"transport": transport, "memory": _memory(facts, gpu, answer)} | answer
+    return device | {"transport": transport, "memory": _memory(facts, gpu, answer)} | answer
 
 
 def _memory(facts: Facts, gpu: Entry, path: Entry) -> str:
     """What ``Network.memory`` would be, if the other ranks are like this one."""
     if not gpu:
         return "host"
-    wish = facts.variables.get("FERRY_GPUDIRECT")
+    setting = facts.variables.get("FERRY_GPUDIRECT")
     if not facts.live:
-        return "gpu" if wish == "1" or (path["gpu_direct"] and wish != "0") else "pinned"
-    sees_writes = gpu["orders_nic_writes"] or (wish == "1" and gpu["flushes_nic_writes"])
+        return "gpu" if setting == "1" or (path["gpu_direct"] and setting != "0") else "pinned"
+    sees_writes = gpu["orders_nic_writes"] or (setting == "1" and gpu["flushes_nic_writes"])
     return "gpu" if path["ucx_takes_gpu_memory"] and sees_writes else "pinned"

@@ -134,7 +134,7 @@ def _build(build: Entry) -> str:
     return f"{build['version']} with {modules}: {build['file']}"
 
 
-def within_a_node(facts: Facts) -> str:
+def intranode_path(facts: Facts) -> str:
     gpus = [
         gpu for gpu in facts.usable_gpus() if any(p["gpu"] == gpu["index"] for p in facts.paths)
     ]
@@ -146,7 +146,7 @@ def within_a_node(facts: Facts) -> str:
     return "GPU memory, which the ranks map from each other"
 
 
-def between_nodes(facts: Facts, path: Entry) -> str:
+def internode_path(facts: Facts, path: Entry) -> str:
     if path["transport"] is None:
         return "none: see the findings"
     if path["transport"] == "rdma":

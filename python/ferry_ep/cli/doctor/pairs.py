@@ -20,7 +20,7 @@ from ferry_ep.cli.doctor.examination import Facts
 from ferry_ep.cli.doctor.findings import Entry
 from ferry_ep.cli.doctor.schedule import Round, rounds, share_of_sms
 from ferry_ep.cli.errors import CommandError
-from ferry_ep.cli.team import Team
+from ferry_ep.cli.rank_context import RankContext
 
 _ROW_BYTES = 8192
 # Enough that a call's fixed cost is a small part of it, on NVLink and on a CPU.
@@ -39,54 +39,54 @@ def _noting_errors(side: Entry, pair: tuple[int, int]) -> Iterator[None]:
         side["error"] = f"{error} (in which rank 0 is {pair[0]}, and rank 1 is {pair[1]})"
 
 
-class Tester:
+class PairTester:
     """On GPUs if every rank has one that works, so that no broken driver is called here."""
 
-    def __init__(self, team: Team, everyone: Sequence[Facts], timeout: float) -> None:
-        self._team, self._everyone, self._timeout = team, everyone, timeout
-        self._meetings = 0
+    def __init__(self, ctx: RankContext, everyone: Sequence[Facts], timeout: float) -> None:
+        self._ctx, self._everyone, self._timeout = ctx, everyone, timeout
+        self._rounds_run = 0
         self._device = torch.device("cpu")
         self._sms = None
         has_gpus = all(facts.paths[0]["gpu"] is not None for facts in everyone)
-        if all(team.gather(has_gpus and torch.cuda.is_available())):
-            self._device = torch.device("cuda", everyone[team.rank].paths[0]["gpu"])
+        if all(ctx.all_gather(has_gpus and torch.cuda.is_available())):
+            self._device = torch.device("cuda", everyone[ctx.rank].paths[0]["gpu"])
             torch.cuda.set_device(self._device)
             sms = torch.cuda.get_device_properties(self._device).multi_processor_count
-            self._sms = share_of_sms(everyone, team.rank, sms)
-        self._rows = self._rows_of(team.rank)
+            self._sms = share_of_sms(everyone, ctx.rank, sms)
+        self._rows = self._rows_of(ctx.rank)
         shape = (len(self._rows), 1)
         self._experts = [torch.full(shape, expert, device=self._device) for expert in range(2)]
 
     def test_all(self) -> list[Entry]:
         """Collective. Every rank gets every pair's result."""
         results: dict[tuple[int, ...], Entry] = {}
-        schedule = list(rounds(self._team.size))
+        schedule = list(rounds(self._ctx.size))
         for number, pairs in enumerate(schedule):
-            self._team.progress(f"pairs, round {number + 1}", number / len(schedule))
-            results |= {tuple(result["ranks"]): result for result in self._play(pairs)}
+            self._ctx.progress(f"pairs, round {number + 1}", number / len(schedule))
+            results |= {tuple(result["ranks"]): result for result in self._run_round(pairs)}
         # The pairs of a round share cores and switches, so a slow one gets a turn alone.
         for pair, _ in slow_pairs(list(results.values()))[:_MOST_RETRIES]:
-            (again,) = self._play([tuple(pair["ranks"])])
+            (again,) = self._run_round([tuple(pair["ranks"])])
             if not again["error"] and again["gb_per_s"] > pair["gb_per_s"]:
                 results[tuple(pair["ranks"])] = again
         return [results[ranks] for ranks in sorted(results)]
 
-    def _play(self, pairs: Round) -> list[Entry]:
+    def _run_round(self, pairs: Round) -> list[Entry]:
         """All ranks take each step together.
 
         Setting up beside a pair that is being timed would skew its figures. Under MPS it can also
         hold up one rank's launch until the other, whose kernel is waiting for it, times out.
         """
-        self._meetings += 1
-        pair = next((pair for pair in pairs if self._team.rank in pair), None)
+        self._rounds_run += 1
+        pair = next((pair for pair in pairs if self._ctx.rank in pair), None)
         side: Entry = {}
         ep = arrived = None
         with contextlib.ExitStack() as stack:
-            self._settle()
+            self._barrier()
             if pair:
                 with _noting_errors(side, pair):
-                    ep = stack.enter_context(self._join(pair))
-            self._settle()
+                    ep = stack.enter_context(self._connect(pair))
+            self._barrier()
             if pair and ep:
                 with _noting_errors(side, pair):
                     path = ep.paths()[1 - ep.rank]
@@ -94,21 +94,21 @@ class Tester:
                     side["small"], _ = self._time(ep, 1, _SMALL_CALLS)
                     side["large"], arrived = self._time(ep, len(self._rows), _LARGE_CALLS)
                     ep.check()
-            self._settle()
+            self._barrier()
         if pair and arrived is not None:
-            sent = self._rows_of(sum(pair) - self._team.rank)
+            sent = self._rows_of(sum(pair) - self._ctx.rank)
             if not torch.equal(arrived, sent):
-                wrong = f"the rows that reached rank {self._team.rank} are not those sent"
+                wrong = f"the rows that reached rank {self._ctx.rank} are not those sent"
                 side.setdefault("error", wrong)
-        sides = self._team.gather(side)
-        return [self._joined(pair, [sides[rank] for rank in pair]) for pair in pairs]
+        sides = self._ctx.all_gather(side)
+        return [self._pair_result(pair, [sides[rank] for rank in pair]) for pair in pairs]
 
-    def _settle(self) -> None:
+    def _barrier(self) -> None:
         if self._rows.is_cuda:
             torch.cuda.synchronize()
-        self._team.settle()
+        self._ctx.barrier()
 
-    def _joined(self, pair: tuple[int, int], sides: list[Any]) -> Entry:
+    def _pair_result(self, pair: tuple[int, int], sides: list[Any]) -> Entry:
         first, second = (self._everyone[rank] for rank in pair)
         one_machine = first.host.get("boot_id") == second.host.get("boot_id")
         same_gpu = first.paths[0]["bus_id"] == second.paths[0]["bus_id"]
@@ -130,22 +130,22 @@ class Tester:
             result["latency_us"] = max(side["small"] for side in sides) * 1e6
         return result
 
-    def _join(self, pair: tuple[int, int]) -> ferry_ep.Communicator:
-        if obstacle := self._obstacle(pair):
-            raise CommandError(obstacle)
+    def _connect(self, pair: tuple[int, int]) -> ferry_ep.Communicator:
+        if reason := self._reason_to_skip(pair):
+            raise CommandError(reason)
         c10d: Any = dist.distributed_c10d
         return ferry_ep.Communicator(
-            c10d.PrefixStore(f"doctor/{self._meetings}/{pair[0]}", c10d._get_default_store()),
+            c10d.PrefixStore(f"doctor/{self._rounds_run}/{pair[0]}", c10d._get_default_store()),
             num_experts=2,
             device=self._device,
-            rank=pair.index(self._team.rank),
+            rank=pair.index(self._ctx.rank),
             world_size=2,
             num_sms=self._sms,
             heap_bytes=4 * self._rows.nbytes,
             timeout=self._timeout,
         )
 
-    def _obstacle(self, pair: tuple[int, int]) -> str:
+    def _reason_to_skip(self, pair: tuple[int, int]) -> str:
         """A driver that has hung or crashed a probe would do the same to this process."""
         ranks = [self._everyone[rank] for rank in pair]
         places = [

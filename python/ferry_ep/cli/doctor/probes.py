@@ -30,7 +30,7 @@ _SECONDS_TO_DIE = 1.0
 
 
 @dataclass(frozen=True)
-class Question:
+class ProbeRequest:
     """The arguments of ``ferry_probe``."""
 
     subject: str
@@ -41,7 +41,7 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Mishap:
+class ProbeFailure:
     """In place of an answer."""
 
     hung: bool
@@ -50,15 +50,17 @@ class Mishap:
     """The last line that the child printed."""
 
 
-def ask(questions: Sequence[Question], root: Path, timeout: float) -> list[Entry | Mishap]:
+def run_probes(
+    requests: Sequence[ProbeRequest], root: Path, timeout: float
+) -> list[Entry | ProbeFailure]:
     """Ask side by side. An RDMA device gets half of ``timeout``, so a probe can outlast it."""
-    answers: list[Entry | Mishap] = []
-    for start in range(0, len(questions), _AT_ONCE):
+    answers: list[Entry | ProbeFailure] = []
+    for start in range(0, len(requests), _AT_ONCE):
         children: list[_Child] = []
         try:
-            for question in questions[start : start + _AT_ONCE]:
-                children.append(_Child(question, root, timeout))
-            _listen(children, time.monotonic() + timeout)
+            for request in requests[start : start + _AT_ONCE]:
+                children.append(_Child(request, root, timeout))
+            _collect_output(children, time.monotonic() + timeout)
             answers += [child.outcome(timeout) for child in children]
         except OSError as error:
             raise CommandError(f"cannot start a probe: {error}. Check ulimit -n and -u") from None
@@ -68,11 +70,11 @@ def ask(questions: Sequence[Question], root: Path, timeout: float) -> list[Entry
 
 
 class _Child:
-    def __init__(self, question: Question, root: Path, timeout: float) -> None:
-        self.subject, self.answer, self.output = question.subject, b"", b""
+    def __init__(self, request: ProbeRequest, root: Path, timeout: float) -> None:
+        self.subject, self.answer, self.output = request.subject, b"", b""
         self.pipe, theirs = os.pipe()
-        arguments = [_native.__file__, theirs, timeout + 5, question.subject, root]
-        arguments += [question.device, question.local_index, timeout / 2]
+        arguments = [_native.__file__, theirs, timeout + 5, request.subject, root]
+        arguments += [request.device, request.local_index, timeout / 2]
         try:
             # It holds none of our own streams: whoever reads those would wait for it.
             self.process = subprocess.Popen(
@@ -81,7 +83,7 @@ class _Child:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 pass_fds=[theirs],
-                env={name: value for name, value in os.environ.items() if name != question.without},
+                env={name: value for name, value in os.environ.items() if name != request.without},
             )
         except OSError:
             os.close(self.pipe)
@@ -95,7 +97,7 @@ class _Child:
     def answered(self) -> bool:
         return self.answer.count(b"\n") == 2
 
-    def outcome(self, timeout: float) -> Entry | Mishap:
+    def outcome(self, timeout: float) -> Entry | ProbeFailure:
         if self.answered:
             line = self.answer.strip().decode(errors="surrogateescape")
             if not line.startswith("{"):
@@ -105,7 +107,7 @@ class _Child:
         output = self.output.decode(errors="replace").strip().rpartition("\n")[2]
         status = self.process.poll()
         if status is None:
-            return Mishap(True, f"gave no answer in {timeout:g} s", output)
+            return ProbeFailure(True, f"gave no answer in {timeout:g} s", output)
         words = f"exited with status {status}"
         if status < 0:
             words = f"died of signal {-status} ({signal.strsignal(-status)})"
@@ -113,10 +115,10 @@ class _Child:
             raise CommandError(
                 f"the {self.subject} probe {words} at its start: {printable(output)}"
             )
-        return Mishap(False, words, output)
+        return ProbeFailure(False, words, output)
 
 
-def _listen(children: list[_Child], deadline: float) -> None:
+def _collect_output(children: list[_Child], deadline: float) -> None:
     with selectors.DefaultSelector() as selector:
         for child in children:
             selector.register(child.pipe, selectors.EVENT_READ, child)

@@ -12,7 +12,7 @@ from ferry_ep.cli.doctor.advice.gpu import NO_BACK_END
 from ferry_ep.cli.doctor.checks import group
 from ferry_ep.cli.doctor.examination import Facts
 from ferry_ep.cli.doctor.findings import SEVERITIES, Entry, Finding, all_printable
-from ferry_ep.cli.doctor.requirements import Requirement, UnfitError
+from ferry_ep.cli.doctor.requirements import Requirement, RequirementError
 from ferry_ep.cli.errors import CommandError
 from ferry_ep.cli.numbering import named
 
@@ -24,7 +24,7 @@ def of_machine(
 ) -> Entry:
     """``lost`` is why a launcher's rank has only itself to report on."""
     findings = checks.check(facts)
-    verdicts = [_verdict(str(wanted), *wanted.lack(facts, findings)) for wanted in required]
+    verdicts = [_verdict(str(wanted), *wanted.why_unmet(facts, findings)) for wanted in required]
     if lost:
         findings.append(lost)
         verdicts.append(_verdict("pairs", "the ranks cannot meet", [lost.code]))
@@ -41,7 +41,7 @@ def of_job(everyone: Sequence[Facts], pairs: list[Entry], required: Sequence[Req
 
     verdicts = []
     for wanted in required:
-        lacks = [wanted.lack(*both) for both in zip(everyone, own, strict=True)]
+        lacks = [wanted.why_unmet(*both) for both in zip(everyone, own, strict=True)]
         ranks: dict[str, list[int]] = {}
         for rank, (reason, _) in enumerate(lacks):
             ranks.setdefault(reason, []).append(rank)
@@ -100,4 +100,4 @@ def failure(report: Entry) -> CommandError | None:
     )
     # Another machine would do no better with this build.
     only_the_build = all(verdict["findings"] == [NO_BACK_END.code] for verdict in unmet)
-    return CommandError(message) if only_the_build else UnfitError(message)
+    return CommandError(message) if only_the_build else RequirementError(message)

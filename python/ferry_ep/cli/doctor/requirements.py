@@ -14,7 +14,7 @@ from ferry_ep.cli.errors import CommandError, InputError
 _FORM = re.compile(r"(gpu)=([1-9][0-9]{0,3})|(gpu|rdma|gpudirect)")
 
 
-class UnfitError(CommandError):
+class RequirementError(CommandError):
     """The machine lacks something that was required."""
 
     exit_code = 3
@@ -28,7 +28,7 @@ class Requirement:
     def __str__(self) -> str:
         return self.name if self.count == 1 else f"{self.name}={self.count}"
 
-    def lack(self, facts: Facts, findings: list[Finding]) -> tuple[str, list[str]]:
+    def why_unmet(self, facts: Facts, findings: list[Finding]) -> tuple[str, list[str]]:
         """Why it is not met, or nothing, and the codes of the findings that bear on that."""
         topics: tuple[str, ...]
         if self.name == "gpu":

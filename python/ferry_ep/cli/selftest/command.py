@@ -23,7 +23,7 @@ class Route(str, Enum):
     portable = "portable"
 
 
-def _settle(device: str, route: Route) -> tuple[str, Route]:
+def _resolve_device(device: str, route: Route) -> tuple[str, Route]:
     if device in ("auto", "cpu") or (device == "cuda" and route is not Route.portable):
         return machine.probe_for_test(device).device, route
     import torch
@@ -55,16 +55,16 @@ def selftest(
 
     Runs dispatch, combine and their gradients on fixed inputs, with four ranks of its own.
     """
-    from ferry_ep.cli.selftest import gate
+    from ferry_ep.cli.selftest import golden
 
     if worker.launcher_seat():
         raise InputError(
             "selftest starts its own ranks. Run it once on each machine, with no launcher"
         )
     machine.require_torch()
-    kind, route = _settle(device.lower(), route)
+    kind, route = _resolve_device(device.lower(), route)
     job = launch.Job(
-        "ferry_ep.cli.selftest.job:run", (kind, route.value, timeout), gate.RANKS, "cpu", timeout
+        "ferry_ep.cli.selftest.job:run", (kind, route.value, timeout), golden.RANKS, "cpu", timeout
     )
     with showing_progress() as progress, mps.service(start=False) as service:
         found = launch.run(job, service, progress)

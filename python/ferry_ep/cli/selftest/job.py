@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 
 import ferry_ep
-from ferry_ep.cli.selftest import gate
+from ferry_ep.cli.selftest import golden
 from ferry_ep.reference import Array
 
 if TYPE_CHECKING:
-    from ferry_ep.cli.team import Team
+    from ferry_ep.cli.rank_context import RankContext
 
 _MIB = 1 << 20
 _PATHS: dict[str, dict[str, int]] = {
@@ -34,7 +34,7 @@ class _BackEnd:
     """For the portable route."""
 
 
-def _back_ends(team: Team, device: torch.device, route: str) -> Iterator[_BackEnd]:
+def _back_ends(ctx: RankContext, device: torch.device, route: str) -> Iterator[_BackEnd]:
     if route != "portable":
         variable, engines = "FERRY_CPU_ISA", ["avx512", "avx2", "portable"]
         if device.type == "cuda":
@@ -44,40 +44,40 @@ def _back_ends(team: Team, device: torch.device, route: str) -> Iterator[_BackEn
     if route != "native":
         backend = dist.Backend.default_device_backend_map[device.type]
         # NCCL refuses two ranks of one host on one GPU.
-        if len(set(team.gather(device))) < team.size:
-            os.environ.update(NCCL_HOSTID=f"ferry-{team.rank}", NCCL_IB_DISABLE="1")
+        if len(set(ctx.all_gather(device))) < ctx.size:
+            os.environ.update(NCCL_HOSTID=f"ferry-{ctx.rank}", NCCL_IB_DISABLE="1")
         native_only = {"FERRY_VERIFY": "0", "FERRY_TRACE": ""}
         name = f"{device.type}, all-to-all on {backend}"
         yield _BackEnd(name, native_only, dist.new_group(backend=backend))
 
 
-def _put(array: Array, device: torch.device) -> torch.Tensor:
+def _to_device(array: Array, device: torch.device) -> torch.Tensor:
     bits = torch.from_numpy(array.view(f"i{array.itemsize}").copy())
     return bits.view(getattr(torch, array.dtype.name)).to(device)
 
 
-def _get(tensor: torch.Tensor | None) -> Array | None:
+def _to_host(tensor: torch.Tensor | None) -> Array | None:
     if tensor is None:
         return None
     return np.asarray(tensor.detach().cpu().view(getattr(torch, f"int{8 * tensor.element_size()}")))
 
 
-def _run_case(ep: ferry_ep.Communicator, case: gate.Case, device: torch.device) -> gate.Parts:
+def _run_case(ep: ferry_ep.Communicator, case: golden.Case, device: torch.device) -> golden.Parts:
     rank = ep.rank
-    ids, weights = (_put(each[rank], device) for each in case.routing)
-    x = _put(case.by_token("x", rank), device)
+    ids, weights = (_to_device(each[rank], device) for each in case.routing)
+    x = _to_device(case.by_token("x", rank), device)
     if case.quantize:
         pair = ep.dispatch(x, ids, quantize=case.quantize, **case.options).x  # type: ignore[arg-type]
-        return {"dispatch": [_get(part) for part in pair]}
+        return {"dispatch": [_to_host(part) for part in pair]}
 
-    given = _put(case.by_row("output", rank), device)
+    given = _to_device(case.by_row("output", rank), device)
     output = ep.empty(given.shape, given.dtype).copy_(given).requires_grad_()
     got = ep.dispatch(x.requires_grad_(), ids, weights.requires_grad_(), **case.options)
     y = ep.combine(output, got.plan, bias=x.detach())
     rows: Any = got.x
     of_sums, of_rows = (
-        _put(case.by_token("sums", rank), device),
-        _put(case.by_row("rows", rank), device),
+        _to_device(case.by_token("sums", rank), device),
+        _to_device(case.by_row("rows", rank), device),
     )
     torch.autograd.backward([y, rows], [of_sums, of_rows])
     parts = {
@@ -87,26 +87,30 @@ def _run_case(ep: ferry_ep.Communicator, case: gate.Case, device: torch.device) 
         "gradient of the tokens": [x.grad],
         "gradient of the weights": [None if case.layout == "rank" else weights.grad],
     }
-    return {name: [_get(each) for each in tensors] for name, tensors in parts.items()}
+    return {name: [_to_host(each) for each in tensors] for name, tensors in parts.items()}
 
 
-def _try(team: Team, back_end: _BackEnd, device: torch.device, timeout: float) -> dict[str, Any]:
-    wanted = gate.committed()
+def _check_back_end(
+    ctx: RankContext, back_end: _BackEnd, device: torch.device, timeout: float
+) -> dict[str, Any]:
+    wanted = golden.committed()
     os.environ.update(back_end.variables)
     portable = back_end.group is not None
     entry: dict[str, Any] = {"name": back_end.name, "route": "portable" if portable else "native"}
     entry |= {"matched": 0, "differences": [], "not_run": [], "complete": True}
-    for nodes, reduction in sorted({(case.nodes, case.reduction) for case in gate.CASES}):
-        cases = [case for case in gate.CASES if (case.nodes, case.reduction) == (nodes, reduction)]
+    for nodes, reduction in sorted({(case.nodes, case.reduction) for case in golden.CASES}):
+        cases = [
+            case for case in golden.CASES if (case.nodes, case.reduction) == (nodes, reduction)
+        ]
         for path in ["direct"] if portable or nodes > 1 else _PATHS:
             options: dict[str, Any] = _PATHS[path] | {
                 "reduction": reduction,
-                "node_id": str(cases[0].node_of(team.rank)),
+                "node_id": str(cases[0].node_of(ctx.rank)),
                 "route": entry["route"],
                 "timeout": timeout,
             }
             try:
-                ep = ferry_ep.Communicator(back_end.group, gate.EXPERTS, device, **options)
+                ep = ferry_ep.Communicator(back_end.group, golden.EXPERTS, device, **options)
             except (ferry_ep.EnvironmentError, ferry_ep.UsageError) as error:
                 # A copy engine that the hardware lacks is no gap, since no job here can use it.
                 lacked = any(f"{name} is " in str(error) for name in back_end.variables)
@@ -116,10 +120,10 @@ def _try(team: Team, back_end: _BackEnd, device: torch.device, timeout: float) -
                 entry["not_run"].append(("across nodes: " if nodes > 1 else "") + reason)
                 return entry
             with ep:
-                own = [gate.digests(_run_case(ep, case, device)) for case in cases]
-                everyone = team.gather(own)
+                own = [golden.digests(_run_case(ep, case, device)) for case in cases]
+                everyone = ctx.all_gather(own)
             for index, case in enumerate(cases):
-                for part, found in gate.fingerprints(
+                for part, found in golden.fingerprints(
                     [theirs[index] for theirs in everyone]
                 ).items():
                     expected = wanted[case.name][part]
@@ -135,16 +139,16 @@ def _try(team: Team, back_end: _BackEnd, device: torch.device, timeout: float) -
     return entry
 
 
-def run(team: Team, settings: tuple[str, str, float]) -> dict[str, Any]:
+def run(ctx: RankContext, settings: tuple[str, str, float]) -> dict[str, Any]:
     kind, route, timeout = settings
     os.environ.setdefault("FERRY_TRANSPORT", "tcp")  # Both nodes are this machine.
     device = torch.device("cpu")
     if kind != "cpu":
         module = torch.get_device_module(kind)
-        device = torch.device(kind, team.rank % max(module.device_count(), 1))
+        device = torch.device(kind, ctx.rank % max(module.device_count(), 1))
         module.set_device(device)
     entries: list[dict[str, Any]] = []
-    for back_end in _back_ends(team, device, route):
-        team.progress(back_end.name, len(entries) / 4)
-        entries.append(_try(team, back_end, device, timeout))
+    for back_end in _back_ends(ctx, device, route):
+        ctx.progress(back_end.name, len(entries) / 4)
+        entries.append(_check_back_end(ctx, back_end, device, timeout))
     return {"torch": torch.__version__, "back_ends": entries}

@@ -13,14 +13,14 @@ import torch.distributed as dist
 import ferry_ep
 from ferry_ep.cli import options
 from ferry_ep.cli.errors import CommandError
-from ferry_ep.cli.stress import script, transfer
+from ferry_ep.cli.rank_context import RankContext
+from ferry_ep.cli.stress import transfer, workload
 from ferry_ep.cli.stress.oracle import Oracle
-from ferry_ep.cli.stress.script import Operation, Script, Step
 from ferry_ep.cli.stress.settings import Settings
 from ferry_ep.cli.stress.transfer import Tensors
-from ferry_ep.cli.team import Team
+from ferry_ep.cli.stress.workload import Operation, Step, Workload
 
-_BURSTS_BETWEEN_LOOKS = 10
+_BURSTS_BETWEEN_TIME_CHECKS = 10
 _SECONDS_BETWEEN_REPORTS = 5
 
 
@@ -37,11 +37,11 @@ class _Tally:
             self.sums.update(bytes_sent=link.bytes_sent, messages_refused=link.messages_refused)
 
 
-class _Clock:
+class _Deadline:
     """Reports progress, and lets rank 0 say for all when the time is up."""
 
-    def __init__(self, team: Team, settings: Settings, operations: int | None) -> None:
-        self._team, self._seconds, self._operations = team, settings.seconds, operations
+    def __init__(self, ctx: RankContext, settings: Settings, operations: int | None) -> None:
+        self._ctx, self._seconds, self._operations = ctx, settings.seconds, operations
         self.began = self._next_report = time.monotonic()
 
     def is_up(self, operations: int) -> bool:
@@ -50,39 +50,39 @@ class _Clock:
         if now >= self._next_report:
             self._next_report = now + _SECONDS_BETWEEN_REPORTS
             done = max(of_time, operations / self._operations if self._operations else 0.0)
-            step = f"job {self._team.seat.job}: {operations:,} operations checked"
-            self._team.progress(step, min(done, 1.0))
-        return self._team.gather(of_time >= 1)[0]
+            step = f"job {self._ctx.seat.job}: {operations:,} operations checked"
+            self._ctx.progress(step, min(done, 1.0))
+        return self._ctx.all_gather(of_time >= 1)[0]
 
 
-def run(team: Team, settings: Settings) -> dict[str, Any]:
+def run(ctx: RankContext, settings: Settings) -> dict[str, Any]:
     """The job's entry in the report."""
     torch.set_num_threads(1)
-    first = next(script.stints(settings.start))[1].start
+    first = next(workload.segments(settings.start))[1].start
     end = None if settings.operations is None else settings.start + settings.operations
-    team.meet_other_jobs()
-    clock = _Clock(team, settings, None if end is None else end - first)
+    ctx.wait_for_other_jobs()
+    deadline = _Deadline(ctx, settings, None if end is None else end - first)
     tally, done, communicators, time_is_up = _Tally(), 0, 0, False
 
-    for stint, numbers in script.stints(settings.start):
+    for segment, numbers in workload.segments(settings.start):
         if end is not None:
             numbers = range(numbers.start, min(numbers.stop, end))
         if time_is_up or not numbers:
             break
-        runner = _Runner(team, settings, Script(settings, team.seat.job, stint, team.rank))
-        for count, steps in enumerate(runner.script.bursts(numbers), 1):
+        runner = _Runner(ctx, settings, Workload(settings, ctx.seat.job, segment, ctx.rank))
+        for count, steps in enumerate(runner.work.bursts(numbers), 1):
             tally.sums["rows_checked"] += runner.burst(steps)
             done += sum(step.call != "wait" for step in steps)
-            if count % _BURSTS_BETWEEN_LOOKS == 0 and (time_is_up := clock.is_up(done)):
+            if count % _BURSTS_BETWEEN_TIME_CHECKS == 0 and (time_is_up := deadline.is_up(done)):
                 break
-        team.settle()
+        ctx.barrier()
         tally.add_link(runner.ep)
         nodes, communicators = runner.ep.nodes, communicators + 1
         # Not on a failure, since closing would first wait for the operations in flight.
         runner.ep.close()
         del runner
 
-    tallies = team.gather(tally)
+    tallies = ctx.all_gather(tally)
     sums = ("rows_checked", "bytes_sent", "messages_refused")
     return {
         "operations": done,
@@ -90,7 +90,7 @@ def run(team: Team, settings: Settings) -> dict[str, Any]:
         "communicators": communicators,
         "nodes": list(nodes),
         "transports": sorted({name for each in tallies for name in each.transports}),
-        "began": clock.began,
+        "began": deadline.began,
         "ended": time.monotonic(),
     }
 
@@ -98,18 +98,18 @@ def run(team: Team, settings: Settings) -> dict[str, Any]:
 class _Runner:
     """Makes a stint's communicator, and runs bursts on it."""
 
-    def __init__(self, team: Team, settings: Settings, work: Script) -> None:
-        self.script, self._device = work, team.device
+    def __init__(self, ctx: RankContext, settings: Settings, work: Workload) -> None:
+        self.work, self._device = work, ctx.device
         self.ep = ferry_ep.Communicator(
             dist.group.WORLD,
-            script.EXPERTS_A_RANK * team.size,
-            team.device,
+            workload.EXPERTS_PER_RANK * ctx.size,
+            ctx.device,
             timeout=settings.timeout,
-            node_id=options.node_id(team.rank, team.size, settings.nodes),
+            node_id=options.node_id(ctx.rank, ctx.size, settings.nodes),
             **work.options,
         )
         self._oracle = Oracle(
-            settings.seed, team.seat.job, team.rank, self.ep.nodes, self.ep.reduction
+            settings.seed, ctx.seat.job, ctx.rank, self.ep.nodes, self.ep.reduction
         )
         self._plans: dict[int, ferry_ep.Plan] = {}
 
@@ -124,14 +124,14 @@ class _Runner:
                 tensors["rows"] = self.ep.empty(rows.shape, rows.dtype)
                 tensors["rows"].view(torch.uint8).copy_(rows.view(torch.uint8))
 
-        outputs = self._play(steps, inputs)
+        outputs = self._make_calls(steps, inputs)
         results = transfer.download([outputs[each] for each in operations], self._device)
         for operation, arrays in zip(operations, results, strict=True):
-            if fault := self._oracle.fault(operation, arrays):
-                chosen = ", ".join(f"{name}={value}" for name, value in self.script.options.items())
-                raise CommandError(f"{fault}.\nThe communicator has {chosen}")
+            if mismatch := self._oracle.mismatch(operation, arrays):
+                chosen = ", ".join(f"{name}={value}" for name, value in self.work.options.items())
+                raise CommandError(f"{mismatch}.\nThe communicator has {chosen}")
 
-        kept = {routing.made_by for routing in self.script.kept}
+        kept = {routing.made_by for routing in self.work.kept}
         self._plans = {number: plan for number, plan in self._plans.items() if number in kept}
         return sum(
             len(route.sent_to) if operation.kind == "combine" else int((route.source >= 0).sum())
@@ -139,7 +139,7 @@ class _Runner:
             for route in [operation.routing.route]
         )
 
-    def _play(
+    def _make_calls(
         self, steps: list[Step], inputs: dict[Operation, Tensors]
     ) -> dict[Operation, Tensors]:
         pending: dict[Operation, ferry_ep.Pending[Any]] = {}

@@ -13,7 +13,7 @@ import numpy as np
 
 from ferry_ep import reference
 from ferry_ep.cli.stress.rows import BIAS, DATA, SCALES, TERMS, Array, Rows, dtype
-from ferry_ep.cli.stress.script import Operation
+from ferry_ep.cli.stress.workload import Operation
 
 Arrays = dict[str, Array]
 
@@ -65,7 +65,7 @@ class Oracle:
                 arrays[name] = by_row
         return arrays
 
-    def fault(self, operation: Operation, results: Arrays) -> str | None:
+    def mismatch(self, operation: Operation, results: Arrays) -> str | None:
         """Say where ``results`` first differ by a bit from what they must be, if they do."""
         for name, expected in self.expected(operation).items():
             if problem := self._compare(operation, name, results.get(name), expected):

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import ferry_ep
 from ferry_ep.cli import launch, mps
-from ferry_ep.cli.errors import CommandError, EchoError
+from ferry_ep.cli.errors import CommandError, SecondaryError
 from ferry_ep.cli.progress import Progress
 from ferry_ep.cli.stress.settings import Settings
 
 if TYPE_CHECKING:
-    from ferry_ep.cli.team import Team
+    from ferry_ep.cli.rank_context import RankContext
 
 # A launcher kills every rank once one has exited, so the rank that knows the cause must be first.
 _SECONDS_FOR_THE_CAUSE_TO_EXIT = 3
@@ -33,7 +33,7 @@ def run(
     try:
         entries = launch.run_copies(job, settings.jobs, service, progress, parent)
     except CommandError as error:
-        if parent and isinstance(error, EchoError):
+        if parent and isinstance(error, SecondaryError):
             time.sleep(_SECONDS_FOR_THE_CAUSE_TO_EXIT)
         raise CommandError(
             f"{error}\nTo repeat the work{', under the same launcher' if parent else ''}: "
@@ -55,7 +55,7 @@ def run(
     }
 
 
-def run_as_rank(team: Team, settings: Settings) -> dict[str, Any]:
+def run_as_rank(ctx: RankContext, settings: Settings) -> dict[str, Any]:
     """Start this rank of each job. Rank 0's settings hold, since it has drawn the seed."""
-    settings, prefix = team.gather((settings, f"ferry-{secrets.token_hex(8)}"))[0]
-    return run(settings, team.progress, replace(team.seat, store_prefix=prefix))
+    settings, prefix = ctx.all_gather((settings, f"ferry-{secrets.token_hex(8)}"))[0]
+    return run(settings, ctx.progress, replace(ctx.seat, store_prefix=prefix))

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferry_ep.cli.numbering import named
-from ferry_ep.cli.trace.measures import Load
+from ferry_ep.cli.trace.metrics import Load
 from ferry_ep.cli.trace.slowness import hot_experts
 from ferry_ep.cli.trace.words import duration
 
@@ -17,8 +17,8 @@ _SIDE, _LEFT, _TOP = 384, 56, 44
 
 
 def _label(x: float, y: float, words: object, anchor: str = "middle", turned: bool = False) -> str:
-    turn = f' transform="rotate(-90 {x:.1f} {y:.1f})"' if turned else ""
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}"{turn}>{words}</text>'
+    rotation = f' transform="rotate(-90 {x:.1f} {y:.1f})"' if turned else ""
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}"{rotation}>{words}</text>'
 
 
 def _box(x: float, y: float, width: float, height: float, style: str, tip: str = "") -> str:
@@ -92,9 +92,9 @@ def load_chart(load: Load) -> str:
         parts.append(_box(_LEFT, y, width, 0.6, 'class="rule"'))
         parts.append(_label(_LEFT - 6, y + 4, f"{index * tick:g}", "end"))
     for index, (expert, count) in enumerate(zip(load.experts, rows, strict=True)):
-        x, homes = _LEFT + index * step, load.homes[expert]
-        shade = "heat" if expert in hot else ("even", "odd")[load.ranks.index(min(homes)) % 2]
-        tip = f"expert {expert}, on {named('rank', homes)}: {count:,.1f} rows"
+        x, holders = _LEFT + index * step, load.ranks_of_expert[expert]
+        shade = "heat" if expert in hot else ("even", "odd")[load.ranks.index(min(holders)) % 2]
+        tip = f"expert {expert}, on {named('rank', holders)}: {count:,.1f} rows"
         breadth = max(step * (0.85 if step > 4 else 1), 1.5 if expert in hot else 0)
         parts.append(_box(x, base - count * scale, breadth, count * scale, f'class="{shade}"', tip))
         if expert in hottest[:1]:

@@ -12,7 +12,7 @@ from ferry_ep.cli.trace.folder import Group
 from ferry_ep.cli.trace.operations import WEIGHTED, Operation, Prints
 from ferry_ep.cli.trace.words import counted
 
-Turn = dict[int, Operation]
+Collective = dict[int, Operation]
 
 _RADIX, _MODULUS = 0x9E3779B97F4A7C15, 1 << 64
 # The fingerprints that a rank numbers by its own tokens. The others are on the experts' side.
@@ -48,36 +48,38 @@ class Comparison:
     """What was not compared, and why. Empty if everything was."""
 
 
-def whole_print(turn: Turn, part: str) -> int:
+def group_fingerprint(collective: Collective, part: str) -> int:
     """One fingerprint of the whole group's batch."""
     total = first_token = 0
-    for _, operation in sorted(turn.items()):
+    for _, operation in sorted(collective.items()):
         shift = first_token if part in _BY_TOKEN[operation.kind] else 0
         total += getattr(operation.prints, part) * pow(_RADIX, shift, _MODULUS)
         first_token += operation.shape.tokens
     return total % _MODULUS
 
 
-def _stretches(group: Group) -> tuple[list[Turn], list[Turn]]:
+def _split_at_gap(group: Group) -> tuple[list[Collective], list[Collective]]:
     """The operations that moved rows: those before any gap in the traces, and those after."""
     gaps = [trace.whole_until for trace in group.ranks.values() if trace.whole_until is not None]
-    stretches: tuple[list[Turn], list[Turn]] = [], []
-    for sequence, turn in group.turns.items():
-        kinds = {one.kind for one in turn.values()}
-        done = {rank: one for rank, one in turn.items() if one.finished}
-        failed = any(one.failed for one in turn.values())
+    parts: tuple[list[Collective], list[Collective]] = [], []
+    for sequence, collective in group.collectives.items():
+        kinds = {one.kind for one in collective.values()}
+        done = {rank: one for rank, one in collective.items() if one.finished}
+        failed = any(one.failed for one in collective.values())
         if done and not failed and len(kinds) == 1 and kinds <= set(_BY_TOKEN):
-            stretches[sequence > min(gaps, default=sequence)].append(done)
-    return stretches
+            parts[sequence > min(gaps, default=sequence)].append(done)
+    return parts
 
 
-def _any(turn: Turn) -> Operation:
-    return next(iter(turn.values()))
+def _any(collective: Collective) -> Operation:
+    return next(iter(collective.values()))
 
 
-def _call(turn: Turn, whole: bool) -> str:
-    one = _any(turn)
-    tokens = f" of {counted(sum(o.shape.tokens for o in turn.values()), 'token')}" if whole else ""
+def _call(collective: Collective, whole: bool) -> str:
+    one = _any(collective)
+    tokens = (
+        f" of {counted(sum(o.shape.tokens for o in collective.values()), 'token')}" if whole else ""
+    )
     return (
         f"{'weighted' if one.flags & WEIGHTED else 'unweighted'} {one.name}{tokens}, with rows of "
         f"{one.shape.rows}, top-{one.shape.topk} of {one.shape.experts} experts"
@@ -85,7 +87,7 @@ def _call(turn: Turn, whole: bool) -> str:
     )
 
 
-def _placed_apart(a: Turn, b: Turn) -> bool:
+def _placed_apart(a: Collective, b: Collective) -> bool:
     """Whether a rank held other experts in one run's dispatch than in the other's."""
 
     def experts(operation: Operation) -> list[int]:
@@ -97,7 +99,9 @@ def _placed_apart(a: Turn, b: Turn) -> bool:
 class _Pair:
     """One operation in both runs. ``moved`` says that they place the experts differently."""
 
-    def __init__(self, groups: tuple[Group, Group], a: Turn, b: Turn, moved: bool) -> None:
+    def __init__(
+        self, groups: tuple[Group, Group], a: Collective, b: Collective, moved: bool
+    ) -> None:
         self.groups, self.a, self.b = groups, a, b
         self.moved = moved or groups[0].size != groups[1].size
         self.kind = _any(a).kind
@@ -134,7 +138,9 @@ class _Pair:
     def _differs(self, part: str) -> bool:
         if not self.whole:
             return bool(self._ranks(part))
-        return not self._hidden(part) and whole_print(self.a, part) != whole_print(self.b, part)
+        return not self._hidden(part) and group_fingerprint(self.a, part) != group_fingerprint(
+            self.b, part
+        )
 
     def difference(self, ordinal: int | None) -> Difference | None:
         def found(side: str, parts: list[str], evidence: str, advice: str) -> Difference:
@@ -185,16 +191,16 @@ class _Pair:
         return f"This sum depends on which rank holds each expert. If that is the same: {suspect}"
 
 
-def _pairs(a: Group, b: Group) -> Iterator[tuple[Turn, Turn, bool]]:
+def _pairs(a: Group, b: Group) -> Iterator[tuple[Collective, Collective, bool]]:
     """By their order, so that a check() in one run does no harm. After a gap, by their numbers."""
-    (head_a, tail_a), (head_b, tail_b) = _stretches(a), _stretches(b)
+    (head_a, tail_a), (head_b, tail_b) = _split_at_gap(a), _split_at_gap(b)
     yield from ((one, other, True) for one, other in zip(head_a, head_b, strict=False))
     done = min(len(head_a), len(head_b))
     if tail_a or tail_b:
-        later = {_any(turn).sequence: turn for turn in head_b[done:] + tail_b}
-        for turn in head_a[done:] + tail_a:
-            if other := later.get(_any(turn).sequence):
-                yield turn, other, False
+        later = {_any(collective).sequence: collective for collective in head_b[done:] + tail_b}
+        for collective in head_a[done:] + tail_a:
+            if other := later.get(_any(collective).sequence):
+                yield collective, other, False
 
 
 def _losses(group: Group) -> list[str]:
@@ -221,10 +227,10 @@ def _not_compared(group: Group, compared: Set[int]) -> list[str]:
     """The spans of operations that may have given a result, recorded or not, but were left out."""
     without_result = {
         sequence
-        for sequence, turn in group.turns.items()
-        if all(one.kind == "check" or one.failed for one in turn.values())
+        for sequence, collective in group.collectives.items()
+        if all(one.kind == "check" or one.failed for one in collective.values())
     }
-    bounds = [0, *sorted(compared | without_result), max(group.turns, default=0) + 1]
+    bounds = [0, *sorted(compared | without_result), max(group.collectives, default=0) + 1]
     return [
         f"{before + 1}-{after - 1}" if after - before > 2 else str(before + 1)
         for before, after in pairwise(bounds)
@@ -263,7 +269,7 @@ def compare_groups(a: Group, b: Group) -> Comparison:
         compared["B"].add(_any(other).sequence)
         if left_out := pair.left_out():
             in_part[left_out].append(_any(one).sequence)
-    lengths = [sum(map(len, _stretches(group))) for group in (a, b)]
+    lengths = [sum(map(len, _split_at_gap(group))) for group in (a, b)]
     cut = any(one.whole_until is not None for run in (a, b) for one in run.ranks.values())
     if lengths[0] != lengths[1] and not cut:
         result.partial.append(

@@ -19,35 +19,35 @@ _QUIET_SECONDS = 2
 def find_failures(group: Group) -> Iterator[Finding]:
     yield from _out_of_step(group)
     blamed = _first_blamed(group)
-    for (cause, culprit), witnesses in sorted(blamed.items()):
+    for (cause, culprit), reporters in sorted(blamed.items()):
         trace = group.ranks.get(culprit)
         vanished = trace is not None and trace.ends_abruptly and not trace.faults
         if cause == Cause.DIED and _was_missed(group, culprit):
-            yield _dead(group, culprit, f"{named('rank', witnesses)} saw it die or lost its link")
-        elif cause == Cause.LATE and vanished and _last(group, culprit) < _awaited(witnesses):
-            yield _dead(group, culprit, f"{named('rank', witnesses)} timed out waiting for it")
+            yield _dead(group, culprit, f"{named('rank', reporters)} saw it die or lost its link")
+        elif cause == Cause.LATE and vanished and _last(group, culprit) < _awaited(reporters):
+            yield _dead(group, culprit, f"{named('rank', reporters)} timed out waiting for it")
         elif cause == Cause.LATE:
-            yield _timed_out(group, culprit, witnesses)
+            yield _timed_out(group, culprit, reporters)
         elif cause == Cause.CLOSED and not (trace and trace.faults):
-            yield _left_early(group, culprit, witnesses)
+            yield _left_early(group, culprit, reporters)
     if not blamed:
-        yield from _never_came(group)
+        yield from _never_arrived(group)
     yield from _fallbacks(group)
 
 
 def _first_blamed(group: Group) -> dict[tuple[int, int], dict[int, Fault]]:
     """Who saw what of whom. Once one rank has died, a launcher's killing of the rest is no news."""
     blamed = defaultdict[tuple[int, int], dict[int, Fault]](dict)
-    mourners = set()
+    survivors = set()
     for rank, trace in group.ranks.items():
         for fault in trace.faults:
             if fault.cause in (Cause.DIED, Cause.LATE, Cause.CLOSED):
                 blamed[fault.cause, fault.culprit].setdefault(rank, fault)
             if fault.cause == Cause.DIED:
-                mourners.add(rank)
+                survivors.add(rank)
                 break
     # Two ends of a broken link blame each other, and then both are named.
-    return {key: seen for key, seen in blamed.items() if key[1] not in mourners} or blamed
+    return {key: seen for key, seen in blamed.items() if key[1] not in survivors} or blamed
 
 
 def _last(group: Group, rank: int) -> int:
@@ -55,8 +55,8 @@ def _last(group: Group, rank: int) -> int:
     return max(trace.operations, default=0) if trace else 0
 
 
-def _awaited(witnesses: dict[int, Fault]) -> int:
-    return max(fault.sequence for fault in witnesses.values())
+def _awaited(reporters: dict[int, Fault]) -> int:
+    return max(fault.sequence for fault in reporters.values())
 
 
 def _was_missed(group: Group, culprit: int) -> bool:
@@ -83,41 +83,41 @@ def _dead(group: Group, rank: int, sign: str) -> Finding:
         f"rank {rank}",
         [rank],
         f"{sentence(sign)} {_last_seen(group, rank)}",
-        f"Read the log of {group.place_of(rank)}, and its host's dmesg for the OOM killer or a "
-        "GPU's Xid. The others can go on without it by calling shrink().",
+        f"Read the log of {group.describe_rank(rank)}, and its host's dmesg for the OOM killer "
+        "or a GPU's Xid. The others can go on without it by calling shrink().",
     )
 
 
-def _timed_out(group: Group, rank: int, witnesses: dict[int, Fault]) -> Finding:
+def _timed_out(group: Group, rank: int, reporters: dict[int, Fault]) -> Finding:
     return Finding(
         SLOW_RANK,
         f"rank {rank}",
         [rank],
-        sentence(f"{named('rank', witnesses)} timed out on it in operation {_awaited(witnesses)}"),
-        f"See what {group.place_of(rank)} was doing then. If it was compiling or saving a "
+        sentence(f"{named('rank', reporters)} timed out on it in operation {_awaited(reporters)}"),
+        f"See what {group.describe_rank(rank)} was doing then. If it was compiling or saving a "
         "checkpoint, raise the communicator's timeout.",
     )
 
 
-def _left_early(group: Group, rank: int, witnesses: dict[int, Fault]) -> Finding:
+def _left_early(group: Group, rank: int, reporters: dict[int, Fault]) -> Finding:
     return Finding(
         OUT_OF_STEP,
         f"rank {rank}",
         [rank],
-        f"It closed its communicator, while {named('rank', witnesses)} went on to operation "
-        f"{_awaited(witnesses)}. {_last_seen(group, rank)}",
-        f"Look for an exception in the log of {group.place_of(rank)}, or for a loop that ends "
+        f"It closed its communicator, while {named('rank', reporters)} went on to operation "
+        f"{_awaited(reporters)}. {_last_seen(group, rank)}",
+        f"Look for an exception in the log of {group.describe_rank(rank)}, or for a loop that ends "
         "sooner there. A rank with no tokens must still make every call.",
     )
 
 
-def _never_came(group: Group) -> Iterator[Finding]:
+def _never_arrived(group: Group) -> Iterator[Finding]:
     """The job hangs, or was killed before any rank could tell why."""
     traces = group.ranks.values()
-    if not group.turns or time.time() - max(t.modified for t in traces) < _QUIET_SECONDS:
+    if not group.collectives or time.time() - max(t.modified for t in traces) < _QUIET_SECONDS:
         return
-    sequence = max(group.turns)
-    waiting = group.turns[sequence]
+    sequence = max(group.collectives)
+    waiting = group.collectives[sequence]
     # On a GPU, the last few milliseconds die with a process, so killed ranks end unevenly.
     if 2 * len(waiting) < len(traces) or any(one.finished for one in waiting.values()):
         return
@@ -135,7 +135,11 @@ def _out_of_step(group: Group) -> Iterator[Finding]:
         for fault in trace.faults
         if fault.cause == Cause.OUT_OF_STEP
     ]
-    mixed = [n for n, turn in group.turns.items() if len({o.kind for o in turn.values()}) > 1]
+    mixed = [
+        n
+        for n, collective in group.collectives.items()
+        if len({o.kind for o in collective.values()}) > 1
+    ]
     # After a halt, one rank may be in check() while another has yet to hear of it.
     halted = {
         fault.sequence
@@ -148,7 +152,7 @@ def _out_of_step(group: Group) -> Iterator[Finding]:
         return
     sequence = min(sequences)
     calls = defaultdict(list)
-    for rank, operation in group.turns.get(sequence, {}).items():
+    for rank, operation in group.collectives.get(sequence, {}).items():
         calls[operation.kind].append(rank)
     odd = sorted({fault.culprit for fault in faults if fault.sequence == sequence})
     odd = odd or min(calls.values(), key=len)

@@ -34,7 +34,7 @@ class Group:
         self.missing = [rank for rank in range(self.size) if rank not in self.ranks]
 
     @cached_property
-    def turns(self) -> dict[int, dict[int, Operation]]:
+    def collectives(self) -> dict[int, dict[int, Operation]]:
         """Each operation, by its number and then by rank, on the ranks that recorded it."""
         found = defaultdict[int, dict[int, Operation]](dict)
         for rank, trace in self.ranks.items():
@@ -53,7 +53,7 @@ class Group:
                 notes.append(note.format(named("rank", ranks)))
         return notes
 
-    def place_of(self, rank: int) -> str:
+    def describe_rank(self, rank: int) -> str:
         if trace := self.ranks.get(rank):
             return f"rank {rank} (process {trace.about.pid} on {trace.about.host})"
         return f"rank {rank}"

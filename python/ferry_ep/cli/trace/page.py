@@ -113,7 +113,7 @@ def _section(summary: Summary) -> list[str]:
         parts.append(f'<div class="card good"><h3>{summary.no_finding}</h3></div>')
     if summary.errors:
         parts += ["<h3>Errors raised</h3>", *(f"<p>{escape(line)}</p>" for line in summary.errors)]
-    if summary.group.turns:
+    if summary.group.collectives:
         parts.append(_charts(summary))
     return parts + [_table(table) for table in summary.tables]
 

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from ferry_ep.cli.numbering import named
 from ferry_ep.cli.trace.finding import SKEWED_ROUTING, SLOW_LINK, SLOW_RANK, Finding
 from ferry_ep.cli.trace.folder import Group
-from ferry_ep.cli.trace.measures import LinkRate, Load
+from ferry_ep.cli.trace.metrics import LinkRate, Load
 from ferry_ep.cli.trace.operations import Operation
 from ferry_ep.cli.trace.words import counted, duration, size
 
@@ -36,43 +36,45 @@ class _Lateness(NamedTuple):
     """As a multiple of the usual."""
 
 
-def _latecomers(turn: dict[int, Operation]) -> Iterator[tuple[int, _Lateness]]:
-    aways = {rank: one.away for rank, one in turn.items() if one.away is not None}
+def _stragglers(collective: dict[int, Operation]) -> Iterator[tuple[int, _Lateness]]:
+    aways = {rank: one.away for rank, one in collective.items() if one.away is not None}
     usual = statistics.median_low(aways.values())
-    rows = max(statistics.median_low(one.rows_before for one in turn.values()), 1)
+    rows = max(statistics.median_low(one.rows_before for one in collective.values()), 1)
     for rank, away in aways.items():
-        own = turn[rank]
+        own = collective[rank]
         # Experts that were given more rows may take longer. That is the routing's doing.
         allowed = usual * (max(own.rows_before / rows, 1) if own.kind == "combine" else 1)
         if away - allowed < max(_LATE_NS, _LATE_PART * allowed):
             continue
-        waited = max(one.waited.total() for peer, one in turn.items() if peer != rank)
+        waited = max(one.waited.total() for peer, one in collective.items() if peer != rank)
         if waited >= (away - usual) / 4:
-            tokens = statistics.median_low(one.shape.tokens for one in turn.values())
+            tokens = statistics.median_low(one.shape.tokens for one in collective.values())
             yield rank, _Lateness(away, usual, waited, own.shape.tokens / max(tokens, 1))
 
 
-def _is_habit(times: int, chances: int, rival: int) -> bool:
+def _is_persistent(times: int, chances: int, runner_up: int) -> bool:
     """Most of the time, or in some layers or some of the run but far more than any other rank."""
     if times >= max(FEWEST_SAMPLES, min(0.75 * chances + 2, chances)):
         return True
-    return times >= max(0.1 * chances, 10 * (rival + 2))
+    return times >= max(0.1 * chances, 10 * (runner_up + 2))
 
 
 def find_slow_ranks(group: Group) -> Iterator[Finding]:
     chances = Counter[tuple[int, str]]()
     late = defaultdict[tuple[int, str], list[_Lateness]](list)
-    for whole in group.turns.values():
-        turn = {rank: one for rank, one in whole.items() if one.succeeded and one.away is not None}
-        if len(turn) < 2:
+    for whole in group.collectives.values():
+        collective = {
+            rank: one for rank, one in whole.items() if one.succeeded and one.away is not None
+        }
+        if len(collective) < 2:
             continue
-        chances.update((rank, one.name) for rank, one in turn.items())
-        for rank, lateness in _latecomers(turn):
-            late[rank, turn[rank].name].append(lateness)
+        chances.update((rank, one.name) for rank, one in collective.items())
+        for rank, lateness in _stragglers(collective):
+            late[rank, collective[rank].name].append(lateness)
     told = set()
     for (rank, name), cases in sorted(late.items(), key=lambda item: (item[0][0], -len(item[1]))):
-        rival = max(len(late.get((peer, name), ())) for peer in group.ranks if peer != rank)
-        if rank in told or not _is_habit(len(cases), chances[rank, name], rival):
+        runner_up = max(len(late.get((peer, name), ())) for peer in group.ranks if peer != rank)
+        if rank in told or not _is_persistent(len(cases), chances[rank, name], runner_up):
             continue
         told.add(rank)
         away, usual, waited, tokens = np.median(cases, axis=0)
@@ -85,8 +87,8 @@ def find_slow_ranks(group: Group) -> Iterator[Finding]:
             f"{chances[rank, name]:,}. It spent {duration(away)} outside Ferry first. The others "
             f"spent {duration(usual)}, and then waited up to {duration(waited)}."
             + (f" It has {tokens:.1f} times their tokens." if tokens >= 1.2 else ""),
-            f"The time goes {before}, on {group.place_of(rank)}. Profile that rank, and check it "
-            "for a throttled GPU, another process on its cores, or work that only it does.",
+            f"The time goes {before}, on {group.describe_rank(rank)}. Profile that rank, and check "
+            "it for a throttled GPU, another process on its cores, or work that only it does.",
         )
 
 
@@ -156,7 +158,7 @@ def find_skew(load: Load | None) -> Iterator[Finding]:
     ranks = [load.ranks[column] for column in _hot(load.by_rank, _HOT_RANK)]
     if not experts and not ranks:
         return
-    ranks = ranks or sorted(set().union(*(load.homes[expert] for expert in experts)))
+    ranks = ranks or sorted(set().union(*(load.ranks_of_expert[expert] for expert in experts)))
 
     def peak(rows: NDArray[np.float64]) -> str:
         most, mean = rows.max(axis=1).mean(), rows.mean()

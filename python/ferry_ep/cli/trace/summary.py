@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferry_ep.cli.numbering import named
-from ferry_ep.cli.trace import failures, measures, slowness
+from ferry_ep.cli.trace import failures, metrics, slowness
 from ferry_ep.cli.trace.finding import Finding
 from ferry_ep.cli.trace.folder import Group
 from ferry_ep.cli.trace.operations import Operation
@@ -43,19 +43,19 @@ class Summary:
     errors: list[str]
     tables: list[Table]
     waits: NDArray[np.float64]
-    load: measures.Load | None
+    load: metrics.Load | None
 
     @property
     def no_finding(self) -> str:
-        timed = len(self.group.turns) > 2 * slowness.FEWEST_SAMPLES
+        timed = len(self.group.collectives) > 2 * slowness.FEWEST_SAMPLES
         unread = self.losses or any(map(self.group.with_flaw, ("skipped", "overwritten")))
         verdict = "No finding in the part that was read" if unread else "No finding"
         return f"{verdict}." if timed else f"{verdict}, but too few operations to judge speed."
 
 
 def summarize(group: Group) -> Summary:
-    about, load, rates = group.about, measures.expert_load(group), measures.link_rates(group)
-    waits = measures.wait_matrix(group)
+    about, load, rates = group.about, metrics.expert_load(group), metrics.link_rates(group)
+    waits = metrics.wait_matrix(group)
     findings = [*failures.find_failures(group)]
     named_already = {(finding.cause, finding.subject) for finding in findings}
     findings += [
@@ -65,14 +65,18 @@ def summarize(group: Group) -> Summary:
     ]
     findings += [*slowness.find_slow_links(group, rates), *slowness.find_skew(load)]
     started = datetime.datetime.fromtimestamp(about.started_ns // 10**9, datetime.timezone.utc)
-    span = f", numbers {min(group.turns)} to {max(group.turns)}" if group.turns else ""
+    span = (
+        f", numbers {min(group.collectives)} to {max(group.collectives)}"
+        if group.collectives
+        else ""
+    )
     tables = [_operations(group), _ranks(group, waits), _links(rates)]
     return Summary(
         group,
         f"Group {about.group}",
         f"{counted(group.size, 'rank')} on {counted(len(set(about.nodes)), 'node')}, "
         f"{about.device}, {about.reduction} reduction. Began {started:%Y-%m-%d %H:%M:%S} UTC. "
-        f"{counted(len(group.turns), 'operation')}{span}.",
+        f"{counted(len(group.collectives), 'operation')}{span}.",
         group.losses(),
         _notes(group),
         findings,
@@ -170,7 +174,7 @@ def _ranks(group: Group, waits: NDArray[np.float64]) -> Table:
     return Table("Ranks, mean of an operation", columns, rows, legend)
 
 
-def _links(rates: list[measures.LinkRate]) -> Table:
+def _links(rates: list[metrics.LinkRate]) -> Table:
     rows: list[tuple[str, ...]] = [
         (
             f"{link.source} to {link.target}",

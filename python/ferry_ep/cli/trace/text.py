@@ -101,7 +101,7 @@ def as_json(summaries: list[Summary], unreadable: list[str]) -> str:
         {
             "group": summary.group.about.group,
             "ranks": summary.group.size,
-            "operations": len(summary.group.turns),
+            "operations": len(summary.group.collectives),
             "partial": summary.losses,
             "notes": summary.notes,
             "findings": [dataclasses.asdict(finding) for finding in summary.findings],

@@ -65,8 +65,8 @@ def _kernel_driver(facts: Facts) -> str:
 def _visible(facts: Facts, gpus: list[Entry]) -> Iterator[Finding]:
     if refused := [gpu for gpu in gpus if gpu["refusal"]]:
         yield advice.FAILS.given(*(f"GPU {g['index']}: {g['refusal']['words']}" for g in refused))
-    sound = [gpu for gpu in gpus if not gpu["refusal"]]
-    if lacks := [f"GPU {g['index']}, {g['name']}, {lack}" for g in sound if (lack := _lack(g))]:
+    working = [gpu for gpu in gpus if not gpu["refusal"]]
+    if lacks := [f"GPU {g['index']}, {g['name']}, {lack}" for g in working if (lack := _lack(g))]:
         yield advice.UNSUPPORTED.given(*lacks)
     if facts.host and not facts.host["built_with_cuda"]:
         names = listing(sorted({gpu["name"] for gpu in gpus}))

@@ -22,7 +22,7 @@ _SMALLEST_SHM = 256 << 20
 
 def check(facts: Facts) -> Iterator[Finding]:
     for kind, hung in ((advice.HUNG, True), (advice.CRASHED, False)):
-        if lines := [_mishap(mishap) for mishap in facts.mishaps if mishap["hung"] == hung]:
+        if lines := [_describe_failure(one) for one in facts.mishaps if one["hung"] == hung]:
             yield kind.given(*dict.fromkeys(lines))
     if not (host := facts.host):
         return
@@ -37,16 +37,16 @@ def check(facts: Facts) -> Iterator[Finding]:
         yield advice.SMALL_SHM.given(f"it is mounted with {amount(host['shm_bytes'])}")
     if len(host["nccl_libraries"]) > 1:
         yield advice.TWO_NCCLS.given(*host["nccl_libraries"])
-    yield from _placement(facts)
+    yield from _affinity(facts)
 
 
-def _mishap(mishap: Entry) -> str:
-    device = f" {mishap['device']}" if mishap["subject"] == "rdma" and mishap["device"] else ""
-    output = f", after printing: {mishap['output']}" if mishap["output"] else ""
-    return f"{_SUBJECTS[mishap['subject']]}{device}: the process {mishap['words']}{output}"
+def _describe_failure(failure: Entry) -> str:
+    device = f" {failure['device']}" if failure["subject"] == "rdma" and failure["device"] else ""
+    output = f", after printing: {failure['output']}" if failure["output"] else ""
+    return f"{_SUBJECTS[failure['subject']]}{device}: the process {failure['words']}{output}"
 
 
-def _placement(facts: Facts) -> Iterator[Finding]:
+def _affinity(facts: Facts) -> Iterator[Finding]:
     allowed = f"its CPUs are {facts.host['cpus']}"
     if facts.host["cpus"].isdigit():
         yield advice.ONE_CPU.given(allowed)

@@ -27,16 +27,16 @@ def check(facts: Facts) -> Iterator[Finding]:
         )
     ports = [port for port in facts.working_ports() if _wanted(facts, port["name"])]
     yield from _uneven(ports)
-    doubts: dict[Advice, Callable[[Entry], str]] = {
+    port_checks: dict[Advice, Callable[[Entry], str]] = {
         advice.ROCE_V1: _only_version_1,
         advice.IPV6_ONLY: _only_ipv6,
         advice.LOSSY: _losses,
         advice.EFA: lambda port: "its driver is efa" if port["link_layer"] == "EFA" else "",
     }
     if not facts.variables.get("UCX_IB_PKEY"):
-        doubts[advice.PARTITION] = _limited_member
-    for kind, doubt in doubts.items():
-        if lines := [f"{port['name']}: {words}" for port in ports if (words := doubt(port))]:
+        port_checks[advice.PARTITION] = _limited_member
+    for kind, port_check in port_checks.items():
+        if lines := [f"{port['name']}: {words}" for port in ports if (words := port_check(port))]:
             yield kind.given(*lines)
 
 

@@ -87,7 +87,9 @@ class TorchExchange:
             by_token, rows, terms.cumsum(0) - terms, mode="sum", per_sample_weights=weights
         )
 
-    def fault(self, parts: Sequence[Tensor], topk_idx: Tensor, topk_weights: Tensor) -> str | None:
+    def mismatch(
+        self, parts: Sequence[Tensor], topk_idx: Tensor, topk_weights: Tensor
+    ) -> str | None:
         """Check a round trip through experts that each scale their rows by their own factor."""
         arrived, plan = self.dispatch(parts, topk_idx, topk_weights)
         local = torch.arange(len(plan.counts), device=topk_idx.device)

@@ -24,7 +24,7 @@ T = TypeVar("T")
 _LONGEST_WAIT = 2_000_000
 
 
-class Team:
+class RankContext:
     """Joins the job's process group and takes this rank's device."""
 
     def __init__(self, seat: Seat, job: Job, progress: Progress, stop: threading.Event) -> None:
@@ -35,7 +35,7 @@ class Team:
         # Longer than Ferry's timeout, whose error names the rank that is late.
         timeout = timedelta(seconds=min(job.timeout + 120, _LONGEST_WAIT))
         self._store = _shared_store(seat, timeout)
-        store = None if self._store is None else _within(f"job-{seat.job}", self._store)
+        store = None if self._store is None else _prefixed(f"job-{seat.job}", self._store)
         # Some versions of gloo announce each connection.
         with open(os.devnull, "wb") as nowhere, stdout_to(nowhere.fileno()):
             dist.init_process_group(
@@ -49,7 +49,7 @@ class Team:
             self.device = torch.device("cuda", seat.local_rank % torch.cuda.device_count())
             torch.cuda.set_device(self.device)
             uuid = str(torch.cuda.get_device_properties(self.device).uuid)
-            self.gpus = len(set(self.gather(uuid)))
+            self.gpus = len(set(self.all_gather(uuid)))
 
     @property
     def on_gpu(self) -> bool:
@@ -65,7 +65,7 @@ class Team:
         if self.rank == 0:
             self._progress(step, done)
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Every rank's ``value``. A request to stop takes effect here, on all ranks together."""
         everyone: list[Any] = [None] * self.size
         try:
@@ -76,21 +76,21 @@ class Team:
             raise ferry_ep.PeerError("the run was stopped")
         return [theirs for theirs, _ in everyone]
 
-    def settle(self) -> None:
+    def barrier(self) -> None:
         """Wait until every rank is here, and its device idle."""
         if self.on_gpu:
             torch.cuda.synchronize()
-        self.gather(None)
+        self.all_gather(None)
 
-    def meet_other_jobs(self) -> None:
+    def wait_for_other_jobs(self) -> None:
         """Wait until every rank of every job is here."""
-        self.settle()
+        self.barrier()
         if self.rank == 0 and self.seat.jobs > 1:
             self._store.set(f"ready-{self.seat.job}", "")
             self._store.wait([f"ready-{job}" for job in range(self.seat.jobs)])
-        self.settle()
+        self.barrier()
 
-    def leave(self) -> None:
+    def close(self) -> None:
         """Free the groups now: a gloo thread that outlives the interpreter aborts the process."""
         self._nccl = None
         # gloo's threads need the GIL to drop the last call's tensors, and torch 2.4 holds it while
@@ -110,9 +110,9 @@ def _shared_store(seat: Seat, timeout: timedelta) -> Any:
     if seat.store_prefix:
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         store = dist.TCPStore(host, port, timeout=timeout)  # type: ignore[attr-defined]
-        return _within(seat.store_prefix, store)
+        return _prefixed(seat.store_prefix, store)
     return None
 
 
-def _within(prefix: str, store: Any) -> Any:
+def _prefixed(prefix: str, store: Any) -> Any:
     return dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]

@@ -16,12 +16,12 @@ from ferry_ep.cli.doctor import report as reports
 from ferry_ep.cli.doctor.advice.process import NO_GROUP
 from ferry_ep.cli.doctor.examination import Facts
 from ferry_ep.cli.doctor.findings import Entry
-from ferry_ep.cli.doctor.pairs import Tester
+from ferry_ep.cli.doctor.pairs import PairTester
 from ferry_ep.cli.doctor.requirements import Requirement
 from ferry_ep.cli.errors import CommandError, describe
 from ferry_ep.cli.launch import Job, Seat
 from ferry_ep.cli.progress import showing_progress, stdout_to
-from ferry_ep.cli.team import Team
+from ferry_ep.cli.rank_context import RankContext
 
 
 def run(
@@ -42,14 +42,16 @@ def run(
         own = json.loads(_native.probe("host", b"/", b"", 0, 0).decode(errors="surrogateescape"))
         facts.host["nccl_libraries"] = own["nccl_libraries"]
 
-    team = None
+    ctx = None
     try:
         with stdout_to(2), showing_progress(silent=seat.rank != 0) as progress:
-            team = Team(seat, Job("", None, seat.size, "cpu", timeout), progress, threading.Event())
-            everyone = team.gather(facts)
-            pairs = Tester(team, everyone, timeout).test_all()
+            ctx = RankContext(
+                seat, Job("", None, seat.size, "cpu", timeout), progress, threading.Event()
+            )
+            everyone = ctx.all_gather(facts)
+            pairs = PairTester(ctx, everyone, timeout).test_all()
     except (RuntimeError, ValueError) as error:
-        if team is not None and not isinstance(error, ferry_ep.PeerError | dist.DistError):
+        if ctx is not None and not isinstance(error, ferry_ep.PeerError | dist.DistError):
             raise CommandError(describe(error, seat.rank)) from None
         cause = NO_GROUP.given(f"rank {seat.rank}: {error}".strip().partition("\n")[0])
         report = reports.of_machine(facts, Path("/"), required, lost=cause)
@@ -59,6 +61,6 @@ def run(
     report = reports.of_job(everyone, pairs, required)
     if seat.rank == 0:
         publish(report)
-    team.settle()
-    team.leave()
+    ctx.barrier()
+    ctx.close()
     return report

@@ -50,7 +50,7 @@ class History:
     """A CUDA graph writes it, and so may have replaced it unseen."""
 
 
-class _Marked(Tensor):
+class _Tracked(Tensor):
     """Copies, files and format strings get an ordinary tensor."""
 
     def __format__(self, specification: str) -> str:
@@ -63,7 +63,7 @@ class _Marked(Tensor):
         return copy.deepcopy(self.as_subclass(Tensor), memo)
 
 
-class Gradient(_Marked):
+class Gradient(_Tracked):
     history: History
 
     @classmethod
@@ -79,19 +79,19 @@ class Gradient(_Marked):
             if name in _SCALINGS:
                 _refuse_local_norm(args)
             if name in _SCALINGS or name in _ZEROINGS or name in _REPLACINGS:
-                for gradient in _among(args[0]):
+                for gradient in _gradients_in(args[0]):
                     gradient.history.scaled = name not in _ZEROINGS
                     if name not in _SCALINGS:
                         gradient.history.reduced = gradient.history.added_to = False
             result = function(*args, **kwargs)
             if name == "detach" or function == Tensor.data.__get__:  # type: ignore[attr-defined]
-                _mark(result, args[0].history)
+                _track(result, args[0].history)
             elif name in _NORMS:
-                tree_map_only(Tensor, _mark_norm, result)
+                tree_map_only(Tensor, _track_norm, result)
             return result
 
 
-class LocalNorm(_Marked):
+class LocalNorm(_Tracked):
     """The norm of a ``Gradient``, or a value that was computed from one."""
 
     collectives: ClassVar[int] = 0
@@ -112,7 +112,7 @@ class LocalNorm(_Marked):
             if isinstance(result, Tensor) and _has_local_norm((args, kwargs)):
                 if is_dtensor(result):  # FSDP's norms, which would drop the mark.
                     raise UsageError(_CLIPPED_LOCALLY)
-                _mark_norm(result)
+                _track_norm(result)
             return result
 
 
@@ -133,17 +133,17 @@ def _refuse_local_norm(args: Any) -> None:
         raise UsageError(_CLIPPED_LOCALLY)
 
 
-def _mark_norm(value: Any) -> None:
+def _track_norm(value: Any) -> None:
     if type(value) in (Tensor, LocalNorm) and value.ndim <= 1:
         value.__class__ = LocalNorm
         value.made_after = LocalNorm.collectives
 
 
-def _among(values: Any) -> list[Gradient]:
+def _gradients_in(values: Any) -> list[Gradient]:
     return [each for each in tree_leaves(values) if isinstance(each, Gradient)]
 
 
-def _mark(gradient: Any, history: History) -> None:
+def _track(gradient: Any, history: History) -> None:
     gradient.__class__ = Gradient
     gradient.history = history
 
@@ -154,18 +154,18 @@ def history_of(ep: Communicator, gradient: Tensor) -> History:
         return gradient.history
     history = History(ep)
     if type(gradient) is Tensor:
-        _mark(gradient, history)
+        _track(gradient, history)
     return history
 
 
-def mark_accumulated(ep: Communicator, parameter: nn.Parameter) -> None:
+def track_accumulation(ep: Communicator, parameter: nn.Parameter) -> None:
     if parameter.grad is not None:
         history = history_of(ep, parameter.grad)
         history.scaled, history.added_to = False, history.reduced
         history.captured |= is_capturing(parameter.device)
 
 
-def unmark(gradient: Any) -> None:
+def untrack(gradient: Any) -> None:
     if isinstance(gradient, Gradient):
         del gradient.history
         gradient.__class__ = Tensor  # type: ignore[assignment]
@@ -177,7 +177,7 @@ def _unscale(gradients: list[Tensor], found_inf: Tensor, inverse: Tensor) -> Non
     for kind in (False, True):
         if alike := [each for each in gradients if is_dtensor(each) == kind]:
             torch._amp_foreach_non_finite_check_and_unscale_(alike, found_inf, inverse)
-    for ep in dict.fromkeys(gradient.history.ep for gradient in _among(gradients)):
+    for ep in dict.fromkeys(gradient.history.ep for gradient in _gradients_in(gradients)):
         # A rank that has overflowed sends a row to every rank. The host need not wait.
         everyone = torch.arange(ep.world_size, device=found_inf.device).unsqueeze(1)
         targets = everyone.where(found_inf > 0, -1)

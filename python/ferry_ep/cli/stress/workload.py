@@ -20,9 +20,9 @@ from ferry_ep.cli.stress.settings import LEAST_HIDDEN, Settings
 if TYPE_CHECKING:
     from ferry_ep.operations import Layout, Quantize
 
-EXPERTS_A_RANK = 4
+EXPERTS_PER_RANK = 4
 _MOST_TOPK = 8
-_FIRST_STINT, _LONGEST_STINT = 100, 3200
+_FIRST_SEGMENT, _LONGEST_SEGMENT = 100, 3200
 _LONGEST_BURST = 12
 _KEPT_PLANS = 3
 _LARGE_SHARE, _DELAYED_SHARE = 1 / 32, 1 / 32
@@ -80,26 +80,26 @@ class Step:
     delay: float
 
 
-def stints(start: int) -> Iterator[tuple[int, range]]:
+def segments(start: int) -> Iterator[tuple[int, range]]:
     """Each stint's number and operations, from the one that holds the operation ``start``.
 
     The first are short, so that a short run has several communicators too.
     """
-    first, length = 0, _FIRST_STINT
+    first, length = 0, _FIRST_SEGMENT
     for number in itertools.count():
         if start < first + length:
             yield number, range(first, first + length)
-        first, length = first + length, min(2 * length, _LONGEST_STINT)
+        first, length = first + length, min(2 * length, _LONGEST_SEGMENT)
 
 
-class Script:
+class Workload:
     """One rank's part in one stint."""
 
-    def __init__(self, settings: Settings, job: int, stint: int, rank: int) -> None:
+    def __init__(self, settings: Settings, job: int, segment: int, rank: int) -> None:
         self._settings, self._rank = settings, rank
         # What the ranks must agree on comes from `_all`, and what they need not from `_own`.
-        self._all = random.Random(f"{settings.seed} {job} {stint}")
-        self._own = random.Random(f"{settings.seed} {job} {stint} {rank}")
+        self._all = random.Random(f"{settings.seed} {job} {segment}")
+        self._own = random.Random(f"{settings.seed} {job} {segment} {rank}")
         self._arrays = np.random.default_rng(self._all.getrandbits(64))
         self.kept: list[Routing] = []
         """The routings whose plans later bursts may use."""
@@ -108,7 +108,7 @@ class Script:
         # Near the least that holds the widest token, so that rings wrap and credits run out.
         tight = (self._depth + 1) * 64 * (4 * max(settings.hidden, 1024) + 512)
         self.options: dict[str, Any] = {
-            "reduction": ("fast", "exact")[(job + stint) % 2],
+            "reduction": ("fast", "exact")[(job + segment) % 2],
             "max_in_flight": self._depth,
             "small_batch": self._all.choice((0, 8, 8, 128)),
             "window_bytes": self._all.choice((tight, tight, None)),
@@ -184,7 +184,7 @@ class Script:
         tokens = arrays.integers(1, most, ranks, endpoint=True)
         tokens[arrays.random(ranks) < draw.choice((0, 0, 0.1, 0.5))] = 0
 
-        experts = draw.randint(ranks, EXPERTS_A_RANK * ranks)
+        experts = draw.randint(ranks, EXPERTS_PER_RANK * ranks)
         # A quarter of the experts may take everything. A token may repeat an expert.
         busy = draw.choice((experts, experts, -(-experts // 4)))
         shape = (int(tokens.sum()), draw.randint(1, _MOST_TOPK))

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from ferry_ep import Communicator
-from ferry_ep.cli.team import Team
+from ferry_ep.cli.rank_context import RankContext
 
 T = TypeVar("T")
 
@@ -21,13 +21,13 @@ _BATCH = 20
 _HEAD_START_CYCLES = 1_000_000
 
 
-class Clock:
+class Timer:
     """Lines the ranks up before each call with an empty dispatch, which waits for every peer."""
 
-    def __init__(self, team: Team, ep: Communicator) -> None:
-        self._team, self._ep = team, ep
-        self._no_rows = torch.empty(0, 128, dtype=torch.bfloat16, device=team.device)
-        self._no_ids = torch.empty(0, 1, dtype=torch.int64, device=team.device)
+    def __init__(self, ctx: RankContext, ep: Communicator) -> None:
+        self._ctx, self._ep = ctx, ep
+        self._no_rows = torch.empty(0, 128, dtype=torch.bfloat16, device=ctx.device)
+        self._no_ids = torch.empty(0, 1, dtype=torch.int64, device=ctx.device)
 
     def time(self, call: Callable[[], T], iterations: int) -> tuple[NDArray[np.float64], T]:
         """The slowest rank's microseconds in each iteration, and the last result."""
@@ -35,11 +35,11 @@ class Clock:
         warm_up = max(min(iterations // 5, _BATCH), 1)
         samples: list[float] = []
         results: list[T] = []
-        batch = self._on_gpu if self._team.on_gpu else self._on_cpu
-        self._team.settle()
+        batch = self._on_gpu if self._ctx.on_gpu else self._on_cpu
+        self._ctx.barrier()
         batch(call, warm_up, results)
         while len(samples) < iterations:
-            self._team.settle()
+            self._ctx.barrier()
             samples += batch(call, min(_BATCH, iterations - len(samples)), results)
         return self._slowest(samples), results[0]
 
@@ -47,14 +47,14 @@ class Clock:
         """The microseconds for which a call holds the host: the highest of the ranks' medians."""
         samples = []
         for _ in range(3):
-            self._team.settle()
+            self._ctx.barrier()
             for _ in range(_BATCH):
                 start = time.perf_counter_ns()
                 result = call()
                 samples.append((time.perf_counter_ns() - start) / 1e3)
                 del result
         self._ep.check()
-        return max(self._team.gather(float(np.median(samples))))
+        return max(self._ctx.all_gather(float(np.median(samples))))
 
     def time_in_graph(
         self, call: Callable[[], T], iterations: int
@@ -66,11 +66,11 @@ class Clock:
         """
         cuda: Any = torch.cuda
         start, end = (cuda.Event(enable_timing=True, external=True) for _ in range(2))
-        self._team.settle()
+        self._ctx.barrier()
         graph = cuda.CUDAGraph()
         # What other threads do with CUDA meanwhile is no part of the capture.
         with cuda.graph(graph, capture_error_mode="thread_local"):
-            self._line_up()
+            self._align_ranks()
             start.record()
             result = call()
             end.record()
@@ -83,17 +83,19 @@ class Clock:
 
     def _slowest(self, samples: list[float]) -> NDArray[np.float64]:
         self._ep.check()
-        slowest: NDArray[np.float64] = np.array(self._team.gather(samples), np.float64).max(axis=0)
+        slowest: NDArray[np.float64] = np.array(self._ctx.all_gather(samples), np.float64).max(
+            axis=0
+        )
         return slowest
 
-    def _line_up(self) -> None:
+    def _align_ranks(self) -> None:
         self._ep.dispatch(self._no_rows, self._no_ids, capacity=1)
 
     def _on_cpu(self, call: Callable[[], T], count: int, results: list[T]) -> list[float]:
         samples = []
         for _ in range(count):
             results.clear()  # Frees the last output, whose memory the next one takes.
-            self._line_up()
+            self._align_ranks()
             start = time.perf_counter_ns()
             results.append(call())
             samples.append((time.perf_counter_ns() - start) / 1e3)
@@ -105,7 +107,7 @@ class Clock:
         for start, end in events:
             results.clear()
             cuda._sleep(_HEAD_START_CYCLES)
-            self._line_up()
+            self._align_ranks()
             start.record()
             results.append(call())
             end.record()

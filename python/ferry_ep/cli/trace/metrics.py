@@ -35,31 +35,31 @@ class Load:
     ranks: list[int]
     by_expert: NDArray[np.float64]
     by_rank: NDArray[np.float64]
-    homes: dict[int, set[int]]
+    ranks_of_expert: dict[int, set[int]]
     """The ranks that held each expert."""
 
 
 def expert_load(group: Group) -> Load | None:
     """Of the dispatches that have the commonest number of experts and set of traced ranks."""
     alike = defaultdict(list)
-    for turn in group.turns.values():
+    for collective in group.collectives.values():
         loads = {
             rank: operation.load
-            for rank, operation in turn.items()
+            for rank, operation in collective.items()
             if operation.load is not None and not operation.flags & WITH_PLAN
         }
         if loads:
-            alike[turn[min(loads)].shape.experts, tuple(loads)].append(loads)
+            alike[collective[min(loads)].shape.experts, tuple(loads)].append(loads)
     dispatches = max(alike.values(), key=len, default=[])
-    homes = defaultdict(set)
+    ranks_of_expert = defaultdict(set)
     for loads in dispatches:
         for rank, load in loads.items():
             for expert, _ in load:
-                homes[expert].add(rank)
-    if not homes:
+                ranks_of_expert[expert].add(rank)
+    if not ranks_of_expert:
         return None
-    column = {expert: index for index, expert in enumerate(sorted(homes))}
-    ranks = sorted(set().union(*homes.values()))
+    column = {expert: index for index, expert in enumerate(sorted(ranks_of_expert))}
+    ranks = sorted(set().union(*ranks_of_expert.values()))
     by_expert, by_rank = [], []
     for loads in dispatches:
         rows_of = [0] * len(column)
@@ -68,7 +68,9 @@ def expert_load(group: Group) -> Load | None:
                 rows_of[column[expert]] += rows
         by_expert.append(rows_of)
         by_rank.append([sum(rows for _, rows in loads[rank]) for rank in ranks])
-    return Load(list(column), ranks, np.array(by_expert, float), np.array(by_rank, float), homes)
+    return Load(
+        list(column), ranks, np.array(by_expert, float), np.array(by_rank, float), ranks_of_expert
+    )
 
 
 @dataclass(frozen=True)

@@ -62,11 +62,11 @@ class DeclaredExperts(Experts):
         if not (_has_norm(self) and self.held):
             return rows
         numbers = torch.arange(rows.shape[0], device=rows.device)
-        places = torch.searchsorted(got.counts.cumsum(0), numbers, right=True)
+        local_experts = torch.searchsorted(got.counts.cumsum(0), numbers, right=True)
         # Spare rows hold anything, which must not reach the norm's gradient.
-        used = places < len(self.held)
+        used = local_experts < len(self.held)
         normed: Tensor = self._apply_post_expert_norm(
-            rows.where(used.unsqueeze(1), 0), places.where(used, 0)
+            rows.where(used.unsqueeze(1), 0), local_experts.where(used, 0)
         )
         return normed.to(dtype)
 
@@ -122,7 +122,7 @@ def by_expert(module: Any) -> dict[str, nn.Parameter]:
     }
 
 
-def obstacle(module: Any, block: nn.Module) -> str | None:
+def why_unsupported(module: Any, block: nn.Module) -> str | None:
     """Why these experts cannot be sharded."""
     if isinstance(module, nn.ModuleList | nn.ModuleDict):
         return "has a module for each expert, as in transformers 4 and in remote code"
@@ -167,9 +167,9 @@ def convert(
         fold_weights = fold_weights and not (module.has_bias or _has_norm(module))
     # Such as a hook of accelerate's, which would go on to the forward of the unsharded class.
     vars(module).pop("forward", None)
-    module._join(ep, top_k, capacity, fold_weights)
+    module._attach(ep, top_k, capacity, fold_weights)
     sizes = module.down_proj.shape[1:]
     module.hidden, module.intermediate = sizes[::-1] if module.is_transposed else sizes
     module._std = std
     module._enrol()
-    module._trust()
+    module._accept_weights()

@@ -23,12 +23,14 @@ def sample_of(tensors: Iterable[Tensor]) -> Tensor:
     return torch.cat([each.float() for each in picked])
 
 
-def first_unequal(tensors: Mapping[str, Tensor], group: Any, *place: int | None) -> str | None:
+def first_mismatch(
+    tensors: Mapping[str, Tensor], group: Any, *rank_and_size: int | None
+) -> str | None:
     """Describe a name under which two ranks hold different values. Collective.
 
     ``group`` and ``place`` are a communicator's ``group``, ``rank`` and ``world_size``.
     """
-    members = meet(group, *place)
+    members = meet(group, *rank_and_size)
     if members.size == 1 or getattr(members, "fake", False):
         return None
     own = {name: _digest(sample_of([tensor])) for name, tensor in tensors.items()}
@@ -41,7 +43,7 @@ def first_unequal(tensors: Mapping[str, Tensor], group: Any, *place: int | None)
     return None
 
 
-def twin_of(ep: Communicator, sample: Tensor, *, suspect: bool = True) -> int | None:
+def rank_with_same_sample(ep: Communicator, sample: Tensor, *, suspect: bool = True) -> int | None:
     """Another rank that has shown the same sample, if it or this one held it ``suspect``.
 
     No rank waits for another, so the program's order of calls plays no part: each leaves its
