@@ -1,4 +1,4 @@
-"""Notice PEFT's wrappers around the experts, whether they come before the sharding or after."""
+"""Detects PEFT's wrappers around the experts, whether they are added before or after sharding."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def is_adapter(module: object) -> bool:
 
 
 def unwrap(module: Any) -> tuple[Any, list[Any]]:
-    """What lies beneath any adapters, and those, outermost first."""
+    """Return the module beneath any PEFT wrappers, and those wrappers, outermost first."""
     adapters = []
     while is_adapter(module):
         adapters.append(module)
@@ -27,7 +27,10 @@ def unwrap(module: Any) -> tuple[Any, list[Any]]:
 
 
 def _idle_copies(wrapper: Any) -> Iterator[nn.Module]:
-    """For ``modules_to_save``, PEFT has the original and each adapter's copy, and runs one."""
+    """Yield the copies of a module that PEFT holds but does not run.
+
+    For ``modules_to_save``, PEFT keeps the original and a copy for each adapter, and runs only one.
+    """
     if {"original_module", "modules_to_save"} <= wrapper._modules.keys():
         copies = dict(wrapper.modules_to_save)
         names = [] if wrapper.disable_adapters else wrapper.active_adapters
@@ -37,7 +40,10 @@ def _idle_copies(wrapper: Any) -> Iterator[nn.Module]:
 
 
 def entry_modules(model: nn.Module) -> dict[Experts, nn.Module]:
-    """Each layer of experts, in the model's order, and the module by which the model calls it."""
+    """Map each layer of experts, in the model's order, to the module that the model calls.
+
+    That module is the layer's outermost PEFT wrapper, or the layer itself if it has none.
+    """
     found: dict[Experts, nn.Module] = {}
     idle = {each for module in model.modules() for each in _idle_copies(module)}
     for module in model.modules():
@@ -47,7 +53,11 @@ def entry_modules(model: nn.Module) -> dict[Experts, nn.Module]:
 
 
 def _shard_new_adapter(wrapper: nn.Module, name: str, module: nn.Module | None) -> None:
-    """A wrapper takes in its layer before it makes any adapter."""
+    """torch calls this hook whenever any module is given a submodule.
+
+    A PEFT wrapper registers its ``base_layer`` before it creates any adapter weights, so this is
+    early enough to have those weights sharded.
+    """
     if name != "base_layer" or not is_adapter(wrapper):
         return
     layer = unwrap(module)[0]

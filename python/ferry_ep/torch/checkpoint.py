@@ -55,7 +55,7 @@ def save_checkpoint(
 
 
 def save_optimizer(folder: Folder, model: nn.Module, optimizer: Optimizer) -> None:
-    """A checkpoint with no weights."""
+    """Write a checkpoint of the optimizer alone, for Trainer, which saves the weights itself."""
     _write(folder, {"optimizer": _optimizer_state(model, optimizer, _model_state(model))}, model)
 
 
@@ -75,7 +75,8 @@ def _write(folder: Folder, state: dict[str, Any], model: nn.Module, among: Ranks
                 f"save_checkpoint: the experts are on {part.holder.ep.world_size} ranks, but the "
                 f"torch process group has {ranks}; pass a group that has them all"
             )
-    # torch writes one of the chunks that have the same name and place, and drops the others.
+    # Of the ranks' chunks that have the same name and offsets, torch writes one and drops the
+    # others, so they must be equal.
     held_by_address = {
         part.parameter.data_ptr(): part.split.held for part in parts if part.split.held
     }
@@ -96,7 +97,7 @@ def _write(folder: Folder, state: dict[str, Any], model: nn.Module, among: Ranks
 
 
 def _require_one_folder(folder: Folder, group: dist.ProcessGroup | None) -> None:
-    """Rank 0 has written the index, so the files that it names must be beside it."""
+    """Check that the ranks wrote to one folder: their files must lie beside rank 0's index."""
     from torch.distributed.checkpoint.filesystem import FileSystemReader
 
     members, absent = meet(group), []
@@ -162,11 +163,11 @@ def _read_with_optimizer(
     optimizer: Optimizer,
     weights: dict[str, Any],
 ) -> None:
-    """In one read, so that a checkpoint which fits only one of them changes neither."""
+    """Load ``state`` and the optimizer in one read, so that a bad checkpoint changes neither."""
     from torch.distributed.checkpoint import state_dict as states
     from torch.distributed.checkpoint.filesystem import FileSystemReader
 
-    # While there are gradients, torch makes no state to load into, and so would load none.
+    # torch creates the optimizer's state to load into only if no parameter has a gradient.
     optimizer.zero_grad()
     wanted = _optimizer_state(model, optimizer, weights)
     saved = [
@@ -180,7 +181,8 @@ def _read_with_optimizer(
     }
     _read(folder, state)
     loaded = local_state(state["optimizer"])
-    # torch looks for each entry that the optimizer has now.
+    # torch fails unless it is given every entry that the optimizer has now, so the entries that the
+    # checkpoint lacks are removed from the optimizer.
     names = _owners(wanted, "param_groups.")
     for parameter, name in zip(parameters_of(optimizer), names, strict=True):
         if name in unused:
@@ -198,7 +200,10 @@ def _owners(keys: Iterable[str], section: str) -> KeysView[str]:
 
 @contextmanager
 def _without_empty_groups(optimizer: Optimizer) -> Iterator[None]:
-    """A flat state has no place for them. Trainer makes one if no trained weight is a bias."""
+    """Hide the optimizer's empty parameter groups, which a flat state dict cannot represent.
+
+    Trainer makes such a group if no trained weight is a bias.
+    """
     empty = [(at, group) for at, group in enumerate(optimizer.param_groups) if not group["params"]]
     optimizer.param_groups = [group for group in optimizer.param_groups if group["params"]]
     try:
@@ -217,7 +222,7 @@ def _model_state(model: nn.Module) -> dict[str, Any]:
 def _optimizer_state(
     model: nn.Module, optimizer: Optimizer, weights: dict[str, Any]
 ) -> dict[str, Any]:
-    """Flat, with every entry under its parameter's name, so that pipeline stages do not collide."""
+    """The optimizer's state, keyed by parameter name so that pipeline stages do not collide."""
     from torch.distributed.checkpoint import state_dict as states
 
     options = states.StateDictOptions(flatten_optimizer_state_dict=True)
@@ -236,7 +241,10 @@ def _optimizer_state(
 
 @contextmanager
 def _reporting(operation: str, folder: object) -> Iterator[None]:
-    """torch's own error is no ``Exception``, and buries its cause under every rank's traceback."""
+    """Turn torch's ``CheckpointException`` into one of Ferry's errors.
+
+    torch's is not an ``Exception``, and buries its cause under every rank's traceback.
+    """
     from torch.distributed.checkpoint.api import CheckpointException
 
     try:

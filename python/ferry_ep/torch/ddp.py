@@ -1,7 +1,8 @@
-"""Keep DistributedDataParallel away from the experts, which differ from rank to rank.
+"""Keeps DistributedDataParallel away from the experts, which differ from rank to rank.
 
-DDP skips parameters by name, and every wrapper changes the names. So the layers carry a mark, and
-their names are found as each DDP takes in its module, before it has copied or reduced anything.
+DDP skips parameters by name, and every wrapper around a model changes the names. So the layers only
+carry a flag, and a global hook looks up their names when a DDP registers its module, before it has
+broadcast or reduced anything.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from ferry_ep.torch.experts import expert_layers
 from ferry_ep.torch.sharded import parts_of
 
 wrappers: WeakSet[nn.Module] = WeakSet()
-"""The DDPs that have left experts alone."""
+"""The DDP instances from which experts have been excluded."""
 
 
 def hide_experts_from_ddp(model: nn.Module) -> None:
@@ -35,12 +36,14 @@ def _refuse_fsdp1(_: nn.Module, name: str, model: nn.Module | None) -> None:
 
 
 def _exclude_experts(ddp: nn.Module, name: str, model: nn.Module | None) -> None:
+    """Make a new DDP ignore the sharded parameters, or raise if it would overwrite them."""
     if not isinstance(ddp, DistributedDataParallel) or name != "module" or model is None:
         return
     parts = parts_of(model)
     if not parts or hasattr(ddp, "module"):
         return
-    # DDP copies by these names, and reduces by its own. They differ under checkpoint_wrapper.
+    # DDP broadcasts by the names of ``named_parameters``, but reduces by names that it builds from
+    # ``named_modules``. The two differ under checkpoint_wrapper, so both are ignored.
     copied_as = {parameter: path for path, parameter in model.named_parameters()}
     hidden = set()
     for parameter, _, holder in parts.values():

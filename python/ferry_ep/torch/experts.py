@@ -1,4 +1,4 @@
-"""One rank's share of a layer's experts."""
+"""The ``Experts`` module: one rank's experts of a layer, run between a dispatch and a combine."""
 
 from __future__ import annotations
 
@@ -75,6 +75,7 @@ class Experts(Sharded):
     def _attach(
         self, ep: Communicator, top_k: int, capacity: int | None, fold_weights: bool
     ) -> None:
+        """Set Ferry's attributes. transformers' modules, converted in place, skip ``__init__``."""
         self.ep = ep
         self.num_experts = ep.num_experts
         self.held = held_by(ep)
@@ -84,9 +85,9 @@ class Experts(Sharded):
         self._hidden_from_ddp = False
         self._may_be_empty = False
         self._accepted_sample: Tensor | None = None
-        """A sample of the weights, as they last came by a way that knows them for shards."""
+        """A sample of the weights as they were last set by code that knows they are sharded."""
         self._checked_grad_modes: set[bool] = set()
-        """Whether gradients were on, for each pass that has audited the present weights."""
+        """The values of ``torch.is_grad_enabled()`` under which these weights have been checked."""
 
     def _splits(self) -> dict[str, Split]:
         split = Split(self.held, self.num_experts)
@@ -109,7 +110,7 @@ class Experts(Sharded):
         return not any(weight.is_meta or is_fake(weight) for weight in self._shards())
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """FSDP2 comes this way, before it has let go of the weights."""
+        """Refuse FSDP2's DTensors as it assigns them, before it has freed the original weights."""
         refuse_dtensor(name, value)
         super().__setattr__(name, value)
 
@@ -135,7 +136,7 @@ class Experts(Sharded):
         self._accept_weights()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Experts:
-        """Mark the memory that ``to_empty`` gives with NaN, which any way of loading replaces."""
+        """Fill ``to_empty``'s memory with NaN, to detect weights that are never loaded."""
         was_meta = self.down_proj.is_meta
         super()._apply(fn, recurse)
         if was_meta and self._has_values():
@@ -148,19 +149,21 @@ class Experts(Sharded):
         given = state.get(prefix + "down_proj")
         super()._load_from_state_dict(state, prefix, *rest)
         self._watch()
-        # An ordinary tensor of a part's shape may have been any rank's.
+        # A tensor with every expert is sliced correctly. One that is already a shard's size may
+        # have come from any rank, so the weights are checked again.
         if isinstance(given, Tensor) and given.shape[:1] == (self.num_experts,):
             self._accept_weights()
         elif given is not None:
             self._checked_grad_modes = set()
 
     def _accept_weights(self) -> None:
+        """Record the present weights as correct, even if another rank's are equal to them."""
         self._accepted_sample = sample_of(self._shards()) if self._has_values() else None
         self._checked_grad_modes = set()
 
     def _weights_problem(self) -> str | None:
-        """Why these weights cannot be this rank's experts. The host waits for the answer."""
-        # A fake group's job is only being sized, and needs no values.
+        """Say why these weights cannot be this rank's experts, if so. Synchronizes the device."""
+        # A job on a fake group only measures shapes and memory, so its values do not matter.
         if self.ep.route == "alone" or not self._has_values():
             return None
         # A functional call puts other tensors in the parameters' place.
@@ -201,7 +204,10 @@ class Experts(Sharded):
         self._checked_grad_modes.add(torch.is_grad_enabled())
 
     def _check_weights_at_step(self, optimizer: str) -> None:
-        """Before it, since compiled passes do not audit, and after it, in the next eager pass."""
+        """Check the weights before an optimizer's step, and again in the next eager forward pass.
+
+        The check here is needed because compiled forward passes make none.
+        """
         if not is_capturing(self.down_proj.device) and (problem := self._weights_problem()):
             raise UsageError(f"{optimizer}.step: {problem}")
         self._checked_grad_modes = set()
@@ -234,7 +240,7 @@ class Experts(Sharded):
         return y.to(x.dtype)
 
     def _compute(self, got: Dispatched, dtype: torch.dtype) -> Tensor:
-        """Each row's result. Under ``fold_weights``, it has its routing weight in it."""
+        """Run the experts on the dispatched rows, and apply the routing weights if folded."""
         assert isinstance(got.x, Tensor)
         assert got.weights is not None
         gate, up = grouped_linear(got.x, self.gate_up_proj.to(dtype), got.counts).chunk(2, dim=1)
@@ -244,12 +250,12 @@ class Experts(Sharded):
         return grouped_linear(inner.to(dtype), self.down_proj.to(dtype), got.counts)
 
     def _no_tokens(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The arguments with which a rank only serves the others."""
+        """Empty arguments for ``forward``, with which this rank only runs other ranks' tokens."""
         slots = self.down_proj.new_empty(0, self.top_k)
         return self.down_proj.new_empty(0, self.hidden), slots.long(), slots
 
     def _dtype(self) -> torch.dtype:
-        """What the GEMMs compute in, and so what the rows travel in."""
+        """The dtype of the GEMMs, in which the rows are also dispatched and combined."""
         kind = self.down_proj.device.type
         if kind != "meta" and torch.is_autocast_enabled(kind):
             return torch.get_autocast_dtype(kind)
@@ -277,5 +283,5 @@ def held_by(ep: Communicator) -> range:
 
 
 def expert_layers(model: nn.Module) -> dict[str, Experts]:
-    """By their names in the model, in the order in which they were registered."""
+    """The model's ``Experts`` modules by name, in the order in which they were registered."""
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, Experts)}

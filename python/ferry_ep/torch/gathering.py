@@ -1,4 +1,4 @@
-"""The unsharded model's state, for the tools that take no other."""
+"""Gathers the unsharded model's state dict on rank 0, for tools that cannot take a sharded one."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def gather_state_dict(model: nn.Module, *, adapters_only: bool = False) -> dict[
     The other ranks of the communicator get an empty dict. ``adapters_only`` leaves out the
     experts' frozen weights, which PEFT's ``save_pretrained`` does not need.
     """
-    # By the parameter itself, since a wrapper may leave its own name out of the state's.
+    # The key is the parameter itself, since a wrapper may give it another name in the state dict.
     parts: dict[Tensor, Part] = {part.parameter: part for part in parts_of(model).values()}
     if not parts:
         raise UsageError(f"gather_state_dict: {type(model).__name__} has no sharded experts")
@@ -53,7 +53,10 @@ def gather_state_dict(model: nn.Module, *, adapters_only: bool = False) -> dict[
 
 
 def _on_first_rank(part: Part) -> Tensor:
-    """Send the experts as tokens to expert 0. They arrive by source rank, and so in order."""
+    """Gather a sharded parameter on rank 0, by dispatching its data as tokens for expert 0.
+
+    Rows arrive ordered by source rank, which is also the order of the experts.
+    """
     stacked = part.split.by_expert(part.parameter.detach())
     size = stacked.shape[1:].numel()
     width = min(size, _ROW)

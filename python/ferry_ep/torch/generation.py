@@ -1,4 +1,8 @@
-"""Inference in which some ranks run out of work before others."""
+"""Inference in which some ranks run out of work before others.
+
+Dispatch and combine are collective, so a rank that has finished must go on running its experts for
+the others' tokens.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +19,11 @@ from ferry_ep.torch.adapters import entry_modules
 from ferry_ep.torch.experts import Experts
 
 _active: WeakKeyDictionary[Experts, _Lockstep] = WeakKeyDictionary()
-"""By the first layer, which a model has in common with its wrappers."""
+"""The open ``uneven_steps`` blocks, by first layer, which a model shares with its wrappers."""
 
 
 class _Lockstep:
-    """Ahead of each forward pass, the ranks tell each other whether they have tokens for it."""
+    """Keeps the ranks' calls in step: before each forward pass, they agree on which have tokens."""
 
     def __init__(self, layers: dict[Experts, nn.Module]) -> None:
         self.layers = layers
@@ -27,19 +31,26 @@ class _Lockstep:
         self.running: nn.Module | None = None
         """The outermost module whose pass is under way."""
         self.expected: Iterator[Experts] | None = None
-        """The layers that ranks with no tokens will run next in this pass, if there are such."""
+        """The layers that idle ranks have yet to run in this pass, or None if no rank is idle."""
         self.dtype: torch.dtype | None = None
-        """Of this rank's latest pass. accelerate turns autocast on within the model's forward."""
+        """The compute dtype of this rank's latest pass, which it reuses once it is idle.
+
+        It is recorded because accelerate turns autocast on only inside the model's ``forward``.
+        """
 
     def busy_ranks(self, busy: bool) -> int:
-        """A busy rank sends a row to every rank. That needs no process group beside Ferry's."""
+        """Count the ranks that have tokens. Collective.
+
+        Each busy rank dispatches one row to every rank, so no torch process group is needed.
+        """
         ep, device = self.first.ep, self.first.down_proj.device
         everyone = torch.arange(ep.world_size if busy else 0, device=device).unsqueeze(1)
         return len(ep.dispatch(everyone, everyone, num_experts=ep.world_size).x)
 
     @contextmanager
     def hooked_on(self, model: nn.Module) -> Iterator[None]:
-        # generate compiles the model's call, hooks and all, when the cache is static.
+        # With a static cache, ``generate`` compiles the model's call, and would compile these hooks
+        # too.
         eagerly: Any = torch.compiler.disable
         with (
             model.register_forward_pre_hook(eagerly(self.begin)),
@@ -55,7 +66,7 @@ class _Lockstep:
         self.expected = iter(self.layers) if served else None
 
     def enter(self, layer: Any, *_: object) -> None:
-        """Out of order, another layer's experts would answer these tokens."""
+        """Refuse a layer that is out of order, since idle ranks would run another layer."""
         if torch.compiler.is_compiling():
             self.expected = None
             return
@@ -72,12 +83,14 @@ class _Lockstep:
             self.running = None
 
     def serve(self) -> None:
+        """Run this rank's experts on the other ranks' tokens, until every rank is idle."""
         self.expected = None
         dtype, weight = self.dtype or self.first._dtype(), self.first.down_proj
         with torch.autocast(weight.device.type, dtype, enabled=dtype != weight.dtype):
             while self.busy_ranks(False):
                 for layer, entry in self.layers.items():
-                    # By way of any adapters, which the other ranks' tokens must meet too.
+                    # The call goes through any adapters, since they apply to other ranks' tokens
+                    # too.
                     entry.forward(*layer._no_tokens())
 
 
@@ -123,7 +136,8 @@ def uneven_steps(model: nn.Module) -> Iterator[None]:
             try:
                 yield
             except Exception:
-                # One rank's bad request need not fail the others', if it is still in step.
+                # An error between forward passes leaves this rank in step, so it can still serve
+                # the others.
                 if lockstep.running is None:
                     lockstep.serve()
                 raise

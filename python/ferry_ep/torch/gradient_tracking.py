@@ -1,7 +1,8 @@
-"""The experts' gradients say that they are shards, from backward until the optimizer's step.
+"""Tensor subclasses that track the experts' gradients, from backward until the optimizer's step.
 
-They compute as ordinary tensors do. The mark only follows what is done to them, so that a tool
-which takes them for whole is stopped, or in GradScaler's case put right.
+They compute as ordinary tensors do, and only record what is done to them. That lets Ferry stop a
+tool that treats a shard as the whole gradient, such as torch's own gradient clipping, and correct
+GradScaler.
 """
 
 from __future__ import annotations
@@ -32,7 +33,10 @@ _SCALINGS = {
 _ZEROINGS = {"zero_", "fill_", "_foreach_zero_"}
 _REPLACINGS = {"copy_", "_foreach_copy_", "__setitem__", "__set__"}
 _COLLECTIVES = ("all_reduce", "all_gather", "numpy", "data_ptr", "__dlpack__")
-"""The last three hand the memory to a library that may reduce it, such as MPI."""
+"""Calls that may reduce a tensor over ranks.
+
+The last three hand its memory to a library like MPI.
+"""
 
 
 @dataclass
@@ -41,17 +45,17 @@ class History:
 
     ep: Communicator
     scaled: bool = False
-    """By the program itself, since the last backward."""
+    """The program itself has scaled or replaced it since the last backward."""
     reduced: bool = False
-    """By ``reduce_gradients``."""
+    """``reduce_gradients`` has reduced it."""
     added_to: bool = False
-    """By a backward after that."""
+    """A backward has added to it after it was reduced."""
     captured: bool = False
     """A CUDA graph writes it, and so may have replaced it unseen."""
 
 
 class _Tracked(Tensor):
-    """Copies, files and format strings get an ordinary tensor."""
+    """A tensor subclass that turns back into an ordinary tensor when copied, saved or formatted."""
 
     def __format__(self, specification: str) -> str:
         return format(self.as_subclass(Tensor), specification)
@@ -64,6 +68,8 @@ class _Tracked(Tensor):
 
 
 class Gradient(_Tracked):
+    """The gradient of a sharded parameter. It records in ``history`` what is done to it."""
+
     history: History
 
     @classmethod
@@ -95,7 +101,11 @@ class LocalNorm(_Tracked):
     """The norm of a ``Gradient``, or a value that was computed from one."""
 
     collectives: ClassVar[int] = 0
-    """How many have been given such a value. Any of them may have made the earlier ones whole."""
+    """How many collectives have been given a ``LocalNorm``.
+
+    Any of them may have made the earlier norms global, so a norm counts as local only while its
+    ``made_after`` equals this count.
+    """
     made_after: int
 
     @classmethod
@@ -110,7 +120,7 @@ class LocalNorm(_Tracked):
                 _refuse_local_norm(args)
             result = function(*args, **(kwargs or {}))
             if isinstance(result, Tensor) and _has_local_norm((args, kwargs)):
-                if is_dtensor(result):  # FSDP's norms, which would drop the mark.
+                if is_dtensor(result):  # A DTensor, such as FSDP's norm, cannot be tracked further.
                     raise UsageError(_CLIPPED_LOCALLY)
                 _track_norm(result)
             return result
@@ -149,7 +159,7 @@ def _track(gradient: Any, history: History) -> None:
 
 
 def history_of(ep: Communicator, gradient: Tensor) -> History:
-    """Marks the gradient, if it is new."""
+    """The gradient's history. A gradient that is not yet tracked is tracked from now on."""
     if isinstance(gradient, Gradient):
         return gradient.history
     history = History(ep)
@@ -172,7 +182,7 @@ def untrack(gradient: Any) -> None:
 
 
 def _unscale(gradients: list[Tensor], found_inf: Tensor, inverse: Tensor) -> None:
-    """GradScaler's pass over the gradients: an overflow in any rank's experts is one on all."""
+    """GradScaler's unscaling, extended to tell every rank of an overflow in any rank's experts."""
     # torch refuses a list that mixes DTensors with others.
     for kind in (False, True):
         if alike := [each for each in gradients if is_dtensor(each) == kind]:

@@ -22,7 +22,10 @@ from ferry_ep.torch.shards import is_dtensor
 
 _BUCKET_BYTES = 64 << 20
 _calls: WeakKeyDictionary[nn.Module, float] = WeakKeyDictionary()
-"""How often each model's gradients have been reduced. Infinite once there is nothing to compare."""
+"""The number of ``reduce_gradients`` calls for each model.
+
+Infinity turns the replica checks off.
+"""
 
 
 def expert_parameters(model: nn.Module) -> list[nn.Parameter]:
@@ -73,7 +76,8 @@ def reduce_gradients(
             "reduce_gradients: backward has added to gradients that were already reduced, so the "
             "experts' would be scaled twice. Call it once, after the last backward of a step"
         )
-    # As when a program calls this under Trainer, which does too.
+    # The experts' gradients are already reduced if a program calls this under Trainer, which calls
+    # it too.
     if histories and all(history.reduced and not history.captured for history in histories):
         sharded = {}
     work = (replicated if dense else {}, peers, ranks), (sharded, alike, copies)
@@ -92,6 +96,7 @@ def reduce_gradients(
 def _replicas(
     parts: dict[str, Part], given: Ranks, ranks: int
 ) -> tuple[dist.ProcessGroup | None, int]:
+    """The group of ranks that hold the same experts as this one, and its size."""
     communicators = list(dict.fromkeys(part.holder.ep for part in parts.values()))
     if given is None and communicators and dist.is_initialized():
         size = communicators[0].world_size
@@ -111,7 +116,10 @@ def _replicas(
 def _replicated(
     model: nn.Module, parts: dict[str, Part], ranks: int | None
 ) -> dict[str, nn.Parameter]:
-    """The trained dense parameters, but for those that FSDP2 reduces, over ``ranks`` if given."""
+    """The trainable dense parameters that FSDP2 does not manage.
+
+    If ``ranks`` is given, the mesh of those that it does manage must be of that size.
+    """
     sharded = {part.parameter for part in parts.values()}
     found = {}
     for name, parameter in model.named_parameters():
@@ -162,7 +170,7 @@ def clip_grad_norm_(
                 gradient, count = _piece_of(parameter)
                 gradients.append(gradient)
                 norm = torch.linalg.vector_norm(gradient, dtype=torch.float32)
-                # Each square is shared out among the ranks that hold a copy of its piece.
+                # Dividing by the number of ranks that hold this piece makes the sum count it once.
                 total += norm.square() / (ranks / pieces.get(parameter, count))
         if ranks > 1:
             _add_up(total, peers)
@@ -177,7 +185,7 @@ def clip_grad_norm_(
 
 
 def _reshard(model: nn.Module) -> None:
-    """While FSDP2 has a module's whole weights in place, those have no gradients."""
+    """Make FSDP2 put its sharded parameters back, since the gathered ones have no gradients."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     for module in model.modules():
         if fsdp and isinstance(module, fsdp.FSDPModule):
@@ -185,7 +193,7 @@ def _reshard(model: nn.Module) -> None:
 
 
 def _piece_of(parameter: Any) -> tuple[Tensor, int]:
-    """This rank's piece of a gradient, and into how many FSDP2 has cut it."""
+    """This rank's piece of a gradient, and the number of pieces into which FSDP2 has cut it."""
     if not is_dtensor(parameter.grad):
         return parameter.grad, 1
     # Under tensor parallelism, a gradient may still be a partial sum.
@@ -196,7 +204,7 @@ def _piece_of(parameter: Any) -> tuple[Tensor, int]:
 
 
 def _is_due(model: nn.Module) -> bool:
-    """Comparing makes the host wait, so it is done ever more seldom."""
+    """Whether this call compares the replicas. That synchronizes, so only calls 1, 2, 4, ... do."""
     if is_capturing(torch.device("cuda")):
         return False
     calls = _calls[model] = _calls.get(model, 0) + 1
@@ -206,6 +214,10 @@ def _is_due(model: nn.Module) -> bool:
 def _require_copies(
     model: nn.Module, weights: dict[str, nn.Parameter], group: dist.ProcessGroup | None, ours: bool
 ) -> None:
+    """Check that the dense weights are equal on all ranks.
+
+    ``ours`` says that Ferry reduces them.
+    """
     mismatch = first_mismatch(weights, group)
     if mismatch and _calls[model] > 1:
         raise UsageError(
@@ -218,7 +230,7 @@ def _require_copies(
             f"reduce_gradients: {mismatch}. Start every rank from the same seed or checkpoint, and "
             "pass the ranks that hold these layers as group"
         )
-    if mismatch:  # Whatever reduces them has sharded them in a way of its own.
+    if mismatch:  # Another library has sharded them in its own way, so stop comparing.
         _calls[model] = math.inf
 
 
@@ -231,14 +243,15 @@ def _require_replicas(weights: dict[str, nn.Parameter], replicas: dist.ProcessGr
 
 
 def _gradient(parameter: nn.Parameter) -> Tensor:
-    """Every rank must bring the same tensors to the sum, whichever parameters its tokens used."""
+    """The gradient, or zeros if there is none, since all ranks must reduce the same tensors."""
     if parameter.grad is None:
         parameter.grad = torch.zeros_like(parameter)
     return parameter.grad
 
 
 def _add_up(tensor: Tensor, group: dist.ProcessGroup | None) -> None:
-    # Given as a keyword, the group is looked up in torch's registry when the call fails.
+    # The group is positional, since torch's error handler looks up a keyword one in its registry,
+    # where it may be missing.
     dist.all_reduce(tensor, dist.ReduceOp.SUM, group)
 
 
@@ -253,7 +266,7 @@ def _sum(tensors: list[Tensor], group: dist.ProcessGroup | None) -> None:
 
 
 def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
-    """Runs of one dtype, large enough to hide a collective's latency."""
+    """Group the tensors by dtype, into buckets large enough to amortize a collective's latency."""
     bucket: list[Tensor] = []
     size = 0
     for tensor in sorted(tensors, key=lambda tensor: str(tensor.dtype)):

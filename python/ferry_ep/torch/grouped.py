@@ -16,7 +16,8 @@ from torch import Tensor
 from ferry_ep.errors import UsageError
 
 _GROUPED_MM = getattr(torch.nn.functional, "grouped_mm", None)
-# Elsewhere torch's is itself a loop over the groups, with demands on alignment that ours lacks.
+# The compute capabilities on which torch's grouped GEMM is one kernel. On others it is a loop over
+# the groups, like the fallback here but with stricter alignment.
 _GENERATIONS = (9, 10)
 _MOST_GROUPS = 1023
 _ALIGNMENT = 16
@@ -61,7 +62,8 @@ def grouped_linear(
             f"grouped_linear: bias is {bias.dtype} {list(bias.shape)}, but must be {rows.dtype} "
             f"[{len(weight)}, {result.shape[1]}]"
         )
-    # As a GEMM with ones, its gradient has a fixed order of summing and leaves out spare rows.
+    # The bias is added as a GEMM with ones, so that its gradient is summed in a fixed order and
+    # leaves out spare rows.
     width = _ALIGNMENT // bias.element_size()
     column = torch.nn.functional.pad(bias.unsqueeze(2), (0, width - 1))
     biases: Tensor = _product(rows.new_ones(rows.shape[0], width), column, ends, True)
@@ -69,7 +71,7 @@ def grouped_linear(
 
 
 def _has_kernel(a: Tensor, b: Tensor, groups: int) -> bool:
-    """Whether one launch does every group, with no wait for the counts."""
+    """Whether torch can run every group in one kernel, without reading the counts on the host."""
     return (
         _GROUPED_MM is not None
         and a.is_cuda

@@ -1,4 +1,4 @@
-"""Fill in a transformers model that was sharded on the meta device, and then given memory."""
+"""Initializes a transformers model that was sharded on the meta device and then given memory."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ferry_ep.torch.experts import Experts
 
 
 def transformers_models(model: nn.Module) -> list[Any]:
-    """Inner ones first, since each has its own way to initialise its modules."""
+    """The pretrained models in ``model``, inner ones first, since each has its own initializer."""
     library = sys.modules.get("transformers.modeling_utils")
     found = [
         each for each in model.modules() if library and isinstance(each, library.PreTrainedModel)
@@ -22,7 +22,7 @@ def transformers_models(model: nn.Module) -> list[Any]:
 
 
 def initializer_ranges(model: nn.Module, layers: Iterable[nn.Module]) -> dict[nn.Module, float]:
-    """For each layer, that of the nearest config which has one."""
+    """Each layer's ``initializer_range``, from the nearest config that has one."""
 
     def stated(module: nn.Module) -> float | None:
         return getattr(getattr(module, "config", None), "initializer_range", None)
@@ -35,7 +35,7 @@ def initializer_ranges(model: nn.Module, layers: Iterable[nn.Module]) -> dict[nn
 
 
 def let_init_weights_draw_experts(model: nn.Module) -> None:
-    """transformers would draw the same experts on every rank."""
+    """Make ``init_weights`` use Ferry's initializer, or every rank would draw the same experts."""
     for each in transformers_models(model):
         each._init_weights = functools.partial(_init_weights, each._init_weights)
 
@@ -48,7 +48,10 @@ def _init_weights(usual: Callable[[nn.Module], None], module: nn.Module) -> None
 
 
 def compute_unsaved_buffers(model: nn.Module) -> None:
-    """No checkpoint has these, such as the rotary frequencies. Those that are set stay so."""
+    """Compute the buffers that no checkpoint holds, such as the rotary frequencies.
+
+    transformers skips the modules that it has already initialized.
+    """
     for each in transformers_models(model):
         for module in each.modules():
             if module._non_persistent_buffers_set and not module.state_dict():

@@ -1,4 +1,4 @@
-"""The torch groups over which gradients and checkpoints travel."""
+"""Finds the torch process groups that reduce gradients and write checkpoints."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Give another library's object some methods of Ferry's, and leave it what it was otherwise."""
+"""Adds Ferry's methods to another library's object, by giving it a new class."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ _classes: dict[tuple[type, type], type] = {}
 
 
 def mix_in(ours: type, target: object) -> None:
-    """Its class keeps its name, by which these libraries often know it."""
+    """Put ``ours`` ahead of the target's class, whose name is kept because libraries check it."""
     theirs = type(target)
     if not issubclass(theirs, ours):
         mixed = type(theirs.__name__, (ours, theirs), {"__module__": theirs.__module__})

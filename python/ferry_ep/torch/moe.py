@@ -35,7 +35,7 @@ class Router(nn.Module):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Give ``topk_idx`` and float32 ``topk_weights``."""
         weights, chosen = self.scores(x).float().softmax(-1).topk(self.top_k)
-        # A lone weight would always be 1, and teach the router nothing.
+        # Normalizing a single weight would always give 1, and the router would get no gradient.
         return chosen, weights / weights.sum(-1, keepdim=True) if self.top_k > 1 else weights
 
 

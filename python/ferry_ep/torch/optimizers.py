@@ -1,7 +1,8 @@
-"""What every torch optimizer must know of sharded parameters. Global hooks tell it.
+"""Global hooks that make every torch optimizer aware of sharded parameters.
 
-Its state for them is sharded as they are. And whatever the training loop is, its first step is the
-last moment at which to find that their gradients were handled as those of replicas.
+An optimizer's state for those parameters is sharded as they are. The hooks also check the first
+step, since in any training loop that is the last chance to notice that the experts' gradients were
+reduced as if they were replicas.
 """
 
 from __future__ import annotations
@@ -29,12 +30,14 @@ from ferry_ep.torch.shards import Shard, Split, own_part
 
 @dataclass
 class _OptimizerInfo:
+    """What has been found out about one optimizer, cached so that later steps are cheap."""
+
     parameters: int
-    """How many the optimizer had. It may be given more."""
+    """How many parameters the optimizer had. If it is given more, this entry is rebuilt."""
     parts: dict[int, Part]
-    """By their numbers in its state dict."""
+    """Its sharded parameters, by their indices in its state dict."""
     early: bool
-    """It has not yet stepped, so its model may still come to be sharded."""
+    """The optimizer has not stepped yet, so its model may still be sharded later."""
     checked: bool = False
 
 
@@ -42,7 +45,7 @@ _infos: WeakKeyDictionary[Optimizer, _OptimizerInfo] = WeakKeyDictionary()
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    """In the order in which its state dict numbers them."""
+    """The optimizer's parameters, in the order in which its state dict numbers them."""
     return [each for group in optimizer.param_groups for each in group["params"]]
 
 
@@ -70,7 +73,7 @@ def _before_step(optimizer: Optimizer, args: Any, options: dict[str, Any]) -> An
         return _prepare_step(optimizer, info)
 
     def closure_then_prepare() -> Any:
-        """Backward runs in it, as under Lightning."""
+        """The closure runs backward, as under Lightning, so the gradients exist only after it."""
         loss = closure()
         _prepare_step(optimizer, info)
         return loss
@@ -81,9 +84,10 @@ def _before_step(optimizer: Optimizer, args: Any, options: dict[str, Any]) -> An
 
 
 def _prepare_step(optimizer: Optimizer, info: _OptimizerInfo) -> None:
-    """Audit the first step, and leave the optimizer nothing but ordinary tensors."""
+    """Check the first step's gradients, stop tracking them, and cut unsharded state to size."""
     if not info.checked:
-        # torch.distributed.checkpoint makes an optimizer's state by a step on zeros of its own.
+        # torch.distributed.checkpoint creates an optimizer's state by a step on zero gradients.
+        # Those are untracked, so that step does not count as the first.
         if trained := [p for p in info.parts.values() if isinstance(p.parameter.grad, Gradient)]:
             _check_gradients(optimizer, trained)
         info.checked = bool(trained)
@@ -108,7 +112,8 @@ def _check_gradients(optimizer: Optimizer, trained: list[Part]) -> None:
         )
     averaged = {each for wrapper in (*under_ddp, *under_fsdp) for each in wrapper.modules()}
     sharded = {part.parameter for part in trained}
-    # A hook on the experts may have scaled their gradients. One on every parameter only watches.
+    # A backward hook on the experts may have scaled their gradients. A hook that the dense
+    # parameters have too is taken to be only a monitor.
     dense = [p for p in parameters_of(optimizer) if p.grad is not None and p not in sharded]
     watched = bool(dense) and all(each._backward_hooks for each in dense)
     for parameter, _, holder in trained:
@@ -135,7 +140,7 @@ def _check_gradients(optimizer: Optimizer, trained: list[Part]) -> None:
 
 
 def as_shard(value: Any, split: Split) -> Any:
-    """An entry of a parameter's state, marked if it has a part for each of this rank's experts."""
+    """Wrap an optimizer's tensor in a ``Shard``, if it has a slice for each local expert."""
     plain = isinstance(value, Tensor) and not isinstance(value, Shard) and value.ndim > 1
     return Shard(value, split) if plain and split.fits(value, len(split.held)) else value
 
@@ -145,11 +150,15 @@ _usual_state_dict = Optimizer.state_dict
 
 @functools.wraps(_usual_state_dict)
 def _state_dict(optimizer: Optimizer) -> dict[str, Any]:
-    """torch has no global hook for this, and one that has only been loaded has never stepped."""
+    """``Optimizer.state_dict``, with sharded state wrapped in ``Shard``s.
+
+    The method is patched because torch has no global hook for it. The step hook cannot install one,
+    since an optimizer may be loaded and saved without ever stepping.
+    """
     packed: dict[str, Any] = _usual_state_dict(optimizer)
     for number, part in _info_of(optimizer, stepping=False).parts.items():
         if entries := packed.get("state", {}).get(number):
-            # The inner dict is the optimizer's own.
+            # The inner dict is the optimizer's live state, so it is replaced and not edited.
             packed["state"][number] = {k: as_shard(v, part.split) for k, v in entries.items()}
     return packed
 

@@ -1,6 +1,7 @@
-"""``ep_implementation="ferry"``, for transformers' own expert parallelism.
+"""``ep_implementation="ferry"``, a plug-in for transformers' own expert parallelism.
 
-transformers shards the weights, reduces the gradients and saves the model. This carries the tokens.
+transformers shards the weights, reduces the gradients and saves the model. Ferry only moves the
+tokens.
 """
 
 from __future__ import annotations
@@ -37,7 +38,10 @@ class FerryEP(EPImplementation):  # type: ignore[misc]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _communicator(self, experts: int, device: torch.device) -> Any:
-        """All layers share one. It waits for the first call, since they are built on meta."""
+        """The communicator that all layers share.
+
+        It is created in the first forward pass, since the layers are built on the meta device.
+        """
         group = self.ep_mesh.get_group()
         if group not in _communicators:
             _communicators[group] = Communicator(group, experts, device)
@@ -46,7 +50,8 @@ class FerryEP(EPImplementation):  # type: ignore[misc]
     def _compute(self, rows: Tensor, counts: Tensor) -> Tensor:
         count = len(rows)
         if count == 0:
-            # The experts must run even so: FSDP's collectives hang on their backward.
+            # The experts run on a dummy row, since FSDP's collectives would hang without their
+            # backward.
             rows = torch.cat([rows, rows.new_zeros(1, rows.shape[1])])
             ids = counts.new_zeros(1, dtype=torch.long)
         else:
@@ -62,6 +67,7 @@ class FerryEP(EPImplementation):  # type: ignore[misc]
         return everywhere.redistribute(placements=[Shard(0)]).to_local()
 
     def _every_token(self, own: Tensor, tokens: int) -> Tensor:
+        """The inverse of ``_own_tokens``: gather the slices over the tensor-parallel group."""
         if self.tp_mesh.size() == 1:
             return own
         shape, stride = torch.Size((tokens, own.shape[1])), (own.shape[1], 1)

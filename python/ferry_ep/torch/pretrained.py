@@ -74,7 +74,7 @@ def from_pretrained(
     dtype = config.dtype if dtype in (None, "auto") else dtype
     model, originals = load_local_weights(checkpoint, meta_model, ep, dtype, attn_implementation)
     model.name_or_path = model.config.name_or_path = os.fspath(name)
-    with suppress(OSError):  # A checkpoint need not have one.
+    with suppress(OSError):  # A checkpoint need not have a generation config.
         model.generation_config = transformers.GenerationConfig.from_pretrained(checkpoint.folder)
     convert(model, originals, ep, capacity, fold_weights)
     return model, ep
@@ -100,15 +100,16 @@ def load_local_weights(
     attn_implementation: str | None = None,
     like: torch.nn.Module | None = None,
 ) -> tuple[Any, dict[str, Any]]:
-    """``outline``'s model in host memory, with only this rank's experts, and their modules.
+    """Load ``meta_model``'s architecture into host memory, with only this rank's experts.
 
-    Its tensors have the shapes and dtypes of those in ``like``, if that is given.
+    Returns the model, and its expert modules by name. If ``like`` is given, the tensors get the
+    shapes and dtypes that they have in it.
     """
     whole = type(meta_model)
     originals: dict[str, Any] = {}
 
-    # transformers knows each architecture's names on disk and how to fuse them. So it does the
-    # loading, into a model that has shed the other ranks' experts by the time it is filled.
+    # transformers does the loading, since it knows each architecture's names on disk and how to
+    # fuse them. This constructor drops the other ranks' experts before any weight is read.
     def construct(model: Any, *args: Any, **options: Any) -> None:
         whole.__init__(model, *args, **options)
         originals.update(find_experts(model))
@@ -118,7 +119,8 @@ def load_local_weights(
             if name in wanted:
                 tensor.data = torch.empty_like(wanted[name], device=tensor.device)
 
-    # With another module's name it would pass for custom code, whose names are not converted.
+    # transformers takes a class from any other module for custom code, and does not convert its
+    # weights' names.
     members = {"__init__": construct, "__module__": whole.__module__}
     sharded: Any = type(whole.__name__, (whole,), members)
     model, report = sharded.from_pretrained(

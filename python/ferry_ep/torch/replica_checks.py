@@ -1,4 +1,7 @@
-"""Whether the ranks' supposed copies are the same, and their supposed shards are not."""
+"""Compares weights among ranks: replicas must be equal, and different ranks' shards must not be.
+
+The ranks exchange hashes of small samples, and never the tensors themselves.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,10 @@ _SAMPLES = 256
 
 
 def sample_of(tensors: Iterable[Tensor]) -> Tensor:
-    """Enough to tell weights that were drawn or trained apart. The host does not wait for it."""
+    """A few hundred values of each tensor, taken without synchronizing with the device.
+
+    That is enough to tell apart weights that were initialized or trained separately.
+    """
     # An odd stride does not stay in one column of a matrix.
     picked = [each.detach().flatten()[:: each.numel() // _SAMPLES | 1] for each in tensors]
     return torch.cat([each.float() for each in picked])
@@ -26,9 +32,9 @@ def sample_of(tensors: Iterable[Tensor]) -> Tensor:
 def first_mismatch(
     tensors: Mapping[str, Tensor], group: Any, *rank_and_size: int | None
 ) -> str | None:
-    """Describe a name under which two ranks hold different values. Collective.
+    """Describe the first tensor that differs between two ranks, if any does. Collective.
 
-    ``group`` and ``place`` are a communicator's ``group``, ``rank`` and ``world_size``.
+    ``group`` and ``rank_and_size`` are a communicator's ``group``, ``rank`` and ``world_size``.
     """
     members = meet(group, *rank_and_size)
     if members.size == 1 or getattr(members, "fake", False):
@@ -44,10 +50,11 @@ def first_mismatch(
 
 
 def rank_with_same_sample(ep: Communicator, sample: Tensor, *, suspect: bool = True) -> int | None:
-    """Another rank that has shown the same sample, if it or this one held it ``suspect``.
+    """Find another rank that has posted an equal sample, which suggests an overwritten shard.
 
-    No rank waits for another, so the program's order of calls plays no part: each leaves its
-    sample in the group's store, and the later of two twins finds the earlier.
+    Equal samples count only if at least one of the two ranks passed ``suspect``. This is not a
+    collective, so ranks may call it in any order: each posts its sample's hash in the group's
+    store, and the later rank finds the earlier one's.
     """
     if ep._store is None or ep.route == "alone" or not (sample.any() and sample.isfinite().all()):
         return None

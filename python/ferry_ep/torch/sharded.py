@@ -23,7 +23,10 @@ _lock = threading.Lock()
 
 
 class Sharded(nn.Module):
-    """Holds this rank's part of some parameters, and says so in their state and gradients."""
+    """A module that holds only this rank's part of some parameters.
+
+    Its state dict wraps those parameters in ``Shard``s, and their gradients are tracked.
+    """
 
     ep: Communicator
 
@@ -35,12 +38,15 @@ class Sharded(nn.Module):
         return operator.attrgetter(name)(self)
 
     def _enrol(self) -> None:
-        """Call once, when ``_splits`` is ready."""
+        """Install the state dict's and the gradients' hooks.
+
+        Call it once, when ``_splits`` works.
+        """
         self._register_state_dict_hook(_wrap_in_shards)  # type: ignore[no-untyped-call]
         self._watch()
 
     def _watch(self) -> None:
-        """Hooks stay behind when a parameter is copied or replaced, so this may be repeated."""
+        """Hook each sharded parameter that has no hook yet, as after it was copied or replaced."""
         with _lock:
             _live.add(self)
         if self.ep.world_size == 1:
@@ -67,7 +73,10 @@ class Sharded(nn.Module):
         self._watch()
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """``state`` is torch's own copy, which the child modules read after this."""
+        """Replace whole tensors and ``Shard``s in ``state`` by this rank's part.
+
+        ``state`` is torch's own copy, which the child modules read after this call.
+        """
         for name, split in self._splits().items():
             if isinstance(value := state.get(key := prefix + name), Tensor):
                 state[key] = own_part(value, self.get_parameter(name), split, key)
@@ -83,13 +92,18 @@ def _wrap_in_shards(module: Sharded, state: dict[str, Any], prefix: str, _: obje
 
 
 class Part(NamedTuple):
+    """A sharded parameter, how it is split, and the module that holds it."""
+
     parameter: nn.Parameter
     split: Split
     holder: Sharded
 
 
 def parts_of(model: nn.Module) -> dict[str, Part]:
-    """The model's sharded parameters, by name. One that is tied has only its first."""
+    """The model's sharded parameters, by name.
+
+    A tied parameter appears under its first name only.
+    """
     found = {
         f"{path}.{name}".lstrip("."): Part(module.get_parameter(name), split, module)
         for path, module in model.named_modules()
@@ -103,12 +117,13 @@ def parts_of(model: nn.Module) -> dict[str, Part]:
 
 
 def all_parts() -> dict[Tensor, Part]:
-    """Those of every model in this process, for code that is given only parameters."""
+    """The sharded parameters of every model in this process, for code that is given no model."""
     with _lock:
         holders = list(_live)
     found: dict[Tensor, Part] = {}
     for holder in holders:
-        # It refuses in its own forward pass, and may be nothing to do with the caller.
+        # A module with unsupported parameters raises in its own forward pass, and may have nothing
+        # to do with the caller.
         with suppress(UsageError):
             parts = (Part(holder._part(name), at, holder) for name, at in holder._splits().items())
             found |= {part.parameter: part for part in parts}
@@ -126,12 +141,13 @@ def refuse_dtensor(name: str, value: object) -> None:
 
 
 def keep_part(parameter: nn.Parameter, split: Split) -> None:
-    """In place, so that an optimizer that has the parameter does not go on with a stale one."""
+    """Shrink a parameter to this rank's part, in place, since an optimizer may hold it."""
     if len(split.held) == split.experts:
         return
     # A view would keep every expert's memory alive.
     mine = split.part_of(parameter.detach()).contiguous().clone()
     parameter.grad = None
-    # Autograd remembers the shape while an earlier output lives, unless the dtype changes.
+    # While an earlier output is alive, autograd expects gradients of the old shape. A change of
+    # dtype makes it forget that shape.
     parameter.data = mine.new_empty(0).double()
     parameter.data = mine

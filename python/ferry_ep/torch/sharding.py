@@ -71,7 +71,7 @@ def shard_experts(
 
 
 def find_experts(model: nn.Module) -> dict[str, Any]:
-    """The modules to shard, by name, without their adapters. Refuses unless it can shard all."""
+    """The expert modules by name, without their adapters. Raises unless all can be sharded."""
     if not isinstance(model, nn.Module):
         raise UsageError(f"shard_experts: model is {model!r}, but must be a torch module")
     kind = type(model).__name__
@@ -101,6 +101,7 @@ def _block_of(model: nn.Module, name: str) -> nn.Module:
 
 
 def _require_fit(model: nn.Module, originals: dict[str, Any], ep: Communicator) -> None:
+    """Check that any adapters can be sharded, and that every rank starts from the same weights."""
     for name in originals:
         for adapter in unwrap(model.get_submodule(name))[1]:
             from ferry_ep.torch.lora import require_adaptable
@@ -163,9 +164,9 @@ def _require_settings(ep: Communicator, device: Any, settings: dict[str, Any]) -
 
 
 def drop_remote_experts(originals: dict[str, Any], ep: Communicator) -> None:
-    """Let go of the other ranks' experts."""
+    """Shrink each expert parameter to this rank's experts, which frees the other ranks'."""
     split = Split(held_by(ep), ep.num_experts)
-    # Each only once, though layers may have them tied.
+    # The set makes sure that a parameter which layers share is cut only once.
     for parameter in {
         p for module in originals.values() for p in transformers_experts.by_expert(module).values()
     }:
@@ -179,7 +180,7 @@ def convert(
     capacity: int | None,
     fold_weights: bool,
 ) -> None:
-    """Have the experts that are left run through ``ep``, and the model's methods know of it."""
+    """Run the remaining experts through ``ep``, and adapt DDP, initialization and generation."""
     stds = initializer_ranges(model, originals.values())
     for name, module in originals.items():
         block = _block_of(model, name)

@@ -1,8 +1,8 @@
-"""What says that a tensor is one rank's part of a larger one.
+"""Describes a tensor that is one rank's part of a larger one: ``Split`` and ``Shard``.
 
 A sharded parameter is an ordinary ``nn.Parameter``, so that any optimizer takes it. The module that
-holds it is a ``Sharded``, which knows how it is split. In a state dict, where no module stands
-beside it, it is a ``Shard``.
+holds it is a ``Sharded``, which knows how it is split. A state dict has no modules, so there the
+tensor is wrapped in a ``Shard``.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ferry_ep.errors import UsageError
 
 _aten = torch.ops.aten
-# Beside the pointwise operators, these give each rank's part from that part alone.
+# These operators, like the pointwise ones, need no data from other ranks.
 _PART_BY_PART = {
     _aten._to_copy,
     _aten.alias,
@@ -66,7 +66,7 @@ class Split:
         return self.from_experts(self.by_expert(whole)[self.held.start : self.held.stop])
 
     def blocks(self, part: Tensor) -> Iterator[tuple[torch.Size, Tensor]]:
-        """The boxes that a part makes in the whole tensor, each with its offsets there."""
+        """The contiguous blocks of the whole tensor that a part covers, each with its offsets."""
         length = len(self.held) * self.width
         for run in range(self.runs if self.held else 0):
             offsets = [0] * part.ndim
@@ -106,7 +106,7 @@ class Shard(Tensor):
             "save what it gives rank 0. For a file of each rank's own, save local_state(state)"
         )
 
-    # Every writer of files gets at the bytes by one of these.
+    # Every serializer reads a tensor's bytes through one of these.
     __reduce_ex__ = storage = untyped_storage = numpy = tolist = _refuse
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Shard:
@@ -120,7 +120,7 @@ class Shard(Tensor):
         kwargs = kwargs or {}
         first = next(each for each in tree_leaves((args, kwargs)) if isinstance(each, Shard))
         if function is _aten.new_empty.default and tuple(args[1]) == first.shape:
-            # The start of the copy in host memory that an asynchronous save makes.
+            # An asynchronous save allocates its copy in host memory this way.
             return Shard(function(first._part, first._part.shape, **kwargs), first._split)
         if (
             function.overloadpacket not in _PART_BY_PART
@@ -138,7 +138,8 @@ class Shard(Tensor):
             return written
         return tree_map_only(Tensor, lambda each: Shard(each, first._split), result)
 
-    # The next three are torch.distributed.checkpoint's protocol. It takes seconds to import.
+    # The next three methods are torch.distributed.checkpoint's protocol. That package takes seconds
+    # to import, so they import it themselves.
 
     def __create_chunk_list__(self) -> list[Any]:
         from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
@@ -170,7 +171,10 @@ def is_dtensor(value: object) -> bool:
 
 
 def own_part(value: Tensor, like: Tensor, split: Split, name: str = "a tensor") -> Tensor:
-    """This rank's part of a ``Shard``, or of the whole of ``like``. Anything else is left alone."""
+    """This rank's part of ``value``, if that is a ``Shard`` or has the unsharded shape of ``like``.
+
+    Any other tensor is returned as it is.
+    """
     if isinstance(value, Shard):
         if value._split != split:
             theirs, ours = value._split, split

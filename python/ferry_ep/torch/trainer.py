@@ -1,7 +1,7 @@
-"""transformers' Trainer, and those built on it, for a model with sharded experts.
+"""Adapts transformers' Trainer, and the trainers built on it, to a model with sharded experts.
 
-Trainer leaves the gradients to DDP, and the saving to rank 0 alone. No callback reaches either, so
-a trainer that is given a sharded model gets the methods here in front of its own.
+Trainer leaves the gradients to DDP, and the saving to rank 0 alone. No callback can change either,
+so a trainer that is given a sharded model gets ``_ShardedTrainer`` mixed into its class.
 """
 
 from __future__ import annotations
@@ -30,35 +30,42 @@ from ferry_ep.torch.shards import is_dtensor, local_state
 from ferry_ep.torch.weight_files import Checkpoint, has_weights
 
 _OPTIMIZER = "optimizer"
-"""A folder within each checkpoint. Without Ferry, Trainer fails on it, and does not pass it by."""
+"""The optimizer's folder in each checkpoint.
+
+The name makes a Trainer without Ferry fail on it, and not resume silently with no optimizer state.
+"""
 _SCHEDULER = "scheduler.pt"
 _WHOLE_TENSOR_OPTIMIZERS = ("adafactor", "apollo", "galore", "lomo", "muon", "stable_adamw")
 
 
 class _ShardedTrainer:
+    """The methods of Trainer that Ferry overrides."""
+
     def create_accelerator_and_postprocess(self: Any) -> None:
-        """A search of hyperparameters makes one for each trial."""
+        """Patch clipping again, since a hyperparameter search makes an accelerator per trial."""
         super().create_accelerator_and_postprocess()  # type: ignore[misc]
         self.accelerator.clip_grad_norm_ = functools.partial(_clip, self)
 
     def _wrap_model(self: Any, model: nn.Module, training: bool = True, **options: Any) -> Any:
         hide_experts_from_ddp(self.model)
         if training and not any(p.requires_grad for p in gradients.dense_parameters(self.model)):
-            # DDP would have nothing to reduce. accelerate prepares no model twice.
+            # DDP would have nothing to reduce. accelerate prepares no model twice, so preparing it
+            # for evaluation first keeps DDP away.
             self.accelerator.prepare_model(self.model, evaluation_mode=True)
         return super()._wrap_model(model, training, **options)  # type: ignore[misc]
 
     def training_step(self: Any, *args: Any, **options: Any) -> Any:
         loss = super().training_step(*args, **options)  # type: ignore[misc]
         if self.accelerator.sync_gradients:
-            # Nor does a model get a DDP if it was prepared before, even for an evaluation.
+            # A model has no DDP if accelerate had prepared it before training, as for an
+            # evaluation.
             wrappers = self.model_wrapped.modules()
             under_ddp = any(isinstance(each, DistributedDataParallel) for each in wrappers)
             gradients.reduce_gradients(self.model, dense=not under_ddp)
         return loss
 
     def save_model(self: Any, *args: Any, **options: Any) -> None:
-        # It calls itself by way of push_to_hub.
+        # Trainer calls save_model again from within, through push_to_hub.
         outer = getattr(self, "_gathered", None)
         adapted = any(map(is_adapter, self.model.modules())) and hasattr(self.model, "peft_config")
         self._gathered = gather_state_dict(self.model, adapters_only=adapted)
@@ -77,7 +84,8 @@ class _ShardedTrainer:
 
     def _load_optimizer_and_scheduler(self: Any, folder: str | None) -> None:
         if folder is None or not Path(folder, _OPTIMIZER).is_dir():
-            # An unsharded run's state is whole, and the optimizer's first step takes its part.
+            # An unsharded run saved the state of all experts. The first step cuts it to this
+            # rank's.
             super()._load_optimizer_and_scheduler(folder)  # type: ignore[misc]
             return
         checkpoint.load_optimizer(Path(folder, _OPTIMIZER), self.model, _inner(self.optimizer))
@@ -100,12 +108,15 @@ def _clip(trainer: Any, _: object, max_norm: float, norm_type: float = 2) -> Ten
 
 
 def _inner(optimizer: Any) -> Any:
-    """From under accelerate's wrappers, of which each ``train`` adds one."""
+    """The optimizer beneath accelerate's wrappers, of which each call of ``train`` adds one."""
     return _inner(optimizer.optimizer) if hasattr(optimizer, "optimizer") else optimizer
 
 
 def _load_weights(model: Any, folder: str) -> bool:
-    """Trainer would pass over the experts, which ``save_pretrained`` gives other names on disk."""
+    """Load a folder that ``save_pretrained`` wrote, and return whether it was one.
+
+    Trainer's own loading would skip the experts, which have other names on disk.
+    """
     import transformers
 
     if not (isinstance(model, transformers.PreTrainedModel) and has_weights(folder)):
@@ -127,6 +138,7 @@ def _load_weights(model: Any, folder: str) -> bool:
 
 
 def _refusal(trainer: Any) -> str | None:
+    """Say why this trainer cannot train sharded experts, or return None if it can."""
     replaced = [name for name, value in vars(_ShardedTrainer).items() if callable(value)]
     if missing := [name for name in replaced if not hasattr(trainer, name)]:
         return f"Ferry cannot adapt a version that has no {missing[0]}. It is tested with 5.27"
@@ -160,7 +172,7 @@ def _refusal(trainer: Any) -> str | None:
 
 
 def _adopt(trainer: Any) -> None:
-    """Trainers of other models stay as they are."""
+    """Mix Ferry's methods into a trainer if its model is sharded, and leave any other as it is."""
     if not any(part.holder.ep.world_size > 1 for part in parts_of(trainer.model).values()):
         return
     if refusal := _refusal(trainer):
@@ -186,7 +198,10 @@ def _adapt_trainer(module: ModuleType) -> None:
 
 
 def _adapt_hash(module: Any) -> None:
-    """TRL names its cache of a reference model's log-probabilities by a hash of the weights."""
+    """Make TRL's hash of a model cover every rank's experts.
+
+    TRL names its cache of a reference model's log-probabilities by that hash.
+    """
     usual: Any = getattr(module, "hash_module", None)
 
     def hash_module(model: nn.Module) -> Any:

@@ -1,4 +1,4 @@
-"""The forms that transformers gives its experts, run on a rank's share of them."""
+"""Converts transformers' expert modules, in their various forms, into sharded ``Experts``."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class DeclaredExperts(Experts):
-    """Experts that state their form in the flags of transformers' ``use_experts_implementation``.
+    """Experts whose form is given by the flags of transformers' ``use_experts_implementation``.
 
-    It is mixed into the model's own class, whose gate and norm it calls.
+    This class is mixed into the model's own expert class, whose gate and norm it calls.
     """
 
     _nested: tuple[str, ...]
@@ -36,7 +36,7 @@ class DeclaredExperts(Experts):
         return super()._splits() | dict.fromkeys(self._nested, Split(self.held, self.num_experts))
 
     def reset_parameters(self, *, std: float | None = None) -> None:
-        """As the model would: normal with its ``initializer_range``, no bias, and unit norms."""
+        """Initialize as transformers does: normal matrices, zero biases, and norms of one."""
         if self._has_values():
             for name, weight in zip(self._splits(), self._shards(), strict=True):
                 weight.fill_(name in self._nested)
@@ -63,7 +63,7 @@ class DeclaredExperts(Experts):
             return rows
         numbers = torch.arange(rows.shape[0], device=rows.device)
         local_experts = torch.searchsorted(got.counts.cumsum(0), numbers, right=True)
-        # Spare rows hold anything, which must not reach the norm's gradient.
+        # Rows past the last expert's are uninitialized, and must not reach the norm's gradient.
         used = local_experts < len(self.held)
         normed: Tensor = self._apply_post_expert_norm(
             rows.where(used.unsqueeze(1), 0), local_experts.where(used, 0)
@@ -72,7 +72,7 @@ class DeclaredExperts(Experts):
 
 
 class Llama4Experts(DeclaredExperts):
-    """The routing weight scales an expert's input, and not its output."""
+    """Llama 4's experts, whose routing weight scales an expert's input and not its output."""
 
     has_bias, is_transposed = False, True
 
@@ -85,7 +85,7 @@ class Llama4Experts(DeclaredExperts):
 
 
 class Llama4Block(nn.Module):
-    """transformers' own block hands every token to every expert, and tells them no routing."""
+    """Replaces Llama 4's MoE block, which gives every expert every token and no routing."""
 
     def forward(self: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         x = hidden_states.reshape(-1, self.hidden_dim)
@@ -103,7 +103,10 @@ def _has_norm(module: nn.Module) -> bool:
 
 
 def _top_k(module: nn.Module, block: nn.Module) -> int | None:
-    """Configs have many names for it, but routers have one. Gemma 4's asks its config."""
+    """Find the layer's top-k, on its router if possible, since configs have many names for it.
+
+    Gemma 4's router does not store it, so the config is the fallback.
+    """
     config = getattr(module, "config", None)
     found = (
         *(getattr(each, "top_k", None) for each in block.modules()),
@@ -113,7 +116,10 @@ def _top_k(module: nn.Module, block: nn.Module) -> int | None:
 
 
 def by_expert(module: Any) -> dict[str, nn.Parameter]:
-    """The parameters that have a part for each expert. A norm's may be common to all."""
+    """The parameters with a slice for each expert.
+
+    That leaves out a norm that all experts share.
+    """
     count = len(module.down_proj)
     return {
         name: parameter
@@ -123,7 +129,7 @@ def by_expert(module: Any) -> dict[str, nn.Parameter]:
 
 
 def why_unsupported(module: Any, block: nn.Module) -> str | None:
-    """Why these experts cannot be sharded."""
+    """Say why these experts cannot be sharded, or return None if they can."""
     if isinstance(module, nn.ModuleList | nn.ModuleDict):
         return "has a module for each expert, as in transformers 4 and in remote code"
     if not (hasattr(module, "is_transposed") or _is_llama4(module)):
@@ -153,7 +159,7 @@ def convert(
     fold_weights: bool,
     std: float,
 ) -> None:
-    """Make an ``Experts`` of a module that has shed the other ranks' experts, in place."""
+    """Turn a module whose remote experts have been dropped into an ``Experts``, in place."""
     top_k = _top_k(module, block)
     module._nested = tuple(name for name in by_expert(module) if "." in name)
     if _is_llama4(module):
@@ -163,9 +169,10 @@ def convert(
         vars(block).pop("forward", None)
     else:
         mix_in(DeclaredExperts, module)
-        # A bias or a norm comes between the second GEMM and the weights.
+        # The routing weights cannot move ahead of the second GEMM if a bias or a norm follows it.
         fold_weights = fold_weights and not (module.has_bias or _has_norm(module))
-    # Such as a hook of accelerate's, which would go on to the forward of the unsharded class.
+    # A ``forward`` set on the instance, such as accelerate's hook, would call the unsharded class's
+    # method.
     vars(module).pop("forward", None)
     module._attach(ep, top_k, capacity, fold_weights)
     sizes = module.down_proj.shape[1:]

@@ -1,4 +1,4 @@
-"""One rank's share of a transformers checkpoint on disk."""
+"""Reads one rank's tensors from a transformers checkpoint on disk."""
 
 from __future__ import annotations
 
@@ -53,14 +53,21 @@ class Checkpoint:
                 raise UsageError(f"from_pretrained: {name} has no {file}")
 
     def config_for(self, meta_model: Any) -> Any:
-        """transformers unpacks MXFP4. Its FP8 refuses or misreads a matrix with a partial block."""
+        """The config to load with, which has transformers dequantize MXFP4 but not FP8.
+
+        transformers' FP8 code refuses or misreads a matrix with a partial block, so ``_Scaled``
+        converts those weights.
+        """
         config = copy.deepcopy(meta_model.config)
         if self.method == "mxfp4":
             config.quantization_config = self.quantization | {"dequantize": True}
         return config
 
     def local_tensors(self, meta_model: Any, held: range, experts: int) -> dict[str, Any]:
-        """As if it had only these experts. Its tensors map the files, and are not yet read."""
+        """The checkpoint's state dict as if it had only the ``held`` experts, numbered from 0.
+
+        The tensors are memory-mapped, so nothing is read yet.
+        """
         from safetensors import safe_open
         from transformers import core_model_loading as loading
         from transformers.conversion_mapping import get_model_conversion_mapping
@@ -79,7 +86,7 @@ class Checkpoint:
             with safe_open(self.folder / name, "pt") as file:
                 for key in file.keys():  # noqa: SIM118 - it is no dict
                     if one := _ONE_EXPERT.fullmatch(key):
-                        # ERNIE numbers its experts for images on from those for text.
+                        # ERNIE numbers its image experts after its text experts, in one sequence.
                         kind, expert = divmod(int(one["id"]), experts)
                         if expert in held:
                             index = kind * len(held) + held.index(expert)
@@ -144,7 +151,7 @@ class _Scaled:
 
     def __getitem__(self, _: object) -> Tensor:
         scales = self.scales.float()
-        if self.scales.dtype == torch.uint8:  # Exponents, as in MXFP8.
+        if self.scales.dtype == torch.uint8:  # The scales are biased exponents, as in MXFP8.
             scales = (scales - 127).exp2()
         for dim, edge in zip((-2, -1), self.block, strict=True):
             scales = scales.repeat_interleave(edge, dim).narrow(dim, 0, self.weight.size(dim))
