@@ -30,7 +30,7 @@ ROW_BYTES = 2 * MODEL.hidden
 
 
 class MpiExchange:
-    """Packs, exchanges and regroups, in buffers that it keeps so that no call faults a page in."""
+    """Dispatch and combine by Alltoallv. It reuses its buffers, so no call takes a page fault."""
 
     def __init__(self, most_rows: int) -> None:
         shape = (most_rows, MODEL.hidden)

@@ -23,7 +23,7 @@ HALVES = ("dispatch send", "receive", "combine send", "receive", "release")
 
 
 class Step:
-    """One round trip of every rank, half by half."""
+    """One round trip of every rank, which can run whole or by its send and receive halves."""
 
     def __init__(self, eps: list[Communicator], tokens: int, in_heap: bool) -> None:
         self.eps = eps
@@ -84,7 +84,10 @@ def capture(call: Callable[..., None], *args: int) -> torch.cuda.CUDAGraph:
 
 
 def in_turns(step: Step) -> list[float]:
-    """Microseconds a rank for a round trip, then for each half, from events within one graph."""
+    """Time the ranks one after another, by events within one graph.
+
+    Returns the microseconds per rank of a round trip, and then of each half.
+    """
     events = [torch.cuda.Event(enable_timing=True, external=True) for _ in range(len(HALVES) + 2)]
 
     def round_trips() -> None:
@@ -110,7 +113,7 @@ def in_turns(step: Step) -> list[float]:
 
 
 def at_once(step: Step) -> float:
-    """Microseconds for a round trip of all the ranks: from a graph of several for each."""
+    """Microseconds for a round trip with all ranks at once, each replaying its own graph."""
 
     def trips(rank: int) -> None:
         for _ in range(TRIPS):
@@ -124,7 +127,7 @@ def at_once(step: Step) -> float:
 
 
 def host_times(step: Step) -> list[float]:
-    """Median microseconds that an eager dispatch, and a combine, keep the host."""
+    """The median microseconds of host time for an eager dispatch, and for an eager combine."""
     streams = [torch.cuda.Stream() for _ in range(RANKS)]
     runs = []
     for _ in range(50):

@@ -67,7 +67,10 @@ class Batch:
         return [part[self.mask[:, rank]] for part in parts]
 
     def combined(self) -> torch.Tensor:
-        """The sum, if each rank returns ``expert`` of its rows. Blocks of 8 ranks go first."""
+        """Combine's result if each rank returns ``expert`` of its rows.
+
+        Each block of 8 ranks is summed and rounded before the blocks are added.
+        """
         total = torch.zeros_like(self.x, dtype=torch.float32)
         for first in range(0, self.mask.shape[1], 8):
             block = torch.zeros_like(total)

@@ -70,7 +70,7 @@ def run(ctx: RankContext, job: tuple[Settings, argparse.Namespace]) -> dict[str,
     from ferry_ep.cli.bench import baselines, measure
 
     settings, options = job
-    # On one node, since ranks that a network lines up would not start their copies together.
+    # The copy is timed as one node, since ranks that align over a network would not start together.
     copy = baselines.copy_speed(ctx, replace(settings, nodes=1))["gb_per_s"] * ctx.size / 500
 
     entries: list[dict[str, Any]] = []

@@ -43,7 +43,7 @@ class Host:
         _check("unshare", _libc.unshare(_CLONE_NEWNS))
         _check("mount", _libc.mount(None, b"/", None, ctypes.c_ulong(_MS_REC | _MS_PRIVATE), None))
         status = _libc.mount(b"sysfs", b"/sys", b"sysfs", ctypes.c_ulong(0), None)
-        if ctypes.get_errno() != errno.EBUSY:  # Which means that the thread was here already.
+        if ctypes.get_errno() != errno.EBUSY:  # EBUSY means that the thread was here already.
             _check("mount", status)
 
     def command(self, *words: str) -> list[str]:

@@ -84,7 +84,7 @@ def communicator(sms: int | None) -> ferry_ep.Communicator:
 
 @torch.no_grad()
 def beside_gemms(layer: Layer, sms: int) -> Row:
-    """One micro-batch's dispatch and combine, during another's experts."""
+    """Time one micro-batch's dispatch and combine while another's experts run."""
     with communicator(sms) as ep:
         got = ep.dispatch(layer.x, layer.ids, layer.weights, capacity=ROWS)
 

@@ -22,7 +22,7 @@ from row_counts import RowCounts
 
 MODEL = PRESETS[0]
 TOKENS, SAMPLED, NODE_SIZE = 4096, 256, 8
-MEASURED_SMS = 4  # So few that the memory which the ranks shared was not the limit.
+MEASURED_SMS = 4  # With so few SMs, the ranks' shared HBM was not the limit.
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def megabytes(call: Call, kind: str, ranks: int, nodes: int) -> dict[str, float]
 
 
 def sm_rate(call: Call, internode: bool) -> float:
-    """GB/s, from the eight ranks that shared an H100 as one node or as two."""
+    """The GB/s of one SM, from the eight ranks that shared an H100 as one node or as two."""
 
     def rows_of(name: str) -> list[dict[str, Any]]:
         tables = publish.load(name)["tables"]

@@ -1,4 +1,4 @@
-"""How many rows an operation moves across nodes, worked out from the routing alone."""
+"""Counts the rows that an operation moves within and between nodes, from the routing alone."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 
 class RowCounts:
-    """Totals over all ranks, for nodes of equal size and experts in their default places."""
+    """Totals over all ranks, for nodes of equal size and the default placement of experts."""
 
     def __init__(
         self, ids: NDArray[np.int64], experts: int, nodes: int, layout: str, reduction: str
@@ -27,7 +27,8 @@ class RowCounts:
         self._on_node = self._rows.any(axis=3)
         owners = np.arange(ranks)[:, None, None]
         self._remote = np.arange(nodes) != owners // size
-        # The owner on its own node, and its relay on each other.
+        # The rank that forwards a token on each node: its owner at home, and that owner's relay
+        # elsewhere.
         self._forwards = np.arange(size) == owners[..., None] % size
 
     @classmethod
@@ -59,7 +60,8 @@ class RowCounts:
     def _dispatching(self) -> int:
         rows, leaving = self._rows, self._on_node & self._remote
         packing = leaving.any(axis=2).sum() + leaving.sum()
-        # Every output row is written once. A rank that was given one of several reads it back.
+        # Every output row is written once. A rank that needs a token for several experts receives
+        # it once, and reads it back to copy it.
         forwarding = self._on_node.sum() + rows.sum()
         return int(packing + forwarding + ((rows > 1) & ~self._forwards).sum())
 

@@ -29,7 +29,7 @@ BYTES_PER_RANK, DESCRIPTORS_PER_RANK = 16 << 20, 16
 
 @dataclass(frozen=True)
 class Cost:
-    """A rank's mean, with times in microseconds of CPU for one dispatch."""
+    """The mean over the ranks. Times are microseconds of CPU for one dispatch."""
 
     connections: float
     messages: float

@@ -27,7 +27,7 @@ STREAMS = [torch.cuda.Stream() for _ in range(one_gpu.RANKS)]
 def round_trip(
     eps: list[Communicator], model: Model, tokens: int, kind: str = "uniform"
 ) -> float | None:
-    """Microseconds until the last rank is done, or None if the rows do not fit the card."""
+    """Microseconds until the last rank is done, or None if the rows do not fit the GPU."""
     ranks = len(eps)
     torch.cuda.empty_cache()
     if ranks * tokens * (model.topk + 3) * model.hidden * 2 > torch.cuda.mem_get_info()[0]:

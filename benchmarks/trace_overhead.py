@@ -53,7 +53,8 @@ def on_cpu(folder: str, arguments: argparse.Namespace, group: two_cores.PipeGrou
     for tokens in arguments.tokens:
         batch = two_cores.Batch(group.rank, tokens, HIDDEN, CPU_EXPERTS, TOPK)
         times: dict[str, list[float]] = {mode: [] for mode in MODES}
-        # Where a communicator's pages happen to lie is worth a few percent, so it takes several.
+        # Where a communicator's pages happen to lie changes its time by a few percent, so several
+        # sets of communicators are measured.
         for _ in range(CPU_SETS):
             with contextlib.ExitStack() as stack:
                 bursts = {}

@@ -1,6 +1,6 @@
-"""Two CPU ranks on a core each, whose communicators are timed in turns.
+"""Runs two CPU ranks on a core each, and times their communicators in alternation.
 
-The turns are short, so that whatever else the machine does falls on all alike.
+Each gets a short turn, so that whatever else the machine does affects all of them alike.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import ml_dtypes
 import numpy as np
 from ferry_ep.cli import machine
 
-ORDER = random.Random(0)  # Alike on both ranks.
+ORDER = random.Random(0)  # Both ranks must draw the same order.
 
 
 def hardware() -> str:
@@ -51,7 +51,7 @@ def run(body: Callable[[PipeGroup], None]) -> None:
 
 
 def in_turns(bursts: dict[str, Callable[[], float]], turns: int) -> dict[str, list[float]]:
-    """What each burst returned, in each turn but a first that warms them up."""
+    """Run the bursts in random order ``turns`` times after a warm-up, and return their results."""
     times: dict[str, list[float]] = {name: [] for name in bursts}
     for _ in range(turns + 1):
         for name in ORDER.sample(sorted(bursts), len(bursts)):

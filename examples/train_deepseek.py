@@ -108,7 +108,7 @@ def make_model(options):
 class Stage(nn.Module):
     """A run of the model's layers. Names are the same at any split, and so are checkpoints."""
 
-    def __init__(self, model, index, count, wire):
+    def __init__(self, model, index, count, send_device):
         super().__init__()
         body = model.model
         mine = torch.arange(len(body.layers)).tensor_split(count)[index].tolist()
@@ -116,7 +116,7 @@ class Stage(nn.Module):
         self.rotary = body.rotary_emb
         self.layers = nn.ModuleDict({str(number): body.layers[number] for number in mine})
         self.head = nn.Sequential(body.norm, model.lm_head) if index == count - 1 else None
-        self.wire = wire
+        self.send_device = send_device
 
     def forward(self, x):
         x = x.to(self.rotary.inv_freq.device)
@@ -125,7 +125,7 @@ class Stage(nn.Module):
         angles = self.rotary(x, torch.arange(x.shape[1], device=x.device)[None])
         for layer in self.layers.values():
             x = layer(x, position_embeddings=angles)
-        return x.to(self.wire) if self.head is None else self.head(x)
+        return x.to(self.send_device) if self.head is None else self.head(x)
 
 
 class Balancer:
@@ -181,7 +181,7 @@ def make_passes(stage, index, pipeline, sequences, options):
     states = torch.empty(*tokens.shape, options.hidden, device="meta")
     logits = torch.empty(*tokens.shape, BYTES, device="meta")
     ends = tokens if first else states, logits if last else states
-    wrapped = PipelineStage(stage, index, options.pp, stage.wire, *ends, group=pipeline)
+    wrapped = PipelineStage(stage, index, options.pp, stage.send_device, *ends, group=pipeline)
     schedule = Schedule1F1B(wrapped, n_microbatches=options.pp, loss_fn=cross_entropy)
 
     def pipelined(inputs, targets):
@@ -199,8 +199,8 @@ def train(options, device):
     ep_size = ranks // options.pp
     index, ep_rank = divmod(rank, ep_size)
     # gloo sends host memory only.
-    wire = device if not alone and dist.get_backend() == "nccl" else torch.device("cpu")
-    stage = Stage(make_model(options), index, options.pp, wire)
+    send_device = device if not alone and dist.get_backend() == "nccl" else torch.device("cpu")
+    stage = Stage(make_model(options), index, options.pp, send_device)
 
     with contextlib.ExitStack() as stack:
         name, experts, pipeline = "one process", None, None
@@ -230,7 +230,7 @@ def train(options, device):
             optimizer.zero_grad()
             balancer.step(experts)
 
-            mean = torch.tensor(loss / ep_size, dtype=torch.float64, device=wire)
+            mean = torch.tensor(loss / ep_size, dtype=torch.float64, device=send_device)
             if not alone:
                 dist.all_reduce(mean)
             losses.append(mean.item())

@@ -54,7 +54,8 @@ def _options(
 
 def main() -> None:
     """Run the command line."""
-    # These unwind like Ctrl-C, so that ranks, daemons and scratch folders are cleared away.
+    # These signals unwind the stack as Ctrl-C does, so that ranks, daemons and scratch folders are
+    # cleaned up.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda received, _: sys.exit(128 + received))

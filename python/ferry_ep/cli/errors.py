@@ -8,7 +8,7 @@ from pathlib import Path
 
 import ferry_ep
 
-# Not --ranks, which a launcher or a routing file may have settled.
+# The advice does not name --ranks, which a launcher or a routing file may have fixed.
 LESS_MEMORY = "In bench and stress, lower --tokens or --hidden"
 
 

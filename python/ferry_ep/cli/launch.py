@@ -1,6 +1,7 @@
 """Starts the ranks of jobs as child processes, and sees that none outlives the command.
 
-Each rank runs ``worker``. It sends JSON lines up a pipe, and stops when its standard input closes.
+Each rank runs ``worker``. It reports through a pipe in JSON lines, and stops when its standard
+input closes.
 """
 
 from __future__ import annotations
@@ -30,7 +31,10 @@ _SECONDS_TO_AWAIT_ROOT_CAUSE = 1.0
 
 @dataclass(frozen=True)
 class Job:
-    """A call of ``function(team, argument)`` on every rank. Rank 0's result is the job's."""
+    """A call of ``function(ctx, argument)`` on every rank, where ``ctx`` is a ``RankContext``.
+
+    Rank 0's result is the job's.
+    """
 
     function: str
     """``module:name``, so that the launcher need not import it."""
@@ -42,16 +46,16 @@ class Job:
 
 @dataclass(frozen=True)
 class Seat:
-    """A rank's place in its job."""
+    """A process's rank and local rank, the size of its job, and where that job's store is."""
 
     rank: int
     size: int
     local_rank: int
     local_size: int
     store_path: str | None = None
-    """The file through which ranks meet. Under a launcher they meet at ``MASTER_ADDR``."""
+    """The file of the ranks' store. Under a launcher, the store is at ``MASTER_ADDR``."""
     store_prefix: str | None = None
-    """For the child of a launcher's rank: keeps its keys there apart from all others."""
+    """For the child of a launcher's rank, the prefix of its keys in the launcher's store."""
     job: int = 0
     jobs: int = 1
     """How many jobs run at once."""
@@ -64,7 +68,7 @@ class _Rank:
     pipe: int
     unread: bytes = b""
     outcome: dict[str, Any] = field(default_factory=dict)
-    """The last message: a ``result``, or an ``error`` and whether it is a peer's ``echo``."""
+    """The last message: a ``result``, or an ``error``, with ``echo`` set if a peer caused it."""
 
 
 def run(job: Job, mps: Service, progress: Progress, prefixes: Sequence[list[str]] = ()) -> Any:
@@ -90,8 +94,10 @@ def run_copies(
     ranks: list[_Rank] = []
     with tempfile.TemporaryDirectory(prefix="ferry-") as scratch:
         store, size = str(Path(scratch, "store")), job.ranks
-        places = [parent] if parent else [Seat(n, size, n, size, store) for n in range(size)]
-        seats = [replace(seat, job=copy, jobs=copies) for copy in range(copies) for seat in places]
+        one_copy = [parent] if parent else [Seat(n, size, n, size, store) for n in range(size)]
+        seats = [
+            replace(seat, job=copy, jobs=copies) for copy in range(copies) for seat in one_copy
+        ]
         Path(scratch, "job").write_bytes(pickle.dumps((job, seats)))
         try:
             for index, seat in enumerate(seats):
@@ -108,7 +114,7 @@ def run_copies(
             with _uninterrupted():
                 progress("stopping the ranks", 1.0)
                 _stop(ranks, may_kill=mps.kind is None)
-    return [rank.outcome["result"] for rank in ranks[:: len(places)]]
+    return [rank.outcome["result"] for rank in ranks[:: len(one_copy)]]
 
 
 def _start(seat: Seat, index: int, scratch: str, mps: Service, prefix: list[str]) -> _Rank:
@@ -184,7 +190,7 @@ def _describe_exit(status: int) -> str:
 
 
 def _stop(ranks: list[_Rank], may_kill: bool) -> None:
-    """Under MPS, killing a client can hang the GPU for the others: there, only ask and wait."""
+    """Stop the ranks. Under MPS they are only asked, since killing a client can hang the GPU."""
     for rank in ranks:
         assert rank.process.stdin is not None
         rank.process.stdin.close()

@@ -1,4 +1,4 @@
-"""What this machine has, found without running anything on a GPU."""
+"""Finds this machine's cores, GPUs and memory, without running anything on a GPU."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def require_torch() -> None:
 
 
 def probe(device: str) -> Machine:
-    """Settle ``auto``, ``cuda`` or ``cpu``."""
+    """Find what a run on ``device`` may use. ``auto`` means the GPUs if any are usable."""
     if device != "cpu":
         memories, reason = _gpu_memories()
         if memories:
@@ -49,7 +49,7 @@ def probe(device: str) -> Machine:
 
 
 def probe_for_test(device: str) -> Machine:
-    """As ``probe``, but a GPU that has stopped working must not pass on the CPU's results."""
+    """Like ``probe``, but raise if a GPU is broken, so that a test does not pass on the CPU."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     has_gpu = not hidden and any(_DEVICES.glob("nvidia[0-9]*"))
     if device == "auto" and has_gpu and (reason := _gpu_memories()[1]):
@@ -64,7 +64,7 @@ def cores() -> int:
 
 
 def identity() -> str:
-    """The same in every container and namespace of one running machine."""
+    """A name for this machine, which is the same in all its containers and namespaces."""
     return _read("/proc/sys/kernel/random/boot_id") or platform.node()
 
 

@@ -1,4 +1,4 @@
-"""CUDA's Multi-Process Service, which lets the kernels of ranks on one GPU run at once."""
+"""Finds or starts CUDA's Multi-Process Service, which lets ranks on one GPU run at once."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def service(start: bool) -> Iterator[Service]:
     for name in ("pipe", "log"):
         (scratch / name).mkdir()
         environment[f"CUDA_MPS_{name.upper()}_DIRECTORY"] = str(scratch / name)
-    # Clients share the card's connections: if each asks for many, the later ones cannot start.
+    # Clients share the GPU's hardware queues. If each asks for many, the later ones cannot start.
     environment.pop("CUDA_DEVICE_MAX_CONNECTIONS", None)
     supervisor = subprocess.Popen(
         ["/bin/sh", "-c", _SUPERVISOR, "sh", control, scratch],

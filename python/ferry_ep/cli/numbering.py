@@ -1,4 +1,4 @@
-"""Counts, and sets of ranks or devices, as the commands write them."""
+"""Formats counts, and sets of ranks or devices, for the commands' output."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the commands' options have in common."""
+"""Declares and checks the options that several commands have in common."""
 
 from __future__ import annotations
 

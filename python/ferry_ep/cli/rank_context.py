@@ -1,4 +1,7 @@
-"""The ranks of a job, as one of them sees them. They talk over gloo, which never touches a GPU."""
+"""What a command's rank needs besides Ferry: its device, and collectives over its job's ranks.
+
+The collectives use gloo, which never touches a GPU.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# About 23 days. A far longer timeout overflows in gloo, whose waits then end at once.
+# This is about 23 days, in seconds. A far longer timeout overflows in gloo, whose waits then end at
+# once.
 _LONGEST_WAIT = 2_000_000
 
 
@@ -32,7 +36,8 @@ class RankContext:
         self._progress, self._stop = progress, stop
         torch.set_num_threads(max(machine.cores() // seat.local_size, 1))
 
-        # Longer than Ferry's timeout, whose error names the rank that is late.
+        # This is longer than Ferry's timeout, so that Ferry's error comes first and names the late
+        # rank.
         timeout = timedelta(seconds=min(job.timeout + 120, _LONGEST_WAIT))
         self._store = _shared_store(seat, timeout)
         store = None if self._store is None else _prefixed(f"job-{seat.job}", self._store)
@@ -77,7 +82,7 @@ class RankContext:
         return [theirs for theirs, _ in everyone]
 
     def barrier(self) -> None:
-        """Wait until every rank is here, and its device idle."""
+        """Wait until every rank has called this, and its device is idle."""
         if self.on_gpu:
             torch.cuda.synchronize()
         self.all_gather(None)
@@ -93,15 +98,15 @@ class RankContext:
     def close(self) -> None:
         """Free the groups now: a gloo thread that outlives the interpreter aborts the process."""
         self._nccl = None
-        # gloo's threads need the GIL to drop the last call's tensors, and torch 2.4 holds it while
-        # it waits for them. This call has no tensors, and gives them their turn.
+        # gloo's threads need the GIL to free the last call's tensors, and torch 2.4 holds the GIL
+        # while it joins them. A barrier has no tensors, and lets them finish first.
         dist.barrier()
         dist.destroy_process_group()
         gc.collect()
 
 
 def _shared_store(seat: Seat, timeout: timedelta) -> Any:
-    """Where the ranks of all jobs meet, or None if that is for torch to find."""
+    """The store that the ranks of all jobs share, or None if torch is to make its own."""
     store: Any
     if seat.store_path:
         store = dist.FileStore(seat.store_path, seat.size * seat.jobs)  # type: ignore[attr-defined]

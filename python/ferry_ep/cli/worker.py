@@ -35,7 +35,7 @@ def _seat(*names: str) -> Seat:
 
 
 def launcher_seat() -> Seat | None:
-    """This process's place, if mpirun, torchrun or a launcher with its variables started it."""
+    """This process's rank and job size, if torchrun, mpirun or a similar launcher started it."""
     variables = os.environ
     if all(name in variables for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR")):
         local_size = "LOCAL_WORLD_SIZE" if "LOCAL_WORLD_SIZE" in variables else "WORLD_SIZE"
@@ -54,7 +54,7 @@ def launcher_seat() -> Seat | None:
 
 
 def run_here(job: Job, seat: Seat, progress: Progress) -> Any:
-    """Be one of the ranks that torchrun or mpirun started."""
+    """Run ``job`` in this process, as one of the ranks that torchrun or mpirun started."""
     try:
         with stdout_to(2):
             return _call(job, seat, progress, threading.Event(), close=True)
@@ -81,7 +81,7 @@ def _using_gpu() -> bool:
 
 
 def _stop_when_stdin_closes(stop: threading.Event, under_mps: bool) -> None:
-    """The end of input means stop. An MPS client must first let its kernels finish."""
+    """Exit once the parent closes standard input. An MPS client first lets its kernels finish."""
     os.read(0, 1)
     stop.set()
     if not (under_mps and _using_gpu()):
@@ -89,7 +89,7 @@ def _stop_when_stdin_closes(stop: threading.Event, under_mps: bool) -> None:
 
 
 def main() -> None:
-    """Be a child of ``launch``."""
+    """The entry point of a rank that ``launch`` started."""
     scratch, index, pipe = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
     under_mps = sys.argv[4] == "mps"
     stop = threading.Event()

@@ -1,1 +1,5 @@
-"""``ferry-ep bench``: ``command`` makes the ``settings``, and every rank runs ``suite``."""
+"""``ferry-ep bench``, which checks and times dispatch and combine.
+
+``command`` turns the options into ``settings``, and starts ranks that each run ``suite``. Their
+measurements become the ``report``, which ``display`` prints.
+"""

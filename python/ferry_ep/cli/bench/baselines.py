@@ -1,4 +1,4 @@
-"""What Ferry's times are set beside: plain torch, a plain copy, and the timer's own cost."""
+"""The baselines for Ferry's times: plain torch, a plain copy, and the timer's own cost."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def copy_speed(ctx: RankContext, settings: Settings) -> dict[str, Any]:
 
 
 def graph_floor(ctx: RankContext, settings: Settings) -> float:
-    """The microseconds that the clock reads for a graph with next to nothing in it."""
+    """The microseconds that the timer reports for a CUDA graph of one trivial kernel."""
     with communicator(ctx, settings, heap_bytes=HEAP_SLACK) as ep:
         timer, counter = Timer(ctx, ep), torch.zeros(1, device=ctx.device)
         counter.add_(1)

@@ -18,7 +18,7 @@ class Expected:
 
     name: str
     bits: torch.Tensor
-    """An entry for each used row."""
+    """The expected bits of each used row."""
     leading: tuple[int, ...]
     """The tensor's dimensions that count rows."""
     used: torch.Tensor | None = None
@@ -27,7 +27,11 @@ class Expected:
     def mismatch(
         self, tensor: torch.Tensor | None, columns: torch.Tensor | None = None
     ) -> str | None:
-        """Describe the first difference. ``columns`` widens ``bits`` if they are narrow."""
+        """Describe the first difference, or return None if there is none.
+
+        If ``bits`` holds narrow rows (see ``rows``), ``columns`` gives the narrow column behind
+        each real one.
+        """
         if tensor is None:
             return f"{self.name}: got None"
         row_shape = tuple(self.bits.shape[1:] if columns is None else columns.shape)
@@ -56,7 +60,7 @@ class Expected:
 
 
 def require_no_mismatch(ctx: RankContext, mismatch: str | None, context: str) -> None:
-    """Fail on every rank if any has found a fault."""
+    """Fail on every rank if any rank has found a mismatch. Collective."""
     mismatches = [(rank, theirs) for rank, theirs in enumerate(ctx.all_gather(mismatch)) if theirs]
     if mismatches:
         rank, first = mismatches[0]

@@ -1,6 +1,7 @@
-"""Draws a report for a terminal of 80 columns or more. No text is read as markup.
+"""Prints a benchmark's report, for a terminal of 80 columns or more.
 
-A stored report may lack the fields that describe a network.
+Every string is wrapped in ``Text``, so that Rich reads none as markup. A stored report of version 1
+may lack the fields that describe a network.
 """
 
 from __future__ import annotations
@@ -85,7 +86,8 @@ def _nodes(network: Entry) -> str:
 
 
 def _network_rates(case: Entry) -> str:
-    # Both of decode's combines send the same bytes. The last is the one from the heap.
+    # Decode has two combines, which send the same bytes. The dict keeps the last, which reads from
+    # the heap.
     rates = {op["name"]: op["network"]["gb_per_s"] for op in case["operations"]}
     parts = (f"{name.replace('_', ' ')} {_number(rate)}" for name, rate in rates.items())
     return f"Network, GB/s sent by a rank: {', '.join(parts)}"
@@ -134,7 +136,7 @@ def _table(report: Entry, case: Entry) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="")
     table.add_column("")
     for header in columns:
-        # Folded, since a figure that is cut off reads as another figure.
+        # A long figure is folded, since one that was cut off would read as another number.
         table.add_column(header, justify="right", overflow="fold")
     for row, operation in enumerate(operations):
         table.add_row(_name(report, operation), *(cells[row] for cells in columns.values()))
@@ -185,7 +187,7 @@ def _notes(report: Entry) -> list[str]:
 
 
 def _number(value: float) -> str:
-    """Three figures, or all of a longer whole number."""
+    """Three significant figures, or all the digits of a larger whole number."""
     return f"{value:,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
 
 

@@ -76,8 +76,8 @@ def measure(
 ) -> tuple[dict[str, Any], NDArray[np.int64]]:
     """The case's entry in the report, and the load on each expert."""
     work = Workload(ctx, settings, case, placement)
-    # A small batch's output is ordinary memory. A graph pins the heap output that it captured, and
-    # decode captures three.
+    # The heap needs room for this many dispatch outputs. The low-latency schedule writes to
+    # ordinary memory. A CUDA graph keeps the output that it captured, and decode captures three.
     outputs = 0 if _is_low_latency(settings, case) else 5 if settings.decode else 2
     heap_bytes = work.most_rows * (outputs * work.row_bytes + 2 * work.hidden) + HEAP_SLACK
     with communicator(
@@ -93,7 +93,7 @@ def measure(
 
 
 def _is_low_latency(settings: Settings, case: Case, internode: bool = False) -> bool:
-    """Whether the case takes the small-batch schedule. On one node it must also fit the window."""
+    """Whether the case takes the low-latency schedule. On one node it must also fit the window."""
     model, ranks = settings.model, settings.ranks
     needed = window_needed(ranks, case.tokens, 2 * model.hidden, model.topk)
     fewest_nodes = -(-ranks // RANKS_PER_NODE)
@@ -194,7 +194,7 @@ class _Measurement:
         return links.tolist()
 
     def _link_totals(self) -> NDArray[np.int64]:
-        # What a rank sends to another node is counted by the time that its peers are done.
+        # Bytes sent to another node are counted asynchronously, so wait until every peer is done.
         self._ctx.barrier()
         everyone = self._ctx.all_gather(self._ep.link_bytes())
         written = np.array([counted.written for counted in everyone], np.int64)

@@ -37,7 +37,7 @@ def describe(ctx: RankContext, ep: Communicator) -> dict[str, Any] | None:
 def traffic(
     ctx: RankContext, ep: Communicator, call: Callable[[], object], median_us: float
 ) -> dict[str, Any] | None:
-    """Count what one call sends. These calls are untimed, since a line-up sends messages too."""
+    """Count what one call sends, in extra calls, since the timer's own dispatches send too."""
     if ep.network() is None:
         return None
     before = _totals(ctx, ep)

@@ -26,7 +26,8 @@ def draw(kind: str, model: Model, ranks: int, tokens: int, seed: int) -> NDArray
         popularity /= random.permutation(model.experts) + 1
 
     def one_rank() -> NDArray[np.int64]:
-        # Experts race, each at the rate of its popularity, and the first K win.
+        # Each expert draws an exponential time at the rate of its popularity. Taking the K earliest
+        # samples by popularity without replacement.
         times = random.standard_exponential((tokens, model.experts), np.float32) / popularity
         if kind == "grouped":
             by_group = times.reshape(tokens, model.groups, -1)
@@ -59,7 +60,7 @@ class RoutingFile:
         return int(self.ids.shape[-1])
 
     def error(self, problem: str) -> InputError:
-        """For a size that does not fit the run, most likely since the file has other axes."""
+        """An error for a size that does not fit the run, most likely from misordered axes."""
         axes = "[ranks, tokens, topk]" if self.ranks else "[tokens, topk]"
         return InputError(
             f"{self.name} has shape {list(self.ids.shape)}, which is read as {axes}. {problem}. "
@@ -83,7 +84,7 @@ class RoutingFile:
         )
 
     def first(self, ranks: int, tokens: int) -> NDArray[np.int64]:
-        """``[ranks, tokens, topk]``, in the machine's own order of axes and bytes."""
+        """The first ``tokens`` of each rank, as a contiguous ``[ranks, tokens, topk]`` array."""
         ids = np.broadcast_to(self.ids[..., :tokens, :], (ranks, tokens, self.topk))
         return np.array(ids, dtype=np.int64, order="C")
 

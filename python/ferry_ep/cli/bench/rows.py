@@ -1,9 +1,10 @@
-"""Rows that the NumPy reference can afford at any hidden size.
+"""Generates test rows that the NumPy reference can check quickly at any hidden size.
 
-Dispatch and combine treat every column alike. So the reference works on narrow rows, and each
-column of a real row repeats a column of its narrow row, chosen at random. Whole groups of 128 are
-shuffled together, which keeps each group's FP8 scale. Every element of a result then has an
-expected value, and a new shuffle gives new data with no new work for the reference.
+Dispatch and combine treat every column alike. So the reference works on *narrow* rows of a few
+hundred columns, and each column of a real row repeats a randomly chosen column of its narrow row.
+Columns are shuffled within whole groups of 128, which keeps each group's FP8 scale. Every element
+of a result then has an expected value, and a new shuffle gives new data with no new work for the
+reference.
 """
 
 from __future__ import annotations
@@ -33,7 +34,8 @@ def narrow_rows(key: tuple[int, ...], rows: NDArray[np.int64], hidden: int) -> N
     noise = numbers * odd
     noise ^= noise >> np.uint32(15)
     noise *= np.uint32(0x85EBCA6B)
-    # A sign, three bits of exponent and the mantissa; then a magnitude for the row.
+    # The noise gives the sign, three bits of exponent and the mantissa. The row's number then sets
+    # its magnitude.
     bits = (noise >> np.uint32(16)).astype(np.uint16) & np.uint16(0x83FF)
     bits += ((120 + numbers % 8) << 7).astype(np.uint16)
     return np.asarray(bits.view(ml_dtypes.bfloat16))

@@ -169,7 +169,7 @@ def resolve(request: Request, machine: Machine, mps: bool, local_ranks: int | No
         raise file.error(problem) if file else InputError(problem)
 
     if machine.gpus and per_device > 1 and not mps:
-        iterations = 10  # Each takes several time slices.
+        iterations = 10  # Without MPS, each iteration takes several of the GPU's time slices.
     elif request.decode:
         iterations = 500 if machine.gpus else 200
     else:
@@ -193,7 +193,7 @@ def resolve(request: Request, machine: Machine, mps: bool, local_ranks: int | No
 
 
 def _way_to_fit(request: Request, machine: Machine, per_device: int, launched: bool) -> str:
-    """Names only what would help, and what the next run accepts."""
+    """Advice for a run that does not fit in memory, naming only options that would help."""
     if per_device * _bytes_per_rank(request, machine, 1) <= machine.memory_bytes:
         return "Lower --tokens"
     if _bytes_per_rank(request, machine, 1) > machine.memory_bytes:
@@ -243,7 +243,7 @@ def _default_tokens(request: Request, machine: Machine, per_device: int) -> tupl
 
 
 def _bytes_per_rank(request: Request, machine: Machine, tokens: int) -> int:
-    """Roughly the peak with even routing: the heap or the baseline's temporaries, and torch."""
+    """Estimate a rank's peak memory: the heap or the baseline's temporaries, plus torch's own."""
     model = request.model
     # A masked decode output has a row for every expert and token. The CPU commits those it uses.
     rows = tokens * (model.experts if request.decode and machine.gpus else model.topk)

@@ -1,4 +1,4 @@
-"""What every rank runs: each case in turn, with its yardsticks."""
+"""What every rank of the benchmark runs: each case in turn, and its baselines."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from ferry_ep.cli.rank_context import RankContext
 
 def run(ctx: RankContext, settings: Settings) -> dict[str, Any]:
     """The measured parts of the report."""
-    # Under a launcher each rank has sized the defaults by its own view of the machine.
+    # Under a launcher, each rank has chosen defaults from its own view of the machine, so all take
+    # rank 0's.
     settings = ctx.all_gather(settings if ctx.rank == 0 else None)[0] or settings
     ctx.progress("copy speed", 0.0)
     copy = baselines.copy_speed(ctx, settings)

@@ -15,14 +15,15 @@ from ferry_ep.cli.rank_context import RankContext
 
 T = TypeVar("T")
 
-# Calls between host barriers.
+# The number of timed calls between two host barriers.
 _BATCH = 20
-# About half a millisecond, in which the host enqueues the line-up and the call.
+# The GPU spins for about half a millisecond before each call, so that the host has enqueued
+# everything by then and its launch time is not measured.
 _HEAD_START_CYCLES = 1_000_000
 
 
 class Timer:
-    """Lines the ranks up before each call with an empty dispatch, which waits for every peer."""
+    """Aligns the ranks before each call with an empty dispatch, which waits for every peer."""
 
     def __init__(self, ctx: RankContext, ep: Communicator) -> None:
         self._ctx, self._ep = ctx, ep
@@ -59,10 +60,11 @@ class Timer:
     def time_in_graph(
         self, call: Callable[[], T], iterations: int
     ) -> tuple[NDArray[np.float64], T]:
-        """As ``time``, for replays of ``call``, which has already run once.
+        """Like ``time``, but replays ``call`` from a CUDA graph. It must have run once already.
 
-        The line-up and the events are in the graph too. A model's graph holds many layers, so the
-        cost of launching it, and the ranks' skew in doing so, are no part of one call.
+        The aligning dispatch and the events are captured too. A model's graph holds many layers, so
+        the cost of launching the graph, and the ranks' skew in doing so, should not count against
+        one call.
         """
         cuda: Any = torch.cuda
         start, end = (cuda.Event(enable_timing=True, external=True) for _ in range(2))

@@ -90,7 +90,10 @@ class TorchExchange:
     def mismatch(
         self, parts: Sequence[Tensor], topk_idx: Tensor, topk_weights: Tensor
     ) -> str | None:
-        """Check a round trip through experts that each scale their rows by their own factor."""
+        """Check a round trip, and describe the error if the result is wrong.
+
+        Each expert scales its rows by its own factor, so a row that reaches the wrong one shows.
+        """
         arrived, plan = self.dispatch(parts, topk_idx, topk_weights)
         local = torch.arange(len(plan.counts), device=topk_idx.device)
         factors = _factor(local.repeat_interleave(plan.counts))
@@ -115,7 +118,7 @@ class TorchExchange:
         if rows.dim() == 1:
             dist.all_to_all_single(result, rows, received, sent, self._group)
         else:
-            # As bytes, which every back end carries.
+            # The rows travel as bytes, since not every back end supports every dtype.
             bytes_out, bytes_in = result.view(torch.uint8), rows.view(torch.uint8)
             dist.all_to_all_single(bytes_out, bytes_in, received, sent, self._group)
         return result

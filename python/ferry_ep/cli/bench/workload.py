@@ -15,7 +15,7 @@ from ferry_ep.cli.bench.compare import Expected
 from ferry_ep.cli.bench.settings import Case, Settings
 from ferry_ep.cli.rank_context import RankContext
 
-# Each keeps its own stream of random numbers apart from the others'.
+# Part of each random seed, so that the four kinds of data are independent.
 _WEIGHTS, _TOKENS, _EXPERT_OUTPUT, _SHUFFLE = range(1, 5)
 
 
@@ -105,7 +105,7 @@ class Workload:
         return next(filter(None, mismatches), None)
 
     def combine_mismatch(self, y: torch.Tensor, nodes: tuple[int, ...]) -> str | None:
-        """Likewise for a sum, whose order depends on each rank's node."""
+        """Say where ``y`` first differs from the reference. ``nodes`` sets the order of the sum."""
         if nodes not in self._sums:
             bits = self._bits(self._combine(nodes=nodes))
             self._sums[nodes] = Expected("combine's result", bits, (len(bits),))
@@ -152,7 +152,7 @@ def _capacity(
     weights: NDArray[np.float32],
     placement: NDArray[np.int32] | None,
 ) -> int:
-    """What the busiest rank needs, or the busiest expert when masked."""
+    """The rows that the busiest rank receives, or in the masked layout the busiest expert."""
     physical = np.concatenate(
         [reference.places(own, placement, weights[rank], rank) for rank, own in enumerate(ids)]
     )

@@ -1,9 +1,9 @@
-"""A script that asks the library one question, in a process that a driver may crash or hold.
+"""A script that runs one of the library's probes, in a process that a driver may crash or hang.
 
-Usage: child.py NATIVE_MODULE PIPE SECONDS SUBJECT ROOT DEVICE LOCAL_INDEX PATIENCE
+Usage: child.py NATIVE_MODULE PIPE SECONDS SUBJECT ROOT DEVICE LOCAL_INDEX DEVICE_TIMEOUT
 
-It writes two lines to the pipe: an empty one when it is about to ask, and the answer. It loads the
-native module without the package, whose imports would take thirty times as long.
+It writes two lines to the pipe: an empty one just before the probe, and then the answer. It loads
+the native module without the package, whose imports would take thirty times as long.
 """
 
 import faulthandler

@@ -1,4 +1,4 @@
-"""Draws a report. No text is read as markup."""
+"""Prints the doctor's report. Strings are wrapped in ``Text``, so Rich reads none as markup."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from rich.text import Text
 from ferry_ep.cli.doctor import inventory
 from ferry_ep.cli.doctor.checks.group import kind_of
 from ferry_ep.cli.doctor.examination import Facts
-from ferry_ep.cli.doctor.findings import PLACES, SEVERITIES, Entry, listing
+from ferry_ep.cli.doctor.findings import DEPLOYMENTS, SEVERITIES, Entry, listing
 from ferry_ep.cli.numbering import many, named
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 _LABEL_WIDTH = 13
-_MOST_PAIRS = 28  # All those of eight ranks.
+_MOST_PAIRS = 28  # Eight ranks make this many pairs.
 _WORST_PAIRS = 10
 
 
@@ -76,7 +76,7 @@ def _finding(console: Console, finding: Entry) -> None:
         ),
         soft_wrap=True,
     )
-    remedies = {PLACES[place]: [words] for place, words in finding["remedy"].items()}
+    remedies = {DEPLOYMENTS[deployment]: [words] for deployment, words in finding["remedy"].items()}
     _labelled(console, {"Evidence": finding["evidence"], "Cost": [finding["cost"]]} | remedies)
 
 

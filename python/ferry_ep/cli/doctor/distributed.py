@@ -1,4 +1,4 @@
-"""The doctor as one rank of a launcher. Only this part needs torch."""
+"""Runs the doctor as one rank of a launcher's job. Only this part of the doctor needs torch."""
 
 from __future__ import annotations
 
@@ -32,13 +32,15 @@ def run(
     publish: Callable[[Entry], None],
 ) -> Entry:
     """Every rank gets the report. Rank 0 publishes it before any other can end the job."""
-    # The choice is made. In a group of two, every rank would take its node's first NIC, and each
-    # pair would wait again for a silent device.
+    # Pin the path that the probe chose. Otherwise every rank, in its group of two, would take its
+    # node's first NIC, and each pair would wait again for any device that does not answer.
     if facts.paths[0]["transport"] == "rdma":
         os.environ["FERRY_NIC"] = facts.paths[0]["rdma_port"]
     elif facts.paths[0]["transport"] == "tcp":
         os.environ["FERRY_TRANSPORT"] = "tcp"
-    if facts.host:  # Unlike its child, this process has loaded torch.
+    # Probe again here, since this process has loaded torch and its NCCL, which the probe's child
+    # had not.
+    if facts.host:
         own = json.loads(_native.probe("host", b"/", b"", 0, 0).decode(errors="surrogateescape"))
         facts.host["nccl_libraries"] = own["nccl_libraries"]
 

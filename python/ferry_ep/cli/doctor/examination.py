@@ -1,4 +1,4 @@
-"""Everything that the probes say about one machine, as one process sees it."""
+"""Runs the probes on one machine, as one process sees it, and collects their answers."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _VARIABLES = re.compile(
 
 @dataclass
 class Facts:
-    """The answers of ``ferry_probe``. One that is missing is empty, and has a ``mishap``."""
+    """The answers of ``ferry_probe``. A failed probe's is empty, and ``mishaps`` says why."""
 
     live: bool
     """False under ``--sysroot``, where only files are read."""
@@ -31,10 +31,10 @@ class Facts:
     pci: Entry = field(default_factory=dict)
     cuda: Entry = field(default_factory=dict)
     masked_gpus: list[Entry] = field(default_factory=list)
-    """If CUDA shows none, those that it shows without ``CUDA_VISIBLE_DEVICES``."""
+    """If CUDA shows no GPU, these are the GPUs that it shows without ``CUDA_VISIBLE_DEVICES``."""
     rdma: list[Entry] = field(default_factory=list)
     paths: list[Entry] = field(default_factory=list)
-    """One for each rank that would run here: on each usable GPU, or else on the CPU."""
+    """The internode path of each rank that would run here: one per usable GPU, or one CPU."""
     mishaps: list[Entry] = field(default_factory=list)
 
     @property
@@ -52,7 +52,7 @@ class Facts:
 
     @property
     def masks_all(self) -> bool:
-        """CUDA reads the variable up to the first entry that names no GPU."""
+        """Whether ``CUDA_VISIBLE_DEVICES`` hides every GPU. CUDA stops at its first bad entry."""
         return not re.match(r"\s*([0-9]|GPU-|MIG-)", self.variables.get(MASK, "0"))
 
     def on_bus(self, kind: str) -> list[Entry]:
@@ -63,13 +63,13 @@ class Facts:
         return silent | {gpu["bus_id"] for gpu in self.pci.get("gpus", []) if not gpu["on_bus"]}
 
     def granted_gpus(self) -> list[Entry]:
-        """Those of the kernel driver whose nodes this process was given."""
+        """The kernel driver's GPUs whose device nodes this process was given."""
         listed = self.pci.get("gpus") or self.on_bus("gpu")
         nodes = [gpu.get("node", {}) for gpu in listed]
         return [g for g, n in zip(listed, nodes, strict=True) if n.get("mode") or not n.get("path")]
 
     def usable_gpus(self) -> list[Entry]:
-        """Those that a build with CUDA could use. Each has an ``index`` and a ``bus_id``."""
+        """The GPUs that a build with CUDA could use. Each has an ``index`` and a ``bus_id``."""
         if self.driver_too_old:
             return []
         if self.live:
@@ -95,7 +95,7 @@ class Facts:
 def examine(
     root: Path, timeout: float, *, on_cpu: bool = False, local_rank: int | None = None
 ) -> Facts:
-    """With ``local_rank``, the other ranks' GPUs and paths are left to them."""
+    """Run every probe. With ``local_rank``, probe only that rank's GPU and path."""
     variables = {name: value for name, value in os.environ.items() if _VARIABLES.fullmatch(name)}
     facts = Facts(live=root == Path("/"), variables=dict(sorted(variables.items())))
 
@@ -114,7 +114,7 @@ def examine(
 
     facts.rdma = rdma.get("devices", [])
     if not rdma and (names := facts.host.get("rdma_devices")):
-        # One device's driver has taken the others' answers with it.
+        # One device's driver hung or crashed the probe of all devices, so probe each one alone.
         facts.mishaps = [mishap for mishap in facts.mishaps if mishap["subject"] != "rdma"]
         singly = answers(*(ProbeRequest("rdma", name) for name in names))
         facts.rdma = [found for answer in singly for found in answer.get("devices", [])]

@@ -1,4 +1,4 @@
-"""What a finding is, and how the machine's own text gets into one."""
+"""Defines a finding, and makes text that came from the machine safe to print in one."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ Entry = dict[str, Any]
 Severity = Literal["error", "warning", "note"]
 
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
-PLACES = {"anywhere": "Remedy", "docker": "Docker", "kubernetes": "Kubernetes", "host": "Host"}
+DEPLOYMENTS = {"anywhere": "Remedy", "docker": "Docker", "kubernetes": "Kubernetes", "host": "Host"}
 
 _LONGEST_TEXT = 1500
 _MOST_EVIDENCE = 16
@@ -25,14 +25,14 @@ class Finding:
     evidence: list[str]
     cost: str
     remedy: dict[str, str]
-    """By the keys of ``PLACES``."""
+    """The remedy for each kind of deployment, by the keys of ``DEPLOYMENTS``."""
     ranks: list[int] = field(default_factory=list)
-    """Under a launcher, those that it is true of."""
+    """Under a launcher, the ranks to which the finding applies."""
 
 
 @dataclass(frozen=True)
 class Advice:
-    """The words for one kind of finding. Those of a remedy may have ``{fields}``."""
+    """The text for one kind of finding. A remedy may have ``{fields}``, which ``given`` fills."""
 
     code: str
     severity: Severity
@@ -47,13 +47,15 @@ class Advice:
         lines = list(filter(None, evidence))
         if len(lines) > _MOST_EVIDENCE + 1:
             lines[_MOST_EVIDENCE:] = [f"and {len(lines) - _MOST_EVIDENCE} more"]
-        remedies = {place: getattr(self, place).format(**fields) for place in PLACES}
-        remedy = {place: words for place, words in remedies.items() if words}
+        remedies = {
+            deployment: getattr(self, deployment).format(**fields) for deployment in DEPLOYMENTS
+        }
+        remedy = {deployment: words for deployment, words in remedies.items() if words}
         return Finding(self.code, severity or self.severity, self.title, lines, self.cost, remedy)
 
 
 def printable(text: str) -> str:
-    """With whatever a terminal would act on spelled out, as are bytes that are not UTF-8."""
+    """Escape control characters and bytes that are not UTF-8, and cut off a very long text."""
 
     def spelled(character: str) -> str:
         if "\udc80" <= character <= "\udcff":

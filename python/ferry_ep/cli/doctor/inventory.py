@@ -1,4 +1,4 @@
-"""What a machine has, and the path that it would take, as labelled lines."""
+"""Describes a machine's devices and limits, and the path that Ferry would take on it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _MEMORIES = {"gpu": ", from GPU memory", "pinned": ", through pinned host memory
 
 
 def inventory(facts: Facts) -> dict[str, list[str]]:
-    """A part whose probe gave no answer is left out."""
+    """The lines under each label. A part whose probe gave no answer is left out."""
     parts = {
         "GPUs": list(_gpus(facts)),
         "RDMA": [line for device in facts.rdma for line in _device(device)],
@@ -84,7 +84,7 @@ def _gid(gid: Entry) -> str:
 
 
 def _interfaces(interfaces: list[Entry]) -> list[str]:
-    """A host of containers has hundreds that are of no use here."""
+    """Describe only the interfaces that Ferry could use. A host of containers has hundreds."""
     shown = [
         one
         for one in interfaces
@@ -121,7 +121,7 @@ def _limits(host: Entry) -> str:
 
 
 def _ucx(facts: Facts) -> list[str]:
-    """The one that the path loaded comes first. FERRY_UCX may name one that no search finds."""
+    """List the UCX builds, first the one that was loaded, which may come from ``FERRY_UCX``."""
     used = {path["ucx"]["file"]: path["ucx"] for path in facts.paths if path.get("ucx")}
     same = set(map(os.path.realpath, used))
     others = [build for build in facts.host["ucx"] if os.path.realpath(build["file"]) not in same]

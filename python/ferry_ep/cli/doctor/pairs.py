@@ -1,6 +1,6 @@
-"""Joins each pair of ranks by a communicator of its own, and times it.
+"""Connects each pair of ranks by a communicator of its own, and times it.
 
-A fault then belongs to one pair, and the others still give their results.
+A failure then belongs to one pair, and the other pairs still give their results.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from ferry_ep.cli.errors import CommandError
 from ferry_ep.cli.rank_context import RankContext
 
 _ROW_BYTES = 8192
-# Enough that a call's fixed cost is a small part of it, on NVLink and on a CPU.
+# These are enough rows to make a call's fixed cost negligible, on NVLink and on a CPU.
 _ROWS = {"cuda": 8192, "cpu": 1024}
 _SMALL_CALLS, _LARGE_CALLS = 21, 3
 _MOST_RETRIES = 8
@@ -40,7 +40,7 @@ def _noting_errors(side: Entry, pair: tuple[int, int]) -> Iterator[None]:
 
 
 class PairTester:
-    """On GPUs if every rank has one that works, so that no broken driver is called here."""
+    """Tests the pairs, on GPUs only if every rank's works, so that no broken driver is called."""
 
     def __init__(self, ctx: RankContext, everyone: Sequence[Facts], timeout: float) -> None:
         self._ctx, self._everyone, self._timeout = ctx, everyone, timeout
@@ -64,7 +64,7 @@ class PairTester:
         for number, pairs in enumerate(schedule):
             self._ctx.progress(f"pairs, round {number + 1}", number / len(schedule))
             results |= {tuple(result["ranks"]): result for result in self._run_round(pairs)}
-        # The pairs of a round share cores and switches, so a slow one gets a turn alone.
+        # The pairs of a round share cores and switches, so a slow pair is measured again alone.
         for pair, _ in slow_pairs(list(results.values()))[:_MOST_RETRIES]:
             (again,) = self._run_round([tuple(pair["ranks"])])
             if not again["error"] and again["gb_per_s"] > pair["gb_per_s"]:
@@ -72,10 +72,11 @@ class PairTester:
         return [results[ranks] for ranks in sorted(results)]
 
     def _run_round(self, pairs: Round) -> list[Entry]:
-        """All ranks take each step together.
+        """Test disjoint pairs at the same time, with a barrier between setting up and timing.
 
-        Setting up beside a pair that is being timed would skew its figures. Under MPS it can also
-        hold up one rank's launch until the other, whose kernel is waiting for it, times out.
+        Setting up beside a pair that is being timed would skew that pair's figures. Under MPS it
+        can also delay one rank's launch until the other rank, whose kernel is waiting for it, times
+        out.
         """
         self._rounds_run += 1
         pair = next((pair for pair in pairs if self._ctx.rank in pair), None)
@@ -146,20 +147,22 @@ class PairTester:
         )
 
     def _reason_to_skip(self, pair: tuple[int, int]) -> str:
-        """A driver that has hung or crashed a probe would do the same to this process."""
+        """Skip an internode pair whose network probe hung or crashed, as this process would too."""
         ranks = [self._everyone[rank] for rank in pair]
-        places = [
+        namespaces = [
             [facts.host.get(name) for name in ("boot_id", "network_namespace", "user")]
             + [facts.variables.get("FERRY_NODE_ID", "")]
             for facts in ranks
         ]
         for rank, facts in zip(pair, ranks, strict=True):
-            if places[0] != places[1] and any(m["subject"] == "path" for m in facts.mishaps):
+            if namespaces[0] != namespaces[1] and any(
+                m["subject"] == "path" for m in facts.mishaps
+            ):
                 return f"not tried, since starting the network hangs or crashes on rank {rank}"
         return ""
 
     def _rows_of(self, rank: int) -> torch.Tensor:
-        """No two words are alike, in one rank or in a pair."""
+        """The rows that ``rank`` sends. Every 8-byte word is unique, so misplaced data shows."""
         words = _ROWS[self._device.type] * _ROW_BYTES // 8
         rows = torch.arange(rank * words, (rank + 1) * words, device=self._device)
         return rows.view(-1, _ROW_BYTES // 8)

@@ -19,7 +19,8 @@ from ferry_ep import _native
 from ferry_ep.cli.doctor.findings import Entry, printable
 from ferry_ep.cli.errors import CommandError, InputError
 
-# As in ferry/probe.h: on which GPUs the "cuda" probe opens a context.
+# These values of ``local_index``, from ferry/probe.h, say on which GPUs the "cuda" probe opens a
+# context.
 NO_GPU, EACH_GPU = -1, -2
 
 _CHILD = Path(__file__).with_name("child.py")
@@ -42,7 +43,7 @@ class ProbeRequest:
 
 @dataclass(frozen=True)
 class ProbeFailure:
-    """In place of an answer."""
+    """What is known of a probe that hung or crashed. Its fields go into the JSON report."""
 
     hung: bool
     words: str
@@ -53,7 +54,11 @@ class ProbeFailure:
 def run_probes(
     requests: Sequence[ProbeRequest], root: Path, timeout: float
 ) -> list[Entry | ProbeFailure]:
-    """Ask side by side. An RDMA device gets half of ``timeout``, so a probe can outlast it."""
+    """Run the probes concurrently.
+
+    A probe gives an RDMA device half of ``timeout``, so that it can still report a device that does
+    not answer.
+    """
     answers: list[Entry | ProbeFailure] = []
     for start in range(0, len(requests), _AT_ONCE):
         children: list[_Child] = []
@@ -76,7 +81,8 @@ class _Child:
         arguments = [_native.__file__, theirs, timeout + 5, request.subject, root]
         arguments += [request.device, request.local_index, timeout / 2]
         try:
-            # It holds none of our own streams: whoever reads those would wait for it.
+            # The child inherits none of this process's streams. If it hung, whoever reads those
+            # would wait for it for ever.
             self.process = subprocess.Popen(
                 [sys.executable, "-S", _CHILD, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
@@ -124,7 +130,7 @@ def _collect_output(children: list[_Child], deadline: float) -> None:
             selector.register(child.pipe, selectors.EVENT_READ, child)
             selector.register(child.stream, selectors.EVENT_READ, child)
         while time.monotonic() < deadline and not all(child.answered for child in children):
-            # What a child wrote before it ended is read before its end counts.
+            # Poll before reading, so that all that a child wrote before it exited is still read.
             over = all(child.answered or child.process.poll() is not None for child in children)
             ready = selector.select(0 if over else 0.02)
             if over and not ready:
@@ -144,7 +150,8 @@ def _read(selector: selectors.BaseSelector, key: Any) -> None:
 
 
 def _end(children: list[_Child]) -> None:
-    # One that has answered is on its way out. Under MPS, to kill a client can harm the others.
+    # A child that has answered is already exiting, so give it time. Under MPS, killing a client can
+    # harm the others.
     _await([child for child in children if child.answered])
     for child in children:
         child.process.kill()

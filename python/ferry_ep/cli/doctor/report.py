@@ -1,4 +1,4 @@
-"""The report: what ``--json`` prints, and all that the terminal's version is drawn from."""
+"""Assembles the doctor's report, which ``--json`` prints and ``display`` draws."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ FORMAT, VERSION = "ferry-ep-doctor", 1
 def of_machine(
     facts: Facts, root: Path, required: Sequence[Requirement], lost: Finding | None = None
 ) -> Entry:
-    """``lost`` is why a launcher's rank has only itself to report on."""
+    """The report of one process. ``lost`` says why a launcher's rank could not reach the others."""
     findings = checks.check(facts)
     verdicts = [_verdict(str(wanted), *wanted.why_unmet(facts, findings)) for wanted in required]
     if lost:
@@ -54,7 +54,7 @@ def of_job(everyone: Sequence[Facts], pairs: list[Entry], required: Sequence[Req
         if wanted.name != "rdma" and has_gpus and any(pair["device"] == "cpu" for pair in pairs):
             reasons.append("torch cannot use a GPU on every rank, so the pairs ran on the CPU")
         verdicts.append(_verdict(str(wanted), "; ".join(reasons), codes))
-    # A launcher's own account of the failure follows this, and pushes the report out of sight.
+    # The error repeats the evidence, since the launcher's own output will scroll the report away.
     broken = [finding for finding in shared if finding.severity == "error"]
     reason = f"some cannot exchange rows, as {broken[0].evidence[0]}" if broken else ""
     verdicts.append(_verdict("pairs", reason, [finding.code for finding in broken]))
@@ -83,7 +83,7 @@ def _report(
         "pairs": pairs,
         "machines": [asdict(facts) for facts in everyone],
     }
-    # This is the one way out for the machine's text.
+    # All text from the machine leaves through this report, so it is escaped here.
     cleaned: Entry = all_printable(report)
     return cleaned
 
@@ -98,6 +98,6 @@ def failure(report: Entry) -> CommandError | None:
         + (f" ({', '.join(verdict['findings'])})" if verdict["findings"] else "")
         for verdict in unmet
     )
-    # Another machine would do no better with this build.
+    # Exit code 3 blames the machine, which is wrong if only this build's lack of CUDA is at fault.
     only_the_build = all(verdict["findings"] == [NO_BACK_END.code] for verdict in unmet)
     return CommandError(message) if only_the_build else RequirementError(message)

@@ -29,7 +29,7 @@ class Requirement:
         return self.name if self.count == 1 else f"{self.name}={self.count}"
 
     def why_unmet(self, facts: Facts, findings: list[Finding]) -> tuple[str, list[str]]:
-        """Why it is not met, or nothing, and the codes of the findings that bear on that."""
+        """Say why this is not met, or "" if it is, and give the codes of the related findings."""
         topics: tuple[str, ...]
         if self.name == "gpu":
             if len(facts.usable_gpus()) < self.count:  # Then no other build would do either.

@@ -1,4 +1,4 @@
-"""The order in which pairs of ranks meet, and what each may take while the others run."""
+"""Schedules the pairs of ranks as a round robin, and divides a shared GPU's SMs among them."""
 
 from __future__ import annotations
 

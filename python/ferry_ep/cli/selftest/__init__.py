@@ -1,1 +1,1 @@
-"""``ferry-ep selftest``: every back end must give the committed fingerprints."""
+"""``ferry-ep selftest``, which checks that every back end gives the committed fingerprints."""

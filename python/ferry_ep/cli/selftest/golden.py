@@ -1,7 +1,7 @@
-"""The fixed cases, and their fingerprints as the reference computes them.
+"""The self-test's fixed cases, and the golden fingerprints that the reference computes for them.
 
-``python -m ferry_ep.cli.selftest.gate`` prints what ``fingerprints.json`` must hold. A case may be
-added there, but never changed: users rely on its bits.
+``python -m ferry_ep.cli.selftest.golden`` prints what ``fingerprints.json`` must hold. A case may
+be added there, but never changed: users rely on its bits.
 """
 
 from __future__ import annotations
@@ -24,17 +24,17 @@ from ferry_ep.reference import Array
 
 FORMAT = {"format": "ferry-ep-fingerprints", "version": 1}
 TOKENS = (37, 0, 64, 9)
-"""On each rank."""
+"""The number of tokens on each rank."""
 RANKS = len(TOKENS)
 EXPERTS = 14
 TOPK = 6
 
 Parts = dict[str, Sequence[Array | None]]
-"""One rank's results, by what they are of."""
+"""One rank's results, by name, such as "dispatch"."""
 
 
 def _noise(seed: int, *shape: int) -> Array:
-    """Plain integer arithmetic, which no release of NumPy's generators can change."""
+    """Random bits from plain integer arithmetic, which no change to NumPy's generators affects."""
     v = np.arange(np.prod(shape), dtype=np.uint64) + np.uint64(seed << 32)
     for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 0xD6E8FEB86659FD93):
         v = (v ^ (v >> np.uint64(31))) * np.uint64(factor)
@@ -42,8 +42,11 @@ def _noise(seed: int, *shape: int) -> Array:
 
 
 def _rows(seed: int, count: int, hidden: int, dtype: Any) -> Array:
-    """Most span eight binades, so that any other order of a sum shows. Some are subnormal, and a
-    few hold any bits at all."""
+    """Random rows.
+
+    Most span eight powers of two, so that summing in another order changes the result. Some are
+    subnormal, and a few hold arbitrary bits.
+    """
     info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     bits = _noise(seed, count, hidden)
     sign_and_mantissa = (1 << info.bits - 1) | ((1 << info.nmant) - 1)
@@ -91,7 +94,7 @@ class Case:
 
     @cached_property
     def routing(self) -> tuple[list[Array], list[Array]]:
-        """With repeated experts and unused slots."""
+        """Each rank's expert ids and weights, with repeated experts and unused slots among them."""
         ids, weights = [], []
         for rank, tokens in enumerate(TOKENS):
             bits = _noise(self._seed("routing", rank), tokens, TOPK)
@@ -175,7 +178,7 @@ def _digest(pieces: Iterable[bytes]) -> str:
 
 
 def digests(parts: Parts) -> dict[str, str]:
-    """Of one rank's results."""
+    """A hash of each of one rank's results."""
     return {
         name: _digest(array.tobytes() for array in arrays if array is not None)
         for name, arrays in parts.items()

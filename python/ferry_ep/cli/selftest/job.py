@@ -31,7 +31,7 @@ class _BackEnd:
     name: str
     variables: dict[str, str]
     group: Any = None
-    """For the portable route."""
+    """The torch process group of the portable route, or None for a native back end."""
 
 
 def _back_ends(ctx: RankContext, device: torch.device, route: str) -> Iterator[_BackEnd]:
@@ -112,7 +112,8 @@ def _check_back_end(
             try:
                 ep = ferry_ep.Communicator(back_end.group, golden.EXPERTS, device, **options)
             except (ferry_ep.EnvironmentError, ferry_ep.UsageError) as error:
-                # A copy engine that the hardware lacks is no gap, since no job here can use it.
+                # A copy engine or instruction set that the hardware lacks does not make the test
+                # incomplete, since no job here can use it.
                 lacked = any(f"{name} is " in str(error) for name in back_end.variables)
                 entry["complete"] = lacked
                 # The advice to unset a variable is for those who set it themselves.

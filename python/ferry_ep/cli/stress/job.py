@@ -1,4 +1,4 @@
-"""What each rank of each job runs."""
+"""What each rank of a stress job runs: bursts of random operations, whose results it checks."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class _Tally:
 
 
 class _Deadline:
-    """Reports progress, and lets rank 0 say for all when the time is up."""
+    """Reports progress, and says when the time is up. Rank 0's clock decides for every rank."""
 
     def __init__(self, ctx: RankContext, settings: Settings, operations: int | None) -> None:
         self._ctx, self._seconds, self._operations = ctx, settings.seconds, operations
@@ -78,7 +78,7 @@ def run(ctx: RankContext, settings: Settings) -> dict[str, Any]:
         ctx.barrier()
         tally.add_link(runner.ep)
         nodes, communicators = runner.ep.nodes, communicators + 1
-        # Not on a failure, since closing would first wait for the operations in flight.
+        # This is not in a ``finally``, since closing would wait for the operations in flight.
         runner.ep.close()
         del runner
 
@@ -96,7 +96,7 @@ def run(ctx: RankContext, settings: Settings) -> dict[str, Any]:
 
 
 class _Runner:
-    """Makes a stint's communicator, and runs bursts on it."""
+    """Makes one segment's communicator, and runs bursts on it."""
 
     def __init__(self, ctx: RankContext, settings: Settings, work: Workload) -> None:
         self.work, self._device = work, ctx.device
@@ -158,7 +158,7 @@ class _Runner:
                     result = self._begin(current, inputs[current], half=False)
                     outputs[current] = self._take(current, result)
             current = None
-            # On a GPU an error may have stuck, and must not be taken for a wrong result.
+            # A GPU reports errors asynchronously, and one must not be mistaken for a wrong result.
             self.ep.check()
         except ferry_ep.Error as error:
             numbers = [operation.number for operation in inputs]

@@ -1,7 +1,7 @@
-"""One rank's inputs to an operation, and the check of its results.
+"""Generates one rank's inputs to an operation, and checks its results.
 
-A rank makes only the rows that it sends or must get. For that, what an expert returns is a function
-of the token's owner, the token and the slot, and not of the row that was dispatched.
+A rank generates only the rows that it sends or should receive. To allow that, an expert's output is
+a function of the token's owner, the token and the slot, and not of the row that was dispatched.
 """
 
 from __future__ import annotations
@@ -47,7 +47,10 @@ class Oracle:
         return arrays
 
     def expected(self, operation: Operation) -> Arrays:
-        """Where a dispatch's route is not ``defined``, its results may hold anything."""
+        """The right results.
+
+        Rows of a dispatch that are not ``route.defined`` may hold anything.
+        """
         if operation.kind == "combine":
             return {"sums": self._sums(operation)}
         route = operation.routing.route
@@ -66,7 +69,7 @@ class Oracle:
         return arrays
 
     def mismatch(self, operation: Operation, results: Arrays) -> str | None:
-        """Say where ``results`` first differ by a bit from what they must be, if they do."""
+        """Say where ``results`` first differ from the expected bits, or return None."""
         for name, expected in self.expected(operation).items():
             if problem := self._compare(operation, name, results.get(name), expected):
                 return f"wrong {name} on rank {self.rank}, seed {self.seed}, {operation}: {problem}"
@@ -108,8 +111,8 @@ class Oracle:
             f"has bits {got[row, columns[0]]:#x} for {expected[row, columns[0]]:#x}. "
             f"{len(wrong)} of {defined.sum()} rows are wrong"
         )
-        # A row that is wrong only in part may have another's bytes from any column on, but only
-        # those from column 0 can be traced.
+        # Try to name whose data arrived in its place. That works only if the foreign bytes start at
+        # column 0.
         owners = [self._rows(operation).owner(a[row].tobytes()) for a in (got, expected)]
         if owners[0] and owners[0] != owners[1]:
             text += f". This one begins as the row of {owners[0]}"

@@ -1,7 +1,7 @@
-"""Rows as a function of whose they are, so that any rank can make any row alone.
+"""Generates rows from their identity alone, so that any rank can compute any other's.
 
-A row's job, operation, rank and token are packed into 64 bits. Each 8 bytes of the row are a
-one-to-one hash of those and of the column, so no two rows of bytes in a run begin alike.
+A row's job, operation, rank and token are packed into 64 bits. Each 8 bytes of the row are an
+invertible hash of that key and of the column, so a misplaced row can be traced to its owner.
 """
 
 from __future__ import annotations
@@ -18,13 +18,14 @@ Words = NDArray[np.uint64]
 MOST_JOBS, MOST_RANKS, MOST_TOKENS, _OPERATIONS = 1 << 6, 1 << 10, 1 << 16, 1 << 32
 
 DATA, SCALES, BIAS, TERMS = range(4)
-"""A token's rows in one operation. Combine's terms are ``TERMS`` and those after it."""
+"""The ``part`` of each of a token's rows in one operation. Combine's term k is ``TERMS + k``."""
 
 # SplitMix64's constants.
 _GOLDEN = 0x9E3779B97F4A7C15
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
 
-# The bits to keep and to set, for magnitudes from 1/8 to 2: every term then shows in a sum.
+# For each dtype, the masks to AND and to OR. They give magnitudes from 1/8 to 2, so that no term of
+# a sum is lost in rounding.
 _MODERATE = {
     "bfloat16": (0x81FF, 0x3E00),
     "float16": (0x8FFF, 0x3000),
@@ -33,7 +34,7 @@ _MODERATE = {
 
 
 def dtype(name: str) -> np.dtype[Any]:
-    import ml_dtypes  # Every command imports this module, and few need that.
+    import ml_dtypes  # Imported late, since every command loads this module.
 
     return np.dtype(getattr(ml_dtypes, name, name))
 
@@ -74,7 +75,7 @@ class Rows:
         return np.ascontiguousarray(words.view(kind)[:, :width])
 
     def numbers(self, ranks: Any, tokens: Any, part: Any, width: int, name: str) -> Array:
-        """Likewise, but floating-point numbers that can be added up or quantised."""
+        """Like ``bits``, but finite numbers of moderate size, which can be summed or quantised."""
         values = self.bits(ranks, tokens, part, width, name)
         raw = values.view(f"u{values.itemsize}")
         kept, fixed = map(raw.dtype.type, _MODERATE[name])
@@ -83,7 +84,7 @@ class Rows:
         return values
 
     def owner(self, row: bytes) -> str | None:
-        """Whose row of ``bits`` this begins as, in any job and operation of the run."""
+        """Name the job, operation, rank and token whose row of ``bits`` begins like this one."""
         first, second = (int.from_bytes(row[at : at + 8], "little") for at in (0, 8))
         key = _unmix(first)
         if (key + self._step()) % (1 << 64) != _unmix(second):
@@ -94,5 +95,5 @@ class Rows:
         return f"job {job}, operation {operation}, source {rank}, token {token}"
 
     def _step(self) -> int:
-        """Odd, and the seed's own, so that a row of another run is traced to nobody."""
+        """An odd multiplier from the seed, so that a row of another run is traced to no owner."""
         return (2 * self.seed + 1) * _GOLDEN % (1 << 64)

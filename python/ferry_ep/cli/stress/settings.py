@@ -1,13 +1,13 @@
-"""What a run does. With a job's number, these settle all of that job's work."""
+"""The settings of a stress run. With a job's number, they determine all of that job's work."""
 
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass
 
 LEAST_HIDDEN = 16
-"""Enough for a row of bytes to say whose it is."""
+"""A row needs this many bytes for ``Rows.owner`` to identify it."""
 MOST_HIDDEN = 32768
-"""The default window holds such rows, whatever else is drawn."""
+"""The default window holds rows this wide, whatever other settings are drawn."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Moves a burst's arrays to the device, and its results back, in one copy each way.
 
-Where processes take turns on a GPU, each wait for it may cost a turn of every one of them.
+When processes share a GPU by time slicing, each synchronization may cost a slice of every one of
+them.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _spans(groups: Sequence[Mapping[str, Any]]) -> tuple[list[dict[str, slice]], int]:
-    """Where each lies in one buffer, and that buffer's size."""
+    """The byte range of each array in one packed buffer, and that buffer's size."""
     spans: list[dict[str, slice]] = [{} for _ in groups]
     end = _ALIGNMENT
     for index, group in enumerate(groups):
@@ -48,7 +49,7 @@ def upload(groups: Sequence[Arrays], device: torch.device) -> list[Tensors]:
 
 
 def download(groups: Sequence[Tensors], device: torch.device) -> list[Arrays]:
-    """The arrays hold the tensors' bits, as integers."""
+    """Copy the tensors to the host, as integer arrays with the same bits."""
     spans, size = _spans(groups)
     packed = torch.empty(size, dtype=torch.uint8, device=device)
     for group, where in zip(groups, spans, strict=True):

@@ -1,7 +1,7 @@
-"""Draws a job's work from its seed. Every rank draws the same, so none has to be told.
+"""Draws a job's operations from its seed. Every rank draws the same, so they need not communicate.
 
-A *stint* is the life of one communicator. It consists of *bursts*: operations whose inputs are all
-made beforehand and whose results are all checked afterwards, so that they run back to back.
+A *segment* is the lifetime of one communicator. It consists of *bursts*: operations whose inputs
+are all made beforehand and whose results are all checked afterwards, so that they run back to back.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ class Operation:
     hidden: int
     dtype: str
     in_heap: bool
-    """Whether this rank's input is."""
+    """Whether this rank's input lies in the heap."""
     scales: int = 0
     """The width of the scales that are sent with the rows, if any are."""
     quantize: Quantize | None = None
@@ -81,9 +81,9 @@ class Step:
 
 
 def segments(start: int) -> Iterator[tuple[int, range]]:
-    """Each stint's number and operations, from the one that holds the operation ``start``.
+    """Yield each segment's number and operations, from the one that holds operation ``start``.
 
-    The first are short, so that a short run has several communicators too.
+    The first segments are short, so that a short run has several communicators too.
     """
     first, length = 0, _FIRST_SEGMENT
     for number in itertools.count():
@@ -93,11 +93,11 @@ def segments(start: int) -> Iterator[tuple[int, range]]:
 
 
 class Workload:
-    """One rank's part in one stint."""
+    """The calls that one rank makes in one segment."""
 
     def __init__(self, settings: Settings, job: int, segment: int, rank: int) -> None:
         self._settings, self._rank = settings, rank
-        # What the ranks must agree on comes from `_all`, and what they need not from `_own`.
+        # `_all` draws what the ranks must agree on, and `_own` what may differ between them.
         self._all = random.Random(f"{settings.seed} {job} {segment}")
         self._own = random.Random(f"{settings.seed} {job} {segment} {rank}")
         self._arrays = np.random.default_rng(self._all.getrandbits(64))
@@ -105,7 +105,8 @@ class Workload:
         """The routings whose plans later bursts may use."""
 
         self._depth = self._all.choice((1, 2, 3, 3, 4, 4))
-        # Near the least that holds the widest token, so that rings wrap and credits run out.
+        # This is near the smallest window that holds the widest token, so that the ring buffers
+        # wrap and credits run out.
         tight = (self._depth + 1) * 64 * (4 * max(settings.hidden, 1024) + 512)
         self.options: dict[str, Any] = {
             "reduction": ("fast", "exact")[(job + segment) % 2],
@@ -114,10 +115,14 @@ class Workload:
             "window_bytes": self._all.choice((tight, tight, None)),
             "heap_bytes": self._own.choice((0, 4 << 20, None, None)),
         }
-        """For the communicator."""
+        """The communicator's settings."""
 
     def bursts(self, numbers: range) -> Iterator[list[Step]]:
-        """The calls of the stint's first operations. Ending early changes none that come before."""
+        """Yield the calls of the operations ``numbers``, burst by burst.
+
+        A shorter range gives the same calls for the operations that it keeps, so a failure can be
+        reproduced with a shorter run.
+        """
         first = numbers.start
         while first < numbers.stop:
             count = self._all.randint(1, _LONGEST_BURST)

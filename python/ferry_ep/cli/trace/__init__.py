@@ -1,1 +1,6 @@
-"""``ferry-ep report`` and ``ferry-ep compare``, which read what ``FERRY_TRACE`` wrote."""
+"""``ferry-ep report`` and ``ferry-ep compare``, which read what ``FERRY_TRACE`` wrote.
+
+``file`` decodes one rank's records, ``operations`` interprets them, and ``folder`` groups the
+ranks. ``failures`` and ``slowness`` make the findings of a ``summary``, which ``text`` and ``page``
+print. ``difference`` compares two runs.
+"""

@@ -1,4 +1,7 @@
-"""The page's two charts, as SVG. They hold numbers, and no text from a trace."""
+"""Draws the HTML report's two charts as SVG.
+
+They hold no text from a trace, so need no escaping.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +43,7 @@ def _heat(part: float) -> str:
 
 
 def heat_map(waits: NDArray[np.float64], missing: list[int]) -> str:
-    """In a large group a cell stands for several ranks, and shows their longest wait."""
+    """Draw who waited for whom. In a large group, a cell shows several ranks' longest wait."""
     ranks = len(waits)
     span = math.ceil(ranks / _MOST_CELLS)
     starts = np.arange(0, ranks, span)

@@ -60,7 +60,8 @@ def report(
     plain = text.as_markdown if markdown else text.as_json if as_json else None
     written = []
     try:
-        # First, since printing ends the command if its reader, such as head, has had enough.
+        # Write the files first, since printing ends the command if a reader such as head closes the
+        # pipe.
         if out is not None or not plain:
             written = _write(out or folder, as_page(summaries, found.unreadable), groups)
     finally:
@@ -73,7 +74,7 @@ def report(
 
 
 def _write(out: Path, html: str, groups: list[Group]) -> list[str]:
-    """Gives the lines that say where the files are."""
+    """Write the page and the timeline, and return the lines that say where they are."""
     page, timeline = out / "report.html", out / "timeline.json"
     try:
         out.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Where two runs of one group first differ, by their fingerprints."""
+"""Finds the first operation at which two runs of one group differ, by their fingerprints."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ from ferry_ep.cli.trace.folder import Group
 from ferry_ep.cli.trace.operations import WEIGHTED, Operation, Prints
 from ferry_ep.cli.trace.words import counted
 
+# One operation's record on each rank that has one.
 Collective = dict[int, Operation]
 
 _RADIX, _MODULUS = 0x9E3779B97F4A7C15, 1 << 64
-# The fingerprints that a rank numbers by its own tokens. The others are on the experts' side.
+# These fingerprints index their rows by the rank's own tokens. The others cover rows on the
+# experts' ranks.
 _BY_TOKEN = {"dispatch": ("rows", "routing", "bias"), "combine": ("routing", "bias", "output")}
 _INPUTS = {
     "dispatch": {"rows": "x", "routing": "topk_idx or topk_weights"},
@@ -29,12 +31,12 @@ class Difference:
     side: str
     """One of "call", "input", "output" and "unknown"."""
     operation: int
-    """Its number in the first run."""
+    """The operation's sequence number in the first run."""
     kind: str
     ordinal: int | None
-    """Among the operations of its kind, from 1, unless a gap in the traces comes before it."""
+    """Its number among operations of its kind, from 1, or None after a gap in the traces."""
     ranks: list[int]
-    """Where it shows, if the runs divide the batch alike."""
+    """The ranks on which it shows, if both runs divide the batch among the ranks alike."""
     evidence: str
     advice: str
 
@@ -49,7 +51,7 @@ class Comparison:
 
 
 def group_fingerprint(collective: Collective, part: str) -> int:
-    """One fingerprint of the whole group's batch."""
+    """Add up the ranks' fingerprints into one that does not depend on how the batch is divided."""
     total = first_token = 0
     for _, operation in sorted(collective.items()):
         shift = first_token if part in _BY_TOKEN[operation.kind] else 0
@@ -59,7 +61,7 @@ def group_fingerprint(collective: Collective, part: str) -> int:
 
 
 def _split_at_gap(group: Group) -> tuple[list[Collective], list[Collective]]:
-    """The operations that moved rows: those before any gap in the traces, and those after."""
+    """The operations that moved rows, split into those before and after the traces' first gap."""
     gaps = [trace.whole_until for trace in group.ranks.values() if trace.whole_until is not None]
     parts: tuple[list[Collective], list[Collective]] = [], []
     for sequence, collective in group.collectives.items():
@@ -117,7 +119,7 @@ class _Pair:
         return self.moved and part not in _BY_TOKEN[self.kind]
 
     def _hidden(self, part: str) -> bool:
-        """The rank layout then has other rows, too."""
+        """Whether this fingerprint is incomparable: the rank layout's rows vary with placement."""
         return self._elsewhere(part) and _any(self.a).shape.layout == "rank"
 
     def left_out(self) -> str | None:
@@ -192,7 +194,11 @@ class _Pair:
 
 
 def _pairs(a: Group, b: Group) -> Iterator[tuple[Collective, Collective, bool]]:
-    """By their order, so that a check() in one run does no harm. After a gap, by their numbers."""
+    """Pair the two runs' operations, and say of each pair whether it was matched by order.
+
+    Matching by order tolerates an extra ``check()`` in one run. After a gap in the traces the order
+    is unknown, so operations are matched by sequence number.
+    """
     (head_a, tail_a), (head_b, tail_b) = _split_at_gap(a), _split_at_gap(b)
     yield from ((one, other, True) for one, other in zip(head_a, head_b, strict=False))
     done = min(len(head_a), len(head_b))

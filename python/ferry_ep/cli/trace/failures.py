@@ -1,4 +1,4 @@
-"""Findings that need no timing: a rank that died or went its own way, and the fallback to TCP."""
+"""Findings that need no timing: a dead rank, ranks out of step, and the fallback to TCP."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from ferry_ep.cli.trace.folder import Group
 from ferry_ep.cli.trace.operations import Cause, Fault
 from ferry_ep.cli.trace.words import sentence
 
-# The files of a job that is running end at different operations, with no rank at fault.
+# Traces newer than this may belong to a running job, whose files end at different operations with
+# no rank at fault.
 _QUIET_SECONDS = 2
 
 
@@ -36,7 +37,10 @@ def find_failures(group: Group) -> Iterator[Finding]:
 
 
 def _first_blamed(group: Group) -> dict[tuple[int, int], dict[int, Fault]]:
-    """Who saw what of whom. Once one rank has died, a launcher's killing of the rest is no news."""
+    """For each cause and culprit, the ranks that reported it, with their faults.
+
+    A rank that saw another die is not itself blamed, since the launcher then kills the rest.
+    """
     blamed = defaultdict[tuple[int, int], dict[int, Fault]](dict)
     survivors = set()
     for rank, trace in group.ranks.items():
@@ -60,7 +64,10 @@ def _awaited(reporters: dict[int, Fault]) -> int:
 
 
 def _was_missed(group: Group, culprit: int) -> bool:
-    """A process that exits without closing, after the job's last operation, harms nobody."""
+    """Whether any rank needed ``culprit`` after it died.
+
+    Exiting after the last call is harmless.
+    """
     return any(
         latest.failed or (not latest.finished and latest.sequence > _last(group, culprit))
         for rank, trace in group.ranks.items()
@@ -112,13 +119,14 @@ def _left_early(group: Group, rank: int, reporters: dict[int, Fault]) -> Finding
 
 
 def _never_arrived(group: Group) -> Iterator[Finding]:
-    """The job hangs, or was killed before any rank could tell why."""
+    """Find ranks that never began the last operation, in a job that hangs or was killed."""
     traces = group.ranks.values()
     if not group.collectives or time.time() - max(t.modified for t in traces) < _QUIET_SECONDS:
         return
     sequence = max(group.collectives)
     waiting = group.collectives[sequence]
-    # On a GPU, the last few milliseconds die with a process, so killed ranks end unevenly.
+    # On a GPU, the last few milliseconds of records are lost with the process, so the traces of
+    # killed ranks end unevenly. Only an operation that most ranks began and none finished counts.
     if 2 * len(waiting) < len(traces) or any(one.finished for one in waiting.values()):
         return
     for trace in traces:
@@ -128,7 +136,7 @@ def _never_arrived(group: Group) -> Iterator[Finding]:
 
 
 def _out_of_step(group: Group) -> Iterator[Finding]:
-    """Only the first such operation: the later ones follow from it."""
+    """Report the first operation in which the ranks' calls differ. Later ones follow from it."""
     faults = [
         fault
         for trace in group.ranks.values()
@@ -170,7 +178,7 @@ def _out_of_step(group: Group) -> Iterator[Finding]:
 
 
 def _fallbacks(group: Group) -> Iterator[Finding]:
-    """TCP that was asked for is no fallback."""
+    """Report ranks that fell back to TCP, which leaves out those that asked for it."""
     found = defaultdict(list)
     for rank, trace in group.ranks.items():
         about = trace.about

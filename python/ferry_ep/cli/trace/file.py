@@ -1,4 +1,4 @@
-"""The container of one rank's trace: its description, and its records as lists of integers.
+"""Decodes one rank's trace file into its description, and its records as lists of integers.
 
 docs/tracing.md has the format. A file may be cut anywhere, damaged, or still being written.
 """
@@ -47,7 +47,7 @@ class Link:
 
 @dataclass(frozen=True)
 class Description:
-    """What a rank said of itself. Its text is safe to print."""
+    """The header in which a rank describes itself. Its text is safe to print."""
 
     group: str
     rank: int
@@ -128,7 +128,7 @@ def _parse(number: int, data: bytes, cut: bool, newest: bool) -> Block:
         if flaw:
             break
         payloads.append(payload)
-    # Only closing shortens a block.
+    # A short block is normal only if it ends with the record that closes the trace.
     closed = any(payload[0] == Kind.CLOSE for payload in payloads[-1:])
     if not flaw and ((newest and data[at : at + 2] == _GOES_ON) or (cut and not closed)):
         flaw = "truncated"

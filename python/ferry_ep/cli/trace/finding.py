@@ -1,4 +1,4 @@
-"""A cause that a report names."""
+"""Defines a trace report's findings, and the causes that they can name."""
 
 from __future__ import annotations
 
@@ -17,6 +17,6 @@ class Finding:
     cause: str
     subject: str
     ranks: list[int]
-    """Those to look at."""
+    """The ranks to look at."""
     evidence: str
     remedy: str

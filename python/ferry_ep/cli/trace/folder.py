@@ -1,4 +1,4 @@
-"""A folder of traces, sorted into the groups that wrote them."""
+"""Opens a folder of traces, and sorts them into the groups that wrote them."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Group:
         return [rank for rank, trace in self.ranks.items() if flaw in trace.flaws]
 
     def losses(self) -> list[str]:
-        """What should be here and is not."""
+        """A sentence for each way in which the traces are missing or incomplete."""
         notes = [f"The trace of {named('rank', self.missing)} is missing."] * bool(self.missing)
         for flaw, note in _FLAWS.items():
             if ranks := self.with_flaw(flaw):
@@ -63,12 +63,12 @@ class Group:
 class Folder:
     name: str
     groups: list[list[TraceFile]]
-    """In the order in which they began."""
+    """Each group's files. The groups are in the order in which they began."""
     unreadable: list[str]
 
 
 def open_folder(path: Path, only: str | None = None) -> Folder:
-    """`only` keeps the groups whose identities begin with it."""
+    """Read the traces' headers. With ``only``, keep the groups whose identities begin with it."""
     name = printable(str(path))
     try:
         paths = sorted(one for one in path.iterdir() if one.suffix == ".trace" and one.is_file())

@@ -1,4 +1,4 @@
-"""The figures of a group that both its charts and its findings rest on."""
+"""Computes a group's waits, expert load and link rates, for the charts and the findings."""
 
 from __future__ import annotations
 
@@ -29,7 +29,11 @@ def wait_matrix(group: Group) -> NDArray[np.float64]:
 
 @dataclass(frozen=True)
 class Load:
-    """Rows in each dispatch of new routing. The columns are `experts`, and `ranks`."""
+    """The rows in each dispatch that did not reuse a plan.
+
+    ``by_expert`` and ``by_rank`` have a row for each dispatch, and a column for each of ``experts``
+    and of ``ranks``.
+    """
 
     experts: list[int]
     ranks: list[int]
@@ -40,7 +44,7 @@ class Load:
 
 
 def expert_load(group: Group) -> Load | None:
-    """Of the dispatches that have the commonest number of experts and set of traced ranks."""
+    """The load in the dispatches with the commonest number of experts and set of traced ranks."""
     alike = defaultdict(list)
     for collective in group.collectives.values():
         loads = {
@@ -82,11 +86,11 @@ class LinkRate:
     busy: int
     samples: int
     rate: float
-    """Bytes a second that a quarter of its transfers reached: a busy host spoils the rest."""
+    """Bytes a second that its fastest quarter reached, since a busy host slows the rest."""
 
 
 def link_rates(group: Group) -> list[LinkRate]:
-    """Of the links between nodes that carried enough to tell, slowest first."""
+    """The rates of the internode links that carried enough to measure, slowest first."""
     rates = []
     for target, trace in group.ranks.items():
         by_source = defaultdict[int, list[Transfer]](list)
@@ -94,7 +98,8 @@ def link_rates(group: Group) -> list[LinkRate]:
             if transfer.size >= _FEWEST_BYTES and transfer.busy > 0:
                 by_source[transfer.source].append(transfer)
         for source, transfers in by_source.items():
-            # By bytes, since a shaped link may let its small transfers through at full speed.
+            # The quartile is weighted by bytes, since a rate-limited link may let small transfers
+            # through at full speed.
             transfers.sort(key=lambda one: one.busy / one.size)
             sizes = np.cumsum([float(one.size) for one in transfers])
             typical = transfers[int(np.searchsorted(sizes, sizes[-1] / 4))]

@@ -1,4 +1,4 @@
-"""A report as one HTML page, which has no script and fetches nothing."""
+"""Renders a report as one HTML page, which has no script and fetches nothing."""
 
 from __future__ import annotations
 

@@ -1,8 +1,9 @@
-"""Findings about speed.
+"""Findings about speed: a slow rank, a slow link, and skewed routing.
 
 Waits alone cannot tell these causes apart, since each makes everyone wait for the same rank. So
-each has a measure of its own: the time outside Ferry, a link's rate while it has bytes to bring,
-and the rows that were routed. They ask for what is consistent, which a busy host's noise is not.
+each has a measure of its own: the time outside Ferry, a link's rate while it is busy, and the rows
+that were routed. A finding needs a consistent effect, so that a busy host's noise does not make
+one.
 """
 
 from __future__ import annotations
@@ -29,11 +30,13 @@ _HOT_EXPERT, _HOT_RANK = 1.8, 1.3
 
 
 class _Lateness(NamedTuple):
+    """One late arrival: the rank's time outside Ferry, the group's median, and the longest wait."""
+
     away: float
     usual: float
     waited: float
     tokens: float
-    """As a multiple of the usual."""
+    """The rank's tokens, as a multiple of the group's median."""
 
 
 def _stragglers(collective: dict[int, Operation]) -> Iterator[tuple[int, _Lateness]]:
@@ -53,7 +56,10 @@ def _stragglers(collective: dict[int, Operation]) -> Iterator[tuple[int, _Latene
 
 
 def _is_persistent(times: int, chances: int, runner_up: int) -> bool:
-    """Most of the time, or in some layers or some of the run but far more than any other rank."""
+    """Whether a rank is late most of the time, or often and far more than any other rank.
+
+    The second case catches a rank that is slow only in some layers, or for part of the run.
+    """
     if times >= max(FEWEST_SAMPLES, min(0.75 * chances + 2, chances)):
         return True
     return times >= max(0.1 * chances, 10 * (runner_up + 2))
@@ -131,13 +137,16 @@ def find_slow_links(group: Group, rates: list[LinkRate]) -> Iterator[Finding]:
 
 
 def _stands_out(rows: NDArray[np.float64], ratio: float) -> NDArray[np.bool_]:
-    """Along the last axis: well above the mean, by more than uniform routing gives by chance."""
+    """Which entries are ``ratio`` times the last axis's mean, and too far above it for chance."""
     mean = rows.mean(axis=-1, keepdims=True)
     return np.asarray((rows >= ratio * mean) & (rows - mean >= 5 * np.sqrt(mean) + 5))
 
 
 def _hot(rows: NDArray[np.float64], ratio: float) -> list[int]:
-    """The columns that stand out over the whole run, or in some of most dispatches."""
+    """The columns that stand out over the whole run, busiest first.
+
+    If there are none, but most dispatches have some that do, those are returned.
+    """
     # A benchmark may repeat one routing, and that is then only one sample.
     total = rows.mean(axis=0) * len(np.unique(rows, axis=0))
     hot = _stands_out(total, ratio)
@@ -147,7 +156,7 @@ def _hot(rows: NDArray[np.float64], ratio: float) -> list[int]:
 
 
 def hot_experts(load: Load) -> list[int]:
-    """Busiest first."""
+    """The experts that get far more rows than the mean, busiest first."""
     return [load.experts[column] for column in _hot(load.by_expert, _HOT_EXPERT)]
 
 

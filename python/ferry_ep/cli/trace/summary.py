@@ -1,4 +1,4 @@
-"""All that a report says of a group, in plain text that each format escapes for itself."""
+"""Builds all that a report says of a group, as plain text that each format escapes for itself."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Table:
     """Those that matter most come first, unless all fit a screen."""
     legend: str
     text_columns: int = 2
-    """The rest hold figures."""
+    """How many columns hold text. The rest hold figures."""
 
 
 @dataclass(frozen=True)

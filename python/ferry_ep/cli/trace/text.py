@@ -1,4 +1,4 @@
-"""A report for the terminal, as Markdown, and as JSON."""
+"""Renders a trace report for the terminal, as Markdown, and as JSON."""
 
 from __future__ import annotations
 
@@ -62,7 +62,10 @@ def show(console: Console, summaries: list[Summary], unreadable: list[str]) -> N
 
 
 def _escape(text: str) -> str:
-    """A zero-width space keeps a forge from making mentions and links, which no backslash does."""
+    """Escape Markdown.
+
+    A zero-width space stops GitHub's mentions and links, as no backslash does.
+    """
     text = re.sub(r"[\\`*_\[\]<>|&~$#!]", r"\\\g<0>", text)
     return re.sub(r"@|#(?=\d)|:(?=//)|www(?=\.)", r"\g<0>&#8203;", text)
 

@@ -1,4 +1,4 @@
-"""A timeline in the Trace Event format, which Perfetto opens: a track for each rank."""
+"""Writes a timeline in the Trace Event format, which Perfetto opens, with a track for each rank."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def _span(operation: Operation) -> tuple[int, int] | None:
 
 
 def clock_offsets(group: Group) -> dict[int, int]:
-    """What takes each rank's times to the first rank's wall clock.
+    """The offset to add to each rank's times to put them on the first rank's wall clock.
 
     Hosts' clocks differ. But no rank ends an operation before another has begun it, which bounds
     the difference from both sides.

@@ -1,4 +1,4 @@
-"""Numbers and text as the reports show them."""
+"""Formats numbers and text for the trace reports."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def sentence(text: str) -> str:
 
 
 def dtype_name(dtype: int) -> str:
-    """Of a FERRY_DTYPE, which holds DLPack's type code and the bits."""
+    """The name of a FERRY_DTYPE value, which holds DLPack's type code and the number of bits."""
     code, bits = dtype >> 16, dtype & 0xFFFF
     if code < len(_SIZED):
         return f"{_SIZED[code]}{bits}"

@@ -1,1 +1,1 @@
-"""The words of every finding: what it is called, what it costs, and its remedies."""
+"""The text of every finding: its title, what the problem costs, and its remedies."""

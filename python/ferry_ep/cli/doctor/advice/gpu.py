@@ -1,4 +1,4 @@
-"""On GPUs and their driver."""
+"""The text of the findings about GPUs and their driver."""
 
 from ferry_ep.cli.doctor.findings import Advice
 

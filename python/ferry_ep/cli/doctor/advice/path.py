@@ -1,4 +1,4 @@
-"""On the way between nodes: settings, interfaces, UCX and GPUDirect."""
+"""The text of the findings about the internode path: settings, interfaces, UCX and GPUDirect."""
 
 from ferry_ep.cli.doctor.findings import Advice
 

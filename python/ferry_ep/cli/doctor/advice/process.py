@@ -1,4 +1,4 @@
-"""On a process's limits and place, on probes that fail, and on the ranks of a job."""
+"""The text of the findings about limits, CPU affinity, failed probes and a job's ranks."""
 
 from ferry_ep.cli.doctor.findings import Advice
 

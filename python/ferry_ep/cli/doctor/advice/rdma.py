@@ -1,4 +1,4 @@
-"""On RDMA devices and their ports."""
+"""The text of the findings about RDMA devices and their ports."""
 
 from ferry_ep.cli.doctor.findings import Advice
 
@@ -153,7 +153,7 @@ _SKIPS = (
     ),
 )
 SKIPS = {advice.code.removeprefix("rdma-"): advice for advice in _SKIPS}
-"""By the cause for which the library skips a device or a port."""
+"""The advice for each cause that the library gives for skipping a device or a port."""
 
 NOT_GRANTED = Advice(
     "rdma-some-granted",

@@ -1,4 +1,8 @@
-"""From facts to findings. Whether a device or a limit will do is the library's own verdict."""
+"""Turns the probes' facts into findings.
+
+Whether a device or a limit is good enough is decided by the library's probes, so that the doctor
+and a real communicator cannot disagree.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Whether there are GPUs to use, and if not, which of many causes it is."""
+"""Checks that there are usable GPUs, and finds the cause if there are none."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ferry_ep.cli.doctor.examination import FIRST_DRIVERS, MASK, Facts
 from ferry_ep.cli.doctor.findings import Entry, Finding, listing
 from ferry_ep.cli.numbering import ranges
 
-# By CUresult.
+# The advice for each error code (CUresult) that the CUDA driver may fail to start with.
 _REFUSALS = {
     34: advice.NO_LIBRARY,
     802: advice.NO_FABRIC,
@@ -93,7 +93,10 @@ def _lack(gpu: Entry) -> str:
 
 
 def _absence(facts: Facts) -> Finding | None:
-    """The first thing to mend, from the hardware upwards. None if another finding has said it."""
+    """Explain why no GPU is usable, or return None if another finding already does.
+
+    The checks go from the hardware upwards, so that the first thing to mend is reported.
+    """
     pci, cuda = facts.pci, facts.cuda
     refusal = cuda.get("refusal") or {"code": _NO_DEVICE, "words": ""}
     said = refusal["words"]
@@ -126,7 +129,8 @@ def _absence_in_kernel(facts: Facts, said: str) -> Finding | None:
     loaded, error = _kernel_driver(facts), pci["control_errno"]
     if not loaded and not pci["control"]["mode"]:
         if (facts.cuda.get("refusal") or {}).get("code") in (802, 803, 804):
-            return None  # Only a kernel driver gives these, though a sandbox may hide its files.
+            # These codes prove that there is a kernel driver, even if a sandbox hides its files.
+            return None
         if on_bus:
             drivers = (f"{g['bus_id']} is bound to {g['driver'] or 'no driver'}" for g in on_bus)
             return advice.NO_DRIVER.given("/proc/driver/nvidia is missing", *drivers)

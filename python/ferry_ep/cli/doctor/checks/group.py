@@ -1,4 +1,4 @@
-"""What shows only when ranks are compared, or when pairs of them have exchanged rows."""
+"""Checks for problems that show only when ranks are compared, or have exchanged rows in pairs."""
 
 from __future__ import annotations
 
@@ -50,14 +50,17 @@ def kind_of(pair: Entry) -> str:
 
 
 def slow_pairs(pairs: Sequence[Entry]) -> list[tuple[Entry, float]]:
-    """Each with the median of its like: the same transport, within a machine or between two."""
+    """The pairs that are far slower than similar ones, each with the median rate of those.
+
+    Pairs are similar if they agree in transport, and in whether they share a machine and a GPU.
+    """
     alike: dict[tuple[str, bool, bool], list[Entry]] = {}
     for pair in pairs:
         if not pair["error"]:
             alike.setdefault((kind_of(pair), pair["one_machine"], pair["one_gpu"]), []).append(pair)
     slow = []
     for group in alike.values():
-        # The upper one, since in a small job a bad rank has half of the pairs.
+        # Take the higher median, since in a small job one bad rank is in half of the pairs.
         median = statistics.median_high(pair["gb_per_s"] for pair in group)
         if len(group) >= _FEWEST_TO_COMPARE:
             slow += [(pair, median) for pair in group if pair["gb_per_s"] * _SLOWER < median]
@@ -65,7 +68,10 @@ def slow_pairs(pairs: Sequence[Entry]) -> list[tuple[Entry, float]]:
 
 
 def neighbours(size: int, pairs: Sequence[Entry]) -> set[tuple[int, ...]]:
-    """The pairs that a communicator of all ranks would join: a node's own, and relays."""
+    """The pairs that a communicator of all ranks would connect.
+
+    Those are the ranks of one node, and each rank with its relay on every other node.
+    """
     lowest = list(range(size))
     for pair in sorted(pairs, key=lambda pair: pair["ranks"]):
         if pair["transport"] == SHARED_MEMORY:
@@ -86,14 +92,14 @@ def _apart(everyone: Sequence[Facts]) -> Iterator[Finding]:
     machines: dict[tuple[str, str], dict[str, list[int]]] = {}
     for rank, facts in enumerate(everyone):
         if boot_id := facts.host.get("boot_id"):
-            place = f"{facts.host['network_namespace']} as user {facts.host['user']}"
+            namespace = f"{facts.host['network_namespace']} as user {facts.host['user']}"
             node = (boot_id, facts.variables.get("FERRY_NODE_ID", ""))
-            machines.setdefault(node, {}).setdefault(place, []).append(rank)
+            machines.setdefault(node, {}).setdefault(namespace, []).append(rank)
     lines = [
-        f"{named('rank', ranks)}: boot id {boot_id[:8]}, in {place}"
-        for (boot_id, _), places in machines.items()
-        if len(places) > 1
-        for place, ranks in places.items()
+        f"{named('rank', ranks)}: boot id {boot_id[:8]}, in {namespace}"
+        for (boot_id, _), namespaces in machines.items()
+        if len(namespaces) > 1
+        for namespace, ranks in namespaces.items()
     ]
     if lines:
         yield advice.APART.given(*lines)

@@ -1,4 +1,4 @@
-"""What a rehearsal of the link between nodes has shown."""
+"""Checks the internode path, from a probe that chose a transport and started UCX on it."""
 
 from __future__ import annotations
 
@@ -33,7 +33,8 @@ def _ucx(facts: Facts, paths: list[Entry]) -> Iterator[Finding]:
     if refusals := dict.fromkeys(path["fallback"] for path in paths if path["refused_port"]):
         yield advice.UCX_WITHOUT_RDMA.given(*(words.partition(". ")[0] for words in refusals))
     elif facts.rdma and not any(path["transport"] == "rdma" for path in paths):
-        # It would be next in the way, and one new image can mend both.
+        # RDMA is unusable for another reason. Report the UCX build too, since it would be the next
+        # obstacle and one new image can mend both.
         loaded = [path["ucx"] for path in paths[:1] if path["ucx"]]
         builds = loaded if facts.variables.get("FERRY_UCX") else facts.host.get("ucx", [])
         if builds and not any(build["rdma"] for build in builds):

@@ -1,4 +1,4 @@
-"""Probes that came to grief, and this process's limits and place."""
+"""Reports probes that hung or crashed, and checks this process's limits and CPU affinity."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ _SUBJECTS = {
     "rdma": "opening the RDMA device",
     "path": "choosing a path and starting UCX",
 }
-# Ferry lifts the soft limit for its sockets, but not for the memory of a node's peers.
+# Ferry raises the soft limit on open files for its sockets, but not for the descriptors of its
+# peers' shared memory.
 _FEWEST_FILES = {"soft": 1024, "hard": 4096}
 _SMALLEST_SHM = 256 << 20
 

@@ -1,4 +1,4 @@
-"""RDMA devices that Ferry would skip, and ports that it would use but that may disappoint."""
+"""Checks for RDMA devices that Ferry would skip, and for ports that may be slow or unreachable."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ferry_ep.cli.doctor.advice import rdma as advice
 from ferry_ep.cli.doctor.examination import Facts
 from ferry_ep.cli.doctor.findings import Advice, Entry, Finding, Severity, amount, flags, listing
 
-# How a container runtime keeps a process to its share of the devices.
+# These causes are also how a container runtime limits a process to its share of the devices.
 _WITHHELD = ("node-missing", "node-cgroup")
 _FULL_MEMBER = 0x8000
 _IPV4_PREFIX = "0000:0000:0000:0000:0000:ffff:"
