@@ -35,7 +35,7 @@ def _seat(*names: str) -> Seat:
 
 
 def launcher_seat() -> Seat | None:
-    """This process's place, if mpirun, torchrun or a launcher with its variables started it."""
+    """This process's rank and job size, if torchrun, mpirun or a similar launcher started it."""
     variables = os.environ
     if all(name in variables for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR")):
         local_size = "LOCAL_WORLD_SIZE" if "LOCAL_WORLD_SIZE" in variables else "WORLD_SIZE"
@@ -54,24 +54,24 @@ def launcher_seat() -> Seat | None:
 
 
 def run_here(job: Job, seat: Seat, progress: Progress) -> Any:
-    """Be one of the ranks that torchrun or mpirun started."""
+    """Run ``job`` in this process, as one of the ranks that torchrun or mpirun started."""
     try:
         with stdout_to(2):
-            return _call(job, seat, progress, threading.Event(), leave=True)
+            return _call(job, seat, progress, threading.Event(), close=True)
     except Exception as error:
         raise CommandError(describe(error, seat.rank)) from None
 
 
 def _call(
-    job: Job, seat: Seat, progress: Progress, stop: threading.Event, leave: bool = False
+    job: Job, seat: Seat, progress: Progress, stop: threading.Event, close: bool = False
 ) -> Any:
-    from ferry_ep.cli.team import Team
+    from ferry_ep.cli.rank_context import RankContext
 
-    team = Team(seat, job, progress, stop)
-    result = pkgutil.resolve_name(job.function)(team, job.argument)
-    team.settle()
-    if leave:
-        team.leave()
+    ctx = RankContext(seat, job, progress, stop)
+    result = pkgutil.resolve_name(job.function)(ctx, job.argument)
+    ctx.barrier()
+    if close:
+        ctx.close()
     return result
 
 
@@ -80,8 +80,8 @@ def _using_gpu() -> bool:
     return bool(getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)())
 
 
-def _obey_launcher(stop: threading.Event, under_mps: bool) -> None:
-    """The end of input means stop. An MPS client must first let its kernels finish."""
+def _stop_when_stdin_closes(stop: threading.Event, under_mps: bool) -> None:
+    """Exit once the parent closes standard input. An MPS client first lets its kernels finish."""
     os.read(0, 1)
     stop.set()
     if not (under_mps and _using_gpu()):
@@ -89,11 +89,11 @@ def _obey_launcher(stop: threading.Event, under_mps: bool) -> None:
 
 
 def main() -> None:
-    """Be a child of ``launch``."""
+    """The entry point of a rank that ``launch`` started."""
     scratch, index, pipe = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
     under_mps = sys.argv[4] == "mps"
     stop = threading.Event()
-    threading.Thread(target=_obey_launcher, args=(stop, under_mps), daemon=True).start()
+    threading.Thread(target=_stop_when_stdin_closes, args=(stop, under_mps), daemon=True).start()
     os.set_inheritable(pipe, False)
 
     def send(**message: Any) -> None:

@@ -19,10 +19,10 @@ from torch.optim import Optimizer
 
 from ferry_ep.errors import EnvironmentError, UsageError  # noqa: A004
 from ferry_ep.groups import meet
-from ferry_ep.torch.copies import first_unequal
 from ferry_ep.torch.initialization import compute_unsaved_buffers
 from ferry_ep.torch.meshes import Ranks, group_of
 from ferry_ep.torch.optimizers import as_shard, parameters_of
+from ferry_ep.torch.replica_checks import first_mismatch
 from ferry_ep.torch.sharded import parts_of
 from ferry_ep.torch.shards import Shard, is_dtensor, local_state
 
@@ -55,7 +55,7 @@ def save_checkpoint(
 
 
 def save_optimizer(folder: Folder, model: nn.Module, optimizer: Optimizer) -> None:
-    """A checkpoint with no weights."""
+    """Write a checkpoint of the optimizer alone, for Trainer, which saves the weights itself."""
     _write(folder, {"optimizer": _optimizer_state(model, optimizer, _model_state(model))}, model)
 
 
@@ -75,17 +75,20 @@ def _write(folder: Folder, state: dict[str, Any], model: nn.Module, among: Ranks
                 f"save_checkpoint: the experts are on {part.holder.ep.world_size} ranks, but the "
                 f"torch process group has {ranks}; pass a group that has them all"
             )
-    # torch writes one of the chunks that have the same name and place, and drops the others.
-    places = {part.parameter.data_ptr(): part.split.held for part in parts if part.split.held}
+    # Of the ranks' chunks that have the same name and offsets, torch writes one and drops the
+    # others, so they must be equal.
+    held_by_address = {
+        part.parameter.data_ptr(): part.split.held for part in parts if part.split.held
+    }
     chunks = {
         f"{name}[{held.start}:{held.stop}]": value
         for name, value in local_state(state.get("model", {})).items()
         if isinstance(value, Tensor) and not is_dtensor(value)
-        if (held := places.get(value.data_ptr()))
+        if (held := held_by_address.get(value.data_ptr()))
     }
-    if unequal := first_unequal(chunks, group):
+    if mismatch := first_mismatch(chunks, group):
         raise UsageError(
-            f"save_checkpoint: {unequal}, and only one would be saved. Pipeline stages must keep "
+            f"save_checkpoint: {mismatch}, and only one would be saved. Pipeline stages must keep "
             "the whole model's parameter names"
         )
     with _reporting("save_checkpoint", folder):
@@ -94,7 +97,7 @@ def _write(folder: Folder, state: dict[str, Any], model: nn.Module, among: Ranks
 
 
 def _require_one_folder(folder: Folder, group: dist.ProcessGroup | None) -> None:
-    """Rank 0 has written the index, so the files that it names must be beside it."""
+    """Check that the ranks wrote to one folder: their files must lie beside rank 0's index."""
     from torch.distributed.checkpoint.filesystem import FileSystemReader
 
     members, absent = meet(group), []
@@ -160,11 +163,11 @@ def _read_with_optimizer(
     optimizer: Optimizer,
     weights: dict[str, Any],
 ) -> None:
-    """In one read, so that a checkpoint which fits only one of them changes neither."""
+    """Load ``state`` and the optimizer in one read, so that a bad checkpoint changes neither."""
     from torch.distributed.checkpoint import state_dict as states
     from torch.distributed.checkpoint.filesystem import FileSystemReader
 
-    # While there are gradients, torch makes no state to load into, and so would load none.
+    # torch creates the optimizer's state to load into only if no parameter has a gradient.
     optimizer.zero_grad()
     wanted = _optimizer_state(model, optimizer, weights)
     saved = [
@@ -178,7 +181,8 @@ def _read_with_optimizer(
     }
     _read(folder, state)
     loaded = local_state(state["optimizer"])
-    # torch looks for each entry that the optimizer has now.
+    # torch fails unless it is given every entry that the optimizer has now, so the entries that the
+    # checkpoint lacks are removed from the optimizer.
     names = _owners(wanted, "param_groups.")
     for parameter, name in zip(parameters_of(optimizer), names, strict=True):
         if name in unused:
@@ -196,7 +200,10 @@ def _owners(keys: Iterable[str], section: str) -> KeysView[str]:
 
 @contextmanager
 def _without_empty_groups(optimizer: Optimizer) -> Iterator[None]:
-    """A flat state has no place for them. Trainer makes one if no trained weight is a bias."""
+    """Hide the optimizer's empty parameter groups, which a flat state dict cannot represent.
+
+    Trainer makes such a group if no trained weight is a bias.
+    """
     empty = [(at, group) for at, group in enumerate(optimizer.param_groups) if not group["params"]]
     optimizer.param_groups = [group for group in optimizer.param_groups if group["params"]]
     try:
@@ -215,7 +222,7 @@ def _model_state(model: nn.Module) -> dict[str, Any]:
 def _optimizer_state(
     model: nn.Module, optimizer: Optimizer, weights: dict[str, Any]
 ) -> dict[str, Any]:
-    """Flat, with every entry under its parameter's name, so that pipeline stages do not collide."""
+    """The optimizer's state, keyed by parameter name so that pipeline stages do not collide."""
     from torch.distributed.checkpoint import state_dict as states
 
     options = states.StateDictOptions(flatten_optimizer_state_dict=True)
@@ -234,7 +241,10 @@ def _optimizer_state(
 
 @contextmanager
 def _reporting(operation: str, folder: object) -> Iterator[None]:
-    """torch's own error is no ``Exception``, and buries its cause under every rank's traceback."""
+    """Turn torch's ``CheckpointException`` into one of Ferry's errors.
+
+    torch's is not an ``Exception``, and buries its cause under every rank's traceback.
+    """
     from torch.distributed.checkpoint.api import CheckpointException
 
     try:

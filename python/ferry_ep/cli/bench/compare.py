@@ -9,7 +9,7 @@ import torch
 
 from ferry_ep.cli.bench import rows
 from ferry_ep.cli.errors import CommandError
-from ferry_ep.cli.team import Team
+from ferry_ep.cli.rank_context import RankContext
 
 
 @dataclass(frozen=True)
@@ -18,14 +18,20 @@ class Expected:
 
     name: str
     bits: torch.Tensor
-    """An entry for each used row."""
+    """The expected bits of each used row."""
     leading: tuple[int, ...]
     """The tensor's dimensions that count rows."""
     used: torch.Tensor | None = None
     """The flat numbers of the used rows, if some are unused."""
 
-    def fault(self, tensor: torch.Tensor | None, columns: torch.Tensor | None = None) -> str | None:
-        """Describe the first difference. ``columns`` widens ``bits`` if they are narrow."""
+    def mismatch(
+        self, tensor: torch.Tensor | None, columns: torch.Tensor | None = None
+    ) -> str | None:
+        """Describe the first difference, or return None if there is none.
+
+        If ``bits`` holds narrow rows (see ``rows``), ``columns`` gives the narrow column behind
+        each real one.
+        """
         if tensor is None:
             return f"{self.name}: got None"
         row_shape = tuple(self.bits.shape[1:] if columns is None else columns.shape)
@@ -53,10 +59,10 @@ class Expected:
         return None
 
 
-def require_none(team: Team, fault: str | None, context: str) -> None:
-    """Fail on every rank if any has found a fault."""
-    faults = [(rank, theirs) for rank, theirs in enumerate(team.gather(fault)) if theirs]
-    if faults:
-        rank, first = faults[0]
-        others = f" {len(faults)} of {team.size} ranks are wrong." if len(faults) > 1 else ""
+def require_no_mismatch(ctx: RankContext, mismatch: str | None, context: str) -> None:
+    """Fail on every rank if any rank has found a mismatch. Collective."""
+    mismatches = [(rank, theirs) for rank, theirs in enumerate(ctx.all_gather(mismatch)) if theirs]
+    if mismatches:
+        rank, first = mismatches[0]
+        others = f" {len(mismatches)} of {ctx.size} ranks are wrong." if len(mismatches) > 1 else ""
         raise CommandError(f"wrong result on rank {rank} ({context}): {first}.{others}")

@@ -1,9 +1,9 @@
-"""A script that asks the library one question, in a process that a driver may crash or hold.
+"""A script that runs one of the library's probes, in a process that a driver may crash or hang.
 
-Usage: child.py NATIVE_MODULE PIPE SECONDS SUBJECT ROOT DEVICE LOCAL_INDEX PATIENCE
+Usage: child.py NATIVE_MODULE PIPE SECONDS SUBJECT ROOT DEVICE LOCAL_INDEX DEVICE_TIMEOUT
 
-It writes two lines to the pipe: an empty one when it is about to ask, and the answer. It loads the
-native module without the package, whose imports would take thirty times as long.
+It writes two lines to the pipe: an empty one just before the probe, and then the answer. It loads
+the native module without the package, whose imports would take thirty times as long.
 """
 
 import faulthandler
@@ -14,7 +14,7 @@ from importlib.machinery import ExtensionFileLoader, ModuleSpec
 
 
 def main() -> None:
-    file, pipe, seconds, subject, root, device, local_index, patience = sys.argv[1:]
+    file, pipe, seconds, subject, root, device, local_index, device_timeout = sys.argv[1:]
     # If the doctor is killed, nobody else would end this process.
     faulthandler.dump_traceback_later(float(seconds), exit=True)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -27,7 +27,11 @@ def main() -> None:
         out.flush()
         try:
             answer = probe(
-                subject, os.fsencode(root), os.fsencode(device), int(local_index), float(patience)
+                subject,
+                os.fsencode(root),
+                os.fsencode(device),
+                int(local_index),
+                float(device_timeout),
             )
         except ValueError as error:
             answer = str(error).replace("\n", " ").encode()

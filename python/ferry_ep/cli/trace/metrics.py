@@ -1,4 +1,4 @@
-"""The figures of a group that both its charts and its findings rest on."""
+"""Computes a group's waits, expert load and link rates, for the charts and the findings."""
 
 from __future__ import annotations
 
@@ -29,37 +29,41 @@ def wait_matrix(group: Group) -> NDArray[np.float64]:
 
 @dataclass(frozen=True)
 class Load:
-    """Rows in each dispatch of new routing. The columns are `experts`, and `ranks`."""
+    """The rows in each dispatch that did not reuse a plan.
+
+    ``by_expert`` and ``by_rank`` have a row for each dispatch, and a column for each of ``experts``
+    and of ``ranks``.
+    """
 
     experts: list[int]
     ranks: list[int]
     by_expert: NDArray[np.float64]
     by_rank: NDArray[np.float64]
-    homes: dict[int, set[int]]
+    ranks_of_expert: dict[int, set[int]]
     """The ranks that held each expert."""
 
 
 def expert_load(group: Group) -> Load | None:
-    """Of the dispatches that have the commonest number of experts and set of traced ranks."""
+    """The load in the dispatches with the commonest number of experts and set of traced ranks."""
     alike = defaultdict(list)
-    for turn in group.turns.values():
+    for collective in group.collectives.values():
         loads = {
             rank: operation.load
-            for rank, operation in turn.items()
+            for rank, operation in collective.items()
             if operation.load is not None and not operation.flags & WITH_PLAN
         }
         if loads:
-            alike[turn[min(loads)].shape.experts, tuple(loads)].append(loads)
+            alike[collective[min(loads)].shape.experts, tuple(loads)].append(loads)
     dispatches = max(alike.values(), key=len, default=[])
-    homes = defaultdict(set)
+    ranks_of_expert = defaultdict(set)
     for loads in dispatches:
         for rank, load in loads.items():
             for expert, _ in load:
-                homes[expert].add(rank)
-    if not homes:
+                ranks_of_expert[expert].add(rank)
+    if not ranks_of_expert:
         return None
-    column = {expert: index for index, expert in enumerate(sorted(homes))}
-    ranks = sorted(set().union(*homes.values()))
+    column = {expert: index for index, expert in enumerate(sorted(ranks_of_expert))}
+    ranks = sorted(set().union(*ranks_of_expert.values()))
     by_expert, by_rank = [], []
     for loads in dispatches:
         rows_of = [0] * len(column)
@@ -68,7 +72,9 @@ def expert_load(group: Group) -> Load | None:
                 rows_of[column[expert]] += rows
         by_expert.append(rows_of)
         by_rank.append([sum(rows for _, rows in loads[rank]) for rank in ranks])
-    return Load(list(column), ranks, np.array(by_expert, float), np.array(by_rank, float), homes)
+    return Load(
+        list(column), ranks, np.array(by_expert, float), np.array(by_rank, float), ranks_of_expert
+    )
 
 
 @dataclass(frozen=True)
@@ -80,11 +86,11 @@ class LinkRate:
     busy: int
     samples: int
     rate: float
-    """Bytes a second that a quarter of its transfers reached: a busy host spoils the rest."""
+    """Bytes a second that its fastest quarter reached, since a busy host slows the rest."""
 
 
 def link_rates(group: Group) -> list[LinkRate]:
-    """Of the links between nodes that carried enough to tell, slowest first."""
+    """The rates of the internode links that carried enough to measure, slowest first."""
     rates = []
     for target, trace in group.ranks.items():
         by_source = defaultdict[int, list[Transfer]](list)
@@ -92,7 +98,8 @@ def link_rates(group: Group) -> list[LinkRate]:
             if transfer.size >= _FEWEST_BYTES and transfer.busy > 0:
                 by_source[transfer.source].append(transfer)
         for source, transfers in by_source.items():
-            # By bytes, since a shaped link may let its small transfers through at full speed.
+            # The quartile is weighted by bytes, since a rate-limited link may let small transfers
+            # through at full speed.
             transfers.sort(key=lambda one: one.busy / one.size)
             sizes = np.cumsum([float(one.size) for one in transfers])
             typical = transfers[int(np.searchsorted(sizes, sizes[-1] / 4))]

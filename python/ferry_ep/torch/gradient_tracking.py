@@ -1,7 +1,8 @@
-"""The experts' gradients say that they are shards, from backward until the optimizer's step.
+"""Tensor subclasses that track the experts' gradients, from backward until the optimizer's step.
 
-They compute as ordinary tensors do. The mark only follows what is done to them, so that a tool
-which takes them for whole is stopped, or in GradScaler's case put right.
+They compute as ordinary tensors do, and only record what is done to them. That lets Ferry stop a
+tool that treats a shard as the whole gradient, such as torch's own gradient clipping, and correct
+GradScaler.
 """
 
 from __future__ import annotations
@@ -32,7 +33,10 @@ _SCALINGS = {
 _ZEROINGS = {"zero_", "fill_", "_foreach_zero_"}
 _REPLACINGS = {"copy_", "_foreach_copy_", "__setitem__", "__set__"}
 _COLLECTIVES = ("all_reduce", "all_gather", "numpy", "data_ptr", "__dlpack__")
-"""The last three hand the memory to a library that may reduce it, such as MPI."""
+"""Calls that may reduce a tensor over ranks.
+
+The last three hand its memory to a library like MPI.
+"""
 
 
 @dataclass
@@ -41,17 +45,17 @@ class History:
 
     ep: Communicator
     scaled: bool = False
-    """By the program itself, since the last backward."""
+    """The program itself has scaled or replaced it since the last backward."""
     reduced: bool = False
-    """By ``reduce_gradients``."""
+    """``reduce_gradients`` has reduced it."""
     added_to: bool = False
-    """By a backward after that."""
+    """A backward has added to it after it was reduced."""
     captured: bool = False
     """A CUDA graph writes it, and so may have replaced it unseen."""
 
 
-class _Marked(Tensor):
-    """Copies, files and format strings get an ordinary tensor."""
+class _Tracked(Tensor):
+    """A tensor subclass that turns back into an ordinary tensor when copied, saved or formatted."""
 
     def __format__(self, specification: str) -> str:
         return format(self.as_subclass(Tensor), specification)
@@ -63,7 +67,9 @@ class _Marked(Tensor):
         return copy.deepcopy(self.as_subclass(Tensor), memo)
 
 
-class Gradient(_Marked):
+class Gradient(_Tracked):
+    """The gradient of a sharded parameter. It records in ``history`` what is done to it."""
+
     history: History
 
     @classmethod
@@ -79,23 +85,27 @@ class Gradient(_Marked):
             if name in _SCALINGS:
                 _refuse_local_norm(args)
             if name in _SCALINGS or name in _ZEROINGS or name in _REPLACINGS:
-                for gradient in _among(args[0]):
+                for gradient in _gradients_in(args[0]):
                     gradient.history.scaled = name not in _ZEROINGS
                     if name not in _SCALINGS:
                         gradient.history.reduced = gradient.history.added_to = False
             result = function(*args, **kwargs)
             if name == "detach" or function == Tensor.data.__get__:  # type: ignore[attr-defined]
-                _mark(result, args[0].history)
+                _track(result, args[0].history)
             elif name in _NORMS:
-                tree_map_only(Tensor, _mark_norm, result)
+                tree_map_only(Tensor, _track_norm, result)
             return result
 
 
-class LocalNorm(_Marked):
+class LocalNorm(_Tracked):
     """The norm of a ``Gradient``, or a value that was computed from one."""
 
     collectives: ClassVar[int] = 0
-    """How many have been given such a value. Any of them may have made the earlier ones whole."""
+    """How many collectives have been given a ``LocalNorm``.
+
+    Any of them may have made the earlier norms global, so a norm counts as local only while its
+    ``made_after`` equals this count.
+    """
     made_after: int
 
     @classmethod
@@ -110,9 +120,9 @@ class LocalNorm(_Marked):
                 _refuse_local_norm(args)
             result = function(*args, **(kwargs or {}))
             if isinstance(result, Tensor) and _has_local_norm((args, kwargs)):
-                if is_dtensor(result):  # FSDP's norms, which would drop the mark.
+                if is_dtensor(result):  # A DTensor, such as FSDP's norm, cannot be tracked further.
                     raise UsageError(_CLIPPED_LOCALLY)
-                _mark_norm(result)
+                _track_norm(result)
             return result
 
 
@@ -133,51 +143,51 @@ def _refuse_local_norm(args: Any) -> None:
         raise UsageError(_CLIPPED_LOCALLY)
 
 
-def _mark_norm(value: Any) -> None:
+def _track_norm(value: Any) -> None:
     if type(value) in (Tensor, LocalNorm) and value.ndim <= 1:
         value.__class__ = LocalNorm
         value.made_after = LocalNorm.collectives
 
 
-def _among(values: Any) -> list[Gradient]:
+def _gradients_in(values: Any) -> list[Gradient]:
     return [each for each in tree_leaves(values) if isinstance(each, Gradient)]
 
 
-def _mark(gradient: Any, history: History) -> None:
+def _track(gradient: Any, history: History) -> None:
     gradient.__class__ = Gradient
     gradient.history = history
 
 
 def history_of(ep: Communicator, gradient: Tensor) -> History:
-    """Marks the gradient, if it is new."""
+    """The gradient's history. A gradient that is not yet tracked is tracked from now on."""
     if isinstance(gradient, Gradient):
         return gradient.history
     history = History(ep)
     if type(gradient) is Tensor:
-        _mark(gradient, history)
+        _track(gradient, history)
     return history
 
 
-def mark_accumulated(ep: Communicator, parameter: nn.Parameter) -> None:
+def track_accumulation(ep: Communicator, parameter: nn.Parameter) -> None:
     if parameter.grad is not None:
         history = history_of(ep, parameter.grad)
         history.scaled, history.added_to = False, history.reduced
         history.captured |= is_capturing(parameter.device)
 
 
-def unmark(gradient: Any) -> None:
+def untrack(gradient: Any) -> None:
     if isinstance(gradient, Gradient):
         del gradient.history
         gradient.__class__ = Tensor  # type: ignore[assignment]
 
 
 def _unscale(gradients: list[Tensor], found_inf: Tensor, inverse: Tensor) -> None:
-    """GradScaler's pass over the gradients: an overflow in any rank's experts is one on all."""
+    """GradScaler's unscaling, extended to tell every rank of an overflow in any rank's experts."""
     # torch refuses a list that mixes DTensors with others.
     for kind in (False, True):
         if alike := [each for each in gradients if is_dtensor(each) == kind]:
             torch._amp_foreach_non_finite_check_and_unscale_(alike, found_inf, inverse)
-    for ep in dict.fromkeys(gradient.history.ep for gradient in _among(gradients)):
+    for ep in dict.fromkeys(gradient.history.ep for gradient in _gradients_in(gradients)):
         # A rank that has overflowed sends a row to every rank. The host need not wait.
         everyone = torch.arange(ep.world_size, device=found_inf.device).unsqueeze(1)
         targets = everyone.where(found_inf > 0, -1)
