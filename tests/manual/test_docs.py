@@ -1,45 +1,24 @@
-"""The manual's Python samples. Those of one page form one script, for two ranks of torchrun."""
+"""The manual's Python samples, as they are now and as they were released.
+
+Those of one page form one script, for two ranks of torchrun.
+"""
 
 import os
-import re
-import socket
-from pathlib import Path
 from unittest import mock
 
 import ferry_ep
 import pytest
+from support.pages import RELEASED, ROOT, python_script, torchrun_environment
 from support.worlds import TORCH, on_ranks
 
-ROOT = Path(__file__).parents[2]
+# tests/models/test_recipes.py runs the samples of models.md, which need transformers.
 TOPICS = ("usage", "decode", "errors", "cluster", "deepep", "training")
 PAGES = ("README.md", *(f"docs/{topic}.md" for topic in TOPICS))
-SAMPLE = re.compile(r"^(?P<cuda><!-- needs CUDA -->\n)?```python\n(?P<code>.*?)^```$", re.M | re.S)
+RELEASED_PAGES = ("README.md", *(f"{topic}.md" for topic in TOPICS))
 
 
-def samples(page):
-    """Each sample's code, compiled with the page's line numbers, and whether it needs CUDA."""
-    text = (ROOT / page).read_text(encoding="utf-8")
-    for match in SAMPLE.finditer(text):
-        lines_before = "\n" * text.count("\n", 0, match.start("code"))
-        yield compile(lines_before + match["code"], ROOT / page, "exec"), bool(match["cuda"])
-
-
-def torchrun_environment(me):
-    with socket.create_server((me.address, 0)) as probe:
-        port = probe.getsockname()[1]
-    return {
-        "RANK": str(me.rank),
-        "WORLD_SIZE": str(me.size),
-        "MASTER_ADDR": me.gather(me.address)[0],
-        "MASTER_PORT": str(me.gather(port)[0]),
-        "GLOO_SOCKET_IFNAME": me.interface,
-    }
-
-
-@pytest.mark.parametrize("page", PAGES)
-@on_ranks(2, worlds=TORCH)
-def test_the_samples_run(me, page):
-    script = [code for code, needs_cuda in samples(page) if me.cuda or not needs_cuda]
+def run(me, page):
+    script = python_script(page, me.cuda)
     assert script
     names = {}
     try:
@@ -54,3 +33,15 @@ def test_the_samples_run(me, page):
         names.clear()
     me.barrier()
     me.torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("page", PAGES)
+@on_ranks(2, worlds=TORCH)
+def test_the_samples_run(me, page):
+    run(me, ROOT / page)
+
+
+@pytest.mark.parametrize("page", RELEASED_PAGES)
+@on_ranks(2, worlds=TORCH)
+def test_the_released_samples_run(me, page):
+    run(me, RELEASED / page)

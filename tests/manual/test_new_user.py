@@ -8,7 +8,7 @@ import venv
 
 import numpy as np
 import pytest
-from support.pages import PAGES, ROOT, blocks, shell_lines
+from support.pages import PAGES, ROOT, blocks, page_id, shell_lines
 
 # What one machine without a GPU cannot run, and what would be this suite again.
 LEFT_OUT = re.compile(
@@ -68,6 +68,6 @@ def shell(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [*filter(script, PAGES[1:])], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(script, PAGES[1:])], ids=page_id)
 def test_the_commands_succeed(shell, page):
     shell(script(page))

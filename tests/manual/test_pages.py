@@ -10,9 +10,9 @@ import publish
 import pytest
 import typer
 from ferry_ep.cli import app
-from support.pages import PAGES, ROOT, blocks, prose, shell_lines
+from support.pages import PAGES, RELEASED, ROOT, blocks, page_id, prose, shell_lines
 
-every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+every_page = pytest.mark.parametrize("page", PAGES, ids=page_id)
 
 
 def commands(page):
@@ -49,10 +49,10 @@ def test_tables_are_those_of_the_saved_reports(page):
     assert page.read_text("utf-8") == publish.rewritten(page), "run benchmarks/publish.py"
 
 
-def test_the_cpp_samples_compile():
+def compile_cpp(page):
     nvcc = shutil.which("nvcc")
     cuda = ["-isystem", Path(nvcc).resolve().parents[1] / "include"] if nvcc else []
-    samples = [code for code in blocks(ROOT / "docs/c-api.md", "cpp") if cuda or "cuda" not in code]
+    samples = [code for code in blocks(page, "cpp") if cuda or "cuda" not in code]
     assert samples
     source = f"""
         #include <ferry/ferry.hpp>
@@ -67,3 +67,11 @@ def test_the_cpp_samples_compile():
     compiler = ["c++", "-std=c++17", "-fsyntax-only", "-I", ROOT / "include", *cuda, "-xc++", "-"]
     done = subprocess.run(compiler, input=source, text=True, capture_output=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_cpp_samples_compile():
+    compile_cpp(ROOT / "docs/c-api.md")
+
+
+def test_the_released_cpp_samples_compile():
+    compile_cpp(RELEASED / "c-api.md")

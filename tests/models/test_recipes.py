@@ -6,9 +6,9 @@ import ferry_ep.torch as moe
 import torch
 from jobs import launched
 from small_models import needs
+from support.pages import RELEASED, ROOT, python_script, torchrun_environment
 from support.process import variables
 from support.worlds import on_ranks
-from test_docs import samples, torchrun_environment
 
 
 def run(me, page):
@@ -16,7 +16,7 @@ def run(me, page):
     os.chdir(me.folder)
     try:
         with launched(me), variables(torchrun_environment(me)):
-            for code, _ in samples(page):
+            for code in python_script(page, me.cuda):
                 exec(code, names)
     finally:
         os.chdir(before)
@@ -28,7 +28,7 @@ def run(me, page):
 @needs("trl")
 @on_ranks(2, worlds=("cpu",), fresh={"CUDA_VISIBLE_DEVICES": ""})
 def test_the_recipes_run(me):
-    names = run(me, "docs/models.md")
+    names = run(me, ROOT / "docs/models.md")
     assert names["progress"] == {"step": 1}
     assert names["trainer"].state.global_step == 2
     assert not moe.expert_parameters(names["plain"])
@@ -37,4 +37,4 @@ def test_the_recipes_run(me):
 @needs("transformers")
 @on_ranks(2, worlds=("cpu",))
 def test_the_released_samples_run(me):
-    assert run(me, "tests/models/released-samples.md")["progress"] == {"step": 1}
+    assert run(me, RELEASED / "models.md")["progress"] == {"step": 1}
