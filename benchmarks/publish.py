@@ -1,4 +1,4 @@
-"""Writes the manual's tables and plots from the reports in results/.
+"""Writes the plots, and the tables of docs/performance.md and README.md, from results/.
 
 A page names a table with a line `<!-- figures REPORT TABLE -->`. All from there to `<!-- end -->`
 is rewritten.
@@ -15,6 +15,7 @@ import figures
 from figures import RESULTS, Row
 
 DOCS = RESULTS.parents[1] / "docs"
+PAGES = [DOCS / "performance.md", RESULTS.parent / "README.md"]
 BLOCK = re.compile(r"^(<!-- figures (\w+) (\w+) -->\n).*?^(<!-- end -->)$", re.M | re.S)
 
 
@@ -106,7 +107,7 @@ def main() -> None:
     from matplotlib import rcParams
     from matplotlib.figure import Figure
 
-    for page in DOCS.glob("*.md"):
+    for page in PAGES:
         page.write_text(rewritten(page), encoding="utf-8")
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "ferry"})  # Small, and repeatable.
     (DOCS / "plots").mkdir(exist_ok=True)

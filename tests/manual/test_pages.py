@@ -49,6 +49,17 @@ def test_tables_are_those_of_the_saved_reports(page):
     assert page.read_text("utf-8") == publish.rewritten(page), "run benchmarks/publish.py"
 
 
+def test_each_saved_table_is_published_once():
+    shown = [
+        found.group(2, 3)
+        for page in publish.PAGES
+        for found in publish.BLOCK.finditer(page.read_text("utf-8"))
+    ]
+    reports = [file.stem for file in publish.RESULTS.glob("*.json")]
+    saved = [(name, table) for name in reports for table in publish.load(name)["tables"]]
+    assert sorted(shown) == sorted(saved)
+
+
 def compile_cpp(page):
     nvcc = shutil.which("nvcc")
     cuda = ["-isystem", Path(nvcc).resolve().parents[1] / "include"] if nvcc else []

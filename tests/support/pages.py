@@ -10,6 +10,7 @@ PAGES = [
     ROOT / "README.md",
     ROOT / "CHANGELOG.md",
     *sorted((ROOT / "docs").glob("*.md")),
+    ROOT / "benchmarks/README.md",
 ]
 # The samples of the released manual. Never edit them: users' programs were written from them.
 RELEASED = ROOT / "tests/manual/released"
