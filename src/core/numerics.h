@@ -9,13 +9,14 @@
 
 namespace ferry {
 
-// The one NaN: all ones but the sign.
+// The only NaN that a result ever holds: all ones but the sign.
 inline constexpr uint16_t kNan16 = 0x7fff;
 inline constexpr uint32_t kNan32 = 0x7fffffff;
 
-// In a dot product, lane l adds up the products of columns l, l + kDotLanes, ... in that order.
-// The upper half of the lanes is then added to the lower, until one is left.
-inline constexpr int kDotLanes = 256;
+// A dot product has a fixed tree, so that its bits are the same everywhere. Partial sum l adds the
+// products of columns l, l + kDotPartials, ... in that order. The upper half of the partial sums is
+// then added to the lower half, until one is left.
+inline constexpr int kDotPartials = 256;
 
 inline constexpr float kFp8Max = 448.0F;
 
@@ -32,7 +33,7 @@ struct GroupScale {
   [[nodiscard]] constexpr uint32_t exponent() const { return scale >> 23; }
 };
 
-// `largest` is the largest magnitude in a group, NaN aside.
+// The scale of a group whose largest magnitude, NaN aside, is `largest`.
 constexpr GroupScale group_scale(float largest, int quantize) {
   const float range = largest > 1e-4F ? largest : 1e-4F;
   const auto scale = std::bit_cast<uint32_t>(range * (1.0F / kFp8Max));
@@ -42,7 +43,8 @@ constexpr GroupScale group_scale(float largest, int quantize) {
   return {exponent < 255 ? std::bit_cast<float>((254 - exponent) << 23) : 0.0F, exponent << 23};
 }
 
-// Picks among an expert's replicas: MurmurHash3's finaliser, moved off its fixed point at zero.
+// A hash for choosing replicas and binding checksums: MurmurHash3's finaliser, moved off its fixed
+// point at zero.
 constexpr uint32_t mix(uint32_t value) {
   value += 0x9e3779b9;
   value = (value ^ (value >> 16)) * 0x85ebca6b;
@@ -57,7 +59,7 @@ constexpr uint32_t stir(uint32_t word, uint32_t index) {
   return product ^ (product >> 15);
 }
 
-// Part `part` of `parts` of a digest, but for the row's first so many bytes.
+// One of `parts` shares of a row's digest, leaving out the row's first `done` bytes.
 constexpr uint32_t digest_rest(const Located& row, const RowFormat& format, int done, int part,
                                int parts) {
   uint32_t sum = 0;

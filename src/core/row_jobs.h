@@ -138,7 +138,7 @@ struct RowRange {
 
 // The local step of a weighted combine's backward pass, on `count` rows from `first` that all CTAs
 // share. dots[j] becomes the dot product of row j of `rows` with row j of `others`, in the order
-// that kDotLanes gives. Row j is then replaced by a sum of one term, whose weight is weights[j].
+// that kDotPartials gives. Row j is then replaced by a sum of one term, whose weight is weights[j].
 struct DotAndScaleJobs {
   std::byte* rows;
   int64_t pitch;

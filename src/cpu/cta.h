@@ -1,4 +1,4 @@
-// The CPU's CTA is one thread. core/primitives.h says what each member means.
+// The CPU's CTA: one thread. core/primitives.h says what each member means.
 #pragma once
 
 #include <algorithm>
@@ -149,8 +149,8 @@ class Cta {
     }
   }
   void dot_and_scale(const DotAndScaleJobs& jobs) const {
-    const RowRange turns = jobs.rows_of(index(), count());
-    for (int64_t row = turns.first; row < turns.end; row += count())
+    const RowRange range = jobs.rows_of(index(), count());
+    for (int64_t row = range.first; row < range.end; row += count())
       setup_.kernels->dot_and_scale(jobs, row);
   }
   static void zero(std::byte* to, int64_t bytes) {
@@ -174,7 +174,8 @@ class Cta {
     return arrival;
   }
 
-  // Every access to an epoch is sequentially consistent, which the bell needs.
+  // Every access to an epoch is sequentially consistent, so that a thread that is about to sleep
+  // either sees the new value or is woken.
   void release(int peer, uint64_t& epoch, uint64_t value) const {
     std::atomic_ref(epoch).store(value);
     setup_.bells[peer]->ring();
@@ -219,7 +220,7 @@ class Cta {
 
  private:
   const CtaSetup& setup_;
-  int64_t written_ = 0;  // By scatter, in this launch.
+  int64_t written_ = 0;  // The bytes that scatter has written in this launch.
 };
 static_assert(CtaBackEnd<Cta>);
 

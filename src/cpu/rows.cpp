@@ -22,7 +22,7 @@ void copy(const std::byte* from, std::byte* const* to, int count, int bytes, boo
   }
 }
 
-// Quantises up to 128 channels.
+// Quantises up to kFp8Group elements.
 __attribute__((flatten)) GroupScale quantize_group(const std::byte* from, int elements, int mode,
                                                    std::byte* to) {
   constexpr int kVectors = 2 * kFp8Group / kWidth;
@@ -142,7 +142,8 @@ __attribute__((flatten)) uint32_t digest(const Located& row, const RowFormat& fo
 template <class Type>
 __attribute__((flatten)) void dot_and_scale_as(const DotAndScaleJobs& jobs, int64_t index) {
   constexpr int kFloats = kWidth / 4;
-  constexpr int kVectors = kDotLanes / (kFloats * Type::kParts);  // In one turn of the lanes.
+  constexpr int kVectors =
+      kDotPartials / (kFloats * Type::kParts);  // In each kDotPartials columns.
   std::byte* row = jobs.rows + index * jobs.pitch;
   const std::byte* other = jobs.others != nullptr ? jobs.others + index * jobs.others_pitch : row;
   const float weight = jobs.weights[index];
@@ -163,15 +164,15 @@ __attribute__((flatten)) void dot_and_scale_as(const DotAndScaleJobs& jobs, int6
   if (whole < jobs.bytes) step(whole, jobs.bytes - whole);
   if (jobs.dots == nullptr) return;
 
-  float lanes[kDotLanes];
-  for (int lane = 0; lane < kDotLanes; ++lane) {
-    const int word = lane / Type::kParts;
-    lanes[lane] = sums[word / kFloats][lane % Type::kParts][word % kFloats];
+  float partials[kDotPartials];
+  for (int i = 0; i < kDotPartials; ++i) {
+    const int word = i / Type::kParts;
+    partials[i] = sums[word / kFloats][i % Type::kParts][word % kFloats];
   }
-  for (int half = kDotLanes / 2; half > 0; half /= 2) {
-    for (int lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
+  for (int half = kDotPartials / 2; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) partials[i] += partials[i + half];
   }
-  jobs.dots[index] = as_floats(Float32::round(Floats{lanes[0]}, 0))[0];
+  jobs.dots[index] = as_floats(Float32::round(Floats{partials[0]}, 0))[0];
 }
 
 void dot_and_scale(const DotAndScaleJobs& jobs, int64_t row) {

@@ -5,12 +5,14 @@
 
 namespace ferry::cuda {
 
-// With twice the threads, each would have too few registers for the schedule and its loads.
+// With twice the threads, each would have too few registers for the kernels and their loads in
+// flight.
 inline constexpr int kThreads = 512;
 inline constexpr int kWarps = kThreads / 32;
 inline constexpr unsigned kAllLanes = 0xffffffff;
 
-// Dynamic shared memory is the schedule's scratch, then a work area that primitives use in turn.
+// Dynamic shared memory holds the kernel's scratch, and then a work area that the primitives use in
+// turn.
 struct BlockSetup {
   int work_offset;
   int work_bytes;
@@ -22,11 +24,11 @@ struct BlockState {
   int next_job;
   int live_jobs;
   GridArrival arrival;
-  uint32_t staging;  // A bit for each warp: its barrier is set up,
-  uint32_t phases;   // and is in its odd phase.
+  uint32_t staging;  // A bit for each warp whose mbarrier has been initialised.
+  uint32_t phases;   // A bit for each warp whose mbarrier is in its odd phase.
 };
 
-// Static in each kernel that uses them.
+// Each kernel that uses these has its own static copies.
 __shared__ BlockState block_state;
 __shared__ uint64_t stage_barriers[kWarps];
 extern __shared__ __align__(128) std::byte block_memory[];

@@ -9,11 +9,13 @@ constexpr int stable_rank_work_bytes(int bins) {
   return (kThreads + bins) * static_cast<int>(sizeof(int));
 }
 
-// Within a warp, equal keys rank by lane. Across warps, the first lane of each set links itself
-// into its key's list. The lists' order is a race, but the sums over them do not depend on it.
+// Within a warp, the lanes with equal keys form a set, and rank by lane. Across warps, the first
+// lane of each set links itself into a list for its key, and adds up the sizes of the earlier
+// warps' sets. The order of a list is a race, but those sums do not depend on it.
 __device__ __forceinline__ void stable_rank(const int* keys, int n, int* counters, int bins,
                                             int* out) {
-  int* node = reinterpret_cast<int*>(work_area());  // By thread: next << 8 | the set's size.
+  // For each thread: the next in its list << 8 | its set's size.
+  int* node = reinterpret_cast<int*>(work_area());
   int* head = node + kThreads;
   const int thread = thread_index();
   const bool linked = n > 32;
@@ -51,7 +53,7 @@ __device__ __forceinline__ void stable_rank(const int* keys, int n, int* counter
   }
 }
 
-// A warp for each run.
+// Each warp scans one run at a time.
 __device__ __forceinline__ void scan(int64_t* values, int runs, int length, int64_t* sums) {
   for (int run = warp_index(); run < runs; run += kWarps) {
     int64_t carry = 0;

@@ -1,4 +1,4 @@
-// CUDA's CTA is a thread block. core/primitives.h says what each member means.
+// CUDA's CTA: a thread block. core/primitives.h says what each member means.
 #pragma once
 
 #include "cuda/counting.cuh"
@@ -25,7 +25,7 @@ namespace ferry::cuda {
 
 class Cta {
  public:
-  // The schedule reaches a barrier before it uses any primitive.
+  // Every kernel reaches a barrier before it uses a primitive that reads block_state.
   __device__ __forceinline__ explicit Cta(const BlockSetup& setup) : tma_(setup.tma) {
     drop_cached_values();
     if (thread_ == kThreads / 2) block_state = {setup};
@@ -101,10 +101,11 @@ class Cta {
   }
   static FERRY_DEVICE_FN void scatter(const ScatterJobs& jobs) { cuda::scatter(jobs); }
   // A warp stalls until the copy engine has room for its bulk stores, so only other warps can work
-  // while those drain. Bulk copies go to whichever warp is free, so these then join in.
+  // while those drain. The first six warps start on the copies at once. The others run the loop and
+  // then join in, since bulk copies go to whichever warp is free.
   template <class Load, class F>
   FERRY_DEVICE_FN void scatter_overlapped(const ScatterJobs& jobs, int n, Load load, F f) const {
-    constexpr int kCopyingWarps = 6;  // Enough to keep the engine busy.
+    constexpr int kCopyingWarps = 6;  // Enough to keep the copy engine busy.
     const int width = goes_in_bulk(jobs) ? kThreads - 32 * kCopyingWarps : kThreads;
     if (static_cast<int>(thread_) >= kThreads - width) for_each_loaded<2>(width, n, load, f);
     cuda::scatter(jobs);
@@ -151,7 +152,8 @@ class Cta {
       ptx::prefetch_to_l2(from, bytes);
   }
 
-  // Otherwise the compiler keeps values for later, and spills what the code before needs.
+  // Without this, the compiler keeps values for later code, and spills what the code before it
+  // needs.
   FERRY_DEVICE_FN void drop_cached_values() {
     thread_ = ptx::in_register(threadIdx.x);
     scratch_ = ptx::in_register(ptx::shared_address(block_memory));
@@ -160,8 +162,9 @@ class Cta {
   static FERRY_DEVICE_FN void pdl_wait() { ptx::wait_for_previous_kernel(); }
   static FERRY_DEVICE_FN void pdl_trigger() { ptx::let_next_kernel_start(); }
 
-  // Each thread waits for its own bulk stores to be written, not merely read, and hands them over
-  // to the ordinary proxy. The barrier then puts all of the block's writes before a release.
+  // Each thread waits for its own bulk stores to be written, not merely read, and its proxy fence
+  // orders them before its ordinary accesses. The barrier then puts all of the block's writes
+  // before a release.
   FERRY_DEVICE_FN void complete_writes() const {
 #if FERRY_HAS_TMA
     if (tma_) {
@@ -172,8 +175,8 @@ class Cta {
     __syncthreads();
   }
 
-  // Releases chain: each block's, at this GPU's scope, is acquired by the last block, whose own
-  // release at system scope is then cumulative over all of them.
+  // Each block's addition is a release at this GPU's scope, and the last block's addition acquires
+  // them all. That block's own release at system scope is then cumulative over all their writes.
   template <class Flag>
   FERRY_DEVICE_FN GridArrival arrive_last(uint32_t& counter, Flag flag) const {
     if (thread_ == 0) {
@@ -213,7 +216,7 @@ class Cta {
   class Waiter {
    public:
     __device__ __forceinline__ explicit Waiter(const Cta& /*CTA*/) {}
-    // The checks read host memory, so they come only every few hundred microseconds.
+    // The caller's checks read host memory, so they come only every few hundred microseconds.
     FERRY_DEVICE_FN bool pause(uint64_t /*most_ns*/ = 0) { return ++spins_ % 1024 == 0; }
 
    private:
@@ -221,8 +224,8 @@ class Cta {
   };
 
  private:
-  // On the last `width` threads. The values queue up in registers, so that `f` is compiled only
-  // once.
+  // Runs on the last `width` threads. The values queue up in registers, so that `f` is compiled
+  // only once.
   template <int kDepth, class Load, class F>
   FERRY_DEVICE_FN void for_each_loaded(int width, int n, Load load, F f) const {
 #pragma unroll 1
@@ -241,6 +244,7 @@ class Cta {
       }
     }
   }
+  // This thread's first iteration of a loop that starts at that warp.
   [[nodiscard]] FERRY_DEVICE_FN int first_on(Warps warps) const {
     const unsigned shift = (kThreads - 32 * static_cast<unsigned>(warps)) % kThreads;
     return static_cast<int>((thread_ + shift) % kThreads);

@@ -1,4 +1,4 @@
-// Digest: a warp hashes each row.
+// Hashes rows, one warp for each.
 #pragma once
 
 #include "core/numerics.h"
@@ -33,7 +33,8 @@ inline __device__ __noinline__ uint32_t digest_row(const Located row, const RowF
   return __reduce_add_sync(kAllLanes, sum);
 }
 
-// Tables have gaps in a regular pattern, so the warps take turns at the rows that are present.
+// Lists have gaps in a regular pattern, which would leave some warps idle. So the warps take turns
+// at the rows that are present.
 template <class Locate, class Use>
 __device__ __forceinline__ void digest(int count, const RowFormat& format, Locate locate, Use use) {
   int turn = warp_index();

@@ -1,39 +1,40 @@
-// Weigh: a warp takes a row's dot product with another, and scales it, in one pass.
+// A warp takes a row's dot product with another, and scales the row, in one pass.
 #pragma once
 
 #include "cuda/sums.cuh"
 
 namespace ferry::cuda {
 
-// Thread t holds the dot product's lanes from t * kOwnLanes.
-inline constexpr int kOwnLanes = kDotLanes / 32;
+// Lane t holds the partial sums from t * kOwnPartials on (see kDotPartials).
+inline constexpr int kOwnPartials = kDotPartials / 32;
 
-// The first halvings are between threads, and the last within thread 0, which gets the result.
-__device__ __forceinline__ float fold_warp(float (&lanes)[kOwnLanes]) {
+// The first halvings are between lanes, and the last are within lane 0, which gets the result.
+__device__ __forceinline__ float fold_warp(float (&partials)[kOwnPartials]) {
 #pragma unroll
   for (int half = 16; half > 0; half /= 2) {
 #pragma unroll
-    for (float& lane : lanes) lane = __fadd_rn(lane, __shfl_down_sync(kAllLanes, lane, half));
+    for (float& partial : partials)
+      partial = __fadd_rn(partial, __shfl_down_sync(kAllLanes, partial, half));
   }
 #pragma unroll
-  for (int half = kOwnLanes / 2; half > 0; half /= 2) {
+  for (int half = kOwnPartials / 2; half > 0; half /= 2) {
 #pragma unroll
-    for (int i = 0; i < half; ++i) lanes[i] = __fadd_rn(lanes[i], lanes[i + half]);
+    for (int i = 0; i < half; ++i) partials[i] = __fadd_rn(partials[i], partials[i + half]);
   }
-  return lanes[0];
+  return partials[0];
 }
 
-// Adds one word's products to `lanes`, and gives the word scaled.
+// Adds one word's products to `partials`, and returns the word scaled.
 template <class Type>
 __device__ __forceinline__ uint32_t dot_and_scale_word(uint32_t word, uint32_t other, float weight,
-                                                       float* lanes) {
+                                                       float* partials) {
   float values[Type::kPerWord];
   float others[Type::kPerWord];
   Type::widen(word, values);
   Type::widen(other, others);
 #pragma unroll
   for (int i = 0; i < Type::kPerWord; ++i) {
-    lanes[i] = __fadd_rn(lanes[i], __fmul_rn(values[i], others[i]));
+    partials[i] = __fadd_rn(partials[i], __fmul_rn(values[i], others[i]));
     values[i] = __fadd_rn(0.0F, __fmul_rn(values[i], weight));
   }
   return Type::round(values);
@@ -42,8 +43,9 @@ __device__ __forceinline__ uint32_t dot_and_scale_word(uint32_t word, uint32_t o
 // For rows of whole, aligned vectors.
 template <class Type>
 __device__ __forceinline__ void dot_and_scale_vectors(std::byte* row, const std::byte* other,
-                                                      int bytes, float weight, float* lanes) {
-  constexpr int kVectors = kOwnLanes / Type::kPerWord / 4;  // A thread's, in one turn of the lanes.
+                                                      int bytes, float weight, float* partials) {
+  // How many a lane has in each kDotPartials columns.
+  constexpr int kVectors = kOwnPartials / Type::kPerWord / 4;
   constexpr int kLoads = 8;
   const auto offset = [](int i) {
     return i / kVectors * kVectors * kColumnUnit + i % kVectors * 16;
@@ -63,7 +65,7 @@ __device__ __forceinline__ void dot_and_scale_vectors(std::byte* row, const std:
       if (at + offset(i) >= bytes) break;
       const auto word = [&](uint32_t a, uint32_t b, int w) {
         return dot_and_scale_word<Type>(a, b, weight,
-                                        lanes + (i % kVectors * 4 + w) * Type::kPerWord);
+                                        partials + (i % kVectors * 4 + w) * Type::kPerWord);
       };
       ptx::store_once(row + at + offset(i),
                       {word(own[i].x, others[i].x, 0), word(own[i].y, others[i].y, 1),
@@ -74,43 +76,43 @@ __device__ __forceinline__ void dot_and_scale_vectors(std::byte* row, const std:
 
 template <class Type>
 __device__ __forceinline__ void dot_and_scale_elements(std::byte* row, const std::byte* other,
-                                                       int bytes, float weight, float* lanes) {
+                                                       int bytes, float weight, float* partials) {
   using Element = typename Type::Element;
   auto* own = reinterpret_cast<Element*>(row);
   const auto* others = reinterpret_cast<const Element*>(other);
   const int columns = bytes / static_cast<int>(sizeof(Element));
 #pragma unroll 1
-  for (int first = lane_index() * kOwnLanes; first < columns; first += kDotLanes) {
+  for (int first = lane_index() * kOwnPartials; first < columns; first += kDotPartials) {
 #pragma unroll
-    for (int i = 0; i < kOwnLanes; ++i) {
+    for (int i = 0; i < kOwnPartials; ++i) {
       if (first + i >= columns) break;
-      float sums[Type::kPerWord] = {lanes[i]};
+      float sums[Type::kPerWord] = {partials[i]};
       own[first + i] = static_cast<Element>(dot_and_scale_word<Type>(
           own[first + i], other != nullptr ? others[first + i] : 0, weight, sums));
-      lanes[i] = sums[0];
+      partials[i] = sums[0];
     }
   }
 }
 
 __device__ __forceinline__ void dot_and_scale(const DotAndScaleJobs& jobs) {
   const int ctas = static_cast<int>(gridDim.x);
-  const RowRange turns =
+  const RowRange range =
       jobs.rows_of(warp_index() * ctas + static_cast<int>(blockIdx.x), kWarps * ctas);
 #pragma unroll 1
-  for (int64_t j = turns.first; j < turns.end; j += kWarps * ctas) {
+  for (int64_t j = range.first; j < range.end; j += kWarps * ctas) {
     std::byte* row = jobs.rows + j * jobs.pitch;
     const std::byte* other = jobs.others != nullptr ? jobs.others + j * jobs.others_pitch : nullptr;
     const bool whole = (traits_of(row) | traits_of(other) | (jobs.bytes & kUnaligned)) == 0;
-    float lanes[kOwnLanes] = {};
+    float partials[kOwnPartials] = {};
     with_type(jobs.dtype, [&]<class Type>(Type) {
       if (whole) {
-        dot_and_scale_vectors<Type>(row, other, jobs.bytes, jobs.weights[j], lanes);
+        dot_and_scale_vectors<Type>(row, other, jobs.bytes, jobs.weights[j], partials);
       } else {
-        dot_and_scale_elements<Type>(row, other, jobs.bytes, jobs.weights[j], lanes);
+        dot_and_scale_elements<Type>(row, other, jobs.bytes, jobs.weights[j], partials);
       }
     });
     if (jobs.dots == nullptr) continue;
-    const float dot = fold_warp(lanes);
+    const float dot = fold_warp(partials);
     if (lane_index() == 0) jobs.dots[j] = dot;
   }
 }

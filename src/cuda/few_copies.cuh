@@ -1,4 +1,5 @@
-// Copies of a few rows, in as few instructions as will do.
+// The row movers that copy a few rows, for latency. A row is cut into pieces, and each warp takes a
+// piece.
 #pragma once
 
 #include "core/runs.h"
@@ -7,7 +8,7 @@
 
 namespace ferry::cuda {
 
-// A row of a fan-out, with the interface of a RowJob. Lane k has its cell k.
+// One row of a fan-out, with the interface of a RowJob. Lane k holds the address of cell k.
 class FanJob {
  public:
   __device__ __forceinline__ FanJob(const FanJobs& jobs, int row, std::byte* cell)
@@ -44,7 +45,7 @@ class FanJob {
   int bytes_;
 };
 
-// And a row that has one target.
+// The same for a row that has one destination.
 struct SoleJob {
   Copy copy;
 
@@ -83,7 +84,7 @@ __device__ __forceinline__ void fan_out(const FanJobs& jobs, CellOf cell_of) {
   }
 }
 
-// A row's last piece takes its scales along.
+// The warp that has a row's last piece copies its scales too.
 template <int kLoads>
 __device__ __forceinline__ void copy_in_pieces(const CopyJobs& jobs, int pieces) {
   const RowFormat& format = jobs.format;
@@ -115,7 +116,8 @@ __device__ __forceinline__ void copy(const CopyJobs& jobs) {
   }
 }
 
-// Every warp of the grid takes its own part of a job, a lane for each row. Rows may be unaligned.
+// Every warp of the grid takes its own columns of a job's rows. Lane k describes row k. Rows may be
+// unaligned.
 template <class Describe>
 __device__ __forceinline__ void copy_rows(int count, int width, int bytes, Describe describe) {
   const int warps = static_cast<int>(gridDim.x) * kWarps;

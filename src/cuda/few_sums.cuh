@@ -1,4 +1,5 @@
-// Sums of a few aligned rows, in as few instructions as will do.
+// The row mover that adds up a few aligned rows, for latency. A *unit* is the 512 bytes of a row
+// that a warp loads with one instruction.
 #pragma once
 
 #include "core/runs.h"
@@ -6,14 +7,15 @@
 
 namespace ferry::cuda {
 
-// Out of line, so that the code for a few units is short.
+// This is not inlined, so that the code for a few units stays short.
 template <class Type>
 __device__ __noinline__ void add_any_piece(const Term* terms, int count, unsigned traits,
                                            std::byte* to, int begin, int end) {
   add_piece<Type>(in_shared(terms), count, traits, to, begin, end);
 }
 
-// A warp closes the gaps in a job's terms, a lane for each, and adds some units of their columns.
+// A warp drops a job's absent terms, with one lane looking at each, and then adds some units of the
+// rest.
 __device__ __forceinline__ void add_units(const GatherJobs& jobs, int job, Span units) {
   const Term own = lane_index() < jobs.fanin ? jobs.terms[job * jobs.fanin + lane_index()] : Term{};
   Term* terms = reinterpret_cast<Term*>(work_area()) + warp_index() * kFewTerms;
@@ -29,8 +31,8 @@ __device__ __forceinline__ void add_units(const GatherJobs& jobs, int job, Span 
   __syncwarp();
 }
 
-// A warp adds one unit of columns of bf16 terms. A gap among them adds zero, which changes no sum
-// that starts from zero.
+// A warp adds one unit of bf16 terms. An absent term adds zero, which changes no sum that starts
+// from zero.
 template <bool kNesting>
 __device__ __forceinline__ void add_unit(const Term* terms, int fanin, std::byte* to, int at) {
   Sum<BFloat16, 4, kNesting> sum;
@@ -50,7 +52,8 @@ __device__ __forceinline__ void add_unit(const Term* terms, int fanin, std::byte
   ptx::store_once(to + at, {sum.word(0), sum.word(1), sum.word(2), sum.word(3)});
 }
 
-// The block has the columns of one part. If those are few, its warps take a unit at a time.
+// The block has one part of the columns. If that is only a few units, each warp takes one at a
+// time.
 __device__ __forceinline__ void gather_part(const GatherJobs& jobs, int part, int parts) {
   const int units = ceil_div(jobs.bytes, kColumnUnit);
   const int per_part = small_quotient(units + parts - 1, parts);

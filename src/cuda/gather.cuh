@@ -1,4 +1,5 @@
-// Gather: shares out pieces of rows among warps.
+// The row mover that adds up many rows, for throughput. First a thread for each job lists the jobs
+// that have work. Then the warps take pieces of those jobs' rows from a shared counter.
 #pragma once
 
 #include "core/runs.h"
@@ -15,7 +16,7 @@ struct alignas(4) LiveJob {
 inline constexpr int kGatherWorkBytes = kTableEntries * sizeof(LiveJob);
 static_assert(kWarps * kFewTerms * sizeof(Term) <= kGatherWorkBytes);
 
-// Closes the gaps in each job's terms, and lists the jobs that have a result.
+// Drops each job's absent terms, and lists the jobs that have a result.
 __device__ __forceinline__ void list_live_jobs(const GatherJobs& jobs) {
 #pragma unroll 1
   for (int index = thread_index(); index < jobs.count; index += kThreads) {
@@ -61,7 +62,7 @@ __device__ __forceinline__ void gather(const GatherJobs& jobs) {
   if (live > 0)
     with_type(jobs.dtype, [&](auto type) { add_live_jobs<decltype(type)>(jobs, live); });
   __syncthreads();
-  // The next table's barrier covers this.
+  // The barrier after the next list has been built makes this visible.
   if (thread_index() == 0) block_state.next_job = block_state.live_jobs = 0;
 }
 

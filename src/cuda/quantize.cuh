@@ -1,4 +1,4 @@
-// bf16 to FP8 on the way out. A lane has 16 channels, so a warp has four groups of 128.
+// Converts bf16 to FP8 on the way out. A lane has 16 elements, so a warp has four groups of 128.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -70,7 +70,8 @@ __device__ __forceinline__ void quantize_piece(const Job& job, int hidden, int m
     }
   }
 
-  // Each of a group's eight lanes writes its scale to one target. Packed, four make one word.
+  // Each of a group's eight lanes writes the group's scale to a different destination. In the
+  // packed format, the warp's four scales make one word.
   const bool packed = mode == FERRY_QUANTIZE_FP8_UE8M0;
   const int own_group = piece * 4 + lane / 8;
   const bool exists = own_group * kFp8Group < hidden;

@@ -1,4 +1,4 @@
-// One job of a scatter, as a whole warp sees it, and the plain ways to copy it.
+// One job of a scatter, as a whole warp sees it, and the ways to copy it through registers.
 #pragma once
 
 #include "cuda/block.cuh"
@@ -6,7 +6,8 @@
 
 namespace ferry::cuda {
 
-// Every lane gets the row of each of eight lanes from `first` on, where that lane has one.
+// Calls f, in every lane, on the `own` row of each of eight lanes from `first`, where that is not
+// null.
 template <class F>
 __device__ __forceinline__ void each_of_eight(const std::byte* own, int first, F f) {
   std::byte* rows[8];
@@ -46,7 +47,7 @@ class RowJob {
     return ((seen_ | low_bits(source_row()) | bytes) & (unit - 1)) == 0;
   }
 
-  // The targets, spread over the lanes.
+  // Calls f(region, row) for each destination, in one lane each.
   template <class F>
   __device__ __forceinline__ void each_own_target(F f) const {
 #pragma unroll 1
@@ -55,7 +56,7 @@ class RowJob {
       if (to.region >= 0) f(regions_[to.region], to.row);
     }
   }
-  // Every lane gets every target's row.
+  // Calls f(row) for each destination, in every lane.
   template <class F>
   __device__ __forceinline__ void each_row(F f) const {
     each_address([](const Region& region, int row) { return region.row(row); },
@@ -71,7 +72,7 @@ class RowJob {
       each_of_eight(own, 0, f);
     }
   }
-  // Each target's scales go to four lanes: f(scales, their step, which of the four this is).
+  // Calls f(scales, their step, i) for each destination in four lanes, which have i = 0 to 3.
   template <class F>
   __device__ __forceinline__ void each_scales(F f) const {
 #pragma unroll 1
@@ -82,7 +83,7 @@ class RowJob {
       f(region.row_scales(to.row), region.scale_step, lane_index() / 8);
     }
   }
-  // Or to every lane: f(scales, their step).
+  // Calls f(scales, their step) for each destination, in every lane.
   template <class F>
   __device__ __forceinline__ void each_scales_together(F f) const {
     each_address([](const Region& region, int row) { return region.row_scales(row); },
@@ -170,7 +171,7 @@ inline __device__ __noinline__ void copy_unaligned(const RowJob job, int row_byt
 
 inline constexpr int kScalesAtOnce = 64;
 
-// A warp's loads of that many of a row's scales, from `first` on.
+// Up to kScalesAtOnce of a row's scales from `first` on, loaded into a warp's registers.
 template <class T = uint32_t>
 class Scales {
  public:

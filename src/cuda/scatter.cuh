@@ -1,5 +1,10 @@
-// Scatter: through shared memory with bulk copies for throughput, or through registers with each
-// row split across warps for latency and for GPUs without TMA.
+// The row mover that copies each row to several destinations. It has three paths:
+//
+//   scatter_in_bulk      TMA copies through shared memory, a row for each warp, for throughput
+//   scatter_in_pieces    through registers, a piece of a row for each warp, for latency and for
+//   GPUs
+//                        without TMA
+//   scatter_quantizing   the same, converting to a wire format on the way
 #pragma once
 
 #include "core/limits.h"
@@ -41,8 +46,9 @@ inline __device__ __noinline__ void scatter_quantizing(const ScatterJobs jobs) {
 }
 
 #if FERRY_HAS_TMA
-// Each warp has a stage. One lane loads a piece of a row into it, and then each lane that has a
-// target stores it. The stage's size depends on the row's alone, so it is the same in every call.
+// Each warp has a stage of shared memory. One lane loads a piece of a row into it, and then each
+// lane that has a destination stores it. A stage's size depends on the row's alone, so stages do
+// not move between one launch's calls, while earlier stores may still be reading them.
 inline __device__ __noinline__ void scatter_in_bulk(const ScatterJobs jobs) {
   const int bytes = jobs.format.bytes;
   const int stage_bytes = (ceil_div(bytes, ceil_div(bytes, kLargestStage)) + 127) & ~127;
@@ -56,7 +62,8 @@ inline __device__ __noinline__ void scatter_in_bulk(const ScatterJobs jobs) {
     ptx::barrier_init(barrier);
   }
 
-  // The sources were acquired, and the targets last used, by ordinary accesses.
+  // The sources were acquired, and the destinations last used, by ordinary accesses, which this
+  // orders before the bulk copies.
   ptx::fence_proxy();
   for (;;) {
     int index = 0;
@@ -103,7 +110,8 @@ __device__ __forceinline__ void scatter(const ScatterJobs& jobs) {
     scatter_in_pieces(jobs);
   }
   __syncthreads();
-  if (thread_index() == 0) block_state.next_job = 0;  // The next table's barrier covers this.
+  // The barrier after the next list has been built makes this visible.
+  if (thread_index() == 0) block_state.next_job = 0;
 }
 
 }  // namespace ferry::cuda

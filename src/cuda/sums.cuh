@@ -10,7 +10,8 @@
 
 namespace ferry::cuda {
 
-// What a warp moves with one instruction. Pieces of a row are whole units, but for the last.
+// A *unit* is what a warp moves with one instruction. All but the last piece of a row are whole
+// units.
 inline constexpr int kColumnUnit = 32 * sizeof(uint4);
 
 // A type converts between a word of its elements and kPerWord floats. Arithmetic on the GPU yields
@@ -140,7 +141,7 @@ __device__ __forceinline__ void add_elements(const Term* terms, int count, std::
   }
 }
 
-// What a sum's terms have in common, as the OR of their own traits.
+// A sum's *traits* are the OR of its terms' traits, and choose the code that adds it.
 inline constexpr unsigned kUnaligned = 15;
 inline constexpr unsigned kNested = 16;
 __device__ __forceinline__ unsigned traits_of(const std::byte* row) {
@@ -150,7 +151,8 @@ __device__ __forceinline__ unsigned traits_of(const Term& term) {
   return traits_of(term.row) | (term.role != Term::kOuter ? kNested : 0);
 }
 
-// `terms` has no gaps. Few terms take several units at a time, to keep the loads in flight.
+// All of `terms` are present. With few terms, a warp takes several units at a time, to keep enough
+// loads in flight.
 template <class Type>
 __device__ __forceinline__ void add_piece(const Term* terms, int count, unsigned traits,
                                           std::byte* to, int begin, int end) {

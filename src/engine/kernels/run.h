@@ -1,5 +1,13 @@
-// The whole schedule, for a back end to compile against its Cta: once for a group on one node, and
-// once for a group across nodes.
+// The kernels' entry points: one `run` for each kind of call, which launch/ compiles for each back
+// end.
+//
+// Dispatch and combine each have three schedules, which give the same plans and the same bits:
+//
+//   low_latency.h   a small batch on one node, in the ordinary case
+//   intranode.h     any batch on one node: the *general* schedule
+//   internode.h     any batch, in a group that spans nodes
+//
+// All of them follow the protocol in sync/operation.h.
 #pragma once
 
 #include <type_traits>
@@ -46,6 +54,7 @@ FERRY_DEVICE_FN void run(Cta& cta, const Context& context, const CombineCall& ca
   }
 }
 
+// A check, or the refusal of a call with bad arguments, is an operation that has only a header.
 template <class Cta>
 FERRY_DEVICE_FN void run_control(const Operation<Cta>& op, const Header& header) {
   if (op.begin()) op.write_header(header, {});
@@ -54,9 +63,10 @@ FERRY_DEVICE_FN void run_control(const Operation<Cta>& op, const Header& header)
   op.finish();
 }
 
-// The verdict would need the peers' receive halves, which may come only after one of this rank's.
-// So a rank that refuses does its part for the others, and goes by its own fault. Even their posts
-// may be waiting for it to receive an earlier operation: if they do not come, it has to halt.
+// Between nodes, the verdict would need the peers' receive halves, which may come only after one of
+// this rank's own. So a rank that refuses a call does its relay's work for the others, and then
+// goes by its own fault. Even their posts may be waiting for it to receive an earlier operation, so
+// if those do not come soon, it has to halt.
 template <class Cta>
 FERRY_DEVICE_FN void run_control(const InternodeOperation<Cta>& op, const Header& header) {
   if (op.begin()) op.write_header(header, {});
@@ -75,7 +85,7 @@ FERRY_DEVICE_FN void run_control(const InternodeOperation<Cta>& op, const Header
   op.finish();
 }
 
-// One CTA runs this.
+// The control kernel has one CTA.
 template <bool kInternode, CtaBackEnd Cta>
 FERRY_DEVICE_FN void run(Cta& cta, const Context& context, const ControlCall& call) {
   const ControlScratch scratch(BumpAllocator(cta.scratch() + (kInternode ? map_bytes(context) : 0)),

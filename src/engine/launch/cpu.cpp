@@ -1,3 +1,4 @@
+// The CPU's executor: a launch runs each CTA on a thread of its own, and returns when all are done.
 #include "cpu/cta.h"
 #include "cpu/device.h"
 #include "cpu/workers.h"
@@ -7,7 +8,8 @@
 namespace ferry {
 namespace {
 
-// About 100 microseconds with a core to spare, and almost none without.
+// How long a wait spins before it sleeps: about 100 microseconds with a core to spare, and almost
+// none without.
 constexpr int kDedicatedSpins = 4000;
 constexpr int kSharedSpins = 20;
 

@@ -1,3 +1,4 @@
+// CUDA's executor: sizes a launch's shared memory, chooses its attributes, and enqueues it.
 #include "cuda/cta.cuh"
 #include "cuda/device.h"
 #include "engine/launch/executor.h"
@@ -7,7 +8,7 @@
 namespace ferry {
 namespace {
 
-// The most that a primitive needs of the work area, bulk copies aside.
+// The most of the work area that any primitive needs, bulk copies aside.
 constexpr int kWorkBytes = std::max(cuda::stable_rank_work_bytes(kMaxBins), cuda::kGatherWorkBytes);
 static_assert(kWorkBytes >= cuda::kLargestStage);
 
@@ -44,7 +45,8 @@ class CudaExecutor final : public Executor {
   }
 
   void launch(const Launch& how, const Context& context, const DispatchCall& call) override {
-    // The stages take all that is left. A rank with a small batch most likely needs none.
+    // The TMA stages take all the shared memory that is left. A rank with a small batch most likely
+    // needs none.
     const bool tma =
         device_->uses_tma() && call.header.small == 0 && (context.phases & kReceive) != 0;
     enqueue(kernels_.dispatch, how, context, call,

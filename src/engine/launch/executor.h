@@ -1,4 +1,5 @@
-// The schedule, compiled for one back end.
+// Launches the kernels on one back end. cpu.cpp and cuda.cu each compile kernels/run.h behind this
+// interface.
 #pragma once
 
 #include <functional>
@@ -21,7 +22,7 @@ class Executor {
   virtual ~Executor() = default;
 
   [[nodiscard]] virtual std::shared_ptr<Device> device() const = 0;
-  // Called once the ranks have met. A back end that waits on the caller's thread calls `idle` now
+  // Called once the group has formed. A back end that waits on the caller's thread calls `idle` now
   // and then.
   virtual void start(const Node& node, std::function<void()> idle) = 0;
   // Whether a launch returns only when it is done.

@@ -1,3 +1,5 @@
+// The one __global__ function, which wraps kernels/run.h. Each kernels_*.cu instantiates some of
+// it.
 #pragma once
 
 #include "cuda/cta.cuh"
@@ -25,13 +27,13 @@ __global__ __launch_bounds__(cuda::kThreads,
                                                   const __grid_constant__ Call call,
                                                   const cuda::BlockSetup setup) {
   cuda::Cta cta(setup);
-  // The low-latency schedule does this itself, once it has done all that needs no memory.
+  // The low-latency schedule calls pdl_wait itself, once it has done all that needs no memory.
   if (kInternode || !is_low_latency(call) || context.traced()) cta.pdl_wait();
   // The first CTAs plan and the last writes the header, so the middle one has the most slack.
   if (kCollective<Call> && context.traced() && cta.index() == cta.count() / 2) [[unlikely]]
     take_sample(cta, context);
   run<kInternode>(cta, context, call);
-  // The last CTA to meet the others is the last to end, and by then the reading has been taken.
+  // The last CTA to arrive is the last to end, and by then the sample has been taken.
   if (kCollective<Call> && context.traced()) [[unlikely]] {
     if (cta.count() == 1 || cuda::block_state.arrival.last) note_end(cta, context);
   }

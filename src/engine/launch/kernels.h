@@ -1,4 +1,4 @@
-// The schedule's CUDA kernels. Those of one node are compiled apart from those across nodes, so
+// The CUDA kernels' addresses. The intranode kernels are compiled apart from the internode ones, so
 // that neither pays in registers or code for the other.
 #pragma once
 

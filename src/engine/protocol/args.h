@@ -1,4 +1,4 @@
-// The arguments that the host hands to the schedule. All are plain data, passed by value.
+// The arguments of the dispatch, combine and control kernels. All are plain data, passed by value.
 #pragma once
 
 #include "core/numerics.h"
@@ -9,35 +9,36 @@
 
 namespace ferry {
 
-// One launch runs one or more steps of an operation.
+// An operation has phases, and a launch runs one or more of them.
 enum Phase : uint32_t {
-  kSend = 1,     // Posts the header, and a small batch's rows. Waits for no peer to arrive.
+  kSend = 1,     // Posts the header, and a small batch's rows. It waits for no peer to arrive.
   kCount = 2,    // Tells the host how many rows are coming.
-  kReceive = 4,  // Everything else.
-  kRelease = 8,  // Waits until the peers have read an input that was lent to them.
+  kReceive = 4,  // Agrees with the peers, moves the rows, and gives credit.
+  kRelease = 8,  // Waits until the peers have finished reading a zero-copy input.
   kHalt = 16,    // Gives up, and tells the peers.
 };
 
+// What every launch knows of its rank and its group.
 struct Context {
-  int32_t op;
-  uint32_t phases;
-  int32_t ticket;  // Where a step leaves the operation's turn for the next,
-  uint32_t claim;  // under this name.
-  int32_t peer;    // This rank's number in its node,
+  int32_t op;       // FERRY_OP_*.
+  uint32_t phases;  // The Phases that this launch runs.
+  int32_t ticket;   // The entry of State::tickets that carries the Sequence to the next phase.
+  uint32_t claim;   // Marks that entry as this operation's.
+  int32_t peer;     // This rank's number in its node.
   int32_t peers;
-  int32_t rank;  // and in the group.
+  int32_t rank;  // This rank's number in the group.
   int32_t ranks;
   int32_t buffers;
   int32_t channels;
   uint64_t call;      // Echoed in Report::answered, or 0 if the host is not listening.
-  uint64_t identity;  // Of the group.
+  uint64_t identity;  // The group's random id.
   uint64_t timeout_ns;
   Report* report;
-  uint64_t* waited;  // Nanoseconds by rank, or null.
+  uint64_t* waited;  // Where to add the nanoseconds spent waiting for each rank, or null.
   WindowLayout window;
   int64_t region_bytes;
-  std::byte* own_segment;  // Spares a GPU a dependent load.
-  std::byte* segment[kMaxPeers];
+  std::byte* own_segment;         // segment[peer], which spares a GPU a dependent load.
+  std::byte* segment[kMaxPeers];  // Each peer's window segment.
   NetHandle net;
   TraceHandle trace;
 
@@ -49,13 +50,13 @@ struct Context {
   [[nodiscard]] constexpr int rank_of(int p) const { return internode() ? net.map->source[p] : p; }
 };
 
-// The caller's top-k. Either part may be missing.
+// The caller's top-k ids and weights. Either may be missing.
 struct Routing {
   const std::byte* ids;
   int64_t ids_pitch;
   const std::byte* weights;
   int64_t weights_pitch;
-  bool wide_ids;
+  bool wide_ids;  // Whether the ids are int64 and not int32.
 
   [[nodiscard]] FERRY_HOST_DEVICE int64_t id(int token, int slot) const {
     const std::byte* row = ids + token * ids_pitch;
@@ -68,8 +69,9 @@ struct Routing {
   }
 };
 
-// The slot in which a token was `dispatched` to the expert that `given` has in another, or -1.
-// Where it repeats an expert, the slots that have moved are paired in order.
+// A combine may be given a token's ids in another order than its dispatch was. This finds the slot
+// of `dispatched` that has the expert which `given` has in `slot`, or -1 if there is none. Where a
+// token repeats an expert, the slots that have moved are paired in order.
 FERRY_DEVICE_FN int find_moved(const Routing& given, int token, int slot, const int16_t* dispatched,
                                int topk) {
   const int64_t id = given.id(token, slot);
@@ -84,27 +86,27 @@ FERRY_DEVICE_FN int find_moved(const Routing& given, int token, int slot, const 
 struct DispatchCall {
   Header header;
   Plan plan;
-  bool replay;  // The plan is complete already.
+  bool replay;  // The plan is that of an earlier dispatch, so nothing is planned.
   bool verify;
   bool column_scales;
-  bool no_drops;     // A slot whose expert has no place is a fault.
-  bool low_latency;  // That schedule can take this launch.
+  bool no_drops;     // A slot whose expert has no copy is a fault, and is not dropped.
+  bool low_latency;  // The host has found that the low-latency schedule may be tried.
   int32_t quantize;
   int32_t num_experts;
   int32_t local_experts;
-  int32_t default_experts_per_rank;  // With no placement table.
+  int32_t default_experts_per_rank;  // These two are what holds with no placement table.
   int32_t default_local_experts;
   int32_t alignment;
   int32_t x_row_bytes;  // Of a row of x, before any quantisation.
   RowFormat format;
   Region x;
   Routing routing;
-  const uint8_t* to_ranks;  // With Rules::by_mask,
+  const uint8_t* to_ranks;  // With Rules::by_mask: the mask [tokens][ranks].
   int64_t to_ranks_pitch;
-  const int32_t* counts;  // as is this.
-  Tiles tiles;            // Across nodes only.
+  const int32_t* counts;  // With Rules::by_mask: the caller's count for each expert.
+  Tiles tiles;            // Used only between nodes.
 
-  // Known in the receive step only.
+  // The outputs are known only in the receive phase.
   OutputAddress output_address;
   std::byte* out_data;
   std::byte* out_scales;
@@ -114,7 +116,7 @@ struct DispatchCall {
 
   // The most CTAs worth giving to the planning of a small batch.
   [[nodiscard]] constexpr int small_planners() const { return plan.tokens * plan.topk / 128 + 1; }
-  // So many of `CTAs` plan a small batch. The others push its rows, or a lone CTA does both.
+  // How many of `ctas` plan a small batch. The others push its rows, and a lone CTA does both.
   [[nodiscard]] constexpr int planners_among(int ctas) const {
     return std::clamp(ctas - plan.tokens, 1, small_planners());
   }
@@ -152,16 +154,17 @@ struct DispatchCall {
 struct CombineCall {
   Header header;
   Plan plan;
-  bool grouped;   // One row comes back from each rank, not from each slot.
-  bool nested;    // Across nodes: the sum is a grouped one, but the owner adds up the groups.
-  bool weighted;  // Never in the rank layout.
-  bool amended;   // `routing` has a part.
+  bool grouped;   // One row comes back for a token from each rank, and not one for each slot.
+  bool nested;    // Between nodes: all rows come back, and the owner adds them up in groups.
+  bool weighted;  // Whether the rows are weighted, which they never are in the rank layout.
+  bool amended;   // The caller has passed ids or weights, which override the plan's.
   bool verify;
-  bool low_latency;  // That schedule can take this launch.
+  bool low_latency;  // The host has found that the low-latency schedule may be tried.
   int32_t dtype;
   int32_t row_bytes;
-  int32_t cells;         // That a token takes in its owner's window.
-  int32_t small_tokens;  // An owner with no more than this gets its rows in the send step.
+  int32_t cells;  // How many cells a token takes in its owner's window.
+  // An owner with no more tokens than this is sent its rows in the send phase.
+  int32_t small_tokens;
   int32_t biases;
   struct Rows {
     std::byte* data;
@@ -171,7 +174,7 @@ struct CombineCall {
   Rows bias[2];
   Rows out;
   Routing routing;
-  Tiles tiles;  // Across nodes only.
+  Tiles tiles;  // Used only between nodes.
 
   [[nodiscard]] constexpr int64_t cell() const {
     return cell_bytes(row_bytes, verify ? sizeof(uint32_t) : 0);
@@ -182,15 +185,15 @@ struct CombineCall {
   [[nodiscard]] constexpr Tag tag(int sender, int owner, int token, int slot) const {
     return Tag::of(sender, owner, token, grouped ? 0 : slot);
   }
-  // The most rows that one node, and one rank, returns for a token.
+  // The most rows that one node returns for a token, and the most that one rank does.
   [[nodiscard]] constexpr int returns() const { return grouped ? 1 : plan.topk; }
   [[nodiscard]] constexpr int returns_of_rank() const { return grouped ? 1 : plan.width(); }
 
-  // The place of a term whose id the token's dispatch did not have.
+  // The physical id of a term whose expert the token was never dispatched to.
   static constexpr int kNotDispatched = -2;
 
-  // The route of the token's term `slot`. An amended sum is never grouped, so it has no use for
-  // `order`, which then says in which slot the dispatch had that expert.
+  // The route of one of a token's terms, with the caller's ids and weights applied. An amended sum
+  // is never grouped, so its `order` is free to say in which slot the dispatch had that expert.
   [[nodiscard]] FERRY_DEVICE_FN Route route(int token, int slot) const {
     Route route = plan.routes(token)[slot].unpacked();
     if (!amended) return route;
@@ -216,7 +219,7 @@ struct CombineCall {
     return amended ? route.order : slot;
   }
 
-  // Whether the rank with this header has anything to write to its tokens' owners.
+  // Whether the rank with this header has to push any rows to their tokens' owners.
   [[nodiscard]] constexpr bool pushes(const Header& of) const {
     return of.zero_copy.offset < 0 || (grouped && plan.width() > 1);
   }

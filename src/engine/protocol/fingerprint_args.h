@@ -1,4 +1,5 @@
-// The arguments of a launch that takes fingerprints. schedule/prints.h says what they are.
+// The arguments of the kernel that takes a trace's fingerprints. kernels/local/fingerprints.h
+// defines them.
 #pragma once
 
 #include "engine/protocol/args.h"
@@ -15,9 +16,9 @@ struct FingerprintCall {
   Plan plan;
   bool planned;      // The plan's tables have been filled in, or marked as a failed dispatch's.
   bool routed_only;  // Tokens that go to no expert are left out.
-  int32_t count;
+  int32_t count;     // How many of by_token are in use.
   Rows by_token[2];
-  Rows by_slot;  // In the plan's layout. It has no rows if there is no such tensor.
+  Rows by_slot;  // A tensor in the plan's layout. It has no rows if there is none.
   const float* slot_weights;
   Routing routing;
 };

@@ -1,4 +1,5 @@
-// The arguments of a launch that only fills tables. include/ferry/types.h says what each one holds.
+// The arguments of the local kernel, which touches no peer. include/ferry/types.h says what each
+// table holds.
 #pragma once
 
 #include "engine/protocol/args.h"
@@ -17,7 +18,7 @@ struct Table {
   [[nodiscard]] FERRY_HOST_DEVICE T& at(int row, int column = 0) const {
     return *reinterpret_cast<T*>(data + row * pitch + column * step);
   }
-  // As if it had one dimension.
+  // Indexes the tensor as if it had one dimension.
   template <class T = int32_t>
   [[nodiscard]] FERRY_HOST_DEVICE T& flat(int index) const {
     const int row = quotient(index, columns);

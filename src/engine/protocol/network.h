@@ -1,15 +1,16 @@
-// What a rank's kernels and its proxy write to each other, when the group spans nodes.
+// The memory through which a rank's kernels and its proxy thread talk, when the group spans nodes.
 //
-// On every other node a rank has a *relay*, which *carries* it: it takes the rank's header, counts
-// and rows from the link, and acts for it there. A rank's *neighbours* are its relays and the ranks
-// that it carries, and it exchanges messages with no others.
+// On every other node a rank has a *relay*, which *carries* it: the relay receives the rank's
+// header, counts and rows from the network, and acts for it inside that node. A rank's *neighbours*
+// are its relays and the ranks that it carries. It exchanges messages with no others.
 //
-// For each buffer and neighbour, a rank has a ring of stages in its outbox, and one in its inbox. A
-// *chunk* goes from a stage of the one to the same stage of the neighbour's other. Everything else
-// is on the board, in pinned host memory.
+// For each buffer and neighbour, a rank has a ring of stages in its outbox, and another in its
+// inbox. A *chunk* of rows goes from a stage of the sender's outbox to the same stage of the
+// receiver's inbox. Everything else is in ProxyMemory, which is pinned host memory.
 //
-// The proxy shows a neighbour's messages in the order in which they were ordered, each only after
-// its payload has landed. So an epoch on the board means what one in a mailbox does.
+// The proxy shows a neighbour's messages in the order in which that neighbour's kernels queued
+// them, each only after its payload has landed. So an epoch in a NetMailbox means what one in a
+// Mailbox does.
 #pragma once
 
 #include <algorithm>
@@ -20,23 +21,24 @@
 
 namespace ferry {
 
-inline constexpr int kMaxChunks = 64;  // In a ring.
+inline constexpr int kMaxChunks = 64;  // The most stages in a ring.
 inline constexpr int kMaxRelayIndices = 4 * kMaxRanks;
 
-// Who is where, as one rank sees it. A node serves the group in *waves*, in each of which a peer
-// carries at most one rank. In wave 0 each carries itself. A *seat* is wave x peers + peer.
+// Which rank relays for which, as one rank sees it. A node may have to carry more ranks than it has
+// peers, so it serves them in *waves*, in each of which a peer carries at most one rank. In wave 0
+// each peer carries itself. A rank's *relay index* on this node is wave x peers + peer.
 //
 // A rank counts as its own last neighbour, with a ring that never leaves its device.
 struct RelayMap {
-  int16_t node[kMaxRanks];           // By rank.
-  int16_t relay_index[kMaxRanks];    // By rank.
-  int16_t source[kMaxRelayIndices];  // By seat: the rank that is carried there, or -1.
+  int16_t node[kMaxRanks];           // Each rank's node.
+  int16_t relay_index[kMaxRanks];    // Each rank's relay index.
+  int16_t source[kMaxRelayIndices];  // The rank that has each relay index, or -1.
   int16_t neighbour[kMaxRanks];      // Each neighbour's rank.
-  int16_t relay[kMaxRanks];          // By node: a neighbour.
-  int16_t carried[kMaxRanks];        // By wave: a neighbour, or -1.
+  int16_t relay[kMaxRanks];    // For each node, the neighbour that is this rank's relay there.
+  int16_t carried[kMaxRanks];  // For each wave, the neighbour that this rank carries, or -1.
 };
 
-// What opens an operation, on the link. Only the counts in use are sent.
+// The first message of an operation to each neighbour. Only the counts in use are sent.
 struct NetPost {
   Header header;
   int32_t counts[kMaxBins];
@@ -44,7 +46,8 @@ struct NetPost {
   static constexpr int64_t bytes(int bins) { return sizeof(Header) + sizeof(int32_t) * bins; }
 };
 
-// What one neighbour has said in one buffer. The epochs are those of a Mailbox.
+// What one neighbour has told this rank in one buffer. The proxy writes it, and kernels read it.
+// The epochs mean what those of a Mailbox do, but `filled` and `drained` are by stage of the ring.
 struct alignas(128) NetMailbox {
   uint64_t posted;
   uint64_t credit;
@@ -57,23 +60,23 @@ struct alignas(128) NetMailbox {
 };
 
 struct alignas(128) HaltNotice {
-  uint64_t halted;    // g: the neighbour gave up in generation g,
-  Fault halt_reason;  // for this reason.
+  uint64_t halted;    // The last generation in which the neighbour halted.
+  Fault halt_reason;  // Why it did.
 };
 
 // What one rank tells another, apart from any payload.
 struct Message {
   enum Kind : uint32_t {
-    kPost,       // With a NetPost.
-    kChunk,      // With the bytes at `offset` of the ring.
+    kPost,       // The payload is a NetPost.
+    kChunk,      // The payload belongs at `offset` of the ring.
     kDrained,    //
     kCredit,     //
-    kHalted,     // With a Fault. The proxy sends this and the rest by itself.
-    kErrorText,  // With a Note.
-    kMeeting,    // With an Attendance.
-    kHeartbeat,  // `epoch` is its last call.
-    kLost,       // `epoch` is the rank.
-    kHello,      // `epoch` is 1 if its inbox is on the GPU.
+    kHalted,     // The payload is a Fault. The proxy sends this and the later kinds by itself.
+    kErrorText,  // The payload is an ErrorText.
+    kMeeting,    // The payload is the sender's entry in a recovery.
+    kHeartbeat,  // `epoch` names the sender's last call.
+    kLost,       // `epoch` is the rank that was lost.
+    kHello,      // `epoch` is 1 if the sender's inbox is on the GPU.
     kWelcome,    //
     kBye,        //
     kFarewell    //
@@ -85,28 +88,32 @@ struct Message {
   int64_t offset;
 };
 
-// From a kernel to the proxy. A post and a credit go to every neighbour.
+// A kernel's request that the proxy send a message. A post and a credit go to every neighbour.
 struct alignas(64) ProxyCommand {
   Message message;
   int64_t bytes;
   int32_t neighbour;
-  int32_t doorbell;     // Of a post: the one to ring when every neighbour's has come, or -1.
+  // For a post: the doorbell to ring once every neighbour's post has come, or -1.
+  int32_t doorbell;
   uint64_t generation;  //
-  uint64_t number;      // From 1. Releases the rest.
+  uint64_t number;  // Counts from 1. It is stored last, and its release publishes the other fields.
 };
 
 struct alignas(128) Doorbells {
-  uint64_t silent[kTickets];  // Odd, and new for each operation. A stream waits for 0.
+  // A kernel arms one with an odd value that is new for each operation. The stream then waits until
+  // the proxy rings it, by storing 0.
+  uint64_t silent[kTickets];
 };
 
-// Doorbells | HaltNotice [neighbours] | NetMailbox [buffers][neighbours + 1] | Order [orders]
+// Doorbells | HaltNotice [neighbours] | NetMailbox [buffers][neighbours + 1] | ProxyCommand [...]
 struct ProxyMemory {
   std::byte* data;
   int32_t neighbours;
   int32_t buffers;
 
-  // Credits bound how far kernels can get without the proxy, so they never wait for room here: a
-  // ring's chunks and their acknowledgements, a post and a credit, for each buffer and one more.
+  // The length of the command queue. Credits bound how far kernels can get ahead of the proxy, so
+  // they never wait for room: it holds a ring's chunks, their acknowledgements, a post and a
+  // credit, for each buffer and one more.
   [[nodiscard]] constexpr int commands() const {
     return (buffers + 1) * (2 * kMaxChunks * neighbours + 2);
   }
@@ -135,7 +142,7 @@ struct ProxyMemory {
   }
 };
 
-// How a rank gets beyond its node. All zero on one node.
+// Where a rank's network memory lies. It is all zero on one node.
 struct NetHandle {
   const RelayMap* map;
   ProxyMemory proxy_memory;
@@ -147,7 +154,7 @@ struct NetHandle {
   int32_t nodes;
   int32_t waves;
   int32_t small_batch;
-  int32_t small_channels;  // That every rank has, if all batches are small.
+  int32_t small_channels;  // The channels that every rank has if all batches are small.
 
   [[nodiscard]] constexpr int neighbours() const { return proxy_memory.neighbours; }
   [[nodiscard]] constexpr int self() const { return neighbours(); }
@@ -157,11 +164,12 @@ struct NetHandle {
   }
 };
 
-// A rank's tokens are cut into tiles. A tile makes one chunk for each node, of just the rows that
-// concern it. The cut follows from the shape and the settings, so no header is needed to know it.
+// A rank's tokens are cut into *tiles*. A tile makes one chunk for each node, of just the rows that
+// go there. The cut follows from the shape and the settings, so a rank can send before it has any
+// header.
 struct Tiles {
-  int32_t largest;  // In tokens.
-  int32_t stages;   // In a ring. At least 2.
+  int32_t largest;  // The most tokens in a tile.
+  int32_t stages;   // The stages in a ring, at least 2.
   int64_t stage_bytes;
 
   // A small batch is cut finer than it must be, so that more CTAs share it.
@@ -175,7 +183,7 @@ struct Tiles {
   [[nodiscard]] constexpr int longest(int tokens) const {
     return std::min({largest, tokens, std::max(int{kFinest}, ceil_div(tokens, spread()))});
   }
-  // Past the last tile it is empty, and begins at the end.
+  // A tile's tokens. Past the last tile, the span is empty and begins at `tokens`.
   [[nodiscard]] FERRY_HOST_DEVICE Span span(int tokens, int tile) const {
     const int tiles = count(tokens);
     return tile < tiles ? share(tokens, tiles, tile) : Span{tokens, 0};
@@ -187,7 +195,7 @@ struct Tiles {
 // A dispatched token, in a chunk: row | scales | PackedRoute [topk] | Trailer
 struct ChunkRecord {
   struct alignas(16) Trailer {
-    int32_t token;  // In its tile.
+    int32_t token;  // The token's index in its tile.
     uint32_t checksum;
     uint32_t routes_checksum;
   };
@@ -209,11 +217,12 @@ struct ChunkRecord {
   }
 };
 
-// In a combine, tells a relay of one row that a peer has for a token of the rank that it carries.
+// In a combine, a peer lists for a relay the rows that it has for the rank which that relay
+// carries.
 struct alignas(16) RowListEntry {
-  int32_t token;  // In its tile, or -1 for no row.
+  int32_t token;  // The token's index in its tile, or -1 for no row.
   int32_t slot;
-  int32_t row;  // Of the peer's input, or -1 if it is in the token's cell.
+  int32_t row;  // The row of the peer's input, or -1 if the peer has pushed it to the token's cell.
   float weight;
 };
 constexpr int64_t row_list_bytes(int peers, int returns) {

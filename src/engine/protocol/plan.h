@@ -1,4 +1,7 @@
-// A plan's two tables. They hold row indices and never an address.
+// A plan: what a dispatch worked out, kept for the combine and for later dispatches.
+//
+// It has two tables. `sent` describes this rank's own tokens, and `received` the tokens that came
+// to its experts. They hold row indices and never an address, so a plan outlives its tensors.
 #pragma once
 
 #include <algorithm>
@@ -9,10 +12,10 @@
 namespace ferry {
 
 struct PlanHead {
-  int64_t id;  // Names the dispatch, alike on all ranks. 0 if it failed.
+  int64_t id;  // Identifies the dispatch, and is equal on all ranks. It is 0 if that failed.
 };
 
-// A rank, as the owner of tokens. One more at the end says how many arrivals there are.
+// A rank that sent tokens to this one. One more entry at the end holds the number of arrivals.
 struct Source {
   int32_t tokens;
   int32_t first_arrival;
@@ -21,26 +24,27 @@ struct Source {
 // A token that reached this rank. Arrivals are ordered by source, then token.
 struct alignas(8) Arrival {
   int32_t token;
-  int16_t local_slots;  // Its rows here.
-  int16_t last;         // Its highest slot here, if the plan's order needs that.
+  int16_t local_slots;  // How many rows it has on this rank.
+  int16_t last;         // Its highest slot on this rank, with Rules::by_last_slot.
 };
 
-// One of an arrival's rows, in slot order.
+// One of an arrival's top-k slots on this rank, and the row that it has. They are in slot order.
 struct LocalSlot {
   int32_t row;
   int32_t slot;
   float weight;
 };
 
-// See ferry_rules.
+// The options that make a plan match another library's rows and sums. ferry_rules describes them.
 struct Rules {
-  // A token's routes each stand for one of its ranks. Apart from that, route k carries column k of
-  // its top-k: the weight, and in `ordinal` the expert. The rank layout has no other use for that.
+  // A mask of ranks decides where tokens go, so each of a token's routes stands for one of its
+  // ranks. Independently of that, route k carries column k of the token's top-k: the weight, and
+  // the expert in `ordinal`, which the rank layout has no other use for.
   bool by_mask;
   bool all_weights;
   bool by_last_slot;
-  int16_t columns;  // Of topk_idx.
-  int16_t block;    // 0 for nodes.
+  int16_t columns;  // The width of topk_idx.
+  int16_t block;    // How many consecutive ranks a sum groups together, or 0 to group by node.
 
   [[nodiscard]] constexpr int64_t code() const {
     return (by_mask ? 1 | columns << 4 : 0) | (all_weights ? 2 : 0) | (by_last_slot ? 4 : 0) |
@@ -65,18 +69,20 @@ struct Plan {
   int32_t ranks;
   int32_t experts_per_rank;
   int32_t layout;
-  int32_t arrival_room;
+  int32_t arrival_room;  // How many arrivals `received` can hold.
   Rules rules;
 
   [[nodiscard]] constexpr int physical_experts() const { return ranks * experts_per_rank; }
   [[nodiscard]] constexpr int bins() const { return physical_experts() + ranks; }
   [[nodiscard]] constexpr bool by_rank() const { return layout == FERRY_LAYOUT_RANK; }
+  // The most rows that an arrival has.
   [[nodiscard]] constexpr int width() const { return by_rank() ? 1 : topk; }
   [[nodiscard]] FERRY_HOST_DEVICE int rank_of(int physical_id) const {
     return small_quotient(physical_id, experts_per_rank);
   }
 
-  // A slot's row on its rank, given base[]: the first row that this rank's slots have in each bin.
+  // The row that a slot has in the output of `rank`. base[bin] is the first row that this rank's
+  // slots have in that bin.
   [[nodiscard]] constexpr int64_t row_of(const Route& route, int rank, const int32_t* base) const {
     return by_rank() ? int64_t{base[physical_experts() + rank]} + route.arrival
                      : int64_t{base[route.physical_id]} + route.ordinal;
@@ -113,7 +119,8 @@ struct Plan {
   [[nodiscard]] FERRY_HOST_DEVICE PackedRoute* routes(int token) const {
     return reinterpret_cast<PackedRoute*>(sent + routes_offset()) + int64_t{token} * topk;
   }
-  // The ids that the dispatch was given. A route has only the place, which a table may have chosen.
+  // The ids that the dispatch was given. A route has only the physical id, which a placement table
+  // may have chosen.
   [[nodiscard]] FERRY_HOST_DEVICE int16_t* experts(int token) const {
     return reinterpret_cast<int16_t*>(sent + experts_offset()) + int64_t{token} * experts_pitch();
   }
@@ -124,7 +131,7 @@ struct Plan {
     return reinterpret_cast<LocalSlot*>(arrivals() + arrival_room) + int64_t{arrival} * width();
   }
 
-  // The plan of a dispatch that failed has none.
+  // The arrivals from a run of sources. The plan of a dispatch that failed has none.
   [[nodiscard]] FERRY_HOST_DEVICE Span arrivals_from(int first_source, int end_source) const {
     if (head().id == 0) return {0, 0};
     const int first = sources()[first_source].first_arrival;

@@ -6,11 +6,11 @@
 
 namespace ferry {
 
-// Slots that the planner takes at a time, and rows that a scatter does.
+// The most top-k slots that the planner takes at a time, and the most rows in one scatter.
 inline constexpr int kPlanSlots = 1024;
 inline constexpr int kScatterRows = 256;
 
-// The low-latency schedule takes no more tokens of a rank than this, nor more bins.
+// The most tokens of a rank, and the most bins, that the low-latency schedule takes.
 inline constexpr int kLowLatencyTokens = 128;
 inline constexpr int kLowLatencyBins = 1024;
 
@@ -18,7 +18,7 @@ inline constexpr int kLowLatencyBins = 1024;
 struct alignas(16) TokenSet {
   uint32_t words[kLowLatencyTokens / 32];
 
-  // False if it was there already.
+  // Returns false if the token was in the set already.
   template <class Cta>
   FERRY_DEVICE_FN bool insert(const Cta& cta, unsigned token) {
     const uint32_t bit = 1U << token % 32;
@@ -59,29 +59,35 @@ class BumpAllocator {
   int used_ = 0;
 };
 
-// What a CTA has found out about an operation. Threads only ever raise these.
+// What a CTA has found out about an operation. Threads only ever raise these, so they need no
+// order.
 struct Summary {
   int32_t failed;
-  int32_t overflowed;     // Some rank has too many rows.
-  int32_t longest_small;  // In tokens.
-  int32_t longest_bulk;
-  int32_t any_pushes;
-  int32_t any_zero_copy_peer;  // Other than this rank.
-  int32_t others_in_flight;    // Some rank is not alone: see Header.
+  int32_t overflowed;          // Some rank has too many rows.
+  int32_t longest_small;       // The most tokens that any rank with a small batch has.
+  int32_t longest_bulk;        // The same for large batches, and 0 if there is none.
+  int32_t any_pushes;          // Combine: some rank pushes rows.
+  int32_t any_zero_copy_peer;  // Combine: some other rank's input is read in place.
+  int32_t others_in_flight;    // Some rank's Header::alone is 0.
 };
 
-// What every operation keeps. Arrays of fixed size come first, so their addresses are constants.
+// What every operation keeps. It comes first, so that its addresses are constants.
 struct OperationScratch {
   Fault verdict;
   Summary summary;
-  bool earlier_finished;  // All of this rank's operations before this one.
-  bool later_begun;
+  bool earlier_finished;  // All of this rank's operations before this one have finished.
+  bool later_begun;       // A later operation has been posted.
   bool credit_owed;
   int32_t moved[2][kMaxPeers];   // Rows written to, and read from, each peer.
   Span spans[kMaxPeers];         // A run of tokens or arrivals for each peer.
-  int32_t first[kMaxPeers + 1];  // Arrival, by source.
-  int32_t listed;                // Entries of a list that threads append to.
-  Sequence sequence;             // Once the low-latency schedule has read it.
+  int32_t first[kMaxPeers + 1];  // Each source's first arrival.
+  int32_t listed;                // The length of a list that threads append to.
+  Sequence sequence;             // The low-latency schedule leaves it here for all threads.
+};
+
+// Where a slot lies among its token's slots. The last three fields are those of its Route.
+struct alignas(4) SlotOrder {
+  uint8_t slot, order, index_on_rank, others_on_rank;
 };
 
 struct DispatchScratch {
@@ -90,11 +96,9 @@ struct DispatchScratch {
       struct {
         int32_t keys[2 * kPlanSlots];
         int32_t numbers[2 * kPlanSlots];
-        uint32_t sorts[kPlanSlots];  // Rank, then slot.
+        uint32_t sorts[kPlanSlots];  // Each slot's sort_key.
         float weights[kPlanSlots];
-        struct alignas(4) {
-          uint8_t slot, order, index_on_rank, others_on_rank;
-        } slot_order[kPlanSlots];
+        SlotOrder slot_order[kPlanSlots];
       } planner;
       struct {
         RowRef to[kTableEntries];
@@ -115,10 +119,10 @@ struct DispatchScratch {
     int32_t rows[kScatterRows];  // In the rank layout, each job's row of the output, or -1.
     int32_t bad_slot;
 
-    PackedRoute* routes[kMaxPeers];  // In a window.
+    PackedRoute* routes[kMaxPeers];  // Where each source's routes lie in a window.
   };
 
-  // On one node, there are as many peers and seats as ranks.
+  // On one node, `peers` and `relay_indices` are both the number of ranks.
   FERRY_HOST_DEVICE DispatchScratch(BumpAllocator allocator, const DispatchCall& call, int peers,
                                     int relay_indices)
       : common(allocator.take<OperationScratch>()),
@@ -137,12 +141,12 @@ struct DispatchScratch {
   Fixed* fixed;
   Header* headers;
   Region* regions;    // Each peer's destination, then each peer's window, then x.
-  int64_t* rows;      // That each rank receives.
-  int32_t* total;     // By bin. The planner's counters, then the whole group's sums.
-  int32_t* base;      // By bin. This rank's first row.
-  int32_t* incoming;  // By source and local expert: the rows that earlier sources have there.
-  int64_t* start;     // By place. The expert's first row.
-  int32_t* landed;    // By entry of a table: the row of the output to verify, or -1.
+  int64_t* rows;      // How many rows each rank receives.
+  int32_t* total;     // For each bin, the planner's counter, and later the whole group's sum.
+  int32_t* base;      // For each bin, the first row that this rank's slots have.
+  int32_t* incoming;  // For each source and local expert, the rows that earlier sources have there.
+  int64_t* start;     // Each physical expert's first row in its rank's output.
+  int32_t* landed;    // For each entry of a copy list, the output row to verify, or -1.
   int bytes;
 };
 
@@ -153,10 +157,10 @@ struct CombineScratch {
     Span due;  // The tokens that those cells are for.
     int32_t tokens;
     int32_t end_arrival;
-    int32_t taken;  // Arrivals that were due.
+    int32_t taken;  // How many of its arrivals the last round took.
   };
   struct Input {
-    CombineCall::Rows at;  // Null where it cannot be read in place.
+    CombineCall::Rows at;  // Null if the peer's input cannot be read in place.
     int64_t rows;
   };
   struct Fixed {
@@ -198,10 +202,10 @@ struct ControlScratch {
   int bytes;
 };
 
-// ---- Across nodes, the first of these comes before the above and the others after ----
+// ---- Between nodes, MapScratch comes before one of the above, and the others after it ----
 
-// The parts of the Map that are in use. Every item starts with a chain of look-ups in it, and a
-// GPU's first-level cache would lose it at each acquire.
+// A copy of the parts of the RelayMap that are in use. Every round starts with a chain of look-ups
+// in it, and a GPU's first-level cache would lose the original at each acquire.
 struct MapScratch {
   FERRY_HOST_DEVICE MapScratch(BumpAllocator allocator, const Context& context)
       : node(allocator.take<int16_t>(context.ranks)),
@@ -217,32 +221,33 @@ struct MapScratch {
   int16_t* source;
   int16_t* relay;
   int16_t* carried;
-  int32_t* tokens;  // By rank, in this operation.
+  int32_t* tokens;  // Each rank's tokens in this operation.
   int bytes;
 };
 
-// Numbers the rows of a chunk.
+// What Chunks::number works in.
 struct ChunkScratch {
   int32_t keys[kPlanSlots];
   int32_t numbers[kPlanSlots];
-  int16_t nodes[kPlanSlots];  // Of each slot.
-  int32_t rows[kMaxRanks];    // By node.
+  int16_t nodes[kPlanSlots];  // The node that each slot goes to.
+  int32_t rows[kMaxRanks];    // The rows in each node's chunk.
 };
 
 struct ReturnScratch {
   static constexpr int kSearches = 512;
   ChunkScratch chunk;
-  Span arrivals[kSearches];  // By round and peer: those that may belong to its tile.
+  Span arrivals[kSearches];  // For each round and peer, the arrivals that may be in its tile.
 };
 
-// A *node bin* is one of this node's places, or after those one of its ranks.
+// What a relay keeps in a dispatch. A *node bin* is one of this node's physical experts, or after
+// those one of its ranks.
 struct RelayScratch {
   FERRY_HOST_DEVICE RelayScratch(BumpAllocator allocator, const Context& context,
                                  const DispatchCall& call)
       : bins(context.peers * (call.plan.experts_per_rank + 1)),
         chunk(allocator.take<ChunkScratch>()),
         records(allocator.take<int32_t>(kScatterRows)),
-        exits(allocator.take<Region>(context.net.nodes)),
+        outgoing(allocator.take<Region>(context.net.nodes)),
         first(allocator.take<int32_t>(context.ranks + 1)),
         total(allocator.take<int32_t>(bins)),
         start(allocator.take<int64_t>(bins)),
@@ -251,12 +256,12 @@ struct RelayScratch {
 
   int bins;
   ChunkScratch* chunk;
-  int32_t* records;  // By token of a tile: its place in the chunk that came, or -1.
-  Region* exits;     // By node: the chunk that goes there. For this node, x.
-  int32_t* first;    // Arrival, by source.
-  int32_t* total;    // As in DispatchScratch, by node bin,
+  int32_t* records;  // For each token of a tile, its record in the chunk that came, or -1.
+  Region* outgoing;  // For each node, the chunk that goes there. This node's entry is x.
+  int32_t* first;    // Each source's first arrival, by its rank.
+  int32_t* total;    // As in DispatchScratch, but by node bin.
   int64_t* start;
-  int32_t* base;  // and by wave too.
+  int32_t* base;  // As in DispatchScratch, but by wave and node bin.
   int bytes;
 };
 

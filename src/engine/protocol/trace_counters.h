@@ -1,9 +1,9 @@
-// FERRY_TRACE, as the device sees it.
+// The device's side of FERRY_TRACE.
 //
-// The schedule adds to the counters of a *ledger*. Each launch begins by copying them to a ring in
-// pinned memory, as a *reading*, so what a launch did is the difference between its reading and the
-// next. No launch ends with a write to the host, which it would have to wait for, and a graph's
-// replays are recorded like any other launch.
+// The kernels add to TraceCounters. Each launch begins by copying them to a ring in pinned memory,
+// as a *sample*, so what a launch did is the difference between its sample and the next. No launch
+// ends with a write to the host, which it would have to wait for, and a graph's replays are
+// recorded like any other launch.
 #pragma once
 
 #include "core/limits.h"
@@ -13,14 +13,14 @@ namespace ferry {
 // What an operation's fingerprints are of.
 enum Fingerprint : int { kRowsIn, kRoutingIn, kBiasIn, kRowsOut, kFingerprints };
 
-// Private to a rank, and on its device.
+// Each rank has its own, on its device.
 struct TraceCounters {
   uint64_t cursor;  // Words written to the ring.
-  uint64_t ended;   // When the last launch did.
+  uint64_t ended;   // When the last launch ended.
   uint64_t fingerprints[kFingerprints];
-  uint64_t waited[kMaxRanks];          // Nanoseconds, by rank.
-  uint64_t sent[kMaxRanks];            // Bytes of rows, by neighbour.
-  uint64_t loaded;                     // The dispatch that `load` is of.
+  uint64_t waited[kMaxRanks];          // The nanoseconds spent waiting for each rank.
+  uint64_t sent[kMaxRanks];            // The bytes of rows sent to each neighbour.
+  uint64_t loaded;                     // The sequence number of the dispatch that filled `load`.
   uint64_t load[kMaxPhysicalExperts];  // By local expert: (its id + 1) << 32 | its rows.
 };
 
@@ -37,7 +37,7 @@ struct LaunchLabel {
     kDtype,
     kHidden,
     kRowBytes,
-    kCapacity,  // Plus one, or 0 for none.
+    kCapacity,  // The capacity plus one, or 0 for none.
     kQuantize,
     kLocalExperts,
     kFields
@@ -45,15 +45,15 @@ struct LaunchLabel {
   enum Flag : uint32_t {
     kWithPlan = 1,   // A dispatch that repeats a plan.
     kWeighted = 2,   //
-    kSmall = 4,      // The batch.
-    kInHeap = 8,     // A dispatch's output, or a combine's input.
-    kCaptured = 16,  // In a graph.
-    kJoined = 32,    // The caller had no turn between this launch and the one before.
+    kSmall = 4,      // The batch is small.
+    kInHeap = 8,     // A dispatch's output, or a combine's input, is in the heap.
+    kCaptured = 16,  // The launch is part of a graph.
+    kJoined = 32,    // The same API call made the launch before this one.
   };
   uint64_t field[kFields];
 };
 
-// Where a reading's words lie.
+// Where a sample's words lie. The fields are the offsets of its arrays.
 struct SampleLayout {
   enum : int {
     kLength,
@@ -67,10 +67,10 @@ struct SampleLayout {
     kLabel = kFingerprintHalves + 2 * kFingerprints,
     kWaited = kLabel + LaunchLabel::kFields
   };
-  int32_t sent;  // By neighbour.
-  int32_t written;
-  int32_t read;  // Both by peer.
-  int32_t load;  // To the end.
+  int32_t sent;     // A word for each neighbour.
+  int32_t written;  // A word for each peer.
+  int32_t read;     // A word for each peer.
+  int32_t load;     // A word for each local expert, to the end of the sample.
 
   static constexpr SampleLayout of(int ranks, int neighbours, int peers) {
     const int sent = kWaited + ranks;
@@ -78,8 +78,8 @@ struct SampleLayout {
   }
 };
 
-// A word of the ring says in which lap it was written, and whether it opens a reading. So the host
-// can tell a whole reading from a part of one, and the device needs no fence.
+// A word of the ring says in which lap it was written, and whether it opens a sample. So the host
+// can tell a whole sample from a part of one, and the device needs no fence.
 struct RingWord {
   static constexpr int kValueBits = 48;
   static constexpr uint64_t kValue = (uint64_t{1} << kValueBits) - 1;
@@ -95,8 +95,8 @@ struct RingWord {
 struct TraceHandle {
   TraceCounters* counters;
   uint64_t* ring;
-  int32_t ring_bits;  // It has 2 ^ this many words.
-  int32_t length;     // Of this launch's reading.
+  int32_t ring_bits;  // The ring has 2 ^ ring_bits words.
+  int32_t length;     // The words in this launch's sample.
   SampleLayout layout;
   LaunchLabel label;
 };

@@ -1,16 +1,16 @@
-// What the ranks of a node write to each other, and where it lies. link_wire.h has the rest.
+// The memory through which the ranks of one node talk. network.h has what goes between nodes.
 //
 // Each rank has one window segment, which all its peers map:
 //
-//   Control | a mailbox for each slot | the window: a share for each slot
+//   Control | a mailbox for each buffer | the window: a share for each buffer
 //   mailbox = Mailbox | counts [peers][kMaxBins] | Header [ranks] | node counts [ranks][node bins]
 //
-// A *rank* is numbered in its group and a *peer* in its node. On one node the two are the same, and
-// the last two parts of a mailbox are unused.
+// A *rank* is numbered in its group, and a *peer* in its node. On one node the two are the same,
+// and the last two parts of a mailbox are unused.
 //
-// There is one slot more than there may be operations in flight. Operation n uses slot n % slots.
-// Entry [p] of any array is written by peer p alone. Every flag is an epoch: it only rises, and
-// nothing ever clears it.
+// There is one buffer more than there may be operations in flight, and operation n uses buffer n %
+// buffers. Entry [p] of any array is written by peer p alone. Every flag is an *epoch*: it only
+// rises, and nothing ever clears it.
 #pragma once
 
 #include <cstddef>
@@ -20,19 +20,23 @@
 
 namespace ferry {
 
-// Raise it with any change to this file or link_wire.h: ranks of different versions refuse to meet.
+// Raise this with any change to what ranks write to each other. Ranks of different versions refuse
+// to form a group.
 inline constexpr uint32_t kProtocolVersion = 8;
 
-// A rank counts its slots for each place, then its tokens for each rank.
+// A dispatch counts into *bins*: first its top-k slots for each physical expert, and then its
+// tokens for each rank.
 inline constexpr int kMaxBins = kMaxPhysicalExperts + kMaxRanks;
+// The most CTAs that share the planning of one batch.
 inline constexpr int kMaxPlanners = 16;
 inline constexpr int64_t kCellAlignment = 128;
 
-// Why an operation failed. faults.cpp turns each into words.
+// Why an operation failed. The comment beside a code lists what `value` holds, and
+// ops/fault_text.cpp turns that into the message.
 struct Fault {
   enum Code : int64_t {
     kNone,
-    kRefused,         // note
+    kRefused,         // index of the rank's error text
     kBadExpert,       // token, slot, id, number of experts
     kMismatch,        // field, the rank's value, another rank, that rank's value
     kCapacity,        // rows, capacity, local expert or -1
@@ -43,7 +47,7 @@ struct Fault {
     kLostTicket,      //
     kInterrupted,     //
     kClosed,          //
-    kAbandoned,       // note
+    kAbandoned,       // index of the rank's error text
     kOutOfBounds,     // value, limit
     kCorrupt,         // token, its owner, the rank that checked it, the sequence number
     kLost,            //
@@ -56,15 +60,15 @@ struct Fault {
   int64_t code;
   int64_t rank;  // The culprit.
   int64_t value[4];
-  int64_t op;  // Filled in when a rank halts.
+  int64_t op;  // The kind of operation, filled in when a rank halts.
 };
 
-// What must be equal on all ranks.
+// What must be equal on all ranks for an operation to go ahead.
 struct Shape {
   enum Field : int {
     kOp,
     kLayout,
-    kRules,  // Rules::code, and from bit 32 ferry_rules::max_tokens
+    kRules,  // Rules::code(), with ferry_rules::max_tokens from bit 32.
     kTopk,
     kExperts,
     kDtype,
@@ -75,8 +79,8 @@ struct Shape {
     kScaleLayout,
     kAlignment,
     kWeighted,
-    kPlan,  // Which dispatch made the plan, or 0 for new routing.
-    kPlacement,
+    kPlan,       // The id of the plan that is being reused, or 0 for new routing.
+    kPlacement,  // The placement table's hash.
     kExpertsPerRank,
     kFields
   };
@@ -90,15 +94,17 @@ struct HeapRows {
   int64_t rows;
 };
 
-// Opens every operation.
+// What a rank tells every other at the start of an operation.
 struct Header {
   Shape shape;
   int64_t tokens;
-  int64_t capacity;    // Negative for none.
-  int64_t small;       // Dispatch: the rows came with this header.
-  int64_t host_waits;  // An error sticks unless every rank's host will see it.
+  int64_t capacity;  // Negative for none.
+  int64_t small;     // Dispatch: the batch is small, and its rows were sent with this header.
+  // This rank's host is waiting for the result. An error halts the group unless that holds on all
+  // ranks.
+  int64_t host_waits;
   int64_t alone;       // No other operation of this rank is in flight before this one ends.
-  HeapRows zero_copy;  // Combine: the input, if peers may read it in place.
+  HeapRows zero_copy;  // Combine: where the input lies, if peers may read it in place.
   Fault fault;
 };
 inline constexpr int kHeaderWords = sizeof(Header) / sizeof(int64_t);
@@ -109,19 +115,22 @@ struct OutputAddress {
   int64_t scales_offset;
 };
 
-// One slot of one token, as its owner planned it.
+// One top-k slot of one token, as the token's owner planned it.
 struct Route {
-  int32_t ordinal;  // Among the owner's slots for this place. In the rank layout, see Rules.
-  int32_t arrival;  // Among the owner's tokens for this place's rank.
-  int32_t order;    // In the token's grouped sum. Unused slots come last.
+  // The slot's position among the owner's slots for the same physical expert. Rules::by_mask gives
+  // this field another use.
+  int32_t ordinal;
+  int32_t arrival;  // The token's position among the owner's tokens that go to the same rank.
+  int32_t order;    // The slot's position in the token's grouped sum. Unused slots come last.
   float weight;
-  int32_t physical_id;  // Rank x experts per rank + local expert. Negative for an unused slot.
-  int32_t
-      index_on_rank;  // Among the token's slots on that rank. LocalSlot 0 carries the row there.
+  int32_t physical_id;  // rank x experts_per_rank + local expert, or negative for an unused slot.
+  // The slot's position among the token's slots on the same rank. The one at 0 is the *lead* slot,
+  // which carries the row there.
+  int32_t index_on_rank;
   int32_t others_on_rank;  // How many other slots the token has on that rank.
 };
 
-// As it lies in memory. Whole words make it one load on a GPU, where narrow fields make it five.
+// A Route as it lies in memory. Whole words make it one load on a GPU, where bit fields take five.
 class alignas(16) PackedRoute {
  public:
   PackedRoute() = default;
@@ -133,7 +142,7 @@ class alignas(16) PackedRoute {
                      bits(route.others_on_rank, 24)) {}
 
   [[nodiscard]] constexpr int physical_id() const { return static_cast<int16_t>(physical_id_); }
-  // Of the first of a token's slots on a rank. Any other's is no rank's place.
+  // The physical id if this is a lead slot. For any other slot, it is a number that no rank holds.
   [[nodiscard]] constexpr int lead_physical_id() const {
     return static_cast<int>(physical_id_ & 0xffffff);
   }
@@ -153,13 +162,13 @@ class alignas(16) PackedRoute {
   }
 
   int32_t ordinal_;
-  uint32_t arrival_;  // 24 bits, then the order.
+  uint32_t arrival_;  // `arrival` in 24 bits, then `order`.
   float weight_;
-  uint32_t physical_id_;  // 16 bits, then the member and the others.
+  uint32_t physical_id_;  // `physical_id` in 16 bits, then index_on_rank and others_on_rank.
 };
 static_assert(sizeof(PackedRoute) == 16 && kMaxTokens < 1 << 24 && kMaxTopk <= 256);
 
-// Whose row a checksum is for.
+// Identifies the row that a checksum is for.
 struct alignas(8) Tag {
   uint32_t token : 24;
   uint32_t slot : 8;
@@ -174,41 +183,52 @@ struct alignas(8) Tag {
   static constexpr Tag none() { return of(-1, 0, 0, 0); }
 };
 
+// What a rank's peers tell it in one buffer. Each comment says what it means for entry [p] to have
+// reached the value n.
 struct Mailbox {
-  uint64_t posted[kMaxPeers];  // n: p's header, counts and small batch for operation n are here.
-  uint64_t address_posted[kMaxPeers];  // n: so is its offer.
-  uint64_t credit[kMaxPeers];   // n: p has finished n, so its slot may be written for n + slots.
-  uint64_t relayed[kMaxPeers];  // n: the headers and counts of the ranks that p carries are here.
-  uint64_t voted[kMaxPeers];    // 2n: p relays combine n in its receive half. 2n + 1: or at once.
-  // A channel's `filled` goes one past its last round where `close_rounds` follows.
-  uint64_t filled[kMaxChannels][kMaxPeers];   // round_epoch: p's channel has produced that round,
-  uint64_t drained[kMaxChannels][kMaxPeers];  // or consumed it.
+  uint64_t posted[kMaxPeers];  // p's header, counts and small batch for operation n are here.
+  uint64_t address_posted[kMaxPeers];  // p's output_address for operation n is here.
+  // p has finished operation n, so this buffer of p's may be used for n + buffers.
+  uint64_t credit[kMaxPeers];
+  uint64_t relayed[kMaxPeers];  // The headers and counts of the ranks that p carries are here.
+  // 2n: p will relay combine n in its receive half. 2n + 1: p can relay it in its send half.
+  uint64_t voted[kMaxPeers];
+  // These two hold a round_epoch. Where `close_rounds` follows, `filled` goes one past the last
+  // round.
+  uint64_t filled[kMaxChannels][kMaxPeers];   // That channel of p has produced the round.
+  uint64_t drained[kMaxChannels][kMaxPeers];  // That channel of p has consumed the round.
   Header header[kMaxPeers];
   OutputAddress output_address[kMaxPeers];
 };
 
+// An epoch for each round of each operation, which rises with both.
 constexpr uint64_t round_epoch(uint64_t sequence, int round) {
   return sequence * (kMaxTokens + 1) + round + 1;
 }
 
-// Where an operation stands in the order of all operations.
+// An operation's number in the order of all operations, and the buffer that follows from it.
 struct alignas(16) Sequence {
   uint64_t number;
   int32_t buffer;
-  uint32_t claim;  // In a ticket: the launch that may take it up next. See Context.
+  // In a ticket, this must match the Context::claim of the launch that goes on with the operation.
+  uint32_t claim;
 };
 
-// For operations between steps: eager ones, captured ones, and a whole call of two launches.
+// A *ticket* keeps an operation's Sequence from one of its launches to the next. Eager and captured
+// operations have kMaxInFlight each, and the last serves a whole internode call, which takes two
+// launches.
 inline constexpr int kTickets = 2 * kMaxInFlight + 1;
 
-// Which places hold which expert.
+// Which physical experts hold a copy of which logical expert.
 struct Placement {
-  int64_t hash;  // A fingerprint of the table, or 0 when expert e simply has place e.
+  int64_t hash;  // A hash of the table, or 0 if there is none and expert e is physical expert e.
   int32_t experts_per_rank;
-  int32_t experts;  // One of these that has no place is lost, and its slots go nowhere.
-  int16_t first[kMaxPhysicalExperts + 1];  // Expert e has places[first[e] ... first[e + 1]).
+  // The number of logical experts. One with no copy is lost, and its slots go nowhere.
+  int32_t experts;
+  // The copies of expert e are physical_experts[first[e] ... first[e + 1]).
+  int16_t first[kMaxPhysicalExperts + 1];
   int16_t physical_experts[kMaxPhysicalExperts];
-  int16_t expert[kMaxPhysicalExperts];  // By place.
+  int16_t expert[kMaxPhysicalExperts];  // The logical expert of each physical one.
 };
 
 // A rank's heap, as this rank maps it.
@@ -219,60 +239,64 @@ struct PeerHeap {
 
 // The part of a rank's state that a recovery replaces.
 struct Progress {
-  Sequence next;
-  uint64_t finished;     // Operations, counted as the sequence is.
-  uint64_t credit_owed;  // For the operation before `next`.
-  uint64_t generation;   // From 1. Each recovery raises it.
-  uint64_t halted;       // The generation in which this rank last gave up,
-  uint64_t announced;    // and in which it last told its peers so.
-  Fault fault;           // Why.
+  Sequence next;         // What the next operation will take.
+  uint64_t finished;     // How many operations have finished, counted as sequence numbers are.
+  uint64_t credit_owed;  // Whether the credit for the operation before `next` is still to be sent.
+  uint64_t generation;   // Starts at 1, and each recovery raises it.
+  uint64_t halted;       // The last generation in which this rank halted.
+  uint64_t announced;    // The last generation in which it told its peers that it had.
+  Fault fault;           // Why it halted.
 };
 
-// Private to a rank. It is on the device, so that a graph's replays advance it too.
+// A rank's own state. It is on the device, so that a graph's replays advance it too.
 struct State {
   Progress progress;
-  uint32_t arrived[2];  // CTAs that have reached the end of each half.
-  uint64_t ops_listed;  // As in Report.
-  uint64_t commands;    // Given to the proxy.
+  uint32_t arrived[2];  // How many CTAs have ended the send half, and the receive half.
+  uint64_t ops_listed;  // Lets just one CTA fill Report::ops.
+  uint64_t commands;    // How many commands the proxy has been given.
   Sequence tickets[kTickets];
 
   PeerHeap heap[kMaxPeers];
-  uint64_t link_bytes[2][kMaxPeers];  // Written, read.
-  // Of a small batch, only the low-latency schedule writes planned[0], and it has no partial
-  // counts.
-  uint64_t planned[kMaxPlanners];               // n: that planner's part of operation n is counted,
-  int32_t partial[kMaxPlanners][kMaxBins + 1];  // here, followed by its first bad slot.
+  uint64_t link_bytes[2][kMaxPeers];  // The bytes written to each peer, and the bytes read from it.
+  // planned[i] = n says that partial[i] holds planner i's counts for operation n, followed by its
+  // first bad slot. A small batch has no partial counts. There, planned[0] = n says that the
+  // low-latency schedule planned the batch.
+  uint64_t planned[kMaxPlanners];
+  int32_t partial[kMaxPlanners][kMaxBins + 1];
+  // The rows that the whole group has sent to each logical expert.
   uint64_t load[kMaxPhysicalExperts];
   Placement placement;
-  uint64_t general_ctas;  // CTAs that have run the general intranode schedule, for the tests.
+  // How many CTAs have run the general intranode schedule. It shows that an operation missed the
+  // low-latency one, at no cost to those that do not.
+  uint64_t general_ctas;
 };
 
 struct Control {
-  alignas(128) std::byte bell[128];  // The CPU back end's.
+  alignas(128) std::byte bell[128];  // Where the CPU back end's threads sleep.
   alignas(128) State state;
-  alignas(128) uint64_t halted[kMaxPeers];  // g: p gave up in generation g,
-  Fault halt_reason[kMaxPeers];             // for this reason.
+  alignas(128) uint64_t halted[kMaxPeers];  // The last generation in which each peer halted.
+  Fault halt_reason[kMaxPeers];             // Why it did.
 };
 
-// From a rank's kernels to its host, in pinned memory.
+// What a rank's kernels and its host tell each other, in pinned memory.
 struct Report {
-  uint64_t answered;  // The call that the next five fields are about.
+  uint64_t answered;  // The Context::call that the fields from `verdict` to `counts` answer.
   Fault verdict;
   int64_t rows;
   int64_t arrivals;
   int64_t any_bulk;
   int32_t counts[kMaxPhysicalExperts];
-  uint64_t halted;         // g: this rank gave up in generation g,
-  Fault fault;             // for this reason.
-  uint64_t abort;          // From the host. g: give up in generation g.
+  uint64_t halted;         // The last generation in which this rank halted.
+  Fault fault;             // Why it did.
+  uint64_t abort;          // From the host: the generation in which waits must give up.
   uint64_t lost;           // From the host: 1 + the first rank that was lost.
-  uint64_t ops_listed;     // n: the ranks were out of step in operation n,
-  uint8_t ops[kMaxRanks];  // and were doing these.
+  uint64_t ops_listed;     // The last operation in which the ranks were out of step.
+  uint8_t ops[kMaxRanks];  // What each rank was doing then.
 };
 
 struct WindowLayout {
   int32_t mailbox_stride;
-  int32_t headers_offset;  // Within a mailbox.
+  int32_t headers_offset;  // Where a mailbox's Header [ranks] begins.
   int64_t shares_offset;
   int64_t share_bytes;
 
@@ -293,7 +317,7 @@ struct WindowLayout {
   [[nodiscard]] constexpr int64_t segment_bytes(int buffers) const {
     return shares_offset + buffers * share_bytes;
   }
-  // A small dispatch has this much to itself on each rank.
+  // In a small dispatch, each source has a region of this size in every rank's share.
   [[nodiscard]] constexpr int64_t region_bytes(int ranks) const {
     return share_bytes / ranks / kCellAlignment * kCellAlignment;
   }
@@ -302,13 +326,13 @@ struct WindowLayout {
 // Rounds of a large batch rotate through this many stages, so that a channel may run a round ahead.
 inline constexpr int kStages = 3;
 
-// The window holds a row, followed by its scales, in a cell.
+// A *cell* is the room for one row in a window. The row's scales follow it there.
 constexpr int64_t scales_in_cell(int64_t row_bytes) { return round_up(row_bytes, 16); }
 constexpr int64_t cell_bytes(int64_t row_bytes, int64_t scale_bytes) {
   const int64_t bytes = scales_in_cell(row_bytes) + scale_bytes;
   return bytes > 0 ? round_up(bytes, kCellAlignment) : kCellAlignment;
 }
-// A dispatched token takes its routes and one cell. Its checksum takes the room of one more route.
+// A dispatched token takes its routes and one cell. A checksum takes the room of one more route.
 constexpr int64_t routes_bytes(int64_t tokens, int topk) {
   return round_up(tokens * topk * int64_t{sizeof(PackedRoute)}, kCellAlignment);
 }

@@ -1,11 +1,16 @@
-// Combine across nodes, in three stages that overlap:
+// Combine between nodes. Each tile goes through three steps, and different tiles' steps overlap:
 //
-//   offer    each rank tells the owner's relay which rows it has for a tile: lent, or pushed
-//   relay    the relay adds them up, or under `exact` lines them up, and sends them as one chunk
-//   add      the owner adds the chunks of all nodes. On its own node it is its own relay.
+//   1. list    each rank tells the owner's relay on its node which rows it has for the tile, and
+//              pushes those that the relay cannot read in place
+//   2. relay   the relay adds them up, or under `exact` lines them up, and sends them as one chunk
+//   3. add     the owner adds the chunks from all nodes. On its own node, it is its own relay.
 //
-// If all batches are small and a node's ranks reach their send steps together, they do the first
-// two stages there, and the network works between the halves. The sums are the same either way.
+// Steps 1 and 2 are the two halves of a round (sync/rounds.h, sync/items.h), and step 3 follows
+// half a ring of chunks behind. All of a CTA's warps work on each step in turn.
+//
+// These normally run in the receive phase. But if all batches are small and a node's ranks reach
+// their send phases together, they do steps 1 and 2 there, and the network works between the two
+// halves. The sums are the same either way.
 #pragma once
 
 #include "engine/kernels/combine/reduce.h"
@@ -30,11 +35,12 @@ class InternodeCombine : CombineBase {
   FERRY_DEVICE_FN void run() const {
     const bool sending = op_.has(kSend);
     const bool fine = sending ? send() : op_.agree([] {});
-    const bool relayed = fine && !sending && op_.peers_gathered();
-    const int longest = fine ? survey() : 0;
-    const bool relays = sending ? fine && early(longest) && op_.gather_peers(whole()) : !relayed;
+    const bool relayed = fine && !sending && op_.peers_relay_early();
+    const int longest = fine ? read_batch_sizes() : 0;
+    const bool relays =
+        sending ? fine && early(longest) && op_.vote_to_relay_early(whole()) : !relayed;
 
-    // The tiles that no round adds: the last ones, or all.
+    // The tiles that no round adds: the last few, or all of them if this launch has no rounds.
     Span late{0, sending ? 0 : call_.tiles.count(longest)};
     int channels = cta_.count();
     if (relays && longest > 0) {
@@ -50,7 +56,7 @@ class InternodeCombine : CombineBase {
 
     if (sending) return op_.post(call_.row_bytes, 0);
     if (!op_.last_to_receive(call_.row_bytes, op_.has(kRelease))) return;
-    if (!op_.succeeded()) poison(cta_, call_);
+    if (!op_.succeeded()) fill_with_nan(cta_, call_);
     op_.finish();
     if (op_.has(kRelease)) op_.wait_for_readers();
     op_.answer();
@@ -66,7 +72,8 @@ class InternodeCombine : CombineBase {
            call_.tiles.count(longest) <= call_.tiles.stages;
   }
 
-  // A stage of a relay's window is Piece [peers][tile][returns], then each token's cells.
+  // A stage of a relay's window is RowListEntry [peers][tile][returns], and then each token's
+  // cells.
   [[nodiscard]] FERRY_DEVICE_FN int64_t token_bytes() const {
     return row_list_bytes(context_.peers, call_.returns_of_rank()) + call_.cells * call_.cell();
   }
@@ -83,7 +90,7 @@ class InternodeCombine : CombineBase {
   }
 
   // Returns the group's longest batch.
-  [[nodiscard]] FERRY_DEVICE_FN int survey() const {
+  [[nodiscard]] FERRY_DEVICE_FN int read_batch_sizes() const {
     int32_t& longest = op_.scratch.summary.longest_bulk;
     cta_.for_each_sync(plan_.ranks, [&](int rank) {
       op_.map.tokens[rank] = plan_.sources()[rank].tokens;
@@ -116,10 +123,11 @@ class InternodeCombine : CombineBase {
         });
   }
 
-  // ---- OutputAddress ----
+  // ---- List ----
 
-  // A tile's tokens are among the next arrivals, as many as it has tokens. Finding those is a long
-  // chain of loads, so it is done for many rounds at once.
+  // Finds the arrivals that may be in this round's tile: a token has at most one, so they are among
+  // as many as the tile has tokens. The search is a long chain of loads, so it is done for many
+  // rounds at once.
   FERRY_DEVICE_FN void find_arrivals(const Items& items, int round) const {
     const int peers = context_.peers;
     const int batch = small_quotient(ReturnScratch::kSearches, peers);
@@ -146,12 +154,12 @@ class InternodeCombine : CombineBase {
     });
   }
 
-  // Writes the piece for one of an arrival's rows, and returns what to push for it. Every piece of
-  // the stage is written, so none is left from an earlier round.
+  // Writes the relay's RowListEntry for one of an arrival's rows, and returns what to push for it.
+  // Every entry of the stage is written, so none is left from an earlier round.
   FERRY_DEVICE_FN TaggedEntry listed_entry(int wave, int position, int index, int tile) const {
     const Interleaved item(op_.scratch.spans, context_.peers, position);
     const CombineScratch::Owner& owner = fixed_.owners[item.peer];
-    RowListEntry piece{-1, 0, -1, 1.0F};
+    RowListEntry listed{-1, 0, -1, 1.0F};
     TaggedEntry entry{{}, index, nullptr};
     if (item.index >= 0) {
       const Arrival arrival = plan_.arrivals()[item.index];
@@ -164,9 +172,9 @@ class InternodeCombine : CombineBase {
       if (token < 0 || token >= owner.due.count || index >= arrival.local_slots) {
         // It belongs to a later tile, or is no row.
       } else if (readable && (!call_.grouped || arrival.local_slots == 1)) {
-        piece = {token, slot, local_slot.row, weight};
+        listed = {token, slot, local_slot.row, weight};
       } else {
-        piece = {token, slot, -1, 1.0F};
+        listed = {token, slot, -1, 1.0F};
         entry.term = {call_.x.data + local_slot.row * call_.x.pitch, weight, Term::kOuter};
         entry.to = cell_of(call_, cells_in(owner.cells, tile), token, me_, slot);
         entry.tag = call_.tag(context_.rank, op_.source(wave, item.peer), arrival.token, slot);
@@ -176,7 +184,7 @@ class InternodeCombine : CombineBase {
     }
     if (index < call_.returns_of_rank()) {
       const int at = (me_ * tile + item.offset) * call_.returns_of_rank() + index;
-      reinterpret_cast<RowListEntry*>(owner.cells)[at] = piece;
+      reinterpret_cast<RowListEntry*>(owner.cells)[at] = listed;
     }
     return entry;
   }
@@ -198,17 +206,17 @@ class InternodeCombine : CombineBase {
       if (i == 0) chunk_.rows[0] = 0;
     });
     cta_.for_each_sync(context_.peers * tile * call_.returns_of_rank(), [&](int i) {
-      const RowListEntry piece = reinterpret_cast<const RowListEntry*>(stage)[i];
-      if (piece.token < 0) return;
+      const RowListEntry listed = reinterpret_cast<const RowListEntry*>(stage)[i];
+      if (listed.token < 0) return;
       const int p = quotient(i, tile * call_.returns_of_rank());
-      const Term term = term_of(piece, p, cells_in(stage, tile), tokens.count);
+      const Term term = term_of(listed, p, cells_in(stage, tile), tokens.count);
       if (term.row == nullptr) return;
-      const int job = call_.grouped ? piece.token : piece.token * plan_.topk + piece.slot;
-      const int at = call_.grouped ? job * fanin + (by_slot ? piece.slot : p) : job;
+      const int job = call_.grouped ? listed.token : listed.token * plan_.topk + listed.slot;
+      const int at = call_.grouped ? job * fanin + (by_slot ? listed.slot : p) : job;
       fixed_.terms[at] = term;
       if (call_.verify) {
-        scratch_.tags[at] = call_.tag(piece.row < 0 ? op_.source(0, p) : -1, owner,
-                                      tokens.begin + piece.token, piece.slot);
+        scratch_.tags[at] = call_.tag(listed.row < 0 ? op_.source(0, p) : -1, owner,
+                                      tokens.begin + listed.token, listed.slot);
       }
       cta_.max(&chunk_.keys[job], 0);
     });
@@ -228,29 +236,30 @@ class InternodeCombine : CombineBase {
       });
       checksum_results(op_, sums, scratch_.tags);
     }
-    // Once the chunk has left, it is too late to find that a lender had given up.
+    // Once the chunk has left, it is too late to find that a peer has overwritten its zero-copy
+    // input.
     if (op_.scratch.summary.any_zero_copy_peer != 0) op_.check_zero_copy_peers();
     const int64_t bytes = chunk_.rows[0] * call_.cell();
     cta_.complete_writes();
     if (op_.ok()) chunks().send(item.tile, 1, carried, [&](int) { return bytes; });
   }
 
-  FERRY_DEVICE_FN Term term_of(const RowListEntry& piece, int p, std::byte* cells,
+  FERRY_DEVICE_FN Term term_of(const RowListEntry& listed, int p, std::byte* cells,
                                int tokens) const {
     const auto [input, rows] = fixed_.inputs[p];
-    if (piece.token >= tokens || piece.slot < 0 || piece.slot >= plan_.topk) {
-      op_.blame(p, piece.token, tokens);
-    } else if (piece.row < 0) {
-      return {cell_of(call_, cells, piece.token, p, piece.slot), 1.0F, Term::kOuter};
-    } else if (input.data == nullptr || piece.row >= rows) {
+    if (listed.token >= tokens || listed.slot < 0 || listed.slot >= plan_.topk) {
+      op_.blame(p, listed.token, tokens);
+    } else if (listed.row < 0) {
+      return {cell_of(call_, cells, listed.token, p, listed.slot), 1.0F, Term::kOuter};
+    } else if (input.data == nullptr || listed.row >= rows) {
       // Rows of no bytes have no address.
-      if (call_.row_bytes > 0) op_.blame(p, piece.row, rows);
+      if (call_.row_bytes > 0) op_.blame(p, listed.row, rows);
       return {call_.row_bytes > 0 ? nullptr : cells, 1.0F, Term::kOuter};
     } else {
       if (p != me_) cta_.add(&op_.scratch.moved[1][p], 1);
       // A weighted row is that rank's whole partial sum, and is rounded as one.
-      return {input.data + piece.row * input.pitch, piece.weight,
-              piece.weight == 1.0F ? Term::kOuter : Term::kClose};
+      return {input.data + listed.row * input.pitch, listed.weight,
+              listed.weight == 1.0F ? Term::kOuter : Term::kClose};
     }
     return {};
   }
@@ -278,7 +287,8 @@ class InternodeCombine : CombineBase {
     chunks().drain(tile, plan_.tokens, nodes, relay_on);
   }
 
-  // A node's sum comes with the token's first slot there. The others only fill the table.
+  // The position of a slot's term in a grouped sum. A node's partial sum is the term of the token's
+  // first slot there, and its other slots only fill the list.
   [[nodiscard]] FERRY_DEVICE_FN int position_of_node(const int16_t* nodes, int slot) const {
     int order = 0;  // By node, then by slot.
     int first = slot;
@@ -294,7 +304,7 @@ class InternodeCombine : CombineBase {
     return slot == last ? first : slot;
   }
 
-  // One of a token's slots, which start at `first` in the tile.
+  // The term for one of a token's slots, which start at index `first` of the tile's.
   FERRY_DEVICE_FN TaggedEntry added_entry(int tile, int token, int first, int slot) const {
     TaggedEntry entry{{}, slot, nullptr};
     Route route{};

@@ -1,12 +1,22 @@
-// Combine. A token's owner adds up its rows, and gets each by one of two ways:
+// Combine on one node, for any batch. A token's owner adds up its rows, and gets each by one of two
+// paths:
 //
-//   lent     it reads the row where it lies: in its own input, or in a peer's heap
-//   pushed   the peer writes it into a cell of the owner's window: in the send step if the owner's
-//            batch is small, and otherwise in rounds
+//   zero-copy   it reads the row where it lies: in its own input, or in a peer's heap
+//   pushed      the peer writes the row into a cell of the owner's window
 //
 // In a grouped (`fast`) sum only one row may cross from each rank, so a peer that holds several of
-// a token's rows adds them and pushes the partial sum, even if its input is in the heap. Whoever
-// computes a partial sum does the same arithmetic, so the way never changes a bit.
+// a token's rows adds them and pushes the partial sum, even if its input is in the heap. Whichever
+// rank computes a partial sum does the same arithmetic, so the path never changes a bit.
+//
+// Send phase:
+//   1. All CTAs push the rows whose owners have small batches, and the last writes the header.
+// Receive phase:
+//   2. Every CTA waits for the posts, and finds the peers' zero-copy inputs from their headers.
+//   3. If this rank's batch is small, or no rank pushes, all CTAs add up its tokens at once.
+//   4. Otherwise each channel pushes and adds in rounds (sync/rounds.h).
+//   5. The last CTA gives credit. It then waits for the peers' if its own input was read in place.
+//
+// All of a CTA's warps push and add rows (reduce.h), from lists whose entries terms.h makes.
 #pragma once
 
 #include "engine/kernels/combine/terms.h"
@@ -30,7 +40,7 @@ class IntranodeCombine : CombineBase {
         cta_(cta) {}
 
   FERRY_DEVICE_FN void run() const {
-    // The barrier of the first wait covers these.
+    // The barrier that ends the first wait makes these visible to all threads.
     cta_.for_each_on(kOwnerWarps, plan_.ranks,
                      [&](int p) { terms().read_owner(p, op_.window(p)); });
     if (op_.has(kReceive)) terms().read_bases();
@@ -40,7 +50,7 @@ class IntranodeCombine : CombineBase {
     }
     if (!op_.has(kReceive)) return;
     if (op_.agree([&] {
-          cta_.for_each_on(kHeaderWarps, plan_.ranks, [&](int p) { terms().survey(p); });
+          cta_.for_each_on(kHeaderWarps, plan_.ranks, [&](int p) { terms().read_header(p); });
         }))
       receive();
     terms().finish();
@@ -49,7 +59,7 @@ class IntranodeCombine : CombineBase {
  private:
   [[nodiscard]] FERRY_DEVICE_FN Terms<Cta> terms() const { return {op_, *this}; }
 
-  // ---- The send step ----
+  // ---- The send phase ----
 
   FERRY_DEVICE_FN void send() const {
     if (cta_.index() == cta_.count() - 1) write_combine_header(op_, call_, fixed_.plan_id);
@@ -59,7 +69,7 @@ class IntranodeCombine : CombineBase {
     push(share(longest * plan_.ranks, cta_.count(), cta_.index()));
   }
 
-  // ---- The receive step ----
+  // ---- The receive phase ----
 
   FERRY_DEVICE_FN void receive() const {
     if (terms().small(plan_.tokens) || !terms().in_rounds()) {
@@ -87,8 +97,9 @@ class IntranodeCombine : CombineBase {
         op_, rounds,
         [&](int round) {
           if (!call_.pushes(call_.header)) return;
-          cta_.barrier();  // The send step, or a small batch's sum, may still be reading these.
-          // A tile's tokens are among the next arrivals, as many as it has tokens.
+          // The send phase, or a small batch's sums, may still be reading the owners.
+          cta_.barrier();
+          // A token has at most one arrival, so those of a tile are among the next `due.count`.
           cta_.for_each_sync(plan_.ranks, [&](int p) {
             Owner& owner = fixed_.owners[p];
             Span& arrivals = op_.scratch.spans[p];
@@ -108,7 +119,7 @@ class IntranodeCombine : CombineBase {
         });
   }
 
-  // ---- Entries, and tables of them for one CTA to work through ----
+  // ---- Building and running the lists ----
 
   FERRY_DEVICE_FN TaggedEntry pushed_entry(int position, int index) const {
     const Interleaved item(op_.scratch.spans, plan_.ranks, position);

@@ -1,5 +1,18 @@
-// Combine by the low-latency schedule. A CTA reads its part of the plan beside the first wait, so
-// that only the rows, and the peers' headers, remain to be read after it.
+// Combine of small batches on one node, by the low-latency schedule. A CTA loads its part of the
+// plan during a wait, so that only the rows and the peers' headers remain to be read after it.
+//
+// Send phase:
+//   1. The arrival warps load this CTA's arrivals and prefetch their rows, while warps 12 to 15
+//   load
+//      the sequence number and acquire the credits.
+//   2. The arrival warps list the pushes, and the last CTA writes the header.
+//   3. All warps push the rows, or under `fast` their partial sums.
+// Receive phase:
+//   4. The route warps load this CTA's tokens' routes, while warps 12 to 15 acquire the peers'
+//   posts.
+//   5. The route warps prefetch the pushed rows, while other warps read the headers.
+//   6. The route warps list the terms.
+//   7. All warps add them up, and the last CTA gives credit.
 #pragma once
 
 #include "engine/kernels/combine/terms.h"
@@ -35,24 +48,24 @@ class LowLatencyCombine : CombineBase {
  private:
   [[nodiscard]] FERRY_DEVICE_FN Terms<Cta> terms() const { return {op_, *this}; }
 
-  // Comes before any access to memory.
+  // This must come before any access to memory.
   FERRY_DEVICE_FN void start() const {
     cta_.pdl_wait();
     cta_.for_each_on(kOwnerWarps, plan_.ranks, [&](int p) { terms().read_owner(p, nullptr); });
   }
 
-  // ---- The send step ----
+  // ---- The send phase ----
 
-  // The CTAs take the arrivals in turn, and a thread takes a member.
-  struct Returned {
-    int index;  // Of the arrival.
+  // The CTAs take the arrivals in turn, and a thread takes one of an arrival's rows.
+  struct PushedRow {
+    int index;  // The arrival's index in the plan.
     Arrival arrival;
     LocalSlot local_slot;
   };
   [[nodiscard]] FERRY_DEVICE_FN int jobs_for(int arrivals) const {
     return small_quotient(arrivals + cta_.count() - 1, cta_.count());
   }
-  [[nodiscard]] FERRY_DEVICE_FN Returned returned(int i) const {
+  [[nodiscard]] FERRY_DEVICE_FN PushedRow load_pushed_row(int i) const {
     const int job = small_quotient(i, plan_.width());
     const int index_on_rank = i - job * plan_.width();
     // Rows that go separately spread more evenly if an arrival's go to different CTAs.
@@ -61,13 +74,13 @@ class LowLatencyCombine : CombineBase {
     const int dealt = cta_.index() + skew;
     const int index = job * cta_.count() + (dealt < cta_.count() ? dealt : dealt - cta_.count());
     if (index >= plan_.arrival_room) return {index, {}, {}};
-    const Returned row{index, plan_.arrivals()[index], plan_.local_slots(index)[index_on_rank]};
+    const PushedRow row{index, plan_.arrivals()[index], plan_.local_slots(index)[index_on_rank]};
     const Source* sources = plan_.sources();
     const bool own =
-        together(index >= sources[me_].first_arrival, index < sources[me_ + 1].first_arrival);
-    const bool exists = together(plan_.head().id != 0, index < sources[plan_.ranks].first_arrival,
+        all_true(index >= sources[me_].first_arrival, index < sources[me_ + 1].first_arrival);
+    const bool exists = all_true(plan_.head().id != 0, index < sources[plan_.ranks].first_arrival,
                                  index_on_rank < row.arrival.local_slots);
-    if (together(exists, !own, call_.header.zero_copy.offset < 0))
+    if (all_true(exists, !own, call_.header.zero_copy.offset < 0))
       cta_.prefetch(call_.x.data + row.local_slot.row * call_.x.pitch, call_.row_bytes);
     return row;
   }
@@ -80,7 +93,8 @@ class LowLatencyCombine : CombineBase {
     const int most = pushes ? std::min(jobs_for(room) * plan_.width(), int{kMaxPreloads}) : 0;
     if (last) op_.fetch_header(call_.header);
     start();
-    const auto preloaded = cta_.preload(kArrivalWarps, most, [&](int i) { return returned(i); });
+    const auto preloaded =
+        cta_.preload(kArrivalWarps, most, [&](int i) { return load_pushed_row(i); });
     if (!op_.begin(true) || fixed_.plan_id == 0) return false;
 
     const int arrivals = pushes ? fixed_.owners[plan_.ranks - 1].end_arrival : 0;
@@ -89,7 +103,7 @@ class LowLatencyCombine : CombineBase {
     if (last) op_.write_header({fixed_.plan_id, 0});
     if (!pushes) return true;
     cta_.for_each_preloaded(preloaded, jobs * plan_.width(),
-                            [&](int i, const Returned& row) { list_push(i, row); });
+                            [&](int i, const PushedRow& row) { list_push(i, row); });
     cta_.barrier();
     if (call_.grouped) {
       cta_.gather_part(sums(jobs, plan_.width(), /*flat=*/true), 0, 1);
@@ -99,7 +113,7 @@ class LowLatencyCombine : CombineBase {
     return true;
   }
 
-  FERRY_DEVICE_FN void list_push(int i, const Returned& row) const {
+  FERRY_DEVICE_FN void list_push(int i, const PushedRow& row) const {
     const int job = small_quotient(i, plan_.width());
     const int index_on_rank = i - job * plan_.width();
     int owner = 0;
@@ -117,9 +131,9 @@ class LowLatencyCombine : CombineBase {
     }
   }
 
-  // ---- The receive step ----
+  // ---- The receive phase ----
 
-  // With CTAs to spare, several share a token.
+  // If there are more CTAs than tokens, several share a token, each with a part of its columns.
   FERRY_DEVICE_FN bool receive() const {
     const int fanin = terms().fanin();
     const int parts =
@@ -138,7 +152,9 @@ class LowLatencyCombine : CombineBase {
     if (!op_.await_posts()) return false;
 
     std::byte* cells = op_.own_window();
-    // A rank that lends nothing most likely has peers that do the same. Few rows are not worth it.
+    // The headers have not been read yet, so this guesses: if this rank's input is not zero-copy,
+    // its peers' most likely are not either. With few rows the prefetch is not worth its
+    // instructions.
     const bool pushed = call_.header.zero_copy.offset < 0 && parts == 1 && fixed_.plan_id != 0;
     cta_.for_each_preloaded(preloaded, pushed ? entries : 0, [&](int i, const Route& route) {
       const int job = small_quotient(i, fanin);
@@ -150,7 +166,7 @@ class LowLatencyCombine : CombineBase {
     });
     bool ordinary = true;
     cta_.for_each_on(kInputWarps, plan_.ranks, [&](int p) {
-      const HeapRows zero_copy = op_.inbox().header[p].zero_copy;
+      const HeapRows zero_copy = op_.own_mailbox().header[p].zero_copy;
       fixed_.inputs[p] = find_input(op_, call_, p, zero_copy, op_.state().heap[p]);
       ordinary = ordinary && terms().small(fixed_.owners[p].tokens) &&
                  (zero_copy.offset < 0 || (zero_copy.offset | zero_copy.pitch) % 16 == 0);
@@ -175,7 +191,7 @@ class LowLatencyCombine : CombineBase {
     return {fixed_.terms, fixed_.to, count, fanin, call_.dtype, call_.row_bytes, false, flat};
   }
 
-  // More would leave a CTA too few columns to pay for its tables.
+  // More parts would leave a CTA too few columns to pay for its lists.
   static constexpr int kMostParts = 8;
 
   LowLatencyOperation<Cta> op_;

@@ -1,4 +1,5 @@
-// The parts of combine that are the same within a node and across nodes.
+// The parts of combine that are the same on one node and between nodes: running a list of pushes,
+// running a list of sums, and the rules for their terms.
 #pragma once
 
 #include "engine/kernels/combine/base.h"
@@ -13,7 +14,8 @@ FERRY_DEVICE_FN void write_combine_header(const Operation<Cta>& op, const Combin
   if (plan_id == 0) op.write_fault([&] { return Fault{Fault::kDeadPlan, op.context.rank}; });
 }
 
-// A token has a cell for each slot, or for each peer where those are fewer.
+// The cell for one of a token's rows. A token has one for each slot, or for each peer if those are
+// fewer.
 FERRY_DEVICE_FN std::byte* cell_of(const CombineCall& call, std::byte* cells, int token, int peer,
                                    int slot) {
   const int index = call.cells < call.plan.topk ? peer : slot;
@@ -28,7 +30,8 @@ FERRY_DEVICE_FN void require_dispatched(const Operation<Cta>& op, const CombineC
     op.fail({Fault::kNotDispatched, op.context.rank, {token, slot, call.routing.id(token, slot)}});
 }
 
-// In the rank layout, the part that a rank's row plays in its token's sum.
+// In the rank layout, the role of a rank's row in its token's sum. Rules::block may group the
+// ranks.
 FERRY_DEVICE_FN Term::Role role_in_block(const Plan& plan, int token, int rank) {
   const int block = plan.rules.block;
   if (block == 0 || block >= plan.ranks) [[likely]]
@@ -41,12 +44,14 @@ FERRY_DEVICE_FN Term::Role role_in_block(const Plan& plan, int token, int rank) 
   }
   return closes ? Term::kClose : Term::kInner;
 }
-// And in the others, that of a slot's row, if the owner adds up its rank's partial sum.
+// In the other layouts, the role of a slot's row, if the owner itself adds up that rank's partial
+// sum.
 constexpr Term::Role role_in_rank(const Route& route) {
   return route.index_on_rank == route.others_on_rank ? Term::kClose : Term::kInner;
 }
 
-// Where peer p's input can be read, if anywhere.
+// Where peer p's input can be read in place, if anywhere. What its header says is checked against
+// its heap.
 template <class Cta>
 FERRY_DEVICE_FN CombineScratch::Input find_input(const Operation<Cta>& op, const CombineCall& call,
                                                  int p, const HeapRows zero_copy,
@@ -54,26 +59,27 @@ FERRY_DEVICE_FN CombineScratch::Input find_input(const Operation<Cta>& op, const
   if (p == op.context.peer) return {call.x, zero_copy.rows};
   if (zero_copy.offset < 0) return {{nullptr, 0}, zero_copy.rows};
   op.cta.set_flag(&op.scratch.summary.any_zero_copy_peer);
-  const bool sound =
+  const bool valid =
       zero_copy.rows > 0 && zero_copy.rows <= kMaxRows && zero_copy.pitch >= 0 &&
       zero_copy.pitch <= INT32_MAX &&
       ((zero_copy.offset | zero_copy.pitch) & (dtype_bytes(call.dtype) - 1)) == 0 &&
       zero_copy.offset <= heap.bytes - call.row_bytes - (zero_copy.rows - 1) * zero_copy.pitch;
   // With no rows, any attempt to read one is an error.
-  if (!sound) return {{op.own_window(), 0}, 0};
+  if (!valid) return {{op.own_window(), 0}, 0};
   return {{heap.data + zero_copy.offset, zero_copy.pitch}, zero_copy.rows};
 }
 
-// An entry of a gather, and whose row it is: the one that it writes if the gather pushes, and
-// otherwise the one that it reads.
+// An entry of a gather. `tag` identifies a row for its checksum: the row that is written if the
+// gather pushes, and otherwise the row that is read.
 struct TaggedEntry {
   Term term;
-  int position;  // In the sum.
+  int position;  // The term's position in its sum.
   std::byte* to;
   Tag tag = Tag::none();
 };
 
-// Writes this rank's rows, or their sums, to cells. entry_of(position, index) gives an arrival's.
+// Pushes this rank's rows, or their partial sums, to cells. entry_of(position, index) gives the
+// entry for one of an arrival's rows.
 template <class Cta, class EntryOf>
 FERRY_DEVICE_FN void push_to_cells(const Operation<Cta>& op, const CombineCall& call,
                                    const CombineScratch& scratch, Span positions,
@@ -101,7 +107,8 @@ FERRY_DEVICE_FN void push_to_cells(const Operation<Cta>& op, const CombineCall& 
   });
 }
 
-// One of a token's slots, or after them one of its biases, which come first in the sum.
+// The entry for one of a token's slots. Slots from `topk` on stand for its biases, which come first
+// in the sum.
 template <class EntryOf>
 FERRY_DEVICE_FN TaggedEntry summand(const CombineCall& call, int token, int slot,
                                     EntryOf entry_of) {
@@ -140,7 +147,7 @@ FERRY_DEVICE_FN void add_to_output(const Operation<Cta>& op, const CombineCall& 
 
 // Fills the output of a combine that failed with NaN.
 template <class Cta>
-FERRY_DEVICE_FN void poison(const Cta& cta, const CombineCall& call) {
+FERRY_DEVICE_FN void fill_with_nan(const Cta& cta, const CombineCall& call) {
   const bool wide = call.dtype == FERRY_FLOAT32;
   for (int token = 0; token < call.plan.tokens; ++token) {
     auto* halves = reinterpret_cast<uint16_t*>(call.out.data + token * call.out.pitch);

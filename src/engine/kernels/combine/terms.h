@@ -1,4 +1,5 @@
-// What a combine on one node moves, whichever schedule moves it. combine.h has the ways.
+// Works out the entries of an intranode combine's lists, for both of its schedules: which rows to
+// push, and where each term of a sum lies. intranode.h describes the paths.
 #pragma once
 
 #include "engine/kernels/combine/reduce.h"
@@ -20,7 +21,7 @@ class Terms : CombineBase {
 
   [[nodiscard]] FERRY_DEVICE_FN int fanin() const { return plan_.topk + call_.biases; }
 
-  // These two read what it will need of the plan.
+  // These two copy what the combine will need of the plan to the scratch.
   FERRY_DEVICE_FN void read_owner(int p, std::byte* cells) const {
     const int64_t plan_id = plan_.head().id;
     const auto [tokens, first] = plan_.sources()[p];
@@ -35,9 +36,9 @@ class Terms : CombineBase {
                      [&](int bin) { scratch_.base[bin] = plan_.base()[bin]; });
   }
 
-  // Finds out where rank p's input lies, and what it will push.
-  FERRY_DEVICE_FN void survey(int p) const {
-    const Header& header = op_.inbox().header[p];
+  // Reads peer p's header, to find where its input lies and whether it pushes.
+  FERRY_DEVICE_FN void read_header(int p) const {
+    const Header& header = op_.own_mailbox().header[p];
 
     const PeerHeap heap = op_.state().heap[p];
     Summary& found = op_.scratch.summary;
@@ -50,14 +51,15 @@ class Terms : CombineBase {
   [[nodiscard]] FERRY_DEVICE_FN bool in_rounds() const {
     return summary().longest_bulk > 0 && summary().any_pushes != 0 && plan_.ranks > 1;
   }
-  // With no other operation in flight on any rank, the rounds take every slot's share.
+  // With no other operation in flight on any rank, the rounds take every buffer's share.
   [[nodiscard]] FERRY_DEVICE_FN bool takes_whole_window() const {
     return in_rounds() && summary().others_in_flight == 0;
   }
 
   // ---- What to move ----
 
-  // The experts' side: one of an arrival's rows, and the owner's cell that it goes to.
+  // The experts' side: one of an arrival's rows, and the owner's cell that it goes to. The entry is
+  // empty if the row is not due, or is read in place.
   FERRY_DEVICE_FN TaggedEntry pushed_entry(int peer, std::byte* cells, Arrival arrival,
                                            LocalSlot local_slot, int index) const {
     const Span tokens = fixed_.owners[peer].due;
@@ -75,11 +77,12 @@ class Terms : CombineBase {
             call_.tag(me_, peer, arrival.token, local_slot.slot)};
   }
 
-  // The owner's side: one of a token's slots. `cells` begins with those of `first_token`. Where
-  // several CTAs ask for a slot, `once` is true in one.
+  // The owner's side: the term for one of a token's slots. `cells` begins with those of
+  // `first_token`. Where several CTAs ask for a slot, `once` is true in just one, which counts its
+  // bytes.
   FERRY_DEVICE_FN TaggedEntry added_entry(int token, int slot, const Route& route, std::byte* cells,
                                           int first_token, bool once) const {
-    // When rows are verified none is lent, so every other rank's is in a cell.
+    // When rows are verified none is read in place, so every other rank's row is in a cell.
     const int rank = plan_.rank_of(std::max<int>(route.physical_id, 0));
     const int planned = call_.planned_slot(route, slot);
     require_dispatched(op_, call_, route, token, slot);
@@ -116,13 +119,14 @@ class Terms : CombineBase {
 
   // ---- The end ----
 
-  // Every CTA ends its receive step with this.
+  // Every CTA ends its receive phase with this.
   FERRY_DEVICE_FN void finish() const {
     if (!op_.last_to_receive(call_.row_bytes, op_.has(kRelease) || in_rounds())) return;
     if (op_.succeeded() && summary().any_zero_copy_peer != 0) op_.check_zero_copy_peers();
     if (!op_.succeeded()) [[unlikely]]
-      poison(cta_, call_);
-    // The next operation's credit covers only its own slot, so the whole window takes a release.
+      fill_with_nan(cta_, call_);
+    // The next operation waits only for the credits of its own buffer. So one that has used the
+    // whole window must wait here until every peer has finished.
     const bool whole = op_.succeeded() && takes_whole_window();
     op_.finish(/*awaited=*/whole || summary().any_zero_copy_peer != 0 ||
                call_.header.zero_copy.offset >= 0);

@@ -1,4 +1,8 @@
-// Builds the tables that take a dispatch's rows to their final addresses. dispatch.h says when.
+// Builds the lists of copies that take a dispatch's rows to their final addresses, and runs them.
+// intranode.h says when each is used.
+//
+// A token's owner pushes a small batch, or publishes a tile of a large one. A receiver then
+// collects. All of it sees one node only.
 #pragma once
 
 #include "engine/kernels/dispatch/topk_output.h"
@@ -16,7 +20,6 @@ class CopyLists : DispatchBase {
   static constexpr Warps kTargetWarps{10};  // List the ranks that each small-batch row goes to.
 
  public:
-  // It sees one node. Across nodes, `plan` and `scratch` are cut down to that node's ranks.
   FERRY_DEVICE_FN CopyLists(const Operation<Cta>& op, const DispatchBase& base)
       : DispatchBase(base), op_(op), cta_(op.cta) {}
 
@@ -27,8 +30,9 @@ class CopyLists : DispatchBase {
     scratch_.regions[window_of(source)] = cells(area, tokens.count);
   }
 
-  // A small batch's token t goes to cell t of this rank's area on each of its ranks, so that no
-  // count is needed. A barrier must come between these two and the next two.
+  // Pushing a small batch. Token t goes to cell t of this rank's area on each of its ranks, so no
+  // count is needed. A barrier must separate prepare_push and list_targets from push_rows and
+  // push_route.
   template <class AreaOn>
   FERRY_DEVICE_FN void prepare_push(AreaOn area_on) const {
     cta_.for_each_on(kDestinationWarps, plan_.ranks, [&](int p) {
@@ -38,7 +42,7 @@ class CopyLists : DispatchBase {
     });
   }
   template <class PhysicalIdOf>
-  FERRY_DEVICE_FN void aim(Span piece, PhysicalIdOf physical_id_of) const {
+  FERRY_DEVICE_FN void list_targets(Span piece, PhysicalIdOf physical_id_of) const {
     cta_.for_each_on(kTargetWarps, piece.count * plan_.ranks, [&](int i) {
       const int job = small_quotient(i, plan_.ranks);
       const int rank = i - job * plan_.ranks;
@@ -69,10 +73,13 @@ class CopyLists : DispatchBase {
     repeat(plan_.ranks, [&](int p) { fixed_.routes[p][slot] = route; });
   }
 
-  // The owner's side of a round. Publishes the tokens' routes in `area`, and their rows too if
-  // some rank is `staged`. Writes one row to each direct rank, and all of this rank's own.
+  // The owner's side of a round. It writes the tokens' routes to `area`, and their rows too if some
+  // rank is `staged`. It writes each row once to every direct rank, and to all its places in this
+  // rank's own output.
+  //
   // Token t has the routes route_of(t, slot), and row row_of(t) of the input, or -1 for none. Only
-  // its `own` rows are quantised and checksummed: those of another node have been already.
+  // this rank's `own` rows are quantised and checksummed, since those from another node have been
+  // already.
   template <class RouteOf, class RowOf>
   FERRY_DEVICE_FN void publish(int tokens, std::byte* area, bool staged, bool own, RouteOf route_of,
                                RowOf row_of) const {
@@ -105,15 +112,15 @@ class CopyLists : DispatchBase {
     });
   }
 
-  // Every rank has the rank layout and is direct, and none verifies. A receiver then needs only the
-  // routes, so a round publishes just those.
+  // In the rank layout, if every rank is direct and none verifies, a receiver needs only the
+  // routes. A round then publishes just those.
   FERRY_DEVICE_FN void publish_routes(Span tokens, std::byte* area) const {
     cta_.for_each_loaded_sync(
         tokens.count * plan_.topk, [&](int i) { return plan_.routes(tokens.begin)[i]; },
         [&](int i, PackedRoute route) { reinterpret_cast<PackedRoute*>(area)[i] = route; });
   }
-  // Then some threads write this rank's rows of the round, while others enter all the sources'
-  // routes. No source has more than `longest` tokens.
+  // Follows publish_routes. Some warps write this rank's rows of the round, while the others enter
+  // all the sources' routes in the plan. No source has more than `longest` tokens.
   FERRY_DEVICE_FN void write_rows_and_collect(int longest) const {
     const int topk = plan_.topk;
     const Span own = op_.scratch.spans[me_];
@@ -132,8 +139,9 @@ class CopyLists : DispatchBase {
     });
   }
 
-  // The receiver's side, for `part` of the sources' interleaved tokens. `owners` has the rank that
-  // each peer carries, or is null if all carry themselves.
+  // The receiver's side, for `part` of the sources' interleaved tokens: enters their slots in the
+  // plan, and copies each row to wherever it is still missing. `owners` has the rank that each peer
+  // carries, or is null on one node.
   FERRY_DEVICE_FN void collect(Span part, RowPath path, const int16_t* owners = nullptr) const {
     const int topk = plan_.topk;
     in_pieces(part, table_rows(topk), [&](Span piece) {
@@ -141,10 +149,10 @@ class CopyLists : DispatchBase {
       if (plan_.by_rank()) cta_.for_each_sync(piece.count, [&](int job) { fixed_.rows[job] = -1; });
       cta_.for_each_loaded_sync(piece.count * topk, load, [&](int i, PackedRoute packed) {
         const Route route = packed.unpacked();
-        if (plan_.by_rank()) topk_output().note(i, route);
+        if (plan_.by_rank()) topk_output().stage(i, route);
         fixed_.table.to[i] = collect_slot(piece, i, route, path);
       });
-      if (plan_.by_rank()) topk_output().write_noted(piece.count);
+      if (plan_.by_rank()) topk_output().write_staged(piece.count);
       // In the rank layout, a direct row is the only copy.
       if (path != RowPath::kDirect || !plan_.by_rank()) {
         cta_.scatter(jobs(piece.count, topk, FERRY_QUANTIZE_NONE, path != RowPath::kSmall));
@@ -154,8 +162,8 @@ class CopyLists : DispatchBase {
     });
   }
 
-  // Enters a slot that is here into the plan, and gives its row. That is -1 if the route is
-  // unsound. `routes` are all of the token's.
+  // Enters one of this rank's slots in the plan, and returns its row, or -1 if the route is out of
+  // bounds. `routes` are all of the token's.
   FERRY_DEVICE_FN int record_slot(int source, int token, int slot, const Route& route,
                                   const PackedRoute* routes) const {
     const int row = checked_row(source, route);
@@ -194,7 +202,7 @@ class CopyLists : DispatchBase {
   }
 
   // Nothing that a peer supplied becomes an address unchecked.
-  [[nodiscard]] FERRY_DEVICE_FN bool within(int64_t value, int64_t limit, int peer) const {
+  [[nodiscard]] FERRY_DEVICE_FN bool in_bounds(int64_t value, int64_t limit, int peer) const {
     if (below(value, limit)) [[likely]]
       return true;
     op_.blame(peer, value, limit);
@@ -208,7 +216,7 @@ class CopyLists : DispatchBase {
     const bool wanted = route.index_on_rank == 0 || (rank == me_ && !plan_.by_rank());
     const int64_t row = plan_.row_of(route, rank, scratch_.base);
     const int rows = scratch_.regions[rank].rows;
-    if (!wanted || rows < 0 || !within(row, rows, rank)) return RowRef::none();
+    if (!wanted || rows < 0 || !in_bounds(row, rows, rank)) return RowRef::none();
     if (rank != me_) cta_.add(&op_.scratch.moved[0][rank], 1);
     return {rank, static_cast<int32_t>(row)};
   }
@@ -217,7 +225,7 @@ class CopyLists : DispatchBase {
     return here(route.physical_id) && (!plan_.by_rank() || route.index_on_rank == 0);
   }
 
-  // Entry i of `piece` of the sources' interleaved tokens.
+  // The route of slot i of `piece` of the sources' interleaved tokens.
   [[nodiscard]] FERRY_DEVICE_FN PackedRoute expected_route(Span piece, int i) const {
     const int job = small_quotient(i, plan_.topk);
     const Interleaved token(op_.scratch.spans, plan_.ranks, piece.begin + job);
@@ -232,11 +240,12 @@ class CopyLists : DispatchBase {
                             ? arrival
                             : scratch_.start[route.physical_id] + route.ordinal +
                                   scratch_.incoming[source * plan_.experts_per_rank + local];
-    const bool sound = below(arrival, plan_.arrival_room) &&
+    const bool valid = below(arrival, plan_.arrival_room) &&
                        route.index_on_rank <= route.others_on_rank &&
                        route.others_on_rank < plan_.topk;
-    return within(sound ? row : -1, call_.output_address.data.rows, source) ? static_cast<int>(row)
-                                                                            : -1;
+    return in_bounds(valid ? row : -1, call_.output_address.data.rows, source)
+               ? static_cast<int>(row)
+               : -1;
   }
   FERRY_DEVICE_FN void enter(int source, int token, int slot, const Route& route,
                              const PackedRoute* routes, int row) const {
@@ -252,8 +261,8 @@ class CopyLists : DispatchBase {
     if (!plan_.by_rank() && call_.out_weights != nullptr) call_.out_weights[row] = route.weight;
   }
 
-  // All of the rank layout's work for one slot. It looks for its token's lead slot itself, and so
-  // needs neither a table nor a barrier.
+  // All of the rank layout's work for one slot. It looks for its token's lead slot by itself, and
+  // so needs neither a list nor a barrier.
   FERRY_DEVICE_FN void collect_column(Span piece, int entry, const Route& own) const {
     const int job = small_quotient(entry, plan_.topk);
     const int slot = entry - job * plan_.topk;
@@ -295,7 +304,7 @@ class CopyLists : DispatchBase {
       scratch_.landed[entry] = own_row.row;
     if (plan_.by_rank()) fixed_.rows[job] = own_row.row;
 
-    // `publish` wrote all its rows.
+    // `publish` has written all the copies of this rank's own rows.
     if (path != RowPath::kSmall && source == me_) return RowRef::none();
     if (!lead) return own_row;
     if (path == RowPath::kDirect) {

@@ -1,4 +1,5 @@
-// What a dispatch leaves behind besides its rows: counts, the rest of its plan, and the load.
+// What a dispatch writes besides its rows: the counts, the rest of its plan, the experts' load, and
+// the rows of the output that no token fills.
 #pragma once
 
 #include "engine/kernels/dispatch/topk_output.h"
@@ -16,7 +17,8 @@ class Epilogue : DispatchBase {
   FERRY_DEVICE_FN Epilogue(const Operation<Cta>& op, const DispatchBase& base)
       : DispatchBase(base), op_(op), cta_(op.cta) {}
 
-  // For a host that is waiting to allocate the output.
+  // Tells a host that is waiting to allocate the output how large it must be. Operation::answer
+  // publishes this.
   FERRY_DEVICE_FN void report_rows() const {
     cta_.for_each(1, [&](int) {
       Report& report = *context_.report;
@@ -30,14 +32,15 @@ class Epilogue : DispatchBase {
     });
   }
 
-  // One CTA calls this. `first` has each source's first arrival.
+  // Writes the counts, the plan's head and the load. One CTA calls this. `first` has each source's
+  // first arrival.
   FERRY_DEVICE_FN void record(const int32_t* first) const {
     const int first_physical_id = context_.rank * plan_.experts_per_rank;
     cta_.for_each_on(kCountWarps, call_.local_experts, [&](int local) {
       call_.out_counts[local] = scratch_.total[first_physical_id + local];
     });
     if (context_.traced()) [[unlikely]]
-      note_load(first_physical_id);
+      trace_load(first_physical_id);
     if (call_.replay) return;
     State& state = op_.state();
     cta_.for_each_on(kSourceWarps, plan_.ranks + 1, [&](int p) {
@@ -55,7 +58,8 @@ class Epilogue : DispatchBase {
     });
   }
 
-  // Zeroes the alignment gaps, and marks the rank layout's spare rows. The CTAs share the work.
+  // Zeroes the alignment gaps, or in the rank layout sets the spare rows' ids to -1. The CTAs share
+  // the work.
   FERRY_DEVICE_FN void clear_unused_rows() const {
     if (!plan_.by_rank() && call_.alignment == 1) return;
     const Region out = own_output();
@@ -87,17 +91,17 @@ class Epilogue : DispatchBase {
     }
   }
 
-  // On one node, every CTA ends its receive step with this.
+  // On one node, every CTA ends its receive phase with this.
   FERRY_DEVICE_FN void finish() const {
     if (!op_.last_to_receive(call_.format.total_bytes(), /*may_release=*/false)) return;
     if (!op_.succeeded()) [[unlikely]]
-      wipe();
+      clear_outputs();
     op_.finish(/*awaited=*/false);
     op_.answer();
   }
 
-  // After a failure.
-  FERRY_DEVICE_FN void wipe() const {
+  // After a failure, makes the outputs say that no token came.
+  FERRY_DEVICE_FN void clear_outputs() const {
     cta_.for_each(call_.replay ? 0 : 1, [&](int) { plan_.head().id = 0; });
     cta_.for_each(call_.local_experts, [&](int local) { call_.out_counts[local] = 0; });
     topk_output().clear_ids({0, static_cast<int>(call_.output_address.data.rows)});
@@ -106,7 +110,7 @@ class Epilogue : DispatchBase {
  private:
   [[nodiscard]] FERRY_DEVICE_FN TopkOutput<Cta> topk_output() const { return {op_, *this}; }
 
-  FERRY_DEVICE_FN void note_load(int first_physical_id) const {
+  FERRY_DEVICE_FN void trace_load(int first_physical_id) const {
     TraceCounters& counters = *context_.trace.counters;
     const Placement& placement = op_.state().placement;
     cta_.for_each_on(kTraceWarps, call_.local_experts, [&](int local) {

@@ -1,9 +1,23 @@
-// Dispatch across nodes. A token crosses to a node once, to its owner's relay there. The relay
-// turns its routes into those of a dispatch within that node, and is from then on its owner: each
-// item is a round of ../dispatch.h, direct or staged.
+// Dispatch between nodes. A token crosses to a node once, to its owner's relay there. The relay
+// turns its routes into those of an intranode dispatch, and from then on acts as its owner.
 //
-// A small batch's chunks leave in the send step, before any count is known. A large batch's leave
-// from the rounds, some tiles ahead of those that are being forwarded.
+// Send phase, a launch of its own:
+//   1. The first CTAs plan whole tiles (planner.h).
+//   2. In a small batch they also pack and send those tiles, before any count is known (pack.h).
+//   3. The last CTA posts the header and the counts to the peers and the neighbours.
+// Receive phase, once the stream has waited for the neighbours' posts:
+//   4. The first CTA gives the peers the headers and counts of the ranks that this one carries.
+//   5. Every CTA turns the counts into row addresses, for each wave (offsets.h, lay_out_node). In
+//   the
+//      count phase, the launch ends here.
+//   6. Each channel goes through its items (sync/items.h). In a round it packs and sends a later
+//   tile
+//      of a large batch, forwards a chunk that has come, and collects what its peers have
+//      forwarded, as a round of intranode.h does.
+//   7. The last CTA gives credit.
+//
+// All of a CTA's warps move rows. The short loops that build their lists run side by side, on the
+// warps that each class names at its top.
 #pragma once
 
 #include "engine/kernels/dispatch/copy_lists.h"
@@ -52,7 +66,7 @@ class InternodeDispatch : DispatchBase {
       receive();
     }
     if (!op_.last_to_receive(row_bytes, /*may_release=*/false)) return;
-    if (!op_.succeeded()) epilogue.wipe();
+    if (!op_.succeeded()) epilogue.clear_outputs();
     op_.finish();
     op_.answer();
   }
@@ -65,6 +79,7 @@ class InternodeDispatch : DispatchBase {
   [[nodiscard]] FERRY_DEVICE_FN Packer<Cta> packer(int tile) const {
     return {op_, *this, relay_, tile};
   }
+  // Whether all of this rank's chunks leave in the send phase.
   [[nodiscard]] FERRY_DEVICE_FN bool early() const {
     return call_.header.small != 0 && call_.tiles.count(plan_.tokens) <= call_.tiles.stages;
   }
@@ -77,7 +92,7 @@ class InternodeDispatch : DispatchBase {
     return node_bin + (op_.source(0, peer) - peer) * plan_.experts_per_rank;
   }
 
-  // ---- The send step ----
+  // ---- The send phase ----
 
   // Each planner takes whole tiles, so that it can send them without waiting for the later ones.
   FERRY_DEVICE_FN void send() const {
@@ -99,7 +114,7 @@ class InternodeDispatch : DispatchBase {
     }
     if (cta_.index() == ctas - 1) {
       int32_t* counts = op_.network().own_post().counts;
-      planner.conclude(id_or_hash, [&](int bin, int32_t count) { counts[bin] = count; });
+      planner.write_counts(id_or_hash, [&](int bin, int32_t count) { counts[bin] = count; });
     }
     if (!early() || (call_.replay && id_or_hash == 0)) return;
     for (int tile = own.begin; tile < own.end(); ++tile) {
@@ -107,10 +122,10 @@ class InternodeDispatch : DispatchBase {
     }
   }
 
-  // ---- The count step ----
+  // ---- Agreeing, in the count phase or the receive phase ----
 
   [[nodiscard]] FERRY_DEVICE_FN bool offsets() const {
-    if (!op_.agree([&] { hand_over_counts(); })) return false;
+    if (!op_.agree([&] { share_counts(); })) return false;
     cta_.for_each_on(kHeaderWarps, plan_.ranks, [&](int rank) {
       const int tokens = static_cast<int>(op_.everyone[rank].tokens);
       op_.map.tokens[rank] = tokens;
@@ -122,7 +137,7 @@ class InternodeDispatch : DispatchBase {
 
   // The peers need the carried ranks' counts one by one only for this node's bins. For the verdict
   // on other nodes' capacities their sum will do, which keeps this linear in the group's size.
-  FERRY_DEVICE_FN void hand_over_counts() const {
+  FERRY_DEVICE_FN void share_counts() const {
     const auto count = [&](int wave, int bin) {
       const int neighbour = op_.map.carried[wave];
       return neighbour < 0 ? 0 : op_.network().post_from(neighbour).counts[bin];
@@ -143,9 +158,9 @@ class InternodeDispatch : DispatchBase {
     });
   }
 
-  // ---- The receive step ----
+  // ---- The receive phase ----
 
-  // What the tally of one node would give, for each wave.
+  // Works out, for each wave, what Offsets gives on one node.
   FERRY_DEVICE_FN void lay_out_node() const {
     const int width = plan_.experts_per_rank;
     cta_.for_each_sync(relay_.bins, [&](int bin) {
@@ -168,6 +183,7 @@ class InternodeDispatch : DispatchBase {
       if (arrivals) op_.scratch.first[context_.peers] = relay_.first[plan_.ranks] = total;
     });
   }
+  // The operation as an intranode dispatch, whose sources are the ranks of one wave.
   [[nodiscard]] FERRY_DEVICE_FN DispatchBase node_view(int wave) const {
     DispatchScratch scratch = scratch_;
     scratch.total = relay_.total;
@@ -179,7 +195,7 @@ class InternodeDispatch : DispatchBase {
 
   FERRY_DEVICE_FN void receive() const {
     const OutputAddresses<Cta> addresses(op_, node_view(0));
-    // Small batches go through the window, which spares waiting for the offers.
+    // Small batches go through the window, which spares waiting for the outputs' addresses.
     const bool bulk = summary().longest_bulk > 0;
     if (bulk && cta_.index() == 0) addresses.post();
     Epilogue<Cta>(op_, node_view(0)).clear_unused_rows();
@@ -241,7 +257,8 @@ class InternodeDispatch : DispatchBase {
     const auto carried = [&](int) { return op_.map.carried[item.wave]; };
     if (tokens.count == 0 || (!own && !chunks().await_chunks(item.tile, 1, carried))) return;
 
-    // Token t of the tile has row records[t] of the input, and its routes are at that row of these.
+    // Token t of the tile has row records[t] of the input, and its routes are at that row of
+    // `routes`.
     const DispatchBase node = node_view(item.wave);
     std::byte* chunk = chunks().incoming(carried(0), item.tile);
     const ChunkRecord record = call_.record();
@@ -278,12 +295,14 @@ class InternodeDispatch : DispatchBase {
         [&](int token) { return relay_.records[token]; });
   }
 
-  // Passes on the rows' checksums, and checks those of their routes.
+  // Finds each token's record in a chunk. It passes on the rows' checksums, and verifies those of
+  // their routes.
   FERRY_DEVICE_FN void index_records(std::byte* chunk, int64_t bytes, Span tokens, int owner,
                                      uint32_t* row_checksums) const {
     const ChunkRecord record = call_.record();
     cta_.for_each_sync(tokens.count, [&](int row) {
-      // What lies beyond the chunk's end is never used, but reading it costs no second trip.
+      // A trailer beyond the chunk's end is never used, but loading it anyway saves a dependent
+      // trip.
       const ChunkRecord::Trailer trailer = record.trailer(chunk, row);
       if ((row + 1) * record.bytes > bytes) return;
       if (trailer.token < 0 || trailer.token >= tokens.count) {

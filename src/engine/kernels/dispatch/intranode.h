@@ -1,12 +1,27 @@
-// Dispatch. Each token's row crosses to a rank once, by one of three ways:
+// Dispatch on one node, for any batch. A token's row crosses to a rank once, by one of three paths:
 //
 //   small    its owner pushes it into that rank's window at once, before any count is known
 //   direct   its owner writes it to its final address in that rank's heap
 //   staged   its owner publishes it in its own window, and that rank pulls it
 //
-// Then that rank collects: from the token's routes it fills in its plan, and copies the row to
-// wherever it is still missing. The owner's batch decides between the first way and the others, and
-// the receiver's heap between those, so one dispatch may use all three.
+// The size of the owner's batch decides between the first path and the others, and whether the
+// receiver's output is in its heap decides between those. So one dispatch may use all three.
+//
+// Send phase:
+//   1. The first CTAs turn the top-k into routes and counts (planner.h).
+//   2. Meanwhile, in a small batch, the other CTAs push the rows (copy_lists.h).
+//   3. The last planner writes the header and the counts to every peer, and the last CTA posts.
+// Receive phase:
+//   4. Every CTA waits for the posts, and turns the counts into row addresses (offsets.h). In the
+//      count phase, which a dispatch with no capacity needs, the launch ends here.
+//   5. All CTAs *collect* the small batches: from each token's routes they fill in the plan, and
+//      copy its row to wherever it is still missing (copy_lists.h).
+//   6. If any batch is large, the ranks exchange their outputs' addresses (output_address.h), and
+//      each channel publishes and collects in rounds (sync/rounds.h).
+//   7. The last CTA gives credit (epilogue.h).
+//
+// All of a CTA's warps move rows. The short loops that build their lists run side by side, on the
+// warps that each class names at its top.
 #pragma once
 
 #include "engine/kernels/dispatch/copy_lists.h"
@@ -37,7 +52,7 @@ class IntranodeDispatch : DispatchBase {
       counting = op_.post(call_.format.total_bytes()) && counting;
     }
     if (!counting && !op_.has(kReceive)) return;
-    const bool agreed = Offsets<Cta>(op_, *this).run([&] { survey(); });
+    const bool agreed = Offsets<Cta>(op_, *this).run([&] { read_headers(); });
     if (counting) {
       agreed ? epilogue().report_rows() : op_.finish();
       return op_.answer();
@@ -53,9 +68,10 @@ class IntranodeDispatch : DispatchBase {
   [[nodiscard]] FERRY_DEVICE_FN OutputAddresses<Cta> addresses() const { return {op_, *this}; }
   [[nodiscard]] FERRY_DEVICE_FN const Summary& summary() const { return op_.scratch.summary; }
 
-  // ---- The send step ----
+  // ---- The send phase ----
 
-  // Each planner takes a part of the tokens. The last comes to know all the counts, and posts them.
+  // Each planning CTA takes a part of the tokens. The last comes to know all the counts, and posts
+  // them.
   [[nodiscard]] FERRY_DEVICE_FN int planners() const {
     if (call_.header.small != 0) return call_.planners_among(cta_.count());
     const int tiles = call_.replay ? 1 : quotient(plan_.tokens, planner().tile()) + 1;
@@ -101,12 +117,12 @@ class IntranodeDispatch : DispatchBase {
     in_pieces(tokens, table_rows(plan_.ranks), [&](Span piece) {
       if (op_.failed()) return;
       if (call_.replay || indirect) [[unlikely]] {
-        copy_lists().aim(piece, [&](int token, int slot) {
+        copy_lists().list_targets(piece, [&](int token, int slot) {
           return call_.replay ? plan_.routes(token)[slot].physical_id()
                               : planner().physical_id_of(token, slot, true);
         });
       } else {
-        copy_lists().aim(piece, [&](int token, int slot) {
+        copy_lists().list_targets(piece, [&](int token, int slot) {
           return planner().physical_id_of(token, slot, false);
         });
       }
@@ -115,19 +131,19 @@ class IntranodeDispatch : DispatchBase {
   }
 
   FERRY_DEVICE_FN void post_counts(int64_t id_or_hash) const {
-    planner().conclude(id_or_hash, [&](int bin, int32_t count) {
+    planner().write_counts(id_or_hash, [&](int bin, int32_t count) {
       const int rank = bin - plan_.physical_experts();
       if (rank >= 0 && rank != me_ && call_.header.small != 0) op_.scratch.moved[0][rank] = count;
       repeat(plan_.ranks, [&](int p) { op_.counts(p, me_)[bin] = count; });
     });
   }
 
-  // ---- The receive step ----
+  // ---- The receive phase ----
 
   // Finds out which ranks' batches are small, and where they lie.
-  FERRY_DEVICE_FN void survey() const {
+  FERRY_DEVICE_FN void read_headers() const {
     cta_.for_each_on(kHeaderWarps, plan_.ranks, [&](int p) {
-      const Header& header = op_.inbox().header[p];
+      const Header& header = op_.own_mailbox().header[p];
       const bool small = header.small != 0;
       const int tokens = static_cast<int>(header.tokens & kMaxTokens);
       Summary& found = op_.scratch.summary;
@@ -169,10 +185,13 @@ class IntranodeDispatch : DispatchBase {
     const bool all_direct =
         cta_.all_of_sync(plan_.ranks, [&](int p) { return addresses().read(p); });
     const bool staged = !all_direct && plan_.ranks > 1;
-    // With a wider top-k, each slot's search for its lead would cost more than is hidden.
+    // Where receivers copy no row, the routes can go a round ahead of the rows, and be entered
+    // while those are written. With a wider top-k, each slot's search for its lead slot would cost
+    // more than that hides.
     const bool routes_ahead = all_direct && plan_.by_rank() && !call_.verify && plan_.topk <= 16;
 
-    // A bulk rank's own region is free. The whole share is, unless a small batch has come.
+    // A rank with a large batch does not use its own region of the share, so the rounds can. They
+    // can use the whole share unless a small batch has come.
     const bool mixed = summary().longest_small > 0;
     const Rounds rounds(mixed ? context_.region_bytes : context_.window.share_bytes,
                         staged ? bytes_for(1) : call_.routes_bytes(1), context_.channels,
@@ -211,7 +230,8 @@ class IntranodeDispatch : DispatchBase {
     return op_.region(op_.window(rank), source);
   }
 
-  // The most tokens in a round of routes alone. The copy engine runs dry at the end of each round.
+  // The most tokens in a round of routes alone. Rounds should be long, since the copy engine runs
+  // dry at the end of each.
   static constexpr int kRoutesAhead = 4096;
 
   Operation<Cta> op_;

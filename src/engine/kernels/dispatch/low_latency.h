@@ -1,8 +1,20 @@
-// Dispatch by the low-latency schedule, for a small batch with new routing.
+// Dispatch of a small batch with new routing on one node, by the low-latency schedule.
 //
-// In the send step its CTAs have their roles of the full schedule, so each can hand over alone. A
-// planner marks the whole batch's tokens in a set for each bin, and a slot's ordinal is the number
-// of earlier tokens in its set. A pusher marks its own, to learn their ranks.
+// Send phase. The CTAs have the same roles as in intranode.h, so each can hand over by itself.
+//   1. `mark`: the top-k warps load the ids, and put each token in a bit set for each of its bins.
+//   A
+//      planning CTA marks the whole batch, and a pushing CTA only its own tokens. Meanwhile warps
+//      12 to 15 load the sequence number and acquire the credits.
+//   2. `route`: a planner's route warps write each slot's route to every peer. A slot's ordinal is
+//      the number of earlier tokens in its set, so no stable count is needed.
+//   3. The last planner writes the header and the counts. All of a pusher's warps push rows.
+// Receive phase:
+//   4. Warps 12 to 15 acquire the peers' posts.
+//   5. The route warps load the routes and prefetch their rows, while other warps compare the
+//   headers
+//      and add up the counts.
+//   6. The route warps enter each slot in the plan, and list its copy.
+//   7. All warps copy the rows from the window to the output, and the last CTA gives credit.
 #pragma once
 
 #include "engine/kernels/dispatch/copy_lists.h"
@@ -53,7 +65,7 @@ class LowLatencyDispatch : DispatchBase {
     return cells(op_.region(window, source), tokens).row(token);
   }
 
-  // ---- The send step ----
+  // ---- The send phase ----
 
   FERRY_DEVICE_FN bool send() const {
     const int planners = call_.planners_among(cta_.count());
@@ -84,7 +96,8 @@ class LowLatencyDispatch : DispatchBase {
     return true;
   }
 
-  // False in a thread that finds a fault, or a token that has one place twice.
+  // Returns false in a thread that finds a fault, or a token that has one physical expert twice,
+  // which a set cannot count.
   [[nodiscard]] FERRY_DEVICE_FN bool mark(Span tokens) const {
     struct Choice {
       int64_t expert;
@@ -158,7 +171,7 @@ class LowLatencyDispatch : DispatchBase {
     const PackedRoute packed(route);
     plan_.routes(0)[slot] = packed;
     Planner<Cta>(op_, *this)
-        .note_expert(token, at.slot, physical_id, fixed_.low_latency.placement_hash != 0);
+        .record_expert(token, at.slot, physical_id, fixed_.low_latency.placement_hash != 0);
     repeat(plan_.ranks, [&](int p) { routes(op_.window(p), me_)[slot] = packed; });
   }
 
@@ -174,7 +187,7 @@ class LowLatencyDispatch : DispatchBase {
     });
   }
 
-  // ---- The receive step ----
+  // ---- The receive phase ----
 
   // The CTAs take the sources' interleaved tokens in turn, and a thread takes a slot.
   struct Slot {
@@ -188,7 +201,7 @@ class LowLatencyDispatch : DispatchBase {
     const int token = small_quotient(position, plan_.ranks);
     return {position - token * plan_.ranks, token, i - job * plan_.topk};
   }
-  // The most that a CTA has, if no source has more tokens than these.
+  // The most slots that a CTA has, if no source has more than `tokens`.
   [[nodiscard]] FERRY_DEVICE_FN int slots_for(int tokens) const {
     return small_quotient(tokens * plan_.ranks + cta_.count() - 1, cta_.count()) * plan_.topk;
   }
@@ -200,13 +213,14 @@ class LowLatencyDispatch : DispatchBase {
     return bytes_for(tokens) <= context_.region_bytes;
   }
 
-  // A slot's route, or anything if its source has no such token. It asks for the row too.
+  // Loads a slot's route, and prefetches its row. The result is junk if the source has no such
+  // token.
   [[nodiscard]] FERRY_DEVICE_FN PackedRoute fetch(Slot at) const {
     const int index = at.token * plan_.topk + at.slot;
     const bool inside = (index + 1) * int64_t{sizeof(PackedRoute)} <= context_.region_bytes;
     const PackedRoute route = routes(op_.own_window(), at.source)[inside ? index : 0];
-    const int tokens = clamped_tokens(op_.inbox().header[at.source]);
-    if (together(at.token < tokens, fit(tokens), here(route.physical_id()),
+    const int tokens = clamped_tokens(op_.own_mailbox().header[at.source]);
+    if (all_true(at.token < tokens, fit(tokens), here(route.physical_id()),
                  route.unpacked().index_on_rank == 0)) {
       cta_.prefetch(cell(op_.own_window(), at.source, tokens, at.token),
                     static_cast<int>(call_.cell()));
@@ -220,16 +234,18 @@ class LowLatencyDispatch : DispatchBase {
     if (!op_.has(kSend)) cta_.pdl_wait();
     if (!op_.await_posts()) return false;
 
-    // The routes are read beside the headers, which then say how many of them mean anything.
+    // The routes are loaded at the same time as the headers, which then say how many of them are
+    // valid.
     const auto preloaded =
         cta_.preload(kRouteWarps, most, [&](int i) { return fetch(slot_at(i)); });
     bool ordinary = true;
     cta_.for_each_on(kCheckWarps, plan_.ranks, [&](int p) {
-      const Header& header = op_.inbox().header[p];
+      const Header& header = op_.own_mailbox().header[p];
       const int tokens = clamped_tokens(header);
-      // If any CTA has handed over in this launch, so has the planner that posts.
+      // If any CTA has handed over in this launch, so has the planner that posts, since it sees
+      // every token.
       const bool all_here = !op_.has(kSend) || op_.state().planned[0] == op_.sequence();
-      ordinary = together(ordinary, all_here, header.small != 0, tokens == header.tokens,
+      ordinary = all_true(ordinary, all_here, header.small != 0, tokens == header.tokens,
                           slots_for(tokens) <= most, fit(tokens));
     });
     const Offsets<Cta> offsets(op_, *this);

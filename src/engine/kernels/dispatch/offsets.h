@@ -1,5 +1,5 @@
-// RowRange every rank's counts into every row's address. All ranks hold all the counts, so each
-// reaches the same layout, and the same verdict on every rank's capacity, without a word more.
+// Turns every rank's counts into every row's address. All ranks hold all the counts, so each
+// reaches the same layout, and the same verdict on every rank's capacity, with no further message.
 #pragma once
 
 #include "engine/kernels/dispatch/base.h"
@@ -42,9 +42,11 @@ class Offsets : DispatchBase {
     return agreed && lay_out();
   }
 
-  // Its two parts, with no verdict. A barrier comes between them.
+  // The two parts of `run`, for a caller that does the waiting and needs no explanation of an
+  // overflow. A barrier must come between them.
   FERRY_DEVICE_FN void add_up_posts() const {
-    cta_.for_each_on(kBinWarps, plan_.bins(), [&](int bin) { add_up(bin, op_.inbox().header); });
+    cta_.for_each_on(kBinWarps, plan_.bins(),
+                     [&](int bin) { add_up(bin, op_.own_mailbox().header); });
     cta_.for_each_on(kIncomingWarps, plan_.experts_per_rank + 1,
                      [&](int local) { add_up_incoming(local); });
   }
@@ -53,8 +55,8 @@ class Offsets : DispatchBase {
     return op_.scratch.summary.overflowed == 0;
   }
 
-  // Across nodes, each peer's counts are the sums over the ranks that it carries. That is enough
-  // for total, start and rows.
+  // Between nodes, each peer's counts are the sums over the ranks that it carries. That is enough
+  // to fill total, start and rows.
   [[nodiscard]] FERRY_DEVICE_FN bool run_on_sums() const {
     cta_.for_each_sync(plan_.bins(), [&](int bin) { add_up(bin, op_.everyone); });
     return lay_out();
@@ -65,7 +67,7 @@ class Offsets : DispatchBase {
     if (all_fit()) return true;
     op_.reject([&](Fault& fault) {
       for (int bin = 0; bin < plan_.bins() && fault.code == Fault::kNone; ++bin) {
-        if (!answers(bin)) continue;
+        if (!has_capacity(bin)) continue;
         const int rank = rank_of(bin);
         const int64_t rows = masked() ? scratch_.total[bin] : scratch_.rows[rank];
         const int64_t capacity = op_.everyone[rank].capacity;
@@ -82,8 +84,9 @@ class Offsets : DispatchBase {
   [[nodiscard]] FERRY_DEVICE_FN int rank_of(int bin) const {
     return bin < plan_.physical_experts() ? plan_.rank_of(bin) : bin - plan_.physical_experts();
   }
-  // An expert's bin answers for its capacity when masked; otherwise its rank's bin does.
-  [[nodiscard]] FERRY_DEVICE_FN bool answers(int bin) const {
+  // Whether a capacity limits this bin. In the masked layout capacities are for experts, and in the
+  // others for ranks.
+  [[nodiscard]] FERRY_DEVICE_FN bool has_capacity(int bin) const {
     return masked() == (bin < plan_.physical_experts());
   }
   static FERRY_DEVICE_FN bool fits(int64_t rows, int64_t capacity) {
@@ -117,10 +120,11 @@ class Offsets : DispatchBase {
     }
     scratch_.total[bin] = total;
     scratch_.base[bin] = static_cast<int32_t>(base);
-    if (answers(bin)) require_fit(total, capacity);
+    if (has_capacity(bin)) require_fit(total, capacity);
   }
 
-  // For each of this rank's experts, and then for its arrivals.
+  // Finds where each source's rows begin in a local expert. One index past the last expert does the
+  // same for the arrivals.
   FERRY_DEVICE_FN void add_up_incoming(int local) const {
     const bool arrivals = local == plan_.experts_per_rank;
     int32_t* to = arrivals ? op_.scratch.first : scratch_.incoming + local;

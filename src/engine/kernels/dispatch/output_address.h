@@ -19,13 +19,15 @@ class OutputAddresses : DispatchBase {
   FERRY_DEVICE_FN void post() const {
     cta_.for_each(plan_.ranks, [&](int p) {
       op_.mailbox(p).output_address[me_] = call_.output_address;
+      // Pairs with the peer's `await`. It publishes the address, and lets the peer write there.
       cta_.release(p, op_.mailbox(p).address_posted[me_], op_.sequence());
     });
   }
 
-  // Returns whether rank p takes its rows directly. Its region has no rows if not.
+  // Checks peer p's address, and makes it region p. Returns whether that peer takes its rows
+  // directly. If it does not, the region's `rows` is -1.
   FERRY_DEVICE_FN bool read(int p) const {
-    const OutputAddress address = op_.inbox().output_address[p];
+    const OutputAddress address = op_.own_mailbox().output_address[p];
     const bool direct = address.data.offset >= 0;
     if (p == me_) return direct;
     scratch_.regions[p].rows = -1;
@@ -53,7 +55,7 @@ class OutputAddresses : DispatchBase {
   }
 
   [[nodiscard]] FERRY_DEVICE_FN bool await() const {
-    return op_.wait(op_.inbox().address_posted, op_.sequence());
+    return op_.wait(op_.own_mailbox().address_posted, op_.sequence());
   }
 
  private:

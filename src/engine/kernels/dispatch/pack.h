@@ -1,4 +1,5 @@
-// The owner's side of a dispatch across nodes: packs a tile into a chunk for each other node.
+// The owner's side of an internode dispatch: packs one tile into a chunk for each other node, and
+// sends them.
 #pragma once
 
 #include "engine/kernels/dispatch/base.h"
@@ -32,7 +33,7 @@ class Packer : DispatchBase {
     if (op_.ok()) send();
   }
 
-  // Each row is read, and quantised, once.
+  // Each row is read, and quantised, once for all nodes.
   FERRY_DEVICE_FN void pack() const {
     const int nodes = op_.net.nodes;
     if (tokens_.count == 0) return;
@@ -40,20 +41,21 @@ class Packer : DispatchBase {
 
     chunks_.number(tokens_, /*every_slot=*/false);
     op_.cta.for_each_on(kChunkWarps, nodes, [&](int node) {
-      relay_.exits[node] =
+      relay_.outgoing[node] =
           relay_on(node) < 0
               ? call_.x
               : call_.packed_rows(chunk_for(node), call_.record().bytes, tokens_.count);
     });
-    op_.cta.for_each_sync(tokens_.count * plan_.topk, [&](int i) { aim(i); });
-    const ScatterJobs jobs{relay_.exits, fixed_.from,  fixed_.table.to, tokens_.count,
-                           plan_.topk,   call_.format, call_.quantize,  /*bulk=*/true};
+    op_.cta.for_each_sync(tokens_.count * plan_.topk, [&](int i) { list_targets(i); });
+    const ScatterJobs jobs{relay_.outgoing, fixed_.from,  fixed_.table.to, tokens_.count,
+                           plan_.topk,      call_.format, call_.quantize,  /*bulk=*/true};
     op_.cta.scatter(jobs);
     if (call_.verify)
-      checksum_scattered(op_, jobs, [&](int token, uint32_t checksum) { keep(token, checksum); });
+      checksum_scattered(op_, jobs,
+                         [&](int token, uint32_t checksum) { store_checksums(token, checksum); });
   }
 
-  // See Chunks::send.
+  // This must follow complete_writes and Operation::ok.
   FERRY_DEVICE_FN void send() const {
     chunks_.send(
         tile_, tokens_.count > 0 ? op_.net.nodes : 0, [&](int node) { return relay_on(node); },
@@ -68,8 +70,9 @@ class Packer : DispatchBase {
     return chunks_.outgoing(relay_on(node), tile_);
   }
 
-  // A token's first slot on a node takes its row there, and writes the rest of its record.
-  FERRY_DEVICE_FN void aim(int i) const {
+  // A token's first slot on a node lists the copy of its row to that node's chunk, and writes the
+  // rest of its record.
+  FERRY_DEVICE_FN void list_targets(int i) const {
     const int topk = plan_.topk;
     const int home = op_.net.node;
     const int token = small_quotient(i, topk);
@@ -82,7 +85,7 @@ class Packer : DispatchBase {
     PackedRoute* to = record.routes(chunk_for(node), relay_.chunk->numbers[i]);
     const PackedRoute* routes = plan_.routes(tokens_.begin + token);
     for (int first = 0; first < topk; first += 4) {
-      PackedRoute batch[4];  // Loads that are in flight together.
+      PackedRoute batch[4];  // These loads are in flight together.
       for (int k = 0; k < 4; ++k) batch[k] = routes[std::min(first + k, topk - 1)];
       for (int k = 0; k < 4; ++k) {
         if (first + k < topk) to[first + k] = batch[k];
@@ -90,7 +93,7 @@ class Packer : DispatchBase {
     }
   }
 
-  FERRY_DEVICE_FN void keep(int token, uint32_t row_checksum) const {
+  FERRY_DEVICE_FN void store_checksums(int token, uint32_t row_checksum) const {
     const int topk = plan_.topk;
     const uint32_t routes_checksum =
         checksum(op_, digest_of(plan_.routes(tokens_.begin + token), topk),

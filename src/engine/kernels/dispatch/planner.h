@@ -1,8 +1,14 @@
-// RowRange a rank's routing into routes and counts. It needs nothing from any peer.
+// Turns a rank's top-k into routes and counts. It needs nothing from any peer. For each tile of
+// tokens:
 //
-// Ordinals come from a stable count, never from racing atomics, so a row's position depends on the
-// routing alone. A CTA that plans some of the tokens needs the counts of those before them. In a
-// small batch it counts them itself; in a large one it waits for the CTAs that have them.
+//   1. load_topk     a thread for each slot finds its physical expert
+//   2. sort_slot     each slot finds its position among its token's slots, sorted by rank
+//   3. stable_rank   numbers the slots of each physical expert, and the tokens of each rank
+//   4. each slot's route is written to the plan
+//
+// The numbers come from a stable count, never from racing atomics, so a row's position depends on
+// the routing alone. A CTA that plans some of the tokens needs the counts of those before them. In
+// a small batch it counts them itself, and in a large one it waits for the CTAs that have them.
 #pragma once
 
 #include "engine/kernels/dispatch/base.h"
@@ -13,8 +19,8 @@ namespace ferry {
 // Sorting a token's slots by this puts each rank's together, and the unused ones last.
 constexpr uint32_t sort_key(int rank, int slot) { return rank * kMaxTopk + slot; }
 
-// How many of a token's slots sort before one of them, before those of its rank, and up to their
-// end.
+// Where a slot lies among its token's slots, once those are sorted by sort_key. It is at `order`,
+// and the slots on its rank are at [begin, end).
 struct SortedSlot {
   int rank;
   int slot;
@@ -57,20 +63,21 @@ class Planner : DispatchBase {
     return std::min(small_quotient(kPlanSlots, plan_.topk), int{kScatterRows});
   }
 
-  // Starts on the tokens that `plan` will see. A barrier must come between the two.
+  // Starts on the tokens that `plan` will count. A barrier must come between the two.
   FERRY_DEVICE_FN void prepare(Span seen) const {
-    resolve({seen.begin, std::min(seen.count, tile())});
+    load_topk({seen.begin, std::min(seen.count, tile())});
     cta_.for_each_on(kClearWarps, plan_.bins(), [&](int bin) {
       scratch_.total[bin] = 0;
       if (bin == 0) fixed_.bad_slot = kNoBadSlot;
     });
   }
 
-  // Whether something other than the ids decides the places: a mask, or a placement table.
+  // Whether something other than the ids decides the physical experts: a mask, or a placement
+  // table.
   [[nodiscard]] FERRY_DEVICE_FN bool indirect() const {
     return plan_.rules.by_mask || placement().hash != 0;
   }
-  // Negative for an unused or bad slot.
+  // A slot's physical expert, or kUnused or kBad.
   [[nodiscard]] FERRY_DEVICE_FN int physical_id_of(int token, int slot, bool indirect) const {
     if (indirect && plan_.rules.by_mask) return physical_id_in_mask(token, slot);
     return physical_id_of(id(token, slot), token, slot, indirect);
@@ -82,7 +89,7 @@ class Planner : DispatchBase {
     return expert < plan_.physical_experts() ? static_cast<int>(expert) : kUnused;  // See `fault`.
   }
 
-  FERRY_DEVICE_FN void note_expert(int token, int slot, int physical_id, bool indirect) const {
+  FERRY_DEVICE_FN void record_expert(int token, int slot, int physical_id, bool indirect) const {
     plan_.experts(token)[slot] = static_cast<int16_t>(indirect ? id(token, slot) : physical_id);
   }
 
@@ -95,7 +102,7 @@ class Planner : DispatchBase {
         prefetch({piece.end(), std::min(seen.end() - piece.end(), tile())});
       });
       if (piece.begin != seen.begin) {
-        resolve(piece);
+        load_topk(piece);
         cta_.barrier();
       }
       const int earlier = std::clamp(first_own - piece.begin, 0, piece.count);
@@ -103,11 +110,11 @@ class Planner : DispatchBase {
       const int skipped = earlier * plan_.topk;
       const int slots = own.count * plan_.topk;
       cta_.for_each_on(kCountWarps, skipped, [&](int i) { count(piece, i); });
-      cta_.for_each_sync(slots, [&](int i) { relate(piece, skipped + i, slots); });
+      cta_.for_each_sync(slots, [&](int i) { sort_slot(piece, skipped + i, slots); });
       if (slots == 0) return;
 
-      // The keys of the slots' places, then those of the tokens' ranks. The rank layout has no use
-      // for ordinals, so `relate` has merely counted its places.
+      // The keys are the slots' physical experts, followed by the tokens' ranks. The rank layout
+      // has no use for ordinals, so there sort_slot has merely counted the first kind.
       const int32_t* keys = fixed_.planner.keys + skipped;
       int32_t* numbers = fixed_.planner.numbers;
       const int first = plan_.by_rank() ? slots : 0;
@@ -132,8 +139,8 @@ class Planner : DispatchBase {
         }
         const int token = own.begin + small_quotient(i, plan_.topk);
         if (plan_.rules.by_mask) [[unlikely]]
-          route.ordinal = label(token, slot_order.slot);
-        if (!plan_.by_rank()) note_expert(token, slot_order.slot, physical_id, indirect());
+          route.ordinal = mask_column_id(token, slot_order.slot);
+        if (!plan_.by_rank()) record_expert(token, slot_order.slot, physical_id, indirect());
         const PackedRoute packed(route);
         plan_.routes(own.begin)[i] = packed;
         emit(own.begin * plan_.topk + i, packed);
@@ -141,7 +148,8 @@ class Planner : DispatchBase {
     });
   }
 
-  // Each CTA of a large batch numbered its part from zero. This adds the parts before it.
+  // Each CTA of a large batch has numbered its part from zero. This adds the counts of the parts
+  // before it.
   FERRY_DEVICE_FN bool add_earlier_ctas(Span tokens) const {
     State& state = op_.state();
     const int index = cta_.index();
@@ -149,6 +157,7 @@ class Planner : DispatchBase {
     cta_.for_each_sync(bins + 1, [&](int bin) {
       state.partial[index][bin] = bin < bins ? scratch_.total[bin] : fixed_.bad_slot;
     });
+    // Pairs with the wait just below in this rank's later CTAs, and publishes `partial`.
     cta_.for_each(1, [&](int) { cta_.release(me_, state.planned[index], op_.sequence()); });
     if (!op_.wait(state.planned, index, op_.sequence(), /*own_ctas=*/true)) return false;
 
@@ -173,11 +182,13 @@ class Planner : DispatchBase {
     return true;
   }
 
-  // That of the plan to repeat, or else of the placement table.
+  // The id of the plan that is being reused, or else the hash of the placement table.
   [[nodiscard]] FERRY_DEVICE_FN int64_t id_or_hash() const {
     return call_.replay ? plan_.head().id : placement().hash;
   }
 
+  // Whether the placement table has changed shape since the host sized this call's outputs, as it
+  // may have when a graph is replayed.
   [[nodiscard]] FERRY_DEVICE_FN bool wrong_width() const {
     const int64_t width =
         placement().hash != 0 ? placement().experts_per_rank : call_.default_experts_per_rank;
@@ -186,7 +197,7 @@ class Planner : DispatchBase {
 
   // The CTA that has counted all the tokens writes the header, and calls post(bin, count).
   template <class Post>
-  FERRY_DEVICE_FN void conclude(int64_t id_or_hash, Post post) const {
+  FERRY_DEVICE_FN void write_counts(int64_t id_or_hash, Post post) const {
     cta_.for_each(plan_.bins(), [&](int bin) {
       const int32_t count = call_.replay ? plan_.counts()[bin] : own_count(bin);
       if (!call_.replay) plan_.counts()[bin] = count;
@@ -218,7 +229,6 @@ class Planner : DispatchBase {
   }
 
   [[nodiscard]] FERRY_DEVICE_FN const Placement& placement() const { return op_.state().placement; }
-  // A graph may have been captured under another placement, which its shapes depend on.
   [[nodiscard]] FERRY_DEVICE_FN int local_experts_now() const {
     if (placement().hash != 0) return placement().experts_per_rank;
     return call_.default_local_experts;
@@ -230,8 +240,8 @@ class Planner : DispatchBase {
     return slot < plan_.rules.columns ? call_.routing.weight(token, slot) : 1.0F;
   }
 
-  // With a slot for every rank, slot r is rank r's. With fewer, the token's ranks take them in
-  // turn.
+  // With a mask, slot r stands for rank r if there are slots enough. With fewer, the token's ranks
+  // take them in turn.
   [[nodiscard]] FERRY_DEVICE_FN int physical_id_in_mask(int token, int slot) const {
     const uint8_t* wanted = call_.to_ranks + token * call_.to_ranks_pitch;
     if (plan_.topk >= plan_.ranks) {
@@ -244,7 +254,7 @@ class Planner : DispatchBase {
     }
     return seen > plan_.topk ? kBad : physical_id;
   }
-  [[nodiscard]] FERRY_DEVICE_FN int label(int token, int slot) const {
+  [[nodiscard]] FERRY_DEVICE_FN int mask_column_id(int token, int slot) const {
     const int64_t expert = slot < plan_.rules.columns ? id(token, slot) : -1;
     return expert >= 0 && expert < call_.num_experts ? static_cast<int>(expert) : -1;
   }
@@ -253,7 +263,7 @@ class Planner : DispatchBase {
     return call_.counts != nullptr && bin < call_.num_experts ? std::max(call_.counts[bin], 0) : 0;
   }
 
-  // The position of slot i, if the token's ranks are sorted by their highest slots.
+  // The position of slot i in the sum, if the token's ranks are sorted by their highest slots.
   [[nodiscard]] FERRY_DEVICE_FN int order_by_last_slot(int i) const {
     const auto own = fixed_.planner.slot_order[i];
     int order = own.index_on_rank;
@@ -267,7 +277,7 @@ class Planner : DispatchBase {
     }
   }
 
-  // Starts these tokens' ids and weights on their way, unless their rows have gaps.
+  // Prefetches these tokens' ids and weights, unless their rows have gaps.
   FERRY_DEVICE_FN void prefetch(Span tokens) const {
     const Routing& routing = call_.routing;
     const auto rows = [&](const std::byte* first, int64_t pitch, int size) {
@@ -279,8 +289,8 @@ class Planner : DispatchBase {
     rows(routing.weights, routing.weights_pitch, 4);
   }
 
-  // Puts each slot's place in keys[].
-  FERRY_DEVICE_FN void resolve(Span tokens) const {
+  // Puts each slot's physical expert in keys[].
+  FERRY_DEVICE_FN void load_topk(Span tokens) const {
     cta_.for_each_on(kTopkWarps, tokens.count * plan_.topk, [&](int i) {
       const int row = small_quotient(i, plan_.topk);
       const int token = tokens.begin + row;
@@ -295,8 +305,9 @@ class Planner : DispatchBase {
     });
   }
 
-  // Hashing the token's index spreads tokens whose routing is equal, and adding the rank spreads
-  // ranks whose batches are. The routing varies the choice from step to step in a tiny batch.
+  // Picks one of an expert's copies. Hashing the token's index spreads tokens whose routing is
+  // equal, and adding the rank spreads ranks whose batches are. Hashing the routing varies the
+  // choice from step to step in a tiny batch.
   [[nodiscard]] FERRY_DEVICE_FN int replica(int expert, int token, int slot) const {
     if (placement().experts_per_rank != plan_.experts_per_rank) return kUnused;  // See `fault`.
     const int first = placement().first[expert];
@@ -317,7 +328,8 @@ class Planner : DispatchBase {
     return SortedSlot::of(&fixed_.planner.sorts[i], plan_.topk);
   }
 
-  // For another CTA's slot. A sum does not depend on its order.
+  // Counts a slot that an earlier CTA plans. Atomics will do, since a sum does not depend on its
+  // order.
   FERRY_DEVICE_FN void count(Span piece, int i) const {
     const SortedSlot at = position(piece, i);
     if (at.rank == plan_.ranks) return;
@@ -325,8 +337,9 @@ class Planner : DispatchBase {
     if (at.order == at.begin) cta_.add(&scratch_.total[plan_.physical_experts() + at.rank], 1);
   }
 
-  // For one of this CTA's `slots` slots. A token's keys for its ranks go in sorted order.
-  FERRY_DEVICE_FN void relate(Span piece, int i, int slots) const {
+  // For slot i, one of this CTA's `slots`. It stores the slot's SlotOrder, and for a lead slot the
+  // key of its rank, at the slot's sorted position.
+  FERRY_DEVICE_FN void sort_slot(Span piece, int i, int slots) const {
     const SortedSlot at = position(piece, i);
     fixed_.planner.slot_order[i] = {static_cast<uint8_t>(at.slot), static_cast<uint8_t>(at.order),
                                     static_cast<uint8_t>(at.index_on_rank()),

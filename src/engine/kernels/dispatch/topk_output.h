@@ -1,4 +1,4 @@
-// The top-k ids and weights that go with each row of the rank layout.
+// Writes the top-k ids and weights that go with each row of the rank layout.
 #pragma once
 
 #include "engine/kernels/dispatch/base.h"
@@ -12,19 +12,19 @@ class TopkOutput : DispatchBase {
   FERRY_DEVICE_FN TopkOutput(const Operation<Cta>& op, const DispatchBase& base)
       : DispatchBase(base), op_(op), cta_(op.cta) {}
 
-  // For a slot that knows its token's row.
+  // For a thread that knows the output row of its slot's token.
   FERRY_DEVICE_FN void write(int row, int slot, const Route& route) const {
-    if (slot < plan_.rules.columns) store(row, slot, shown(route));
+    if (slot < plan_.rules.columns) store(row, slot, local_view(route));
   }
 
-  // In a table, only a token's lead slot knows that. So each slot notes its own column, and a
-  // barrier later they are written side by side, to the table's `rows`.
-  FERRY_DEVICE_FN void note(int entry, const Route& route) const {
-    const Column column = shown(route);
+  // In a copy list, only the thread with a token's lead slot knows that row. So each thread stages
+  // its own column in scratch, and after a barrier write_staged writes them all to fixed_.rows.
+  FERRY_DEVICE_FN void stage(int entry, const Route& route) const {
+    const Column column = local_view(route);
     fixed_.table.ids[entry] = column.id;
     fixed_.table.weights[entry] = column.weight;
   }
-  FERRY_DEVICE_FN void write_noted(int jobs) const {
+  FERRY_DEVICE_FN void write_staged(int jobs) const {
     const int columns = plan_.rules.columns;
     cta_.for_each_sync(jobs * columns, [&](int i) {
       const int job = small_quotient(i, columns);
@@ -46,12 +46,12 @@ class TopkOutput : DispatchBase {
   }
 
  private:
-  // A slot as this rank's top-k shows it.
+  // A slot as this rank's output shows it: a local expert's id, or -1 for another rank's.
   struct Column {
     int16_t id;
     float weight;
   };
-  [[nodiscard]] FERRY_DEVICE_FN Column shown(const Route& route) const {
+  [[nodiscard]] FERRY_DEVICE_FN Column local_view(const Route& route) const {
     const Rules rules = plan_.rules;
     const int first = (rules.by_mask ? context_.rank : me_) * plan_.experts_per_rank;
     const int64_t expert = int64_t{rules.by_mask ? route.ordinal : route.physical_id} - first;

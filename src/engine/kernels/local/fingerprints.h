@@ -33,7 +33,7 @@ class Fingerprints {
   }
 
  private:
-  // Part of the format. It is 5 modulo 8, which gives it the longest period.
+  // This is part of the trace format. It is 5 modulo 8, which gives it the longest period.
   static constexpr uint64_t kRadix = 0x9e3779b97f4a7c15;
 
   // SplitMix64's step.
@@ -51,7 +51,7 @@ class Fingerprints {
     cta_.accumulate(counters_.fingerprints[fingerprint], hash);
   }
 
-  // A token that only pads the batch may hold anything.
+  // Whether a token goes to any expert. One that only pads the batch may hold anything.
   [[nodiscard]] FERRY_DEVICE_FN bool routed(int token) const {
     for (int slot = 0; slot < plan_.topk; ++slot) {
       const int64_t to =
@@ -87,7 +87,8 @@ class Fingerprints {
     });
   }
 
-  // Goes by the plan, so that gaps and spare rows are left out. A plan may have been overwritten.
+  // This goes by the plan, so that gaps and spare rows are left out. The caller may have
+  // overwritten the plan, so its indices are checked.
   FERRY_DEVICE_FN void add_slots(int source, uint64_t first_token) const {
     const FingerprintCall::Rows& rows = call_.by_slot;
     const int first = plan_.sources()[source].first_arrival;

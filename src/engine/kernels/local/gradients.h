@@ -6,7 +6,8 @@
 
 namespace ferry {
 
-// Calls body(span) on each local expert's rows, and gives the end of the last one's gap.
+// Calls body(span) on each local expert's rows, and returns where the last one's alignment gap
+// ends.
 template <class Body>
 FERRY_DEVICE_FN int for_each_expert(const ExpertRows& experts, Body body) {
   const bool masked = experts.plan.layout == FERRY_LAYOUT_MASKED;
@@ -31,6 +32,7 @@ FERRY_DEVICE_FN void fill(Cta& cta, const DotAndScale& call) {
   });
 }
 
+// Zeroes the rows that a capacity has left spare.
 template <class Cta>
 FERRY_DEVICE_FN void fill(Cta& cta, const UnusedRows& call) {
   const ExpertRows& experts = call.experts;

@@ -1,4 +1,5 @@
-// Local work on a routing or a plan. It takes no turn in the protocol, and touches no peer.
+// The local kernel: work on a routing or a plan that takes no sequence number and touches no peer.
+// Each `fill` is one kind of launch.
 #pragma once
 
 #include <cmath>
@@ -9,7 +10,8 @@
 
 namespace ferry {
 
-// One CTA runs this, with a thread for each token.
+// Counts a routing's tokens for each expert, rank and block. One CTA runs this, with a thread for
+// each token.
 template <class Cta>
 FERRY_DEVICE_FN void fill(Cta& cta, const RoutingTables& tables) {
   const int experts = tables.per_expert.rows;
@@ -52,6 +54,7 @@ FERRY_DEVICE_FN void fill(Cta& cta, const RoutingTables& tables) {
   cta.for_each_on(kBlockWarps, blocks, [&](int i) { tables.per_block.at(i) = per_block[i]; });
 }
 
+// Writes the entries of the tables that concern one source's arrivals.
 template <class Cta>
 FERRY_DEVICE_FN void describe_source(Cta& cta, const PlanTables& tables, int source) {
   const Plan& plan = tables.plan;
@@ -86,6 +89,8 @@ FERRY_DEVICE_FN void describe_source(Cta& cta, const PlanTables& tables, int sou
   });
 }
 
+// Reads a plan out into the tables that other libraries show. The CTAs take the sources in turn,
+// and the last also writes the totals.
 template <class Cta>
 FERRY_DEVICE_FN void fill(Cta& cta, const PlanTables& tables) {
   const Plan& plan = tables.plan;
@@ -117,6 +122,7 @@ FERRY_DEVICE_FN void fill(Cta& cta, const PlanTables& tables) {
                   [&](int local) { tables.totals.at<uint32_t>(local) += tables.counts.at(local); });
 }
 
+// Keeps, for each row, the values of the top-k slots that it stands for, and zeroes the others.
 template <class Cta>
 FERRY_DEVICE_FN void fill(Cta& cta, const OwnSlots& tables) {
   const Plan& plan = tables.plan;
@@ -140,6 +146,7 @@ FERRY_DEVICE_FN void fill(Cta& cta, const OwnSlots& tables) {
   });
 }
 
+// Copies only the rows that the plan has filled.
 template <class Cta>
 FERRY_DEVICE_FN void fill(Cta& cta, const UsedRows& rows) {
   const Plan& plan = rows.plan;
@@ -159,9 +166,10 @@ FERRY_DEVICE_FN int8_t to_int8(uint16_t bfloat16, float multiplier) {
                            : static_cast<int8_t>(roundf(std::clamp(value, -127.0F, 127.0F)));
 }
 
+// Quantises each expert's rows of the masked layout to int8.
 template <class Cta>
 FERRY_DEVICE_FN void fill(Cta& cta, const Int8Rows& rows) {
-  constexpr int kRun = 16;  // Loads that are in flight together.
+  constexpr int kRun = 16;  // A thread's loads that are in flight together.
   const int hidden = rows.x.columns;
   for (int local = 0; local < rows.counts.rows; ++local) {
     const float multiplier = 127.0F * rows.scales.at<float>(local);

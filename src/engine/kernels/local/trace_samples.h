@@ -1,11 +1,12 @@
-// How a traced launch begins and ends. trace/ledger.h has the reasons.
+// How a traced launch begins and ends. protocol/trace_counters.h explains the design.
 #pragma once
 
 #include "engine/protocol/args.h"
 
 namespace ferry {
 
-// Where word i of a reading comes from. The first two come from nowhere, so any address will do.
+// Where word i of a sample is copied from. take_sample replaces the first two, so any address will
+// do for them.
 FERRY_DEVICE_FN const uint64_t* source_of_word(const Context& context, int i) {
   using Layout = SampleLayout;
   const TraceCounters& counters = *context.trace.counters;
@@ -27,8 +28,9 @@ FERRY_DEVICE_FN const uint64_t* source_of_word(const Context& context, int i) {
                                        : &state.tickets[context.ticket].number;
 }
 
-// One CTA calls this before it does anything else. The sequence cannot move until that CTA has
-// arrived at the post. If another CTA adds to a counter first, that counts for the launch before.
+// One CTA calls this before it does anything else. The sequence number cannot advance until that
+// CTA has arrived at the post. If another CTA adds to a counter first, that counts for the launch
+// before.
 template <class Cta>
 FERRY_DEVICE_COLD void take_sample(const Cta cta, const Context& context) {
   using Layout = SampleLayout;

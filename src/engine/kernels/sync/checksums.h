@@ -1,10 +1,10 @@
-// FERRY_VERIFY. A row travels with a *checksum*: the digest of its bytes, bound to the group, the
+// FERRY_VERIFY. A row travels with a checksum: the digest of its bytes, bound to the group, the
 // operation, its sender and its token. So a row that is damaged, stale, another token's or another
 // job's does not match it.
 //
 // In a dispatch the token's owner makes the checksum, and every row of the output is checked where
-// it finally lies. In a combine rows are added on the way, so each is checksummed by the rank that
-// wrote it, and checked by the one that adds it.
+// it finally lies. In a combine rows are added on the way, so the rank that writes a row makes its
+// checksum, and the rank that adds it checks that.
 #pragma once
 
 #include "engine/kernels/sync/operation.h"
@@ -51,7 +51,8 @@ FERRY_DEVICE_FN void checksum_scattered(const Operation<Cta>& op, const ScatterJ
       });
 }
 
-// In a combine, the checksum follows the row in its cell. `tags` are by job,
+// Stores the checksum of each result of a gather after the row, in its cell. `tags` has one for
+// each job.
 template <class Cta>
 FERRY_DEVICE_FN void checksum_results(const Operation<Cta>& op, const GatherJobs& jobs,
                                       const Tag* tags) {
@@ -64,7 +65,8 @@ FERRY_DEVICE_FN void checksum_results(const Operation<Cta>& op, const GatherJobs
       });
 }
 
-// and here by term. This comes before the gather, which rearranges the terms.
+// Verifies each term of a gather. `tags` has one for each term, so this must come before the
+// gather, which rearranges the terms.
 template <class Cta>
 FERRY_DEVICE_FN void check_terms(const Operation<Cta>& op, const GatherJobs& jobs,
                                  const Tag* tags) {

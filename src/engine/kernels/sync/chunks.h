@@ -1,4 +1,5 @@
-// Chunks: what goes into each, where it lies, and the signals at both of its ends.
+// The chunks in which rows cross the network: which rows go into each, where it lies in its ring,
+// and the signals at both of its ends. Tile t of a batch uses stage t % stages.
 #pragma once
 
 #include "engine/kernels/sync/internode.h"
@@ -26,10 +27,10 @@ class Chunks {
     return op_.network().bytes_from(neighbour, stage(tile));
   }
 
-  // These two wait for neighbour_of(0) ... neighbour_of(n - 1), but for those that are negative.
+  // These two wait for each of neighbour_of(0) ... neighbour_of(n - 1) that is not negative.
   template <class NeighbourOf>
   [[nodiscard]] FERRY_DEVICE_FN bool await_room(int tile, int n, NeighbourOf neighbour_of) const {
-    if (tile < tiles_.stages) return !op_.failed();  // The slot's credit covers the first lap.
+    if (tile < tiles_.stages) return !op_.failed();  // The credit covers the first lap.
     return op_.wait_for(n, neighbour_of, {NetSignal::kDrained, stage(tile)},
                         epoch(tile - tiles_.stages), TimeoutTier::kTwoSteps);
   }
@@ -39,8 +40,8 @@ class Chunks {
                         TimeoutTier::kTwoSteps);
   }
 
-  // These two are signals, so they follow `complete`, and the first `sound` too. They have no
-  // barrier.
+  // `send` and `drain` release what this CTA has written or read, so they must follow
+  // complete_writes, and `send` must follow Operation::ok too. They do not sync.
   template <class NeighbourOf, class BytesOf>
   FERRY_DEVICE_FN void send(int tile, int n, NeighbourOf neighbour_of, BytesOf bytes_of) const {
     cta_.for_each_on(kSendWarps, n, [&](int i) {
@@ -49,7 +50,7 @@ class Chunks {
       op_.network().put_signal(neighbour, stage(tile), offset(tile), bytes_of(i), epoch(tile));
     });
   }
-  // Gives back the stages that this CTA has read, if the batch of `tokens` will need them again.
+  // Gives back the stages that this CTA has read, if a batch of `tokens` will need them again.
   template <class NeighbourOf>
   FERRY_DEVICE_FN void drain(int tile, int tokens, int n, NeighbourOf neighbour_of) const {
     if (tile + tiles_.stages >= tiles_.count(tokens)) return;
@@ -58,12 +59,12 @@ class Chunks {
     });
   }
 
-  // Numbers this rank's `tokens` within each node's chunk: every slot that has a row, or else only
-  // a token's first on that node. For slot i of the tile, keys[i] is then its node or -1, and
-  // numbers[i] its row.
+  // Gives this rank's `tokens` their rows in each node's chunk: a row for every slot that has one,
+  // or else only for a token's first slot on that node. For slot i of the tile, keys[i] is then its
+  // node or -1, and numbers[i] its row.
   FERRY_DEVICE_FN void number(Span tokens, bool every_slot) const {
     const int topk = plan_.topk;
-    cta_.complete_writes();  // Bulk copies share memory with Cta::number.
+    cta_.complete_writes();  // Bulk copies share their work area with stable_rank.
     cta_.for_each_on(kClearWarps, op_.net.nodes, [&](int node) { scratch_.rows[node] = 0; });
     cta_.for_each_sync(tokens.count * topk, [&](int i) {
       const Route route = plan_.routes(tokens.begin)[i].unpacked();
@@ -82,7 +83,8 @@ class Chunks {
                      scratch_.numbers);
   }
 
-  // Negative for an unused slot, or one that `owner` cannot have planned.
+  // The rank that a route leads to, or -1 for an unused slot. A route that is out of bounds halts
+  // this rank, with `owner` to blame.
   [[nodiscard]] FERRY_DEVICE_FN int rank_of(const Route& route, int owner) const {
     if (route.physical_id >= plan_.physical_experts()) [[unlikely]] {
       op_.fail({Fault::kOutOfBounds, owner, {route.physical_id, plan_.physical_experts()}});

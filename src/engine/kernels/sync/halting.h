@@ -1,4 +1,5 @@
-// The slow paths of the protocol: waiting, giving up, and finding whom to blame.
+// The slow paths of the protocol: waiting with a deadline, halting, and finding which rank to
+// blame.
 #pragma once
 
 #include "engine/kernels/sync/net_door.h"
@@ -8,14 +9,13 @@ namespace ferry {
 template <class Cta>
 FERRY_DEVICE_COLD void halt(const Cta cta, const Context& context, const Fault& fault) {
   Progress& progress = context.control().state.progress;
-  // The first reason stands. Only the last CTA reads it, having acquired this one's work.
+  // The first reason stands. Only the last CTA to arrive reads it, having acquired this write.
   if (!cta.claim(progress.halted, progress.generation)) return;
   progress.fault = fault;
   if (fault.op == 0) progress.fault.op = context.op;
 }
 
-// Tells the peers, the host and the proxy that this rank has halted. No CTA moves a row after
-// this.
+// Tells the peers, the host and the proxy that this rank has halted. No CTA moves a row after this.
 template <class Cta>
 FERRY_DEVICE_COLD void announce_halt(const Cta cta, const Context& context) {
   Progress& progress = context.control().state.progress;
@@ -23,28 +23,32 @@ FERRY_DEVICE_COLD void announce_halt(const Cta cta, const Context& context) {
   cta.for_each_sync(context.peers, [&](int p) {
     Control& control = *reinterpret_cast<Control*>(context.segment[p]);
     control.halt_reason[context.peer] = progress.fault;
+    // Pairs with the peer's acquire in spin_until, Operation::reject or check_zero_copy_peers, and
+    // publishes the reason.
     cta.release(p, control.halted[context.peer], progress.generation);
-    // Later kernels may overwrite an input that this rank lent. This pairs with the fence in
-    // check_zero_copy_peers: a peer that read such bytes also sees the halt.
+    // Later kernels may overwrite a zero-copy input. This pairs with the fence in
+    // check_zero_copy_peers: a peer that has read such bytes also sees the halt.
     cta.fence();
   });
   cta.for_each_sync(1, [&](int) {
     progress.announced = progress.generation;
     context.report->fault = progress.fault;
+    // Pairs with the loads in Sequencer::stuck and in the proxy, and publishes the fault.
     cta.release(context.peer, context.report->halted, progress.generation);
     cta.wake_proxy();
   });
 }
 
-// Across nodes, a rank may be waiting for one that is itself waiting. Each step further from the
-// cause of a delay is given longer, so that the first to give up is one that knows the culprit.
+// Between nodes, a rank may be waiting for one that is itself waiting. Each step further from the
+// cause of a delay has a longer timeout, so that the first rank to give up is one that knows the
+// culprit.
 enum class TimeoutTier : uint8_t { kDirect, kOneStep, kTwoSteps, kThreeSteps };
 
 FERRY_DEVICE_FN uint64_t nanoseconds(TimeoutTier tier, uint64_t timeout) {
   return timeout + static_cast<int>(tier) * (timeout / 4 + 500'000'000);
 }
 
-// What a wait knows of the rank that it waits for. Neighbours are numbered after the peers.
+// What a wait knows of the rank that it waits for. `who` is a peer's number, or neighbour(index).
 struct Awaited {
   int rank;
   uint64_t* halted;
@@ -64,6 +68,7 @@ struct Awaited {
   }
 };
 
+// Spins until `epoch` reaches `value`. Now and then it looks for a reason to give up.
 template <class Cta>
 FERRY_DEVICE_FN bool spin_until(const Cta cta, const Context& context, uint64_t& epoch,
                                 uint64_t value, int who, TimeoutTier tier) {
@@ -74,14 +79,15 @@ FERRY_DEVICE_FN bool spin_until(const Cta cta, const Context& context, uint64_t&
       if (cta.acquire(epoch) >= value) return true;
       continue;
     }
-    // Read before the epoch: a rank releases all that it ever will before it says that it halted.
+    // These are read before the epoch. A rank releases all that it ever will before it announces a
+    // halt, so a halt with the epoch still short means that the epoch will never come.
     const Awaited other = Awaited::of<Cta>(context, who);
     const auto lost = static_cast<int64_t>(cta.acquire(context.report->lost));
     const bool halted = cta.acquire(*other.halted) >= progress.generation;
     if (cta.acquire(epoch) >= value) return true;
     if (cta.load_relaxed(progress.halted) == progress.generation) return false;
     if (deadline == 0) deadline = cta.now() + nanoseconds(tier, context.timeout_ns);
-    // Once a rank is lost, others close or give up because of it.
+    // A lost rank comes first, because other ranks close or halt as a result of it.
     if (lost != 0) {
       halt(cta, context, {Fault::kLost, lost - 1});
     } else if (halted) {
@@ -97,12 +103,13 @@ FERRY_DEVICE_FN bool spin_until(const Cta cta, const Context& context, uint64_t&
   }
 }
 
-// The slow side of a wait. Returns whether `epoch` reached `value`, and halts this rank if not.
+// Takes over a wait whose first load fell short. Returns whether `epoch` reached `value`, and halts
+// this rank if it did not.
 template <class Cta>
 FERRY_DEVICE_COLD bool keep_waiting(const Cta cta, const Context& context, uint64_t& epoch,
                                     uint64_t value, int who, TimeoutTier tier) {
-  // The CTAs wait for much the same, so the first keeps the account. But any one may be the CTA
-  // that awaits the counts.
+  // The CTAs wait for much the same things, so only the first records its time. In the count phase,
+  // though, the only CTA that waits may be any one.
   const bool accounts = cta.index() == 0 || (context.phases & kCount) != 0;
   const bool timed =
       (context.waited != nullptr || context.traced()) && accounts && who != context.peer;
@@ -137,7 +144,8 @@ FERRY_DEVICE_FN Fault find_mismatch(const Header* headers, int ranks, int field)
   return {};
 }
 
-// A function of the headers alone, so every CTA of every rank finds the same fault.
+// Explains headers that do not match. It depends on the headers alone, so every CTA of every rank
+// finds the same fault.
 template <class Cta>
 FERRY_DEVICE_COLD void find_fault(const Cta cta, const Context& context, const Header* headers,
                                   uint64_t sequence, Fault& fault) {
@@ -151,6 +159,7 @@ FERRY_DEVICE_COLD void find_fault(const Cta cta, const Context& context, const H
     for (int p = 0; p < ranks; ++p) {
       context.report->ops[p] = static_cast<uint8_t>(headers[p].shape.field[Shape::kOp]);
     }
+    // Pairs with the host's load in ops/fault_text.cpp, and publishes `ops`.
     cta.release(context.peer, context.report->ops_listed, sequence);
   }
   for (int p = 0; p < ranks && fault.code == Fault::kNone; ++p) {

@@ -1,12 +1,13 @@
-// What the protocol of ../operation.h gains when the group spans nodes:
+// What the protocol of operation.h gains when the group spans nodes:
 //
 //   begin     also waits for every neighbour's credit
 //   post      also sends the header and counts to every neighbour, after any early chunks
-//   agree     first hands the peers the headers and counts of the ranks that this one carries
+//   agree     first gives the peers the headers and counts of the ranks that this one carries
 //   finish    also gives every neighbour credit
 //
-// Handing over is a barrier of the node, and a rank runs one launch at a time. So past it no other
-// operation is using any peer's window, and the rounds take all of it.
+// In `agree` every peer waits for every other's `relayed`, which makes it a barrier of the node,
+// and a rank runs one launch at a time. So past it no other operation is using any peer's window,
+// and the rounds take the whole of it.
 #pragma once
 
 #include "engine/kernels/sync/operation.h"
@@ -32,7 +33,8 @@ class InternodeOperation : public Operation<Cta> {
         map(BumpAllocator(cta.scratch()), context) {
     this->everyone = all_headers(context.peer);
     const RelayMap& whole = *net.map;
-    cta.for_each_sync(net.waves * context.peers, [&](int i) {  // There is a seat for every rank.
+    // There are at least as many relay indices as ranks.
+    cta.for_each_sync(net.waves * context.peers, [&](int i) {
       map.source[i] = whole.source[i];
       if (i < context.ranks) map.node[i] = whole.node[i];
       if (i < context.ranks) map.relay_index[i] = whole.relay_index[i];
@@ -82,18 +84,19 @@ class InternodeOperation : public Operation<Cta> {
   // to the network's own_post.
   FERRY_DEVICE_FN void post(int64_t row_bytes, int bins, bool then_agrees = false) const {
     if (!Base::post(row_bytes, then_agrees) || this->failed()) return;
-    copy_header(this->inbox().header[context.peer], network().own_post().header);
+    copy_header(this->own_mailbox().header[context.peer], network().own_post().header);
     cta.barrier();
     cta.for_each_sync(
         1, [&](int) { network().put_post(sequence(), bins, /*arm_doorbell=*/!then_agrees); });
   }
 
-  // Waits for no rank's receive half. `hand_over_counts` is for the CTA that hands over.
-  template <class HandOver>
-  FERRY_DEVICE_FN bool relay(HandOver hand_over_counts) const {
+  // Gives the peers the headers of the ranks that this one carries. The CTA that does so also calls
+  // `share_counts`. This waits only for other ranks' send halves.
+  template <class ShareCounts>
+  FERRY_DEVICE_FN bool relay(ShareCounts share_counts) const {
     if (!this->await_posts()) return false;
     if (cta.index() != 0) return true;
-    uint64_t& own = this->inbox().relayed[context.peer];
+    uint64_t& own = this->own_mailbox().relayed[context.peer];
     if (cta.all_of_sync(1, [&](int) { return cta.acquire(own) >= sequence(); })) return true;
 
     if (!wait_for_all({NetSignal::kPosted}, sequence())) return false;
@@ -107,25 +110,27 @@ class InternodeOperation : public Operation<Cta> {
         reinterpret_cast<int64_t*>(all_headers(p) + rank)[i % kHeaderWords] = value;
       });
     });
-    hand_over_counts();
+    share_counts();
     cta.barrier();
     cta.for_each(context.peers, [&](int p) {
+      // Pairs with the peer's wait in `agree`, and publishes those headers and counts.
       cta.release(p, this->mailbox(p).relayed[context.peer], sequence());
     });
     return true;
   }
 
-  template <class HandOver>
-  FERRY_DEVICE_FN bool agree(HandOver hand_over_counts) const {
-    if (!relay(hand_over_counts)) return false;
+  template <class ShareCounts>
+  FERRY_DEVICE_FN bool agree(ShareCounts share_counts) const {
+    if (!relay(share_counts)) return false;
     this->timeout_tier_ = TimeoutTier::kOneStep;
-    if (!this->wait(this->inbox().relayed, sequence())) return false;
+    if (!this->wait(this->own_mailbox().relayed, sequence())) return false;
     this->timeout_tier_ = TimeoutTier::kThreeSteps;
-    peers_alike();
-    return this->settle(this->alike(this->everyone, context.ranks, nullptr));
+    peers_match();
+    return this->accept_or_reject(this->headers_match(this->everyone, context.ranks, nullptr));
   }
 
-  // Of all the peers, and of the first so many neighbours. To miss them is no fault.
+  // Whether the posts of all the peers, and of the first so many neighbours, come in this time. To
+  // miss them is no fault.
   [[nodiscard]] FERRY_DEVICE_FN bool posts_come_within(uint64_t nanoseconds, int neighbours) const {
     const uint64_t until = cta.now() + nanoseconds;
     const auto spin = [&](uint64_t& posted) {
@@ -138,33 +143,38 @@ class InternodeOperation : public Operation<Cta> {
     };
     return cta.all_of_sync(context.peers + neighbours, [&](int i) {
       return i < neighbours ? network().wait(i, {NetSignal::kPosted}, sequence(), spin)
-                            : spin(this->inbox().posted[i - neighbours]);
+                            : spin(this->own_mailbox().posted[i - neighbours]);
     });
   }
 
-  // Whether all the peers are in their send halves together, and so can go through rounds there.
-  // A rank votes yes only if it has seen all arrive, so it waits for their votes only briefly.
-  [[nodiscard]] FERRY_DEVICE_FN bool gather_peers(bool whole_call) const {
+  // Whether all the peers are in a combine's send half together, and so can go through its rounds
+  // there. A rank votes yes only if it has seen all of them arrive, so its wait for their votes is
+  // brief.
+  [[nodiscard]] FERRY_DEVICE_FN bool vote_to_relay_early(bool whole_call) const {
     const uint64_t no = 2 * sequence();
-    if (cta.index() == cta.count() - 1) {  // It wrote the header.
+    if (cta.index() == cta.count() - 1) {  // This is the CTA that wrote the header.
       cta.barrier();
       cta.for_each(context.peers, [&](int p) {
+        // Pairs with the peer's posts_come_within, and publishes the header ahead of `post`.
         cta.release(p, this->mailbox(p).posted[context.peer], sequence());
       });
       const bool here = posts_come_within(whole_call ? kWholeNs : kHalfNs, 0);
-      const uint64_t vote = here && peers_alike() ? no + 1 : no;
+      // The vote pairs with the waits below, in every CTA of every peer. It publishes no data of
+      // its own, but shows those CTAs that the headers have come.
+      const uint64_t vote = here && peers_match() ? no + 1 : no;
       cta.for_each(context.peers,
                    [&](int p) { cta.release(p, this->mailbox(p).voted[context.peer], vote); });
     }
     this->timeout_tier_ = TimeoutTier::kThreeSteps;
-    uint64_t* own = &this->inbox().voted[context.peer];
+    uint64_t* own = &this->own_mailbox().voted[context.peer];
     return this->wait(own, 1, no, /*own_ctas=*/true) &&
            cta.all_of_sync(1, [&](int) { return cta.acquire(*own) > no; }) &&
-           this->wait(this->inbox().voted, no) && peers_gathered() && peers_alike();
+           this->wait(this->own_mailbox().voted, no) && peers_relay_early() && peers_match();
   }
-  [[nodiscard]] FERRY_DEVICE_FN bool peers_gathered() const {
+  // Whether every peer voted yes.
+  [[nodiscard]] FERRY_DEVICE_FN bool peers_relay_early() const {
     return cta.all_of_sync(context.peers, [&](int p) {
-      return cta.acquire(this->inbox().voted[p]) == 2 * sequence() + 1;
+      return cta.acquire(this->own_mailbox().voted[p]) == 2 * sequence() + 1;
     });
   }
 
@@ -188,9 +198,9 @@ class InternodeOperation : public Operation<Cta> {
       reinterpret_cast<int64_t*>(&to)[word] = reinterpret_cast<const int64_t*>(&from)[word];
     });
   }
-  // Fills `headers` too.
-  FERRY_DEVICE_FN bool peers_alike() const {
-    return this->alike(this->inbox().header, context.peers, this->headers);
+  // This fills `headers` too.
+  FERRY_DEVICE_FN bool peers_match() const {
+    return this->headers_match(this->own_mailbox().header, context.peers, this->headers);
   }
   FERRY_DEVICE_FN bool wait_for_all(NetSignal signal, uint64_t value) const {
     return wait_for(net.neighbours(), [](int i) { return i; }, signal, value, TimeoutTier::kDirect);

@@ -1,8 +1,10 @@
-// Deals out a node's work to its channels. An *item* is one tile of one wave, and takes one round.
+// Deals an internode operation's work to a node's channels. An *item* is one tile of one wave
+// (protocol/network.h), and takes one round.
 //
-// Every channel takes its items in the order of their tiles. An item waits only for the same
-// channel of its peers, and for work that belongs to items of earlier tiles, on any node:
-// Tiles::lead is neither 0 nor the whole ring. So the earliest unfinished item can always go on.
+// This cannot deadlock. Every channel takes its items in the order of their tiles. An item waits
+// only for the same channel of its peers, and for work that belongs to items of earlier tiles, on
+// any node, because Tiles::lead is neither 0 nor the whole ring. So the earliest unfinished item
+// can always go on.
 #pragma once
 
 #include "engine/kernels/sync/rounds.h"
@@ -15,10 +17,10 @@ struct Items {
     int wave;
   };
 
-  int tiles;  // Of the group's longest batch.
+  int tiles;  // How many tiles the group's longest batch has.
   int waves;
   int channel;
-  Rounds rounds;  // Of this channel.
+  Rounds rounds;  // This channel's rounds.
 
   // `longest` is at least 1, and the window holds kStages tokens: the host has checked.
   FERRY_DEVICE_FN Items(const Context& context, const Tiles& cut, int longest, int64_t token_bytes,
@@ -36,7 +38,7 @@ struct Items {
 
   [[nodiscard]] FERRY_DEVICE_FN bool idle() const { return channel >= rounds.channels; }
 
-  // The waves turn from round to round, since wave 0 has the most to do.
+  // A channel's wave changes from round to round, since wave 0 has the most to do.
   [[nodiscard]] FERRY_DEVICE_FN Item at(int round) const {
     const int index = round * rounds.channels + channel;
     const int tile = quotient(index, waves);

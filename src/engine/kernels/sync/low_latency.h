@@ -1,33 +1,33 @@
-// The low-latency schedule: a small batch on one node, by the shortest chain of loads and
-// instructions.
+// The protocol of operation.h, arranged for the shortest chain of loads and instructions.
 //
-// It follows the protocol of ../operation.h, and puts the same things in the same places as the
-// full schedule does, so a rank's peers cannot tell which it takes. It knows only the ordinary
-// case. At anything else, such as a fault or a peer's large batch, it hands the operation over
-// before it has written a byte of that step. The two schedules share out a receive step
-// differently, so there all CTAs take the same one, unless the rank has halted.
+// The low-latency schedule puts the same things in the same places as the general one, so a rank's
+// peers cannot tell which it takes. It knows only the ordinary case. At anything else, such as a
+// fault or a peer's large batch, it *hands over* to the general schedule before it has written a
+// byte of that phase. The two schedules share out a receive phase differently, so there all CTAs of
+// a launch take the same one, unless the rank has halted.
 //
-// Between two barriers, each side of a CTA makes one trip to memory.
+// Between two barriers, each group of warps makes just one trip to memory, and the groups' trips
+// overlap.
 #pragma once
 
 #include "engine/kernels/sync/operation.h"
 
 namespace ferry {
 
-// The plan of an low-latency launch, in a form that shows the compiler what the host has ruled out.
+// A copy of the plan in which the compiler can see what the host has ruled out (ops/low_latency.h).
 constexpr Plan low_latency_view(Plan plan) {
   plan.layout = plan.layout == FERRY_LAYOUT_MASKED ? FERRY_LAYOUT_MASKED : FERRY_LAYOUT_EXPERT;
   plan.rules = {.columns = plan.rules.columns};
   return plan;
 }
 
-// A && that evaluates all its operands, so that their loads go together.
+// A && that evaluates all its operands, so that their loads overlap.
 template <class... Bools>
-constexpr bool together(Bools... facts) {
+constexpr bool all_true(Bools... facts) {
   return (static_cast<unsigned>(facts) & ...) != 0;
 }
 
-// It keeps sides 1 and 2 of a CTA to itself.
+// Its callers leave warps 12 to 15 to it.
 template <class Cta>
 class LowLatencyOperation : public Operation<Cta> {
   using Base = Operation<Cta>;
@@ -41,26 +41,28 @@ class LowLatencyOperation : public Operation<Cta> {
   using Base::cta;
   using Base::scratch;
 
-  // Nothing that depends on the turn may be used before the first wait has returned.
+  // Nothing that depends on the sequence number may be used before the first wait has returned.
   FERRY_DEVICE_FN LowLatencyOperation(Cta& cta, const Context& context, OperationScratch& scratch,
                                       Header* headers)
       : Base(cta, context, scratch, headers, typename Base::Unread{}) {}
 
-  // Each of these is false if `ordinary` is so in any thread.
+  // The members below return false, in every thread, if the operation must be handed over. A thread
+  // asks for that by passing false as `ordinary`.
   FERRY_DEVICE_FN bool begin(bool ordinary) const {
     return wait(true, [](Mailbox& mailbox) { return mailbox.credit; }, context.buffers, ordinary);
   }
-  // For a launch that does nothing else.
+  // For a launch that has only the release phase.
   FERRY_DEVICE_FN bool wait_for_readers() const {
     return wait(true, [](Mailbox& mailbox) { return mailbox.credit; }, 0, true);
   }
   FERRY_DEVICE_FN bool await_posts() const {
     return wait(!this->has(kSend), [](Mailbox& mailbox) { return mailbox.posted; }, 0, true);
   }
-  // Fills `headers`, and is true if they describe one operation with no fault.
+  // Copies the peers' headers to `headers`, and checks that they describe one operation with no
+  // fault.
   FERRY_DEVICE_FN bool agree(bool ordinary) const {
     cta.for_each_on(kWaitWarps, kHeaderWords, [&](int word) {
-      const auto* words = reinterpret_cast<const int64_t*>(this->inbox().header) + word;
+      const auto* words = reinterpret_cast<const int64_t*>(this->own_mailbox().header) + word;
       const int64_t expected = word < Shape::kFields ? *words : 0;
       int64_t differences = 0;
       repeat_loaded(
@@ -78,8 +80,8 @@ class LowLatencyOperation : public Operation<Cta> {
     return cta.sync_and(ordinary);
   }
 
-  // A GPU's channels read a launch's arguments one at a time, so the CTA that writes the header
-  // fetches it before the first wait.
+  // When the lanes of a warp read different words of a launch's arguments, they do so one at a
+  // time. So the CTA that will write the header copies it to scratch before the first wait.
   FERRY_DEVICE_FN void fetch_header(const Header& header) const {
     cta.for_each_on(kHeaderWarps, kHeaderWords, [&](int word) {
       reinterpret_cast<int64_t*>(this->headers)[word] =
@@ -90,8 +92,9 @@ class LowLatencyOperation : public Operation<Cta> {
     Base::write_header(*this->headers, fields);
   }
 
-  // The full schedule reuses the scratch, which threads may still be reading. And a CTA of its
-  // that has no work waits for nothing, so would not learn of a halt.
+  // This syncs, because the general schedule reuses the scratch, which threads may still be
+  // reading. It also records a halt, of which a CTA with no work in the general schedule would not
+  // otherwise learn.
   FERRY_DEVICE_FN Handover hand_over(bool posted) const {
     cta.for_each_sync(1, [&](int) {
       if (this->halted()) cta.set_flag(&scratch.summary.failed);
@@ -100,7 +103,7 @@ class LowLatencyOperation : public Operation<Cta> {
   }
 
  private:
-  // The `first` reads the turn too.
+  // The launch's first wait also loads the sequence number, and sets up the scratch.
   template <class Epochs>
   FERRY_DEVICE_FN bool wait(bool first, Epochs epochs_in, uint64_t earlier, bool ordinary) const {
     cta.for_each_on(kSetUpWarps, first ? context.peers : 0, [&](int p) {

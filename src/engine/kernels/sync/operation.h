@@ -1,12 +1,12 @@
 // The protocol that every operation follows, whatever rows it moves:
 //
-//   begin     take the next turn, and wait for every peer's credit for its buffer
-//   post      after writing the header (and perhaps rows) to every peer, release `posted`
+//   begin     take the next sequence number, and acquire every peer's `credit` for its buffer
+//   post      write the header, and perhaps rows, to every peer, and then release `posted`
 //   agree     acquire every peer's `posted`, and reach the same verdict on the headers as they do
 //   finish    release `credit`: this rank has read the last of its buffer and of its peers' memory
 //
-// A rank that cannot go on halts. It tells its peers, so that none waits for it in vain, and does
-// nothing more until the hosts start a new generation.
+// A rank that cannot go on *halts* (halting.h). It tells its peers, so that none waits for it in
+// vain, and does nothing more until the hosts start a new generation.
 #pragma once
 
 #include "engine/kernels/sync/halting.h"
@@ -14,7 +14,7 @@
 
 namespace ferry {
 
-// How far the low-latency schedule has taken an operation.
+// How far the low-latency schedule has taken an operation when it hands over to the general one.
 enum class Handover { kUntouched, kSequenceRead, kPosted, kDone };
 
 template <class Cta>
@@ -33,15 +33,15 @@ class Operation {
       return;
     }
     sequence_ = stored_sequence();
-    // The barrier of the first wait covers this.
+    // The barrier that ends the first wait makes this visible to all threads.
     cta.for_each_on(kSetUpWarps, context.peers, [&](int p) { set_up(p, sequence_); });
   }
 
   Cta& cta;
   const Context& context;
   OperationScratch& scratch;
-  Header* headers;         // By peer, once `agree` has returned,
-  const Header* everyone;  // and by rank.
+  Header* headers;         // The peers' headers, once `agree` has returned.
+  const Header* everyone;  // All ranks' headers. On one node, this is `headers`.
 
   [[nodiscard]] FERRY_DEVICE_FN bool has(Phase phase) const {
     return (context.phases & phase) != 0;
@@ -51,12 +51,14 @@ class Operation {
   [[nodiscard]] FERRY_DEVICE_FN Mailbox& mailbox(int peer) const {
     return mailbox(peer, sequence_.buffer);
   }
-  [[nodiscard]] FERRY_DEVICE_FN Mailbox& inbox() const { return inbox(sequence_.buffer); }
+  [[nodiscard]] FERRY_DEVICE_FN Mailbox& own_mailbox() const {
+    return own_mailbox(sequence_.buffer);
+  }
   [[nodiscard]] FERRY_DEVICE_FN int32_t* counts(int peer, int source) const {
     return reinterpret_cast<int32_t*>(&mailbox(peer) + 1) + ptrdiff_t{source} * kMaxBins;
   }
   [[nodiscard]] FERRY_DEVICE_FN const int32_t* own_counts() const {
-    return reinterpret_cast<const int32_t*>(&inbox() + 1);
+    return reinterpret_cast<const int32_t*>(&own_mailbox() + 1);
   }
   [[nodiscard]] FERRY_DEVICE_FN std::byte* whole_window(int peer) const {
     return context.segment[peer] + context.window.shares_offset;
@@ -69,28 +71,30 @@ class Operation {
     return context.own_segment + context.window.shares_offset +
            sequence_.buffer * context.window.share_bytes;
   }
-  // The part of such a share that `source` may write in a small dispatch.
+  // The part of a share that `source` may write in a small dispatch.
   [[nodiscard]] FERRY_DEVICE_FN std::byte* region(std::byte* share, int source) const {
     return share + source * context.region_bytes;
   }
 
-  // Any one thread may call this, after the first wait.
+  // Halts this rank. Any one thread may call this, after the first wait.
   FERRY_DEVICE_FN void fail(const Fault& fault) const {
     halt(cta, context, fault);
     cta.set_flag(&scratch.summary.failed);
   }
 
-  // Blames a peer for an index or a size.
+  // Halts this rank because a peer has sent an index or a size that is out of bounds.
   FERRY_DEVICE_FN void blame(int peer, int64_t value, int64_t limit) const {
     fail({Fault::kOutOfBounds, context.rank_of(peer), {value, limit}});
   }
-  // Nothing that this CTA has produced may be signalled unless this holds.
+  // Whether no thread of this CTA has failed. Nothing that it has produced may be signalled unless
+  // this holds. Syncs.
   FERRY_DEVICE_FN bool ok() const {
     return record_ok(
         cta.all_of_sync(1, [&](int) { return !failed_ && scratch.summary.failed == 0; }));
   }
 
-  // Acquires epochs[p] >= value for each p < n. False if this rank has halted, then or before.
+  // Acquires epochs[p] >= value for each p < n. Returns false if this rank has halted, then or
+  // before. With `own_ctas`, the epochs are raised by this rank's other CTAs, and not by peers.
   FERRY_DEVICE_FN bool wait(uint64_t* epochs, int n, uint64_t value, bool own_ctas = false) const {
     return record_ok(cta.all_of_sync(n, [&](int p) {
       const bool live = !halted();
@@ -101,16 +105,19 @@ class Operation {
     return wait(epochs, context.peers, value);
   }
 
+  // Acquires the credits that `finish` or `post` released for the last operation in this buffer,
+  // after which this rank may write to that buffer on every peer.
   FERRY_DEVICE_FN bool begin() const {
     return wait_in_buffer([](Mailbox& mailbox) { return mailbox.credit; }, context.buffers);
   }
 
-  // What only the device knows of a header.
+  // The fields of a header that only the device knows.
   struct DeviceFields {
     int64_t plan;
     int64_t placement;
   };
-  // One CTA calls this, and then `write_fault` if it has one.
+  // Writes this rank's header into every peer's mailbox. One CTA calls this, and then `write_fault`
+  // if it has found a fault.
   FERRY_DEVICE_FN void write_header(const Header& header, DeviceFields fields) const {
     cta.for_each_on(kHeaderWarps, context.peers * kHeaderWords, [&](int i) {
       const int word = i % kHeaderWords;
@@ -129,13 +136,13 @@ class Operation {
                       [&](int p) { mailbox(p).header[context.peer].fault = find(); });
   }
 
-  // Every CTA calls this. It is true in the last, which has acquired the others' writes, so that
-  // its release covers them all.
+  // Ends the send phase. Every CTA calls this, and it returns true in the last to arrive, which has
+  // acquired the others' writes, so that its release covers them all.
   FERRY_DEVICE_FN bool post(int64_t row_bytes, bool then_agrees = false) const {
     if (!arrive(state().arrived[0], row_bytes, context.phases == kSend && !then_agrees))
       return false;
     if (failed_) {
-      if (!has(kReceive)) announce();  // Otherwise other CTAs are still at work.
+      if (!has(kReceive)) announce();  // Otherwise `finish` does, once no CTA is at work.
       return true;
     }
     cta.for_each(context.peers, [&](int p) {
@@ -144,7 +151,9 @@ class Operation {
           mailbox(p, (sequence_.buffer == 0 ? context.buffers : sequence_.buffer) - 1)
               .credit[context.peer];
       cta.fence();
+      // Pairs with the peer's `await_posts`, and publishes the header, counts and small batch.
       cta.store_relaxed(p, posted, sequence_.number);
+      // The credit that `finish` put off. It pairs with the peer's `begin`.
       if (scratch.credit_owed) cta.store_relaxed(p, credit, sequence_.number - 1);
     });
     cta.for_each_on(kProgressWarps, 1, [&](int) {
@@ -157,17 +166,18 @@ class Operation {
     return true;
   }
 
-  // Acquires every peer's `posted`. `also` runs beside the reading of their headers, so it must
-  // trust nothing that it reads.
+  // Acquires every peer's `posted`, and returns whether the operation can go ahead. `also` runs at
+  // the same time as the headers are compared, so it must trust nothing that it reads.
   template <class Also>
   FERRY_DEVICE_FN bool agree(Also also) const {
     if (!await_posts()) return false;
     also();
-    return settle(alike(inbox().header, context.peers, headers));
+    return accept_or_reject(headers_match(own_mailbox().header, context.peers, headers));
   }
 
-  // Ends the operation with a fault that every rank finds too. It sticks unless all their hosts
-  // are waiting to raise it, and none has halted since it posted.
+  // Ends the operation with a fault that every other rank finds too. The group can carry on only if
+  // all the hosts are waiting to raise it, and no rank has halted since it posted. Otherwise this
+  // rank halts.
   template <class Find>
   FERRY_DEVICE_FN void reject(Find find) const {
     rejected_ = true;
@@ -176,7 +186,7 @@ class Operation {
       for (int p = 0; p < context.peers; ++p) {
         Control& own = context.control();
         if (cta.acquire(own.halted[p]) < generation()) continue;
-        // Its giving up is why the ranks are now in different operations.
+        // If the ranks are in different operations, that peer's halt is the cause.
         fail(scratch.verdict.code == Fault::kOutOfStep ? own.halt_reason[p] : scratch.verdict);
         return false;
       }
@@ -189,15 +199,19 @@ class Operation {
     }));
   }
 
-  // Every CTA calls this. It is true in the last, which must then call `finish`.
+  // Ends the receive phase. Every CTA calls this, and it returns true in the last to arrive, which
+  // must then call `finish`. `may_release` says that the launch may still wait for peers after
+  // that.
   FERRY_DEVICE_FN bool last_to_receive(int64_t row_bytes, bool may_release) const {
     return arrive(state().arrived[1], row_bytes, !may_release);
   }
   [[nodiscard]] FERRY_DEVICE_FN bool failed() const { return failed_; }
   [[nodiscard]] FERRY_DEVICE_FN bool succeeded() const { return !failed_ && !rejected_; }
 
-  // A lender that timed out did not wait for this rank, and may have reused its input since. It
-  // says that it has halted before it does, so looking after the last read settles the matter.
+  // A peer whose input this rank has read in place may have timed out, stopped waiting for this
+  // rank, and overwritten that input. It announces its halt before it can do so, and this fence
+  // pairs with the one in announce_halt. So a look after the last read settles whether the rows
+  // were good.
   FERRY_DEVICE_FN void check_zero_copy_peers() const {
     Control& own = context.control();
     fenced_ = true;
@@ -211,14 +225,17 @@ class Operation {
     }));
   }
 
-  // A fence at system scope is a large part of a small batch's time. So unless a peer `awaits` the
-  // credit, it goes with the next operation's post. There is one buffer more than there are
-  // operations in flight, so a peer has seen that post before it needs this buffer again.
+  // Gives every peer credit. A fence at system scope is a large part of a small batch's time, so
+  // unless the credit is `awaited` by a peer, it goes with the next operation's post. That is safe
+  // because there is one buffer more than there are operations in flight: a peer has seen that post
+  // before it needs this buffer again.
   FERRY_DEVICE_FN void finish(bool awaited = true) const {
     if (failed_) return announce();
     const bool later = !awaited && !rejected_ && scratch.earlier_finished && !scratch.later_begun;
     cta.for_each(later ? 0 : context.peers, [&](int p) {
       if (!fenced_) cta.fence();
+      // Pairs with the peer's `begin` and `wait_for_readers`. It orders this rank's reads of the
+      // buffer, and of a zero-copy input, before the peer's next writes to them.
       cta.store_relaxed(p, mailbox(p).credit[context.peer], sequence_.number);
     });
     cta.for_each_on(kProgressWarps, 1, [&](int) {
@@ -228,10 +245,10 @@ class Operation {
     });
   }
 
-  // Waits until every peer has finished, and so touches this rank's memory no more.
+  // Acquires every peer's credit for this operation, after which none touches this rank's memory.
   FERRY_DEVICE_FN void wait_for_readers() const {
     const bool lost = context.phases == kRelease && sequence_.claim != ~context.claim;
-    if (!(lost ? lose_ticket() : wait(inbox().credit, sequence_.number))) announce();
+    if (!(lost ? lose_ticket() : wait(own_mailbox().credit, sequence_.number))) announce();
   }
 
   // Wakes the host, if it is listening.
@@ -240,6 +257,7 @@ class Operation {
     cta.barrier();
     cta.for_each_sync(1, [&](int) {
       context.report->verdict = scratch.verdict;
+      // Pairs with the host's load in ops/sequencer.cpp, and publishes the verdict and the counts.
       cta.release(context.peer, context.report->answered, context.call);
     });
   }
@@ -255,7 +273,7 @@ class Operation {
   [[nodiscard]] FERRY_DEVICE_FN Sequence stored_sequence() const {
     return *(has(kSend) ? &state().progress.next : &state().tickets[context.ticket]);
   }
-  // Peer p's part of the scratch.
+  // Sets up peer p's part of the scratch. The thread that has peer 0 does the rest too.
   FERRY_DEVICE_FN void set_up(int p, const Sequence& sequence) const {
     scratch.moved[0][p] = scratch.moved[1][p] = 0;
     if (p != 0) return;
@@ -269,14 +287,15 @@ class Operation {
     scratch.later_begun = !has(kSend) && next != sequence.number + 1;
   }
 
-  // Waits for the epoch of `earlier` operations ago, as one of buffers x peers threads. They read
-  // those of every buffer, which spares waiting for the turn to be read first.
+  // Thread i of buffers x peers waits for one peer's epoch to reach the operation `earlier` before
+  // this one. The threads load the epochs of every buffer and ignore all but one buffer's, so that
+  // these loads need not wait for the load of the sequence number.
   template <class Epochs>
   FERRY_DEVICE_FN bool await_in_buffer(int i, const Sequence& sequence, Epochs epochs_in,
                                        uint64_t earlier, bool wanted = true) const {
     const int in = small_quotient(i, context.peers);
     const int p = i - in * context.peers;
-    uint64_t& epoch = epochs_in(inbox(in))[p];
+    uint64_t& epoch = epochs_in(own_mailbox(in))[p];
     const uint64_t current = generation();
     const uint64_t halted_in = cta.load_relaxed(state().progress.halted);
     const uint64_t seen = cta.acquire(epoch);
@@ -291,7 +310,7 @@ class Operation {
   }
 
   // Whether these headers describe one operation, with no fault. Copies them to `copy`, if given.
-  FERRY_DEVICE_FN bool alike(const Header* posted, int count, Header* copy) const {
+  FERRY_DEVICE_FN bool headers_match(const Header* posted, int count, Header* copy) const {
     const auto* words = reinterpret_cast<const int64_t*>(posted);
     return cta.all_of_sync(count * kHeaderWords, [&](int i) {
       const int word = i % kHeaderWords;
@@ -303,7 +322,7 @@ class Operation {
       return word >= Shape::kFields || value == first;
     });
   }
-  FERRY_DEVICE_FN bool settle(bool agreed) const {
+  FERRY_DEVICE_FN bool accept_or_reject(bool agreed) const {
     if (!agreed)
       reject([&](Fault& fault) { find_fault(cta, context, everyone, sequence_.number, fault); });
     return agreed;
@@ -315,7 +334,7 @@ class Operation {
     return *reinterpret_cast<Mailbox*>(context.segment[peer] +
                                        context.window.mailbox_offset(buffer));
   }
-  [[nodiscard]] FERRY_DEVICE_FN Mailbox& inbox(int buffer) const {
+  [[nodiscard]] FERRY_DEVICE_FN Mailbox& own_mailbox(int buffer) const {
     return *reinterpret_cast<Mailbox*>(context.own_segment + context.window.mailbox_offset(buffer));
   }
   [[nodiscard]] FERRY_DEVICE_FN uint64_t generation() const { return state().progress.generation; }
@@ -337,7 +356,8 @@ class Operation {
   mutable TimeoutTier timeout_tier_ = TimeoutTier::kDirect;
 
  private:
-  // Graphs that hold single halves were replayed out of order, or the send step had halted.
+  // The ticket is not this operation's: graphs that hold single halves were replayed out of order,
+  // or the send phase had halted.
   FERRY_DEVICE_FN bool lose_ticket() const {
     cta.for_each_sync(1, [&](int) { halt(cta, context, {Fault::kLostTicket, context.rank}); });
     return record_ok(false);
@@ -350,7 +370,8 @@ class Operation {
     }));
   }
 
-  // The last CTA learns whether any has failed.
+  // Counts this CTA in at the end of a phase. Returns true in the last, which learns whether any
+  // has failed.
   FERRY_DEVICE_FN bool arrive(uint32_t& counter, int64_t row_bytes, bool ending) const {
     fenced_ = false;
     cta.complete_writes();
@@ -368,7 +389,7 @@ class Operation {
     return arrival.last;
   }
 
-  // Alike in all of a CTA's threads.
+  // These are equal in all of a CTA's threads.
   mutable bool failed_ = false;    // This rank has halted.
   mutable bool rejected_ = false;  // The ranks have found a fault together.
   mutable bool fenced_ = false;    // Each thread p < ranks has fenced since the last read of a row.

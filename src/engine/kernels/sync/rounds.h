@@ -1,8 +1,9 @@
-// Carries a batch of any size through a bounded window.
+// Carries a batch of any size through a window of bounded size.
 //
-// Each rank's tokens are cut into one run for each channel, and each run into tiles. Lane i of a
-// rank works with channel i of its peers alone, so no barrier spans a rank's CTAs. In round r every
-// rank produces tile r into stage r % kStages, then consumes tile r - 1.
+// Each rank's tokens are cut into one run for each *channel*, and each run into tiles. A channel is
+// one CTA. It works only with the same channel of its peers, so no barrier spans a rank's CTAs. In
+// round r every rank produces tile r into stage r % kStages of the channel's ring, and then
+// consumes tile r - 1.
 #pragma once
 
 #include "engine/kernels/sync/operation.h"
@@ -12,7 +13,7 @@ namespace ferry {
 // Every rank derives the same Rounds from the headers.
 struct Rounds {
   int channels;
-  int tile;  // Tokens.
+  int tile;  // The most tokens in a tile.
   int count;
   int64_t stage_bytes;
 
@@ -28,7 +29,7 @@ struct Rounds {
     stage_bytes = tile * token_bytes;
   }
 
-  // The tokens of a rank that has `tokens` in all.
+  // A channel's tile in a round, for a rank that has `tokens` in all.
   [[nodiscard]] FERRY_DEVICE_FN Span span(int tokens, int channel, int round) const {
     const Span run = share(tokens, channels, channel);
     const int done = std::min(run.count, round * tile);
@@ -39,7 +40,8 @@ struct Rounds {
   }
 };
 
-// `announce` may give signals of its own for what a round has produced, beside those to the peers.
+// Runs this CTA's channel through its rounds. `announce` may send further signals for what a round
+// has produced, next to those to the peers.
 template <class Cta, class Produce, class Announce, class Consume>
 FERRY_DEVICE_FN void run_rounds(const Operation<Cta>& op, const Rounds& rounds, Produce produce,
                                 Announce announce, Consume consume) {
@@ -48,23 +50,28 @@ FERRY_DEVICE_FN void run_rounds(const Operation<Cta>& op, const Rounds& rounds, 
   const auto epoch = [&](int round) { return round_epoch(op.sequence(), round); };
   for (int round = 0; round <= rounds.count; ++round) {
     if (round < rounds.count) {
-      // The stage's last contents must have been read by everyone.
-      if (round >= kStages && !op.wait(op.inbox().drained[channel], epoch(round - kStages))) return;
+      // Every peer must have read what the stage last held.
+      if (round >= kStages && !op.wait(op.own_mailbox().drained[channel], epoch(round - kStages)))
+        return;
       produce(round);
-      // One fence serves for what this round produced and for what the one before consumed. It
-      // comes only once the writes are complete: that their source has been read is not enough.
+      // One fence serves both for what this round produced and for what the one before consumed. It
+      // must follow the completion of the writes: a bulk copy that has read its source may not have
+      // written yet.
       op.cta.complete_writes();
       if (!op.ok()) return;
       announce(round);
       op.cta.for_each(op.context.peers, [&](int p) {
         op.cta.fence();
+        // `filled` pairs with the peer's wait before `consume`, and publishes the tile. `drained`
+        // pairs with its wait before `produce`, and orders this rank's reads before the stage's
+        // reuse.
         op.cta.store_relaxed(p, op.mailbox(p).filled[channel][me], epoch(round));
         if (round >= 2)
           op.cta.store_relaxed(p, op.mailbox(p).drained[channel][me], epoch(round - 2));
       });
     }
     if (round >= 1) {
-      if (!op.wait(op.inbox().filled[channel], epoch(round - 1))) return;
+      if (!op.wait(op.own_mailbox().filled[channel], epoch(round - 1))) return;
       consume(round - 1);
     }
   }
@@ -76,7 +83,8 @@ FERRY_DEVICE_FN void run_rounds(const Operation<Cta>& op, const Rounds& rounds, 
   run_rounds(op, rounds, produce, [](int /*round*/) {}, consume);
 }
 
-// Follows rounds whose `consume` writes to peers. It waits until all their writes are here.
+// Ends rounds whose `consume` writes to peers, by waiting until all the peers' writes have landed
+// here.
 template <class Cta>
 FERRY_DEVICE_FN void close_rounds(const Operation<Cta>& op, const Rounds& rounds) {
   const int channel = op.cta.index();
@@ -84,17 +92,19 @@ FERRY_DEVICE_FN void close_rounds(const Operation<Cta>& op, const Rounds& rounds
   op.cta.complete_writes();
   if (!op.ok()) return;
   op.cta.for_each(op.context.peers, [&](int p) {
+    // Pairs with the peer's wait just below, and publishes the rows of every round.
     op.cta.release(p, op.mailbox(p).filled[channel][op.context.peer], epoch);
   });
-  op.wait(op.inbox().filled[channel], epoch);
+  op.wait(op.own_mailbox().filled[channel], epoch);
 }
 
-// One table covers a span for each peer by taking them in turn, which also keeps every link busy.
-// So `ranks` x the longest span positions cover them all, and some stand for nothing.
+// Lets one list cover a span of items for each peer, by taking the peers in turn, which also keeps
+// every link busy. Positions up to `ranks` x the longest span cover all the items, and those past
+// the end of a shorter span stand for nothing.
 struct Interleaved {
   int peer;
-  int offset;  // Within the peer's span.
-  int index;   // Negative past its end.
+  int offset;  // The position within the peer's span.
+  int index;   // The item, or -1 past the span's end.
 
   FERRY_DEVICE_FN Interleaved(const Span* spans, int ranks, int position)
       : offset(quotient(position, ranks)) {
