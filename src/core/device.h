@@ -1,6 +1,7 @@
 // The host's side of a back end: memory and streams. primitives.h has the side that moves rows.
 #pragma once
 
+#include <array>
 #include <memory>
 #include <string>
 
@@ -25,14 +26,38 @@ class Event {
   virtual void wait_in_replays(ferry_stream /*stream*/) {}
 };
 
+// What the engine must know of a kind of device before it has opened one, as for a size query.
+struct DeviceKind {
+  const char* name;    // As messages and traces spell it.
+  int64_t page_bytes;  // Every segment is a multiple of this.
+  int64_t default_heap_bytes;
+};
+
+// Indexed by FERRY_DEVICE_*. The CPU's page is the largest that common processors use by default.
+inline constexpr std::array kDeviceKinds{
+    DeviceKind{"cpu", int64_t{64} << 10, int64_t{4} << 30},
+    DeviceKind{"cuda", int64_t{2} << 20, int64_t{1} << 30},
+};
+
+// The properties of an open device. The engine tests these, and never which back end it has.
 struct DeviceTraits {
-  int index = -1;            // The CUDA device, or -1 for the CPU.
-  int processors = 1;        // SMs, or the cores that this rank may use.
-  int default_channels = 1;  // How many of them a large batch needs.
-  uint64_t identity = 0;     // Equal for ranks that compete for the same processors.
-  const char* copy_engine = "";
-  std::string bus_id;  // Of the GPU.
-  // How a running kernel can be sure to see what a NIC has written to the device's memory.
+  int index = -1;                // The GPU's ordinal, or -1 for the CPU. It is only reported.
+  int processors = 1;            // The SMs, or the cores that this rank may use.
+  int default_channels = 1;      // How many processors a large batch needs.
+  uint64_t identity = 0;         // Equal for ranks that compete for the same processors.
+  const char* copy_engine = "";  // The instructions that move rows, as ferry_info names them.
+  std::string bus_id;            // The GPU's PCI address, or empty.
+  // A CTA keeps its processor until it ends, even while it waits. A CPU's threads take turns.
+  bool ctas_hold_processors = false;
+  // The device's memory is apart from the host's, so kernels reach only pinned host memory.
+  bool has_own_memory = false;
+  // A caller's allocator returns fresh pages for a large tensor, and each faults when first used.
+  bool new_tensors_page_fault = false;
+  // The clock that kernels read is the host's Clock.
+  bool uses_host_clock = false;
+  // A kernel can wake the proxy thread. Where it cannot, the proxy polls for commands.
+  bool kernels_wake_proxy = false;
+  // When a running kernel is sure to see what a NIC has written to the device's memory.
   enum { kNever, kAfterFlush, kAlways } sees_nic_writes = kNever;
 };
 

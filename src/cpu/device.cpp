@@ -59,6 +59,9 @@ HostDevice::HostDevice() : kernels_(choose_kernels()) {
   traits_.default_channels = kDefaultThreads;
   traits_.identity = fingerprint(&cores, sizeof cores);
   traits_.copy_engine = kernels_->name;
+  traits_.new_tensors_page_fault = true;
+  traits_.uses_host_clock = true;
+  traits_.kernels_wake_proxy = true;
 }
 
 std::shared_ptr<Segment> HostDevice::allocate(int64_t bytes) {

@@ -112,7 +112,9 @@ GpuDevice::GpuDevice(int index) : gpu_(Gpu::open(index)) {
              .default_channels = default_sms(properties.major, uses_tma_),
              .identity = fingerprint(&properties.uuid, sizeof properties.uuid),
              .copy_engine = uses_tma_ ? "tma" : "vector",
-             .bus_id = bus_id_of(gpu_)};
+             .bus_id = bus_id_of(gpu_),
+             .ctas_hold_processors = true,
+             .has_own_memory = true};
   if (properties.pageableMemoryAccessUsesHostPageTables != 0) {
     // The host has a coherent link of its own to this GPU, as on Grace. An epoch that comes by it
     // can overtake rows that came by PCIe, whatever the driver reports, and a flush does nothing.

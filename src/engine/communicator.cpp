@@ -5,6 +5,8 @@
 namespace ferry {
 namespace {
 
+// Back ends are registered here. A new one also needs its FERRY_DEVICE_* constant, with a row of
+// kDeviceKinds in core/device.h.
 std::unique_ptr<Executor> make_executor(int device, [[maybe_unused]] int device_index) {
   if (device == FERRY_DEVICE_CPU) return make_cpu_executor();
 #ifdef FERRY_WITH_CUDA
@@ -50,7 +52,7 @@ Communicator::Communicator(const ferry_config& config, const Parts& parts)
           config,
           [&](const Settings& settings) {
             executor_ = parts.make_executor(settings.device, config.device_index);
-            trace_ = TraceSetup::from_environment(*executor_->device());
+            trace_ = TraceSetup::from_environment(*executor_);
             return executor_->device();
           },
           parts.open_link),

@@ -40,7 +40,7 @@ Node::Node(const ferry_config& config, const OpenDevice& open_device, const Open
   const std::vector<RankInfo> infos = all_gather.all(&info);
   require_agreement(infos);
   identity_ = infos[0].address;
-  budget_ = Budget::of(infos, rank_);
+  budget_ = Budget::of(infos, rank_, device_->traits());
   topology_ = Topology(config.ranks, [&](int a, int b) { return infos[a].node == infos[b].node; });
 
   // Peer access is found by trying, and a failure on one rank must reach the others.

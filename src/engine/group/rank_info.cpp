@@ -22,10 +22,11 @@ int processors_of(std::span<const RankInfo> infos, const RankInfo& info) {
 }
 
 // CTAs wait for their peers' CTAs, so on a GPU all must fit at once.
-int ctas_of(std::span<const RankInfo> infos, const RankInfo& info, int by_default) {
+int ctas_of(std::span<const RankInfo> infos, const RankInfo& info, const DeviceTraits& device,
+            int by_default) {
   const int wanted = info.settings.num_sms;
   if (wanted == 0) return std::clamp(processors_of(infos, info), 1, by_default);
-  return info.settings.device == FERRY_DEVICE_CUDA ? std::min(wanted, info.processors) : wanted;
+  return device.ctas_hold_processors ? std::min(wanted, info.processors) : wanted;
 }
 
 }  // namespace
@@ -74,9 +75,7 @@ void require_agreement(std::span<const RankInfo> infos) {
       require(at_first == at_other, name, " is ", at_other, " on rank ", p, " but ", at_first,
               " on rank 0; it must be the same on every rank");
     };
-    const auto device = [](const Settings& s) -> std::string_view {
-      return s.device == FERRY_DEVICE_CUDA ? "cuda" : "cpu";
-    };
+    const auto device = [](const Settings& s) -> std::string_view { return s.device_kind().name; };
     const auto reduction = [](const Settings& s) -> std::string_view {
       return s.reduction == FERRY_REDUCTION_EXACT ? "exact" : "fast";
     };
@@ -91,18 +90,18 @@ void require_agreement(std::span<const RankInfo> infos) {
   }
 }
 
-Budget Budget::of(std::span<const RankInfo> infos, int rank) {
+Budget Budget::of(std::span<const RankInfo> infos, int rank, const DeviceTraits& device) {
   int channels = kMaxChannels;
   for (const RankInfo& info : infos)
-    channels = std::min(channels, ctas_of(infos, info, info.default_channels));
+    channels = std::min(channels, ctas_of(infos, info, device, info.default_channels));
   // Half the GPU at most. If a kernel that waits for peers held all of it, another library's that
   // does the same could start first on one rank and not at all on another.
   // A GPU that this group shares may have other groups on it too, so there it leaves room for
   // eight.
   const auto small = [&](const RankInfo& info) {
-    if (info.settings.device != FERRY_DEVICE_CUDA) return channels;
+    if (!device.ctas_hold_processors) return channels;
     const bool shared = sharers_of(infos, info) > 1;
-    return ctas_of(infos, info, std::max(info.processors / (shared ? 8 : 2), channels));
+    return ctas_of(infos, info, device, std::max(info.processors / (shared ? 8 : 2), channels));
   };
   int small_channels = kMaxChannels;
   int most = 0;

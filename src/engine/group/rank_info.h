@@ -48,7 +48,8 @@ struct Budget {
   bool dedicated;      // Every CTA has a processor to itself.
   bool paired;         // A large batch may take a GPU's SMs as pairs of neighbours.
 
-  static Budget of(std::span<const RankInfo> infos, int rank);
+  // `device` is this rank's. The ranks have agreed already on the kind of device.
+  static Budget of(std::span<const RankInfo> infos, int rank, const DeviceTraits& device);
 };
 
 }  // namespace ferry

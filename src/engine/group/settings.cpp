@@ -10,9 +10,6 @@ namespace {
 
 constexpr int64_t kMiB = int64_t{1} << 20;
 
-// Segments are whole pages: a GPU's large ones, or the largest that common CPUs use by default.
-int64_t page_bytes(int device) { return device == FERRY_DEVICE_CUDA ? 2 * kMiB : 65536; }
-
 template <class T>
 T chosen(T value, T by_default, T most, const char* name, bool may_be_none = false) {
   if (may_be_none && value == FERRY_NONE) return 0;
@@ -43,12 +40,12 @@ void require_group_size(int ranks) {
 
 Settings Settings::of(const ferry_config& config) {
   require_group_size(config.ranks);
-  require(config.device == FERRY_DEVICE_CPU || config.device == FERRY_DEVICE_CUDA, "device is ",
+  require(config.device >= 0 && config.device < std::ssize(kDeviceKinds), "device is ",
           config.device, ", which is no FERRY_DEVICE_*");
   require(config.reduction == FERRY_REDUCTION_FAST || config.reduction == FERRY_REDUCTION_EXACT,
           "reduction is ", config.reduction, ", which is no FERRY_REDUCTION_*");
   require(config.timeout >= 0, "timeout is ", config.timeout, ", but must be positive");
-  const int64_t heap = (config.device == FERRY_DEVICE_CUDA ? 1024 : 4096) * kMiB;
+  const DeviceKind& kind = kDeviceKinds.at(config.device);
   const std::string verify = variable("FERRY_VERIFY");
   require(verify.empty() || verify == "0" || verify == "1", "FERRY_VERIFY is '", verify,
           "', but must be 0 or 1");
@@ -63,14 +60,15 @@ Settings Settings::of(const ferry_config& config) {
       .small_batch = chosen(config.small_batch, 128, 1 << 16, "small_batch", true),
       .verify = verify == "1" ? 1 : 0,
       .window_bytes = chosen(config.window_bytes, 58 * kMiB, kMaxMemoryBytes, "window_bytes"),
-      .heap_bytes = round_up(chosen(config.heap_bytes, heap, kMaxMemoryBytes, "heap_bytes", true),
-                             page_bytes(config.device)),
+      .heap_bytes = round_up(
+          chosen(config.heap_bytes, kind.default_heap_bytes, kMaxMemoryBytes, "heap_bytes", true),
+          kind.page_bytes),
       .timeout = config.timeout == 0 ? 600 : std::min(config.timeout, kForever),
   };
 }
 
 int64_t Settings::window_segment_bytes() const {
-  return round_up(window().segment_bytes(buffers()), page_bytes(device));
+  return round_up(window().segment_bytes(buffers()), device_kind().page_bytes);
 }
 
 int64_t Settings::ring_bytes(int neighbours) const {

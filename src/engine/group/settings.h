@@ -1,6 +1,7 @@
 // A configuration with its defaults filled in and its limits checked.
 #pragma once
 
+#include "core/device.h"
 #include "engine/protocol/window.h"
 #include "ferry/types.h"
 
@@ -22,6 +23,7 @@ struct Settings {
   // Checks everything but the rank and the number of experts, which sizes do not depend on.
   static Settings of(const ferry_config& config);
 
+  [[nodiscard]] const DeviceKind& device_kind() const { return kDeviceKinds.at(device); }
   [[nodiscard]] int buffers() const { return depth + 1; }
   [[nodiscard]] WindowLayout window() const {
     return WindowLayout::of(ranks, buffers(), window_bytes);

@@ -20,7 +20,7 @@ std::byte* allocate_output(const ferry_allocator& allocator, int output, ferry_t
 // For a large tensor the host's allocator returns fresh pages, and faulting them in costs more than
 // filling them does. The heap's pages stay committed.
 bool spares_page_faults(const Device& device, const ferry_tensor& tensor) {
-  return device.traits().index < 0 && bytes_to_hold(tensor) >= 1 << 20;
+  return device.traits().new_tensors_page_fault && bytes_to_hold(tensor) >= 1 << 20;
 }
 
 std::unique_ptr<ferry_block> allocate_in_heap(Heap& heap, ferry_tensor& tensor,

@@ -100,13 +100,13 @@ const Transport& Network::transport(int rank) const {
 }
 
 ferry_network Network::describe() const {
-  const bool gpu = device_->traits().index >= 0;
+  const bool pinned = device_->traits().has_own_memory;
   ferry_network network{.size = sizeof network,
                         .library = traits().library.c_str(),
                         .fallback = traits().fallback.c_str(),
-                        .memory = on_gpu_ ? "gpu"
-                                  : gpu   ? "pinned"
-                                          : "host",
+                        .memory = on_gpu_  ? "gpu"
+                                  : pinned ? "pinned"
+                                           : "host",
                         .memory_bytes = sizes_.total(),
                         .connections = std::ssize(neighbours_),
                         .chunks_sent = proxy_->chunks_sent(),

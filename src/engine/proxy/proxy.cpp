@@ -136,7 +136,7 @@ bool Proxy::step() {
 // A kernel cannot wake a thread, so on a GPU this polls: without pause while a model is running,
 // and then ever more lazily. The network wakes it at once in any case.
 void Proxy::rest(Clock::duration idle) {
-  const bool polls = setup_.device.traits().index >= 0;
+  const bool polls = !setup_.device.traits().kernels_wake_proxy;
   if (polls && idle < 20ms) return std::this_thread::yield();
   sleeping_.store(true);
   if (!send_news()) setup_.link.sleep(!polls ? 200'000us : idle < 1s ? 50us : 1000us);

@@ -50,7 +50,7 @@ std::string describe_rank(const Node& node, bool fingerprints) {
                  {"host", host_name()},
                  {"pid", ::getpid()},
                  {"started_ns", started.count()},
-                 {"device", settings.device == FERRY_DEVICE_CUDA ? "cuda" : "cpu"},
+                 {"device", settings.device_kind().name},
                  {"reduction", settings.reduction == FERRY_REDUCTION_EXACT ? "exact" : "fast"},
                  {"fingerprints", fingerprints},
                  {"links", links_of(network)},

@@ -13,10 +13,10 @@ namespace {
 
 // The CPU's ring is emptied after every launch, and a GPU's only by the thread. The one holds the
 // two longest readings, and the other those of some ten thousand launches among eight ranks.
-constexpr int kHostRingBits = 14;
-constexpr int kGpuRingBits = 20;
+constexpr int kSynchronousRingBits = 14;
+constexpr int kAsynchronousRingBits = 20;
 static_assert(2 * (SampleLayout::of(kMaxRanks, kMaxRanks, kMaxPeers).load + kMaxPhysicalExperts) <
-              1 << kHostRingBits);
+              1 << kSynchronousRingBits);
 
 // Where launches return only when they are done, the caller's thread reads the ledger.
 constexpr cpu::CtaSetup kCaller{.count = 1};
@@ -43,15 +43,16 @@ SampleLayout layout_of(const Context& context) {
 
 }  // namespace
 
-std::optional<TraceSetup> TraceSetup::from_environment(Device& device) {
+std::optional<TraceSetup> TraceSetup::from_environment(const Executor& executor) {
   const std::string folder = variable("FERRY_TRACE");
   if (folder.empty()) return std::nullopt;
   const std::string fingerprints = variable("FERRY_TRACE_FINGERPRINTS");
   require(fingerprints.empty() || fingerprints == "0" || fingerprints == "1",
           "FERRY_TRACE_FINGERPRINTS is '", fingerprints, "', but must be 0 or 1");
   TraceSetup setup{folder, ferry::most_bytes(), fingerprints == "1",
-                   device.traits().index >= 0 ? kGpuRingBits : kHostRingBits};
+                   executor.synchronous() ? kSynchronousRingBits : kAsynchronousRingBits};
   TraceFile::prepare(setup.folder);
+  Device& device = *executor.device();
   setup.counters = device.allocate_private(sizeof(TraceCounters));
   device.zero(setup.counters->data(), sizeof(TraceCounters));
   setup.ring = device.allocate_pinned(int64_t{sizeof(uint64_t)} << setup.ring_bits);

@@ -25,7 +25,7 @@ struct TraceSetup {
 
   // This comes before the ranks meet. So its errors reach them all, and no peer's kernel is yet
   // waiting for this rank while it allocates.
-  static std::optional<TraceSetup> from_environment(Device& device);
+  static std::optional<TraceSetup> from_environment(const Executor& executor);
 };
 
 class Tracer {

@@ -64,8 +64,7 @@ TraceWriter::TraceWriter(const Node& node, const std::filesystem::path& folder, 
       file_(folder / trace_name(node), describe_rank(node, fingerprints), most_bytes),
       last_(layout.load),
       neighbour_of_(node.settings().ranks, -1) {
-  // The CPU's CTAs read the host's clock.
-  if (node.device()->traits().index < 0) device_start_ = nanoseconds_of(start_);
+  if (node.device()->traits().uses_host_clock) device_start_ = nanoseconds_of(start_);
   if (node.network() == nullptr) return;
   for (const int rank : node.network()->neighbours()) {
     neighbour_of_[rank] = static_cast<int>(flows_.size());
