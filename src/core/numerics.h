@@ -4,12 +4,11 @@
 #include <bit>
 #include <cstdint>
 
+#include "core/formats.h"
 #include "core/limits.h"
 #include "core/primitives.h"
 
 namespace ferry {
-
-constexpr int dtype_bytes(int dtype) { return (dtype & 0xffff) / 8; }
 
 // The one NaN: all ones but the sign.
 inline constexpr uint16_t kNan16 = 0x7fff;

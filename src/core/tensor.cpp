@@ -4,7 +4,7 @@
 #include <array>
 
 #include "core/error.h"
-#include "core/numerics.h"
+#include "core/formats.h"
 
 namespace ferry {
 
@@ -13,7 +13,7 @@ int64_t Matrix::row_bytes() const { return columns * dtype_bytes(dtype); }
 void require_2d(const ferry_tensor& tensor, const char* name) {
   require(tensor.ndim == 2, name, " has ", tensor.ndim, " dimensions, but must have 2");
   const int size = dtype_bytes(tensor.dtype);
-  require(size > 0 && tensor.dtype % 8 == 0, name, " has elements of ", tensor.dtype & 0xffff,
+  require(size > 0 && tensor.dtype % 8 == 0, name, " has elements of ", dtype_bits(tensor.dtype),
           " bits; view it as whole bytes");
   const auto [rows, columns, unused] = tensor.shape;
   require(rows >= 0 && columns >= 0, name, " has the negative shape [", rows, ", ", columns, "]");
@@ -90,7 +90,7 @@ std::string dtype_name(int32_t dtype) {
   static constexpr std::array<const char*, 8> kFloat8 = {
       "e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"};
   const size_t code = static_cast<uint32_t>(dtype) >> 16;
-  const int bits = dtype & 0xffff;
+  const int bits = dtype_bits(dtype);
   if (code < kSized.size()) return text(kSized.at(code), bits);
   if (code < kSized.size() + kFloat8.size()) {
     return text("float8_", kFloat8.at(code - kSized.size()));

@@ -8,6 +8,7 @@
 #include <numeric>
 #include <random>
 
+#include "core/formats.h"
 #include "core/numerics.h"
 
 namespace ferry::cpu {
@@ -39,8 +40,10 @@ Row sum(const RowKernels& kernels, int dtype, const std::vector<Term>& terms) {
 
 // The quantised row, and then its scales.
 std::vector<std::byte> quantize(const RowKernels& kernels, const Row& row, int hidden, int mode) {
-  std::vector<std::byte> out(hidden + 4 * quantized_scales(hidden, mode));
-  kernels.quantize(bytes(row), hidden, mode, out.data(), out.data() + hidden);
+  const WireFormat& wire = kWireFormats.at(mode - 1);
+  const int row_bytes = wire.row_bytes(hidden);
+  std::vector<std::byte> out(row_bytes + wire.scales(hidden) * dtype_bytes(wire.scale_dtype));
+  kernels.quantize(bytes(row), hidden, mode, out.data(), out.data() + row_bytes);
   return out;
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/formats.h"
 #include "core/tensor.h"
 #include "engine/ops/tiling.h"
 
@@ -156,8 +157,9 @@ void describe_rows(const ferry_dispatch_args& args, int64_t tokens, DispatchCall
           : args.topk_idx.ndim != 0 ? "topk_idx"
                                     : "to_ranks",
           " has ", tokens, " tokens");
-  require(args.quantize >= FERRY_QUANTIZE_NONE && args.quantize <= FERRY_QUANTIZE_FP8_UE8M0,
-          "quantize is ", args.quantize, ", which is no FERRY_QUANTIZE_*");
+  const WireFormat* wire = find_wire_format(args.quantize);
+  require(wire != nullptr || args.quantize == FERRY_QUANTIZE_NONE, "quantize is ", args.quantize,
+          ", which is no FERRY_QUANTIZE_*");
   require(
       args.scale_layout == FERRY_SCALES_ROW_MAJOR || args.scale_layout == FERRY_SCALES_COLUMN_MAJOR,
       "scale_layout is ", args.scale_layout, ", which is no FERRY_SCALES_*");
@@ -168,16 +170,17 @@ void describe_rows(const ferry_dispatch_args& args, int64_t tokens, DispatchCall
   field[Shape::kScaleLayout] = args.scale_layout;
   call.column_scales = args.scale_layout == FERRY_SCALES_COLUMN_MAJOR;
   call.x = {x.data, x.pitch, nullptr, 0, 0, 0, 0, static_cast<int32_t>(tokens)};
-  call.format.bytes = static_cast<int32_t>(x.row_bytes());
+  call.x_row_bytes = static_cast<int32_t>(x.row_bytes());
+  call.format.bytes = call.x_row_bytes;
 
-  if (args.quantize != FERRY_QUANTIZE_NONE) {
-    require(x.dtype == FERRY_BFLOAT16 && args.scales.ndim == 0, "quantize needs x alone and in ",
-            "bfloat16, but it is ", dtype_name(x.dtype),
-            args.scales.ndim != 0 ? " with scales" : "");
+  if (wire != nullptr) {
+    if (x.dtype != wire->source_dtype || args.scales.ndim != 0) {
+      require(false, "quantize needs x alone and in ", dtype_name(wire->source_dtype),
+              ", but it is ", dtype_name(x.dtype), args.scales.ndim != 0 ? " with scales" : "");
+    }
     const int hidden = static_cast<int>(x.columns);
-    call.format = {hidden, quantized_scales(hidden, args.quantize), 4};
-    field[Shape::kScaleDtype] =
-        args.quantize == FERRY_QUANTIZE_FP8_UE8M0 ? FERRY_INT32 : FERRY_FLOAT32;
+    call.format = {wire->row_bytes(hidden), wire->scales(hidden), dtype_bytes(wire->scale_dtype)};
+    field[Shape::kScaleDtype] = wire->scale_dtype;
     field[Shape::kScales] = call.format.scales;
   } else if (args.scales.ndim != 0) {
     describe_scales(args.scales, tokens, call);

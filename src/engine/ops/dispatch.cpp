@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/formats.h"
 #include "core/tensor.h"
 #include "engine/ops/arguments.h"
 #include "engine/ops/low_latency.h"
@@ -150,10 +151,9 @@ void Dispatcher::allocate_rows(PendingOp& pending, bool bulk, ferry_stream strea
   const bool has_scales = field[Shape::kScaleDtype] != 0;
   ferry_tensor& x = outputs.result.x;
   ferry_tensor& scales = outputs.result.scales;
-  x = per_row(
-      plan,
-      call.quantize != FERRY_QUANTIZE_NONE ? int64_t{FERRY_FLOAT8_E4M3} : field[Shape::kDtype],
-      field[Shape::kHidden]);
+  const WireFormat* wire = find_wire_format(call.quantize);
+  x = per_row(plan, wire != nullptr ? wire->element_dtype : field[Shape::kDtype],
+              field[Shape::kHidden]);
   if (has_scales) scales = per_row(plan, field[Shape::kScaleDtype], field[Shape::kScales]);
   if (has_scales && call.column_scales) {
     const Region region = call.output(nullptr, nullptr, plan.rows, plan.capacity);

@@ -2,6 +2,7 @@
 
 #include <iomanip>
 
+#include "core/formats.h"
 #include "core/tensor.h"
 #include "engine/protocol/plan.h"
 
@@ -10,6 +11,11 @@ namespace {
 
 std::string one_of(int64_t index, std::initializer_list<const char*> names) {
   return index >= 0 && index < std::ssize(names) ? names.begin()[index] : text(index);
+}
+
+std::string quantize_name(int64_t quantize) {
+  if (const WireFormat* wire = find_wire_format(quantize)) return wire->name;
+  return quantize == FERRY_QUANTIZE_NONE ? "None" : text(quantize);
 }
 
 std::string phrase(const Rules& rules) {
@@ -41,7 +47,7 @@ std::string phrase(int64_t field, int64_t value) {
     case Shape::kScales:
       return text(value, " scales a row");
     case Shape::kQuantize:
-      return text("quantize ", one_of(value, {"None", "fp8", "fp8_pow2", "fp8_ue8m0"}));
+      return text("quantize ", quantize_name(value));
     case Shape::kScaleLayout:
       return text("scale_layout ", one_of(value, {"row", "column"}));
     case Shape::kAlignment:

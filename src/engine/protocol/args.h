@@ -95,6 +95,7 @@ struct DispatchCall {
   int32_t default_experts_per_rank;  // With no placement table.
   int32_t default_local_experts;
   int32_t alignment;
+  int32_t x_row_bytes;  // Of a row of x, before any quantisation.
   RowFormat format;
   Region x;
   Routing routing;

@@ -52,9 +52,9 @@ LaunchLabel label_of(const CombineCall& call) {
 LaunchLabel label_of(const ControlCall& /*call*/) { return {}; }
 
 FingerprintCall inputs_of(const DispatchCall& call) {
-  // Rows that are quantised on the way start as bf16.
+  // Rows that will be quantised on the way have no scales yet.
   const RowFormat format =
-      call.quantize != FERRY_QUANTIZE_NONE ? RowFormat{2 * call.format.bytes, 0, 0} : call.format;
+      call.quantize != FERRY_QUANTIZE_NONE ? RowFormat{call.x_row_bytes, 0, 0} : call.format;
   return {.plan = call.plan,
           .planned = call.replay,
           .routed_only = call.replay || !call.plan.rules.by_mask,
