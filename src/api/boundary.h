@@ -34,13 +34,13 @@ T& present(T* pointer, const char* name) {
   return *pointer;
 }
 
-// A struct can be no shorter than it was in its `first` release. A longer one is from a later
-// header, and is accepted as long as it asks for nothing new.
+// Checks a struct's size tag. A struct may be as short as it was when it was first released. A
+// longer one is from a later header, and is accepted as long as it asks for nothing new.
 template <class T>
-T& sized(T* pointer, const char* name, size_t first = sizeof(T)) {
+T& sized(T* pointer, const char* name, size_t released_bytes = sizeof(T)) {
   T& value = present(pointer, name);
-  require(value.size >= first && value.size <= 4096, "the size field of ", name, " is ", value.size,
-          ", but must be its sizeof, ", sizeof(T));
+  require(value.size >= released_bytes && value.size <= 4096, "the size field of ", name, " is ",
+          value.size, ", but must be its sizeof, ", sizeof(T));
   if constexpr (std::is_const_v<T>) {
     const auto* bytes = reinterpret_cast<const char*>(pointer);
     require(std::all_of(bytes + std::min(sizeof(T), value.size), bytes + value.size,

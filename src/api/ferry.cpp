@@ -70,25 +70,17 @@ auto read_or_refuse(Communicator& ep, int op, ferry_stream stream, Read read) {
   }
 }
 
-// With the defaults for the fields that an earlier header lacks.
-template <class T>
-T completed(const T* given, const char* name, size_t first) {
-  const size_t size = sized(given, name, first).size;
-  T value{};
-  std::memcpy(&value, given, std::min(size, sizeof value));
-  return value;
-}
-ferry_config whole(const ferry_config* given) {
-  return completed(given, "config", offsetof(ferry_config, node_id));
-}
-ferry_dispatch_args whole(const ferry_dispatch_args* given) {
-  return completed(given, "args", offsetof(ferry_dispatch_args, rules));
-}
-ferry_combine_args whole(const ferry_combine_args* given) {
-  return completed(given, "args", offsetof(ferry_combine_args, topk_idx));
-}
-ferry_dispatch_result& writable(ferry_dispatch_result* result) {
-  return sized(result, "result", offsetof(ferry_dispatch_result, host_counts));
+// The released sizes of the two structs that have grown since. A program that was built against
+// the released header passes these.
+constexpr size_t kReleasedInfoBytes = offsetof(ferry_info, position);
+constexpr size_t kReleasedDispatchArgsBytes = offsetof(ferry_dispatch_args, no_drops);
+
+// Copies the arguments, with zero, the default, for the fields that the caller's header lacks.
+ferry_dispatch_args read_dispatch_args(const ferry_dispatch_args* given) {
+  const size_t size = sized(given, "args", kReleasedDispatchArgsBytes).size;
+  ferry_dispatch_args args{};
+  std::memcpy(&args, given, std::min(size, sizeof args));
+  return args;
 }
 
 // For a reason of the caller's own to fail an operation.
@@ -118,14 +110,15 @@ const char* ferry_last_error() { return last_error.c_str(); }
 
 ferry_status ferry_memory_needed(const ferry_config* config, ferry_memory* memory) {
   return guarded("memory_needed", [&] {
-    fill(sized(memory, "memory"), Communicator::memory_needed(ferry::Settings::of(whole(config))));
+    fill(sized(memory, "memory"),
+         Communicator::memory_needed(ferry::Settings::of(sized(config, "config"))));
   });
 }
 
 ferry_status ferry_link_memory_needed(const ferry_config* config, int32_t nodes, int64_t* bytes) {
   return guarded("memory_needed", [&] {
     present(bytes, "bytes") =
-        Communicator::link_memory_needed(ferry::Settings::of(whole(config)), nodes);
+        Communicator::link_memory_needed(ferry::Settings::of(sized(config, "config")), nodes);
   });
 }
 
@@ -133,7 +126,7 @@ ferry_status ferry_window_needed(const ferry_config* config, int64_t tokens, int
                                  int32_t topk, int64_t* window_bytes) {
   return guarded("window_needed", [&] {
     present(window_bytes, "window_bytes") =
-        ferry::Settings::of(whole(config)).window_needed(tokens, row_bytes, topk);
+        ferry::Settings::of(sized(config, "config")).window_needed(tokens, row_bytes, topk);
   });
 }
 
@@ -154,7 +147,7 @@ ferry_status ferry_create(const ferry_config* config, ferry_comm** comm) {
   return guarded("create", [&] {
     present(comm, "comm") = nullptr;
     auto handle = std::make_unique<ferry_comm>();
-    handle->open = std::make_unique<Communicator>(whole(config));
+    handle->open = std::make_unique<Communicator>(sized(config, "config"));
     handle->heap = handle->open->heap();
     *comm = handle.release();
   });
@@ -177,7 +170,7 @@ void ferry_destroy(ferry_comm* comm) {
 
 ferry_status ferry_get_info(ferry_comm* comm, ferry_info* info) {
   return with_open(comm, "info", [&](Communicator& ep) {
-    fill(sized(info, "info", offsetof(ferry_info, identity)), ep.info());
+    fill(sized(info, "info", kReleasedInfoBytes), ep.info());
   });
 }
 
@@ -198,8 +191,8 @@ ferry_status ferry_dispatch(ferry_comm* comm, const ferry_dispatch_args* args, f
                             ferry_dispatch_result* result) {
   return with_open(comm, "dispatch", [&](Communicator& ep) {
     const auto given = read_or_refuse(ep, FERRY_OP_DISPATCH, stream, [&] {
-      writable(result);
-      return whole(args);
+      sized(result, "result");
+      return read_dispatch_args(args);
     });
     fill(*result, ep.dispatcher().dispatch(given, stream));
   });
@@ -210,7 +203,7 @@ ferry_status ferry_dispatch_send(ferry_comm* comm, const ferry_dispatch_args* ar
   return with_open(comm, "dispatch", [&](Communicator& ep) {
     const auto given = read_or_refuse(ep, FERRY_OP_DISPATCH, stream, [&] {
       present(ticket, "ticket");
-      return whole(args);
+      return read_dispatch_args(args);
     });
     *ticket = ep.dispatcher().send(given, stream);
   });
@@ -219,14 +212,14 @@ ferry_status ferry_dispatch_send(ferry_comm* comm, const ferry_dispatch_args* ar
 ferry_status ferry_dispatch_reads_late(ferry_comm* comm, const ferry_dispatch_args* args,
                                        int* reads) {
   return with_open(comm, "dispatch", [&](Communicator& ep) {
-    present(reads, "reads") = ep.dispatcher().reads_late(whole(args)) ? 1 : 0;
+    present(reads, "reads") = ep.dispatcher().reads_late(read_dispatch_args(args)) ? 1 : 0;
   });
 }
 
 ferry_status ferry_dispatch_receive(ferry_comm* comm, ferry_ticket ticket, ferry_stream stream,
                                     ferry_dispatch_result* result) {
   return with_open(comm, "dispatch", [&](Communicator& ep) {
-    ferry_dispatch_result& to = writable(result);
+    ferry_dispatch_result& to = sized(result, "result");
     fill(to, ep.dispatcher().receive(ticket, stream));
   });
 }
@@ -234,7 +227,7 @@ ferry_status ferry_dispatch_receive(ferry_comm* comm, ferry_ticket ticket, ferry
 ferry_status ferry_dispatch_reserve(ferry_comm* comm, ferry_ticket ticket, ferry_stream stream,
                                     ferry_dispatch_result* result) {
   return with_open(comm, "reserve", [&](Communicator& ep) {
-    ferry_dispatch_result& to = writable(result);
+    ferry_dispatch_result& to = sized(result, "result");
     fill(to, ep.dispatcher().reserve(ticket, stream));
   });
 }
@@ -244,7 +237,7 @@ ferry_status ferry_combine(ferry_comm* comm, const ferry_combine_args* args, fer
   return with_open(comm, "combine", [&](Communicator& ep) {
     const auto given = read_or_refuse(ep, FERRY_OP_COMBINE, stream, [&] {
       sized(result, "result");
-      return whole(args);
+      return sized(args, "args");
     });
     ep.combiner().combine(given, stream, *result);
   });
@@ -255,7 +248,7 @@ ferry_status ferry_combine_send(ferry_comm* comm, const ferry_combine_args* args
   return with_open(comm, "combine", [&](Communicator& ep) {
     const auto given = read_or_refuse(ep, FERRY_OP_COMBINE, stream, [&] {
       present(ticket, "ticket");
-      return whole(args);
+      return sized(args, "args");
     });
     *ticket = ep.combiner().send(given, stream);
   });

@@ -100,7 +100,7 @@ TEST(Abi, CombineArgs) {
             (Numbers{0, 8, 72, 80, 208, 272, 280, 296, 360, 424, 488, 496}));
 }
 
-TEST(Abi, DotAndScale) {
+TEST(Abi, Weighing) {
   using T = ferry_weighing;
   EXPECT_EQ(layout(&T::size, &T::plan, &T::counts, &T::x, &T::weights, &T::others, &T::dots),
             (Numbers{0, 8, 16, 80, 144, 208, 272, 336}));

@@ -1,6 +1,4 @@
 // What only a C caller can get wrong. Each mistake gives a status, and harms nothing.
-#include <cstring>
-
 #include "ranks.h"
 
 namespace ferry::test {
@@ -145,7 +143,7 @@ TEST_F(Misuse, MessagesBelongToTheirThread) {
 using SizeTag = Misuse;
 
 TEST_F(SizeTag, IsCheckedOnEveryStruct) {
-  // `grown` is how much has been appended to it since it was first declared.
+  // `grown` is how much has been appended to it since it was released.
   const auto expect_checked = [](auto& tagged, auto call, size_t grown = 0) {
     const size_t right = tagged.size;
     for (const size_t wrong : {size_t{0}, right - grown - 8, size_t{1} << 40}) {
@@ -158,41 +156,32 @@ TEST_F(SizeTag, IsCheckedOnEveryStruct) {
   const auto ask = [&] { return ferry_memory_needed(&config, &memory); };
   const auto send_rows = [&] { return ferry_dispatch(comm, &dispatch, nullptr, &dispatched); };
   const auto add_rows = [&] { return ferry_combine(comm, &combine, nullptr, &combined); };
-  expect_checked(config, ask, 8);
+  expect_checked(config, ask);
   expect_checked(memory, ask);
-  expect_checked(info, [&] { return ferry_get_info(comm, &info); }, 32);
-  expect_checked(dispatch, send_rows, 224);
-  expect_checked(dispatched, send_rows, 8);
-  expect_checked(combine, add_rows, 200);
+  expect_checked(info, [&] { return ferry_get_info(comm, &info); }, 8);
+  expect_checked(dispatch, send_rows, 8);
+  expect_checked(dispatched, send_rows);
+  expect_checked(combine, add_rows);
   expect_checked(combined, add_rows);
 }
 
-TEST_F(SizeTag, NothingPastAnEarlierStructIsReadOrWritten) {
-  const int32_t untouched = 0;
-  dispatch.size = offsetof(ferry_dispatch_args, rules);
-  dispatch.rules.order = 99;
-  dispatched.size = offsetof(ferry_dispatch_result, host_counts);
-  dispatched.host_counts = &untouched;
-  combine.size = offsetof(ferry_combine_args, topk_idx);
-  combine.topk_idx.ndim = 99;
+TEST_F(SizeTag, NothingPastAReleasedInputIsRead) {
+  // Half of the experts are placed nowhere, which is an error only under `no_drops`.
+  const std::array<int32_t, kExperts / 2> table{0, 1, 2};
+  ASSERT_EQ(ferry_set_partial_placement(comm, table.data(), table.size(), nullptr), FERRY_OK);
+  dispatch.no_drops = 1;
+  dispatch.size = offsetof(ferry_dispatch_args, no_drops);
   ASSERT_EQ(ferry_dispatch(comm, &dispatch, nullptr, &dispatched), FERRY_OK);
-  EXPECT_EQ(values(outputs.take(dispatched).x), values(got.x));
-  EXPECT_EQ(dispatched.host_counts, &untouched);
-  ASSERT_EQ(ferry_combine(comm, &combine, nullptr, &combined), FERRY_OK);
-  EXPECT_EQ(values(outputs.take(combined)), batch.x);
+  outputs.take(dispatched);
+  dispatch.size = sizeof dispatch;
+  EXPECT_THAT(ferry_dispatch(comm, &dispatch, nullptr, &dispatched), IsUsageError("has no place"));
 }
 
-TEST_F(SizeTag, AStructOfAnEarlierHeaderIsNeitherReadNorWrittenPastItsEnd) {
-  config.size = offsetof(ferry_config, node_id);
-  std::memset(static_cast<void*>(&config.node_id), 0xff, sizeof config.node_id);
-  ferry_comm* made = nullptr;
-  ASSERT_EQ(ferry_create(&config, &made), FERRY_OK);
-  info = {.size = offsetof(ferry_info, identity), .identity = 42, .refused = 43};
-  EXPECT_EQ(ferry_get_info(made, &info), FERRY_OK);
+TEST_F(SizeTag, NothingPastAReleasedOutputIsWritten) {
+  info = {.size = offsetof(ferry_info, position), .position = 42};
+  EXPECT_EQ(ferry_get_info(comm, &info), FERRY_OK);
   EXPECT_EQ(info.local_experts, kExperts);
-  EXPECT_EQ(info.identity, 42);
-  EXPECT_EQ(info.refused, 43);
-  ferry_destroy(made);
+  EXPECT_EQ(info.position, 42);
 }
 
 // A struct as a later header might declare it.
