@@ -10,16 +10,16 @@ target_link_libraries(ferry_core PUBLIC ferry_internal Threads::Threads)
 add_subdirectory(net)
 
 add_library(ferry_engine STATIC
-  cpu/bell.cpp
   cpu/cta.cpp
   cpu/device.cpp
+  cpu/wait_queue.cpp
   cpu/workers.cpp
   engine/bootstrap/node.cpp
   engine/bootstrap/paths.cpp
   engine/communicator.cpp
+  engine/group/call_tracker.cpp
   engine/group/fd_exchange.cpp
   engine/group/placement.cpp
-  engine/group/position.cpp
   engine/group/rank_info.cpp
   engine/group/settings.cpp
   engine/group/status_page.cpp
@@ -42,7 +42,7 @@ add_library(ferry_engine STATIC
   engine/trace/description.cpp
   engine/trace/file.cpp
   engine/trace/labels.cpp
-  engine/trace/range.cpp
+  engine/trace/nvtx_range.cpp
   engine/trace/ring.cpp
   engine/trace/tracer.cpp
   engine/trace/writer.cpp)
@@ -63,7 +63,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 set_source_files_properties(cpu/rows.cpp engine/launch/cpu.cpp engine/communicator.cpp
-  engine/trace/range.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  engine/trace/nvtx_range.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 if(FERRY_SANITIZE)
   set_source_files_properties(cpu/rows.cpp cpu/cta.cpp engine/launch/cpu.cpp
                               PROPERTIES COMPILE_OPTIONS -O1)
@@ -82,10 +82,10 @@ if(FERRY_WITH_CUDA)
   target_sources(ferry_engine PRIVATE ${cuda_sources})
   set_source_files_properties(${cuda_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   # By file, so that a compiler cache serves the others to builds with and without CUDA alike.
-  set_source_files_properties(engine/communicator.cpp engine/trace/range.cpp
+  set_source_files_properties(engine/communicator.cpp engine/trace/nvtx_range.cpp
                               PROPERTIES COMPILE_DEFINITIONS FERRY_WITH_CUDA)
   list(TRANSFORM CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES PREPEND -isystem OUTPUT_VARIABLE cuda_headers)
-  set_source_files_properties(cuda/device.cpp cuda/driver.cpp cuda/memory.cpp engine/trace/range.cpp
+  set_source_files_properties(cuda/device.cpp cuda/driver.cpp cuda/memory.cpp engine/trace/nvtx_range.cpp
                               PROPERTIES COMPILE_OPTIONS "${cuda_headers}")
   target_compile_options(ferry_engine PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--fmad=false;--threads=0>")

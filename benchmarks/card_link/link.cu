@@ -175,7 +175,7 @@ class CardLink final : public Link {
   }
 
   [[nodiscard]] const LinkTraits& traits() const override { return traits_; }
-  bool expose(std::span<std::byte> memory, bool on_gpu) override {
+  bool register_memory(std::span<std::byte> memory, bool on_gpu) override {
     if (!on_gpu) return true;
     check(cudaIpcGetMemHandle(&handle_, memory.data()), "share GPU memory");
     boxes_ = memory;
@@ -256,7 +256,7 @@ class CardLink final : public Link {
 
 std::unique_ptr<Link> open_link(const LinkNeeds& needs) {
   require(needs.one_host && !needs.gpu_bus_id.empty(), "the test link needs ranks on one GPU");
-  require(variable("FERRY_GPUDIRECT") == "1", "the test link needs FERRY_GPUDIRECT=1");
+  require(env_var("FERRY_GPUDIRECT") == "1", "the test link needs FERRY_GPUDIRECT=1");
   return std::make_unique<CardLink>();
 }
 

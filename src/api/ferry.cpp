@@ -85,8 +85,8 @@ ferry_dispatch_args read_dispatch_args(const ferry_dispatch_args* given) {
 
 // For a reason of the caller's own to fail an operation.
 template <class Body>
-ferry_status with_objection(ferry_comm* comm, const char* name, int32_t op, const char* reason,
-                            Body body) noexcept {
+ferry_status with_caller_error(ferry_comm* comm, const char* name, int32_t op, const char* reason,
+                               Body body) noexcept {
   const bool known = op == FERRY_OP_DISPATCH || op == FERRY_OP_COMBINE;
   return with_open(comm, known ? ferry::op_name(op) : name, [&](Communicator& ep) {
     require(known, "op is ", op, ", but must be FERRY_OP_DISPATCH or FERRY_OP_COMBINE");
@@ -132,9 +132,10 @@ ferry_status ferry_window_needed(const ferry_config* config, int64_t tokens, int
 
 ferry_status ferry_plan_bytes(const ferry_plan* plan, int64_t* sent, int64_t* received) {
   return guarded("plan_bytes", [&] {
-    const int64_t places = int64_t{present(plan, "plan").ranks} * plan->experts_per_rank;
-    require(plan->ranks >= 1 && places >= 1 && places <= ferry::kMaxPhysicalExperts &&
-                plan->topk >= 0 && plan->topk <= ferry::kMaxTopk && plan->tokens >= 0 &&
+    const int64_t physical_experts = int64_t{present(plan, "plan").ranks} * plan->experts_per_rank;
+    require(plan->ranks >= 1 && physical_experts >= 1 &&
+                physical_experts <= ferry::kMaxPhysicalExperts && plan->topk >= 0 &&
+                plan->topk <= ferry::kMaxTopk && plan->tokens >= 0 &&
                 plan->tokens <= ferry::kMaxTokens && plan->arrivals >= 0 &&
                 plan->arrivals <= ferry::kMaxRows,
             "the plan's dimensions are outside Ferry's limits");
@@ -324,14 +325,14 @@ ferry_status ferry_zero_unused_rows(ferry_comm* comm, const ferry_plan* plan,
 
 ferry_status ferry_refuse(ferry_comm* comm, int32_t op, int host_waits, const char* reason,
                           ferry_stream stream) {
-  return with_objection(comm, "refuse", op, reason, [&](auto& sequencer, const Error& error) {
+  return with_caller_error(comm, "refuse", op, reason, [&](auto& sequencer, const Error& error) {
     sequencer.refuse(op, host_waits != 0, error, stream);
   });
 }
 
 ferry_status ferry_abandon(ferry_comm* comm, int32_t op, ferry_ticket ticket, const char* reason,
                            ferry_stream stream) {
-  return with_objection(comm, "abandon", op, reason, [&](auto& sequencer, const Error& error) {
+  return with_caller_error(comm, "abandon", op, reason, [&](auto& sequencer, const Error& error) {
     sequencer.abandon(op, error, ticket, stream);
   });
 }
@@ -361,7 +362,7 @@ ferry_status ferry_block_alloc(ferry_comm* comm, size_t bytes, ferry_stream stre
                                ferry_block** block) {
   return with_open(comm, "empty", [&](Communicator& ep) {
     present(block, "block") = nullptr;
-    ep.sequencer().quarantine_if_stuck();
+    ep.sequencer().suspend_heap_if_stuck();
     const auto wanted = static_cast<int64_t>(std::min<size_t>(bytes, INT64_MAX));
     if (auto piece = ep.heap()->allocate(wanted, stream)) {
       *block = std::make_unique<ferry_block>(ferry_block{std::move(piece)}).release();

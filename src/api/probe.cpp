@@ -21,7 +21,7 @@ constexpr std::string_view kBuiltWith;
 
 struct Subject {
   std::string_view name;
-  Json (*answer)(const Question&);
+  Json (*answer)(const ProbeRequest&);
 };
 constexpr std::array<Subject, 5> kSubjects{{{"host", answer_host},
                                             {"pci", answer_pci},
@@ -33,22 +33,22 @@ constexpr std::array<Subject, 5> kSubjects{{{"host", answer_host},
 int64_t usual_locked_bytes() {
   const Settings settings = Settings::of({.size = sizeof(ferry_config), .ranks = 2});
   const LinkSizes sizes = LinkSizes::of(settings, 1, 1);
-  return sizes.boxes_bytes + sizes.proxy_memory_bytes;
+  return sizes.inbox_outbox_bytes + sizes.proxy_memory_bytes;
 }
 
-Question question_of(const ferry_probe_args& args) {
+ProbeRequest request_of(const ferry_probe_args& args) {
   const char* given = args.root != nullptr ? args.root : "/";
   std::error_code failed;
   const fs::path root = fs::canonical(given, failed);
   require(!failed && fs::is_directory(root, failed), "root is '", given, "', which is no folder");
   require(args.patience >= 0, "patience is ", args.patience, ", but must be 0 or more");
-  const std::chrono::duration<double> patience(args.patience);
+  const std::chrono::duration<double> timeout(args.patience);
   return {.root = root,
           .device = args.device != nullptr ? args.device : "",
           .local_index = args.local_index,
-          .patience = args.patience == 0 || patience > net::kPatience
-                          ? net::kPatience
-                          : std::chrono::ceil<std::chrono::milliseconds>(patience),
+          .timeout = args.patience == 0 || timeout > net::kProbeTimeout
+                         ? net::kProbeTimeout
+                         : std::chrono::ceil<std::chrono::milliseconds>(timeout),
           .locked_bytes = usual_locked_bytes(),
           .built_with = kBuiltWith};
 }
@@ -59,7 +59,7 @@ const char* probe(const ferry_probe_args& args) {
   require(subject != kSubjects.end(), "subject is '", name,
           "', but must be host, pci, cuda, rdma or path");
   thread_local std::string answer;
-  answer = subject->answer(question_of(args)).written;
+  answer = subject->answer(request_of(args)).written;
   return answer.c_str();
 }
 

@@ -15,8 +15,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::string pci_address(const net::Place& place) {
-  return place.pci_path.empty() ? "" : place.pci_path.back();
+std::string pci_address(const net::Locality& locality) {
+  return locality.pci_path.empty() ? "" : locality.pci_path.back();
 }
 
 Json of_node(const net::DeviceNode& node) {
@@ -53,7 +53,7 @@ Json of_pci_device(const net::PciDevice& device) {
                  {"answers", device.answers},
                  {"driver", device.driver},
                  {"iommu", device.iommu},
-                 {"numa_node", device.place.numa_node},
+                 {"numa_node", device.locality.numa_node},
                  {"local_cpus", device.local_cpus},
                  {"near_process", device.near_process},
                  {"redirecting_bridges", device.redirecting_bridges}});
@@ -66,8 +66,8 @@ Json of_listed_gpu(const net::GpuDriver::Gpu& gpu) {
                  {"node", of_node(gpu.node)}});
 }
 
-Json of_refusal(const std::optional<cuda::Refusal>& refusal) {
-  return refusal ? object({{"code", refusal->code}, {"words", refusal->words}}) : Json{"null"};
+Json of_driver_error(const std::optional<cuda::DriverError>& error) {
+  return error ? object({{"code", error->code}, {"words", error->message}}) : Json{"null"};
 }
 
 Json of_gpu(const cuda::GpuFacts& gpu) {
@@ -80,7 +80,7 @@ Json of_gpu(const cuda::GpuFacts& gpu) {
                  {"orders_nic_writes", gpu.orders_nic_writes},
                  {"flushes_nic_writes", gpu.flushes_nic_writes},
                  {"unreachable", gpu.unreachable},
-                 {"refusal", of_refusal(gpu.refusal)}});
+                 {"refusal", of_driver_error(gpu.error)}});
 }
 
 Json of_gid(const net::Gid& gid) {
@@ -92,11 +92,11 @@ Json of_gid(const net::Gid& gid) {
 }
 
 Json of_port(const fs::path& root, const net::RdmaDevice& device, const net::RdmaPort& port) {
-  const net::Verdict verdict = net::judge(device, port);
+  const net::Diagnosis diagnosis = net::diagnose(device, port);
   const net::PortDetails details = net::survey_port(root, device.name, port.number);
   return object({{"name", text(device.name, ":", port.number)},
-                 {"cause", verdict.cause},
-                 {"obstacle", verdict.obstacle},
+                 {"cause", diagnosis.cause},
+                 {"obstacle", diagnosis.obstacle},
                  {"state", port.state},
                  {"physical_state", port.physical_state},
                  {"link_layer", device.efa ? "EFA" : port.link_layer},
@@ -109,15 +109,15 @@ Json of_port(const fs::path& root, const net::RdmaDevice& device, const net::Rdm
 }
 
 Json of_rdma_device(const fs::path& root, const net::RdmaDevice& device) {
-  const net::Verdict verdict = net::judge(device);
+  const net::Diagnosis diagnosis = net::diagnose(device);
   const auto port = [&](const net::RdmaPort& one) { return of_port(root, device, one); };
   return object({{"name", device.name},
-                 {"cause", verdict.cause},
-                 {"obstacle", verdict.obstacle},
+                 {"cause", diagnosis.cause},
+                 {"obstacle", diagnosis.obstacle},
                  {"errno", device.error},
                  {"node", of_node(net::survey_node(root, device.node))},
                  {"number", net::survey_verbs_number(root, device)},
-                 {"bus_id", pci_address(device.place)},
+                 {"bus_id", pci_address(device.locality)},
                  {"dma_buf", device.dma_buf},
                  {"ports", list(device.ports, port)}});
 }
@@ -128,14 +128,14 @@ std::vector<std::string> rdma_names(const fs::path& root) {
 
 }  // namespace
 
-Json answer_host(const Question& question) {
-  const fs::path& root = question.root;
+Json answer_host(const ProbeRequest& request) {
+  const fs::path& root = request.root;
   const net::Process process = net::survey_process(root);
   const net::LockedMemory locked = net::probe_locked_memory(root);
   const auto interface = [&](const net::Interface& one) { return of_interface(root, one); };
-  const std::vector<fs::path> ucx = root == "/"
-                                        ? net::ucx::find_libraries(net::ucx::usual_places(), {})
-                                        : std::vector<fs::path>();
+  const std::vector<fs::path> ucx =
+      root == "/" ? net::ucx::find_libraries(net::ucx::default_search_paths(), {})
+                  : std::vector<fs::path>();
   return object({{"name", process.host},
                  {"boot_id", process.boot_id},
                  {"network_namespace", process.network_namespace},
@@ -143,8 +143,8 @@ Json answer_host(const Question& question) {
                  {"cpus", process.cpus},
                  {"memlock", object({{"limit", locked.limit},
                                      {"exempt", locked.exempt},
-                                     {"needed", net::memlock_needed(question.locked_bytes)},
-                                     {"obstacle", net::obstacle(locked, question.locked_bytes)}})},
+                                     {"needed", net::memlock_needed(request.locked_bytes)},
+                                     {"obstacle", net::obstacle(locked, request.locked_bytes)}})},
                  {"open_files", object({{"soft", process.open_files},
                                         {"hard", process.most_open_files},
                                         {"system", process.system_files},
@@ -154,14 +154,14 @@ Json answer_host(const Question& question) {
                  {"interfaces", list(net::probe_interfaces(root), interface)},
                  {"rdma_devices", rdma_names(root)},
                  {"ucx", list(ucx, of_ucx)},
-                 {"built_with_cuda", question.built_with}});
+                 {"built_with_cuda", request.built_with}});
 }
 
-Json answer_pci(const Question& question) {
-  const net::GpuDriver driver = net::survey_gpu_driver(question.root);
-  const net::GpuDirect direct = net::probe_gpu_direct(question.root);
-  return object({{"devices", list(net::survey_pci(question.root), of_pci_device)},
-                 {"bus_visible", !net::names_in(question.root / "sys/bus/pci/devices").empty()},
+Json answer_pci(const ProbeRequest& request) {
+  const net::GpuDriver driver = net::survey_gpu_driver(request.root);
+  const net::GpuDirect direct = net::probe_gpu_direct(request.root);
+  return object({{"devices", list(net::survey_pci(request.root), of_pci_device)},
+                 {"bus_visible", !net::names_in(request.root / "sys/bus/pci/devices").empty()},
                  {"driver_version", driver.version},
                  {"gpus", list(driver.gpus, of_listed_gpu)},
                  {"control", of_node(driver.control)},
@@ -174,35 +174,33 @@ Json answer_pci(const Question& question) {
                  {"imex_channel", driver.imex_channel}});
 }
 
-Json answer_cuda(const Question& question) {
+Json answer_cuda(const ProbeRequest& request) {
   const cuda::DriverFacts driver =
-      cuda::probe_driver(question.local_index, question.local_index == FERRY_PROBE_EACH);
+      cuda::probe_driver(request.local_index, request.local_index == FERRY_PROBE_EACH);
   return object({{"library", driver.library},
                  {"version", driver.version},
-                 {"refusal", of_refusal(driver.refusal)},
+                 {"refusal", of_driver_error(driver.error)},
                  {"gpus", list(driver.gpus, of_gpu)}});
 }
 
-Json answer_rdma(const Question& question) {
-  std::vector<std::string> names = rdma_names(question.root);
-  if (!question.device.empty()) {
-    require(std::ranges::count(names, question.device) != 0, "device is '", question.device,
+Json answer_rdma(const ProbeRequest& request) {
+  std::vector<std::string> names = rdma_names(request.root);
+  if (!request.device.empty()) {
+    require(std::ranges::count(names, request.device) != 0, "device is '", request.device,
             "', but the RDMA devices are ", net::listing(names));
-    names = {question.device};
+    names = {request.device};
   }
-  if (question.root == "/") net::prepare_verbs();
-  const auto device = [&](const net::RdmaDevice& one) {
-    return of_rdma_device(question.root, one);
-  };
-  return object({{"devices",
-                  list(net::probe_rdma_devices(question.root, names, question.patience), device)}});
+  if (request.root == "/") net::prepare_verbs();
+  const auto device = [&](const net::RdmaDevice& one) { return of_rdma_device(request.root, one); };
+  return object(
+      {{"devices", list(net::probe_rdma_devices(request.root, names, request.timeout), device)}});
 }
 
-Json answer_path(const Question& question) {
-  const LinkNeeds needs{.gpu_bus_id = question.device,
-                        .locked_bytes = question.locked_bytes,
-                        .local_index = std::max(question.local_index, 0)};
-  const net::Rehearsal path = net::rehearse_link(needs, question.root, question.patience);
+Json answer_path(const ProbeRequest& request) {
+  const LinkNeeds needs{.gpu_bus_id = request.device,
+                        .locked_bytes = request.locked_bytes,
+                        .local_index = std::max(request.local_index, 0)};
+  const net::DryRun path = net::dry_run_link(needs, request.root, request.timeout);
   return object({{"rdma_port", path.choice.rdma_port},
                  {"interface", path.choice.interface},
                  {"fallback", path.choice.fallback},

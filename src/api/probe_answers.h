@@ -9,19 +9,19 @@
 
 namespace ferry::api {
 
-struct Question {
+struct ProbeRequest {
   std::filesystem::path root;
   std::string device;
   int local_index;
-  std::chrono::milliseconds patience;
+  std::chrono::milliseconds timeout;
   int64_t locked_bytes;         // That a link would expose.
   std::string_view built_with;  // The version of CUDA, or empty.
 };
 
-Json answer_host(const Question& question);
-Json answer_pci(const Question& question);
-Json answer_cuda(const Question& question);
-Json answer_rdma(const Question& question);
-Json answer_path(const Question& question);
+Json answer_host(const ProbeRequest& request);
+Json answer_pci(const ProbeRequest& request);
+Json answer_cuda(const ProbeRequest& request);
+Json answer_rdma(const ProbeRequest& request);
+Json answer_path(const ProbeRequest& request);
 
 }  // namespace ferry::api

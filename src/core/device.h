@@ -80,7 +80,7 @@ class Device {
   // Orders the writes that a NIC has completed before whatever a running kernel is told next.
   virtual void flush_nic_writes() {}
   // Wakes the CTAs that sleep on a bell. They have news from the proxy.
-  virtual void ring(std::byte* /*bell*/) {}
+  virtual void wake_ctas(std::byte* /*bell*/) {}
   // Holds later work on `stream`, and no processor, until an odd word of pinned memory becomes 0.
   virtual void wait_for_zero(ferry_stream /*stream*/, const uint64_t& /*word*/) {}
 

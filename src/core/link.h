@@ -73,7 +73,7 @@ class Link {
   [[nodiscard]] virtual const LinkTraits& traits() const = 0;
   // Registers memory that payloads will leave from and land in. False if it is GPU memory and this
   // link cannot use it. Small payloads may also lie in host memory that was never exposed.
-  virtual bool expose(std::span<std::byte> memory, bool on_gpu) = 0;
+  virtual bool register_memory(std::span<std::byte> memory, bool on_gpu) = 0;
 
   [[nodiscard]] virtual std::vector<std::byte> address() const = 0;
   // `peer` is a rank. It connects to this one too, and both then have to call `progress`.

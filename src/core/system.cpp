@@ -24,12 +24,12 @@ int64_t check_system(int64_t result, std::string_view doing) {
                     code == EMFILE ? ". Raise the limit on open files (ulimit -n)" : "");
 }
 
-std::string variable(const char* name) {
+std::string env_var(const char* name) {
   const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): Ferry sets none.
   return value != nullptr ? value : "";
 }
 
-bool logs_info() { return variable("FERRY_LOG") == "info"; }
+bool logs_info() { return env_var("FERRY_LOG") == "info"; }
 
 void log_info(std::string_view message) {
   if (logs_info()) std::fputs(text("ferry: ", message, "\n").c_str(), stderr);
@@ -46,7 +46,7 @@ void log_warning_once(const std::string& cause, std::string_view message) {
   if (causes.insert(cause).second) log_warning(message);
 }
 
-uint64_t fingerprint(const void* data, size_t bytes) {
+uint64_t hash_bytes(const void* data, size_t bytes) {
   uint64_t hash = 0xcbf29ce484222325;
   for (size_t i = 0; i < bytes; ++i) {
     hash = (hash ^ static_cast<const unsigned char*>(data)[i]) * 0x100000001b3;

@@ -29,7 +29,7 @@ class Descriptor {
 int64_t check_system(int64_t result, std::string_view doing);
 
 // An environment variable's value, or "".
-std::string variable(const char* name);
+std::string env_var(const char* name);
 
 // These print to stderr: the first only when FERRY_LOG is `info`, the last once for each `cause`.
 bool logs_info();
@@ -39,7 +39,7 @@ void log_warning_once(const std::string& cause, std::string_view message);
 
 using Clock = std::chrono::steady_clock;
 
-inline Clock::time_point after(double seconds) {
+inline Clock::time_point deadline_after(double seconds) {
   return Clock::now() +
          std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
 }
@@ -49,10 +49,10 @@ inline int64_t nanoseconds_of(Clock::time_point time) {
 }
 
 // FNV-1a: for telling apart things that should be equal, not for secrets.
-uint64_t fingerprint(const void* data, size_t bytes);
+uint64_t hash_bytes(const void* data, size_t bytes);
 
 // Tells the processor that this thread is spinning.
-inline void relax() {
+inline void cpu_relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)

@@ -11,8 +11,8 @@
 
 #include "core/primitives.h"
 #include "core/system.h"
-#include "cpu/bell.h"
 #include "cpu/rows.h"
+#include "cpu/wait_queue.h"
 
 namespace ferry::cpu {
 
@@ -27,7 +27,7 @@ struct CtaSetup {
   int count;
   int rank;
   int spins;
-  std::span<Bell* const> bells;  // By rank.
+  std::span<WaitQueue* const> bells;  // By rank.
   const RowKernels* kernels;
   Workspace* workspace;
   const std::function<void()>* idle;  // Called between sleeps, or null.
@@ -177,7 +177,7 @@ class Cta {
   // Every access to an epoch is sequentially consistent, which the bell needs.
   void release(int peer, uint64_t& epoch, uint64_t value) const {
     std::atomic_ref(epoch).store(value);
-    setup_.bells[peer]->ring();
+    setup_.bells[peer]->wake_all();
   }
   static void fence();
   void store_relaxed(int peer, uint64_t& epoch, uint64_t value) const {
@@ -187,7 +187,7 @@ class Cta {
   static uint64_t load_relaxed(uint64_t& epoch) { return acquire(epoch); }
   bool claim(uint64_t& epoch, uint64_t value) const {
     const bool raised = std::atomic_ref(epoch).exchange(value) != value;
-    setup_.bells[setup_.rank]->ring();
+    setup_.bells[setup_.rank]->wake_all();
     return raised;
   }
   static uint64_t accumulate(uint64_t& counter, uint64_t value) {
@@ -211,7 +211,7 @@ class Cta {
 
    private:
     const std::function<void()>* idle_;
-    Listener listener_;
+    Backoff listener_;
   };
 
  private:

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "core/error.h"
-#include "cpu/bell.h"
+#include "cpu/wait_queue.h"
 
 namespace ferry::cpu {
 namespace {
@@ -30,7 +30,7 @@ const RowKernels* choose_kernels() {
   if (__builtin_cpu_supports("avx2")) usable.push_back(&kAvx2);
 #endif
   usable.push_back(&kPortable);
-  const std::string wanted = variable("FERRY_CPU_ISA");
+  const std::string wanted = env_var("FERRY_CPU_ISA");
   for (const RowKernels* kernels : usable) {
     if (wanted.empty() || wanted == kernels->name) return kernels;
   }
@@ -57,7 +57,7 @@ HostDevice::HostDevice() : kernels_(choose_kernels()) {
     traits_.processors = cores_in_quota(CPU_COUNT(&cores));
   }
   traits_.default_channels = kDefaultThreads;
-  traits_.identity = fingerprint(&cores, sizeof cores);
+  traits_.identity = hash_bytes(&cores, sizeof cores);
   traits_.copy_engine = kernels_->name;
   traits_.new_tensors_page_fault = true;
   traits_.uses_host_clock = true;
@@ -72,7 +72,9 @@ std::shared_ptr<Segment> HostDevice::map(const Descriptor& descriptor, int64_t b
   return map_host_segment(descriptor, bytes);
 }
 
-void HostDevice::ring(std::byte* bell) { reinterpret_cast<Bell*>(bell)->ring(); }
+void HostDevice::wake_ctas(std::byte* wait_queue) {
+  reinterpret_cast<WaitQueue*>(wait_queue)->wake_all();
+}
 
 void HostDevice::zero(void* device, size_t bytes) { std::memset(device, 0, bytes); }
 

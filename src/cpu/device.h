@@ -18,7 +18,7 @@ class HostDevice final : public Device {
   std::shared_ptr<Segment> map(const Descriptor& descriptor, int64_t bytes) override;
   void enable_access(const Segment& /*segment*/) override {}
   std::shared_ptr<Segment> allocate_pinned(int64_t bytes) override { return allocate(bytes); }
-  void ring(std::byte* bell) override;
+  void wake_ctas(std::byte* wait_queue) override;
   void zero(void* device, size_t bytes) override;
   void write(void* device, const void* host, size_t bytes) override;
   void read(void* host, const void* device, size_t bytes) override;

@@ -24,7 +24,7 @@ Workers::~Workers() { stop(); }
 void Workers::stop() {
   task_ = nullptr;
   started_.fetch_add(1);
-  start_.ring();
+  start_.wake_all();
   for (std::thread& thread : threads_) thread.join();
 }
 
@@ -35,20 +35,20 @@ void Workers::run(int count, const std::function<void(int)>& task,
     count_ = count;
     running_.store(static_cast<int>(threads_.size()));  // Those with no task report back too.
     started_.fetch_add(1);
-    start_.ring();
+    start_.wake_all();
   }
   task(0);
-  for (Listener listener(end_, spins_); running_.load() != 0;) {
-    if (listener.pause(20ms)) idle();
+  for (Backoff backoff(end_, spins_); running_.load() != 0;) {
+    if (backoff.pause(20ms)) idle();
   }
 }
 
 void Workers::serve(int index) {
   for (uint64_t served = 0;; ++served) {
-    for (Listener listener(start_, spins_); started_.load() == served;) listener.pause(60s);
+    for (Backoff backoff(start_, spins_); started_.load() == served;) backoff.pause(60s);
     if (task_ == nullptr) return;
     if (index < count_) (*task_)(index);
-    if (running_.fetch_sub(1) == 1) end_.ring();
+    if (running_.fetch_sub(1) == 1) end_.wake_all();
   }
 }
 

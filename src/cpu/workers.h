@@ -5,7 +5,7 @@
 #include <thread>
 #include <vector>
 
-#include "cpu/bell.h"
+#include "cpu/wait_queue.h"
 
 namespace ferry::cpu {
 
@@ -27,8 +27,8 @@ class Workers {
   int count_ = 0;                                   // Likewise.
   std::atomic<uint64_t> started_ = 0;
   std::atomic<int> running_ = 0;
-  Bell start_{};
-  Bell end_{};
+  WaitQueue start_{};
+  WaitQueue end_{};
   std::vector<std::thread> threads_;
 };
 

@@ -21,7 +21,7 @@ int default_sms(int major, bool tma) {
 }
 
 bool choose_tma(int major) {
-  const std::string wanted = variable("FERRY_CUDA_COPY");
+  const std::string wanted = env_var("FERRY_CUDA_COPY");
   require(wanted.empty() || wanted == "tma" || wanted == "vector", "FERRY_CUDA_COPY is '", wanted,
           "', but must be tma or vector");
   if (wanted == "tma" && major < 9) {
@@ -41,18 +41,18 @@ std::string bus_id_of(const Gpu& gpu) {
 class CudaEvent final : public Event {
  public:
   explicit CudaEvent(const Gpu& gpu) : gpu_(gpu) {
-    const OnGpu on(gpu_);
+    const ContextGuard guard(gpu_);
     check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "create an event");
   }
   CudaEvent(const CudaEvent&) = delete;
   CudaEvent& operator=(const CudaEvent&) = delete;
   ~CudaEvent() override {
-    const OnGpu on(gpu_);
+    const ContextGuard guard(gpu_);
     cudaEventDestroy(event_);
   }
 
   void record(ferry_stream stream) override {
-    const OnGpu on(gpu_);
+    const ContextGuard guard(gpu_);
     check(cudaEventRecord(event_, as_cuda(stream)), "record an event");
   }
   bool record_all_streams() override {
@@ -63,24 +63,24 @@ class CudaEvent final : public Event {
                        "path. Upgrade to driver 555 or later");
       return false;
     }
-    const OnGpu on(gpu_);
+    const ContextGuard guard(gpu_);
     check(driver().record_context(gpu_.context, event_),
           "reuse heap memory while another stream is capturing a graph");
     return true;
   }
   bool query() override {
-    const BesideCapture beside(gpu_);
+    const RelaxedCaptureGuard guard(gpu_);
     const cudaError_t status = cudaEventQuery(event_);
     if (status == cudaErrorNotReady) return false;
     check(status, "wait for the GPU");
     return true;
   }
   void wait(ferry_stream stream) override {
-    const OnGpu on(gpu_);
+    const ContextGuard guard(gpu_);
     check(cudaStreamWaitEvent(as_cuda(stream), event_), "order two streams");
   }
   void wait_in_replays(ferry_stream stream) override {
-    const OnGpu on(gpu_);
+    const ContextGuard guard(gpu_);
     check(cudaStreamWaitEvent(as_cuda(stream), event_, cudaEventWaitExternal), "order the graph");
   }
 
@@ -92,7 +92,7 @@ class CudaEvent final : public Event {
 }  // namespace
 
 GpuDevice::GpuDevice(int index) : gpu_(Gpu::open(index)) {
-  const BesideCapture beside(gpu_);
+  const RelaxedCaptureGuard guard(gpu_);
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, gpu_.index), "inspect the GPU");
   if (properties.major < 8) {
@@ -103,14 +103,13 @@ GpuDevice::GpuDevice(int index) : gpu_(Gpu::open(index)) {
   int driver_version = 0;
   check(cudaDriverGetVersion(&driver_version), "inspect the driver");
   // A graph can hold such a launch from CUDA 12.3 on.
-  starts_kernels_early_ =
-      properties.major >= 9 && std::min(CUDART_VERSION, driver_version) >= 12030;
+  supports_pdl_ = properties.major >= 9 && std::min(CUDART_VERSION, driver_version) >= 12030;
   has_clusters_ = properties.clusterLaunch != 0;
   shared_bytes_ = static_cast<int>(properties.sharedMemPerBlockOptin);
   traits_ = {.index = gpu_.index,
              .processors = properties.multiProcessorCount,
              .default_channels = default_sms(properties.major, uses_tma_),
-             .identity = fingerprint(&properties.uuid, sizeof properties.uuid),
+             .identity = hash_bytes(&properties.uuid, sizeof properties.uuid),
              .copy_engine = uses_tma_ ? "tma" : "vector",
              .bus_id = bus_id_of(gpu_),
              .ctas_hold_processors = true,
@@ -128,14 +127,14 @@ GpuDevice::GpuDevice(int index) : gpu_(Gpu::open(index)) {
   check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "create a stream");
 }
 
-void GpuDevice::keep_to_sm80() {
+void GpuDevice::restrict_to_sm80() {
   uses_tma_ = choose_tma(8);
-  starts_kernels_early_ = has_clusters_ = false;
+  supports_pdl_ = has_clusters_ = false;
   traits_.copy_engine = "vector";
 }
 
 GpuDevice::~GpuDevice() {
-  const BesideCapture beside(gpu_);
+  const RelaxedCaptureGuard guard(gpu_);
   cudaStreamDestroy(stream_);
 }
 
@@ -157,7 +156,9 @@ std::shared_ptr<Segment> GpuDevice::allocate_private(int64_t bytes) {
   return allocate_private_segment(gpu_, bytes);
 }
 
-std::shared_ptr<void> GpuDevice::make_current() { return std::make_shared<BesideCapture>(gpu_); }
+std::shared_ptr<void> GpuDevice::make_current() {
+  return std::make_shared<RelaxedCaptureGuard>(gpu_);
+}
 
 // Only this GPU reads its inbox, so ordering at the owner's scope is enough.
 void GpuDevice::flush_nic_writes() {
@@ -169,20 +170,20 @@ void GpuDevice::flush_nic_writes() {
 
 // Its low half will do, and not every GPU can wait on 64 bits.
 void GpuDevice::wait_for_zero(ferry_stream stream, const uint64_t& word) {
-  const OnGpu on(gpu_);
+  const ContextGuard guard(gpu_);
   check(driver().wait_value(as_cuda(stream), reinterpret_cast<CUdeviceptr>(&word), 0,
                             CU_STREAM_WAIT_VALUE_EQ),
         "make the stream wait for the network");
 }
 
 void GpuDevice::zero(void* device, size_t bytes) {
-  const BesideCapture beside(gpu_);
+  const RelaxedCaptureGuard guard(gpu_);
   check(cudaMemsetAsync(device, 0, bytes, stream_), "zero GPU memory");
   check(cudaStreamSynchronize(stream_), "zero GPU memory");
 }
 
 void GpuDevice::copy(void* to, const void* from, size_t bytes) {
-  const BesideCapture beside(gpu_);
+  const RelaxedCaptureGuard guard(gpu_);
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "copy to or from the GPU");
   check(cudaStreamSynchronize(stream_), "copy to or from the GPU");
 }
@@ -192,14 +193,14 @@ void GpuDevice::write(void* device, const void* host, size_t bytes) { copy(devic
 void GpuDevice::read(void* host, const void* device, size_t bytes) { copy(host, device, bytes); }
 
 void GpuDevice::synchronize_all() {
-  const BesideCapture beside(gpu_);
+  const RelaxedCaptureGuard guard(gpu_);
   check(cudaDeviceSynchronize(), "wait for the GPU");
 }
 
 std::unique_ptr<Event> GpuDevice::make_event() { return std::make_unique<CudaEvent>(gpu_); }
 
 uint64_t GpuDevice::capture(ferry_stream stream) {
-  const OnGpu on(gpu_);
+  const ContextGuard guard(gpu_);
   cudaStreamCaptureStatus status{};
   unsigned long long id = 0;  // NOLINT(google-runtime-int): the runtime's type.
   const cudaError_t asked = cudaStreamGetCaptureInfo(as_cuda(stream), &status, &id);
@@ -213,7 +214,7 @@ uint64_t GpuDevice::capture(ferry_stream stream) {
 }
 
 std::weak_ptr<void> GpuDevice::graph_lifetime(ferry_stream stream) {
-  const OnGpu on(gpu_);
+  const ContextGuard guard(gpu_);
   cudaStreamCaptureStatus status{};
   cudaGraph_t graph = nullptr;
   check(cudaStreamGetCaptureInfo(as_cuda(stream), &status, nullptr, &graph), "find the graph");

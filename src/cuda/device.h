@@ -15,12 +15,12 @@ class GpuDevice final : public Device {
   ~GpuDevice() override;
 
   // For kernels that were compiled for sm_80 alone, whatever this GPU is.
-  void keep_to_sm80();
+  void restrict_to_sm80();
 
   [[nodiscard]] const Gpu& gpu() const { return gpu_; }
   [[nodiscard]] bool uses_tma() const { return uses_tma_; }
   // Whether a kernel's launch may overlap the end of the one before it.
-  [[nodiscard]] bool starts_kernels_early() const { return starts_kernels_early_; }
+  [[nodiscard]] bool supports_pdl() const { return supports_pdl_; }
   [[nodiscard]] bool has_clusters() const { return has_clusters_; }
   [[nodiscard]] int shared_bytes() const { return shared_bytes_; }  // The most for one block.
 
@@ -48,7 +48,7 @@ class GpuDevice final : public Device {
   Gpu gpu_;
   DeviceTraits traits_;
   bool uses_tma_ = false;
-  bool starts_kernels_early_ = false;
+  bool supports_pdl_ = false;
   bool has_clusters_ = false;
 
   int shared_bytes_ = 0;

@@ -28,7 +28,7 @@ int count_gpus() {
   }
   blame_environment("CUDA is unavailable: ", cudaGetErrorString(status),
                     ". Check nvidia-smi and CUDA_VISIBLE_DEVICES ('",
-                    variable("CUDA_VISIBLE_DEVICES"), "')", kOrUseTheCpu);
+                    env_var("CUDA_VISIBLE_DEVICES"), "')", kOrUseTheCpu);
 }
 
 Driver load_driver() {
@@ -98,22 +98,22 @@ Gpu Gpu::open(int index) {
   return {index, context};
 }
 
-OnGpu::OnGpu(const Gpu& gpu) {
+ContextGuard::ContextGuard(const Gpu& gpu) {
   CUcontext current = nullptr;
   driver().current_context(&current);
   pushed_ = current != gpu.context && driver().push_context(gpu.context) == CUDA_SUCCESS;
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): the constructor has loaded the driver.
-OnGpu::~OnGpu() {
+ContextGuard::~ContextGuard() {
   CUcontext popped = nullptr;
   if (pushed_) driver().pop_context(&popped);
 }
 
-BesideCapture::BesideCapture(const Gpu& gpu) : on_gpu_(gpu) {
+RelaxedCaptureGuard::RelaxedCaptureGuard(const Gpu& gpu) : context_(gpu) {
   cudaThreadExchangeStreamCaptureMode(&mode_);
 }
 
-BesideCapture::~BesideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+RelaxedCaptureGuard::~RelaxedCaptureGuard() { cudaThreadExchangeStreamCaptureMode(&mode_); }
 
 }  // namespace ferry::cuda

@@ -45,27 +45,27 @@ struct Gpu {
 };
 
 // Makes a GPU current, without leaving a context on any other.
-class OnGpu {
+class ContextGuard {
  public:
-  explicit OnGpu(const Gpu& gpu);
-  OnGpu(const OnGpu&) = delete;
-  OnGpu& operator=(const OnGpu&) = delete;
-  ~OnGpu();
+  explicit ContextGuard(const Gpu& gpu);
+  ContextGuard(const ContextGuard&) = delete;
+  ContextGuard& operator=(const ContextGuard&) = delete;
+  ~ContextGuard();
 
  private:
   bool pushed_ = false;
 };
 
 // The same, for calls that have nothing to do with any graph but would spoil one being captured.
-class BesideCapture {
+class RelaxedCaptureGuard {
  public:
-  explicit BesideCapture(const Gpu& gpu);
-  BesideCapture(const BesideCapture&) = delete;
-  BesideCapture& operator=(const BesideCapture&) = delete;
-  ~BesideCapture();
+  explicit RelaxedCaptureGuard(const Gpu& gpu);
+  RelaxedCaptureGuard(const RelaxedCaptureGuard&) = delete;
+  RelaxedCaptureGuard& operator=(const RelaxedCaptureGuard&) = delete;
+  ~RelaxedCaptureGuard();
 
  private:
-  OnGpu on_gpu_;
+  ContextGuard context_;
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 

@@ -17,7 +17,7 @@ class GpuSegment final : public Segment {
   GpuSegment(const Gpu& gpu, int64_t bytes) : gpu_(gpu) { bytes_ = bytes; }
 
   ~GpuSegment() override {
-    const BesideCapture beside(gpu_);
+    const RelaxedCaptureGuard guard(gpu_);
     if (data_ != nullptr) {
       cudaDeviceSynchronize();  // Unmapping need not wait for the kernels that still use it.
       driver().unmap(address_, bytes_);
@@ -74,7 +74,7 @@ class PrivateSegment final : public Segment {
     bytes_ = bytes;
   }
   ~PrivateSegment() override {
-    const BesideCapture beside(gpu_);
+    const RelaxedCaptureGuard guard(gpu_);
     cudaFree(data_);
   }
 
@@ -85,14 +85,14 @@ class PrivateSegment final : public Segment {
 class PinnedSegment final : public Segment {
  public:
   PinnedSegment(const Gpu& gpu, int64_t bytes) : gpu_(gpu) {
-    const BesideCapture beside(gpu_);
+    const RelaxedCaptureGuard guard(gpu_);
     void* memory = nullptr;
     check(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped), "allocate pinned host memory");
     data_ = static_cast<std::byte*>(std::memset(memory, 0, bytes));
     bytes_ = bytes;
   }
   ~PinnedSegment() override {
-    const BesideCapture beside(gpu_);
+    const RelaxedCaptureGuard guard(gpu_);
     cudaFreeHost(data_);
   }
 
@@ -103,7 +103,7 @@ class PinnedSegment final : public Segment {
 }  // namespace
 
 std::shared_ptr<Segment> allocate_segment(const Gpu& gpu, int64_t bytes) {
-  const BesideCapture beside(gpu);
+  const RelaxedCaptureGuard guard(gpu);
   auto segment = std::make_shared<GpuSegment>(gpu, bytes);
   segment->create();
   segment->map();
@@ -111,7 +111,7 @@ std::shared_ptr<Segment> allocate_segment(const Gpu& gpu, int64_t bytes) {
 }
 
 std::shared_ptr<Segment> map_segment(const Gpu& gpu, const Descriptor& descriptor, int64_t bytes) {
-  const BesideCapture beside(gpu);
+  const RelaxedCaptureGuard guard(gpu);
   auto segment = std::make_shared<GpuSegment>(gpu, bytes);
   segment->import(descriptor);
   segment->map();
@@ -119,7 +119,7 @@ std::shared_ptr<Segment> map_segment(const Gpu& gpu, const Descriptor& descripto
 }
 
 void grant_access(const Gpu& gpu, const Segment& segment) {
-  const BesideCapture beside(gpu);
+  const RelaxedCaptureGuard guard(gpu);
   CUmemAccessDesc access{};
   access.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
   access.location.id = gpu.index;
@@ -130,7 +130,7 @@ void grant_access(const Gpu& gpu, const Segment& segment) {
 }
 
 std::shared_ptr<Segment> allocate_private_segment(const Gpu& gpu, int64_t bytes) {
-  const BesideCapture beside(gpu);
+  const RelaxedCaptureGuard guard(gpu);
   auto segment = std::make_shared<PrivateSegment>(gpu, bytes);
   const unsigned on = 1;  // GPUDirect RDMA asks for this of any memory that a NIC touches.
   check(driver().set_pointer_attribute(&on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,

@@ -25,8 +25,8 @@ enum Attribute : int {
 constexpr int kFlushFromHost = 1;
 constexpr int kOrderedForOwner = 100;
 
-struct Refused : std::runtime_error {
-  Refused(int result, const std::string& words) : std::runtime_error(words), code(result) {}
+struct CallFailed : std::runtime_error {
+  CallFailed(int result, const std::string& message) : std::runtime_error(message), code(result) {}
   int code;
 };
 
@@ -38,13 +38,13 @@ class Library {
   template <class... Arguments>
   void call(const char* name, Arguments... arguments) const {
     auto* function = find<Arguments...>(name);
-    if (function == nullptr) throw Refused(0, text("libcuda.so.1 lacks ", name));
+    if (function == nullptr) throw CallFailed(0, text("libcuda.so.1 lacks ", name));
     const int code = function(arguments...);
     if (code == 0) return;
     const char* why = nullptr;
     if (auto* explain = find<int, const char**>("cuGetErrorString")) explain(code, &why);
-    throw Refused(code,
-                  text(name, ": ", why != nullptr ? why : "unknown", " (CUDA error ", code, ")"));
+    throw CallFailed(
+        code, text(name, ": ", why != nullptr ? why : "unknown", " (CUDA error ", code, ")"));
   }
 
   [[nodiscard]] int attribute(Attribute which, int device) const {
@@ -59,7 +59,7 @@ class Library {
     return device;
   }
 
-  [[nodiscard]] std::string words(const char* name, int device) const {
+  [[nodiscard]] std::string device_string(const char* name, int device) const {
     std::array<char, 256> buffer{};
     call(name, buffer.data(), static_cast<int>(buffer.size() - 1), device);
     return buffer.data();
@@ -87,8 +87,8 @@ class Library {
 
 void describe(const Library& cuda, int count, GpuFacts& gpu) {
   const int device = cuda.device(gpu.index);
-  gpu.name = cuda.words("cuDeviceGetName", device);
-  for (const unsigned char c : cuda.words("cuDeviceGetPCIBusId", device)) {
+  gpu.name = cuda.device_string("cuDeviceGetName", device);
+  for (const unsigned char c : cuda.device_string("cuDeviceGetPCIBusId", device)) {
     gpu.bus_id += static_cast<char>(std::tolower(c));
   }
   size_t bytes = 0;
@@ -98,17 +98,17 @@ void describe(const Library& cuda, int count, GpuFacts& gpu) {
   gpu.minor = cuda.attribute(kMinor, device);
   gpu.shares_memory = cuda.attribute(kVirtualMemory, device) != 0 &&
                       cuda.attribute(kDescriptorHandles, device) != 0;
-  const bool one_way_in = cuda.attribute(kHostPageTables, device) == 0;  // See GpuDevice.
-  gpu.orders_nic_writes = one_way_in && cuda.attribute(kWritesOrdering, device) >= kOrderedForOwner;
+  const bool pcie_only = cuda.attribute(kHostPageTables, device) == 0;  // See GpuDevice.
+  gpu.orders_nic_writes = pcie_only && cuda.attribute(kWritesOrdering, device) >= kOrderedForOwner;
   gpu.flushes_nic_writes =
-      one_way_in && (cuda.attribute(kFlushOptions, device) & kFlushFromHost) != 0;
+      pcie_only && (cuda.attribute(kFlushOptions, device) & kFlushFromHost) != 0;
   for (int other = 0; other < count; ++other) {
     if (other == gpu.index) continue;
     try {
       int reaches = 0;
       cuda.call("cuDeviceCanAccessPeer", &reaches, device, cuda.device(other));
       if (reaches == 0) gpu.unreachable.push_back(other);
-    } catch (const Refused&) {
+    } catch (const CallFailed&) {
       gpu.unreachable.push_back(other);  // The fault may be the other's.
     }
   }
@@ -127,7 +127,7 @@ DriverFacts probe_driver(int local_index, bool each) {
   // Never unloaded: the driver starts threads.
   void* handle = ::dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
   if (handle == nullptr) {
-    return {.refusal = Refusal{0, ::dlerror()}};  // NOLINT(concurrency-mt-unsafe)
+    return {.error = DriverError{0, ::dlerror()}};  // NOLINT(concurrency-mt-unsafe)
   }
   const Library cuda(handle);
   DriverFacts facts{.library = cuda.file()};
@@ -136,8 +136,8 @@ DriverFacts probe_driver(int local_index, bool each) {
     cuda.call("cuDriverGetVersion", &facts.version);
     cuda.call("cuInit", 0U);
     cuda.call("cuDeviceGetCount", &count);
-  } catch (const Refused& refused) {
-    facts.refusal = Refusal{refused.code, refused.what()};
+  } catch (const CallFailed& failed) {
+    facts.error = DriverError{failed.code, failed.what()};
     return facts;
   }
   for (int index = 0; index < count; ++index) {
@@ -146,8 +146,8 @@ DriverFacts probe_driver(int local_index, bool each) {
       describe(cuda, count, gpu);
       const bool own = local_index >= 0 && local_index % count == index;
       if (own || each) open_context(cuda, cuda.device(index));
-    } catch (const Refused& refused) {
-      gpu.refusal = Refusal{refused.code, refused.what()};
+    } catch (const CallFailed& failed) {
+      gpu.error = DriverError{failed.code, failed.what()};
     }
   }
   return facts;

@@ -10,9 +10,9 @@
 namespace ferry::cuda {
 
 // A call that failed.
-struct Refusal {
+struct DriverError {
   int code = 0;
-  std::string words;  // As "cuInit: no CUDA-capable device is detected (CUDA error 100)".
+  std::string message;  // As "cuInit: no CUDA-capable device is detected (CUDA error 100)".
 };
 
 struct GpuFacts {
@@ -26,13 +26,13 @@ struct GpuFacts {
   bool orders_nic_writes = false;
   bool flushes_nic_writes = false;
   std::vector<int> unreachable;  // The other GPUs whose memory it cannot access.
-  std::optional<Refusal> refusal;
+  std::optional<DriverError> error;
 };
 
 struct DriverFacts {
   std::string library;  // Its file. Empty if it does not load.
   int version = 0;      // The latest CUDA that it supports, as 12040.
-  std::optional<Refusal> refusal;
+  std::optional<DriverError> error;
   std::vector<GpuFacts> gpus;
 };
 

@@ -62,8 +62,8 @@ Communicator::Communicator(const ferry_config& config, const Parts& parts)
       combiner_(node_, *executor_, sequencer_, *heap_),
       local_experts_(default_local_experts(node_)) {
   log_info(text("rank ", node_.rank(), " moves rows with ", node_.device()->traits().copy_engine,
-                " on ", node_.budget().channels, " SMs or threads, or ", node_.budget().small,
-                " for a small batch"));
+                " on ", node_.cta_budget().channels, " SMs or threads, or ",
+                node_.cta_budget().small_batch_ctas, " for a small batch"));
 }
 
 State& Communicator::state() const {
@@ -77,8 +77,8 @@ ferry_info Communicator::info() const {
           .ranks = node_.settings().ranks,
           .device_index = node_.device()->traits().index,
           .local_experts = local_experts_,
-          .num_sms = node_.budget().channels,
-          .small_batch_sms = node_.budget().small,
+          .num_sms = node_.cta_budget().channels,
+          .small_batch_sms = node_.cta_budget().small_batch_ctas,
           .window_bytes = node_.window(node_.rank())->bytes(),
           .heap_bytes = heap ? heap->bytes() : 0,
           .heap_used = heap_->used(),
@@ -102,20 +102,20 @@ void Communicator::set_placement(const int32_t* table, int experts_per_rank, boo
     index_placement({table, static_cast<size_t>(settings.ranks) * experts_per_rank},
                     experts_per_rank, settings.num_experts, partial, *placement);
   }
-  sequencer_.settle(stream);
+  sequencer_.synchronize(stream);
   node_.device()->write(&state().placement, placement.get(), sizeof(Placement));
   dispatcher_.set_table_width(table != nullptr ? experts_per_rank : 0);
   local_experts_ = table != nullptr ? experts_per_rank : default_local_experts(node_);
 }
 
 void Communicator::expert_load(int64_t* load, bool reset, ferry_stream stream) {
-  sequencer_.settle(stream);
+  sequencer_.synchronize(stream);
   node_.device()->read(load, state().load, node_.settings().num_experts * sizeof(int64_t));
   if (reset) node_.device()->zero(state().load, sizeof(State::load));
 }
 
 void Communicator::link_bytes(int64_t* written, int64_t* read, ferry_stream stream) {
-  sequencer_.settle(stream);
+  sequencer_.synchronize(stream);
   std::array<std::array<int64_t, kMaxPeers>, 2> by_peer{};
   node_.device()->read(by_peer.data(), state().link_bytes, sizeof by_peer);
   std::fill_n(written, node_.settings().ranks, 0);

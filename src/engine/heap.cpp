@@ -18,7 +18,8 @@ Heap::Heap(std::shared_ptr<Device> device, std::shared_ptr<Segment> segment)
       segment_(std::move(segment)),
       fork_handler_([this] { before_fork(); }, [this](bool in_child) { after_fork(in_child); }) {
   const std::scoped_lock lock(mutex_);
-  if (segment_) settle(pieces_.emplace(0, Piece{segment_->bytes(), Piece::kBusy, {}}).first);
+  if (segment_)
+    poll_and_merge(pieces_.emplace(0, Piece{segment_->bytes(), Piece::kBusy, {}}).first);
 }
 
 // ---- Allocation ----
@@ -28,14 +29,14 @@ std::unique_ptr<Heap::Block> Heap::allocate(int64_t bytes, ferry_stream stream) 
   bytes = round_up(std::max<int64_t>(bytes, 1), kBlockAlignment);
   const uint64_t capture = device_->capture(stream);
   const std::scoped_lock lock(mutex_);
-  if (quarantined_) return nullptr;
+  if (suspended_) return nullptr;
   if (capture == 0) record_device_event();
   collect();
 
   const auto piece = find_room(bytes, stream, capture != 0);
   if (piece == pieces_.end()) return nullptr;
   take(piece, bytes, stream);
-  note_use(piece, stream, capture);
+  record_use(piece, stream, capture);
   return std::make_unique<Block>(shared_from_this(), piece->first);
 }
 
@@ -70,7 +71,7 @@ Heap::Pieces::iterator Heap::find_run(int64_t bytes, Usable usable) {
 Heap::Pieces::iterator Heap::find_room(int64_t bytes, ferry_stream stream, bool capturing) {
   const auto poll = [&](size_t count) {
     for (auto it = busy_.begin(); it != busy_.end() && count > 0; --count)
-      settle(pieces_.find(*it++));
+      poll_and_merge(pieces_.find(*it++));
     return find_idle(bytes);
   };
   auto found = poll(kPolls);
@@ -98,7 +99,7 @@ void Heap::take(Pieces::iterator first, int64_t bytes, ferry_stream stream) {
   pieces_.erase(std::next(first), stop);
   first->second = {bytes, Piece::kLive, {}, /*pins=*/1};
   used_ += bytes;
-  if (spare.bytes > 0) settle(pieces_.emplace(end, std::move(spare)).first);
+  if (spare.bytes > 0) poll_and_merge(pieces_.emplace(end, std::move(spare)).first);
 }
 
 // ---- Who uses a block ----
@@ -114,11 +115,11 @@ void Heap::record_stream(const void* address, ferry_stream stream) {
   if (any) {
     piece->second.any_stream = true;
   } else {
-    note_use(piece, stream, capture);
+    record_use(piece, stream, capture);
   }
 }
 
-void Heap::note_use(Pieces::iterator piece, ferry_stream stream, uint64_t capture) {
+void Heap::record_use(Pieces::iterator piece, ferry_stream stream, uint64_t capture) {
   std::vector<Use>& uses = piece->second.uses;
   if (capture == 0) {
     if (std::ranges::find(uses, stream, &Use::stream) == uses.end()) uses.push_back({stream, {}});
@@ -156,18 +157,18 @@ void Heap::free(int64_t offset) noexcept {
 }
 
 void Heap::record_events(int64_t offset) {
-  bool placed = true;
+  bool recorded = true;
   for (Use& use : pieces_.at(offset).uses) {
     if (use.event) continue;
     if (device_->capture(use.stream) != 0) {
-      placed = false;  // The fence would land in the graph.
+      recorded = false;  // The fence would land in the graph.
       continue;
     }
     std::shared_ptr<Event> event = device_->make_event();
     event->record(use.stream);
     use.event = std::move(event);
   }
-  placed ? unpin(offset) : unrecorded_.push_back(offset);
+  recorded ? unpin(offset) : unrecorded_.push_back(offset);
 }
 
 void Heap::unpin(int64_t offset) {
@@ -179,11 +180,11 @@ void Heap::unpin(int64_t offset) {
 void Heap::free_if_unused(Pieces::iterator piece) {
   if (piece->second.pins > 0 || piece->second.any_stream) return;
   piece->second.state = Piece::kBusy;
-  settle(piece);
+  poll_and_merge(piece);
 }
 
 // Files a busy piece: as idle, merged with its idle neighbours, if all its fences have passed.
-void Heap::settle(Pieces::iterator piece) {
+void Heap::poll_and_merge(Pieces::iterator piece) {
   if (!piece->second.uses.empty()) busy_.insert(piece->first);
   std::erase_if(piece->second.uses, [](const Use& use) { return use.event->query(); });
   if (!piece->second.uses.empty()) return;
@@ -241,9 +242,9 @@ void Heap::collect() {
 
 // ---- The heap as a whole ----
 
-void Heap::quarantine(bool on) {
+void Heap::set_suspended(bool on) {
   const std::scoped_lock lock(mutex_);
-  quarantined_ = on;
+  suspended_ = on;
 }
 
 void Heap::close() {

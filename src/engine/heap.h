@@ -53,7 +53,7 @@ class Heap : public std::enable_shared_from_this<Heap> {
 
   // While an operation is known to have been aborted, a stalled peer may still write to what it
   // named. So nothing is handed out until the ranks have met again.
-  void quarantine(bool on);
+  void set_suspended(bool on);
   // Gives the pages of free memory back to the system, now and as blocks are freed.
   void close();
   [[nodiscard]] int64_t used();
@@ -83,11 +83,11 @@ class Heap : public std::enable_shared_from_this<Heap> {
   };
 
   void free(int64_t offset) noexcept;
-  void note_use(Pieces::iterator piece, ferry_stream stream, uint64_t capture);
+  void record_use(Pieces::iterator piece, ferry_stream stream, uint64_t capture);
   void record_events(int64_t offset);
   void unpin(int64_t offset);
   void free_if_unused(Pieces::iterator piece);
-  void settle(Pieces::iterator piece);
+  void poll_and_merge(Pieces::iterator piece);
   void record_device_event();
   void collect();
   Pieces::iterator find_idle(int64_t bytes);
@@ -110,7 +110,7 @@ class Heap : public std::enable_shared_from_this<Heap> {
   std::vector<int64_t> unreclaimed_;  // Freed since the last fence behind the whole device.
   std::deque<Reclaim> reclaims_;
   int64_t used_ = 0;
-  bool quarantined_ = false;
+  bool suspended_ = false;
   bool closed_ = false;
   bool inherited_ = false;  // This process is a fork of the one that made it.
   ForkHandler fork_handler_;

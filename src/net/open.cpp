@@ -13,14 +13,14 @@ std::unique_ptr<Link> open_link(const LinkNeeds& needs) {
   return ucx::open(needs, choose(needs));
 }
 
-Rehearsal rehearse_link(const LinkNeeds& needs, const std::filesystem::path& root,
-                        std::chrono::milliseconds patience) {
-  Rehearsal done;
+DryRun dry_run_link(const LinkNeeds& needs, const std::filesystem::path& root,
+                    std::chrono::milliseconds timeout) {
+  DryRun done;
   const char* step = "ucx";
   try {
     if (root == "/") ucx::load_verbs_of_ucx(!needs.gpu_bus_id.empty());
     step = "choice";
-    done.choice = choose(needs, root, patience);
+    done.choice = choose(needs, root, timeout);
     if (root != "/") return done;
     step = "ucx";
     const LinkTraits traits = ucx::open(needs, done.choice)->traits();

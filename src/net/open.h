@@ -10,7 +10,7 @@ namespace ferry::net {
 std::unique_ptr<Link> open_link(const LinkNeeds& needs);
 
 // What came of the steps of `open_link`.
-struct Rehearsal {
+struct DryRun {
   Choice choice;             // As it stands once UCX has started.
   std::string refused_port;  // Was chosen, but UCX cannot use it.
   std::filesystem::path ucx;
@@ -21,8 +21,8 @@ struct Rehearsal {
 };
 
 // Takes those steps, and closes the link. Away from the real root it only chooses.
-Rehearsal rehearse_link(const LinkNeeds& needs, const std::filesystem::path& root,
-                        std::chrono::milliseconds patience);
+DryRun dry_run_link(const LinkNeeds& needs, const std::filesystem::path& root,
+                    std::chrono::milliseconds timeout);
 
 // Loads the libibverbs that `open_link` would, so that a probe of the devices sees what it would.
 void prepare_verbs();

@@ -48,11 +48,11 @@ class Script {
 
   // Mostly within two of a bound, since that is where a check would be wrong.
   uint64_t near(std::initializer_list<uint64_t> bounds) {
-    static constexpr std::array<uint64_t, 8> kPhases{0, 0, 0, 0, 1, 2, ~0UL, ~1UL};
+    static constexpr std::array<uint64_t, 8> kOffsets{0, 0, 0, 0, 1, 2, ~0UL, ~1UL};
     const size_t choice = below(256);
     if (choice == 255) return next<uint64_t>();
-    return bounds.begin()[choice / kPhases.size() % bounds.size()] +
-           kPhases[choice % kPhases.size()];
+    return bounds.begin()[choice / kOffsets.size() % bounds.size()] +
+           kOffsets[choice % kOffsets.size()];
   }
 
  private:
@@ -67,14 +67,16 @@ class Memory {
   const std::shared_ptr<Segment> proxy_memory =
       allocate_host_segment(ProxyMemory{{}, kCount, kBuffers}.bytes());
   // The inbox, with as much again on either side.
-  const std::shared_ptr<Segment> boxes = allocate_host_segment(3 * kRing * kBuffers * kCount);
-  const std::shared_ptr<Segment> page = allocate_host_segment(StatusPage::page_bytes(kRanks));
+  const std::shared_ptr<Segment> inbox_outbox =
+      allocate_host_segment(3 * kRing * kBuffers * kCount);
+  const std::shared_ptr<Segment> status_segment =
+      allocate_host_segment(StatusPage::segment_bytes(kRanks));
   const NetHandle net{.proxy_memory = {proxy_memory->data(), kCount, kBuffers},
-                      .inbox = boxes->data() + kRing * kBuffers * kCount,
+                      .inbox = inbox_outbox->data() + kRing * kBuffers * kCount,
                       .ring_bytes = kRing};
 
   template <class Work>
-  void lend(int neighbour, Work work) const {
+  void with_access_to(int neighbour, Work work) const {
     for_parts_of(neighbour, __asan_unpoison_memory_region);
     const auto again = [&](const Memory*) { for_parts_of(neighbour, __asan_poison_memory_region); };
     const std::unique_ptr<const Memory, decltype(again)> guard(this, again);
@@ -82,7 +84,7 @@ class Memory {
   }
   void clear() const {
     for (int neighbour = 0; neighbour < kCount; ++neighbour) {
-      lend(neighbour, [&] {
+      with_access_to(neighbour, [&] {
         for_parts_of(neighbour, [](void* part, size_t bytes) { std::memset(part, 0, bytes); });
       });
     }
@@ -92,15 +94,16 @@ class Memory {
   template <class Visit>
   void for_parts_of(int neighbour, Visit visit) const {
     visit(&net.proxy_memory.halt_notice(neighbour), sizeof(HaltNotice));
-    visit(&StatusPage::of(kNeighbours.at(neighbour), *page), sizeof(StatusPage));
-    visit(&StatusPage::of(kOwnRank, *page).lost, sizeof(Losses));  // Any neighbour may add to it.
+    visit(&StatusPage::of(kNeighbours.at(neighbour), *status_segment), sizeof(StatusPage));
+    visit(&StatusPage::of(kOwnRank, *status_segment).lost,
+          sizeof(LostRanks));  // Any neighbour may add to it.
     for (int buffer = 0; buffer < kBuffers; ++buffer) {
       visit(&net.proxy_memory.net_mailbox(buffer, neighbour), sizeof(NetMailbox));
       visit(net.ring(net.inbox, buffer, neighbour), kRing);
     }
   }
   void poison() const {
-    for (const auto& segment : {proxy_memory, boxes, page}) {
+    for (const auto& segment : {proxy_memory, inbox_outbox, status_segment}) {
       __asan_poison_memory_region(segment->data(), segment->bytes());
     }
   }
@@ -112,7 +115,7 @@ class NoDevice final : public Device {
   [[nodiscard]] const DeviceTraits& traits() const override { unused(); }
   std::shared_ptr<Segment> allocate(int64_t) override { unused(); }
   std::shared_ptr<Segment> map(const Descriptor&, int64_t) override { unused(); }
-  void net(const Segment&) override { unused(); }
+  void enable_access(const Segment&) override { unused(); }
   std::shared_ptr<Segment> allocate_pinned(int64_t) override { unused(); }
   void zero(void*, size_t) override { unused(); }
   void write(void*, const void*, size_t) override { unused(); }
@@ -128,7 +131,7 @@ class NoDevice final : public Device {
 class Session final : OrderedLink::Receiver {
  public:
   Session(const Memory& memory, Device& device)
-      : memory_(memory), inbox_(memory.net, ordered_link_, *memory.page, device, false) {}
+      : memory_(memory), inbox_(memory.net, ordered_link_, *memory.status_segment, device, false) {}
 
   void play(Script script) {
     while (!script.over()) {
@@ -136,7 +139,7 @@ class Session final : OrderedLink::Receiver {
       if (action < 20) {
         arrive(script);
       } else if (action < 31) {
-        settle(script.below(256), /*fails=*/action == 30);
+        finish_transfer(script.below(256), /*fails=*/action == 30);
       } else {
         link_.lose(static_cast<int>(script.below(kRanks + 2)) - 1);
       }
@@ -145,9 +148,9 @@ class Session final : OrderedLink::Receiver {
   }
 
  private:
-  struct Shipment {
+  struct Transfer {
     int neighbour;  // -1 if the envelope is not from one, in this group.
-    std::shared_ptr<Cargo> cargo;
+    std::shared_ptr<ScriptedPayload> payload;
   };
 
   // Most envelopes are sound and in order, or nothing would get past the first check.
@@ -162,74 +165,78 @@ class Session final : OrderedLink::Receiver {
                         script.near({1, 4, StatusPage::kErrorTexts, kMaxRanks, UINT64_MAX}),
                         static_cast<int64_t>(script.near({0, kRing / 2, kRing, INT64_MAX}))};
     const size_t bytes = script.near({0, kRing / 2, kRing, sizeof(Header), sizeof(NetPost),
-                                      sizeof(Fault), sizeof(ErrorText), sizeof(Attendance)});
+                                      sizeof(Fault), sizeof(ErrorText), sizeof(BarrierValue)});
 
-    std::vector<std::byte> label(sizeof envelope);
-    std::memcpy(label.data(), &envelope, sizeof envelope);
+    std::vector<std::byte> encoded(sizeof envelope);
+    std::memcpy(encoded.data(), &envelope, sizeof envelope);
     const size_t damage = script.below(16);
-    if (damage == 14) label[script.below(label.size())] ^= script.next<std::byte>();
-    if (damage == 15) label.resize(script.below(Link::kLargestEnvelope + 1));
-    const auto cargo = bytes > 0 || damage == 13 ? std::make_shared<Cargo>(Cargo{bytes}) : nullptr;
-    link_.arrive(label, cargo);
-    if (cargo) shipments_.push_back({sender_of(label), cargo});
+    if (damage == 14) encoded[script.below(encoded.size())] ^= script.next<std::byte>();
+    if (damage == 15) encoded.resize(script.below(Link::kLargestEnvelope + 1));
+    const auto payload = bytes > 0 || damage == 13
+                             ? std::make_shared<ScriptedPayload>(ScriptedPayload{bytes})
+                             : nullptr;
+    link_.arrive(encoded, payload);
+    if (payload) transfers_.push_back({sender_of(encoded), payload});
   }
 
-  static int sender_of(Bytes label) {
+  static int sender_of(Bytes encoded) {
     Envelope envelope{};
-    if (label.size() == sizeof envelope) std::memcpy(&envelope, label.data(), sizeof envelope);
+    if (encoded.size() == sizeof envelope) std::memcpy(&envelope, encoded.data(), sizeof envelope);
     const auto* found = std::ranges::find(kNeighbours, envelope.source);
     const bool ours = envelope.version == kProtocolVersion && envelope.group == kGroup;
     return ours && found != kNeighbours.end() ? static_cast<int>(found - kNeighbours.begin()) : -1;
   }
 
   // Ends one of the transfers that are under way.
-  void settle(size_t choice, bool fails) {
-    std::erase_if(shipments_, [](const Shipment& shipment) {
-      ensure(shipment.neighbour >= 0 || !shipment.cargo->fetched, "a stranger's payload is left");
-      return shipment.cargo->destroyed;
+  void finish_transfer(size_t choice, bool fails) {
+    std::erase_if(transfers_, [](const Transfer& transfer) {
+      ensure(transfer.neighbour >= 0 || !transfer.payload->fetched, "a stranger's payload is left");
+      return transfer.payload->destroyed;
     });
-    std::vector<Shipment> moving = shipments_;
-    std::erase_if(moving, [](const Shipment& shipment) { return !shipment.cargo->moving(); });
+    std::vector<Transfer> moving = transfers_;
+    std::erase_if(moving, [](const Transfer& transfer) { return !transfer.payload->moving(); });
     if (moving.empty()) return;
-    const Shipment& chosen = moving[choice % moving.size()];
-    Cargo& cargo = *chosen.cargo;
-    for (const Shipment& shipment : moving) {
-      const Cargo& other = *shipment.cargo;
-      const bool apart = cargo.to >= other.to + other.bytes || other.to >= cargo.to + cargo.bytes;
-      ensure(&other == &cargo || apart, "no two payloads land in one place at once");
+    const Transfer& chosen = moving[choice % moving.size()];
+    ScriptedPayload& payload = *chosen.payload;
+    for (const Transfer& transfer : moving) {
+      const ScriptedPayload& other = *transfer.payload;
+      const bool apart =
+          payload.to >= other.to + other.bytes || other.to >= payload.to + payload.bytes;
+      ensure(&other == &payload || apart, "no two payloads land in one place at once");
     }
-    memory_.lend(chosen.neighbour, [&] { cargo.land(static_cast<std::byte>(choice)); });
-    if (fails) cargo.state = Payload::State::kFailed;
+    memory_.with_access_to(chosen.neighbour, [&] { payload.land(static_cast<std::byte>(choice)); });
+    if (fails) payload.state = Payload::State::kFailed;
   }
 
   // ASan cannot tell one of a neighbour's parts from the next, so their bounds are checked here.
-  std::byte* place(int neighbour, const Message& message, size_t bytes) override {
+  std::byte* destination(int neighbour, const Message& message, size_t bytes) override {
     std::byte* to = nullptr;
-    memory_.lend(neighbour, [&] { to = inbox_.place(neighbour, message, bytes); });
-    const auto within = [&](const void* part, size_t room) {
+    memory_.with_access_to(neighbour, [&] { to = inbox_.destination(neighbour, message, bytes); });
+    const auto lies_in = [&](const void* part, size_t room) {
       const uintptr_t offset = reinterpret_cast<uintptr_t>(to) - reinterpret_cast<uintptr_t>(part);
       return offset <= room && bytes <= room - offset;
     };
     const NetHandle& net = memory_.net;
-    ensure(message.buffer < kBuffers, "the slot exists");
+    ensure(message.buffer < kBuffers, "the buffer exists");
     if (message.kind == Message::kChunk) {
-      ensure(within(net.ring(net.inbox, message.buffer, neighbour), kRing),
+      ensure(lies_in(net.ring(net.inbox, message.buffer, neighbour), kRing),
              "a chunk lands in its ring");
     } else if (message.kind == Message::kPost) {
-      ensure(within(&net.proxy_memory.net_mailbox(message.buffer, neighbour).post, sizeof(NetPost)),
-             "a post lands in its manifest");
+      ensure(
+          lies_in(&net.proxy_memory.net_mailbox(message.buffer, neighbour).post, sizeof(NetPost)),
+          "a post lands in its mailbox");
     } else {
       ensure(bytes <= (message.kind == Message::kHalted    ? sizeof(Fault)
-                       : message.kind == Message::kMeeting ? sizeof(Attendance)
+                       : message.kind == Message::kMeeting ? sizeof(BarrierValue)
                                                            : sizeof(ErrorText)),
-             "a letter fits");
+             "a payload for the host fits");
     }
     return to;
   }
 
   void deliver(int neighbour, const Message& message, size_t bytes) override {
     ensure(!lost_.at(neighbour), "nothing is delivered after a loss");
-    memory_.lend(neighbour, [&] {
+    memory_.with_access_to(neighbour, [&] {
       const NetMailbox& net_mailbox =
           memory_.net.proxy_memory.net_mailbox(message.buffer, neighbour);
       const auto epochs = [&] {
@@ -243,9 +250,9 @@ class Session final : OrderedLink::Receiver {
     });
   }
 
-  void lose(int neighbour, const std::string& why) override {
+  void on_lost(int neighbour, const std::string& why) override {
     ensure(!std::exchange(lost_.at(neighbour), true), "a neighbour is lost once");
-    memory_.lend(neighbour, [&] { inbox_.lose(neighbour, why); });
+    memory_.with_access_to(neighbour, [&] { inbox_.on_lost(neighbour, why); });
   }
 
   const Memory& memory_;
@@ -254,7 +261,7 @@ class Session final : OrderedLink::Receiver {
   Inbox inbox_;
   std::array<uint64_t, kCount> sent_{};
   std::array<bool, kCount> lost_{};
-  std::vector<Shipment> shipments_;
+  std::vector<Transfer> transfers_;
 };
 
 }  // namespace

@@ -49,7 +49,7 @@ TEST_F(FdExchangeTest, AProcessGetsDescriptorsThatOutliveTheSender) {
   EXPECT_EQ(map_host_segment(segments.descriptors[0], 4096)->data()[100], std::byte{7});
 }
 
-TEST_F(FdExchangeTest, AParcelOfAnotherGroupIsRefusedAndBlocksNoOther) {
+TEST_F(FdExchangeTest, AMessageOfAnotherGroupIsRefusedAndBlocksNoOther) {
   const ptrdiff_t before = open_descriptors();
   send_from_another_process({group[0] ^ 1, group[1]}, 1);
   send_from_another_process({group[0], group[1] ^ 1}, 2);
@@ -63,7 +63,7 @@ TEST_F(FdExchangeTest, AParcelOfAnotherGroupIsRefusedAndBlocksNoOther) {
   EXPECT_EQ(open_descriptors(), before);
 }
 
-TEST_F(FdExchangeTest, SendingToACourierThatHasGoneIsAnError) {
+TEST_F(FdExchangeTest, SendingToARankThatHasGoneIsAnError) {
   const Nonce gone = FdExchange().address();
   EXPECT_THROW(FdExchange::send(gone, 0, group, 1, {segment}), Error);
   EXPECT_EQ(segment.use_count(), 1);

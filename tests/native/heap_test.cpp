@@ -121,11 +121,11 @@ TEST_F(HeapTest, AnAllocationDoesNotPollEveryFreedBlock) {
   EXPECT_LT(device->polls, 20 * kBlocks);
 }
 
-TEST_F(HeapTest, QuarantineStopsAllReuse) {
+TEST_F(HeapTest, ASuspendedHeapAllocatesNothing) {
   use_once(kUnit, a);
-  heap->quarantine(true);
+  heap->set_suspended(true);
   EXPECT_EQ(heap->allocate(1, &a), nullptr);
-  heap->quarantine(false);
+  heap->set_suspended(false);
   EXPECT_NE(heap->allocate(kWhole, &a), nullptr);
 }
 
@@ -158,7 +158,7 @@ class HeapModel : public HeapTest, public testing::WithParamInterface<int> {
     Moment last_use{};
     std::vector<std::weak_ptr<int>> graphs;
   };
-  struct Preloaded {
+  struct LiveBlock {
     Block block;
     std::span<Unit> units;
   };
@@ -178,11 +178,11 @@ class HeapModel : public HeapTest, public testing::WithParamInterface<int> {
       ASSERT_TRUE(std::ranges::all_of(unit.graphs, &std::weak_ptr<int>::expired));
       unit.graphs.clear();
     }
-    touch(preloaded.emplace_back(Preloaded{std::move(block), covered}), stream);
+    touch(live_blocks.emplace_back(LiveBlock{std::move(block), covered}), stream);
     ++allocations;
   }
 
-  static void touch(const Preloaded& used, MockStream& stream) {
+  static void touch(const LiveBlock& used, MockStream& stream) {
     for (Unit& unit : used.units) {
       if (stream.graph) {
         unit.graphs.emplace_back(stream.graph);
@@ -193,13 +193,13 @@ class HeapModel : public HeapTest, public testing::WithParamInterface<int> {
   }
 
   void free(size_t index) {
-    for (Unit& unit : preloaded[index].units) unit.live = false;
-    std::swap(preloaded[index], preloaded.back());
-    preloaded.pop_back();
+    for (Unit& unit : live_blocks[index].units) unit.live = false;
+    std::swap(live_blocks[index], live_blocks.back());
+    live_blocks.pop_back();
   }
 
   std::array<Unit, kUnits> units;
-  std::vector<Preloaded> preloaded;
+  std::vector<LiveBlock> live_blocks;
   int allocations = 0;
 };
 
@@ -211,16 +211,16 @@ TEST_P(HeapModel, NoBlockIsReusedEarlyAndNoneIsLost) {
   for (int step = 0; step < 10000 && !HasFailure(); ++step) {
     MockStream& stream = device->streams.at(random() % kStreams);
     const auto choice = random() % 100;
-    if (choice < 35 || (preloaded.empty() && choice < 85)) {
+    if (choice < 35 || (live_blocks.empty() && choice < 85)) {
       allocate(static_cast<int64_t>(1 + random() % (6 * kUnit)), stream);
     } else if (choice < 70) {
-      free(random() % preloaded.size());
+      free(random() % live_blocks.size());
     } else if (choice < 73 && !stream.graph) {  // A stream that is not declared.
-      const Preloaded& used = preloaded[random() % preloaded.size()];
+      const LiveBlock& used = live_blocks[random() % live_blocks.size()];
       heap->record_stream(used.block->data(), FERRY_ANY_STREAM);
       touch(used, stream);
     } else if (choice < 85) {
-      const Preloaded& used = preloaded[random() % preloaded.size()];
+      const LiveBlock& used = live_blocks[random() % live_blocks.size()];
       heap->record_stream(used.block->data() + random() % (used.units.size() * kUnit), &stream);
       touch(used, stream);
     } else if (choice < 90) {
@@ -236,7 +236,7 @@ TEST_P(HeapModel, NoBlockIsReusedEarlyAndNoneIsLost) {
   EXPECT_GT(allocations, 1000);
   EXPECT_GT(a.waits + b.waits + c.waits, 100);
 
-  preloaded.clear();
+  live_blocks.clear();
   graphs.clear();
   for (MockStream& stream : device->streams) stream.graph.reset();
   EXPECT_EQ(heap->used(), 0);

@@ -69,7 +69,7 @@ class MockDevice final : public Device {
    public:
     explicit MockEvent(const MockDevice& device) : device_(device) {}
     void record(ferry_stream stream) override {
-      EXPECT_EQ(of(stream).graph, nullptr) << "a fence was placed in a graph";
+      EXPECT_EQ(of(stream).graph, nullptr) << "an event was recorded in a graph";
       moment_ = of(stream).end;
     }
     bool record_all_streams() override {

@@ -28,13 +28,13 @@ inline ferry_config alone() {
 // Calls `body(config)` on a thread for each rank.
 template <class Body>
 void on_ranks(int ranks, Body body) {
-  struct LocalSlot {
+  struct Gatherer {
     int rank;
     std::barrier<>& barrier;
     std::vector<const void*>& posted;
   };
   const auto all_gather = [](void* context, const void* mine, void* all, size_t bytes) {
-    const auto& [rank, barrier, posted] = *static_cast<LocalSlot*>(context);
+    const auto& [rank, barrier, posted] = *static_cast<Gatherer*>(context);
     posted[rank] = mine;
     barrier.arrive_and_wait();
     for (size_t p = 0; p < posted.size(); ++p) {
@@ -49,12 +49,12 @@ void on_ranks(int ranks, Body body) {
   for (int rank = 0; rank < ranks; ++rank) {
     threads[rank] = std::jthread([&, rank] {
       SCOPED_TRACE("on rank " + std::to_string(rank));
-      LocalSlot member{rank, barrier, posted};
+      Gatherer gatherer{rank, barrier, posted};
       ferry_config config = alone();
       config.rank = rank;
       config.ranks = ranks;
       config.all_gather = all_gather;
-      config.context = &member;
+      config.context = &gatherer;
       EXPECT_NO_THROW(body(config));
     });
   }

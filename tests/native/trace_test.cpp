@@ -32,7 +32,7 @@ class RingTest : public testing::Test {
   SampleRing ring{words.data(), kBits};
 };
 
-TEST_F(RingTest, AReadingShowsOnlyOnceAllItsWordsHaveCome) {
+TEST_F(RingTest, ASampleShowsOnlyOnceAllItsWordsHaveCome) {
   for (uint64_t sample = 0; sample < 20; ++sample) {
     for (const int i : {2, 0, 1}) {
       EXPECT_THAT(next(), IsEmpty());
@@ -53,7 +53,7 @@ TEST_F(RingTest, LapsOutlastTheirCounter) {
   EXPECT_FALSE(ring.overrun());
 }
 
-TEST_F(RingTest, AnOverrunIsToldAndTheLaterReadingsComeWhole) {
+TEST_F(RingTest, AnOverrunIsReportedAndTheLaterSamplesComeWhole) {
   uint64_t written = 0;
   for (int burst = 6; burst < 40; ++burst) {
     for (int i = 0; i < burst; ++i) write(written++);
@@ -74,9 +74,9 @@ TEST(RateMeter, CountsNeitherIdleTimeNorTheDifferenceOfTheClocks) {
     RateMeter rate_meter{};
     // Every 10 ms a small message goes, and then three chunks together that take 1 ms each.
     for (int64_t sent = 1'000'000; sent < 2'000'000'000; sent += 10'000'000) {
-      rate_meter.note(sent + ahead, sent + kLatency, 0);
+      rate_meter.record(sent + ahead, sent + kLatency, 0);
       for (int chunk = 1; chunk <= 3; ++chunk) {
-        rate_meter.note(sent + ahead, sent + kLatency + chunk * 1'000'000, 500);
+        rate_meter.record(sent + ahead, sent + kLatency + chunk * 1'000'000, 500);
       }
     }
     EXPECT_EQ(rate_meter.bytes(), 200 * 3 * 500);

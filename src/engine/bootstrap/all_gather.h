@@ -24,15 +24,15 @@ class AllGather {
   }
 
   // Every rank's result of `step`. If it throws on any rank, this throws on all.
-  template <class Step>
-  auto results(Step step) const {
-    using Result = decltype(step());
+  template <class Body>
+  auto results(Body body) const {
+    using Result = decltype(body());
     struct Outcome {
       Result result{};
       ErrorText failure;
     } own;
     try {
-      own.result = step();
+      own.result = body();
     } catch (const Error& error) {
       if (error.status() == FERRY_ERROR_INTERRUPTED) throw;
       own.failure = ErrorText(error);

@@ -11,7 +11,7 @@ constexpr int64_t kReportBytes = round_up(sizeof(Report), 4096);
 
 }  // namespace
 
-int64_t Node::host_bytes(int ranks) { return StatusPage::page_bytes(ranks) + kReportBytes; }
+int64_t Node::host_bytes(int ranks) { return StatusPage::segment_bytes(ranks) + kReportBytes; }
 
 Node::Node(const ferry_config& config, const OpenDevice& open_device, const OpenLink& open_link)
     : rank_(config.rank), interrupted_([poll = config.interrupted, context = config.context] {
@@ -21,7 +21,7 @@ Node::Node(const ferry_config& config, const OpenDevice& open_device, const Open
   require(rank_ >= 0 && rank_ < config.ranks, "rank is ", rank_, ", but the group has ",
           config.ranks, " ranks");
   require(config.ranks == 1 || config.all_gather != nullptr, "the configuration has no all_gather");
-  page_.resize(config.ranks);
+  status_segment_.resize(config.ranks);
   window_.resize(config.ranks);
   heap_.resize(config.ranks);
 
@@ -40,7 +40,7 @@ Node::Node(const ferry_config& config, const OpenDevice& open_device, const Open
   const std::vector<RankInfo> infos = all_gather.all(&info);
   require_agreement(infos);
   identity_ = infos[0].address;
-  budget_ = Budget::of(infos, rank_, device_->traits());
+  cta_budget_ = CtaBudget::of(infos, rank_, device_->traits());
   topology_ = Topology(config.ranks, [&](int a, int b) { return infos[a].node == infos[b].node; });
 
   // Peer access is found by trying, and a failure on one rank must reach the others.
@@ -49,7 +49,8 @@ Node::Node(const ferry_config& config, const OpenDevice& open_device, const Open
     unmapped = map_peers(exchange(*fd_exchange, infos), infos);
     prepare_state();
     open_status_pages();
-    if (std::ranges::none_of(status_pages_.meet(1, {unmapped.count()}), &Attendance::value)) return;
+    if (std::ranges::none_of(status_pages_.barrier(1, {unmapped.count()}), &BarrierValue::value))
+      return;
   }
   regroup(all_gather.results([&] {
     return topology_.nodes() == 1 ? unmapped : map_peers(exchange(*fd_exchange, infos), infos);
@@ -64,7 +65,7 @@ Node::~Node() {
   // else would end the peers' waits for this rank.
   auto& report = *reinterpret_cast<Report*>(report_->data());
   if (std::atomic_ref(report.halted).load() == 0)
-    StatusPage::of(rank_, *page_[rank_]).lost.add(rank_);
+    StatusPage::of(rank_, *status_segment_[rank_]).lost.add(rank_);
 }
 
 int64_t Node::refused() const {
@@ -76,8 +77,8 @@ void Node::allocate(const ferry_config& config, const OpenDevice& open_device) {
   settings_ = Settings::of(config);
   default_experts_per_rank(settings_.num_experts, settings_.ranks);
   device_ = open_device(settings_);
-  page_[rank_] = allocate_host_segment(StatusPage::page_bytes(settings_.ranks));
-  watchdog_ = std::make_unique<Watchdog>(StatusPage::of(rank_, *page_[rank_]));
+  status_segment_[rank_] = allocate_host_segment(StatusPage::segment_bytes(settings_.ranks));
+  watchdog_ = std::make_unique<Watchdog>(StatusPage::of(rank_, *status_segment_[rank_]));
   report_ = device_->allocate_pinned(kReportBytes);
   window_[rank_] = device_->allocate(settings_.window_segment_bytes());
   if (settings_.heap_bytes > 0) heap_[rank_] = device_->allocate(settings_.heap_bytes);
@@ -91,13 +92,13 @@ void Node::allocate(const ferry_config& config, const OpenDevice& open_device) {
 }
 
 std::vector<PeerSegments> Node::exchange(FdExchange& fd_exchange, std::span<const RankInfo> infos) {
-  Segments own{page_[rank_], window_[rank_]};
+  Segments own{status_segment_[rank_], window_[rank_]};
   if (heap_[rank_]) own.push_back(heap_[rank_]);
   const std::vector<int>& ranks = members();
   const auto ahead = [&](size_t step) { return ranks[(peer() + step) % ranks.size()]; };
   // Every rank has just come through the all-gather, so one that stays silent has failed.
-  const double patience = std::min(settings_.timeout, 60.0);
-  const auto deadline = after(patience);
+  const double timeout = std::min(settings_.timeout, 60.0);
+  const auto deadline = deadline_after(timeout);
   std::vector<PeerSegments> peer_segments;
   // One out and one in at a time, since the kernel limits the descriptors in transit.
   for (size_t step = 1; step < ranks.size(); ++step) {
@@ -107,20 +108,21 @@ std::vector<PeerSegments> Node::exchange(FdExchange& fd_exchange, std::span<cons
       if (interrupted_()) throw Error(FERRY_ERROR_INTERRUPTED, "interrupted");
       if (Clock::now() < deadline) continue;
       size_t missing = ranks.size() - 1;
-      while (page_[ahead(missing)]) --missing;
+      while (status_segment_[ahead(missing)]) --missing;
       throw Error(FERRY_ERROR_PEER,
-                  text("rank ", ahead(missing), " did not share its memory within ", patience,
+                  text("rank ", ahead(missing), " did not share its memory within ", timeout,
                        " s; see its log"));
     }
     const int p = segments.rank;
-    if (std::ranges::count(ranks, p) == 0 || page_[p] ||
+    if (std::ranges::count(ranks, p) == 0 || status_segment_[p] ||
         segments.segments.size() + segments.descriptors.size() !=
             (infos[p].settings.heap_bytes > 0 ? 3U : 2U)) {
       throw Error(FERRY_ERROR_CORRUPTION, text("rank ", p, " did not share what it announced"));
     }
-    page_[p] = segments.segments.empty()
-                   ? map_host_segment(segments.descriptors[0], page_[rank_]->bytes())
-                   : segments.segments[0];
+    status_segment_[p] =
+        segments.segments.empty()
+            ? map_host_segment(segments.descriptors[0], status_segment_[rank_]->bytes())
+            : segments.segments[0];
     peer_segments.push_back(std::move(segments));
   }
   connections_refused_ = fd_exchange.refused();
@@ -154,15 +156,15 @@ Node::Unmapped Node::map_peers(const std::vector<PeerSegments>& peer_segments,
 }
 
 void Node::regroup(const std::vector<Unmapped>& unmapped) {
-  const Topology hoped = topology_;
-  topology_ = Topology(hoped.ranks(), [&](int a, int b) {
-    return hoped.node_of(a) == hoped.node_of(b) && !unmapped[a][hoped.peer_of(b)] &&
-           !unmapped[b][hoped.peer_of(a)];
+  const Topology assumed = topology_;
+  topology_ = Topology(assumed.ranks(), [&](int a, int b) {
+    return assumed.node_of(a) == assumed.node_of(b) && !unmapped[a][assumed.peer_of(b)] &&
+           !unmapped[b][assumed.peer_of(a)];
   });
   extremes_ = topology_.extremes();
-  for (const int rank : hoped.members(hoped.node_of(rank_))) {
+  for (const int rank : assumed.members(assumed.node_of(rank_))) {
     if (topology_.node_of(rank) == topology_.node_of(rank_)) continue;
-    page_[rank] = window_[rank] = heap_[rank] = nullptr;
+    status_segment_[rank] = window_[rank] = heap_[rank] = nullptr;
   }
 }
 
@@ -181,27 +183,28 @@ void Node::prepare_state() {
 void Node::open_status_pages() {
   std::vector<StatusPages::Copy> copies;
   for (int rank = 0; rank < settings_.ranks; ++rank) {
-    const int keeper = topology_.relay(rank, topology_.node_of(rank_));
-    copies.push_back({&StatusPage::of(rank, *page_[keeper]), keeper});
+    const int relay = topology_.relay(rank, topology_.node_of(rank_));
+    copies.push_back({&StatusPage::of(rank, *status_segment_[relay]), relay});
   }
   status_pages_ = {rank_, std::move(copies), settings_.timeout, interrupted_, [this] {
-                     if (network_) network_->nudge();
+                     if (network_) network_->wake_proxy();
                    }};
 }
 
 void Node::watch_peers(Network* network) {
   std::vector<Watchdog::Peer> peers;
   for (const int rank : members()) {
-    if (rank != rank_) peers.push_back({rank, &StatusPage::of(rank, *page_[rank]), page_[rank]});
+    if (rank != rank_)
+      peers.push_back({rank, &StatusPage::of(rank, *status_segment_[rank]), status_segment_[rank]});
   }
   auto& report = *reinterpret_cast<Report*>(report_->data());
-  std::byte* bell = reinterpret_cast<Control*>(window_[rank_]->data())->bell;
-  const StatusPage& own = StatusPage::of(rank_, *page_[rank_]);
-  watchdog_->look_out(std::move(peers), [network, &device = *device_, &report, bell, &own] {
+  std::byte* wait_queue = reinterpret_cast<Control*>(window_[rank_]->data())->bell;
+  const StatusPage& own = StatusPage::of(rank_, *status_segment_[rank_]);
+  watchdog_->watch(std::move(peers), [network, &device = *device_, &report, wait_queue, &own] {
     const bool any = report_losses(own, report);
-    if (any) device.ring(bell);
+    if (any) device.wake_ctas(wait_queue);
     if (network == nullptr) return;
-    if (any) network->nudge();
+    if (any) network->wake_proxy();
     network->ring_stale_doorbells(any || std::atomic_ref(report.abort).load() != 0);
   });
 }
@@ -211,7 +214,7 @@ void Node::join_network(const AllGather& all_gather, const OpenLink& open_link, 
   const std::vector<size_t> sizes = all_gather.results([&] {
     prepare_state();
     network_ = std::make_unique<Network>(
-        Network::Setup{settings_, topology_, budget_, rank_, one_host, device_}, open_link);
+        Network::Setup{settings_, topology_, cta_budget_, rank_, one_host, device_}, open_link);
     address = network_->address();
     return address.size();
   });
@@ -221,11 +224,11 @@ void Node::join_network(const AllGather& all_gather, const OpenLink& open_link, 
   const std::vector<uint64_t> fallbacks = all_gather.results([&] {
     network_->connect(
         [&](int rank) { return Bytes(addresses).subspan(rank * address.size(), sizes[rank]); },
-        {identity_, *page_[rank_], *reinterpret_cast<Report*>(report_->data()),
+        {identity_, *status_segment_[rank_], *reinterpret_cast<Report*>(report_->data()),
          reinterpret_cast<Control*>(window_[rank_]->data())->bell},
         interrupted_);
     const std::string& fallback = network_->traits().fallback;
-    return fingerprint(fallback.data(), fallback.size());
+    return hash_bytes(fallback.data(), fallback.size());
   });
   open_status_pages();
   announce_paths(*this, fallbacks);

@@ -30,7 +30,7 @@ class Node {
   [[nodiscard]] const Topology& topology() const { return topology_; }
   [[nodiscard]] const Topology::Extremes& extremes() const { return extremes_; }
   [[nodiscard]] const Settings& settings() const { return settings_; }
-  [[nodiscard]] const Budget& budget() const { return budget_; }
+  [[nodiscard]] const CtaBudget& cta_budget() const { return cta_budget_; }
   [[nodiscard]] uint64_t identity() const { return identity_[0]; }
   [[nodiscard]] const std::shared_ptr<Device>& device() const { return device_; }
   [[nodiscard]] const Interrupted& interrupted() const { return interrupted_; }
@@ -63,13 +63,13 @@ class Node {
   int rank_;
   Interrupted interrupted_;
   Settings settings_;
-  Budget budget_{};
+  CtaBudget cta_budget_{};
   Nonce identity_{};
   Topology topology_;
   Topology::Extremes extremes_{};
   std::shared_ptr<Device> device_;
   std::shared_ptr<Segment> report_;
-  Segments page_;  // All three by rank.
+  Segments status_segment_;  // All three by rank.
   Segments window_;
   Segments heap_;
   StatusPages status_pages_;

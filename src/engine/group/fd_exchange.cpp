@@ -30,7 +30,7 @@ struct Packet {
     message.msg_controllen = control.size();
   }
   iovec payload;
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(FdExchange::kMostSegments * sizeof(int))> control{};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(FdExchange::kMaxSegments * sizeof(int))> control{};
   msghdr message{};
 };
 
@@ -117,23 +117,23 @@ void FdExchange::send(const Nonce& to, int to_rank, const Nonce& group, int rank
 }
 
 bool FdExchange::receive(const Nonce& group, PeerSegments& segments) {
-  for (const auto deadline = after(0.02); Clock::now() < deadline;) {
+  for (const auto deadline = deadline_after(0.02); Clock::now() < deadline;) {
     std::vector<pollfd> sockets;
-    sockets.reserve(callers_.size() + 1);
-    for (const Descriptor& caller : callers_) sockets.push_back({caller.get(), POLLIN, 0});
+    sockets.reserve(accepted_.size() + 1);
+    for (const Descriptor& accepted : accepted_) sockets.push_back({accepted.get(), POLLIN, 0});
     sockets.push_back({listener_.get(), POLLIN, 0});
     const int ready = readable(std::move(sockets), 20);
     if (ready < 0) break;
-    if (ready == std::ssize(callers_)) {
+    if (ready == std::ssize(accepted_)) {
       Descriptor socket(::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));
       check_system(socket.get(), "accept a peer");
       if (peer_of(socket).uid == ::geteuid()) {
-        callers_.push_back(std::move(socket));
+        accepted_.push_back(std::move(socket));
         continue;
       }
     } else {
-      const Descriptor socket = std::move(callers_[ready]);
-      callers_.erase(callers_.begin() + ready);
+      const Descriptor socket = std::move(accepted_[ready]);
+      accepted_.erase(accepted_.begin() + ready);
       if (open(socket, group, segments)) return true;
     }
     ++refused_;

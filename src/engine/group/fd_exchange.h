@@ -24,7 +24,7 @@ struct PeerSegments {
 // Deals only with processes of this user, and accepts only parcels that name this group.
 class FdExchange {
  public:
-  static constexpr size_t kMostSegments = 3;
+  static constexpr size_t kMaxSegments = 3;
 
   FdExchange();
 
@@ -36,13 +36,13 @@ class FdExchange {
   // False if none has come within a few tens of milliseconds.
   bool receive(const Nonce& group, PeerSegments& segments);
   // Connections that brought no parcel of this group.
-  [[nodiscard]] int64_t refused() const { return refused_ + std::ssize(callers_); }
+  [[nodiscard]] int64_t refused() const { return refused_ + std::ssize(accepted_); }
 
  private:
   static bool open(const Descriptor& socket, const Nonce& group, PeerSegments& segments);
   Nonce address_;
   Descriptor listener_;
-  std::vector<Descriptor> callers_;  // That have yet to speak. A silent one holds up no other.
+  std::vector<Descriptor> accepted_;  // That have yet to speak. A silent one holds up no other.
   int64_t refused_ = 0;
 };
 

@@ -36,7 +36,7 @@ void index_placement(std::span<const int32_t> table, int experts_per_rank, int n
             next - placement.physical_experts);
   placement.experts_per_rank = experts_per_rank;
   placement.experts = num_experts;
-  placement.hash = static_cast<int64_t>(fingerprint(table.data(), table.size_bytes()) | 1);
+  placement.hash = static_cast<int64_t>(hash_bytes(table.data(), table.size_bytes()) | 1);
 }
 
 }  // namespace ferry

@@ -45,7 +45,7 @@ Error ErrorText::blaming(int64_t rank) const {
 void RankInfo::describe(const Settings& chosen, const DeviceTraits& device, const char* node_id) {
   const auto identify = [](const auto&... parts) {
     const std::string all = text(parts...);
-    return fingerprint(all.data(), all.size());
+    return hash_bytes(all.data(), all.size());
   };
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
@@ -53,7 +53,7 @@ void RankInfo::describe(const Settings& chosen, const DeviceTraits& device, cons
   ::stat("/proc/self/ns/net", &network);
   host = identify(boot, " ", network.st_ino);
   node = identify(host, " ", ::geteuid(), " ",
-                  node_id != nullptr ? node_id : variable("FERRY_NODE_ID"));
+                  node_id != nullptr ? node_id : env_var("FERRY_NODE_ID"));
   processors_identity = identify(boot, " ", device.identity);
   processors = device.processors;
   default_channels = device.default_channels;
@@ -84,13 +84,13 @@ void require_agreement(std::span<const RankInfo> infos) {
     same("device", device(first), device(other));
     same("reduction", reduction(first), reduction(other));
     same("window_bytes", first.window_bytes, other.window_bytes);
-    same("max_in_flight", first.depth, other.depth);
+    same("max_in_flight", first.max_in_flight, other.max_in_flight);
     same("FERRY_VERIFY", first.verify, other.verify);
     same("small_batch", first.small_batch, other.small_batch);
   }
 }
 
-Budget Budget::of(std::span<const RankInfo> infos, int rank, const DeviceTraits& device) {
+CtaBudget CtaBudget::of(std::span<const RankInfo> infos, int rank, const DeviceTraits& device) {
   int channels = kMaxChannels;
   for (const RankInfo& info : infos)
     channels = std::min(channels, ctas_of(infos, info, device, info.default_channels));

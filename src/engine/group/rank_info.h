@@ -41,15 +41,15 @@ struct RankInfo {
 void require_agreement(std::span<const RankInfo> infos);
 
 // How many CTAs an operation gets.
-struct Budget {
-  int channels;        // For a large batch. The same on all ranks.
-  int small;           // For a small one. At least `channels`.
-  int small_channels;  // The least of any rank's `small`, as far as channels go.
-  bool dedicated;      // Every CTA has a processor to itself.
-  bool paired;         // A large batch may take a GPU's SMs as pairs of neighbours.
+struct CtaBudget {
+  int channels;          // For a large batch. The same on all ranks.
+  int small_batch_ctas;  // For a small one. At least `channels`.
+  int small_channels;    // The least of any rank's `small`, as far as channels go.
+  bool dedicated;        // Every CTA has a processor to itself.
+  bool paired;           // A large batch may take a GPU's SMs as pairs of neighbours.
 
   // `device` is this rank's. The ranks have agreed already on the kind of device.
-  static Budget of(std::span<const RankInfo> infos, int rank, const DeviceTraits& device);
+  static CtaBudget of(std::span<const RankInfo> infos, int rank, const DeviceTraits& device);
 };
 
 }  // namespace ferry

@@ -46,7 +46,7 @@ Settings Settings::of(const ferry_config& config) {
           "reduction is ", config.reduction, ", which is no FERRY_REDUCTION_*");
   require(config.timeout >= 0, "timeout is ", config.timeout, ", but must be positive");
   const DeviceKind& kind = kDeviceKinds.at(config.device);
-  const std::string verify = variable("FERRY_VERIFY");
+  const std::string verify = env_var("FERRY_VERIFY");
   require(verify.empty() || verify == "0" || verify == "1", "FERRY_VERIFY is '", verify,
           "', but must be 0 or 1");
   constexpr double kForever = 1e9;  // Seconds. It still fits the clocks as nanoseconds.
@@ -56,7 +56,7 @@ Settings Settings::of(const ferry_config& config) {
       .device = config.device,
       .reduction = config.reduction,
       .num_sms = chosen(config.num_sms, 0, INT32_MAX, "num_sms"),
-      .depth = chosen(config.max_in_flight, 3, kMaxInFlight, "max_in_flight"),
+      .max_in_flight = chosen(config.max_in_flight, 3, kMaxInFlight, "max_in_flight"),
       .small_batch = chosen(config.small_batch, 128, 1 << 16, "small_batch", true),
       .verify = verify == "1" ? 1 : 0,
       .window_bytes = chosen(config.window_bytes, 58 * kMiB, kMaxMemoryBytes, "window_bytes"),

@@ -12,8 +12,8 @@ struct Settings {
   int32_t num_experts = 0;
   int32_t device = FERRY_DEVICE_CPU;
   int32_t reduction = FERRY_REDUCTION_FAST;
-  int32_t num_sms = 0;  // 0 leaves the choice to the back end.
-  int32_t depth = 0;    // Operations in flight.
+  int32_t num_sms = 0;        // 0 leaves the choice to the back end.
+  int32_t max_in_flight = 0;  // Operations in flight.
   int32_t small_batch = 0;
   int32_t verify = 0;  // FERRY_VERIFY.
   int64_t window_bytes = 0;
@@ -24,7 +24,7 @@ struct Settings {
   static Settings of(const ferry_config& config);
 
   [[nodiscard]] const DeviceKind& device_kind() const { return kDeviceKinds.at(device); }
-  [[nodiscard]] int buffers() const { return depth + 1; }
+  [[nodiscard]] int buffers() const { return max_in_flight + 1; }
   [[nodiscard]] WindowLayout window() const {
     return WindowLayout::of(ranks, buffers(), window_bytes);
   }

@@ -5,17 +5,17 @@
 namespace ferry {
 namespace {
 
-void doze() { std::this_thread::sleep_for(std::chrono::microseconds(200)); }
+void sleep_briefly() { std::this_thread::sleep_for(std::chrono::microseconds(200)); }
 
 }  // namespace
 
-bool Losses::add(int rank) {
+bool LostRanks::add(int rank) {
   if (known_.at(rank).exchange(true)) return false;
   ranks_.at(count_++).store(static_cast<int16_t>(rank + 1));
   return true;
 }
 
-std::vector<int> Losses::since(size_t count) const {
+std::vector<int> LostRanks::since(size_t count) const {
   std::vector<int> ranks;
   for (; count < ranks_.size(); ++count) {
     const int entry = ranks_.at(count).load();
@@ -27,22 +27,22 @@ std::vector<int> Losses::since(size_t count) const {
 
 double StatusPage::seconds_of_silence() const {
   const Clock::duration silence =
-      Clock::now().time_since_epoch() - Clock::duration(last_seen.load());
+      Clock::now().time_since_epoch() - Clock::duration(last_heartbeat.load());
   return std::chrono::duration<double>(silence).count();
 }
 
-void StatusPage::add_note(uint64_t number, const ErrorText& note) {
-  notes.at(number % kErrorTexts) = note;
+void StatusPage::add_error_text(uint64_t number, const ErrorText& error_text) {
+  error_texts.at(number % kErrorTexts) = error_text;
   last_error_text.store(number);
 }
 
-void StatusPage::attend(uint64_t number, const Attendance& value) {
-  if (meeting.load() >= number) return;
-  values.at(number % 2) = value;
-  meeting.store(number);
+void StatusPage::arrive(uint64_t number, const BarrierValue& value) {
+  if (last_barrier.load() >= number) return;
+  barrier_values.at(number % 2) = value;
+  last_barrier.store(number);
 }
 
-int64_t StatusPage::page_bytes(int ranks) {
+int64_t StatusPage::segment_bytes(int ranks) {
   return round_up(int64_t{sizeof(StatusPage)} * ranks, 4096);
 }
 
@@ -53,18 +53,18 @@ bool report_losses(const StatusPage& own, Report& report) {
 }
 
 StatusPages::StatusPages(int rank, std::vector<Copy> by_rank, double timeout,
-                         Interrupted interrupted, std::function<void()> published)
+                         Interrupted interrupted, std::function<void()> on_change)
     : rank_(rank),
       copies_(std::move(by_rank)),
       timeout_(timeout),
       interrupted_(std::move(interrupted)),
-      published_(std::move(published)) {}
+      on_change_(std::move(on_change)) {}
 
 int64_t StatusPages::write_error_text(const Error& error) {
   StatusPage& own = *copies_[rank_].status_page;
   const uint64_t number = own.last_error_text.load() + 1;
-  own.add_note(number, ErrorText(error));
-  published_();
+  own.add_error_text(number, ErrorText(error));
+  on_change_();
   return static_cast<int64_t>(number);
 }
 
@@ -75,9 +75,10 @@ Error StatusPages::read_error_text(int64_t rank, int64_t number) const {
       return static_cast<int64_t>(status_page.last_error_text.load()) - number;
     };
     // News of a halt spreads from rank to rank, and may outrun the note that it names.
-    for (const auto deadline = after(1); age() < 0 && Clock::now() < deadline;) doze();
+    for (const auto deadline = deadline_after(1); age() < 0 && Clock::now() < deadline;)
+      sleep_briefly();
     if (age() >= 0 && age() < StatusPage::kErrorTexts) {
-      return status_page.notes.at(number % StatusPage::kErrorTexts).blaming(rank);
+      return status_page.error_texts.at(number % StatusPage::kErrorTexts).blaming(rank);
     }
   }
   return {FERRY_ERROR_USAGE, text("rank ", rank, " refused its input; see its log")};
@@ -90,45 +91,46 @@ int StatusPages::find_silent(int suspect) const {
   for (int step = 0; step < std::ssize(copies_); ++step) {
     const int rank = static_cast<int>((suspect + step) % copies_.size());
     // Nothing is heard of a rank whose relay is silent.
-    if (silent(rank)) return silent(copies_[rank].keeper) ? copies_[rank].keeper : rank;
+    if (silent(rank)) return silent(copies_[rank].relay) ? copies_[rank].relay : rank;
   }
   return -1;
 }
 
-std::vector<Attendance> StatusPages::meet(uint64_t meeting, const Attendance& value) {
-  copies_[rank_].status_page->attend(meeting, value);
-  published_();
-  const auto deadline = after(timeout_);
-  std::vector<Attendance> values;
+std::vector<BarrierValue> StatusPages::barrier(uint64_t number, const BarrierValue& value) {
+  copies_[rank_].status_page->arrive(number, value);
+  on_change_();
+  const auto deadline = deadline_after(timeout_);
+  std::vector<BarrierValue> values;
   for (int rank = 0; rank < std::ssize(copies_); ++rank) {
     const StatusPage& status_page = *copies_[rank].status_page;
-    for (; status_page.meeting.load() < meeting; doze()) {
-      require_present(rank, meeting);
+    for (; status_page.last_barrier.load() < number; sleep_briefly()) {
+      require_present(rank, number);
       if (interrupted_()) throw Error(FERRY_ERROR_INTERRUPTED, "interrupted");
       if (Clock::now() > deadline) {
         throw Error(FERRY_ERROR_PEER,
                     text("rank ", rank, " did not arrive within ", timeout_, " s"));
       }
     }
-    values.push_back(status_page.values.at(meeting % 2));
+    values.push_back(status_page.barrier_values.at(number % 2));
   }
   return values;
 }
 
-void StatusPages::require_present(int rank, uint64_t meeting) const {
+void StatusPages::require_present(int rank, uint64_t number) const {
   std::string absence;
-  for (const int needed : {copies_[rank].keeper, rank}) {  // Without the first, no more is heard.
+  for (const int needed : {copies_[rank].relay, rank}) {  // Without the first, no more is heard.
     if (of(needed).closed.load()) absence = text("rank ", needed, " has closed its communicator");
   }
   // One that came before it was lost fails the meeting for nobody, or it would for only some.
   for (const int lost : of(rank_).lost.since(0)) {
     if (lost >= std::ssize(copies_)) continue;
-    if (lost != copies_[rank].keeper && of(lost).meeting.load() >= meeting) continue;
+    if (lost != copies_[rank].relay && of(lost).last_barrier.load() >= number) continue;
     absence = text("rank ", lost, " has died or cannot be reached");
     break;
   }
   // It may have come, and left, since the caller looked.
-  if (!absence.empty() && of(rank).meeting.load() < meeting) throw Error(FERRY_ERROR_PEER, absence);
+  if (!absence.empty() && of(rank).last_barrier.load() < number)
+    throw Error(FERRY_ERROR_PEER, absence);
 }
 
 }  // namespace ferry

@@ -15,7 +15,7 @@ using Interrupted = std::function<bool()>;
 
 // The ranks that have died or cannot be reached, in the order in which that became known. It only
 // grows. Any thread may add to it.
-class Losses {
+class LostRanks {
  public:
   // False if it was known.
   bool add(int rank);
@@ -30,14 +30,14 @@ class Losses {
 };
 
 // What a rank brings to a meeting of the hosts.
-struct Attendance {
+struct BarrierValue {
   uint64_t value;
   // For a recovery: see Position.
   uint64_t stopped_at = 0;
   uint64_t calls = 0;
   int64_t step = -1;  // The caller's own number for where it is, if it gave one.
 
-  bool operator==(const Attendance&) const = default;
+  bool operator==(const BarrierValue&) const = default;
 };
 
 // One rank's news, in host memory that is all zeros at first. A rank writes its own, and its relays
@@ -45,28 +45,28 @@ struct Attendance {
 struct StatusPage {
   static constexpr int kErrorTexts = 2 * kMaxInFlight;
 
-  std::atomic<uint64_t> meeting;  // Releases values[meeting % 2].
+  std::atomic<uint64_t> last_barrier;  // Releases values[meeting % 2].
   std::atomic<bool> closed;
-  std::array<Attendance, 2> values;
+  std::array<BarrierValue, 2> barrier_values;
   std::atomic<uint64_t> last_error_text;  // Releases that note, and those before it.
-  std::array<ErrorText, kErrorTexts> notes;
-  std::atomic<uint64_t> last_call;  // Its number x kOps + its FERRY_OP_*.
-  std::atomic<int64_t> last_seen;   // By this machine's Clock.
+  std::array<ErrorText, kErrorTexts> error_texts;
+  std::atomic<uint64_t> last_call;      // Its number x kOps + its FERRY_OP_*.
+  std::atomic<int64_t> last_heartbeat;  // By this machine's Clock.
   // These two are not copied.
-  pthread_mutex_t life;  // Its Watch holds this.
-  Losses lost;
+  pthread_mutex_t alive_mutex;  // Its Watch holds this.
+  LostRanks lost;
 
   static constexpr int kOps = 8;
-  void show_life() { last_seen.store(Clock::now().time_since_epoch().count()); }
+  void heartbeat() { last_heartbeat.store(Clock::now().time_since_epoch().count()); }
   [[nodiscard]] double seconds_of_silence() const;
 
-  void add_note(uint64_t number, const ErrorText& note);
-  void attend(uint64_t number, const Attendance& value);
+  void add_error_text(uint64_t number, const ErrorText& error_text);
+  void arrive(uint64_t number, const BarrierValue& value);
 
   // Every rank has a page, with room for a status page of each rank.
-  static int64_t page_bytes(int ranks);
-  static StatusPage& of(int rank, const Segment& page) {
-    return reinterpret_cast<StatusPage*>(page.data())[rank];
+  static int64_t segment_bytes(int ranks);
+  static StatusPage& of(int rank, const Segment& status_segment) {
+    return reinterpret_cast<StatusPage*>(status_segment.data())[rank];
   }
 };
 
@@ -78,13 +78,13 @@ class StatusPages {
  public:
   struct Copy {
     StatusPage* status_page;
-    int keeper;  // The rank whose page it is on.
+    int relay;  // The rank whose page it is on.
   };
 
   StatusPages() = default;
   // `published` is called after each change to this rank's own.
   StatusPages(int rank, std::vector<Copy> by_rank, double timeout, Interrupted interrupted,
-              std::function<void()> published);
+              std::function<void()> on_change);
 
   // Leaves an error where the other hosts can read it, and returns the number to ask for.
   int64_t write_error_text(const Error& error);
@@ -93,23 +93,23 @@ class StatusPages {
   [[nodiscard]] const StatusPage& of(int64_t rank) const { return *copies_.at(rank).status_page; }
   // A rank that gives no sign of life, or -1. It is `suspect` if that is one.
   [[nodiscard]] int find_silent(int suspect) const;
-  void note_call(uint64_t number, int op) {
+  void record_call(uint64_t number, int op) {
     copies_[rank_].status_page->last_call.store(number * StatusPage::kOps + op,
                                                 std::memory_order_relaxed);
   }
 
   // A barrier of the hosts, which gathers a value from each. Meetings are numbered from 1, and a
   // rank that gave up waiting may come to the same one again.
-  std::vector<Attendance> meet(uint64_t meeting, const Attendance& value);
+  std::vector<BarrierValue> barrier(uint64_t number, const BarrierValue& value);
 
  private:
-  void require_present(int rank, uint64_t meeting) const;
+  void require_present(int rank, uint64_t number) const;
 
   int rank_ = 0;
   std::vector<Copy> copies_;
   double timeout_ = 0;
   Interrupted interrupted_;
-  std::function<void()> published_;
+  std::function<void()> on_change_;
 };
 
 }  // namespace ferry

@@ -21,15 +21,15 @@ void make_robust(pthread_mutex_t& mutex) {
 
 bool has_died(StatusPage& status_page) {
   if (status_page.closed.load()) return false;
-  const int status = ::pthread_mutex_trylock(&status_page.life);
-  if (status == 0 || status == EOWNERDEAD) ::pthread_mutex_unlock(&status_page.life);
+  const int status = ::pthread_mutex_trylock(&status_page.alive_mutex);
+  if (status == 0 || status == EOWNERDEAD) ::pthread_mutex_unlock(&status_page.alive_mutex);
   return (status == EOWNERDEAD || status == ENOTRECOVERABLE) && !status_page.closed.load();
 }
 
 }  // namespace
 
 Watchdog::Watchdog(StatusPage& own) : own_(own) {
-  make_robust(own.life);
+  make_robust(own.alive_mutex);
   thread_ = start_thread([this] { run(); });
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return started_; });
@@ -45,29 +45,29 @@ Watchdog::~Watchdog() {
   thread_.join();
 }
 
-void Watchdog::look_out(std::vector<Peer> peers, std::function<void()> react) {
+void Watchdog::watch(std::vector<Peer> peers, std::function<void()> on_check) {
   const std::scoped_lock lock(mutex_);
   peers_ = std::move(peers);
-  react_ = std::move(react);
+  on_check_ = std::move(on_check);
 }
 
 void Watchdog::run() {
   ::pthread_setname_np(::pthread_self(), "ferry-watch");
-  ::pthread_mutex_lock(&own_.life);
+  ::pthread_mutex_lock(&own_.alive_mutex);
   {
     std::unique_lock lock(mutex_);
     started_ = true;
     changed_.notify_all();
     do {
-      own_.show_life();
-      look();
-      if (react_) react_();
+      own_.heartbeat();
+      check_peers();
+      if (on_check_) on_check_();
     } while (!changed_.wait_for(lock, std::chrono::milliseconds(100), [&] { return stopping_; }));
   }
-  ::pthread_mutex_unlock(&own_.life);
+  ::pthread_mutex_unlock(&own_.alive_mutex);
 }
 
-void Watchdog::look() {
+void Watchdog::check_peers() {
   for (const Peer& peer : peers_) {
     // What a peer knew comes first: it may have died of it.
     for (const int rank : peer.status_page->lost.since(0)) own_.lost.add(rank);

@@ -20,15 +20,15 @@ class Watchdog {
   struct Peer {
     int rank;
     StatusPage* status_page;
-    std::shared_ptr<Segment> page;
+    std::shared_ptr<Segment> status_segment;
   };
   // Looks out for the peers' deaths, and for the losses that they know of. It adds them to
   // `own.lost`, and then calls `react`, some ten times a second. No earlier one is called again.
-  void look_out(std::vector<Peer> peers, std::function<void()> react);
+  void watch(std::vector<Peer> peers, std::function<void()> on_check);
 
  private:
   void run();
-  void look();
+  void check_peers();
 
   StatusPage& own_;
   std::mutex mutex_;
@@ -36,7 +36,7 @@ class Watchdog {
   bool started_ = false;
   bool stopping_ = false;
   std::vector<Peer> peers_;
-  std::function<void()> react_;
+  std::function<void()> on_check_;
   std::thread thread_;
 };
 

@@ -11,7 +11,7 @@ namespace {
 constexpr int kDedicatedSpins = 4000;
 constexpr int kSharedSpins = 20;
 
-static_assert(sizeof(cpu::Bell) <= sizeof Control::bell);
+static_assert(sizeof(cpu::WaitQueue) <= sizeof Control::bell);
 
 class CpuExecutor final : public Executor {
  public:
@@ -22,15 +22,15 @@ class CpuExecutor final : public Executor {
   void start(const Node& node, std::function<void()> idle) override {
     for (const int rank : node.members()) {
       auto* control = reinterpret_cast<Control*>(node.window(rank)->data());
-      bells_.push_back(reinterpret_cast<cpu::Bell*>(control->bell));
+      bells_.push_back(reinterpret_cast<cpu::WaitQueue*>(control->bell));
     }
     idle_ = std::move(idle);
     wake_proxy_ = [network = node.network()] {
-      if (network != nullptr) network->nudge();
+      if (network != nullptr) network->wake_proxy();
     };
-    spins_ = node.budget().dedicated ? kDedicatedSpins : kSharedSpins;
-    workspaces_.resize(node.budget().channels);
-    workers_ = std::make_unique<cpu::Workers>(node.budget().channels, spins_);
+    spins_ = node.cta_budget().dedicated ? kDedicatedSpins : kSharedSpins;
+    workspaces_.resize(node.cta_budget().channels);
+    workers_ = std::make_unique<cpu::Workers>(node.cta_budget().channels, spins_);
   }
 
   void launch(const Launch& how, const Context& context, const DispatchCall& call) override {
@@ -79,7 +79,7 @@ class CpuExecutor final : public Executor {
   }
 
   std::shared_ptr<cpu::HostDevice> device_ = std::make_shared<cpu::HostDevice>();
-  std::vector<cpu::Bell*> bells_;
+  std::vector<cpu::WaitQueue*> bells_;
   std::function<void()> idle_;
   std::function<void()> wake_proxy_;
   int spins_ = 0;

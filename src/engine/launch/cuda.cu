@@ -16,7 +16,7 @@ class CudaExecutor final : public Executor {
   explicit CudaExecutor(int device_index)
       : device_(std::make_shared<cuda::GpuDevice>(device_index)) {
     // This loads the kernels too. A lazy load may wait for a peer's kernel that waits for ours.
-    const cuda::BesideCapture beside(device_->gpu());
+    const cuda::RelaxedCaptureGuard beside(device_->gpu());
     for (const Kernels& kernels : {intranode_kernels(), internode_kernels()}) {
       for (const void* kernel : {kernels.dispatch, kernels.combine, kernels.control, local_kernel(),
                                  fingerprint_kernel()}) {
@@ -27,13 +27,13 @@ class CudaExecutor final : public Executor {
     }
     cudaFuncAttributes compiled{};
     cuda::check(cudaFuncGetAttributes(&compiled, kernels_.control), "inspect a kernel");
-    if (compiled.ptxVersion < 90) device_->keep_to_sm80();
+    if (compiled.ptxVersion < 90) device_->restrict_to_sm80();
   }
 
   [[nodiscard]] std::shared_ptr<Device> device() const override { return device_; }
   void start(const Node& node, std::function<void()> /*idle*/) override {
     if (node.network() != nullptr) kernels_ = internode_kernels();
-    paired_ = node.budget().paired && device_->has_clusters();
+    paired_ = node.cta_budget().paired && device_->has_clusters();
   }
   [[nodiscard]] bool synchronous() const override { return false; }
 
@@ -81,7 +81,7 @@ class CudaExecutor final : public Executor {
     const cuda::BlockSetup setup{offset, tma ? shared_bytes() - offset : work_bytes, tma};
     std::array<cudaLaunchAttribute, 2> attributes{};
     unsigned count = 0;
-    if (device_->starts_kernels_early() && !context.internode()) {
+    if (device_->supports_pdl() && !context.internode()) {
       attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
       attributes[count++].val.programmaticStreamSerializationAllowed = 1;
     }
@@ -97,7 +97,7 @@ class CudaExecutor final : public Executor {
         .stream = static_cast<cudaStream_t>(how.stream),
         .attrs = attributes.data(),
         .numAttrs = count};
-    const cuda::OnGpu on(device_->gpu());
+    const cuda::ContextGuard on(device_->gpu());
     std::array<const void*, 3> arguments{&context, &call, &setup};
     cuda::check(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(arguments.data())),
                 "launch a kernel");

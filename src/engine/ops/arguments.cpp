@@ -53,7 +53,7 @@ void read_weights(const ferry_tensor& topk_weights, int64_t tokens, int64_t topk
 
 // Returns a token's routes, which travel with it, so there are few more than its top-k needs.
 int64_t read_mask(const ferry_dispatch_args& args, const Node& node,
-                  const ExpertCounts& physical_experts, Matrix& ids, DispatchCall& call) {
+                  const ExpertCounts& expert_counts, Matrix& ids, DispatchCall& call) {
   constexpr int kRanksWithIds = 16;
   const int ranks = node.settings().ranks;
   require(args.layout == FERRY_LAYOUT_RANK, "to_ranks needs the rank layout");
@@ -67,7 +67,7 @@ int64_t read_mask(const ferry_dispatch_args& args, const Node& node,
   call.to_ranks_pitch = mask.pitch;
   if (args.counts.ndim != 0) {
     call.counts = reinterpret_cast<const int32_t*>(
-        as_vector(args.counts, "counts", FERRY_INT32, physical_experts.num_experts));
+        as_vector(args.counts, "counts", FERRY_INT32, expert_counts.num_experts));
   }
   return std::max<int64_t>(ids.columns,
                            std::min(ranks, ids.columns > 0 ? kRanksWithIds : kMaxTopk));
@@ -87,12 +87,12 @@ ferry_rules read_rules(const ferry_dispatch_args& args, int ranks, int64_t token
 }
 
 ferry_plan new_plan(const ferry_dispatch_args& args, const Node& node,
-                    const ExpertCounts& physical_experts, DispatchCall& call) {
+                    const ExpertCounts& expert_counts, DispatchCall& call) {
   const bool by_mask = args.to_ranks.ndim != 0;
   require(args.topk_idx.ndim != 0 || by_mask, "there is neither topk_idx nor a plan");
   require(args.counts.ndim == 0 || by_mask, "there are counts but no to_ranks");
   Matrix ids = args.topk_idx.ndim != 0 ? read_ids(args.topk_idx, call.routing) : Matrix{};
-  const int64_t topk = by_mask ? read_mask(args, node, physical_experts, ids, call) : ids.columns;
+  const int64_t topk = by_mask ? read_mask(args, node, expert_counts, ids, call) : ids.columns;
   require(ids.rows <= kMaxTokens && ids.rows * topk <= kMaxRows, "there are ", ids.rows,
           " tokens, but the limit is ", std::min(kMaxTokens, kMaxRows / topk));
   read_weights(args.topk_weights, ids.rows, ids.columns, call.routing);
@@ -103,8 +103,8 @@ ferry_plan new_plan(const ferry_dispatch_args& args, const Node& node,
   require(args.alignment >= 0 && args.alignment <= 1 << 20, "alignment is ", args.alignment,
           ", but must be from 1 to ", 1 << 20);
   require(!masked || args.has_capacity != 0, "the masked layout needs a capacity");
-  const int64_t blocks = masked ? physical_experts.local_experts : 1;
-  const int64_t most = kMaxRows / (masked ? physical_experts.experts_per_rank : 1);
+  const int64_t blocks = masked ? expert_counts.local_experts : 1;
+  const int64_t most = kMaxRows / (masked ? expert_counts.experts_per_rank : 1);
   require(args.has_capacity == 0 || (args.capacity >= 0 && args.capacity <= most), "capacity is ",
           args.capacity, ", but must be from 0 to ", most);
   const int64_t rows = args.has_capacity != 0 ? blocks * args.capacity : 0;
@@ -115,9 +115,9 @@ ferry_plan new_plan(const ferry_dispatch_args& args, const Node& node,
           .rank = node.rank(),
           .ranks = node.settings().ranks,
           .topk = static_cast<int32_t>(topk),
-          .num_experts = physical_experts.num_experts,
-          .experts_per_rank = physical_experts.experts_per_rank,
-          .local_experts = physical_experts.local_experts,
+          .num_experts = expert_counts.num_experts,
+          .experts_per_rank = expert_counts.experts_per_rank,
+          .local_experts = expert_counts.local_experts,
           .layout = args.layout,
           .alignment = args.layout == FERRY_LAYOUT_RANK ? 1 : std::max(args.alignment, 1),
           .index_dtype = ids.dtype,
@@ -260,7 +260,7 @@ uint64_t* waits_of(const ferry_tensor& waited, const Node& node) {
 }
 
 DispatchCall dispatch_call(const ferry_dispatch_args& args, const Node& node,
-                           const ExpertCounts& physical_experts, ferry_plan& plan) {
+                           const ExpertCounts& expert_counts, ferry_plan& plan) {
   DispatchCall call{};
   call.replay = args.plan != nullptr;
   if (call.replay) {
@@ -275,7 +275,7 @@ DispatchCall dispatch_call(const ferry_dispatch_args& args, const Node& node,
     require_own(*args.plan, node);
     plan = *args.plan;
   } else {
-    plan = new_plan(args, node, physical_experts, call);
+    plan = new_plan(args, node, expert_counts, call);
   }
   describe_plan(plan, FERRY_OP_DISPATCH, call.header);
   describe_rows(args, plan.tokens, call);

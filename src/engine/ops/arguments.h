@@ -11,7 +11,7 @@ namespace ferry {
 // Fills in everything that the send step needs but the plan's memory. `plan` describes the new
 // plan, as far as it is known, or is a copy of the one to repeat.
 DispatchCall dispatch_call(const ferry_dispatch_args& args, const Node& node,
-                           const ExpertCounts& physical_experts, ferry_plan& plan);
+                           const ExpertCounts& expert_counts, ferry_plan& plan);
 
 // Fills in everything but where the input lies in the heap, and an output that the caller omitted.
 CombineCall combine_call(const ferry_combine_args& args, const Node& node);

@@ -41,7 +41,7 @@ void Combiner::receive(ferry_ticket ticket, bool keep_input, ferry_stream stream
   }
   launch(pending, kReceive | (is_zero_copy(pending.call) && !keep_input ? kRelease : 0U), stream);
   // Whether or not this rank lends: the operations in flight must be the same on every rank.
-  keep_input ? sequencer_.count(ticket) : sequencer_.retire(ticket);
+  keep_input ? sequencer_.count_finished(ticket) : sequencer_.retire(ticket);
   result.out = pending.out;
   result.out_block = block.release();
 }
@@ -60,7 +60,7 @@ void Combiner::release(ferry_ticket ticket, ferry_stream stream) {
 // Allocates the output too, if `block` is given.
 Combiner::PendingOp& Combiner::begin(const ferry_combine_args& args, ferry_stream stream,
                                      std::unique_ptr<ferry_block>* block) {
-  if (args.plan != nullptr) sequencer_.position().begin_combine(args.plan->sent);
+  if (args.plan != nullptr) sequencer_.call_tracker().begin_combine(args.plan->sent);
   const ferry_ticket ticket = sequencer_.next_ticket();
   PendingOp& pending = pending_.at(sequencer_.index(ticket));
   try {
@@ -99,11 +99,13 @@ std::unique_ptr<ferry_block> Combiner::allocate(PendingOp& pending, ferry_stream
 void Combiner::launch(PendingOp& pending, uint32_t phases, ferry_stream stream) {
   CombineCall& call = pending.call;
   const bool receiving = (phases & kReceive) != 0;
-  int ctas = call.plan.tokens <= call.small_tokens ? node_.budget().small : node_.budget().channels;
+  int ctas = call.plan.tokens <= call.small_tokens ? node_.cta_budget().small_batch_ctas
+                                                   : node_.cta_budget().channels;
   const bool moves = sequencer_.context().internode() ? call.plan.tokens <= call.small_tokens
                                                       : call.pushes(call.header);
   if (!receiving && !moves) ctas = 1;  // There is only the header to write.
-  call.low_latency = suits_low_latency(call, receiving ? ctas : node_.budget().small);
+  call.low_latency =
+      suits_low_latency(call, receiving ? ctas : node_.cta_budget().small_batch_ctas);
   for (const void* tensor : std::initializer_list<const void*>{
            call.x.data, call.bias[0].data, call.bias[1].data, call.out.data, call.routing.ids,
            call.routing.weights, pending.waited}) {

@@ -64,7 +64,7 @@ ferry_dispatch_result Dispatcher::reserve(ferry_ticket ticket, ferry_stream stre
   Outputs outputs;
   allocate(pending, pending.call.header.small == 0, stream, outputs);
   // Their memory may still be in use on this stream, and the receive half may come on another.
-  sequencer_.follow(FERRY_OP_DISPATCH, stream);
+  sequencer_.wait_for_stream(FERRY_OP_DISPATCH, stream);
   pending.reserved = outputs.result;
   return outputs.hand_over();
 }
@@ -217,9 +217,9 @@ void Dispatcher::allocate(PendingOp& pending, bool bulk, ferry_stream stream, Ou
 void Dispatcher::launch(PendingOp& pending, uint32_t phases, ferry_stream stream) {
   DispatchCall& call = pending.call;
   call.low_latency = (phases & kCount) == 0 && suits_low_latency(call);
-  const Budget& budget = node_.budget();
+  const CtaBudget& cta_budget = node_.cta_budget();
   const bool receiving = (phases & kReceive) != 0;
-  int ctas = call.header.small != 0 ? budget.small : budget.channels;
+  int ctas = call.header.small != 0 ? cta_budget.small_batch_ctas : cta_budget.channels;
   if (phases == kCount) {
     ctas = 1;
   } else if (!receiving && !sequencer_.synchronous()) {
@@ -230,11 +230,12 @@ void Dispatcher::launch(PendingOp& pending, uint32_t phases, ferry_stream stream
            call.counts, pending.waited}) {
     heap_.record_stream(input, stream);
   }
-  const bool listen = (phases & kCount) != 0 || (receiving && sequencer_.synchronous());
+  const bool host_waits = (phases & kCount) != 0 || (receiving && sequencer_.synchronous());
   const bool joined = pending.counted && receiving;  // It follows the count step.
-  sequencer_.run({FERRY_OP_DISPATCH, pending.ticket, phases, ctas, stream, listen, pending.waited,
-                  /*whole=*/false, joined},
-                 call);
+  sequencer_.run(
+      {FERRY_OP_DISPATCH, pending.ticket, phases, ctas, stream, host_waits, pending.waited,
+       /*whole_call=*/false, joined},
+      call);
   if (receiving) sequencer_.retire(pending.ticket, call.replay ? nullptr : call.plan.sent);
 }
 

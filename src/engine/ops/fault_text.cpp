@@ -80,7 +80,7 @@ std::string runs_of(const std::vector<int>& ranks) {
   return all;
 }
 
-std::string signs_of_life(const Node& node, int64_t rank) {
+std::string describe_liveness(const Node& node, int64_t rank) {
   if (rank < 0 || rank >= node.settings().ranks) return "";
   if (const int silent = node.status_pages().find_silent(static_cast<int>(rank)); silent >= 0) {
     return text(silent == rank ? "It" : text("It may be waiting for rank ", silent, ", which"),
@@ -176,7 +176,7 @@ Error explain(const Fault& fault, const Node& node) {
           "Capture both halves in one graph, or replay their graphs in the order of capture");
     case Fault::kLate:
       return blame(FERRY_ERROR_PEER, " is late: rank ", a, " waited for it until its timeout (",
-                   node.settings().timeout, " s here). ", signs_of_life(node, fault.rank),
+                   node.settings().timeout, " s here). ", describe_liveness(node, fault.rank),
                    "See its log, or raise timeout");
     case Fault::kCorrupt:
       return blame(FERRY_ERROR_CORRUPTION, " sent a row for token ", a, " of rank ", b,

@@ -136,7 +136,7 @@ void LocalOps::describe_plan(const ferry_plan_tables& tables, ferry_stream strea
                static_cast<int32_t>(plan.capacity),
                tables.tokens_per_rank,
                std::max(tables.alignment, 1)};
-  executor_.launch({std::min(plan.ranks, node_.budget().channels), stream}, context_, call);
+  executor_.launch({std::min(plan.ranks, node_.cta_budget().channels), stream}, context_, call);
 }
 
 void LocalOps::keep_own_slots(const ferry_plan& plan, const ferry_tensor& values,
@@ -156,7 +156,7 @@ void LocalOps::keep_own_slots(const ferry_plan& plan, const ferry_tensor& values
     to.values = read.by_row(values, "values", FERRY_FLOAT32, plan);
   }
   to.out = read.required(out, "out", FERRY_FLOAT32, shape);
-  executor_.launch({node_.budget().channels, stream}, context_, call);
+  executor_.launch({node_.cta_budget().channels, stream}, context_, call);
 }
 
 void LocalOps::copy_rows(const ferry_plan& plan, const ferry_tensor& x, const ferry_tensor& out,
@@ -170,7 +170,7 @@ void LocalOps::copy_rows(const ferry_plan& plan, const ferry_tensor& x, const fe
                     {from.data, from.pitch},
                     {to.data, to.pitch},
                     static_cast<int32_t>(from.row_bytes())};
-  executor_.launch({node_.budget().small, stream}, context_, call);
+  executor_.launch({node_.cta_budget().small_batch_ctas, stream}, context_, call);
 }
 
 void LocalOps::to_int8(const ferry_tensor& x, const ferry_tensor& counts,
@@ -183,7 +183,7 @@ void LocalOps::to_int8(const ferry_tensor& x, const ferry_tensor& counts,
                read.required(scales, "scales", FERRY_FLOAT32, {experts}),
                read.required(out, "out", FERRY_INT8, {experts, capacity, hidden}),
                static_cast<int32_t>(capacity)};
-  executor_.launch({node_.budget().small, stream}, context_, call);
+  executor_.launch({node_.cta_budget().small_batch_ctas, stream}, context_, call);
 }
 
 void LocalOps::weigh_rows(const ferry_weighing& args, ferry_stream stream) {
@@ -205,7 +205,7 @@ void LocalOps::weigh_rows(const ferry_weighing& args, ferry_stream stream) {
       {x.data, x.pitch, others.data, others.pitch, read.flat_floats(args.weights, "weights", plan),
        dots ? read.flat_floats(args.dots, "dots", plan) : nullptr, x.dtype,
        static_cast<int>(x.row_bytes())}};
-  executor_.launch({node_.budget().small, stream}, context_, call);
+  executor_.launch({node_.cta_budget().small_batch_ctas, stream}, context_, call);
 }
 
 void LocalOps::zero_unused_rows(const ferry_plan& plan, const ferry_tensor& counts,
@@ -217,7 +217,7 @@ void LocalOps::zero_unused_rows(const ferry_plan& plan, const ferry_tensor& coun
   LocalCall call{LocalCall::kUnused};
   call.unused_rows = {expert_rows(read, plan, counts), rows.data,
                       static_cast<int32_t>(rows.row_bytes())};
-  executor_.launch({node_.budget().small, stream}, context_, call);
+  executor_.launch({node_.cta_budget().small_batch_ctas, stream}, context_, call);
 }
 
 }  // namespace ferry

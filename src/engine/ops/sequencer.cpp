@@ -22,7 +22,9 @@ ControlCall control_call(int op, bool host_waits, const Fault& fault = {}) {
   return call;
 }
 
-uint64_t reported(uint64_t& word) { return std::atomic_ref(word).load(std::memory_order_acquire); }
+uint64_t load_acquire(uint64_t& word) {
+  return std::atomic_ref(word).load(std::memory_order_acquire);
+}
 
 }  // namespace
 
@@ -41,7 +43,7 @@ Sequencer::Sequencer(Node& node, Executor& executor, Heap& heap,
   context_.rank = node.rank();
   context_.ranks = settings.ranks;
   context_.buffers = settings.buffers();
-  context_.channels = node.budget().channels;
+  context_.channels = node.cta_budget().channels;
   context_.identity = node.identity();
   context_.timeout_ns = static_cast<uint64_t>(settings.timeout * 1e9);
   context_.report = reinterpret_cast<Report*>(node.report()->data());
@@ -58,15 +60,16 @@ Sequencer::Sequencer(Node& node, Executor& executor, Heap& heap,
 
 ferry_ticket Sequencer::next_ticket() {
   throw_if_stuck();
-  require_vacant(issued_ + 1);
-  return issued_ + 1;
+  require_room_in_flight(last_ticket_ + 1);
+  return last_ticket_ + 1;
 }
 
-void Sequencer::require_vacant(ferry_ticket ticket) const {
+void Sequencer::require_room_in_flight(ferry_ticket ticket) const {
   const PendingOp& earlier = pending_.at(index(ticket));
   require(earlier.ticket == 0, "rank ", context_.rank,
-          " has too many operations in flight: ", "max_in_flight is ", node_.settings().depth,
-          ", and the ", op_name(earlier.op), " begun ", node_.settings().depth,
+          " has too many operations in flight: ", "max_in_flight is ",
+          node_.settings().max_in_flight, ", and the ", op_name(earlier.op), " begun ",
+          node_.settings().max_in_flight,
           " operations ago is unfinished. Wait for it, or raise max_in_flight");
 }
 
@@ -84,19 +87,20 @@ void Sequencer::require_in_flight(ferry_ticket ticket, int op) {
 void Sequencer::retire(ferry_ticket ticket, const void* new_plan) {
   PendingOp& pending = pending_.at(index(ticket));
   if (ticket == 0 || pending.ticket != ticket) return;
-  count(ticket, new_plan);
+  count_finished(ticket, new_plan);
   pending = {};
 }
 
-void Sequencer::count(ferry_ticket ticket, const void* new_plan) {
+void Sequencer::count_finished(ferry_ticket ticket, const void* new_plan) {
   const PendingOp& pending = pending_.at(index(ticket));
-  if (!pending.captured && pending.op != FERRY_OP_CHECK) position_.finish(new_plan);
+  if (!pending.captured && pending.op != FERRY_OP_CHECK) call_tracker_.finish(new_plan);
 }
 
 // Only an error from a call says where a caller is among replays, which the host does not see.
 uint64_t Sequencer::stopped_at() const {
-  Position known = position_;
-  if (captured_.placed && !position_.failed() && !failed_check_) known.lose(context_.rank);
+  CallTracker known = call_tracker_;
+  if (captured_.recorded && !call_tracker_.failed() && !failed_check_)
+    known.mark_unknown(context_.rank);
   return known.stopped_at();
 }
 
@@ -105,88 +109,88 @@ bool Sequencer::idle() const {
                              [](const PendingOp& pending) { return pending.ticket == 0; });
 }
 
-uint32_t Sequencer::trace_flags(const LaunchRequest& phases) const {
+uint32_t Sequencer::trace_flags(const LaunchRequest& request) const {
   return (capture_ != 0 ? LaunchLabel::kCaptured : 0U) |
-         (phases.joined ? LaunchLabel::kJoined : 0U);
+         (request.joined ? LaunchLabel::kJoined : 0U);
 }
 
 void Sequencer::wait_for_last_launch(ferry_stream stream) {
   capture_ = device_.capture(stream);
-  const Tail& tail = capture_ == 0 ? eager_ : captured_;
-  if (tail.placed && tail.capture == capture_ && tail.stream != stream) tail.event->wait(stream);
+  const LastLaunch& last = capture_ == 0 ? eager_ : captured_;
+  if (last.recorded && last.capture == capture_ && last.stream != stream) last.event->wait(stream);
 }
 
-void Sequencer::prepare(const LaunchRequest& phases) {
-  wait_for_last_launch(phases.stream);
-  require(capture_ == 0 || !phases.listen, "the host would have to wait, which a CUDA graph ",
+void Sequencer::before_launch(const LaunchRequest& request) {
+  wait_for_last_launch(request.stream);
+  require(capture_ == 0 || !request.host_waits, "the host would have to wait, which a CUDA graph ",
           "cannot capture");
   if (capture_ != 0 && capture_ != captured_.capture) {
     // Each replay follows whatever was last launched eagerly, on any stream.
-    eager_.event->wait_in_replays(phases.stream);
+    eager_.event->wait_in_replays(request.stream);
     std::erase_if(graphs_, [](const auto& graph) { return graph.expired(); });
-    graphs_.push_back(device_.graph_lifetime(phases.stream));
+    graphs_.push_back(device_.graph_lifetime(request.stream));
   }
-  if ((phases.phases & kSend) != 0) {
-    issued_ = phases.ticket;
-    node_.status_pages().note_call(phases.ticket, phases.op);
-    pending_.at(index(phases.ticket)) = {phases.ticket, phases.op, capture_ != 0};
+  if ((request.phases & kSend) != 0) {
+    last_ticket_ = request.ticket;
+    node_.status_pages().record_call(request.ticket, request.op);
+    pending_.at(index(request.ticket)) = {request.ticket, request.op, capture_ != 0};
   }
-  context_.op = phases.op;
-  context_.phases = phases.phases;
-  context_.waited = phases.waited;
+  context_.op = request.op;
+  context_.phases = request.phases;
+  context_.waited = request.waited;
   // A replay must not disturb the ticket of an eager operation that is in flight around it.
   context_.ticket =
-      index(phases.ticket) + (pending_.at(index(phases.ticket)).captured ? kMaxInFlight : 0);
-  if (phases.whole) context_.ticket = kTickets - 1;
-  context_.claim = static_cast<uint32_t>(phases.ticket);
-  context_.call = phases.listen ? ++calls_ : 0;
-  if (context_.internode() && (phases.phases & kAfterSend) != 0) {
-    device_.wait_for_zero(phases.stream,
+      index(request.ticket) + (pending_.at(index(request.ticket)).captured ? kMaxInFlight : 0);
+  if (request.whole_call) context_.ticket = kTickets - 1;
+  context_.claim = static_cast<uint32_t>(request.ticket);
+  context_.call = request.host_waits ? ++calls_ : 0;
+  if (context_.internode() && (request.phases & kAfterSend) != 0) {
+    device_.wait_for_zero(request.stream,
                           context_.net.proxy_memory.doorbells().silent[context_.ticket]);
   }
 }
 
-void Sequencer::conclude(const LaunchRequest& phases) {
-  Tail& tail = capture_ == 0 ? eager_ : captured_;
-  tail.event->record(phases.stream);
-  tail.stream = phases.stream;
-  tail.capture = capture_;
-  tail.placed = true;
-  if (context_.internode()) node_.network()->nudge();  // Orders are on their way.
+void Sequencer::after_launch(const LaunchRequest& request) {
+  LastLaunch& last = capture_ == 0 ? eager_ : captured_;
+  last.event->record(request.stream);
+  last.stream = request.stream;
+  last.capture = capture_;
+  last.recorded = true;
+  if (context_.internode()) node_.network()->wake_proxy();  // Orders are on their way.
 
   Report& report = *context_.report;
-  if (phases.listen) wait_until([&] { return reported(report.answered) == calls_; });
-  if (!phases.listen && !synchronous()) return;
+  if (request.host_waits) wait_until([&] { return load_acquire(report.answered) == calls_; });
+  if (!request.host_waits && !synchronous()) return;
   std::atomic_ref(report.abort).store(0);
-  if ((phases.phases & kHalt) != 0) return;
-  throw_if_stuck(phases.op);
-  if (!phases.listen || report.verdict.code == Fault::kNone) return;
+  if ((request.phases & kHalt) != 0) return;
+  throw_if_stuck(request.op);
+  if (!request.host_waits || report.verdict.code == Fault::kNone) return;
   const Error error = explain(report.verdict, node_);
   const std::string message = error.what() + list_operations(report.verdict, node_);
-  if (tracer_) tracer_->note(report.verdict, message, 0);
+  if (tracer_) tracer_->record_fault(report.verdict, message, 0);
   throw Error(error.status(), message);
 }
 
-void Sequencer::follow(int op, ferry_stream stream) {
+void Sequencer::wait_for_stream(int op, ferry_stream stream) {
   const LaunchRequest none{op, 0, 0, 0, stream};
-  prepare(none);
-  conclude(none);
+  before_launch(none);
+  after_launch(none);
 }
 
 // Every wait on the device has its own deadline, so this needs none.
 template <class Done>
 void Sequencer::wait_until(Done done) {
-  const auto stop_spinning = after(2e-3);
+  const auto stop_spinning = deadline_after(2e-3);
   auto next_poll = stop_spinning;
   while (!done()) {
     const auto now = Clock::now();
     if (now < stop_spinning) {
-      relax();
+      cpu_relax();
       continue;
     }
     std::this_thread::sleep_for(std::chrono::microseconds(20));
     if (now < next_poll) continue;
-    next_poll = after(10e-3);
+    next_poll = deadline_after(10e-3);
     poll_interrupt();
     std::ignore = eager_.event->query();  // Throws if the device has failed.
   }
@@ -196,12 +200,13 @@ void Sequencer::poll_interrupt() {
   if (node_.interrupted()()) std::atomic_ref(context_.report->abort).store(generation_);
 }
 
-bool Sequencer::stuck() const { return reported(context_.report->halted) == generation_; }
+bool Sequencer::stuck() const { return load_acquire(context_.report->halted) == generation_; }
 
 OperationError Sequencer::stuck_error(std::string_view advice) const {
   const Fault& fault = context_.report->fault;
   const Error error = explain(fault, node_);
-  if (tracer_) tracer_->note(fault, error.what() + list_operations(fault, node_), generation_);
+  if (tracer_)
+    tracer_->record_fault(fault, error.what() + list_operations(fault, node_), generation_);
   if (fault.code == Fault::kClosed)
     return {error.status(), text(op_name(context_.op), ": ", error.what())};
   if (fault.code == Fault::kLost) advice = ". To go on without it, call shrink() on every survivor";
@@ -209,15 +214,15 @@ OperationError Sequencer::stuck_error(std::string_view advice) const {
           text(op_name(fault.op), ": ", error.what(), advice, list_operations(fault, node_))};
 }
 
-bool Sequencer::quarantine_if_stuck() {
+bool Sequencer::suspend_heap_if_stuck() {
   if (!stuck()) return false;
-  heap_.quarantine(true);
+  heap_.set_suspended(true);
   return true;
 }
 
 void Sequencer::throw_if_stuck(int op) {
-  if (!quarantine_if_stuck()) return;
-  if (op != FERRY_OP_CHECK) position_.fail();
+  if (!suspend_heap_if_stuck()) return;
+  if (op != FERRY_OP_CHECK) call_tracker_.fail();
   throw stuck_error(kHowToRecover);
 }
 
@@ -232,11 +237,11 @@ void Sequencer::refuse(int op, bool host_waits, const Error& error, ferry_stream
       run({op, ticket, kSend, 1, stream, host_waits}, control_call(op, host_waits, fault));
       // Across nodes, a rank that refuses waits for no verdict, which would have been recorded.
       if (host_waits && tracer_)
-        tracer_->note(fault, ErrorText(error).blaming(context_.rank).what(), 0);
+        tracer_->record_fault(fault, ErrorText(error).blaming(context_.rank).what(), 0);
     } catch (const Error&) {
       // Its own reason is the one that this rank's caller needs, even if a peer had another.
     }
-    if (!host_waits) position_.fail();
+    if (!host_waits) call_tracker_.fail();
     retire(ticket);
     if (!host_waits || stuck()) {
       throw Error(error.status(),
@@ -247,8 +252,8 @@ void Sequencer::refuse(int op, bool host_waits, const Error& error, ferry_stream
 }
 
 void Sequencer::halt(int op, const Fault& fault, ferry_stream stream) {
-  const bool listen = device_.capture(stream) == 0;
-  run({op, 0, kHalt, 1, stream, listen}, control_call(op, listen, fault));
+  const bool host_waits = device_.capture(stream) == 0;
+  run({op, 0, kHalt, 1, stream, host_waits}, control_call(op, host_waits, fault));
 }
 
 void Sequencer::abandon(int op, const Error& error, ferry_ticket ticket, ferry_stream stream) {
@@ -264,12 +269,12 @@ void Sequencer::abandon(int op, const Error& error, ferry_ticket ticket, ferry_s
 void Sequencer::check(ferry_stream stream) {
   // As an operation, it fails unless every rank has come to it without halting. That
   // always sticks: the other may have halted since it posted, and be waiting for a recovery.
-  const ferry_ticket ticket = issued_ + 1;
-  if (!stuck()) require_vacant(ticket);
+  const ferry_ticket ticket = last_ticket_ + 1;
+  if (!stuck()) require_room_in_flight(ticket);
   try {
     run({FERRY_OP_CHECK, ticket, kSend, 1, stream, true}, control_call(FERRY_OP_CHECK, false));
     retire(ticket);
-    position_.pass_check();
+    call_tracker_.pass_check();
     return;
   } catch (const OperationError& error) {
     if (error.status() == FERRY_ERROR_INTERRUPTED && node_.interrupted()()) throw;
@@ -277,16 +282,16 @@ void Sequencer::check(ferry_stream stream) {
   failed_check_ = true;
   const OperationError error = stuck_error("");
   if (report().fault.code == Fault::kLost) throw OperationError(error);
-  Verdict verdict;
+  RecoveryDecision decision;
   try {
-    verdict = meet(kNoStep, stream);
+    decision = recovery_barrier(kNoStep, stream);
   } catch (const Error& failure) {
     throw OperationError(error.status(), text(error.what(), ". Recovery failed: ", failure.what()));
   }
-  if (verdict.objection.empty()) throw OperationError(error);
+  if (decision.obstacle.empty()) throw OperationError(error);
   throw OperationError(
       error.status(),
-      text(error.what(), ". The error is still stuck: ", verdict.objection,
+      text(error.what(), ". The error is still stuck: ", decision.obstacle,
            ". Call recover(at=step) on every rank, and resume from the step that ", "it returns"));
 }
 
@@ -297,31 +302,33 @@ int64_t Sequencer::recover(int64_t step, ferry_stream stream) {
           "cannot capture");
   for (;;) {
     halt(FERRY_OP_CHECK, {Fault::kRecovering, context_.rank, {}}, stream);
-    heap_.quarantine(true);
+    heap_.set_suspended(true);
     if (report().fault.code == Fault::kLost) throw stuck_error("");
-    if (const int64_t lowest = meet(step, stream).step; lowest != kNoStep) return lowest;
+    if (const int64_t lowest = recovery_barrier(step, stream).step; lowest != kNoStep)
+      return lowest;
   }
 }
 
 // Once all hosts have met, no kernel of the old generation is running anywhere. They start a new
 // one unless there is an objection, which all find alike.
-Verdict Sequencer::meet(int64_t step, ferry_stream stream) {
-  if (captured_.placed) device_.synchronize_all();
+RecoveryDecision Sequencer::recovery_barrier(int64_t step, ferry_stream stream) {
+  if (captured_.recorded) device_.synchronize_all();
   wait_until([&] { return eager_.event->query(); });
   Sequence next{};
   device_.read(&next, &context_.control().state.progress.next, sizeof next);
   const int64_t cause = report().fault.code;
   const bool by_timing = cause == Fault::kLate || cause == Fault::kInterrupted;
-  const Attendance own = position_.attendance(next.number, step, by_timing);
-  const std::vector<Attendance> everyone = node_.status_pages().meet(meetings_ + 1, own);
-  ++meetings_;
-  Verdict verdict = Verdict::on(everyone);
-  if (verdict.objection.empty()) restart(std::ranges::max(everyone, {}, &Attendance::value).value);
-  if (everyone[context_.rank] == own) return verdict;
+  const BarrierValue own = call_tracker_.barrier_value(next.number, step, by_timing);
+  const std::vector<BarrierValue> everyone = node_.status_pages().barrier(barriers_ + 1, own);
+  ++barriers_;
+  RecoveryDecision decision = RecoveryDecision::on(everyone);
+  if (decision.obstacle.empty())
+    restart(std::ranges::max(everyone, {}, &BarrierValue::value).value);
+  if (everyone[context_.rank] == own) return decision;
 
   // This rank had given up on this meeting once, and the others went by what it said then.
   halt(FERRY_OP_CHECK, {Fault::kRecovering, context_.rank, {}}, stream);
-  position_.lose(context_.rank);
+  call_tracker_.mark_unknown(context_.rank);
   return {text("rank ", context_.rank, " has moved on since its last try")};
 }
 
@@ -347,12 +354,12 @@ void Sequencer::restart(uint64_t latest) {
   device_.write(on_device, &progress, sizeof progress);
   device_.zero(state.tickets, sizeof state.tickets);  // Or a graph's receive half could claim one.
   pending_ = {};
-  position_ = {};
+  call_tracker_ = {};
   failed_check_ = false;
-  heap_.quarantine(false);
+  heap_.set_suspended(false);
 }
 
-void Sequencer::settle(ferry_stream stream) {
+void Sequencer::synchronize(ferry_stream stream) {
   require(device_.capture(stream) == 0, "the host would have to wait, which a CUDA graph ",
           "cannot capture");
   const std::unique_ptr<Event> event = device_.make_event();
@@ -363,7 +370,7 @@ void Sequencer::settle(ferry_stream stream) {
 
 void Sequencer::close() {
   // Replays are on streams that this object never saw.
-  if (captured_.placed) device_.synchronize_all();
+  if (captured_.recorded) device_.synchronize_all();
   halt(0, {Fault::kClosed, context_.rank, {}}, device_.own_stream());
   wait_until([&] { return eager_.event->query(); });
   heap_.close();
@@ -374,14 +381,14 @@ void Sequencer::close() {
 // touches must stay mapped for that. The next communicator to close frees it, once the graphs are
 // gone.
 void Sequencer::outlive_graphs() {
-  struct Remains {
+  struct GraphResources {
     std::vector<std::weak_ptr<void>> graphs;
     std::vector<std::shared_ptr<void>> resources;
   };
   static std::mutex mutex;
   // Never destroyed: at exit, the driver may be gone already.
-  static auto* const kept = new std::list<Remains>;  // NOLINT(*-owning-memory)
-  std::list<Remains> freed;
+  static auto* const kept = new std::list<GraphResources>;  // NOLINT(*-owning-memory)
+  std::list<GraphResources> freed;
   const std::scoped_lock lock(mutex);
   kept->push_back(
       {graphs_,
@@ -391,9 +398,9 @@ void Sequencer::outlive_graphs() {
   }
   if (tracer_) std::ranges::copy(tracer_->segments(), std::back_inserter(kept->back().resources));
   for (auto it = kept->begin(); it != kept->end();) {
-    const auto remains = it++;
-    if (std::ranges::all_of(remains->graphs, &std::weak_ptr<void>::expired))
-      freed.splice(freed.end(), *kept, remains);
+    const auto entry = it++;
+    if (std::ranges::all_of(entry->graphs, &std::weak_ptr<void>::expired))
+      freed.splice(freed.end(), *kept, entry);
   }
 }
 

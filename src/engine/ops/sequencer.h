@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "engine/group/position.h"
+#include "engine/group/call_tracker.h"
 #include "engine/heap.h"
 #include "engine/launch/executor.h"
 #include "engine/trace/tracer.h"
@@ -26,10 +26,10 @@ class Sequencer {
     uint32_t phases;
     int ctas;
     ferry_stream stream;
-    bool listen = false;  // Wait for them, and throw their error.
+    bool host_waits = false;  // Wait for them, and throw their error.
     uint64_t* waited = nullptr;
-    bool whole = false;   // No other launch comes between the send step and the last.
-    bool joined = false;  // The same call of the caller's made the launch before.
+    bool whole_call = false;  // No other launch comes between the send step and the last.
+    bool joined = false;      // The same call of the caller's made the launch before.
   };
 
   Sequencer(Node& node, Executor& executor, Heap& heap, const std::optional<TraceSetup>& trace);
@@ -37,10 +37,10 @@ class Sequencer {
   [[nodiscard]] bool synchronous() const { return executor_.synchronous(); }
   [[nodiscard]] const Report& report() const { return *context_.report; }
   [[nodiscard]] const Context& context() const { return context_; }
-  [[nodiscard]] Position& position() { return position_; }
+  [[nodiscard]] CallTracker& call_tracker() { return call_tracker_; }
   [[nodiscard]] uint64_t stopped_at() const;
   [[nodiscard]] int index(ferry_ticket ticket) const {
-    return static_cast<int>(ticket % node_.settings().depth);
+    return static_cast<int>(ticket % node_.settings().max_in_flight);
   }
 
   // The ticket of the next operation. Throws if an error has stuck, or too many are in flight.
@@ -53,39 +53,40 @@ class Sequencer {
   // `new_plan` is the first table of the plan that the operation made, if it made one.
   void retire(ferry_ticket ticket, const void* new_plan = nullptr);
   // Moves the position on, as `retire` does: for a result that the caller gets before that.
-  void count(ferry_ticket ticket, const void* new_plan = nullptr);
+  void count_finished(ferry_ticket ticket, const void* new_plan = nullptr);
 
   // An operation is in flight from its send step until `retire`, or until a step throws.
   template <class Call>
-  void run(LaunchRequest phases, const Call& call) {
+  void run(LaunchRequest request, const Call& call) {
     // Across nodes the stream waits for the network after the send step, between two launches.
-    if (context_.internode() && (phases.phases & kSend) != 0 && (phases.phases & kAfterSend) != 0) {
-      phases.whole = (phases.phases & kReceive) != 0;
-      launch({phases.op, phases.ticket, kSend, phases.ctas, phases.stream, false, phases.waited,
-              phases.whole, phases.joined},
+    if (context_.internode() && (request.phases & kSend) != 0 &&
+        (request.phases & kAfterSend) != 0) {
+      request.whole_call = (request.phases & kReceive) != 0;
+      launch({request.op, request.ticket, kSend, request.ctas, request.stream, false,
+              request.waited, request.whole_call, request.joined},
              call);
-      phases.phases &= ~kSend;
-      phases.joined = true;
-      if (phases.phases == kCount) phases.ctas = 1;
+      request.phases &= ~kSend;
+      request.joined = true;
+      if (request.phases == kCount) request.ctas = 1;
     }
-    launch(phases, call);
+    launch(request, call);
   }
 
   // Puts later work on `stream` after the last launch.
   void wait_for_last_launch(ferry_stream stream);
   // Puts later launches after the work now on `stream`.
-  void follow(int op, ferry_stream stream);
+  void wait_for_stream(int op, ferry_stream stream);
   // Takes this rank's turn with an error, so that every rank fails with it.
   [[noreturn]] void refuse(int op, bool host_waits, const Error& error, ferry_stream stream);
   // Gives up in the middle of an operation, and ends it if it is in flight.
   [[noreturn]] void abandon(int op, const Error& error, ferry_ticket ticket, ferry_stream stream);
   // Returns whether an error has stuck.
-  bool quarantine_if_stuck();
+  bool suspend_heap_if_stuck();
   void check(ferry_stream stream);
   // Returns the lowest `step` of any rank.
   int64_t recover(int64_t step, ferry_stream stream);
   // Waits for every operation so far, and for `stream`.
-  void settle(ferry_stream stream);
+  void synchronize(ferry_stream stream);
   void close();
 
  private:
@@ -98,30 +99,30 @@ class Sequencer {
   static constexpr uint32_t kAfterSend = kCount | kReceive;
 
   template <class Call>
-  void launch(const LaunchRequest& phases, const Call& call) {
-    prepare(phases);
+  void launch(const LaunchRequest& request, const Call& call) {
+    before_launch(request);
     try {
-      const Launch how{phases.ctas, phases.stream};
-      tracer_ ? tracer_->launch(how, call, trace_flags(phases))
+      const Launch how{request.ctas, request.stream};
+      tracer_ ? tracer_->launch(how, call, trace_flags(request))
               : executor_.launch(how, context_, call);
-      conclude(phases);
+      after_launch(request);
     } catch (...) {
-      retire(phases.ticket);
+      retire(request.ticket);
       throw;
     }
   }
 
-  [[nodiscard]] uint32_t trace_flags(const LaunchRequest& phases) const;
-  void require_vacant(ferry_ticket ticket) const;
-  void prepare(const LaunchRequest& phases);
-  void conclude(const LaunchRequest& phases);
+  [[nodiscard]] uint32_t trace_flags(const LaunchRequest& request) const;
+  void require_room_in_flight(ferry_ticket ticket) const;
+  void before_launch(const LaunchRequest& request);
+  void after_launch(const LaunchRequest& request);
   void halt(int op, const Fault& fault, ferry_stream stream);
   template <class Done>
   void wait_until(Done done);
   void poll_interrupt();
   void throw_if_stuck(int op = 0);
   [[nodiscard]] OperationError stuck_error(std::string_view advice) const;
-  Verdict meet(int64_t step, ferry_stream stream);
+  RecoveryDecision recovery_barrier(int64_t step, ferry_stream stream);
   void restart(uint64_t latest);
   void outlive_graphs();
 
@@ -132,22 +133,22 @@ class Sequencer {
 
   Context context_{};
   uint64_t generation_ = 1;
-  uint64_t meetings_ = 1;  // That have ended. The first is for construction.
-  Position position_;
+  uint64_t barriers_ = 1;  // That have ended. The first is for construction.
+  CallTracker call_tracker_;
   bool failed_check_ = false;
   uint64_t calls_ = 0;
-  ferry_ticket issued_ = 0;
+  ferry_ticket last_ticket_ = 0;
   std::array<PendingOp, kMaxInFlight> pending_{};
 
   // Launches share this rank's state, so each follows the last, whatever their streams.
-  struct Tail {
+  struct LastLaunch {
     std::shared_ptr<Event> event;
     ferry_stream stream = nullptr;
     uint64_t capture = 0;
-    bool placed = false;
+    bool recorded = false;
   };
-  Tail eager_;
-  Tail captured_;
+  LastLaunch eager_;
+  LastLaunch captured_;
   std::vector<std::weak_ptr<void>> graphs_;  // That hold a launch.
   uint64_t capture_ = 0;                     // Of the launch under way.
   std::unique_ptr<Tracer> tracer_;           // Null unless this rank is traced.

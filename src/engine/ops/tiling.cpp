@@ -24,7 +24,7 @@ Tiles cut(const Node& node, const Plan& plan, const Footprint& token) {
   settings.require_room_for(
       round_up(ceil_div<int64_t>(token.in_window, settings.buffers()), kCellAlignment));
 
-  const int channels = node.budget().channels;
+  const int channels = node.cta_budget().channels;
   const int64_t room = settings.ring_bytes(most.neighbours) / token.in_chunk;
   const int64_t window = settings.window().share_bytes * settings.buffers();
   // A ring holds the tiles of about four rounds: two on their way, and two being drained.

@@ -3,24 +3,24 @@
 namespace ferry {
 
 void raise_epoch(uint64_t& epoch, uint64_t value) {
-  const std::atomic_ref shared(epoch);
-  for (uint64_t seen = shared.load(); seen < value && !shared.compare_exchange_weak(seen, value);) {
+  const std::atomic_ref atomic(epoch);
+  for (uint64_t seen = atomic.load(); seen < value && !atomic.compare_exchange_weak(seen, value);) {
   }
 }
 
-Inbox::Inbox(const NetHandle& net, OrderedLink& ordered_link, const Segment& page, Device& device,
-             bool on_gpu)
+Inbox::Inbox(const NetHandle& net, OrderedLink& ordered_link, const Segment& status_segment,
+             Device& device, bool on_gpu)
     : net_(net),
       ordered_link_(ordered_link),
-      page_(page),
+      status_segment_(status_segment),
       device_(device),
       on_gpu_(on_gpu),
-      standings_(ordered_link.count()),
-      letters_(ordered_link.count()) {}
+      connections_(ordered_link.count()),
+      host_payloads_(ordered_link.count()) {}
 
-std::byte* Inbox::place(int neighbour, const Message& message, size_t bytes) {
-  const auto expect = [&](bool sound) {
-    if (sound) return;
+std::byte* Inbox::destination(int neighbour, const Message& message, size_t bytes) {
+  const auto expect = [&](bool ok) {
+    if (ok) return;
     throw Error(
         FERRY_ERROR_CORRUPTION,
         text("it sent a message that makes no sense: kind ", message.kind, ", slot ",
@@ -42,11 +42,11 @@ std::byte* Inbox::place(int neighbour, const Message& message, size_t bytes) {
              bytes <= static_cast<size_t>(net_.ring_bytes - message.offset));
       return net_.ring(net_.inbox, message.buffer, neighbour) + message.offset;
     case Message::kHalted:
-      return whole(letters_[neighbour].fault);
+      return whole(host_payloads_[neighbour].fault);
     case Message::kErrorText:
-      return whole(letters_[neighbour].note);
+      return whole(host_payloads_[neighbour].error_text);
     case Message::kMeeting:
-      return whole(letters_[neighbour].attendance);
+      return whole(host_payloads_[neighbour].barrier_value);
     default:
       expect(bytes == 0 && (message.kind != Message::kLost || message.epoch < kMaxRanks));
       return nullptr;
@@ -57,10 +57,10 @@ std::byte* Inbox::place(int neighbour, const Message& message, size_t bytes) {
 void Inbox::deliver(int neighbour, const Message& message, size_t bytes) {
   NetMailbox& net_mailbox = net_.proxy_memory.net_mailbox(message.buffer, neighbour);
   HaltNotice& halt_notice = net_.proxy_memory.halt_notice(neighbour);
-  Standing& standing = standings_[neighbour];
+  ConnectionState& connection = connections_[neighbour];
   switch (message.kind) {
     case Message::kPost:
-      standing.posted_at.at(message.buffer) = Clock::now();
+      connection.posted_at.at(message.buffer) = Clock::now();
       return raise_epoch(net_mailbox.posted, message.epoch);
     case Message::kChunk:
       if (on_gpu_ && bytes > 0) device_.flush_nic_writes();
@@ -72,41 +72,43 @@ void Inbox::deliver(int neighbour, const Message& message, size_t bytes) {
     case Message::kCredit:
       return raise_epoch(net_mailbox.credit, message.epoch);
     case Message::kHalted:
-      halt_notice.halt_reason = letters_[neighbour].fault;
+      halt_notice.halt_reason = host_payloads_[neighbour].fault;
       return raise_epoch(halt_notice.halted, message.epoch);
     case Message::kErrorText:
-      return status_page(neighbour).add_note(message.epoch, letters_[neighbour].note);
+      return status_page(neighbour).add_error_text(message.epoch,
+                                                   host_payloads_[neighbour].error_text);
     case Message::kMeeting:
-      return status_page(neighbour).attend(message.epoch, letters_[neighbour].attendance);
+      return status_page(neighbour).arrive(message.epoch, host_payloads_[neighbour].barrier_value);
     case Message::kHeartbeat:
       status_page(neighbour).last_call.store(message.epoch);
-      return status_page(neighbour).show_life();
+      return status_page(neighbour).heartbeat();
     case Message::kLost:
-      StatusPage::of(ordered_link_.rank(), page_).lost.add(static_cast<int>(message.epoch));
+      StatusPage::of(ordered_link_.rank(), status_segment_)
+          .lost.add(static_cast<int>(message.epoch));
       return;
     case Message::kHello:
-      status_page(neighbour).show_life();
-      if (message.epoch != 0) ordered_link_.note_gpu(neighbour);
+      status_page(neighbour).heartbeat();
+      if (message.epoch != 0) ordered_link_.set_inbox_on_gpu(neighbour);
       return ordered_link_.send(neighbour, {Message::kWelcome});
     case Message::kWelcome:
-      standing.welcomed = true;
+      connection.welcomed = true;
       return;
     case Message::kBye:
       status_page(neighbour).closed.store(true);
       ordered_link_.send(neighbour, {Message::kFarewell});
       [[fallthrough]];
     case Message::kFarewell:
-      standing.over = true;
+      connection.closed = true;
       return;
   }
 }
 
-void Inbox::lose(int neighbour, const std::string& why) {
-  Standing& standing = standings_[neighbour];
-  standing.trouble = why;
+void Inbox::on_lost(int neighbour, const std::string& why) {
+  ConnectionState& connection = connections_[neighbour];
+  connection.loss_reason = why;
 
-  if (std::exchange(standing.over, true)) return;
-  StatusPage::of(ordered_link_.rank(), page_).lost.add(ordered_link_.rank_of(neighbour));
+  if (std::exchange(connection.closed, true)) return;
+  StatusPage::of(ordered_link_.rank(), status_segment_).lost.add(ordered_link_.rank_of(neighbour));
   log_info(text("the connection to rank ", ordered_link_.rank_of(neighbour), " is lost: ", why));
 }
 

@@ -13,41 +13,43 @@ void raise_epoch(uint64_t& epoch, uint64_t value);
 class Inbox final : public OrderedLink::Receiver {
  public:
   // How far a connection has got.
-  struct Standing {
+  struct ConnectionState {
     bool welcomed = false;                                      // Messages have gone both ways.
-    bool over = false;                                          // It needs no more from this rank.
+    bool closed = false;                                        // It needs no more from this rank.
     std::array<Clock::time_point, kMaxInFlight + 1> posted_at;  // By buffer.
-    std::string trouble;                                        // Why it was lost.
+    std::string loss_reason;                                    // Why it was lost.
   };
 
   // `page` is this rank's: it has its own status page, and its copies of the neighbours'.
-  Inbox(const NetHandle& net, OrderedLink& ordered_link, const Segment& page, Device& device,
-        bool on_gpu);
+  Inbox(const NetHandle& net, OrderedLink& ordered_link, const Segment& status_segment,
+        Device& device, bool on_gpu);
 
-  std::byte* place(int neighbour, const Message& message, size_t bytes) override;
+  std::byte* destination(int neighbour, const Message& message, size_t bytes) override;
   void deliver(int neighbour, const Message& message, size_t bytes) override;
-  void lose(int neighbour, const std::string& why) override;
+  void on_lost(int neighbour, const std::string& why) override;
 
-  [[nodiscard]] const Standing& standing(int neighbour) const { return standings_[neighbour]; }
+  [[nodiscard]] const ConnectionState& connection(int neighbour) const {
+    return connections_[neighbour];
+  }
   [[nodiscard]] int64_t chunks() const { return chunks_; }
 
  private:
-  struct Letter {
+  struct HostPayloads {
     Fault fault;
-    ErrorText note;
-    Attendance attendance;
+    ErrorText error_text;
+    BarrierValue barrier_value;
   };
   [[nodiscard]] StatusPage& status_page(int neighbour) const {
-    return StatusPage::of(ordered_link_.rank_of(neighbour), page_);
+    return StatusPage::of(ordered_link_.rank_of(neighbour), status_segment_);
   }
 
   NetHandle net_;
   OrderedLink& ordered_link_;
-  const Segment& page_;
+  const Segment& status_segment_;
   Device& device_;
   bool on_gpu_;
-  std::vector<Standing> standings_;
-  std::vector<Letter> letters_;  // Where the payloads for the host land.
+  std::vector<ConnectionState> connections_;
+  std::vector<HostPayloads> host_payloads_;  // Where the payloads for the host land.
   std::atomic<int64_t> chunks_;
 };
 

@@ -25,11 +25,13 @@ Network::Network(const Setup& setup, const OpenLink& open_link)
                            setup.topology.extremes().neighbours)) {
   const Topology& topology = setup.topology;
   const std::shared_ptr<void> current = device_->make_current();
-  link_ = open_link({device_->traits().bus_id, sizes_.boxes_bytes + sizes_.proxy_memory_bytes,
-                     setup.one_host, topology.peer_of(rank_)});
+  link_ =
+      open_link({device_->traits().bus_id, sizes_.inbox_outbox_bytes + sizes_.proxy_memory_bytes,
+                 setup.one_host, topology.peer_of(rank_)});
 
   std::byte* proxy_memory = keep(device_->allocate_pinned(sizes_.proxy_memory_bytes));
-  link_->expose({proxy_memory, static_cast<size_t>(sizes_.proxy_memory_bytes)}, /*on_gpu=*/false);
+  link_->register_memory({proxy_memory, static_cast<size_t>(sizes_.proxy_memory_bytes)},
+                         /*on_gpu=*/false);
 
   std::byte* own = keep(device_->allocate_private(sizes_.own_bytes));
   device_->write(own, topology.map_for(rank_).get(), sizeof(RelayMap));
@@ -45,7 +47,7 @@ Network::Network(const Setup& setup, const OpenLink& open_link)
           .nodes = topology.nodes(),
           .waves = topology.waves(topology.node_of(rank_)),
           .small_batch = setup.settings.small_batch,
-          .small_channels = setup.budget.small_channels};
+          .small_channels = setup.cta_budget.small_channels};
 }
 
 std::byte* Network::keep(std::shared_ptr<Segment> segment) {
@@ -59,34 +61,35 @@ bool Network::wants_gpu_memory() const {
   const auto sees = device_->traits().sees_nic_writes;
   if (sees == DeviceTraits::kNever || !link_->traits().gpu_memory) return false;
   const auto by_rdma = [&](int rank) { return link_->transport(rank).rdma; };
-  return variable("FERRY_GPUDIRECT") == "1" ||
+  return env_var("FERRY_GPUDIRECT") == "1" ||
          (sees == DeviceTraits::kAlways && std::ranges::all_of(neighbours_, by_rdma));
 }
 
-std::shared_ptr<Segment> Network::allocate_boxes(int64_t bytes) {
+std::shared_ptr<Segment> Network::allocate_inbox_outbox(int64_t bytes) {
   if (wants_gpu_memory()) {
-    std::shared_ptr<Segment> boxes = device_->allocate_private(bytes);
-    on_gpu_ = link_->expose({boxes->data(), static_cast<size_t>(bytes)}, /*on_gpu=*/true);
-    if (on_gpu_) return boxes;
+    std::shared_ptr<Segment> inbox_outbox = device_->allocate_private(bytes);
+    on_gpu_ =
+        link_->register_memory({inbox_outbox->data(), static_cast<size_t>(bytes)}, /*on_gpu=*/true);
+    if (on_gpu_) return inbox_outbox;
     log_info(text("rank ", rank_, " cannot register GPU memory with ", link_->traits().library));
   }
-  std::shared_ptr<Segment> boxes = device_->allocate_pinned(bytes);
-  link_->expose({boxes->data(), static_cast<size_t>(bytes)}, /*on_gpu=*/false);
-  return boxes;
+  std::shared_ptr<Segment> inbox_outbox = device_->allocate_pinned(bytes);
+  link_->register_memory({inbox_outbox->data(), static_cast<size_t>(bytes)}, /*on_gpu=*/false);
+  return inbox_outbox;
 }
 
-void Network::connect(const std::function<Bytes(int rank)>& address_of, const Shared& shared,
-                      const Interrupted& interrupted) {
+void Network::connect(const std::function<Bytes(int rank)>& address_of,
+                      const RankResources& resources, const Interrupted& interrupted) {
   {
     const std::shared_ptr<void> current = device_->make_current();
     for (const int rank : neighbours_) link_->connect(rank, address_of(rank));
-    net_.inbox = keep(allocate_boxes(sizes_.boxes_bytes));
+    net_.inbox = keep(allocate_inbox_outbox(sizes_.inbox_outbox_bytes));
     net_.outbox =
         net_.inbox + sizes_.ring_bytes * net_.proxy_memory.buffers * net_.proxy_memory.neighbours;
   }
-  proxy_ = std::make_unique<Proxy>(Proxy::Setup{*link_, *device_, net_, on_gpu_, shared.group,
-                                                rank_, neighbours_, shared.page, shared.report,
-                                                shared.bell, timeout_});
+  proxy_ = std::make_unique<Proxy>(Proxy::Setup{*link_, *device_, net_, on_gpu_, resources.group,
+                                                rank_, neighbours_, resources.status_segment,
+                                                resources.report, resources.wait_queue, timeout_});
   transports_ = proxy_->await_neighbours(interrupted);
   for (const int rank : neighbours_) {
     if (!traits().rdma_required || transport(rank).rdma) continue;
@@ -129,13 +132,12 @@ void Network::count_bytes_sent(int64_t* by_rank) const {
 // The kernel behind a doorbell keeps its own deadline. It is woken well within a step of
 // TimeoutTier, so that blame falls rightly.
 void Network::ring_stale_doorbells(bool all) {
-  for (size_t ticket = 0; ticket < silences_.size(); ++ticket) {
+  for (size_t ticket = 0; ticket < doorbell_timers_.size(); ++ticket) {
     const std::atomic_ref silent(net_.proxy_memory.doorbells().silent[ticket]);
-    Silence& silence = silences_.at(ticket);
+    DoorbellTimer& timer = doorbell_timers_.at(ticket);
     uint64_t value = silent.load();
-    if (value != silence.value) silence = {value, after(timeout_ / 8)};
-    if (value != 0 && (all || Clock::now() > silence.limit))
-      silent.compare_exchange_strong(value, 0);
+    if (value != timer.value) timer = {value, deadline_after(timeout_ / 8)};
+    if (value != 0 && (all || Clock::now() > timer.limit)) silent.compare_exchange_strong(value, 0);
   }
 }
 

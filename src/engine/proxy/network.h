@@ -11,12 +11,14 @@ using OpenLink = std::function<std::unique_ptr<Link>(const LinkNeeds&)>;
 // What a rank allocates because its group spans nodes.
 struct LinkSizes {
   int64_t ring_bytes;
-  int64_t boxes_bytes;  // The inbox and the outbox.
-  int64_t own_bytes;    // The map and the rank's own rings, on the device.
+  int64_t inbox_outbox_bytes;  // The inbox and the outbox.
+  int64_t own_bytes;           // The map and the rank's own rings, on the device.
   int64_t proxy_memory_bytes;
 
   static LinkSizes of(const Settings& settings, int neighbours, int most_neighbours);
-  [[nodiscard]] int64_t total() const { return boxes_bytes + own_bytes + proxy_memory_bytes; }
+  [[nodiscard]] int64_t total() const {
+    return inbox_outbox_bytes + own_bytes + proxy_memory_bytes;
+  }
 };
 
 class Network {
@@ -24,24 +26,24 @@ class Network {
   struct Setup {
     const Settings& settings;
     const Topology& topology;
-    const Budget& budget;
+    const CtaBudget& cta_budget;
     int rank;
     bool one_host;
     std::shared_ptr<Device> device;
   };
   // What the proxy shares with the rest of the rank. All of it outlives this object.
-  struct Shared {
+  struct RankResources {
     Nonce group;
-    const Segment& page;
+    const Segment& status_segment;
     Report& report;
-    std::byte* bell;
+    std::byte* wait_queue;
   };
 
   // Local. The ranks then exchange addresses, and each calls `connect`.
   Network(const Setup& setup, const OpenLink& open_link);
 
   [[nodiscard]] std::vector<std::byte> address() const { return link_->address(); }
-  void connect(const std::function<Bytes(int rank)>& address_of, const Shared& shared,
+  void connect(const std::function<Bytes(int rank)>& address_of, const RankResources& resources,
                const Interrupted& interrupted);
 
   [[nodiscard]] const NetHandle& net() const { return net_; }
@@ -57,24 +59,24 @@ class Network {
   [[nodiscard]] const RateMeter& rate_meter(int neighbour) const {
     return proxy_->ordered_link().rate_meter(neighbour);
   }
-  void keep_delays() { proxy_->keep_delays(); }
+  void start_recording_delays() { proxy_->start_recording_delays(); }
   std::vector<Proxy::Delay> take_delays() { return proxy_->take_delays(); }
 
-  void nudge() { proxy_->nudge(); }
+  void wake_proxy() { proxy_->wake(); }
   // Called now and then by one thread, so that no stream waits for ever on a proxy that is stuck.
   void ring_stale_doorbells(bool all);
   // In a recovery: as if every neighbour had finished every operation up to this one.
   void grant_credit(uint64_t sequence);
 
  private:
-  struct Silence {
+  struct DoorbellTimer {
     uint64_t value;
     Clock::time_point limit;
   };
 
   [[nodiscard]] bool wants_gpu_memory() const;
   std::byte* keep(std::shared_ptr<Segment> segment);
-  std::shared_ptr<Segment> allocate_boxes(int64_t bytes);
+  std::shared_ptr<Segment> allocate_inbox_outbox(int64_t bytes);
 
   int rank_;
   double timeout_;
@@ -85,7 +87,7 @@ class Network {
   NetHandle net_{};
   bool on_gpu_ = false;
   std::vector<Transport> transports_;
-  std::array<Silence, kTickets> silences_{};
+  std::array<DoorbellTimer, kTickets> doorbell_timers_{};
   std::unique_ptr<Link> link_;  // Ends before the memory that it uses, and after the proxy.
   std::unique_ptr<Proxy> proxy_;
 };

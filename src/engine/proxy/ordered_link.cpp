@@ -9,7 +9,7 @@ namespace ferry {
 namespace {
 
 // Credits keep a neighbour far short of this many undelivered messages.
-constexpr uint64_t kMostAhead = 8192;
+constexpr uint64_t kMaxUndelivered = 8192;
 
 bool overlap(std::span<const std::byte> a, std::span<const std::byte> b) {
   const std::less<const std::byte*> before;
@@ -20,109 +20,113 @@ bool overlap(std::span<const std::byte> a, std::span<const std::byte> b) {
 
 OrderedLink::OrderedLink(Link& link, const Nonce& group, int rank,
                          const std::vector<int>& neighbours)
-    : link_(link), group_(group), rank_(rank), ordered_link_(neighbours.size()) {
-  for (size_t i = 0; i < neighbours.size(); ++i) ordered_link_[i].rank = neighbours[i];
+    : link_(link), group_(group), rank_(rank), connections_(neighbours.size()) {
+  for (size_t i = 0; i < neighbours.size(); ++i) connections_[i].rank = neighbours[i];
 }
 
 void OrderedLink::send(int neighbour, const Message& message, Bytes payload) {
-  Channel& channel = ordered_link_[neighbour];
-  if (channel.lost) return;
+  Connection& connection = connections_[neighbour];
+  if (connection.lost) return;
   const Envelope envelope{kProtocolVersion, rank_,
-                          group_,           static_cast<uint64_t>(channel.sent++),
+                          group_,           static_cast<uint64_t>(connection.sent++),
                           message,          static_cast<uint64_t>(nanoseconds_of(Clock::now()))};
-  channel.bytes_sent += static_cast<int64_t>(sizeof envelope + payload.size());
-  const Bytes label = std::as_bytes(std::span(&envelope, 1));
-  if (channel.on_gpu && message.kind == Message::kChunk) {
-    link_.send_to_gpu(channel.rank, label, payload);
+  connection.bytes_sent += static_cast<int64_t>(sizeof envelope + payload.size());
+  const Bytes bytes = std::as_bytes(std::span(&envelope, 1));
+  if (connection.on_gpu && message.kind == Message::kChunk) {
+    link_.send_to_gpu(connection.rank, bytes, payload);
   } else {
-    link_.send(channel.rank, label, payload);
+    link_.send(connection.rank, bytes, payload);
   }
 }
 
-OrderedLink::Channel* OrderedLink::open_channel(int rank) {
-  const auto found = std::ranges::lower_bound(ordered_link_, rank, {}, &Channel::rank);
-  return found != ordered_link_.end() && found->rank == rank && !found->lost ? &*found : nullptr;
+OrderedLink::Connection* OrderedLink::live_connection(int rank) {
+  const auto found = std::ranges::lower_bound(connections_, rank, {}, &Connection::rank);
+  return found != connections_.end() && found->rank == rank && !found->lost ? &*found : nullptr;
 }
 
-void OrderedLink::list(Channel& channel) {
-  if (!std::exchange(channel.listed, true)) {
-    busy_.push_back(static_cast<int>(&channel - ordered_link_.data()));
+void OrderedLink::mark_busy(Connection& connection) {
+  if (!std::exchange(connection.busy, true)) {
+    busy_.push_back(static_cast<int>(&connection - connections_.data()));
   }
 }
 
-void OrderedLink::on_message(Bytes envelope, std::unique_ptr<Payload> payload) {
-  Envelope label{};
-  if (envelope.size() == sizeof label) std::memcpy(&label, envelope.data(), sizeof label);
-  const bool ours = label.version == kProtocolVersion && label.group == group_;
-  Channel* channel = ours ? open_channel(label.source) : nullptr;
-  const uint64_t index = channel != nullptr ? label.number - channel->delivered : kMostAhead;
-  if (index >= kMostAhead || (index < channel->queue.size() && channel->queue[index].here)) {
+void OrderedLink::on_message(Bytes bytes, std::unique_ptr<Payload> payload) {
+  Envelope envelope{};
+  if (bytes.size() == sizeof envelope) std::memcpy(&envelope, bytes.data(), sizeof envelope);
+  const bool ours = envelope.version == kProtocolVersion && envelope.group == group_;
+  Connection* connection = ours ? live_connection(envelope.source) : nullptr;
+  const uint64_t index =
+      connection != nullptr ? envelope.number - connection->delivered : kMaxUndelivered;
+  if (index >= kMaxUndelivered ||
+      (index < connection->queue.size() && connection->queue[index].arrived)) {
     ++refused_;
     return;
   }
-  if (index >= channel->queue.size()) channel->queue.resize(index + 1);
-  channel->queue[index] = {true, label.message, std::move(payload), {}, label.sent_ns};
-  list(*channel);
+  if (index >= connection->queue.size()) connection->queue.resize(index + 1);
+  connection->queue[index] = {true, envelope.message, std::move(payload), {}, envelope.sent_ns};
+  mark_busy(*connection);
 }
 
 void OrderedLink::on_lost(int peer, const std::string& why) {
-  if (Channel* channel = open_channel(peer); channel != nullptr) {
-    channel->broken = why.empty() ? "the connection broke" : why;
-    list(*channel);
+  if (Connection* connection = live_connection(peer); connection != nullptr) {
+    connection->loss_reason = why.empty() ? "the connection broke" : why;
+    mark_busy(*connection);
   }
 }
 
 bool OrderedLink::progress(Receiver& receiver) {
   bool moved = link_.progress(*this);
   std::erase_if(busy_, [&](int neighbour) {
-    Channel& channel = ordered_link_[neighbour];
+    Connection& connection = connections_[neighbour];
     try {
       while (advance(neighbour, receiver)) moved = true;
     } catch (const Error& error) {
-      channel.broken = error.what();
+      connection.loss_reason = error.what();
     }
-    if (!channel.broken.empty()) {
-      channel.lost = moved = true;
-      channel.queue.clear();
-      receiver.lose(neighbour, channel.broken);
+    if (!connection.loss_reason.empty()) {
+      connection.lost = moved = true;
+      connection.queue.clear();
+      receiver.on_lost(neighbour, connection.loss_reason);
     }
-    channel.listed = !channel.queue.empty();
-    return !channel.listed;
+    connection.busy = !connection.queue.empty();
+    return !connection.busy;
   });
   return moved;
 }
 
 bool OrderedLink::advance(int neighbour, Receiver& receiver) {
   if (start_next(neighbour, receiver)) return true;
-  Channel& channel = ordered_link_[neighbour];
-  if (channel.started == 0) return false;
-  const Incoming& first = channel.queue.front();
+  Connection& connection = connections_[neighbour];
+  if (connection.started == 0) return false;
+  const Incoming& first = connection.queue.front();
   const Payload::State state = first.payload ? first.payload->state() : Payload::State::kLanded;
   if (state == Payload::State::kMoving) return false;
   if (state == Payload::State::kFailed) throw Error(FERRY_ERROR_PEER, "a transfer failed");
-  channel.rate_meter.note(first.sent_ns, nanoseconds_of(Clock::now()), std::ssize(first.to));
+  connection.rate_meter.record(first.sent_ns, nanoseconds_of(Clock::now()), std::ssize(first.to));
   receiver.deliver(neighbour, first.message, first.to.size());
-  channel.queue.pop_front();
-  --channel.started;
-  ++channel.delivered;
+  connection.queue.pop_front();
+  --connection.started;
+  ++connection.delivered;
   return true;
 }
 
 // Payloads land side by side, but never two in one place: what is left of an operation that failed
 // must not land on top of a later one's.
 bool OrderedLink::start_next(int neighbour, Receiver& receiver) {
-  Channel& channel = ordered_link_[neighbour];
-  if (channel.started == channel.queue.size() || !channel.queue[channel.started].here) return false;
-  Incoming& next = channel.queue[channel.started];
+  Connection& connection = connections_[neighbour];
+  if (connection.started == connection.queue.size() ||
+      !connection.queue[connection.started].arrived)
+    return false;
+  Incoming& next = connection.queue[connection.started];
   const size_t bytes = next.payload ? next.payload->bytes() : 0;
-  next.to = {receiver.place(neighbour, next.message, bytes), bytes};
+  next.to = {receiver.destination(neighbour, next.message, bytes), bytes};
   if (next.payload) {
-    for (size_t i = 0; i < channel.started; ++i) {
-      if (overlap(channel.queue[i].to, next.to)) return false;
+    for (size_t i = 0; i < connection.started; ++i) {
+      if (overlap(connection.queue[i].to, next.to)) return false;
     }
     next.payload->fetch(next.to.data());
   }
-  ++channel.started;
+  ++connection.started;
   return true;
 }
 

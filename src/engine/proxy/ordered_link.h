@@ -28,11 +28,11 @@ class OrderedLink final : private Link::Listener {
   class Receiver {
    public:
     // Where a message's payload is to land. Throws unless the message makes sense.
-    virtual std::byte* place(int neighbour, const Message& message, size_t bytes) = 0;
+    virtual std::byte* destination(int neighbour, const Message& message, size_t bytes) = 0;
     // Its payload has landed, and the neighbour's earlier messages have been delivered.
     virtual void deliver(int neighbour, const Message& message, size_t bytes) = 0;
     // Nothing more will be delivered from it.
-    virtual void lose(int neighbour, const std::string& why) = 0;
+    virtual void on_lost(int neighbour, const std::string& why) = 0;
 
    protected:
     ~Receiver() = default;
@@ -42,35 +42,35 @@ class OrderedLink final : private Link::Listener {
   OrderedLink(Link& link, const Nonce& group, int rank, const std::vector<int>& neighbours);
 
   [[nodiscard]] int rank() const { return rank_; }
-  [[nodiscard]] int count() const { return static_cast<int>(ordered_link_.size()); }
-  [[nodiscard]] int rank_of(int neighbour) const { return ordered_link_[neighbour].rank; }
+  [[nodiscard]] int count() const { return static_cast<int>(connections_.size()); }
+  [[nodiscard]] int rank_of(int neighbour) const { return connections_[neighbour].rank; }
 
   // The payload must stay as it is until the neighbour has it. After a failure it may not, but
   // nobody then reads what lands.
   void send(int neighbour, const Message& message, Bytes payload = {});
   // Its chunks land in GPU memory.
-  void note_gpu(int neighbour) { ordered_link_[neighbour].on_gpu = true; }
+  void set_inbox_on_gpu(int neighbour) { connections_[neighbour].on_gpu = true; }
   // Returns whether anything happened.
   bool progress(Receiver& receiver);
 
   [[nodiscard]] int64_t bytes_sent(int neighbour) const {
-    return ordered_link_[neighbour].bytes_sent;
+    return connections_[neighbour].bytes_sent;
   }
-  [[nodiscard]] int64_t messages_sent(int neighbour) const { return ordered_link_[neighbour].sent; }
+  [[nodiscard]] int64_t messages_sent(int neighbour) const { return connections_[neighbour].sent; }
   [[nodiscard]] const RateMeter& rate_meter(int neighbour) const {
-    return ordered_link_[neighbour].rate_meter;
+    return connections_[neighbour].rate_meter;
   }
   [[nodiscard]] int64_t refused() const { return refused_; }
 
  private:
   struct Incoming {
-    bool here = false;
+    bool arrived = false;
     Message message{};
     std::unique_ptr<Payload> payload;
     std::span<std::byte> to;
     uint64_t sent_ns = 0;
   };
-  struct Channel {
+  struct Connection {
     int rank = 0;
     std::atomic<int64_t> sent;
     std::atomic<int64_t> bytes_sent;
@@ -78,23 +78,23 @@ class OrderedLink final : private Link::Listener {
     uint64_t delivered = 0;
     std::deque<Incoming> queue;  // From message `delivered` on, with gaps.
     size_t started = 0;          // The queue's first so many are landing, or have landed.
-    std::string broken;          // Why, once the link has said so.
+    std::string loss_reason;     // Why, once the link has said so.
     bool on_gpu = false;
     bool lost = false;
-    bool listed = false;  // In `busy_`.
+    bool busy = false;  // In `busy_`.
   };
 
-  void on_message(Bytes envelope, std::unique_ptr<Payload> payload) override;
+  void on_message(Bytes bytes, std::unique_ptr<Payload> payload) override;
   void on_lost(int peer, const std::string& why) override;
-  Channel* open_channel(int rank);
-  void list(Channel& channel);
+  Connection* live_connection(int rank);
+  void mark_busy(Connection& connection);
   bool advance(int neighbour, Receiver& receiver);
   bool start_next(int neighbour, Receiver& receiver);
 
   Link& link_;
   Nonce group_;
   int rank_;
-  std::vector<Channel> ordered_link_;
+  std::vector<Connection> connections_;
   std::vector<int> busy_;  // Neighbours with something in their queues, or broken.
   std::atomic<int64_t> refused_;
 };

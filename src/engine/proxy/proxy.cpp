@@ -25,9 +25,9 @@ Bytes bytes_of(const T& object) {
 Proxy::Proxy(const Setup& setup)
     : setup_(setup),
       proxy_memory_(setup_.net.proxy_memory),
-      status_page_(StatusPage::of(setup.rank, setup.page)),
+      status_page_(StatusPage::of(setup.rank, setup.status_segment)),
       ordered_link_(setup.link, setup.group, setup.rank, setup.neighbours),
-      inbox_(setup.net, ordered_link_, setup.page, setup.device, setup.on_gpu) {
+      inbox_(setup.net, ordered_link_, setup.status_segment, setup.device, setup.on_gpu) {
   thread_ = start_thread([this] { run(); });
 }
 
@@ -38,7 +38,7 @@ Proxy::~Proxy() {
 }
 
 std::vector<Transport> Proxy::await_neighbours(const Interrupted& interrupted) {
-  auto transports = greeted_.get_future();
+  auto transports = handshake_done_.get_future();
   while (transports.wait_for(20ms) != std::future_status::ready) {
     if (interrupted()) throw Error(FERRY_ERROR_INTERRUPTED, "interrupted");
   }
@@ -46,7 +46,7 @@ std::vector<Transport> Proxy::await_neighbours(const Interrupted& interrupted) {
 }
 
 // A nudger stores its news and then reads `sleeping_`, and `rest` does the opposite.
-void Proxy::nudge() {
+void Proxy::wake() {
   if (sleeping_.load()) setup_.link.wake();
 }
 
@@ -55,47 +55,49 @@ void Proxy::run() {
   std::shared_ptr<void> current;
   try {
     current = setup_.device.make_current();
-    greet();
+    handshake();
   } catch (const std::exception&) {
     // The neighbours that did answer are still served, so that they blame the right rank.
-    greeted_.set_exception(std::current_exception());
+    handshake_done_.set_exception(std::current_exception());
   }
   try {
     serve();
-    leave();
+    disconnect();
   } catch (const std::exception& error) {
     log_warning(text("rank ", setup_.rank, " has lost its link: ", error.what()));
     status_page_.lost.add(setup_.rank);
   }
 }
 
-void Proxy::greet() {
+void Proxy::handshake() {
   broadcast({.kind = Message::kHello, .epoch = setup_.on_gpu ? 1U : 0U});
   // Every rank has just come through an all-gather, so one that stays silent cannot be reached.
-  const double patience = std::clamp(setup_.timeout, 10.0, 60.0);
-  const auto deadline = after(patience);
+  const double timeout = std::clamp(setup_.timeout, 10.0, 60.0);
+  const auto deadline = deadline_after(timeout);
   std::vector<Transport> transports;
   for (int neighbour = 0; neighbour < ordered_link_.count(); ++neighbour) {
     const int rank = ordered_link_.rank_of(neighbour);
-    for (const Inbox::Standing& standing = inbox_.standing(neighbour); !standing.welcomed;) {
-      if (standing.over || stopping_.load() || Clock::now() > deadline) {
+    for (const Inbox::ConnectionState& connection = inbox_.connection(neighbour);
+         !connection.welcomed;) {
+      if (connection.closed || stopping_.load() || Clock::now() > deadline) {
         blame_environment(
             "cannot reach rank ", rank, " over the network: ",
-            standing.trouble.empty() ? text("no answer in ", patience, " s") : standing.trouble,
+            connection.loss_reason.empty() ? text("no answer in ", timeout, " s")
+                                           : connection.loss_reason,
             ". Check the route between the two, or choose with FERRY_NIC and FERRY_INTERFACE");
       }
       if (!ordered_link_.progress(inbox_)) setup_.link.sleep(10ms);
     }
     transports.push_back(setup_.link.transport(rank));
   }
-  greeted_.set_value(std::move(transports));
+  handshake_done_.set_value(std::move(transports));
 }
 
 void Proxy::serve() {
   for (auto active = Clock::now(); !stopping_.load();) {
     const uint64_t earlier = commands_ + inbox_.chunks();
-    if (!step()) {
-      rest(Clock::now() - active);
+    if (!progress()) {
+      idle_wait(Clock::now() - active);
     } else if (commands_ + inbox_.chunks() != earlier) {  // Pulses do not keep it awake.
       active = Clock::now();
     }
@@ -103,17 +105,17 @@ void Proxy::serve() {
 }
 
 // A connection that is closed with data unread may lose it. A farewell says that all has arrived.
-void Proxy::leave() {
-  send_news();
+void Proxy::disconnect() {
+  send_pending();
   broadcast({Message::kBye});
-  const double patience = std::min(setup_.timeout, 10.0);
-  auto deadline = after(patience);
+  const double timeout = std::min(setup_.timeout, 10.0);
+  auto deadline = deadline_after(timeout);
   for (int neighbour = 0; neighbour < ordered_link_.count() && Clock::now() < deadline;) {
-    if (inbox_.standing(neighbour).over ||
+    if (inbox_.connection(neighbour).closed ||
         status_page_.lost.has(ordered_link_.rank_of(neighbour))) {
       ++neighbour;
     } else if (ordered_link_.progress(inbox_)) {
-      deadline = after(patience);
+      deadline = deadline_after(timeout);
     } else {
       setup_.link.sleep(10ms);
     }
@@ -121,12 +123,12 @@ void Proxy::leave() {
   ring_doorbells();
 }
 
-bool Proxy::step() {
+bool Proxy::progress() {
   const auto begun = Clock::now();
   if (begun >= next_heartbeat_) send_heartbeats();
-  const bool sent = send_news();
+  const bool sent = send_pending();
   const bool received = ordered_link_.progress(inbox_);
-  if (received) setup_.device.ring(setup_.bell);
+  if (received) setup_.device.wake_ctas(setup_.wait_queue);
   ring_doorbells();
   if (!sent && !received) return false;
   busy_ns_ += std::chrono::nanoseconds(Clock::now() - begun).count();
@@ -135,39 +137,41 @@ bool Proxy::step() {
 
 // A kernel cannot wake a thread, so on a GPU this polls: without pause while a model is running,
 // and then ever more lazily. The network wakes it at once in any case.
-void Proxy::rest(Clock::duration idle) {
+void Proxy::idle_wait(Clock::duration idle) {
   const bool polls = !setup_.device.traits().kernels_wake_proxy;
   if (polls && idle < 20ms) return std::this_thread::yield();
   sleeping_.store(true);
-  if (!send_news()) setup_.link.sleep(!polls ? 200'000us : idle < 1s ? 50us : 1000us);
+  if (!send_pending()) setup_.link.sleep(!polls ? 200'000us : idle < 1s ? 50us : 1000us);
   sleeping_.store(false);
 }
 
 // A halt and a meeting must follow every order before them, so they are read first and sent last.
-bool Proxy::send_news() {
-  const uint64_t meeting = status_page_.meeting.load();
+bool Proxy::send_pending() {
+  const uint64_t barrier = status_page_.last_barrier.load();
   const uint64_t halted = acquire(setup_.report.halted);
-  const bool ordered = take_commands();
+  const bool commanded = take_commands();
   const bool lost = send_losses();
-  const bool any = send_error_texts() || ordered || lost || halted > halted_ || meeting > meeting_;
+  const bool any =
+      send_error_texts() || commanded || lost || halted > halted_ || barrier > barriers_;
   if (halted > halted_) {
     halted_ = halted;
     broadcast({Message::kHalted, 0, 0, halted}, bytes_of(setup_.report.fault));
   }
-  while (meeting_ < meeting) {
-    const Attendance& value = status_page_.values.at(++meeting_ % 2);
-    broadcast({Message::kMeeting, 0, 0, meeting_}, bytes_of(value));
+  while (barriers_ < barrier) {
+    const BarrierValue& value = status_page_.barrier_values.at(++barriers_ % 2);
+    broadcast({Message::kMeeting, 0, 0, barriers_}, bytes_of(value));
   }
   return any;
 }
 
 bool Proxy::send_error_texts() {
-  const uint64_t first = notes_;
-  while (notes_ < status_page_.last_error_text.load()) {
-    const ErrorText& note = status_page_.notes.at(++notes_ % StatusPage::kErrorTexts);
-    broadcast({Message::kErrorText, 0, 0, notes_}, bytes_of(note));
+  const uint64_t first = error_texts_;
+  while (error_texts_ < status_page_.last_error_text.load()) {
+    const ErrorText& error_text =
+        status_page_.error_texts.at(++error_texts_ % StatusPage::kErrorTexts);
+    broadcast({Message::kErrorText, 0, 0, error_texts_}, bytes_of(error_text));
   }
-  return notes_ > first;
+  return error_texts_ > first;
 }
 
 // Every rank passes on what it learns, so the news reaches ranks whose relay is the one that died.
@@ -177,7 +181,7 @@ bool Proxy::send_losses() {
   losses_ += ranks.size();
   for (const int rank : ranks) broadcast({Message::kLost, 0, 0, static_cast<uint64_t>(rank)});
   report_losses(status_page_, setup_.report);
-  setup_.device.ring(setup_.bell);
+  setup_.device.wake_ctas(setup_.wait_queue);
   return true;
 }
 
@@ -185,8 +189,8 @@ bool Proxy::send_losses() {
 void Proxy::send_heartbeats() {
   next_heartbeat_ = Clock::now() + 250ms;
   for (int neighbour = 0; neighbour < ordered_link_.count(); ++neighbour) {
-    const double silence =
-        StatusPage::of(ordered_link_.rank_of(neighbour), setup_.page).seconds_of_silence();
+    const double silence = StatusPage::of(ordered_link_.rank_of(neighbour), setup_.status_segment)
+                               .seconds_of_silence();
     if (silence < 2 || heartbeats_ % 64 == 0) {
       ordered_link_.send(neighbour, {Message::kHeartbeat, 0, 0, status_page_.last_call.load()});
     }
@@ -226,27 +230,28 @@ void Proxy::broadcast(const Message& message, Bytes payload) {
 // A doorbell only saves an SM from waiting. The kernel behind it checks every epoch for itself.
 void Proxy::ring_doorbells() {
   std::erase_if(pending_doorbells_, [&](const PendingDoorbell& pending) {
-    if (!worth_waking(pending.post)) return false;
+    if (!should_ring(pending.post)) return false;
     std::atomic_ref(proxy_memory_.doorbells().silent[pending.post.doorbell]).store(0);
-    if (keeps_delays_.load()) note_delay(pending);
+    if (recording_delays_.load()) record_delay(pending);
     return true;
   });
 }
 
-void Proxy::note_delay(const PendingDoorbell& pending) {
-  constexpr size_t kMostDelays = 4096;  // In case the trace's disk stalls.
+void Proxy::record_delay(const PendingDoorbell& pending) {
+  constexpr size_t kMaxDelays = 4096;  // In case the trace's disk stalls.
   const Message& post = pending.post.message;
   Delay delay{post.epoch, {}};
   for (int neighbour = 0; neighbour < ordered_link_.count(); ++neighbour) {
-    const bool here =
+    const bool posted =
         acquire(proxy_memory_.net_mailbox(post.buffer, neighbour).posted) >= post.epoch;
-    const auto until = here ? inbox_.standing(neighbour).posted_at.at(post.buffer) : Clock::now();
+    const auto until =
+        posted ? inbox_.connection(neighbour).posted_at.at(post.buffer) : Clock::now();
     if (until <= pending.since) continue;
     delay.late.emplace_back(ordered_link_.rank_of(neighbour),
                             std::chrono::nanoseconds(until - pending.since).count());
   }
   const std::scoped_lock lock(delays_mutex_);
-  if (!delay.late.empty() && delays_.size() < kMostDelays) delays_.push_back(std::move(delay));
+  if (!delay.late.empty() && delays_.size() < kMaxDelays) delays_.push_back(std::move(delay));
 }
 
 std::vector<Proxy::Delay> Proxy::take_delays() {
@@ -254,7 +259,7 @@ std::vector<Proxy::Delay> Proxy::take_delays() {
   return std::exchange(delays_, {});
 }
 
-bool Proxy::worth_waking(const ProxyCommand& post) const {
+bool Proxy::should_ring(const ProxyCommand& post) const {
   if (stopping_.load() || halted_ >= post.generation) return true;
   bool all = true;
   for (int neighbour = 0; neighbour < ordered_link_.count(); ++neighbour) {

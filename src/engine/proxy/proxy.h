@@ -20,9 +20,9 @@ class Proxy {
     Nonce group;
     int rank;
     std::vector<int> neighbours;
-    const Segment& page;
+    const Segment& status_segment;
     Report& report;
-    std::byte* bell;  // Control::bell.
+    std::byte* wait_queue;  // Control::bell.
     double timeout;
   };
 
@@ -43,9 +43,9 @@ class Proxy {
   // Waits until every neighbour has answered, and gives the transport to each.
   std::vector<Transport> await_neighbours(const Interrupted& interrupted);
   // There is news in the orders, the report or the status page.
-  void nudge();
+  void wake();
   // For a trace. Any thread may call these.
-  void keep_delays() { keeps_delays_.store(true); }
+  void start_recording_delays() { recording_delays_.store(true); }
   std::vector<Delay> take_delays();
 
   [[nodiscard]] const OrderedLink& ordered_link() const { return ordered_link_; }
@@ -60,20 +60,20 @@ class Proxy {
   };
 
   void run();
-  void greet();
+  void handshake();
   void serve();
-  void leave();
-  bool step();
-  void rest(Clock::duration idle);
-  bool send_news();
+  void disconnect();
+  bool progress();
+  void idle_wait(Clock::duration idle);
+  bool send_pending();
   bool send_error_texts();
   bool send_losses();
   void send_heartbeats();
   bool take_commands();
   void broadcast(const Message& message, Bytes payload = {});
   void ring_doorbells();
-  [[nodiscard]] bool worth_waking(const ProxyCommand& post) const;
-  void note_delay(const PendingDoorbell& pending);
+  [[nodiscard]] bool should_ring(const ProxyCommand& post) const;
+  void record_delay(const PendingDoorbell& pending);
 
   Setup setup_;
   const ProxyMemory& proxy_memory_;
@@ -84,15 +84,15 @@ class Proxy {
   uint64_t heartbeats_ = 0;
   uint64_t commands_ = 0;  // Each of these five has been passed on.
   size_t losses_ = 0;
-  uint64_t notes_ = 0;
-  uint64_t meeting_ = 0;
+  uint64_t error_texts_ = 0;
+  uint64_t barriers_ = 0;
   uint64_t halted_ = 0;
   std::vector<PendingDoorbell>
       pending_doorbells_;  // Posts whose streams may be waiting for the neighbours'.
-  std::atomic<bool> keeps_delays_;
+  std::atomic<bool> recording_delays_;
   std::mutex delays_mutex_;
   std::vector<Delay> delays_;
-  std::promise<std::vector<Transport>> greeted_;
+  std::promise<std::vector<Transport>> handshake_done_;
   std::atomic<int64_t> chunks_sent_;
   std::atomic<int64_t> busy_ns_;
   std::atomic<bool> sleeping_;

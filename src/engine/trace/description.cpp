@@ -55,7 +55,7 @@ std::string describe_rank(const Node& node, bool fingerprints) {
                  {"fingerprints", fingerprints},
                  {"links", links_of(network)},
                  {"fallback", network != nullptr ? network->traits().fallback : ""},
-                 {"transport", variable("FERRY_TRANSPORT")},
+                 {"transport", env_var("FERRY_TRANSPORT")},
                  {"block_bytes", TraceFile::kBlockBytes}})
       .written;
 }

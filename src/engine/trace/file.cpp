@@ -68,13 +68,13 @@ void TraceFile::prepare(const std::filesystem::path& folder) {
                     ". Name a folder that this user can write to, or unset it");
 }
 
-TraceFile::TraceFile(std::filesystem::path path, const std::string& description, int64_t most_bytes)
+TraceFile::TraceFile(std::filesystem::path path, const std::string& description, int64_t max_bytes)
     : path_(std::move(path)),
       file_(::open(path_.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666)) {
   if (file_.get() < 0) give_up(errno);
   const std::string head = text("ferry-trace ", kTraceVersion, "\n", description, "\n");
   start_ = std::ssize(head);
-  blocks_ = std::max((most_bytes - start_) / kBlockBytes, kFewestBlocks);
+  blocks_ = std::max((max_bytes - start_) / kBlockBytes, kFewestBlocks);
   write(0, head);
   open_block(0);
   if (!on_local_disk(file_)) return;

@@ -43,7 +43,7 @@ class TraceFile {
   static void prepare(const std::filesystem::path& folder);
 
   // `description` is JSON. A failure, now or later, is logged once and ends the writing.
-  TraceFile(std::filesystem::path path, const std::string& description, int64_t most_bytes);
+  TraceFile(std::filesystem::path path, const std::string& description, int64_t max_bytes);
   TraceFile(const TraceFile&) = delete;
   TraceFile& operator=(const TraceFile&) = delete;
   ~TraceFile();

@@ -19,10 +19,10 @@ static_assert(2 * (SampleLayout::of(kMaxRanks, kMaxRanks, kMaxPeers).load + kMax
               1 << kSynchronousRingBits);
 
 // Where launches return only when they are done, the caller's thread reads the ledger.
-constexpr cpu::CtaSetup kCaller{.count = 1};
+constexpr cpu::CtaSetup kCallerThread{.count = 1};
 
-int64_t most_bytes() {
-  const std::string given = variable("FERRY_TRACE_MB");
+int64_t max_bytes() {
+  const std::string given = env_var("FERRY_TRACE_MB");
   if (given.empty()) return int64_t{16} << 20;
   constexpr int kMost = 1 << 20;
   int megabytes = 0;
@@ -44,12 +44,12 @@ SampleLayout layout_of(const Context& context) {
 }  // namespace
 
 std::optional<TraceSetup> TraceSetup::from_environment(const Executor& executor) {
-  const std::string folder = variable("FERRY_TRACE");
+  const std::string folder = env_var("FERRY_TRACE");
   if (folder.empty()) return std::nullopt;
-  const std::string fingerprints = variable("FERRY_TRACE_FINGERPRINTS");
+  const std::string fingerprints = env_var("FERRY_TRACE_FINGERPRINTS");
   require(fingerprints.empty() || fingerprints == "0" || fingerprints == "1",
           "FERRY_TRACE_FINGERPRINTS is '", fingerprints, "', but must be 0 or 1");
-  TraceSetup setup{folder, ferry::most_bytes(), fingerprints == "1",
+  TraceSetup setup{folder, ferry::max_bytes(), fingerprints == "1",
                    executor.synchronous() ? kSynchronousRingBits : kAsynchronousRingBits};
   TraceFile::prepare(setup.folder);
   Device& device = *executor.device();
@@ -65,14 +65,14 @@ Tracer::Tracer(TraceSetup setup, const Node& node, Executor& executor, Context& 
       executor_(executor),
       context_(context),
       ring_(reinterpret_cast<uint64_t*>(setup_.ring->data()), setup_.ring_bits),
-      writer_(node, setup_.folder, setup_.most_bytes, setup_.fingerprints, layout_of(context)) {
+      writer_(node, setup_.folder, setup_.max_bytes, setup_.fingerprints, layout_of(context)) {
   const SampleLayout layout = layout_of(context);
   const Settings& settings = node.settings();
   context.trace = {reinterpret_cast<TraceCounters*>(setup_.counters->data()),
                    reinterpret_cast<uint64_t*>(setup_.ring->data()), setup_.ring_bits,
                    layout.load + default_experts_per_rank(settings.num_experts, settings.ranks),
                    layout};
-  if (node.network() != nullptr) node.network()->keep_delays();
+  if (node.network() != nullptr) node.network()->start_recording_delays();
   thread_ = start_thread([this] { run(); });
 }
 
@@ -86,10 +86,10 @@ Tracer::~Tracer() {
 }
 
 void Tracer::take_fingerprints(ferry_stream stream, const FingerprintCall& call) {
-  executor_.launch({node_.budget().small, stream}, context_, call);
+  executor_.launch({node_.cta_budget().small_batch_ctas, stream}, context_, call);
 }
 
-void Tracer::before(const LaunchLabel& label, uint32_t flags) {
+void Tracer::before_launch(const LaunchLabel& label, uint32_t flags) {
   TraceHandle& trace = context_.trace;
   trace.label = label;
   trace.label.field[LaunchLabel::kOp] = context_.op;
@@ -97,28 +97,28 @@ void Tracer::before(const LaunchLabel& label, uint32_t flags) {
   trace.label.field[LaunchLabel::kFlags] |= flags;
   if (executor_.synchronous()) {
     trace.length = trace.layout.load;
-    return take_sample(cpu::Cta(kCaller), context_);
+    return take_sample(cpu::Cta(kCallerThread), context_);
   }
   // A dispatch's load goes out with the next reading, so readings never get shorter.
   trace.length = std::max(trace.length, trace.layout.load + local_experts(label));
 }
 
-void Tracer::note_end_on_host() {
-  if (executor_.synchronous()) note_end(cpu::Cta(kCaller), context_);
+void Tracer::record_end_on_host() {
+  if (executor_.synchronous()) note_end(cpu::Cta(kCallerThread), context_);
 }
 
 // Here nothing is gained by leaving a launch's end to the next.
-void Tracer::after() {
+void Tracer::after_launch() {
   if (!executor_.synchronous()) return;
   TraceHandle& trace = context_.trace;
   if ((context_.phases & kReceive) != 0) trace.length += local_experts(trace.label);
   trace.label = {};
-  take_sample(cpu::Cta(kCaller), context_);
+  take_sample(cpu::Cta(kCallerThread), context_);
   const std::scoped_lock lock(mutex_);
   drain();
 }
 
-void Tracer::note(const Fault& fault, std::string_view message, uint64_t generation) {
+void Tracer::record_fault(const Fault& fault, std::string_view message, uint64_t generation) {
   const std::scoped_lock lock(mutex_);
   if (generation != 0 && std::exchange(halt_explained_, generation) == generation) return;
   halt_seen_ = std::max(halt_seen_, generation);

@@ -8,7 +8,7 @@
 
 #include "engine/launch/executor.h"
 #include "engine/trace/labels.h"
-#include "engine/trace/range.h"
+#include "engine/trace/nvtx_range.h"
 #include "engine/trace/ring.h"
 #include "engine/trace/writer.h"
 
@@ -17,7 +17,7 @@ namespace ferry {
 // What the variables ask for, and the memory that it takes.
 struct TraceSetup {
   std::filesystem::path folder;
-  int64_t most_bytes;
+  int64_t max_bytes;
   bool fingerprints;
   int ring_bits;
   std::shared_ptr<Segment> counters;
@@ -40,21 +40,21 @@ class Tracer {
   template <class Call>
   void launch(const Launch& how, const Call& call, uint32_t flags) {
     constexpr bool kHasRows = !std::is_same_v<Call, ControlCall>;
-    const Range range(context_.op, context_.phases);
+    const NvtxRange range(context_.op, context_.phases);
     if constexpr (kHasRows) {
       if (fingerprints_at(kSend)) take_fingerprints(how.stream, inputs_of(call));
     }
-    before(label_of(call), flags);
+    before_launch(label_of(call), flags);
     executor_.launch(how, context_, call);
-    note_end_on_host();
+    record_end_on_host();
     if constexpr (kHasRows) {
       if (fingerprints_at(kReceive)) take_fingerprints(how.stream, outputs_of(call));
     }
-    after();
+    after_launch();
   }
 
   // An error that the caller is about to get. `generation` is 0 unless the rank has halted for it.
-  void note(const Fault& fault, std::string_view message, uint64_t generation);
+  void record_fault(const Fault& fault, std::string_view message, uint64_t generation);
   // A graph's replay may write to these.
   [[nodiscard]] Segments segments() const { return {setup_.counters, setup_.ring}; }
 
@@ -63,9 +63,9 @@ class Tracer {
     return setup_.fingerprints && (context_.phases & phase) != 0;
   }
   void take_fingerprints(ferry_stream stream, const FingerprintCall& call);
-  void before(const LaunchLabel& label, uint32_t flags);
-  void note_end_on_host();
-  void after();
+  void before_launch(const LaunchLabel& label, uint32_t flags);
+  void record_end_on_host();
+  void after_launch();
   void run();
   void drain();
   void look_for_faults();

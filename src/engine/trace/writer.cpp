@@ -56,12 +56,12 @@ uint64_t fingerprint_in(std::span<const uint64_t> words, int fingerprint) {
 
 }  // namespace
 
-TraceWriter::TraceWriter(const Node& node, const std::filesystem::path& folder, int64_t most_bytes,
+TraceWriter::TraceWriter(const Node& node, const std::filesystem::path& folder, int64_t max_bytes,
                          bool fingerprints, const SampleLayout& layout)
     : node_(node),
       layout_(layout),
       fingerprints_(fingerprints),
-      file_(folder / trace_name(node), describe_rank(node, fingerprints), most_bytes),
+      file_(folder / trace_name(node), describe_rank(node, fingerprints), max_bytes),
       last_(layout.load),
       neighbour_of_(node.settings().ranks, -1) {
   if (node.device()->traits().uses_host_clock) device_start_ = nanoseconds_of(start_);
@@ -110,9 +110,9 @@ void TraceWriter::begin(std::span<const uint64_t> words, int64_t time) {
 }
 
 void TraceWriter::end(std::span<const uint64_t> words, int64_t time) {
-  const auto rise = [&](int i) { return (words[i] - last_[i]) & RingWord::kValue; };
+  const auto increase = [&](int i) { return (words[i] - last_[i]) & RingWord::kValue; };
   // A recovery between the two readings hides the halt, but shows in the generation.
-  const bool failed = halted(words) || rise(Layout::kGeneration) != 0;
+  const bool failed = halted(words) || increase(Layout::kGeneration) != 0;
   record_.start(TraceRecord::kEnd)
       << time - last_time_ << (failed ? 1 : 0)
       << fingerprint_in(words, kRowsOut) - fingerprint_in(last_, kRowsOut);
@@ -128,12 +128,12 @@ void TraceWriter::end(std::span<const uint64_t> words, int64_t time) {
 
   const Topology& topology = node_.topology();
   for (int rank = 0; rank < topology.ranks(); ++rank) {
-    const bool near = topology.node_of(rank) == topology.node_of(node_.rank());
+    const bool same_node = topology.node_of(rank) == topology.node_of(node_.rank());
     const int neighbour = neighbour_of_[rank];
-    const uint64_t waited = rise(Layout::kWaited + rank);
-    const uint64_t read = near ? rise(layout_.read + topology.peer_of(rank)) : 0;
-    uint64_t written = near ? rise(layout_.written + topology.peer_of(rank)) : 0;
-    if (neighbour >= 0) written = rise(layout_.sent + neighbour);
+    const uint64_t waited = increase(Layout::kWaited + rank);
+    const uint64_t read = same_node ? increase(layout_.read + topology.peer_of(rank)) : 0;
+    uint64_t written = same_node ? increase(layout_.written + topology.peer_of(rank)) : 0;
+    if (neighbour >= 0) written = increase(layout_.sent + neighbour);
     if ((waited | written | read) != 0) record_ << rank << waited << written << read;
   }
   file_.add(record_);
@@ -145,9 +145,9 @@ void TraceWriter::lost() {
 }
 
 void TraceWriter::fault(const Fault& fault, std::string_view message) {
-  const bool stepped = fault.code == Fault::kOutOfStep;
+  const bool out_of_step = fault.code == Fault::kOutOfStep;
   record_.start(TraceRecord::kFault)
-      << elapsed() << cause_of(fault.code) << fault.rank << (stepped ? fault.value[3] : 0);
+      << elapsed() << cause_of(fault.code) << fault.rank << (out_of_step ? fault.value[3] : 0);
   for (const char byte : message.substr(0, 8192)) record_ << static_cast<uint8_t>(byte);
   file_.add(record_);
 }

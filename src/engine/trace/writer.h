@@ -12,7 +12,7 @@ namespace ferry {
 // One thread at a time may use it. Its times are nanoseconds since it was made.
 class TraceWriter {
  public:
-  TraceWriter(const Node& node, const std::filesystem::path& folder, int64_t most_bytes,
+  TraceWriter(const Node& node, const std::filesystem::path& folder, int64_t max_bytes,
               bool fingerprints, const SampleLayout& layout);
 
   // Ends the launch of the reading before, and begins this one's.

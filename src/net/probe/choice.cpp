@@ -24,7 +24,7 @@ struct Candidate {
 std::string device_of(const std::string& port) { return port.substr(0, port.rfind(':')); }
 
 std::optional<int> wanted_service_level() {
-  const std::string value = variable("FERRY_SERVICE_LEVEL");
+  const std::string value = env_var("FERRY_SERVICE_LEVEL");
   if (value.empty()) return std::nullopt;
   const int level = leading_number<int>(value).value_or(-1);
   require(level >= 0 && level <= 15 && text(level) == value, "FERRY_SERVICE_LEVEL is '", value,
@@ -34,7 +34,7 @@ std::optional<int> wanted_service_level() {
 
 std::vector<std::string> wanted_ports(const fs::path& root) {
   std::vector<std::string> ports = list_rdma_ports(root);
-  const std::string value = variable("FERRY_NIC");
+  const std::string value = env_var("FERRY_NIC");
   if (value.empty()) return ports;
   const std::vector<std::string> names = split(value, ", ");
   const auto covers = [](const std::string& name, const std::string& port) {
@@ -54,7 +54,7 @@ std::vector<std::string> wanted_ports(const fs::path& root) {
 // Empty if none reaches the other nodes.
 std::string choose_interface(const fs::path& root, bool one_host) {
   std::vector<Interface> interfaces = probe_interfaces(root);
-  if (const std::string wanted = variable("FERRY_INTERFACE"); !wanted.empty()) {
+  if (const std::string wanted = env_var("FERRY_INTERFACE"); !wanted.empty()) {
     std::vector<std::string> names(interfaces.size());
     std::ranges::transform(interfaces, names.begin(), &Interface::name);
     const auto found = std::ranges::find(interfaces, wanted, &Interface::name);
@@ -80,7 +80,7 @@ std::string choose_interface(const fs::path& root, bool one_host) {
 }
 
 std::vector<Candidate> working_ports(const fs::path& root, const std::vector<std::string>& wanted,
-                                     std::chrono::milliseconds patience, std::vector<Skip>& skips) {
+                                     std::chrono::milliseconds timeout, std::vector<Skip>& skips) {
   std::vector<std::string> names;
   for (const std::string& port : wanted) {
     if (names.empty() || names.back() != device_of(port)) names.push_back(device_of(port));
@@ -92,7 +92,7 @@ std::vector<Candidate> working_ports(const fs::path& root, const std::vector<std
     skips.push_back({what, why});
     return false;
   };
-  for (const RdmaDevice& device : probe_rdma_devices(root, names, patience)) {
+  for (const RdmaDevice& device : probe_rdma_devices(root, names, timeout)) {
     if (!passes(device.name, obstacle(device))) continue;
     for (const RdmaPort& port : device.ports) {
       const std::string name = text(device.name, ":", port.number);
@@ -120,9 +120,9 @@ void keep_one_link_layer(std::vector<Candidate>& candidates) {
   });
 }
 
-Candidate nearest(std::vector<Candidate> candidates, const Place& here, int local_index) {
+Candidate nearest(std::vector<Candidate> candidates, const Locality& here, int local_index) {
   const auto merit = [&](const Candidate& candidate) {
-    const Place& there = candidate.device.place;
+    const Locality& there = candidate.device.locality;
     const auto shared_bridges =
         std::ranges::mismatch(here.pci_path, there.pci_path).in1 - here.pci_path.begin();
     return std::tuple(shared_bridges, here.numa_node >= 0 && here.numa_node == there.numa_node,
@@ -134,13 +134,13 @@ Candidate nearest(std::vector<Candidate> candidates, const Place& here, int loca
 }
 
 bool reaches_gpu_memory(const RdmaDevice& device, const GpuDirect& gpu) {
-  if (device.place.pci_path.empty()) return false;
+  if (device.locality.pci_path.empty()) return false;
   return (device.efa ? gpu.efa_peermem : gpu.peermem) || (device.dma_buf && gpu.dma_buf);
 }
 
 // Sets either `rdma_port` or `fallback`.
 void choose_rdma(const LinkNeeds& needs, const fs::path& root,
-                 const std::vector<std::string>& wanted, std::chrono::milliseconds patience,
+                 const std::vector<std::string>& wanted, std::chrono::milliseconds timeout,
                  Choice& choice) {
   if (wanted.empty()) {
     choice.fallback =
@@ -149,7 +149,7 @@ void choose_rdma(const LinkNeeds& needs, const fs::path& root,
     return;
   }
   std::vector<Skip> skips;
-  std::vector<Candidate> candidates = working_ports(root, wanted, patience, skips);
+  std::vector<Candidate> candidates = working_ports(root, wanted, timeout, skips);
   const std::string memlock = obstacle(probe_locked_memory(root), needs.locked_bytes);
   if (!memlock.empty()) log_info(text("skipping every RDMA device: ", memlock));
   if (candidates.empty()) {
@@ -162,8 +162,8 @@ void choose_rdma(const LinkNeeds& needs, const fs::path& root,
   if (!memlock.empty()) return;
 
   keep_one_link_layer(candidates);
-  const Place here = needs.gpu_bus_id.empty() ? probe_process_place(root)
-                                              : probe_gpu_place(root, needs.gpu_bus_id);
+  const Locality here = needs.gpu_bus_id.empty() ? probe_process_locality(root)
+                                                 : probe_gpu_locality(root, needs.gpu_bus_id);
   const Candidate chosen = nearest(std::move(candidates), here, needs.local_index);
   choice.rdma_port = chosen.name;
   choice.gpu_direct = reaches_gpu_memory(chosen.device, probe_gpu_direct(root));
@@ -174,8 +174,8 @@ void choose_rdma(const LinkNeeds& needs, const fs::path& root,
 
 }  // namespace
 
-Choice choose(const LinkNeeds& needs, const fs::path& root, std::chrono::milliseconds patience) {
-  const std::string transport = variable("FERRY_TRANSPORT");
+Choice choose(const LinkNeeds& needs, const fs::path& root, std::chrono::milliseconds timeout) {
+  const std::string transport = env_var("FERRY_TRANSPORT");
   require(transport.empty() || transport == "auto" || transport == "rdma" || transport == "tcp",
           "FERRY_TRANSPORT is '", transport, "', but must be auto, rdma or tcp");
   Choice choice;
@@ -183,7 +183,7 @@ Choice choose(const LinkNeeds& needs, const fs::path& root, std::chrono::millise
   const std::vector<std::string> ports = wanted_ports(root);
   // Also beside RDMA, for the peers that have none.
   choice.interface = choose_interface(root, needs.one_host);
-  if (transport != "tcp") choose_rdma(needs, root, ports, patience, choice);
+  if (transport != "tcp") choose_rdma(needs, root, ports, timeout, choice);
 
   if (transport == "rdma") {
     if (choice.rdma_port.empty()) {

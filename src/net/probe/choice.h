@@ -20,6 +20,6 @@ struct Choice {
 // Probes the machine, and follows FERRY_TRANSPORT, FERRY_NIC, FERRY_INTERFACE and
 // FERRY_SERVICE_LEVEL. Throws if they are bad or cannot be met. Reads sys, dev and proc in `root`.
 Choice choose(const LinkNeeds& needs, const std::filesystem::path& root = "/",
-              std::chrono::milliseconds patience = kPatience);
+              std::chrono::milliseconds timeout = kProbeTimeout);
 
 }  // namespace ferry::net

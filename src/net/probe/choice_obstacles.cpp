@@ -18,7 +18,7 @@ std::string amount(int64_t bytes) {
   return bytes % kMiB == 0 ? text(bytes / kMiB, " MiB") : text(bytes / 1024, " KiB");
 }
 
-Verdict judge_node(int error) {
+Diagnosis diagnose_node(int error) {
   switch (error) {
     case ENOENT:
       return {"node-missing",
@@ -44,7 +44,7 @@ Verdict judge_node(int error) {
 
 }  // namespace
 
-Verdict judge(const RdmaDevice& device) {
+Diagnosis diagnose(const RdmaDevice& device) {
   if (device.iwarp) {
     return {"iwarp", "it speaks iWARP, which UCX does not. Switch it to RoCE if it has that"};
   }
@@ -58,7 +58,7 @@ Verdict judge(const RdmaDevice& device) {
       return {"no-uverbs",
               "the kernel offers no verbs interface to it. Load ib_uverbs on the host"};
     case Access::kNodeFails:
-      return judge_node(device.error);
+      return diagnose_node(device.error);
     case Access::kNodevMount:
       return {"node-nodev",
               "its node in /dev/infiniband is on a nodev mount. Pass it with --device or as the "
@@ -82,7 +82,7 @@ Verdict judge(const RdmaDevice& device) {
   return {};
 }
 
-Verdict judge(const RdmaDevice& device, const RdmaPort& port) {
+Diagnosis diagnose(const RdmaDevice& device, const RdmaPort& port) {
   if (port.state == "INIT" || port.state == "ARMED") {
     return {"no-subnet-manager",
             "the link is up, but no subnet manager has activated it. Start one, such as opensm"};
@@ -100,18 +100,18 @@ Verdict judge(const RdmaDevice& device, const RdmaPort& port) {
   return {};
 }
 
-std::string obstacle(const RdmaDevice& device) { return judge(device).obstacle; }
+std::string obstacle(const RdmaDevice& device) { return diagnose(device).obstacle; }
 
 std::string obstacle(const RdmaDevice& device, const RdmaPort& port) {
-  return judge(device, port).obstacle;
+  return diagnose(device, port).obstacle;
 }
 
-int64_t memlock_needed(int64_t exposed_bytes) {
-  return (exposed_bytes + kUcxLockedBytes + kMiB - 1) / kMiB * kMiB;
+int64_t memlock_needed(int64_t registered_bytes) {
+  return (registered_bytes + kUcxLockedBytes + kMiB - 1) / kMiB * kMiB;
 }
 
-std::string obstacle(const LockedMemory& memory, int64_t exposed_bytes) {
-  const int64_t needed = memlock_needed(exposed_bytes);
+std::string obstacle(const LockedMemory& memory, int64_t registered_bytes) {
+  const int64_t needed = memlock_needed(registered_bytes);
   if (memory.exempt || !memory.limit || *memory.limit - memory.pinned >= needed) return "";
   // How much is pinned differs from rank to rank, and would make each rank's reason a new one.
   return text("the memlock limit is ", amount(*memory.limit), ", but RDMA needs ", amount(needed),

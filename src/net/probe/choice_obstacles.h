@@ -8,21 +8,21 @@
 
 namespace ferry::net {
 
-struct Verdict {
+struct Diagnosis {
   const char* cause = "";  // As "node-missing". These names are public, by way of ferry_probe.
   std::string obstacle;
 };
 
-Verdict judge(const RdmaDevice& device);
-Verdict judge(const RdmaDevice& device, const RdmaPort& port);
+Diagnosis diagnose(const RdmaDevice& device);
+Diagnosis diagnose(const RdmaDevice& device, const RdmaPort& port);
 
 // The limit under which a link can expose this much.
-int64_t memlock_needed(int64_t exposed_bytes);
+int64_t memlock_needed(int64_t registered_bytes);
 
 // Each is empty if nothing is in the way. None names a device, so that devices can share one.
 std::string obstacle(const RdmaDevice& device);
 std::string obstacle(const RdmaDevice& device, const RdmaPort& port);
-std::string obstacle(const LockedMemory& memory, int64_t exposed_bytes);
+std::string obstacle(const LockedMemory& memory, int64_t registered_bytes);
 
 struct Skip {
   std::string what;  // A device or a port. Empty if the obstacle is the process's.

@@ -49,38 +49,38 @@ GpuDirect probe_gpu_direct(const fs::path& root) {
           .dma_buf = driver.find("Open Kernel Module") != std::string::npos};
 }
 
-Place probe_device_place(const fs::path& device) {
-  Place place;
+Locality probe_device_locality(const fs::path& device) {
+  Locality locality;
   std::error_code missing;
   fs::path above;
   for (const fs::path& part : fs::canonical(device, missing)) {
     above /= part;
     // As 0000:3b:00.0. A host bridge is named pci0000:3a, and a subfunction has no colon.
     if (std::ranges::count(part.native(), ':') != 2) continue;
-    place.pci_path.push_back(part);
-    place.numa_node = leading_number<int>(read_file(above / "numa_node")).value_or(-1);
+    locality.pci_path.push_back(part);
+    locality.numa_node = leading_number<int>(read_file(above / "numa_node")).value_or(-1);
   }
-  return place;
+  return locality;
 }
 
-Place probe_gpu_place(const fs::path& root, std::string bus_id) {
+Locality probe_gpu_locality(const fs::path& root, std::string bus_id) {
   // CUDA writes it in capitals.
   for (char& c : bus_id) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return probe_device_place(root / "sys/bus/pci/devices" / bus_id);
+  return probe_device_locality(root / "sys/bus/pci/devices" / bus_id);
 }
 
-Place probe_process_place(const fs::path& root) {
+Locality probe_process_locality(const fs::path& root) {
   const std::vector<std::string> allowed =
       words_after(read_file(root / "proc/self/status"), "Cpus_allowed_list:");
   const fs::path nodes = root / "sys/devices/system/node";
-  Place place;
+  Locality locality;
   for (const std::string& name : names_in(nodes)) {
     if (allowed.empty() || !name.starts_with("node")) continue;
     if (!overlap(allowed[0], read_file(nodes / name / "cpulist"))) continue;
-    if (place.numa_node >= 0) return {};
-    place.numa_node = leading_number<int>(name.substr(4)).value_or(-1);
+    if (locality.numa_node >= 0) return {};
+    locality.numa_node = leading_number<int>(name.substr(4)).value_or(-1);
   }
-  return place;
+  return locality;
 }
 
 }  // namespace ferry::net

@@ -11,7 +11,7 @@
 
 namespace ferry::net {
 
-struct Place {
+struct Locality {
   std::vector<std::string> pci_path;  // From the root port down. Empty for a software device.
   int numa_node = -1;                 // Or unknown, or several.
 };
@@ -46,7 +46,7 @@ struct RdmaDevice {
   bool efa = false;
   bool iwarp = false;
   bool dma_buf = false;  // It can register memory that another driver exports.
-  Place place;
+  Locality locality;
   std::vector<RdmaPort> ports;
 };
 
@@ -57,12 +57,12 @@ bool is_routable(const std::string& gid);
 std::vector<std::string> list_rdma_ports(const std::filesystem::path& root);
 
 // How long a device's driver may take to answer.
-inline constexpr std::chrono::milliseconds kPatience = std::chrono::seconds(20);
+inline constexpr std::chrono::milliseconds kProbeTimeout = std::chrono::seconds(20);
 
 // Tries to open the named devices, all at once. Only on the real root does it ask libibverbs too.
 std::vector<RdmaDevice> probe_rdma_devices(const std::filesystem::path& root,
                                            const std::vector<std::string>& names,
-                                           std::chrono::milliseconds patience = kPatience);
+                                           std::chrono::milliseconds timeout = kProbeTimeout);
 
 // Creates and destroys a verbs context, and sets `access`, `error` and `dma_buf`.
 void probe_verbs(RdmaDevice& device);
@@ -101,9 +101,9 @@ GpuDirect probe_gpu_direct(const std::filesystem::path& root);
 bool overlap(const std::string& some, const std::string& others);
 
 // `device` is its folder in sysfs, or a link to that.
-Place probe_device_place(const std::filesystem::path& device);
-Place probe_gpu_place(const std::filesystem::path& root, std::string bus_id);
+Locality probe_device_locality(const std::filesystem::path& device);
+Locality probe_gpu_locality(const std::filesystem::path& root, std::string bus_id);
 // Has a NUMA node only if the process is bound to one.
-Place probe_process_place(const std::filesystem::path& root);
+Locality probe_process_locality(const std::filesystem::path& root);
 
 }  // namespace ferry::net

@@ -89,7 +89,7 @@ RdmaDevice probe_device(const fs::path& root, const std::string& name) {
   std::error_code no_driver;
   device.efa = fs::read_symlink(folder / "device/driver", no_driver).filename() == "efa";
   device.iwarp = name_in(folder / "node_type") == "RNIC";
-  device.place = probe_device_place(folder / "device");
+  device.locality = probe_device_locality(folder / "device");
   for (const std::string& port : names_in(folder / "ports")) {
     device.ports.push_back(probe_port(folder / "ports" / port));
   }
@@ -118,8 +118,8 @@ std::vector<std::string> list_rdma_ports(const fs::path& root) {
 // stopped. So each device gets a thread that owns all it uses, and can be left behind.
 std::vector<RdmaDevice> probe_rdma_devices(const fs::path& root,
                                            const std::vector<std::string>& names,
-                                           std::chrono::milliseconds patience) {
-  const Clock::time_point deadline = Clock::now() + patience;
+                                           std::chrono::milliseconds timeout) {
+  const Clock::time_point deadline = Clock::now() + timeout;
   std::vector<std::future<RdmaDevice>> answers;
   for (const std::string& name : names) {
     std::packaged_task<RdmaDevice(const fs::path&, const std::string&)> task(probe_device);

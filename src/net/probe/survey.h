@@ -44,7 +44,7 @@ struct PciDevice {
   bool answers = true;  // One that has fallen off the bus reads as all ones.
   std::string driver;
   std::string iommu;  // Its group's type, as "DMA-FQ" or "identity".
-  Place place;
+  Locality locality;
   std::string local_cpus;
   bool near_process = true;                      // This process may run on one of them.
   std::vector<std::string> redirecting_bridges;  // By ACS. Only root can read that.

@@ -88,13 +88,13 @@ std::vector<PciDevice> survey_pci(const fs::path& root) {
                      .answers = config_word(folder, PCI_CLASS_REVISION) != UINT32_MAX,
                      .driver = fs::read_symlink(folder / "driver", no_driver).filename(),
                      .iommu = read_file(folder / "iommu_group/type"),
-                     .place = probe_device_place(folder),
+                     .locality = probe_device_locality(folder),
                      .local_cpus = read_file(folder / "local_cpulist")};
     device.near_process =
         cpus.empty() || device.local_cpus.empty() || overlap(cpus[0], device.local_cpus);
     // Traffic that has reached the root port has nowhere further to be sent.
-    for (size_t step = 1; step + 1 < device.place.pci_path.size(); ++step) {
-      const std::string& bridge = device.place.pci_path[step];
+    for (size_t step = 1; step + 1 < device.locality.pci_path.size(); ++step) {
+      const std::string& bridge = device.locality.pci_path[step];
       if (redirects(root / kPciDevices / bridge)) device.redirecting_bridges.push_back(bridge);
     }
     devices.push_back(std::move(device));

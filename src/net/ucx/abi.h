@@ -111,10 +111,10 @@ struct RequestParams {
 };
 
 enum class LogLevel : uint32_t { kError = 1, kWarning = 2 };
-enum class LogVerdict : uint32_t { kStop = 0, kPassOn = 1 };
-using LogHandler = LogVerdict (*)(const char* file, unsigned line, const char* function,
-                                  LogLevel level, const void* component, const char* format,
-                                  va_list arguments);
+enum class LogAction : uint32_t { kStop = 0, kPassOn = 1 };
+using LogHandler = LogAction (*)(const char* file, unsigned line, const char* function,
+                                 LogLevel level, const void* component, const char* format,
+                                 va_list arguments);
 
 // Each is UCX's function of the same name, after "ucp_" or, for the last two, "ucs_".
 struct Api {

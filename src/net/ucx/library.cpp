@@ -103,7 +103,7 @@ Library bind(void* handle, const fs::path& file) {
   find(ucx.request_free, "ucp_request_free");
   find(ucx.status_string, "ucs_status_string");
   find(ucx.log_push_handler, "ucs_log_push_handler");
-  ucx.log_push_handler(&Complaints::handle);
+  ucx.log_push_handler(&LogCapture::handle);
   return ucx;
 }
 
@@ -122,7 +122,7 @@ Library load(const fs::path& file) {
 
 // Empty if FERRY_UCX is not set.
 fs::path named_library() {
-  const fs::path named = variable("FERRY_UCX");
+  const fs::path named = env_var("FERRY_UCX");
   if (named.empty()) return {};
   for (const fs::path& file : {named, named / kLibraryName, named / "lib" / kLibraryName}) {
     std::error_code ignored;
@@ -152,7 +152,7 @@ std::optional<Library> already_loaded(const fs::path& named) {
 
 }  // namespace
 
-Library load_library(const std::vector<Place>& places, Wishes wishes) {
+Library load_library(const std::vector<SearchPath>& search_paths, WantedModules wanted) {
   const fs::path named = named_library();
   if (auto loaded = already_loaded(named)) return *std::move(loaded);
   if (!named.empty()) {
@@ -163,7 +163,7 @@ Library load_library(const std::vector<Place>& places, Wishes wishes) {
     }
   }
   std::string tried;
-  for (const fs::path& file : find_libraries(places, wishes)) {
+  for (const fs::path& file : find_libraries(search_paths, wanted)) {
     try {
       return load(file);
     } catch (const Error& error) {
@@ -171,12 +171,13 @@ Library load_library(const std::vector<Place>& places, Wishes wishes) {
       tried += text(error.what(), ". ");
     }
   }
-  for (const Place& place : places) {
+  for (const SearchPath& search_path : search_paths) {
     std::string folders;
-    for (const fs::path& folder : place.folders) {
+    for (const fs::path& folder : search_path.folders) {
       folders += text(folders.empty() ? "" : ", ", folder.lexically_normal().string());
     }
-    tried += text("Looked in ", place.name, " (", folders.empty() ? "not set" : folders, "). ");
+    tried +=
+        text("Looked in ", search_path.name, " (", folders.empty() ? "not set" : folders, "). ");
   }
   blame_environment("a group that spans nodes needs UCX, but no usable ", kLibraryName,
                     " was found. ", tried, kRemedy);
@@ -187,7 +188,7 @@ void load_verbs_of_ucx(bool cuda) {
   if (!fs::exists("/dev/infiniband", ignored)) return;
   fs::path file = named_library();
   if (file.empty()) {
-    const auto found = find_libraries(usual_places(), {.rdma = true, .cuda = cuda});
+    const auto found = find_libraries(default_search_paths(), {.rdma = true, .cuda = cuda});
     if (found.empty()) return;
     file = found.front();
   }
@@ -195,12 +196,12 @@ void load_verbs_of_ucx(bool cuda) {
   ::dlopen((file.parent_path() / "libibverbs.so.1").c_str(), RTLD_LAZY | RTLD_LOCAL);
 }
 
-const Library& library(Wishes wishes) {
+const Library& library(WantedModules wanted) {
   static std::mutex mutex;
   static const Library* loaded = nullptr;  // Never freed: a link may be running at exit.
   const std::scoped_lock lock(mutex);
   if (loaded == nullptr) {
-    loaded = new Library(load_library(usual_places(), wishes));
+    loaded = new Library(load_library(default_search_paths(), wanted));
     log_info(text("loaded ", loaded->version.name(), " from ", loaded->file.string()));
   }
   return *loaded;

@@ -15,13 +15,13 @@ struct Library : Api {
 
 // A process can hold only one UCX, so the wishes of the first call to succeed decide which.
 // Throws, with what was tried and what to install, if there is none.
-const Library& library(Wishes wishes);
+const Library& library(WantedModules wanted);
 
 // Some builds of UCX bring their own libibverbs, and the first one to load serves the whole
 // process. This loads that of the UCX that would carry RDMA, if the machine has RDMA devices.
 void load_verbs_of_ucx(bool cuda);
 
 // What `library` does the first time.
-Library load_library(const std::vector<Place>& places, Wishes wishes);
+Library load_library(const std::vector<SearchPath>& search_paths, WantedModules wanted);
 
 }  // namespace ferry::net::ucx

@@ -18,7 +18,7 @@ constexpr unsigned kMessageId = 0;
 // Below this, copying a payload at both ends costs less than the round trip of an RDMA read.
 constexpr size_t kSmallestRead = 16 << 10;
 // At destruction: for the last messages to leave, and then again for the connections to close.
-constexpr auto kParting = 20ms;
+constexpr auto kCloseTimeout = 20ms;
 
 struct Envelope {
   std::array<std::byte, Link::kLargestEnvelope> bytes;
@@ -36,15 +36,15 @@ class UcxLink final : public Link {
   ~UcxLink() override;
 
   [[nodiscard]] const LinkTraits& traits() const override { return traits_; }
-  bool expose(std::span<std::byte> memory, bool on_gpu) override;
+  bool register_memory(std::span<std::byte> memory, bool on_gpu) override;
   [[nodiscard]] std::vector<std::byte> address() const override { return session_->address(); }
   void connect(int peer, Bytes address) override;
   [[nodiscard]] Transport transport(int peer) const override;
   void send(int peer, Bytes envelope, Bytes payload) override {
-    depart(peer, envelope, payload, /*to_gpu=*/false);
+    post_send(peer, envelope, payload, /*to_gpu=*/false);
   }
   void send_to_gpu(int peer, Bytes envelope, Bytes payload) override {
-    depart(peer, envelope, payload, /*to_gpu=*/true);
+    post_send(peer, envelope, payload, /*to_gpu=*/true);
   }
   bool progress(Listener& listener) override;
   void sleep(std::chrono::microseconds longest) override;
@@ -59,7 +59,7 @@ class UcxLink final : public Link {
     mutable Transport transport;  // As last seen: UCX forgets the lanes of a lost peer.
   };
   // UCX reads the header for as long as a send lasts.
-  struct Departure {
+  struct PendingSend {
     Peer* peer;
     Envelope envelope;
   };
@@ -71,27 +71,27 @@ class UcxLink final : public Link {
   // UCX's callbacks only take notes, so the listener never runs, or throws, inside UCX.
   static Status on_arrival(void* link, const void* header, size_t header_bytes, void* data,
                            size_t bytes, const ArrivalParams* params) noexcept;
-  static void on_sent(void* request, Status status, void* departure) noexcept;
+  static void on_sent(void* request, Status status, void* pending) noexcept;
   static void on_error(void* peer, Endpoint* endpoint, Status status) noexcept;
 
-  void depart(int peer, Bytes envelope, Bytes payload, bool to_gpu);
-  void finish(Departure& departure, Status status);
+  void post_send(int peer, Bytes envelope, Bytes payload, bool to_gpu);
+  void finish(PendingSend& pending, Status status);
   void lose(Peer& peer, Status status);
   [[nodiscard]] uint32_t protocol(const Peer& to, size_t bytes, const RequestParams& memory) const;
-  [[nodiscard]] bool has_news() const { return moved_ || !arrivals_.empty() || !losses_.empty(); }
-  bool turn();
-  void settle(const std::vector<Started>& operations);
+  [[nodiscard]] bool has_events() const { return moved_ || !arrivals_.empty() || !losses_.empty(); }
+  bool progress_worker();
+  void drain(const std::vector<Started>& operations);
 
   const Library& api_;
   LinkTraits traits_;
-  const bool user_threshold_ = !variable("UCX_RNDV_THRESH").empty();
+  const bool user_threshold_ = !env_var("UCX_RNDV_THRESH").empty();
   std::unordered_map<int, Peer> peers_;
-  std::deque<Departure> departures_;
-  std::vector<Departure*> spare_;
+  std::deque<PendingSend> sends_;
+  std::vector<PendingSend*> free_sends_;
   std::deque<Arrival> arrivals_;
   std::deque<const Peer*> losses_;
-  bool stirred_ = true;  // The worker may have work that no event will announce.
-  bool moved_ = false;   // It has done some that `progress` has yet to report.
+  bool needs_progress_ = true;  // The worker may have work that no event will announce.
+  bool moved_ = false;          // It has done some that `progress` has yet to report.
 
   Sleeper sleeper_;
   std::unique_ptr<Session> session_;  // Destroyed first, since that may run the callbacks.
@@ -109,48 +109,48 @@ UcxLink::UcxLink(std::unique_ptr<Session> session, LinkTraits traits)
                               .callback = on_arrival,
                               .argument = this};
   Worker* worker = session_->worker();
-  session_->must("receive messages",
-                 [&] { return api_.worker_set_am_recv_handler(worker, &handler); });
+  session_->check("receive messages",
+                  [&] { return api_.worker_set_am_recv_handler(worker, &handler); });
 }
 
 UcxLink::~UcxLink() {
-  const Complaints of_peers_that_left;
+  const LogCapture capture;
   std::vector<Started> operations;
   const RequestParams plain{};
   for (const auto& [rank, peer] : peers_) {
     if (peer.failure == Status::kOk) operations.push_back(api_.ep_flush_nbx(peer.endpoint, &plain));
   }
-  settle(operations);
+  drain(operations);
   // Any other way of closing waits for the peer.
   const RequestParams force{.mask = RequestParams::kFlags, .flags = RequestParams::kCloseByForce};
   for (const auto& [rank, peer] : peers_) {
     operations.push_back(api_.ep_close_nbx(peer.endpoint, &force));
   }
-  settle(operations);
+  drain(operations);
   for (const Started operation : operations) {
     if (status_of(operation) == Status::kInProgress) api_.request_free(operation);
   }
 }
 
 // Drives the worker until the operations end or a moment has passed, discarding what arrives.
-void UcxLink::settle(const std::vector<Started>& operations) {
+void UcxLink::drain(const std::vector<Started>& operations) {
   const auto running = [&](Started operation) {
     return status_of(operation) == Status::kInProgress &&
            api_.request_check_status(operation) == Status::kInProgress;
   };
-  const Clock::time_point deadline = Clock::now() + kParting;
+  const Clock::time_point deadline = Clock::now() + kCloseTimeout;
   for (;;) {
-    const bool busy = turn();
+    const bool busy = progress_worker();
     arrivals_.clear();
     if (std::ranges::none_of(operations, running) || Clock::now() >= deadline) return;
     if (!busy) sleeper_.sleep(1ms);
   }
 }
 
-bool UcxLink::expose(std::span<std::byte> memory, bool on_gpu) {
+bool UcxLink::register_memory(std::span<std::byte> memory, bool on_gpu) {
   if (on_gpu && !traits_.gpu_memory) return false;
   try {
-    session_->expose(memory, on_gpu ? MemoryType::kCuda : MemoryType::kHost);
+    session_->register_memory(memory, on_gpu ? MemoryType::kCuda : MemoryType::kHost);
     return true;
   } catch (const Error& error) {
     if (!on_gpu) {
@@ -173,7 +173,7 @@ void UcxLink::connect(int peer, Bytes address) {
       .on_error = on_error,
       .argument = &entry->second};
   Endpoint*& endpoint = entry->second.endpoint;
-  stirred_ = true;
+  needs_progress_ = true;
   try {
     endpoint = session_->connect(peer, params);
   } catch (const Error& error) {
@@ -196,7 +196,7 @@ Transport UcxLink::transport(int peer) const {
   return to.transport;
 }
 
-void UcxLink::depart(int peer, Bytes envelope, Bytes payload, bool to_gpu) {
+void UcxLink::post_send(int peer, Bytes envelope, Bytes payload, bool to_gpu) {
   const auto entry = peers_.find(peer);
   require(entry != peers_.end(), "the link is not connected to rank ", peer);
   require(envelope.size() <= kLargestEnvelope, "an envelope has ", envelope.size(),
@@ -204,25 +204,25 @@ void UcxLink::depart(int peer, Bytes envelope, Bytes payload, bool to_gpu) {
   Peer& to = entry->second;
   if (to.failure != Status::kOk) return;
 
-  if (spare_.empty()) spare_.push_back(&departures_.emplace_back());
-  Departure& departure = *spare_.back();
-  spare_.pop_back();
-  departure.peer = &to;
-  departure.envelope.assign(envelope);
+  if (free_sends_.empty()) free_sends_.push_back(&sends_.emplace_back());
+  PendingSend& pending = *free_sends_.back();
+  free_sends_.pop_back();
+  pending.peer = &to;
+  pending.envelope.assign(envelope);
 
   RequestParams params = session_->describe(payload.empty() ? Bytes() : payload);
   params.mask |= RequestParams::kCallback | RequestParams::kArgument | RequestParams::kFlags;
   params.on_sent = on_sent;
-  params.argument = &departure;
+  params.argument = &pending;
   // The peer would unpack an eager message with a CUDA call, where its NIC can write it itself.
   params.flags = to_gpu && !payload.empty() ? uint32_t{RequestParams::kSendByRendezvous}
                                             : protocol(to, payload.size(), params);
-  const Complaints of_a_lost_peer;
+  const LogCapture capture;
   const Status status =
-      status_of(api_.am_send_nbx(to.endpoint, kMessageId, departure.envelope.bytes.data(),
+      status_of(api_.am_send_nbx(to.endpoint, kMessageId, pending.envelope.bytes.data(),
                                  envelope.size(), payload.data(), payload.size(), &params));
-  if (status != Status::kInProgress) finish(departure, status);
-  stirred_ = true;
+  if (status != Status::kInProgress) finish(pending, status);
+  needs_progress_ = true;
 }
 
 // Left to choose, UCX counts the cost of registering memory that is registered already.
@@ -237,9 +237,9 @@ uint32_t UcxLink::protocol(const Peer& to, size_t bytes, const RequestParams& me
   return read ? RequestParams::kSendByRendezvous : RequestParams::kSendEagerly;
 }
 
-void UcxLink::finish(Departure& departure, Status status) {
-  if (status != Status::kOk) lose(*departure.peer, status);
-  spare_.push_back(&departure);
+void UcxLink::finish(PendingSend& pending, Status status) {
+  if (status != Status::kOk) lose(*pending.peer, status);
+  free_sends_.push_back(&pending);
 }
 
 void UcxLink::lose(Peer& peer, Status status) {
@@ -257,12 +257,12 @@ Status UcxLink::on_arrival(void* link, const void* header, size_t header_bytes, 
   if (bytes == 0) return Status::kOk;
   const bool rendezvous = (params->attributes & ArrivalParams::kRendezvous) != 0;
   arrival.payload =
-      std::make_unique<HeldPayload>(*self.session_, self.stirred_, data, bytes, rendezvous);
+      std::make_unique<HeldPayload>(*self.session_, self.needs_progress_, data, bytes, rendezvous);
   return Status::kInProgress;
 }
 
-void UcxLink::on_sent(void* request, Status status, void* departure) noexcept {
-  auto& sent = *static_cast<Departure*>(departure);
+void UcxLink::on_sent(void* request, Status status, void* pending) noexcept {
+  auto& sent = *static_cast<PendingSend*>(pending);
   UcxLink& self = *sent.peer->link;
   self.api_.request_free(request);
   self.finish(sent, status);
@@ -273,14 +273,14 @@ void UcxLink::on_error(void* peer, Endpoint* /*endpoint*/, Status status) noexce
   lost.link->lose(lost, status);
 }
 
-bool UcxLink::turn() {
-  const Complaints of_a_lost_peer;
-  stirred_ = api_.worker_progress(session_->worker()) != 0;
-  return stirred_;
+bool UcxLink::progress_worker() {
+  const LogCapture capture;
+  needs_progress_ = api_.worker_progress(session_->worker()) != 0;
+  return needs_progress_;
 }
 
 bool UcxLink::progress(Listener& listener) {
-  const bool moved = turn() || has_news();
+  const bool moved = progress_worker() || has_events();
   moved_ = false;
   while (!arrivals_.empty()) {
     Arrival arrival = std::move(arrivals_.front());
@@ -297,8 +297,8 @@ bool UcxLink::progress(Listener& listener) {
 }
 
 void UcxLink::sleep(std::chrono::microseconds longest) {
-  if (stirred_ && turn()) moved_ = true;
-  sleeper_.sleep(has_news() ? 0us : longest);
+  if (needs_progress_ && progress_worker()) moved_ = true;
+  sleeper_.sleep(has_events() ? 0us : longest);
 }
 
 }  // namespace

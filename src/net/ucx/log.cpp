@@ -10,37 +10,39 @@ namespace {
 
 constexpr size_t kEnough = 400;
 
-thread_local Complaints* innermost = nullptr;
+thread_local LogCapture* innermost = nullptr;
 
 }  // namespace
 
-Complaints::Complaints() : outer_(std::exchange(innermost, this)) {}
+LogCapture::LogCapture() : outer_(std::exchange(innermost, this)) {}
 
-Complaints::~Complaints() { innermost = outer_; }
+LogCapture::~LogCapture() { innermost = outer_; }
 
-std::string Complaints::aside() const { return heard_.empty() ? "" : " (" + heard_ + ")"; }
+std::string LogCapture::as_suffix() const {
+  return captured_.empty() ? "" : " (" + captured_ + ")";
+}
 
-LogVerdict Complaints::handle(const char* /*file*/, unsigned /*line*/, const char* /*function*/,
-                              LogLevel level, const void* /*component*/, const char* format,
-                              va_list arguments) {
+LogAction LogCapture::handle(const char* /*file*/, unsigned /*line*/, const char* /*function*/,
+                             LogLevel level, const void* /*component*/, const char* format,
+                             va_list arguments) {
   if (innermost == nullptr || (level != LogLevel::kError && level != LogLevel::kWarning)) {
-    return LogVerdict::kPassOn;
+    return LogAction::kPassOn;
   }
   std::array<char, kEnough> message{};
   va_list copy;
   va_copy(copy, arguments);
   std::vsnprintf(message.data(), message.size(), format, copy);
   va_end(copy);
-  std::string& heard = innermost->heard_;
+  std::string& captured = innermost->captured_;
   const std::string_view said = message.data();
   // Ferry's settings serve several releases and kinds of NIC, so some are always left unused.
   const bool expected =
       said.starts_with("invalid configuration") || said.starts_with("transport 'srd' is not");
-  if (!expected && heard.size() < kEnough && heard.find(said) == std::string::npos) {
-    heard += text(heard.empty() ? "" : "; ", said);
+  if (!expected && captured.size() < kEnough && captured.find(said) == std::string::npos) {
+    captured += text(captured.empty() ? "" : "; ", said);
     log_info(text("UCX says: ", said));
   }
-  return variable("UCX_LOG_LEVEL").empty() ? LogVerdict::kStop : LogVerdict::kPassOn;
+  return env_var("UCX_LOG_LEVEL").empty() ? LogAction::kStop : LogAction::kPassOn;
 }
 
 }  // namespace ferry::net::ucx

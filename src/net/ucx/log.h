@@ -9,23 +9,23 @@ namespace ferry::net::ucx {
 
 // While one exists, the errors and warnings that UCX logs on this thread go to it, and to Ferry's
 // log. UCX prints them as well if UCX_LOG_LEVEL is set. Other users of UCX see no change.
-class Complaints {
+class LogCapture {
  public:
-  Complaints();
-  Complaints(const Complaints&) = delete;
-  Complaints& operator=(const Complaints&) = delete;
-  ~Complaints();
+  LogCapture();
+  LogCapture(const LogCapture&) = delete;
+  LogCapture& operator=(const LogCapture&) = delete;
+  ~LogCapture();
 
   // The first few, as " (one; another)". Empty if there were none.
-  [[nodiscard]] std::string aside() const;
+  [[nodiscard]] std::string as_suffix() const;
 
   // A LogHandler.
-  static LogVerdict handle(const char* file, unsigned line, const char* function, LogLevel level,
-                           const void* component, const char* format, va_list arguments);
+  static LogAction handle(const char* file, unsigned line, const char* function, LogLevel level,
+                          const void* component, const char* format, va_list arguments);
 
  private:
-  Complaints* outer_;
-  std::string heard_;
+  LogCapture* outer_;
+  std::string captured_;
 };
 
 }  // namespace ferry::net::ucx

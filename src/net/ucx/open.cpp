@@ -7,11 +7,11 @@ namespace ferry::net::ucx {
 namespace {
 
 bool wants_gpu_memory(const LinkNeeds& needs, const Choice& choice) {
-  const std::string wish = variable("FERRY_GPUDIRECT");
-  require(wish.empty() || wish == "auto" || wish == "0" || wish == "1", "FERRY_GPUDIRECT is '",
-          wish, "', but must be auto, 1 or 0");
-  if (needs.gpu_bus_id.empty() || wish == "0") return false;
-  return wish == "1" || (!choice.rdma_port.empty() && choice.gpu_direct);
+  const std::string wanted = env_var("FERRY_GPUDIRECT");
+  require(wanted.empty() || wanted == "auto" || wanted == "0" || wanted == "1",
+          "FERRY_GPUDIRECT is '", wanted, "', but must be auto, 1 or 0");
+  if (needs.gpu_bus_id.empty() || wanted == "0") return false;
+  return wanted == "1" || (!choice.rdma_port.empty() && choice.gpu_direct);
 }
 
 std::string why_no_rdma(const Library& ucx, const std::string& port) {

@@ -8,9 +8,9 @@ namespace ferry::net::ucx {
 HeldPayload::~HeldPayload() {
   if (request_ != nullptr) session_.api().request_free(request_);  // It goes on, unwatched.
   if (data_ == nullptr) return;
-  const Complaints of_a_lost_sender;
+  const LogCapture capture;
   session_.api().am_data_release(session_.worker(), data_);
-  stirred_ = true;
+  needs_progress_ = true;
 }
 
 void HeldPayload::fetch(std::byte* to) {
@@ -24,11 +24,11 @@ void HeldPayload::fetch(std::byte* to) {
     status_ = Status::kOk;
     return;
   }
-  const Complaints of_a_lost_sender;
+  const LogCapture capture;
   const Started started = api.am_recv_data_nbx(session_.worker(), data, to, bytes_, &params);
   status_ = status_of(started);
   if (status_ == Status::kInProgress) request_ = started;
-  stirred_ = true;
+  needs_progress_ = true;
 }
 
 Payload::State HeldPayload::state() {

@@ -8,8 +8,13 @@ namespace ferry::net::ucx {
 class HeldPayload final : public Payload {
  public:
   // `stirred` is set whenever this gives the worker something to do.
-  HeldPayload(const Session& session, bool& stirred, void* data, size_t bytes, bool rendezvous)
-      : session_(session), stirred_(stirred), data_(data), bytes_(bytes), rendezvous_(rendezvous) {}
+  HeldPayload(const Session& session, bool& needs_progress, void* data, size_t bytes,
+              bool rendezvous)
+      : session_(session),
+        needs_progress_(needs_progress),
+        data_(data),
+        bytes_(bytes),
+        rendezvous_(rendezvous) {}
   HeldPayload(const HeldPayload&) = delete;
   HeldPayload& operator=(const HeldPayload&) = delete;
   ~HeldPayload() override;
@@ -20,7 +25,7 @@ class HeldPayload final : public Payload {
 
  private:
   const Session& session_;
-  bool& stirred_;
+  bool& needs_progress_;
   void* data_;  // Null once fetched.
   size_t bytes_;
   bool rendezvous_;

@@ -25,7 +25,7 @@ bool is_file(const fs::path& path) {
 
 Folders listed_in(const char* name) {
   Folders folders;
-  std::istringstream list(variable(name));
+  std::istringstream list(env_var(name));
   for (std::string folder; std::getline(list, folder, ':');) {
     if (!folder.empty()) folders.emplace_back(folder);
   }
@@ -105,7 +105,7 @@ std::optional<Version> parse_version(std::string_view word) {
 
 std::string Version::name() const { return text("UCX ", major, '.', minor, '.', release); }
 
-std::vector<Place> usual_places() {
+std::vector<SearchPath> default_search_paths() {
   Folders conda = listed_in("CONDA_PREFIX");
   for (fs::path& prefix : conda) prefix /= "lib";
   return {{"the libucx wheel", wheel_folders()},
@@ -113,15 +113,16 @@ std::vector<Place> usual_places() {
           {"CONDA_PREFIX", conda}};
 }
 
-std::vector<fs::path> find_libraries(const std::vector<Place>& places, Wishes wishes) {
+std::vector<fs::path> find_libraries(const std::vector<SearchPath>& search_paths,
+                                     WantedModules wanted) {
   // RDMA through pinned host memory is far quicker than TCP from the GPU.
   const auto lacks = [&](const fs::path& library) {
-    return std::pair(wishes.rdma && !has_module(library, "ib"),
-                     wishes.cuda && !has_module(library, "cuda"));
+    return std::pair(wanted.rdma && !has_module(library, "ib"),
+                     wanted.cuda && !has_module(library, "cuda"));
   };
   std::vector<fs::path> libraries;
-  for (const Place& place : places) {
-    for (const fs::path& folder : place.folders) {
+  for (const SearchPath& search_path : search_paths) {
+    for (const fs::path& folder : search_path.folders) {
       std::error_code error;
       const fs::path library = fs::canonical(folder, error) / kLibraryName;
       if (error || !is_file(library) || std::ranges::count(libraries, library) > 0) continue;

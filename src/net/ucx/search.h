@@ -20,22 +20,23 @@ struct Version {
   [[nodiscard]] std::string name() const;  // As "UCX 1.22.0".
 };
 
-struct Wishes {
+struct WantedModules {
   bool rdma = false;
   bool cuda = false;
 };
 
 // Somewhere to look.
-struct Place {
+struct SearchPath {
   std::string name;
   std::vector<std::filesystem::path> folders;
 };
 
 // The wheel, the system, then the conda environment.
-std::vector<Place> usual_places();
+std::vector<SearchPath> default_search_paths();
 
 // Every libucp in `places`: first those with the modules that are wished for, and else in order.
-std::vector<std::filesystem::path> find_libraries(const std::vector<Place>& places, Wishes wishes);
+std::vector<std::filesystem::path> find_libraries(const std::vector<SearchPath>& search_paths,
+                                                  WantedModules wanted);
 
 // `module` is "ib" or "cuda".
 bool has_module(const std::filesystem::path& library, const char* module);

@@ -46,18 +46,18 @@ Session::Session(const Library& library, const std::vector<Setting>& settings)
     : api_(library), context_(nullptr, api_.cleanup), worker_(nullptr, api_.worker_destroy) {
   const std::scoped_lock lock(lifetimes);
   Config* config = nullptr;
-  must("read its UCX_* variables", [&] { return api_.config_read(nullptr, nullptr, &config); });
+  check("read its UCX_* variables", [&] { return api_.config_read(nullptr, nullptr, &config); });
   const std::unique_ptr<Config, void (*)(Config*)> owner(config, api_.config_release);
   for (const Setting& setting : settings) {
-    must(text("set ", setting.name, " to ", setting.value),
-         [&] { return api_.config_modify(config, setting.name.c_str(), setting.value.c_str()); });
+    check(text("set ", setting.name, " to ", setting.value),
+          [&] { return api_.config_modify(config, setting.name.c_str(), setting.value.c_str()); });
   }
 
   const ContextParams features{
       .mask = ContextParams::kFeatures,
       .features = ContextParams::kFeatureMessages | ContextParams::kFeatureWakeup};
   Context* context = nullptr;
-  must("start", [&] {
+  check("start", [&] {
     return api_.init_version(kOldest.major, kOldest.minor, &features, config, &context);
   });
   context_.reset(context);
@@ -65,13 +65,13 @@ Session::Session(const Library& library, const std::vector<Setting>& settings)
   const WorkerParams threads{.mask = WorkerParams::kThreadMode,
                              .thread_mode = WorkerParams::kOneThreadAtATime};
   Worker* worker = nullptr;
-  must("open its devices", [&] { return api_.worker_create(context, &threads, &worker); });
+  check("open its devices", [&] { return api_.worker_create(context, &threads, &worker); });
   worker_.reset(worker);
 }
 
 Session::~Session() {
   const std::scoped_lock lock(lifetimes);
-  const Complaints of_abandoned_requests;
+  const LogCapture capture;
   worker_.reset();
   for (const Region& region : regions_) api_.mem_unmap(context_.get(), region.memory);
   context_.reset();
@@ -83,14 +83,15 @@ bool Session::has_rdma() const {
 
 bool Session::has_cuda() const {
   ContextAttributes attributes{.mask = ContextAttributes::kMemoryTypes};
-  must("list its kinds of memory", [&] { return api_.context_query(context_.get(), &attributes); });
+  check("list its kinds of memory",
+        [&] { return api_.context_query(context_.get(), &attributes); });
   return (attributes.memory_types >> static_cast<int>(MemoryType::kCuda) & 1) != 0;
 }
 
 std::vector<std::byte> Session::address() const {
   Address* address = nullptr;
   size_t bytes = 0;
-  must("tell its address", [&] { return api_.worker_get_address(worker(), &address, &bytes); });
+  check("tell its address", [&] { return api_.worker_get_address(worker(), &address, &bytes); });
   const auto* start = reinterpret_cast<const std::byte*>(address);
   std::vector<std::byte> copy(start, start + bytes);
   api_.worker_release_address(worker(), address);
@@ -100,8 +101,8 @@ std::vector<std::byte> Session::address() const {
 Endpoint* Session::connect(int peer, const EndpointParams& params) const {
   make_room_for_sockets();
   Endpoint* endpoint = nullptr;
-  must(text("connect to rank ", peer),
-       [&] { return api_.ep_create(worker(), &params, &endpoint); });
+  check(text("connect to rank ", peer),
+        [&] { return api_.ep_create(worker(), &params, &endpoint); });
   return endpoint;
 }
 
@@ -109,15 +110,15 @@ Transport Session::transport(Endpoint* endpoint) const {
   return data_lanes(printed(api_.ep_print_info, endpoint));
 }
 
-void Session::expose(std::span<std::byte> memory, MemoryType type) {
+void Session::register_memory(std::span<std::byte> memory, MemoryType type) {
   if (memory.empty()) return;
   const MapParams params{.mask = MapParams::kAddress | MapParams::kLength | MapParams::kMemoryType,
                          .address = memory.data(),
                          .length = memory.size(),
                          .memory_type = type};
   Memory* handle = nullptr;
-  must(text("register ", memory.size(), " bytes of memory"),
-       [&] { return api_.mem_map(context_.get(), &params, &handle); });
+  check(text("register ", memory.size(), " bytes of memory"),
+        [&] { return api_.mem_map(context_.get(), &params, &handle); });
   regions_.push_back({memory, type, handle});
 }
 

@@ -26,17 +26,17 @@ class Session {
   [[nodiscard]] Endpoint* connect(int peer, const EndpointParams& params) const;
   [[nodiscard]] Transport transport(Endpoint* endpoint) const;
 
-  void expose(std::span<std::byte> memory, MemoryType type);
+  void register_memory(std::span<std::byte> memory, MemoryType type);
   // Tells UCX what kind of memory this is and how it is registered, so that it asks nobody.
   [[nodiscard]] RequestParams describe(Bytes memory) const;
 
   // Runs `call`, which returns a Status. Throws "UCX cannot <doing>: <why>" unless that is kOk.
   template <class Call>
-  void must(std::string_view doing, Call call) const {
-    const Complaints complaints;
+  void check(std::string_view doing, Call call) const {
+    const LogCapture capture;
     const Status status = call();
     if (status == Status::kOk) return;
-    blame_environment("UCX cannot ", doing, ": ", api_.status_string(status), complaints.aside());
+    blame_environment("UCX cannot ", doing, ": ", api_.status_string(status), capture.as_suffix());
   }
 
  private:

@@ -8,7 +8,7 @@
 namespace ferry::net::ucx {
 namespace {
 
-bool user_set(std::string_view name) { return !variable(text("UCX_", name).c_str()).empty(); }
+bool user_set(std::string_view name) { return !env_var(text("UCX_", name).c_str()).empty(); }
 
 void append(std::string& list, std::string_view item) {
   if (!item.empty()) list += text(list.empty() ? "" : ",", item);
@@ -71,7 +71,7 @@ std::vector<Setting> settings_for(const Choice& choice, bool cuda, const Version
 std::string path_overrides() {
   std::string overrides;
   for (const char* name : {"UCX_TLS", "UCX_NET_DEVICES"}) {
-    const std::string value = variable(name);
+    const std::string value = env_var(name);
     if (!value.empty()) overrides += text(overrides.empty() ? "" : " and ", name, '=', value);
   }
   return overrides;

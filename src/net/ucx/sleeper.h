@@ -20,7 +20,7 @@ class Sleeper {
  private:
   const Session& session_;
   int events_ = -1;  // The worker's own.
-  Descriptor bell_;
+  Descriptor wake_fd_;
   std::atomic<bool> woken_ = false;
   std::atomic<bool> asleep_ = false;
 };

@@ -18,18 +18,20 @@ uint32_t seed() {
 }
 
 void run_both_sizes(Rank& rank, int first_round) {
-  for (int i = 0; i < 4; ++i) Trip(rank, {first_round + i, i == 1 ? kChunked : kSmall}).whole();
+  for (int i = 0; i < 4; ++i)
+    RoundTrip(rank, {first_round + i, i == 1 ? kChunked : kSmall}).whole();
 }
 
 // As many as may be in flight.
 void run_together(Rank& rank, const std::array<Round, 3>& rounds) {
-  std::array trips{Trip(rank, rounds[0]), Trip(rank, rounds[1]), Trip(rank, rounds[2])};
-  for (Trip& trip : trips) trip.send_dispatch();
-  for (Trip& trip : trips) {
+  std::array trips{RoundTrip(rank, rounds[0]), RoundTrip(rank, rounds[1]),
+                   RoundTrip(rank, rounds[2])};
+  for (RoundTrip& trip : trips) trip.send_dispatch();
+  for (RoundTrip& trip : trips) {
     trip.receive_dispatch();
     trip.send_combine();
   }
-  for (Trip& trip : trips) trip.receive_combine();
+  for (RoundTrip& trip : trips) trip.receive_combine();
 }
 
 struct Layout {
@@ -39,15 +41,15 @@ struct Layout {
   bool verify = false;
 };
 
-class InternodeOperation : public testing::TestWithParam<Layout> {
+class Internode : public testing::TestWithParam<Layout> {
  protected:
-  static JobSetup setup(Meddler meddler = {}) {
+  static JobSetup setup(Interceptor interceptor = {}) {
     const auto [nodes, reduction, channels, verify] = GetParam();
-    return {nodes, reduction, channels, verify, 0, seed(), std::move(meddler)};
+    return {nodes, reduction, channels, verify, 0, seed(), std::move(interceptor)};
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, InternodeOperation,
+INSTANTIATE_TEST_SUITE_P(, Internode,
                          testing::Values(Layout{"aabb", FERRY_REDUCTION_FAST, 2},
                                          Layout{"aabb", FERRY_REDUCTION_EXACT, 1, true},
                                          Layout{"abc", FERRY_REDUCTION_FAST, 1},
@@ -59,7 +61,7 @@ INSTANTIATE_TEST_SUITE_P(, InternodeOperation,
                                        info.param.verify ? "_verified" : "");
                          });
 
-TEST_P(InternodeOperation, EveryRowIsRightHoweverMessagesOvertake) {
+TEST_P(Internode, EveryRowIsRightHoweverMessagesOvertake) {
   std::atomic<int> lapped;  // Bit 1 for a dispatch, and bit 0 for a combine.
   Job job(setup([&](const Packet& packet) {
     if (packet.kind() == Message::kDrained) {
@@ -73,12 +75,12 @@ TEST_P(InternodeOperation, EveryRowIsRightHoweverMessagesOvertake) {
   }),
               Each(""));
   EXPECT_EQ(lapped, 3);
-  EXPECT_GT(job.ether().late_messages(), 0);
-  EXPECT_GT(job.ether().late_payloads(), 0);
+  EXPECT_GT(job.fabric().late_messages(), 0);
+  EXPECT_GT(job.fabric().late_payloads(), 0);
   EXPECT_EQ(job.total(&ferry_network::messages_refused), 0);
 }
 
-TEST_P(InternodeOperation, OperationsInFlightTogetherKeepApart) {
+TEST_P(Internode, OperationsInFlightTogetherKeepApart) {
   const auto overlap = [](Rank& rank) {
     run_together(rank, {{{0, kSmall}, {1, kSmall}, {2, kSmall}}});
     run_together(rank, {{{3, kSmall}, {4, kChunked}, {5, kSmall}}});
@@ -87,7 +89,7 @@ TEST_P(InternodeOperation, OperationsInFlightTogetherKeepApart) {
 }
 
 // Nobody reads the chunks of a rejected dispatch. The good operations use every buffer again.
-TEST_P(InternodeOperation, LateChunksOfARejectedOperationSpoilNoLaterOne) {
+TEST_P(Internode, LateChunksOfARejectedOperationSpoilNoLaterOne) {
   std::atomic<int> stalled;
   Job job(setup([&](Packet packet) {
     if (packet.kind() == Message::kChunk && packet.operation() <= 2) {
@@ -97,11 +99,11 @@ TEST_P(InternodeOperation, LateChunksOfARejectedOperationSpoilNoLaterOne) {
     return std::vector{packet};
   }));
   const auto body = [](Rank& rank) {
-    Trip misrouted(rank, {0, kSmall, true});
+    RoundTrip misrouted(rank, {0, kSmall, true});
     if (rank.number == 1) misrouted.ids.back() = 99;  // Every rank finds this in the headers,
     EXPECT_THAT(outcome_of([&] { misrouted.whole(); }),
                 StartsWith("usage: rank 1 has expert id 99"));
-    Trip refused(rank, {1, kSmall, true});
+    RoundTrip refused(rank, {1, kSmall, true});
     if (rank.number == 0) refused.args.layout = 99;  // and this one rank's host does.
     EXPECT_THAT(outcome_of([&] { refused.whole(); }), StartsWith("usage: rank 0: layout"));
     run_both_sizes(rank, 2);
@@ -112,18 +114,18 @@ TEST_P(InternodeOperation, LateChunksOfARejectedOperationSpoilNoLaterOne) {
 
 // Rank 0 gives up in a dispatch. The chunks that were on their way to it land only once their
 // senders have recovered, and have sent newer ones to the same place.
-TEST_P(InternodeOperation, MessagesFromBeforeARecoverySpoilNothingAfterIt) {
+TEST_P(Internode, MessagesFromBeforeARecoverySpoilNothingAfterIt) {
   struct Sender {
-    std::atomic<bool> met;
+    std::atomic<bool> at_barrier;
     std::atomic<int> reused_buffers;  // A bit for each.
   };
   std::array<Sender, 8> senders;
-  std::atomic<int> preloaded;
+  std::atomic<int> delayed;
   Job job(setup([&](Packet packet) {
     Sender& sender = senders.at(packet.envelope.source);
     const int buffer = 1 << packet.envelope.message.buffer;
-    if (packet.kind() == Message::kMeeting) sender.met = true;
-    if (sender.met) {
+    if (packet.kind() == Message::kMeeting) sender.at_barrier = true;
+    if (sender.at_barrier) {
       if (packet.kind() == Message::kPost) sender.reused_buffers |= buffer;
       return std::vector{packet};
     }
@@ -131,22 +133,22 @@ TEST_P(InternodeOperation, MessagesFromBeforeARecoverySpoilNothingAfterIt) {
     if (packet.kind() == Message::kChunk && packet.to == 0) {
       packet.until = [&sender, buffer] { return (sender.reused_buffers & buffer) != 0; };
       packet.stall = 50;
-      preloaded.fetch_add(1, std::memory_order_relaxed);
+      delayed.fetch_add(1, std::memory_order_relaxed);
     }
     return std::vector{packet};
   }));
   const auto body = [&](Rank& rank) {
     const auto blames_rank_0 = AllOf(StartsWith("environment"), HasSubstr("rank 0: cannot alloc"));
-    Trip doomed(rank, {0, kChunked, true});
+    RoundTrip doomed(rank, {0, kChunked, true});
     doomed.out_of_memory = rank.number == 0;
     EXPECT_THAT(outcome_of([&] { doomed.whole(); }), blames_rank_0);
     EXPECT_THAT(outcome_of([&] { rank.ep.sequencer().check(nullptr); }), blames_rank_0);
-    EXPECT_TRUE(eventually([&] { return senders.at(rank.number).met.load(); }));
+    EXPECT_TRUE(eventually([&] { return senders.at(rank.number).at_barrier.load(); }));
     run_together(rank, {{{1, kSmall, true}, {2, kSmall, true}, {3, kSmall, true}}});
     run_both_sizes(rank, 4);
   };
   EXPECT_THAT(job.run(body), Each(""));
-  EXPECT_GT(preloaded, 0);
+  EXPECT_GT(delayed, 0);
 }
 
 // ---- Ranks of one host that cannot all map each other's memory ----
@@ -186,8 +188,8 @@ TEST(PeerAccess, PairsThatHaveItBecomeNodes) {
              return rank / 2 == owner / 2;
            }});
   expect_working_nodes(job, "aabb");
-  EXPECT_EQ(paths_of(job, 0), "self 0, shared memory 1, unruly 2, unruly 2");
-  EXPECT_EQ(paths_of(job, 3), "unruly 1, unruly 1, shared memory 2, self 3");
+  EXPECT_EQ(paths_of(job, 0), "self 0, shared memory 1, reordering 2, reordering 2");
+  EXPECT_EQ(paths_of(job, 3), "reordering 1, reordering 1, shared memory 2, self 3");
   EXPECT_GT(job.total(&ferry_network::chunks_received), 0);
 }
 
@@ -197,8 +199,8 @@ TEST(PeerAccess, ItsLackInOneDirectionPartsBothRanks) {
                return std::pair{rank, owner} != denied;
              }});
     expect_working_nodes(job, "aaba");
-    EXPECT_EQ(paths_of(job, 1), "shared memory 0, self 1, unruly 2, shared memory 3");
-    EXPECT_EQ(paths_of(job, 2), "unruly 0, unruly 0, self 2, unruly 0");
+    EXPECT_EQ(paths_of(job, 1), "shared memory 0, self 1, reordering 2, shared memory 3");
+    EXPECT_EQ(paths_of(job, 2), "reordering 0, reordering 0, self 2, reordering 0");
   }
 }
 

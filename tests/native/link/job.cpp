@@ -31,9 +31,9 @@ class Registry {
 };
 
 // The CPU's device, as if it were a GPU that has peer access to some others only.
-class ChoosyDevice final : public Device {
+class PartialAccessDevice final : public Device {
  public:
-  ChoosyDevice(std::shared_ptr<Device> real, std::shared_ptr<Registry> registry, int rank)
+  PartialAccessDevice(std::shared_ptr<Device> real, std::shared_ptr<Registry> registry, int rank)
       : real_(std::move(real)), registry_(std::move(registry)), rank_(rank) {}
 
   std::shared_ptr<Segment> allocate(int64_t bytes) override {
@@ -52,7 +52,7 @@ class ChoosyDevice final : public Device {
   std::shared_ptr<Segment> allocate_pinned(int64_t bytes) override {
     return real_->allocate_pinned(bytes);
   }
-  void ring(std::byte* bell) override { real_->ring(bell); }
+  void wake_ctas(std::byte* wait_queue) override { real_->wake_ctas(wait_queue); }
   void zero(void* to, size_t bytes) override { real_->zero(to, bytes); }
   void write(void* to, const void* from, size_t bytes) override { real_->write(to, from, bytes); }
   void read(void* to, const void* from, size_t bytes) override { real_->read(to, from, bytes); }
@@ -70,10 +70,10 @@ class ChoosyDevice final : public Device {
   int rank_;
 };
 
-class ChoosyExecutor final : public Executor {
+class PartialAccessExecutor final : public Executor {
  public:
-  ChoosyExecutor(const std::shared_ptr<Registry>& registry, int rank)
-      : device_(std::make_shared<ChoosyDevice>(real_->device(), registry, rank)) {}
+  PartialAccessExecutor(const std::shared_ptr<Registry>& registry, int rank)
+      : device_(std::make_shared<PartialAccessDevice>(real_->device(), registry, rank)) {}
 
   [[nodiscard]] std::shared_ptr<Device> device() const override { return device_; }
   void start(const Node& node, std::function<void()> idle) override { real_->start(node, idle); }
@@ -130,7 +130,9 @@ std::vector<std::string> on_threads(int count, const std::function<void(int)>& b
 }  // namespace
 
 Job::Job(JobSetup setup)
-    : setup_(std::move(setup)), ether_(ranks(), setup_.seed, setup_.meddler), members_(ranks()) {
+    : setup_(std::move(setup)),
+      fabric_(ranks(), setup_.seed, setup_.interceptor),
+      members_(ranks()) {
   ::setenv("FERRY_VERIFY", setup_.verify ? "1" : "0", 1);  // NOLINT(concurrency-mt-unsafe)
   const auto registry = std::make_shared<Registry>(setup_);
   // Either way a ring holds a few dozen tokens.
@@ -145,7 +147,7 @@ Job::Job(JobSetup setup)
                               .ranks = ranks(),
                               .all_gather = Gatherer::all_gather,
                               .context = &gatherer,
-                              .num_experts = ranks() * Trip::kExpertsPerRank,
+                              .num_experts = ranks() * RoundTrip::kExpertsPerRank,
                               .reduction = setup_.reduction,
                               .num_sms = setup_.channels,
                               .small_batch = 2 * kSmall,
@@ -156,11 +158,11 @@ Job::Job(JobSetup setup)
                               .node_id = node_id.c_str()};
     const auto make_executor = [&](int /*device*/, int /*index*/) -> std::unique_ptr<Executor> {
       if (!setup_.can_map) return make_cpu_executor();
-      return std::make_unique<ChoosyExecutor>(registry, rank);
+      return std::make_unique<PartialAccessExecutor>(registry, rank);
     };
     members_[rank] = std::make_unique<Communicator>(
         config,
-        Communicator::Parts{make_executor, [&](const LinkNeeds&) { return ether_.open(rank); }});
+        Communicator::Parts{make_executor, [&](const LinkNeeds&) { return fabric_.open(rank); }});
   };
   for (const std::string& outcome : on_threads(ranks(), join)) {
     if (!outcome.empty()) throw std::runtime_error(outcome);
@@ -185,7 +187,7 @@ std::vector<std::string> Job::run(const std::function<void(Rank&)>& body) {
 
 std::vector<std::string> Job::run_steadily(int rounds, int tokens) {
   return run([&](Rank& rank) {
-    for (int round = 0; round < rounds; ++round) Trip(rank, {round, tokens, true}).whole();
+    for (int round = 0; round < rounds; ++round) RoundTrip(rank, {round, tokens, true}).whole();
   });
 }
 
@@ -207,7 +209,7 @@ std::string outcome_of(const std::function<void()>& step) {
 }
 
 bool eventually(const std::function<bool()>& holds) {
-  for (const auto deadline = after(30); !holds();) {
+  for (const auto deadline = deadline_after(30); !holds();) {
     if (Clock::now() > deadline) return false;
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "engine/communicator.h"
-#include "unruly_link.h"
+#include "reordering_link.h"
 
 namespace ferry::test {
 
@@ -13,7 +13,7 @@ struct JobSetup {
   bool verify = false;  // It sets FERRY_VERIFY, so only one job may live at a time.
   int number = 0;       // Below 4. Jobs whose numbers differ have no row in common.
   uint32_t seed = 0;
-  Meddler meddler;
+  Interceptor interceptor;
   std::function<bool(int rank, int owner)> can_map;  // By default, every rank can.
 };
 
@@ -40,13 +40,13 @@ class Job {
   [[nodiscard]] const JobSetup& setup() const { return setup_; }
   [[nodiscard]] int ranks() const { return static_cast<int>(setup_.nodes.size()); }
   [[nodiscard]] const Node& node(int rank) const { return members_[rank]->node(); }
-  [[nodiscard]] const Ether& ether() const { return ether_; }
+  [[nodiscard]] const Fabric& fabric() const { return fabric_; }
   // Summed over the ranks.
   [[nodiscard]] int64_t total(int64_t ferry_network::* counter) const;
 
  private:
   JobSetup setup_;
-  Ether ether_;
+  Fabric fabric_;
   std::vector<std::unique_ptr<Communicator>> members_;
 };
 
@@ -61,15 +61,15 @@ struct Round {
 };
 
 // One rank's part in a round: dispatch, experts that scale their rows, and combine.
-class Trip {
+class RoundTrip {
  public:
   static constexpr int kHidden = 32;
   static constexpr int kTopk = 3;
   static constexpr int kExpertsPerRank = 2;
 
-  Trip(Rank& rank, const Round& round);
-  Trip(const Trip&) = delete;
-  Trip& operator=(const Trip&) = delete;
+  RoundTrip(Rank& rank, const Round& round);
+  RoundTrip(const RoundTrip&) = delete;
+  RoundTrip& operator=(const RoundTrip&) = delete;
 
   void whole();
   // Or the same in four steps.

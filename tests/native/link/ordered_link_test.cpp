@@ -25,18 +25,18 @@ class OrderedLinkTest : public testing::Test {
     return {kProtocolVersion, source, kGroup, number, message};
   }
 
-  std::shared_ptr<Cargo> arrive(const Envelope& envelope, size_t bytes,
-                                size_t envelope_bytes = sizeof(Envelope)) {
+  std::shared_ptr<ScriptedPayload> arrive(const Envelope& envelope, size_t bytes,
+                                          size_t envelope_bytes = sizeof(Envelope)) {
     std::array<std::byte, Link::kLargestEnvelope> padded{};
     std::memcpy(padded.data(), &envelope, sizeof envelope);
-    auto cargo = bytes > 0 ? std::make_shared<Cargo>(Cargo{bytes}) : nullptr;
-    link.arrive(Bytes(padded).first(envelope_bytes), cargo);
+    auto payload = bytes > 0 ? std::make_shared<ScriptedPayload>(ScriptedPayload{bytes}) : nullptr;
+    link.arrive(Bytes(padded).first(envelope_bytes), payload);
     ordered_link.progress(inbox);
-    return cargo;
+    return payload;
   }
-  void land(Cargo& cargo, int filling = 1) {
-    ASSERT_TRUE(cargo.moving());
-    cargo.land(std::byte(filling));
+  void land(ScriptedPayload& payload, int filling = 1) {
+    ASSERT_TRUE(payload.moving());
+    payload.land(std::byte(filling));
     ordered_link.progress(inbox);
   }
 
@@ -44,15 +44,15 @@ class OrderedLinkTest : public testing::Test {
     return net.proxy_memory.net_mailbox(0, neighbour).filled[stage].epoch;
   }
   [[nodiscard]] bool lost(int neighbour) const {
-    return StatusPage::of(kOwnRank, *page).lost.has(ordered_link.rank_of(neighbour));
+    return StatusPage::of(kOwnRank, *status_segment).lost.has(ordered_link.rank_of(neighbour));
   }
 
   // A stray chunk arrives just ahead of the true one, whose number it has.
   void expect_refused(const Envelope& stray, size_t envelope_bytes = sizeof(Envelope)) {
     const int64_t refused = ordered_link.refused();
-    const auto cargo = arrive(stray, 64, envelope_bytes);
+    const auto payload = arrive(stray, 64, envelope_bytes);
     EXPECT_EQ(ordered_link.refused(), refused + 1);
-    EXPECT_TRUE(cargo->destroyed && !cargo->fetched);
+    EXPECT_TRUE(payload->destroyed && !payload->fetched);
     EXPECT_EQ(filled(0), next);
     land(*arrive(chunk(next, 0, 0), 64));
     EXPECT_EQ(filled(0), ++next);
@@ -70,13 +70,13 @@ class OrderedLinkTest : public testing::Test {
   std::shared_ptr<Segment> proxy_memory =
       device.allocate(ProxyMemory{nullptr, 2, kBuffers}.bytes());
   std::shared_ptr<Segment> rings = device.allocate(2 * kBuffers * kRing);
-  std::shared_ptr<Segment> page = device.allocate(StatusPage::page_bytes(8));
+  std::shared_ptr<Segment> status_segment = device.allocate(StatusPage::segment_bytes(8));
   NetHandle net{.proxy_memory = {proxy_memory->data(), 2, kBuffers},
                 .inbox = rings->data(),
                 .ring_bytes = kRing};
   ScriptedLink link;
   OrderedLink ordered_link{link, kGroup, kOwnRank, {kFirst, kSecond}};
-  Inbox inbox{net, ordered_link, *page, device, /*on_gpu=*/false};
+  Inbox inbox{net, ordered_link, *status_segment, device, /*on_gpu=*/false};
   uint64_t next = 0;
 };
 
@@ -137,12 +137,12 @@ TEST_F(OrderedLinkTest, PayloadsThatShareAByteLandOneAfterTheOther) {
   const auto old = arrive(chunk(0, 0, 100), 100);
   const auto below = arrive(chunk(1, 1, 0), 100);
   const auto above = arrive(chunk(2, 2, 200), 100);
-  const auto internode = arrive(chunk(3, 3, 199), 1);
+  const auto overlapping = arrive(chunk(3, 3, 199), 1);
   land(*below);
   land(*above);
-  EXPECT_FALSE(internode->fetched);
+  EXPECT_FALSE(overlapping->fetched);
   land(*old, 1);
-  land(*internode, 2);
+  land(*overlapping, 2);
   EXPECT_EQ(rings->data()[198], std::byte{1});
   EXPECT_EQ(rings->data()[199], std::byte{2});
 }
@@ -227,24 +227,24 @@ class NonsenseTest : public OrderedLinkTest, public testing::WithParamInterface<
 
 const std::array kNonsense{Nonsense{"ChunkPastTheRing", {Message::kChunk, 0, 0, 1, kRing - 63}, 64},
                            Nonsense{"ChunkBeforeTheRing", {Message::kChunk, 0, 0, 1, -1}, 1},
-                           Nonsense{"NoSuchSlot", {Message::kChunk, kBuffers, 0, 1}, 1},
+                           Nonsense{"NoSuchBuffer", {Message::kChunk, kBuffers, 0, 1}, 1},
                            Nonsense{"NoSuchStage", {Message::kChunk, 0, kMaxChunks, 1}, 1},
                            Nonsense{"NoSuchKind", {Message::Kind{200}}, 0},
                            Nonsense{"NoSuchRank", {Message::kLost, 0, 0, kMaxRanks}, 0},
-                           Nonsense{"ShortManifest", {Message::kPost, 0, 0, 1}, sizeof(Header) - 1},
-                           Nonsense{"LongManifest", {Message::kPost, 0, 0, 1}, sizeof(NetPost) + 1},
+                           Nonsense{"ShortPost", {Message::kPost, 0, 0, 1}, sizeof(Header) - 1},
+                           Nonsense{"LongPost", {Message::kPost, 0, 0, 1}, sizeof(NetPost) + 1},
                            Nonsense{"LongFault", {Message::kHalted, 0, 0, 1}, sizeof(Fault) + 1},
-                           Nonsense{"EmptyNote", {Message::kErrorText, 0, 0, 1}, 0},
+                           Nonsense{"EmptyErrorText", {Message::kErrorText, 0, 0, 1}, 0},
                            Nonsense{"CreditWithAPayload", {Message::kCredit, 0, 0, 1}, 1}};
 INSTANTIATE_TEST_SUITE_P(, NonsenseTest, testing::ValuesIn(kNonsense),
                          [](const auto& info) { return info.param.name; });
 
 TEST_P(NonsenseTest, EndsThatConnectionOnly) {
-  const auto cargo =
+  const auto payload =
       arrive({kProtocolVersion, kFirst, kGroup, 0, GetParam().message}, GetParam().bytes);
-  EXPECT_FALSE(cargo && cargo->fetched);
+  EXPECT_FALSE(payload && payload->fetched);
   EXPECT_TRUE(lost(0));
-  EXPECT_NE(inbox.standing(0).trouble.find("makes no sense"), std::string::npos);
+  EXPECT_NE(inbox.connection(0).loss_reason.find("makes no sense"), std::string::npos);
   land(*arrive(chunk(0, 0, kRing - 64, kSecond), 64));
   EXPECT_EQ(filled(0, 1), 1U);
   EXPECT_FALSE(lost(1));

@@ -8,7 +8,7 @@
 namespace ferry::test {
 
 // What the owner keeps of a payload.
-struct Cargo {
+struct ScriptedPayload {
   size_t bytes;
   bool fetched = false;
   bool destroyed = false;
@@ -34,15 +34,15 @@ class ScriptedLink final : public Link {
   std::vector<Sent> sent;
 
   // The next `progress` reports these.
-  void arrive(Bytes envelope, const std::shared_ptr<Cargo>& cargo = nullptr) {
-    arrivals_.push_back({{envelope.begin(), envelope.end()}, cargo});
+  void arrive(Bytes envelope, const std::shared_ptr<ScriptedPayload>& payload = nullptr) {
+    arrivals_.push_back({{envelope.begin(), envelope.end()}, payload});
   }
   void lose(int peer) { losses_.push_back(peer); }
 
   bool progress(Listener& listener) override {
     const bool any = !arrivals_.empty() || !losses_.empty();
-    for (const auto& [envelope, cargo] : arrivals_) {
-      listener.on_message(envelope, cargo ? std::make_unique<Handle>(cargo) : nullptr);
+    for (const auto& [envelope, payload] : arrivals_) {
+      listener.on_message(envelope, payload ? std::make_unique<Handle>(payload) : nullptr);
     }
     for (const int peer : losses_) listener.on_lost(peer, "as scripted");
     arrivals_.clear();
@@ -58,7 +58,7 @@ class ScriptedLink final : public Link {
   }
 
   [[nodiscard]] const LinkTraits& traits() const override { return traits_; }
-  bool expose(std::span<std::byte> /*memory*/, bool /*on_gpu*/) override { return true; }
+  bool register_memory(std::span<std::byte> /*memory*/, bool /*on_gpu*/) override { return true; }
   [[nodiscard]] std::vector<std::byte> address() const override { return {}; }
   void connect(int /*peer*/, Bytes /*address*/) override {}
   [[nodiscard]] Transport transport(int /*peer*/) const override { return {}; }
@@ -68,21 +68,21 @@ class ScriptedLink final : public Link {
  private:
   struct Arrival {
     std::vector<std::byte> envelope;
-    std::shared_ptr<Cargo> cargo;
+    std::shared_ptr<ScriptedPayload> payload;
   };
   class Handle final : public Payload {
    public:
-    explicit Handle(std::shared_ptr<Cargo> cargo) : cargo_(std::move(cargo)) {}
-    ~Handle() override { cargo_->destroyed = true; }
-    [[nodiscard]] size_t bytes() const override { return cargo_->bytes; }
-    [[nodiscard]] State state() override { return cargo_->state; }
+    explicit Handle(std::shared_ptr<ScriptedPayload> payload) : payload_(std::move(payload)) {}
+    ~Handle() override { payload_->destroyed = true; }
+    [[nodiscard]] size_t bytes() const override { return payload_->bytes; }
+    [[nodiscard]] State state() override { return payload_->state; }
     void fetch(std::byte* to) override {
-      cargo_->fetched = true;
-      cargo_->to = to;
+      payload_->fetched = true;
+      payload_->to = to;
     }
 
    private:
-    std::shared_ptr<Cargo> cargo_;
+    std::shared_ptr<ScriptedPayload> payload_;
   };
 
   LinkTraits traits_;

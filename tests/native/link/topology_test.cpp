@@ -68,7 +68,7 @@ TEST(Topology, NeighboursAreMutualAndOnOtherNodes) {
   }
 }
 
-TEST(Topology, EveryRankHasOneSeatOnEveryNodeAndItIsItsRelays) {
+TEST(Topology, EveryRankHasOneRelayIndexOnEveryNodeAndItIsItsRelays) {
   for (const Topology& topology : samples()) {
     std::vector<std::unique_ptr<RelayMap>> maps(topology.ranks());
     for (int rank = 0; rank < topology.ranks(); ++rank) maps[rank] = topology.map_for(rank);
@@ -100,7 +100,7 @@ TEST(Topology, TheLargestEvenGroupFits) {
   EXPECT_EQ((std::array{nodes, peers, neighbours, waves}), (std::array{128, 8, 127, 128}));
 }
 
-TEST(Topology, NodesThatNeedTooManySeatsAreRefused) {
+TEST(Topology, NodesThatNeedTooManyRelayIndicesAreRefused) {
   const Topology fullest = lopsided(64, kMaxRelayIndices / 64 - 1);
   EXPECT_EQ(fullest.extremes().peers, 64);
   EXPECT_EQ(fullest.map_for(0)->source[kMaxRelayIndices - 64], fullest.ranks() - 1);

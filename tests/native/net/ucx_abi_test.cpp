@@ -63,8 +63,8 @@ void compare_values() {
   VALUE(MemoryType::kCuda, UCS_MEMORY_TYPE_CUDA);
   VALUE(LogLevel::kError, UCS_LOG_LEVEL_ERROR);
   VALUE(LogLevel::kWarning, UCS_LOG_LEVEL_WARN);
-  VALUE(LogVerdict::kStop, UCS_LOG_FUNC_RC_STOP);
-  VALUE(LogVerdict::kPassOn, UCS_LOG_FUNC_RC_CONTINUE);
+  VALUE(LogAction::kStop, UCS_LOG_FUNC_RC_STOP);
+  VALUE(LogAction::kPassOn, UCS_LOG_FUNC_RC_CONTINUE);
 }
 
 void compare_setup() {

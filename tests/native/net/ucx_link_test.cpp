@@ -6,7 +6,7 @@
 #include <filesystem>
 #include <thread>
 
-#include "stations.h"
+#include "endpoints.h"
 
 namespace ferry::test {
 namespace {
@@ -16,8 +16,8 @@ using State = Payload::State;
 
 constexpr size_t kChunk = 256 << 10;
 
-bool all_landed(Station& station) {
-  return std::ranges::all_of(station.inbox, [](Station::Message& message) {
+bool all_landed(TestEndpoint& endpoint) {
+  return std::ranges::all_of(endpoint.inbox, [](TestEndpoint::Message& message) {
     return message.payload == nullptr || message.payload->state() == State::kLanded;
   });
 }
@@ -34,11 +34,11 @@ TEST(Link, CarriesEverySizeBothWaysAtOnce) {
   std::vector<size_t> starts{0};
   for (const size_t size : sizes) starts.push_back(starts.back() + size);
   const size_t half = starts.back();
-  Station a(2 * half), b(2 * half);
+  TestEndpoint a(2 * half), b(2 * half);
   // No greeting: these wait for the connection to be made.
   a.link->connect(1, b.link->address());
   b.link->connect(0, a.link->address());
-  for (Station* from : {&a, &b}) {
+  for (TestEndpoint* from : {&a, &b}) {
     std::memcpy(from->memory.data(), pattern(half, from == &a).data(), half);
     for (int i = 0; i < std::ssize(sizes); ++i) {
       from->send(from == &a, i, Bytes(from->memory).subspan(starts[i], sizes[i]));
@@ -46,9 +46,9 @@ TEST(Link, CarriesEverySizeBothWaysAtOnce) {
   }
   ASSERT_TRUE(drive(
       {&a, &b}, [&] { return a.inbox.size() == sizes.size() && b.inbox.size() == sizes.size(); }));
-  for (Station* to : {&a, &b}) {
+  for (TestEndpoint* to : {&a, &b}) {
     std::ranges::reverse(to->inbox);  // The receiver may fetch in any order.
-    for (const Station::Message& message : to->inbox) {
+    for (const TestEndpoint::Message& message : to->inbox) {
       ASSERT_EQ(message.payload == nullptr, sizes[message.tag()] == 0);
       if (message.payload == nullptr) continue;
       ASSERT_EQ(message.payload->bytes(), sizes[message.tag()]);
@@ -62,14 +62,14 @@ TEST(Link, CarriesEverySizeBothWaysAtOnce) {
 }
 
 TEST(Link, CopiesEnvelopesOfEverySize) {
-  Station a, b;
+  TestEndpoint a, b;
   a.link->connect(1, b.link->address());
   b.link->connect(0, a.link->address());
   for (size_t size = 0; size <= Link::kLargestEnvelope; ++size) {
     a.link->send(1, pattern(size, size), {});
   }
   ASSERT_TRUE(drive({&a, &b}, [&] { return b.inbox.size() == Link::kLargestEnvelope + 1; }));
-  for (const Station::Message& message : b.inbox) {
+  for (const TestEndpoint::Message& message : b.inbox) {
     EXPECT_EQ(message.envelope, pattern(message.envelope.size(), message.envelope.size()));
   }
 }
@@ -77,7 +77,7 @@ TEST(Link, CopiesEnvelopesOfEverySize) {
 TEST(Link, UsesMemoryThatWasNeverExposed) {
   const std::vector<std::byte> sent = pattern(40000, 7);
   std::vector<std::byte> landed(sent.size());
-  Station a, b;
+  TestEndpoint a, b;
   join(a, b);
   a.send(1, 0, sent);
   ASSERT_TRUE(drive({&a, &b}, [&] { return !b.inbox.empty(); }));
@@ -87,7 +87,7 @@ TEST(Link, UsesMemoryThatWasNeverExposed) {
 }
 
 TEST(Link, GoesOnAfterPayloadsAreDiscarded) {
-  Station a(4 * kChunk), b(4 * kChunk);
+  TestEndpoint a(4 * kChunk), b(4 * kChunk);
   join(a, b);
   std::memcpy(a.memory.data(), pattern(kChunk, 3).data(), kChunk);
   for (const size_t size : {size_t{8}, size_t{20000}, kChunk, 4 * kChunk}) {
@@ -104,7 +104,7 @@ TEST(Link, GoesOnAfterPayloadsAreDiscarded) {
 }
 
 TEST(Link, NamesItsTransport) {
-  Station a, b;
+  TestEndpoint a, b;
   join(a, b);
   const std::string port = test_path().rdma_port;
   const Transport transport = a.link->transport(1);
@@ -117,19 +117,20 @@ TEST(Link, NamesItsTransport) {
 
 TEST(Link, ReachesAPeerThatHasOnlyTcp) {
   const Variable rendezvous("UCX_RNDV_THRESH", "1k");  // Which has to do without an RDMA read.
-  Station a(4 * kChunk), b(4 * kChunk, {.interface = "lo"});
+  TestEndpoint a(4 * kChunk), b(4 * kChunk, {.interface = "lo"});
   join(a, b);
   a.send(1, 0, a.memory);
   b.send(0, 0, b.memory);
   ASSERT_TRUE(drive({&a, &b}, [&] { return !a.inbox.empty() && !b.inbox.empty(); }));
-  for (Station* station : {&a, &b}) station->inbox[0].payload->fetch(station->memory.data());
+  for (TestEndpoint* endpoint : {&a, &b})
+    endpoint->inbox[0].payload->fetch(endpoint->memory.data());
   EXPECT_TRUE(drive({&a, &b}, [&] { return all_landed(a) && all_landed(b); }));
   EXPECT_EQ(a.link->transport(1).name, "tcp/lo");
   EXPECT_FALSE(a.link->transport(1).rdma);
 }
 
 TEST(Link, RefusesMisuse) {
-  Station a, b(8);
+  TestEndpoint a, b(8);
   join(a, b);
   const auto misuse = [](const auto& call) { return refusal(call, FERRY_ERROR_USAGE); };
   EXPECT_THAT(misuse([&] { a.send(5, 0); }), HasSubstr("not connected to rank 5"));
@@ -137,11 +138,11 @@ TEST(Link, RefusesMisuse) {
   EXPECT_THAT(misuse([&] { a.link->connect(1, b.link->address()); }), HasSubstr("already"));
   EXPECT_THAT(misuse([&] { a.link->connect(2, {}); }), HasSubstr("no address"));
   EXPECT_THAT(misuse([&] { a.link->send(1, pattern(129, 0), {}); }), HasSubstr("at most 128"));
-  EXPECT_FALSE(b.link->expose(b.memory, true));
+  EXPECT_FALSE(b.link->register_memory(b.memory, true));
 }
 
 TEST(Link, SleepsUntilTimeIsUp) {
-  Station a;
+  TestEndpoint a;
   // Starting up may leave an event or two behind.
   EXPECT_TRUE(drive({&a}, [&] {
     const Clock::time_point start = Clock::now();
@@ -152,7 +153,7 @@ TEST(Link, SleepsUntilTimeIsUp) {
 
 // A wake that is missed sleeps past the test's time limit.
 TEST(Link, MissesNoWake) {
-  Station a;
+  TestEndpoint a;
   a.link->wake();
   a.link->sleep(1h);
   constexpr int kRounds = 300;
@@ -181,7 +182,7 @@ TEST(Link, WakesForEveryMessageAmongThreads) {
   std::atomic<int> finished = 0;
   std::barrier together(kRanks);
   const auto run = [&](int rank) {
-    Station self((kRanks + 1) * kChunk);
+    TestEndpoint self((kRanks + 1) * kChunk);
     std::memcpy(&self.memory[kRanks * kChunk], pattern(kChunk, rank).data(), kChunk);
     const auto until = [&](const auto& done) {
       while (!done()) {
@@ -219,7 +220,7 @@ TEST(Link, WakesForEveryMessageAmongThreads) {
 }
 
 TEST(Link, DeliversWhatWasSentJustBeforeClosing) {
-  Station a, b;
+  TestEndpoint a, b;
   join(a, b);
   a.send(1, 42);
   a.close();
@@ -233,7 +234,7 @@ TEST(Link, ClosesQuietlyAndLeavesNoDescriptor) {
     return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
   };
   const auto close_in_mid_transfer = [] {
-    Station a(16 * kChunk), b(16 * kChunk);
+    TestEndpoint a(16 * kChunk), b(16 * kChunk);
     join(a, b);
     for (int i = 0; i < 3; ++i) a.send(1, i, a.memory);
     ASSERT_TRUE(drive({&a, &b}, [&] { return b.inbox.size() == 3; }));

@@ -7,8 +7,8 @@
 #include <array>
 #include <csignal>
 
+#include "endpoints.h"
 #include "net/ucx/library.h"
-#include "stations.h"
 
 namespace ferry::test {
 namespace {
@@ -35,7 +35,7 @@ TEST(OpenDeathTest, LeavesSignalsVariablesAndMunmapAlone) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");  // A new process, which has not loaded UCX.
   const auto unchanged = [] {
     const auto before = process_state();
-    const Station station(4096);
+    const TestEndpoint endpoint(4096);
     return process_state() == before;
   };
   EXPECT_EXIT(std::_Exit(unchanged() ? 0 : 1), testing::ExitedWithCode(0), "");
@@ -54,7 +54,7 @@ TEST(Open, KeepsToTheUcxThatIsLoaded) {
 
 TEST(Open, FallsBackFromAPortThatUcxCannotUse) {
   const net::Choice choice{.rdma_port = "absent_0:1", .interface = "lo"};
-  Station a(0, choice), b(0, choice);
+  TestEndpoint a(0, choice), b(0, choice);
   join(a, b);
   EXPECT_THAT(a.link->traits().fallback, HasSubstr("absent_0:1"));
   EXPECT_FALSE(a.link->traits().rdma_required);
@@ -79,7 +79,7 @@ TEST(Open, NamesAnInterfaceThatUcxCannotUse) {
 TEST(Open, YieldsToTheUsersVariables) {
   {
     const Variable devices("UCX_NET_DEVICES", "lo");
-    Station a(0, {.interface = "absent0"}), b(0, {.interface = "absent0"});
+    TestEndpoint a(0, {.interface = "absent0"}), b(0, {.interface = "absent0"});
     join(a, b);
     EXPECT_EQ(a.link->transport(1).name, "tcp/lo");
   }
@@ -92,7 +92,7 @@ TEST(Open, LiftsTheSoftLimitOnDescriptorsOnlyWhenItIsNear) {
   rlimit before{};
   ASSERT_EQ(::getrlimit(RLIMIT_NOFILE, &before), 0);
   const auto limit_after_joining = [&](rlim_t spare) {
-    Station a, b;
+    TestEndpoint a, b;
     const rlim_t used = Descriptor(::dup(1)).get();
     rlimit limit{used + spare, before.rlim_max};
     EXPECT_EQ(::setrlimit(RLIMIT_NOFILE, &limit), 0);
@@ -106,8 +106,8 @@ TEST(Open, LiftsTheSoftLimitOnDescriptorsOnlyWhenItIsNear) {
 }
 
 TEST(Open, TakesGpuMemoryOnlyWhereItShould) {
-  const auto takes = [](const char* wish, const LinkNeeds& needs) {
-    const Variable direct("FERRY_GPUDIRECT", wish);
+  const auto takes = [](const char* wanted, const LinkNeeds& needs) {
+    const Variable direct("FERRY_GPUDIRECT", wanted);
     return net::ucx::open(needs, {.interface = "lo", .gpu_direct = true})->traits().gpu_memory;
   };
   const LinkNeeds gpu{.gpu_bus_id = "0000:3b:00.0"};

@@ -47,8 +47,8 @@ void serve() {
   // Never destroyed: the process exits with the link open.
   static auto& memory = *new std::vector<std::byte>(4 << 20);
   static Link& link =
-      *net::ucx::open({}, {.rdma_port = variable("FERRY_TEST_PORT"), .interface = "lo"}).release();
-  link.expose(memory, false);
+      *net::ucx::open({}, {.rdma_port = env_var("FERRY_TEST_PORT"), .interface = "lo"}).release();
+  link.register_memory(memory, false);
   const std::vector<std::byte> own = link.address();
   check_system(::write(0, own.data(), own.size()), "send an address");
   const sockaddr_in port = listening_at();

@@ -9,8 +9,8 @@
 #include <array>
 #include <csignal>
 
+#include "endpoints.h"
 #include "net/ucx/library.h"
-#include "stations.h"
 
 namespace ferry::test {
 namespace {
@@ -55,9 +55,9 @@ class AnotherProcess : public testing::TestWithParam<const char*> {
 
   // Its address, or later whatever it prints.
   std::string hear() {
-    std::string heard(4096, '\0');
-    heard.resize(std::max<ssize_t>(::read(socket_.get(), heard.data(), heard.size()), 0));
-    return heard;
+    std::string captured(4096, '\0');
+    captured.resize(std::max<ssize_t>(::read(socket_.get(), captured.data(), captured.size()), 0));
+    return captured;
   }
 
   void connect() { self_.link->connect(1, std::as_bytes(std::span(address_))); }
@@ -88,7 +88,7 @@ class AnotherProcess : public testing::TestWithParam<const char*> {
   Variable threshold_{"UCX_RNDV_THRESH", GetParam()};
   Variable quiet_{"FERRY_LOG", nullptr};
   Variable leaks_{"LSAN_OPTIONS", "detect_leaks=0"};  // The peer never closes its link.
-  Station self_{2 * kLarge};
+  TestEndpoint self_{2 * kLarge};
   Descriptor socket_;
   pid_t peer_ = 0;
   std::string address_;
@@ -134,7 +134,7 @@ TEST_P(AnotherProcess, HoldsUpNothingWhenStopped) {
   }
   flood();
   EXPECT_TRUE(self_.lost.empty());
-  Station other;
+  TestEndpoint other;
   other.link->connect(0, self_.link->address());
   self_.link->connect(2, other.link->address());
   self_.send(2, 0);
@@ -163,7 +163,7 @@ INSTANTIATE_TEST_SUITE_P(Link, AnotherProcess, testing::Values(nullptr, "1k"),
                          [](const auto& info) { return info.param ? "Rendezvous" : "Default"; });
 
 TEST(Link, OutlivesAForkedChild) {
-  Station a, b;
+  TestEndpoint a, b;
   join(a, b);
   std::fflush(nullptr);
   const pid_t child = ::fork();

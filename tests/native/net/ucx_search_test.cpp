@@ -4,8 +4,8 @@
 
 #include <fstream>
 
+#include "endpoints.h"
 #include "net/ucx/library.h"
-#include "stations.h"
 
 namespace ferry::test {
 namespace {
@@ -32,23 +32,24 @@ class Search : public testing::Test {
     return library;
   }
 
-  static std::string failure(const std::vector<Place>& places) {
-    return refusal([&] { load_library(places, {}); });
+  static std::string failure(const std::vector<SearchPath>& search_paths) {
+    return refusal([&] { load_library(search_paths, {}); });
   }
 
   fs::path root_ = fs::canonical(testing::TempDir()) / text("ferry-ucx-", ::getpid());
   Variable unnamed_{"FERRY_UCX", nullptr};
 };
 
-TEST_F(Search, PrefersRdmaThenCudaThenTheOrderOfThePlaces) {
+TEST_F(Search, PrefersRdmaThenCudaThenTheOrderOfTheSearchPaths) {
   const fs::path plain = install("plain"), cuda = install("cuda", {"cuda"}),
                  ib = install("ib", {"ib"}), both = install("both", {"ib", "cuda"});
-  const std::vector<Place> places{{"", {root_ / "none", root_ / "plain", root_ / "cuda"}},
-                                  {"", {root_ / "ib", root_ / "ib/../plain", root_ / "both"}}};
-  EXPECT_THAT(find_libraries(places, {}), ElementsAre(plain, cuda, ib, both));
-  EXPECT_THAT(find_libraries(places, {.rdma = true}), ElementsAre(ib, both, plain, cuda));
-  EXPECT_THAT(find_libraries(places, {.cuda = true}), ElementsAre(cuda, both, plain, ib));
-  EXPECT_THAT(find_libraries(places, {true, true}), ElementsAre(both, ib, cuda, plain));
+  const std::vector<SearchPath> search_paths{
+      {"", {root_ / "none", root_ / "plain", root_ / "cuda"}},
+      {"", {root_ / "ib", root_ / "ib/../plain", root_ / "both"}}};
+  EXPECT_THAT(find_libraries(search_paths, {}), ElementsAre(plain, cuda, ib, both));
+  EXPECT_THAT(find_libraries(search_paths, {.rdma = true}), ElementsAre(ib, both, plain, cuda));
+  EXPECT_THAT(find_libraries(search_paths, {.cuda = true}), ElementsAre(cuda, both, plain, ib));
+  EXPECT_THAT(find_libraries(search_paths, {true, true}), ElementsAre(both, ib, cuda, plain));
 }
 
 TEST_F(Search, FollowsTheEnvironment) {
@@ -59,7 +60,7 @@ TEST_F(Search, FollowsTheEnvironment) {
   const Variable b("PYTHONPATH", text("/absent::", (root_ / "target").string()).c_str());
   const Variable c("LD_LIBRARY_PATH", (root_ / "module").c_str());
   const Variable d("CONDA_PREFIX", (root_ / "conda").c_str());
-  std::vector<fs::path> found = find_libraries(usual_places(), {});
+  std::vector<fs::path> found = find_libraries(default_search_paths(), {});
   std::erase_if(found,
                 [&](const fs::path& file) { return !file.string().starts_with(root_.c_str()); });
   EXPECT_THAT(found, ElementsAre(wheel, target, module, conda));
@@ -83,11 +84,12 @@ TEST_F(Search, GoesNoFurtherThanFerryUcx) {
   const fs::path broken = install("prefix/lib");
   for (const fs::path& name : {broken, root_ / "prefix/lib", root_ / "prefix"}) {
     const Variable named("FERRY_UCX", name.c_str());
-    EXPECT_THAT(failure(usual_places()),
+    EXPECT_THAT(failure(default_search_paths()),
                 AllOf(HasSubstr("that FERRY_UCX names"), HasSubstr(broken)));
   }
   const Variable named("FERRY_UCX", root_.c_str());
-  EXPECT_THAT(failure(usual_places()), HasSubstr("neither libucp.so.0 nor a folder that holds it"));
+  EXPECT_THAT(failure(default_search_paths()),
+              HasSubstr("neither libucp.so.0 nor a folder that holds it"));
 }
 
 }  // namespace

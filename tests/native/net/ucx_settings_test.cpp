@@ -3,8 +3,8 @@
 
 #include <gmock/gmock.h>
 
+#include "endpoints.h"
 #include "net/ucx/report.h"
-#include "stations.h"
 
 namespace ferry::test {
 namespace {

@@ -54,7 +54,7 @@ inline std::string refusal(const std::function<void()>& call,
 
 // TCP on loopback, beside the RDMA port that FERRY_TEST_PORT names, if it does.
 inline net::Choice test_path() {
-  return {.rdma_port = variable("FERRY_TEST_PORT"), .interface = "lo"};
+  return {.rdma_port = env_var("FERRY_TEST_PORT"), .interface = "lo"};
 }
 
 // Bytes that differ with the seed and with their position.
@@ -66,7 +66,7 @@ inline std::vector<std::byte> pattern(size_t bytes, uint64_t seed) {
   return {start, start + bytes};
 }
 
-class Station final : public Link::Listener {
+class TestEndpoint final : public Link::Listener {
  public:
   struct Message {
     std::vector<std::byte> envelope;
@@ -79,9 +79,9 @@ class Station final : public Link::Listener {
     }
   };
 
-  explicit Station(size_t bytes = 0, const net::Choice& choice = test_path())
+  explicit TestEndpoint(size_t bytes = 0, const net::Choice& choice = test_path())
       : memory(bytes), link(net::ucx::open({}, choice)) {
-    link->expose(memory, false);
+    link->register_memory(memory, false);
   }
 
   void send(int peer, int tag, Bytes payload = {}) {
@@ -106,20 +106,20 @@ class Station final : public Link::Listener {
 };
 
 // Drives the stations until `done`. False if that takes too long.
-inline bool drive(std::initializer_list<Station*> stations, const std::function<bool()>& done,
+inline bool drive(std::initializer_list<TestEndpoint*> endpoints, const std::function<bool()>& done,
                   double seconds = 60) {
-  const Clock::time_point deadline = after(seconds);
+  const Clock::time_point deadline = deadline_after(seconds);
   while (!done()) {
     if (Clock::now() > deadline) return false;
     bool moved = false;
-    for (Station* station : stations) moved = station->progress() || moved;
-    if (!moved) (*stations.begin())->link->sleep(200us);
+    for (TestEndpoint* endpoint : endpoints) moved = endpoint->progress() || moved;
+    if (!moved) (*endpoints.begin())->link->sleep(200us);
   }
   return true;
 }
 
 // Connects `a`, as rank 0, and `b`, as rank 1, and has them greet each other.
-inline void join(Station& a, Station& b) {
+inline void join(TestEndpoint& a, TestEndpoint& b) {
   a.link->connect(1, b.link->address());
   b.link->connect(0, a.link->address());
   a.send(1, 0);

@@ -5,12 +5,12 @@
 
 namespace ferry {
 
-class Range {
+class NvtxRange {
  public:
-  Range(int op, uint32_t phases);
-  Range(const Range&) = delete;
-  Range& operator=(const Range&) = delete;
-  ~Range();
+  NvtxRange(int op, uint32_t phases);
+  NvtxRange(const NvtxRange&) = delete;
+  NvtxRange& operator=(const NvtxRange&) = delete;
+  ~NvtxRange();
 };
 
 }  // namespace ferry

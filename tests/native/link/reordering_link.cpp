@@ -1,4 +1,4 @@
-#include "unruly_link.h"
+#include "reordering_link.h"
 
 #include <algorithm>
 #include <condition_variable>
@@ -14,7 +14,7 @@ constexpr std::chrono::microseconds kTick{20};
 constexpr size_t kPieces = 4;
 
 // A packet, from its sending until its payload has landed.
-struct Transit {
+struct Transfer {
   int from;
   Packet packet;
   int delay;
@@ -22,26 +22,26 @@ struct Transit {
   std::vector<size_t> pieces;  // That have yet to land.
   Payload::State state = Payload::State::kMoving;
 };
-using Transits = std::vector<std::shared_ptr<Transit>>;
+using Transfers = std::vector<std::shared_ptr<Transfer>>;
 
 class LatePayload final : public Payload {
  public:
-  LatePayload(std::shared_ptr<Transit> transit, Transits& landing)
-      : transit_(std::move(transit)), landing_(landing) {}
-  ~LatePayload() override { std::erase(landing_, transit_); }
+  LatePayload(std::shared_ptr<Transfer> transfer, Transfers& landing)
+      : transfer_(std::move(transfer)), landing_(landing) {}
+  ~LatePayload() override { std::erase(landing_, transfer_); }
 
-  [[nodiscard]] size_t bytes() const override { return transit_->packet.payload.size(); }
+  [[nodiscard]] size_t bytes() const override { return transfer_->packet.payload.size(); }
   [[nodiscard]] State state() override {
-    return transit_->packet.premature ? State::kLanded : transit_->state;
+    return transfer_->packet.premature ? State::kLanded : transfer_->state;
   }
   void fetch(std::byte* to) override {
-    transit_->to = to;
-    if (!transit_->packet.premature) landing_.push_back(transit_);
+    transfer_->to = to;
+    if (!transfer_->packet.premature) landing_.push_back(transfer_);
   }
 
  private:
-  std::shared_ptr<Transit> transit_;
-  Transits& landing_;
+  std::shared_ptr<Transfer> transfer_;
+  Transfers& landing_;
 };
 
 // Counts a number that is below the highest so far. Relaxed, or it would hide races from TSan.
@@ -66,58 +66,59 @@ std::span<std::byte> Packet::detach() {
 
 // The two locks are apart so that reading a payload orders nothing after it. Only the protocol's
 // own messages may tell a sender that its memory is free again, or TSan sees a race.
-struct Ether::Station {
+struct Fabric::Port {
   std::mutex mutex;
-  std::condition_variable news;
-  Transits posted;
+  std::condition_variable changed;
+  Transfers posted;
   bool woken = false;
 
   std::shared_mutex memory;
   std::atomic<bool> closed;
 
-  void tell(std::shared_ptr<Transit> transit) {
+  void tell(std::shared_ptr<Transfer> transfer) {
     const std::scoped_lock lock(mutex);
-    if (transit) posted.push_back(std::move(transit));
+    if (transfer) posted.push_back(std::move(transfer));
     woken = true;
-    news.notify_one();
+    changed.notify_one();
   }
 };
 
-class Ether::UnrulyLink final : public Link {
+class Fabric::ReorderingLink final : public Link {
  public:
-  UnrulyLink(Ether& ether, int rank)
-      : ether_(ether),
-        own_(ether.stations_[rank]),
+  ReorderingLink(Fabric& fabric, int rank)
+      : fabric_(fabric),
+        own_(fabric.ports_[rank]),
         rank_(rank),
-        random_(ether.seed_ * kMaxRanks + rank),
-        highest_(ether.stations_.size()) {}
+        random_(fabric.seed_ * kMaxRanks + rank),
+        highest_(fabric.ports_.size()) {}
 
-  ~UnrulyLink() override {
+  ~ReorderingLink() override {
     const std::scoped_lock lock(own_.memory);
     own_.closed.store(true);
-    for (const int peer : peers_) ether_.stations_[peer].tell(nullptr);
+    for (const int peer : peers_) fabric_.ports_[peer].tell(nullptr);
   }
 
   [[nodiscard]] const LinkTraits& traits() const override { return traits_; }
-  bool expose(std::span<std::byte> /*memory*/, bool on_gpu) override { return !on_gpu; }
+  bool register_memory(std::span<std::byte> /*memory*/, bool on_gpu) override { return !on_gpu; }
   [[nodiscard]] std::vector<std::byte> address() const override { return {std::byte(rank_)}; }
   void connect(int /*peer*/, Bytes address) override { peers_.push_back(int(address[0])); }
-  [[nodiscard]] Transport transport(int /*peer*/) const override { return {"unruly"}; }
+  [[nodiscard]] Transport transport(int /*peer*/) const override { return {"reordering"}; }
 
   void send(int peer, Bytes envelope, Bytes payload) override {
     Packet sent{.to = peer, .payload = payload};
     std::memcpy(&sent.envelope, envelope.data(), sizeof sent.envelope);
-    for (Packet& packet : ether_.meddler_ ? ether_.meddler_(sent) : std::vector{sent}) {
+    for (Packet& packet : fabric_.interceptor_ ? fabric_.interceptor_(sent) : std::vector{sent}) {
       packet.stall += delay();
-      Transit transit{rank_, std::move(packet), delay()};
-      for (size_t piece = 0; piece < kPieces; ++piece) transit.pieces.push_back(piece);
-      std::ranges::shuffle(transit.pieces, random_);
-      ether_.stations_[peer].tell(std::make_shared<Transit>(std::move(transit)));
+      Transfer transfer{rank_, std::move(packet), delay()};
+      for (size_t piece = 0; piece < kPieces; ++piece) transfer.pieces.push_back(piece);
+      std::ranges::shuffle(transfer.pieces, random_);
+      fabric_.ports_[peer].tell(std::make_shared<Transfer>(std::move(transfer)));
     }
   }
 
   bool progress(Listener& listener) override {
-    const bool landed = std::erase_if(landing_, [&](auto& transit) { return land(*transit); }) > 0;
+    const bool landed =
+        std::erase_if(landing_, [&](auto& transfer) { return land(*transfer); }) > 0;
     const bool arrived = hand_over(listener);
     return report_losses(listener) || landed || arrived;
   }
@@ -125,7 +126,7 @@ class Ether::UnrulyLink final : public Link {
   void sleep(std::chrono::microseconds longest) override {
     const bool idle = waiting_.empty() && landing_.empty();
     std::unique_lock lock(own_.mutex);
-    own_.news.wait_for(lock, idle ? longest : kTick, [&] { return own_.woken; });
+    own_.changed.wait_for(lock, idle ? longest : kTick, [&] { return own_.woken; });
     own_.woken = false;
   }
   void wake() override { own_.tell(nullptr); }
@@ -146,45 +147,46 @@ class Ether::UnrulyLink final : public Link {
       own_.posted.clear();
     }
     std::ranges::shuffle(waiting_, random_);
-    const auto arrives = [&](const std::shared_ptr<Transit>& transit) {
-      if (transit->delay-- > 0) return false;
-      const Packet& packet = transit->packet;
-      count_if_late(packet.envelope.number, highest_[transit->from].arrived, ether_.late_messages_);
+    const auto arrives = [&](const std::shared_ptr<Transfer>& transfer) {
+      if (transfer->delay-- > 0) return false;
+      const Packet& packet = transfer->packet;
+      count_if_late(packet.envelope.number, highest_[transfer->from].arrived,
+                    fabric_.late_messages_);
       listener.on_message(
           std::as_bytes(std::span(&packet.envelope, 1)),
-          packet.payload.empty() ? nullptr : std::make_unique<LatePayload>(transit, landing_));
+          packet.payload.empty() ? nullptr : std::make_unique<LatePayload>(transfer, landing_));
       return true;
     };
     return std::erase_if(waiting_, arrives) > 0;
   }
 
   // Returns whether it is over.
-  bool land(Transit& transit) {
-    Packet& packet = transit.packet;
+  bool land(Transfer& transfer) {
+    Packet& packet = transfer.packet;
     if ((packet.until && !packet.until()) || packet.stall-- > 0) return false;
-    Station& sender = ether_.stations_[transit.from];
+    Port& sender = fabric_.ports_[transfer.from];
     const std::shared_lock lock(sender.memory);
     if (sender.closed.load()) {
-      transit.state = Payload::State::kFailed;
+      transfer.state = Payload::State::kFailed;
       return true;
     }
-    for (size_t count = 1 + random_() % transit.pieces.size(); count > 0; --count) {
-      const size_t begin = packet.payload.size() * transit.pieces.back() / kPieces;
-      const size_t end = packet.payload.size() * (transit.pieces.back() + 1) / kPieces;
-      std::memcpy(transit.to + begin, packet.payload.data() + begin, end - begin);
-      transit.pieces.pop_back();
+    for (size_t count = 1 + random_() % transfer.pieces.size(); count > 0; --count) {
+      const size_t begin = packet.payload.size() * transfer.pieces.back() / kPieces;
+      const size_t end = packet.payload.size() * (transfer.pieces.back() + 1) / kPieces;
+      std::memcpy(transfer.to + begin, packet.payload.data() + begin, end - begin);
+      transfer.pieces.pop_back();
     }
-    if (!transit.pieces.empty()) return false;
-    count_if_late(packet.envelope.number, highest_[transit.from].landed, ether_.late_payloads_);
-    transit.state = Payload::State::kLanded;
+    if (!transfer.pieces.empty()) return false;
+    count_if_late(packet.envelope.number, highest_[transfer.from].landed, fabric_.late_payloads_);
+    transfer.state = Payload::State::kLanded;
     return true;
   }
 
   // What a peer sent before it left is dropped, unless it has arrived.
   bool report_losses(Listener& listener) {
     const auto lost = [&](int peer) {
-      if (!ether_.stations_[peer].closed.load()) return false;
-      const auto its = [&](const auto& transit) { return transit->from == peer; };
+      if (!fabric_.ports_[peer].closed.load()) return false;
+      const auto its = [&](const auto& transfer) { return transfer->from == peer; };
       std::erase_if(waiting_, its);
       listener.on_lost(peer, "its link has closed");
       const std::scoped_lock lock(own_.mutex);
@@ -194,22 +196,24 @@ class Ether::UnrulyLink final : public Link {
     return std::erase_if(peers_, lost) > 0;
   }
 
-  Ether& ether_;
-  Station& own_;
+  Fabric& fabric_;
+  Port& own_;
   int rank_;
-  LinkTraits traits_{.library = "the unruly link"};
+  LinkTraits traits_{.library = "the reordering link"};
   std::mt19937 random_;
   std::vector<int> peers_;
-  Transits waiting_;
-  Transits landing_;
+  Transfers waiting_;
+  Transfers landing_;
   std::vector<Highest> highest_;  // By sender.
 };
 
-Ether::Ether(int ranks, uint32_t seed, Meddler meddler)
-    : stations_(ranks), seed_(seed), meddler_(std::move(meddler)) {}
+Fabric::Fabric(int ranks, uint32_t seed, Interceptor interceptor)
+    : ports_(ranks), seed_(seed), interceptor_(std::move(interceptor)) {}
 
-Ether::~Ether() = default;
+Fabric::~Fabric() = default;
 
-std::unique_ptr<Link> Ether::open(int rank) { return std::make_unique<UnrulyLink>(*this, rank); }
+std::unique_ptr<Link> Fabric::open(int rank) {
+  return std::make_unique<ReorderingLink>(*this, rank);
+}
 
 }  // namespace ferry::test

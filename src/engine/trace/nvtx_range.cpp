@@ -1,4 +1,4 @@
-#include "engine/trace/range.h"
+#include "engine/trace/nvtx_range.h"
 
 #include "engine/protocol/args.h"
 
@@ -32,8 +32,8 @@ const char* name_of(int op, uint32_t phases) {
 
 }  // namespace
 
-Range::Range(int op, uint32_t phases) { push(name_of(op, phases)); }
+NvtxRange::NvtxRange(int op, uint32_t phases) { push(name_of(op, phases)); }
 
-Range::~Range() { pop(); }
+NvtxRange::~NvtxRange() { pop(); }
 
 }  // namespace ferry

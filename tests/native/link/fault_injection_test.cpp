@@ -25,7 +25,7 @@ constexpr uint64_t kCombine = kDispatch + 1;
 using Change = std::function<void(Packet&)>;
 
 // Changes the first chunk that rank 0 sends in an operation.
-Meddler spoil(uint64_t operation, const Change& change) {
+Interceptor spoil(uint64_t operation, const Change& change) {
   return [=](Packet packet) {
     if (packet.kind() == Message::kChunk && packet.envelope.source == 0 &&
         packet.envelope.message.epoch == round_epoch(operation, 0)) {
@@ -46,7 +46,7 @@ Recording record(int job_number, bool verify = false) {
     (recording[{packet.envelope.source, packet.envelope.number}] = packet).detach();
     return std::vector{packet};
   };
-  const JobSetup setup{.nodes = "ab", .verify = verify, .number = job_number, .meddler = keep};
+  const JobSetup setup{.nodes = "ab", .verify = verify, .number = job_number, .interceptor = keep};
   EXPECT_THAT(Job(setup).run_steadily(kRounds, kSmall), Each(""));
   return recording;
 }
@@ -84,8 +84,9 @@ struct Damage {
 class Damaged : public testing::TestWithParam<Damage> {
  protected:
   static std::vector<std::string> outcomes(bool verify) {
-    const Meddler meddler = spoil(GetParam().operation, GetParam().prepare(verify));
-    return Job({.nodes = "ab", .verify = verify, .meddler = meddler}).run_steadily(kRounds, kSmall);
+    const Interceptor interceptor = spoil(GetParam().operation, GetParam().prepare(verify));
+    return Job({.nodes = "ab", .verify = verify, .interceptor = interceptor})
+        .run_steadily(kRounds, kSmall);
   }
 };
 
@@ -114,23 +115,23 @@ TEST_P(Damaged, VerifyRaisesItAsCorruption) {
 // ---- What Ferry can always tell ----
 
 // The job's number is in its rows. An earlier run of the same job has the same rows too.
-TEST(Planted, MessagesOfAnotherJobOrAnEarlierRunAreRefused) {
+TEST(FaultInjection, MessagesOfAnotherJobOrAnEarlierRunAreRefused) {
   const std::array others{record(1), record(0)};
-  std::atomic<int64_t> planted;
+  std::atomic<int64_t> injected;
   const auto mix = [&](Packet packet) {
     std::vector<Packet> packets;
     for (const Recording& other : others) {
       const auto twin = other.find({packet.envelope.source, packet.envelope.number});
       if (twin != other.end()) packets.push_back(twin->second);
     }
-    planted += std::ssize(packets);
+    injected += std::ssize(packets);
     packets.push_back(std::move(packet));
     return packets;
   };
-  Job job({.nodes = "ab", .meddler = mix});
+  Job job({.nodes = "ab", .interceptor = mix});
   EXPECT_THAT(job.run_steadily(kRounds, kSmall), Each(""));
-  EXPECT_GT(planted, 0);
-  EXPECT_TRUE(eventually([&] { return job.total(&ferry_network::messages_refused) == planted; }));
+  EXPECT_GT(injected, 0);
+  EXPECT_TRUE(eventually([&] { return job.total(&ferry_network::messages_refused) == injected; }));
 }
 
 // Follows each message with two credits that its sender has given before: for a stage, and for a
@@ -140,19 +141,19 @@ class Replayer {
   explicit Replayer(bool renumber) : renumber_(renumber) {}
 
   std::vector<Packet> operator()(Packet packet) {
-    Channel& channel = ordered_link_.at(packet.envelope.source).at(packet.to);
-    if (packet.kind() == Message::kDrained) channel.old[0].push_back(packet);
-    if (packet.kind() == Message::kCredit) channel.old[1].push_back(packet);
+    Connection& connection = connections_.at(packet.envelope.source).at(packet.to);
+    if (packet.kind() == Message::kDrained) connection.old[0].push_back(packet);
+    if (packet.kind() == Message::kCredit) connection.old[1].push_back(packet);
     if (packet.kind() == Message::kChunk) packet.stall = 5;
     std::vector packets{packet};
     for (size_t kind = 0; kind < 2 && packet.kind() <= Message::kCredit; ++kind) {
-      const std::vector<Packet>& old = channel.old.at(kind);
+      const std::vector<Packet>& old = connection.old.at(kind);
       if (old.empty()) continue;
       packets.push_back(old[packet.envelope.number * 7919 % old.size()]);
       replayed.at(kind).fetch_add(1, std::memory_order_relaxed);
     }
     for (Packet& each : packets) {
-      if (renumber_) each.envelope.number = channel.sent++;
+      if (renumber_) each.envelope.number = connection.sent++;
     }
     return packets;
   }
@@ -160,17 +161,17 @@ class Replayer {
   std::array<std::atomic<int64_t>, 2> replayed;
 
  private:
-  struct Channel {
+  struct Connection {
     std::array<std::vector<Packet>, 2> old;
     uint64_t sent = 0;
   };
   bool renumber_;
-  std::array<std::array<Channel, 4>, 4> ordered_link_;  // By source and destination.
+  std::array<std::array<Connection, 4>, 4> connections_;  // By source and destination.
 };
 
-TEST(Planted, ACreditThatComesTwiceIsRefused) {
+TEST(FaultInjection, ACreditThatComesTwiceIsRefused) {
   Replayer replayer(/*renumber=*/false);
-  Job job({.nodes = "aabb", .meddler = std::ref(replayer)});
+  Job job({.nodes = "aabb", .interceptor = std::ref(replayer)});
   EXPECT_THAT(job.run_steadily(kRounds, kChunked), Each(""));
   const auto& replayed = replayer.replayed;
   EXPECT_TRUE(replayed[0] > 0 && replayed[1] > 0);
@@ -178,17 +179,17 @@ TEST(Planted, ACreditThatComesTwiceIsRefused) {
       [&] { return job.total(&ferry_network::messages_refused) == replayed[0] + replayed[1]; }));
 }
 
-TEST(Planted, AnOldCreditInANewMessageHasNoEffect) {
+TEST(FaultInjection, AnOldCreditInANewMessageHasNoEffect) {
   Replayer replayer(/*renumber=*/true);
-  Job job({.nodes = "aabb", .meddler = std::ref(replayer)});
+  Job job({.nodes = "aabb", .interceptor = std::ref(replayer)});
   EXPECT_THAT(job.run_steadily(kRounds, kChunked), Each(""));
   EXPECT_TRUE(replayer.replayed[0] > 0 && replayer.replayed[1] > 0);
   EXPECT_EQ(job.total(&ferry_network::messages_refused), 0);
 }
 
-TEST(Planted, AChunkThatLacksARowIsCorruptionInCombine) {
+TEST(FaultInjection, AChunkThatLacksARowIsCorruptionInCombine) {
   const auto shorten = [](Packet& packet) { packet.payload = packet.payload.subspan(128); };
-  Job job({.nodes = "ab", .meddler = spoil(kCombine, shorten)});
+  Job job({.nodes = "ab", .interceptor = spoil(kCombine, shorten)});
   EXPECT_THAT(job.run_steadily(kRounds + 1, kSmall),
               ElementsAre(StartsWith("corruption"), StartsWith("corruption: combine: rank 0")));
 }

@@ -9,30 +9,30 @@ namespace ferry::cpu {
 
 // A ringer stores its news and then reads `sleepers`; a listener raises `sleepers` and then reads
 // the news. All four are sequentially consistent, so one of the two sees the other.
-struct Bell {
-  std::atomic<uint32_t> rings;
+struct WaitQueue {
+  std::atomic<uint32_t> wakeups;
   std::atomic<uint32_t> sleepers;
 
-  void ring();
+  void wake_all();
 };
 
 // Paces one wait: a brief spin, then sleeps that a ring ends. The caller rereads what it waits for
 // after every pause.
-class Listener {
+class Backoff {
  public:
-  Listener(Bell& bell, int spins) : bell_(bell), spins_(spins) {}
-  Listener(const Listener&) = delete;
-  Listener& operator=(const Listener&) = delete;
-  ~Listener();
+  Backoff(WaitQueue& queue, int spins) : queue_(queue), spins_(spins) {}
+  Backoff(const Backoff&) = delete;
+  Backoff& operator=(const Backoff&) = delete;
+  ~Backoff();
 
   // Returns false while it is still spinning.
   bool pause(std::chrono::nanoseconds longest);
 
  private:
-  Bell& bell_;
+  WaitQueue& queue_;
   int spins_;
   bool registered_ = false;
-  uint32_t heard_ = 0;
+  uint32_t wakeups_seen_ = 0;
 };
 
 }  // namespace ferry::cpu

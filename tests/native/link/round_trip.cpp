@@ -18,24 +18,24 @@ ferry_tensor view(std::vector<T>& values, int32_t dtype, int64_t columns) {
 
 // ---- What is sent, and what must come of it ----
 
-int Trip::tokens_of(int rank) const {
+int RoundTrip::tokens_of(int rank) const {
   return round_.steady ? round_.tokens : round_.tokens * (3 - (rank + round_.number) % 4) / 3;
 }
 
-int Trip::expert_of(int rank, int token, int slot) const {
+int RoundTrip::expert_of(int rank, int token, int slot) const {
   const std::array key{round_.steady ? -1 : round_.number, rank, token, slot};
   const int choices = rank_.job.ranks() * kExpertsPerRank + 1;
-  return static_cast<int>((fingerprint(key.data(), sizeof key) >> 16) % choices) - 1;
+  return static_cast<int>((hash_bytes(key.data(), sizeof key) >> 16) % choices) - 1;
 }
 
 // The odd factor keeps values apart, and moves neighbours so far that no rounding can join them.
-float Trip::value_of(int rank, int token, int column) const {
+float RoundTrip::value_of(int rank, int token, int column) const {
   const uint32_t id =
       rank_.job.setup().number << 22 | round_.number << 17 | rank << 14 | token << 5 | column;
   return static_cast<float>(id * 0x9E3779U % (1U << 24) + 1);
 }
 
-float Trip::sum_of(int token, int column) const {
+float RoundTrip::sum_of(int token, int column) const {
   const float value = value_of(rank_.number, token, column);
   const auto slots_on = [&](int rank) {  // Or on any, for -1.
     float sum = 0;
@@ -57,7 +57,7 @@ float Trip::sum_of(int token, int column) const {
   return total;
 }
 
-void Trip::check_and_run_experts() {
+void RoundTrip::check_and_run_experts() {
   block_.reset(dispatched_.x_block);
   auto* rows = static_cast<float*>(dispatched_.x.data);
   int64_t row = 0;
@@ -81,7 +81,7 @@ void Trip::check_and_run_experts() {
   if (row != dispatched_.x.shape[0]) complain("dispatch", "too many rows");
 }
 
-void Trip::check_combined() {
+void RoundTrip::check_combined() {
   const std::unique_ptr<ferry_block> block(combined_.out_block);
   const auto* sums = static_cast<const float*>(combined_.out.data);
   for (int i = 0; i < std::ssize(x_); ++i) {
@@ -91,13 +91,13 @@ void Trip::check_combined() {
 }
 
 // The trip goes on, since the other ranks need this one.
-void Trip::complain(const char* op, const std::string& what) {
+void RoundTrip::complain(const char* op, const std::string& what) {
   if (rank_.wrong.empty()) rank_.wrong = text(op, ", round ", round_.number, ", ", what);
 }
 
 // ---- The calls ----
 
-Trip::Trip(Rank& rank, const Round& round) : rank_(rank), round_(round) {
+RoundTrip::RoundTrip(Rank& rank, const Round& round) : rank_(rank), round_(round) {
   for (int token = 0; token < tokens_of(rank.number); ++token) {
     for (int column = 0; column < kHidden; ++column) {
       x_.push_back(value_of(rank.number, token, column));
@@ -114,36 +114,36 @@ Trip::Trip(Rank& rank, const Round& round) : rank_(rank), round_(round) {
           .allocator = {allocate, this}};
 }
 
-int Trip::allocate(void* context, int32_t output, size_t bytes, ferry_tensor* tensor) {
-  Trip& trip = *static_cast<Trip*>(context);
+int RoundTrip::allocate(void* context, int32_t output, size_t bytes, ferry_tensor* tensor) {
+  RoundTrip& trip = *static_cast<RoundTrip*>(context);
   tensor->data = trip.memory_.emplace_back(bytes).data();
   return trip.out_of_memory && output == FERRY_OUTPUT_COUNTS ? 1 : 0;
 }
 
-ferry_combine_args Trip::combine_args() const {
+ferry_combine_args RoundTrip::combine_args() const {
   return {.size = sizeof(ferry_combine_args),
           .x = dispatched_.x,
           .plan = &dispatched_.plan,
           .allocator = args.allocator};
 }
 
-void Trip::whole() {
+void RoundTrip::whole() {
   dispatched_ = rank_.ep.dispatcher().dispatch(args, nullptr);
   check_and_run_experts();
   rank_.ep.combiner().combine(combine_args(), nullptr, combined_);
   check_combined();
 }
 
-void Trip::send_dispatch() { ticket_ = rank_.ep.dispatcher().send(args, nullptr); }
+void RoundTrip::send_dispatch() { ticket_ = rank_.ep.dispatcher().send(args, nullptr); }
 
-void Trip::receive_dispatch() {
+void RoundTrip::receive_dispatch() {
   dispatched_ = rank_.ep.dispatcher().receive(ticket_, nullptr);
   check_and_run_experts();
 }
 
-void Trip::send_combine() { ticket_ = rank_.ep.combiner().send(combine_args(), nullptr); }
+void RoundTrip::send_combine() { ticket_ = rank_.ep.combiner().send(combine_args(), nullptr); }
 
-void Trip::receive_combine() {
+void RoundTrip::receive_combine() {
   rank_.ep.combiner().receive(ticket_, /*keep_input=*/false, nullptr, combined_);
   check_combined();
 }

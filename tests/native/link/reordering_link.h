@@ -27,13 +27,13 @@ struct Packet {
 };
 
 // Says what travels in place of a packet. It is called on the thread that sends.
-using Meddler = std::function<std::vector<Packet>(Packet)>;
+using Interceptor = std::function<std::vector<Packet>(Packet)>;
 
 // What joins the links of one group. It outlives them.
-class Ether {
+class Fabric {
  public:
-  Ether(int ranks, uint32_t seed, Meddler meddler);
-  ~Ether();
+  Fabric(int ranks, uint32_t seed, Interceptor interceptor);
+  ~Fabric();
 
   std::unique_ptr<Link> open(int rank);
 
@@ -42,12 +42,12 @@ class Ether {
   [[nodiscard]] int64_t late_payloads() const { return late_payloads_.load(); }
 
  private:
-  struct Station;
-  class UnrulyLink;
+  struct Port;
+  class ReorderingLink;
 
-  std::vector<Station> stations_;
+  std::vector<Port> ports_;
   uint32_t seed_;
-  Meddler meddler_;
+  Interceptor interceptor_;
   std::atomic<int64_t> late_messages_;
   std::atomic<int64_t> late_payloads_;
 };

@@ -14,7 +14,7 @@ namespace ferry {
 
 inline constexpr int64_t kNoStep = -1;
 
-class Position {
+class CallTracker {
  public:
   // An eager operation has ended for its caller, with a result or with an error that did not stick.
   void finish(const void* new_plan);
@@ -24,13 +24,13 @@ class Position {
   // An operation has given the caller an error that sticks.
   void fail() { ++failures_; }
   // Nobody can tell any more where this rank stands, so it equals no other's.
-  void lose(int rank) { lost_ = ~static_cast<uint64_t>(rank); }
+  void mark_unknown(int rank) { unknown_ = ~static_cast<uint64_t>(rank); }
   [[nodiscard]] bool failed() const { return failures_ > 0; }
 
   // The first operation to repeat, and how many more have failed since.
   [[nodiscard]] uint64_t stopped_at() const;
   // `by_timing` says that the error was a timeout or an interrupt.
-  [[nodiscard]] Attendance attendance(uint64_t sequence, int64_t step, bool by_timing) const;
+  [[nodiscard]] BarrierValue barrier_value(uint64_t sequence, int64_t step, bool by_timing) const;
 
  private:
   [[nodiscard]] uint64_t next_operation() const;
@@ -38,17 +38,17 @@ class Position {
   // Operations since the last check, and from bit 32 the checks. Bit 56 is where failures go.
   uint64_t finished_ = 0;
   uint64_t failures_ = 0;
-  uint64_t lost_ = 0;
+  uint64_t unknown_ = 0;
   const void* last_plan_ = nullptr;
-  bool undoes_last_ = false;
+  bool combines_last_plan_ = false;
 };
 
 // Whether the ranks that have met may go on.
-struct Verdict {
-  std::string objection;
+struct RecoveryDecision {
+  std::string obstacle;
   int64_t step = kNoStep;  // The lowest, if every rank gave one.
 
-  static Verdict on(std::span<const Attendance> everyone);
+  static RecoveryDecision on(std::span<const BarrierValue> everyone);
 };
 
 }  // namespace ferry
