@@ -25,7 +25,7 @@ FERRY_API const char* ferry_last_error(void);
 
 /* Exactly what a communicator with this configuration allocates on each rank. */
 FERRY_API ferry_status ferry_memory_needed(const ferry_config* config, ferry_memory* memory);
-/* And what it allocates besides, if its ranks are spread evenly over `nodes` nodes. */
+/* What a communicator allocates besides, if its ranks are spread evenly over `nodes` nodes. */
 FERRY_API ferry_status ferry_link_memory_needed(const ferry_config* config, int32_t nodes,
                                                 int64_t* bytes);
 /* A `window_bytes` in which `tokens` rows of `row_bytes`, scales included, take the
@@ -82,10 +82,10 @@ FERRY_API ferry_status ferry_combine_release(ferry_comm* comm, ferry_ticket tick
 
 /* ---- Tables. Each call is one launch that involves no other rank. ---- */
 
-/* Under the default placement. */
+/* Counts where a routing's tokens would go, under the default placement. */
 FERRY_API ferry_status ferry_count_routing(ferry_comm* comm, const ferry_routing_tables* tables,
                                            ferry_stream stream);
-/* Follows the receive half of the plan's dispatch. */
+/* Reads a plan out into tables. Call it after the receive half of the plan's dispatch. */
 FERRY_API ferry_status ferry_describe_plan(ferry_comm* comm, const ferry_plan_tables* tables,
                                            ferry_stream stream);
 /* Fills `out`, fp32 [rows, topk], so that its unweighted combine returns each slot's value. There
@@ -117,7 +117,7 @@ FERRY_API ferry_status ferry_zero_unused_rows(ferry_comm* comm, const ferry_plan
 
 /* ---- Errors. ---- */
 
-/* Takes this rank's turn in an operation (a FERRY_OP_*) whose input the caller has found bad, so
+/* Takes this rank's part in an operation (a FERRY_OP_*) whose input the caller has found bad, so
  * that every rank fails with `reason`. `host_waits` says whether that operation would have waited
  * for its row count. Always returns an error. */
 FERRY_API ferry_status ferry_refuse(ferry_comm* comm, int32_t op, int host_waits,

@@ -58,8 +58,8 @@ class Block {
 
 // An output. `ndim` is 0 where the operation has no such output.
 struct Tensor : ferry_tensor {
-  Block block;                   // Holds the memory if that is in the heap,
-  std::shared_ptr<void> memory;  // and this does if it came from the allocator.
+  Block block;                   // Holds the memory if that is in the heap.
+  std::shared_ptr<void> memory;  // Holds the memory if it came from the allocator.
 
   // For passing it on as an input.
   [[nodiscard]] const ferry_tensor& view() const { return *this; }

@@ -29,7 +29,7 @@ typedef struct ferry_probe_args {
   /* For "rdma", the one device to probe, or NULL for all. For "path", the PCI bus id of the rank's
    * GPU, or NULL for the CPU. */
   const char* device;
-  /* The rank's place in its node. "cuda" opens a context on that rank's GPU, or on those that
+  /* The rank's index in its node. "cuda" opens a context on that rank's GPU, or on those that
    * FERRY_NONE or FERRY_PROBE_EACH says. */
   int32_t local_index;
   /* Seconds that an RDMA device may take to answer. 0 is a communicator's 20, which is the most. */

@@ -26,7 +26,7 @@ enum { FERRY_SCALES_ROW_MAJOR = 0, FERRY_SCALES_COLUMN_MAJOR = 1 };
 enum { FERRY_ORDER_RANK = 0, FERRY_ORDER_LAST_SLOT = 1 };
 enum { FERRY_OP_DISPATCH = 1, FERRY_OP_COMBINE = 2, FERRY_OP_CHECK = 3 };
 
-/* bf16 to FP8 E4M3, with one scale for each 128 channels. */
+/* bf16 to FP8 E4M3, with one scale for each 128 elements. */
 enum {
   FERRY_QUANTIZE_NONE = 0,
   FERRY_QUANTIZE_FP8 = 1,      /* fp32 scales. */
@@ -108,7 +108,7 @@ typedef struct ferry_info {
   int32_t device_index;
   int32_t local_experts;
   int32_t num_sms;         /* SMs or threads that a large batch takes. */
-  int32_t small_batch_sms; /* And a small one. */
+  int32_t small_batch_sms; /* SMs or threads that a small batch takes. */
   int64_t window_bytes;    /* As allocated: see ferry_memory. */
   int64_t heap_bytes;
   int64_t heap_used;
@@ -117,15 +117,16 @@ typedef struct ferry_info {
   uint64_t identity;       /* Random, and the same on every rank. */
   int64_t refused;         /* Connections and messages that were not from this group. */
   int64_t stuck;           /* An error has stuck: see ferry_check. */
-  /* Equal on ranks that an error stopped in the same operation, or that have finished the same. */
+  /* Equal on ranks that an error stopped in the same operation, or that have finished the same
+   * operations. */
   uint64_t position;
 } ferry_info;
 
 /* How this rank reaches another. The text lives until the communicator is closed. */
 typedef struct ferry_path {
   size_t size;
-  int32_t node; /* The other's. Nodes are numbered in the order of their lowest ranks. */
-  int32_t via;  /* The other itself, or this rank's relay on its node. */
+  int32_t node; /* The other rank's node. Nodes are numbered in the order of their lowest ranks. */
+  int32_t via;  /* The other rank itself, or this rank's relay on that node. */
   int32_t rdma;
   const char* transport; /* "self", "shared memory", or as UCX reports it: "tcp/ib0". */
 } ferry_path;
@@ -142,8 +143,8 @@ typedef struct ferry_network {
   int64_t messages_sent;
   int64_t chunks_sent;
   int64_t chunks_received;
-  int64_t messages_refused; /* As not from this group. */
-  double proxy_seconds;     /* That its thread has spent on work. */
+  int64_t messages_refused; /* Those that were not from this group. */
+  double proxy_seconds;     /* The time that the proxy thread has spent on work. */
 } ferry_network;
 
 /* What a plan can dictate, so that its results match another library's to the bit. */
@@ -160,8 +161,8 @@ typedef struct ferry_rules {
 typedef struct ferry_plan {
   void* sent;       /* FERRY_OUTPUT_PLAN_SENT */
   void* received;   /* FERRY_OUTPUT_PLAN_RECEIVED, or the rest of `sent` under a capacity. */
-  int64_t tokens;   /* Of this rank. */
-  int64_t rows;     /* Of the dispatched tensor, gaps and unused rows included. */
+  int64_t tokens;   /* This rank's tokens. */
+  int64_t rows;     /* The dispatched tensor's rows, gaps and unused rows included. */
   int64_t arrivals; /* The tokens that `received` has room for. */
   int64_t capacity; /* Negative when the host waited for the counts. */
   int32_t rank;
@@ -176,8 +177,8 @@ typedef struct ferry_plan {
   int32_t has_weights;
   int64_t across_nodes;
   ferry_rules rules;
-  int32_t by_mask; /* It came from `to_ranks`. Then `topk` is the most ranks that a token has, */
-  int32_t columns; /* and this is the width of topk_idx. */
+  int32_t by_mask; /* The routing came from `to_ranks`, so `topk` is the most ranks a token has. */
+  int32_t columns; /* The width of topk_idx. */
   int64_t reserved[2];
 } ferry_plan;
 
@@ -219,7 +220,7 @@ typedef struct ferry_dispatch_args {
   /* Optional, for the rank layout: bool [tokens, ranks] with contiguous rows, which decides the
    * routing. topk_idx and topk_weights are then optional, and only travel along. */
   ferry_tensor to_ranks;
-  ferry_tensor counts;  /* With it: int32 [num_experts], this rank's part of the result's counts. */
+  ferry_tensor counts;  /* With `to_ranks`: int32 [num_experts], this rank's part of the counts. */
   ferry_tensor waited;  /* Optional: int64 [ranks]. Gains the nanoseconds waited for each. */
   int32_t outside_heap; /* Every output comes from the allocator. */
   /* A slot whose expert has no place is an error, even in a replay under a later, partial table. */
@@ -248,13 +249,12 @@ typedef struct ferry_combine_args {
   ferry_tensor out;     /* Optional: likewise. Without it, the allocator is asked. */
   int32_t unweighted;   /* The experts have applied the weights already. */
   ferry_allocator allocator;
-  /* Optional, under FERRY_REDUCTION_EXACT: [tokens, topk], with contiguous rows. */
-  /* The token's experts to add, in this order. Each is one of its dispatch's, or negative for none.
-   */
+  /* Optional, under FERRY_REDUCTION_EXACT: [tokens, topk], with contiguous rows. These are the
+   * token's experts to add, in this order. Each is one of its dispatch's, or negative for none. */
   ferry_tensor topk_idx;
-  ferry_tensor topk_weights; /* In place of the dispatch's. */
-  ferry_tensor waited;       /* As for a dispatch, */
-  int32_t outside_heap;      /* and so is this. */
+  ferry_tensor topk_weights; /* Optional, likewise: in place of the dispatch's weights. */
+  ferry_tensor waited;       /* As in ferry_dispatch_args. */
+  int32_t outside_heap;      /* As in ferry_dispatch_args. */
 } ferry_combine_args;
 
 typedef struct ferry_combine_result {
@@ -302,10 +302,10 @@ typedef struct ferry_weighing {
   size_t size;
   const ferry_plan* plan;
   ferry_tensor counts;  /* The dispatch's. */
-  ferry_tensor x;       /* bf16, fp16 or fp32, in the plan's layout. Each row is scaled in place */
-  ferry_tensor weights; /* by its entry here: fp32 [rows], contiguous. */
+  ferry_tensor x;       /* bf16, fp16 or fp32, in the plan's layout. It is scaled in place. */
+  ferry_tensor weights; /* fp32 [rows], contiguous: each row's factor. */
   ferry_tensor others;  /* Optional: like x. */
-  ferry_tensor dots;    /* With it, like `weights`: gets each row's dot product before scaling. */
+  ferry_tensor dots;    /* With `others`, like `weights`: gets the dot products before scaling. */
 } ferry_weighing;
 /* NOLINTEND(modernize-*) */
 

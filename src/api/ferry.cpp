@@ -1,4 +1,5 @@
-// The C API: locks, checks the structs' sizes, and turns exceptions into statuses.
+// The functions of ferry.h. Each locks the communicator, checks the structs' sizes, calls the
+// engine, and turns exceptions into statuses.
 #include "ferry/ferry.h"
 
 #include <unistd.h>
@@ -15,7 +16,7 @@
 
 struct ferry_comm {
   std::recursive_mutex mutex;
-  bool busy = false;  // In a call, whose callback may be running the caller's code.
+  bool busy = false;  // A call is under way, and its callback may be running the caller's code.
   std::unique_ptr<ferry::Communicator> open;  // Null once closed.
   std::weak_ptr<ferry::Heap> heap;            // Its blocks may outlive the communicator.
   pid_t owner = ::getpid();
@@ -51,7 +52,7 @@ class Exclusive {
 template <class Body>
 ferry_status with_open(ferry_comm* comm, const char* name, Body body) noexcept {
   return guarded(name, [&] {
-    // Before the lock, which another of the parent's threads may have held at the fork.
+    // This comes before the lock, which another of the parent's threads may have held at the fork.
     require(present(comm, "the communicator").owner == ::getpid(),
             "this process is a fork of the one that made the communicator. Make one of its own");
     const Exclusive call(*comm);
@@ -83,7 +84,7 @@ ferry_dispatch_args read_dispatch_args(const ferry_dispatch_args* given) {
   return args;
 }
 
-// For a reason of the caller's own to fail an operation.
+// Like `with_open`, for the calls by which the caller fails an operation for its own `reason`.
 template <class Body>
 ferry_status with_caller_error(ferry_comm* comm, const char* name, int32_t op, const char* reason,
                                Body body) noexcept {
@@ -94,6 +95,7 @@ ferry_status with_caller_error(ferry_comm* comm, const char* name, int32_t op, c
   });
 }
 
+// Writes a result, but neither its size tag nor anything past the end of the caller's struct.
 template <class T>
 void fill(T& result, T value) {
   value.size = result.size;
@@ -294,7 +296,8 @@ ferry_status ferry_keep_own_slots(ferry_comm* comm, const ferry_plan* plan,
 ferry_status ferry_copy_rows(ferry_comm* comm, const ferry_plan* plan, const ferry_tensor* x,
                              const ferry_tensor* out, ferry_stream stream) {
   return with_open(comm, "copy_rows", [&](Communicator& ep) {
-    ep.sequencer().wait_for_last_launch(stream);  // As the combine would: it may make the plan.
+    // The last launch may be the dispatch that fills in the plan, and may be on another stream.
+    ep.sequencer().wait_for_last_launch(stream);
     ep.local_ops().copy_rows(present(plan, "plan"), present(x, "x"), present(out, "out"), stream);
   });
 }

@@ -1,4 +1,4 @@
-// The C API's probes.
+// The function of ferry/probe.h: checks its arguments, and picks the answer for the subject.
 #include "ferry/probe.h"
 
 #include <array>
@@ -29,7 +29,7 @@ constexpr std::array<Subject, 5> kSubjects{{{"host", answer_host},
                                             {"rdma", answer_rdma},
                                             {"path", answer_path}}};
 
-// What a communicator with the default settings exposes between two nodes.
+// The host memory that a communicator with the default settings registers between two nodes.
 int64_t usual_locked_bytes() {
   const Settings settings = Settings::of({.size = sizeof(ferry_config), .ranks = 2});
   const LinkSizes sizes = LinkSizes::of(settings, 1, 1);

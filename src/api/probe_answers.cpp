@@ -1,3 +1,4 @@
+// Runs the probes of src/net and src/cuda, and writes their facts as JSON. The keys are public.
 #include "api/probe_answers.h"
 
 #include <algorithm>

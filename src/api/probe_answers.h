@@ -14,7 +14,7 @@ struct ProbeRequest {
   std::string device;
   int local_index;
   std::chrono::milliseconds timeout;
-  int64_t locked_bytes;         // That a link would expose.
+  int64_t locked_bytes;         // The host memory that a link would register.
   std::string_view built_with;  // The version of CUDA, or empty.
 };
 

@@ -1,4 +1,5 @@
-// The host's side of a back end: memory and streams. primitives.h has the side that moves rows.
+// The host's side of a back end: memory, streams and events. core/primitives.h has the side that
+// kernels use.
 #pragma once
 
 #include <array>
@@ -10,19 +11,20 @@
 
 namespace ferry {
 
-// A point in a stream's work.
+// A point in a stream's work, like a CUDA event.
 class Event {
  public:
   virtual ~Event() = default;
-  // Moves the fence to the end of the work enqueued on `stream` so far.
+  // Moves the event to the end of the work enqueued on `stream` so far.
   virtual void record(ferry_stream stream) = 0;
-  // Moves it behind the work of every stream, which spoils any capture that is under way. False if
-  // the driver cannot.
+  // Moves the event behind the work of every stream, which invalidates any capture that is under
+  // way. Returns false if the driver cannot do that.
   virtual bool record_all_streams() = 0;
+  // Whether the device has passed the event.
   [[nodiscard]] virtual bool query() = 0;
-  // Makes later work on `stream` wait for the fence, without blocking the host.
+  // Makes later work on `stream` wait for the event, without blocking the host.
   virtual void wait(ferry_stream stream) = 0;
-  // Makes the graph that `stream` is capturing wait for the fence, wherever it is at each replay.
+  // Makes the graph that `stream` is capturing wait, at each replay, for the event's latest record.
   virtual void wait_in_replays(ferry_stream /*stream*/) {}
 };
 
@@ -66,6 +68,7 @@ class Device {
   virtual ~Device() = default;
   [[nodiscard]] virtual const DeviceTraits& traits() const = 0;
 
+  // Device memory that peers can map, by the segment's descriptor.
   virtual std::shared_ptr<Segment> allocate(int64_t bytes) = 0;
   virtual std::shared_ptr<Segment> map(const Descriptor& descriptor, int64_t bytes) = 0;
   // Gives this device access to a segment that another thread's device allocated.
@@ -75,13 +78,16 @@ class Device {
   // Device memory that no peer maps, and that a NIC may be able to reach.
   virtual std::shared_ptr<Segment> allocate_private(int64_t bytes) { return allocate(bytes); }
 
-  // For the link. Other libraries' calls on this thread use this device while the result lives.
+  // Makes this device current on the calling thread while the result lives, for the link's library.
   [[nodiscard]] virtual std::shared_ptr<void> make_current() { return nullptr; }
-  // Orders the writes that a NIC has completed before whatever a running kernel is told next.
+  // Makes the writes that a NIC has completed visible to a running kernel before any later epoch
+  // is.
   virtual void flush_nic_writes() {}
-  // Wakes the CTAs that sleep on a bell. They have news from the proxy.
-  virtual void wake_ctas(std::byte* /*bell*/) {}
-  // Holds later work on `stream`, and no processor, until an odd word of pinned memory becomes 0.
+  // Wakes the CTAs that sleep on the queue in Control, after the host has raised an epoch. A GPU's
+  // CTAs poll, and need no waking.
+  virtual void wake_ctas(std::byte* /*wait_queue*/) {}
+  // Holds later work on `stream`, without occupying a processor, until `word` becomes 0. The word
+  // is in pinned memory, and is odd until then.
   virtual void wait_for_zero(ferry_stream /*stream*/, const uint64_t& /*word*/) {}
 
   // These three run on a private stream, and return when they are done.

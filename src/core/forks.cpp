@@ -1,3 +1,4 @@
+// Keeps the process's fork handlers in one set, which a single pthread_atfork registration serves.
 #include "core/forks.h"
 
 #include <pthread.h>

@@ -1,4 +1,4 @@
-// Writes JSON.
+// A small JSON writer, for the probes' answers and the header of a trace.
 #pragma once
 
 #include <cmath>
@@ -19,7 +19,7 @@ struct Json {
 inline Json json(const Json& value) { return value; }
 
 inline Json json(std::string_view words) {
-  constexpr size_t kLongest = 4096;  // A path fits. Only a file full of rubbish is cut.
+  constexpr size_t kLongest = 4096;  // Any path fits. Only a file full of rubbish is cut.
   constexpr std::string_view kDigits = "0123456789abcdef";
   std::string out = "\"";
   for (const unsigned char c : words.substr(0, kLongest)) {

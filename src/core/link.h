@@ -1,6 +1,15 @@
-// What carries messages between nodes. It knows nothing of tokens, and promises no order: messages
-// to one peer may arrive, and their payloads may land, in any order. Each arrives once and whole,
-// unless the peer is reported lost.
+// The interface of a transport: what carries messages between nodes. It knows nothing of tokens.
+//
+// A message is a small envelope and an optional payload. A link promises no order: messages to one
+// peer may arrive, and their payloads may land, in any order. Each arrives once and whole, unless
+// the peer is reported lost. engine/proxy/ordered_link.h builds an order on top of that. Here a
+// "peer" is the rank at the other end, which the engine calls a neighbour.
+//
+// To add a transport:
+// 1. Implement Link and Payload in a new folder under src/net, as net/ucx/link.cpp and
+//    net/ucx/payload.cpp do, and list its files in src/net/CMakeLists.txt.
+// 2. Register it in net::open_link, in net/open.cpp, which is where the engine gets its link.
+// The engine needs no change. tests/native/link/reordering_link.cpp is a small, complete example.
 #pragma once
 
 #include <chrono>
@@ -23,25 +32,26 @@ class Payload {
 
   virtual ~Payload() = default;
   [[nodiscard]] virtual size_t bytes() const = 0;
-  // Starts it on its way to `to`. At most once, and never from inside Link::progress.
+  // Starts moving the bytes to `to`. Call it at most once, and never from inside Link::progress.
   virtual void fetch(std::byte* to) = 0;
-  // After `fetch`. Link::progress moves it on.
+  // How far the fetch has come. Link::progress advances it.
   [[nodiscard]] virtual State state() = 0;
 };
 
 // What a rank asks of its link.
 struct LinkNeeds {
-  std::string gpu_bus_id;    // As 0000:3b:00.0. Empty on the CPU.
-  int64_t locked_bytes = 0;  // Of host memory, which it may expose.
+  std::string gpu_bus_id;    // The GPU's PCI address, as 0000:3b:00.0. It is empty on the CPU.
+  int64_t locked_bytes = 0;  // How much host memory the rank may register.
   bool one_host = false;     // All ranks share one network namespace, so loopback reaches them.
   int local_index = 0;       // Spreads a node's ranks over NICs that are equally near.
 };
 
 struct LinkTraits {
-  std::string library;   // As "UCX 1.22.0".
-  std::string fallback;  // Why it does without RDMA, with the remedy. Empty if it was asked to.
+  std::string library;  // As "UCX 1.22.0".
+  // Why the link does without RDMA, with the remedy. It is empty if the user asked for TCP.
+  std::string fallback;
   bool rdma_required = false;
-  bool gpu_memory = false;  // GPU memory should be handed to it as it is.
+  bool gpu_memory = false;  // The link can send from GPU memory, and receive into it.
 };
 
 // What really carries the payloads to one peer.
@@ -50,15 +60,17 @@ struct Transport {
   bool rdma = false;
 };
 
-// One thread at a time may use it, but any may call `wake`. Failures are thrown as Error.
+// One thread at a time may use a link, but any thread may call `wake`. Failures are thrown as
+// Error.
 class Link {
  public:
-  // Called from inside `progress`, and must not call the link.
+  // Receives the link's events. Its functions run inside `progress`, and must not call the link.
   class Listener {
    public:
-    // Anybody may have sent this. `payload` is null for a message without one.
+    // The sender is not authenticated, so the listener must check the envelope. `payload` is null
+    // for a message without one.
     virtual void on_message(Bytes envelope, std::unique_ptr<Payload> payload) = 0;
-    // At most once for a peer. Later messages to it are dropped.
+    // Called at most once for each peer. Later messages to that peer are dropped.
     virtual void on_lost(int peer, const std::string& why) = 0;
 
    protected:
@@ -67,27 +79,32 @@ class Link {
 
   static constexpr size_t kLargestEnvelope = 128;
 
-  // Waits for no peer. Every Payload is destroyed first, and all memory that it was given after.
+  // Waits for no peer. The caller destroys every Payload before the link, and frees registered
+  // memory only after it.
   virtual ~Link() = default;
 
   [[nodiscard]] virtual const LinkTraits& traits() const = 0;
-  // Registers memory that payloads will leave from and land in. False if it is GPU memory and this
-  // link cannot use it. Small payloads may also lie in host memory that was never exposed.
+  // Registers memory that payloads will leave from and land in. Returns false if it is GPU memory
+  // and this link cannot use it. Small payloads may also lie in host memory that was never
+  // registered.
   virtual bool register_memory(std::span<std::byte> memory, bool on_gpu) = 0;
 
+  // What a peer passes to `connect`. The ranks exchange their addresses through an all-gather.
   [[nodiscard]] virtual std::vector<std::byte> address() const = 0;
-  // `peer` is a rank. It connects to this one too, and both then have to call `progress`.
+  // `peer` is a rank, which connects to this one too. Both then have to call `progress`.
   virtual void connect(int peer, Bytes address) = 0;
-  // As chosen at `connect`. It is final once messages have gone both ways.
+  // The transport that was chosen at `connect`. It is final once messages have gone both ways.
   [[nodiscard]] virtual Transport transport(int peer) const = 0;
 
   // Never blocks. Copies the envelope, and reads the payload at any time until it has landed.
   virtual void send(int peer, Bytes envelope, Bytes payload) = 0;
-  // The same for one that will land in GPU memory, where the peer should not have to copy it.
+  // Like `send`, for a payload that will land in GPU memory, where the peer should not have to copy
+  // it.
   virtual void send_to_gpu(int peer, Bytes envelope, Bytes payload) {
     send(peer, envelope, payload);
   }
-  // Returns whether anything happened.
+  // Advances all transfers, reports new events to `listener`, and returns whether anything
+  // happened.
   virtual bool progress(Listener& listener) = 0;
   // Returns once `progress` has work, `wake` has been called since the last sleep, or time is up.
   virtual void sleep(std::chrono::microseconds longest) = 0;

@@ -1,3 +1,4 @@
+// Host segments: sealed memfd files, mapped into each process that has the descriptor.
 #include "core/segment.h"
 
 #include <fcntl.h>
@@ -77,7 +78,7 @@ class HostSegment final : public Segment {
 
   static constexpr int kPrivate = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
-  std::span<std::byte> copy_;  // During a fork.
+  std::span<std::byte> copy_;  // The child's copy, which exists only during a fork.
 };
 
 }  // namespace

@@ -23,7 +23,7 @@ class Segment {
 
   [[nodiscard]] std::byte* data() const { return data_; }
   [[nodiscard]] int64_t bytes() const { return bytes_; }
-  // What another process maps it by. Only the owner's copy has one.
+  // The descriptor by which another process maps the segment. Only the owner's object has one.
   [[nodiscard]] int descriptor() const { return descriptor_.get(); }
 
   // These three are for the owner of host memory, and do nothing to a GPU's.

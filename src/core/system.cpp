@@ -1,3 +1,4 @@
+// The out-of-line parts of core/system.h: system errors, the environment, the log and the hash.
 #include "core/system.h"
 
 #include <unistd.h>

@@ -1,4 +1,4 @@
-// Small pieces of the operating system: descriptors, variables, the clock and the log.
+// Small pieces of the operating system: descriptors, environment variables, the clock and the log.
 #pragma once
 
 #include <chrono>
@@ -31,7 +31,8 @@ int64_t check_system(int64_t result, std::string_view doing);
 // An environment variable's value, or "".
 std::string env_var(const char* name);
 
-// These print to stderr: the first only when FERRY_LOG is `info`, the last once for each `cause`.
+// The log goes to stderr. `log_info` prints only when FERRY_LOG is `info`, and `log_warning_once`
+// prints once for each `cause`.
 bool logs_info();
 void log_info(std::string_view message);
 void log_warning(std::string_view message);
@@ -48,7 +49,7 @@ inline int64_t nanoseconds_of(Clock::time_point time) {
   return std::chrono::nanoseconds(time.time_since_epoch()).count();
 }
 
-// FNV-1a: for telling apart things that should be equal, not for secrets.
+// The FNV-1a hash. It tells apart things that should be equal, and protects no secret.
 uint64_t hash_bytes(const void* data, size_t bytes);
 
 // Tells the processor that this thread is spinning.

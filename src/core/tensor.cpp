@@ -1,3 +1,4 @@
+// The checks of a caller's tensors, with the messages that name what is wrong.
 #include "core/tensor.h"
 
 #include <algorithm>
@@ -84,7 +85,7 @@ int64_t bytes_to_hold(const ferry_tensor& tensor) {
 }
 
 std::string dtype_name(int32_t dtype) {
-  // By DLPack's type code.
+  // Both tables are in the order of DLPack's type codes.
   static constexpr std::array<const char*, 7> kSized = {"int",    "uint",    "float", "opaque",
                                                         "bfloat", "complex", "bool"};
   static constexpr std::array<const char*, 8> kFloat8 = {

@@ -18,13 +18,14 @@ struct Matrix {
   int32_t dtype = 0;
 
   [[nodiscard]] int64_t row_bytes() const;
-  // From the first byte to the last.
+  // The number of bytes from the start of the first row to the end of the last.
   [[nodiscard]] int64_t extent() const { return rows > 0 ? (rows - 1) * pitch + row_bytes() : 0; }
 };
 
-// Throws unless `tensor` is a sound 2-D tensor, of any strides.
+// Throws unless `tensor` is a valid 2-D tensor, of any strides.
 void require_2d(const ferry_tensor& tensor, const char* name);
-// Throws unless it also has contiguous rows. `stacked` folds the first two of three dimensions.
+// Throws unless `tensor` is valid and has contiguous rows. With `stacked`, a 3-D tensor is accepted
+// too, and its first two dimensions are folded into one.
 Matrix as_matrix(const ferry_tensor& tensor, const char* name, bool stacked = false);
 
 void require_dtype(const ferry_tensor& tensor, const char* name, int32_t dtype);
@@ -33,7 +34,7 @@ std::byte* as_vector(const ferry_tensor& tensor, const char* name, int32_t dtype
 
 // A contiguous tensor that has no memory yet.
 ferry_tensor dense(int32_t dtype, std::initializer_list<int64_t> shape);
-// Reserves all that the strides span, the padding of the last column included.
+// The bytes to allocate for a tensor: all that its strides span, with the last column's padding.
 int64_t bytes_to_hold(const ferry_tensor& tensor);
 
 std::string dtype_name(int32_t dtype);

@@ -9,7 +9,7 @@
 
 namespace ferry {
 
-// A failure is an Error, which is the only kind that a rank passes on to the others.
+// Throws Error on failure, because that is the only exception that a rank passes on to the others.
 template <class... Arguments>
 std::thread start_thread(Arguments&&... arguments) {
   try {

@@ -1,3 +1,4 @@
+// Chooses the CPU's instruction set, counts the cores that a rank may use, and serves host memory.
 #include "cpu/device.h"
 
 #include <sched.h>

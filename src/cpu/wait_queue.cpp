@@ -1,3 +1,4 @@
+// The futex calls behind WaitQueue and Backoff.
 #include "cpu/wait_queue.h"
 
 #include <linux/futex.h>
@@ -31,7 +32,7 @@ bool Backoff::pause(std::chrono::nanoseconds longest) {
     const timespec limit{longest.count() / 1'000'000'000, longest.count() % 1'000'000'000};
     ::syscall(SYS_futex, &queue_.wakeups, FUTEX_WAIT, wakeups_seen_, &limit, nullptr, 0);
   } else {
-    // No sleep yet: the caller must look once more now that ringers know of this thread.
+    // No sleep yet: the caller must look once more, now that wakers know of this thread.
     queue_.sleepers.fetch_add(1);
     registered_ = true;
   }

@@ -1,4 +1,5 @@
-// Lets a waiting thread sleep, in any process that maps the bell. Ranks may outnumber cores.
+// Lets a waiting thread sleep on a futex, in any process that maps the queue. Spinning alone would
+// not do, because ranks may outnumber cores.
 #pragma once
 
 #include <atomic>
@@ -7,8 +8,9 @@
 
 namespace ferry::cpu {
 
-// A ringer stores its news and then reads `sleepers`; a listener raises `sleepers` and then reads
-// the news. All four are sequentially consistent, so one of the two sees the other.
+// A waker stores the value that is awaited and then reads `sleepers`. A waiter raises `sleepers`
+// and then reads that value. All four accesses are sequentially consistent, so at least one side
+// sees the other's write, and no wake-up is lost.
 struct WaitQueue {
   std::atomic<uint32_t> wakeups;
   std::atomic<uint32_t> sleepers;
@@ -16,8 +18,8 @@ struct WaitQueue {
   void wake_all();
 };
 
-// Paces one wait: a brief spin, then sleeps that a ring ends. The caller rereads what it waits for
-// after every pause.
+// Paces one wait: a brief spin, and then sleeps that `wake_all` ends. The caller rereads the value
+// that it waits for after every pause.
 class Backoff {
  public:
   Backoff(WaitQueue& queue, int spins) : queue_(queue), spins_(spins) {}
@@ -25,7 +27,7 @@ class Backoff {
   Backoff& operator=(const Backoff&) = delete;
   ~Backoff();
 
-  // Returns false while it is still spinning.
+  // Sleeps for at most `longest`. Returns false while the wait is still in its spin.
   bool pause(std::chrono::nanoseconds longest);
 
  private:

@@ -1,3 +1,4 @@
+// Starts the worker threads, and hands each launch to them.
 #include "cpu/workers.h"
 
 #include "core/thread.h"
@@ -30,10 +31,12 @@ void Workers::stop() {
 
 void Workers::run(int count, const std::function<void(int)>& task,
                   const std::function<void()>& idle) {
+  // The increment of `started_` publishes `task_` and `count_` to the load of `started_` in
+  // `serve`. Each thread's decrement of `running_` publishes its task's writes to the load below.
   if (count > 1) {
     task_ = &task;
     count_ = count;
-    running_.store(static_cast<int>(threads_.size()));  // Those with no task report back too.
+    running_.store(static_cast<int>(threads_.size()));  // Idle threads report back too.
     started_.fetch_add(1);
     start_.wake_all();
   }

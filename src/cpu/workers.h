@@ -1,4 +1,4 @@
-// The threads of one communicator. The caller's own thread is worker 0.
+// The threads that run one communicator's CTAs on the CPU. The caller's own thread is worker 0.
 #pragma once
 
 #include <functional>
@@ -23,8 +23,8 @@ class Workers {
   void stop();
 
   int spins_;
-  const std::function<void(int)>* task_ = nullptr;  // Published by `started_`. Null to quit.
-  int count_ = 0;                                   // Likewise.
+  const std::function<void(int)>* task_ = nullptr;  // Null tells the threads to quit.
+  int count_ = 0;                                   // How many tasks the launch has.
   std::atomic<uint64_t> started_ = 0;
   std::atomic<int> running_ = 0;
   WaitQueue start_{};

@@ -1,3 +1,5 @@
+// Implements Device and Event on the CUDA runtime, and derives the traits from the GPU's
+// properties.
 #include "cuda/device.h"
 
 #include <algorithm>
@@ -12,7 +14,7 @@ namespace {
 
 cudaStream_t as_cuda(ferry_stream stream) { return static_cast<cudaStream_t>(stream); }
 
-// Enough SMs to fill the generation's NVLink in one direction, with a quarter more for the rows
+// Enough SMs to fill this architecture's NVLink in one direction, with a quarter more for the rows
 // that stay local or are duplicated on arrival.
 int default_sms(int major, bool tma) {
   const int link_gb_per_s = major >= 10 ? 900 : major == 9 ? 450 : 300;
@@ -30,7 +32,7 @@ bool choose_tma(int major) {
   return major >= 9 && wanted != "vector";
 }
 
-// As sysfs spells it.
+// The GPU's PCI address in lower case, as sysfs spells it.
 std::string bus_id_of(const Gpu& gpu) {
   std::array<char, 32> id{};
   check(cudaDeviceGetPCIBusId(id.data(), id.size(), gpu.index), "find the GPU on its bus");
@@ -102,7 +104,7 @@ GpuDevice::GpuDevice(int index) : gpu_(Gpu::open(index)) {
   uses_tma_ = choose_tma(properties.major);
   int driver_version = 0;
   check(cudaDriverGetVersion(&driver_version), "inspect the driver");
-  // A graph can hold such a launch from CUDA 12.3 on.
+  // A graph can hold a programmatic dependent launch from CUDA 12.3 on.
   supports_pdl_ = properties.major >= 9 && std::min(CUDART_VERSION, driver_version) >= 12030;
   has_clusters_ = properties.clusterLaunch != 0;
   shared_bytes_ = static_cast<int>(properties.sharedMemPerBlockOptin);
@@ -168,7 +170,8 @@ void GpuDevice::flush_nic_writes() {
         "make the NIC's writes visible to the GPU");
 }
 
-// Its low half will do, and not every GPU can wait on 64 bits.
+// Waits on the word's low half, which is enough for an odd value. Not every GPU can wait on 64
+// bits.
 void GpuDevice::wait_for_zero(ferry_stream stream, const uint64_t& word) {
   const ContextGuard guard(gpu_);
   check(driver().wait_value(as_cuda(stream), reinterpret_cast<CUdeviceptr>(&word), 0,

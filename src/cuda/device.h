@@ -14,15 +14,16 @@ class GpuDevice final : public Device {
   GpuDevice& operator=(const GpuDevice&) = delete;
   ~GpuDevice() override;
 
-  // For kernels that were compiled for sm_80 alone, whatever this GPU is.
+  // Turns off what needs sm_90, for kernels that were compiled for sm_80 alone.
   void restrict_to_sm80();
 
   [[nodiscard]] const Gpu& gpu() const { return gpu_; }
   [[nodiscard]] bool uses_tma() const { return uses_tma_; }
-  // Whether a kernel's launch may overlap the end of the one before it.
+  // Whether a launch may overlap the end of the kernel before it (programmatic dependent launch).
   [[nodiscard]] bool supports_pdl() const { return supports_pdl_; }
   [[nodiscard]] bool has_clusters() const { return has_clusters_; }
-  [[nodiscard]] int shared_bytes() const { return shared_bytes_; }  // The most for one block.
+  // The most shared memory that one CTA can have.
+  [[nodiscard]] int shared_bytes() const { return shared_bytes_; }
 
   [[nodiscard]] const DeviceTraits& traits() const override { return traits_; }
   std::shared_ptr<Segment> allocate(int64_t bytes) override;
@@ -50,7 +51,6 @@ class GpuDevice final : public Device {
   bool uses_tma_ = false;
   bool supports_pdl_ = false;
   bool has_clusters_ = false;
-
   int shared_bytes_ = 0;
   cudaStream_t stream_ = nullptr;
 };

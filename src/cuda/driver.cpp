@@ -1,3 +1,4 @@
+// Loads libcuda with dlopen, turns CUDA's errors into Ferry's, and switches contexts.
 #include "cuda/driver.h"
 
 #include <dlfcn.h>

@@ -44,7 +44,7 @@ struct Gpu {
   static Gpu open(int index);
 };
 
-// Makes a GPU current, without leaving a context on any other.
+// Makes a GPU's context current for a scope, without creating a context on any other GPU.
 class ContextGuard {
  public:
   explicit ContextGuard(const Gpu& gpu);
@@ -56,7 +56,8 @@ class ContextGuard {
   bool pushed_ = false;
 };
 
-// The same, for calls that have nothing to do with any graph but would spoil one being captured.
+// A ContextGuard that also puts the thread in relaxed capture mode. It is for calls that belong to
+// no graph, but would otherwise invalidate a capture that is under way.
 class RelaxedCaptureGuard {
  public:
   explicit RelaxedCaptureGuard(const Gpu& gpu);

@@ -1,3 +1,4 @@
+// The three kinds of CUDA segment: shared with peers, private to the GPU, and pinned on the host.
 #include "cuda/memory.h"
 
 #include <fcntl.h>
@@ -63,7 +64,7 @@ class GpuSegment final : public Segment {
   CUdeviceptr address_ = 0;
 };
 
-// From cudaMalloc, which every way of giving a NIC access to a GPU accepts.
+// This memory comes from cudaMalloc, which every way of giving a NIC access to a GPU accepts.
 class PrivateSegment final : public Segment {
  public:
   PrivateSegment(const Gpu& gpu, int64_t bytes) : gpu_(gpu) {

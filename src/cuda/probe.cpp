@@ -1,4 +1,5 @@
-// The driver's ABI never changes a function or a number, so this needs none of its headers.
+// Queries libcuda through dlsym. The driver's ABI never changes a function or a number, so this
+// needs none of its headers.
 #include "cuda/probe.h"
 
 #include <dlfcn.h>
@@ -12,7 +13,7 @@
 namespace ferry::cuda {
 namespace {
 
-// Of CUdevice_attribute.
+// These are values of CUdevice_attribute.
 enum Attribute : int {
   kMajor = 75,
   kMinor = 76,
@@ -34,7 +35,7 @@ class Library {
  public:
   explicit Library(void* handle) : handle_(handle) {}
 
-  // Throws Refused unless it succeeds. The arguments must have the parameters' own types.
+  // Throws CallFailed unless the call succeeds. The arguments must have the parameters' own types.
   template <class... Arguments>
   void call(const char* name, Arguments... arguments) const {
     auto* function = find<Arguments...>(name);
@@ -65,7 +66,7 @@ class Library {
     return buffer.data();
   }
 
-  // The file behind the links, whose name has the driver's version.
+  // The library's file, with symbolic links resolved, so that its name has the driver's version.
   [[nodiscard]] std::string file() const {
     Dl_info found{};
     if (::dladdr(::dlsym(handle_, "cuInit"), &found) == 0) return "libcuda.so.1";
@@ -98,7 +99,8 @@ void describe(const Library& cuda, int count, GpuFacts& gpu) {
   gpu.minor = cuda.attribute(kMinor, device);
   gpu.shares_memory = cuda.attribute(kVirtualMemory, device) != 0 &&
                       cuda.attribute(kDescriptorHandles, device) != 0;
-  const bool pcie_only = cuda.attribute(kHostPageTables, device) == 0;  // See GpuDevice.
+  // With a coherent link to the host, nothing orders a NIC's writes: see GpuDevice's constructor.
+  const bool pcie_only = cuda.attribute(kHostPageTables, device) == 0;
   gpu.orders_nic_writes = pcie_only && cuda.attribute(kWritesOrdering, device) >= kOrderedForOwner;
   gpu.flushes_nic_writes =
       pcie_only && (cuda.attribute(kFlushOptions, device) & kFlushFromHost) != 0;
@@ -109,7 +111,7 @@ void describe(const Library& cuda, int count, GpuFacts& gpu) {
       cuda.call("cuDeviceCanAccessPeer", &reaches, device, cuda.device(other));
       if (reaches == 0) gpu.unreachable.push_back(other);
     } catch (const CallFailed&) {
-      gpu.unreachable.push_back(other);  // The fault may be the other's.
+      gpu.unreachable.push_back(other);  // The fault may be the other GPU's.
     }
   }
 }

@@ -1,5 +1,5 @@
-// What the CUDA driver shows this process. Every build has this, with or without the back end, so
-// that one without can say that there are GPUs which it cannot use.
+// What the CUDA driver shows this process. It is in every build, so that a build without the CUDA
+// back end can still say that there are GPUs which it cannot use.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 
 namespace ferry::cuda {
 
-// A call that failed.
+// A call to the driver that failed.
 struct DriverError {
   int code = 0;
   std::string message;  // As "cuInit: no CUDA-capable device is detected (CUDA error 100)".
@@ -22,7 +22,7 @@ struct GpuFacts {
   int major = 0;
   int minor = 0;
   int64_t memory_bytes = 0;
-  bool shares_memory = false;  // By descriptor, as the ranks of a node do.
+  bool shares_memory = false;  // It can share memory by descriptor, as a node's ranks do.
   bool orders_nic_writes = false;
   bool flushes_nic_writes = false;
   std::vector<int> unreachable;  // The other GPUs whose memory it cannot access.
@@ -30,14 +30,14 @@ struct GpuFacts {
 };
 
 struct DriverFacts {
-  std::string library;  // Its file. Empty if it does not load.
+  std::string library;  // The driver's file, or empty if it does not load.
   int version = 0;      // The latest CUDA that it supports, as 12040.
   std::optional<DriverError> error;
   std::vector<GpuFacts> gpus;
 };
 
-// Opens and closes a context on the GPU of that rank of a node, unless it is negative, or on
-// `each`.
+// Lists the GPUs. It also opens and closes a context on the GPU of the node's rank `local_index`,
+// unless that is negative, or with `each` on every GPU.
 DriverFacts probe_driver(int local_index, bool each);
 
 }  // namespace ferry::cuda

@@ -1,3 +1,5 @@
+// Builds a communicator's parts in order, chooses the back end, and answers the queries of its
+// state.
 #include "engine/communicator.h"
 
 #include "net/open.h"

@@ -1,4 +1,4 @@
-// One rank's membership of a group: the engine's parts, put together.
+// One rank's membership of a group: the engine's parts, put together. Each ferry_comm owns one.
 #pragma once
 
 #include "engine/ops/combine.h"
@@ -7,10 +7,10 @@
 
 namespace ferry {
 
-// Not thread-safe, apart from its heap.
+// A communicator is not thread-safe, apart from its heap.
 class Communicator {
  public:
-  // What a communicator is built on.
+  // The factories of the back end and the link. Tests pass their own.
   struct Parts {
     std::function<std::unique_ptr<Executor>(int device, int device_index)> make_executor;
     OpenLink open_link;
@@ -37,7 +37,7 @@ class Communicator {
   void link_bytes(int64_t* written, int64_t* read, ferry_stream stream);
 
  private:
-  // On the device: take addresses from it, and read nothing.
+  // The state is in device memory, so the host may take addresses from it but must not read it.
   [[nodiscard]] State& state() const;
 
   std::unique_ptr<Executor> executor_;

@@ -1,3 +1,5 @@
+// A best-fit allocator over the heap's segment. A piece goes from idle to live, and when it is
+// freed through freeing and busy back to idle.
 #include "engine/heap.h"
 
 #include <algorithm>
@@ -46,8 +48,8 @@ Heap::Pieces::iterator Heap::find_idle(int64_t bytes) {
   return found == idle_.end() ? pieces_.end() : pieces_.find(found->second);
 }
 
-// A run of free, usable pieces that is long enough. Idle neighbours are always merged, so any run
-// that `find_idle` missed has a busy piece first or second.
+// Finds a long enough run of free pieces whose uses all satisfy `usable`. Adjacent idle pieces are
+// always merged, so any run that `find_idle` missed has a busy piece first or second.
 template <class Usable>
 Heap::Pieces::iterator Heap::find_run(int64_t bytes, Usable usable) {
   const auto fits = [&](Pieces::iterator it) {
@@ -67,7 +69,8 @@ Heap::Pieces::iterator Heap::find_run(int64_t bytes, Usable usable) {
   return pieces_.end();
 }
 
-// Best is memory that needs no waiting. A graph can take no other: it may replay on any stream.
+// Prefers idle memory, then memory that only `stream` has used, and last memory that needs a wait.
+// A capture can take only idle memory, because its graph may replay on any stream.
 Heap::Pieces::iterator Heap::find_room(int64_t bytes, ferry_stream stream, bool capturing) {
   const auto poll = [&](size_t count) {
     for (auto it = busy_.begin(); it != busy_.end() && count > 0; --count)
@@ -81,7 +84,8 @@ Heap::Pieces::iterator Heap::find_room(int64_t bytes, ferry_stream stream, bool 
   return found != pieces_.end() ? found : find_run(bytes, [](const Use&) { return true; });
 }
 
-// Makes one live piece of the free ones that begin with `first`.
+// Makes one live piece out of the free ones that begin with `first`, and makes `stream` wait for
+// their other users.
 void Heap::take(Pieces::iterator first, int64_t bytes, ferry_stream stream) {
   const int64_t end = first->first + bytes;
   const auto stop = pieces_.lower_bound(end);
@@ -161,7 +165,7 @@ void Heap::record_events(int64_t offset) {
   for (Use& use : pieces_.at(offset).uses) {
     if (use.event) continue;
     if (device_->capture(use.stream) != 0) {
-      recorded = false;  // The fence would land in the graph.
+      recorded = false;  // The event would be captured into the graph.
       continue;
     }
     std::shared_ptr<Event> event = device_->make_event();
@@ -183,7 +187,8 @@ void Heap::free_if_unused(Pieces::iterator piece) {
   poll_and_merge(piece);
 }
 
-// Files a busy piece: as idle, merged with its idle neighbours, if all its fences have passed.
+// Polls a busy piece's events. If all have passed, it becomes idle and merges with the idle pieces
+// on either side.
 void Heap::poll_and_merge(Pieces::iterator piece) {
   if (!piece->second.uses.empty()) busy_.insert(piece->first);
   std::erase_if(piece->second.uses, [](const Use& use) { return use.event->query(); });
@@ -210,7 +215,8 @@ void Heap::start_reclaiming() {
   record_device_event();
 }
 
-// Where the device has no such fence, these blocks never come back.
+// Records one event behind every stream, for the blocks that any stream may have used. Where the
+// driver has no such event, those blocks never come back.
 void Heap::record_device_event() {
   if (unreclaimed_.empty()) return;
   std::unique_ptr<Event> event = device_->make_event();
@@ -218,8 +224,8 @@ void Heap::record_device_event() {
   unreclaimed_.clear();
 }
 
-// Moves on the freed pieces whose captures have ended, whose graphs are gone, or which the whole
-// device has passed.
+// Advances the freed pieces whose captures have ended, whose graphs are gone, or whose free the
+// whole device has passed.
 void Heap::collect() {
   for (const int64_t offset : std::exchange(unrecorded_, {})) record_events(offset);
   for (auto it = graphs_.begin(); it != graphs_.end();) {

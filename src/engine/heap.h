@@ -41,7 +41,7 @@ class Heap : public std::enable_shared_from_this<Heap> {
 
   // Null when there is no room.
   std::unique_ptr<Block> allocate(int64_t bytes, ferry_stream stream);
-  // Notes that `stream`, which may be FERRY_ANY_STREAM, uses the block around `address`, if there
+  // Records that `stream`, which may be FERRY_ANY_STREAM, uses the block around `address`, if there
   // is one. If the stream is capturing, the block stays pinned for as long as the graph lives.
   void record_stream(const void* address, ferry_stream stream);
   // Starts the wait for the whole device, for the freed blocks that need one. `allocate` does this
@@ -51,8 +51,8 @@ class Heap : public std::enable_shared_from_this<Heap> {
   // The offset of these bytes, or -1 unless all of them lie in the heap.
   [[nodiscard]] int64_t offset_of(const void* address, int64_t bytes) const;
 
-  // While an operation is known to have been aborted, a stalled peer may still write to what it
-  // named. So nothing is handed out until the ranks have met again.
+  // A suspended heap hands out nothing. It is suspended from a halt until the recovery, because a
+  // stalled peer may still write to a block that the failed operation named.
   void set_suspended(bool on);
   // Gives the pages of free memory back to the system, now and as blocks are freed.
   void close();
@@ -61,15 +61,18 @@ class Heap : public std::enable_shared_from_this<Heap> {
  private:
   struct Use {
     ferry_stream stream;
-    std::shared_ptr<Event> event;  // Placed when the block is freed.
+    std::shared_ptr<Event> event;  // It is recorded when the block is freed.
   };
   struct Piece {
     int64_t bytes;
-    // A busy piece is free, but has fences that are not known to have passed.
+    // A live piece has a Block. A freeing one has lost its Block, but is still pinned or may be in
+    // use on any stream. A busy one is free, but has events that are not known to have passed.
     enum { kIdle, kBusy, kLive, kFreeing } state;
     std::vector<Use> uses;
-    int pins = 0;             // Its block, each graph, and each wait for a capture to end.
-    bool any_stream = false;  // Until the whole device has passed the point of the free.
+    // One pin is the block's, which lasts until its events are recorded. Each graph adds another.
+    int pins = 0;
+    // Any stream may use the piece, until the whole device has passed the point of the free.
+    bool any_stream = false;
     uint64_t last_graph = 0;
   };
   using Pieces = std::map<int64_t, Piece>;  // By offset. They tile the segment.
@@ -102,17 +105,17 @@ class Heap : public std::enable_shared_from_this<Heap> {
   std::shared_ptr<Segment> segment_;
   std::mutex mutex_;
   Pieces pieces_;
-  // The rest are indexes into those, so that no call looks at every piece.
+  // The containers below are indexes into `pieces_`, so that no call looks at every piece.
   std::set<std::pair<int64_t, int64_t>> idle_;  // Bytes, then offset.
   std::set<int64_t> busy_;
   std::map<uint64_t, Graph> graphs_;  // By capture.
   std::vector<int64_t> unrecorded_;   // Freed while a stream that had used them was capturing.
-  std::vector<int64_t> unreclaimed_;  // Freed since the last fence behind the whole device.
+  std::vector<int64_t> unreclaimed_;  // Freed since the last event behind the whole device.
   std::deque<Reclaim> reclaims_;
   int64_t used_ = 0;
   bool suspended_ = false;
   bool closed_ = false;
-  bool inherited_ = false;  // This process is a fork of the one that made it.
+  bool inherited_ = false;  // This process is a fork of the one that made the heap.
   ForkHandler fork_handler_;
 };
 

@@ -1,3 +1,4 @@
+// Chooses the transport between nodes, and opens it. This is where transports are registered.
 #include "net/open.h"
 
 #include <utility>
@@ -40,7 +41,7 @@ void prepare_verbs() {
   try {
     ucx::load_verbs_of_ucx(/*cuda=*/false);
   } catch (const Error&) {
-    // FERRY_UCX is bad, which a rehearsal reports. The system's library still shows the devices.
+    // FERRY_UCX is bad, which a dry run reports. The system's library still shows the devices.
   }
 }
 

@@ -1,4 +1,10 @@
 // The way into the link between nodes. Nothing is probed or loaded before one of these is called.
+//
+// Transports are registered in `open_link`, in net/open.cpp. UCX is the only one, and carries both
+// RDMA and TCP. To add another, implement the Link of core/link.h in a folder beside net/ucx, and
+// return it from `open_link` where it should be used. Give `dry_run_link` the same branch, so that
+// `ferry-ep doctor` reports what a job would do. If users are to ask for it by FERRY_TRANSPORT, add
+// its name to `choose`, in net/probe/choice.cpp, which reads that variable.
 #pragma once
 
 #include "core/link.h"
@@ -11,16 +17,18 @@ std::unique_ptr<Link> open_link(const LinkNeeds& needs);
 
 // What came of the steps of `open_link`.
 struct DryRun {
-  Choice choice;             // As it stands once UCX has started.
-  std::string refused_port;  // Was chosen, but UCX cannot use it.
+  Choice choice;             // The choice, as it stands once UCX has started.
+  std::string refused_port;  // The RDMA port that was chosen, if UCX cannot use it.
   std::filesystem::path ucx;
   bool gpu_memory = false;  // As in LinkTraits.
-  // What `open_link` would throw, and at what: "settings", "choice" or "ucx".
+  // The message that `open_link` would throw, and the step that failed: "settings", "choice" or
+  // "ucx".
   std::string failure;
   const char* failed_at = "";
 };
 
-// Takes those steps, and closes the link. Away from the real root it only chooses.
+// Takes the steps of `open_link`, and closes the link again. Under any `root` but "/" it only
+// chooses.
 DryRun dry_run_link(const LinkNeeds& needs, const std::filesystem::path& root,
                     std::chrono::milliseconds timeout);
 

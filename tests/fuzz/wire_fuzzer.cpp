@@ -149,7 +149,7 @@ class Session final : OrderedLink::Receiver {
 
  private:
   struct Transfer {
-    int neighbour;  // -1 if the envelope is not from one, in this group.
+    int neighbour;  // It is -1 unless the envelope is from a neighbour in this group.
     std::shared_ptr<ScriptedPayload> payload;
   };
 

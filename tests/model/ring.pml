@@ -1,29 +1,29 @@
-/* The epochs and credits between a rank and one neighbour, for rows that go one way.
+/* A Spin model of the epochs and credits between a rank and a neighbour. Rows go one way.
  *
- * The sender and the receiver are the kernels of src/engine/schedule/across. Each operation takes a
- * slot, whose ring its chunks go round. It may be rejected while its early chunks are in flight,
- * and once in a run either side may give up at any wait, after which both recover.
+ * The sender and the receiver are the internode kernels of src/engine/kernels. Each operation takes
+ * a buffer, whose ring its chunks go round. It may be rejected while its early chunks are in
+ * flight. Once in a run either side may halt at any wait, after which both recover at a barrier.
  *
- * The link may start, land and report payloads in any order. What holds it back are the rules of
- * src/engine/proxy/ordered_link.cpp. Signals that go back have no payload, so those rules make a
- * queue of them.
+ * The link may start, land and report payloads in any order. Only the rules of
+ * src/engine/proxy/ordered_link.cpp hold it back. Signals that go back have no payload, so those
+ * rules make a queue of them.
  *
  * Each #ifdef breaks one rule. scripts/model-check requires Spin to find the fault.
  */
-#define SLOTS 2
+#define BUFFERS 2
 #define STAGES 2
 #define OPERATIONS 4
 #define LONG (STAGES + 1)  /* Tiles of a large batch. A small one has one, sent before its post. */
-#define TILES(op) (batch[(op) % SLOTS] == large -> LONG : batch[(op) % SLOTS] == small)
+#define TILES(op) (batch[(op) % BUFFERS] == large -> LONG : batch[(op) % BUFFERS] == small)
 
-/* A slot's places are its stages, and then its manifest. */
-#define PLACES (STAGES + 1)
-#define STAGE(op, tile) ((op) % SLOTS * PLACES + (tile) % STAGES)
-#define MANIFEST(op) ((op) % SLOTS * PLACES + STAGES)
-#define NOWHERE (SLOTS * PLACES)
+/* A region is where one payload lands. A buffer has one for each stage, and one for its post. */
+#define REGIONS (STAGES + 1)
+#define STAGE(op, tile) ((op) % BUFFERS * REGIONS + (tile) % STAGES)
+#define POST(op) ((op) % BUFFERS * REGIONS + STAGES)
+#define NOWHERE (BUFFERS * REGIONS)
 #define EPOCH(op, tile) ((op) * LONG + (tile))
 #define GARBAGE 255
-#define QUEUE (SLOTS * PLACES * 2 + 1)
+#define QUEUE (BUFFERS * REGIONS * 2 + 1)
 
 #ifdef CLEARED_EPOCHS
 #define DRAINED(op, tile) ((tile) + 1)
@@ -31,19 +31,19 @@
 #define DRAINED(op, tile) EPOCH(op, tile)
 #endif
 
-mtype = { small, rejected, large, stage_credit, slot_credit, meeting };
+mtype = { small, rejected, large, stage_credit, buffer_credit, barrier };
 
-/* The sender's side. Its outbox is left out: a stage holds what was last sent from it. */
-byte drained[SLOTS * PLACES];
-byte credit[SLOTS];
-byte receiver_met;  /* The operation in which the receiver gave up. */
-mtype batch[SLOTS];
+/* The sender's side. The outbox is left out: a stage holds what was last sent from it. */
+byte drained[BUFFERS * REGIONS];
+byte credit[BUFFERS];
+byte receiver_halted;  /* The operation in which the receiver halted. */
+mtype batch[BUFFERS];
 
-/* The receiver's side. A place holds the epoch of the payload that last landed there. */
-byte inbox[SLOTS * PLACES];
-byte filled[SLOTS * PLACES];
+/* The receiver's side. A region holds the epoch of the payload that last landed there. */
+byte inbox[BUFFERS * REGIONS];
+byte filled[BUFFERS * REGIONS];
 byte reading = NOWHERE;
-byte sender_met;
+byte sender_halted;
 
 bool may_give_up = true;
 
@@ -53,9 +53,9 @@ bool may_give_up = true;
 #define LANDING 1
 #define LANDED 2
 typedef Message {
-  byte place;  /* NOWHERE for a meeting. */
+  byte region;  /* NOWHERE for a barrier. */
   byte epoch;
-  byte phase;
+  byte state;
   bool old  /* Its sender has recovered since, and no longer keeps its payload. */
 };
 Message queue[QUEUE + 1];  /* In the order of sending. */
@@ -74,12 +74,12 @@ inline send(where, what) {
   d_step {
     for (j : 0 .. QUEUE - 1) {
       vacant = vacant &&
-               (j >= length || queue[j].place != where || queue[j].phase == LANDED || queue[j].old)
+               (j >= length || queue[j].region != where || queue[j].state == LANDED || queue[j].old)
     }
     assert(vacant);  /* Or the outbox is overwritten while the link reads it. */
-    queue[length].place = where;
+    queue[length].region = where;
     queue[length].epoch = what;
-    queue[length].phase = (where == NOWHERE -> LANDED : SENT);
+    queue[length].state = (where == NOWHERE -> LANDED : SENT);
     length++
   }
 }
@@ -87,55 +87,55 @@ inline send(where, what) {
 inline start(i) {
   for (j : 0 .. QUEUE - 1) {
 #ifndef NO_ORDER
-    allowed = allowed && !(j < i && queue[j].phase == SENT);
+    allowed = allowed && !(j < i && queue[j].state == SENT);
 #endif
 #ifndef NO_OVERLAP_RULE
-    allowed = allowed && !(j < i && queue[j].place == queue[i].place);
+    allowed = allowed && !(j < i && queue[j].region == queue[i].region);
 #endif
   }
   if
   :: allowed ->
-     idle = reading != queue[i].place;
+     idle = reading != queue[i].region;
      assert(idle);  /* Or the inbox is overwritten while a kernel reads it. */
-     inbox[queue[i].place] = GARBAGE;
-     queue[i].phase = LANDING
+     inbox[queue[i].region] = GARBAGE;
+     queue[i].state = LANDING
   :: else -> allowed = true
   fi
 }
 
 inline land(i) {
-  inbox[queue[i].place] = (queue[i].old -> GARBAGE : queue[i].epoch);
-  queue[i].phase = LANDED
+  inbox[queue[i].region] = (queue[i].old -> GARBAGE : queue[i].epoch);
+  queue[i].state = LANDED
 }
 
 inline deliver(i) {
   if
-  :: queue[i].place == NOWHERE -> sender_met = queue[i].epoch
-  :: else -> raise(filled[queue[i].place], queue[i].epoch)
+  :: queue[i].region == NOWHERE -> sender_halted = queue[i].epoch
+  :: else -> raise(filled[queue[i].region], queue[i].epoch)
   fi;
   for (j : i .. QUEUE - 1) {
-    queue[j].place = queue[j + 1].place;
+    queue[j].region = queue[j + 1].region;
     queue[j].epoch = queue[j + 1].epoch;
-    queue[j].phase = queue[j + 1].phase;
+    queue[j].state = queue[j + 1].state;
     queue[j].old = queue[j + 1].old
   }
   length--
 }
 
 #if defined(SIGNAL_BEFORE_DATA)
-#define MAY_DELIVER(i) (i == 0 && queue[i].phase != SENT)
+#define MAY_DELIVER(i) (i == 0 && queue[i].state != SENT)
 #elif defined(NO_ORDER)
-#define MAY_DELIVER(i) (queue[i].phase == LANDED)
+#define MAY_DELIVER(i) (queue[i].state == LANDED)
 #else
-#define MAY_DELIVER(i) (i == 0 && queue[i].phase == LANDED)
+#define MAY_DELIVER(i) (i == 0 && queue[i].state == LANDED)
 #endif
 
 /* One for each position in the queue, so that any message may move next. */
 active [QUEUE] proctype carrier() {
 end:
   do
-  :: d_step { _pid < length && queue[_pid].phase == SENT -> start(_pid) }
-  :: d_step { _pid < length && queue[_pid].phase == LANDING -> land(_pid) }
+  :: d_step { _pid < length && queue[_pid].state == SENT -> start(_pid) }
+  :: d_step { _pid < length && queue[_pid].state == LANDING -> land(_pid) }
   :: d_step { _pid < length && MAY_DELIVER(_pid) -> deliver(_pid) }
   od
 }
@@ -144,20 +144,24 @@ active proctype return_path() {
   byte index, value;
 end:
   do
-  :: d_step { back?stage_credit, index, value -> raise(drained[index], value); index = 0; value = 0 }
-  :: d_step { back?slot_credit, index, value -> raise(credit[index], value); index = 0; value = 0 }
-  :: back?meeting, _, receiver_met
+  :: d_step {
+       back?stage_credit, index, value -> raise(drained[index], value); index = 0; value = 0
+     }
+  :: d_step {
+       back?buffer_credit, index, value -> raise(credit[index], value); index = 0; value = 0
+     }
+  :: back?barrier, _, receiver_halted
   od
 }
 
 /* ---- The kernels ---- */
 
-/* A rank that waits gives up if its neighbour has, and may at any time for a reason of its own.
+/* A rank that waits halts if its neighbour has, and may at any time for a reason of its own.
  * What it does between two waits is atomic here: nobody could tell that from its waking later. */
-inline await(condition, neighbour_met) {
+inline await(condition, neighbour_halted) {
   if
   :: condition
-  :: neighbour_met != 0 -> goto recover
+  :: neighbour_halted != 0 -> goto recover
   :: may_give_up -> may_give_up = false; goto recover
   fi
 }
@@ -179,29 +183,30 @@ next:
   do
   :: atomic {
        op <= OPERATIONS && tile == 0 ->
-#ifndef NO_SLOT_CREDIT
-       await(credit[op % SLOTS] + SLOTS >= op, receiver_met);
+#ifndef NO_BUFFER_CREDIT
+       await(credit[op % BUFFERS] + BUFFERS >= op, receiver_halted);
 #endif
        if
-       :: batch[op % SLOTS] = small
-       :: batch[op % SLOTS] = rejected
-       :: batch[op % SLOTS] = large
+       :: batch[op % BUFFERS] = small
+       :: batch[op % BUFFERS] = rejected
+       :: batch[op % BUFFERS] = large
        fi;
        if
-       :: batch[op % SLOTS] == large ->
-          send(MANIFEST(op), op);
+       :: batch[op % BUFFERS] == large ->
+          send(POST(op), op);
           send(STAGE(op, 0), EPOCH(op, 0));
           tile = 1
        :: else ->
           send(STAGE(op, 0), EPOCH(op, 0));
-          send(MANIFEST(op), op);
+          send(POST(op), op);
           end_sending();
           op++
        fi
      }
   :: atomic {
        tile > 0 ->
-       await(tile < STAGES || drained[STAGE(op, tile)] >= DRAINED(op, tile - STAGES), receiver_met);
+       await(tile < STAGES || drained[STAGE(op, tile)] >= DRAINED(op, tile - STAGES),
+             receiver_halted);
        send(STAGE(op, tile), EPOCH(op, tile));
        tile++;
        if
@@ -212,23 +217,23 @@ next:
   :: op > OPERATIONS -> break
   od;
 end:
-  receiver_met != 0;
+  receiver_halted != 0;
 recover:
   atomic { end_sending(); send(NOWHERE, op) }
   d_step {
-    receiver_met != 0 ->
-    raise(op, receiver_met);
-    for (j : 0 .. SLOTS - 1) { raise(credit[j], op) }
+    receiver_halted != 0 ->
+    raise(op, receiver_halted);
+    for (j : 0 .. BUFFERS - 1) { raise(credit[j], op) }
     for (j : 0 .. QUEUE - 1) { queue[j].old = j < length }
-    receiver_met = 0;
+    receiver_halted = 0;
     op++
   }
   goto next
 }
 
-/* The link may move while the place is being read. */
+/* The link may move while the region is being read. */
 inline read(from, expected) {
-  atomic { await(filled[from] >= expected, sender_met); reading = from }
+  atomic { await(filled[from] >= expected, sender_halted); reading = from }
   d_step {
     fresh = inbox[from] == expected;
     assert(fresh);  /* Or what a kernel accepts is stale, or has not all landed. */
@@ -241,7 +246,7 @@ active proctype receiver() {
 next:
   do
   :: op <= OPERATIONS ->
-     read(MANIFEST(op), op);
+     read(POST(op), op);
      do
      :: tile < TILES(op) ->
         read(STAGE(op, tile), EPOCH(op, tile));
@@ -258,7 +263,7 @@ next:
 #ifdef NO_CREDIT_ON_REJECTION
           :: tile == 0
 #endif
-          :: back!slot_credit, op % SLOTS, op
+          :: back!buffer_credit, op % BUFFERS, op
           fi;
           tile = 0;
           op++;
@@ -268,9 +273,9 @@ next:
   :: else -> break
   od;
 end:
-  sender_met != 0;
+  sender_halted != 0;
 recover:
-  atomic { tile = 0; back!meeting, 0, op }
-  d_step { sender_met != 0 -> raise(op, sender_met); sender_met = 0; op++ }
+  atomic { tile = 0; back!barrier, 0, op }
+  d_step { sender_halted != 0 -> raise(op, sender_halted); sender_halted = 0; op++ }
   goto next
 }

@@ -1,3 +1,4 @@
+// Passing segments between threads and between processes, and turning other groups away.
 #include "engine/group/fd_exchange.h"
 
 #include <gtest/gtest.h>

@@ -1,3 +1,4 @@
+// The heap on a mock device: when a freed block may be reused, and who waits for whom.
 #include "engine/heap.h"
 
 #include <random>

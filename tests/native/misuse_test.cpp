@@ -107,7 +107,7 @@ TEST_F(Misuse, NullsInsideArguments) {
 TEST_F(Misuse, BadTickets) {
   const auto unknown = IsUsageError("not in flight");
   ASSERT_EQ(ferry_dispatch_send(comm, &dispatch, nullptr, &ticket), FERRY_OK);
-  // ticket + 12 has the same place in a ring of three or four operations.
+  // ticket + 12 has the same index in a ring of three or four operations.
   for (const ferry_ticket bad : {ferry_ticket{0}, ticket - 1, ticket + 12, ~ferry_ticket{0}}) {
     EXPECT_THAT(ferry_dispatch_receive(comm, bad, nullptr, &dispatched), unknown) << bad;
   }

@@ -40,7 +40,7 @@ class MockDevice final : public Device {
  public:
   std::array<MockStream, kStreams> streams{{{0}, {1}, {2}}};
   Moment done{};
-  mutable int polls = 0;  // Of fences.
+  mutable int polls = 0;  // How often events have been queried.
 
   void finish(const MockStream& stream) { advance(done, stream.end); }
 

@@ -13,8 +13,8 @@
 namespace ferry::test {
 
 inline constexpr int kExperts = 6;
-inline constexpr int kFewTokens = 5;     // These take the small-batch schedule,
-inline constexpr int kManyTokens = 300;  // and these do not.
+inline constexpr int kFewTokens = 5;     // So many tokens are a small batch.
+inline constexpr int kManyTokens = 300;  // So many are a large one.
 
 inline ferry_config alone() {
   return {.size = sizeof(ferry_config),

@@ -1,4 +1,5 @@
-// What only a GPU, or another host's clock, would otherwise exercise.
+// The trace's sample ring and rate meter, in cases that only a GPU, or another host's clock, would
+// otherwise exercise.
 #include <gmock/gmock.h>
 
 #include "engine/proxy/rate_meter.h"
@@ -10,7 +11,7 @@ namespace {
 using testing::ElementsAre;
 using testing::IsEmpty;
 
-// Plays the device. A reading has three words: its length, and its number twice.
+// Plays the device. A sample has three words: its length, and its number twice.
 class RingTest : public testing::Test {
  protected:
   static constexpr int kBits = 4;

@@ -1,4 +1,4 @@
-// The group's own all-gather, by which ranks meet while they have no other way.
+// Typed calls of the caller's all-gather, which is how ranks talk before they share any memory.
 #pragma once
 
 #include <vector>
@@ -23,7 +23,7 @@ class AllGather {
     return values;
   }
 
-  // Every rank's result of `step`. If it throws on any rank, this throws on all.
+  // Runs `body` and returns every rank's result. If it throws on any rank, this throws on all.
   template <class Body>
   auto results(Body body) const {
     using Result = decltype(body());

@@ -1,3 +1,9 @@
+// The bootstrap. Each rank:
+// 1. allocates its status segment, window and heap;
+// 2. all-gathers a RankInfo, and checks that the ranks agree;
+// 3. passes descriptors to the ranks of its host, and tries to map theirs;
+// 4. stops there if all ranks map each other, or else regroups them into nodes by who could map
+//    whom, exchanges the links' addresses, and connects to its neighbours.
 #include "engine/bootstrap/node.h"
 
 #include <algorithm>
@@ -61,8 +67,8 @@ Node::Node(const ferry_config& config, const OpenDevice& open_device, const Open
 
 Node::~Node() {
   watch_peers(nullptr);
-  // Closing is a halt. Without one, as when construction fails after the ranks have met, nothing
-  // else would end the peers' waits for this rank.
+  // Closing is a halt. Without one, as when construction fails after the bootstrap, nothing else
+  // would end the peers' waits for this rank.
   auto& report = *reinterpret_cast<Report*>(report_->data());
   if (std::atomic_ref(report.halted).load() == 0)
     StatusPage::of(rank_, *status_segment_[rank_]).lost.add(rank_);
@@ -100,7 +106,7 @@ std::vector<PeerSegments> Node::exchange(FdExchange& fd_exchange, std::span<cons
   const double timeout = std::min(settings_.timeout, 60.0);
   const auto deadline = deadline_after(timeout);
   std::vector<PeerSegments> peer_segments;
-  // One out and one in at a time, since the kernel limits the descriptors in transit.
+  // Send one message and receive one at a time, since the kernel limits the descriptors in transit.
   for (size_t step = 1; step < ranks.size(); ++step) {
     FdExchange::send(infos[ahead(step)].address, ahead(step), identity_, rank_, own);
     PeerSegments segments{};
@@ -155,6 +161,7 @@ Node::Unmapped Node::map_peers(const std::vector<PeerSegments>& peer_segments,
   return unmapped;
 }
 
+// Splits the assumed nodes, so that no two ranks share a node unless each has mapped the other.
 void Node::regroup(const std::vector<Unmapped>& unmapped) {
   const Topology assumed = topology_;
   topology_ = Topology(assumed.ranks(), [&](int a, int b) {
@@ -191,6 +198,7 @@ void Node::open_status_pages() {
                    }};
 }
 
+// Has the watchdog watch this node's ranks, and pass any loss on to the kernels and the proxy.
 void Node::watch_peers(Network* network) {
   std::vector<Watchdog::Peer> peers;
   for (const int rank : members()) {

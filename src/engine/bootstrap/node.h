@@ -1,4 +1,7 @@
-// The ranks that map each other's memory, and how the whole group meets to find out which they are.
+// The bootstrap, and what it leaves behind: this rank's view of its node and of the group.
+//
+// A node is a set of ranks, called peers, that map each other's window and heap. Ranks on other
+// nodes are reached through the Network.
 #pragma once
 
 #include <bitset>
@@ -34,20 +37,20 @@ class Node {
   [[nodiscard]] uint64_t identity() const { return identity_[0]; }
   [[nodiscard]] const std::shared_ptr<Device>& device() const { return device_; }
   [[nodiscard]] const Interrupted& interrupted() const { return interrupted_; }
-  // These two take a rank of this node.
+  // A peer's window and heap, as this rank maps them. `rank` must be on this node.
   [[nodiscard]] const std::shared_ptr<Segment>& window(int rank) const { return window_[rank]; }
-  // Null for a rank that has none.
+  // The heap is null for a rank that has none.
   [[nodiscard]] const std::shared_ptr<Segment>& heap(int rank) const { return heap_[rank]; }
   [[nodiscard]] const std::shared_ptr<Segment>& report() const { return report_; }
   // Null when the group lies within this node.
   [[nodiscard]] Network* network() const { return network_.get(); }
-  // Connections and messages that were not from this group.
+  // How many connections and messages were turned away as not from this group.
   [[nodiscard]] int64_t refused() const;
   [[nodiscard]] StatusPages& status_pages() { return status_pages_; }
   [[nodiscard]] const StatusPages& status_pages() const { return status_pages_; }
 
  private:
-  // Which of the ranks that might share its memory a rank could not map.
+  // A bit for each would-be peer whose memory a rank could not map.
   using Unmapped = std::bitset<kMaxPeers>;
 
   void allocate(const ferry_config& config, const OpenDevice& open_device);
@@ -69,13 +72,13 @@ class Node {
   Topology::Extremes extremes_{};
   std::shared_ptr<Device> device_;
   std::shared_ptr<Segment> report_;
-  Segments status_segment_;  // All three by rank.
+  Segments status_segment_;  // These three are indexed by rank.
   Segments window_;
   Segments heap_;
   StatusPages status_pages_;
   int64_t connections_refused_ = 0;
-  std::unique_ptr<Watchdog>
-      watchdog_;  // Says that this rank has closed, once the network has ended.
+  // Its destructor marks this rank as closed, which must come after the network has ended.
+  std::unique_ptr<Watchdog> watchdog_;
   std::unique_ptr<Network> network_;
 };
 

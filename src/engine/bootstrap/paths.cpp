@@ -1,3 +1,4 @@
+// Describes the path to each rank, for ferry_get_path and for the log.
 #include "engine/bootstrap/paths.h"
 
 #include <algorithm>

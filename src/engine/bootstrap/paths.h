@@ -5,11 +5,11 @@
 
 namespace ferry {
 
-// Its text lives as long as the node does.
+// The result's text lives as long as the node does.
 ferry_path path_to(const Node& node, int rank);
 
 // Logs each path, and warns if this is the first rank to do without RDMA for its reason.
-// `fallbacks` has a fingerprint of each rank's reason.
+// `fallbacks` has a hash of each rank's reason.
 void announce_paths(const Node& node, std::span<const uint64_t> fallbacks);
 
 }  // namespace ferry

@@ -1,3 +1,4 @@
+// Encodes a caller's position, and decides from all ranks' positions whether they may resume.
 #include "engine/group/call_tracker.h"
 
 #include <algorithm>
@@ -5,6 +6,7 @@
 namespace ferry {
 namespace {
 
+// BarrierValue::calls of a rank whose caller met the error in check(), and in no operation.
 constexpr uint64_t kInCheck = 0;
 
 uint64_t checks_before(const BarrierValue& barrier_value) {
@@ -33,17 +35,17 @@ uint64_t CallTracker::next_operation() const {
   return finished_ + (failures_ > 0 ? (failures_ - 1) << 56 : 0);
 }
 
-// A dispatch and its own combine, with nothing between, count as one: a rank that repeats both is
-// paired rightly, and one that repeats only the combine is out of step.
+// A dispatch and its own combine, with nothing between, count as one operation. So a rank that
+// repeats both is paired rightly, and one that repeats only the combine is out of step.
 uint64_t CallTracker::stopped_at() const {
   if (unknown_ != 0) return unknown_;
   return next_operation() - (failures_ > 0 && combines_last_plan_ ? 1 : 0);
 }
 
-// Bad input fails one operation on every rank, and only the GPUs' hosts hear of it at different
-// times. So it is enough that all have made as many calls, and a rank that has run on to its check
-// is told there that all since the last one is void. After a timeout, one rank may have a good
-// result of the very call that another is about to repeat, so neither allowance holds.
+// Bad input fails the same operation on every rank, though the GPUs' hosts hear of it at different
+// times. So it is enough that all have made as many calls. A rank that has run on to its check() is
+// told there that everything since the last check is void. After a timeout, one rank may have a
+// good result of the very call that another is about to repeat, so neither allowance holds.
 BarrierValue CallTracker::barrier_value(uint64_t sequence, int64_t step, bool by_timing) const {
   uint64_t calls = failures_ > 0 ? 2 * (finished_ + failures_) : kInCheck;
   if (by_timing) calls = 2 * next_operation() + 1;

@@ -1,3 +1,4 @@
+// Sends and receives segments' descriptors as SCM_RIGHTS, and checks who is at the other end.
 #include "engine/group/fd_exchange.h"
 
 #include <poll.h>
@@ -18,7 +19,7 @@ namespace {
 struct FdHeader {
   Nonce group;
   int64_t rank;
-  Segments* segments;  // Between threads of one process only. The receiver deletes it.
+  Segments* segments;  // Set only between threads of one process. The receiver deletes it.
 };
 
 // One message, with room for its descriptors.
@@ -34,7 +35,7 @@ struct Packet {
   msghdr message{};
 };
 
-// In the abstract namespace: it vanishes with the socket.
+// A socket's address in the abstract namespace, so that the name vanishes with the socket.
 struct Address {
   explicit Address(const Nonce& nonce) {
     const std::string name = text("ferry-", std::hex, nonce[0], "-", nonce[1]);
@@ -53,7 +54,7 @@ Descriptor open_socket() {
   return socket;
 }
 
-// The kernel's word on who is at the other end.
+// The credentials of the process at the other end, as the kernel vouches for them.
 ucred peer_of(const Descriptor& socket) {
   ucred peer{};
   socklen_t bytes = sizeof peer;

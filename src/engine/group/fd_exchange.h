@@ -21,7 +21,7 @@ struct PeerSegments {
   std::vector<Descriptor> descriptors;
 };
 
-// Deals only with processes of this user, and accepts only parcels that name this group.
+// Deals only with processes of this user, and accepts only messages that name this group.
 class FdExchange {
  public:
   static constexpr size_t kMaxSegments = 3;
@@ -33,16 +33,18 @@ class FdExchange {
   // Returns without waiting for the other rank.
   static void send(const Nonce& to, int to_rank, const Nonce& group, int rank,
                    const Segments& segments);
-  // False if none has come within a few tens of milliseconds.
+  // Returns false if no message of this group has come within a few tens of milliseconds.
   bool receive(const Nonce& group, PeerSegments& segments);
-  // Connections that brought no parcel of this group.
+  // How many connections brought no message of this group.
   [[nodiscard]] int64_t refused() const { return refused_ + std::ssize(accepted_); }
 
  private:
   static bool open(const Descriptor& socket, const Nonce& group, PeerSegments& segments);
   Nonce address_;
   Descriptor listener_;
-  std::vector<Descriptor> accepted_;  // That have yet to speak. A silent one holds up no other.
+  // Connections that have sent nothing yet. They are polled together, so a silent one delays no
+  // other.
+  std::vector<Descriptor> accepted_;
   int64_t refused_ = 0;
 };
 

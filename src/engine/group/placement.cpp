@@ -1,3 +1,4 @@
+// Checks a placement table, and builds the index by expert that the kernels read.
 #include "engine/group/placement.h"
 
 #include <algorithm>

@@ -1,4 +1,5 @@
-// Which experts each rank holds.
+// Which experts each rank holds. A physical expert is one position in the table [ranks,
+// experts_per_rank], and an expert with replicas has several.
 #pragma once
 
 #include <span>
@@ -7,18 +8,18 @@
 
 namespace ferry {
 
-// The places of one dispatch, as its rank sees them.
+// The numbers of experts in one dispatch, as its rank sees them.
 struct ExpertCounts {
   int num_experts;
   int experts_per_rank;
   int local_experts;
 
-  // Expert e has place e.
+  // With no placement table, expert e is physical expert e.
   static ExpertCounts by_default(int num_experts, int ranks, int rank);
 };
 
-// Checks a table [ranks, experts_per_rank] of expert ids, and indexes it by expert. Only in a
-// `partial` one may an expert have no place.
+// Checks a table [ranks, experts_per_rank] of expert ids, and indexes it by expert. Only a
+// `partial` table may leave an expert out.
 void index_placement(std::span<const int32_t> table, int experts_per_rank, int num_experts,
                      bool partial, Placement& placement);
 

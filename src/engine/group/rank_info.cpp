@@ -1,3 +1,4 @@
+// Fills in a RankInfo, compares all ranks', and divides the processors among ranks that share them.
 #include "engine/group/rank_info.h"
 
 #include <sys/stat.h>
@@ -15,13 +16,13 @@ int sharers_of(std::span<const RankInfo> infos, const RankInfo& info) {
       std::ranges::count(infos, info.processors_identity, &RankInfo::processors_identity));
 }
 
-// Processors that a rank has to itself. It may be none.
+// The processors that a rank has to itself, which may be none.
 int processors_of(std::span<const RankInfo> infos, const RankInfo& info) {
-  // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): `card` is one of `cards`.
+  // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): `info` is one of `infos`.
   return info.processors / sharers_of(infos, info);
 }
 
-// CTAs wait for their peers' CTAs, so on a GPU all must fit at once.
+// CTAs wait for their peers' CTAs, so where each holds its processor, all must be resident at once.
 int ctas_of(std::span<const RankInfo> infos, const RankInfo& info, const DeviceTraits& device,
             int by_default) {
   const int wanted = info.settings.num_sms;
@@ -94,10 +95,10 @@ CtaBudget CtaBudget::of(std::span<const RankInfo> infos, int rank, const DeviceT
   int channels = kMaxChannels;
   for (const RankInfo& info : infos)
     channels = std::min(channels, ctas_of(infos, info, device, info.default_channels));
-  // Half the GPU at most. If a kernel that waits for peers held all of it, another library's that
-  // does the same could start first on one rank and not at all on another.
-  // A GPU that this group shares may have other groups on it too, so there it leaves room for
-  // eight.
+  // A small batch takes half the GPU at most. If a kernel that waits for peers held all of it,
+  // another library's kernel that does the same could start first on one rank and not at all on
+  // another. A GPU that this group's ranks share may have other groups on it too, so there a rank
+  // takes an eighth.
   const auto small = [&](const RankInfo& info) {
     if (!device.ctas_hold_processors) return channels;
     const bool shared = sharers_of(infos, info) > 1;
@@ -109,8 +110,8 @@ CtaBudget CtaBudget::of(std::span<const RankInfo> infos, int rank, const DeviceT
     small_channels = std::min(small_channels, small(info));
     most = std::max(most, small(info));
   }
-  // A pair needs two free neighbours, which a crowded GPU may lack. Many ranks' pairs also land
-  // close together, and then share their way to memory.
+  // A cluster of two CTAs needs two free adjacent SMs, which a crowded GPU may lack. Many ranks'
+  // clusters also land close together, and then share their path to memory.
   const RankInfo& own = infos[rank];
   const bool roomy = sharers_of(infos, own) <= 4 && 2 * most <= processors_of(infos, own);
   return {channels, small(own), small_channels, processors_of(infos, own) >= channels, roomy};

@@ -1,4 +1,5 @@
-// What each rank says of itself in the first all-gather, and what follows from all cards.
+// What each rank says of itself in the bootstrap's first all-gather, and what follows from all
+// ranks' answers.
 #pragma once
 
 #include <span>
@@ -10,11 +11,11 @@
 
 namespace ferry {
 
-// An error in a form that can be shared.
+// An error as plain data, which can be sent to other ranks.
 struct ErrorText {
   ErrorText() = default;
   explicit ErrorText(const Error& error);
-  // As the error of a rank.
+  // The error again, with a message that starts by naming `rank`.
   [[nodiscard]] Error blaming(int64_t rank) const;
 
   int32_t status = FERRY_OK;
@@ -37,16 +38,19 @@ struct RankInfo {
   void describe(const Settings& chosen, const DeviceTraits& device, const char* node_id);
 };
 
-// Throws, alike on every rank, unless the cards describe one sound group.
+// Throws the same error on every rank, unless the ranks' settings agree and none has failed.
 void require_agreement(std::span<const RankInfo> infos);
 
 // How many CTAs an operation gets.
 struct CtaBudget {
-  int channels;          // For a large batch. The same on all ranks.
-  int small_batch_ctas;  // For a small one. At least `channels`.
-  int small_channels;    // The least of any rank's `small`, as far as channels go.
-  bool dedicated;        // Every CTA has a processor to itself.
-  bool paired;           // A large batch may take a GPU's SMs as pairs of neighbours.
+  // The CTAs of a large batch, each of which is a channel. It is the same on all ranks.
+  int channels;
+  // The CTAs of a small batch. It is at least `channels`.
+  int small_batch_ctas;
+  // The channels of a small batch: the least `small_batch_ctas` of any rank, up to kMaxChannels.
+  int small_channels;
+  bool dedicated;  // Every CTA has a processor to itself.
+  bool paired;     // A large batch's CTAs may be launched as clusters of two.
 
   // `device` is this rank's. The ranks have agreed already on the kind of device.
   static CtaBudget of(std::span<const RankInfo> infos, int rank, const DeviceTraits& device);

@@ -1,3 +1,4 @@
+// Checks a configuration, and computes the sizes of the window and of the link's rings from it.
 #include "engine/group/settings.h"
 
 #include <algorithm>
@@ -18,11 +19,12 @@ T chosen(T value, T by_default, T most, const char* name, bool may_be_none = fal
   return value == 0 ? by_default : value;
 }
 
-// A rank's rings, its own included, divide `ring_shares` among them. Past this many they stop
-// shrinking, since by default one then just holds a small batch of 7168 bf16 channels.
+// A rank's rings, its own included, divide `ring_shares` buffers' worth of memory among them. Past
+// 16 rings they stop shrinking, since by default a ring then just holds a small batch of rows of
+// 7168 bf16 elements.
 int ring_parts(int neighbours) { return std::min(neighbours + 1, 16); }
 
-// Under `exact` a chunk needs room for every buffer's row, of which it gets only some.
+// Under `exact` a chunk needs room for the row of every top-k slot, though it gets only some.
 int ring_shares(int reduction) { return reduction == FERRY_REDUCTION_EXACT ? 6 : 2; }
 
 void require_room(int64_t token_bytes, int64_t needed, int64_t window_bytes) {
@@ -49,7 +51,7 @@ Settings Settings::of(const ferry_config& config) {
   const std::string verify = env_var("FERRY_VERIFY");
   require(verify.empty() || verify == "0" || verify == "1", "FERRY_VERIFY is '", verify,
           "', but must be 0 or 1");
-  constexpr double kForever = 1e9;  // Seconds. It still fits the clocks as nanoseconds.
+  constexpr double kForever = 1e9;  // In seconds. As nanoseconds it still fits the clocks.
   return {
       .ranks = config.ranks,
       .num_experts = config.num_experts,
@@ -76,7 +78,7 @@ int64_t Settings::ring_bytes(int neighbours) const {
   return part / kCellAlignment * kCellAlignment * ring_shares(reduction);
 }
 
-// A token's bytes are whole cells, so nothing is lost to the rounding of shares and rings.
+// A token's bytes are whole cells, so nothing is lost to the rounding of buffers and rings.
 void Settings::require_room_for(int64_t token_bytes) const {
   require_room(token_bytes, kStages * token_bytes * buffers(), window_bytes);
 }

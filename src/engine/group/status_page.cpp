@@ -1,3 +1,4 @@
+// The hosts' barrier, the exchange of error texts, and the list of lost ranks.
 #include "engine/group/status_page.h"
 
 #include <thread>
@@ -33,12 +34,16 @@ double StatusPage::seconds_of_silence() const {
 
 void StatusPage::add_error_text(uint64_t number, const ErrorText& error_text) {
   error_texts.at(number % kErrorTexts) = error_text;
+  // This release pairs with the loads of `last_error_text` in `read_error_text` and in
+  // Proxy::send_error_texts. It protects the text above.
   last_error_text.store(number);
 }
 
 void StatusPage::arrive(uint64_t number, const BarrierValue& value) {
   if (last_barrier.load() >= number) return;
   barrier_values.at(number % 2) = value;
+  // This release pairs with the loads of `last_barrier` in StatusPages::barrier and in
+  // Proxy::send_pending. It protects the value above.
   last_barrier.store(number);
 }
 
@@ -48,6 +53,8 @@ int64_t StatusPage::segment_bytes(int ranks) {
 
 bool report_losses(const StatusPage& own, Report& report) {
   const std::vector<int> lost = own.lost.since(0);
+  // The slow path of every kernel's wait acquires this, in kernels/sync/halting.h. It protects no
+  // data.
   if (!lost.empty()) std::atomic_ref(report.lost).store(lost[0] + 1);
   return !lost.empty();
 }
@@ -74,7 +81,7 @@ Error StatusPages::read_error_text(int64_t rank, int64_t number) const {
     const auto age = [&] {
       return static_cast<int64_t>(status_page.last_error_text.load()) - number;
     };
-    // News of a halt spreads from rank to rank, and may outrun the note that it names.
+    // News of a halt spreads from rank to rank, and may outrun the error text that it names.
     for (const auto deadline = deadline_after(1); age() < 0 && Clock::now() < deadline;)
       sleep_briefly();
     if (age() >= 0 && age() < StatusPage::kErrorTexts) {
@@ -118,17 +125,19 @@ std::vector<BarrierValue> StatusPages::barrier(uint64_t number, const BarrierVal
 
 void StatusPages::require_present(int rank, uint64_t number) const {
   std::string absence;
-  for (const int needed : {copies_[rank].relay, rank}) {  // Without the first, no more is heard.
+  // If the rank's relay has closed, nothing more is heard of the rank either.
+  for (const int needed : {copies_[rank].relay, rank}) {
     if (of(needed).closed.load()) absence = text("rank ", needed, " has closed its communicator");
   }
-  // One that came before it was lost fails the meeting for nobody, or it would for only some.
+  // A rank that arrived before it was lost must not fail the barrier. Some ranks may have passed
+  // the barrier already, so it would fail only the others.
   for (const int lost : of(rank_).lost.since(0)) {
     if (lost >= std::ssize(copies_)) continue;
     if (lost != copies_[rank].relay && of(lost).last_barrier.load() >= number) continue;
     absence = text("rank ", lost, " has died or cannot be reached");
     break;
   }
-  // It may have come, and left, since the caller looked.
+  // The rank may have arrived, and then left, since the caller looked.
   if (!absence.empty() && of(rank).last_barrier.load() < number)
     throw Error(FERRY_ERROR_PEER, absence);
 }

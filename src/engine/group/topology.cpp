@@ -1,3 +1,4 @@
+// Groups ranks into nodes, and builds each rank's map of relays for the kernels.
 #include "engine/group/topology.h"
 
 #include <algorithm>
@@ -44,7 +45,7 @@ Topology::Extremes Topology::extremes() const {
     require(needed * peers <= kMaxRelayIndices, "the nodes are too uneven: that of rank ",
             members_[node][0], " has ", peers, " ranks and there are ", nodes() - 1,
             " others. Give every node about as many ranks");
-    // A node's first rank carries somebody in every wave.
+    // A node's first rank is somebody's relay in every wave, so it has the most neighbours.
     most = {nodes(), std::max(most.peers, peers),
             std::max(most.neighbours, static_cast<int>(neighbours(members_[node][0]).size())),
             std::max(most.waves, needed)};

@@ -1,3 +1,4 @@
+// Detects a peer's death by a robust mutex, which each rank's watchdog thread holds while it lives.
 #include "engine/group/watchdog.h"
 
 #include <cerrno>
@@ -69,7 +70,7 @@ void Watchdog::run() {
 
 void Watchdog::check_peers() {
   for (const Peer& peer : peers_) {
-    // What a peer knew comes first: it may have died of it.
+    // The losses that a peer knew of come first in the list, since one may have caused its death.
     for (const int rank : peer.status_page->lost.since(0)) own_.lost.add(rank);
     if (!own_.lost.has(peer.rank) && has_died(*peer.status_page)) own_.lost.add(peer.rank);
   }

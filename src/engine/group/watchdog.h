@@ -1,4 +1,5 @@
-// The thread that knows who is alive. It needs neither the device nor the caller's thread.
+// The thread that keeps this rank's heartbeat going and notices the deaths of its peers. It needs
+// neither the device nor the caller's thread.
 #pragma once
 
 #include <condition_variable>
@@ -11,7 +12,7 @@ namespace ferry {
 
 class Watchdog {
  public:
-  // From its return until it is destroyed, the death of this process shows on `own`.
+  // From the constructor's return until the destructor, the death of this process shows on `own`.
   explicit Watchdog(StatusPage& own);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
@@ -22,8 +23,9 @@ class Watchdog {
     StatusPage* status_page;
     std::shared_ptr<Segment> status_segment;
   };
-  // Looks out for the peers' deaths, and for the losses that they know of. It adds them to
-  // `own.lost`, and then calls `react`, some ten times a second. No earlier one is called again.
+  // About ten times a second, adds the peers' deaths, and the losses that they know of, to
+  // `own.lost`, and then calls `on_check`. Once this returns, an earlier callback is never called
+  // again.
   void watch(std::vector<Peer> peers, std::function<void()> on_check);
 
  private:

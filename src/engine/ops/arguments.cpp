@@ -1,3 +1,5 @@
+// Checks the arguments of dispatch and combine, and builds the DispatchCall or CombineCall from
+// them. These checks are the authority: Python's only repeat them for its other engines.
 #include "engine/ops/arguments.h"
 
 #include <algorithm>
@@ -51,7 +53,8 @@ void read_weights(const ferry_tensor& topk_weights, int64_t tokens, int64_t topk
   routing.weights_pitch = weights.pitch;
 }
 
-// Returns a token's routes, which travel with it, so there are few more than its top-k needs.
+// Returns the number of routes that each token has. Routes travel with the token, so the number is
+// kept close to what its top-k needs.
 int64_t read_mask(const ferry_dispatch_args& args, const Node& node,
                   const ExpertCounts& expert_counts, Matrix& ids, DispatchCall& call) {
   constexpr int kRanksWithIds = 16;
@@ -214,7 +217,8 @@ void describe_output(const ferry_combine_args& args, const Matrix& x, CombineCal
   }
 }
 
-// Whether a node's relay makes the very sums that the plan asks for.
+// Whether the plan's blocks of ranks are the nodes, so that relays make the very sums that it asks
+// for.
 bool blocks_are_nodes(const ferry_plan& plan, const Node& node) {
   for (int rank = 0; rank < plan.ranks && plan.rules.block != 0; ++rank) {
     if (node.topology().node_of(rank) != rank / plan.rules.block) return false;
@@ -299,7 +303,8 @@ DispatchCall dispatch_call(const ferry_dispatch_args& args, const Node& node,
   const int64_t cell = call.cell();
   const int64_t token_bytes = call.routes_bytes(1) + cell;
   settings.require_room_for(token_bytes);
-  // Beside a small batch, a large one has only its own region for its rounds.
+  // If another rank's batch is small, a large one has only its own region of the buffer for its
+  // rounds.
   const int64_t needed =
       std::max(call.routes_bytes(plan.tokens) + plan.tokens * cell, kStages * token_bytes);
   const bool small = plan.tokens <= settings.small_batch &&

@@ -1,3 +1,6 @@
+// A whole combine runs the send and receive phases together, and each half runs one of them. If the
+// input is in the heap, peers read it where it lies (zero-copy), and a release phase then waits
+// until they have.
 #include "engine/ops/combine.h"
 
 #include "core/tensor.h"
@@ -15,7 +18,8 @@ void Combiner::combine(const ferry_combine_args& args, ferry_stream stream,
                        ferry_combine_result& result) {
   std::unique_ptr<ferry_block> block;
   PendingOp& pending = begin(args, stream, &block);
-  pending.call.header.alone = 1;  // The device knows whether an earlier one is in flight.
+  // A whole call asks for the whole window. The device checks that no earlier one is in flight.
+  pending.call.header.alone = 1;
   launch(pending, kSend | kReceive | (is_zero_copy(pending.call) ? kRelease : 0U), stream);
   sequencer_.retire(pending.ticket);
   result.out = pending.out;
@@ -40,7 +44,8 @@ void Combiner::receive(ferry_ticket ticket, bool keep_input, ferry_stream stream
     sequencer_.abandon(FERRY_OP_COMBINE, error, ticket, stream);
   }
   launch(pending, kReceive | (is_zero_copy(pending.call) && !keep_input ? kRelease : 0U), stream);
-  // Whether or not this rank lends: the operations in flight must be the same on every rank.
+  // With `keep_input` the operation stays in flight even if this rank's input is not zero-copy,
+  // because the operations in flight must be the same on every rank.
   keep_input ? sequencer_.count_finished(ticket) : sequencer_.retire(ticket);
   result.out = pending.out;
   result.out_block = block.release();
@@ -57,7 +62,7 @@ void Combiner::release(ferry_ticket ticket, ferry_stream stream) {
   sequencer_.retire(ticket);
 }
 
-// Allocates the output too, if `block` is given.
+// Checks the arguments and takes a ticket. It allocates the output too, if `block` is given.
 Combiner::PendingOp& Combiner::begin(const ferry_combine_args& args, ferry_stream stream,
                                      std::unique_ptr<ferry_block>* block) {
   if (args.plan != nullptr) sequencer_.call_tracker().begin_combine(args.plan->sent);

@@ -1,4 +1,4 @@
-// The host's side of combine: which steps to launch, and where the output goes.
+// The host's side of combine: which phases to launch, and where the output goes.
 #pragma once
 
 #include "engine/ops/outputs.h"
@@ -15,7 +15,8 @@ class Combiner {
   ferry_ticket send(const ferry_combine_args& args, ferry_stream stream);
   void receive(ferry_ticket ticket, bool keep_input, ferry_stream stream,
                ferry_combine_result& result);
-  // Does nothing if the operation is over already.
+  // Ends a combine that was received with `keep_input`. Does nothing if the operation is over
+  // already.
   void release(ferry_ticket ticket, ferry_stream stream);
 
  private:

@@ -1,3 +1,8 @@
+// A dispatch goes through `begin`, which checks the arguments, then `allocate` and `launch`.
+//
+// With a capacity or a plan the outputs' size is known, so a whole call runs the send and receive
+// phases together. With neither, the host waits for a count phase, allocates, and then launches the
+// receive phase.
 #include "engine/ops/dispatch.h"
 
 #include <algorithm>
@@ -10,7 +15,7 @@
 namespace ferry {
 namespace {
 
-// A value for each row, or `columns` of them, in the plan's layout.
+// Describes a tensor in the plan's layout, with one value for each row, or `columns` of them.
 ferry_tensor per_row(const ferry_plan& plan, int64_t dtype, int64_t columns = -1) {
   const auto type = static_cast<int32_t>(dtype);
   if (plan.layout != FERRY_LAYOUT_MASKED) {
@@ -50,7 +55,7 @@ ferry_ticket Dispatcher::send(const ferry_dispatch_args& args, ferry_stream stre
   return pending.ticket;
 }
 
-// Across nodes, even a small batch's own rows are read there.
+// Across nodes, the receive half reads rows even of a small batch.
 bool Dispatcher::reads_late(const ferry_dispatch_args& args) const {
   ferry_plan plan{};
   return node_.network() != nullptr ||
@@ -63,7 +68,8 @@ ferry_dispatch_result Dispatcher::reserve(ferry_ticket ticket, ferry_stream stre
   require(!pending.counted, "without a capacity or a plan, the outputs' size is not known yet");
   Outputs outputs;
   allocate(pending, pending.call.header.small == 0, stream, outputs);
-  // Their memory may still be in use on this stream, and the receive half may come on another.
+  // The outputs' memory may still be in use on this stream, and the receive half may come on
+  // another.
   sequencer_.wait_for_stream(FERRY_OP_DISPATCH, stream);
   pending.reserved = outputs.result;
   return outputs.hand_over();
@@ -76,7 +82,8 @@ ferry_dispatch_result Dispatcher::receive(ferry_ticket ticket, ferry_stream stre
   return finish(pending, stream);
 }
 
-// Allocates `outputs` too, if their size is known.
+// Checks the arguments, takes a ticket and allocates the plan. It allocates `outputs` too, if they
+// are given and their size is known.
 Dispatcher::PendingOp& Dispatcher::begin(const ferry_dispatch_args& args, ferry_stream stream,
                                          Outputs* outputs) {
   const ferry_ticket ticket = sequencer_.next_ticket();
@@ -89,7 +96,8 @@ Dispatcher::PendingOp& Dispatcher::begin(const ferry_dispatch_args& args, ferry_
   try {
     require(!pending.counted || node_.device()->capture(stream) == 0,
             "a CUDA graph can capture a dispatch only if it has a capacity");
-    // By the time that the counts have come, the device has most likely passed this fence too.
+    // Start now: by the time that the counts have come, the device has most likely passed the
+    // heap's event too, and the output can reuse that memory.
     if (pending.counted && !pending.outside_heap) heap_.start_reclaiming();
     DispatchCall& call = pending.call;
     call = dispatch_call(args, node_, expert_counts(args), pending.plan);
@@ -142,7 +150,9 @@ ferry_dispatch_result Dispatcher::finish(PendingOp& pending, ferry_stream stream
   return outputs.hand_over();
 }
 
-// Small batches come through the window anyway, so only a `bulk` output gains from the heap.
+// Peers write a large batch straight into an output in the heap. Small batches come through the
+// window anyway, so the heap is worth using only for a `bulk` output, one that expects a large
+// batch.
 void Dispatcher::allocate_rows(PendingOp& pending, bool bulk, ferry_stream stream,
                                Outputs& outputs) {
   DispatchCall& call = pending.call;
@@ -223,7 +233,8 @@ void Dispatcher::launch(PendingOp& pending, uint32_t phases, ferry_stream stream
   if (phases == kCount) {
     ctas = 1;
   } else if (!receiving && !sequencer_.synchronous()) {
-    ctas = std::min(ctas, call.plan.tokens + call.small_planners());  // A pusher for each token.
+    // One CTA to push each token is enough, beside those that plan.
+    ctas = std::min(ctas, call.plan.tokens + call.small_planners());
   }
   for (const void* input : std::initializer_list<const void*>{
            call.x.data, call.x.scales, call.routing.ids, call.routing.weights, call.to_ranks,
@@ -231,7 +242,7 @@ void Dispatcher::launch(PendingOp& pending, uint32_t phases, ferry_stream stream
     heap_.record_stream(input, stream);
   }
   const bool host_waits = (phases & kCount) != 0 || (receiving && sequencer_.synchronous());
-  const bool joined = pending.counted && receiving;  // It follows the count step.
+  const bool joined = pending.counted && receiving;  // It follows the count phase.
   sequencer_.run(
       {FERRY_OP_DISPATCH, pending.ticket, phases, ctas, stream, host_waits, pending.waited,
        /*whole_call=*/false, joined},

@@ -1,4 +1,4 @@
-// The host's side of dispatch: which steps to launch, and where the outputs go.
+// The host's side of dispatch: which phases to launch, and where the outputs go.
 #pragma once
 
 #include <optional>

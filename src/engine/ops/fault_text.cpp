@@ -1,3 +1,4 @@
+// The message of each Fault::Code. protocol/window.h says what each code's values mean.
 #include "engine/ops/fault_text.h"
 
 #include <iomanip>
@@ -70,7 +71,7 @@ Error explain_mismatch(const Fault& fault) {
                phrase(field, expected), "; this must be the same on every rank")};
 }
 
-// As "0-3, 5".
+// Lists ranks in runs, as "0-3, 5".
 std::string runs_of(const std::vector<int>& ranks) {
   std::string all;
   for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {

@@ -8,8 +8,8 @@ namespace ferry {
 const char* op_name(int64_t op);
 Error explain(const Fault& fault, const Node& node);
 
-// For the end of a message: who is in which operation, if the ranks are out of step. Empty on a
-// rank that only heard of that from another.
+// Says which ranks are in which operation, if they are out of step, for the end of a message. It is
+// empty on a rank that only heard of the fault from another.
 std::string list_operations(const Fault& fault, const Node& node);
 
 }  // namespace ferry

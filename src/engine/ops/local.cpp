@@ -1,3 +1,4 @@
+// Checks the tensors of each local operation, and launches its kernel.
 #include "engine/ops/local.h"
 
 #include "core/tensor.h"

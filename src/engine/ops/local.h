@@ -1,4 +1,4 @@
-// The host's side of schedule/tables.h: checks the tensors, and launches.
+// The host's side of the operations that involve no other rank. Their kernels are in kernels/local.
 #pragma once
 
 #include "engine/heap.h"

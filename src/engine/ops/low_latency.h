@@ -1,11 +1,12 @@
-// Which launches the low-latency schedule can take. schedule/low-latency/ has the schedule.
+// Which launches the low-latency schedule can take, as far as the host can tell. The schedule
+// itself is in the low_latency.h of kernels/dispatch and of kernels/combine.
 #pragma once
 
 #include "engine/protocol/scratch.h"
 
 namespace ferry {
 
-// Its rows are few and narrow enough for small_quotient to number their pieces.
+// With so few rows, this width keeps the indices of their pieces within small_quotient's range.
 inline constexpr int kLowLatencyRowBytes = 1 << 20;
 
 // Whether an address and some sizes are all multiples of `unit`.

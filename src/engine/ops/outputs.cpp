@@ -1,3 +1,4 @@
+// Allocates an output from the caller's allocator or from the heap.
 #include "engine/ops/outputs.h"
 
 #include "core/error.h"

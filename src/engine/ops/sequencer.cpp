@@ -1,3 +1,5 @@
+// Orders launches across streams, waits for the device's reports, and runs check(), recover() and
+// close().
 #include "engine/ops/sequencer.h"
 
 #include <algorithm>
@@ -22,6 +24,8 @@ ControlCall control_call(int op, bool host_waits, const Fault& fault = {}) {
   return call;
 }
 
+// Pairs with a kernel's release of a word of the Report, in kernels/sync. `answered` protects the
+// verdict and the counts, and `halted` protects the fault.
 uint64_t load_acquire(uint64_t& word) {
   return std::atomic_ref(word).load(std::memory_order_acquire);
 }
@@ -34,7 +38,6 @@ Sequencer::Sequencer(Node& node, Executor& executor, Heap& heap,
       device_(*node.device()),
       executor_(executor),
       heap_(heap),
-
       eager_{device_.make_event()},
       captured_{device_.make_event()} {
   const Settings& settings = node.settings();
@@ -96,7 +99,8 @@ void Sequencer::count_finished(ferry_ticket ticket, const void* new_plan) {
   if (!pending.captured && pending.op != FERRY_OP_CHECK) call_tracker_.finish(new_plan);
 }
 
-// Only an error from a call says where a caller is among replays, which the host does not see.
+// The host does not see a graph's replays. So once a graph exists, the caller's position is known
+// only if one of its calls has failed.
 uint64_t Sequencer::stopped_at() const {
   CallTracker known = call_tracker_;
   if (captured_.recorded && !call_tracker_.failed() && !failed_check_)
@@ -144,6 +148,7 @@ void Sequencer::before_launch(const LaunchRequest& request) {
   if (request.whole_call) context_.ticket = kTickets - 1;
   context_.claim = static_cast<uint32_t>(request.ticket);
   context_.call = request.host_waits ? ++calls_ : 0;
+  // The stream waits on the doorbell, with no SM held, until every neighbour has posted.
   if (context_.internode() && (request.phases & kAfterSend) != 0) {
     device_.wait_for_zero(request.stream,
                           context_.net.proxy_memory.doorbells().silent[context_.ticket]);
@@ -156,7 +161,7 @@ void Sequencer::after_launch(const LaunchRequest& request) {
   last.stream = request.stream;
   last.capture = capture_;
   last.recorded = true;
-  if (context_.internode()) node_.network()->wake_proxy();  // Orders are on their way.
+  if (context_.internode()) node_.network()->wake_proxy();  // Commands are on their way.
 
   Report& report = *context_.report;
   if (request.host_waits) wait_until([&] { return load_acquire(report.answered) == calls_; });
@@ -196,6 +201,8 @@ void Sequencer::wait_until(Done done) {
   }
 }
 
+// The slow path of every kernel's wait reads `abort`, in kernels/sync/halting.h. It protects no
+// data.
 void Sequencer::poll_interrupt() {
   if (node_.interrupted()()) std::atomic_ref(context_.report->abort).store(generation_);
 }
@@ -235,7 +242,8 @@ void Sequencer::refuse(int op, bool host_waits, const Error& error, ferry_stream
         Fault::kRefused, context_.rank, {node_.status_pages().write_error_text(error)}};
     try {
       run({op, ticket, kSend, 1, stream, host_waits}, control_call(op, host_waits, fault));
-      // Across nodes, a rank that refuses waits for no verdict, which would have been recorded.
+      // Across nodes, a rank that refuses waits for no verdict, so `after_launch` has not traced
+      // the fault.
       if (host_waits && tracer_)
         tracer_->record_fault(fault, ErrorText(error).blaming(context_.rank).what(), 0);
     } catch (const Error&) {
@@ -267,8 +275,9 @@ void Sequencer::abandon(int op, const Error& error, ferry_ticket ticket, ferry_s
 }
 
 void Sequencer::check(ferry_stream stream) {
-  // As an operation, it fails unless every rank has come to it without halting. That
-  // always sticks: the other may have halted since it posted, and be waiting for a recovery.
+  // A check is an operation, which fails unless every rank has come to it without halting. Its
+  // failure always sticks, because another rank may have halted since it posted, and be waiting for
+  // a recovery.
   const ferry_ticket ticket = last_ticket_ + 1;
   if (!stuck()) require_room_in_flight(ticket);
   try {
@@ -295,7 +304,8 @@ void Sequencer::check(ferry_stream stream) {
            ". Call recover(at=step) on every rank, and resume from the step that ", "it returns"));
 }
 
-// A rank that is in check() may attend these meetings too. It raises, and then comes here.
+// A rank that is in check() may enter these barriers too. Its check() then throws, and its caller
+// comes here.
 int64_t Sequencer::recover(int64_t step, ferry_stream stream) {
   require(step >= 0, "at is ", step, ", but must be 0 or more");
   require(device_.capture(stream) == 0, "the host would have to wait, which a CUDA graph ",
@@ -309,8 +319,9 @@ int64_t Sequencer::recover(int64_t step, ferry_stream stream) {
   }
 }
 
-// Once all hosts have met, no kernel of the old generation is running anywhere. They start a new
-// one unless there is an objection, which all find alike.
+// Each host waits for its own kernels before the barrier, so after it no kernel of the old
+// generation is running anywhere. The hosts then start a new generation, unless the decision, which
+// is the same on all, has an obstacle.
 RecoveryDecision Sequencer::recovery_barrier(int64_t step, ferry_stream stream) {
   if (captured_.recorded) device_.synchronize_all();
   wait_until([&] { return eager_.event->query(); });
@@ -326,13 +337,15 @@ RecoveryDecision Sequencer::recovery_barrier(int64_t step, ferry_stream stream) 
     restart(std::ranges::max(everyone, {}, &BarrierValue::value).value);
   if (everyone[context_.rank] == own) return decision;
 
-  // This rank had given up on this meeting once, and the others went by what it said then.
+  // This rank had given up on this barrier once, and the others went by the value that it gave
+  // then.
   halt(FERRY_OP_CHECK, {Fault::kRecovering, context_.rank, {}}, stream);
   call_tracker_.mark_unknown(context_.rank);
   return {text("rank ", context_.rank, " has moved on since its last try")};
 }
 
-// The sequence jumps past every epoch that a kernel of the old generation may have left behind.
+// Starts a new generation. The sequence number jumps past every epoch that a kernel of the old
+// generation may have left behind, and every buffer gets its credit.
 void Sequencer::restart(uint64_t latest) {
   std::byte* segment = context_.own_segment;
   State& state = context_.control().state;

@@ -19,17 +19,17 @@ class OperationError : public Error {
 
 class Sequencer {
  public:
-  // Some steps of one operation.
+  // Asks for some phases of one operation.
   struct LaunchRequest {
     int op;
     ferry_ticket ticket;
     uint32_t phases;
     int ctas;
     ferry_stream stream;
-    bool host_waits = false;  // Wait for them, and throw their error.
+    bool host_waits = false;  // The host waits for these phases, and throws their error.
     uint64_t* waited = nullptr;
-    bool whole_call = false;  // No other launch comes between the send step and the last.
-    bool joined = false;      // The same call of the caller's made the launch before.
+    bool whole_call = false;  // No other launch comes between the send phase and the last phase.
+    bool joined = false;      // The same call of the API made the launch before this one.
   };
 
   Sequencer(Node& node, Executor& executor, Heap& heap, const std::optional<TraceSetup>& trace);
@@ -39,6 +39,7 @@ class Sequencer {
   [[nodiscard]] const Context& context() const { return context_; }
   [[nodiscard]] CallTracker& call_tracker() { return call_tracker_; }
   [[nodiscard]] uint64_t stopped_at() const;
+  // Where an operation's state is kept while it is in flight.
   [[nodiscard]] int index(ferry_ticket ticket) const {
     return static_cast<int>(ticket % node_.settings().max_in_flight);
   }
@@ -50,15 +51,18 @@ class Sequencer {
   [[nodiscard]] bool in_flight(ferry_ticket ticket, int op) const;
   [[nodiscard]] bool idle() const;
   [[nodiscard]] bool stuck() const;
-  // `new_plan` is the first table of the plan that the operation made, if it made one.
+  // Ends an operation. `new_plan` is the first table of the plan that it made, if it made one.
   void retire(ferry_ticket ticket, const void* new_plan = nullptr);
-  // Moves the position on, as `retire` does: for a result that the caller gets before that.
+  // Advances the caller's position, as `retire` does, for a result that the caller gets before the
+  // operation ends.
   void count_finished(ferry_ticket ticket, const void* new_plan = nullptr);
 
-  // An operation is in flight from its send step until `retire`, or until a step throws.
+  // Launches the phases. An operation is in flight from its send phase until `retire`, or until a
+  // phase throws.
   template <class Call>
   void run(LaunchRequest request, const Call& call) {
-    // Across nodes the stream waits for the network after the send step, between two launches.
+    // Across nodes the send phase is a launch of its own, so that the stream can wait for the
+    // network after it with no kernel running.
     if (context_.internode() && (request.phases & kSend) != 0 &&
         (request.phases & kAfterSend) != 0) {
       request.whole_call = (request.phases & kReceive) != 0;
@@ -76,11 +80,12 @@ class Sequencer {
   void wait_for_last_launch(ferry_stream stream);
   // Puts later launches after the work now on `stream`.
   void wait_for_stream(int op, ferry_stream stream);
-  // Takes this rank's turn with an error, so that every rank fails with it.
+  // Takes part in the next operation with a header that carries `error`, so that every rank fails
+  // with it.
   [[noreturn]] void refuse(int op, bool host_waits, const Error& error, ferry_stream stream);
   // Gives up in the middle of an operation, and ends it if it is in flight.
   [[noreturn]] void abandon(int op, const Error& error, ferry_ticket ticket, ferry_stream stream);
-  // Returns whether an error has stuck.
+  // Returns whether an error has stuck. If one has, the heap hands out nothing until the recovery.
   bool suspend_heap_if_stuck();
   void check(ferry_stream stream);
   // Returns the lowest `step` of any rank.
@@ -133,7 +138,7 @@ class Sequencer {
 
   Context context_{};
   uint64_t generation_ = 1;
-  uint64_t barriers_ = 1;  // That have ended. The first is for construction.
+  uint64_t barriers_ = 1;  // The hosts' barriers that have ended. The first was the bootstrap's.
   CallTracker call_tracker_;
   bool failed_check_ = false;
   uint64_t calls_ = 0;
@@ -149,8 +154,8 @@ class Sequencer {
   };
   LastLaunch eager_;
   LastLaunch captured_;
-  std::vector<std::weak_ptr<void>> graphs_;  // That hold a launch.
-  uint64_t capture_ = 0;                     // Of the launch under way.
+  std::vector<std::weak_ptr<void>> graphs_;  // The graphs that hold one of these launches.
+  uint64_t capture_ = 0;                     // The capture of the launch under way, or 0.
   std::unique_ptr<Tracer> tracer_;           // Null unless this rank is traced.
 };
 

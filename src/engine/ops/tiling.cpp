@@ -1,3 +1,4 @@
+// Sizes a tile so that it fits the link's rings, the window and the kernels' tables.
 #include "engine/ops/tiling.h"
 
 #include "engine/protocol/scratch.h"
@@ -9,12 +10,12 @@ namespace {
 // With its envelope it fits one of the link's TCP segments.
 constexpr int64_t kChunkBytes = int64_t{500} << 10;
 
-// The most that one token takes.
+// The most room that one token takes in each of the places that limit a tile.
 struct Footprint {
   int64_t in_chunk;
   int64_t in_window;
   int in_table;
-  int chances;  // That a row of a chunk has to be for a given node.
+  int chances;  // How many chances a row of a chunk has to be for a given node.
 };
 
 Tiles cut(const Node& node, const Plan& plan, const Footprint& token) {
@@ -36,7 +37,7 @@ Tiles cut(const Node& node, const Plan& plan, const Footprint& token) {
                 window / (channels * kStages * token.in_window), int64_t{kScatterRows},
                 int64_t{kPlanSlots / plan.topk}, int64_t{kTableEntries / token.in_table}}),
       1);
-  // No room is left over, so that a small batch which fits the ring fits its stages too.
+  // The stages take the whole ring, so that a small batch which fits the ring fits its stages too.
   const int64_t stages = std::min<int64_t>(ceil_div(room, wanted), kMaxChunks);
   const int64_t largest = std::min(wanted, room / stages);
   const Tiles tiles{static_cast<int32_t>(largest), static_cast<int32_t>(stages),

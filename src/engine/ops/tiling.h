@@ -1,4 +1,5 @@
-// Chooses the tiles of an operation across nodes. Every rank makes the same choice for one shape.
+// Chooses the tiles of an internode operation: the runs of tokens that each make one chunk for each
+// node. Every rank makes the same choice for one shape.
 #pragma once
 
 #include "engine/bootstrap/node.h"

@@ -1,3 +1,4 @@
+// Checks each kind of message, and applies it to the proxy memory or to a status page.
 #include "engine/proxy/inbox.h"
 
 namespace ferry {
@@ -53,7 +54,8 @@ std::byte* Inbox::destination(int neighbour, const Message& message, size_t byte
   }
 }
 
-// Each store of an epoch is a release, which a kernel's acquire at system scope pairs with.
+// Each `raise_epoch` here is a release. It pairs with a kernel's acquire at system scope, in the
+// `wait` of kernels/sync/net_handle.h. The cases say what each epoch protects.
 void Inbox::deliver(int neighbour, const Message& message, size_t bytes) {
   NetMailbox& net_mailbox = net_.proxy_memory.net_mailbox(message.buffer, neighbour);
   HaltNotice& halt_notice = net_.proxy_memory.halt_notice(neighbour);
@@ -61,18 +63,23 @@ void Inbox::deliver(int neighbour, const Message& message, size_t bytes) {
   switch (message.kind) {
     case Message::kPost:
       connection.posted_at.at(message.buffer) = Clock::now();
+      // Protects the header and the counts, which have landed in `net_mailbox.post`.
       return raise_epoch(net_mailbox.posted, message.epoch);
     case Message::kChunk:
       if (on_gpu_ && bytes > 0) device_.flush_nic_writes();
       ++chunks_;
       net_mailbox.filled[message.stage].bytes = static_cast<int64_t>(bytes);
+      // Protects the size above, and the chunk in its stage of the inbox.
       return raise_epoch(net_mailbox.filled[message.stage].epoch, message.epoch);
     case Message::kDrained:
+      // The neighbour has read this stage, so a kernel may overwrite it in the outbox.
       return raise_epoch(net_mailbox.drained[message.stage], message.epoch);
     case Message::kCredit:
+      // The neighbour has finished the operation, so a kernel may reuse its buffer.
       return raise_epoch(net_mailbox.credit, message.epoch);
     case Message::kHalted:
       halt_notice.halt_reason = host_payloads_[neighbour].fault;
+      // Protects the reason above. Its acquire is in a wait's slow path, in kernels/sync/halting.h.
       return raise_epoch(halt_notice.halted, message.epoch);
     case Message::kErrorText:
       return status_page(neighbour).add_error_text(message.epoch,
@@ -106,7 +113,6 @@ void Inbox::deliver(int neighbour, const Message& message, size_t bytes) {
 void Inbox::on_lost(int neighbour, const std::string& why) {
   ConnectionState& connection = connections_[neighbour];
   connection.loss_reason = why;
-
   if (std::exchange(connection.closed, true)) return;
   StatusPage::of(ordered_link_.rank(), status_segment_).lost.add(ordered_link_.rank_of(neighbour));
   log_info(text("the connection to rank ", ordered_link_.rank_of(neighbour), " is lost: ", why));

@@ -1,5 +1,6 @@
-// Decodes what neighbours send: says where each payload lands, and shows each message on the board.
-// Whatever a message says, it touches only that neighbour's parts of the board and the inbox.
+// Decodes what neighbours send: says where each payload lands, and then publishes the message to
+// the kernels or the host. Whatever a message says, it touches only that neighbour's parts of the
+// proxy memory, the inbox and the status segment, and the list of lost ranks.
 #pragma once
 
 #include "engine/group/status_page.h"
@@ -7,20 +8,24 @@
 
 namespace ferry {
 
-// Raises an epoch that kernels read. The proxy and a recovering host may both be at it.
+// Raises an epoch that kernels acquire, as a release, and never lowers it. It uses compare-and-swap
+// because the proxy and a recovering host may both write the epoch.
 void raise_epoch(uint64_t& epoch, uint64_t value);
 
 class Inbox final : public OrderedLink::Receiver {
  public:
   // How far a connection has got.
   struct ConnectionState {
-    bool welcomed = false;                                      // Messages have gone both ways.
-    bool closed = false;                                        // It needs no more from this rank.
-    std::array<Clock::time_point, kMaxInFlight + 1> posted_at;  // By buffer.
-    std::string loss_reason;                                    // Why it was lost.
+    bool welcomed = false;  // Messages have gone both ways.
+    // The neighbour has left or is lost, and needs no more from this rank.
+    bool closed = false;
+    // When the neighbour's latest post came, for each buffer.
+    std::array<Clock::time_point, kMaxInFlight + 1> posted_at;
+    std::string loss_reason;  // Why the connection was lost.
   };
 
-  // `page` is this rank's: it has its own status page, and its copies of the neighbours'.
+  // `status_segment` is this rank's. It has the rank's own status page, and its copies of the
+  // neighbours'.
   Inbox(const NetHandle& net, OrderedLink& ordered_link, const Segment& status_segment,
         Device& device, bool on_gpu);
 
@@ -49,7 +54,7 @@ class Inbox final : public OrderedLink::Receiver {
   Device& device_;
   bool on_gpu_;
   std::vector<ConnectionState> connections_;
-  std::vector<HostPayloads> host_payloads_;  // Where the payloads for the host land.
+  std::vector<HostPayloads> host_payloads_;  // Where each neighbour's payloads for the host land.
   std::atomic<int64_t> chunks_;
 };
 

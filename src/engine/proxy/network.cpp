@@ -1,3 +1,4 @@
+// Allocates and registers the link's memory, connects to the neighbours, and starts the proxy.
 #include "engine/proxy/network.h"
 
 #include <algorithm>
@@ -40,7 +41,6 @@ Network::Network(const Setup& setup, const OpenLink& open_link)
   const int buffers = setup.settings.buffers();
   net_ = {.map = reinterpret_cast<const RelayMap*>(own),
           .proxy_memory = {proxy_memory, neighbours, buffers},
-
           .own_rings = own + kMapBytes,
           .ring_bytes = sizes_.ring_bytes,
           .node = topology.node_of(rank_),
@@ -129,8 +129,8 @@ void Network::count_bytes_sent(int64_t* by_rank) const {
   }
 }
 
-// The kernel behind a doorbell keeps its own deadline. It is woken well within a step of
-// TimeoutTier, so that blame falls rightly.
+// The kernel behind a doorbell keeps its own deadline. A doorbell is rung here after an eighth of
+// the timeout, which is well within one TimeoutTier, so the right rank still times out first.
 void Network::ring_stale_doorbells(bool all) {
   for (size_t ticket = 0; ticket < doorbell_timers_.size(); ++ticket) {
     const std::atomic_ref silent(net_.proxy_memory.doorbells().silent[ticket]);
@@ -144,6 +144,8 @@ void Network::ring_stale_doorbells(bool all) {
 void Network::grant_credit(uint64_t sequence) {
   for (int buffer = 0; buffer < net_.proxy_memory.buffers; ++buffer) {
     for (int neighbour = 0; neighbour < net_.proxy_memory.neighbours; ++neighbour) {
+      // The next generation's first wait for credit acquires this, in kernels/sync/net_handle.h. It
+      // protects no data, since no kernel of the old generation is running.
       raise_epoch(net_.proxy_memory.net_mailbox(buffer, neighbour).credit, sequence);
     }
   }

@@ -11,8 +11,8 @@ using OpenLink = std::function<std::unique_ptr<Link>(const LinkNeeds&)>;
 // What a rank allocates because its group spans nodes.
 struct LinkSizes {
   int64_t ring_bytes;
-  int64_t inbox_outbox_bytes;  // The inbox and the outbox.
-  int64_t own_bytes;           // The map and the rank's own rings, on the device.
+  int64_t inbox_outbox_bytes;
+  int64_t own_bytes;  // The RelayMap and the rank's own rings, on the device.
   int64_t proxy_memory_bytes;
 
   static LinkSizes of(const Settings& settings, int neighbours, int most_neighbours);
@@ -39,7 +39,7 @@ class Network {
     std::byte* wait_queue;
   };
 
-  // Local. The ranks then exchange addresses, and each calls `connect`.
+  // Involves no other rank. The ranks then exchange addresses, and each calls `connect`.
   Network(const Setup& setup, const OpenLink& open_link);
 
   [[nodiscard]] std::vector<std::byte> address() const { return link_->address(); }
@@ -48,14 +48,14 @@ class Network {
 
   [[nodiscard]] const NetHandle& net() const { return net_; }
   [[nodiscard]] const LinkTraits& traits() const { return link_->traits(); }
-  // To a neighbour, by its rank.
+  // The transport to a neighbour, which is named by its rank.
   [[nodiscard]] const Transport& transport(int rank) const;
   [[nodiscard]] const std::vector<int>& neighbours() const { return neighbours_; }
   [[nodiscard]] const Segments& segments() const { return segments_; }
   [[nodiscard]] ferry_network describe() const;
   void count_bytes_sent(int64_t* by_rank) const;
 
-  // For a trace.
+  // These three are for the trace.
   [[nodiscard]] const RateMeter& rate_meter(int neighbour) const {
     return proxy_->ordered_link().rate_meter(neighbour);
   }
@@ -63,9 +63,10 @@ class Network {
   std::vector<Proxy::Delay> take_delays() { return proxy_->take_delays(); }
 
   void wake_proxy() { proxy_->wake(); }
-  // Called now and then by one thread, so that no stream waits for ever on a proxy that is stuck.
+  // Rings the doorbells that have been silent for too long, or `all` of them, so that no stream
+  // waits for ever on a proxy that is stuck. Only the watchdog's thread calls this.
   void ring_stale_doorbells(bool all);
-  // In a recovery: as if every neighbour had finished every operation up to this one.
+  // For a recovery: acts as if every neighbour had finished every operation up to `sequence`.
   void grant_credit(uint64_t sequence);
 
  private:
@@ -88,7 +89,8 @@ class Network {
   bool on_gpu_ = false;
   std::vector<Transport> transports_;
   std::array<DoorbellTimer, kTickets> doorbell_timers_{};
-  std::unique_ptr<Link> link_;  // Ends before the memory that it uses, and after the proxy.
+  // The link is destroyed after the proxy, and before the memory that it uses.
+  std::unique_ptr<Link> link_;
   std::unique_ptr<Proxy> proxy_;
 };
 

@@ -1,3 +1,5 @@
+// Numbers outgoing messages, queues incoming ones, and delivers them once their payloads have
+// landed.
 #include "engine/proxy/ordered_link.h"
 
 #include <algorithm>
@@ -110,8 +112,8 @@ bool OrderedLink::advance(int neighbour, Receiver& receiver) {
   return true;
 }
 
-// Payloads land side by side, but never two in one place: what is left of an operation that failed
-// must not land on top of a later one's.
+// Starts the next payload of the queue. Several may be landing at once, but never two that overlap:
+// a late chunk of an operation that failed must not land on top of a later operation's.
 bool OrderedLink::start_next(int neighbour, Receiver& receiver) {
   Connection& connection = connections_[neighbour];
   if (connection.started == connection.queue.size() ||

@@ -1,5 +1,5 @@
-// Makes an ordered channel to each neighbour out of a link that promises no order, and turns away
-// whatever is not from this group.
+// Makes an ordered connection to each neighbour out of a link that promises no order, and turns
+// away whatever is not from this group.
 #pragma once
 
 #include <atomic>
@@ -16,9 +16,9 @@ struct Envelope {
   uint32_t version;  // First, so that any version can tell that another's is not for it.
   int32_t source;
   Nonce group;
-  uint64_t number;  // Among the source's messages to this rank, from 0.
+  uint64_t number;  // Its index among the source's messages to this rank, from 0.
   Message message;
-  uint64_t sent_ns;  // By the source's Clock. Only a RateMeter reads it.
+  uint64_t sent_ns;  // When it was sent, by the source's Clock. Only a RateMeter reads this.
 };
 static_assert(sizeof(Envelope) <= Link::kLargestEnvelope);
 
@@ -29,26 +29,28 @@ class OrderedLink final : private Link::Listener {
    public:
     // Where a message's payload is to land. Throws unless the message makes sense.
     virtual std::byte* destination(int neighbour, const Message& message, size_t bytes) = 0;
-    // Its payload has landed, and the neighbour's earlier messages have been delivered.
+    // Called once the message's payload has landed, and the neighbour's earlier messages have been
+    // delivered.
     virtual void deliver(int neighbour, const Message& message, size_t bytes) = 0;
-    // Nothing more will be delivered from it.
+    // Nothing more will be delivered from this neighbour.
     virtual void on_lost(int neighbour, const std::string& why) = 0;
 
    protected:
     ~Receiver() = default;
   };
 
-  // `neighbours` are their ranks, in order.
+  // `neighbours` holds their ranks, in ascending order. Other calls name a neighbour by its index
+  // there.
   OrderedLink(Link& link, const Nonce& group, int rank, const std::vector<int>& neighbours);
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int count() const { return static_cast<int>(connections_.size()); }
   [[nodiscard]] int rank_of(int neighbour) const { return connections_[neighbour].rank; }
 
-  // The payload must stay as it is until the neighbour has it. After a failure it may not, but
+  // The payload must stay unchanged until the neighbour has it. After a failure it may change, but
   // nobody then reads what lands.
   void send(int neighbour, const Message& message, Bytes payload = {});
-  // Its chunks land in GPU memory.
+  // Records that the neighbour's chunks land in GPU memory.
   void set_inbox_on_gpu(int neighbour) { connections_[neighbour].on_gpu = true; }
   // Returns whether anything happened.
   bool progress(Receiver& receiver);
@@ -76,12 +78,12 @@ class OrderedLink final : private Link::Listener {
     std::atomic<int64_t> bytes_sent;
     RateMeter rate_meter;
     uint64_t delivered = 0;
-    std::deque<Incoming> queue;  // From message `delivered` on, with gaps.
-    size_t started = 0;          // The queue's first so many are landing, or have landed.
-    std::string loss_reason;     // Why, once the link has said so.
+    std::deque<Incoming> queue;  // The messages from number `delivered` on, with gaps.
+    size_t started = 0;          // How many at the queue's front are landing or have landed.
+    std::string loss_reason;     // Not empty once the connection has failed.
     bool on_gpu = false;
     bool lost = false;
-    bool busy = false;  // In `busy_`.
+    bool busy = false;  // The neighbour is in `busy_`.
   };
 
   void on_message(Bytes bytes, std::unique_ptr<Payload> payload) override;
@@ -95,7 +97,7 @@ class OrderedLink final : private Link::Listener {
   Nonce group_;
   int rank_;
   std::vector<Connection> connections_;
-  std::vector<int> busy_;  // Neighbours with something in their queues, or broken.
+  std::vector<int> busy_;  // The neighbours that have queued messages, or a loss to report.
   std::atomic<int64_t> refused_;
 };
 

@@ -1,3 +1,4 @@
+// The proxy's thread: a handshake with every neighbour, the loop of `serve`, and a disconnection.
 #include "engine/proxy/proxy.h"
 
 #include <pthread.h>
@@ -45,7 +46,8 @@ std::vector<Transport> Proxy::await_neighbours(const Interrupted& interrupted) {
   return transports.get();
 }
 
-// A nudger stores its news and then reads `sleeping_`, and `rest` does the opposite.
+// A waker publishes its work and then reads `sleeping_`. `idle_wait` sets `sleeping_` and then
+// looks for work. So at least one of the two sees the other's write.
 void Proxy::wake() {
   if (sleeping_.load()) setup_.link.wake();
 }
@@ -98,13 +100,14 @@ void Proxy::serve() {
     const uint64_t earlier = commands_ + inbox_.chunks();
     if (!progress()) {
       idle_wait(Clock::now() - active);
-    } else if (commands_ + inbox_.chunks() != earlier) {  // Pulses do not keep it awake.
+    } else if (commands_ + inbox_.chunks() != earlier) {  // Heartbeats do not keep it awake.
       active = Clock::now();
     }
   }
 }
 
-// A connection that is closed with data unread may lose it. A farewell says that all has arrived.
+// A connection that is closed with data unread may lose that data. So this waits for each
+// neighbour's kFarewell, which says that everything has arrived.
 void Proxy::disconnect() {
   send_pending();
   broadcast({Message::kBye});
@@ -135,8 +138,8 @@ bool Proxy::progress() {
   return true;
 }
 
-// A kernel cannot wake a thread, so on a GPU this polls: without pause while a model is running,
-// and then ever more lazily. The network wakes it at once in any case.
+// A GPU's kernel cannot wake a thread, so there the proxy polls: without pause while a model is
+// running, and then ever more slowly. The network wakes it at once in any case.
 void Proxy::idle_wait(Clock::duration idle) {
   const bool polls = !setup_.device.traits().kernels_wake_proxy;
   if (polls && idle < 20ms) return std::this_thread::yield();
@@ -145,9 +148,12 @@ void Proxy::idle_wait(Clock::duration idle) {
   sleeping_.store(false);
 }
 
-// A halt and a meeting must follow every order before them, so they are read first and sent last.
+// Sends all that the kernels and the host have published, and returns whether there was anything. A
+// halt or a barrier must follow every command that came before it, so both are read first and sent
+// last.
 bool Proxy::send_pending() {
   const uint64_t barrier = status_page_.last_barrier.load();
+  // Pairs with the release in kernels/sync/halting.h, which protects `report.fault`.
   const uint64_t halted = acquire(setup_.report.halted);
   const bool commanded = take_commands();
   const bool lost = send_losses();
@@ -185,7 +191,7 @@ bool Proxy::send_losses() {
   return true;
 }
 
-// Few pile up for a neighbour that has stopped.
+// A neighbour that has gone silent gets only every 64th heartbeat, so that few pile up for it.
 void Proxy::send_heartbeats() {
   next_heartbeat_ = Clock::now() + 250ms;
   for (int neighbour = 0; neighbour < ordered_link_.count(); ++neighbour) {
@@ -198,6 +204,8 @@ void Proxy::send_heartbeats() {
   ++heartbeats_;
 }
 
+// The acquire of a command's number pairs with the kernel's release in `put_signal` or `signal`, in
+// kernels/sync/net_handle.h. It protects the command, and the post or the chunk that it sends.
 bool Proxy::take_commands() {
   const uint64_t first = commands_;
   for (; acquire(proxy_memory_.command(commands_ + 1).number) == commands_ + 1; ++commands_) {
@@ -205,7 +213,7 @@ bool Proxy::take_commands() {
     const Message& message = command.message;
     const NetHandle& net = setup_.net;
     if (message.kind == Message::kPost) {
-      send_error_texts();  // The header may name one.
+      send_error_texts();  // The header may name an error text.
       broadcast(message, bytes_of(proxy_memory_.net_mailbox(message.buffer, net.self()).post)
                              .first(command.bytes));
       if (command.doorbell >= 0) pending_doorbells_.push_back({command, Clock::now()});
@@ -227,7 +235,9 @@ void Proxy::broadcast(const Message& message, Bytes payload) {
   }
 }
 
-// A doorbell only saves an SM from waiting. The kernel behind it checks every epoch for itself.
+// Ringing a doorbell releases the stream that Device::wait_for_zero holds. The store protects no
+// data: a doorbell only saves an SM from waiting, and the kernel behind it acquires every epoch
+// itself.
 void Proxy::ring_doorbells() {
   std::erase_if(pending_doorbells_, [&](const PendingDoorbell& pending) {
     if (!should_ring(pending.post)) return false;
@@ -259,6 +269,7 @@ std::vector<Proxy::Delay> Proxy::take_delays() {
   return std::exchange(delays_, {});
 }
 
+// Whether every neighbour has posted, or there is no point in waiting for those that have not.
 bool Proxy::should_ring(const ProxyCommand& post) const {
   if (stopping_.load() || halted_ >= post.generation) return true;
   bool all = true;

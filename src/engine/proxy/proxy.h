@@ -1,5 +1,6 @@
-// The thread that drives a rank's link. It carries out the kernels' orders, passes on the host's
-// news, and rings the doorbells. It waits for nothing but work, and launches nothing on the GPU.
+// The thread that drives a rank's link. It carries out the kernels' commands, forwards the host's
+// status to the neighbours, and rings the doorbells on which streams wait. It blocks only when it
+// has no work, and launches nothing on the GPU.
 #pragma once
 
 #include <future>
@@ -16,24 +17,24 @@ class Proxy {
     Link& link;
     Device& device;
     NetHandle net;
-    bool on_gpu;  // The inbox and the outbox.
+    bool on_gpu;  // The inbox and the outbox are in GPU memory.
     Nonce group;
     int rank;
     std::vector<int> neighbours;
     const Segment& status_segment;
     Report& report;
-    std::byte* wait_queue;  // Control::bell.
+    std::byte* wait_queue;  // The argument of Device::wake_ctas.
     double timeout;
   };
 
-  // How long after this rank's post each later one came. A stream waits for them behind a doorbell,
-  // where no kernel can keep the account.
+  // How long after this rank's post each later neighbour's came. The stream waits for those posts
+  // behind a doorbell, where no kernel is running to measure the wait.
   struct Delay {
     uint64_t sequence;
     std::vector<std::pair<int, int64_t>> late;  // A rank, and nanoseconds.
   };
 
-  // The link is connected to the neighbours, and is this object's until it is destroyed.
+  // The link must be connected to the neighbours. Nobody else may drive it while the proxy lives.
   explicit Proxy(const Setup& setup);
   Proxy(const Proxy&) = delete;
   Proxy& operator=(const Proxy&) = delete;
@@ -42,9 +43,9 @@ class Proxy {
 
   // Waits until every neighbour has answered, and gives the transport to each.
   std::vector<Transport> await_neighbours(const Interrupted& interrupted);
-  // There is news in the orders, the report or the status page.
+  // Any thread may call this, once it has written a command, the report or the status page.
   void wake();
-  // For a trace. Any thread may call these.
+  // These two are for the trace. Any thread may call them.
   void start_recording_delays() { recording_delays_.store(true); }
   std::vector<Delay> take_delays();
 
@@ -82,13 +83,14 @@ class Proxy {
   Inbox inbox_;
   Clock::time_point next_heartbeat_;
   uint64_t heartbeats_ = 0;
-  uint64_t commands_ = 0;  // Each of these five has been passed on.
+  // These five say how far the commands, losses, error texts, barriers and halts have been sent.
+  uint64_t commands_ = 0;
   size_t losses_ = 0;
   uint64_t error_texts_ = 0;
   uint64_t barriers_ = 0;
   uint64_t halted_ = 0;
-  std::vector<PendingDoorbell>
-      pending_doorbells_;  // Posts whose streams may be waiting for the neighbours'.
+  // This rank's posts whose streams may be waiting for the neighbours' posts.
+  std::vector<PendingDoorbell> pending_doorbells_;
   std::atomic<bool> recording_delays_;
   std::mutex delays_mutex_;
   std::vector<Delay> delays_;

@@ -12,8 +12,8 @@ class RateMeter {
  public:
   // One thread calls this, for each message in turn. `sent` is by the neighbour's clock.
   void record(uint64_t sent, int64_t now, int64_t bytes) {
-    // The quickest of the recent messages gives the difference of the clocks, with the latency.
-    // Older ones are forgotten, since clocks drift.
+    // The quickest recent message's transit time is the offset between the clocks, plus the
+    // latency. Older messages are forgotten, since clocks drift.
     const auto transit = static_cast<int64_t>(static_cast<uint64_t>(now) - sent);
     if (now >= forget_at_) {
       earlier_quickest_ = quickest_;

@@ -1,3 +1,4 @@
+// Names a rank's trace file, and writes the JSON of its header.
 #include "engine/trace/description.h"
 
 #include <unistd.h>

@@ -5,9 +5,9 @@
 
 namespace ferry {
 
-// The group's random identity is in it, so no two ranks' traces have the same name.
+// The file's name. It has the group's random identity and the rank, so no two traces share one.
 std::string trace_name(const Node& node);
-// One line of JSON.
+// The file's header, as one line of JSON.
 std::string describe_rank(const Node& node, bool fingerprints);
 
 }  // namespace ferry

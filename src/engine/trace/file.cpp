@@ -1,3 +1,4 @@
+// Frames records with a length and a checksum, and packs them into the file's blocks.
 #include "engine/trace/file.h"
 
 #include <fcntl.h>
@@ -23,8 +24,9 @@ static_assert(std::endian::native == std::endian::little);
 
 constexpr int64_t kFewestBlocks = 4;
 constexpr int kLengthBytes = 2;
-constexpr int kFrameBytes = kLengthBytes + 4;  // With the checksum.
-// In place of a length: there is a later block. So a file that is cut between blocks shows it.
+constexpr int kFrameBytes = kLengthBytes + 4;  // The length and the checksum.
+// This marker stands in place of a length, and says that there is a later block. So a reader
+// notices a file that was cut between blocks.
 constexpr std::string_view kGoesOn = "\xff\xff";
 
 constexpr std::array<uint32_t, 256> kCrcTable = [] {
@@ -37,7 +39,7 @@ constexpr std::array<uint32_t, 256> kCrcTable = [] {
   return table;
 }();
 
-// As zlib's.
+// The same CRC-32 as zlib's.
 uint32_t crc32(const std::string& bytes, uint32_t seed) {
   uint32_t crc = ~seed;
   for (const char byte : bytes)
@@ -104,7 +106,9 @@ void TraceFile::add(const TraceRecord& record) {
   char* to = mapped() ? map_ + offset_ : &*(pending_.end() - kFrameBytes - length);
   std::memcpy(to + kLengthBytes, &checksum, sizeof checksum);
   bytes.copy(to + kFrameBytes, length);
-  // Until the length is there, the block ends here. So a kill leaves no half of a record.
+  // Until the length is there, the block ends here, so a kill leaves no half of a record. The fence
+  // only stops the compiler from reordering: it has no acquire, since the reader is another
+  // program.
   std::atomic_signal_fence(std::memory_order_release);
   std::memcpy(to, &length, sizeof length);
   offset_ += kFrameBytes + length;

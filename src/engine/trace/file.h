@@ -14,7 +14,7 @@ namespace ferry {
 
 inline constexpr int kTraceVersion = 1;
 
-// A kind, and then unsigned integers of seven bits to a byte.
+// A record is its kind, and then unsigned integers of seven bits to a byte.
 class TraceRecord {
  public:
   enum Kind : uint8_t { kBegin = 1, kEnd, kFault, kLink, kDoorbell, kLost, kClose };
@@ -34,7 +34,7 @@ class TraceRecord {
   std::string bytes_;
 };
 
-// Once it is full it keeps its first quarter, and writes over the oldest of the rest.
+// Once the file is full it keeps its first quarter, and writes over the oldest of the rest.
 class TraceFile {
  public:
   static constexpr int64_t kBlockBytes = 1 << 16;
@@ -61,12 +61,12 @@ class TraceFile {
   std::filesystem::path path_;
   Descriptor file_;
   char* map_ = nullptr;
-  int64_t start_ = 0;  // Of the first block.
+  int64_t start_ = 0;  // The offset of the first block.
   int64_t blocks_ = 0;
-  int64_t block_ = 0;    // Its number among all that were ever begun.
-  int64_t offset_ = 0;   // Of the next record,
-  int64_t limit_ = 0;    // and of the block's end.
-  std::string pending_;  // Ends at `offset_`.
+  int64_t block_ = 0;    // The current block's number among all that were ever begun.
+  int64_t offset_ = 0;   // The offset of the next record.
+  int64_t limit_ = 0;    // The offset of the current block's end.
+  std::string pending_;  // Records that await `flush`. They end at `offset_`.
 };
 
 }  // namespace ferry

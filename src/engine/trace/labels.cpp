@@ -1,3 +1,4 @@
+// Derives a launch's label, and the arguments of its fingerprint launches, from its call.
 #include "engine/trace/labels.h"
 
 namespace ferry {

@@ -5,12 +5,12 @@
 
 namespace ferry {
 
-// All but the steps, and the flags that depend on the launch.
+// A launch's label, but for the operation, the phases and the flags that depend on the launch.
 LaunchLabel label_of(const DispatchCall& call);
 LaunchLabel label_of(const CombineCall& call);
 LaunchLabel label_of(const ControlCall& call);
 
-// The fingerprints to take before the send step, and after the receive step.
+// The fingerprints to take before the send phase, and after the receive phase.
 FingerprintCall inputs_of(const DispatchCall& call);
 FingerprintCall inputs_of(const CombineCall& call);
 FingerprintCall outputs_of(const DispatchCall& call);

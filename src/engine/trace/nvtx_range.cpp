@@ -1,3 +1,4 @@
+// Names each launch's NVTX range by its operation and phases.
 #include "engine/trace/nvtx_range.h"
 
 #include "engine/protocol/args.h"

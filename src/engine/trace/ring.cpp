@@ -1,3 +1,4 @@
+// Reads samples word by word. A word's lap tells whether it is unwritten, current or overwritten.
 #include "engine/trace/ring.h"
 
 #include <atomic>

@@ -1,4 +1,5 @@
-// The host's end of the ring that readings come through. It makes no call to the device.
+// The host's end of the ring in pinned memory through which kernels send their samples of the trace
+// counters. It makes no call to the device.
 #pragma once
 
 #include <span>
@@ -13,9 +14,9 @@ class SampleRing {
  public:
   SampleRing(uint64_t* words, int bits) : words_(words), bits_(bits) {}
 
-  // The next whole reading's values, or nothing if it has not come yet.
+  // The next whole sample's values, or nothing if that sample has not come yet.
   std::span<const uint64_t> next();
-  // Whether the device has written over readings that were never taken, since the last call.
+  // Whether, since the last call, the device has written over samples that were never read.
   bool overrun() { return std::exchange(overrun_, false); }
 
  private:

@@ -1,3 +1,4 @@
+// Reads the FERRY_TRACE variables, labels launches, and runs the thread that empties the ring.
 #include "engine/trace/tracer.h"
 
 #include <pthread.h>
@@ -11,14 +12,15 @@
 namespace ferry {
 namespace {
 
-// The CPU's ring is emptied after every launch, and a GPU's only by the thread. The one holds the
-// two longest readings, and the other those of some ten thousand launches among eight ranks.
+// With synchronous launches the ring is emptied after each, so it need hold only the two longest
+// samples. Otherwise only the tracer's thread empties it, and it holds the samples of some ten
+// thousand launches among eight ranks.
 constexpr int kSynchronousRingBits = 14;
 constexpr int kAsynchronousRingBits = 20;
 static_assert(2 * (SampleLayout::of(kMaxRanks, kMaxRanks, kMaxPeers).load + kMaxPhysicalExperts) <
               1 << kSynchronousRingBits);
 
-// Where launches return only when they are done, the caller's thread reads the ledger.
+// Where launches are synchronous, the caller's thread takes the samples, as a CTA of its own.
 constexpr cpu::CtaSetup kCallerThread{.count = 1};
 
 int64_t max_bytes() {
@@ -99,7 +101,7 @@ void Tracer::before_launch(const LaunchLabel& label, uint32_t flags) {
     trace.length = trace.layout.load;
     return take_sample(cpu::Cta(kCallerThread), context_);
   }
-  // A dispatch's load goes out with the next reading, so readings never get shorter.
+  // A dispatch's expert load goes out with the next launch's sample, so samples never get shorter.
   trace.length = std::max(trace.length, trace.layout.load + local_experts(label));
 }
 
@@ -107,7 +109,7 @@ void Tracer::record_end_on_host() {
   if (executor_.synchronous()) note_end(cpu::Cta(kCallerThread), context_);
 }
 
-// Here nothing is gained by leaving a launch's end to the next.
+// A synchronous launch is over already, so its end is sampled now, and not by the next launch.
 void Tracer::after_launch() {
   if (!executor_.synchronous()) return;
   TraceHandle& trace = context_.trace;
@@ -127,7 +129,7 @@ void Tracer::record_fault(const Fault& fault, std::string_view message, uint64_t
   writer_.file().flush();
 }
 
-// It reads only host memory, so nothing that the caller's thread or the device does can hold it up.
+// The thread reads only host memory, so neither the caller's thread nor the device can hold it up.
 void Tracer::run() {
   ::pthread_setname_np(::pthread_self(), "ferry-trace");
   const std::chrono::milliseconds period(!executor_.synchronous()  ? 5
@@ -143,7 +145,8 @@ void Tracer::run() {
   }
 }
 
-// The bound lets go of the mutex even if the device is the faster of the two.
+// The loop is bounded so that the mutex is released even if the device writes faster than this
+// reads.
 void Tracer::drain() {
   for (int words = 0; words < 1 << setup_.ring_bits;) {
     const std::span<const uint64_t> sample = ring_.next();
@@ -155,13 +158,14 @@ void Tracer::drain() {
   writer_.network();
 }
 
-// The caller may never hear of these: it may be blocked behind the device, or be killed first.
+// Traces lost ranks and halts. The caller may never hear of them: it may be blocked behind the
+// device, or be killed first.
 void Tracer::look_for_faults() {
   for (const int rank : node_.status_pages().of(node_.rank()).lost.since(losses_seen_)) {
     writer_.fault({Fault::kLost, rank}, "");
     ++losses_seen_;
   }
-  // The fault stays as it is until a recovery, and `note` comes before that.
+  // The fault stays unchanged until a recovery, and `record_fault` is called before that.
   auto& report = *reinterpret_cast<Report*>(node_.report()->data());
   const uint64_t halted = std::atomic_ref(report.halted).load();
   if (halted <= halt_seen_) return;

@@ -1,4 +1,5 @@
-// FERRY_TRACE, on the host: prepares each launch for its reading, and takes the readings to a file.
+// FERRY_TRACE, on the host: labels each launch, and takes the kernels' samples of the trace
+// counters to a file. protocol/trace_counters.h describes the device's side.
 #pragma once
 
 #include <condition_variable>
@@ -14,7 +15,7 @@
 
 namespace ferry {
 
-// What the variables ask for, and the memory that it takes.
+// What the environment variables ask for, and the memory that tracing takes.
 struct TraceSetup {
   std::filesystem::path folder;
   int64_t max_bytes;
@@ -23,20 +24,21 @@ struct TraceSetup {
   std::shared_ptr<Segment> counters;
   std::shared_ptr<Segment> ring;
 
-  // This comes before the ranks meet. So its errors reach them all, and no peer's kernel is yet
-  // waiting for this rank while it allocates.
+  // This is called before the bootstrap's first all-gather. So its errors reach every rank, and no
+  // peer's kernel is yet waiting for this rank while it allocates.
   static std::optional<TraceSetup> from_environment(const Executor& executor);
 };
 
 class Tracer {
  public:
-  // Points `context` at the ledger. All three outlive this object.
+  // Points `context` at the trace counters. `node`, `executor` and `context` outlive this object.
   Tracer(TraceSetup setup, const Node& node, Executor& executor, Context& context);
   Tracer(const Tracer&) = delete;
   Tracer& operator=(const Tracer&) = delete;
   ~Tracer();
 
-  // Stands in for Executor::launch. `flags` are those of Label that the call cannot tell.
+  // Stands in for Executor::launch. `flags` are those of LaunchLabel that do not follow from the
+  // call.
   template <class Call>
   void launch(const Launch& how, const Call& call, uint32_t flags) {
     constexpr bool kHasRows = !std::is_same_v<Call, ControlCall>;
@@ -53,9 +55,10 @@ class Tracer {
     after_launch();
   }
 
-  // An error that the caller is about to get. `generation` is 0 unless the rank has halted for it.
+  // Traces an error that the caller is about to get. `generation` is 0 unless the rank has halted
+  // for it.
   void record_fault(const Fault& fault, std::string_view message, uint64_t generation);
-  // A graph's replay may write to these.
+  // The memory that a graph's replay may write to.
   [[nodiscard]] Segments segments() const { return {setup_.counters, setup_.ring}; }
 
  private:
@@ -80,7 +83,8 @@ class Tracer {
   bool stopping_ = false;
   SampleRing ring_;
   TraceWriter writer_;
-  uint64_t halt_seen_ = 0;  // Both are generations.
+  // The latest generations whose halt has been traced at all, and traced with its message.
+  uint64_t halt_seen_ = 0;
   uint64_t halt_explained_ = 0;
   size_t losses_seen_ = 0;
   std::thread thread_;

@@ -1,3 +1,4 @@
+// Encodes each kind of trace record. docs/tracing.md has the format.
 #include "engine/trace/writer.h"
 
 #include <algorithm>
@@ -44,7 +45,7 @@ bool halted(std::span<const uint64_t> words) {
   return words[Layout::kHalted] == words[Layout::kGeneration];
 }
 
-// A halted rank's launches take no turn.
+// Whether the sampled launch takes part in an operation. A halted rank's launches do not.
 bool takes_part(std::span<const uint64_t> words) {
   return (label(words, LaunchLabel::kPhases) & ~uint64_t{kHalt}) != 0 && !halted(words);
 }
@@ -90,7 +91,7 @@ void TraceWriter::sample(std::span<const uint64_t> words) {
   if (!last_.empty() && takes_part(last_)) {
     end(words, std::clamp(time_of(words[Layout::kEnded]), last_time_, time));
   }
-  // Without the reading before, the input's fingerprints are not known.
+  // Without the sample before, the input's fingerprints are not known.
   if (!last_.empty() && takes_part(words)) begin(words, time);
   const bool whole = !last_.empty();
   last_.assign(words.begin(), words.end());
@@ -111,7 +112,7 @@ void TraceWriter::begin(std::span<const uint64_t> words, int64_t time) {
 
 void TraceWriter::end(std::span<const uint64_t> words, int64_t time) {
   const auto increase = [&](int i) { return (words[i] - last_[i]) & RingWord::kValue; };
-  // A recovery between the two readings hides the halt, but shows in the generation.
+  // A recovery between the two samples hides the halt, but shows in the generation.
   const bool failed = halted(words) || increase(Layout::kGeneration) != 0;
   record_.start(TraceRecord::kEnd)
       << time - last_time_ << (failed ? 1 : 0)

@@ -1,4 +1,4 @@
-// RowRange readings, faults and the link's figures into the records of a trace.
+// Turns samples, faults and the link's figures into the records of a trace.
 #pragma once
 
 #include <optional>
@@ -15,12 +15,12 @@ class TraceWriter {
   TraceWriter(const Node& node, const std::filesystem::path& folder, int64_t max_bytes,
               bool fingerprints, const SampleLayout& layout);
 
-  // Ends the launch of the reading before, and begins this one's.
+  // Writes the end of the previous sample's launch, and the beginning of this sample's.
   void sample(std::span<const uint64_t> words);
-  // Some readings were never taken.
+  // Records that some samples were overwritten before they were read.
   void lost();
   void fault(const Fault& fault, std::string_view message);
-  // Whatever the proxy has measured since the last call.
+  // Records whatever the proxy has measured since the last call.
   void network();
   void close();
   TraceFile& file() { return file_; }
@@ -43,9 +43,9 @@ class TraceWriter {
   TraceFile file_;
   TraceRecord record_;
   std::optional<uint64_t> device_start_;  // `start_`, by the device's clock.
-  std::vector<uint64_t> last_;            // The reading before, if it was taken.
+  std::vector<uint64_t> last_;            // The previous sample, unless it was lost.
   int64_t last_time_ = 0;
-  std::vector<int> neighbour_of_;  // By rank, or -1.
+  std::vector<int> neighbour_of_;  // Each rank's index as a neighbour, or -1.
   std::vector<Flow> flows_;        // By neighbour.
 };
 

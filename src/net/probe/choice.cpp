@@ -1,3 +1,4 @@
+// Chooses the nearest RDMA port that works, and an interface for TCP.
 #include "net/probe/choice.h"
 
 #include <algorithm>
@@ -181,7 +182,7 @@ Choice choose(const LinkNeeds& needs, const fs::path& root, std::chrono::millise
   Choice choice;
   choice.service_level = wanted_service_level();
   const std::vector<std::string> ports = wanted_ports(root);
-  // Also beside RDMA, for the peers that have none.
+  // An interface is chosen even where RDMA works, for the peers that have none.
   choice.interface = choose_interface(root, needs.one_host);
   if (transport != "tcp") choose_rdma(needs, root, ports, timeout, choice);
 

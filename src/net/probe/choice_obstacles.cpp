@@ -1,3 +1,4 @@
+// The cause and the remedy of each thing that can keep a rank from RDMA.
 #include "net/probe/choice_obstacles.h"
 
 #include <algorithm>

@@ -16,7 +16,7 @@ struct Diagnosis {
 Diagnosis diagnose(const RdmaDevice& device);
 Diagnosis diagnose(const RdmaDevice& device, const RdmaPort& port);
 
-// The limit under which a link can expose this much.
+// The memlock limit that a link needs in order to register this much.
 int64_t memlock_needed(int64_t registered_bytes);
 
 // Each is empty if nothing is in the way. None names a device, so that devices can share one.

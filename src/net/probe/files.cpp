@@ -1,3 +1,4 @@
+// Helpers that read and split the files of sysfs and procfs, and never throw for a missing one.
 #include "net/probe/files.h"
 
 #include <fcntl.h>

@@ -11,9 +11,10 @@
 
 namespace ferry::net {
 
+// Where a device or a process sits in the machine.
 struct Locality {
   std::vector<std::string> pci_path;  // From the root port down. Empty for a software device.
-  int numa_node = -1;                 // Or unknown, or several.
+  int numa_node = -1;                 // -1 if it is unknown, or if there are several.
 };
 
 struct RdmaPort {
@@ -88,7 +89,7 @@ struct LockedMemory {
 
 LockedMemory probe_locked_memory(const std::filesystem::path& root);
 
-// The ways in which the GPU's driver lends memory to a NIC.
+// The ways in which the GPU's driver lets a NIC reach its memory.
 struct GpuDirect {
   bool peermem = false;
   bool efa_peermem = false;
@@ -97,7 +98,7 @@ struct GpuDirect {
 
 GpuDirect probe_gpu_direct(const std::filesystem::path& root);
 
-// Of two lists of CPUs such as "0-15,32-47".
+// Whether two lists of CPUs, such as "0-15,32-47", have one in common.
 bool overlap(const std::string& some, const std::string& others);
 
 // `device` is its folder in sysfs, or a link to that.

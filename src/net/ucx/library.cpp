@@ -1,3 +1,4 @@
+// Loads UCX with dlopen and binds its functions, without letting it take over the process.
 #include "net/ucx/library.h"
 
 #include <dlfcn.h>
@@ -40,6 +41,8 @@ class LoadingEnvironment {
     }
     entries.push_back(nullptr);
     published_ = entries.data();
+    // This release protects the array's entries. It pairs with the load of `environ` in another
+    // thread's getenv, on whose address every read of an entry depends.
     __atomic_store_n(&environ, published_, __ATOMIC_RELEASE);
   }
   LoadingEnvironment(const LoadingEnvironment&) = delete;
@@ -47,6 +50,7 @@ class LoadingEnvironment {
 
   ~LoadingEnvironment() {
     if (environ == published_) {
+      // This release pairs with getenv's load too, and protects the same entries.
       __atomic_store_n(&environ, published_ + added_.size(), __ATOMIC_RELEASE);
       return;
     }

@@ -13,8 +13,8 @@ struct Library : Api {
   std::filesystem::path file;
 };
 
-// A process can hold only one UCX, so the wishes of the first call to succeed decide which.
-// Throws, with what was tried and what to install, if there is none.
+// A process can hold only one UCX, so the modules that the first successful call wants decide
+// which. Throws, with what was tried and what to install, if there is none.
 const Library& library(WantedModules wanted);
 
 // Some builds of UCX bring their own libibverbs, and the first one to load serves the whole

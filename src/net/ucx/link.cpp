@@ -1,3 +1,4 @@
+// Implements Link on UCX's active messages: connecting, sending, progress and the loss of a peer.
 #include "net/ucx/link.h"
 
 #include <algorithm>
@@ -17,7 +18,8 @@ using namespace std::chrono_literals;
 constexpr unsigned kMessageId = 0;
 // Below this, copying a payload at both ends costs less than the round trip of an RDMA read.
 constexpr size_t kSmallestRead = 16 << 10;
-// At destruction: for the last messages to leave, and then again for the connections to close.
+// How long the destructor waits for the last messages to leave, and then again for the connections
+// to close.
 constexpr auto kCloseTimeout = 20ms;
 
 struct Envelope {
@@ -68,7 +70,7 @@ class UcxLink final : public Link {
     std::unique_ptr<Payload> payload;
   };
 
-  // UCX's callbacks only take notes, so the listener never runs, or throws, inside UCX.
+  // UCX's callbacks only queue events, so the listener never runs, or throws, inside UCX.
   static Status on_arrival(void* link, const void* header, size_t header_bytes, void* data,
                            size_t bytes, const ArrivalParams* params) noexcept;
   static void on_sent(void* request, Status status, void* pending) noexcept;
@@ -91,7 +93,7 @@ class UcxLink final : public Link {
   std::deque<Arrival> arrivals_;
   std::deque<const Peer*> losses_;
   bool needs_progress_ = true;  // The worker may have work that no event will announce.
-  bool moved_ = false;          // It has done some that `progress` has yet to report.
+  bool moved_ = false;          // The worker has done work that `progress` has yet to report.
 
   Sleeper sleeper_;
   std::unique_ptr<Session> session_;  // Destroyed first, since that may run the callbacks.

@@ -1,3 +1,4 @@
+// The log handler that Ferry installs in UCX.
 #include "net/ucx/log.h"
 
 #include <array>

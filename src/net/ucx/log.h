@@ -16,10 +16,10 @@ class LogCapture {
   LogCapture& operator=(const LogCapture&) = delete;
   ~LogCapture();
 
-  // The first few, as " (one; another)". Empty if there were none.
+  // The first few messages, as " (one; another)". It is empty if there were none.
   [[nodiscard]] std::string as_suffix() const;
 
-  // A LogHandler.
+  // The LogHandler that is installed in UCX.
   static LogAction handle(const char* file, unsigned line, const char* function, LogLevel level,
                           const void* component, const char* format, va_list arguments);
 

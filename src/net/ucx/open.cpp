@@ -1,3 +1,4 @@
+// Starts a UCX session on RDMA, falls back to TCP where that is allowed, and says why.
 #include "net/ucx/open.h"
 
 #include "core/system.h"

@@ -1,3 +1,4 @@
+// Fetches an active message's data, by a copy or by UCX's rendezvous.
 #include "net/ucx/payload.h"
 
 #include <cstring>
@@ -6,7 +7,8 @@
 namespace ferry::net::ucx {
 
 HeldPayload::~HeldPayload() {
-  if (request_ != nullptr) session_.api().request_free(request_);  // It goes on, unwatched.
+  // The transfer goes on, with nobody watching it.
+  if (request_ != nullptr) session_.api().request_free(request_);
   if (data_ == nullptr) return;
   const LogCapture capture;
   session_.api().am_data_release(session_.worker(), data_);

@@ -7,7 +7,7 @@ namespace ferry::net::ucx {
 
 class HeldPayload final : public Payload {
  public:
-  // `stirred` is set whenever this gives the worker something to do.
+  // `needs_progress` is set whenever this object gives the worker something to do.
   HeldPayload(const Session& session, bool& needs_progress, void* data, size_t bytes,
               bool rendezvous)
       : session_(session),

@@ -1,3 +1,4 @@
+// Parses the text of UCX's print_info functions. A sample line stands above each parser.
 #include "net/ucx/report.h"
 
 #include <algorithm>

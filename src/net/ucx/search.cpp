@@ -1,3 +1,5 @@
+// Looks for libucp in Python's environment, the system's libraries and conda's, and reads its
+// version.
 #include "net/ucx/search.h"
 
 #include <dlfcn.h>

@@ -25,7 +25,7 @@ struct WantedModules {
   bool cuda = false;
 };
 
-// Somewhere to look.
+// Some folders to look in, with the name by which messages call them.
 struct SearchPath {
   std::string name;
   std::vector<std::filesystem::path> folders;
@@ -34,7 +34,8 @@ struct SearchPath {
 // The wheel, the system, then the conda environment.
 std::vector<SearchPath> default_search_paths();
 
-// Every libucp in `places`: first those with the modules that are wished for, and else in order.
+// Every libucp in `search_paths`. Those with the wanted modules come first, and otherwise the order
+// is kept.
 std::vector<std::filesystem::path> find_libraries(const std::vector<SearchPath>& search_paths,
                                                   WantedModules wanted);
 

@@ -1,3 +1,4 @@
+// Creates and destroys UCX's context and worker, and registers memory with them.
 #include "net/ucx/session.h"
 
 #include <sys/eventfd.h>

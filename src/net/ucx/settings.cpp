@@ -1,3 +1,4 @@
+// Each UCX setting that Ferry changes, with its reason.
 #include "net/ucx/settings.h"
 
 #include <algorithm>

@@ -1,3 +1,4 @@
+// Polls the worker's event descriptor together with an eventfd that `wake` writes.
 #include "net/ucx/sleeper.h"
 
 #include <poll.h>
@@ -27,7 +28,8 @@ void Sleeper::sleep(std::chrono::microseconds longest) {
     if (watched[1].revents != 0) ::eventfd_read(wake_fd_.get(), &wakeups);
   }
   asleep_ = false;
-  woken_.exchange(false);  // Acquires what the waker wrote, for the caller to find.
+  // This acquire pairs with the exchange in `wake`, so the caller finds what the waker wrote.
+  woken_.exchange(false);
 }
 
 void Sleeper::wake() {

@@ -12,14 +12,15 @@ class Sleeper {
  public:
   explicit Sleeper(const Session& session);
 
-  // Only once the worker has nothing left to do. Returns at once if woken since the last sleep.
+  // Call this only once the worker has nothing left to do. It returns at once if `wake` has been
+  // called since the last sleep.
   void sleep(std::chrono::microseconds longest);
-  // From any thread. It makes a system call only if there is a sleeper.
+  // Any thread may call this. It makes a system call only if a thread is asleep.
   void wake();
 
  private:
   const Session& session_;
-  int events_ = -1;  // The worker's own.
+  int events_ = -1;  // The worker's event descriptor, which UCX owns.
   Descriptor wake_fd_;
   std::atomic<bool> woken_ = false;
   std::atomic<bool> asleep_ = false;

@@ -16,7 +16,8 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::StartsWith;
 
-// In a steady job, this round finds the rows of round 0 in its slots, each where its own will lie.
+// In a steady job, this round finds the rows of round 0 in its buffers, each where its own will
+// lie.
 constexpr int kRound = 2;
 constexpr int kRounds = kRound + 1;
 constexpr uint64_t kDispatch = 2 * kRound + 1;
@@ -134,8 +135,8 @@ TEST(FaultInjection, MessagesOfAnotherJobOrAnEarlierRunAreRefused) {
   EXPECT_TRUE(eventually([&] { return job.total(&ferry_network::messages_refused) == injected; }));
 }
 
-// Follows each message with two credits that its sender has given before: for a stage, and for a
-// slot. The chunks are slow, so a credit that counted would let rows be overwritten unread.
+// Follows each message with two credits that its sender has given before: one for a stage, and one
+// for a buffer. The chunks are slow, so a credit that counted would let rows be overwritten unread.
 class Replayer {
  public:
   explicit Replayer(bool renumber) : renumber_(renumber) {}

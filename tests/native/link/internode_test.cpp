@@ -12,7 +12,8 @@ using testing::Each;
 using testing::HasSubstr;
 using testing::StartsWith;
 
-// It is 0 unless GoogleTest is shuffling, so `--gtest_shuffle --gtest_repeat=N` tries N seeds.
+// The seed is 0 unless GoogleTest is shuffling, so `--gtest_shuffle --gtest_repeat=N` tries N
+// seeds.
 uint32_t seed() {
   return GTEST_FLAG_GET(shuffle) ? testing::UnitTest::GetInstance()->random_seed() : 0;
 }
@@ -22,7 +23,7 @@ void run_both_sizes(Rank& rank, int first_round) {
     RoundTrip(rank, {first_round + i, i == 1 ? kChunked : kSmall}).whole();
 }
 
-// As many as may be in flight.
+// Runs as many operations at once as may be in flight.
 void run_together(Rank& rank, const std::array<Round, 3>& rounds) {
   std::array trips{RoundTrip(rank, rounds[0]), RoundTrip(rank, rounds[1]),
                    RoundTrip(rank, rounds[2])};
@@ -100,11 +101,11 @@ TEST_P(Internode, LateChunksOfARejectedOperationSpoilNoLaterOne) {
   }));
   const auto body = [](Rank& rank) {
     RoundTrip misrouted(rank, {0, kSmall, true});
-    if (rank.number == 1) misrouted.ids.back() = 99;  // Every rank finds this in the headers,
+    if (rank.number == 1) misrouted.ids.back() = 99;  // Every rank finds this fault in the headers.
     EXPECT_THAT(outcome_of([&] { misrouted.whole(); }),
                 StartsWith("usage: rank 1 has expert id 99"));
     RoundTrip refused(rank, {1, kSmall, true});
-    if (rank.number == 0) refused.args.layout = 99;  // and this one rank's host does.
+    if (rank.number == 0) refused.args.layout = 99;  // Only this rank's host finds this one.
     EXPECT_THAT(outcome_of([&] { refused.whole(); }), StartsWith("usage: rank 0: layout"));
     run_both_sizes(rank, 2);
   };
@@ -153,7 +154,7 @@ TEST_P(Internode, MessagesFromBeforeARecoverySpoilNothingAfterIt) {
 
 // ---- Ranks of one host that cannot all map each other's memory ----
 
-// As a letter for each rank.
+// The nodes as a rank sees them, with a letter for each rank.
 std::string nodes_seen_by(const Job& job, int rank) {
   std::string nodes;
   for (int other = 0; other < job.ranks(); ++other) {

@@ -1,3 +1,4 @@
+// Builds a job's communicators on threads, with a device that can be denied peer access.
 #include "job.h"
 
 #include <barrier>
@@ -10,7 +11,7 @@
 namespace ferry::test {
 namespace {
 
-// Knows whose each segment is, and so whether a rank may map it.
+// Knows which rank owns each segment, and so whether a rank may map it.
 class Registry {
  public:
   explicit Registry(const JobSetup& setup) : setup_(setup) {}

@@ -1,4 +1,5 @@
-// A group whose ranks are threads, joined by the unruly link, and round trips that check every row.
+// A group whose ranks are threads, joined by the reordering link, and round trips that check every
+// row.
 #pragma once
 
 #include "engine/communicator.h"
@@ -34,7 +35,8 @@ class Job {
   // Calls `body` on a thread for each rank, and says what came of it on each: "" if all was well,
   // or as "wrong: dispatch, round 1, ..." or "usage: rank 2 has ...".
   std::vector<std::string> run(const std::function<void(Rank&)>& body);
-  // One round trip after another, with the same routing, so that a stale row is in its place.
+  // Runs round trips with the same routing, so that a stale row lies just where the fresh one
+  // should.
   std::vector<std::string> run_steadily(int rounds, int tokens);
 
   [[nodiscard]] const JobSetup& setup() const { return setup_; }
@@ -50,8 +52,8 @@ class Job {
   std::vector<std::unique_ptr<Communicator>> members_;
 };
 
-inline constexpr int kSmall = 9;      // So many tokens leave with their header,
-inline constexpr int kChunked = 200;  // and so many go round a ring several times.
+inline constexpr int kSmall = 9;      // So many tokens leave with their header.
+inline constexpr int kChunked = 200;  // So many go round a ring several times.
 
 struct Round {
   int number;  // Below 32.
@@ -72,13 +74,13 @@ class RoundTrip {
   RoundTrip& operator=(const RoundTrip&) = delete;
 
   void whole();
-  // Or the same in four steps.
+  // The same round trip in four halves.
   void send_dispatch();
   void receive_dispatch();
   void send_combine();
   void receive_combine();
 
-  ferry_dispatch_args args{};  // For a test to spoil, as are these two.
+  ferry_dispatch_args args{};  // A test may spoil these three.
   std::vector<int32_t> ids;
   bool out_of_memory = false;  // The dispatch cannot allocate its outputs, once it has the counts.
 
@@ -104,7 +106,7 @@ class RoundTrip {
   std::unique_ptr<ferry_block> block_;
 };
 
-// As Job::run words it.
+// Runs `step`, and says what came of it in the words of Job::run.
 std::string outcome_of(const std::function<void()>& step);
 
 // Whether something comes to hold, with ample time for the proxies to see to it.

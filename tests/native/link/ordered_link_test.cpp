@@ -19,7 +19,7 @@ constexpr int64_t kRing = 1024;
 
 class OrderedLinkTest : public testing::Test {
  protected:
-  // Its epoch is one more than its number.
+  // The envelope of a chunk whose epoch is one more than its number.
   static Envelope chunk(uint64_t number, int stage, int64_t offset, int source = kFirst) {
     const Message message{Message::kChunk, 0, static_cast<uint16_t>(stage), number + 1, offset};
     return {kProtocolVersion, source, kGroup, number, message};
@@ -217,7 +217,8 @@ TEST_F(OrderedLinkTest, AFailedTransferIsNeverShown) {
   EXPECT_TRUE(lost(0));
 }
 
-// It has its place in the order, so nothing after it can be trusted: the neighbour is dropped.
+// A message that makes no sense has its number in the order, so nothing after it can be trusted,
+// and the neighbour is dropped.
 struct Nonsense {
   const char* name;
   Message message;

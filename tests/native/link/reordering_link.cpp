@@ -1,3 +1,4 @@
+// Implements the reordering link, with a Port for each rank through which packets pass.
 #include "reordering_link.h"
 
 #include <algorithm>
@@ -19,7 +20,7 @@ struct Transfer {
   Packet packet;
   int delay;
   std::byte* to = nullptr;
-  std::vector<size_t> pieces;  // That have yet to land.
+  std::vector<size_t> pieces;  // The pieces that have yet to land.
   Payload::State state = Payload::State::kMoving;
 };
 using Transfers = std::vector<std::shared_ptr<Transfer>>;
@@ -160,7 +161,7 @@ class Fabric::ReorderingLink final : public Link {
     return std::erase_if(waiting_, arrives) > 0;
   }
 
-  // Returns whether it is over.
+  // Lands some of a payload's pieces, and returns whether the transfer is over.
   bool land(Transfer& transfer) {
     Packet& packet = transfer.packet;
     if ((packet.until && !packet.until()) || packet.stall-- > 0) return false;

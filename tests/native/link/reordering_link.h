@@ -15,9 +15,9 @@ struct Packet {
   Envelope envelope{};
   Bytes payload;
   std::shared_ptr<std::vector<std::byte>> copy;  // Holds the payload, after `detach`.
-  std::function<bool()> until;  // What the payload waits for before it starts to land,
-  int stall = 0;                // and how many more ticks after that.
-  bool premature = false;       // Breaks the contract: it is reported as landed, and is not.
+  std::function<bool()> until;                   // The payload starts to land only once this holds.
+  int stall = 0;                                 // It then waits for this many more ticks.
+  bool premature = false;  // Breaks the contract: it is reported as landed, and is not.
 
   [[nodiscard]] Message::Kind kind() const { return envelope.message.kind; }
   // The operation that a post, a chunk or a credit of either kind belongs to, counted from 1.

@@ -1,3 +1,4 @@
+// One rank's dispatch and combine, with every row checked against what it must be.
 #include "core/tensor.h"
 #include "job.h"
 

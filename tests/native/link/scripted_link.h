@@ -7,7 +7,7 @@
 
 namespace ferry::test {
 
-// What the owner keeps of a payload.
+// The test's view of a payload, which outlives the Payload that the link hands out.
 struct ScriptedPayload {
   size_t bytes;
   bool fetched = false;

@@ -1,3 +1,4 @@
+// How ranks are grouped into nodes, and that every rank's map of relays agrees with the others'.
 #include "engine/group/topology.h"
 
 #include <gtest/gtest.h>
@@ -84,7 +85,8 @@ TEST(Topology, EveryRankHasOneRelayIndexOnEveryNodeAndItIsItsRelays) {
         ASSERT_LT(relay_index, topology.waves(node) * width);
         ASSERT_EQ(map.source[relay_index], rank);
         ASSERT_EQ(map.node[rank], topology.node_of(rank));
-        // The rank sends to the peer that has this seat, and that peer expects it in this wave.
+        // The rank sends to the peer that has this relay index, and that peer expects it in this
+        // wave.
         const int relay = peers[relay_index % width];
         ASSERT_EQ(maps[rank]->neighbour[maps[rank]->relay[node]], relay);
         ASSERT_EQ(maps[relay]->neighbour[maps[relay]->carried[relay_index / width]], rank);

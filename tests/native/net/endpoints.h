@@ -105,7 +105,7 @@ class TestEndpoint final : public Link::Listener {
   void on_lost(int peer, const std::string& why) override { lost.emplace(peer, why); }
 };
 
-// Drives the stations until `done`. False if that takes too long.
+// Drives the endpoints until `done`. Returns false if that takes too long.
 inline bool drive(std::initializer_list<TestEndpoint*> endpoints, const std::function<bool()>& done,
                   double seconds = 60) {
   const Clock::time_point deadline = deadline_after(seconds);
