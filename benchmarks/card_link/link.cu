@@ -79,7 +79,7 @@ struct Postbox {
     size_t payload_bytes;
     ptrdiff_t offset;  // In the sender's GPU memory, or -1 if the payload is in the letter.
     std::array<std::byte, Link::kLargestEnvelope> envelope;
-    std::array<std::byte, sizeof(Manifest)> payload;
+    std::array<std::byte, sizeof(NetPost)> payload;
   };
   alignas(64) std::atomic<uint64_t> written;
   alignas(64) std::atomic<uint64_t> read;
