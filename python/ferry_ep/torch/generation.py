@@ -1,4 +1,8 @@
-"""Inference in which some ranks run out of work before others."""
+"""Inference in which some ranks run out of work before others.
+
+Dispatch and combine are collective, so a rank that has finished must go on running its experts for
+the others' tokens.
+"""
 
 from __future__ import annotations
 
@@ -11,35 +15,42 @@ import torch
 from torch import nn
 
 from ferry_ep.errors import UsageError
-from ferry_ep.torch.adapters import entrances
+from ferry_ep.torch.adapters import entry_modules
 from ferry_ep.torch.experts import Experts
 
-_entered: WeakKeyDictionary[Experts, _Turns] = WeakKeyDictionary()
-"""By the first layer, which a model has in common with its wrappers."""
+_active: WeakKeyDictionary[Experts, _Lockstep] = WeakKeyDictionary()
+"""The open ``uneven_steps`` blocks, by first layer, which a model shares with its wrappers."""
 
 
-class _Turns:
-    """Ahead of each forward pass, the ranks tell each other whether they have tokens for it."""
+class _Lockstep:
+    """Keeps the ranks' calls in step: before each forward pass, they agree on which have tokens."""
 
     def __init__(self, layers: dict[Experts, nn.Module]) -> None:
         self.layers = layers
         self.first = next(iter(layers))
         self.running: nn.Module | None = None
         """The outermost module whose pass is under way."""
-        self.due: Iterator[Experts] | None = None
-        """The layers that ranks with no tokens will run next in this pass, if there are such."""
+        self.expected: Iterator[Experts] | None = None
+        """The layers that idle ranks have yet to run in this pass, or None if no rank is idle."""
         self.dtype: torch.dtype | None = None
-        """Of this rank's latest pass. accelerate turns autocast on within the model's forward."""
+        """The compute dtype of this rank's latest pass, which it reuses once it is idle.
+
+        It is recorded because accelerate turns autocast on only inside the model's ``forward``.
+        """
 
     def busy_ranks(self, busy: bool) -> int:
-        """A busy rank sends a row to every rank. That needs no process group beside Ferry's."""
+        """Count the ranks that have tokens. Collective.
+
+        Each busy rank dispatches one row to every rank, so no torch process group is needed.
+        """
         ep, device = self.first.ep, self.first.down_proj.device
         everyone = torch.arange(ep.world_size if busy else 0, device=device).unsqueeze(1)
         return len(ep.dispatch(everyone, everyone, num_experts=ep.world_size).x)
 
     @contextmanager
-    def taken_by(self, model: nn.Module) -> Iterator[None]:
-        # generate compiles the model's call, hooks and all, when the cache is static.
+    def hooked_on(self, model: nn.Module) -> Iterator[None]:
+        # With a static cache, ``generate`` compiles the model's call, and would compile these hooks
+        # too.
         eagerly: Any = torch.compiler.disable
         with (
             model.register_forward_pre_hook(eagerly(self.begin)),
@@ -52,15 +63,15 @@ class _Turns:
             return
         self.running = model
         served = self.busy_ranks(True) < self.first.ep.world_size
-        self.due = iter(self.layers) if served else None
+        self.expected = iter(self.layers) if served else None
 
     def enter(self, layer: Any, *_: object) -> None:
-        """Out of order, another layer's experts would answer these tokens."""
+        """Refuse a layer that is out of order, since idle ranks would run another layer."""
         if torch.compiler.is_compiling():
-            self.due = None
+            self.expected = None
             return
         self.dtype = layer._dtype()
-        if self.due is not None and layer is not next(self.due, layer):
+        if self.expected is not None and layer is not next(self.expected, layer):
             reason = (
                 "under uneven_steps, each call must pass once through every Experts layer, in the "
                 "order of model.modules(), since ranks with no tokens run them so"
@@ -72,13 +83,15 @@ class _Turns:
             self.running = None
 
     def serve(self) -> None:
-        self.due = None
+        """Run this rank's experts on the other ranks' tokens, until every rank is idle."""
+        self.expected = None
         dtype, weight = self.dtype or self.first._dtype(), self.first.down_proj
         with torch.autocast(weight.device.type, dtype, enabled=dtype != weight.dtype):
             while self.busy_ranks(False):
-                for layer, entrance in self.layers.items():
-                    # By way of any adapters, which the other ranks' tokens must meet too.
-                    entrance.forward(*layer._no_tokens())
+                for layer, entry in self.layers.items():
+                    # The call goes through any adapters, since they apply to other ranks' tokens
+                    # too.
+                    entry.forward(*layer._no_tokens())
 
 
 def _under_fsdp(model: nn.Module) -> bool:
@@ -101,7 +114,7 @@ def uneven_steps(model: nn.Module) -> Iterator[None]:
     others, and nothing else of the model, until all have. Each call must pass once through every
     ``Experts`` layer, in the order of ``model.modules()``.
     """
-    layers = entrances(model)
+    layers = entry_modules(model)
     if not layers:
         raise UsageError(
             f"uneven_steps: {type(model).__name__} has no sharded experts; call shard_experts first"
@@ -111,22 +124,23 @@ def uneven_steps(model: nn.Module) -> Iterator[None]:
             "uneven_steps: under FSDP every rank must run every pass, to gather the dense weights. "
             "generate does that by itself"
         )
-    if turns := _entered.get(next(iter(layers))):
-        with turns.taken_by(model):
+    if lockstep := _active.get(next(iter(layers))):
+        with lockstep.hooked_on(model):
             yield
         return
-    turns = _entered[next(iter(layers))] = _Turns(layers)
+    lockstep = _active[next(iter(layers))] = _Lockstep(layers)
     try:
-        with torch.no_grad(), turns.taken_by(model), ExitStack() as hooks:
+        with torch.no_grad(), lockstep.hooked_on(model), ExitStack() as hooks:
             for layer in layers:
-                hooks.enter_context(layer.register_forward_pre_hook(turns.enter))
+                hooks.enter_context(layer.register_forward_pre_hook(lockstep.enter))
             try:
                 yield
             except Exception:
-                # One rank's bad request need not fail the others', if it is still in step.
-                if turns.running is None:
-                    turns.serve()
+                # An error between forward passes leaves this rank in step, so it can still serve
+                # the others.
+                if lockstep.running is None:
+                    lockstep.serve()
                 raise
-            turns.serve()
+            lockstep.serve()
     finally:
-        del _entered[turns.first]
+        del _active[lockstep.first]

@@ -127,6 +127,11 @@ struct DispatchCall {
   }
   [[nodiscard]] constexpr ChunkRecord record() const { return ChunkRecord::of(format, plan.topk); }
 
+  // Rows in a window's cells or in a chunk, each followed by its scales.
+  [[nodiscard]] constexpr Region packed_rows(std::byte* data, int64_t pitch, int rows) const {
+    return {data, pitch, data + scales_in_cell(format.bytes), pitch, format.scale_bytes, 0,
+            0,    rows};
+  }
   // Where the rows of an output lie, on this rank or another.
   [[nodiscard]] constexpr Region output(std::byte* data, std::byte* scales, int64_t rows,
                                         int64_t capacity) const {

@@ -19,7 +19,8 @@ from ferry_ep import _native
 from ferry_ep.cli.doctor.findings import Entry, printable
 from ferry_ep.cli.errors import CommandError, InputError
 
-# As in ferry/probe.h: on which GPUs the "cuda" probe opens a context.
+# These values of ``local_index``, from ferry/probe.h, say on which GPUs the "cuda" probe opens a
+# context.
 NO_GPU, EACH_GPU = -1, -2
 
 _CHILD = Path(__file__).with_name("child.py")
@@ -30,7 +31,7 @@ _SECONDS_TO_DIE = 1.0
 
 
 @dataclass(frozen=True)
-class Question:
+class ProbeRequest:
     """The arguments of ``ferry_probe``."""
 
     subject: str
@@ -41,8 +42,8 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Mishap:
-    """In place of an answer."""
+class ProbeFailure:
+    """What is known of a probe that hung or crashed. Its fields go into the JSON report."""
 
     hung: bool
     words: str
@@ -50,15 +51,21 @@ class Mishap:
     """The last line that the child printed."""
 
 
-def ask(questions: Sequence[Question], root: Path, timeout: float) -> list[Entry | Mishap]:
-    """Ask side by side. An RDMA device gets half of ``timeout``, so a probe can outlast it."""
-    answers: list[Entry | Mishap] = []
-    for start in range(0, len(questions), _AT_ONCE):
+def run_probes(
+    requests: Sequence[ProbeRequest], root: Path, timeout: float
+) -> list[Entry | ProbeFailure]:
+    """Run the probes concurrently.
+
+    A probe gives an RDMA device half of ``timeout``, so that it can still report a device that does
+    not answer.
+    """
+    answers: list[Entry | ProbeFailure] = []
+    for start in range(0, len(requests), _AT_ONCE):
         children: list[_Child] = []
         try:
-            for question in questions[start : start + _AT_ONCE]:
-                children.append(_Child(question, root, timeout))
-            _listen(children, time.monotonic() + timeout)
+            for request in requests[start : start + _AT_ONCE]:
+                children.append(_Child(request, root, timeout))
+            _collect_output(children, time.monotonic() + timeout)
             answers += [child.outcome(timeout) for child in children]
         except OSError as error:
             raise CommandError(f"cannot start a probe: {error}. Check ulimit -n and -u") from None
@@ -68,20 +75,21 @@ def ask(questions: Sequence[Question], root: Path, timeout: float) -> list[Entry
 
 
 class _Child:
-    def __init__(self, question: Question, root: Path, timeout: float) -> None:
-        self.subject, self.answer, self.output = question.subject, b"", b""
+    def __init__(self, request: ProbeRequest, root: Path, timeout: float) -> None:
+        self.subject, self.answer, self.output = request.subject, b"", b""
         self.pipe, theirs = os.pipe()
-        arguments = [_native.__file__, theirs, timeout + 5, question.subject, root]
-        arguments += [question.device, question.local_index, timeout / 2]
+        arguments = [_native.__file__, theirs, timeout + 5, request.subject, root]
+        arguments += [request.device, request.local_index, timeout / 2]
         try:
-            # It holds none of our own streams: whoever reads those would wait for it.
+            # The child inherits none of this process's streams. If it hung, whoever reads those
+            # would wait for it for ever.
             self.process = subprocess.Popen(
                 [sys.executable, "-S", _CHILD, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 pass_fds=[theirs],
-                env={name: value for name, value in os.environ.items() if name != question.without},
+                env={name: value for name, value in os.environ.items() if name != request.without},
             )
         except OSError:
             os.close(self.pipe)
@@ -95,7 +103,7 @@ class _Child:
     def answered(self) -> bool:
         return self.answer.count(b"\n") == 2
 
-    def outcome(self, timeout: float) -> Entry | Mishap:
+    def outcome(self, timeout: float) -> Entry | ProbeFailure:
         if self.answered:
             line = self.answer.strip().decode(errors="surrogateescape")
             if not line.startswith("{"):
@@ -105,7 +113,7 @@ class _Child:
         output = self.output.decode(errors="replace").strip().rpartition("\n")[2]
         status = self.process.poll()
         if status is None:
-            return Mishap(True, f"gave no answer in {timeout:g} s", output)
+            return ProbeFailure(True, f"gave no answer in {timeout:g} s", output)
         words = f"exited with status {status}"
         if status < 0:
             words = f"died of signal {-status} ({signal.strsignal(-status)})"
@@ -113,16 +121,16 @@ class _Child:
             raise CommandError(
                 f"the {self.subject} probe {words} at its start: {printable(output)}"
             )
-        return Mishap(False, words, output)
+        return ProbeFailure(False, words, output)
 
 
-def _listen(children: list[_Child], deadline: float) -> None:
+def _collect_output(children: list[_Child], deadline: float) -> None:
     with selectors.DefaultSelector() as selector:
         for child in children:
             selector.register(child.pipe, selectors.EVENT_READ, child)
             selector.register(child.stream, selectors.EVENT_READ, child)
         while time.monotonic() < deadline and not all(child.answered for child in children):
-            # What a child wrote before it ended is read before its end counts.
+            # Poll before reading, so that all that a child wrote before it exited is still read.
             over = all(child.answered or child.process.poll() is not None for child in children)
             ready = selector.select(0 if over else 0.02)
             if over and not ready:
@@ -142,7 +150,8 @@ def _read(selector: selectors.BaseSelector, key: Any) -> None:
 
 
 def _end(children: list[_Child]) -> None:
-    # One that has answered is on its way out. Under MPS, to kill a client can harm the others.
+    # A child that has answered is already exiting, so give it time. Under MPS, killing a client can
+    # harm the others.
     _await([child for child in children if child.answered])
     for child in children:
         child.process.kill()

@@ -1,4 +1,4 @@
-"""Probes that came to grief, and this process's limits and place."""
+"""Reports probes that hung or crashed, and checks this process's limits and CPU affinity."""
 
 from __future__ import annotations
 
@@ -15,14 +15,15 @@ _SUBJECTS = {
     "rdma": "opening the RDMA device",
     "path": "choosing a path and starting UCX",
 }
-# Ferry lifts the soft limit for its sockets, but not for the memory of a node's peers.
+# Ferry raises the soft limit on open files for its sockets, but not for the descriptors of its
+# peers' shared memory.
 _FEWEST_FILES = {"soft": 1024, "hard": 4096}
 _SMALLEST_SHM = 256 << 20
 
 
 def check(facts: Facts) -> Iterator[Finding]:
     for kind, hung in ((advice.HUNG, True), (advice.CRASHED, False)):
-        if lines := [_mishap(mishap) for mishap in facts.mishaps if mishap["hung"] == hung]:
+        if lines := [_describe_failure(one) for one in facts.mishaps if one["hung"] == hung]:
             yield kind.given(*dict.fromkeys(lines))
     if not (host := facts.host):
         return
@@ -37,16 +38,16 @@ def check(facts: Facts) -> Iterator[Finding]:
         yield advice.SMALL_SHM.given(f"it is mounted with {amount(host['shm_bytes'])}")
     if len(host["nccl_libraries"]) > 1:
         yield advice.TWO_NCCLS.given(*host["nccl_libraries"])
-    yield from _placement(facts)
+    yield from _affinity(facts)
 
 
-def _mishap(mishap: Entry) -> str:
-    device = f" {mishap['device']}" if mishap["subject"] == "rdma" and mishap["device"] else ""
-    output = f", after printing: {mishap['output']}" if mishap["output"] else ""
-    return f"{_SUBJECTS[mishap['subject']]}{device}: the process {mishap['words']}{output}"
+def _describe_failure(failure: Entry) -> str:
+    device = f" {failure['device']}" if failure["subject"] == "rdma" and failure["device"] else ""
+    output = f", after printing: {failure['output']}" if failure["output"] else ""
+    return f"{_SUBJECTS[failure['subject']]}{device}: the process {failure['words']}{output}"
 
 
-def _placement(facts: Facts) -> Iterator[Finding]:
+def _affinity(facts: Facts) -> Iterator[Finding]:
     allowed = f"its CPUs are {facts.host['cpus']}"
     if facts.host["cpus"].isdigit():
         yield advice.ONE_CPU.given(allowed)

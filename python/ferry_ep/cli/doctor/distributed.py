@@ -1,4 +1,4 @@
-"""The doctor as one rank of a launcher. Only this part needs torch."""
+"""Runs the doctor as one rank of a launcher's job. Only this part of the doctor needs torch."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from ferry_ep.cli.doctor import report as reports
 from ferry_ep.cli.doctor.advice.process import NO_GROUP
 from ferry_ep.cli.doctor.examination import Facts
 from ferry_ep.cli.doctor.findings import Entry
-from ferry_ep.cli.doctor.pairs import Tester
+from ferry_ep.cli.doctor.pairs import PairTester
 from ferry_ep.cli.doctor.requirements import Requirement
 from ferry_ep.cli.errors import CommandError, describe
 from ferry_ep.cli.launch import Job, Seat
 from ferry_ep.cli.progress import showing_progress, stdout_to
-from ferry_ep.cli.team import Team
+from ferry_ep.cli.rank_context import RankContext
 
 
 def run(
@@ -32,24 +32,28 @@ def run(
     publish: Callable[[Entry], None],
 ) -> Entry:
     """Every rank gets the report. Rank 0 publishes it before any other can end the job."""
-    # The choice is made. In a group of two, every rank would take its node's first NIC, and each
-    # pair would wait again for a silent device.
+    # Pin the path that the probe chose. Otherwise every rank, in its group of two, would take its
+    # node's first NIC, and each pair would wait again for any device that does not answer.
     if facts.paths[0]["transport"] == "rdma":
         os.environ["FERRY_NIC"] = facts.paths[0]["rdma_port"]
     elif facts.paths[0]["transport"] == "tcp":
         os.environ["FERRY_TRANSPORT"] = "tcp"
-    if facts.host:  # Unlike its child, this process has loaded torch.
+    # Probe again here, since this process has loaded torch and its NCCL, which the probe's child
+    # had not.
+    if facts.host:
         own = json.loads(_native.probe("host", b"/", b"", 0, 0).decode(errors="surrogateescape"))
         facts.host["nccl_libraries"] = own["nccl_libraries"]
 
-    team = None
+    ctx = None
     try:
         with stdout_to(2), showing_progress(silent=seat.rank != 0) as progress:
-            team = Team(seat, Job("", None, seat.size, "cpu", timeout), progress, threading.Event())
-            everyone = team.gather(facts)
-            pairs = Tester(team, everyone, timeout).test_all()
+            ctx = RankContext(
+                seat, Job("", None, seat.size, "cpu", timeout), progress, threading.Event()
+            )
+            everyone = ctx.all_gather(facts)
+            pairs = PairTester(ctx, everyone, timeout).test_all()
     except (RuntimeError, ValueError) as error:
-        if team is not None and not isinstance(error, ferry_ep.PeerError | dist.DistError):
+        if ctx is not None and not isinstance(error, ferry_ep.PeerError | dist.DistError):
             raise CommandError(describe(error, seat.rank)) from None
         cause = NO_GROUP.given(f"rank {seat.rank}: {error}".strip().partition("\n")[0])
         report = reports.of_machine(facts, Path("/"), required, lost=cause)
@@ -59,6 +63,6 @@ def run(
     report = reports.of_job(everyone, pairs, required)
     if seat.rank == 0:
         publish(report)
-    team.settle()
-    team.leave()
+    ctx.barrier()
+    ctx.close()
     return report

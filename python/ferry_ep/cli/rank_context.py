@@ -1,4 +1,7 @@
-"""The ranks of a job, as one of them sees them. They talk over gloo, which never touches a GPU."""
+"""What a command's rank needs besides Ferry: its device, and collectives over its job's ranks.
+
+The collectives use gloo, which never touches a GPU.
+"""
 
 from __future__ import annotations
 
@@ -20,11 +23,12 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# About 23 days. A far longer timeout overflows in gloo, whose waits then end at once.
+# This is about 23 days, in seconds. A far longer timeout overflows in gloo, whose waits then end at
+# once.
 _LONGEST_WAIT = 2_000_000
 
 
-class Team:
+class RankContext:
     """Joins the job's process group and takes this rank's device."""
 
     def __init__(self, seat: Seat, job: Job, progress: Progress, stop: threading.Event) -> None:
@@ -32,10 +36,11 @@ class Team:
         self._progress, self._stop = progress, stop
         torch.set_num_threads(max(machine.cores() // seat.local_size, 1))
 
-        # Longer than Ferry's timeout, whose error names the rank that is late.
+        # This is longer than Ferry's timeout, so that Ferry's error comes first and names the late
+        # rank.
         timeout = timedelta(seconds=min(job.timeout + 120, _LONGEST_WAIT))
         self._store = _shared_store(seat, timeout)
-        store = None if self._store is None else _within(f"job-{seat.job}", self._store)
+        store = None if self._store is None else _prefixed(f"job-{seat.job}", self._store)
         # Some versions of gloo announce each connection.
         with open(os.devnull, "wb") as nowhere, stdout_to(nowhere.fileno()):
             dist.init_process_group(
@@ -49,7 +54,7 @@ class Team:
             self.device = torch.device("cuda", seat.local_rank % torch.cuda.device_count())
             torch.cuda.set_device(self.device)
             uuid = str(torch.cuda.get_device_properties(self.device).uuid)
-            self.gpus = len(set(self.gather(uuid)))
+            self.gpus = len(set(self.all_gather(uuid)))
 
     @property
     def on_gpu(self) -> bool:
@@ -65,7 +70,7 @@ class Team:
         if self.rank == 0:
             self._progress(step, done)
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Every rank's ``value``. A request to stop takes effect here, on all ranks together."""
         everyone: list[Any] = [None] * self.size
         try:
@@ -76,32 +81,32 @@ class Team:
             raise ferry_ep.PeerError("the run was stopped")
         return [theirs for theirs, _ in everyone]
 
-    def settle(self) -> None:
-        """Wait until every rank is here, and its device idle."""
+    def barrier(self) -> None:
+        """Wait until every rank has called this, and its device is idle."""
         if self.on_gpu:
             torch.cuda.synchronize()
-        self.gather(None)
+        self.all_gather(None)
 
-    def meet_other_jobs(self) -> None:
+    def wait_for_other_jobs(self) -> None:
         """Wait until every rank of every job is here."""
-        self.settle()
+        self.barrier()
         if self.rank == 0 and self.seat.jobs > 1:
             self._store.set(f"ready-{self.seat.job}", "")
             self._store.wait([f"ready-{job}" for job in range(self.seat.jobs)])
-        self.settle()
+        self.barrier()
 
-    def leave(self) -> None:
+    def close(self) -> None:
         """Free the groups now: a gloo thread that outlives the interpreter aborts the process."""
         self._nccl = None
-        # gloo's threads need the GIL to drop the last call's tensors, and torch 2.4 holds it while
-        # it waits for them. This call has no tensors, and gives them their turn.
+        # gloo's threads need the GIL to free the last call's tensors, and torch 2.4 holds the GIL
+        # while it joins them. A barrier has no tensors, and lets them finish first.
         dist.barrier()
         dist.destroy_process_group()
         gc.collect()
 
 
 def _shared_store(seat: Seat, timeout: timedelta) -> Any:
-    """Where the ranks of all jobs meet, or None if that is for torch to find."""
+    """The store that the ranks of all jobs share, or None if torch is to make its own."""
     store: Any
     if seat.store_path:
         store = dist.FileStore(seat.store_path, seat.size * seat.jobs)  # type: ignore[attr-defined]
@@ -110,9 +115,9 @@ def _shared_store(seat: Seat, timeout: timedelta) -> Any:
     if seat.store_prefix:
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         store = dist.TCPStore(host, port, timeout=timeout)  # type: ignore[attr-defined]
-        return _within(seat.store_prefix, store)
+        return _prefixed(seat.store_prefix, store)
     return None
 
 
-def _within(prefix: str, store: Any) -> Any:
+def _prefixed(prefix: str, store: Any) -> Any:
     return dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
