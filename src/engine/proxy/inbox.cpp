@@ -55,7 +55,7 @@ std::byte* Inbox::destination(int neighbour, const Message& message, size_t byte
 }
 
 // Each `raise_epoch` here is a release. It pairs with a kernel's acquire at system scope, in the
-// `wait` of kernels/sync/net_handle.h. The cases say what each epoch protects.
+// `wait` of kernels/sync/net_door.h. The cases say what each epoch protects.
 void Inbox::deliver(int neighbour, const Message& message, size_t bytes) {
   NetMailbox& net_mailbox = net_.proxy_memory.net_mailbox(message.buffer, neighbour);
   HaltNotice& halt_notice = net_.proxy_memory.halt_notice(neighbour);

@@ -204,8 +204,8 @@ void Proxy::send_heartbeats() {
   ++heartbeats_;
 }
 
-// The acquire of a command's number pairs with the kernel's release in `put_signal` or `signal`, in
-// kernels/sync/net_handle.h. It protects the command, and the post or the chunk that it sends.
+// The acquire of a command's number pairs with the kernel's release in NetDoor::queue, in
+// kernels/sync/net_door.h. It protects the command, and the post or the chunk that it sends.
 bool Proxy::take_commands() {
   const uint64_t first = commands_;
   for (; acquire(proxy_memory_.command(commands_ + 1).number) == commands_ + 1; ++commands_) {
