@@ -1,6 +1,8 @@
-// The host's side of a back end: memory and streams. primitives.h has the side that moves rows.
+// The host's side of a back end: memory, streams and events. core/primitives.h has the side that
+// kernels use.
 #pragma once
 
+#include <array>
 #include <memory>
 #include <string>
 
@@ -9,30 +11,55 @@
 
 namespace ferry {
 
-// A point in a stream's work.
+// A point in a stream's work, like a CUDA event.
 class Event {
  public:
   virtual ~Event() = default;
-  // Moves the fence to the end of the work enqueued on `stream` so far.
+  // Moves the event to the end of the work enqueued on `stream` so far.
   virtual void record(ferry_stream stream) = 0;
-  // Moves it behind the work of every stream, which spoils any capture that is under way. False if
-  // the driver cannot.
+  // Moves the event behind the work of every stream, which invalidates any capture that is under
+  // way. Returns false if the driver cannot do that.
   virtual bool record_all_streams() = 0;
+  // Whether the device has passed the event.
   [[nodiscard]] virtual bool query() = 0;
-  // Makes later work on `stream` wait for the fence, without blocking the host.
+  // Makes later work on `stream` wait for the event, without blocking the host.
   virtual void wait(ferry_stream stream) = 0;
-  // Makes the graph that `stream` is capturing wait for the fence, wherever it is at each replay.
+  // Makes the graph that `stream` is capturing wait, at each replay, for the event's latest record.
   virtual void wait_in_replays(ferry_stream /*stream*/) {}
 };
 
+// What the engine must know of a kind of device before it has opened one, as for a size query.
+struct DeviceKind {
+  const char* name;    // As messages and traces spell it.
+  int64_t page_bytes;  // Every segment is a multiple of this.
+  int64_t default_heap_bytes;
+};
+
+// Indexed by FERRY_DEVICE_*. The CPU's page is the largest that common processors use by default.
+inline constexpr std::array kDeviceKinds{
+    DeviceKind{"cpu", int64_t{64} << 10, int64_t{4} << 30},
+    DeviceKind{"cuda", int64_t{2} << 20, int64_t{1} << 30},
+};
+
+// The properties of an open device. The engine tests these, and never which back end it has.
 struct DeviceTraits {
-  int index = -1;            // The CUDA device, or -1 for the CPU.
-  int processors = 1;        // SMs, or the cores that this rank may use.
-  int default_channels = 1;  // How many of them a large batch needs.
-  uint64_t identity = 0;     // Equal for ranks that compete for the same processors.
-  const char* copy_engine = "";
-  std::string bus_id;  // Of the GPU.
-  // How a running kernel can be sure to see what a NIC has written to the device's memory.
+  int index = -1;                // The GPU's ordinal, or -1 for the CPU. It is only reported.
+  int processors = 1;            // The SMs, or the cores that this rank may use.
+  int default_channels = 1;      // How many processors a large batch needs.
+  uint64_t identity = 0;         // Equal for ranks that compete for the same processors.
+  const char* copy_engine = "";  // The instructions that move rows, as ferry_info names them.
+  std::string bus_id;            // The GPU's PCI address, or empty.
+  // A CTA keeps its processor until it ends, even while it waits. A CPU's threads take turns.
+  bool ctas_hold_processors = false;
+  // The device's memory is apart from the host's, so kernels reach only pinned host memory.
+  bool has_own_memory = false;
+  // A caller's allocator returns fresh pages for a large tensor, and each faults when first used.
+  bool new_tensors_page_fault = false;
+  // The clock that kernels read is the host's Clock.
+  bool uses_host_clock = false;
+  // A kernel can wake the proxy thread. Where it cannot, the proxy polls for commands.
+  bool kernels_wake_proxy = false;
+  // When a running kernel is sure to see what a NIC has written to the device's memory.
   enum { kNever, kAfterFlush, kAlways } sees_nic_writes = kNever;
 };
 
@@ -41,6 +68,7 @@ class Device {
   virtual ~Device() = default;
   [[nodiscard]] virtual const DeviceTraits& traits() const = 0;
 
+  // Device memory that peers can map, by the segment's descriptor.
   virtual std::shared_ptr<Segment> allocate(int64_t bytes) = 0;
   virtual std::shared_ptr<Segment> map(const Descriptor& descriptor, int64_t bytes) = 0;
   // Gives this device access to a segment that another thread's device allocated.
@@ -50,13 +78,16 @@ class Device {
   // Device memory that no peer maps, and that a NIC may be able to reach.
   virtual std::shared_ptr<Segment> allocate_private(int64_t bytes) { return allocate(bytes); }
 
-  // For the link. Other libraries' calls on this thread use this device while the result lives.
+  // Makes this device current on the calling thread while the result lives, for the link's library.
   [[nodiscard]] virtual std::shared_ptr<void> make_current() { return nullptr; }
-  // Orders the writes that a NIC has completed before whatever a running kernel is told next.
+  // Makes the writes that a NIC has completed visible to a running kernel before any later epoch
+  // is.
   virtual void flush_nic_writes() {}
-  // Wakes the CTAs that sleep on a bell. They have news from the proxy.
-  virtual void ring(std::byte* /*bell*/) {}
-  // Holds later work on `stream`, and no processor, until an odd word of pinned memory becomes 0.
+  // Wakes the CTAs that sleep on the queue in Control, after the host has raised an epoch. A GPU's
+  // CTAs poll, and need no waking.
+  virtual void wake_ctas(std::byte* /*wait_queue*/) {}
+  // Holds later work on `stream`, without occupying a processor, until `word` becomes 0. The word
+  // is in pinned memory, and is odd until then.
   virtual void wait_for_zero(ferry_stream /*stream*/, const uint64_t& /*word*/) {}
 
   // These three run on a private stream, and return when they are done.

@@ -11,8 +11,8 @@
 
 #include "core/primitives.h"
 #include "core/system.h"
-#include "cpu/bell.h"
 #include "cpu/rows.h"
+#include "cpu/wait_queue.h"
 
 namespace ferry::cpu {
 
@@ -27,7 +27,7 @@ struct CtaSetup {
   int count;
   int rank;
   int spins;
-  std::span<Bell* const> bells;  // By rank.
+  std::span<WaitQueue* const> bells;  // By rank.
   const RowKernels* kernels;
   Workspace* workspace;
   const std::function<void()>* idle;  // Called between sleeps, or null.
@@ -178,7 +178,7 @@ class Cta {
   // either sees the new value or is woken.
   void release(int peer, uint64_t& epoch, uint64_t value) const {
     std::atomic_ref(epoch).store(value);
-    setup_.bells[peer]->ring();
+    setup_.bells[peer]->wake_all();
   }
   static void fence();
   void store_relaxed(int peer, uint64_t& epoch, uint64_t value) const {
@@ -191,7 +191,7 @@ class Cta {
   }
   bool claim(uint64_t& epoch, uint64_t value) const {
     const bool raised = std::atomic_ref(epoch).exchange(value) != value;
-    setup_.bells[setup_.rank]->ring();
+    setup_.bells[setup_.rank]->wake_all();
     return raised;
   }
   static uint64_t accumulate(uint64_t& counter, uint64_t value) {
@@ -215,7 +215,7 @@ class Cta {
 
    private:
     const std::function<void()>* idle_;
-    Listener listener_;
+    Backoff listener_;
   };
 
  private:

@@ -1,11 +1,11 @@
-// The threads of one communicator. The caller's own thread is worker 0.
+// The threads that run one communicator's CTAs on the CPU. The caller's own thread is worker 0.
 #pragma once
 
 #include <functional>
 #include <thread>
 #include <vector>
 
-#include "cpu/bell.h"
+#include "cpu/wait_queue.h"
 
 namespace ferry::cpu {
 
@@ -23,12 +23,12 @@ class Workers {
   void stop();
 
   int spins_;
-  const std::function<void(int)>* task_ = nullptr;  // Published by `started_`. Null to quit.
-  int count_ = 0;                                   // Likewise.
+  const std::function<void(int)>* task_ = nullptr;  // Null tells the threads to quit.
+  int count_ = 0;                                   // How many tasks the launch has.
   std::atomic<uint64_t> started_ = 0;
   std::atomic<int> running_ = 0;
-  Bell start_{};
-  Bell end_{};
+  WaitQueue start_{};
+  WaitQueue end_{};
   std::vector<std::thread> threads_;
 };
 

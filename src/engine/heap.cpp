@@ -1,3 +1,5 @@
+// A best-fit allocator over the heap's segment. A piece goes from idle to live, and when it is
+// freed through freeing and busy back to idle.
 #include "engine/heap.h"
 
 #include <algorithm>
@@ -18,7 +20,8 @@ Heap::Heap(std::shared_ptr<Device> device, std::shared_ptr<Segment> segment)
       segment_(std::move(segment)),
       fork_handler_([this] { before_fork(); }, [this](bool in_child) { after_fork(in_child); }) {
   const std::scoped_lock lock(mutex_);
-  if (segment_) settle(pieces_.emplace(0, Piece{segment_->bytes(), Piece::kBusy, {}}).first);
+  if (segment_)
+    poll_and_merge(pieces_.emplace(0, Piece{segment_->bytes(), Piece::kBusy, {}}).first);
 }
 
 // ---- Allocation ----
@@ -28,14 +31,14 @@ std::unique_ptr<Heap::Block> Heap::allocate(int64_t bytes, ferry_stream stream) 
   bytes = round_up(std::max<int64_t>(bytes, 1), kBlockAlignment);
   const uint64_t capture = device_->capture(stream);
   const std::scoped_lock lock(mutex_);
-  if (quarantined_) return nullptr;
+  if (suspended_) return nullptr;
   if (capture == 0) record_device_event();
   collect();
 
   const auto piece = find_room(bytes, stream, capture != 0);
   if (piece == pieces_.end()) return nullptr;
   take(piece, bytes, stream);
-  note_use(piece, stream, capture);
+  record_use(piece, stream, capture);
   return std::make_unique<Block>(shared_from_this(), piece->first);
 }
 
@@ -45,8 +48,8 @@ Heap::Pieces::iterator Heap::find_idle(int64_t bytes) {
   return found == idle_.end() ? pieces_.end() : pieces_.find(found->second);
 }
 
-// A run of free, usable pieces that is long enough. Idle neighbours are always merged, so any run
-// that `find_idle` missed has a busy piece first or second.
+// Finds a long enough run of free pieces whose uses all satisfy `usable`. Adjacent idle pieces are
+// always merged, so any run that `find_idle` missed has a busy piece first or second.
 template <class Usable>
 Heap::Pieces::iterator Heap::find_run(int64_t bytes, Usable usable) {
   const auto fits = [&](Pieces::iterator it) {
@@ -66,11 +69,12 @@ Heap::Pieces::iterator Heap::find_run(int64_t bytes, Usable usable) {
   return pieces_.end();
 }
 
-// Best is memory that needs no waiting. A graph can take no other: it may replay on any stream.
+// Prefers idle memory, then memory that only `stream` has used, and last memory that needs a wait.
+// A capture can take only idle memory, because its graph may replay on any stream.
 Heap::Pieces::iterator Heap::find_room(int64_t bytes, ferry_stream stream, bool capturing) {
   const auto poll = [&](size_t count) {
     for (auto it = busy_.begin(); it != busy_.end() && count > 0; --count)
-      settle(pieces_.find(*it++));
+      poll_and_merge(pieces_.find(*it++));
     return find_idle(bytes);
   };
   auto found = poll(kPolls);
@@ -80,7 +84,8 @@ Heap::Pieces::iterator Heap::find_room(int64_t bytes, ferry_stream stream, bool 
   return found != pieces_.end() ? found : find_run(bytes, [](const Use&) { return true; });
 }
 
-// Makes one live piece of the free ones that begin with `first`.
+// Makes one live piece out of the free ones that begin with `first`, and makes `stream` wait for
+// their other users.
 void Heap::take(Pieces::iterator first, int64_t bytes, ferry_stream stream) {
   const int64_t end = first->first + bytes;
   const auto stop = pieces_.lower_bound(end);
@@ -98,7 +103,7 @@ void Heap::take(Pieces::iterator first, int64_t bytes, ferry_stream stream) {
   pieces_.erase(std::next(first), stop);
   first->second = {bytes, Piece::kLive, {}, /*pins=*/1};
   used_ += bytes;
-  if (spare.bytes > 0) settle(pieces_.emplace(end, std::move(spare)).first);
+  if (spare.bytes > 0) poll_and_merge(pieces_.emplace(end, std::move(spare)).first);
 }
 
 // ---- Who uses a block ----
@@ -114,11 +119,11 @@ void Heap::record_stream(const void* address, ferry_stream stream) {
   if (any) {
     piece->second.any_stream = true;
   } else {
-    note_use(piece, stream, capture);
+    record_use(piece, stream, capture);
   }
 }
 
-void Heap::note_use(Pieces::iterator piece, ferry_stream stream, uint64_t capture) {
+void Heap::record_use(Pieces::iterator piece, ferry_stream stream, uint64_t capture) {
   std::vector<Use>& uses = piece->second.uses;
   if (capture == 0) {
     if (std::ranges::find(uses, stream, &Use::stream) == uses.end()) uses.push_back({stream, {}});
@@ -156,18 +161,18 @@ void Heap::free(int64_t offset) noexcept {
 }
 
 void Heap::record_events(int64_t offset) {
-  bool placed = true;
+  bool recorded = true;
   for (Use& use : pieces_.at(offset).uses) {
     if (use.event) continue;
     if (device_->capture(use.stream) != 0) {
-      placed = false;  // The fence would land in the graph.
+      recorded = false;  // The event would be captured into the graph.
       continue;
     }
     std::shared_ptr<Event> event = device_->make_event();
     event->record(use.stream);
     use.event = std::move(event);
   }
-  placed ? unpin(offset) : unrecorded_.push_back(offset);
+  recorded ? unpin(offset) : unrecorded_.push_back(offset);
 }
 
 void Heap::unpin(int64_t offset) {
@@ -179,11 +184,12 @@ void Heap::unpin(int64_t offset) {
 void Heap::free_if_unused(Pieces::iterator piece) {
   if (piece->second.pins > 0 || piece->second.any_stream) return;
   piece->second.state = Piece::kBusy;
-  settle(piece);
+  poll_and_merge(piece);
 }
 
-// Files a busy piece: as idle, merged with its idle neighbours, if all its fences have passed.
-void Heap::settle(Pieces::iterator piece) {
+// Polls a busy piece's events. If all have passed, it becomes idle and merges with the idle pieces
+// on either side.
+void Heap::poll_and_merge(Pieces::iterator piece) {
   if (!piece->second.uses.empty()) busy_.insert(piece->first);
   std::erase_if(piece->second.uses, [](const Use& use) { return use.event->query(); });
   if (!piece->second.uses.empty()) return;
@@ -209,7 +215,8 @@ void Heap::start_reclaiming() {
   record_device_event();
 }
 
-// Where the device has no such fence, these blocks never come back.
+// Records one event behind every stream, for the blocks that any stream may have used. Where the
+// driver has no such event, those blocks never come back.
 void Heap::record_device_event() {
   if (unreclaimed_.empty()) return;
   std::unique_ptr<Event> event = device_->make_event();
@@ -217,8 +224,8 @@ void Heap::record_device_event() {
   unreclaimed_.clear();
 }
 
-// Moves on the freed pieces whose captures have ended, whose graphs are gone, or which the whole
-// device has passed.
+// Advances the freed pieces whose captures have ended, whose graphs are gone, or whose free the
+// whole device has passed.
 void Heap::collect() {
   for (const int64_t offset : std::exchange(unrecorded_, {})) record_events(offset);
   for (auto it = graphs_.begin(); it != graphs_.end();) {
@@ -241,9 +248,9 @@ void Heap::collect() {
 
 // ---- The heap as a whole ----
 
-void Heap::quarantine(bool on) {
+void Heap::set_suspended(bool on) {
   const std::scoped_lock lock(mutex_);
-  quarantined_ = on;
+  suspended_ = on;
 }
 
 void Heap::close() {

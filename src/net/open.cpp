@@ -1,3 +1,4 @@
+// Chooses the transport between nodes, and opens it. This is where transports are registered.
 #include "net/open.h"
 
 #include <utility>
@@ -13,14 +14,14 @@ std::unique_ptr<Link> open_link(const LinkNeeds& needs) {
   return ucx::open(needs, choose(needs));
 }
 
-Rehearsal rehearse_link(const LinkNeeds& needs, const std::filesystem::path& root,
-                        std::chrono::milliseconds patience) {
-  Rehearsal done;
+DryRun dry_run_link(const LinkNeeds& needs, const std::filesystem::path& root,
+                    std::chrono::milliseconds timeout) {
+  DryRun done;
   const char* step = "ucx";
   try {
     if (root == "/") ucx::load_verbs_of_ucx(!needs.gpu_bus_id.empty());
     step = "choice";
-    done.choice = choose(needs, root, patience);
+    done.choice = choose(needs, root, timeout);
     if (root != "/") return done;
     step = "ucx";
     const LinkTraits traits = ucx::open(needs, done.choice)->traits();
@@ -40,7 +41,7 @@ void prepare_verbs() {
   try {
     ucx::load_verbs_of_ucx(/*cuda=*/false);
   } catch (const Error&) {
-    // FERRY_UCX is bad, which a rehearsal reports. The system's library still shows the devices.
+    // FERRY_UCX is bad, which a dry run reports. The system's library still shows the devices.
   }
 }
 

@@ -1,3 +1,4 @@
+// Fills in a RankInfo, compares all ranks', and divides the processors among ranks that share them.
 #include "engine/group/rank_info.h"
 
 #include <sys/stat.h>
@@ -15,17 +16,18 @@ int sharers_of(std::span<const RankInfo> infos, const RankInfo& info) {
       std::ranges::count(infos, info.processors_identity, &RankInfo::processors_identity));
 }
 
-// Processors that a rank has to itself. It may be none.
+// The processors that a rank has to itself, which may be none.
 int processors_of(std::span<const RankInfo> infos, const RankInfo& info) {
-  // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): `card` is one of `cards`.
+  // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): `info` is one of `infos`.
   return info.processors / sharers_of(infos, info);
 }
 
-// CTAs wait for their peers' CTAs, so on a GPU all must fit at once.
-int ctas_of(std::span<const RankInfo> infos, const RankInfo& info, int by_default) {
+// CTAs wait for their peers' CTAs, so where each holds its processor, all must be resident at once.
+int ctas_of(std::span<const RankInfo> infos, const RankInfo& info, const DeviceTraits& device,
+            int by_default) {
   const int wanted = info.settings.num_sms;
   if (wanted == 0) return std::clamp(processors_of(infos, info), 1, by_default);
-  return info.settings.device == FERRY_DEVICE_CUDA ? std::min(wanted, info.processors) : wanted;
+  return device.ctas_hold_processors ? std::min(wanted, info.processors) : wanted;
 }
 
 }  // namespace
@@ -44,7 +46,7 @@ Error ErrorText::blaming(int64_t rank) const {
 void RankInfo::describe(const Settings& chosen, const DeviceTraits& device, const char* node_id) {
   const auto identify = [](const auto&... parts) {
     const std::string all = text(parts...);
-    return fingerprint(all.data(), all.size());
+    return hash_bytes(all.data(), all.size());
   };
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
@@ -52,7 +54,7 @@ void RankInfo::describe(const Settings& chosen, const DeviceTraits& device, cons
   ::stat("/proc/self/ns/net", &network);
   host = identify(boot, " ", network.st_ino);
   node = identify(host, " ", ::geteuid(), " ",
-                  node_id != nullptr ? node_id : variable("FERRY_NODE_ID"));
+                  node_id != nullptr ? node_id : env_var("FERRY_NODE_ID"));
   processors_identity = identify(boot, " ", device.identity);
   processors = device.processors;
   default_channels = device.default_channels;
@@ -74,9 +76,7 @@ void require_agreement(std::span<const RankInfo> infos) {
       require(at_first == at_other, name, " is ", at_other, " on rank ", p, " but ", at_first,
               " on rank 0; it must be the same on every rank");
     };
-    const auto device = [](const Settings& s) -> std::string_view {
-      return s.device == FERRY_DEVICE_CUDA ? "cuda" : "cpu";
-    };
+    const auto device = [](const Settings& s) -> std::string_view { return s.device_kind().name; };
     const auto reduction = [](const Settings& s) -> std::string_view {
       return s.reduction == FERRY_REDUCTION_EXACT ? "exact" : "fast";
     };
@@ -85,24 +85,24 @@ void require_agreement(std::span<const RankInfo> infos) {
     same("device", device(first), device(other));
     same("reduction", reduction(first), reduction(other));
     same("window_bytes", first.window_bytes, other.window_bytes);
-    same("max_in_flight", first.depth, other.depth);
+    same("max_in_flight", first.max_in_flight, other.max_in_flight);
     same("FERRY_VERIFY", first.verify, other.verify);
     same("small_batch", first.small_batch, other.small_batch);
   }
 }
 
-Budget Budget::of(std::span<const RankInfo> infos, int rank) {
+CtaBudget CtaBudget::of(std::span<const RankInfo> infos, int rank, const DeviceTraits& device) {
   int channels = kMaxChannels;
   for (const RankInfo& info : infos)
-    channels = std::min(channels, ctas_of(infos, info, info.default_channels));
-  // Half the GPU at most. If a kernel that waits for peers held all of it, another library's that
-  // does the same could start first on one rank and not at all on another.
-  // A GPU that this group shares may have other groups on it too, so there it leaves room for
-  // eight.
+    channels = std::min(channels, ctas_of(infos, info, device, info.default_channels));
+  // A small batch takes half the GPU at most. If a kernel that waits for peers held all of it,
+  // another library's kernel that does the same could start first on one rank and not at all on
+  // another. A GPU that this group's ranks share may have other groups on it too, so there a rank
+  // takes an eighth.
   const auto small = [&](const RankInfo& info) {
-    if (info.settings.device != FERRY_DEVICE_CUDA) return channels;
+    if (!device.ctas_hold_processors) return channels;
     const bool shared = sharers_of(infos, info) > 1;
-    return ctas_of(infos, info, std::max(info.processors / (shared ? 8 : 2), channels));
+    return ctas_of(infos, info, device, std::max(info.processors / (shared ? 8 : 2), channels));
   };
   int small_channels = kMaxChannels;
   int most = 0;
@@ -110,8 +110,8 @@ Budget Budget::of(std::span<const RankInfo> infos, int rank) {
     small_channels = std::min(small_channels, small(info));
     most = std::max(most, small(info));
   }
-  // A pair needs two free neighbours, which a crowded GPU may lack. Many ranks' pairs also land
-  // close together, and then share their way to memory.
+  // A cluster of two CTAs needs two free adjacent SMs, which a crowded GPU may lack. Many ranks'
+  // clusters also land close together, and then share their path to memory.
   const RankInfo& own = infos[rank];
   const bool roomy = sharers_of(infos, own) <= 4 && 2 * most <= processors_of(infos, own);
   return {channels, small(own), small_channels, processors_of(infos, own) >= channels, roomy};

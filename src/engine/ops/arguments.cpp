@@ -1,7 +1,10 @@
+// Checks the arguments of dispatch and combine, and builds the DispatchCall or CombineCall from
+// them. These checks are the authority: Python's only repeat them for its other engines.
 #include "engine/ops/arguments.h"
 
 #include <algorithm>
 
+#include "core/formats.h"
 #include "core/tensor.h"
 #include "engine/ops/tiling.h"
 
@@ -50,9 +53,10 @@ void read_weights(const ferry_tensor& topk_weights, int64_t tokens, int64_t topk
   routing.weights_pitch = weights.pitch;
 }
 
-// Returns a token's routes, which travel with it, so there are few more than its top-k needs.
+// Returns the number of routes that each token has. Routes travel with the token, so the number is
+// kept close to what its top-k needs.
 int64_t read_mask(const ferry_dispatch_args& args, const Node& node,
-                  const ExpertCounts& physical_experts, Matrix& ids, DispatchCall& call) {
+                  const ExpertCounts& expert_counts, Matrix& ids, DispatchCall& call) {
   constexpr int kRanksWithIds = 16;
   const int ranks = node.settings().ranks;
   require(args.layout == FERRY_LAYOUT_RANK, "to_ranks needs the rank layout");
@@ -66,7 +70,7 @@ int64_t read_mask(const ferry_dispatch_args& args, const Node& node,
   call.to_ranks_pitch = mask.pitch;
   if (args.counts.ndim != 0) {
     call.counts = reinterpret_cast<const int32_t*>(
-        as_vector(args.counts, "counts", FERRY_INT32, physical_experts.num_experts));
+        as_vector(args.counts, "counts", FERRY_INT32, expert_counts.num_experts));
   }
   return std::max<int64_t>(ids.columns,
                            std::min(ranks, ids.columns > 0 ? kRanksWithIds : kMaxTopk));
@@ -86,12 +90,12 @@ ferry_rules read_rules(const ferry_dispatch_args& args, int ranks, int64_t token
 }
 
 ferry_plan new_plan(const ferry_dispatch_args& args, const Node& node,
-                    const ExpertCounts& physical_experts, DispatchCall& call) {
+                    const ExpertCounts& expert_counts, DispatchCall& call) {
   const bool by_mask = args.to_ranks.ndim != 0;
   require(args.topk_idx.ndim != 0 || by_mask, "there is neither topk_idx nor a plan");
   require(args.counts.ndim == 0 || by_mask, "there are counts but no to_ranks");
   Matrix ids = args.topk_idx.ndim != 0 ? read_ids(args.topk_idx, call.routing) : Matrix{};
-  const int64_t topk = by_mask ? read_mask(args, node, physical_experts, ids, call) : ids.columns;
+  const int64_t topk = by_mask ? read_mask(args, node, expert_counts, ids, call) : ids.columns;
   require(ids.rows <= kMaxTokens && ids.rows * topk <= kMaxRows, "there are ", ids.rows,
           " tokens, but the limit is ", std::min(kMaxTokens, kMaxRows / topk));
   read_weights(args.topk_weights, ids.rows, ids.columns, call.routing);
@@ -102,8 +106,8 @@ ferry_plan new_plan(const ferry_dispatch_args& args, const Node& node,
   require(args.alignment >= 0 && args.alignment <= 1 << 20, "alignment is ", args.alignment,
           ", but must be from 1 to ", 1 << 20);
   require(!masked || args.has_capacity != 0, "the masked layout needs a capacity");
-  const int64_t blocks = masked ? physical_experts.local_experts : 1;
-  const int64_t most = kMaxRows / (masked ? physical_experts.experts_per_rank : 1);
+  const int64_t blocks = masked ? expert_counts.local_experts : 1;
+  const int64_t most = kMaxRows / (masked ? expert_counts.experts_per_rank : 1);
   require(args.has_capacity == 0 || (args.capacity >= 0 && args.capacity <= most), "capacity is ",
           args.capacity, ", but must be from 0 to ", most);
   const int64_t rows = args.has_capacity != 0 ? blocks * args.capacity : 0;
@@ -114,9 +118,9 @@ ferry_plan new_plan(const ferry_dispatch_args& args, const Node& node,
           .rank = node.rank(),
           .ranks = node.settings().ranks,
           .topk = static_cast<int32_t>(topk),
-          .num_experts = physical_experts.num_experts,
-          .experts_per_rank = physical_experts.experts_per_rank,
-          .local_experts = physical_experts.local_experts,
+          .num_experts = expert_counts.num_experts,
+          .experts_per_rank = expert_counts.experts_per_rank,
+          .local_experts = expert_counts.local_experts,
           .layout = args.layout,
           .alignment = args.layout == FERRY_LAYOUT_RANK ? 1 : std::max(args.alignment, 1),
           .index_dtype = ids.dtype,
@@ -156,8 +160,9 @@ void describe_rows(const ferry_dispatch_args& args, int64_t tokens, DispatchCall
           : args.topk_idx.ndim != 0 ? "topk_idx"
                                     : "to_ranks",
           " has ", tokens, " tokens");
-  require(args.quantize >= FERRY_QUANTIZE_NONE && args.quantize <= FERRY_QUANTIZE_FP8_UE8M0,
-          "quantize is ", args.quantize, ", which is no FERRY_QUANTIZE_*");
+  const WireFormat* wire = find_wire_format(args.quantize);
+  require(wire != nullptr || args.quantize == FERRY_QUANTIZE_NONE, "quantize is ", args.quantize,
+          ", which is no FERRY_QUANTIZE_*");
   require(
       args.scale_layout == FERRY_SCALES_ROW_MAJOR || args.scale_layout == FERRY_SCALES_COLUMN_MAJOR,
       "scale_layout is ", args.scale_layout, ", which is no FERRY_SCALES_*");
@@ -168,16 +173,17 @@ void describe_rows(const ferry_dispatch_args& args, int64_t tokens, DispatchCall
   field[Shape::kScaleLayout] = args.scale_layout;
   call.column_scales = args.scale_layout == FERRY_SCALES_COLUMN_MAJOR;
   call.x = {x.data, x.pitch, nullptr, 0, 0, 0, 0, static_cast<int32_t>(tokens)};
-  call.format.bytes = static_cast<int32_t>(x.row_bytes());
+  call.x_row_bytes = static_cast<int32_t>(x.row_bytes());
+  call.format.bytes = call.x_row_bytes;
 
-  if (args.quantize != FERRY_QUANTIZE_NONE) {
-    require(x.dtype == FERRY_BFLOAT16 && args.scales.ndim == 0, "quantize needs x alone and in ",
-            "bfloat16, but it is ", dtype_name(x.dtype),
-            args.scales.ndim != 0 ? " with scales" : "");
+  if (wire != nullptr) {
+    if (x.dtype != wire->source_dtype || args.scales.ndim != 0) {
+      require(false, "quantize needs x alone and in ", dtype_name(wire->source_dtype),
+              ", but it is ", dtype_name(x.dtype), args.scales.ndim != 0 ? " with scales" : "");
+    }
     const int hidden = static_cast<int>(x.columns);
-    call.format = {hidden, quantized_scales(hidden, args.quantize), 4};
-    field[Shape::kScaleDtype] =
-        args.quantize == FERRY_QUANTIZE_FP8_UE8M0 ? FERRY_INT32 : FERRY_FLOAT32;
+    call.format = {wire->row_bytes(hidden), wire->scales(hidden), dtype_bytes(wire->scale_dtype)};
+    field[Shape::kScaleDtype] = wire->scale_dtype;
     field[Shape::kScales] = call.format.scales;
   } else if (args.scales.ndim != 0) {
     describe_scales(args.scales, tokens, call);
@@ -211,7 +217,8 @@ void describe_output(const ferry_combine_args& args, const Matrix& x, CombineCal
   }
 }
 
-// Whether a node's relay makes the very sums that the plan asks for.
+// Whether the plan's blocks of ranks are the nodes, so that relays make the very sums that it asks
+// for.
 bool blocks_are_nodes(const ferry_plan& plan, const Node& node) {
   for (int rank = 0; rank < plan.ranks && plan.rules.block != 0; ++rank) {
     if (node.topology().node_of(rank) != rank / plan.rules.block) return false;
@@ -257,7 +264,7 @@ uint64_t* waits_of(const ferry_tensor& waited, const Node& node) {
 }
 
 DispatchCall dispatch_call(const ferry_dispatch_args& args, const Node& node,
-                           const ExpertCounts& physical_experts, ferry_plan& plan) {
+                           const ExpertCounts& expert_counts, ferry_plan& plan) {
   DispatchCall call{};
   call.replay = args.plan != nullptr;
   if (call.replay) {
@@ -272,7 +279,7 @@ DispatchCall dispatch_call(const ferry_dispatch_args& args, const Node& node,
     require_own(*args.plan, node);
     plan = *args.plan;
   } else {
-    plan = new_plan(args, node, physical_experts, call);
+    plan = new_plan(args, node, expert_counts, call);
   }
   describe_plan(plan, FERRY_OP_DISPATCH, call.header);
   describe_rows(args, plan.tokens, call);
@@ -296,7 +303,8 @@ DispatchCall dispatch_call(const ferry_dispatch_args& args, const Node& node,
   const int64_t cell = call.cell();
   const int64_t token_bytes = call.routes_bytes(1) + cell;
   settings.require_room_for(token_bytes);
-  // Beside a small batch, a large one has only its own region for its rounds.
+  // If another rank's batch is small, a large one has only its own region of the buffer for its
+  // rounds.
   const int64_t needed =
       std::max(call.routes_bytes(plan.tokens) + plan.tokens * cell, kStages * token_bytes);
   const bool small = plan.tokens <= settings.small_batch &&

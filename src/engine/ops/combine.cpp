@@ -1,3 +1,6 @@
+// A whole combine runs the send and receive phases together, and each half runs one of them. If the
+// input is in the heap, peers read it where it lies (zero-copy), and a release phase then waits
+// until they have.
 #include "engine/ops/combine.h"
 
 #include "core/tensor.h"
@@ -15,7 +18,8 @@ void Combiner::combine(const ferry_combine_args& args, ferry_stream stream,
                        ferry_combine_result& result) {
   std::unique_ptr<ferry_block> block;
   PendingOp& pending = begin(args, stream, &block);
-  pending.call.header.alone = 1;  // The device knows whether an earlier one is in flight.
+  // A whole call asks for the whole window. The device checks that no earlier one is in flight.
+  pending.call.header.alone = 1;
   launch(pending, kSend | kReceive | (is_zero_copy(pending.call) ? kRelease : 0U), stream);
   sequencer_.retire(pending.ticket);
   result.out = pending.out;
@@ -40,8 +44,9 @@ void Combiner::receive(ferry_ticket ticket, bool keep_input, ferry_stream stream
     sequencer_.abandon(FERRY_OP_COMBINE, error, ticket, stream);
   }
   launch(pending, kReceive | (is_zero_copy(pending.call) && !keep_input ? kRelease : 0U), stream);
-  // Whether or not this rank lends: the operations in flight must be the same on every rank.
-  keep_input ? sequencer_.count(ticket) : sequencer_.retire(ticket);
+  // With `keep_input` the operation stays in flight even if this rank's input is not zero-copy,
+  // because the operations in flight must be the same on every rank.
+  keep_input ? sequencer_.count_finished(ticket) : sequencer_.retire(ticket);
   result.out = pending.out;
   result.out_block = block.release();
 }
@@ -57,10 +62,10 @@ void Combiner::release(ferry_ticket ticket, ferry_stream stream) {
   sequencer_.retire(ticket);
 }
 
-// Allocates the output too, if `block` is given.
+// Checks the arguments and takes a ticket. It allocates the output too, if `block` is given.
 Combiner::PendingOp& Combiner::begin(const ferry_combine_args& args, ferry_stream stream,
                                      std::unique_ptr<ferry_block>* block) {
-  if (args.plan != nullptr) sequencer_.position().begin_combine(args.plan->sent);
+  if (args.plan != nullptr) sequencer_.call_tracker().begin_combine(args.plan->sent);
   const ferry_ticket ticket = sequencer_.next_ticket();
   PendingOp& pending = pending_.at(sequencer_.index(ticket));
   try {
@@ -99,11 +104,13 @@ std::unique_ptr<ferry_block> Combiner::allocate(PendingOp& pending, ferry_stream
 void Combiner::launch(PendingOp& pending, uint32_t phases, ferry_stream stream) {
   CombineCall& call = pending.call;
   const bool receiving = (phases & kReceive) != 0;
-  int ctas = call.plan.tokens <= call.small_tokens ? node_.budget().small : node_.budget().channels;
+  int ctas = call.plan.tokens <= call.small_tokens ? node_.cta_budget().small_batch_ctas
+                                                   : node_.cta_budget().channels;
   const bool moves = sequencer_.context().internode() ? call.plan.tokens <= call.small_tokens
                                                       : call.pushes(call.header);
   if (!receiving && !moves) ctas = 1;  // There is only the header to write.
-  call.low_latency = suits_low_latency(call, receiving ? ctas : node_.budget().small);
+  call.low_latency =
+      suits_low_latency(call, receiving ? ctas : node_.cta_budget().small_batch_ctas);
   for (const void* tensor : std::initializer_list<const void*>{
            call.x.data, call.bias[0].data, call.bias[1].data, call.out.data, call.routing.ids,
            call.routing.weights, pending.waited}) {

@@ -1,7 +1,13 @@
+// A dispatch goes through `begin`, which checks the arguments, then `allocate` and `launch`.
+//
+// With a capacity or a plan the outputs' size is known, so a whole call runs the send and receive
+// phases together. With neither, the host waits for a count phase, allocates, and then launches the
+// receive phase.
 #include "engine/ops/dispatch.h"
 
 #include <algorithm>
 
+#include "core/formats.h"
 #include "core/tensor.h"
 #include "engine/ops/arguments.h"
 #include "engine/ops/low_latency.h"
@@ -9,7 +15,7 @@
 namespace ferry {
 namespace {
 
-// A value for each row, or `columns` of them, in the plan's layout.
+// Describes a tensor in the plan's layout, with one value for each row, or `columns` of them.
 ferry_tensor per_row(const ferry_plan& plan, int64_t dtype, int64_t columns = -1) {
   const auto type = static_cast<int32_t>(dtype);
   if (plan.layout != FERRY_LAYOUT_MASKED) {
@@ -49,7 +55,7 @@ ferry_ticket Dispatcher::send(const ferry_dispatch_args& args, ferry_stream stre
   return pending.ticket;
 }
 
-// Across nodes, even a small batch's own rows are read there.
+// Across nodes, the receive half reads rows even of a small batch.
 bool Dispatcher::reads_late(const ferry_dispatch_args& args) const {
   ferry_plan plan{};
   return node_.network() != nullptr ||
@@ -62,8 +68,9 @@ ferry_dispatch_result Dispatcher::reserve(ferry_ticket ticket, ferry_stream stre
   require(!pending.counted, "without a capacity or a plan, the outputs' size is not known yet");
   Outputs outputs;
   allocate(pending, pending.call.header.small == 0, stream, outputs);
-  // Their memory may still be in use on this stream, and the receive half may come on another.
-  sequencer_.follow(FERRY_OP_DISPATCH, stream);
+  // The outputs' memory may still be in use on this stream, and the receive half may come on
+  // another.
+  sequencer_.wait_for_stream(FERRY_OP_DISPATCH, stream);
   pending.reserved = outputs.result;
   return outputs.hand_over();
 }
@@ -75,7 +82,8 @@ ferry_dispatch_result Dispatcher::receive(ferry_ticket ticket, ferry_stream stre
   return finish(pending, stream);
 }
 
-// Allocates `outputs` too, if their size is known.
+// Checks the arguments, takes a ticket and allocates the plan. It allocates `outputs` too, if they
+// are given and their size is known.
 Dispatcher::PendingOp& Dispatcher::begin(const ferry_dispatch_args& args, ferry_stream stream,
                                          Outputs* outputs) {
   const ferry_ticket ticket = sequencer_.next_ticket();
@@ -88,7 +96,8 @@ Dispatcher::PendingOp& Dispatcher::begin(const ferry_dispatch_args& args, ferry_
   try {
     require(!pending.counted || node_.device()->capture(stream) == 0,
             "a CUDA graph can capture a dispatch only if it has a capacity");
-    // By the time that the counts have come, the device has most likely passed this fence too.
+    // Start now: by the time that the counts have come, the device has most likely passed the
+    // heap's event too, and the output can reuse that memory.
     if (pending.counted && !pending.outside_heap) heap_.start_reclaiming();
     DispatchCall& call = pending.call;
     call = dispatch_call(args, node_, expert_counts(args), pending.plan);
@@ -141,7 +150,9 @@ ferry_dispatch_result Dispatcher::finish(PendingOp& pending, ferry_stream stream
   return outputs.hand_over();
 }
 
-// Small batches come through the window anyway, so only a `bulk` output gains from the heap.
+// Peers write a large batch straight into an output in the heap. Small batches come through the
+// window anyway, so the heap is worth using only for a `bulk` output, one that expects a large
+// batch.
 void Dispatcher::allocate_rows(PendingOp& pending, bool bulk, ferry_stream stream,
                                Outputs& outputs) {
   DispatchCall& call = pending.call;
@@ -150,10 +161,9 @@ void Dispatcher::allocate_rows(PendingOp& pending, bool bulk, ferry_stream strea
   const bool has_scales = field[Shape::kScaleDtype] != 0;
   ferry_tensor& x = outputs.result.x;
   ferry_tensor& scales = outputs.result.scales;
-  x = per_row(
-      plan,
-      call.quantize != FERRY_QUANTIZE_NONE ? int64_t{FERRY_FLOAT8_E4M3} : field[Shape::kDtype],
-      field[Shape::kHidden]);
+  const WireFormat* wire = find_wire_format(call.quantize);
+  x = per_row(plan, wire != nullptr ? wire->element_dtype : field[Shape::kDtype],
+              field[Shape::kHidden]);
   if (has_scales) scales = per_row(plan, field[Shape::kScaleDtype], field[Shape::kScales]);
   if (has_scales && call.column_scales) {
     const Region region = call.output(nullptr, nullptr, plan.rows, plan.capacity);
@@ -217,24 +227,26 @@ void Dispatcher::allocate(PendingOp& pending, bool bulk, ferry_stream stream, Ou
 void Dispatcher::launch(PendingOp& pending, uint32_t phases, ferry_stream stream) {
   DispatchCall& call = pending.call;
   call.low_latency = (phases & kCount) == 0 && suits_low_latency(call);
-  const Budget& budget = node_.budget();
+  const CtaBudget& cta_budget = node_.cta_budget();
   const bool receiving = (phases & kReceive) != 0;
-  int ctas = call.header.small != 0 ? budget.small : budget.channels;
+  int ctas = call.header.small != 0 ? cta_budget.small_batch_ctas : cta_budget.channels;
   if (phases == kCount) {
     ctas = 1;
   } else if (!receiving && !sequencer_.synchronous()) {
-    ctas = std::min(ctas, call.plan.tokens + call.small_planners());  // A pusher for each token.
+    // One CTA to push each token is enough, beside those that plan.
+    ctas = std::min(ctas, call.plan.tokens + call.small_planners());
   }
   for (const void* input : std::initializer_list<const void*>{
            call.x.data, call.x.scales, call.routing.ids, call.routing.weights, call.to_ranks,
            call.counts, pending.waited}) {
     heap_.record_stream(input, stream);
   }
-  const bool listen = (phases & kCount) != 0 || (receiving && sequencer_.synchronous());
-  const bool joined = pending.counted && receiving;  // It follows the count step.
-  sequencer_.run({FERRY_OP_DISPATCH, pending.ticket, phases, ctas, stream, listen, pending.waited,
-                  /*whole=*/false, joined},
-                 call);
+  const bool host_waits = (phases & kCount) != 0 || (receiving && sequencer_.synchronous());
+  const bool joined = pending.counted && receiving;  // It follows the count phase.
+  sequencer_.run(
+      {FERRY_OP_DISPATCH, pending.ticket, phases, ctas, stream, host_waits, pending.waited,
+       /*whole_call=*/false, joined},
+      call);
   if (receiving) sequencer_.retire(pending.ticket, call.replay ? nullptr : call.plan.sent);
 }
 

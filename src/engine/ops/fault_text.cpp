@@ -1,7 +1,9 @@
+// The message of each Fault::Code. protocol/window.h says what each code's values mean.
 #include "engine/ops/fault_text.h"
 
 #include <iomanip>
 
+#include "core/formats.h"
 #include "core/tensor.h"
 #include "engine/protocol/plan.h"
 
@@ -10,6 +12,11 @@ namespace {
 
 std::string one_of(int64_t index, std::initializer_list<const char*> names) {
   return index >= 0 && index < std::ssize(names) ? names.begin()[index] : text(index);
+}
+
+std::string quantize_name(int64_t quantize) {
+  if (const WireFormat* wire = find_wire_format(quantize)) return wire->name;
+  return quantize == FERRY_QUANTIZE_NONE ? "None" : text(quantize);
 }
 
 std::string phrase(const Rules& rules) {
@@ -41,7 +48,7 @@ std::string phrase(int64_t field, int64_t value) {
     case Shape::kScales:
       return text(value, " scales a row");
     case Shape::kQuantize:
-      return text("quantize ", one_of(value, {"None", "fp8", "fp8_pow2", "fp8_ue8m0"}));
+      return text("quantize ", quantize_name(value));
     case Shape::kScaleLayout:
       return text("scale_layout ", one_of(value, {"row", "column"}));
     case Shape::kAlignment:
@@ -64,7 +71,7 @@ Error explain_mismatch(const Fault& fault) {
                phrase(field, expected), "; this must be the same on every rank")};
 }
 
-// As "0-3, 5".
+// Lists ranks in runs, as "0-3, 5".
 std::string runs_of(const std::vector<int>& ranks) {
   std::string all;
   for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
@@ -74,7 +81,7 @@ std::string runs_of(const std::vector<int>& ranks) {
   return all;
 }
 
-std::string signs_of_life(const Node& node, int64_t rank) {
+std::string describe_liveness(const Node& node, int64_t rank) {
   if (rank < 0 || rank >= node.settings().ranks) return "";
   if (const int silent = node.status_pages().find_silent(static_cast<int>(rank)); silent >= 0) {
     return text(silent == rank ? "It" : text("It may be waiting for rank ", silent, ", which"),
@@ -170,7 +177,7 @@ Error explain(const Fault& fault, const Node& node) {
           "Capture both halves in one graph, or replay their graphs in the order of capture");
     case Fault::kLate:
       return blame(FERRY_ERROR_PEER, " is late: rank ", a, " waited for it until its timeout (",
-                   node.settings().timeout, " s here). ", signs_of_life(node, fault.rank),
+                   node.settings().timeout, " s here). ", describe_liveness(node, fault.rank),
                    "See its log, or raise timeout");
     case Fault::kCorrupt:
       return blame(FERRY_ERROR_CORRUPTION, " sent a row for token ", a, " of rank ", b,

@@ -1,5 +1,6 @@
-// Decodes what neighbours send: says where each payload lands, and shows each message on the board.
-// Whatever a message says, it touches only that neighbour's parts of the board and the inbox.
+// Decodes what neighbours send: says where each payload lands, and then publishes the message to
+// the kernels or the host. Whatever a message says, it touches only that neighbour's parts of the
+// proxy memory, the inbox and the status segment, and the list of lost ranks.
 #pragma once
 
 #include "engine/group/status_page.h"
@@ -7,47 +8,53 @@
 
 namespace ferry {
 
-// Raises an epoch that kernels read. The proxy and a recovering host may both be at it.
+// Raises an epoch that kernels acquire, as a release, and never lowers it. It uses compare-and-swap
+// because the proxy and a recovering host may both write the epoch.
 void raise_epoch(uint64_t& epoch, uint64_t value);
 
 class Inbox final : public OrderedLink::Receiver {
  public:
   // How far a connection has got.
-  struct Standing {
-    bool welcomed = false;                                      // Messages have gone both ways.
-    bool over = false;                                          // It needs no more from this rank.
-    std::array<Clock::time_point, kMaxInFlight + 1> posted_at;  // By buffer.
-    std::string trouble;                                        // Why it was lost.
+  struct ConnectionState {
+    bool welcomed = false;  // Messages have gone both ways.
+    // The neighbour has left or is lost, and needs no more from this rank.
+    bool closed = false;
+    // When the neighbour's latest post came, for each buffer.
+    std::array<Clock::time_point, kMaxInFlight + 1> posted_at;
+    std::string loss_reason;  // Why the connection was lost.
   };
 
-  // `page` is this rank's: it has its own status page, and its copies of the neighbours'.
-  Inbox(const NetHandle& net, OrderedLink& ordered_link, const Segment& page, Device& device,
-        bool on_gpu);
+  // `status_segment` is this rank's. It has the rank's own status page, and its copies of the
+  // neighbours'.
+  Inbox(const NetHandle& net, OrderedLink& ordered_link, const Segment& status_segment,
+        Device& device, bool on_gpu);
 
-  std::byte* place(int neighbour, const Message& message, size_t bytes) override;
+  std::byte* destination(int neighbour, const Message& message, size_t bytes) override;
   void deliver(int neighbour, const Message& message, size_t bytes) override;
-  void lose(int neighbour, const std::string& why) override;
+  void on_lost(int neighbour, const std::string& why) override;
 
-  [[nodiscard]] const Standing& standing(int neighbour) const { return standings_[neighbour]; }
+  [[nodiscard]] const ConnectionState& connection(int neighbour) const {
+    return connections_[neighbour];
+  }
   [[nodiscard]] int64_t chunks() const { return chunks_; }
 
  private:
-  struct Letter {
+  struct HostPayloads {
     Fault fault;
-    ErrorText note;
-    Attendance attendance;
+    ErrorText error_text;
+    BarrierValue barrier_value;
   };
   [[nodiscard]] StatusPage& status_page(int neighbour) const {
-    return StatusPage::of(ordered_link_.rank_of(neighbour), page_);
+    return StatusPage::of(ordered_link_.rank_of(neighbour), status_segment_);
   }
 
   NetHandle net_;
   OrderedLink& ordered_link_;
-  const Segment& page_;
+  const Segment& status_segment_;
   Device& device_;
   bool on_gpu_;
-  std::vector<Standing> standings_;
-  std::vector<Letter> letters_;  // Where the payloads for the host land.
+  std::vector<ConnectionState> connections_;
+  std::vector<HostPayloads> host_payloads_;  // Where each neighbour's payloads for the host land.
   std::atomic<int64_t> chunks_;
 };
 

@@ -1,5 +1,6 @@
-// The thread that drives a rank's link. It carries out the kernels' orders, passes on the host's
-// news, and rings the doorbells. It waits for nothing but work, and launches nothing on the GPU.
+// The thread that drives a rank's link. It carries out the kernels' commands, forwards the host's
+// status to the neighbours, and rings the doorbells on which streams wait. It blocks only when it
+// has no work, and launches nothing on the GPU.
 #pragma once
 
 #include <future>
@@ -16,24 +17,24 @@ class Proxy {
     Link& link;
     Device& device;
     NetHandle net;
-    bool on_gpu;  // The inbox and the outbox.
+    bool on_gpu;  // The inbox and the outbox are in GPU memory.
     Nonce group;
     int rank;
     std::vector<int> neighbours;
-    const Segment& page;
+    const Segment& status_segment;
     Report& report;
-    std::byte* bell;  // Control::bell.
+    std::byte* wait_queue;  // The argument of Device::wake_ctas.
     double timeout;
   };
 
-  // How long after this rank's post each later one came. A stream waits for them behind a doorbell,
-  // where no kernel can keep the account.
+  // How long after this rank's post each later neighbour's came. The stream waits for those posts
+  // behind a doorbell, where no kernel is running to measure the wait.
   struct Delay {
     uint64_t sequence;
     std::vector<std::pair<int, int64_t>> late;  // A rank, and nanoseconds.
   };
 
-  // The link is connected to the neighbours, and is this object's until it is destroyed.
+  // The link must be connected to the neighbours. Nobody else may drive it while the proxy lives.
   explicit Proxy(const Setup& setup);
   Proxy(const Proxy&) = delete;
   Proxy& operator=(const Proxy&) = delete;
@@ -42,10 +43,10 @@ class Proxy {
 
   // Waits until every neighbour has answered, and gives the transport to each.
   std::vector<Transport> await_neighbours(const Interrupted& interrupted);
-  // There is news in the orders, the report or the status page.
-  void nudge();
-  // For a trace. Any thread may call these.
-  void keep_delays() { keeps_delays_.store(true); }
+  // Any thread may call this, once it has written a command, the report or the status page.
+  void wake();
+  // These two are for the trace. Any thread may call them.
+  void start_recording_delays() { recording_delays_.store(true); }
   std::vector<Delay> take_delays();
 
   [[nodiscard]] const OrderedLink& ordered_link() const { return ordered_link_; }
@@ -60,20 +61,20 @@ class Proxy {
   };
 
   void run();
-  void greet();
+  void handshake();
   void serve();
-  void leave();
-  bool step();
-  void rest(Clock::duration idle);
-  bool send_news();
+  void disconnect();
+  bool progress();
+  void idle_wait(Clock::duration idle);
+  bool send_pending();
   bool send_error_texts();
   bool send_losses();
   void send_heartbeats();
   bool take_commands();
   void broadcast(const Message& message, Bytes payload = {});
   void ring_doorbells();
-  [[nodiscard]] bool worth_waking(const ProxyCommand& post) const;
-  void note_delay(const PendingDoorbell& pending);
+  [[nodiscard]] bool should_ring(const ProxyCommand& post) const;
+  void record_delay(const PendingDoorbell& pending);
 
   Setup setup_;
   const ProxyMemory& proxy_memory_;
@@ -82,17 +83,18 @@ class Proxy {
   Inbox inbox_;
   Clock::time_point next_heartbeat_;
   uint64_t heartbeats_ = 0;
-  uint64_t commands_ = 0;  // Each of these five has been passed on.
+  // These five say how far the commands, losses, error texts, barriers and halts have been sent.
+  uint64_t commands_ = 0;
   size_t losses_ = 0;
-  uint64_t notes_ = 0;
-  uint64_t meeting_ = 0;
+  uint64_t error_texts_ = 0;
+  uint64_t barriers_ = 0;
   uint64_t halted_ = 0;
-  std::vector<PendingDoorbell>
-      pending_doorbells_;  // Posts whose streams may be waiting for the neighbours'.
-  std::atomic<bool> keeps_delays_;
+  // This rank's posts whose streams may be waiting for the neighbours' posts.
+  std::vector<PendingDoorbell> pending_doorbells_;
+  std::atomic<bool> recording_delays_;
   std::mutex delays_mutex_;
   std::vector<Delay> delays_;
-  std::promise<std::vector<Transport>> greeted_;
+  std::promise<std::vector<Transport>> handshake_done_;
   std::atomic<int64_t> chunks_sent_;
   std::atomic<int64_t> busy_ns_;
   std::atomic<bool> sleeping_;

@@ -1,3 +1,4 @@
+// Names a rank's trace file, and writes the JSON of its header.
 #include "engine/trace/description.h"
 
 #include <unistd.h>
@@ -50,12 +51,12 @@ std::string describe_rank(const Node& node, bool fingerprints) {
                  {"host", host_name()},
                  {"pid", ::getpid()},
                  {"started_ns", started.count()},
-                 {"device", settings.device == FERRY_DEVICE_CUDA ? "cuda" : "cpu"},
+                 {"device", settings.device_kind().name},
                  {"reduction", settings.reduction == FERRY_REDUCTION_EXACT ? "exact" : "fast"},
                  {"fingerprints", fingerprints},
                  {"links", links_of(network)},
                  {"fallback", network != nullptr ? network->traits().fallback : ""},
-                 {"transport", variable("FERRY_TRANSPORT")},
+                 {"transport", env_var("FERRY_TRANSPORT")},
                  {"block_bytes", TraceFile::kBlockBytes}})
       .written;
 }

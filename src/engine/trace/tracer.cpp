@@ -1,3 +1,4 @@
+// Reads the FERRY_TRACE variables, labels launches, and runs the thread that empties the ring.
 #include "engine/trace/tracer.h"
 
 #include <pthread.h>
@@ -11,18 +12,19 @@
 namespace ferry {
 namespace {
 
-// The CPU's ring is emptied after every launch, and a GPU's only by the thread. The one holds the
-// two longest readings, and the other those of some ten thousand launches among eight ranks.
-constexpr int kHostRingBits = 14;
-constexpr int kGpuRingBits = 20;
+// With synchronous launches the ring is emptied after each, so it need hold only the two longest
+// samples. Otherwise only the tracer's thread empties it, and it holds the samples of some ten
+// thousand launches among eight ranks.
+constexpr int kSynchronousRingBits = 14;
+constexpr int kAsynchronousRingBits = 20;
 static_assert(2 * (SampleLayout::of(kMaxRanks, kMaxRanks, kMaxPeers).load + kMaxPhysicalExperts) <
-              1 << kHostRingBits);
+              1 << kSynchronousRingBits);
 
-// Where launches return only when they are done, the caller's thread reads the ledger.
-constexpr cpu::CtaSetup kCaller{.count = 1};
+// Where launches are synchronous, the caller's thread takes the samples, as a CTA of its own.
+constexpr cpu::CtaSetup kCallerThread{.count = 1};
 
-int64_t most_bytes() {
-  const std::string given = variable("FERRY_TRACE_MB");
+int64_t max_bytes() {
+  const std::string given = env_var("FERRY_TRACE_MB");
   if (given.empty()) return int64_t{16} << 20;
   constexpr int kMost = 1 << 20;
   int megabytes = 0;
@@ -43,15 +45,16 @@ SampleLayout layout_of(const Context& context) {
 
 }  // namespace
 
-std::optional<TraceSetup> TraceSetup::from_environment(Device& device) {
-  const std::string folder = variable("FERRY_TRACE");
+std::optional<TraceSetup> TraceSetup::from_environment(const Executor& executor) {
+  const std::string folder = env_var("FERRY_TRACE");
   if (folder.empty()) return std::nullopt;
-  const std::string fingerprints = variable("FERRY_TRACE_FINGERPRINTS");
+  const std::string fingerprints = env_var("FERRY_TRACE_FINGERPRINTS");
   require(fingerprints.empty() || fingerprints == "0" || fingerprints == "1",
           "FERRY_TRACE_FINGERPRINTS is '", fingerprints, "', but must be 0 or 1");
-  TraceSetup setup{folder, ferry::most_bytes(), fingerprints == "1",
-                   device.traits().index >= 0 ? kGpuRingBits : kHostRingBits};
+  TraceSetup setup{folder, ferry::max_bytes(), fingerprints == "1",
+                   executor.synchronous() ? kSynchronousRingBits : kAsynchronousRingBits};
   TraceFile::prepare(setup.folder);
+  Device& device = *executor.device();
   setup.counters = device.allocate_private(sizeof(TraceCounters));
   device.zero(setup.counters->data(), sizeof(TraceCounters));
   setup.ring = device.allocate_pinned(int64_t{sizeof(uint64_t)} << setup.ring_bits);
@@ -64,14 +67,14 @@ Tracer::Tracer(TraceSetup setup, const Node& node, Executor& executor, Context& 
       executor_(executor),
       context_(context),
       ring_(reinterpret_cast<uint64_t*>(setup_.ring->data()), setup_.ring_bits),
-      writer_(node, setup_.folder, setup_.most_bytes, setup_.fingerprints, layout_of(context)) {
+      writer_(node, setup_.folder, setup_.max_bytes, setup_.fingerprints, layout_of(context)) {
   const SampleLayout layout = layout_of(context);
   const Settings& settings = node.settings();
   context.trace = {reinterpret_cast<TraceCounters*>(setup_.counters->data()),
                    reinterpret_cast<uint64_t*>(setup_.ring->data()), setup_.ring_bits,
                    layout.load + default_experts_per_rank(settings.num_experts, settings.ranks),
                    layout};
-  if (node.network() != nullptr) node.network()->keep_delays();
+  if (node.network() != nullptr) node.network()->start_recording_delays();
   thread_ = start_thread([this] { run(); });
 }
 
@@ -85,10 +88,10 @@ Tracer::~Tracer() {
 }
 
 void Tracer::take_fingerprints(ferry_stream stream, const FingerprintCall& call) {
-  executor_.launch({node_.budget().small, stream}, context_, call);
+  executor_.launch({node_.cta_budget().small_batch_ctas, stream}, context_, call);
 }
 
-void Tracer::before(const LaunchLabel& label, uint32_t flags) {
+void Tracer::before_launch(const LaunchLabel& label, uint32_t flags) {
   TraceHandle& trace = context_.trace;
   trace.label = label;
   trace.label.field[LaunchLabel::kOp] = context_.op;
@@ -96,28 +99,28 @@ void Tracer::before(const LaunchLabel& label, uint32_t flags) {
   trace.label.field[LaunchLabel::kFlags] |= flags;
   if (executor_.synchronous()) {
     trace.length = trace.layout.load;
-    return take_sample(cpu::Cta(kCaller), context_);
+    return take_sample(cpu::Cta(kCallerThread), context_);
   }
-  // A dispatch's load goes out with the next reading, so readings never get shorter.
+  // A dispatch's expert load goes out with the next launch's sample, so samples never get shorter.
   trace.length = std::max(trace.length, trace.layout.load + local_experts(label));
 }
 
-void Tracer::note_end_on_host() {
-  if (executor_.synchronous()) note_end(cpu::Cta(kCaller), context_);
+void Tracer::record_end_on_host() {
+  if (executor_.synchronous()) note_end(cpu::Cta(kCallerThread), context_);
 }
 
-// Here nothing is gained by leaving a launch's end to the next.
-void Tracer::after() {
+// A synchronous launch is over already, so its end is sampled now, and not by the next launch.
+void Tracer::after_launch() {
   if (!executor_.synchronous()) return;
   TraceHandle& trace = context_.trace;
   if ((context_.phases & kReceive) != 0) trace.length += local_experts(trace.label);
   trace.label = {};
-  take_sample(cpu::Cta(kCaller), context_);
+  take_sample(cpu::Cta(kCallerThread), context_);
   const std::scoped_lock lock(mutex_);
   drain();
 }
 
-void Tracer::note(const Fault& fault, std::string_view message, uint64_t generation) {
+void Tracer::record_fault(const Fault& fault, std::string_view message, uint64_t generation) {
   const std::scoped_lock lock(mutex_);
   if (generation != 0 && std::exchange(halt_explained_, generation) == generation) return;
   halt_seen_ = std::max(halt_seen_, generation);
@@ -126,7 +129,7 @@ void Tracer::note(const Fault& fault, std::string_view message, uint64_t generat
   writer_.file().flush();
 }
 
-// It reads only host memory, so nothing that the caller's thread or the device does can hold it up.
+// The thread reads only host memory, so neither the caller's thread nor the device can hold it up.
 void Tracer::run() {
   ::pthread_setname_np(::pthread_self(), "ferry-trace");
   const std::chrono::milliseconds period(!executor_.synchronous()  ? 5
@@ -142,7 +145,8 @@ void Tracer::run() {
   }
 }
 
-// The bound lets go of the mutex even if the device is the faster of the two.
+// The loop is bounded so that the mutex is released even if the device writes faster than this
+// reads.
 void Tracer::drain() {
   for (int words = 0; words < 1 << setup_.ring_bits;) {
     const std::span<const uint64_t> sample = ring_.next();
@@ -154,13 +158,14 @@ void Tracer::drain() {
   writer_.network();
 }
 
-// The caller may never hear of these: it may be blocked behind the device, or be killed first.
+// Traces lost ranks and halts. The caller may never hear of them: it may be blocked behind the
+// device, or be killed first.
 void Tracer::look_for_faults() {
   for (const int rank : node_.status_pages().of(node_.rank()).lost.since(losses_seen_)) {
     writer_.fault({Fault::kLost, rank}, "");
     ++losses_seen_;
   }
-  // The fault stays as it is until a recovery, and `note` comes before that.
+  // The fault stays unchanged until a recovery, and `record_fault` is called before that.
   auto& report = *reinterpret_cast<Report*>(node_.report()->data());
   const uint64_t halted = std::atomic_ref(report.halted).load();
   if (halted <= halt_seen_) return;

@@ -11,9 +11,10 @@
 
 namespace ferry::net {
 
-struct Place {
+// Where a device or a process sits in the machine.
+struct Locality {
   std::vector<std::string> pci_path;  // From the root port down. Empty for a software device.
-  int numa_node = -1;                 // Or unknown, or several.
+  int numa_node = -1;                 // -1 if it is unknown, or if there are several.
 };
 
 struct RdmaPort {
@@ -46,7 +47,7 @@ struct RdmaDevice {
   bool efa = false;
   bool iwarp = false;
   bool dma_buf = false;  // It can register memory that another driver exports.
-  Place place;
+  Locality locality;
   std::vector<RdmaPort> ports;
 };
 
@@ -57,12 +58,12 @@ bool is_routable(const std::string& gid);
 std::vector<std::string> list_rdma_ports(const std::filesystem::path& root);
 
 // How long a device's driver may take to answer.
-inline constexpr std::chrono::milliseconds kPatience = std::chrono::seconds(20);
+inline constexpr std::chrono::milliseconds kProbeTimeout = std::chrono::seconds(20);
 
 // Tries to open the named devices, all at once. Only on the real root does it ask libibverbs too.
 std::vector<RdmaDevice> probe_rdma_devices(const std::filesystem::path& root,
                                            const std::vector<std::string>& names,
-                                           std::chrono::milliseconds patience = kPatience);
+                                           std::chrono::milliseconds timeout = kProbeTimeout);
 
 // Creates and destroys a verbs context, and sets `access`, `error` and `dma_buf`.
 void probe_verbs(RdmaDevice& device);
@@ -88,7 +89,7 @@ struct LockedMemory {
 
 LockedMemory probe_locked_memory(const std::filesystem::path& root);
 
-// The ways in which the GPU's driver lends memory to a NIC.
+// The ways in which the GPU's driver lets a NIC reach its memory.
 struct GpuDirect {
   bool peermem = false;
   bool efa_peermem = false;
@@ -97,13 +98,13 @@ struct GpuDirect {
 
 GpuDirect probe_gpu_direct(const std::filesystem::path& root);
 
-// Of two lists of CPUs such as "0-15,32-47".
+// Whether two lists of CPUs, such as "0-15,32-47", have one in common.
 bool overlap(const std::string& some, const std::string& others);
 
 // `device` is its folder in sysfs, or a link to that.
-Place probe_device_place(const std::filesystem::path& device);
-Place probe_gpu_place(const std::filesystem::path& root, std::string bus_id);
+Locality probe_device_locality(const std::filesystem::path& device);
+Locality probe_gpu_locality(const std::filesystem::path& root, std::string bus_id);
 // Has a NUMA node only if the process is bound to one.
-Place probe_process_place(const std::filesystem::path& root);
+Locality probe_process_locality(const std::filesystem::path& root);
 
 }  // namespace ferry::net

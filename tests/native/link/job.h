@@ -1,8 +1,9 @@
-// A group whose ranks are threads, joined by the unruly link, and round trips that check every row.
+// A group whose ranks are threads, joined by the reordering link, and round trips that check every
+// row.
 #pragma once
 
 #include "engine/communicator.h"
-#include "unruly_link.h"
+#include "reordering_link.h"
 
 namespace ferry::test {
 
@@ -13,7 +14,7 @@ struct JobSetup {
   bool verify = false;  // It sets FERRY_VERIFY, so only one job may live at a time.
   int number = 0;       // Below 4. Jobs whose numbers differ have no row in common.
   uint32_t seed = 0;
-  Meddler meddler;
+  Interceptor interceptor;
   std::function<bool(int rank, int owner)> can_map;  // By default, every rank can.
 };
 
@@ -34,24 +35,25 @@ class Job {
   // Calls `body` on a thread for each rank, and says what came of it on each: "" if all was well,
   // or as "wrong: dispatch, round 1, ..." or "usage: rank 2 has ...".
   std::vector<std::string> run(const std::function<void(Rank&)>& body);
-  // One round trip after another, with the same routing, so that a stale row is in its place.
+  // Runs round trips with the same routing, so that a stale row lies just where the fresh one
+  // should.
   std::vector<std::string> run_steadily(int rounds, int tokens);
 
   [[nodiscard]] const JobSetup& setup() const { return setup_; }
   [[nodiscard]] int ranks() const { return static_cast<int>(setup_.nodes.size()); }
   [[nodiscard]] const Node& node(int rank) const { return members_[rank]->node(); }
-  [[nodiscard]] const Ether& ether() const { return ether_; }
+  [[nodiscard]] const Fabric& fabric() const { return fabric_; }
   // Summed over the ranks.
   [[nodiscard]] int64_t total(int64_t ferry_network::* counter) const;
 
  private:
   JobSetup setup_;
-  Ether ether_;
+  Fabric fabric_;
   std::vector<std::unique_ptr<Communicator>> members_;
 };
 
-inline constexpr int kSmall = 9;      // So many tokens leave with their header,
-inline constexpr int kChunked = 200;  // and so many go round a ring several times.
+inline constexpr int kSmall = 9;      // So many tokens leave with their header.
+inline constexpr int kChunked = 200;  // So many go round a ring several times.
 
 struct Round {
   int number;  // Below 32.
@@ -61,24 +63,24 @@ struct Round {
 };
 
 // One rank's part in a round: dispatch, experts that scale their rows, and combine.
-class Trip {
+class RoundTrip {
  public:
   static constexpr int kHidden = 32;
   static constexpr int kTopk = 3;
   static constexpr int kExpertsPerRank = 2;
 
-  Trip(Rank& rank, const Round& round);
-  Trip(const Trip&) = delete;
-  Trip& operator=(const Trip&) = delete;
+  RoundTrip(Rank& rank, const Round& round);
+  RoundTrip(const RoundTrip&) = delete;
+  RoundTrip& operator=(const RoundTrip&) = delete;
 
   void whole();
-  // Or the same in four steps.
+  // The same round trip in four halves.
   void send_dispatch();
   void receive_dispatch();
   void send_combine();
   void receive_combine();
 
-  ferry_dispatch_args args{};  // For a test to spoil, as are these two.
+  ferry_dispatch_args args{};  // A test may spoil these three.
   std::vector<int32_t> ids;
   bool out_of_memory = false;  // The dispatch cannot allocate its outputs, once it has the counts.
 
@@ -104,7 +106,7 @@ class Trip {
   std::unique_ptr<ferry_block> block_;
 };
 
-// As Job::run words it.
+// Runs `step`, and says what came of it in the words of Job::run.
 std::string outcome_of(const std::function<void()>& step);
 
 // Whether something comes to hold, with ample time for the proxies to see to it.

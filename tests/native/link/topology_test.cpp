@@ -1,3 +1,4 @@
+// How ranks are grouped into nodes, and that every rank's map of relays agrees with the others'.
 #include "engine/group/topology.h"
 
 #include <gtest/gtest.h>
@@ -68,7 +69,7 @@ TEST(Topology, NeighboursAreMutualAndOnOtherNodes) {
   }
 }
 
-TEST(Topology, EveryRankHasOneSeatOnEveryNodeAndItIsItsRelays) {
+TEST(Topology, EveryRankHasOneRelayIndexOnEveryNodeAndItIsItsRelays) {
   for (const Topology& topology : samples()) {
     std::vector<std::unique_ptr<RelayMap>> maps(topology.ranks());
     for (int rank = 0; rank < topology.ranks(); ++rank) maps[rank] = topology.map_for(rank);
@@ -84,7 +85,8 @@ TEST(Topology, EveryRankHasOneSeatOnEveryNodeAndItIsItsRelays) {
         ASSERT_LT(relay_index, topology.waves(node) * width);
         ASSERT_EQ(map.source[relay_index], rank);
         ASSERT_EQ(map.node[rank], topology.node_of(rank));
-        // The rank sends to the peer that has this seat, and that peer expects it in this wave.
+        // The rank sends to the peer that has this relay index, and that peer expects it in this
+        // wave.
         const int relay = peers[relay_index % width];
         ASSERT_EQ(maps[rank]->neighbour[maps[rank]->relay[node]], relay);
         ASSERT_EQ(maps[relay]->neighbour[maps[relay]->carried[relay_index / width]], rank);
@@ -100,7 +102,7 @@ TEST(Topology, TheLargestEvenGroupFits) {
   EXPECT_EQ((std::array{nodes, peers, neighbours, waves}), (std::array{128, 8, 127, 128}));
 }
 
-TEST(Topology, NodesThatNeedTooManySeatsAreRefused) {
+TEST(Topology, NodesThatNeedTooManyRelayIndicesAreRefused) {
   const Topology fullest = lopsided(64, kMaxRelayIndices / 64 - 1);
   EXPECT_EQ(fullest.extremes().peers, 64);
   EXPECT_EQ(fullest.map_for(0)->source[kMaxRelayIndices - 64], fullest.ranks() - 1);

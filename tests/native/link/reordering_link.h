@@ -15,9 +15,9 @@ struct Packet {
   Envelope envelope{};
   Bytes payload;
   std::shared_ptr<std::vector<std::byte>> copy;  // Holds the payload, after `detach`.
-  std::function<bool()> until;  // What the payload waits for before it starts to land,
-  int stall = 0;                // and how many more ticks after that.
-  bool premature = false;       // Breaks the contract: it is reported as landed, and is not.
+  std::function<bool()> until;                   // The payload starts to land only once this holds.
+  int stall = 0;                                 // It then waits for this many more ticks.
+  bool premature = false;  // Breaks the contract: it is reported as landed, and is not.
 
   [[nodiscard]] Message::Kind kind() const { return envelope.message.kind; }
   // The operation that a post, a chunk or a credit of either kind belongs to, counted from 1.
@@ -27,13 +27,13 @@ struct Packet {
 };
 
 // Says what travels in place of a packet. It is called on the thread that sends.
-using Meddler = std::function<std::vector<Packet>(Packet)>;
+using Interceptor = std::function<std::vector<Packet>(Packet)>;
 
 // What joins the links of one group. It outlives them.
-class Ether {
+class Fabric {
  public:
-  Ether(int ranks, uint32_t seed, Meddler meddler);
-  ~Ether();
+  Fabric(int ranks, uint32_t seed, Interceptor interceptor);
+  ~Fabric();
 
   std::unique_ptr<Link> open(int rank);
 
@@ -42,12 +42,12 @@ class Ether {
   [[nodiscard]] int64_t late_payloads() const { return late_payloads_.load(); }
 
  private:
-  struct Station;
-  class UnrulyLink;
+  struct Port;
+  class ReorderingLink;
 
-  std::vector<Station> stations_;
+  std::vector<Port> ports_;
   uint32_t seed_;
-  Meddler meddler_;
+  Interceptor interceptor_;
   std::atomic<int64_t> late_messages_;
   std::atomic<int64_t> late_payloads_;
 };
