@@ -418,3 +418,8 @@ ferry_status ferry_link_bytes(ferry_comm* comm, int64_t* written, int64_t* read,
     ep.link_bytes(&present(written, "written"), &present(read, "read"), stream);
   });
 }
+
+ferry_status ferry_general_ctas(ferry_comm* comm, int64_t* count, ferry_stream stream) {
+  return with_open(comm, "general_ctas",
+                   [&](Communicator& ep) { present(count, "count") = ep.general_ctas(stream); });
+}

@@ -20,12 +20,6 @@ inline constexpr int kDotPartials = 256;
 
 inline constexpr float kFp8Max = 448.0F;
 
-// The scales of a quantised row, each of four bytes.
-constexpr int quantized_scales(int hidden, int quantize) {
-  const int groups = ceil_div(hidden, kFp8Group);
-  return quantize == FERRY_QUANTIZE_FP8_UE8M0 ? ceil_div(groups, 4) : groups;
-}
-
 struct GroupScale {
   float multiplier;  // Takes a value into FP8's range.
   uint32_t scale;    // The bits of the fp32 that takes it back.

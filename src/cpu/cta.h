@@ -27,7 +27,7 @@ struct CtaSetup {
   int count;
   int rank;
   int spins;
-  std::span<WaitQueue* const> bells;  // By rank.
+  std::span<WaitQueue* const> wait_queues;  // By rank.
   const RowKernels* kernels;
   Workspace* workspace;
   const std::function<void()>* idle;  // Called between sleeps, or null.
@@ -178,7 +178,7 @@ class Cta {
   // either sees the new value or is woken.
   void release(int peer, uint64_t& epoch, uint64_t value) const {
     std::atomic_ref(epoch).store(value);
-    setup_.bells[peer]->wake_all();
+    setup_.wait_queues[peer]->wake_all();
   }
   static void fence();
   void store_relaxed(int peer, uint64_t& epoch, uint64_t value) const {
@@ -191,7 +191,7 @@ class Cta {
   }
   bool claim(uint64_t& epoch, uint64_t value) const {
     const bool raised = std::atomic_ref(epoch).exchange(value) != value;
-    setup_.bells[setup_.rank]->wake_all();
+    setup_.wait_queues[setup_.rank]->wake_all();
     return raised;
   }
   static uint64_t accumulate(uint64_t& counter, uint64_t value) {
@@ -205,17 +205,18 @@ class Cta {
   class Waiter {
    public:
     explicit Waiter(const Cta& cta)
-        : idle_(cta.setup_.idle), listener_(*cta.setup_.bells[cta.setup_.rank], cta.setup_.spins) {}
+        : idle_(cta.setup_.idle),
+          backoff_(*cta.setup_.wait_queues[cta.setup_.rank], cta.setup_.spins) {}
     bool pause(uint64_t most_ns = UINT64_MAX) {
       const std::chrono::nanoseconds longest(std::min<uint64_t>(most_ns, 20'000'000));
-      if (!listener_.pause(longest)) return false;
+      if (!backoff_.pause(longest)) return false;
       if (idle_ != nullptr) (*idle_)();
       return true;
     }
 
    private:
     const std::function<void()>* idle_;
-    Backoff listener_;
+    Backoff backoff_;
   };
 
  private:

@@ -129,4 +129,11 @@ void Communicator::link_bytes(int64_t* written, int64_t* read, ferry_stream stre
   if (node_.network() != nullptr) node_.network()->count_bytes_sent(written);
 }
 
+int64_t Communicator::general_ctas(ferry_stream stream) {
+  sequencer_.synchronize(stream);
+  int64_t count = 0;
+  node_.device()->read(&count, &state().general_ctas, sizeof count);
+  return count;
+}
+
 }  // namespace ferry

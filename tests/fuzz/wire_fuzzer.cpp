@@ -71,7 +71,7 @@ class Memory {
       allocate_host_segment(3 * kRing * kBuffers * kCount);
   const std::shared_ptr<Segment> status_segment =
       allocate_host_segment(StatusPage::segment_bytes(kRanks));
-  const NetHandle net{.proxy_memory = {proxy_memory->data(), kCount, kBuffers},
+  const NetMemory net{.proxy_memory = {proxy_memory->data(), kCount, kBuffers},
                       .inbox = inbox_outbox->data() + kRing * kBuffers * kCount,
                       .ring_bytes = kRing};
 
@@ -216,7 +216,7 @@ class Session final : OrderedLink::Receiver {
       const uintptr_t offset = reinterpret_cast<uintptr_t>(to) - reinterpret_cast<uintptr_t>(part);
       return offset <= room && bytes <= room - offset;
     };
-    const NetHandle& net = memory_.net;
+    const NetMemory& net = memory_.net;
     ensure(message.buffer < kBuffers, "the buffer exists");
     if (message.kind == Message::kChunk) {
       ensure(lies_in(net.ring(net.inbox, message.buffer, neighbour), kRing),
@@ -227,7 +227,7 @@ class Session final : OrderedLink::Receiver {
           "a post lands in its mailbox");
     } else {
       ensure(bytes <= (message.kind == Message::kHalted    ? sizeof(Fault)
-                       : message.kind == Message::kMeeting ? sizeof(BarrierValue)
+                       : message.kind == Message::kBarrier ? sizeof(BarrierValue)
                                                            : sizeof(ErrorText)),
              "a payload for the host fits");
     }

@@ -206,7 +206,7 @@ void Node::watch_peers(Network* network) {
       peers.push_back({rank, &StatusPage::of(rank, *status_segment_[rank]), status_segment_[rank]});
   }
   auto& report = *reinterpret_cast<Report*>(report_->data());
-  std::byte* wait_queue = reinterpret_cast<Control*>(window_[rank_]->data())->bell;
+  std::byte* wait_queue = reinterpret_cast<Control*>(window_[rank_]->data())->wait_queue;
   const StatusPage& own = StatusPage::of(rank_, *status_segment_[rank_]);
   watchdog_->watch(std::move(peers), [network, &device = *device_, &report, wait_queue, &own] {
     const bool any = report_losses(own, report);
@@ -233,7 +233,7 @@ void Node::join_network(const AllGather& all_gather, const OpenLink& open_link, 
     network_->connect(
         [&](int rank) { return Bytes(addresses).subspan(rank * address.size(), sizes[rank]); },
         {identity_, *status_segment_[rank_], *reinterpret_cast<Report*>(report_->data()),
-         reinterpret_cast<Control*>(window_[rank_]->data())->bell},
+         reinterpret_cast<Control*>(window_[rank_]->data())->wait_queue},
         interrupted_);
     const std::string& fallback = network_->traits().fallback;
     return hash_bytes(fallback.data(), fallback.size());

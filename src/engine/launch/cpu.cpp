@@ -13,7 +13,7 @@ namespace {
 constexpr int kDedicatedSpins = 4000;
 constexpr int kSharedSpins = 20;
 
-static_assert(sizeof(cpu::WaitQueue) <= sizeof Control::bell);
+static_assert(sizeof(cpu::WaitQueue) <= sizeof Control::wait_queue);
 
 class CpuExecutor final : public Executor {
  public:
@@ -24,7 +24,7 @@ class CpuExecutor final : public Executor {
   void start(const Node& node, std::function<void()> idle) override {
     for (const int rank : node.members()) {
       auto* control = reinterpret_cast<Control*>(node.window(rank)->data());
-      bells_.push_back(reinterpret_cast<cpu::WaitQueue*>(control->bell));
+      wait_queues_.push_back(reinterpret_cast<cpu::WaitQueue*>(control->wait_queue));
     }
     idle_ = std::move(idle);
     wake_proxy_ = [network = node.network()] {
@@ -68,7 +68,7 @@ class CpuExecutor final : public Executor {
                                 ctas,
                                 context.peer,
                                 spins_,
-                                bells_,
+                                wait_queues_,
                                 &device_->kernels(),
                                 &workspaces_[index],
                                 index == 0 ? &idle_ : nullptr,
@@ -81,7 +81,7 @@ class CpuExecutor final : public Executor {
   }
 
   std::shared_ptr<cpu::HostDevice> device_ = std::make_shared<cpu::HostDevice>();
-  std::vector<cpu::WaitQueue*> bells_;
+  std::vector<cpu::WaitQueue*> wait_queues_;
   std::function<void()> idle_;
   std::function<void()> wake_proxy_;
   int spins_ = 0;

@@ -17,7 +17,7 @@ class CudaExecutor final : public Executor {
   explicit CudaExecutor(int device_index)
       : device_(std::make_shared<cuda::GpuDevice>(device_index)) {
     // This loads the kernels too. A lazy load may wait for a peer's kernel that waits for ours.
-    const cuda::RelaxedCaptureGuard beside(device_->gpu());
+    const cuda::RelaxedCaptureGuard guard(device_->gpu());
     for (const Kernels& kernels : {intranode_kernels(), internode_kernels()}) {
       for (const void* kernel : {kernels.dispatch, kernels.combine, kernels.control, local_kernel(),
                                  fingerprint_kernel()}) {
@@ -99,7 +99,7 @@ class CudaExecutor final : public Executor {
         .stream = static_cast<cudaStream_t>(how.stream),
         .attrs = attributes.data(),
         .numAttrs = count};
-    const cuda::ContextGuard on(device_->gpu());
+    const cuda::ContextGuard guard(device_->gpu());
     std::array<const void*, 3> arguments{&context, &call, &setup};
     cuda::check(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(arguments.data())),
                 "launch a kernel");

@@ -35,7 +35,7 @@ __global__ __launch_bounds__(cuda::kThreads,
   run<kInternode>(cta, context, call);
   // The last CTA to arrive is the last to end, and by then the sample has been taken.
   if (kCollective<Call> && context.traced()) [[unlikely]] {
-    if (cta.count() == 1 || cuda::block_state.arrival.last) note_end(cta, context);
+    if (cta.count() == 1 || cuda::block_state.arrival.last) record_end(cta, context);
   }
 }
 

@@ -39,7 +39,7 @@ struct Context {
   int64_t region_bytes;
   std::byte* own_segment;         // segment[peer], which spares a GPU a dependent load.
   std::byte* segment[kMaxPeers];  // Each peer's window segment.
-  NetHandle net;
+  NetMemory net;
   TraceHandle trace;
 
   [[nodiscard]] FERRY_HOST_DEVICE Control& control() const {

@@ -73,7 +73,7 @@ struct Message {
     kCredit,     //
     kHalted,     // The payload is a Fault. The proxy sends this and the later kinds by itself.
     kErrorText,  // The payload is an ErrorText.
-    kMeeting,    // The payload is the sender's entry in a recovery.
+    kBarrier,    // The payload is the sender's entry in a recovery.
     kHeartbeat,  // `epoch` names the sender's last call.
     kLost,       // `epoch` is the rank that was lost.
     kHello,      // `epoch` is 1 if the sender's inbox is on the GPU.
@@ -143,7 +143,7 @@ struct ProxyMemory {
 };
 
 // Where a rank's network memory lies. It is all zero on one node.
-struct NetHandle {
+struct NetMemory {
   const RelayMap* map;
   ProxyMemory proxy_memory;
   std::byte* inbox;

@@ -9,7 +9,7 @@ void raise_epoch(uint64_t& epoch, uint64_t value) {
   }
 }
 
-Inbox::Inbox(const NetHandle& net, OrderedLink& ordered_link, const Segment& status_segment,
+Inbox::Inbox(const NetMemory& net, OrderedLink& ordered_link, const Segment& status_segment,
              Device& device, bool on_gpu)
     : net_(net),
       ordered_link_(ordered_link),
@@ -46,7 +46,7 @@ std::byte* Inbox::destination(int neighbour, const Message& message, size_t byte
       return whole(host_payloads_[neighbour].fault);
     case Message::kErrorText:
       return whole(host_payloads_[neighbour].error_text);
-    case Message::kMeeting:
+    case Message::kBarrier:
       return whole(host_payloads_[neighbour].barrier_value);
     default:
       expect(bytes == 0 && (message.kind != Message::kLost || message.epoch < kMaxRanks));
@@ -55,7 +55,7 @@ std::byte* Inbox::destination(int neighbour, const Message& message, size_t byte
 }
 
 // Each `raise_epoch` here is a release. It pairs with a kernel's acquire at system scope, in the
-// `wait` of kernels/sync/net_door.h. The cases say what each epoch protects.
+// `wait` of kernels/sync/net_handle.h. The cases say what each epoch protects.
 void Inbox::deliver(int neighbour, const Message& message, size_t bytes) {
   NetMailbox& net_mailbox = net_.proxy_memory.net_mailbox(message.buffer, neighbour);
   HaltNotice& halt_notice = net_.proxy_memory.halt_notice(neighbour);
@@ -84,7 +84,7 @@ void Inbox::deliver(int neighbour, const Message& message, size_t bytes) {
     case Message::kErrorText:
       return status_page(neighbour).add_error_text(message.epoch,
                                                    host_payloads_[neighbour].error_text);
-    case Message::kMeeting:
+    case Message::kBarrier:
       return status_page(neighbour).arrive(message.epoch, host_payloads_[neighbour].barrier_value);
     case Message::kHeartbeat:
       status_page(neighbour).last_call.store(message.epoch);

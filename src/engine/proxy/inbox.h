@@ -26,7 +26,7 @@ class Inbox final : public OrderedLink::Receiver {
 
   // `status_segment` is this rank's. It has the rank's own status page, and its copies of the
   // neighbours'.
-  Inbox(const NetHandle& net, OrderedLink& ordered_link, const Segment& status_segment,
+  Inbox(const NetMemory& net, OrderedLink& ordered_link, const Segment& status_segment,
         Device& device, bool on_gpu);
 
   std::byte* destination(int neighbour, const Message& message, size_t bytes) override;
@@ -48,7 +48,7 @@ class Inbox final : public OrderedLink::Receiver {
     return StatusPage::of(ordered_link_.rank_of(neighbour), status_segment_);
   }
 
-  NetHandle net_;
+  NetMemory net_;
   OrderedLink& ordered_link_;
   const Segment& status_segment_;
   Device& device_;

@@ -144,7 +144,7 @@ void Network::ring_stale_doorbells(bool all) {
 void Network::grant_credit(uint64_t sequence) {
   for (int buffer = 0; buffer < net_.proxy_memory.buffers; ++buffer) {
     for (int neighbour = 0; neighbour < net_.proxy_memory.neighbours; ++neighbour) {
-      // The next generation's first wait for credit acquires this, in kernels/sync/net_door.h. It
+      // The next generation's first wait for credit acquires this, in kernels/sync/net_handle.h. It
       // protects no data, since no kernel of the old generation is running.
       raise_epoch(net_.proxy_memory.net_mailbox(buffer, neighbour).credit, sequence);
     }

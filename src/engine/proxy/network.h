@@ -46,7 +46,7 @@ class Network {
   void connect(const std::function<Bytes(int rank)>& address_of, const RankResources& resources,
                const Interrupted& interrupted);
 
-  [[nodiscard]] const NetHandle& net() const { return net_; }
+  [[nodiscard]] const NetMemory& net() const { return net_; }
   [[nodiscard]] const LinkTraits& traits() const { return link_->traits(); }
   // The transport to a neighbour, which is named by its rank.
   [[nodiscard]] const Transport& transport(int rank) const;
@@ -85,7 +85,7 @@ class Network {
   std::vector<int> neighbours_;
   LinkSizes sizes_;
   Segments segments_;
-  NetHandle net_{};
+  NetMemory net_{};
   bool on_gpu_ = false;
   std::vector<Transport> transports_;
   std::array<DoorbellTimer, kTickets> doorbell_timers_{};

@@ -165,7 +165,7 @@ bool Proxy::send_pending() {
   }
   while (barriers_ < barrier) {
     const BarrierValue& value = status_page_.barrier_values.at(++barriers_ % 2);
-    broadcast({Message::kMeeting, 0, 0, barriers_}, bytes_of(value));
+    broadcast({Message::kBarrier, 0, 0, barriers_}, bytes_of(value));
   }
   return any;
 }
@@ -204,14 +204,14 @@ void Proxy::send_heartbeats() {
   ++heartbeats_;
 }
 
-// The acquire of a command's number pairs with the kernel's release in NetDoor::queue, in
-// kernels/sync/net_door.h. It protects the command, and the post or the chunk that it sends.
+// The acquire of a command's number pairs with the kernel's release in NetHandle::queue, in
+// kernels/sync/net_handle.h. It protects the command, and the post or the chunk that it sends.
 bool Proxy::take_commands() {
   const uint64_t first = commands_;
   for (; acquire(proxy_memory_.command(commands_ + 1).number) == commands_ + 1; ++commands_) {
     const ProxyCommand command = proxy_memory_.command(commands_ + 1);
     const Message& message = command.message;
-    const NetHandle& net = setup_.net;
+    const NetMemory& net = setup_.net;
     if (message.kind == Message::kPost) {
       send_error_texts();  // The header may name an error text.
       broadcast(message, bytes_of(proxy_memory_.net_mailbox(message.buffer, net.self()).post)

@@ -16,7 +16,7 @@ class Proxy {
   struct Setup {
     Link& link;
     Device& device;
-    NetHandle net;
+    NetMemory net;
     bool on_gpu;  // The inbox and the outbox are in GPU memory.
     Nonce group;
     int rank;

@@ -106,7 +106,7 @@ void Tracer::before_launch(const LaunchLabel& label, uint32_t flags) {
 }
 
 void Tracer::record_end_on_host() {
-  if (executor_.synchronous()) note_end(cpu::Cta(kCallerThread), context_);
+  if (executor_.synchronous()) record_end(cpu::Cta(kCallerThread), context_);
 }
 
 // A synchronous launch is over already, so its end is sampled now, and not by the next launch.

@@ -125,7 +125,7 @@ TEST_P(Internode, MessagesFromBeforeARecoverySpoilNothingAfterIt) {
   Job job(setup([&](Packet packet) {
     Sender& sender = senders.at(packet.envelope.source);
     const int buffer = 1 << packet.envelope.message.buffer;
-    if (packet.kind() == Message::kMeeting) sender.at_barrier = true;
+    if (packet.kind() == Message::kBarrier) sender.at_barrier = true;
     if (sender.at_barrier) {
       if (packet.kind() == Message::kPost) sender.reused_buffers |= buffer;
       return std::vector{packet};

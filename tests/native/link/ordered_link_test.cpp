@@ -71,7 +71,7 @@ class OrderedLinkTest : public testing::Test {
       device.allocate(ProxyMemory{nullptr, 2, kBuffers}.bytes());
   std::shared_ptr<Segment> rings = device.allocate(2 * kBuffers * kRing);
   std::shared_ptr<Segment> status_segment = device.allocate(StatusPage::segment_bytes(8));
-  NetHandle net{.proxy_memory = {proxy_memory->data(), 2, kBuffers},
+  NetMemory net{.proxy_memory = {proxy_memory->data(), 2, kBuffers},
                 .inbox = rings->data(),
                 .ring_bytes = kRing};
   ScriptedLink link;

@@ -54,7 +54,7 @@ FERRY_DEVICE_COLD void take_sample(const Cta cta, const Context& context) {
 
 // The CTA that ends the launch calls this.
 template <class Cta>
-FERRY_DEVICE_FN void note_end(const Cta& cta, const Context& context) {
+FERRY_DEVICE_FN void record_end(const Cta& cta, const Context& context) {
   cta.for_each(1, [&](int) { cta.store_unordered(context.trace.counters->ended, cta.now()); });
 }
 

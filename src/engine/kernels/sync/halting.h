@@ -2,7 +2,7 @@
 // blame.
 #pragma once
 
-#include "engine/kernels/sync/net_door.h"
+#include "engine/kernels/sync/net_handle.h"
 
 namespace ferry {
 
@@ -62,7 +62,7 @@ struct Awaited {
       Control& control = context.control();
       return {context.rank_of(who), &control.halted[who], &control.halt_reason[who]};
     }
-    HaltNotice& halt_notice = NetDoor<Cta>::halt_notice(context, who - kMaxPeers);
+    HaltNotice& halt_notice = NetHandle<Cta>::halt_notice(context, who - kMaxPeers);
     return {context.net.map->neighbour[who - kMaxPeers], &halt_notice.halted,
             &halt_notice.halt_reason};
   }

@@ -43,10 +43,10 @@ class InternodeOperation : public Operation<Cta> {
     });
   }
 
-  const NetHandle& net;
+  const NetMemory& net;
   const MapScratch map;
 
-  [[nodiscard]] FERRY_DEVICE_FN NetDoor<Cta> network() const {
+  [[nodiscard]] FERRY_DEVICE_FN NetHandle<Cta> network() const {
     return {cta, context, this->buffer()};
   }
   // The rank that a peer carries in a wave, or -1.

@@ -1,4 +1,4 @@
-// The kernels' one door to the network. No other kernel file touches the proxy's memory.
+// The kernels' only access to the network. No other kernel file touches the proxy's memory.
 //
 // `put_signal`, `signal`, `put_post` and `give_credit` queue a command for the proxy thread, and
 // `wait` acquires an epoch that the proxy raises when a neighbour's message has landed. Kernels
@@ -24,10 +24,10 @@ struct NetSignal {
 };
 
 template <class Cta>
-class NetDoor {
+class NetHandle {
  public:
   // For the operation that uses this `buffer`.
-  FERRY_DEVICE_FN NetDoor(const Cta& cta, const Context& context, int buffer)
+  FERRY_DEVICE_FN NetHandle(const Cta& cta, const Context& context, int buffer)
       : cta_(cta), context_(context), net_(context.net), buffer_(buffer) {}
 
   // The rings of chunks that go to a neighbour and come from it.
@@ -125,7 +125,7 @@ class NetDoor {
 
   const Cta& cta_;
   const Context& context_;
-  const NetHandle& net_;
+  const NetMemory& net_;
   int buffer_;
 };
 

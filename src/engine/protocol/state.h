@@ -1,0 +1,99 @@
+// What a rank keeps from one launch to the next, and what its kernels report to its host. No peer
+// reads or writes any of it.
+#pragma once
+
+#include <cstddef>
+
+#include "core/limits.h"
+#include "engine/protocol/header.h"
+
+namespace ferry {
+
+// A dispatch counts into *bins*: first its top-k slots for each physical expert, and then its
+// tokens for each rank.
+inline constexpr int kMaxBins = kMaxPhysicalExperts + kMaxRanks;
+// The most CTAs that share the planning of one batch.
+inline constexpr int kMaxPlanners = 16;
+
+// An operation's number in the order of all operations, and the buffer that follows from it.
+struct alignas(16) Sequence {
+  uint64_t number;
+  int32_t buffer;
+  // In a ticket, this must match the Context::claim of the launch that goes on with the operation.
+  uint32_t claim;
+};
+
+// A *ticket* keeps an operation's Sequence from one of its launches to the next. Eager and captured
+// operations have kMaxInFlight each, and the last serves a whole internode call, which takes two
+// launches.
+inline constexpr int kTickets = 2 * kMaxInFlight + 1;
+
+// Which physical experts hold a copy of which logical expert.
+struct Placement {
+  int64_t hash;  // A hash of the table, or 0 if there is none and expert e is physical expert e.
+  int32_t experts_per_rank;
+  // The number of logical experts. One with no copy is lost, and its slots go nowhere.
+  int32_t experts;
+  // The copies of expert e are physical_experts[first[e] ... first[e + 1]).
+  int16_t first[kMaxPhysicalExperts + 1];
+  int16_t physical_experts[kMaxPhysicalExperts];
+  int16_t expert[kMaxPhysicalExperts];  // The logical expert of each physical one.
+};
+
+// A rank's heap, as this rank maps it.
+struct PeerHeap {
+  std::byte* data;
+  int64_t bytes;
+};
+
+// The part of a rank's state that a recovery replaces.
+struct Progress {
+  Sequence next;         // What the next operation will take.
+  uint64_t finished;     // How many operations have finished, counted as sequence numbers are.
+  uint64_t credit_owed;  // Whether the credit for the operation before `next` is still to be sent.
+  uint64_t generation;   // Starts at 1, and each recovery raises it.
+  uint64_t halted;       // The last generation in which this rank halted.
+  uint64_t announced;    // The last generation in which it told its peers that it had.
+  Fault fault;           // Why it halted.
+};
+
+// A rank's own state. It is on the device, so that a graph's replays advance it too.
+struct State {
+  Progress progress;
+  uint32_t arrived[2];  // How many CTAs have ended the send half, and the receive half.
+  uint64_t ops_listed;  // Lets just one CTA fill Report::ops.
+  uint64_t commands;    // How many commands the proxy has been given.
+  Sequence tickets[kTickets];
+
+  PeerHeap heap[kMaxPeers];
+  uint64_t link_bytes[2][kMaxPeers];  // The bytes written to each peer, and the bytes read from it.
+  // planned[i] = n says that partial[i] holds planner i's counts for operation n, followed by its
+  // first bad slot. A small batch has no partial counts. There, planned[0] = n says that the
+  // low-latency schedule planned the batch.
+  uint64_t planned[kMaxPlanners];
+  int32_t partial[kMaxPlanners][kMaxBins + 1];
+  // The rows that the whole group has sent to each logical expert.
+  uint64_t load[kMaxPhysicalExperts];
+  Placement placement;
+  // How many CTAs have run the general intranode schedule. It shows that an operation missed the
+  // low-latency one, at no cost to those that do not.
+  uint64_t general_ctas;
+};
+
+// What a rank's kernels and its host tell each other, in pinned memory.
+struct Report {
+  uint64_t answered;  // The Context::call that the fields from `verdict` to `counts` answer.
+  Fault verdict;
+  int64_t rows;
+  int64_t arrivals;
+  int64_t any_bulk;
+  int32_t counts[kMaxPhysicalExperts];
+  uint64_t halted;         // The last generation in which this rank halted.
+  Fault fault;             // Why it did.
+  uint64_t abort;          // From the host: the generation in which waits must give up.
+  uint64_t lost;           // From the host: 1 + the first rank that was lost.
+  uint64_t ops_listed;     // The last operation in which the ranks were out of step.
+  uint8_t ops[kMaxRanks];  // What each rank was doing then.
+};
+
+}  // namespace ferry
