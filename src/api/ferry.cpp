@@ -1,4 +1,5 @@
-// The C API: locks, checks the structs' sizes, and turns exceptions into statuses.
+// The functions of ferry.h. Each locks the communicator, checks the structs' sizes, calls the
+// engine, and turns exceptions into statuses.
 #include "ferry/ferry.h"
 
 #include <unistd.h>
@@ -15,7 +16,7 @@
 
 struct ferry_comm {
   std::recursive_mutex mutex;
-  bool busy = false;  // In a call, whose callback may be running the caller's code.
+  bool busy = false;  // A call is under way, and its callback may be running the caller's code.
   std::unique_ptr<ferry::Communicator> open;  // Null once closed.
   std::weak_ptr<ferry::Heap> heap;            // Its blocks may outlive the communicator.
   pid_t owner = ::getpid();
@@ -51,7 +52,7 @@ class Exclusive {
 template <class Body>
 ferry_status with_open(ferry_comm* comm, const char* name, Body body) noexcept {
   return guarded(name, [&] {
-    // Before the lock, which another of the parent's threads may have held at the fork.
+    // This comes before the lock, which another of the parent's threads may have held at the fork.
     require(present(comm, "the communicator").owner == ::getpid(),
             "this process is a fork of the one that made the communicator. Make one of its own");
     const Exclusive call(*comm);
@@ -70,31 +71,23 @@ auto read_or_refuse(Communicator& ep, int op, ferry_stream stream, Read read) {
   }
 }
 
-// With the defaults for the fields that an earlier header lacks.
-template <class T>
-T completed(const T* given, const char* name, size_t first) {
-  const size_t size = sized(given, name, first).size;
-  T value{};
-  std::memcpy(&value, given, std::min(size, sizeof value));
-  return value;
-}
-ferry_config whole(const ferry_config* given) {
-  return completed(given, "config", offsetof(ferry_config, node_id));
-}
-ferry_dispatch_args whole(const ferry_dispatch_args* given) {
-  return completed(given, "args", offsetof(ferry_dispatch_args, rules));
-}
-ferry_combine_args whole(const ferry_combine_args* given) {
-  return completed(given, "args", offsetof(ferry_combine_args, topk_idx));
-}
-ferry_dispatch_result& writable(ferry_dispatch_result* result) {
-  return sized(result, "result", offsetof(ferry_dispatch_result, host_counts));
+// The released sizes of the two structs that have grown since. A program that was built against
+// the released header passes these.
+constexpr size_t kReleasedInfoBytes = offsetof(ferry_info, position);
+constexpr size_t kReleasedDispatchArgsBytes = offsetof(ferry_dispatch_args, no_drops);
+
+// Copies the arguments, with zero, the default, for the fields that the caller's header lacks.
+ferry_dispatch_args read_dispatch_args(const ferry_dispatch_args* given) {
+  const size_t size = sized(given, "args", kReleasedDispatchArgsBytes).size;
+  ferry_dispatch_args args{};
+  std::memcpy(&args, given, std::min(size, sizeof args));
+  return args;
 }
 
-// For a reason of the caller's own to fail an operation.
+// Like `with_open`, for the calls by which the caller fails an operation for its own `reason`.
 template <class Body>
-ferry_status with_objection(ferry_comm* comm, const char* name, int32_t op, const char* reason,
-                            Body body) noexcept {
+ferry_status with_caller_error(ferry_comm* comm, const char* name, int32_t op, const char* reason,
+                               Body body) noexcept {
   const bool known = op == FERRY_OP_DISPATCH || op == FERRY_OP_COMBINE;
   return with_open(comm, known ? ferry::op_name(op) : name, [&](Communicator& ep) {
     require(known, "op is ", op, ", but must be FERRY_OP_DISPATCH or FERRY_OP_COMBINE");
@@ -102,6 +95,7 @@ ferry_status with_objection(ferry_comm* comm, const char* name, int32_t op, cons
   });
 }
 
+// Writes a result, but neither its size tag nor anything past the end of the caller's struct.
 template <class T>
 void fill(T& result, T value) {
   value.size = result.size;
@@ -118,14 +112,15 @@ const char* ferry_last_error() { return last_error.c_str(); }
 
 ferry_status ferry_memory_needed(const ferry_config* config, ferry_memory* memory) {
   return guarded("memory_needed", [&] {
-    fill(sized(memory, "memory"), Communicator::memory_needed(ferry::Settings::of(whole(config))));
+    fill(sized(memory, "memory"),
+         Communicator::memory_needed(ferry::Settings::of(sized(config, "config"))));
   });
 }
 
 ferry_status ferry_link_memory_needed(const ferry_config* config, int32_t nodes, int64_t* bytes) {
   return guarded("memory_needed", [&] {
     present(bytes, "bytes") =
-        Communicator::link_memory_needed(ferry::Settings::of(whole(config)), nodes);
+        Communicator::link_memory_needed(ferry::Settings::of(sized(config, "config")), nodes);
   });
 }
 
@@ -133,14 +128,15 @@ ferry_status ferry_window_needed(const ferry_config* config, int64_t tokens, int
                                  int32_t topk, int64_t* window_bytes) {
   return guarded("window_needed", [&] {
     present(window_bytes, "window_bytes") =
-        ferry::Settings::of(whole(config)).window_needed(tokens, row_bytes, topk);
+        ferry::Settings::of(sized(config, "config")).window_needed(tokens, row_bytes, topk);
   });
 }
 
 ferry_status ferry_plan_bytes(const ferry_plan* plan, int64_t* sent, int64_t* received) {
   return guarded("plan_bytes", [&] {
-    const int64_t places = int64_t{present(plan, "plan").ranks} * plan->experts_per_rank;
-    require(plan->ranks >= 1 && places >= 1 && places <= ferry::kMaxPlaces && plan->topk >= 0 &&
+    const int64_t physical_experts = int64_t{present(plan, "plan").ranks} * plan->experts_per_rank;
+    require(plan->ranks >= 1 && physical_experts >= 1 &&
+                physical_experts <= ferry::kMaxPhysicalExperts && plan->topk >= 0 &&
                 plan->topk <= ferry::kMaxTopk && plan->tokens >= 0 &&
                 plan->tokens <= ferry::kMaxTokens && plan->arrivals >= 0 &&
                 plan->arrivals <= ferry::kMaxRows,
@@ -154,7 +150,7 @@ ferry_status ferry_create(const ferry_config* config, ferry_comm** comm) {
   return guarded("create", [&] {
     present(comm, "comm") = nullptr;
     auto handle = std::make_unique<ferry_comm>();
-    handle->open = std::make_unique<Communicator>(whole(config));
+    handle->open = std::make_unique<Communicator>(sized(config, "config"));
     handle->heap = handle->open->heap();
     *comm = handle.release();
   });
@@ -177,7 +173,7 @@ void ferry_destroy(ferry_comm* comm) {
 
 ferry_status ferry_get_info(ferry_comm* comm, ferry_info* info) {
   return with_open(comm, "info", [&](Communicator& ep) {
-    fill(sized(info, "info", offsetof(ferry_info, identity)), ep.info());
+    fill(sized(info, "info", kReleasedInfoBytes), ep.info());
   });
 }
 
@@ -198,8 +194,8 @@ ferry_status ferry_dispatch(ferry_comm* comm, const ferry_dispatch_args* args, f
                             ferry_dispatch_result* result) {
   return with_open(comm, "dispatch", [&](Communicator& ep) {
     const auto given = read_or_refuse(ep, FERRY_OP_DISPATCH, stream, [&] {
-      writable(result);
-      return whole(args);
+      sized(result, "result");
+      return read_dispatch_args(args);
     });
     fill(*result, ep.dispatcher().dispatch(given, stream));
   });
@@ -210,7 +206,7 @@ ferry_status ferry_dispatch_send(ferry_comm* comm, const ferry_dispatch_args* ar
   return with_open(comm, "dispatch", [&](Communicator& ep) {
     const auto given = read_or_refuse(ep, FERRY_OP_DISPATCH, stream, [&] {
       present(ticket, "ticket");
-      return whole(args);
+      return read_dispatch_args(args);
     });
     *ticket = ep.dispatcher().send(given, stream);
   });
@@ -219,14 +215,14 @@ ferry_status ferry_dispatch_send(ferry_comm* comm, const ferry_dispatch_args* ar
 ferry_status ferry_dispatch_reads_late(ferry_comm* comm, const ferry_dispatch_args* args,
                                        int* reads) {
   return with_open(comm, "dispatch", [&](Communicator& ep) {
-    present(reads, "reads") = ep.dispatcher().reads_late(whole(args)) ? 1 : 0;
+    present(reads, "reads") = ep.dispatcher().reads_late(read_dispatch_args(args)) ? 1 : 0;
   });
 }
 
 ferry_status ferry_dispatch_receive(ferry_comm* comm, ferry_ticket ticket, ferry_stream stream,
                                     ferry_dispatch_result* result) {
   return with_open(comm, "dispatch", [&](Communicator& ep) {
-    ferry_dispatch_result& to = writable(result);
+    ferry_dispatch_result& to = sized(result, "result");
     fill(to, ep.dispatcher().receive(ticket, stream));
   });
 }
@@ -234,7 +230,7 @@ ferry_status ferry_dispatch_receive(ferry_comm* comm, ferry_ticket ticket, ferry
 ferry_status ferry_dispatch_reserve(ferry_comm* comm, ferry_ticket ticket, ferry_stream stream,
                                     ferry_dispatch_result* result) {
   return with_open(comm, "reserve", [&](Communicator& ep) {
-    ferry_dispatch_result& to = writable(result);
+    ferry_dispatch_result& to = sized(result, "result");
     fill(to, ep.dispatcher().reserve(ticket, stream));
   });
 }
@@ -244,7 +240,7 @@ ferry_status ferry_combine(ferry_comm* comm, const ferry_combine_args* args, fer
   return with_open(comm, "combine", [&](Communicator& ep) {
     const auto given = read_or_refuse(ep, FERRY_OP_COMBINE, stream, [&] {
       sized(result, "result");
-      return whole(args);
+      return sized(args, "args");
     });
     ep.combiner().combine(given, stream, *result);
   });
@@ -255,7 +251,7 @@ ferry_status ferry_combine_send(ferry_comm* comm, const ferry_combine_args* args
   return with_open(comm, "combine", [&](Communicator& ep) {
     const auto given = read_or_refuse(ep, FERRY_OP_COMBINE, stream, [&] {
       present(ticket, "ticket");
-      return whole(args);
+      return sized(args, "args");
     });
     *ticket = ep.combiner().send(given, stream);
   });
@@ -276,14 +272,14 @@ ferry_status ferry_combine_release(ferry_comm* comm, ferry_ticket ticket, ferry_
 ferry_status ferry_count_routing(ferry_comm* comm, const ferry_routing_tables* tables,
                                  ferry_stream stream) {
   return with_open(comm, "count_routing", [&](Communicator& ep) {
-    ep.tabulator().count_routing(sized(tables, "tables"), stream);
+    ep.local_ops().count_routing(sized(tables, "tables"), stream);
   });
 }
 
 ferry_status ferry_describe_plan(ferry_comm* comm, const ferry_plan_tables* tables,
                                  ferry_stream stream) {
   return with_open(comm, "describe_plan", [&](Communicator& ep) {
-    ep.tabulator().describe_plan(sized(tables, "tables"), stream);
+    ep.local_ops().describe_plan(sized(tables, "tables"), stream);
   });
 }
 
@@ -291,7 +287,7 @@ ferry_status ferry_keep_own_slots(ferry_comm* comm, const ferry_plan* plan,
                                   const ferry_tensor* values, const ferry_tensor* topk_idx,
                                   const ferry_tensor* out, ferry_stream stream) {
   return with_open(comm, "keep_own_slots", [&](Communicator& ep) {
-    ep.tabulator().keep_own_slots(present(plan, "plan"), present(values, "values"),
+    ep.local_ops().keep_own_slots(present(plan, "plan"), present(values, "values"),
                                   topk_idx != nullptr ? *topk_idx : ferry_tensor{},
                                   present(out, "out"), stream);
   });
@@ -300,8 +296,9 @@ ferry_status ferry_keep_own_slots(ferry_comm* comm, const ferry_plan* plan,
 ferry_status ferry_copy_rows(ferry_comm* comm, const ferry_plan* plan, const ferry_tensor* x,
                              const ferry_tensor* out, ferry_stream stream) {
   return with_open(comm, "copy_rows", [&](Communicator& ep) {
-    ep.sequencer().wait_for_last_launch(stream);  // As the combine would: it may make the plan.
-    ep.tabulator().copy_rows(present(plan, "plan"), present(x, "x"), present(out, "out"), stream);
+    // The last launch may be the dispatch that fills in the plan, and may be on another stream.
+    ep.sequencer().wait_for_last_launch(stream);
+    ep.local_ops().copy_rows(present(plan, "plan"), present(x, "x"), present(out, "out"), stream);
   });
 }
 
@@ -309,14 +306,14 @@ ferry_status ferry_to_int8(ferry_comm* comm, const ferry_tensor* x, const ferry_
                            const ferry_tensor* scales, const ferry_tensor* out,
                            ferry_stream stream) {
   return with_open(comm, "to_int8", [&](Communicator& ep) {
-    ep.tabulator().to_int8(present(x, "x"), present(counts, "counts"), present(scales, "scales"),
+    ep.local_ops().to_int8(present(x, "x"), present(counts, "counts"), present(scales, "scales"),
                            present(out, "out"), stream);
   });
 }
 
 ferry_status ferry_weigh_rows(ferry_comm* comm, const ferry_weighing* args, ferry_stream stream) {
   return with_open(comm, "weigh_rows", [&](Communicator& ep) {
-    ep.tabulator().weigh_rows(sized(args, "args"), stream);
+    ep.local_ops().weigh_rows(sized(args, "args"), stream);
   });
 }
 
@@ -324,21 +321,21 @@ ferry_status ferry_zero_unused_rows(ferry_comm* comm, const ferry_plan* plan,
                                     const ferry_tensor* counts, const ferry_tensor* x,
                                     ferry_stream stream) {
   return with_open(comm, "zero_unused_rows", [&](Communicator& ep) {
-    ep.tabulator().zero_unused_rows(present(plan, "plan"), present(counts, "counts"),
+    ep.local_ops().zero_unused_rows(present(plan, "plan"), present(counts, "counts"),
                                     present(x, "x"), stream);
   });
 }
 
 ferry_status ferry_refuse(ferry_comm* comm, int32_t op, int host_waits, const char* reason,
                           ferry_stream stream) {
-  return with_objection(comm, "refuse", op, reason, [&](auto& sequencer, const Error& error) {
+  return with_caller_error(comm, "refuse", op, reason, [&](auto& sequencer, const Error& error) {
     sequencer.refuse(op, host_waits != 0, error, stream);
   });
 }
 
 ferry_status ferry_abandon(ferry_comm* comm, int32_t op, ferry_ticket ticket, const char* reason,
                            ferry_stream stream) {
-  return with_objection(comm, "abandon", op, reason, [&](auto& sequencer, const Error& error) {
+  return with_caller_error(comm, "abandon", op, reason, [&](auto& sequencer, const Error& error) {
     sequencer.abandon(op, error, ticket, stream);
   });
 }
@@ -356,7 +353,7 @@ ferry_status ferry_check(ferry_comm* comm, ferry_stream stream) {
 
 ferry_status ferry_lost_ranks(ferry_comm* comm, uint8_t* lost) {
   return with_open(comm, "lost_ranks", [&](Communicator& ep) {
-    const ferry::Bulletins& all = ep.node().bulletins();
+    const ferry::StatusPages& all = ep.node().status_pages();
     present(lost, "lost");
     for (int rank = 0; rank < ep.node().settings().ranks; ++rank) {
       lost[rank] = all.of(ep.node().rank()).lost.has(rank) || all.of(rank).closed ? 1 : 0;
@@ -368,7 +365,7 @@ ferry_status ferry_block_alloc(ferry_comm* comm, size_t bytes, ferry_stream stre
                                ferry_block** block) {
   return with_open(comm, "empty", [&](Communicator& ep) {
     present(block, "block") = nullptr;
-    ep.sequencer().quarantine_if_stuck();
+    ep.sequencer().suspend_heap_if_stuck();
     const auto wanted = static_cast<int64_t>(std::min<size_t>(bytes, INT64_MAX));
     if (auto piece = ep.heap()->allocate(wanted, stream)) {
       *block = std::make_unique<ferry_block>(ferry_block{std::move(piece)}).release();
@@ -420,4 +417,9 @@ ferry_status ferry_link_bytes(ferry_comm* comm, int64_t* written, int64_t* read,
   return with_open(comm, "link_bytes", [&](Communicator& ep) {
     ep.link_bytes(&present(written, "written"), &present(read, "read"), stream);
   });
+}
+
+ferry_status ferry_general_ctas(ferry_comm* comm, int64_t* count, ferry_stream stream) {
+  return with_open(comm, "general_ctas",
+                   [&](Communicator& ep) { present(count, "count") = ep.general_ctas(stream); });
 }

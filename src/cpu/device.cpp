@@ -1,3 +1,4 @@
+// Chooses the CPU's instruction set, counts the cores that a rank may use, and serves host memory.
 #include "cpu/device.h"
 
 #include <sched.h>
@@ -8,7 +9,7 @@
 #include <vector>
 
 #include "core/error.h"
-#include "cpu/bell.h"
+#include "cpu/wait_queue.h"
 
 namespace ferry::cpu {
 namespace {
@@ -16,11 +17,11 @@ namespace {
 // A few cores fill a socket's memory bandwidth.
 constexpr int kDefaultThreads = 8;
 
-struct PassedFence final : Fence {
-  void place(ferry_stream /*stream*/) override {}
-  bool place_behind_all_streams() override { return true; }
-  bool passed() override { return true; }
-  void hold(ferry_stream /*stream*/) override {}
+struct CompletedEvent final : Event {
+  void record(ferry_stream /*stream*/) override {}
+  bool record_all_streams() override { return true; }
+  bool query() override { return true; }
+  void wait(ferry_stream /*stream*/) override {}
 };
 
 const RowKernels* choose_kernels() {
@@ -30,7 +31,7 @@ const RowKernels* choose_kernels() {
   if (__builtin_cpu_supports("avx2")) usable.push_back(&kAvx2);
 #endif
   usable.push_back(&kPortable);
-  const std::string wanted = variable("FERRY_CPU_ISA");
+  const std::string wanted = env_var("FERRY_CPU_ISA");
   for (const RowKernels* kernels : usable) {
     if (wanted.empty() || wanted == kernels->name) return kernels;
   }
@@ -56,9 +57,12 @@ HostDevice::HostDevice() : kernels_(choose_kernels()) {
   if (::sched_getaffinity(0, sizeof cores, &cores) == 0) {
     traits_.processors = cores_in_quota(CPU_COUNT(&cores));
   }
-  traits_.default_lanes = kDefaultThreads;
-  traits_.identity = fingerprint(&cores, sizeof cores);
+  traits_.default_channels = kDefaultThreads;
+  traits_.identity = hash_bytes(&cores, sizeof cores);
   traits_.copy_engine = kernels_->name;
+  traits_.new_tensors_page_fault = true;
+  traits_.uses_host_clock = true;
+  traits_.kernels_wake_proxy = true;
 }
 
 std::shared_ptr<Segment> HostDevice::allocate(int64_t bytes) {
@@ -69,7 +73,9 @@ std::shared_ptr<Segment> HostDevice::map(const Descriptor& descriptor, int64_t b
   return map_host_segment(descriptor, bytes);
 }
 
-void HostDevice::ring(std::byte* bell) { reinterpret_cast<Bell*>(bell)->ring(); }
+void HostDevice::wake_ctas(std::byte* wait_queue) {
+  reinterpret_cast<WaitQueue*>(wait_queue)->wake_all();
+}
 
 void HostDevice::zero(void* device, size_t bytes) { std::memset(device, 0, bytes); }
 
@@ -81,6 +87,6 @@ void HostDevice::read(void* host, const void* device, size_t bytes) {
   std::memcpy(host, device, bytes);
 }
 
-std::unique_ptr<Fence> HostDevice::make_fence() { return std::make_unique<PassedFence>(); }
+std::unique_ptr<Event> HostDevice::make_event() { return std::make_unique<CompletedEvent>(); }
 
 }  // namespace ferry::cpu

@@ -22,13 +22,13 @@ void copy(const std::byte* from, std::byte* const* to, int count, int bytes, boo
   }
 }
 
-// Quantises up to 128 channels.
-__attribute__((flatten)) GroupScale quantize_group(const std::byte* from, int channels, int mode,
+// Quantises up to kFp8Group elements.
+__attribute__((flatten)) GroupScale quantize_group(const std::byte* from, int elements, int mode,
                                                    std::byte* to) {
-  constexpr int kVectors = 2 * kQuantizeGroup / kWidth;
+  constexpr int kVectors = 2 * kFp8Group / kWidth;
   using Pairs = uint16_t __attribute__((vector_size(kWidth / 2)));
   Words values[kVectors] = {};
-  std::memcpy(values, from, channels == kQuantizeGroup ? sizeof values : size_t{2} * channels);
+  std::memcpy(values, from, elements == kFp8Group ? sizeof values : size_t{2} * elements);
 
   Floats largest{};
   for (const Words words : values) {
@@ -47,14 +47,14 @@ __attribute__((flatten)) GroupScale quantize_group(const std::byte* from, int ch
     const Words odd = to_fp8(BFloat16::widen(values[i], 1) * scale.multiplier);
     bytes[i] = __builtin_convertvector(even | odd << 8, Pairs);
   }
-  std::memcpy(to, bytes, channels);
+  std::memcpy(to, bytes, elements);
   return scale;
 }
 
 void quantize(const std::byte* from, int hidden, int mode, std::byte* to, std::byte* scales) {
-  for (int group = 0, begin = 0; begin < hidden; ++group, begin += kQuantizeGroup) {
-    const GroupScale scale = quantize_group(
-        from + ptrdiff_t{2} * begin, smaller(kQuantizeGroup, hidden - begin), mode, to + begin);
+  for (int group = 0, begin = 0; begin < hidden; ++group, begin += kFp8Group) {
+    const GroupScale scale = quantize_group(from + ptrdiff_t{2} * begin,
+                                            smaller(kFp8Group, hidden - begin), mode, to + begin);
     if (mode == FERRY_QUANTIZE_FP8_UE8M0) {
       if (group % 4 == 0) std::memset(scales + group, 0, 4);
       scales[group] = static_cast<std::byte>(scale.scale >> 23);
@@ -140,9 +140,10 @@ __attribute__((flatten)) uint32_t digest(const Located& row, const RowFormat& fo
 }
 
 template <class Type>
-__attribute__((flatten)) void weigh_as(const WeighJobs& jobs, int64_t index) {
+__attribute__((flatten)) void dot_and_scale_as(const DotAndScaleJobs& jobs, int64_t index) {
   constexpr int kFloats = kWidth / 4;
-  constexpr int kVectors = kDotLanes / (kFloats * Type::kParts);  // In one turn of the lanes.
+  constexpr int kVectors =
+      kDotPartials / (kFloats * Type::kParts);  // In each kDotPartials columns.
   std::byte* row = jobs.rows + index * jobs.pitch;
   const std::byte* other = jobs.others != nullptr ? jobs.others + index * jobs.others_pitch : row;
   const float weight = jobs.weights[index];
@@ -163,25 +164,26 @@ __attribute__((flatten)) void weigh_as(const WeighJobs& jobs, int64_t index) {
   if (whole < jobs.bytes) step(whole, jobs.bytes - whole);
   if (jobs.dots == nullptr) return;
 
-  float lanes[kDotLanes];
-  for (int lane = 0; lane < kDotLanes; ++lane) {
-    const int word = lane / Type::kParts;
-    lanes[lane] = sums[word / kFloats][lane % Type::kParts][word % kFloats];
+  float partials[kDotPartials];
+  for (int i = 0; i < kDotPartials; ++i) {
+    const int word = i / Type::kParts;
+    partials[i] = sums[word / kFloats][i % Type::kParts][word % kFloats];
   }
-  for (int half = kDotLanes / 2; half > 0; half /= 2) {
-    for (int lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
+  for (int half = kDotPartials / 2; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) partials[i] += partials[i + half];
   }
-  jobs.dots[index] = as_floats(Float32::round(Floats{lanes[0]}, 0))[0];
+  jobs.dots[index] = as_floats(Float32::round(Floats{partials[0]}, 0))[0];
 }
 
-void weigh(const WeighJobs& jobs, int64_t row) {
-  if (jobs.dtype == FERRY_BFLOAT16) return weigh_as<BFloat16>(jobs, row);
-  if (jobs.dtype == FERRY_FLOAT16) return weigh_as<Float16>(jobs, row);
-  return weigh_as<Float32>(jobs, row);
+void dot_and_scale(const DotAndScaleJobs& jobs, int64_t row) {
+  if (jobs.dtype == FERRY_BFLOAT16) return dot_and_scale_as<BFloat16>(jobs, row);
+  if (jobs.dtype == FERRY_FLOAT16) return dot_and_scale_as<Float16>(jobs, row);
+  return dot_and_scale_as<Float32>(jobs, row);
 }
 
 }  // namespace
 
-const RowKernels FERRY_ROW_KERNELS = {FERRY_ROW_KERNELS_NAME, copy, quantize, sum, digest, weigh};
+const RowKernels FERRY_ROW_KERNELS = {FERRY_ROW_KERNELS_NAME, copy, quantize, sum, digest,
+                                      dot_and_scale};
 
 }  // namespace ferry::cpu

@@ -1,3 +1,5 @@
+// Implements Device and Event on the CUDA runtime, and derives the traits from the GPU's
+// properties.
 #include "cuda/device.h"
 
 #include <algorithm>
@@ -12,7 +14,7 @@ namespace {
 
 cudaStream_t as_cuda(ferry_stream stream) { return static_cast<cudaStream_t>(stream); }
 
-// Enough SMs to fill the generation's NVLink in one direction, with a quarter more for the rows
+// Enough SMs to fill this architecture's NVLink in one direction, with a quarter more for the rows
 // that stay local or are duplicated on arrival.
 int default_sms(int major, bool tma) {
   const int link_gb_per_s = major >= 10 ? 900 : major == 9 ? 450 : 300;
@@ -21,7 +23,7 @@ int default_sms(int major, bool tma) {
 }
 
 bool choose_tma(int major) {
-  const std::string wanted = variable("FERRY_CUDA_COPY");
+  const std::string wanted = env_var("FERRY_CUDA_COPY");
   require(wanted.empty() || wanted == "tma" || wanted == "vector", "FERRY_CUDA_COPY is '", wanted,
           "', but must be tma or vector");
   if (wanted == "tma" && major < 9) {
@@ -30,7 +32,7 @@ bool choose_tma(int major) {
   return major >= 9 && wanted != "vector";
 }
 
-// As sysfs spells it.
+// The GPU's PCI address in lower case, as sysfs spells it.
 std::string bus_id_of(const Gpu& gpu) {
   std::array<char, 32> id{};
   check(cudaDeviceGetPCIBusId(id.data(), id.size(), gpu.index), "find the GPU on its bus");
@@ -38,24 +40,24 @@ std::string bus_id_of(const Gpu& gpu) {
   return id.data();
 }
 
-class Event final : public Fence {
+class CudaEvent final : public Event {
  public:
-  explicit Event(const Gpu& gpu) : gpu_(gpu) {
-    const OnGpu on(gpu_);
+  explicit CudaEvent(const Gpu& gpu) : gpu_(gpu) {
+    const ContextGuard guard(gpu_);
     check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "create an event");
   }
-  Event(const Event&) = delete;
-  Event& operator=(const Event&) = delete;
-  ~Event() override {
-    const OnGpu on(gpu_);
+  CudaEvent(const CudaEvent&) = delete;
+  CudaEvent& operator=(const CudaEvent&) = delete;
+  ~CudaEvent() override {
+    const ContextGuard guard(gpu_);
     cudaEventDestroy(event_);
   }
 
-  void place(ferry_stream stream) override {
-    const OnGpu on(gpu_);
+  void record(ferry_stream stream) override {
+    const ContextGuard guard(gpu_);
     check(cudaEventRecord(event_, as_cuda(stream)), "record an event");
   }
-  bool place_behind_all_streams() override {
+  bool record_all_streams() override {
     if (driver().record_context == nullptr) {
       log_warning_once("record_context",
                        "this driver cannot tell when every stream is done with a heap tensor, so "
@@ -63,24 +65,24 @@ class Event final : public Fence {
                        "path. Upgrade to driver 555 or later");
       return false;
     }
-    const OnGpu on(gpu_);
+    const ContextGuard guard(gpu_);
     check(driver().record_context(gpu_.context, event_),
           "reuse heap memory while another stream is capturing a graph");
     return true;
   }
-  bool passed() override {
-    const BesideCapture beside(gpu_);
+  bool query() override {
+    const RelaxedCaptureGuard guard(gpu_);
     const cudaError_t status = cudaEventQuery(event_);
     if (status == cudaErrorNotReady) return false;
     check(status, "wait for the GPU");
     return true;
   }
-  void hold(ferry_stream stream) override {
-    const OnGpu on(gpu_);
+  void wait(ferry_stream stream) override {
+    const ContextGuard guard(gpu_);
     check(cudaStreamWaitEvent(as_cuda(stream), event_), "order two streams");
   }
-  void hold_replays(ferry_stream stream) override {
-    const OnGpu on(gpu_);
+  void wait_in_replays(ferry_stream stream) override {
+    const ContextGuard guard(gpu_);
     check(cudaStreamWaitEvent(as_cuda(stream), event_, cudaEventWaitExternal), "order the graph");
   }
 
@@ -92,7 +94,7 @@ class Event final : public Fence {
 }  // namespace
 
 GpuDevice::GpuDevice(int index) : gpu_(Gpu::open(index)) {
-  const BesideCapture beside(gpu_);
+  const RelaxedCaptureGuard guard(gpu_);
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, gpu_.index), "inspect the GPU");
   if (properties.major < 8) {
@@ -102,17 +104,18 @@ GpuDevice::GpuDevice(int index) : gpu_(Gpu::open(index)) {
   uses_tma_ = choose_tma(properties.major);
   int driver_version = 0;
   check(cudaDriverGetVersion(&driver_version), "inspect the driver");
-  // A graph can hold such a launch from CUDA 12.3 on.
-  starts_kernels_early_ =
-      properties.major >= 9 && std::min(CUDART_VERSION, driver_version) >= 12030;
+  // A graph can hold a programmatic dependent launch from CUDA 12.3 on.
+  supports_pdl_ = properties.major >= 9 && std::min(CUDART_VERSION, driver_version) >= 12030;
   has_clusters_ = properties.clusterLaunch != 0;
   shared_bytes_ = static_cast<int>(properties.sharedMemPerBlockOptin);
   traits_ = {.index = gpu_.index,
              .processors = properties.multiProcessorCount,
-             .default_lanes = default_sms(properties.major, uses_tma_),
-             .identity = fingerprint(&properties.uuid, sizeof properties.uuid),
+             .default_channels = default_sms(properties.major, uses_tma_),
+             .identity = hash_bytes(&properties.uuid, sizeof properties.uuid),
              .copy_engine = uses_tma_ ? "tma" : "vector",
-             .bus_id = bus_id_of(gpu_)};
+             .bus_id = bus_id_of(gpu_),
+             .ctas_hold_processors = true,
+             .has_own_memory = true};
   if (properties.pageableMemoryAccessUsesHostPageTables != 0) {
     // The host has a coherent link of its own to this GPU, as on Grace. An epoch that comes by it
     // can overtake rows that came by PCIe, whatever the driver reports, and a flush does nothing.
@@ -126,14 +129,14 @@ GpuDevice::GpuDevice(int index) : gpu_(Gpu::open(index)) {
   check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "create a stream");
 }
 
-void GpuDevice::keep_to_sm80() {
+void GpuDevice::restrict_to_sm80() {
   uses_tma_ = choose_tma(8);
-  starts_kernels_early_ = has_clusters_ = false;
+  supports_pdl_ = has_clusters_ = false;
   traits_.copy_engine = "vector";
 }
 
 GpuDevice::~GpuDevice() {
-  const BesideCapture beside(gpu_);
+  const RelaxedCaptureGuard guard(gpu_);
   cudaStreamDestroy(stream_);
 }
 
@@ -145,7 +148,7 @@ std::shared_ptr<Segment> GpuDevice::map(const Descriptor& descriptor, int64_t by
   return map_segment(gpu_, descriptor, bytes);
 }
 
-void GpuDevice::reach(const Segment& segment) { grant_access(gpu_, segment); }
+void GpuDevice::enable_access(const Segment& segment) { grant_access(gpu_, segment); }
 
 std::shared_ptr<Segment> GpuDevice::allocate_pinned(int64_t bytes) {
   return allocate_pinned_segment(gpu_, bytes);
@@ -155,7 +158,9 @@ std::shared_ptr<Segment> GpuDevice::allocate_private(int64_t bytes) {
   return allocate_private_segment(gpu_, bytes);
 }
 
-std::shared_ptr<void> GpuDevice::make_current() { return std::make_shared<BesideCapture>(gpu_); }
+std::shared_ptr<void> GpuDevice::make_current() {
+  return std::make_shared<RelaxedCaptureGuard>(gpu_);
+}
 
 // Only this GPU reads its inbox, so ordering at the owner's scope is enough.
 void GpuDevice::flush_nic_writes() {
@@ -165,22 +170,23 @@ void GpuDevice::flush_nic_writes() {
         "make the NIC's writes visible to the GPU");
 }
 
-// Its low half will do, and not every GPU can wait on 64 bits.
+// Waits on the word's low half, which is enough for an odd value. Not every GPU can wait on 64
+// bits.
 void GpuDevice::wait_for_zero(ferry_stream stream, const uint64_t& word) {
-  const OnGpu on(gpu_);
+  const ContextGuard guard(gpu_);
   check(driver().wait_value(as_cuda(stream), reinterpret_cast<CUdeviceptr>(&word), 0,
                             CU_STREAM_WAIT_VALUE_EQ),
         "make the stream wait for the network");
 }
 
 void GpuDevice::zero(void* device, size_t bytes) {
-  const BesideCapture beside(gpu_);
+  const RelaxedCaptureGuard guard(gpu_);
   check(cudaMemsetAsync(device, 0, bytes, stream_), "zero GPU memory");
   check(cudaStreamSynchronize(stream_), "zero GPU memory");
 }
 
 void GpuDevice::copy(void* to, const void* from, size_t bytes) {
-  const BesideCapture beside(gpu_);
+  const RelaxedCaptureGuard guard(gpu_);
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "copy to or from the GPU");
   check(cudaStreamSynchronize(stream_), "copy to or from the GPU");
 }
@@ -190,14 +196,14 @@ void GpuDevice::write(void* device, const void* host, size_t bytes) { copy(devic
 void GpuDevice::read(void* host, const void* device, size_t bytes) { copy(host, device, bytes); }
 
 void GpuDevice::synchronize_all() {
-  const BesideCapture beside(gpu_);
+  const RelaxedCaptureGuard guard(gpu_);
   check(cudaDeviceSynchronize(), "wait for the GPU");
 }
 
-std::unique_ptr<Fence> GpuDevice::make_fence() { return std::make_unique<Event>(gpu_); }
+std::unique_ptr<Event> GpuDevice::make_event() { return std::make_unique<CudaEvent>(gpu_); }
 
 uint64_t GpuDevice::capture(ferry_stream stream) {
-  const OnGpu on(gpu_);
+  const ContextGuard guard(gpu_);
   cudaStreamCaptureStatus status{};
   unsigned long long id = 0;  // NOLINT(google-runtime-int): the runtime's type.
   const cudaError_t asked = cudaStreamGetCaptureInfo(as_cuda(stream), &status, &id);
@@ -211,7 +217,7 @@ uint64_t GpuDevice::capture(ferry_stream stream) {
 }
 
 std::weak_ptr<void> GpuDevice::graph_lifetime(ferry_stream stream) {
-  const OnGpu on(gpu_);
+  const ContextGuard guard(gpu_);
   cudaStreamCaptureStatus status{};
   cudaGraph_t graph = nullptr;
   check(cudaStreamGetCaptureInfo(as_cuda(stream), &status, nullptr, &graph), "find the graph");

@@ -14,20 +14,21 @@ class GpuDevice final : public Device {
   GpuDevice& operator=(const GpuDevice&) = delete;
   ~GpuDevice() override;
 
-  // For kernels that were compiled for sm_80 alone, whatever this GPU is.
-  void keep_to_sm80();
+  // Turns off what needs sm_90, for kernels that were compiled for sm_80 alone.
+  void restrict_to_sm80();
 
   [[nodiscard]] const Gpu& gpu() const { return gpu_; }
   [[nodiscard]] bool uses_tma() const { return uses_tma_; }
-  // Whether a kernel's launch may overlap the end of the one before it.
-  [[nodiscard]] bool starts_kernels_early() const { return starts_kernels_early_; }
+  // Whether a launch may overlap the end of the kernel before it (programmatic dependent launch).
+  [[nodiscard]] bool supports_pdl() const { return supports_pdl_; }
   [[nodiscard]] bool has_clusters() const { return has_clusters_; }
-  [[nodiscard]] int shared_bytes() const { return shared_bytes_; }  // The most for one block.
+  // The most shared memory that one CTA can have.
+  [[nodiscard]] int shared_bytes() const { return shared_bytes_; }
 
   [[nodiscard]] const DeviceTraits& traits() const override { return traits_; }
   std::shared_ptr<Segment> allocate(int64_t bytes) override;
   std::shared_ptr<Segment> map(const Descriptor& descriptor, int64_t bytes) override;
-  void reach(const Segment& segment) override;
+  void enable_access(const Segment& segment) override;
   std::shared_ptr<Segment> allocate_pinned(int64_t bytes) override;
   std::shared_ptr<Segment> allocate_private(int64_t bytes) override;
   [[nodiscard]] std::shared_ptr<void> make_current() override;
@@ -38,7 +39,7 @@ class GpuDevice final : public Device {
   void read(void* host, const void* device, size_t bytes) override;
   [[nodiscard]] ferry_stream own_stream() const override { return stream_; }
   void synchronize_all() override;
-  std::unique_ptr<Fence> make_fence() override;
+  std::unique_ptr<Event> make_event() override;
   [[nodiscard]] uint64_t capture(ferry_stream stream) override;
   std::weak_ptr<void> graph_lifetime(ferry_stream stream) override;
 
@@ -48,9 +49,8 @@ class GpuDevice final : public Device {
   Gpu gpu_;
   DeviceTraits traits_;
   bool uses_tma_ = false;
-  bool starts_kernels_early_ = false;
+  bool supports_pdl_ = false;
   bool has_clusters_ = false;
-
   int shared_bytes_ = 0;
   cudaStream_t stream_ = nullptr;
 };

@@ -1,4 +1,4 @@
-// bf16 to FP8 on the way out. A lane has 16 channels, so a warp has four groups of 128.
+// Converts bf16 to FP8 on the way out. A lane has 16 elements, so a warp has four groups of 128.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -8,7 +8,7 @@
 
 namespace ferry::cuda {
 
-inline constexpr int kQuantizePiece = 4 * kQuantizeGroup;
+inline constexpr int kQuantizePiece = 4 * kFp8Group;
 
 // Saturates, and gives 0x7f for any NaN.
 __device__ __forceinline__ uint32_t to_fp8x2(uint32_t bf16x2, float multiplier) {
@@ -22,19 +22,19 @@ __device__ __forceinline__ void quantize_piece(const Job& job, int hidden, int m
   const int lane = lane_index();
   const int first = piece * kQuantizePiece + lane * 16;
   const bool aligned = job.aligned(hidden, 16);
-  const auto* channels = reinterpret_cast<const uint16_t*>(job.source_row()) + first;
+  const auto* elements = reinterpret_cast<const uint16_t*>(job.source_row()) + first;
 
   uint32_t pairs[8] = {};
   if (aligned && first < hidden) {
-    const uint4 low = ptx::load_once(reinterpret_cast<const std::byte*>(channels));
-    const uint4 high = ptx::load_once(reinterpret_cast<const std::byte*>(channels + 8));
+    const uint4 low = ptx::load_once(reinterpret_cast<const std::byte*>(elements));
+    const uint4 high = ptx::load_once(reinterpret_cast<const std::byte*>(elements + 8));
     const uint32_t words[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
     for (int i = 0; i < 8; ++i) pairs[i] = words[i];
   } else if (!aligned) {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      if (first + i < hidden) pairs[i / 2] |= uint32_t{channels[i]} << (i % 2 * 16);
+      if (first + i < hidden) pairs[i / 2] |= uint32_t{elements[i]} << (i % 2 * 16);
     }
   }
 
@@ -70,10 +70,11 @@ __device__ __forceinline__ void quantize_piece(const Job& job, int hidden, int m
     }
   }
 
-  // Each of a group's eight lanes writes its scale to one target. Packed, four make one word.
+  // Each of a group's eight lanes writes the group's scale to a different destination. In the
+  // packed format, the warp's four scales make one word.
   const bool packed = mode == FERRY_QUANTIZE_FP8_UE8M0;
   const int own_group = piece * 4 + lane / 8;
-  const bool exists = own_group * kQuantizeGroup < hidden;
+  const bool exists = own_group * kFp8Group < hidden;
   const uint32_t word =
       packed ? __reduce_or_sync(kAllLanes, exists ? scale.exponent() << (lane & 24) : 0)
              : scale.scale;

@@ -1,4 +1,4 @@
-"""One rank's share of a layer's experts."""
+"""The ``Experts`` module: one rank's experts of a layer, run between a dispatch and a combine."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from ferry_ep.errors import UsageError
 from ferry_ep.frameworks.for_torch import is_capturing
 from ferry_ep.results import Dispatched
 from ferry_ep.rules import Rules
-from ferry_ep.torch.copies import sample_of, twin_of
 from ferry_ep.torch.grouped import grouped_linear
+from ferry_ep.torch.replica_checks import rank_with_same_sample, sample_of
 from ferry_ep.torch.sharded import Sharded, refuse_dtensor
 from ferry_ep.torch.shards import Split
 
@@ -58,7 +58,7 @@ class Experts(Sharded):
         for name, size in (("hidden", hidden), ("intermediate", intermediate), ("top_k", top_k)):
             if not isinstance(size, int) or size < 1:
                 raise UsageError(f"Experts: {name} is {size!r}, but must be a positive integer")
-        self._join(ep, top_k, capacity, fold_weights)
+        self._attach(ep, top_k, capacity, fold_weights)
         self.hidden, self.intermediate = hidden, intermediate
         self.activation = activation
         if device is None:
@@ -72,7 +72,10 @@ class Experts(Sharded):
         self._enrol()
         self.reset_parameters()
 
-    def _join(self, ep: Communicator, top_k: int, capacity: int | None, fold_weights: bool) -> None:
+    def _attach(
+        self, ep: Communicator, top_k: int, capacity: int | None, fold_weights: bool
+    ) -> None:
+        """Set Ferry's attributes. transformers' modules, converted in place, skip ``__init__``."""
         self.ep = ep
         self.num_experts = ep.num_experts
         self.held = held_by(ep)
@@ -81,10 +84,10 @@ class Experts(Sharded):
         self._rules: Rules | None = None
         self._hidden_from_ddp = False
         self._may_be_empty = False
-        self._trusted: Tensor | None = None
-        """A sample of the weights, as they last came by a way that knows them for shards."""
-        self._audited: set[bool] = set()
-        """Whether gradients were on, for each pass that has audited the present weights."""
+        self._accepted_sample: Tensor | None = None
+        """A sample of the weights as they were last set by code that knows they are sharded."""
+        self._checked_grad_modes: set[bool] = set()
+        """The values of ``torch.is_grad_enabled()`` under which these weights have been checked."""
 
     def _splits(self) -> dict[str, Split]:
         split = Split(self.held, self.num_experts)
@@ -107,7 +110,7 @@ class Experts(Sharded):
         return not any(weight.is_meta or is_fake(weight) for weight in self._shards())
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """FSDP2 comes this way, before it has let go of the weights."""
+        """Refuse FSDP2's DTensors as it assigns them, before it has freed the original weights."""
         refuse_dtensor(name, value)
         super().__setattr__(name, value)
 
@@ -122,43 +125,45 @@ class Experts(Sharded):
         seed = int(torch.randint(1 << 62, (), device="cpu"))
         generator = torch.Generator(self.down_proj.device)
         matrices = [weight for weight in self._shards() if weight.ndim == 3]
-        for place, expert in enumerate(self.held):
+        for local, expert in enumerate(self.held):
             generator.manual_seed(seed + expert)
             for weight in matrices:
-                matrix, bound = weight[place], weight.shape[2] ** -0.5
+                matrix, bound = weight[local], weight.shape[2] ** -0.5
                 if std is None:
                     matrix.uniform_(-bound, bound, generator=generator)
                 else:
                     matrix.normal_(0, std, generator=generator)
-        self._trust()
+        self._accept_weights()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Experts:
-        """Mark the memory that ``to_empty`` gives with NaN, which any way of loading replaces."""
+        """Fill ``to_empty``'s memory with NaN, to detect weights that are never loaded."""
         was_meta = self.down_proj.is_meta
         super()._apply(fn, recurse)
         if was_meta and self._has_values():
             for weight in self._shards():
                 weight.fill_(torch.nan)
-            self._may_be_empty, self._audited = True, set()
+            self._may_be_empty, self._checked_grad_modes = True, set()
         return self
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         given = state.get(prefix + "down_proj")
         super()._load_from_state_dict(state, prefix, *rest)
         self._watch()
-        # An ordinary tensor of a part's shape may have been any rank's.
+        # A tensor with every expert is sliced correctly. One that is already a shard's size may
+        # have come from any rank, so the weights are checked again.
         if isinstance(given, Tensor) and given.shape[:1] == (self.num_experts,):
-            self._trust()
+            self._accept_weights()
         elif given is not None:
-            self._audited = set()
+            self._checked_grad_modes = set()
 
-    def _trust(self) -> None:
-        self._trusted = sample_of(self._shards()) if self._has_values() else None
-        self._audited = set()
+    def _accept_weights(self) -> None:
+        """Record the present weights as correct, even if another rank's are equal to them."""
+        self._accepted_sample = sample_of(self._shards()) if self._has_values() else None
+        self._checked_grad_modes = set()
 
-    def _objection(self) -> str | None:
-        """Why these weights cannot be this rank's experts. The host waits for the answer."""
-        # A fake group's job is only being sized, and needs no values.
+    def _weights_problem(self) -> str | None:
+        """Say why these weights cannot be this rank's experts, if so. Synchronizes the device."""
+        # A job on a fake group only measures shapes and memory, so its values do not matter.
         if self.ep.route == "alone" or not self._has_values():
             return None
         # A functional call puts other tensors in the parameters' place.
@@ -173,36 +178,39 @@ class Experts(Sharded):
             )
         self._may_be_empty = False
         # Ranks may hold equal experts by design, as after upcycling a dense model.
-        trusted = self._trusted
+        accepted = self._accepted_sample
         unchanged = (
-            trusted is not None
-            and trusted.shape == sample.shape
-            and sample.allclose(trusted.to(sample.device), rtol=1e-2, atol=1e-6)
+            accepted is not None
+            and accepted.shape == sample.shape
+            and sample.allclose(accepted.to(sample.device), rtol=1e-2, atol=1e-6)
         )
         all_alike = len(self.held) > 1 and all(each[0].equal(each[1]) for each in weights)
-        twin = twin_of(self.ep, sample, suspect=not (unchanged or all_alike))
-        if twin is None:
+        other = rank_with_same_sample(self.ep, sample, suspect=not (unchanged or all_alike))
+        if other is None:
             return None
         return (
-            f"ranks {twin} and {self.ep.rank} have the same experts: something took them for "
+            f"ranks {other} and {self.ep.rank} have the same experts: something took them for "
             "replicas, and copied, averaged or gathered them. Keep "
             "ferry_ep.torch.expert_parameters(model) out of broadcasts, FSDP and ZeRO, and set "
             "them by load_checkpoint or from the whole model's state dict"
         )
 
-    def _audit(self) -> None:
+    def _check_weights(self) -> None:
         self._watch()
         if is_capturing(self.down_proj.device):
             return
-        if objection := self._objection():
-            self.ep.refuse("dispatch", objection, host_waits=self.capacity is None)
-        self._audited.add(torch.is_grad_enabled())
+        if problem := self._weights_problem():
+            self.ep.refuse("dispatch", problem, host_waits=self.capacity is None)
+        self._checked_grad_modes.add(torch.is_grad_enabled())
 
-    def _audit_around_step(self, optimizer: str) -> None:
-        """Before it, since compiled passes do not audit, and after it, in the next eager pass."""
-        if not is_capturing(self.down_proj.device) and (objection := self._objection()):
-            raise UsageError(f"{optimizer}.step: {objection}")
-        self._audited = set()
+    def _check_weights_at_step(self, optimizer: str) -> None:
+        """Check the weights before an optimizer's step, and again in the next eager forward pass.
+
+        The check here is needed because compiled forward passes make none.
+        """
+        if not is_capturing(self.down_proj.device) and (problem := self._weights_problem()):
+            raise UsageError(f"{optimizer}.step: {problem}")
+        self._checked_grad_modes = set()
 
     def forward(
         self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor, bias: Tensor | None = None
@@ -216,8 +224,11 @@ class Experts(Sharded):
             bias: ``[tokens, hidden]``, such as a shared expert's output. It joins the fp32 sum.
         """
         require_default_placement("Experts", self.ep)
-        if not torch.compiler.is_compiling() and torch.is_grad_enabled() not in self._audited:
-            self._audit()
+        if (
+            not torch.compiler.is_compiling()
+            and torch.is_grad_enabled() not in self._checked_grad_modes
+        ):
+            self._check_weights()
         dtype = self._dtype()
         # Dispatch does the checking, so that one rank's bad input raises on every rank.
         got = self.ep.dispatch(
@@ -229,7 +240,7 @@ class Experts(Sharded):
         return y.to(x.dtype)
 
     def _compute(self, got: Dispatched, dtype: torch.dtype) -> Tensor:
-        """Each row's result. Under ``fold_weights``, it has its routing weight in it."""
+        """Run the experts on the dispatched rows, and apply the routing weights if folded."""
         assert isinstance(got.x, Tensor)
         assert got.weights is not None
         gate, up = grouped_linear(got.x, self.gate_up_proj.to(dtype), got.counts).chunk(2, dim=1)
@@ -239,12 +250,12 @@ class Experts(Sharded):
         return grouped_linear(inner.to(dtype), self.down_proj.to(dtype), got.counts)
 
     def _no_tokens(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The arguments with which a rank only serves the others."""
+        """Empty arguments for ``forward``, with which this rank only runs other ranks' tokens."""
         slots = self.down_proj.new_empty(0, self.top_k)
         return self.down_proj.new_empty(0, self.hidden), slots.long(), slots
 
     def _dtype(self) -> torch.dtype:
-        """What the GEMMs compute in, and so what the rows travel in."""
+        """The dtype of the GEMMs, in which the rows are also dispatched and combined."""
         kind = self.down_proj.device.type
         if kind != "meta" and torch.is_autocast_enabled(kind):
             return torch.get_autocast_dtype(kind)
@@ -272,5 +283,5 @@ def held_by(ep: Communicator) -> range:
 
 
 def expert_layers(model: nn.Module) -> dict[str, Experts]:
-    """By their names in the model, in the order in which they were registered."""
+    """The model's ``Experts`` modules by name, in the order in which they were registered."""
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, Experts)}

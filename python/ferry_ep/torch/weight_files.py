@@ -1,4 +1,4 @@
-"""One rank's share of a transformers checkpoint on disk."""
+"""Reads one rank's tensors from a transformers checkpoint on disk."""
 
 from __future__ import annotations
 
@@ -52,20 +52,27 @@ class Checkpoint:
             if not (self.folder / file).is_file():
                 raise UsageError(f"from_pretrained: {name} has no {file}")
 
-    def config_for(self, outline: Any) -> Any:
-        """transformers unpacks MXFP4. Its FP8 refuses or misreads a matrix with a partial block."""
-        config = copy.deepcopy(outline.config)
+    def config_for(self, meta_model: Any) -> Any:
+        """The config to load with, which has transformers dequantize MXFP4 but not FP8.
+
+        transformers' FP8 code refuses or misreads a matrix with a partial block, so ``_Scaled``
+        converts those weights.
+        """
+        config = copy.deepcopy(meta_model.config)
         if self.method == "mxfp4":
             config.quantization_config = self.quantization | {"dequantize": True}
         return config
 
-    def share(self, outline: Any, held: range, experts: int) -> dict[str, Any]:
-        """As if it had only these experts. Its tensors map the files, and are not yet read."""
+    def local_tensors(self, meta_model: Any, held: range, experts: int) -> dict[str, Any]:
+        """The checkpoint's state dict as if it had only the ``held`` experts, numbered from 0.
+
+        The tensors are memory-mapped, so nothing is read yet.
+        """
         from safetensors import safe_open
         from transformers import core_model_loading as loading
         from transformers.conversion_mapping import get_model_conversion_mapping
 
-        mapping = get_model_conversion_mapping(outline)
+        mapping = get_model_conversion_mapping(meta_model)
         renamings = [each for each in mapping if isinstance(each, loading.WeightRenaming)]
         converters = [each for each in mapping if isinstance(each, loading.WeightConverter)]
 
@@ -74,36 +81,38 @@ class Checkpoint:
                 return False
             return ".experts." in loading.rename_source_key(key, renamings, converters)[0]
 
-        share = {}
+        tensors = {}
         for name in self.files:
             with safe_open(self.folder / name, "pt") as file:
                 for key in file.keys():  # noqa: SIM118 - it is no dict
                     if one := _ONE_EXPERT.fullmatch(key):
-                        # ERNIE numbers its experts for images on from those for text.
+                        # ERNIE numbers its image experts after its text experts, in one sequence.
                         kind, expert = divmod(int(one["id"]), experts)
                         if expert in held:
-                            place = kind * len(held) + held.index(expert)
-                            share[f"{one['layer']}.{place}.{one['matrix']}"] = file.get_tensor(key)
+                            index = kind * len(held) + held.index(expert)
+                            tensors[f"{one['layer']}.{index}.{one['matrix']}"] = file.get_tensor(
+                                key
+                            )
                     elif is_stacked(key, tensor := file.get_tensor(key)):
-                        share[key] = tensor[held.start : held.stop]
+                        tensors[key] = tensor[held.start : held.stop]
                     else:
-                        share[key] = tensor
-        return self._scaled(share) if self.method in _FP8_METHODS else share
+                        tensors[key] = tensor
+        return self._scaled(tensors) if self.method in _FP8_METHODS else tensors
 
-    def _scaled(self, share: dict[str, Any]) -> dict[str, Any]:
+    def _scaled(self, tensors: dict[str, Any]) -> dict[str, Any]:
         """Put each FP8 weight together with its scales."""
         groups = self.quantization.get("config_groups", {}).values()
         blocks = [(group.get("weights") or {}).get("block_structure") for group in groups]
         block = self.quantization.get("weight_block_size") or next(filter(None, blocks), None)
-        for key in list(share):
+        for key in list(tensors):
             stem = key.removesuffix(".weight")
             names = (f"{key}_scale_inv", f"{key}_scale", f"{stem}.scale", f"{stem}.qscale_weight")
-            scales = next((name for name in names if name in share), None)
-            weight = share.get(key)
+            scales = next((name for name in names if name in tensors), None)
+            weight = tensors.get(key)
             if weight is None or weight.ndim < 2:
                 continue
             if weight.dtype in _FP8 and scales:
-                share[key] = _Scaled.checked(key, weight, share.pop(scales), block)
+                tensors[key] = _Scaled.checked(key, weight, tensors.pop(scales), block)
             elif (
                 weight.dtype in _FP8 or key.endswith("_packed") or (scales and weight.itemsize == 1)
             ):
@@ -112,7 +121,7 @@ class Checkpoint:
                     "weight with its scales beside it; use a bf16 copy of the model"
                 )
         unused = ("activation_scale", "input_scale")
-        return {key: value for key, value in share.items() if not key.endswith(unused)}
+        return {key: value for key, value in tensors.items() if not key.endswith(unused)}
 
 
 @dataclass(frozen=True)
@@ -142,7 +151,7 @@ class _Scaled:
 
     def __getitem__(self, _: object) -> Tensor:
         scales = self.scales.float()
-        if self.scales.dtype == torch.uint8:  # Exponents, as in MXFP8.
+        if self.scales.dtype == torch.uint8:  # The scales are biased exponents, as in MXFP8.
             scales = (scales - 127).exp2()
         for dim, edge in zip((-2, -1), self.block, strict=True):
             scales = scales.repeat_interleave(edge, dim).narrow(dim, 0, self.weight.size(dim))

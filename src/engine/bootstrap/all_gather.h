@@ -1,4 +1,4 @@
-// The group's own all-gather, by which ranks meet while they have no other way.
+// Typed calls of the caller's all-gather, which is how ranks talk before they share any memory.
 #pragma once
 
 #include <vector>
@@ -7,9 +7,9 @@
 
 namespace ferry {
 
-class Gathering {
+class AllGather {
  public:
-  explicit Gathering(const ferry_config& config) : config_(config) {}
+  explicit AllGather(const ferry_config& config) : config_(config) {}
 
   // Every rank's `count` values, one rank after another.
   template <class T>
@@ -23,19 +23,19 @@ class Gathering {
     return values;
   }
 
-  // Every rank's result of `step`. If it throws on any rank, this throws on all.
-  template <class Step>
-  auto results(Step step) const {
-    using Result = decltype(step());
+  // Runs `body` and returns every rank's result. If it throws on any rank, this throws on all.
+  template <class Body>
+  auto results(Body body) const {
+    using Result = decltype(body());
     struct Outcome {
       Result result{};
-      Note failure;
+      ErrorText failure;
     } own;
     try {
-      own.result = step();
+      own.result = body();
     } catch (const Error& error) {
       if (error.status() == FERRY_ERROR_INTERRUPTED) throw;
-      own.failure = Note(error);
+      own.failure = ErrorText(error);
     }
     std::vector<Result> results;
     for (const Outcome& outcome : all(&own)) {

@@ -1,3 +1,4 @@
+// Sends and receives segments' descriptors as SCM_RIGHTS, and checks who is at the other end.
 #include "engine/group/fd_exchange.h"
 
 #include <poll.h>
@@ -15,26 +16,26 @@
 namespace ferry {
 namespace {
 
-struct Docket {
+struct FdHeader {
   Nonce group;
   int64_t rank;
-  Segments* segments;  // Between threads of one process only. The receiver deletes it.
+  Segments* segments;  // Set only between threads of one process. The receiver deletes it.
 };
 
 // One message, with room for its descriptors.
 struct Packet {
-  explicit Packet(Docket& docket) : payload{&docket, sizeof docket} {
+  explicit Packet(FdHeader& header) : payload{&header, sizeof header} {
     message.msg_iov = &payload;
     message.msg_iovlen = 1;
     message.msg_control = control.data();
     message.msg_controllen = control.size();
   }
   iovec payload;
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(Courier::kMostSegments * sizeof(int))> control{};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(FdExchange::kMaxSegments * sizeof(int))> control{};
   msghdr message{};
 };
 
-// In the abstract namespace: it vanishes with the socket.
+// A socket's address in the abstract namespace, so that the name vanishes with the socket.
 struct Address {
   explicit Address(const Nonce& nonce) {
     const std::string name = text("ferry-", std::hex, nonce[0], "-", nonce[1]);
@@ -53,7 +54,7 @@ Descriptor open_socket() {
   return socket;
 }
 
-// The kernel's word on who is at the other end.
+// The credentials of the process at the other end, as the kernel vouches for them.
 ucred peer_of(const Descriptor& socket) {
   ucred peer{};
   socklen_t bytes = sizeof peer;
@@ -80,14 +81,14 @@ Nonce random_nonce() {
   return nonce;
 }
 
-Courier::Courier() : address_(random_nonce()), listener_(open_socket()) {
+FdExchange::FdExchange() : address_(random_nonce()), listener_(open_socket()) {
   const Address address(address_);
   check_system(::bind(listener_.get(), address.get(), address.bytes), "bind a Unix socket");
   check_system(::listen(listener_.get(), SOMAXCONN), "listen on a Unix socket");
 }
 
-void Courier::send(const Nonce& to, int to_rank, const Nonce& group, int rank,
-                   const Segments& segments) {
+void FdExchange::send(const Nonce& to, int to_rank, const Nonce& group, int rank,
+                      const Segments& segments) {
   const Descriptor socket = open_socket();
   const Address address(to);
   check_system(::connect(socket.get(), address.get(), address.bytes),
@@ -99,8 +100,8 @@ void Courier::send(const Nonce& to, int to_rank, const Nonce& group, int rank,
   }
 
   auto local = peer.pid == ::getpid() ? std::make_unique<Segments>(segments) : nullptr;
-  Docket docket{group, rank, local.get()};
-  Packet packet(docket);
+  FdHeader header{group, rank, local.get()};
+  Packet packet(header);
   packet.message.msg_controllen = local ? 0 : CMSG_SPACE(segments.size() * sizeof(int));
   if (cmsghdr* rights = CMSG_FIRSTHDR(&packet.message); rights != nullptr) {
     rights->cmsg_len = CMSG_LEN(segments.size() * sizeof(int));
@@ -116,51 +117,51 @@ void Courier::send(const Nonce& to, int to_rank, const Nonce& group, int rank,
   std::ignore = local.release();
 }
 
-bool Courier::receive(const Nonce& group, Parcel& parcel) {
-  for (const auto deadline = after(0.02); Clock::now() < deadline;) {
+bool FdExchange::receive(const Nonce& group, PeerSegments& segments) {
+  for (const auto deadline = deadline_after(0.02); Clock::now() < deadline;) {
     std::vector<pollfd> sockets;
-    sockets.reserve(callers_.size() + 1);
-    for (const Descriptor& caller : callers_) sockets.push_back({caller.get(), POLLIN, 0});
+    sockets.reserve(accepted_.size() + 1);
+    for (const Descriptor& accepted : accepted_) sockets.push_back({accepted.get(), POLLIN, 0});
     sockets.push_back({listener_.get(), POLLIN, 0});
     const int ready = readable(std::move(sockets), 20);
     if (ready < 0) break;
-    if (ready == std::ssize(callers_)) {
+    if (ready == std::ssize(accepted_)) {
       Descriptor socket(::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));
       check_system(socket.get(), "accept a peer");
       if (peer_of(socket).uid == ::geteuid()) {
-        callers_.push_back(std::move(socket));
+        accepted_.push_back(std::move(socket));
         continue;
       }
     } else {
-      const Descriptor socket = std::move(callers_[ready]);
-      callers_.erase(callers_.begin() + ready);
-      if (open(socket, group, parcel)) return true;
+      const Descriptor socket = std::move(accepted_[ready]);
+      accepted_.erase(accepted_.begin() + ready);
+      if (open(socket, group, segments)) return true;
     }
     ++refused_;
   }
   return false;
 }
 
-bool Courier::open(const Descriptor& socket, const Nonce& group, Parcel& parcel) {
-  Docket docket{};
-  Packet packet(docket);
+bool FdExchange::open(const Descriptor& socket, const Nonce& group, PeerSegments& segments) {
+  FdHeader header{};
+  Packet packet(header);
   const ssize_t bytes = ::recvmsg(socket.get(), &packet.message, MSG_CMSG_CLOEXEC);
-  parcel = {static_cast<int>(docket.rank), {}, {}};
+  segments = {static_cast<int>(header.rank), {}, {}};
   const cmsghdr* rights = bytes > 0 ? CMSG_FIRSTHDR(&packet.message) : nullptr;
   if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
     for (size_t at = 0; CMSG_LEN(at) < rights->cmsg_len; at += sizeof(int)) {
       int fd = -1;
       std::memcpy(&fd, CMSG_DATA(rights) + at, sizeof fd);
-      parcel.descriptors.emplace_back(fd);
+      segments.descriptors.emplace_back(fd);
     }
   }
-  if (bytes != sizeof docket || docket.group != group) return false;
+  if (bytes != sizeof header || header.group != group) return false;
   if ((packet.message.msg_flags & MSG_CTRUNC) != 0) {
-    blame_environment("cannot receive rank ", docket.rank,
+    blame_environment("cannot receive rank ", header.rank,
                       "'s memory. Raise the limit on open files (ulimit -n)");
   }
-  if (peer_of(socket).pid == ::getpid() && docket.segments != nullptr) {
-    parcel.segments = std::move(*std::unique_ptr<Segments>(docket.segments));
+  if (peer_of(socket).pid == ::getpid() && header.segments != nullptr) {
+    segments.segments = std::move(*std::unique_ptr<Segments>(header.segments));
   }
   return true;
 }

@@ -1,4 +1,5 @@
-// What each rank says of itself in the first all-gather, and what follows from all cards.
+// What each rank says of itself in the bootstrap's first all-gather, and what follows from all
+// ranks' answers.
 #pragma once
 
 #include <span>
@@ -10,18 +11,18 @@
 
 namespace ferry {
 
-// An error in a form that can be shared.
-struct Note {
-  Note() = default;
-  explicit Note(const Error& error);
-  // As the error of a rank.
+// An error as plain data, which can be sent to other ranks.
+struct ErrorText {
+  ErrorText() = default;
+  explicit ErrorText(const Error& error);
+  // The error again, with a message that starts by naming `rank`.
   [[nodiscard]] Error blaming(int64_t rank) const;
 
   int32_t status = FERRY_OK;
   std::array<char, 508> message{};
 };
 
-struct Card {
+struct RankInfo {
   uint32_t version = kProtocolVersion;
   int32_t rank = 0;
   Nonce address{};
@@ -29,26 +30,30 @@ struct Card {
   uint64_t node = 0;  // Equal for ranks that may be able to map each other's memory.
   uint64_t processors_identity = 0;
   int32_t processors = 0;
-  int32_t default_lanes = 0;
+  int32_t default_channels = 0;
   Settings settings;
-  Note failure;
+  ErrorText failure;
 
   // `node_id` stands in for FERRY_NODE_ID, unless it is null.
   void describe(const Settings& chosen, const DeviceTraits& device, const char* node_id);
 };
 
-// Throws, alike on every rank, unless the cards describe one sound group.
-void require_agreement(std::span<const Card> cards);
+// Throws the same error on every rank, unless the ranks' settings agree and none has failed.
+void require_agreement(std::span<const RankInfo> infos);
 
-// How many teams an operation gets.
-struct Budget {
-  int lanes;        // For a large batch. The same on all ranks.
-  int small;        // For a small one. At least `lanes`.
-  int small_lanes;  // The least of any rank's `small`, as far as lanes go.
-  bool dedicated;   // Every team has a processor to itself.
-  bool paired;      // A large batch may take a GPU's SMs as pairs of neighbours.
+// How many CTAs an operation gets.
+struct CtaBudget {
+  // The CTAs of a large batch, each of which is a channel. It is the same on all ranks.
+  int channels;
+  // The CTAs of a small batch. It is at least `channels`.
+  int small_batch_ctas;
+  // The channels of a small batch: the least `small_batch_ctas` of any rank, up to kMaxChannels.
+  int small_channels;
+  bool dedicated;  // Every CTA has a processor to itself.
+  bool paired;     // A large batch's CTAs may be launched as clusters of two.
 
-  static Budget of(std::span<const Card> cards, int rank);
+  // `device` is this rank's. The ranks have agreed already on the kind of device.
+  static CtaBudget of(std::span<const RankInfo> infos, int rank, const DeviceTraits& device);
 };
 
 }  // namespace ferry

@@ -1,3 +1,4 @@
+// Detects a peer's death by a robust mutex, which each rank's watchdog thread holds while it lives.
 #include "engine/group/watchdog.h"
 
 #include <cerrno>
@@ -19,23 +20,23 @@ void make_robust(pthread_mutex_t& mutex) {
   ::pthread_mutexattr_destroy(&attributes);
 }
 
-bool has_died(Bulletin& bulletin) {
-  if (bulletin.closed.load()) return false;
-  const int status = ::pthread_mutex_trylock(&bulletin.life);
-  if (status == 0 || status == EOWNERDEAD) ::pthread_mutex_unlock(&bulletin.life);
-  return (status == EOWNERDEAD || status == ENOTRECOVERABLE) && !bulletin.closed.load();
+bool has_died(StatusPage& status_page) {
+  if (status_page.closed.load()) return false;
+  const int status = ::pthread_mutex_trylock(&status_page.alive_mutex);
+  if (status == 0 || status == EOWNERDEAD) ::pthread_mutex_unlock(&status_page.alive_mutex);
+  return (status == EOWNERDEAD || status == ENOTRECOVERABLE) && !status_page.closed.load();
 }
 
 }  // namespace
 
-Watch::Watch(Bulletin& own) : own_(own) {
-  make_robust(own.life);
+Watchdog::Watchdog(StatusPage& own) : own_(own) {
+  make_robust(own.alive_mutex);
   thread_ = start_thread([this] { run(); });
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return started_; });
 }
 
-Watch::~Watch() {
+Watchdog::~Watchdog() {
   own_.closed.store(true);
   {
     const std::scoped_lock lock(mutex_);
@@ -45,33 +46,33 @@ Watch::~Watch() {
   thread_.join();
 }
 
-void Watch::look_out(std::vector<Peer> peers, std::function<void()> react) {
+void Watchdog::watch(std::vector<Peer> peers, std::function<void()> on_check) {
   const std::scoped_lock lock(mutex_);
   peers_ = std::move(peers);
-  react_ = std::move(react);
+  on_check_ = std::move(on_check);
 }
 
-void Watch::run() {
+void Watchdog::run() {
   ::pthread_setname_np(::pthread_self(), "ferry-watch");
-  ::pthread_mutex_lock(&own_.life);
+  ::pthread_mutex_lock(&own_.alive_mutex);
   {
     std::unique_lock lock(mutex_);
     started_ = true;
     changed_.notify_all();
     do {
-      own_.show_life();
-      look();
-      if (react_) react_();
+      own_.heartbeat();
+      check_peers();
+      if (on_check_) on_check_();
     } while (!changed_.wait_for(lock, std::chrono::milliseconds(100), [&] { return stopping_; }));
   }
-  ::pthread_mutex_unlock(&own_.life);
+  ::pthread_mutex_unlock(&own_.alive_mutex);
 }
 
-void Watch::look() {
+void Watchdog::check_peers() {
   for (const Peer& peer : peers_) {
-    // What a peer knew comes first: it may have died of it.
-    for (const int rank : peer.bulletin->lost.since(0)) own_.lost.add(rank);
-    if (!own_.lost.has(peer.rank) && has_died(*peer.bulletin)) own_.lost.add(peer.rank);
+    // The losses that a peer knew of come first in the list, since one may have caused its death.
+    for (const int rank : peer.status_page->lost.since(0)) own_.lost.add(rank);
+    if (!own_.lost.has(peer.rank) && has_died(*peer.status_page)) own_.lost.add(peer.rank);
   }
 }
 

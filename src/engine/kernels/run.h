@@ -1,5 +1,13 @@
-// The whole schedule, for a back end to compile against its Team: once for a group on one node, and
-// once for a group across nodes.
+// The kernels' entry points: one `run` for each kind of call, which launch/ compiles for each back
+// end.
+//
+// Dispatch and combine each have three schedules, which give the same plans and the same bits:
+//
+//   low_latency.h   a small batch on one node, in the ordinary case
+//   intranode.h     any batch on one node: the *general* schedule
+//   internode.h     any batch, in a group that spans nodes
+//
+// All of them follow the protocol in sync/operation.h.
 #pragma once
 
 #include <type_traits>
@@ -15,79 +23,85 @@
 
 namespace ferry {
 
-// On one node, the full schedule takes over from where the express one has stopped.
-template <class Quick, class Full, class Team, class Call>
-FERRY_SHARED void run_within(Team& team, const Context& context, const Call& call) {
-  const Stage stage = Quick(team, context, call).run();
-  if (stage == Stage::kDone) return;
-  team.start_afresh();
-  Full(team, context, call, stage).run();
+// On one node, the general schedule takes over from where the low-latency schedule has stopped.
+template <class General, class Cta, class Call>
+FERRY_DEVICE_FN void take_over(Cta& cta, const Context& context, const Call& call,
+                               Handover handover) {
+  if (handover == Handover::kDone) return;
+  cta.drop_cached_values();
+  cta.for_each(1, [&](int) { cta.accumulate(context.control().state.general_ctas, 1); });
+  General(cta, context, call, handover).run();
 }
 
-template <bool kAcross, class Team>
-FERRY_SHARED void run(Team& team, const Context& context, const DispatchCall& call) {
-  if constexpr (kAcross) {
-    DispatchAcross<Team>(team, context, call).run();
+template <bool kInternode, CtaBackEnd Cta>
+FERRY_DEVICE_FN void run(Cta& cta, const Context& context, const DispatchCall& call) {
+  if constexpr (kInternode) {
+    InternodeDispatch<Cta>(cta, context, call).run();
   } else {
-    run_within<ExpressDispatch<Team>, Dispatch<Team>>(team, context, call);
+    const Plan plan = low_latency_view(call.plan);
+    const Handover handover = LowLatencyDispatch<Cta>(cta, context, call, plan).run();
+    take_over<IntranodeDispatch<Cta>>(cta, context, call, handover);
   }
 }
 
-template <bool kAcross, class Team>
-FERRY_SHARED void run(Team& team, const Context& context, const CombineCall& call) {
-  if constexpr (kAcross) {
-    CombineAcross<Team>(team, context, call).run();
+template <bool kInternode, CtaBackEnd Cta>
+FERRY_DEVICE_FN void run(Cta& cta, const Context& context, const CombineCall& call) {
+  if constexpr (kInternode) {
+    InternodeCombine<Cta>(cta, context, call).run();
   } else {
-    run_within<ExpressCombine<Team>, Combine<Team>>(team, context, call);
+    const Handover handover = LowLatencyCombine<Cta>(cta, context, call).run();
+    take_over<IntranodeCombine<Cta>>(cta, context, call, handover);
   }
 }
 
-template <class Team>
-FERRY_SHARED void take_turn(const Operation<Team>& op, const Header& header) {
+// A check, or the refusal of a call with bad arguments, is an operation that has only a header.
+template <class Cta>
+FERRY_DEVICE_FN void run_control(const Operation<Cta>& op, const Header& header) {
   if (op.begin()) op.write_header(header, {});
   op.post(0, /*then_agrees=*/true);
   op.agree([] {});
   op.finish();
 }
 
-// The verdict would need the peers' receive halves, which may come only after one of this rank's.
-// So a rank that refuses does its part for the others, and goes by its own fault. Even their posts
-// may be waiting for it to receive an earlier operation: if they do not come, it has to halt.
-template <class Team>
-FERRY_SHARED void take_turn(const Across<Team>& op, const Header& header) {
+// Between nodes, the verdict would need the peers' receive halves, which may come only after one of
+// this rank's own. So a rank that refuses a call does its relay's work for the others, and then
+// goes by its own fault. Even their posts may be waiting for it to receive an earlier operation, so
+// if those do not come soon, it has to halt.
+template <class Cta>
+FERRY_DEVICE_FN void run_control(const InternodeOperation<Cta>& op, const Header& header) {
   if (op.begin()) op.write_header(header, {});
   op.post(0, 0, /*then_agrees=*/true);
   if (header.fault.code == Fault::kNone) {
     op.agree([] {});
   } else {
-    const uint64_t patience = std::min<uint64_t>(op.context.timeout_ns / 2, 2'000'000'000);
+    const uint64_t tier = std::min<uint64_t>(op.context.timeout_ns / 2, 2'000'000'000);
     const bool free =
-        op.scratch.earlier_finished || op.posts_come_within(patience, op.reach.board.neighbours);
+        op.scratch.earlier_finished || op.posts_come_within(tier, op.net.neighbours());
     if (!free || (op.relay([] {}) && header.host_waits == 0)) {
-      op.team.each(1, [&](int) { op.fail(header.fault); });
-      op.sound();
+      op.cta.for_each_sync(1, [&](int) { op.fail(header.fault); });
+      op.ok();
     }
   }
   op.finish();
 }
 
-// One team runs this.
-template <bool kAcross, class Team>
-FERRY_SHARED void run(Team& team, const Context& context, const ControlCall& call) {
-  const ControlScratch scratch(Carver(team.scratch() + (kAcross ? map_bytes(context) : 0)),
+// The control kernel has one CTA.
+template <bool kInternode, CtaBackEnd Cta>
+FERRY_DEVICE_FN void run(Cta& cta, const Context& context, const ControlCall& call) {
+  const ControlScratch scratch(BumpAllocator(cta.scratch() + (kInternode ? map_bytes(context) : 0)),
                                context.peers);
-  if (!kAcross && context.steps == kRelease &&
-      Express<Team>(team, context, *scratch.common, scratch.headers).release()) {
+  if (!kInternode && context.phases == kRelease &&
+      LowLatencyOperation<Cta>(cta, context, *scratch.common, scratch.headers).wait_for_readers()) {
     return;
   }
-  const std::conditional_t<kAcross, Across<Team>, Operation<Team>> op(
-      team, context, *scratch.common, scratch.headers);
+  const std::conditional_t<kInternode, InternodeOperation<Cta>, Operation<Cta>> op(
+      cta, context, *scratch.common, scratch.headers);
   if (op.has(kHalt)) {
-    team.each(1, [&](int) { halt(team, context, call.header.fault); });
+    cta.for_each_sync(1, [&](int) { halt(cta, context, call.header.fault); });
     op.announce();
   }
-  if (op.has(kSend)) take_turn(op, call.header);
-  if (op.has(kRelease)) op.release();
+  if (op.has(kSend)) run_control(op, call.header);
+  if (op.has(kRelease)) op.wait_for_readers();
   op.answer();
 }
 

@@ -1,4 +1,4 @@
-// The host's side of combine: which steps to launch, and where the output goes.
+// The host's side of combine: which phases to launch, and where the output goes.
 #pragma once
 
 #include "engine/ops/outputs.h"
@@ -15,11 +15,12 @@ class Combiner {
   ferry_ticket send(const ferry_combine_args& args, ferry_stream stream);
   void receive(ferry_ticket ticket, bool keep_input, ferry_stream stream,
                ferry_combine_result& result);
-  // Does nothing if the operation is over already.
+  // Ends a combine that was received with `keep_input`. Does nothing if the operation is over
+  // already.
   void release(ferry_ticket ticket, ferry_stream stream);
 
  private:
-  struct Flight {
+  struct PendingOp {
     ferry_ticket ticket;
     CombineCall call;
     ferry_tensor out;
@@ -29,16 +30,16 @@ class Combiner {
     bool outside_heap;
   };
 
-  Flight& begin(const ferry_combine_args& args, ferry_stream stream,
-                std::unique_ptr<ferry_block>* block);
-  std::unique_ptr<ferry_block> allocate(Flight& flight, ferry_stream stream);
-  void launch(Flight& flight, uint32_t steps, ferry_stream stream);
+  PendingOp& begin(const ferry_combine_args& args, ferry_stream stream,
+                   std::unique_ptr<ferry_block>* block);
+  std::unique_ptr<ferry_block> allocate(PendingOp& pending, ferry_stream stream);
+  void launch(PendingOp& pending, uint32_t phases, ferry_stream stream);
 
   const Node& node_;
   const Executor& executor_;
   Sequencer& sequencer_;
   Heap& heap_;
-  std::array<Flight, kMaxInFlight> flights_{};
+  std::array<PendingOp, kMaxInFlight> pending_{};
 };
 
 }  // namespace ferry

@@ -1,7 +1,9 @@
+// The message of each Fault::Code. protocol/window.h says what each code's values mean.
 #include "engine/ops/fault_text.h"
 
 #include <iomanip>
 
+#include "core/formats.h"
 #include "core/tensor.h"
 #include "engine/protocol/plan.h"
 
@@ -10,6 +12,11 @@ namespace {
 
 std::string one_of(int64_t index, std::initializer_list<const char*> names) {
   return index >= 0 && index < std::ssize(names) ? names.begin()[index] : text(index);
+}
+
+std::string quantize_name(int64_t quantize) {
+  if (const WireFormat* wire = find_wire_format(quantize)) return wire->name;
+  return quantize == FERRY_QUANTIZE_NONE ? "None" : text(quantize);
 }
 
 std::string phrase(const Rules& rules) {
@@ -41,7 +48,7 @@ std::string phrase(int64_t field, int64_t value) {
     case Shape::kScales:
       return text(value, " scales a row");
     case Shape::kQuantize:
-      return text("quantize ", one_of(value, {"None", "fp8", "fp8_pow2", "fp8_ue8m0"}));
+      return text("quantize ", quantize_name(value));
     case Shape::kScaleLayout:
       return text("scale_layout ", one_of(value, {"row", "column"}));
     case Shape::kAlignment:
@@ -64,7 +71,7 @@ Error explain_mismatch(const Fault& fault) {
                phrase(field, expected), "; this must be the same on every rank")};
 }
 
-// As "0-3, 5".
+// Lists ranks in runs, as "0-3, 5".
 std::string runs_of(const std::vector<int>& ranks) {
   std::string all;
   for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
@@ -74,18 +81,18 @@ std::string runs_of(const std::vector<int>& ranks) {
   return all;
 }
 
-std::string signs_of_life(const Node& node, int64_t rank) {
+std::string describe_liveness(const Node& node, int64_t rank) {
   if (rank < 0 || rank >= node.settings().ranks) return "";
-  if (const int silent = node.bulletins().find_silent(static_cast<int>(rank)); silent >= 0) {
+  if (const int silent = node.status_pages().find_silent(static_cast<int>(rank)); silent >= 0) {
     return text(silent == rank ? "It" : text("It may be waiting for rank ", silent, ", which"),
                 " has given no sign of life for ", std::fixed, std::setprecision(1),
-                node.bulletins().of(silent).seconds_of_silence(),
+                node.status_pages().of(silent).seconds_of_silence(),
                 " s, so it is stopped or cut off. ");
   }
   const auto call = [&](int64_t of) {
-    const uint64_t last = node.bulletins().of(of).last_call.load();
+    const uint64_t last = node.status_pages().of(of).last_call.load();
     if (last == 0) return std::string("none");
-    return text("number ", last / Bulletin::kOps, ", a ", op_name(last % Bulletin::kOps));
+    return text("number ", last / StatusPage::kOps, ", a ", op_name(last % StatusPage::kOps));
   };
   return text("It is alive. Its latest call is ", call(rank), ", and this rank's is ",
               call(node.rank()), ". ");
@@ -106,11 +113,11 @@ const char* op_name(int64_t op) {
   }
 }
 
-std::string tabulate(const Fault& fault, const Node& node) {
+std::string list_operations(const Fault& fault, const Node& node) {
   if (fault.code != Fault::kOutOfStep) return "";
   const int64_t sequence = fault.value[3];
   auto& report = *reinterpret_cast<Report*>(node.report()->data());
-  if (std::atomic_ref(report.tabled).load() != static_cast<uint64_t>(sequence)) return "";
+  if (std::atomic_ref(report.ops_listed).load() != static_cast<uint64_t>(sequence)) return "";
   std::string table = text(". In operation ", sequence, ":");
   for (const int op : {FERRY_OP_DISPATCH, FERRY_OP_COMBINE, FERRY_OP_CHECK}) {
     std::vector<int> ranks;
@@ -132,7 +139,7 @@ Error explain(const Fault& fault, const Node& node) {
   switch (fault.code) {
     case Fault::kRefused:
     case Fault::kAbandoned:
-      return node.bulletins().read_note(fault.rank, a);
+      return node.status_pages().read_error_text(fault.rank, a);
     case Fault::kBadExpert:
       return blame(FERRY_ERROR_USAGE, " has expert id ", c, " at token ", a, ", slot ", b,
                    ". Ids must be from 0 to ", d - 1, ", or -1 for an unused slot");
@@ -170,7 +177,7 @@ Error explain(const Fault& fault, const Node& node) {
           "Capture both halves in one graph, or replay their graphs in the order of capture");
     case Fault::kLate:
       return blame(FERRY_ERROR_PEER, " is late: rank ", a, " waited for it until its timeout (",
-                   node.settings().timeout, " s here). ", signs_of_life(node, fault.rank),
+                   node.settings().timeout, " s here). ", describe_liveness(node, fault.rank),
                    "See its log, or raise timeout");
     case Fault::kCorrupt:
       return blame(FERRY_ERROR_CORRUPTION, " sent a row for token ", a, " of rank ", b,

@@ -1,4 +1,4 @@
-// The host's side of schedule/tables.h: checks the tensors, and launches.
+// The host's side of the operations that involve no other rank. Their kernels are in kernels/local.
 #pragma once
 
 #include "engine/heap.h"
@@ -6,9 +6,9 @@
 
 namespace ferry {
 
-class Tabulator {
+class LocalOps {
  public:
-  Tabulator(const Node& node, Executor& executor, const Context& context, Heap& heap)
+  LocalOps(const Node& node, Executor& executor, const Context& context, Heap& heap)
       : node_(node), executor_(executor), context_(context), heap_(heap) {}
 
   void count_routing(const ferry_routing_tables& tables, ferry_stream stream);

@@ -1,112 +1,121 @@
+// Checks each kind of message, and applies it to the proxy memory or to a status page.
 #include "engine/proxy/inbox.h"
 
 namespace ferry {
 
 void raise_epoch(uint64_t& epoch, uint64_t value) {
-  const std::atomic_ref shared(epoch);
-  for (uint64_t seen = shared.load(); seen < value && !shared.compare_exchange_weak(seen, value);) {
+  const std::atomic_ref atomic(epoch);
+  for (uint64_t seen = atomic.load(); seen < value && !atomic.compare_exchange_weak(seen, value);) {
   }
 }
 
-Inbox::Inbox(const Reach& reach, Channels& channels, const Segment& page, Device& device,
-             bool on_gpu)
-    : reach_(reach),
-      channels_(channels),
-      page_(page),
+Inbox::Inbox(const NetMemory& net, OrderedLink& ordered_link, const Segment& status_segment,
+             Device& device, bool on_gpu)
+    : net_(net),
+      ordered_link_(ordered_link),
+      status_segment_(status_segment),
       device_(device),
       on_gpu_(on_gpu),
-      standings_(channels.count()),
-      letters_(channels.count()) {}
+      connections_(ordered_link.count()),
+      host_payloads_(ordered_link.count()) {}
 
-std::byte* Inbox::place(int neighbour, const Message& message, size_t bytes) {
-  const auto expect = [&](bool sound) {
-    if (sound) return;
+std::byte* Inbox::destination(int neighbour, const Message& message, size_t bytes) {
+  const auto expect = [&](bool ok) {
+    if (ok) return;
     throw Error(
         FERRY_ERROR_CORRUPTION,
-        text("it sent a message that makes no sense: kind ", message.kind, ", slot ", message.slot,
-             ", stage ", message.stage, ", ", bytes, " bytes at ", message.offset));
+        text("it sent a message that makes no sense: kind ", message.kind, ", slot ",
+             message.buffer, ", stage ", message.stage, ", ", bytes, " bytes at ", message.offset));
   };
   const auto whole = [&](auto& object) {
     expect(bytes == sizeof object);
     return reinterpret_cast<std::byte*>(&object);
   };
-  expect(message.kind <= Message::kFarewell && message.slot < reach_.board.slots &&
+  expect(message.kind <= Message::kFarewell && message.buffer < net_.proxy_memory.buffers &&
          message.stage < kMaxChunks);
   switch (message.kind) {
     case Message::kPost:
-      expect(bytes >= sizeof(Header) && bytes <= sizeof(Manifest));
-      return reinterpret_cast<std::byte*>(&reach_.board.hole(message.slot, neighbour).manifest);
+      expect(bytes >= sizeof(Header) && bytes <= sizeof(NetPost));
+      return reinterpret_cast<std::byte*>(
+          &net_.proxy_memory.net_mailbox(message.buffer, neighbour).post);
     case Message::kChunk:
-      expect(message.offset >= 0 && message.offset <= reach_.ring_bytes &&
-             bytes <= static_cast<size_t>(reach_.ring_bytes - message.offset));
-      return reach_.ring(reach_.inbox, message.slot, neighbour) + message.offset;
+      expect(message.offset >= 0 && message.offset <= net_.ring_bytes &&
+             bytes <= static_cast<size_t>(net_.ring_bytes - message.offset));
+      return net_.ring(net_.inbox, message.buffer, neighbour) + message.offset;
     case Message::kHalted:
-      return whole(letters_[neighbour].fault);
-    case Message::kNote:
-      return whole(letters_[neighbour].note);
-    case Message::kMeeting:
-      return whole(letters_[neighbour].attendance);
+      return whole(host_payloads_[neighbour].fault);
+    case Message::kErrorText:
+      return whole(host_payloads_[neighbour].error_text);
+    case Message::kBarrier:
+      return whole(host_payloads_[neighbour].barrier_value);
     default:
       expect(bytes == 0 && (message.kind != Message::kLost || message.epoch < kMaxRanks));
       return nullptr;
   }
 }
 
-// Each store of an epoch is a release, which a kernel's acquire at system scope pairs with.
+// Each `raise_epoch` here is a release. It pairs with a kernel's acquire at system scope, in the
+// `wait` of kernels/sync/net_handle.h. The cases say what each epoch protects.
 void Inbox::deliver(int neighbour, const Message& message, size_t bytes) {
-  Pigeonhole& hole = reach_.board.hole(message.slot, neighbour);
-  Notice& notice = reach_.board.notice(neighbour);
-  Standing& standing = standings_[neighbour];
+  NetMailbox& net_mailbox = net_.proxy_memory.net_mailbox(message.buffer, neighbour);
+  HaltNotice& halt_notice = net_.proxy_memory.halt_notice(neighbour);
+  ConnectionState& connection = connections_[neighbour];
   switch (message.kind) {
     case Message::kPost:
-      standing.posted_at.at(message.slot) = Clock::now();
-      return raise_epoch(hole.posted, message.epoch);
+      connection.posted_at.at(message.buffer) = Clock::now();
+      // Protects the header and the counts, which have landed in `net_mailbox.post`.
+      return raise_epoch(net_mailbox.posted, message.epoch);
     case Message::kChunk:
       if (on_gpu_ && bytes > 0) device_.flush_nic_writes();
       ++chunks_;
-      hole.filled[message.stage].bytes = static_cast<int64_t>(bytes);
-      return raise_epoch(hole.filled[message.stage].epoch, message.epoch);
+      net_mailbox.filled[message.stage].bytes = static_cast<int64_t>(bytes);
+      // Protects the size above, and the chunk in its stage of the inbox.
+      return raise_epoch(net_mailbox.filled[message.stage].epoch, message.epoch);
     case Message::kDrained:
-      return raise_epoch(hole.drained[message.stage], message.epoch);
+      // The neighbour has read this stage, so a kernel may overwrite it in the outbox.
+      return raise_epoch(net_mailbox.drained[message.stage], message.epoch);
     case Message::kCredit:
-      return raise_epoch(hole.credit, message.epoch);
+      // The neighbour has finished the operation, so a kernel may reuse its buffer.
+      return raise_epoch(net_mailbox.credit, message.epoch);
     case Message::kHalted:
-      notice.last_words = letters_[neighbour].fault;
-      return raise_epoch(notice.halted, message.epoch);
-    case Message::kNote:
-      return bulletin(neighbour).add_note(message.epoch, letters_[neighbour].note);
-    case Message::kMeeting:
-      return bulletin(neighbour).attend(message.epoch, letters_[neighbour].attendance);
-    case Message::kPulse:
-      bulletin(neighbour).last_call.store(message.epoch);
-      return bulletin(neighbour).show_life();
+      halt_notice.halt_reason = host_payloads_[neighbour].fault;
+      // Protects the reason above. Its acquire is in a wait's slow path, in kernels/sync/halting.h.
+      return raise_epoch(halt_notice.halted, message.epoch);
+    case Message::kErrorText:
+      return status_page(neighbour).add_error_text(message.epoch,
+                                                   host_payloads_[neighbour].error_text);
+    case Message::kBarrier:
+      return status_page(neighbour).arrive(message.epoch, host_payloads_[neighbour].barrier_value);
+    case Message::kHeartbeat:
+      status_page(neighbour).last_call.store(message.epoch);
+      return status_page(neighbour).heartbeat();
     case Message::kLost:
-      Bulletin::of(channels_.rank(), page_).lost.add(static_cast<int>(message.epoch));
+      StatusPage::of(ordered_link_.rank(), status_segment_)
+          .lost.add(static_cast<int>(message.epoch));
       return;
     case Message::kHello:
-      bulletin(neighbour).show_life();
-      if (message.epoch != 0) channels_.note_gpu(neighbour);
-      return channels_.send(neighbour, {Message::kWelcome});
+      status_page(neighbour).heartbeat();
+      if (message.epoch != 0) ordered_link_.set_inbox_on_gpu(neighbour);
+      return ordered_link_.send(neighbour, {Message::kWelcome});
     case Message::kWelcome:
-      standing.welcomed = true;
+      connection.welcomed = true;
       return;
     case Message::kBye:
-      bulletin(neighbour).closed.store(true);
-      channels_.send(neighbour, {Message::kFarewell});
+      status_page(neighbour).closed.store(true);
+      ordered_link_.send(neighbour, {Message::kFarewell});
       [[fallthrough]];
     case Message::kFarewell:
-      standing.over = true;
+      connection.closed = true;
       return;
   }
 }
 
-void Inbox::lose(int neighbour, const std::string& why) {
-  Standing& standing = standings_[neighbour];
-  standing.trouble = why;
-
-  if (std::exchange(standing.over, true)) return;
-  Bulletin::of(channels_.rank(), page_).lost.add(channels_.rank_of(neighbour));
-  log_info(text("the connection to rank ", channels_.rank_of(neighbour), " is lost: ", why));
+void Inbox::on_lost(int neighbour, const std::string& why) {
+  ConnectionState& connection = connections_[neighbour];
+  connection.loss_reason = why;
+  if (std::exchange(connection.closed, true)) return;
+  StatusPage::of(ordered_link_.rank(), status_segment_).lost.add(ordered_link_.rank_of(neighbour));
+  log_info(text("the connection to rank ", ordered_link_.rank_of(neighbour), " is lost: ", why));
 }
 
 }  // namespace ferry

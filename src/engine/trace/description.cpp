@@ -1,3 +1,4 @@
+// Names a rank's trace file, and writes the JSON of its header.
 #include "engine/trace/description.h"
 
 #include <unistd.h>
@@ -40,7 +41,7 @@ std::string trace_name(const Node& node) {
   return text(group_name(node), "-rank", node.rank(), ".trace");
 }
 
-std::string describe_rank(const Node& node, bool prints) {
+std::string describe_rank(const Node& node, bool fingerprints) {
   const Settings& settings = node.settings();
   const Network* network = node.network();
   const std::chrono::nanoseconds started = std::chrono::system_clock::now().time_since_epoch();
@@ -50,12 +51,12 @@ std::string describe_rank(const Node& node, bool prints) {
                  {"host", host_name()},
                  {"pid", ::getpid()},
                  {"started_ns", started.count()},
-                 {"device", settings.device == FERRY_DEVICE_CUDA ? "cuda" : "cpu"},
+                 {"device", settings.device_kind().name},
                  {"reduction", settings.reduction == FERRY_REDUCTION_EXACT ? "exact" : "fast"},
-                 {"fingerprints", prints},
+                 {"fingerprints", fingerprints},
                  {"links", links_of(network)},
                  {"fallback", network != nullptr ? network->traits().fallback : ""},
-                 {"transport", variable("FERRY_TRANSPORT")},
+                 {"transport", env_var("FERRY_TRANSPORT")},
                  {"block_bytes", TraceFile::kBlockBytes}})
       .written;
 }

@@ -1,3 +1,4 @@
+// Fetches an active message's data, by a copy or by UCX's rendezvous.
 #include "net/ucx/payload.h"
 
 #include <cstring>
@@ -6,11 +7,12 @@
 namespace ferry::net::ucx {
 
 HeldPayload::~HeldPayload() {
-  if (request_ != nullptr) session_.api().request_free(request_);  // It goes on, unwatched.
+  // The transfer goes on, with nobody watching it.
+  if (request_ != nullptr) session_.api().request_free(request_);
   if (data_ == nullptr) return;
-  const Complaints of_a_lost_sender;
+  const LogCapture capture;
   session_.api().am_data_release(session_.worker(), data_);
-  stirred_ = true;
+  needs_progress_ = true;
 }
 
 void HeldPayload::fetch(std::byte* to) {
@@ -24,11 +26,11 @@ void HeldPayload::fetch(std::byte* to) {
     status_ = Status::kOk;
     return;
   }
-  const Complaints of_a_lost_sender;
+  const LogCapture capture;
   const Started started = api.am_recv_data_nbx(session_.worker(), data, to, bytes_, &params);
   status_ = status_of(started);
   if (status_ == Status::kInProgress) request_ = started;
-  stirred_ = true;
+  needs_progress_ = true;
 }
 
 Payload::State HeldPayload::state() {

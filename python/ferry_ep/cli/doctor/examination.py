@@ -1,4 +1,4 @@
-"""Everything that the probes say about one machine, as one process sees it."""
+"""Runs the probes on one machine, as one process sees it, and collects their answers."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ferry_ep.cli.doctor.findings import Entry
-from ferry_ep.cli.doctor.probes import EACH_GPU, NO_GPU, Mishap, Question, ask
+from ferry_ep.cli.doctor.probes import EACH_GPU, NO_GPU, ProbeFailure, ProbeRequest, run_probes
 
 MASK = "CUDA_VISIBLE_DEVICES"
 # The first kernel driver for each major version of CUDA.
@@ -22,7 +22,7 @@ _VARIABLES = re.compile(
 
 @dataclass
 class Facts:
-    """The answers of ``ferry_probe``. One that is missing is empty, and has a ``mishap``."""
+    """The answers of ``ferry_probe``. A failed probe's is empty, and ``mishaps`` says why."""
 
     live: bool
     """False under ``--sysroot``, where only files are read."""
@@ -31,10 +31,10 @@ class Facts:
     pci: Entry = field(default_factory=dict)
     cuda: Entry = field(default_factory=dict)
     masked_gpus: list[Entry] = field(default_factory=list)
-    """If CUDA shows none, those that it shows without ``CUDA_VISIBLE_DEVICES``."""
+    """If CUDA shows no GPU, these are the GPUs that it shows without ``CUDA_VISIBLE_DEVICES``."""
     rdma: list[Entry] = field(default_factory=list)
     paths: list[Entry] = field(default_factory=list)
-    """One for each rank that would run here: on each usable GPU, or else on the CPU."""
+    """The internode path of each rank that would run here: one per usable GPU, or one CPU."""
     mishaps: list[Entry] = field(default_factory=list)
 
     @property
@@ -52,7 +52,7 @@ class Facts:
 
     @property
     def masks_all(self) -> bool:
-        """CUDA reads the variable up to the first entry that names no GPU."""
+        """Whether ``CUDA_VISIBLE_DEVICES`` hides every GPU. CUDA stops at its first bad entry."""
         return not re.match(r"\s*([0-9]|GPU-|MIG-)", self.variables.get(MASK, "0"))
 
     def on_bus(self, kind: str) -> list[Entry]:
@@ -63,13 +63,13 @@ class Facts:
         return silent | {gpu["bus_id"] for gpu in self.pci.get("gpus", []) if not gpu["on_bus"]}
 
     def granted_gpus(self) -> list[Entry]:
-        """Those of the kernel driver whose nodes this process was given."""
+        """The kernel driver's GPUs whose device nodes this process was given."""
         listed = self.pci.get("gpus") or self.on_bus("gpu")
         nodes = [gpu.get("node", {}) for gpu in listed]
         return [g for g, n in zip(listed, nodes, strict=True) if n.get("mode") or not n.get("path")]
 
     def usable_gpus(self) -> list[Entry]:
-        """Those that a build with CUDA could use. Each has an ``index`` and a ``bus_id``."""
+        """The GPUs that a build with CUDA could use. Each has an ``index`` and a ``bus_id``."""
         if self.driver_too_old:
             return []
         if self.live:
@@ -95,40 +95,44 @@ class Facts:
 def examine(
     root: Path, timeout: float, *, on_cpu: bool = False, local_rank: int | None = None
 ) -> Facts:
-    """With ``local_rank``, the other ranks' GPUs and paths are left to them."""
+    """Run every probe. With ``local_rank``, probe only that rank's GPU and path."""
     variables = {name: value for name, value in os.environ.items() if _VARIABLES.fullmatch(name)}
     facts = Facts(live=root == Path("/"), variables=dict(sorted(variables.items())))
 
-    def answers(*questions: Question) -> list[Entry]:
-        heard = ask(questions, root, timeout)
-        for question, answer in zip(questions, heard, strict=True):
-            if isinstance(answer, Mishap):
-                about = {"subject": question.subject, "device": question.device}
+    def answers(*requests: ProbeRequest) -> list[Entry]:
+        results = run_probes(requests, root, timeout)
+        for request, answer in zip(requests, results, strict=True):
+            if isinstance(answer, ProbeFailure):
+                about = {"subject": request.subject, "device": request.device}
                 facts.mishaps.append(about | vars(answer))
-        return [{} if isinstance(answer, Mishap) else answer for answer in heard]
+        return [{} if isinstance(answer, ProbeFailure) else answer for answer in results]
 
-    first = [Question("host"), Question("pci"), Question("rdma")]
-    cuda = Question("cuda", local_index=EACH_GPU if local_rank is None else local_rank)
+    first = [ProbeRequest("host"), ProbeRequest("pci"), ProbeRequest("rdma")]
+    cuda = ProbeRequest("cuda", local_index=EACH_GPU if local_rank is None else local_rank)
     facts.host, facts.pci, rdma, *driver = answers(*first, *[cuda] * facts.live)
     facts.cuda = driver[0] if driver else {}
 
     facts.rdma = rdma.get("devices", [])
     if not rdma and (names := facts.host.get("rdma_devices")):
-        # One device's driver has taken the others' answers with it.
+        # One device's driver hung or crashed the probe of all devices, so probe each one alone.
         facts.mishaps = [mishap for mishap in facts.mishaps if mishap["subject"] != "rdma"]
-        singly = answers(*(Question("rdma", name) for name in names))
+        singly = answers(*(ProbeRequest("rdma", name) for name in names))
         facts.rdma = [found for answer in singly for found in answer.get("devices", [])]
     if facts.cuda.get("library") and not facts.cuda["gpus"] and MASK in variables:
-        (unmasked,) = answers(Question("cuda", local_index=NO_GPU, without=MASK))
+        (unmasked,) = answers(ProbeRequest("cuda", local_index=NO_GPU, without=MASK))
         facts.masked_gpus = unmasked.get("gpus", [])
 
-    seats = _seats(facts, on_cpu, local_rank)
-    found = answers(*(Question("path", gpu.get("bus_id", ""), index) for index, gpu in seats))
-    facts.paths = [_path(facts, gpu, path) for (_, gpu), path in zip(seats, found, strict=True)]
+    local_ranks = _local_ranks(facts, on_cpu, local_rank)
+    found = answers(
+        *(ProbeRequest("path", gpu.get("bus_id", ""), index) for index, gpu in local_ranks)
+    )
+    facts.paths = [
+        _path(facts, gpu, path) for (_, gpu), path in zip(local_ranks, found, strict=True)
+    ]
     return facts
 
 
-def _seats(facts: Facts, on_cpu: bool, local_rank: int | None) -> list[tuple[int, Entry]]:
+def _local_ranks(facts: Facts, on_cpu: bool, local_rank: int | None) -> list[tuple[int, Entry]]:
     """Each rank's index in its node, and its GPU, which is empty on the CPU."""
     gpus = facts.usable_gpus()
     if on_cpu or (facts.live and not facts.host.get("built_with_cuda")):
@@ -140,19 +144,19 @@ def _seats(facts: Facts, on_cpu: bool, local_rank: int | None) -> list[tuple[int
 
 
 def _path(facts: Facts, gpu: Entry, answer: Entry) -> Entry:
-    seat = {"gpu": gpu.get("index"), "bus_id": gpu.get("bus_id", "")}
+    device = {"gpu": gpu.get("index"), "bus_id": gpu.get("bus_id", "")}
     if not answer or answer["failure"]:
-        return seat | {"transport": None, "memory": None} | answer
+        return device | {"transport": None, "memory": None} | answer
     transport = "rdma" if answer["rdma_port"] else "tcp"
-    return seat | {"transport": transport, "memory": _memory(facts, gpu, answer)} | answer
+    return device | {"transport": transport, "memory": _memory(facts, gpu, answer)} | answer
 
 
 def _memory(facts: Facts, gpu: Entry, path: Entry) -> str:
     """What ``Network.memory`` would be, if the other ranks are like this one."""
     if not gpu:
         return "host"
-    wish = facts.variables.get("FERRY_GPUDIRECT")
+    setting = facts.variables.get("FERRY_GPUDIRECT")
     if not facts.live:
-        return "gpu" if wish == "1" or (path["gpu_direct"] and wish != "0") else "pinned"
-    sees_writes = gpu["orders_nic_writes"] or (wish == "1" and gpu["flushes_nic_writes"])
+        return "gpu" if setting == "1" or (path["gpu_direct"] and setting != "0") else "pinned"
+    sees_writes = gpu["orders_nic_writes"] or (setting == "1" and gpu["flushes_nic_writes"])
     return "gpu" if path["ucx_takes_gpu_memory"] and sees_writes else "pinned"

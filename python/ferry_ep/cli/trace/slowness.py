@@ -1,8 +1,9 @@
-"""Findings about speed.
+"""Findings about speed: a slow rank, a slow link, and skewed routing.
 
 Waits alone cannot tell these causes apart, since each makes everyone wait for the same rank. So
-each has a measure of its own: the time outside Ferry, a link's rate while it has bytes to bring,
-and the rows that were routed. They ask for what is consistent, which a busy host's noise is not.
+each has a measure of its own: the time outside Ferry, a link's rate while it is busy, and the rows
+that were routed. A finding needs a consistent effect, so that a busy host's noise does not make
+one.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from numpy.typing import NDArray
 from ferry_ep.cli.numbering import named
 from ferry_ep.cli.trace.finding import SKEWED_ROUTING, SLOW_LINK, SLOW_RANK, Finding
 from ferry_ep.cli.trace.folder import Group
-from ferry_ep.cli.trace.measures import LinkRate, Load
+from ferry_ep.cli.trace.metrics import LinkRate, Load
 from ferry_ep.cli.trace.operations import Operation
 from ferry_ep.cli.trace.words import counted, duration, size
 
@@ -29,50 +30,57 @@ _HOT_EXPERT, _HOT_RANK = 1.8, 1.3
 
 
 class _Lateness(NamedTuple):
+    """One late arrival: the rank's time outside Ferry, the group's median, and the longest wait."""
+
     away: float
     usual: float
     waited: float
     tokens: float
-    """As a multiple of the usual."""
+    """The rank's tokens, as a multiple of the group's median."""
 
 
-def _latecomers(turn: dict[int, Operation]) -> Iterator[tuple[int, _Lateness]]:
-    aways = {rank: one.away for rank, one in turn.items() if one.away is not None}
+def _stragglers(collective: dict[int, Operation]) -> Iterator[tuple[int, _Lateness]]:
+    aways = {rank: one.away for rank, one in collective.items() if one.away is not None}
     usual = statistics.median_low(aways.values())
-    rows = max(statistics.median_low(one.rows_before for one in turn.values()), 1)
+    rows = max(statistics.median_low(one.rows_before for one in collective.values()), 1)
     for rank, away in aways.items():
-        own = turn[rank]
+        own = collective[rank]
         # Experts that were given more rows may take longer. That is the routing's doing.
         allowed = usual * (max(own.rows_before / rows, 1) if own.kind == "combine" else 1)
         if away - allowed < max(_LATE_NS, _LATE_PART * allowed):
             continue
-        waited = max(one.waited.total() for peer, one in turn.items() if peer != rank)
+        waited = max(one.waited.total() for peer, one in collective.items() if peer != rank)
         if waited >= (away - usual) / 4:
-            tokens = statistics.median_low(one.shape.tokens for one in turn.values())
+            tokens = statistics.median_low(one.shape.tokens for one in collective.values())
             yield rank, _Lateness(away, usual, waited, own.shape.tokens / max(tokens, 1))
 
 
-def _is_habit(times: int, chances: int, rival: int) -> bool:
-    """Most of the time, or in some layers or some of the run but far more than any other rank."""
+def _is_persistent(times: int, chances: int, runner_up: int) -> bool:
+    """Whether a rank is late most of the time, or often and far more than any other rank.
+
+    The second case catches a rank that is slow only in some layers, or for part of the run.
+    """
     if times >= max(FEWEST_SAMPLES, min(0.75 * chances + 2, chances)):
         return True
-    return times >= max(0.1 * chances, 10 * (rival + 2))
+    return times >= max(0.1 * chances, 10 * (runner_up + 2))
 
 
 def find_slow_ranks(group: Group) -> Iterator[Finding]:
     chances = Counter[tuple[int, str]]()
     late = defaultdict[tuple[int, str], list[_Lateness]](list)
-    for whole in group.turns.values():
-        turn = {rank: one for rank, one in whole.items() if one.succeeded and one.away is not None}
-        if len(turn) < 2:
+    for whole in group.collectives.values():
+        collective = {
+            rank: one for rank, one in whole.items() if one.succeeded and one.away is not None
+        }
+        if len(collective) < 2:
             continue
-        chances.update((rank, one.name) for rank, one in turn.items())
-        for rank, lateness in _latecomers(turn):
-            late[rank, turn[rank].name].append(lateness)
+        chances.update((rank, one.name) for rank, one in collective.items())
+        for rank, lateness in _stragglers(collective):
+            late[rank, collective[rank].name].append(lateness)
     told = set()
     for (rank, name), cases in sorted(late.items(), key=lambda item: (item[0][0], -len(item[1]))):
-        rival = max(len(late.get((peer, name), ())) for peer in group.ranks if peer != rank)
-        if rank in told or not _is_habit(len(cases), chances[rank, name], rival):
+        runner_up = max(len(late.get((peer, name), ())) for peer in group.ranks if peer != rank)
+        if rank in told or not _is_persistent(len(cases), chances[rank, name], runner_up):
             continue
         told.add(rank)
         away, usual, waited, tokens = np.median(cases, axis=0)
@@ -85,8 +93,8 @@ def find_slow_ranks(group: Group) -> Iterator[Finding]:
             f"{chances[rank, name]:,}. It spent {duration(away)} outside Ferry first. The others "
             f"spent {duration(usual)}, and then waited up to {duration(waited)}."
             + (f" It has {tokens:.1f} times their tokens." if tokens >= 1.2 else ""),
-            f"The time goes {before}, on {group.place_of(rank)}. Profile that rank, and check it "
-            "for a throttled GPU, another process on its cores, or work that only it does.",
+            f"The time goes {before}, on {group.describe_rank(rank)}. Profile that rank, and check "
+            "it for a throttled GPU, another process on its cores, or work that only it does.",
         )
 
 
@@ -129,13 +137,16 @@ def find_slow_links(group: Group, rates: list[LinkRate]) -> Iterator[Finding]:
 
 
 def _stands_out(rows: NDArray[np.float64], ratio: float) -> NDArray[np.bool_]:
-    """Along the last axis: well above the mean, by more than uniform routing gives by chance."""
+    """Which entries are ``ratio`` times the last axis's mean, and too far above it for chance."""
     mean = rows.mean(axis=-1, keepdims=True)
     return np.asarray((rows >= ratio * mean) & (rows - mean >= 5 * np.sqrt(mean) + 5))
 
 
 def _hot(rows: NDArray[np.float64], ratio: float) -> list[int]:
-    """The columns that stand out over the whole run, or in some of most dispatches."""
+    """The columns that stand out over the whole run, busiest first.
+
+    If there are none, but most dispatches have some that do, those are returned.
+    """
     # A benchmark may repeat one routing, and that is then only one sample.
     total = rows.mean(axis=0) * len(np.unique(rows, axis=0))
     hot = _stands_out(total, ratio)
@@ -145,7 +156,7 @@ def _hot(rows: NDArray[np.float64], ratio: float) -> list[int]:
 
 
 def hot_experts(load: Load) -> list[int]:
-    """Busiest first."""
+    """The experts that get far more rows than the mean, busiest first."""
     return [load.experts[column] for column in _hot(load.by_expert, _HOT_EXPERT)]
 
 
@@ -156,7 +167,7 @@ def find_skew(load: Load | None) -> Iterator[Finding]:
     ranks = [load.ranks[column] for column in _hot(load.by_rank, _HOT_RANK)]
     if not experts and not ranks:
         return
-    ranks = ranks or sorted(set().union(*(load.homes[expert] for expert in experts)))
+    ranks = ranks or sorted(set().union(*(load.ranks_of_expert[expert] for expert in experts)))
 
     def peak(rows: NDArray[np.float64]) -> str:
         most, mean = rows.max(axis=1).mean(), rows.mean()
