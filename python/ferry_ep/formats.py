@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ferry_ep import _native
+from ferry_ep._native import wire_formats
 
 
 class WireFormat(NamedTuple):
@@ -27,5 +27,5 @@ class WireFormat(NamedTuple):
         return (hidden + elements - 1) // elements
 
 
-WIRE_FORMATS = {fields["name"]: WireFormat(**fields) for fields in _native.wire_formats()}
+WIRE_FORMATS = {fields["name"]: WireFormat(**fields) for fields in wire_formats()}
 """By name, in the order of ``FERRY_QUANTIZE_*``, which start at 1."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from ferry_ep import _native
+from ferry_ep._native import require_fields
 from ferry_ep.plans import Plan
 from ferry_ep.results import Tensor
 from ferry_ep.rules import Rules
@@ -78,4 +78,4 @@ class PlanTables(NamedTuple):
 
 
 for _record in (DispatchOptions, CombineOptions, RoutingTables, PlanTables):
-    _native.require_fields(_record.__name__, _record._fields)
+    require_fields(_record.__name__, _record._fields)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from ferry_ep import _native
+from ferry_ep._native import require_fields
 from ferry_ep.plans import Plan
 
 Tensor = Any
@@ -34,7 +34,7 @@ class Dispatched:
     """``counts``, if the host waited for them: with neither ``capacity`` nor ``plan``."""
 
 
-_native.require_fields("Dispatched", Dispatched.__match_args__)
+require_fields("Dispatched", Dispatched.__match_args__)
 
 
 @dataclass(frozen=True, slots=True)

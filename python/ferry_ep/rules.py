@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from ferry_ep import _native
+from ferry_ep._native import require_fields
 from ferry_ep.results import Tensor
 
 Order = Literal["rank", "last_slot"]
@@ -33,4 +33,4 @@ class Rules(NamedTuple):
     """The most tokens that any rank may have."""
 
 
-_native.require_fields("Rules", Rules._fields)
+require_fields("Rules", Rules._fields)

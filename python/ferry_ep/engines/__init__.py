@@ -14,7 +14,7 @@ import os
 import sys
 from typing import Any, Literal
 
-from ferry_ep import _native
+from ferry_ep._native import Communicator as NativeEngine
 from ferry_ep.engines.interface import Engine
 from ferry_ep.engines.rendezvous import gather_rank_info
 from ferry_ep.frameworks import Frameworks
@@ -68,7 +68,7 @@ def start(
         from ferry_ep.engines.portable import PortableEngine
 
         return PortableEngine(members, settings, refusal)
-    return _native.Communicator(
+    return NativeEngine(
         members.rank,
         members.size,
         functools.partial(gather_rank_info, members),

@@ -16,7 +16,8 @@ import torch._higher_order_ops.effects
 from torch import Tensor
 from torch.utils import checkpoint
 
-from ferry_ep import _native, spare
+from ferry_ep import spare
+from ferry_ep._native import plan_bytes
 from ferry_ep.edits import EDITED_WEIGHTS, differ_in_value
 from ferry_ep.engines import fake
 from ferry_ep.engines.geometry import Geometry
@@ -199,9 +200,9 @@ def _table_bytes(geometry: Geometry, width: int, extent: Extent, tokens: int) ->
     the coefficients.
     """
     shape = (geometry.ranks, width, extent.layout == "rank", int(extent.topk))
-    head, fixed = _native.plan_bytes(*shape, 0, 0)
-    each_token = _native.plan_bytes(*shape, 1, 0)[1] - fixed
-    each_arrival = _native.plan_bytes(*shape, 0, 1)[1] - fixed
+    head, fixed = plan_bytes(*shape, 0, 0)
+    each_token = plan_bytes(*shape, 1, 0)[1] - fixed
+    each_arrival = plan_bytes(*shape, 0, 1)[1] - fixed
     return head, fixed + each_token * tokens + each_arrival * extent.rows
 
 
@@ -241,7 +242,7 @@ def _(
     elif capacity is not None and to_ranks is None:
         (head, sent), received = _table_bytes(geometry, width, extent, x.shape[0]), 0
     else:
-        head, _ = _native.plan_bytes(1, 1, False, 1, 0, 0)
+        head, _ = plan_bytes(1, 1, False, 1, 0, 0)
         sent, received = unknown(), unknown() if capacity is None else 0
     host = "meta" if x.is_meta else "cpu"  # A meta tensor's plan has no values either.
     return [
