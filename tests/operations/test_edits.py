@@ -209,6 +209,10 @@ def test_and_in_compiled_code(me, graph_break):
     assert torch.equal(compiled(False), layer(False))
     with raises(CHANGED, kind=RuntimeError):
         compiled(True)
+    if graph_break is None:  # A GPU with a capacity compares no values, so the trace must see it.
+        torch.compiler.reset()
+        with raises(CHANGED, kind=RuntimeError):
+            torch.compile(layer, backend=lambda *_: pytest.fail("the trace has ended"))(True)
     with torch.inference_mode():
         got = torch.compile(lambda: ep.dispatch(**args), backend="aot_eager")()
         ep.combine(got.x, got.plan)

@@ -294,8 +294,8 @@ def _(x: Tensor, scales: Tensor | None, anchor: Tensor, *rest: Any) -> tuple[Ten
     return _filled(allocate(x, scales, extent, constants.quantize, constants.scale_layout))
 
 
-def _edited(weights: Tensor | None) -> bool:
-    return weights is not None and not weights.is_inference() and weights._version > 0
+def _edited(tensor: Tensor | None) -> bool:
+    return tensor is not None and not tensor.is_inference() and tensor._version > 0
 
 
 @_kernel("combine")
@@ -317,8 +317,11 @@ def _(x: Tensor, bias: Tensor | None, second: Tensor | None, anchor: Tensor, *re
 
 @_fake_kernel("combine")
 def _(x: Tensor, *rest: Any) -> Tensor:
-    _, _, _, returned, *_, tokens, _, _ = rest
-    if _edited(returned):  # Only a trace can see this: a compiler turns the edit into a new tensor.
+    _, _, _, returned, _, _, head, _, _, tokens, _, _ = rest
+    # Only a trace can see an edit, because a compiler turns it into a new tensor. Inductor later
+    # calls this with stand-ins that it has zeroed in place. No caller edits a plan's header, so an
+    # edited header marks those.
+    if _edited(returned) and not _edited(head):
         raise UsageError(f"combine: {EDITED_WEIGHTS}")
     return x.new_empty((tokens, x.shape[-1]))
 
