@@ -158,6 +158,13 @@ void bind_counters(nb::class_<Communicator>& type) {
              });
              return load;
            })
+      .def("general_ctas",
+           [](Communicator& self) {
+             int64_t count = 0;
+             ferry_stream stream = self.stream();
+             self.invoke([&] { return ferry_general_ctas(self.handle(), &count, stream); });
+             return count;
+           })
       .def("link_bytes", [](Communicator& self) {
         std::vector<int64_t> written(self.ranks());
         std::vector<int64_t> read(self.ranks());

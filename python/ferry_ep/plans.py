@@ -6,7 +6,7 @@ from abc import ABC
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ferry_ep import _native
+from ferry_ep._native import Plan as NativePlan
 
 
 class Plan(ABC):
@@ -33,7 +33,7 @@ class Plan(ABC):
         return self
 
 
-Plan.register(_native.Plan)
+Plan.register(NativePlan)
 
 
 @dataclass(eq=False)

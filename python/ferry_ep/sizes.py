@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from ferry_ep import _native
+from ferry_ep._native import memory_needed as native_memory_needed
+from ferry_ep._native import window_needed as native_window_needed
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +45,7 @@ def memory_needed(
         "max_in_flight": max_in_flight,
         "reduction": reduction,
     }
-    return Memory(**_native.memory_needed(world_size, settings, nodes))
+    return Memory(**native_memory_needed(world_size, settings, nodes))
 
 
 def window_needed(
@@ -55,6 +56,6 @@ def window_needed(
     ``row_bytes`` is the wider of dispatch's rows, scales included, and combine's. A smaller window
     still works, in rounds. For more than 128 tokens, raise ``small_batch`` too.
     """
-    return _native.window_needed(
+    return native_window_needed(
         world_size, {"max_in_flight": max_in_flight}, tokens, row_bytes, topk
     )

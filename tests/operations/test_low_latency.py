@@ -1,8 +1,10 @@
-"""The express schedule, and each case in which it hands an operation over to the full one.
+"""The low-latency schedule, and each case in which it hands an operation over to the general one.
 
 It takes small batches of aligned rows. A dispatch must also have no token that repeats an expert,
 which most other tests' routing has.
 """
+
+import contextlib
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ from support.rank import MIB
 from support.steps import REDUCTIONS, Step, round_trip
 from support.worlds import ONE_CUDA, on_ranks
 
-pytestmark = pytest.mark.one_node("the express schedule is for one node")
+pytestmark = pytest.mark.one_node("the low-latency schedule is for one node")
 
 ORDINARY = {"routing": "distinct", "capacity": "loose", "hidden": 136}
 every_reduction = pytest.mark.parametrize("reduction", REDUCTIONS)
@@ -37,10 +39,50 @@ def whole_and_in_halves(me, ep, **case):
     in_halves(Step(me, ep, **ORDINARY | case))
 
 
+@contextlib.contextmanager
+def low_latency(ep, expected=True):
+    """Asserts whether all of this rank's launches in the block finish on that schedule."""
+    before = ep.engine.general_ctas()
+    yield
+    assert (ep.engine.general_ctas() == before) == expected
+
+
+DECODE = {"layout": "masked", "quantize": "fp8", "hidden": 7168, "topk": 8}
+
+
+@pytest.mark.parametrize(
+    ("case", "dispatch", "combine"),
+    [
+        pytest.param(DECODE | {"tokens": 1}, True, True, id="decode-1"),
+        pytest.param(DECODE | {"tokens": 128, "sum_hidden": 256}, True, True, id="decode-128"),
+        pytest.param({"tokens": (0, 40), "alignment": 4}, True, True, id="expert-layout"),
+        pytest.param({"tokens": 129}, False, False, id="large"),
+        pytest.param({"tokens": (5, 300)}, False, False, id="large-peer"),
+        pytest.param({"routing": "first"}, False, True, id="repeated-expert"),
+        pytest.param({"hidden": 68}, False, False, id="unaligned"),
+        pytest.param({"capacity": None}, False, True, id="host-counts"),
+    ],
+)
+@every_reduction
+@on_ranks(2)
+def test_which_schedule_runs(me, reduction, case, dispatch, combine):
+    ep = me.communicator(16, reduction=reduction, num_sms=None if me.cuda else 4)
+    for in_heap, halves in ((False, False), (True, False), (False, True), (True, True)):
+        step = Step(me, ep, **ORDINARY | case, in_heap=in_heap)
+        args = step.dispatch_args()
+        with low_latency(ep, dispatch):
+            got = ep.dispatch_send(**args).wait() if halves else ep.dispatch(**args)
+        step.verify_dispatch(got)
+        args = step.combine_args() | {"plan": got.plan}
+        with low_latency(ep, combine):
+            total = ep.combine_send(**args).wait() if halves else ep.combine(**args)
+        step.verify_combine(total)
+
+
 @every_reduction
 @on_ranks(1, 3, 8)
 def test_batches_around_each_limit(me, reduction):
-    """A set of tokens has four words, and a team holds 512 slots."""
+    """A set of tokens has four words, and a CTA preloads 512 slots."""
     ep = me.communicator(9 * me.size, reduction=reduction, num_sms=None if me.cuda else 3)
     for turn, tokens in enumerate((1, (0, 2), (31, 32, 33), (64, 65, 1), 128, (127, 129))):
         layout = ("masked", "expert")[turn % 2]
@@ -52,9 +94,9 @@ def test_batches_around_each_limit(me, reduction):
 @every_reduction
 @on_ranks(3)
 def test_ranks_with_different_numbers_of_teams(me, reduction):
-    """Planners and pushers may be the same team, and several teams may share a token."""
-    for teams in ((1, 2, 5), (9, 4, 17)):
-        ep = me.communicator(16, reduction=reduction, num_sms=teams[me.rank])
+    """Planners and pushers may be the same CTA, and several CTAs may share a token."""
+    for ctas in ((1, 2, 5), (9, 4, 17)):
+        ep = me.communicator(16, reduction=reduction, num_sms=ctas[me.rank])
         for tokens in (1, 2, (7, 16, 40)):
             whole_and_in_halves(me, ep, tokens=tokens, topk=6, hidden=1416)
         whole_and_in_halves(me, ep, tokens=2, hidden=1416, sum_dtype="float32", capacity=None)
@@ -76,7 +118,8 @@ def test_formats(me, reduction):
         {"hidden": 0},
     ):
         for in_heap in (False, True):
-            whole_and_in_halves(me, ep, in_heap=in_heap, **case)
+            with low_latency(ep, case.get("layout") != "rank"):
+                whole_and_in_halves(me, ep, in_heap=in_heap, **case)
 
 
 @every_reduction
@@ -87,7 +130,8 @@ def test_unused_slots(me, reduction):
     for rank, mine in enumerate(ids):
         mine[rank::3, 1::2] = -1
         mine[7] = -1
-    whole_and_in_halves(me, ep, ids=ids)
+    with low_latency(ep):
+        whole_and_in_halves(me, ep, ids=ids)
 
 
 @on_ranks(3)
@@ -95,7 +139,8 @@ def test_a_placement_with_replicas(me):
     ep = me.communicator(7)
     table = np.array([[0, 1, 2, 6], [3, 0, -1, 4], [5, 6, 0, 1]])
     ep.set_placement(table)
-    whole_and_in_halves(me, ep, placement=table, layout="masked")
+    with low_latency(ep):
+        whole_and_in_halves(me, ep, placement=table, layout="masked")
 
 
 @on_ranks(3)
@@ -142,7 +187,8 @@ def test_a_fault_reaches_every_rank(me, fault):
         args["capacity"] = 1
     with sticks(me, ep, "rank 2"):
         ep.dispatch(**args)
-    whole_and_in_halves(me, ep)
+    with low_latency(ep):
+        whole_and_in_halves(me, ep)
 
 
 @needs_torchs_cache
@@ -152,4 +198,5 @@ def test_one_graph_takes_either_schedule_as_its_routing_changes(me, halves):
     ep = me.communicator(12)
     layer = Layer(me, ep, halves, routing="distinct", layout="masked")
     for routing in ("distinct", "any", "distinct", "distinct", "first", "unused", "distinct"):
-        layer.verify(routing=routing)
+        with contextlib.nullcontext() if routing == "any" else low_latency(ep, routing != "first"):
+            layer.verify(routing=routing)
