@@ -74,7 +74,7 @@ class Operations:
             alignment: Starts each expert at a multiple of this, with zeroed gaps.
             capacity: Fixes the output's rows (for each expert, when masked), so that the host
                 never waits and a CUDA graph can capture the call. More rows are an error.
-            quantize: Converts bf16 to FP8 E4M3 on the way, with a scale for each 128 channels:
+            quantize: Converts bf16 to FP8 E4M3 on the way, with a scale for each 128 elements:
                 float32, a float32 power of two, or that power's exponent packed four to an int32.
             scale_layout: The memory order of the scales that arrive.
             plan: Repeats an earlier dispatch's routing, weights and layout with new rows.

@@ -1,10 +1,16 @@
 // The formats to which dispatch can quantise rows on the way.
 //
 // The argument checks, the error messages, the Python binding and the trace reader all read this
-// table. A new format needs a row here, its FERRY_QUANTIZE_* constant, and its arithmetic in
-// cuda/quantize.cuh, cpu/rows.cpp, and Python's engines/arithmetic.py and reference.py.
+// table. A new format needs:
+//
+//   - a row here, its FERRY_QUANTIZE_* constant in ferry/types.h, and its name in options.py
+//   - its arithmetic in group_scale (numerics.h), cuda/quantize.cuh and cpu/rows.cpp, and in
+//     Python's engines/arithmetic.py and reference.py
+//   - cases in tests/operations/test_formats.py, cli/selftest/golden.py and cli/stress/workload.py
+//   - whatever the static_assert below asks for, if it is not a kind of FP8
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "core/limits.h"
@@ -40,6 +46,21 @@ inline constexpr std::array kWireFormats{
     WireFormat{"fp8_pow2", FERRY_BFLOAT16, FERRY_FLOAT8_E4M3, kFp8Group, FERRY_FLOAT32, 1},
     WireFormat{"fp8_ue8m0", FERRY_BFLOAT16, FERRY_FLOAT8_E4M3, kFp8Group, FERRY_INT32, 4},
 };
+
+// The row movers assume this much of every format. To lift an assumption, change what is named
+// beside it:
+//
+//   one byte an element   They pass RowFormat::bytes to the quantisers as the number of elements
+//                         (cuda/scatter.cuh, cuda/few_copies.cuh, cpu/cta.cpp). A tensor's dtype is
+//                         whole bytes too (ferry/types.h, core/tensor.cpp), and an output has
+//                         `hidden` columns (ops/dispatch.cpp, engines/outputs.py).
+//   E4M3                  group_scale in numerics.h, and OUTPUT_TYPES in frameworks/base.py.
+//   groups of kFp8Group   A warp has four groups (cuda/quantize.cuh, and each_scales beside it).
+//   scales of 4 bytes     FanJobs, CopyJobs, and suits_low_latency.
+static_assert(std::ranges::all_of(kWireFormats, [](const WireFormat& format) {
+  return format.source_dtype == FERRY_BFLOAT16 && format.element_dtype == FERRY_FLOAT8_E4M3 &&
+         format.group == kFp8Group && dtype_bytes(format.scale_dtype) == 4;
+}));
 
 // Null for FERRY_QUANTIZE_NONE, and for a number that names no format.
 constexpr const WireFormat* find_wire_format(int64_t quantize) {

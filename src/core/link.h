@@ -8,7 +8,11 @@
 // To add a transport:
 // 1. Implement Link and Payload in a new folder under src/net, as net/ucx/link.cpp and
 //    net/ucx/payload.cpp do, and list its files in src/net/CMakeLists.txt.
-// 2. Register it in net::open_link, in net/open.cpp, which is where the engine gets its link.
+// 2. Return it from open_link and dry_run_link in net/open.cpp, so that `ferry-ep doctor` reports
+//    what a job would do. net/probe/choice.cpp reads FERRY_TRANSPORT, and needs a name for it.
+// 3. Give the folder its place in the ORDER of scripts/layers.py.
+// 4. Teach the diagnostics. These know only UCX: its limits in net/probe/choice_obstacles.cpp, its
+//    facts in api/probe_answers.cpp, and its advice in python/ferry_ep/cli/doctor.
 // The engine needs no change. tests/native/link/reordering_link.cpp is a small, complete example.
 #pragma once
 

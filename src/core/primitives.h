@@ -12,10 +12,10 @@
 
 namespace ferry {
 
-// The warps that run a loop: iteration i goes to the i-th thread from the start of this warp,
-// wrapping around the CTA's 16 warps. A plain for_each starts at warp 0. Short loops between two
-// barriers run at the same time if they start on different warps, which overlaps their loads.
-enum class Warps : uint8_t {};
+// The warp at which a loop starts: iteration i goes to the i-th thread from there, wrapping around
+// the CTA's 16 warps. A plain for_each starts at warp 0. Short loops between two barriers run at
+// the same time if they start on different warps, which overlaps their loads.
+enum class FirstWarp : uint8_t {};
 
 // The most values that one `preload` can keep: one for each thread.
 inline constexpr int kMaxPreloads = 512;
@@ -40,7 +40,7 @@ struct Callback {
 
 // Loops over a CTA's threads, and what those threads do together on their scratch memory.
 template <class Cta>
-concept CtaLoops = requires(const Cta cta, Warps warps, int n, Callback<void, int> body,
+concept CtaLoops = requires(const Cta cta, FirstWarp warps, int n, Callback<void, int> body,
                             Callback<int, int> load, Callback<void, int, int> use,
                             Callback<bool, int> test, int* word, uint32_t* bits, int64_t* sums) {
   // This CTA's index among those of the launch, and their number.

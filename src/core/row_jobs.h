@@ -74,8 +74,8 @@ struct ScatterJobs {
   int count;
   int fanout;
   RowFormat format;
-  int quantize;  // FERRY_QUANTIZE_*. If it is set, the source is in that format's source_dtype.
-  bool bulk;     // Whether throughput matters more than latency.
+  int quantize;     // FERRY_QUANTIZE_*. If it is set, the source is in that format's source_dtype.
+  bool throughput;  // Whether throughput matters more than latency.
 };
 
 // One weighted row of a sum. Roles let one pass add a rank's rows into a partial sum and round it,

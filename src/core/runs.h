@@ -19,16 +19,16 @@ struct Span {
 };
 
 // Part `index` when `total` items are cut into `parts` consecutive runs.
-constexpr Span share(int total, int parts, int index, int each) {
+constexpr Span split(int total, int parts, int index, int each) {
   const int extra = total - each * parts;
   return {index * each + std::min(index, extra), each + (index < extra ? 1 : 0)};
 }
-FERRY_HOST_DEVICE inline Span share(int total, int parts, int index) {
-  return share(total, parts, index, quotient(total, parts));
+FERRY_HOST_DEVICE inline Span split(int total, int parts, int index) {
+  return split(total, parts, index, quotient(total, parts));
 }
 // The same for a total that small_quotient takes.
-FERRY_HOST_DEVICE inline Span small_share(int total, int parts, int index) {
-  return share(total, parts, index, small_quotient(total, parts));
+FERRY_HOST_DEVICE inline Span small_split(int total, int parts, int index) {
+  return split(total, parts, index, small_quotient(total, parts));
 }
 
 // Calls body(span) on consecutive pieces of `whole` that have at most `most` items.

@@ -78,7 +78,7 @@ void Cta::scatter(const ScatterJobs& jobs) {
       row = 0;
     }
     written_ += int64_t{count} * format.bytes;
-    const bool streaming = jobs.bulk || written_ * setup_.count > kCachedBytes;
+    const bool streaming = jobs.throughput || written_ * setup_.count > kCachedBytes;
     setup_.kernels->copy(source.row(row), rows.data(), count, format.bytes, streaming);
     if (format.scales == 0) continue;
     for (const RowRef to : targets) {

@@ -67,11 +67,11 @@ class Cta {
     for_each_sync(n, f);
   }
   template <class F>
-  static void for_each_on(Warps /*warps*/, int n, F f) {
+  static void for_each_on(FirstWarp /*warps*/, int n, F f) {
     for_each_sync(n, f);
   }
   template <class Load>
-  static Load preload(Warps /*warps*/, int /*n*/, Load load) {
+  static Load preload(FirstWarp /*warps*/, int /*n*/, Load load) {
     return load;
   }
   template <class Load, class F>

@@ -43,7 +43,7 @@ class Cta {
     for (int i = static_cast<int>(thread_); i < n; i += kThreads) f(i);
   }
   template <class F>
-  FERRY_DEVICE_FN void for_each_on(Warps warps, int n, F f) const {
+  FERRY_DEVICE_FN void for_each_on(FirstWarp warps, int n, F f) const {
 #pragma unroll 1
     for (int i = first_on(warps); i < n; i += kThreads) f(i);
   }
@@ -53,7 +53,7 @@ class Cta {
     T value;
   };
   template <class Load>
-  FERRY_DEVICE_FN auto preload(Warps warps, int n, Load load) const
+  FERRY_DEVICE_FN auto preload(FirstWarp warps, int n, Load load) const
       -> Preloaded<decltype(load(0))> {
     static_assert(kMaxPreloads <= kThreads);
     Preloaded<decltype(load(0))> held{first_on(warps), {}};
@@ -245,7 +245,7 @@ class Cta {
     }
   }
   // This thread's first iteration of a loop that starts at that warp.
-  [[nodiscard]] FERRY_DEVICE_FN int first_on(Warps warps) const {
+  [[nodiscard]] FERRY_DEVICE_FN int first_on(FirstWarp warps) const {
     const unsigned shift = (kThreads - 32 * static_cast<unsigned>(warps)) % kThreads;
     return static_cast<int>((thread_ + shift) % kThreads);
   }

@@ -126,7 +126,7 @@ __device__ __forceinline__ void copy_rows(int count, int width, int bytes, Descr
 #pragma unroll 1
   for (int unit = warp_index() * gridDim.x + blockIdx.x; unit < count * parts; unit += warps) {
     const int job = quotient(unit, parts);
-    const Span part = share(pieces, parts, unit - job * parts);
+    const Span part = split(pieces, parts, unit - job * parts);
     const int end = min(bytes, part.end() * kCopyPiece);
     const Copy own = lane_index() < width ? describe(job, lane_index()) : Copy{};
     for (unsigned left = __ballot_sync(kAllLanes, own.to != nullptr); left != 0; left &= left - 1) {

@@ -17,6 +17,8 @@ __device__ __forceinline__ uint32_t to_fp8x2(uint32_t bf16x2, float multiplier) 
   return __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3);
 }
 
+// A warp quantises one piece of a row of `hidden` elements. An element takes one byte, so callers
+// pass RowFormat::bytes.
 template <class Job>
 __device__ __forceinline__ void quantize_piece(const Job& job, int hidden, int mode, int piece) {
   const int lane = lane_index();

@@ -2,8 +2,7 @@
 //
 //   scatter_in_bulk      TMA copies through shared memory, a row for each warp, for throughput
 //   scatter_in_pieces    through registers, a piece of a row for each warp, for latency and for
-//   GPUs
-//                        without TMA
+//                        GPUs without TMA
 //   scatter_quantizing   the same, converting to a wire format on the way
 #pragma once
 
@@ -95,7 +94,7 @@ inline __device__ __noinline__ void scatter_in_bulk(const ScatterJobs jobs) {
 #endif
 
 __device__ __forceinline__ bool goes_in_bulk(const ScatterJobs& jobs) {
-  return jobs.quantize == FERRY_QUANTIZE_NONE && jobs.bulk && block_state.setup.tma &&
+  return jobs.quantize == FERRY_QUANTIZE_NONE && jobs.throughput && block_state.setup.tma &&
          jobs.format.bytes > 0;
 }
 

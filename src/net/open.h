@@ -1,10 +1,6 @@
 // The way into the link between nodes. Nothing is probed or loaded before one of these is called.
 //
-// Transports are registered in `open_link`, in net/open.cpp. UCX is the only one, and carries both
-// RDMA and TCP. To add another, implement the Link of core/link.h in a folder beside net/ucx, and
-// return it from `open_link` where it should be used. Give `dry_run_link` the same branch, so that
-// `ferry-ep doctor` reports what a job would do. If users are to ask for it by FERRY_TRANSPORT, add
-// its name to `choose`, in net/probe/choice.cpp, which reads that variable.
+// UCX is the only transport, and carries both RDMA and TCP. core/link.h says how to add another.
 #pragma once
 
 #include "core/link.h"

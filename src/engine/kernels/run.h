@@ -23,7 +23,9 @@
 
 namespace ferry {
 
-// On one node, the general schedule takes over from where the low-latency schedule has stopped.
+// On one node, every launch is offered to the low-latency schedule first. That declines at once
+// unless the host has set call.low_latency, as for any large batch, and may also stop part of the
+// way. The general schedule then does what is left.
 template <class General, class Cta, class Call>
 FERRY_DEVICE_FN void take_over(Cta& cta, const Context& context, const Call& call,
                                Handover handover) {
@@ -63,10 +65,11 @@ FERRY_DEVICE_FN void run_control(const Operation<Cta>& op, const Header& header)
   op.finish();
 }
 
-// Between nodes, the verdict would need the peers' receive halves, which may come only after one of
-// this rank's own. So a rank that refuses a call does its relay's work for the others, and then
-// goes by its own fault. Even their posts may be waiting for it to receive an earlier operation, so
-// if those do not come soon, it has to halt.
+// Between nodes, a rank that refuses a call does not wait for the group's verdict. That would need
+// the peers' receive halves, and they may be waiting for this rank to receive an earlier operation.
+// It only relays the others' headers, and then raises its own fault. If an earlier operation is
+// unfinished, even their posts may be held up by it. So it then waits only briefly for them, and
+// halts if they do not come.
 template <class Cta>
 FERRY_DEVICE_FN void run_control(const InternodeOperation<Cta>& op, const Header& header) {
   if (op.begin()) op.write_header(header, {});
@@ -74,10 +77,10 @@ FERRY_DEVICE_FN void run_control(const InternodeOperation<Cta>& op, const Header
   if (header.fault.code == Fault::kNone) {
     op.agree([] {});
   } else {
-    const uint64_t tier = std::min<uint64_t>(op.context.timeout_ns / 2, 2'000'000'000);
-    const bool free =
-        op.scratch.earlier_finished || op.posts_come_within(tier, op.net.neighbours());
-    if (!free || (op.relay([] {}) && header.host_waits == 0)) {
+    const uint64_t brief_ns = std::min<uint64_t>(op.context.timeout_ns / 2, 2'000'000'000);
+    const bool can_relay =
+        op.scratch.earlier_finished || op.posts_come_within(brief_ns, op.net.neighbours());
+    if (!can_relay || (op.relay([] {}) && header.host_waits == 0)) {
       op.cta.for_each_sync(1, [&](int) { op.fail(header.fault); });
       op.ok();
     }

@@ -20,7 +20,7 @@ __device__ __forceinline__ bool is_low_latency(const Call& call) {
   return false;
 }
 
-// A block takes all of an SM's registers, so the grid's size is the number of SMs.
+// A block takes all of an SM's registers, so a launch occupies as many SMs as it has blocks.
 template <bool kInternode, class Call>
 __global__ __launch_bounds__(cuda::kThreads,
                              1) void ferry_kernel(const __grid_constant__ Context context,

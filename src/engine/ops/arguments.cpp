@@ -156,7 +156,7 @@ void describe_scales(const ferry_tensor& scales, int64_t tokens, DispatchCall& c
 void describe_rows(const ferry_dispatch_args& args, int64_t tokens, DispatchCall& call) {
   const Matrix x = as_matrix(args.x, "x");
   require(x.rows == tokens, "x has ", x.rows, " rows, but ",
-          call.replay               ? "the plan"
+          call.reuses_plan          ? "the plan"
           : args.topk_idx.ndim != 0 ? "topk_idx"
                                     : "to_ranks",
           " has ", tokens, " tokens");
@@ -266,8 +266,8 @@ uint64_t* waits_of(const ferry_tensor& waited, const Node& node) {
 DispatchCall dispatch_call(const ferry_dispatch_args& args, const Node& node,
                            const ExpertCounts& expert_counts, ferry_plan& plan) {
   DispatchCall call{};
-  call.replay = args.plan != nullptr;
-  if (call.replay) {
+  call.reuses_plan = args.plan != nullptr;
+  if (call.reuses_plan) {
     require(args.topk_idx.ndim == 0 && args.topk_weights.ndim == 0 && args.layout == 0 &&
                 args.alignment == 0 && args.has_capacity == 0 && args.num_experts == 0,
             "a plan fixes topk_idx, topk_weights, layout, alignment, capacity and num_experts; "

@@ -41,7 +41,7 @@ ferry_dispatch_result Dispatcher::Outputs::hand_over() {
 ferry_dispatch_result Dispatcher::dispatch(const ferry_dispatch_args& args, ferry_stream stream) {
   Outputs outputs;
   PendingOp& pending = begin(args, stream, &outputs);
-  if (pending.counted) {
+  if (pending.needs_counts) {
     launch(pending, kSend | kCount, stream);
     return finish(pending, stream);
   }
@@ -65,7 +65,8 @@ bool Dispatcher::reads_late(const ferry_dispatch_args& args) const {
 ferry_dispatch_result Dispatcher::reserve(ferry_ticket ticket, ferry_stream stream) {
   sequencer_.require_in_flight(ticket, FERRY_OP_DISPATCH);
   PendingOp& pending = pending_.at(sequencer_.index(ticket));
-  require(!pending.counted, "without a capacity or a plan, the outputs' size is not known yet");
+  require(!pending.needs_counts,
+          "without a capacity or a plan, the outputs' size is not known yet");
   Outputs outputs;
   allocate(pending, pending.call.header.small == 0, stream, outputs);
   // The outputs' memory may still be in use on this stream, and the receive half may come on
@@ -78,7 +79,7 @@ ferry_dispatch_result Dispatcher::reserve(ferry_ticket ticket, ferry_stream stre
 ferry_dispatch_result Dispatcher::receive(ferry_ticket ticket, ferry_stream stream) {
   sequencer_.require_in_flight(ticket, FERRY_OP_DISPATCH);
   PendingOp& pending = pending_.at(sequencer_.index(ticket));
-  if (pending.counted) launch(pending, kCount, stream);
+  if (pending.needs_counts) launch(pending, kCount, stream);
   return finish(pending, stream);
 }
 
@@ -92,31 +93,31 @@ Dispatcher::PendingOp& Dispatcher::begin(const ferry_dispatch_args& args, ferry_
   pending.allocator = args.allocator;
   pending.reserved.reset();
   pending.outside_heap = args.outside_heap != 0;
-  pending.counted = args.plan == nullptr && args.has_capacity == 0;
+  pending.needs_counts = args.plan == nullptr && args.has_capacity == 0;
   try {
-    require(!pending.counted || node_.device()->capture(stream) == 0,
+    require(!pending.needs_counts || node_.device()->capture(stream) == 0,
             "a CUDA graph can capture a dispatch only if it has a capacity");
     // Start now: by the time that the counts have come, the device has most likely passed the
     // heap's event too, and the output can reuse that memory.
-    if (pending.counted && !pending.outside_heap) heap_.start_reclaiming();
+    if (pending.needs_counts && !pending.outside_heap) heap_.start_reclaiming();
     DispatchCall& call = pending.call;
     call = dispatch_call(args, node_, expert_counts(args), pending.plan);
     pending.waited = waits_of(args.waited, node_);
-    call.header.host_waits = pending.counted || sequencer_.synchronous() ? 1 : 0;
+    call.header.host_waits = pending.needs_counts || sequencer_.synchronous() ? 1 : 0;
     executor_.require_scratch(scratch_bytes(sequencer_.context(), call));
-    if (!call.replay) {
+    if (!call.reuses_plan) {
       // One allocation holds both tables when the second's size is known.
       const int64_t sent = call.plan.sent_bytes();
       pending.plan.sent = call.plan.sent =
           allocate_table(args.allocator, FERRY_OUTPUT_PLAN_SENT,
-                         sent + (pending.counted ? 0 : call.plan.received_bytes()));
-      if (!pending.counted) pending.plan.received = call.plan.received = call.plan.sent + sent;
+                         sent + (pending.needs_counts ? 0 : call.plan.received_bytes()));
+      if (!pending.needs_counts) pending.plan.received = call.plan.received = call.plan.sent + sent;
     }
-    if (outputs != nullptr && !pending.counted) {
+    if (outputs != nullptr && !pending.needs_counts) {
       allocate(pending, call.header.small == 0, stream, *outputs);
     }
   } catch (const Error& error) {
-    sequencer_.refuse(FERRY_OP_DISPATCH, pending.counted, error, stream);
+    sequencer_.refuse(FERRY_OP_DISPATCH, pending.needs_counts, error, stream);
   }
   return pending;
 }
@@ -132,17 +133,17 @@ ExpertCounts Dispatcher::expert_counts(const ferry_dispatch_args& args) const {
 }
 
 ferry_dispatch_result Dispatcher::finish(PendingOp& pending, ferry_stream stream) {
-  bool bulk = pending.call.header.small == 0;
+  bool large = pending.call.header.small == 0;
   Outputs outputs;
-  if (pending.counted) {
+  if (pending.needs_counts) {
     const Report& report = sequencer_.report();
     pending.plan.rows = report.rows;
     pending.plan.arrivals = report.arrivals;
-    bulk = report.any_bulk != 0;
+    large = report.any_large != 0;
     outputs.result.host_counts = report.counts;
   }
   try {
-    allocate(pending, bulk, stream, outputs);
+    allocate(pending, large, stream, outputs);
   } catch (const Error& error) {
     sequencer_.abandon(FERRY_OP_DISPATCH, error, pending.ticket, stream);
   }
@@ -151,9 +152,9 @@ ferry_dispatch_result Dispatcher::finish(PendingOp& pending, ferry_stream stream
 }
 
 // Peers write a large batch straight into an output in the heap. Small batches come through the
-// window anyway, so the heap is worth using only for a `bulk` output, one that expects a large
+// window anyway, so the heap is worth using only for a `large` output, one that expects a large
 // batch.
-void Dispatcher::allocate_rows(PendingOp& pending, bool bulk, ferry_stream stream,
+void Dispatcher::allocate_rows(PendingOp& pending, bool large, ferry_stream stream,
                                Outputs& outputs) {
   DispatchCall& call = pending.call;
   const ferry_plan& plan = pending.plan;
@@ -172,7 +173,7 @@ void Dispatcher::allocate_rows(PendingOp& pending, bool bulk, ferry_stream strea
     scales.strides[scales.ndim - 1] = region.scale_step;
   }
 
-  if (!pending.outside_heap && (bulk || spares_page_faults(*node_.device(), x)))
+  if (!pending.outside_heap && (large || spares_page_faults(*node_.device(), x)))
     outputs.x = allocate_in_heap(heap_, x, stream);
   if (outputs.x && has_scales) {
     outputs.scales = allocate_in_heap(heap_, scales, stream);
@@ -190,12 +191,12 @@ void Dispatcher::allocate_rows(PendingOp& pending, bool bulk, ferry_stream strea
   call.out_scales = static_cast<std::byte*>(scales.data);
 }
 
-void Dispatcher::allocate(PendingOp& pending, bool bulk, ferry_stream stream, Outputs& outputs) {
+void Dispatcher::allocate(PendingOp& pending, bool large, ferry_stream stream, Outputs& outputs) {
   if (pending.reserved) {
     outputs.result = *pending.reserved;
     return;
   }
-  allocate_rows(pending, bulk, stream, outputs);
+  allocate_rows(pending, large, stream, outputs);
   DispatchCall& call = pending.call;
   ferry_plan& plan = pending.plan;
   ferry_dispatch_result& result = outputs.result;
@@ -216,7 +217,7 @@ void Dispatcher::allocate(PendingOp& pending, bool bulk, ferry_stream stream, Ou
     call.out_ids =
         output(FERRY_OUTPUT_TOPK_IDX, result.topk_idx, per_row(plan, plan.index_dtype, columns));
   }
-  if (pending.counted) {
+  if (pending.needs_counts) {
     call.plan.arrival_room = static_cast<int32_t>(plan.arrivals);
     plan.received = call.plan.received =
         allocate_table(pending.allocator, FERRY_OUTPUT_PLAN_RECEIVED, call.plan.received_bytes());
@@ -242,12 +243,12 @@ void Dispatcher::launch(PendingOp& pending, uint32_t phases, ferry_stream stream
     heap_.record_stream(input, stream);
   }
   const bool host_waits = (phases & kCount) != 0 || (receiving && sequencer_.synchronous());
-  const bool joined = pending.counted && receiving;  // It follows the count phase.
+  const bool joined = pending.needs_counts && receiving;  // It follows the count phase.
   sequencer_.run(
       {FERRY_OP_DISPATCH, pending.ticket, phases, ctas, stream, host_waits, pending.waited,
        /*whole_call=*/false, joined},
       call);
-  if (receiving) sequencer_.retire(pending.ticket, call.replay ? nullptr : call.plan.sent);
+  if (receiving) sequencer_.retire(pending.ticket, call.reuses_plan ? nullptr : call.plan.sent);
 }
 
 }  // namespace ferry

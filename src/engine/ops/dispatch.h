@@ -33,7 +33,7 @@ class Dispatcher {
     uint64_t* waited;
     std::optional<ferry_dispatch_result> reserved;
     bool outside_heap;
-    bool counted;  // The host needs the counts to size the output.
+    bool needs_counts;  // The host needs the counts to size the output.
   };
   struct Outputs {
     ferry_dispatch_result result{};
@@ -45,8 +45,8 @@ class Dispatcher {
 
   PendingOp& begin(const ferry_dispatch_args& args, ferry_stream stream, Outputs* outputs);
   [[nodiscard]] ExpertCounts expert_counts(const ferry_dispatch_args& args) const;
-  void allocate(PendingOp& pending, bool bulk, ferry_stream stream, Outputs& outputs);
-  void allocate_rows(PendingOp& pending, bool bulk, ferry_stream stream, Outputs& outputs);
+  void allocate(PendingOp& pending, bool large, ferry_stream stream, Outputs& outputs);
+  void allocate_rows(PendingOp& pending, bool large, ferry_stream stream, Outputs& outputs);
   void launch(PendingOp& pending, uint32_t phases, ferry_stream stream);
   ferry_dispatch_result finish(PendingOp& pending, ferry_stream stream);
 

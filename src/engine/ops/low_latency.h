@@ -18,8 +18,8 @@ bool multiples_of(uintptr_t unit, const void* data, Sizes... sizes) {
 inline bool suits_low_latency(const DispatchCall& call) {
   const Plan& plan = call.plan;
   const RowFormat& format = call.format;
-  const bool ordinary = call.header.small != 0 && !call.replay && !call.verify && !plan.by_rank() &&
-                        !plan.rules.by_mask && !plan.rules.by_last_slot;
+  const bool ordinary = call.header.small != 0 && !call.reuses_plan && !call.verify &&
+                        !plan.by_rank() && !plan.rules.by_mask && !plan.rules.by_last_slot;
   const bool few = plan.tokens <= kLowLatencyTokens && plan.tokens * plan.topk <= kPlanSlots &&
                    plan.bins() <= kLowLatencyBins && plan.ranks <= kFewTerms &&
                    format.total_bytes() <= kLowLatencyRowBytes;

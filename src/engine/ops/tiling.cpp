@@ -15,7 +15,7 @@ struct Footprint {
   int64_t in_chunk;
   int64_t in_window;
   int in_table;
-  int chances;  // How many chances a row of a chunk has to be for a given node.
+  int chances;  // How many nodes a token can go to for each row of room that it takes in a chunk.
 };
 
 Tiles cut(const Node& node, const Plan& plan, const Footprint& token) {

@@ -11,7 +11,8 @@ namespace ferry {
 
 // An operation has phases, and a launch runs one or more of them.
 enum Phase : uint32_t {
-  kSend = 1,     // Posts the header, and a small batch's rows. It waits for no peer to arrive.
+  // Posts the header, and a small batch's rows. It never needs a peer to have begun the operation.
+  kSend = 1,
   kCount = 2,    // Tells the host how many rows are coming.
   kReceive = 4,  // Agrees with the peers, moves the rows, and gives credit.
   kRelease = 8,  // Waits until the peers have finished reading a zero-copy input.
@@ -22,9 +23,10 @@ enum Phase : uint32_t {
 struct Context {
   int32_t op;       // FERRY_OP_*.
   uint32_t phases;  // The Phases that this launch runs.
-  int32_t ticket;   // The entry of State::tickets that carries the Sequence to the next phase.
-  uint32_t claim;   // Marks that entry as this operation's.
-  int32_t peer;     // This rank's number in its node.
+  // The index into State::tickets of the entry that carries the Sequence to the next phase.
+  int32_t ticket;
+  uint32_t claim;  // The host's ticket for the operation, which marks that entry as its own.
+  int32_t peer;    // This rank's number in its node.
   int32_t peers;
   int32_t rank;  // This rank's number in the group.
   int32_t ranks;
@@ -86,7 +88,7 @@ FERRY_DEVICE_FN int find_moved(const Routing& given, int token, int slot, const 
 struct DispatchCall {
   Header header;
   Plan plan;
-  bool replay;  // The plan is that of an earlier dispatch, so nothing is planned.
+  bool reuses_plan;  // The plan is that of an earlier dispatch, so nothing is planned.
   bool verify;
   bool column_scales;
   bool no_drops;     // A slot whose expert has no copy is a fault, and is not dropped.
@@ -151,6 +153,9 @@ struct DispatchCall {
   }
 };
 
+// `grouped` and `nested` say where the partial sums of a `fast` or rank-layout combine are made.
+// Normally the experts' ranks and the relays make them (grouped). Between nodes, if Rules::block is
+// not the nodes, the owner does (nested). Under `exact` there are none, and both are false.
 struct CombineCall {
   Header header;
   Plan plan;

@@ -186,7 +186,7 @@ struct Tiles {
   // A tile's tokens. Past the last tile, the span is empty and begins at `tokens`.
   [[nodiscard]] FERRY_HOST_DEVICE Span span(int tokens, int tile) const {
     const int tiles = count(tokens);
-    return tile < tiles ? share(tokens, tiles, tile) : Span{tokens, 0};
+    return tile < tiles ? split(tokens, tiles, tile) : Span{tokens, 0};
   }
   // How many tiles a sender runs ahead of its receiver. The rest of the ring waits for credit.
   [[nodiscard]] constexpr int lead() const { return stages / 2; }

@@ -65,7 +65,7 @@ struct Summary {
   int32_t failed;
   int32_t overflowed;          // Some rank has too many rows.
   int32_t longest_small;       // The most tokens that any rank with a small batch has.
-  int32_t longest_bulk;        // The same for large batches, and 0 if there is none.
+  int32_t longest_large;       // The same for large batches, and 0 if there is none.
   int32_t any_pushes;          // Combine: some rank pushes rows.
   int32_t any_zero_copy_peer;  // Combine: some other rank's input is read in place.
   int32_t others_in_flight;    // Some rank's Header::alone is 0.

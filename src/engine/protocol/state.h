@@ -19,7 +19,8 @@ inline constexpr int kMaxPlanners = 16;
 struct alignas(16) Sequence {
   uint64_t number;
   int32_t buffer;
-  // In a ticket, this must match the Context::claim of the launch that goes on with the operation.
+  // In a ticket, this is the Context::claim of the operation that awaits its receive phase. That
+  // phase inverts the bits, after which only the operation's release phase accepts the ticket.
   uint32_t claim;
 };
 
@@ -86,7 +87,7 @@ struct Report {
   Fault verdict;
   int64_t rows;
   int64_t arrivals;
-  int64_t any_bulk;
+  int64_t any_large;
   int32_t counts[kMaxPhysicalExperts];
   uint64_t halted;         // The last generation in which this rank halted.
   Fault fault;             // Why it did.

@@ -37,7 +37,7 @@ FingerprintCall::Rows plain_rows(const CombineCall& call, CombineCall::Rows rows
 LaunchLabel label_of(const DispatchCall& call) {
   const bool in_heap = call.out_data != nullptr && call.output_address.data.offset >= 0;
   LaunchLabel label = label_of(call.header, call.format.total_bytes(),
-                               flag(call.replay, LaunchLabel::kWithPlan) |
+                               flag(call.reuses_plan, LaunchLabel::kWithPlan) |
                                    flag(call.header.small != 0, LaunchLabel::kSmall) |
                                    flag(in_heap, LaunchLabel::kInHeap));
   label.field[LaunchLabel::kLocalExperts] = call.local_experts;
@@ -57,8 +57,8 @@ FingerprintCall inputs_of(const DispatchCall& call) {
   const RowFormat format =
       call.quantize != FERRY_QUANTIZE_NONE ? RowFormat{call.x_row_bytes, 0, 0} : call.format;
   return {.plan = call.plan,
-          .planned = call.replay,
-          .routed_only = call.replay || !call.plan.rules.by_mask,
+          .planned = call.reuses_plan,
+          .routed_only = call.reuses_plan || !call.plan.rules.by_mask,
           .count = 1,
           .by_token = {{call.x, format, kRowsIn}},
           .routing = call.routing};

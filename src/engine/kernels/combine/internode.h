@@ -21,7 +21,7 @@ namespace ferry {
 
 template <class Cta>
 class InternodeCombine : CombineBase {
-  static constexpr Warps kSizeCheckWarps{14};  // Check the size of each node's chunk.
+  static constexpr FirstWarp kSizeCheckWarps{14};  // Check the size of each node's chunk.
 
  public:
   FERRY_DEVICE_FN InternodeCombine(Cta& cta, const Context& context, const CombineCall& call)
@@ -32,6 +32,14 @@ class InternodeCombine : CombineBase {
         op_(cta, context, *scratch_.common, scratch_.headers),
         cta_(cta) {}
 
+  // A launch has either the send phase or the receive phase. They share this function, so that the
+  // rounds are compiled only once:
+  //
+  //   phase     the node relays early   this launch's rounds   the tiles added after them
+  //   send      yes                     list and relay         none
+  //   send      no                      none                   none
+  //   receive   yes                     none                   all
+  //   receive   no                      list, relay and add    the last Tiles::lead()
   FERRY_DEVICE_FN void run() const {
     const bool sending = op_.has(kSend);
     const bool fine = sending ? send() : op_.agree([] {});
@@ -91,7 +99,7 @@ class InternodeCombine : CombineBase {
 
   // Returns the group's longest batch.
   [[nodiscard]] FERRY_DEVICE_FN int read_batch_sizes() const {
-    int32_t& longest = op_.scratch.summary.longest_bulk;
+    int32_t& longest = op_.scratch.summary.longest_large;
     cta_.for_each_sync(plan_.ranks, [&](int rank) {
       op_.map.tokens[rank] = plan_.sources()[rank].tokens;
       cta_.max(&longest, op_.map.tokens[rank]);
@@ -116,7 +124,7 @@ class InternodeCombine : CombineBase {
         },
         [&](int round) {
           const Items::Item item = items.at(round);
-          relay(item, op_.whole_window(me_) + items.rounds.offset(items.channel, round),
+          relay(item, op_.window(me_) + items.rounds.offset(items.channel, round),
                 items.rounds.tile);
           const int behind = item.tile - call_.tiles.lead();
           if (adding && item.wave == 0 && behind >= 0) add(behind);
@@ -148,7 +156,7 @@ class InternodeCombine : CombineBase {
       });
     }
     cta_.for_each_sync(peers, [&](int p) {
-      fixed_.owners[p].cells = op_.whole_window(p) + items.rounds.offset(items.channel, round);
+      fixed_.owners[p].cells = op_.window(p) + items.rounds.offset(items.channel, round);
       fixed_.owners[p].due = due(round, p);
       op_.scratch.spans[p] = returns_.arrivals[round % batch * peers + p];
     });
@@ -257,7 +265,8 @@ class InternodeCombine : CombineBase {
       return {call_.row_bytes > 0 ? nullptr : cells, 1.0F, Term::kOuter};
     } else {
       if (p != me_) cta_.add(&op_.scratch.moved[1][p], 1);
-      // A weighted row is that rank's whole partial sum, and is rounded as one.
+      // A weighted row is that rank's whole partial sum, and is rounded as one. With a weight of 1,
+      // rounding would change nothing.
       return {input.data + listed.row * input.pitch, listed.weight,
               listed.weight == 1.0F ? Term::kOuter : Term::kClose};
     }
@@ -300,6 +309,8 @@ class InternodeCombine : CombineBase {
       last = std::max(last, k);
     }
     if (!plan_.rules.by_last_slot) return order;
+    // Nodes are to be added in the order of their highest slots, so a node's term trades positions
+    // with its last slot.
     if (slot == first) return last;
     return slot == last ? first : slot;
   }

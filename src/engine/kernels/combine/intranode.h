@@ -9,12 +9,13 @@
 // rank computes a partial sum does the same arithmetic, so the path never changes a bit.
 //
 // Send phase:
-//   1. All CTAs push the rows whose owners have small batches, and the last writes the header.
+//   1. All CTAs push the rows whose owners have small batches. The highest CTA writes the header,
+//      and the last to arrive posts.
 // Receive phase:
 //   2. Every CTA waits for the posts, and finds the peers' zero-copy inputs from their headers.
 //   3. If this rank's batch is small, or no rank pushes, all CTAs add up its tokens at once.
 //   4. Otherwise each channel pushes and adds in rounds (sync/rounds.h).
-//   5. The last CTA gives credit. It then waits for the peers' if its own input was read in place.
+//   5. The last CTA to arrive gives credit, and waits for the peers' if they read its input.
 //
 // All of a CTA's warps push and add rows (reduce.h), from lists whose entries terms.h makes.
 #pragma once
@@ -28,8 +29,8 @@ template <class Cta>
 class IntranodeCombine : CombineBase {
   using Owner = CombineScratch::Owner;
 
-  static constexpr Warps kOwnerWarps{12};   // Read each owner's entry of the plan.
-  static constexpr Warps kHeaderWarps{14};  // Find each peer's input from its header.
+  static constexpr FirstWarp kOwnerWarps{12};   // Read each owner's entry of the plan.
+  static constexpr FirstWarp kHeaderWarps{14};  // Find each peer's input from its header.
 
  public:
   FERRY_DEVICE_FN IntranodeCombine(Cta& cta, const Context& context, const CombineCall& call,
@@ -42,7 +43,7 @@ class IntranodeCombine : CombineBase {
   FERRY_DEVICE_FN void run() const {
     // The barrier that ends the first wait makes these visible to all threads.
     cta_.for_each_on(kOwnerWarps, plan_.ranks,
-                     [&](int p) { terms().read_owner(p, op_.window(p)); });
+                     [&](int p) { terms().read_owner(p, op_.share_of(p)); });
     if (op_.has(kReceive)) terms().read_bases();
     if (op_.has(kSend) && !posted_) {
       if (op_.begin()) send();
@@ -66,14 +67,14 @@ class IntranodeCombine : CombineBase {
     if (!call_.pushes(call_.header)) return;
     int longest = 0;
     repeat(plan_.ranks, [&](int p) { longest = std::max(longest, op_.scratch.spans[p].count); });
-    push(share(longest * plan_.ranks, cta_.count(), cta_.index()));
+    push(split(longest * plan_.ranks, cta_.count(), cta_.index()));
   }
 
   // ---- The receive phase ----
 
   FERRY_DEVICE_FN void receive() const {
     if (terms().small(plan_.tokens) || !terms().in_rounds()) {
-      add(share(plan_.tokens, cta_.count(), cta_.index()), op_.own_window(), 0);
+      add(split(plan_.tokens, cta_.count(), cta_.index()), op_.own_share(), 0);
     }
     if (terms().in_rounds()) [[unlikely]]
       receive_in_rounds();
@@ -83,11 +84,11 @@ class IntranodeCombine : CombineBase {
     const bool whole = terms().takes_whole_window();
     const Rounds rounds(context_.window.share_bytes * (whole ? context_.buffers : 1),
                         call_.cells * call_.cell(), context_.channels,
-                        kTableEntries / (plan_.topk + 2), terms().summary().longest_bulk);
+                        kTableEntries / (plan_.topk + 2), terms().summary().longest_large);
     const int channel = cta_.index();
     if (channel >= rounds.channels) return;
     const auto stage = [&](int p, int round) {
-      return (whole ? op_.whole_window(p) : op_.window(p)) + rounds.offset(channel, round);
+      return (whole ? op_.window(p) : op_.share_of(p)) + rounds.offset(channel, round);
     };
     const auto tile = [&](int p, int round) {
       const int tokens = fixed_.owners[p].tokens;

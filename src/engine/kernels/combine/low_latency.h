@@ -3,16 +3,14 @@
 //
 // Send phase:
 //   1. The arrival warps load this CTA's arrivals and prefetch their rows, while warps 12 to 15
-//   load
-//      the sequence number and acquire the credits.
-//   2. The arrival warps list the pushes, and the last CTA writes the header.
-//   3. All warps push the rows, or under `fast` their partial sums.
+//      load the sequence number and acquire the credits.
+//   2. The arrival warps list the pushes, and the highest CTA writes the header.
+//   3. All warps push the rows, or under `fast` their partial sums. The last CTA to arrive posts.
 // Receive phase:
-//   4. The route warps load this CTA's tokens' routes, while warps 12 to 15 acquire the peers'
-//   posts.
+//   4. The route warps load this CTA's tokens' routes, while the wait warps acquire the posts.
 //   5. The route warps prefetch the pushed rows, while other warps read the headers.
 //   6. The route warps list the terms.
-//   7. All warps add them up, and the last CTA gives credit.
+//   7. All warps add them up, and the last CTA to arrive gives credit.
 #pragma once
 
 #include "engine/kernels/combine/terms.h"
@@ -22,10 +20,10 @@ namespace ferry {
 
 template <class Cta>
 class LowLatencyCombine : CombineBase {
-  static constexpr Warps kOwnerWarps{9};    // Read each owner's entry of the plan.
-  static constexpr Warps kArrivalWarps{0};  // Send: load the arrivals, and list their pushes.
-  static constexpr Warps kRouteWarps{10};   // Receive: load the routes, and list their terms.
-  static constexpr Warps kInputWarps{14};   // Receive: find each peer's input from its header.
+  static constexpr FirstWarp kOwnerWarps{9};    // Read each owner's entry of the plan.
+  static constexpr FirstWarp kArrivalWarps{0};  // Send: load the arrivals, and list their pushes.
+  static constexpr FirstWarp kRouteWarps{10};   // Receive: load the routes, and list their terms.
+  static constexpr FirstWarp kInputWarps{14};   // Receive: find each peer's input from its header.
 
  public:
   FERRY_DEVICE_FN LowLatencyCombine(Cta& cta, const Context& context, const CombineCall& call)
@@ -120,7 +118,7 @@ class LowLatencyCombine : CombineBase {
     repeat(plan_.ranks, [&](int p) { owner += row.index >= fixed_.owners[p].end_arrival ? 1 : 0; });
     TaggedEntry entry{};
     if (owner < plan_.ranks && op_.scratch.spans[owner].count > 0) {
-      entry = terms().pushed_entry(owner, op_.window(owner), row.arrival, row.local_slot,
+      entry = terms().pushed_entry(owner, op_.share_of(owner), row.arrival, row.local_slot,
                                    index_on_rank);
     }
     if (call_.grouped) {
@@ -140,7 +138,7 @@ class LowLatencyCombine : CombineBase {
         std::clamp(small_quotient(cta_.count(), std::max(plan_.tokens, 1)), 1, int{kMostParts});
     const int group = small_quotient(cta_.index(), parts);
     const int part = cta_.index() - group * parts;
-    const Span tokens = small_share(plan_.tokens, cta_.count(), group);
+    const Span tokens = small_split(plan_.tokens, cta_.count(), group);
     const int entries = tokens.count * fanin;
     if (!op_.has(kSend)) start();
     const auto preloaded = cta_.preload(kRouteWarps, entries, [&](int i) {
@@ -151,7 +149,7 @@ class LowLatencyCombine : CombineBase {
     terms().read_bases();
     if (!op_.await_posts()) return false;
 
-    std::byte* cells = op_.own_window();
+    std::byte* cells = op_.own_share();
     // The headers have not been read yet, so this guesses: if this rank's input is not zero-copy,
     // its peers' most likely are not either. With few rows the prefetch is not worth its
     // instructions.

@@ -65,7 +65,7 @@ FERRY_DEVICE_FN CombineScratch::Input find_input(const Operation<Cta>& op, const
       ((zero_copy.offset | zero_copy.pitch) & (dtype_bytes(call.dtype) - 1)) == 0 &&
       zero_copy.offset <= heap.bytes - call.row_bytes - (zero_copy.rows - 1) * zero_copy.pitch;
   // With no rows, any attempt to read one is an error.
-  if (!valid) return {{op.own_window(), 0}, 0};
+  if (!valid) return {{op.own_share(), 0}, 0};
   return {{heap.data + zero_copy.offset, zero_copy.pitch}, zero_copy.rows};
 }
 

@@ -8,7 +8,7 @@ namespace ferry {
 
 template <class Cta>
 class Terms : CombineBase {
-  static constexpr Warps kBaseWarps{0};  // Copy the plan's base rows to the scratch.
+  static constexpr FirstWarp kBaseWarps{0};  // Copy the plan's base rows to the scratch.
 
  public:
   FERRY_DEVICE_FN Terms(const Operation<Cta>& op, const CombineBase& base)
@@ -44,12 +44,12 @@ class Terms : CombineBase {
     Summary& found = op_.scratch.summary;
     if (header.alone == 0) cta_.set_flag(&found.others_in_flight);
     if (call_.pushes(header)) cta_.set_flag(&found.any_pushes);
-    if (!small(fixed_.owners[p].tokens)) cta_.max(&found.longest_bulk, fixed_.owners[p].tokens);
+    if (!small(fixed_.owners[p].tokens)) cta_.max(&found.longest_large, fixed_.owners[p].tokens);
     fixed_.inputs[p] = find_input(op_, call_, p, header.zero_copy, heap);
   }
 
   [[nodiscard]] FERRY_DEVICE_FN bool in_rounds() const {
-    return summary().longest_bulk > 0 && summary().any_pushes != 0 && plan_.ranks > 1;
+    return summary().longest_large > 0 && summary().any_pushes != 0 && plan_.ranks > 1;
   }
   // With no other operation in flight on any rank, the rounds take every buffer's share.
   [[nodiscard]] FERRY_DEVICE_FN bool takes_whole_window() const {

@@ -25,7 +25,8 @@ class DispatchBase {
             context, call, plan,
             DispatchScratch(BumpAllocator(memory), call, call.plan.ranks, call.plan.ranks)) {}
 
-  // Indices into scratch_.regions. Region p is rank p's output, and these two follow.
+  // Indices into scratch_.regions. Region p is where rows for rank p go: its output, or while a
+  // small batch is pushed, this rank's area of its window. These two follow.
   [[nodiscard]] FERRY_DEVICE_FN int window_of(int rank) const { return plan_.ranks + rank; }
   [[nodiscard]] FERRY_DEVICE_FN int input() const { return 2 * plan_.ranks; }
 

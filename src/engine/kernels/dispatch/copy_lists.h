@@ -16,8 +16,9 @@ enum class RowPath { kSmall, kDirect, kStaged };
 
 template <class Cta>
 class CopyLists : DispatchBase {
-  static constexpr Warps kDestinationWarps{12};  // Find this rank's region in each peer's window.
-  static constexpr Warps kTargetWarps{10};  // List the ranks that each small-batch row goes to.
+  static constexpr FirstWarp kDestinationWarps{
+      12};                                      // Find this rank's region in each peer's window.
+  static constexpr FirstWarp kTargetWarps{10};  // List the ranks that each small-batch row goes to.
 
  public:
   FERRY_DEVICE_FN CopyLists(const Operation<Cta>& op, const DispatchBase& base)
@@ -60,7 +61,7 @@ class CopyLists : DispatchBase {
     });
   }
   FERRY_DEVICE_FN void push_rows(Span piece) const {
-    const ScatterJobs table = jobs(piece.count, plan_.ranks, call_.quantize, /*bulk=*/false);
+    const ScatterJobs table = jobs(piece.count, plan_.ranks, call_.quantize, /*throughput=*/false);
     cta_.scatter(table);
     if (!call_.verify) [[likely]]
       return;
@@ -103,7 +104,8 @@ class CopyLists : DispatchBase {
         fixed_.table.to[job * fanout + topk] = {from >= 0 ? window_of(me_) : -1, piece.begin + job};
       });
       const ScatterJobs table =
-          jobs(piece.count, fanout, own ? call_.quantize : int{FERRY_QUANTIZE_NONE}, /*bulk=*/true);
+          jobs(piece.count, fanout, own ? call_.quantize : int{FERRY_QUANTIZE_NONE},
+               /*throughput=*/true);
       cta_.scatter(table);
       if (!call_.verify || !own) return;
       checksum_scattered(op_, table, [&](int job, uint32_t checksum) {
@@ -133,7 +135,7 @@ class CopyLists : DispatchBase {
       });
       const Span piece{part.begin * plan_.ranks, part.count * plan_.ranks};
       cta_.scatter_overlapped(
-          jobs(rows.count, topk, call_.quantize, /*bulk=*/true), piece.count * topk,
+          jobs(rows.count, topk, call_.quantize, /*throughput=*/true), piece.count * topk,
           [&](int i) { return expected_route(piece, i); },
           [&](int i, PackedRoute route) { collect_column(piece, i, route.unpacked()); });
     });
@@ -175,9 +177,9 @@ class CopyLists : DispatchBase {
   [[nodiscard]] FERRY_DEVICE_FN TopkOutput<Cta> topk_output() const { return {op_, *this}; }
 
   [[nodiscard]] FERRY_DEVICE_FN ScatterJobs jobs(int count, int fanout, int quantize,
-                                                 bool bulk) const {
+                                                 bool throughput) const {
     return {scratch_.regions, fixed_.from,  fixed_.table.to, count,
-            fanout,           call_.format, quantize,        bulk};
+            fanout,           call_.format, quantize,        throughput};
   }
   FERRY_DEVICE_FN void verify(Span piece, const int16_t* owners) const {
     cta_.complete_writes();
@@ -249,7 +251,7 @@ class CopyLists : DispatchBase {
   }
   FERRY_DEVICE_FN void enter(int source, int token, int slot, const Route& route,
                              const PackedRoute* routes, int row) const {
-    if (!call_.replay) {
+    if (!call_.reuses_plan) {
       const int arrival = op_.scratch.first[source] + route.arrival;
       plan_.local_slots(arrival)[route.index_on_rank] = {row, slot, route.weight};
       if (route.index_on_rank == 0) {
@@ -306,6 +308,9 @@ class CopyLists : DispatchBase {
 
     // `publish` has written all the copies of this rank's own rows.
     if (path != RowPath::kSmall && source == me_) return RowRef::none();
+    // The lead slot sets the source of the token's copies, and the others are only destinations. A
+    // direct row is already at the lead slot's place, and is copied from there. Any other is in a
+    // window.
     if (!lead) return own_row;
     if (path == RowPath::kDirect) {
       fixed_.from[job] = own_row;

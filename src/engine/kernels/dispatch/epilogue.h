@@ -8,10 +8,10 @@ namespace ferry {
 
 template <class Cta>
 class Epilogue : DispatchBase {
-  static constexpr Warps kCountWarps{14};   // Write each local expert's count.
-  static constexpr Warps kSourceWarps{12};  // Write the plan's table of sources.
-  static constexpr Warps kBinWarps{10};     // Write the plan's base rows, and add to the load.
-  static constexpr Warps kTraceWarps{0};    // Give the load to the trace.
+  static constexpr FirstWarp kCountWarps{14};   // Write each local expert's count.
+  static constexpr FirstWarp kSourceWarps{12};  // Write the plan's table of sources.
+  static constexpr FirstWarp kBinWarps{10};     // Write the plan's base rows, and add to the load.
+  static constexpr FirstWarp kTraceWarps{0};    // Give the load to the trace.
 
  public:
   FERRY_DEVICE_FN Epilogue(const Operation<Cta>& op, const DispatchBase& base)
@@ -24,7 +24,7 @@ class Epilogue : DispatchBase {
       Report& report = *context_.report;
       report.rows = scratch_.rows[context_.rank];
       report.arrivals = scratch_.total[plan_.physical_experts() + context_.rank];
-      report.any_bulk = op_.scratch.summary.longest_bulk;
+      report.any_large = op_.scratch.summary.longest_large;
     });
     cta_.for_each_on(kCountWarps, call_.local_experts, [&](int local) {
       context_.report->counts[local] =
@@ -41,7 +41,7 @@ class Epilogue : DispatchBase {
     });
     if (context_.traced()) [[unlikely]]
       trace_load(first_physical_id);
-    if (call_.replay) return;
+    if (call_.reuses_plan) return;
     State& state = op_.state();
     cta_.for_each_on(kSourceWarps, plan_.ranks + 1, [&](int p) {
       const bool end = p == plan_.ranks;
@@ -65,7 +65,7 @@ class Epilogue : DispatchBase {
     const Region out = own_output();
     if (plan_.by_rank()) {
       const int used = op_.scratch.first[plan_.ranks];
-      const Span spare = share(std::max(0, out.rows - used), cta_.count(), cta_.index());
+      const Span spare = split(std::max(0, out.rows - used), cta_.count(), cta_.index());
       return topk_output().clear_ids({used + spare.begin, spare.count});
     }
     const int first_physical_id = me_ * plan_.experts_per_rank;
@@ -102,7 +102,7 @@ class Epilogue : DispatchBase {
 
   // After a failure, makes the outputs say that no token came.
   FERRY_DEVICE_FN void clear_outputs() const {
-    cta_.for_each(call_.replay ? 0 : 1, [&](int) { plan_.head().id = 0; });
+    cta_.for_each(call_.reuses_plan ? 0 : 1, [&](int) { plan_.head().id = 0; });
     cta_.for_each(call_.local_experts, [&](int local) { call_.out_counts[local] = 0; });
     topk_output().clear_ids({0, static_cast<int>(call_.output_address.data.rows)});
   }

@@ -2,22 +2,20 @@
 // turns its routes into those of an intranode dispatch, and from then on acts as its owner.
 //
 // Send phase, a launch of its own:
-//   1. The first CTAs plan whole tiles (planner.h).
+//   1. The lowest CTAs plan whole tiles (planner.h).
 //   2. In a small batch they also pack and send those tiles, before any count is known (pack.h).
-//   3. The last CTA posts the header and the counts to the peers and the neighbours.
+//   3. The last CTA to arrive posts the header and the counts to the peers and the neighbours.
 // Receive phase, once the stream has waited for the neighbours' posts:
-//   4. The first CTA gives the peers the headers and counts of the ranks that this one carries.
-//   5. Every CTA turns the counts into row addresses, for each wave (offsets.h, lay_out_node). In
-//   the
-//      count phase, the launch ends here.
+//   4. CTA 0 gives the peers the headers and counts of the ranks that this one carries.
+//   5. Every CTA turns the counts into row addresses (offsets.h). In the count phase, the launch
+//      ends here. Otherwise lay_out_node does the same for each wave.
 //   6. Each channel goes through its items (sync/items.h). In a round it packs and sends a later
-//   tile
-//      of a large batch, forwards a chunk that has come, and collects what its peers have
+//      tile of a large batch, forwards a chunk that has come, and collects what its peers have
 //      forwarded, as a round of intranode.h does.
-//   7. The last CTA gives credit.
+//   7. The last CTA to arrive gives credit.
 //
-// All of a CTA's warps move rows. The short loops that build their lists run side by side, on the
-// warps that each class names at its top.
+// All of a CTA's warps move rows. The short loops that build their lists run side by side, each
+// from the FirstWarp that its class names at its top.
 #pragma once
 
 #include "engine/kernels/dispatch/copy_lists.h"
@@ -32,8 +30,8 @@ namespace ferry {
 
 template <class Cta>
 class InternodeDispatch : DispatchBase {
-  static constexpr Warps kHeaderWarps{14};  // Read every rank's batch size.
-  static constexpr Warps kNodeCountWarps{
+  static constexpr FirstWarp kHeaderWarps{14};  // Read every rank's batch size.
+  static constexpr FirstWarp kNodeCountWarps{
       12};  // Give the peers the carried ranks' counts for this node.
 
  public:
@@ -101,14 +99,14 @@ class InternodeDispatch : DispatchBase {
     const int useful = early() ? tiles : quotient(plan_.tokens, planner.tile()) + 1;
     const int ctas = std::min({cta_.count(), tiles, useful, int{kMaxPlanners}});
     if (cta_.index() >= ctas) return;
-    const Span own = share(tiles, ctas, cta_.index());
+    const Span own = split(tiles, ctas, cta_.index());
     const int first = call_.tiles.span(plan_.tokens, own.begin).begin;
     const Span tokens{first, call_.tiles.span(plan_.tokens, own.end()).begin - first};
 
     const int64_t id_or_hash = planner.id_or_hash();
-    if (!call_.replay) planner.prepare(tokens);
+    if (!call_.reuses_plan) planner.prepare(tokens);
     if (!op_.begin()) return;
-    if (!call_.replay) {
+    if (!call_.reuses_plan) {
       planner.plan(tokens, tokens.begin, [](int /*slot*/, PackedRoute /*route*/) {});
       if (ctas > 1 && !planner.add_earlier_ctas(tokens)) return;
     }
@@ -116,7 +114,8 @@ class InternodeDispatch : DispatchBase {
       int32_t* counts = op_.network().own_post().counts;
       planner.write_counts(id_or_hash, [&](int bin, int32_t count) { counts[bin] = count; });
     }
-    if (!early() || (call_.replay && id_or_hash == 0)) return;
+    // A plan whose id is 0 is that of a failed dispatch, and has no routes to send.
+    if (!early() || (call_.reuses_plan && id_or_hash == 0)) return;
     for (int tile = own.begin; tile < own.end(); ++tile) {
       packer(tile).run();
     }
@@ -130,7 +129,7 @@ class InternodeDispatch : DispatchBase {
       const int tokens = static_cast<int>(op_.everyone[rank].tokens);
       op_.map.tokens[rank] = tokens;
       Summary& found = op_.scratch.summary;
-      cta_.max(tokens <= op_.net.small_batch ? &found.longest_small : &found.longest_bulk, tokens);
+      cta_.max(tokens <= op_.net.small_batch ? &found.longest_small : &found.longest_large, tokens);
     });
     return Offsets<Cta>(op_, *this).run_on_sums();
   }
@@ -196,29 +195,29 @@ class InternodeDispatch : DispatchBase {
   FERRY_DEVICE_FN void receive() const {
     const OutputAddresses<Cta> addresses(op_, node_view(0));
     // Small batches go through the window, which spares waiting for the outputs' addresses.
-    const bool bulk = summary().longest_bulk > 0;
-    if (bulk && cta_.index() == 0) addresses.post();
+    const bool large = summary().longest_large > 0;
+    if (large && cta_.index() == 0) addresses.post();
     Epilogue<Cta>(op_, node_view(0)).clear_unused_rows();
-    const int longest = std::max(summary().longest_small, summary().longest_bulk);
+    const int longest = std::max(summary().longest_small, summary().longest_large);
     if (longest == 0) return;
     const Items items(context_, call_.tiles, longest, bytes_for(1), cta_.index());
-    if (items.idle() || (bulk && !addresses.await())) return;
+    if (items.idle() || (large && !addresses.await())) return;
     const bool all_direct = cta_.all_of_sync(context_.peers, [&](int p) {
       if (p == me_) scratch_.regions[p] = own_output();
-      if (bulk) return addresses.read(p);
+      if (large) return addresses.read(p);
       if (p != me_) scratch_.regions[p].rows = -1;
       return false;
     });
     const bool staged = !all_direct && context_.peers > 1;
     const RowPath path =
-        bulk && call_.output_address.data.offset >= 0 ? RowPath::kDirect : RowPath::kStaged;
+        large && call_.output_address.data.offset >= 0 ? RowPath::kDirect : RowPath::kStaged;
 
     const int lead = call_.tiles.lead();
     for (int tile = items.channel; tile < lead && !early(); tile += items.rounds.channels) {
       packer(tile).run();
     }
     const auto stage = [&](int p, int round) {
-      return op_.whole_window(p) + items.rounds.offset(items.channel, round);
+      return op_.window(p) + items.rounds.offset(items.channel, round);
     };
     run_rounds(
         op_, items.rounds,

@@ -8,20 +8,21 @@
 // receiver's output is in its heap decides between those. So one dispatch may use all three.
 //
 // Send phase:
-//   1. The first CTAs turn the top-k into routes and counts (planner.h).
+//   1. The lowest CTAs turn the top-k into routes and counts (planner.h).
 //   2. Meanwhile, in a small batch, the other CTAs push the rows (copy_lists.h).
-//   3. The last planner writes the header and the counts to every peer, and the last CTA posts.
+//   3. The highest planning CTA writes the header and the counts to every peer.
+//   4. The last CTA to arrive posts.
 // Receive phase:
-//   4. Every CTA waits for the posts, and turns the counts into row addresses (offsets.h). In the
+//   5. Every CTA waits for the posts, and turns the counts into row addresses (offsets.h). In the
 //      count phase, which a dispatch with no capacity needs, the launch ends here.
-//   5. All CTAs *collect* the small batches: from each token's routes they fill in the plan, and
+//   6. All CTAs *collect* the small batches: from each token's routes they fill in the plan, and
 //      copy its row to wherever it is still missing (copy_lists.h).
-//   6. If any batch is large, the ranks exchange their outputs' addresses (output_address.h), and
+//   7. If any batch is large, the ranks exchange their outputs' addresses (output_address.h), and
 //      each channel publishes and collects in rounds (sync/rounds.h).
-//   7. The last CTA gives credit (epilogue.h).
+//   8. The last CTA to arrive gives credit (epilogue.h).
 //
-// All of a CTA's warps move rows. The short loops that build their lists run side by side, on the
-// warps that each class names at its top.
+// All of a CTA's warps move rows. The short loops that build their lists run side by side, each
+// from the FirstWarp that its class names at its top.
 #pragma once
 
 #include "engine/kernels/dispatch/copy_lists.h"
@@ -34,8 +35,8 @@ namespace ferry {
 
 template <class Cta>
 class IntranodeDispatch : DispatchBase {
-  static constexpr Warps kHeaderWarps{12};  // Read the peers' headers.
-  static constexpr Warps kRegionWarps{10};  // Describe this rank's input and output.
+  static constexpr FirstWarp kHeaderWarps{12};  // Read the peers' headers.
+  static constexpr FirstWarp kRegionWarps{10};  // Describe this rank's input and output.
 
  public:
   FERRY_DEVICE_FN IntranodeDispatch(Cta& cta, const Context& context, const DispatchCall& call,
@@ -70,11 +71,11 @@ class IntranodeDispatch : DispatchBase {
 
   // ---- The send phase ----
 
-  // Each planning CTA takes a part of the tokens. The last comes to know all the counts, and posts
-  // them.
+  // Each planning CTA takes a part of the tokens. The highest comes to know all the counts, and
+  // sends them.
   [[nodiscard]] FERRY_DEVICE_FN int planners() const {
     if (call_.header.small != 0) return call_.planners_among(cta_.count());
-    const int tiles = call_.replay ? 1 : quotient(plan_.tokens, planner().tile()) + 1;
+    const int tiles = call_.reuses_plan ? 1 : quotient(plan_.tokens, planner().tile()) + 1;
     return std::min({cta_.count(), tiles, int{kMaxPlanners}});
   }
 
@@ -82,33 +83,34 @@ class IntranodeDispatch : DispatchBase {
   FERRY_DEVICE_FN void send() const {
     const int planning = planners();
     const bool small = call_.header.small != 0;
-    if (small) copy_lists().prepare_push([&](int p) { return region(p, me_); });
+    if (small) copy_lists().prepare_push([&](int p) { return small_area(p, me_); });
     if (cta_.index() < planning && !plan(planning)) return;
     const int first_pusher = cta_.count() > 1 ? planning : 0;
     if (small && cta_.index() >= first_pusher) {
-      push(share(plan_.tokens, cta_.count() - first_pusher, cta_.index() - first_pusher));
+      push(split(plan_.tokens, cta_.count() - first_pusher, cta_.index() - first_pusher));
     }
   }
 
   FERRY_DEVICE_FN bool plan(int ctas) const {
     const bool small = call_.header.small != 0;
-    const Span tokens = share(plan_.tokens, ctas, cta_.index());
+    const Span tokens = split(plan_.tokens, ctas, cta_.index());
     const Span seen = small ? Span{0, tokens.end()} : tokens;
     const int64_t id_or_hash = planner().id_or_hash();
-    if (!call_.replay) planner().prepare(seen);
+    if (!call_.reuses_plan) planner().prepare(seen);
     if (!op_.begin()) return false;
 
-    if (!call_.replay) {
+    if (!call_.reuses_plan) {
       planner().plan(seen, tokens.begin, [&](int slot, PackedRoute route) {
         if (small) copy_lists().push_route(slot, route);
       });
       if (!small && ctas > 1 && !planner().add_earlier_ctas(tokens)) return false;
     } else if (small && id_or_hash != 0) {
+      // A reused plan has its routes already, unless its id is 0 because its dispatch failed.
       cta_.for_each(tokens.count * plan_.topk, [&](int i) {
         copy_lists().push_route(tokens.begin * plan_.topk + i, plan_.routes(tokens.begin)[i]);
       });
     }
-    if (cta_.index() == ctas - 1) post_counts(id_or_hash);
+    if (cta_.index() == ctas - 1) send_counts(id_or_hash);
     return true;
   }
 
@@ -116,10 +118,10 @@ class IntranodeDispatch : DispatchBase {
     const bool indirect = planner().indirect();
     in_pieces(tokens, table_rows(plan_.ranks), [&](Span piece) {
       if (op_.failed()) return;
-      if (call_.replay || indirect) [[unlikely]] {
+      if (call_.reuses_plan || indirect) [[unlikely]] {
         copy_lists().list_targets(piece, [&](int token, int slot) {
-          return call_.replay ? plan_.routes(token)[slot].physical_id()
-                              : planner().physical_id_of(token, slot, true);
+          return call_.reuses_plan ? plan_.routes(token)[slot].physical_id()
+                                   : planner().physical_id_of(token, slot, true);
         });
       } else {
         copy_lists().list_targets(piece, [&](int token, int slot) {
@@ -130,7 +132,7 @@ class IntranodeDispatch : DispatchBase {
     });
   }
 
-  FERRY_DEVICE_FN void post_counts(int64_t id_or_hash) const {
+  FERRY_DEVICE_FN void send_counts(int64_t id_or_hash) const {
     planner().write_counts(id_or_hash, [&](int bin, int32_t count) {
       const int rank = bin - plan_.physical_experts();
       if (rank >= 0 && rank != me_ && call_.header.small != 0) op_.scratch.moved[0][rank] = count;
@@ -147,8 +149,8 @@ class IntranodeDispatch : DispatchBase {
       const bool small = header.small != 0;
       const int tokens = static_cast<int>(header.tokens & kMaxTokens);
       Summary& found = op_.scratch.summary;
-      cta_.max(small ? &found.longest_small : &found.longest_bulk, tokens);
-      copy_lists().expect(p, region(me_, p), {0, small ? tokens : 0});
+      cta_.max(small ? &found.longest_small : &found.longest_large, tokens);
+      copy_lists().expect(p, small_area(me_, p), {0, small ? tokens : 0});
     });
     cta_.for_each_on(kRegionWarps, 1, [&](int) {
       scratch_.regions[me_] = own_output();
@@ -157,20 +159,20 @@ class IntranodeDispatch : DispatchBase {
   }
 
   FERRY_DEVICE_FN void receive() const {
-    const bool bulk = summary().longest_bulk > 0;
-    if (bulk && cta_.index() == 0) addresses().post();
+    const bool large = summary().longest_large > 0;
+    if (large && cta_.index() == 0) addresses().post();
     if (cta_.index() == cta_.count() - 1) epilogue().record(op_.scratch.first);
     epilogue().clear_unused_rows();
     receive_small();
-    if (bulk && cta_.index() < context_.channels) [[unlikely]]
-      receive_bulk();
+    if (large && cta_.index() < context_.channels) [[unlikely]]
+      receive_large();
   }
 
   FERRY_DEVICE_FN void receive_small() const {
     const int longest = summary().longest_small;
     const int64_t bytes = bytes_for(longest);
     if (bytes <= context_.region_bytes) {
-      copy_lists().collect(share(longest * plan_.ranks, cta_.count(), cta_.index()),
+      copy_lists().collect(split(longest * plan_.ranks, cta_.count(), cta_.index()),
                            RowPath::kSmall);
       return;
     }
@@ -180,7 +182,7 @@ class IntranodeDispatch : DispatchBase {
     });
   }
 
-  FERRY_DEVICE_FN void receive_bulk() const {
+  FERRY_DEVICE_FN void receive_large() const {
     if (!addresses().await()) return;
     const bool all_direct =
         cta_.all_of_sync(plan_.ranks, [&](int p) { return addresses().read(p); });
@@ -195,11 +197,11 @@ class IntranodeDispatch : DispatchBase {
     const bool mixed = summary().longest_small > 0;
     const Rounds rounds(mixed ? context_.region_bytes : context_.window.share_bytes,
                         staged ? bytes_for(1) : call_.routes_bytes(1), context_.channels,
-                        routes_ahead ? kRoutesAhead : kScatterRows, summary().longest_bulk);
+                        routes_ahead ? kRoutesAhead : kScatterRows, summary().longest_large);
     const int channel = cta_.index();
     if (channel >= rounds.channels) return;
     const auto stage = [&](int p, int round) {
-      return (mixed ? region(p, p) : op_.window(p)) + rounds.offset(channel, round);
+      return (mixed ? small_area(p, p) : op_.share_of(p)) + rounds.offset(channel, round);
     };
     const auto tile = [&](int p, int round) {
       const Header& header = op_.headers[p];
@@ -226,8 +228,8 @@ class IntranodeDispatch : DispatchBase {
     if (routes_ahead) close_rounds(op_, rounds);
   }
 
-  [[nodiscard]] FERRY_DEVICE_FN std::byte* region(int rank, int source) const {
-    return op_.region(op_.window(rank), source);
+  [[nodiscard]] FERRY_DEVICE_FN std::byte* small_area(int rank, int source) const {
+    return op_.small_area(op_.share_of(rank), source);
   }
 
   // The most tokens in a round of routes alone. Rounds should be long, since the copy engine runs

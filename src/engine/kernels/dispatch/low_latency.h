@@ -2,19 +2,19 @@
 //
 // Send phase. The CTAs have the same roles as in intranode.h, so each can hand over by itself.
 //   1. `mark`: the top-k warps load the ids, and put each token in a bit set for each of its bins.
-//   A
-//      planning CTA marks the whole batch, and a pushing CTA only its own tokens. Meanwhile warps
-//      12 to 15 load the sequence number and acquire the credits.
+//      A planning CTA marks the whole batch, and a pushing CTA only its own tokens. Meanwhile
+//      warps 12 to 15 load the sequence number and acquire the credits.
 //   2. `route`: a planner's route warps write each slot's route to every peer. A slot's ordinal is
 //      the number of earlier tokens in its set, so no stable count is needed.
-//   3. The last planner writes the header and the counts. All of a pusher's warps push rows.
+//   3. The highest planner writes the header and the counts. All of a pusher's warps push rows.
+//   4. The last CTA to arrive posts.
 // Receive phase:
-//   4. Warps 12 to 15 acquire the peers' posts.
-//   5. The route warps load the routes and prefetch their rows, while other warps compare the
-//   headers
-//      and add up the counts.
-//   6. The route warps enter each slot in the plan, and list its copy.
-//   7. All warps copy the rows from the window to the output, and the last CTA gives credit.
+//   5. The wait warps acquire the peers' posts.
+//   6. The route warps load the routes and prefetch their rows, while other warps compare the
+//      headers and add up the counts.
+//   7. The route warps enter each slot in the plan, and list its copy.
+//   8. All warps copy the rows from the window to the output.
+//   9. The last CTA to arrive gives credit.
 #pragma once
 
 #include "engine/kernels/dispatch/copy_lists.h"
@@ -27,10 +27,10 @@ namespace ferry {
 
 template <class Cta>
 class LowLatencyDispatch : DispatchBase {
-  static constexpr Warps kPrefetchWarps{14};  // Send: prefetch the rows to push.
-  static constexpr Warps kRouteWarps{10};     // Compute the routes, or on receiving load them.
-  static constexpr Warps kTopkWarps{0};       // Send: load the top-k ids and weights.
-  static constexpr Warps kCheckWarps{
+  static constexpr FirstWarp kPrefetchWarps{14};  // Send: prefetch the rows to push.
+  static constexpr FirstWarp kRouteWarps{10};     // Compute the routes, or on receiving load them.
+  static constexpr FirstWarp kTopkWarps{0};       // Send: load the top-k ids and weights.
+  static constexpr FirstWarp kCheckWarps{
       9};  // Check that the case is the ordinary one, and do small jobs.
 
  public:
@@ -58,11 +58,11 @@ class LowLatencyDispatch : DispatchBase {
   [[nodiscard]] FERRY_DEVICE_FN Epilogue<Cta> epilogue() const { return {op_, *this}; }
 
   [[nodiscard]] FERRY_DEVICE_FN PackedRoute* routes(std::byte* window, int source) const {
-    return reinterpret_cast<PackedRoute*>(op_.region(window, source));
+    return reinterpret_cast<PackedRoute*>(op_.small_area(window, source));
   }
   [[nodiscard]] FERRY_DEVICE_FN std::byte* cell(std::byte* window, int source, int tokens,
                                                 int token) const {
-    return cells(op_.region(window, source), tokens).row(token);
+    return cells(op_.small_area(window, source), tokens).row(token);
   }
 
   // ---- The send phase ----
@@ -75,22 +75,22 @@ class LowLatencyDispatch : DispatchBase {
     const Span rows =
         cta_.index() < first_pusher
             ? Span{0, 0}
-            : small_share(plan_.tokens, cta_.count() - first_pusher, cta_.index() - first_pusher);
+            : small_split(plan_.tokens, cta_.count() - first_pusher, cta_.index() - first_pusher);
     cta_.for_each_on(kPrefetchWarps, rows.count,
                      [&](int i) { cta_.prefetch(call_.x.row(rows.begin + i), call_.x_row_bytes); });
     if (posts) op_.fetch_header(call_.header);
     if (!op_.begin(mark(plans ? Span{0, plan_.tokens} : rows))) return false;
 
     if (plans) {
-      const Span tokens = small_share(plan_.tokens, planners, cta_.index());
+      const Span tokens = small_split(plan_.tokens, planners, cta_.index());
       cta_.for_each_on(kRouteWarps, tokens.count * plan_.topk,
                        [&](int i) { route(tokens.begin * plan_.topk + i); });
-      if (posts) post_counts();
+      if (posts) send_counts();
     }
     cta_.fan_out({call_.x, rows.begin, rows.count, plan_.ranks, call_.format, call_.quantize},
                  [&](int token, int p) {
                    const TokenSet& wanted = fixed_.low_latency.tokens[plan_.physical_experts() + p];
-                   return wanted.has(token) ? cell(op_.window(p), me_, plan_.tokens, token)
+                   return wanted.has(token) ? cell(op_.share_of(p), me_, plan_.tokens, token)
                                             : nullptr;
                  });
     return true;
@@ -172,11 +172,13 @@ class LowLatencyDispatch : DispatchBase {
     plan_.routes(0)[slot] = packed;
     Planner<Cta>(op_, *this)
         .record_expert(token, at.slot, physical_id, fixed_.low_latency.placement_hash != 0);
-    repeat(plan_.ranks, [&](int p) { routes(op_.window(p), me_)[slot] = packed; });
+    repeat(plan_.ranks, [&](int p) { routes(op_.share_of(p), me_)[slot] = packed; });
   }
 
-  FERRY_DEVICE_FN void post_counts() const {
+  FERRY_DEVICE_FN void send_counts() const {
     op_.write_header({0, fixed_.low_latency.placement_hash});
+    // list_rows reads this in every CTA. It is a plain store, which arrive_last and this rank's own
+    // `posted` publish.
     cta_.for_each_on(kCheckWarps, 1, [&](int) { op_.state().planned[0] = op_.sequence(); });
     cta_.for_each(plan_.bins(), [&](int bin) {
       const int count = fixed_.low_latency.tokens[bin].count_before(kLowLatencyTokens);
@@ -218,11 +220,11 @@ class LowLatencyDispatch : DispatchBase {
   [[nodiscard]] FERRY_DEVICE_FN PackedRoute fetch(Slot at) const {
     const int index = at.token * plan_.topk + at.slot;
     const bool inside = (index + 1) * int64_t{sizeof(PackedRoute)} <= context_.region_bytes;
-    const PackedRoute route = routes(op_.own_window(), at.source)[inside ? index : 0];
+    const PackedRoute route = routes(op_.own_share(), at.source)[inside ? index : 0];
     const int tokens = clamped_tokens(op_.own_mailbox().header[at.source]);
     if (all_true(at.token < tokens, fit(tokens), here(route.physical_id()),
                  route.unpacked().index_on_rank == 0)) {
-      cta_.prefetch(cell(op_.own_window(), at.source, tokens, at.token),
+      cta_.prefetch(cell(op_.own_share(), at.source, tokens, at.token),
                     static_cast<int>(call_.cell()));
     }
     return route;
@@ -273,7 +275,7 @@ class LowLatencyDispatch : DispatchBase {
     if (row < 0) return;
     const Region& out = scratch_.regions[me_];
     fixed_.copies[cta_.add(&op_.scratch.listed, 1)] = {
-        cell(op_.own_window(), at.source, tokens, at.token), out.row(row), out.row_scales(row)};
+        cell(op_.own_share(), at.source, tokens, at.token), out.row(row), out.row_scales(row)};
   }
 
   LowLatencyOperation<Cta> op_;

@@ -23,8 +23,8 @@ FERRY_DEVICE_FN int32_t sum_counts(const int32_t* counts, int stride, int source
 
 template <class Cta>
 class Offsets : DispatchBase {
-  static constexpr Warps kBinWarps{0};  // Add up each bin's counts over the sources.
-  static constexpr Warps kIncomingWarps{
+  static constexpr FirstWarp kBinWarps{0};  // Add up each bin's counts over the sources.
+  static constexpr FirstWarp kIncomingWarps{
       14};  // Add up this rank's incoming rows, and check capacities.
 
  public:

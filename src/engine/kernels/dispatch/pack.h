@@ -15,7 +15,7 @@ FERRY_DEVICE_FN uint32_t digest_of(const PackedRoute* routes, int topk) {
 
 template <class Cta>
 class Packer : DispatchBase {
-  static constexpr Warps kChunkWarps{14};  // Find each node's outgoing chunk.
+  static constexpr FirstWarp kChunkWarps{14};  // Find each node's outgoing chunk.
 
  public:
   FERRY_DEVICE_FN Packer(const InternodeOperation<Cta>& op, const DispatchBase& base,
@@ -48,7 +48,7 @@ class Packer : DispatchBase {
     });
     op_.cta.for_each_sync(tokens_.count * plan_.topk, [&](int i) { list_targets(i); });
     const ScatterJobs jobs{relay_.outgoing, fixed_.from,  fixed_.table.to, tokens_.count,
-                           plan_.topk,      call_.format, call_.quantize,  /*bulk=*/true};
+                           plan_.topk,      call_.format, call_.quantize,  /*throughput=*/true};
     op_.cta.scatter(jobs);
     if (call_.verify)
       checksum_scattered(op_, jobs,

@@ -47,9 +47,10 @@ struct SortedSlot {
 
 template <class Cta>
 class Planner : DispatchBase {
-  static constexpr Warps kClearWarps{12};  // Zero the counters.
-  static constexpr Warps kCountWarps{14};  // Prefetch the next tile, and count earlier CTAs' slots.
-  static constexpr Warps kTopkWarps{10};   // Load the top-k, and find the first bad id.
+  static constexpr FirstWarp kClearWarps{12};  // Zero the counters.
+  static constexpr FirstWarp kCountWarps{
+      14};  // Prefetch the next tile, and count earlier CTAs' slots.
+  static constexpr FirstWarp kTopkWarps{10};  // Load the top-k, and find the first bad id.
 
  public:
   FERRY_DEVICE_FN Planner(const Operation<Cta>& op, const DispatchBase& base)
@@ -184,7 +185,7 @@ class Planner : DispatchBase {
 
   // The id of the plan that is being reused, or else the hash of the placement table.
   [[nodiscard]] FERRY_DEVICE_FN int64_t id_or_hash() const {
-    return call_.replay ? plan_.head().id : placement().hash;
+    return call_.reuses_plan ? plan_.head().id : placement().hash;
   }
 
   // Whether the placement table has changed shape since the host sized this call's outputs, as it
@@ -199,12 +200,13 @@ class Planner : DispatchBase {
   template <class Post>
   FERRY_DEVICE_FN void write_counts(int64_t id_or_hash, Post post) const {
     cta_.for_each(plan_.bins(), [&](int bin) {
-      const int32_t count = call_.replay ? plan_.counts()[bin] : own_count(bin);
-      if (!call_.replay) plan_.counts()[bin] = count;
+      const int32_t count = call_.reuses_plan ? plan_.counts()[bin] : own_count(bin);
+      if (!call_.reuses_plan) plan_.counts()[bin] = count;
       post(bin, count);
     });
-    op_.write_header(call_.header, {call_.replay ? id_or_hash : 0, call_.replay ? 0 : id_or_hash});
-    if (call_.replay ? id_or_hash == 0 : fixed_.bad_slot != kNoBadSlot || wrong_width()) {
+    op_.write_header(call_.header,
+                     {call_.reuses_plan ? id_or_hash : 0, call_.reuses_plan ? 0 : id_or_hash});
+    if (call_.reuses_plan ? id_or_hash == 0 : fixed_.bad_slot != kNoBadSlot || wrong_width()) {
       op_.write_fault([&] { return fault(); });
     }
   }
@@ -214,7 +216,7 @@ class Planner : DispatchBase {
 
   [[nodiscard]] FERRY_DEVICE_FN Fault fault() const {
     const int rank = context_.rank;
-    if (call_.replay) return {Fault::kDeadPlan, rank};
+    if (call_.reuses_plan) return {Fault::kDeadPlan, rank};
     if (wrong_width()) {
       return {Fault::kPlacementWidth, rank, {call_.local_experts, local_experts_now()}};
     }

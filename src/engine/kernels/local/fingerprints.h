@@ -21,7 +21,7 @@ class Fingerprints {
 
   FERRY_DEVICE_FN void run() const {
     if (call_.planned && plan_.head().id == 0) return;
-    const Span tokens = share(plan_.tokens, cta_.count(), cta_.index());
+    const Span tokens = split(plan_.tokens, cta_.count(), cta_.index());
     for (int i = 0; i < call_.count; ++i) add_tokens(call_.by_token[i], tokens, i);
     if (call_.routing.ids != nullptr || call_.routing.weights != nullptr) add_routing(tokens);
     if (call_.by_slot.region.rows == 0) return;
@@ -94,7 +94,7 @@ class Fingerprints {
     const int first = plan_.sources()[source].first_arrival;
     const int end = plan_.sources()[source + 1].first_arrival;
     if (first < 0 || end <= first || end > plan_.arrival_room) return;
-    const Span own = share(end - first, cta_.count(), cta_.index());
+    const Span own = split(end - first, cta_.count(), cta_.index());
     const int width = plan_.width();
     const auto arrival = [&](int i) { return first + own.begin + quotient(i, width); };
     cta_.digest(

@@ -38,7 +38,7 @@ FERRY_DEVICE_FN void fill(Cta& cta, const UnusedRows& call) {
   const ExpertRows& experts = call.experts;
   const Plan& plan = experts.plan;
   const auto clear = [&](int begin, int end) {
-    const Span own = share(end - begin, cta.count(), cta.index());
+    const Span own = split(end - begin, cta.count(), cta.index());
     cta.zero(call.x + int64_t{begin + own.begin} * call.bytes, int64_t{own.count} * call.bytes);
   };
   if (plan.layout == FERRY_LAYOUT_MASKED) {

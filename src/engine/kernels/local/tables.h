@@ -48,9 +48,9 @@ FERRY_DEVICE_FN void fill(Cta& cta, const RoutingTables& tables) {
     }
   });
   cta.for_each(experts, [&](int i) { tables.per_expert.at(i) = per_expert[i]; });
-  constexpr Warps kRankWarps{14};
+  constexpr FirstWarp kRankWarps{14};
   cta.for_each_on(kRankWarps, ranks, [&](int i) { tables.per_rank.at(i) = per_rank[i]; });
-  constexpr Warps kBlockWarps{12};
+  constexpr FirstWarp kBlockWarps{12};
   cta.for_each_on(kBlockWarps, blocks, [&](int i) { tables.per_block.at(i) = per_block[i]; });
 }
 
@@ -106,7 +106,7 @@ FERRY_DEVICE_FN void fill(Cta& cta, const PlanTables& tables) {
     }
     tables.source_ends.at(last) = total;
   });
-  constexpr Warps kExpertEndWarps{14};
+  constexpr FirstWarp kExpertEndWarps{14};
   cta.for_each_on(kExpertEndWarps, tables.expert_ends.rows, [&](int local) {
     int64_t end = 0;
     for (int earlier = 0; earlier <= local; ++earlier) {
@@ -117,7 +117,7 @@ FERRY_DEVICE_FN void fill(Cta& cta, const PlanTables& tables) {
     }
     tables.expert_ends.at(local) = static_cast<int32_t>(end);
   });
-  constexpr Warps kTotalWarps{12};
+  constexpr FirstWarp kTotalWarps{12};
   cta.for_each_on(kTotalWarps, tables.totals.rows,
                   [&](int local) { tables.totals.at<uint32_t>(local) += tables.counts.at(local); });
 }
@@ -128,7 +128,7 @@ FERRY_DEVICE_FN void fill(Cta& cta, const OwnSlots& tables) {
   const Plan& plan = tables.plan;
   const int columns = tables.out.columns;
   const Span all = plan.arrivals_from(0, plan.ranks);
-  in_pieces(share(all.count, cta.count(), cta.index()), 1 << 20, [&](Span piece) {
+  in_pieces(split(all.count, cta.count(), cta.index()), 1 << 20, [&](Span piece) {
     cta.for_each(piece.count * columns, [&](int i) {
       const int index = piece.begin + quotient(i, columns);
       const int k = i - quotient(i, columns) * columns;

@@ -8,9 +8,9 @@ namespace ferry {
 
 template <class Cta>
 class Chunks {
-  static constexpr Warps kSendWarps{12};   // Send finished chunks.
-  static constexpr Warps kAckWarps{14};    // Acknowledge chunks that have been read.
-  static constexpr Warps kClearWarps{14};  // Zero the count of each node's rows.
+  static constexpr FirstWarp kSendWarps{12};   // Send finished chunks.
+  static constexpr FirstWarp kAckWarps{14};    // Acknowledge chunks that have been read.
+  static constexpr FirstWarp kClearWarps{14};  // Zero the count of each node's rows.
 
  public:
   FERRY_DEVICE_FN Chunks(const InternodeOperation<Cta>& op, const Plan& plan, const Tiles& tiles,
@@ -55,7 +55,7 @@ class Chunks {
   FERRY_DEVICE_FN void drain(int tile, int tokens, int n, NeighbourOf neighbour_of) const {
     if (tile + tiles_.stages >= tiles_.count(tokens)) return;
     cta_.for_each_on(kAckWarps, n, [&](int i) {
-      op_.network().signal(neighbour_of(i), stage(tile), offset(tile), epoch(tile));
+      op_.network().signal_drained(neighbour_of(i), stage(tile), offset(tile), epoch(tile));
     });
   }
 

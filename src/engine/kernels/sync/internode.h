@@ -18,8 +18,8 @@ template <class Cta>
 class InternodeOperation : public Operation<Cta> {
   using Base = Operation<Cta>;
 
-  static constexpr Warps kHeaderWarps{14};  // Give the peers the carried ranks' headers.
-  static constexpr Warps kCreditWarps{14};  // Send the neighbours their credit.
+  static constexpr FirstWarp kHeaderWarps{14};  // Give the peers the carried ranks' headers.
+  static constexpr FirstWarp kCreditWarps{14};  // Send the neighbours their credit.
 
  public:
   using Base::context;
@@ -151,6 +151,7 @@ class InternodeOperation : public Operation<Cta> {
   // there. A rank votes yes only if it has seen all of them arrive, so its wait for their votes is
   // brief.
   [[nodiscard]] FERRY_DEVICE_FN bool vote_to_relay_early(bool whole_call) const {
+    // A vote is an epoch, so it must rise: `no` says no, and `no + 1` says yes.
     const uint64_t no = 2 * sequence();
     if (cta.index() == cta.count() - 1) {  // This is the CTA that wrote the header.
       cta.barrier();
@@ -166,6 +167,8 @@ class InternodeOperation : public Operation<Cta> {
                    [&](int p) { cta.release(p, this->mailbox(p).voted[context.peer], vote); });
     }
     this->timeout_tier_ = TimeoutTier::kThreeSteps;
+    // Every CTA waits for this rank's own vote. Only if that is yes does it wait for the peers',
+    // and then load the headers.
     uint64_t* own = &this->own_mailbox().voted[context.peer];
     return this->wait(own, 1, no, /*own_ctas=*/true) &&
            cta.all_of_sync(1, [&](int) { return cta.acquire(*own) > no; }) &&

@@ -3,8 +3,9 @@
 // The low-latency schedule puts the same things in the same places as the general one, so a rank's
 // peers cannot tell which it takes. It knows only the ordinary case. At anything else, such as a
 // fault or a peer's large batch, it *hands over* to the general schedule before it has written a
-// byte of that phase. The two schedules share out a receive phase differently, so there all CTAs of
-// a launch take the same one, unless the rank has halted.
+// byte of that phase. In a send phase, each CTA may do so by itself. In a receive phase, all of a
+// launch's CTAs must do so or none, unless the rank has halted, because the two schedules divide
+// that work differently.
 //
 // Between two barriers, each group of warps makes just one trip to memory, and the groups' trips
 // overlap.
@@ -27,14 +28,15 @@ constexpr bool all_true(Bools... facts) {
   return (static_cast<unsigned>(facts) & ...) != 0;
 }
 
-// Its callers leave warps 12 to 15 to it.
+// A wait runs on warps 12 to 15, so callers start the loads that are to overlap it on other warps.
+// That matters only for speed.
 template <class Cta>
 class LowLatencyOperation : public Operation<Cta> {
   using Base = Operation<Cta>;
 
-  static constexpr Warps kWaitWarps{12};    // Acquire the epochs, and then compare the headers.
-  static constexpr Warps kHeaderWarps{10};  // Copy this rank's header out of the arguments.
-  static constexpr Warps kSetUpWarps{14};   // Load the sequence number, and set up the scratch.
+  static constexpr FirstWarp kWaitWarps{12};    // Acquire the epochs, and then compare the headers.
+  static constexpr FirstWarp kHeaderWarps{10};  // Copy this rank's header out of the arguments.
+  static constexpr FirstWarp kSetUpWarps{14};   // Load the sequence number, and set up the scratch.
 
  public:
   using Base::context;

@@ -1,8 +1,8 @@
 // The kernels' only access to the network. No other kernel file touches the proxy's memory.
 //
-// `put_signal`, `signal`, `put_post` and `give_credit` queue a command for the proxy thread, and
-// `wait` acquires an epoch that the proxy raises when a neighbour's message has landed. Kernels
-// that drive the NIC themselves would supply a second class with these members.
+// `put_signal`, `signal_drained`, `put_post` and `give_credit` queue a command for the proxy
+// thread, and `wait` acquires an epoch that the proxy raises when a neighbour's message has landed.
+// Kernels that drive the NIC themselves would supply a second class with these members.
 //
 // One thread calls a sending member. Like a release, it covers all the writes that the CTA made
 // before its last `complete_writes`.
@@ -67,7 +67,8 @@ class NetHandle {
     if (context_.traced()) cta_.accumulate(context_.trace.counters->sent[neighbour], bytes);
   }
   // Raises the neighbour's kDrained, with no payload.
-  FERRY_DEVICE_FN void signal(int neighbour, int stage, int64_t offset, uint64_t epoch) const {
+  FERRY_DEVICE_FN void signal_drained(int neighbour, int stage, int64_t offset,
+                                      uint64_t epoch) const {
     if (neighbour == net_.self()) {
       // Pairs with `wait` for kDrained in another CTA of this rank, which then overwrites the
       // chunk.
@@ -80,6 +81,9 @@ class NetHandle {
   // posts have come and the proxy zeroes the doorbell.
   FERRY_DEVICE_FN void put_post(uint64_t sequence, int bins, bool arm_doorbell) const {
     uint64_t& silent = net_.proxy_memory.doorbells().silent[context_.ticket];
+    // Arming stores a value that is not 0, and that the watchdog can tell from the last
+    // operation's. The release in `queue` orders it before the proxy's ringing, and the kernel's
+    // end before the stream's wait.
     if (arm_doorbell) cta_.store_relaxed(context_.peer, silent, sequence << 1 | 1);
     queue({Message::kPost, 0, 0, sequence, 0}, 0, NetPost::bytes(bins),
           arm_doorbell ? context_.ticket : -1);

@@ -19,10 +19,10 @@ enum class Handover { kUntouched, kSequenceRead, kPosted, kDone };
 
 template <class Cta>
 class Operation {
-  static constexpr Warps kSetUpWarps{14};      // Set up the scratch.
-  static constexpr Warps kHeaderWarps{12};     // Write the header to every peer.
-  static constexpr Warps kProgressWarps{12};   // Update the rank's progress and its ticket.
-  static constexpr Warps kByteCountWarps{14};  // Add to the counts of bytes for each link.
+  static constexpr FirstWarp kSetUpWarps{14};      // Set up the scratch.
+  static constexpr FirstWarp kHeaderWarps{12};     // Write the header to every peer.
+  static constexpr FirstWarp kProgressWarps{12};   // Update the rank's progress and its ticket.
+  static constexpr FirstWarp kByteCountWarps{14};  // Add to the counts of bytes for each link.
 
  public:
   FERRY_DEVICE_FN Operation(Cta& cta, const Context& context, OperationScratch& scratch,
@@ -60,19 +60,19 @@ class Operation {
   [[nodiscard]] FERRY_DEVICE_FN const int32_t* own_counts() const {
     return reinterpret_cast<const int32_t*>(&own_mailbox() + 1);
   }
-  [[nodiscard]] FERRY_DEVICE_FN std::byte* whole_window(int peer) const {
+  [[nodiscard]] FERRY_DEVICE_FN std::byte* window(int peer) const {
     return context.segment[peer] + context.window.shares_offset;
   }
   // This operation's share of a rank's window.
-  [[nodiscard]] FERRY_DEVICE_FN std::byte* window(int peer) const {
-    return whole_window(peer) + sequence_.buffer * context.window.share_bytes;
+  [[nodiscard]] FERRY_DEVICE_FN std::byte* share_of(int peer) const {
+    return window(peer) + sequence_.buffer * context.window.share_bytes;
   }
-  [[nodiscard]] FERRY_DEVICE_FN std::byte* own_window() const {
+  [[nodiscard]] FERRY_DEVICE_FN std::byte* own_share() const {
     return context.own_segment + context.window.shares_offset +
            sequence_.buffer * context.window.share_bytes;
   }
   // The part of a share that `source` may write in a small dispatch.
-  [[nodiscard]] FERRY_DEVICE_FN std::byte* region(std::byte* share, int source) const {
+  [[nodiscard]] FERRY_DEVICE_FN std::byte* small_area(std::byte* share, int source) const {
     return share + source * context.region_bytes;
   }
 
@@ -267,7 +267,7 @@ class Operation {
  protected:
   struct Unread {};
   FERRY_DEVICE_FN Operation(Cta& cta, const Context& context, OperationScratch& scratch,
-                            Header* headers, Unread /*turn*/)
+                            Header* headers, Unread /*sequence*/)
       : cta(cta), context(context), scratch(scratch), headers(headers), everyone(headers) {}
 
   [[nodiscard]] FERRY_DEVICE_FN Sequence stored_sequence() const {

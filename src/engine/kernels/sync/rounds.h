@@ -31,7 +31,7 @@ struct Rounds {
 
   // A channel's tile in a round, for a rank that has `tokens` in all.
   [[nodiscard]] FERRY_DEVICE_FN Span span(int tokens, int channel, int round) const {
-    const Span run = share(tokens, channels, channel);
+    const Span run = split(tokens, channels, channel);
     const int done = std::min(run.count, round * tile);
     return {run.begin + done, std::min(tile, run.count - done)};
   }
