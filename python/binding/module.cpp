@@ -194,6 +194,10 @@ void bind_communicator(nb::module_& module) {
       .def("combine_receive", &Communicator::combine_receive)
       .def("combine_release", &Communicator::combine_release)
       .def("refuse", &Communicator::refuse)
+      .def("refuse_combine_send",
+           [](Communicator& self, nb::handle reason) {
+             self.refuse(nb::str("combine"), reason, false);
+           })
       .def("abandon", &Communicator::abandon)
       .def("join_plan", &Communicator::join_plan)
       .def("check", &Communicator::check)

@@ -212,7 +212,8 @@ class Operations:
             plan, x, options.bias, options.out, options.topk_idx, options.topk_weights
         ):
             return self._combine_by_operator(x, plan, options, retried)
-        self._require_weights_unedited(plan, options)
+        if self._uses_edited_weights(plan, options):
+            self.refuse("combine", edits.EDITED_WEIGHTS)
         return self.engine.combine(x, engine_plan(self.engine, plan), options)
 
     def _combine_by_operator(
@@ -220,8 +221,9 @@ class Operations:
     ) -> Tensor:
         from ferry_ep.operators import calls
 
-        if not compiling():  # In compiled code the operator looks for edits itself.
-            self._require_weights_unedited(plan, options)
+        # In compiled code the operator looks for edits itself.
+        if not compiling() and self._uses_edited_weights(plan, options):
+            self.refuse("combine", edits.EDITED_WEIGHTS)
         total = calls.combine(self._name, x, plan, options)
         if not isinstance(total, str):
             return total
@@ -229,11 +231,10 @@ class Operations:
             self.refuse("combine", total)
         return outside_graph(lambda: self._combine(x, plan, options, True))
 
-    def _require_weights_unedited(self, plan: Any, options: CombineOptions) -> None:
+    def _uses_edited_weights(self, plan: Any, options: CombineOptions) -> bool:
         if options.weighted is False or options.topk_weights is not None:
-            return
-        if edits.weights_were_edited(self.frameworks, plan) and options.weighted:
-            self.refuse("combine", edits.EDITED_WEIGHTS)
+            return False
+        return edits.weights_were_edited(self.frameworks, plan) and bool(options.weighted)
 
     def refuse(self, operation: Operation, reason: str, *, host_waits: bool = False) -> NoReturn:
         """Take this rank's turn in an operation whose input is bad, so that every rank raises.

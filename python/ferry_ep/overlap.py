@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from ferry_ep import operators
-from ferry_ep.edits import InputGuard
+from ferry_ep.edits import EDITED_WEIGHTS, InputGuard
 from ferry_ep.engines.interface import Ticket
 from ferry_ep.errors import UsageError
 from ferry_ep.frameworks.compiler import compiling, outside_graph
@@ -34,6 +34,11 @@ from ferry_ep.rules import Rules
 
 T = TypeVar("T")
 
+# No operator is a half, so where `operators.needed` holds, a send half has three cases. A call that
+# needs a gradient is refused. Compiled code breaks its graph at the engine's half. That leaves meta
+# and fake tensors, for which the whole operation runs at once.
+_NO_GRADIENT = "{0}_send records no gradient. Use {0}_async, or torch.no_grad()"
+
 
 def _by_name(names: Sequence[str], args: Sequence[Any], options: dict[str, Any]) -> dict[str, Any]:
     if len(args) > len(names):
@@ -46,21 +51,6 @@ class Overlap(Operations):
 
     _held: WeakValueDictionary[Ticket, Pending[Any]]
     """The operations that the caller may still wait for."""
-
-    def _runs_whole(
-        self, operation: Operation, plan: Any, *inputs: Any, host_waits: bool = False
-    ) -> bool:
-        """Settles a send half for which ``operators.needed`` holds, though no operator is a half.
-
-        A call that needs a gradient is refused. Compiled code breaks its graph at the engine's
-        half. That leaves meta and fake tensors, for which the whole operation runs at once.
-        """
-        if operators.records(plan, *inputs):
-            reason = (
-                f"{operation}_send records no gradient. Use {operation}_async, or torch.no_grad()"
-            )
-            self.refuse(operation, reason, host_waits=host_waits)
-        return not compiling()
 
     def dispatch_send(
         self,
@@ -98,11 +88,13 @@ class Overlap(Operations):
             waited,
             heap,
         )
-        if operators.needed(plan, x, topk_weights) and self._runs_whole(
-            "dispatch", plan, x, topk_weights, host_waits=options.host_waits
-        ):
-            whole = self._dispatch(x, topk_idx, topk_weights, options, zero_spare)
-            return Pending(lambda _: whole, reserve=lambda: whole)
+        if operators.needed(plan, x, topk_weights):
+            if operators.records(plan, x, topk_weights):
+                reason = _NO_GRADIENT.format("dispatch")
+                self.refuse("dispatch", reason, host_waits=options.host_waits)
+            if not compiling():
+                whole = self._dispatch(x, topk_idx, topk_weights, options, zero_spare)
+                return Pending(lambda _: whole, reserve=lambda: whole)
         self.frameworks.follow(x)
         engine, watch = self.engine, None
         if waited is not None:
@@ -147,10 +139,16 @@ class Overlap(Operations):
         The receive half reads the other inputs too. So ``wait`` raises if one has been edited in
         place, and an input whose edits cannot be detected is copied. ``guard=False`` does neither.
         """
-        runs_whole = operators.needed(plan, x, bias, out, topk_weights) and self._runs_whole(
-            "combine", plan, x, bias, out, topk_weights
-        )
-        watch = InputGuard(self.frameworks) if guard and not runs_whole else None
+        if operators.needed(plan, x, bias, out, topk_weights):
+            if operators.records(plan, x, bias, out, topk_weights):
+                return self._pending(
+                    self.engine.refuse_combine_send(_NO_GRADIENT.format("combine"))
+                )
+            if not compiling():
+                options = CombineOptions(weighted, bias, out, topk_idx, topk_weights, waited, heap)
+                whole = self._combine(x, plan, options)
+                return Pending(lambda _: whole)
+        watch = InputGuard(self.frameworks) if guard else None
         if watch is not None:
 
             def kept() -> tuple[Tensor, Tensor, Tensor]:
@@ -163,13 +161,18 @@ class Overlap(Operations):
                     None if topk_weights is None else watch.keep("topk_weights", topk_weights),
                 )
 
-            x, topk_idx, topk_weights = self._or_refuse("combine", kept)
+            try:
+                x, topk_idx, topk_weights = outside_graph(kept)
+            except Exception as error:
+                return self._pending(self.engine.refuse_combine_send(str(error)))
         options = CombineOptions(weighted, bias, out, topk_idx, topk_weights, waited, heap)
-        if runs_whole:
-            whole = self._combine(x, plan, options)
-            return Pending(lambda _: whole)
-        self._require_weights_unedited(plan, options)
-        ticket = self.engine.combine_send(x, engine_plan(self.engine, plan), options, watch)
+        if self._uses_edited_weights(plan, options):
+            return self._pending(self.engine.refuse_combine_send(EDITED_WEIGHTS))
+        own_plan = engine_plan(self.engine, plan)
+        return self._pending(self.engine.combine_send(x, own_plan, options, watch))
+
+    def _pending(self, ticket: Ticket) -> Pending[Tensor]:
+        """The rest of a combine whose send half gave this ticket."""
         pending = self._held[ticket] = Pending(
             lambda keep_input: self.engine.combine_receive(ticket, keep_input),
             lambda: self.engine.combine_release(ticket),

@@ -74,7 +74,7 @@ concept CtaLoops = requires(const Cta cta, FirstWarp warps, int n, Callback<void
   cta.set_flag(word);
 
   // stable_rank(keys, n, counters, bins, out) sets out[i] = counters[keys[i]]++ in the order of i,
-  // skipping negative keys. Syncs.
+  // skipping negative keys. Syncs, unless n is 0.
   cta.stable_rank(word, n, word, n, word);
   // scan(values, runs, length, sums) takes an exclusive prefix sum within each run of `length`
   // values, and stores each run's total in `sums`. Syncs.
@@ -94,7 +94,8 @@ concept CtaSignals = requires(const Cta cta, int peer, uint64_t& epoch, uint64_t
 
   // The rest are for a single thread to call.
 
-  // Publishes, at system scope, all that this CTA did before its last barrier.
+  // Publishes, at system scope, all that this CTA did before its last barrier. The row movers'
+  // writes need complete_writes first.
   cta.release(peer, epoch, value);
   // A release in two steps, so that one fence can serve several stores.
   cta.fence();

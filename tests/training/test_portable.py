@@ -145,3 +145,34 @@ def test_choosing_the_route(me):
         # torch knows this device, which has no native back end, and this machine lacks it.
         with raises("rank 0", "XPU|xpu"):
             me.communicator(group=group, device="xpu")
+
+
+@pytest.mark.parametrize("fault", ["changed in place", "records no gradient"])
+@on_ranks(2, worlds=TORCH)
+def test_a_refused_combine_send_keeps_its_place_among_the_calls(me, fault):
+    """The peers exchange nothing until their `wait`, so a call may come between."""
+    with on_route(me, "portable") as communicator:
+        ep = communicator(4)
+        got = Step(me, ep).dispatch()
+        rows = got.x.clone()
+        if me.rank == 0:
+            got.weights.mul_(2) if fault == "changed in place" else rows.requires_grad_()
+        pending = ep.combine_send(rows, got.plan)
+        Step(me, ep).dispatch()
+        with raises("rank 0", fault):
+            pending.wait()
+        round_trip(me, ep)
+
+
+@on_ranks(2, worlds=TORCH)
+def test_the_portable_route_compiles_with_graph_breaks(me):
+    with on_route(me, "portable") as communicator:
+        ep = communicator(4)
+        args = Step(me, ep, capacity="loose").dispatch_args()
+
+        def layer(args):
+            got = ep.dispatch(**args)
+            return ep.combine(2 * got.x, got.plan)
+
+        compiled = me.torch.compile(layer, backend="aot_eager")
+        data.assert_same(me.get(compiled(args)), me.get(layer(args)), "the sum")

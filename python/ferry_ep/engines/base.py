@@ -102,6 +102,9 @@ class TorchEngine(ABC):
     ) -> _DeferredCombine:
         return _DeferredCombine((x, plan, options), guard)
 
+    def refuse_combine_send(self, reason: str, /) -> _DeferredCombine:
+        return _DeferredCombine((None, None, CombineOptions()), lambda: reason)
+
     def combine_receive(self, ticket: _DeferredCombine, keep_input: bool, /) -> Tensor:
         arguments, guard = ticket.arguments, ticket.guard
         ticket.arguments = ticket.guard = None

@@ -65,6 +65,9 @@ class Engine(Heap, Protocol):
     def refuse(self, operation: str, reason: str, host_waits: bool, /) -> NoReturn:
         """Fail an operation on every rank, in place of beginning it."""
 
+    def refuse_combine_send(self, reason: str, /) -> Ticket:
+        """As ``refuse``, but in the half in which this engine's peers take part in a combine."""
+
     def abandon(self, operation: str, reason: str, /) -> NoReturn:
         """Fail on every rank, because of an operation that has begun already."""
 

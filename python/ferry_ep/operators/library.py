@@ -25,6 +25,7 @@ from ferry_ep.engines.host_plan import rows_needed
 from ferry_ep.engines.interface import Engine
 from ferry_ep.engines.outputs import Extent, Outputs, allocate
 from ferry_ep.errors import UsageError
+from ferry_ep.frameworks.compiler import outside_graph
 from ferry_ep.frameworks.for_torch import Torch
 from ferry_ep.operators import join_plan
 from ferry_ep.operators.encoding import (
@@ -58,7 +59,15 @@ def _define(name: str, schema: str, collective: bool = True) -> Any:
 
 
 def _kernel(name: str) -> Decorator:
-    return lambda body: torch.library.impl(f"ferry::{name}", "default", torch.no_grad()(body))
+    def register(body: Any) -> None:
+        @torch.no_grad()
+        def kernel(*args: Any) -> Any:
+            # Where the graph breaks at an operator, the compiler would go on to trace its body.
+            return outside_graph(lambda: body(*args))
+
+        torch.library.impl(f"ferry::{name}", "default", kernel)
+
+    return register
 
 
 def _fake_kernel(name: str) -> Decorator:

@@ -1,7 +1,7 @@
 // The kernels' entry points: one `run` for each kind of call, which launch/ compiles for each back
 // end.
 //
-// Dispatch and combine each have three schedules, which give the same plans and the same bits:
+// Dispatch and combine each have three schedules, of which the first two give the same bits:
 //
 //   low_latency.h   a small batch on one node, in the ordinary case
 //   intranode.h     any batch on one node: the *general* schedule

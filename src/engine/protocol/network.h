@@ -47,7 +47,8 @@ struct NetPost {
 };
 
 // What one neighbour has told this rank in one buffer. The proxy writes it, and kernels read it.
-// The epochs mean what those of a Mailbox do, but `filled` and `drained` are by stage of the ring.
+// Kernels write the one for the rank itself, from which the proxy sends `post`. The epochs mean
+// what those of a Mailbox do, but `filled` and `drained` are by stage of the ring.
 struct alignas(128) NetMailbox {
   uint64_t posted;
   uint64_t credit;

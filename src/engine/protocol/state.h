@@ -69,8 +69,8 @@ struct State {
   PeerHeap heap[kMaxPeers];
   uint64_t link_bytes[2][kMaxPeers];  // The bytes written to each peer, and the bytes read from it.
   // planned[i] = n says that partial[i] holds planner i's counts for operation n, followed by its
-  // first bad slot. A small batch has no partial counts. There, planned[0] = n says that the
-  // low-latency schedule planned the batch.
+  // first bad slot. A small batch on one node has no partial counts. There, planned[0] = n says
+  // that the low-latency schedule planned the batch.
   uint64_t planned[kMaxPlanners];
   int32_t partial[kMaxPlanners][kMaxBins + 1];
   // The rows that the whole group has sent to each logical expert.

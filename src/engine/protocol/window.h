@@ -9,8 +9,8 @@
 // and the last two parts of a mailbox are unused.
 //
 // There is one buffer more than there may be operations in flight, and operation n uses buffer n %
-// buffers. Entry [p] of any array is written by peer p alone. Every flag is an *epoch*: it only
-// rises, and nothing ever clears it.
+// buffers. A peer's entry of an array is written by that peer alone, and a rank's by its relay.
+// Every flag is an *epoch*: it only rises, and nothing ever clears it.
 #pragma once
 
 #include <cstddef>

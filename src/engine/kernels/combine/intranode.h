@@ -14,8 +14,10 @@
 // Receive phase:
 //   2. Every CTA waits for the posts, and finds the peers' zero-copy inputs from their headers.
 //   3. If this rank's batch is small, or no rank pushes, all CTAs add up its tokens at once.
-//   4. Otherwise each channel pushes and adds in rounds (sync/rounds.h).
-//   5. The last CTA to arrive gives credit, and waits for the peers' if they read its input.
+//   4. If any batch is large and any rank pushes, each channel pushes and adds the large batches in
+//      rounds (sync/rounds.h).
+//   5. The last CTA to arrive gives credit. It waits for the peers' credits if the rounds took the
+//      whole window, or in a release phase, which a zero-copy input needs.
 //
 // All of a CTA's warps push and add rows (reduce.h), from lists whose entries terms.h makes.
 #pragma once

@@ -3,16 +3,17 @@
 //
 // Send phase, a launch of its own:
 //   1. The lowest CTAs plan whole tiles (planner.h).
-//   2. In a small batch they also pack and send those tiles, before any count is known (pack.h).
+//   2. If the batch is small and fits the ring, they also pack and send those tiles (pack.h).
 //   3. The last CTA to arrive posts the header and the counts to the peers and the neighbours.
 // Receive phase, once the stream has waited for the neighbours' posts:
 //   4. CTA 0 gives the peers the headers and counts of the ranks that this one carries.
 //   5. Every CTA turns the counts into row addresses (offsets.h). In the count phase, the launch
 //      ends here. Otherwise lay_out_node does the same for each wave.
-//   6. Each channel goes through its items (sync/items.h). In a round it packs and sends a later
-//      tile of a large batch, forwards a chunk that has come, and collects what its peers have
+//   6. If any batch is large, the peers exchange their outputs' addresses (output_address.h).
+//   7. Each channel goes through its items (sync/items.h). In a round it packs and sends a later
+//      tile that is still unsent, forwards a chunk that has come, and collects what its peers have
 //      forwarded, as a round of intranode.h does.
-//   7. The last CTA to arrive gives credit.
+//   8. The last CTA to arrive gives credit.
 //
 // All of a CTA's warps move rows. The short loops that build their lists run side by side, each
 // from the FirstWarp that its class names at its top.

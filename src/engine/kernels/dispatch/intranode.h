@@ -14,7 +14,7 @@
 //   4. The last CTA to arrive posts.
 // Receive phase:
 //   5. Every CTA waits for the posts, and turns the counts into row addresses (offsets.h). In the
-//      count phase, which a dispatch with no capacity needs, the launch ends here.
+//      count phase, which a dispatch with no capacity needs, just one CTA does, and that is all.
 //   6. All CTAs *collect* the small batches: from each token's routes they fill in the plan, and
 //      copy its row to wherever it is still missing (copy_lists.h).
 //   7. If any batch is large, the ranks exchange their outputs' addresses (output_address.h), and

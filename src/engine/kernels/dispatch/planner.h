@@ -8,7 +8,8 @@
 //
 // The numbers come from a stable count, never from racing atomics, so a row's position depends on
 // the routing alone. A CTA that plans some of the tokens needs the counts of those before them. In
-// a small batch it counts them itself, and in a large one it waits for the CTAs that have them.
+// a small batch on one node it counts them itself, and otherwise it waits for the CTAs that have
+// them.
 #pragma once
 
 #include "engine/kernels/dispatch/base.h"
@@ -149,8 +150,7 @@ class Planner : DispatchBase {
     });
   }
 
-  // Each CTA of a large batch has numbered its part from zero. This adds the counts of the parts
-  // before it.
+  // Each CTA has numbered its part from zero. This adds the counts of the parts before it.
   FERRY_DEVICE_FN bool add_earlier_ctas(Span tokens) const {
     State& state = op_.state();
     const int index = cta_.index();

@@ -5,7 +5,7 @@
 // Kernels that drive the NIC themselves would supply a second class with these members.
 //
 // One thread calls a sending member. Like a release, it covers all the writes that the CTA made
-// before its last `complete_writes`.
+// before its last barrier. The row movers' writes need `complete_writes` first.
 #pragma once
 
 #include "engine/protocol/args.h"
