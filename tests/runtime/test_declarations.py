@@ -43,6 +43,7 @@ def test_a_calls_keywords_are_its_options(method, record):
 def test_the_native_module_has_every_member_of_an_engine():
     """mypy compares only its stub with the protocol."""
     members = {name for name in dir(Engine) if not name.startswith("_")}
+    members.add("general_ctas")  # Only the native engine has schedules.
     assert members == {name for name in dir(_native.Communicator) if not name.startswith("_")}
 
 
