@@ -141,9 +141,7 @@ class Overlap(Operations):
         """
         if operators.needed(plan, x, bias, out, topk_weights):
             if operators.records(plan, x, bias, out, topk_weights):
-                return self._pending(
-                    self.engine.refuse_combine_send(_NO_GRADIENT.format("combine"))
-                )
+                self.refuse("combine", _NO_GRADIENT.format("combine"))
             if not compiling():
                 options = CombineOptions(weighted, bias, out, topk_idx, topk_weights, waited, heap)
                 whole = self._combine(x, plan, options)

@@ -147,19 +147,17 @@ def test_choosing_the_route(me):
             me.communicator(group=group, device="xpu")
 
 
-@pytest.mark.parametrize("fault", ["changed in place", "records no gradient"])
 @on_ranks(2, worlds=TORCH)
-def test_a_refused_combine_send_keeps_its_place_among_the_calls(me, fault):
+def test_a_refused_combine_send_keeps_its_place_among_the_calls(me):
     """The peers exchange nothing until their `wait`, so a call may come between."""
     with on_route(me, "portable") as communicator:
         ep = communicator(4)
         got = Step(me, ep).dispatch()
-        rows = got.x.clone()
         if me.rank == 0:
-            got.weights.mul_(2) if fault == "changed in place" else rows.requires_grad_()
-        pending = ep.combine_send(rows, got.plan)
+            got.weights.mul_(2)
+        pending = ep.combine_send(got.x, got.plan)
         Step(me, ep).dispatch()
-        with raises("rank 0", fault):
+        with raises("rank 0", "changed in place"):
             pending.wait()
         round_trip(me, ep)
 

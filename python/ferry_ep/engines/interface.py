@@ -66,7 +66,7 @@ class Engine(Heap, Protocol):
         """Fail an operation on every rank, in place of beginning it."""
 
     def refuse_combine_send(self, reason: str, /) -> Ticket:
-        """As ``refuse``, but in the half in which this engine's peers take part in a combine."""
+        """As ``refuse``, but in the half of a combine in which the peers exchange their headers."""
 
     def abandon(self, operation: str, reason: str, /) -> NoReturn:
         """Fail on every rank, because of an operation that has begun already."""
