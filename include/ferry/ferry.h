@@ -109,8 +109,7 @@ FERRY_API ferry_status ferry_to_int8(ferry_comm* comm, const ferry_tensor* x,
  */
 FERRY_API ferry_status ferry_weigh_rows(ferry_comm* comm, const ferry_weighing* args,
                                         ferry_stream stream);
-/* Clears the rows that a capacity left unused in `x`, which is contiguous and in the plan's layout.
- */
+/* Clears the rows that a capacity left unused in `x`, which is in the plan's layout. */
 FERRY_API ferry_status ferry_zero_unused_rows(ferry_comm* comm, const ferry_plan* plan,
                                               const ferry_tensor* counts, const ferry_tensor* x,
                                               ferry_stream stream);

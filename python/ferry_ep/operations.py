@@ -161,7 +161,7 @@ class Operations:
         if has_spare_rows:
             zeroed = spare.choose(zero_spare, given, framework.may_train)
             if zeroed:
-                spare.zero(self.engine, framework, got)
+                spare.zero(self.engine, got)
             if given is not plan:
                 plan.zeroed = zeroed
         if weights is not None and plan.layout != "rank":

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ferry_ep.engines.interface import Engine
-from ferry_ep.frameworks.base import Framework, dtype_code
 from ferry_ep.plans import Plan
 from ferry_ep.results import Dispatched
 
@@ -26,8 +25,12 @@ def choose(asked: bool | None, earlier: Plan | None, may_train: Callable[[], boo
     return True if before or may_train() else before
 
 
-def zero(engine: Engine, framework: Framework, got: Dispatched) -> None:
-    """Clear the spare rows of a dispatch's data, scales and weights."""
+def zero(engine: Engine, got: Dispatched) -> None:
+    """Clear the spare rows of a dispatch's data, scales and weights.
+
+    This launches none of a framework's kernels. The first launch of one loads it, which waits for
+    the running dispatch, and blocks the ranks that are other threads of this process.
+    """
     plan, counts, weights = got.plan, got.counts, got.weights
     if plan.rows == 0:
         return
@@ -37,8 +40,4 @@ def zero(engine: Engine, framework: Framework, got: Dispatched) -> None:
         as_rows = weights if plan.layout == "rank" else weights[..., None]
         engine.zero_unused_rows(plan, counts, as_rows)
     if scales is not None:
-        # The kernel needs contiguous rows, which column-major scales lack. So it clears a mask.
-        used = framework.empty((*data.shape[:-1], 1), framework.dtypes[dtype_code("uint8", 1)])
-        used[...] = 1
-        engine.zero_unused_rows(plan, counts, used)
-        framework.zero_where(scales, used)
+        engine.zero_unused_rows(plan, counts, scales)

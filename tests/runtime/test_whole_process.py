@@ -1,5 +1,7 @@
 """CUDA tests that change their process for good, and so get new ones."""
 
+import time
+
 import pytest
 from support.kernels import kernels_of_rank_0
 from support.rank import MIB, PATHS
@@ -24,6 +26,8 @@ def thread_on_a_gpu(me):
 
             results = []
             for routing, sums in inputs:
+                if me.rank == 2:  # So the peers' kernels spin, should a dispatch load a kernel.
+                    time.sleep(0.05)
                 got = ep.dispatch(**routing)
                 results.append((got, ep.combine(plan=got.plan, **sums)))
             torch.cuda.current_stream().synchronize()

@@ -39,7 +39,13 @@ def test_they_are_zero_wherever_gradients_may_follow(me, layout):
             assert_spare_rows_are_zero(step, ep.dispatch(**step.dispatch_args()))
             return me.torch.zeros(())
 
-    for case in ({}, {"quantize": "fp8", "scale_layout": "column"}, {"scales": (3, "float8_e5m2")}):
+    for case in (
+        {},
+        {"quantize": "fp8", "scale_layout": "column"},
+        {"quantize": "fp8", "scale_layout": "column", "hidden": 900},
+        {"scales": (3, "float8_e5m2")},
+        {"scales": (3, "float8_e5m2"), "scale_layout": "column"},
+    ):
         step = soiled(me, ep, layout=layout, **case)
         assert_spare_rows_are_zero(step, ep.dispatch(**step.dispatch_args()))
     step = soiled(me, ep, layout=layout)

@@ -80,10 +80,6 @@ class Framework(ABC):
         """Gives 0 for a tensor that has no memory of its own."""
         return self.describe(tensor).address
 
-    @abstractmethod
-    def zero_where(self, tensor: Tensor, keep: Tensor) -> None:
-        """Clear the elements at which ``keep``, which is uint8 and broadcasts, is zero."""
-
     def is_wrapper(self, kind: type) -> bool:
         """Whether tensors of this type may have other values than their memory holds."""
         return False

@@ -46,9 +46,6 @@ class NumPy(Framework):
         address, read_only = tensor.__array_interface__["data"]
         return Description(address, code, tensor.shape, tensor.strides, -1, not read_only)
 
-    def zero_where(self, tensor: Tensor, keep: Tensor) -> None:
-        np.copyto(tensor, np.zeros((), tensor.dtype), where=keep == 0)
-
     def plain(self, tensor: Tensor, name: str, written: bool = False) -> Tensor:
         if type(tensor) is not np.ndarray and np.ma.is_masked(tensor):
             raise UsageError(f"{name} is a masked array, whose mask would be lost. Use filled()")

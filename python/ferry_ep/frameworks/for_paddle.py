@@ -54,9 +54,6 @@ class Paddle(GpuFramework):
             tensor.data_ptr(), self._code(tensor.dtype), tuple(tensor.shape), strides, index, True
         )
 
-    def zero_where(self, tensor: Tensor, keep: Tensor) -> None:
-        tensor[(keep == 0).expand(tensor.shape)] = 0
-
     def is_wrapper(self, kind: type) -> bool:
         return True  # Sparse and distributed tensors are of the same type as dense ones.
 

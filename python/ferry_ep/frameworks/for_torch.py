@@ -154,10 +154,6 @@ class Torch(GpuFramework):
         backed = not _is_wrapper(type(tensor)) and torch._C._has_storage(tensor)
         return int(tensor.data_ptr()) if backed else 0
 
-    def zero_where(self, tensor: Tensor, keep: Tensor) -> None:
-        bits = tensor if tensor.element_size() > 1 else tensor.view(torch.uint8)  # FP8 has no fill.
-        bits.masked_fill_(keep == 0, 0)
-
     def is_wrapper(self, kind: type) -> bool:
         return _is_wrapper(kind)
 

@@ -26,7 +26,6 @@ from ferry_ep.engines.interface import Engine
 from ferry_ep.engines.outputs import Extent, Outputs, allocate
 from ferry_ep.errors import UsageError
 from ferry_ep.frameworks.compiler import outside_graph
-from ferry_ep.frameworks.for_torch import Torch
 from ferry_ep.operators import join_plan
 from ferry_ep.operators.encoding import (
     CombineConstants,
@@ -149,7 +148,7 @@ def _run_dispatch(
 ) -> Dispatched:
     got = engine.dispatch(x if scales is None else (x, scales), topk_idx, topk_weights, options)
     if zero_unused and got.plan.capacity is not None:
-        spare.zero(engine, Torch(engine.device_index), got)
+        spare.zero(engine, got)
     return got
 
 

@@ -61,6 +61,27 @@ class Reader {
     heap_.record_stream(found.data, stream_);
     return found;
   }
+  // The same with any strides, as the `scales` of a region.
+  Region strided_rows(const ferry_tensor& tensor, const char* name, const ferry_plan& plan) {
+    const bool masked = plan.layout == FERRY_LAYOUT_MASKED;
+    ferry_tensor block = tensor;
+    if (masked) {
+      require(tensor.ndim == 3 && tensor.shape[0] == plan.local_experts, name,
+              " must have a block of rows for each of ", plan.local_experts, " experts");
+      block = {tensor.data,
+               tensor.dtype,
+               2,
+               {tensor.shape[1], tensor.shape[2], 0},
+               {tensor.strides[1], tensor.strides[2], 0}};
+    }
+    const Table table =
+        required(block, name, block.dtype, {masked ? plan.capacity : plan.rows, kAny});
+    return {.scales = table.data,
+            .scale_pitch = table.pitch,
+            .scale_step = table.step,
+            .block_pitch = tensor.strides[0],
+            .block_rows = masked ? table.rows : 0};
+  }
   Matrix rows_like(const Matrix& x, const ferry_tensor& tensor, const char* name,
                    const ferry_plan& plan) {
     const Matrix found = rows(tensor, name, plan);
@@ -77,6 +98,16 @@ class Reader {
   Heap& heap_;
   ferry_stream stream_;
 };
+
+bool is_contiguous(const ferry_tensor& tensor) {
+  if (tensor.ndim > 3) return true;  // as_matrix refuses it.
+  uint64_t expected = dtype_bytes(tensor.dtype);
+  for (int d = tensor.ndim - 1; d >= 0; --d) {
+    if (tensor.shape[d] > 1 && static_cast<uint64_t>(tensor.strides[d]) != expected) return false;
+    expected *= tensor.shape[d];
+  }
+  return true;
+}
 
 int32_t index_dtype(const ferry_tensor& ids) {
   return ids.dtype == FERRY_INT32 ? FERRY_INT32 : FERRY_INT64;
@@ -213,11 +244,16 @@ void LocalOps::zero_unused_rows(const ferry_plan& plan, const ferry_tensor& coun
                                 const ferry_tensor& x, ferry_stream stream) {
   require_own(plan, node_);
   Reader read(heap_, stream);
-  const Matrix rows = read.rows(x, "x", plan);
-  require(rows.extent() == rows.rows * rows.row_bytes(), "x must be contiguous");
   LocalCall call{LocalCall::kUnused};
-  call.unused_rows = {expert_rows(read, plan, counts), rows.data,
-                      static_cast<int32_t>(rows.row_bytes())};
+  UnusedRows& to = call.unused_rows;
+  to.experts = expert_rows(read, plan, counts);
+  if (is_contiguous(x)) {
+    const Matrix rows = read.rows(x, "x", plan);
+    to.x = {rows.data, rows.row_bytes()};
+  } else {
+    to.x = read.strided_rows(x, "x", plan);
+    to.format = {0, static_cast<int32_t>(x.shape[x.ndim - 1]), dtype_bytes(x.dtype)};
+  }
   executor_.launch({node_.cta_budget().small_batch_ctas, stream}, context_, call);
 }
 

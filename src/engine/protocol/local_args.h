@@ -76,8 +76,10 @@ struct DotAndScale {
 
 struct UnusedRows {
   ExpertRows experts;
-  std::byte* x;
-  int32_t bytes;
+  // Contiguous rows are described as `data`. Any others, which in practice are column-major scales,
+  // are described as `scales`.
+  Region x;
+  RowFormat format;
 };
 
 struct LocalCall {

@@ -39,7 +39,13 @@ FERRY_DEVICE_FN void fill(Cta& cta, const UnusedRows& call) {
   const Plan& plan = experts.plan;
   const auto clear = [&](int begin, int end) {
     const Span own = split(end - begin, cta.count(), cta.index());
-    cta.zero(call.x + int64_t{begin + own.begin} * call.bytes, int64_t{own.count} * call.bytes);
+    cta.zero(call.x.row(begin + own.begin), own.count * call.x.pitch);
+    for (int column = cta.index(); column < call.format.scales; column += cta.count()) {
+      cta.for_each(end - begin, [&](int i) {
+        std::byte* scale = call.x.row_scales(begin + i) + column * call.x.scale_step;
+        for (int b = 0; b < call.format.scale_bytes; ++b) scale[b] = std::byte{0};
+      });
+    }
   };
   if (plan.layout == FERRY_LAYOUT_MASKED) {
     for_each_expert(experts, [&](Span rows) { clear(rows.end(), rows.begin + experts.capacity); });
