@@ -241,20 +241,14 @@ class Communicator(Overlap):
 
         With ``partial``, the table may leave an expert out: see ``Dispatched.dropped``.
         """
-        if table is None:
-            self.engine.set_placement(None, 0, False)
-            self._note_placement(None)
-            return
-        table = checked_table(table, self.world_size, self.num_experts)
-        drops = len(np.unique(table[table >= 0])) < self.num_experts
-        self.engine.set_placement(table.ravel().tolist(), table.shape[1], partial and drops)
-        self._note_placement(table)
-
-    def _note_placement(self, table: NDArray[np.int64] | None) -> None:
+        if table is not None:
+            table = checked_table(table, self.world_size, self.num_experts)
         experts = np.arange(self.num_experts)
         missing = ~np.isin(experts, experts if table is None else table)
-        self.placement, self._drops = table, bool(missing.any())
-        self._name = self._name_for(0 if table is None else table.shape[1])
+        drops = bool(missing.any())
+        entries, width = (None, 0) if table is None else (table.ravel().tolist(), table.shape[1])
+        self.engine.set_placement(entries, width, partial and drops)
+        self.placement, self._drops, self._name = table, drops, self._name_for(width)
         self.frameworks.set_missing(missing)
 
     def expert_load(self, *, reset: bool = False) -> NDArray[np.int64]:

@@ -20,6 +20,7 @@ from ferry_ep import spare
 from ferry_ep._native import plan_bytes
 from ferry_ep.edits import EDITED_WEIGHTS, differ_in_value
 from ferry_ep.engines import fake
+from ferry_ep.engines.checks import split_pair
 from ferry_ep.engines.geometry import Geometry
 from ferry_ep.engines.host_plan import rows_needed
 from ferry_ep.engines.interface import Engine
@@ -153,7 +154,7 @@ def _run_dispatch(
 
 
 def _outputs_of(got: Dispatched) -> tuple[Tensor, ...]:
-    x, scales = got.x if isinstance(got.x, tuple) else (got.x, None)
+    x, scales = split_pair(got.x)
     # ``data`` has a version counter of its own, which is 0 whatever has written to the weights.
     weights = None if got.weights is None else got.weights.data
     return _filled(Outputs(x, scales, got.counts, weights, got.topk_idx))
