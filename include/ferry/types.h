@@ -82,11 +82,11 @@ typedef struct ferry_config {
   int32_t device;        /* FERRY_DEVICE_* */
   int32_t device_index;  /* Negative for the thread's current CUDA device. */
   int32_t reduction;     /* FERRY_REDUCTION_* */
-  int32_t num_sms;       /* The most SMs (or CPU threads) that any operation takes. */
+  int32_t num_sms;       /* The SMs (or CPU threads) of a call that names none of its own. */
   int32_t max_in_flight; /* Default 3. */
   int32_t small_batch;   /* The most tokens that take the small-batch schedule. Default 128. */
   int64_t heap_bytes;    /* Default 1 GiB on CUDA and 4 GiB on the CPU. */
-  int64_t window_bytes;  /* Default 58 MiB. */
+  int64_t window_bytes;  /* The default holds `small_batch` tokens of 7168 bf16 elements. */
   double timeout;        /* Seconds. Default 600. */
   /* Set when this rank cannot go on: creation then fails on every rank with this reason. */
   const char* refusal;
@@ -101,13 +101,22 @@ typedef struct ferry_memory {
   int64_t host_bytes;
 } ferry_memory;
 
+/* How many of a rank's calls have fallen off a fast path, graph replays included. The device counts
+ * them, so the latest calls show once it has finished them. */
+typedef struct ferry_slow_calls {
+  int64_t window; /* Small batches that went in rounds, since the window could not hold them. */
+  int64_t
+      schedule; /* Small batches that the low-latency schedule had to leave to the general one. */
+  int64_t heap; /* Large dispatches that were staged, since the heap had no room for them. */
+} ferry_slow_calls;
+
 typedef struct ferry_info {
   size_t size;
   int32_t rank;
   int32_t ranks;
   int32_t device_index;
   int32_t local_experts;
-  int32_t num_sms;         /* SMs or threads that a large batch takes. */
+  int32_t num_sms;         /* SMs or threads that a large batch takes in the expert layout. */
   int32_t small_batch_sms; /* SMs or threads that a small batch takes. */
   int64_t window_bytes;    /* As allocated: see ferry_memory. */
   int64_t heap_bytes;
@@ -120,6 +129,9 @@ typedef struct ferry_info {
   /* Equal on ranks that an error stopped in the same operation, or that have finished the same
    * operations. */
   uint64_t position;
+  int32_t rank_layout_sms; /* Like `num_sms`, in the rank layout. */
+  int32_t link_gb_per_s;   /* What the GPU's link to its peers carries each way. 0 on the CPU. */
+  ferry_slow_calls slow_calls;
 } ferry_info;
 
 /* How this rank reaches another. The text lives until the communicator is closed. */
@@ -154,7 +166,9 @@ typedef struct ferry_rules {
   /* Ranks' sums are first added within blocks of this many ranks, in place of within nodes. With
    * `ranks` or more there is no such level. Fewer need the rank layout and FERRY_ORDER_RANK. */
   int32_t block;
-  int32_t max_tokens; /* If not 0: the most tokens that any rank may have. */
+  /* If not 0: the most tokens that any rank may have. Up to 1024, this declares a decode batch,
+   * which is small if the window holds it, whatever `small_batch` is. */
+  int32_t max_tokens;
 } ferry_rules;
 
 /* Where every row of one dispatch went. Copy it freely; it is valid while its two tables are. */
@@ -190,7 +204,8 @@ enum {
   FERRY_OUTPUT_TOPK_IDX = 4,
   FERRY_OUTPUT_PLAN_SENT = 5,
   FERRY_OUTPUT_PLAN_RECEIVED = 6,
-  FERRY_OUTPUT_KINDS = 7
+  FERRY_OUTPUT_SNAPSHOT = 7, /* See ferry_combine_args.snapshot. */
+  FERRY_OUTPUT_KINDS = 8
 };
 
 /* Supplies the outputs that do not go to the heap. The caller owns what it hands out. */
@@ -225,6 +240,10 @@ typedef struct ferry_dispatch_args {
   int32_t outside_heap; /* Every output comes from the allocator. */
   /* A slot whose expert has no place is an error, even in a replay under a later, partial table. */
   int64_t no_drops;
+  /* The SMs (or CPU threads) that this call takes, in place of the communicator's, up to this
+   * rank's share of its device. Rows that go in rounds use the fewest that any rank of the node
+   * has. */
+  int64_t num_sms;
 } ferry_dispatch_args;
 
 typedef struct ferry_dispatch_result {
@@ -255,6 +274,15 @@ typedef struct ferry_combine_args {
   ferry_tensor topk_weights; /* Optional, likewise: in place of the dispatch's weights. */
   ferry_tensor waited;       /* As in ferry_dispatch_args. */
   int32_t outside_heap;      /* As in ferry_dispatch_args. */
+  int64_t num_sms;           /* As in ferry_dispatch_args. */
+  /* For ferry_combine_send: the send half reads all of `x`, which may then change. Unless
+   * `rules.max_tokens` shows that the window will hold the rows, it asks the allocator for a tensor
+   * like `x`, which must live until the receive half has run. */
+  int64_t snapshot;
+  /* Optional, in the rank layout: fp32 [rows, columns] with contiguous rows, which is added up in
+   * the same launch and the same order as `x`, into fp32 [tokens, columns]. Up to 256 columns. */
+  ferry_tensor extra;
+  ferry_tensor extra_out;
 } ferry_combine_args;
 
 typedef struct ferry_combine_result {
