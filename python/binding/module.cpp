@@ -79,6 +79,13 @@ nb::dict info_of(Communicator& self) {
   fields["refused"] = info.refused;
   fields["stuck"] = info.stuck != 0;
   fields["position"] = info.position;
+  fields["rank_layout_sms"] = info.rank_layout_sms;
+  fields["link_gb_per_s"] = info.link_gb_per_s;
+  nb::dict slow;
+  slow["window"] = info.slow_calls.window;
+  slow["schedule"] = info.slow_calls.schedule;
+  slow["heap"] = info.slow_calls.heap;
+  fields["slow_calls"] = nb::module_::import_("ferry_ep.results").attr("SlowCalls")(**slow);
   return fields;
 }
 
@@ -157,13 +164,6 @@ void bind_counters(nb::class_<Communicator>& type) {
                return ferry_expert_load(self.handle(), load.data(), reset ? 1 : 0, stream);
              });
              return load;
-           })
-      .def("general_ctas",
-           [](Communicator& self) {
-             int64_t count = 0;
-             ferry_stream stream = self.stream();
-             self.invoke([&] { return ferry_general_ctas(self.handle(), &count, stream); });
-             return count;
            })
       .def("link_bytes", [](Communicator& self) {
         std::vector<int64_t> written(self.ranks());

@@ -17,6 +17,11 @@ bool is_sequence(nb::handle value) {
   return nb::isinstance<nb::tuple>(value) || nb::isinstance<nb::list>(value);
 }
 
+template <class Options>
+int32_t num_sms_of(Options options) {
+  return options.has("num_sms") ? integer<int32_t>(options["num_sms"], "num_sms", 1) : 0;
+}
+
 // Reads the options that are not tensors. In the C API zero means the default, so a zero that the
 // caller gave must be refused here.
 void read_options(DispatchOptions options, ferry_dispatch_args& args) {
@@ -39,6 +44,7 @@ void read_options(DispatchOptions options, ferry_dispatch_args& args) {
     args.num_experts = integer<int32_t>(options["num_experts"], "num_experts", 1);
   }
   args.outside_heap = truth(options["heap"]) ? 0 : 1;
+  args.num_sms = num_sms_of(options);
 }
 
 int op_named(nb::handle operation) {
@@ -183,6 +189,11 @@ ferry_combine_args Communicator::combine_args(PendingOp& pending, nb::handle x, 
     args.plan = borrow_plan(pending, plan);
     args.unweighted = truth(options["weighted"]) ? 0 : 1;
     args.outside_heap = truth(options["heap"]) ? 0 : 1;
+    args.num_sms = num_sms_of(options);
+    args.snapshot = truth(options["snapshot"]) ? 1 : 0;
+    args.extra = view_if_given(pending, options["extra"], "extra");
+    args.extra_out =
+        view_if_given(pending, options["extra_out"], "extra_out", Framework::Need::kWritable);
     const nb::handle bias = options["bias"];
     const nb::tuple biases = is_sequence(bias) ? nb::tuple(bias) : nb::make_tuple(bias);
     if (biases.size() > 2) bad_input("there are ", biases.size(), " biases, but the limit is 2");

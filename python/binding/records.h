@@ -15,9 +15,10 @@ namespace ferry::binding {
 // These are declared in ferry_ep/options.py.
 inline constexpr std::array kDispatchOptions{"layout",       "alignment", "capacity",    "quantize",
                                              "scale_layout", "plan",      "num_experts", "rules",
-                                             "waited",       "heap"};
-inline constexpr std::array kCombineOptions{"weighted",     "bias",   "out", "topk_idx",
-                                            "topk_weights", "waited", "heap"};
+                                             "waited",       "heap",      "num_sms"};
+inline constexpr std::array kCombineOptions{"weighted",     "bias",   "out",      "topk_idx",
+                                            "topk_weights", "waited", "heap",     "num_sms",
+                                            "snapshot",     "extra",  "extra_out"};
 inline constexpr std::array kRoutingTables{"per_expert", "per_rank", "to_ranks", "per_block"};
 inline constexpr std::array kPlanTables{"tokens", "sources",     "slot_rows",   "row_tokens",
                                         "runs",   "source_ends", "expert_ends", "totals"};

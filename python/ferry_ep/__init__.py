@@ -14,7 +14,7 @@ from ferry_ep.groups import Group, thread_group
 from ferry_ep.pending import Pending
 from ferry_ep.placement import balance
 from ferry_ep.plans import Plan
-from ferry_ep.results import Dispatched, Info, LinkBytes, Network, Path
+from ferry_ep.results import Dispatched, Info, LinkBytes, Network, Path, SlowCalls
 from ferry_ep.rules import Rules
 from ferry_ep.sizes import Memory, memory_needed, window_needed
 
@@ -35,6 +35,7 @@ __all__ = [
     "Pending",
     "Plan",
     "Rules",
+    "SlowCalls",
     "UsageError",
     "__version__",
     "balance",

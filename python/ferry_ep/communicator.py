@@ -57,12 +57,13 @@ class Communicator(Overlap):
         device: ``"cuda"``, ``"cuda:N"``, ``"cpu"`` or a ``torch.device``.
         reduction: ``"fast"`` returns one row from each rank. ``"exact"`` returns every slot's
             row, and gives the same bits at every group size.
-        num_sms: The most SMs, or CPU threads, that any operation takes.
+        num_sms: The SMs, or CPU threads, of a call that names none of its own.
         heap_bytes: Memory that peers can address. By default 1 GiB on CUDA, and on the CPU 4 GiB
             that are committed as they are touched. With 0, everything goes through the window.
-        window_bytes: Staging memory, in ``max_in_flight + 1`` equal shares. Default 58 MiB.
+        window_bytes: Staging memory, in ``max_in_flight + 1`` equal shares. The default holds
+            ``small_batch`` tokens of 7168 bf16 elements.
         max_in_flight: An operation must be finished before the one this many later begins.
-        small_batch: The most tokens that take the small-batch schedule.
+        small_batch: The most tokens that take the small-batch schedule. Default 128.
         timeout: Seconds to wait for a peer.
         node_id: In place of ``FERRY_NODE_ID``: ranks that give different ones are on different
             nodes, even on one machine.
@@ -86,7 +87,7 @@ class Communicator(Overlap):
         heap_bytes: int | None = None,
         window_bytes: int | None = None,
         max_in_flight: int = 3,
-        small_batch: int = 128,
+        small_batch: int | None = None,
         timeout: float = 600.0,
         node_id: str | None = None,
         rank: int | None = None,

@@ -57,6 +57,7 @@ class Operations:
         rules: Rules | None = None,
         waited: Tensor | None = None,
         heap: bool = True,
+        num_sms: int | None = None,
         zero_spare: bool | None = None,
     ) -> Dispatched:
         """Send each token to the ranks that hold its experts.
@@ -82,6 +83,8 @@ class Operations:
             rules: Routing by a mask, and another order for combine's sum.
             waited: int64 ``[ranks]``: is increased by the nanoseconds spent waiting for each.
             heap: Whether the rows may arrive in the heap, or must be in an ordinary tensor.
+            num_sms: The SMs, or CPU threads, that this call and its backward pass take in place of
+                the communicator's, up to this rank's share of its device.
             zero_spare: Whether to zero the rows that a capacity leaves spare. By default that is
                 done wherever gradients may be computed, since they would reach the experts'.
         """
@@ -96,6 +99,7 @@ class Operations:
             rules,
             waited,
             heap,
+            num_sms,
         )
         return self._dispatch(x, topk_idx, topk_weights, options, zero_spare)
 
@@ -184,6 +188,7 @@ class Operations:
         topk_weights: Tensor | None = None,
         waited: Tensor | None = None,
         heap: bool = True,
+        num_sms: int | None = None,
     ) -> Tensor:
         """Return each row to its token and add them up, giving ``[tokens, hidden]``.
 
@@ -201,8 +206,9 @@ class Operations:
             topk_weights: ``[tokens, topk]``, in place of the dispatch's. Under ``"exact"``.
             waited: As for ``dispatch``.
             heap: Whether a large sum on the CPU may be put in the heap.
+            num_sms: As for ``dispatch``.
         """
-        options = CombineOptions(weighted, bias, out, topk_idx, topk_weights, waited, heap)
+        options = CombineOptions(weighted, bias, out, topk_idx, topk_weights, waited, heap, num_sms)
         return self._combine(x, plan, options)
 
     def _combine(

@@ -36,6 +36,7 @@ class DispatchOptions(NamedTuple):
     rules: Rules | None = None
     waited: Tensor | None = None
     heap: bool = True
+    num_sms: int | None = None
 
     @property
     def host_waits(self) -> bool:
@@ -44,7 +45,7 @@ class DispatchOptions(NamedTuple):
 
 
 class CombineOptions(NamedTuple):
-    """``Communicator.combine`` documents these."""
+    """``Communicator.combine`` documents all but the last three, which are for the adapters."""
 
     weighted: bool = True
     bias: Tensor | tuple[Tensor, Tensor] | None = None
@@ -53,6 +54,13 @@ class CombineOptions(NamedTuple):
     topk_weights: Tensor | None = None
     waited: Tensor | None = None
     heap: bool = True
+    num_sms: int | None = None
+    snapshot: bool = False
+    """For ``combine_send``: the send half reads all of ``x``, which may then change."""
+    extra: Tensor | None = None
+    """In the rank layout, float32 ``[rows, columns]``, added up in the same launch as ``x``."""
+    extra_out: Tensor | None = None
+    """float32 ``[tokens, columns]``, which gets the sums of ``extra``."""
 
 
 class RoutingTables(NamedTuple):

@@ -68,6 +68,7 @@ class Overlap(Operations):
         rules: Rules | None = None,
         waited: Tensor | None = None,
         heap: bool = True,
+        num_sms: int | None = None,
         zero_spare: bool | None = None,
         guard: bool = True,
     ) -> Pending[Dispatched]:
@@ -87,6 +88,7 @@ class Overlap(Operations):
             rules,
             waited,
             heap,
+            num_sms,
         )
         if operators.needed(plan, x, topk_weights):
             if operators.records(plan, x, topk_weights):
@@ -132,6 +134,7 @@ class Overlap(Operations):
         topk_weights: Tensor | None = None,
         waited: Tensor | None = None,
         heap: bool = True,
+        num_sms: int | None = None,
         guard: bool = True,
     ) -> Pending[Tensor]:
         """Run the send half of ``combine``. ``wait`` runs the receive half and reads ``bias``.
@@ -143,7 +146,9 @@ class Overlap(Operations):
             if operators.records(plan, x, bias, out, topk_weights):
                 self.refuse("combine", _NO_GRADIENT.format("combine"))
             if not compiling():
-                options = CombineOptions(weighted, bias, out, topk_idx, topk_weights, waited, heap)
+                options = CombineOptions(
+                    weighted, bias, out, topk_idx, topk_weights, waited, heap, num_sms
+                )
                 whole = self._combine(x, plan, options)
                 return Pending(lambda _: whole)
         watch = InputGuard(self.frameworks) if guard else None
@@ -163,7 +168,7 @@ class Overlap(Operations):
                 x, topk_idx, topk_weights = outside_graph(kept)
             except Exception as error:
                 return self._pending(self.engine.refuse_combine_send(str(error)))
-        options = CombineOptions(weighted, bias, out, topk_idx, topk_weights, waited, heap)
+        options = CombineOptions(weighted, bias, out, topk_idx, topk_weights, waited, heap, num_sms)
         if self._uses_edited_weights(plan, options):
             return self._pending(self.engine.refuse_combine_send(EDITED_WEIGHTS))
         own_plan = engine_plan(self.engine, plan)

@@ -38,12 +38,27 @@ require_fields("Dispatched", Dispatched.__match_args__)
 
 
 @dataclass(frozen=True, slots=True)
+class SlowCalls:
+    """How many of this rank's calls have fallen off a fast path, graph replays included.
+
+    The device counts them, so the latest calls show once it has finished them.
+    """
+
+    window: int = 0
+    """Small batches that went in rounds, because the window could not hold them."""
+    schedule: int = 0
+    """Small batches that the low-latency schedule had to leave to the general one."""
+    heap: int = 0
+    """Large dispatches that were staged, because the heap had no room for them."""
+
+
+@dataclass(frozen=True, slots=True)
 class Info:
     """What a communicator chose and allocated."""
 
     local_experts: int
     num_sms: int
-    """SMs, or CPU threads, that a large batch takes."""
+    """SMs, or CPU threads, that a large batch takes in the expert layout."""
     small_batch_sms: int
     copy_engine: str
     window_bytes: int
@@ -60,6 +75,11 @@ class Info:
     """Two ranks have the same position if an error stopped them in the same operation, or if they
     have finished the same number of operations.
     """
+    rank_layout_sms: int = 0
+    """Like ``num_sms``, in the rank layout."""
+    link_gb_per_s: int = 0
+    """What the GPU's link to its peers carries each way. It is 0 on the CPU."""
+    slow_calls: SlowCalls = SlowCalls()
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,7 +30,9 @@ class Rules(NamedTuple):
     the order ``"rank"``. Across nodes that are not the blocks, more rows cross the network.
     """
     max_tokens: int | None = None
-    """The most tokens that any rank may have."""
+    """The most tokens that any rank may have. Up to 1024, this declares a decode batch, which is
+    small if the window holds it, whatever ``small_batch`` is.
+    """
 
 
 require_fields("Rules", Rules._fields)

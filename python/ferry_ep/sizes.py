@@ -34,6 +34,7 @@ def memory_needed(
     heap_bytes: int | None = None,
     window_bytes: int | None = None,
     max_in_flight: int = 3,
+    small_batch: int | None = None,
     nodes: int = 1,
     reduction: str = "fast",
 ) -> Memory:
@@ -43,6 +44,7 @@ def memory_needed(
         "heap_bytes": heap_bytes,
         "window_bytes": window_bytes,
         "max_in_flight": max_in_flight,
+        "small_batch": small_batch,
         "reduction": reduction,
     }
     return Memory(**native_memory_needed(world_size, settings, nodes))
@@ -54,7 +56,8 @@ def window_needed(
     """A ``window_bytes`` in which a batch is small both ways, whatever the reduction.
 
     ``row_bytes`` is the wider of dispatch's rows, scales included, and combine's. A smaller window
-    still works, in rounds. For more than 128 tokens, raise ``small_batch`` too.
+    still works, in rounds. For more than 128 tokens, also raise ``small_batch`` or declare the
+    batch in ``Rules.max_tokens``.
     """
     return native_window_needed(
         world_size, {"max_in_flight": max_in_flight}, tokens, row_bytes, topk

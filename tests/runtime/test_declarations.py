@@ -37,13 +37,14 @@ def test_a_calls_keywords_are_its_options(method, record):
         for each in parameters
         if each.kind is each.KEYWORD_ONLY and each.name not in ("zero_spare", "guard")
     }
-    assert list(keywords.items()) == list(record()._asdict().items())
+    for_adapters = ("snapshot", "extra", "extra_out")
+    public = [each for each in record()._asdict().items() if each[0] not in for_adapters]
+    assert list(keywords.items()) == public
 
 
 def test_the_native_module_has_every_member_of_an_engine():
     """mypy compares only its stub with the protocol."""
     members = {name for name in dir(Engine) if not name.startswith("_")}
-    members.add("general_ctas")  # Only the native engine has schedules.
     assert members == {name for name in dir(_native.Communicator) if not name.startswith("_")}
 
 

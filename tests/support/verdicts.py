@@ -104,6 +104,7 @@ def with_gradient(name, changes, verdict):
 BAD_CAPACITY = not_an_integer("capacity", 0, MAX_ROWS)
 BAD_ALIGNMENT = not_an_integer("alignment", 1, 2**20)
 BAD_EXPERTS = not_an_integer("num_experts", 1, MAX_INT32)
+BAD_SMS = not_an_integer("num_sms", 1, MAX_INT32)
 BAD_BLOCK = not_an_integer("block", 1, MAX_INT32)
 BAD_MAX_TOKENS = not_an_integer("max_tokens", 0, MAX_INT32)
 BAD_LAYOUT = "layout is .*, but must be one of 'expert', 'rank', 'masked'$"
@@ -211,6 +212,8 @@ DISPATCHES = [
         "num_experts is 8, but the placement table is for 4", communicator="placed"),
 
     *(Row(f"heap={value!r}", {"heap": value}) for value in (False, 0, None, np.True_)),
+    *(Row(f"num_sms={value!r}", {"num_sms": value}) for value in (1, 1000, np.int64(2))),
+    *(Row(f"num_sms={value!r}", {"num_sms": value}, BAD_SMS) for value in (0, -1, 2.0, "2")),
     *(Row(f"zero_spare={value!r}", {"zero_spare": value, "capacity": 24}) for value in (True, 1)),
     Row("waited", lambda t: {"waited": t.waited}, ACCEPTED, (NO_WAIT_TIMES,)),
     Row("int32 waited", lambda t: {"waited": t.waited.int()},
@@ -382,6 +385,8 @@ COMBINES = [
         (NO_DERIVATIVE, MADE_UP_ROUTING)),
 
     *(Row(f"heap={value!r}", {"heap": value}) for value in (False, None)),
+    *(Row(f"num_sms={value!r}", {"num_sms": value}) for value in (1, 1000, np.int64(2))),
+    *(Row(f"num_sms={value!r}", {"num_sms": value}, BAD_SMS) for value in (0, -1, 2.0, "2")),
     Row("waited", lambda t: {"waited": t.waited}, ACCEPTED, (NO_WAIT_TIMES,)),
     Row("int32 waited", lambda t: {"waited": t.waited.int()},
         "waited is int32, but must be int64", (NO_WAIT_TIMES,)),

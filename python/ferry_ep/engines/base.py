@@ -100,6 +100,8 @@ class TorchEngine(ABC):
     def combine_send(
         self, x: Any, plan: Any, options: CombineOptions, guard: Guard | None
     ) -> _DeferredCombine:
+        if options.snapshot and isinstance(x, Tensor):
+            x = x.clone()
         return _DeferredCombine((x, plan, options), guard)
 
     def refuse_combine_send(self, reason: str, /) -> _DeferredCombine:

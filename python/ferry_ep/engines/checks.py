@@ -64,6 +64,10 @@ def integer(value: Any, name: str, least: int, most: int = _MAX_INT32) -> int:
     return whole  # type: ignore[no-any-return]
 
 
+def read_num_sms(value: Any) -> int | None:
+    return None if value is None else integer(value, "num_sms", 1)
+
+
 def truth(value: Any) -> bool:
     try:
         return bool(value)
@@ -156,6 +160,7 @@ def read_dispatch_options(
         rules=rules,
         waited=given.waited,
         heap=truth(given.heap),
+        num_sms=read_num_sms(given.num_sms),
     )
     if given.plan is not None:
         routing = (topk_idx, topk_weights, layout, alignment, capacity, experts)
@@ -331,6 +336,7 @@ class CheckedCombine:
     ) -> None:
         rows = check.any_shape(x, "x")
         require_plan(plan)
+        read_num_sms(options.num_sms)
         self.x = self._flat_rows(rows, plan)
         """``[rows, hidden]``, even in the masked layout."""
         self.by_slot = geometry.exact and plan.layout != "rank"

@@ -186,6 +186,7 @@ class FakeEngine(TorchEngine):
         with _errors_of("combine"):
             call = CheckedCombine(self.checker, self.geometry, x, plan, options)
             self.own_plan(plan)
+        self._clear(options.extra_out)
         if call.out is None:
             return call.x.new_empty((plan.tokens, call.x.shape[1])).zero_()
         with writing_to(call.out):

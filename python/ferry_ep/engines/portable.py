@@ -252,6 +252,7 @@ class PortableEngine(TorchEngine):
         self._begin("combine")
         try:
             require(options.waited is None, _NO_WAITED)
+            require(options.extra is None, "the portable route adds up no extra columns")
             call = CheckedCombine(self.checker, self.geometry, x, plan, options)
             own = self.own_plan(plan)
             slots = None

@@ -45,7 +45,11 @@ def _sum_by_token(ctx: Any, rows: Tensor, tables: list[Tensor]) -> Tensor:
     """An unweighted combine, which is the backward pass of a dispatch."""
     how = encode(
         CombineConstants(
-            weighted=False, heap=ctx.heap, weights_require_grad=False, layout=ctx.layout
+            weighted=False,
+            heap=ctx.heap,
+            num_sms=ctx.num_sms,
+            weights_require_grad=False,
+            layout=ctx.layout,
         )
     )
     anchor = rows.new_empty(0, dtype=torch.float32)
@@ -55,8 +59,11 @@ def _sum_by_token(ctx: Any, rows: Tensor, tables: list[Tensor]) -> Tensor:
     return total
 
 
-def _setup_rows(ctx: Any, x: Tensor, got: Outputs, heap: bool, layout: str) -> None:
-    ctx.tokens, ctx.heap, ctx.layout = x.shape[0], heap, layout
+def _setup_rows(
+    ctx: Any, x: Tensor, got: Outputs, constants: DispatchConstants | RedispatchConstants
+) -> None:
+    ctx.tokens, ctx.layout = x.shape[0], constants.layout
+    ctx.heap, ctx.num_sms = constants.heap, constants.num_sms
     ctx.shape, ctx.dtype = got.x.shape, x.dtype
     constant_rows = () if ctx.needs_input_grad[0] else (got.x,)
     ctx.mark_non_differentiable(*constant_rows, got.scales, got.topk_idx)
@@ -74,7 +81,7 @@ def _setup_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...
     got, tables, _ = ops.split_outputs(output)
     assert got.weights is not None
     assert got.topk_idx is not None
-    _setup_rows(ctx, x, got, constants.heap, constants.layout)
+    _setup_rows(ctx, x, got, constants)
     by_rank = ctx.layout == "rank"
     ctx.weights_require_grad = weights is not None and weights.requires_grad
     ctx.all_weights = by_rank and constants.all_weights
@@ -101,7 +108,7 @@ def _dispatch_backward(ctx: Any, gradients: list[Tensor | None]) -> Gradients:
 def _setup_redispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     x, _, _, *tables, _, ep, how = inputs
     constants = decode(RedispatchConstants, how)
-    _setup_rows(ctx, x, Outputs(*output), constants.heap, constants.layout)
+    _setup_rows(ctx, x, Outputs(*output), constants)
     _save(ctx, ep, *tables)
 
 
@@ -115,7 +122,8 @@ def _redispatch_backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
 def _setup_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, bias, second, anchor, _, _, _, *tables, _, ep, how = inputs
     constants = decode(CombineConstants, how)
-    ctx.heap, ctx.weighted = constants.heap, constants.weighted and constants.layout != "rank"
+    ctx.heap, ctx.num_sms = constants.heap, constants.num_sms
+    ctx.weighted = constants.weighted and constants.layout != "rank"
     ctx.wanted = [each is not None and each.requires_grad for each in (x, bias, second, anchor)]
     ctx.shape, ctx.dtype = x.shape, x.dtype
     ctx.anchor_shape, ctx.sum_shape = anchor.shape, output.shape
@@ -132,7 +140,7 @@ def _combine_backward(ctx: Any, gradient: Tensor | None) -> Gradients:
     # Even if this rank's rows need no gradient, its peers' rows may need that of its sums.
     if rows or anchor:
         of_x, dots = ops.combine_backward(
-            gradient, x, *tables, ctx.shape[:-1], ctx.ep, ctx.weighted, ctx.heap
+            gradient, x, *tables, ctx.shape[:-1], ctx.ep, ctx.weighted, ctx.heap, ctx.num_sms
         )
         of_anchor = None if x is None else dots.view(ctx.anchor_shape)
     return (

@@ -216,6 +216,7 @@ def _dispatch_anew(
         scale_layout=options.scale_layout,
         num_experts=_constant(options.num_experts),
         heap=options.heap,
+        num_sms=_constant(options.num_sms),
         all_weights=rules.all_weights,
         order=rules.order,
         block=_constant(rules.block),
@@ -257,6 +258,7 @@ def _dispatch_again(
         quantize=options.quantize,
         scale_layout=options.scale_layout,
         heap=options.heap,
+        num_sms=_constant(options.num_sms),
         zero_unused=bool(zeroed),
         layout=earlier.layout,
         has_capacity=earlier.capacity is not None,
@@ -321,10 +323,11 @@ def combine(ep: str, x: Any, given: Any, options: CombineOptions) -> Tensor | st
     try:
         _check_combine(ep, x, given, options)
         weighted, heap = bool(options.weighted), bool(options.heap)
+        num_sms = _constant(checks.read_num_sms(options.num_sms))
     except Exception as error:
         return str(error)
     plan = _as_tensors(given, x)
-    constants = CombineConstants(weighted, heap, plan.weights_require_grad, plan.layout)
+    constants = CombineConstants(weighted, heap, num_sms, plan.weights_require_grad, plan.layout)
     # In eager code the communicator has looked for edits to the weights already.
     returned_weights = None
     if is_compiling() and weighted and options.topk_weights is None and plan.returned_weights:

@@ -25,6 +25,7 @@ class DispatchConstants(NamedTuple):
     scale_layout: ScaleLayout
     num_experts: int | None
     heap: bool
+    num_sms: int | None
     all_weights: bool
     order: Order
     block: int | None
@@ -41,6 +42,7 @@ class RedispatchConstants(NamedTuple):
     quantize: Quantize | None
     scale_layout: ScaleLayout
     heap: bool
+    num_sms: int | None
     zero_unused: bool
     layout: str
     has_capacity: bool
@@ -53,6 +55,7 @@ class CombineConstants(NamedTuple):
 
     weighted: bool
     heap: bool
+    num_sms: int | None
     weights_require_grad: bool
     layout: str
 

@@ -105,8 +105,8 @@ combine = _define(
 )
 combine_backward = _define(
     "combine_backward",
-    f"(Tensor gradient, Tensor? x, {_PLAN}, SymInt[] leading, str ep, bool weighted, bool heap) "
-    "-> (Tensor, Tensor)",
+    f"(Tensor gradient, Tensor? x, {_PLAN}, SymInt[] leading, str ep, bool weighted, bool heap, "
+    "int? num_sms) -> (Tensor, Tensor)",
 )
 keep_own_slots = _define(
     "keep_own_slots",
@@ -190,6 +190,7 @@ def _(
         num_experts=constants.num_experts,
         rules=rules,
         heap=constants.heap,
+        num_sms=constants.num_sms,
     )
     got = _run_dispatch(
         engine_of(ep), x, scales, topk_idx, topk_weights, options, constants.zero_unused
@@ -291,6 +292,7 @@ def _(x: Tensor, scales: Tensor | None, anchor: Tensor, *rest: Any) -> tuple[Ten
         scale_layout=constants.scale_layout,
         plan=join_plan(engine, *tables),
         heap=constants.heap,
+        num_sms=constants.num_sms,
     )
     return _outputs_of(_run_dispatch(engine, x, scales, None, None, options, constants.zero_unused))
 
@@ -320,6 +322,7 @@ def _(x: Tensor, bias: Tensor | None, second: Tensor | None, anchor: Tensor, *re
         topk_idx=topk_idx,
         topk_weights=topk_weights,
         heap=constants.heap,
+        num_sms=constants.num_sms,
     )
     return engine.combine(x, plan, options)
 
@@ -338,9 +341,9 @@ def _(x: Tensor, *rest: Any) -> Tensor:
 @_kernel("combine_backward")
 def _(gradient: Tensor, x: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
     """Gives the gradient of combine's rows and, if those rows are given, that of their weights."""
-    *tables, leading, ep, weighted, heap = rest
+    *tables, leading, ep, weighted, heap, num_sms = rest
     engine = engine_of(ep)
-    options = DispatchOptions(plan=join_plan(engine, *tables), heap=heap)
+    options = DispatchOptions(plan=join_plan(engine, *tables), heap=heap, num_sms=num_sms)
     got = _run_dispatch(engine, gradient, None, None, None, options, zero_unused=True)
     rows: Any = got.x
     dots = gradient.new_zeros(0 if x is None else got.plan.rows, dtype=torch.float32)
@@ -352,7 +355,7 @@ def _(gradient: Tensor, x: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
 
 @_fake_kernel("combine_backward")
 def _(gradient: Tensor, x: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-    *_, leading, _, _, _ = rest
+    *_, leading, _, _, _, _ = rest
     rows = gradient.new_empty((*leading, gradient.shape[1]))
     return rows, gradient.new_empty(0 if x is None else math.prod(leading), dtype=torch.float32)
 
