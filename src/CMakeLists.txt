@@ -18,6 +18,7 @@ add_library(ferry_engine STATIC
   engine/bootstrap/paths.cpp
   engine/communicator.cpp
   engine/group/call_tracker.cpp
+  engine/group/cta_budget.cpp
   engine/group/fd_exchange.cpp
   engine/group/placement.cpp
   engine/group/rank_info.cpp
@@ -33,6 +34,7 @@ add_library(ferry_engine STATIC
   engine/ops/fault_text.cpp
   engine/ops/local.cpp
   engine/ops/outputs.cpp
+  engine/ops/schedule.cpp
   engine/ops/sequencer.cpp
   engine/ops/tiling.cpp
   engine/proxy/inbox.cpp
@@ -74,6 +76,7 @@ if(FERRY_WITH_CUDA)
     cuda/device.cpp
     cuda/driver.cpp
     cuda/memory.cpp
+    cuda/nvlink.cpp
     engine/launch/cuda.cu
     engine/launch/kernels_internode.cu
     engine/launch/kernels_fingerprints.cu

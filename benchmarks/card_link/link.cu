@@ -1,6 +1,7 @@
 // A stand-in for a NIC, between processes that share one GPU. It takes UCX's place in a build of
 // libferry that is only for measuring Ferry's own cost. Envelopes go through shared host memory,
-// and a small kernel copies each batch of chunks.
+// and a small kernel copies each batch of payloads: the receiver's for a chunk, and the sender's
+// for a put.
 #include <cuda_runtime.h>
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -10,6 +11,7 @@
 #include <array>
 #include <atomic>
 #include <cstring>
+#include <deque>
 #include <map>
 #include <thread>
 
@@ -79,7 +81,7 @@ struct Postbox {
     size_t payload_bytes;
     ptrdiff_t offset;  // In the sender's GPU memory, or -1 if the payload is in the letter.
     std::array<std::byte, Link::kLargestEnvelope> envelope;
-    std::array<std::byte, sizeof(NetPost)> payload;
+    std::array<std::byte, Link::kLargestKey> payload;
   };
   alignas(64) std::atomic<uint64_t> written;
   alignas(64) std::atomic<uint64_t> read;
@@ -208,13 +210,35 @@ class CardLink final : public Link {
         reinterpret_cast<uintptr_t>(payload.data()) - reinterpret_cast<uintptr_t>(boxes_.data());
     letter.offset = offset < boxes_.size() ? static_cast<ptrdiff_t>(offset) : -1;
     std::ranges::copy(envelope, letter.envelope.begin());
+    require(letter.offset >= 0 || payload.size() <= letter.payload.size(), "a payload is too long");
     if (letter.offset < 0) std::ranges::copy(payload, letter.payload.begin());
     letter.number = index + 1;
+  }
+
+  std::vector<std::byte> publish(int /*peer*/, std::span<std::byte> memory) override {
+    const Key key{address_.pid, memory.data() - boxes_.data()};
+    const Bytes bytes = std::as_bytes(std::span(&key, 1));
+    return {bytes.begin(), bytes.end()};
+  }
+  void attach(int peer, Bytes bytes) override {
+    Key key{};
+    std::memcpy(&key, bytes.data(), sizeof key);
+    published_[peer] = static_cast<std::byte*>(mapped_.at(key.owner)) + key.offset;
+  }
+  bool put(int peer, Bytes envelope, Bytes payload, size_t offset) override {
+    const uint64_t copy =
+        copier_.add({payload.data(), published_.at(peer) + offset, payload.size()});
+    puts_.push_back({copy, peer, {envelope.begin(), envelope.end()}});
+    return true;
   }
 
   bool progress(Listener& listener) override {
     Postbox& box = Postbox::in(*own_);
     bool moved = copier_.progress();
+    for (; !puts_.empty() && puts_.front().copy <= copier_.done();
+         puts_.pop_front(), moved = true) {
+      send(puts_.front().peer, puts_.front().envelope, {});
+    }
     for (;; ++box.read, moved = true) {
       const Postbox::Letter& letter = box.letters.at(box.read % Postbox::kLetters);
       if (letter.number != box.read + 1) return moved;
@@ -227,6 +251,16 @@ class CardLink final : public Link {
   void wake() override {}
 
  private:
+  struct Key {
+    pid_t owner;
+    ptrdiff_t offset;  // In its GPU memory.
+  };
+  struct Put {
+    uint64_t copy;
+    int peer;
+    std::vector<std::byte> envelope;
+  };
+
   std::unique_ptr<Payload> payload_of(const Postbox::Letter& letter) {
     void*& boxes = mapped_[letter.sender];
     if (boxes == nullptr) {  // At the first greeting, before any kernel runs.
@@ -249,6 +283,8 @@ class CardLink final : public Link {
   std::span<std::byte> boxes_;
   std::map<int, std::shared_ptr<Segment>> postboxes_;
   std::map<pid_t, void*> mapped_;
+  std::map<int, std::byte*> published_;
+  std::deque<Put> puts_;
   Copier copier_;
 };
 

@@ -170,9 +170,6 @@ FERRY_API ferry_status ferry_expert_load(ferry_comm* comm, int64_t* load, int re
  * [ranks]. For a rank of another node, all the bytes sent to it count as written. Waits. */
 FERRY_API ferry_status ferry_link_bytes(ferry_comm* comm, int64_t* written, int64_t* read,
                                         ferry_stream stream);
-/* How many of this rank's thread blocks have run a dispatch or a combine on the general intranode
- * schedule. It stays the same across operations that take the low-latency one. Waits. */
-FERRY_API ferry_status ferry_general_ctas(ferry_comm* comm, int64_t* count, ferry_stream stream);
 /* NOLINTEND(modernize-*) */
 
 #ifdef __cplusplus

@@ -157,6 +157,7 @@ typedef struct ferry_network {
   int64_t chunks_received;
   int64_t messages_refused; /* Those that were not from this group. */
   double proxy_seconds;     /* The time that the proxy thread has spent on work. */
+  int64_t messages_put;     /* Those that went straight into a neighbour's memory, by RDMA. */
 } ferry_network;
 
 /* What a plan can dictate, so that its results match another library's to the bit. */

@@ -2,13 +2,12 @@
 // engine, and turns exceptions into statuses.
 #include "ferry/ferry.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstring>
 #include <mutex>
 
 #include "api/boundary.h"
+#include "core/forks.h"
 #include "engine/bootstrap/paths.h"
 #include "engine/communicator.h"
 #include "engine/ops/arguments.h"
@@ -19,7 +18,7 @@ struct ferry_comm {
   bool busy = false;  // A call is under way, and its callback may be running the caller's code.
   std::unique_ptr<ferry::Communicator> open;  // Null once closed.
   std::weak_ptr<ferry::Heap> heap;            // Its blocks may outlive the communicator.
-  pid_t owner = ::getpid();
+  uint64_t forks = ferry::forks_so_far();
 };
 
 namespace {
@@ -53,7 +52,7 @@ template <class Body>
 ferry_status with_open(ferry_comm* comm, const char* name, Body body) noexcept {
   return guarded(name, [&] {
     // This comes before the lock, which another of the parent's threads may have held at the fork.
-    require(present(comm, "the communicator").owner == ::getpid(),
+    require(present(comm, "the communicator").forks == ferry::forks_so_far(),
             "this process is a fork of the one that made the communicator. Make one of its own");
     const Exclusive call(*comm);
     require(comm->open != nullptr, "the communicator is closed");
@@ -71,15 +70,22 @@ auto read_or_refuse(Communicator& ep, int op, ferry_stream stream, Read read) {
   }
 }
 
-// The released sizes of the two structs that have grown since. A program that was built against
-// the released header passes these.
+// The released sizes of the structs that have grown since. A program that was built against the
+// released header passes these.
 constexpr size_t kReleasedInfoBytes = offsetof(ferry_info, position);
-constexpr size_t kReleasedDispatchArgsBytes = offsetof(ferry_dispatch_args, no_drops);
+constexpr size_t kReleasedNetworkBytes = offsetof(ferry_network, messages_put);
+constexpr size_t released_bytes(const ferry_dispatch_args* /*args*/) {
+  return offsetof(ferry_dispatch_args, no_drops);
+}
+constexpr size_t released_bytes(const ferry_combine_args* /*args*/) {
+  return offsetof(ferry_combine_args, num_sms);
+}
 
 // Copies the arguments, with zero, the default, for the fields that the caller's header lacks.
-ferry_dispatch_args read_dispatch_args(const ferry_dispatch_args* given) {
-  const size_t size = sized(given, "args", kReleasedDispatchArgsBytes).size;
-  ferry_dispatch_args args{};
+template <class Args>
+Args read_args(const Args* given) {
+  const size_t size = sized(given, "args", released_bytes(given)).size;
+  Args args{};
   std::memcpy(&args, given, std::min(size, sizeof args));
   return args;
 }
@@ -159,14 +165,14 @@ ferry_status ferry_create(const ferry_config* config, ferry_comm** comm) {
 ferry_status ferry_close(ferry_comm* comm) {
   return guarded("close", [&] {
     // A forked child shares the window, but must not leave the group in its parent's name.
-    if (present(comm, "the communicator").owner != ::getpid()) return;
+    if (present(comm, "the communicator").forks != ferry::forks_so_far()) return;
     const Exclusive call(*comm);
     if (const auto closing = std::move(comm->open)) closing->sequencer().close();
   });
 }
 
 void ferry_destroy(ferry_comm* comm) {
-  if (comm == nullptr || comm->owner != ::getpid()) return;
+  if (comm == nullptr || comm->forks != ferry::forks_so_far()) return;
   const std::unique_ptr<ferry_comm> owned(comm);
   ferry_close(comm);
 }
@@ -186,7 +192,8 @@ ferry_status ferry_get_path(ferry_comm* comm, int32_t rank, ferry_path* path) {
 ferry_status ferry_get_network(ferry_comm* comm, ferry_network* network) {
   return with_open(comm, "network", [&](Communicator& ep) {
     const ferry::Network* own = ep.node().network();
-    fill(sized(network, "network"), own != nullptr ? own->describe() : ferry_network{});
+    fill(sized(network, "network", kReleasedNetworkBytes),
+         own != nullptr ? own->describe() : ferry_network{});
   });
 }
 
@@ -195,7 +202,7 @@ ferry_status ferry_dispatch(ferry_comm* comm, const ferry_dispatch_args* args, f
   return with_open(comm, "dispatch", [&](Communicator& ep) {
     const auto given = read_or_refuse(ep, FERRY_OP_DISPATCH, stream, [&] {
       sized(result, "result");
-      return read_dispatch_args(args);
+      return read_args(args);
     });
     fill(*result, ep.dispatcher().dispatch(given, stream));
   });
@@ -206,7 +213,7 @@ ferry_status ferry_dispatch_send(ferry_comm* comm, const ferry_dispatch_args* ar
   return with_open(comm, "dispatch", [&](Communicator& ep) {
     const auto given = read_or_refuse(ep, FERRY_OP_DISPATCH, stream, [&] {
       present(ticket, "ticket");
-      return read_dispatch_args(args);
+      return read_args(args);
     });
     *ticket = ep.dispatcher().send(given, stream);
   });
@@ -215,7 +222,7 @@ ferry_status ferry_dispatch_send(ferry_comm* comm, const ferry_dispatch_args* ar
 ferry_status ferry_dispatch_reads_late(ferry_comm* comm, const ferry_dispatch_args* args,
                                        int* reads) {
   return with_open(comm, "dispatch", [&](Communicator& ep) {
-    present(reads, "reads") = ep.dispatcher().reads_late(read_dispatch_args(args)) ? 1 : 0;
+    present(reads, "reads") = ep.dispatcher().reads_late(read_args(args)) ? 1 : 0;
   });
 }
 
@@ -240,7 +247,7 @@ ferry_status ferry_combine(ferry_comm* comm, const ferry_combine_args* args, fer
   return with_open(comm, "combine", [&](Communicator& ep) {
     const auto given = read_or_refuse(ep, FERRY_OP_COMBINE, stream, [&] {
       sized(result, "result");
-      return sized(args, "args");
+      return read_args(args);
     });
     ep.combiner().combine(given, stream, *result);
   });
@@ -251,7 +258,7 @@ ferry_status ferry_combine_send(ferry_comm* comm, const ferry_combine_args* args
   return with_open(comm, "combine", [&](Communicator& ep) {
     const auto given = read_or_refuse(ep, FERRY_OP_COMBINE, stream, [&] {
       present(ticket, "ticket");
-      return sized(args, "args");
+      return read_args(args);
     });
     *ticket = ep.combiner().send(given, stream);
   });
@@ -417,9 +424,4 @@ ferry_status ferry_link_bytes(ferry_comm* comm, int64_t* written, int64_t* read,
   return with_open(comm, "link_bytes", [&](Communicator& ep) {
     ep.link_bytes(&present(written, "written"), &present(read, "read"), stream);
   });
-}
-
-ferry_status ferry_general_ctas(ferry_comm* comm, int64_t* count, ferry_stream stream) {
-  return with_open(comm, "general_ctas",
-                   [&](Communicator& ep) { present(count, "count") = ep.general_ctas(stream); });
 }

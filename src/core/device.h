@@ -41,11 +41,19 @@ inline constexpr std::array kDeviceKinds{
     DeviceKind{"cuda", int64_t{2} << 20, int64_t{1} << 30},
 };
 
+// How many processors a large batch needs in order to fill the link to the peers. The expert and
+// masked layouts have more rows to write or add for each that crosses.
+struct DefaultChannels {
+  int32_t rank_layout = 1;
+  int32_t expert_layout = 1;
+};
+
 // The properties of an open device. The engine tests these, and never which back end it has.
 struct DeviceTraits {
-  int index = -1;                // The GPU's ordinal, or -1 for the CPU. It is only reported.
-  int processors = 1;            // The SMs, or the cores that this rank may use.
-  int default_channels = 1;      // How many processors a large batch needs.
+  int index = -1;         // The GPU's ordinal, or -1 for the CPU. It is only reported.
+  int processors = 1;     // The SMs, or the cores that this rank may use.
+  int link_gb_per_s = 0;  // What a GPU's link to its peers delivers, each way.
+  DefaultChannels default_channels;
   uint64_t identity = 0;         // Equal for ranks that compete for the same processors.
   const char* copy_engine = "";  // The instructions that move rows, as ferry_info names them.
   std::string bus_id;            // The GPU's PCI address, or empty.

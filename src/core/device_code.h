@@ -33,13 +33,16 @@ constexpr int quotient(int n, int d) {
   return static_cast<int>(static_cast<unsigned>(n) / static_cast<unsigned>(d));
 }
 
-// n / d in five instructions, for 0 <= n < 2^20: an index into a table, the experts or the ranks.
+inline constexpr int kSmallDividends = 1 << 20;
+
+// n / d in five instructions, for 0 <= n < kSmallDividends: an index into a table, the experts or
+// the ranks.
 FERRY_HOST_DEVICE inline int small_quotient(int n, int d) {
 #ifdef FERRY_ON_GPU
   return gpu_small_quotient(n, d);
 #else
 #ifdef FERRY_SANITIZED
-  if (n < 0 || n >= 1 << 20) __builtin_trap();
+  if (n < 0 || n >= kSmallDividends) __builtin_trap();
 #endif
   return n / d;
 #endif

@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 
+#include <atomic>
 #include <mutex>
 #include <set>
 
@@ -20,7 +21,15 @@ Handlers& handlers() {
   return *kept;
 }
 
+std::atomic<uint64_t> forks;  // NOLINT(*-avoid-non-const-global-variables)
+
 }  // namespace
+
+uint64_t forks_so_far() {
+  [[maybe_unused]] static const int registered =
+      ::pthread_atfork(nullptr, nullptr, [] { ++forks; });
+  return forks.load(std::memory_order_relaxed);
+}
 
 ForkHandler::ForkHandler(std::function<void()> before, std::function<void(bool)> after)
     : before_(std::move(before)), after_(std::move(after)) {

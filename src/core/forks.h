@@ -1,9 +1,14 @@
 // Lets an object act around each fork() of the process that made it.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 
 namespace ferry {
+
+// How many forks lie between this process and the one that first asked. It tells a child from its
+// parent with no system call.
+uint64_t forks_so_far();
 
 class ForkHandler {
  public:

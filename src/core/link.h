@@ -28,8 +28,8 @@ namespace ferry {
 
 using Bytes = std::span<const std::byte>;
 
-// The body of a message that has arrived. The receiver decides where it lands, so no peer can name
-// an address. Destroying one that was never fetched discards it.
+// The body of a message that has arrived. The receiver decides where it lands. Destroying one that
+// was never fetched discards it.
 class Payload {
  public:
   enum class State : uint8_t { kMoving, kLanded, kFailed };
@@ -82,6 +82,7 @@ class Link {
   };
 
   static constexpr size_t kLargestEnvelope = 128;
+  static constexpr size_t kLargestKey = 1024;
 
   // Waits for no peer. The caller destroys every Payload before the link, and frees registered
   // memory only after it.
@@ -107,6 +108,23 @@ class Link {
   virtual void send_to_gpu(int peer, Bytes envelope, Bytes payload) {
     send(peer, envelope, payload);
   }
+
+  // A link may also let a peer write to memory that this rank has published, which spares a message
+  // the rendezvous. One that does not implements none of these three.
+  //
+  // Gives the key to a part of the registered memory, for that peer's `attach`, or nothing.
+  virtual std::vector<std::byte> publish(int /*peer*/, std::span<std::byte> /*memory*/) {
+    return {};
+  }
+  // The key may be anything at all. Throws if it makes no sense.
+  virtual void attach(int /*peer*/, Bytes /*key*/) {}
+  // Like `send`, but writes the payload at `offset` of what the peer has published. Only once it
+  // has landed does the peer get the envelope, as a message with no payload. Returns false, having
+  // done nothing, if the link cannot do that or would be quicker with `send`.
+  virtual bool put(int /*peer*/, Bytes /*envelope*/, Bytes /*payload*/, size_t /*offset*/) {
+    return false;
+  }
+
   // Advances all transfers, reports new events to `listener`, and returns whether anything
   // happened.
   virtual bool progress(Listener& listener) = 0;

@@ -56,6 +56,8 @@ concept CtaLoops = requires(const Cta cta, FirstWarp warps, int n, Callback<void
   cta.for_each_sync(n, body);
   // Calls use(i, load(i)) for each i < n, with several of a thread's loads in flight.
   cta.for_each_loaded_sync(n, load, use);
+  // How such a `load` reads memory that may be a peer's.
+  { cta.load_from_peer(n) } -> std::same_as<int>;
   // `preload` starts load(0) ... load(n - 1), so that they overlap a wait. `for_each_preloaded`
   // later calls use(i, load(i)) for the first n, on the same threads. A back end may put the loads
   // off until then, so what they read must not change in between. n <= kMaxPreloads.
@@ -124,9 +126,12 @@ concept CtaRowMovers =
     requires(Cta cta, int n, std::byte* memory, const ScatterJobs& scatters,
              const GatherJobs& gathers, const FanJobs& fans, const CopyJobs& copies,
              const DotAndScaleJobs& dots, const RowFormat& format) {
-      // For throughput. These three sync.
+      // For throughput. These four sync.
       cta.scatter(scatters);
       cta.gather(gathers);
+      // Does two gathers of one type and row size, in either order or at once. It also calls
+      // body(0) ... body(n - 1), on threads that the others do not wait for until the end.
+      cta.gather_both(gathers, gathers, n, Callback<void, int>());
       // Does `scatter` and for_each_loaded_sync(n, load, use), in either order or at once.
       cta.scatter_overlapped(scatters, n, Callback<int, int>(), Callback<void, int, int>());
 

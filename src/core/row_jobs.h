@@ -99,8 +99,10 @@ struct GatherJobs {
   int count;
   int fanin;
   int dtype;
-  int bytes;          // The size of a row.
-  bool streaming;     // Whether the results may bypass the cache, as nobody reads them soon.
+  int bytes;  // The size of a row.
+  // Whether the results are outputs, which may bypass the cache. Others are soon added up again, so
+  // there a lone term of weight 1 may just be copied.
+  bool streaming;
   bool flat = false;  // Whether every role is known to be kOuter.
 };
 

@@ -18,6 +18,12 @@ struct Span {
   [[nodiscard]] constexpr int end() const { return begin + count; }
 };
 
+// The items that are in both.
+constexpr Span common(Span a, Span b) {
+  const int begin = std::max(a.begin, b.begin);
+  return {begin, std::max(std::min(a.end(), b.end()) - begin, 0)};
+}
+
 // Part `index` when `total` items are cut into `parts` consecutive runs.
 constexpr Span split(int total, int parts, int index, int each) {
   const int extra = total - each * parts;

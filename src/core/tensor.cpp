@@ -53,8 +53,8 @@ Matrix as_matrix(const ferry_tensor& tensor, const char* name, bool stacked) {
 }
 
 void require_dtype(const ferry_tensor& tensor, const char* name, int32_t dtype) {
-  if (tensor.dtype == dtype) return;
-  require(false, name, " is ", dtype_name(tensor.dtype), ", but must be ", dtype_name(dtype));
+  require(tensor.dtype == dtype, name, " is ", dtype_name(tensor.dtype), ", but must be ",
+          dtype_name(dtype));
 }
 
 std::byte* as_vector(const ferry_tensor& tensor, const char* name, int32_t dtype, int64_t length) {
@@ -84,7 +84,8 @@ int64_t bytes_to_hold(const ferry_tensor& tensor) {
   return bytes;
 }
 
-std::string dtype_name(int32_t dtype) {
+std::ostream& operator<<(std::ostream& out, DtypeName name) {
+  const int32_t dtype = name.dtype;
   // Both tables are in the order of DLPack's type codes.
   static constexpr std::array<const char*, 7> kSized = {"int",    "uint",    "float", "opaque",
                                                         "bfloat", "complex", "bool"};
@@ -92,11 +93,11 @@ std::string dtype_name(int32_t dtype) {
       "e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"};
   const size_t code = static_cast<uint32_t>(dtype) >> 16;
   const int bits = dtype_bits(dtype);
-  if (code < kSized.size()) return text(kSized.at(code), bits);
+  if (code < kSized.size()) return out << kSized.at(code) << bits;
   if (code < kSized.size() + kFloat8.size()) {
-    return text("float8_", kFloat8.at(code - kSized.size()));
+    return out << "float8_" << kFloat8.at(code - kSized.size());
   }
-  return text("type ", code, " of ", bits, " bits");
+  return out << "type " << code << " of " << bits << " bits";
 }
 
 }  // namespace ferry

@@ -3,7 +3,7 @@
 
 #include <cstddef>
 #include <initializer_list>
-#include <string>
+#include <ostream>
 
 #include "ferry/types.h"
 
@@ -37,6 +37,11 @@ ferry_tensor dense(int32_t dtype, std::initializer_list<int64_t> shape);
 // The bytes to allocate for a tensor: all that its strides span, with the last column's padding.
 int64_t bytes_to_hold(const ferry_tensor& tensor);
 
-std::string dtype_name(int32_t dtype);
+// It is spelt out only when it is printed, so a check that passes pays nothing for naming it.
+struct DtypeName {
+  int32_t dtype;
+};
+constexpr DtypeName dtype_name(int32_t dtype) { return {dtype}; }
+std::ostream& operator<<(std::ostream& out, DtypeName name);
 
 }  // namespace ferry

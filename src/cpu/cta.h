@@ -62,6 +62,10 @@ class Cta {
   static void for_each_loaded_sync(int n, Load load, F f) {
     for (int i = 0; i < n; ++i) f(i, load(i));
   }
+  template <class T>
+  static T load_from_peer(const T& value) {
+    return value;
+  }
   template <class F>
   static void for_each(int n, F f) {
     for_each_sync(n, f);
@@ -114,6 +118,12 @@ class Cta {
     scatter(jobs);
   }
   void gather(const GatherJobs& jobs) const;
+  template <class F>
+  void gather_both(const GatherJobs& first, const GatherJobs& second, int n, F f) const {
+    for_each_sync(n, f);
+    gather(first);
+    gather(second);
+  }
   template <class Describe>
   void copy_rows(int jobs, int width, int bytes, Describe describe) const {
     for (int job = index(); job < jobs && bytes > 0; job += count()) {

@@ -57,7 +57,7 @@ HostDevice::HostDevice() : kernels_(choose_kernels()) {
   if (::sched_getaffinity(0, sizeof cores, &cores) == 0) {
     traits_.processors = cores_in_quota(CPU_COUNT(&cores));
   }
-  traits_.default_channels = kDefaultThreads;
+  traits_.default_channels = {kDefaultThreads, kDefaultThreads};
   traits_.identity = hash_bytes(&cores, sizeof cores);
   traits_.copy_engine = kernels_->name;
   traits_.new_tensors_page_fault = true;

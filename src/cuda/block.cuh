@@ -22,7 +22,9 @@ struct BlockSetup {
 struct BlockState {
   BlockSetup setup;
   int next_job;
-  int live_jobs;
+  // A gather keeps its short sums and its long ones apart.
+  int live_sums[2];
+  int next_sum[2];
   GridArrival arrival;
   uint32_t staging;  // A bit for each warp whose mbarrier has been initialised.
   uint32_t phases;   // A bit for each warp whose mbarrier is in its odd phase.

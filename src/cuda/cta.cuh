@@ -76,6 +76,11 @@ class Cta {
     for_each_loaded<kTableEntries / kThreads>(kThreads, n, load, f);
     __syncthreads();
   }
+  template <class T>
+  static FERRY_DEVICE_FN T load_from_peer(const T& value) {
+    link_hooks::start_read(&value, sizeof value);
+    return value;
+  }
   template <class F>
   FERRY_DEVICE_FN bool all_of_sync(int n, F f) const {
     bool holds = true;
@@ -110,7 +115,17 @@ class Cta {
     if (static_cast<int>(thread_) >= kThreads - width) for_each_loaded<2>(width, n, load, f);
     cuda::scatter(jobs);
   }
-  static FERRY_DEVICE_FN void gather(const GatherJobs& jobs) { cuda::gather(jobs); }
+  static FERRY_DEVICE_FN void gather(const GatherJobs& jobs) {
+    list_live_jobs(jobs, 0);
+    add_listed(jobs, [] {});
+  }
+  template <class F>
+  FERRY_DEVICE_FN void gather_both(const GatherJobs& first, const GatherJobs& second, int n,
+                                   F f) const {
+    list_live_jobs(first, 0);
+    list_live_jobs(second, kThreads / 2);
+    add_listed(first, [&] { for_each_on(FirstWarp{kWarps - 1}, n, f); });
+  }
   static FERRY_DEVICE_FN void dot_and_scale(const DotAndScaleJobs& jobs) {
     cuda::dot_and_scale(jobs);
   }
@@ -170,6 +185,7 @@ class Cta {
     if (tma_) {
       ptx::bulk_wait_written();
       ptx::fence_proxy();
+      link_hooks::await_writes();
     }
 #endif
     __syncthreads();
@@ -189,7 +205,10 @@ class Cta {
     return block_state.arrival;
   }
 
-  static FERRY_DEVICE_FN void fence() { ptx::fence_acq_rel_sys(); }
+  static FERRY_DEVICE_FN void fence() {
+    ptx::fence_acq_rel_sys();
+    link_hooks::await_fence();
+  }
   static FERRY_DEVICE_FN void store_relaxed(int /*peer*/, uint64_t& epoch, uint64_t value) {
     ptx::store_relaxed_sys(&epoch, value);
   }
@@ -236,6 +255,7 @@ class Cta {
         if (i + k * width >= n) break;
         queue[k] = load(i + k * width);
       }
+      link_hooks::await_reads();
 #pragma unroll 1
       for (int used = 0; used < kDepth && i < n; ++used, i += width) {
         f(i, queue[0]);

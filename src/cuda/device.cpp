@@ -8,18 +8,20 @@
 #include "core/error.h"
 #include "core/limits.h"
 #include "cuda/memory.h"
+#include "cuda/nvlink.h"
 
 namespace ferry::cuda {
 namespace {
 
 cudaStream_t as_cuda(ferry_stream stream) { return static_cast<cudaStream_t>(stream); }
 
-// Enough SMs to fill this architecture's NVLink in one direction, with a quarter more for the rows
-// that stay local or are duplicated on arrival.
-int default_sms(int major, bool tma) {
-  const int link_gb_per_s = major >= 10 ? 900 : major == 9 ? 450 : 300;
-  const int sm_gb_per_s = tma ? 50 : 35;
-  return static_cast<int>(round_up(ceil_div(link_gb_per_s * 5, sm_gb_per_s * 4), 2));
+// The rates are the gigabytes a second that an SM puts on the link in each layout's slowest call.
+// benchmarks/nvlink.py checks them. A slow link still gets a few SMs, for the rows that stay local.
+DefaultChannels default_sms(int link_gb_per_s) {
+  const auto sms = [&](int sm_gb_per_s, int fewest) {
+    return std::max(static_cast<int>(round_up(ceil_div(link_gb_per_s, sm_gb_per_s), 2)), fewest);
+  };
+  return {sms(27, 8), sms(16, 12)};
 }
 
 bool choose_tma(int major) {
@@ -108,9 +110,11 @@ GpuDevice::GpuDevice(int index) : gpu_(Gpu::open(index)) {
   supports_pdl_ = properties.major >= 9 && std::min(CUDART_VERSION, driver_version) >= 12030;
   has_clusters_ = properties.clusterLaunch != 0;
   shared_bytes_ = static_cast<int>(properties.sharedMemPerBlockOptin);
+  const int link = link_gb_per_s(bus_id_of(gpu_), properties.major);
   traits_ = {.index = gpu_.index,
              .processors = properties.multiProcessorCount,
-             .default_channels = default_sms(properties.major, uses_tma_),
+             .link_gb_per_s = link,
+             .default_channels = default_sms(link),
              .identity = hash_bytes(&properties.uuid, sizeof properties.uuid),
              .copy_engine = uses_tma_ ? "tma" : "vector",
              .bus_id = bus_id_of(gpu_),

@@ -17,6 +17,7 @@ class FanJob {
   [[nodiscard]] __device__ __forceinline__ const std::byte* source_row() const { return from_; }
   static __device__ __forceinline__ bool aligned(int /*bytes*/, unsigned /*unit*/) { return true; }
 
+  [[nodiscard]] __device__ __forceinline__ const std::byte* lanes_row() const { return cell_; }
   template <class F>
   __device__ __forceinline__ void each_row(F f) const {
 #pragma unroll 1
@@ -43,17 +44,6 @@ class FanJob {
   std::byte* cell_;
   int fanout_;
   int bytes_;
-};
-
-// The same for a row that has one destination.
-struct SoleJob {
-  Copy copy;
-
-  [[nodiscard]] __device__ __forceinline__ const std::byte* source_row() const { return copy.from; }
-  template <class F>
-  __device__ __forceinline__ void each_row(F f) const {
-    f(copy.to);
-  }
 };
 
 template <class CellOf>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/block.cuh"
+#include "cuda/link_hooks.cuh"
 #include "cuda/ptx.cuh"
 
 namespace ferry::cuda {
@@ -55,6 +56,11 @@ class RowJob {
       const RowRef to = to_[k];
       if (to.region >= 0) f(regions_[to.region], to.row);
     }
+  }
+  // The destination that has this lane's number, or null.
+  [[nodiscard]] __device__ __forceinline__ const std::byte* lanes_row() const {
+    const RowRef to = target(lane_index());
+    return to.region >= 0 ? regions_[to.region].row(to.row) : nullptr;
   }
   // Calls f(row) for each destination, in every lane.
   template <class F>
@@ -119,6 +125,27 @@ class RowJob {
   unsigned seen_;
 };
 
+// A row that has one destination, with the part of a RowJob's interface that copying needs.
+struct SoleJob {
+  Copy copy;
+
+  [[nodiscard]] __device__ __forceinline__ const std::byte* source_row() const { return copy.from; }
+  [[nodiscard]] __device__ __forceinline__ const std::byte* lanes_row() const {
+    return lane_index() == 0 ? copy.to : nullptr;
+  }
+  template <class F>
+  __device__ __forceinline__ void each_row(F f) const {
+    f(copy.to);
+  }
+};
+
+// Names a job's source and destinations to the hooks.
+template <class Job>
+__device__ __forceinline__ link_hooks::Access start_access(const Job& job, int bytes) {
+  const bool writes = lane_index() < 31;
+  return {writes ? job.lanes_row() : job.source_row(), bytes, writes};
+}
+
 inline constexpr int kLoadsInFlight = 8;
 inline constexpr int kCopyPiece = kLoadsInFlight * 32 * sizeof(uint4);
 
@@ -128,6 +155,7 @@ __device__ __forceinline__ void copy_piece(const Job& job, const std::byte* from
                                            int end) {
   constexpr int kStride = 32 * sizeof(T);
   const int at = begin + lane_index() * static_cast<int>(sizeof(T));
+  const link_hooks::Access access = start_access(job, min(end - begin, kLoads * kStride));
   T values[kLoads] = {};
 #pragma unroll
   for (int i = 0; i < kLoads; ++i) {
@@ -138,6 +166,7 @@ __device__ __forceinline__ void copy_piece(const Job& job, const std::byte* from
       values[i] = *reinterpret_cast<const T*>(from + at + i * kStride);
     }
   }
+  access.await();
   job.each_row([&](std::byte* row) {
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {

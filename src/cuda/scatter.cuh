@@ -81,8 +81,11 @@ inline __device__ __noinline__ void scatter_in_bulk(const ScatterJobs jobs) {
       ptx::bulk_wait_stage_free();
       __syncwarp();
       if (lane_index() == 0) ptx::bulk_load(stage, job.source_row() + at, size, barrier);
+      const int scale_bytes = at == 0 ? jobs.format.scales * jobs.format.scale_bytes : 0;
+      const link_hooks::Access access = start_access(job, size + scale_bytes);
       if (at == 0) copy_scales(job, jobs.format);
       ptx::barrier_wait(barrier, phase);
+      access.await();
       phase ^= 1;
       job.each_own_target([&](const Region& region, int row) {
         ptx::bulk_store(region.row(row) + at, stage, size);

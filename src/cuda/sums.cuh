@@ -1,4 +1,4 @@
-// A warp adds up one piece of a row, with up to sixteen loads a thread in flight.
+// A warp adds up one piece of a row, with up to eighteen loads a thread in flight.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -6,6 +6,7 @@
 #include "core/limits.h"
 #include "core/numerics.h"
 #include "cuda/block.cuh"
+#include "cuda/link_hooks.cuh"
 #include "cuda/ptx.cuh"
 
 namespace ferry::cuda {
@@ -91,6 +92,11 @@ template <class Type, bool kNesting, int kTerms, int kColumns>
 __device__ __forceinline__ void add_vectors(const Term* terms, int count, std::byte* to, int begin,
                                             int end) {
   for (int at = begin + lane_index() * 16; at < end; at += kColumns * kColumnUnit) {
+    const link_hooks::Access access(lane_index() < count    ? terms[lane_index()].row
+                                    : lane_index() == count ? to
+                                                            : nullptr,
+                                    min(end - (at - lane_index() * 16), kColumns * kColumnUnit),
+                                    /*writes=*/lane_index() == count);
     Sum<Type, 4, kNesting> sum;
     int first = 0;
     do {
@@ -105,6 +111,7 @@ __device__ __forceinline__ void add_vectors(const Term* terms, int count, std::b
             loaded[t][c] = ptx::load_once(row + c * kColumnUnit);
         }
       }
+      access.await();
 #pragma unroll
       for (int c = 0; c < kColumns; ++c) {
         if (at + c * kColumnUnit >= end) break;
@@ -144,6 +151,7 @@ __device__ __forceinline__ void add_elements(const Term* terms, int count, std::
 // A sum's *traits* are the OR of its terms' traits, and choose the code that adds it.
 inline constexpr unsigned kUnaligned = 15;
 inline constexpr unsigned kNested = 16;
+inline constexpr unsigned kCopied = 32;  // Only a gather gives a sum this one, and then no other.
 __device__ __forceinline__ unsigned traits_of(const std::byte* row) {
   return reinterpret_cast<uintptr_t>(row) & kUnaligned;
 }
@@ -162,8 +170,10 @@ __device__ __forceinline__ void add_piece(const Term* terms, int count, unsigned
     add_vectors<Type, true, 16, 1>(terms, count, to, begin, end);
   } else if (traits == kNested) {
     add_vectors<Type, true, 8, 2>(terms, count, to, begin, end);
-  } else if (count > 4) {
+  } else if (count > 6) {
     add_vectors<Type, false, 8, 2>(terms, count, to, begin, end);
+  } else if (count > 4) {
+    add_vectors<Type, false, 6, 3>(terms, count, to, begin, end);
   } else if (count > 2) {
     add_vectors<Type, false, 4, 4>(terms, count, to, begin, end);
   } else {

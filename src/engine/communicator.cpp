@@ -64,7 +64,8 @@ Communicator::Communicator(const ferry_config& config, const Parts& parts)
       combiner_(node_, *executor_, sequencer_, *heap_),
       local_experts_(default_local_experts(node_)) {
   log_info(text("rank ", node_.rank(), " moves rows with ", node_.device()->traits().copy_engine,
-                " on ", node_.cta_budget().channels, " SMs or threads, or ",
+                " on ", node_.cta_budget().channels.expert_layout, " SMs or threads, ",
+                node_.cta_budget().channels.rank_layout, " in the rank layout, or ",
                 node_.cta_budget().small_batch_ctas, " for a small batch"));
 }
 
@@ -74,12 +75,16 @@ State& Communicator::state() const {
 
 ferry_info Communicator::info() const {
   const std::shared_ptr<Segment>& heap = node_.heap(node_.rank());
+  const auto slow = [&](SlowPath path) {
+    uint64_t& calls = sequencer_.context().report->slow_calls[path];
+    return static_cast<int64_t>(std::atomic_ref(calls).load(std::memory_order_relaxed));
+  };
   return {.size = sizeof(ferry_info),
           .rank = node_.rank(),
           .ranks = node_.settings().ranks,
           .device_index = node_.device()->traits().index,
           .local_experts = local_experts_,
-          .num_sms = node_.cta_budget().channels,
+          .num_sms = node_.cta_budget().channels.expert_layout,
           .small_batch_sms = node_.cta_budget().small_batch_ctas,
           .window_bytes = node_.window(node_.rank())->bytes(),
           .heap_bytes = heap ? heap->bytes() : 0,
@@ -89,7 +94,10 @@ ferry_info Communicator::info() const {
           .identity = node_.identity(),
           .refused = node_.refused(),
           .stuck = sequencer_.stuck() ? 1 : 0,
-          .position = sequencer_.stopped_at()};
+          .position = sequencer_.stopped_at(),
+          .rank_layout_sms = node_.cta_budget().channels.rank_layout,
+          .link_gb_per_s = node_.device()->traits().link_gb_per_s,
+          .slow_calls = {slow(kMissedWindow), slow(kMissedSchedule), slow(kMissedHeap)}};
 }
 
 void Communicator::set_placement(const int32_t* table, int experts_per_rank, bool partial,
@@ -127,13 +135,6 @@ void Communicator::link_bytes(int64_t* written, int64_t* read, ferry_stream stre
     read[rank] = by_peer[1].at(node_.topology().peer_of(rank));
   }
   if (node_.network() != nullptr) node_.network()->count_bytes_sent(written);
-}
-
-int64_t Communicator::general_ctas(ferry_stream stream) {
-  sequencer_.synchronize(stream);
-  int64_t count = 0;
-  node_.device()->read(&count, &state().general_ctas, sizeof count);
-  return count;
 }
 
 }  // namespace ferry

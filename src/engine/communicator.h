@@ -35,7 +35,6 @@ class Communicator {
   void set_placement(const int32_t* table, int experts_per_rank, bool partial, ferry_stream stream);
   void expert_load(int64_t* load, bool reset, ferry_stream stream);
   void link_bytes(int64_t* written, int64_t* read, ferry_stream stream);
-  int64_t general_ctas(ferry_stream stream);
 
  private:
   // The state is in device memory, so the host may take addresses from it but must not read it.

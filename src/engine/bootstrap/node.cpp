@@ -222,7 +222,7 @@ void Node::join_network(const AllGather& all_gather, const OpenLink& open_link, 
   const std::vector<size_t> sizes = all_gather.results([&] {
     prepare_state();
     network_ = std::make_unique<Network>(
-        Network::Setup{settings_, topology_, cta_budget_, rank_, one_host, device_}, open_link);
+        Network::Setup{settings_, topology_, rank_, one_host, device_}, open_link);
     address = network_->address();
     return address.size();
   });

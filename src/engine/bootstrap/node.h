@@ -7,6 +7,7 @@
 #include <bitset>
 
 #include "engine/bootstrap/all_gather.h"
+#include "engine/group/cta_budget.h"
 #include "engine/group/watchdog.h"
 #include "engine/proxy/network.h"
 

@@ -1,4 +1,4 @@
-// Fills in a RankInfo, compares all ranks', and divides the processors among ranks that share them.
+// Fills in a RankInfo, and compares all ranks'.
 #include "engine/group/rank_info.h"
 
 #include <sys/stat.h>
@@ -9,28 +9,6 @@
 #include <fstream>
 
 namespace ferry {
-namespace {
-
-int sharers_of(std::span<const RankInfo> infos, const RankInfo& info) {
-  return static_cast<int>(
-      std::ranges::count(infos, info.processors_identity, &RankInfo::processors_identity));
-}
-
-// The processors that a rank has to itself, which may be none.
-int processors_of(std::span<const RankInfo> infos, const RankInfo& info) {
-  // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): `info` is one of `infos`.
-  return info.processors / sharers_of(infos, info);
-}
-
-// CTAs wait for their peers' CTAs, so where each holds its processor, all must be resident at once.
-int ctas_of(std::span<const RankInfo> infos, const RankInfo& info, const DeviceTraits& device,
-            int by_default) {
-  const int wanted = info.settings.num_sms;
-  if (wanted == 0) return std::clamp(processors_of(infos, info), 1, by_default);
-  return device.ctas_hold_processors ? std::min(wanted, info.processors) : wanted;
-}
-
-}  // namespace
 
 ErrorText::ErrorText(const Error& error) : status(error.status()) {
   std::string_view(error.what()).copy(message.data(), message.size() - 1);
@@ -89,32 +67,6 @@ void require_agreement(std::span<const RankInfo> infos) {
     same("FERRY_VERIFY", first.verify, other.verify);
     same("small_batch", first.small_batch, other.small_batch);
   }
-}
-
-CtaBudget CtaBudget::of(std::span<const RankInfo> infos, int rank, const DeviceTraits& device) {
-  int channels = kMaxChannels;
-  for (const RankInfo& info : infos)
-    channels = std::min(channels, ctas_of(infos, info, device, info.default_channels));
-  // A small batch takes half the GPU at most. If a kernel that waits for peers held all of it,
-  // another library's kernel that does the same could start first on one rank and not at all on
-  // another. A GPU that this group's ranks share may have other groups on it too, so there a rank
-  // takes an eighth.
-  const auto small = [&](const RankInfo& info) {
-    if (!device.ctas_hold_processors) return channels;
-    const bool shared = sharers_of(infos, info) > 1;
-    return ctas_of(infos, info, device, std::max(info.processors / (shared ? 8 : 2), channels));
-  };
-  int small_channels = kMaxChannels;
-  int most = 0;
-  for (const RankInfo& info : infos) {
-    small_channels = std::min(small_channels, small(info));
-    most = std::max(most, small(info));
-  }
-  // A cluster of two CTAs needs two free adjacent SMs, which a crowded GPU may lack. Many ranks'
-  // clusters also land close together, and then share their path to memory.
-  const RankInfo& own = infos[rank];
-  const bool roomy = sharers_of(infos, own) <= 4 && 2 * most <= processors_of(infos, own);
-  return {channels, small(own), small_channels, processors_of(infos, own) >= channels, roomy};
 }
 
 }  // namespace ferry

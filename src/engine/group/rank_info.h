@@ -1,5 +1,4 @@
-// What each rank says of itself in the bootstrap's first all-gather, and what follows from all
-// ranks' answers.
+// What each rank says of itself in the bootstrap's first all-gather.
 #pragma once
 
 #include <span>
@@ -30,7 +29,7 @@ struct RankInfo {
   uint64_t node = 0;  // Equal for ranks that may be able to map each other's memory.
   uint64_t processors_identity = 0;
   int32_t processors = 0;
-  int32_t default_channels = 0;
+  DefaultChannels default_channels;
   Settings settings;
   ErrorText failure;
 
@@ -40,20 +39,5 @@ struct RankInfo {
 
 // Throws the same error on every rank, unless the ranks' settings agree and none has failed.
 void require_agreement(std::span<const RankInfo> infos);
-
-// How many CTAs an operation gets.
-struct CtaBudget {
-  // The CTAs of a large batch, each of which is a channel. It is the same on all ranks.
-  int channels;
-  // The CTAs of a small batch. It is at least `channels`.
-  int small_batch_ctas;
-  // The channels of a small batch: the least `small_batch_ctas` of any rank, up to kMaxChannels.
-  int small_channels;
-  bool dedicated;  // Every CTA has a processor to itself.
-  bool paired;     // A large batch's CTAs may be launched as clusters of two.
-
-  // `device` is this rank's. The ranks have agreed already on the kind of device.
-  static CtaBudget of(std::span<const RankInfo> infos, int rank, const DeviceTraits& device);
-};
 
 }  // namespace ferry

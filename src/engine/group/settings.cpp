@@ -20,17 +20,20 @@ T chosen(T value, T by_default, T most, const char* name, bool may_be_none = fal
 }
 
 // A rank's rings, its own included, divide `ring_shares` buffers' worth of memory among them. Past
-// 16 rings they stop shrinking, since by default a ring then just holds a small batch of rows of
-// 7168 bf16 elements.
+// 16 rings they stop shrinking.
 int ring_parts(int neighbours) { return std::min(neighbours + 1, 16); }
 
 // Under `exact` a chunk needs room for the row of every top-k slot, though it gets only some.
 int ring_shares(int reduction) { return reduction == FERRY_REDUCTION_EXACT ? 6 : 2; }
 
-void require_room(int64_t token_bytes, int64_t needed, int64_t window_bytes) {
-  require(needed <= window_bytes, "a token of this shape takes ", token_bytes,
-          " bytes of the window, so window_bytes must be at least ", needed, ", but it is ",
-          window_bytes);
+// How many small batches a share is sized for. The window is allocated before the nodes are known.
+// On one node it holds a batch from every rank. Between nodes it holds one from each node, taken to
+// have 8 ranks, and also all the rows of a rank's experts, for which 32 batches allow four times
+// the mean at top-8.
+constexpr int kManyRegions = 32;
+int regions_for(int ranks) {
+  if (ranks <= 8) return ranks;
+  return std::max(kManyRegions, ranks <= kMaxPeers ? ranks : ceil_div(ranks, 8));
 }
 
 }  // namespace
@@ -52,7 +55,7 @@ Settings Settings::of(const ferry_config& config) {
   require(verify.empty() || verify == "0" || verify == "1", "FERRY_VERIFY is '", verify,
           "', but must be 0 or 1");
   constexpr double kForever = 1e9;  // In seconds. As nanoseconds it still fits the clocks.
-  return {
+  Settings settings{
       .ranks = config.ranks,
       .num_experts = config.num_experts,
       .device = config.device,
@@ -61,32 +64,53 @@ Settings Settings::of(const ferry_config& config) {
       .max_in_flight = chosen(config.max_in_flight, 3, kMaxInFlight, "max_in_flight"),
       .small_batch = chosen(config.small_batch, 128, 1 << 16, "small_batch", true),
       .verify = verify == "1" ? 1 : 0,
-      .window_bytes = chosen(config.window_bytes, 58 * kMiB, kMaxMemoryBytes, "window_bytes"),
+      .window_bytes = chosen<int64_t>(config.window_bytes, 0, kMaxMemoryBytes, "window_bytes"),
       .heap_bytes = round_up(
           chosen(config.heap_bytes, kind.default_heap_bytes, kMaxMemoryBytes, "heap_bytes", true),
           kind.page_bytes),
       .timeout = config.timeout == 0 ? 600 : std::min(config.timeout, kForever),
   };
+  if (settings.window_bytes != 0) return settings;
+  // The default is for DeepSeek-V3's rows. A caller who says nothing of decode may be training, and
+  // does not pay for more than kManyRegions.
+  const int regions = regions_for(settings.ranks);
+  settings.window_bytes = round_up(
+      settings.window_for(config.small_batch > 0 ? regions : std::min(regions, kManyRegions),
+                          std::clamp(settings.small_batch, 128, kMaxDecodeTokens), 7168 * 2, 8),
+      kMiB);
+  return settings;
 }
 
 int64_t Settings::window_segment_bytes() const {
-  return round_up(window().segment_bytes(buffers()), device_kind().page_bytes);
+  return round_up(window().segment_bytes(), device_kind().page_bytes);
 }
 
+// A ring also carries a small batch, as one message. Under `exact` that has a row for each slot on
+// one node, and gets room for four times the mean at top-8.
 int64_t Settings::ring_bytes(int neighbours) const {
-  const int64_t part = window().share_bytes / ring_parts(neighbours);
-  return part / kCellAlignment * kCellAlignment * ring_shares(reduction);
+  const int64_t part = scaled_to(kRingsBytes) / buffers() / ring_parts(neighbours);
+  const int64_t batch = window().share_bytes / std::max(regions_for(ranks), 8);
+  const int batches =
+      reduction == FERRY_REDUCTION_EXACT ? std::clamp(32 / (neighbours + 1), 2, 8) : 1;
+  return std::max(part / kCellAlignment * kCellAlignment * ring_shares(reduction),
+                  batch / kCellAlignment * kCellAlignment * batches);
+}
+
+void Settings::require_scaled(int64_t token_bytes, int64_t bytes, int64_t enough) const {
+  require(bytes <= scaled_to(enough), "a token of this shape takes ", token_bytes,
+          " bytes of the window, so window_bytes must be at least ",
+          bytes <= enough ? bytes : bytes * buffers(), ", but it is ", window_bytes);
 }
 
 // A token's bytes are whole cells, so nothing is lost to the rounding of buffers and rings.
-void Settings::require_room_for(int64_t token_bytes) const {
-  require_room(token_bytes, kStages * token_bytes * buffers(), window_bytes);
+void Settings::require_room_for(int64_t token_bytes, int stages) const {
+  require_scaled(token_bytes, stages * token_bytes, kStagingBytes);
 }
 
 void Settings::require_ring_for(int64_t token_bytes, int neighbours) const {
   const int64_t part =
       round_up(ceil_div<int64_t>(2 * token_bytes, ring_shares(reduction)), kCellAlignment);
-  require_room(token_bytes, part * ring_parts(neighbours) * buffers(), window_bytes);
+  require_scaled(token_bytes, part * ring_parts(neighbours) * buffers(), kRingsBytes);
 }
 
 int64_t Settings::window_needed(int64_t tokens, int64_t row_bytes, int topk) const {
@@ -94,11 +118,17 @@ int64_t Settings::window_needed(int64_t tokens, int64_t row_bytes, int topk) con
   require(row_bytes >= 0 && row_bytes <= kMaxRowBytes, "row_bytes is ", row_bytes,
           ", but must be from 0 to ", kMaxRowBytes);
   require(topk >= 1 && topk <= kMaxTopk, "topk is ", topk, ", but must be from 1 to ", kMaxTopk);
+  return window_for(regions_for(ranks), tokens, row_bytes, topk);
+}
+
+// A share also has a cell for each of a combine's rows. Between nodes those are the rows of a
+// rank's experts, which may be twice the mean.
+int64_t Settings::window_for(int regions, int64_t tokens, int64_t row_bytes, int topk) const {
   // A row that is not whole vectors may be data and scales, with padding between them.
   const int64_t cell = cell_bytes(row_bytes, row_bytes % 16 == 0 && verify == 0 ? 0 : 15);
-  const int64_t region = std::max(routes_bytes(tokens, topk + verify) + tokens * cell,
-                                  kStages * (routes_bytes(1, topk + verify) + cell));
-  return buffers() * std::max(ranks * region, std::max<int64_t>(tokens, kStages) * topk * cell);
+  tokens = std::max<int64_t>(tokens, kOverlappedStages);
+  const int64_t region = routes_bytes(tokens, topk + 1) + tokens * cell;
+  return buffers() * std::max(regions, 2 * topk) * region;
 }
 
 int default_experts_per_rank(int num_experts, int ranks) {

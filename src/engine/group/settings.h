@@ -1,6 +1,8 @@
 // A configuration with its defaults filled in and its limits checked.
 #pragma once
 
+#include <algorithm>
+
 #include "core/device.h"
 #include "engine/protocol/window.h"
 #include "ferry/types.h"
@@ -26,20 +28,39 @@ struct Settings {
   [[nodiscard]] const DeviceKind& device_kind() const { return kDeviceKinds.at(device); }
   [[nodiscard]] int buffers() const { return max_in_flight + 1; }
   [[nodiscard]] WindowLayout window() const {
-    return WindowLayout::of(ranks, buffers(), window_bytes);
+    return WindowLayout::of(ranks, buffers(), window_bytes, scaled_to(kStagingBytes));
+  }
+  // The most tokens of a batch that counts as small, in a call whose rules have this max_tokens.
+  [[nodiscard]] int small_tokens(int max_tokens) const {
+    return small_batch > 0 && max_tokens <= kMaxDecodeTokens ? std::max(small_batch, max_tokens)
+                                                             : small_batch;
   }
   [[nodiscard]] int64_t window_segment_bytes() const;
 
   // The size of each ring of the link, if no rank has more than this many neighbours.
   [[nodiscard]] int64_t ring_bytes(int neighbours) const;
 
-  // Throws unless the window can carry tokens of this size in rounds.
-  void require_room_for(int64_t token_bytes) const;
+  // Throws unless the staging area has `stages` stages for tokens of this size.
+  void require_room_for(int64_t token_bytes, int stages = kStages) const;
   // Throws unless the link's rings can carry tokens of this size in chunks.
   void require_ring_for(int64_t token_bytes, int neighbours) const;
   // The window_bytes with which dispatch and combine both treat this batch as small, under either
   // reduction.
   [[nodiscard]] int64_t window_needed(int64_t tokens, int64_t row_bytes, int topk) const;
+
+ private:
+  // Past these sizes, longer rounds and longer rings are no faster.
+  static constexpr int64_t kStagingBytes = int64_t{128} << 20;
+  static constexpr int64_t kRingsBytes = int64_t{58} << 20;
+
+  // The size of memory that grows with the window up to `enough`, and beyond that only as one
+  // buffer's share does, which leaves a way to make room for very large rows.
+  [[nodiscard]] int64_t scaled_to(int64_t enough) const {
+    return std::min(window_bytes, std::max(enough, window_bytes / buffers()));
+  }
+  // Throws unless scaled_to(enough) is at least `bytes`.
+  void require_scaled(int64_t token_bytes, int64_t bytes, int64_t enough) const;
+  [[nodiscard]] int64_t window_for(int regions, int64_t tokens, int64_t row_bytes, int topk) const;
 };
 
 void require_group_size(int ranks);

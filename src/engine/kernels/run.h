@@ -1,11 +1,13 @@
 // The kernels' entry points: one `run` for each kind of call, which launch/ compiles for each back
 // end.
 //
-// Dispatch and combine each have three schedules, of which the first two give the same bits:
+// Dispatch and combine each have two schedules on one node, and two between nodes. The schedule
+// never changes a bit of the result:
 //
 //   low_latency.h   a small batch on one node, in the ordinary case
 //   intranode.h     any batch on one node: the *general* schedule
-//   internode.h     any batch, in a group that spans nodes
+//   messages.h      a small batch between nodes: the low-latency schedule there
+//   internode.h     any batch between nodes, in chunks
 //
 // All of them follow the protocol in sync/operation.h.
 #pragma once
@@ -31,7 +33,6 @@ FERRY_DEVICE_FN void take_over(Cta& cta, const Context& context, const Call& cal
                                Handover handover) {
   if (handover == Handover::kDone) return;
   cta.drop_cached_values();
-  cta.for_each(1, [&](int) { cta.accumulate(context.control().state.general_ctas, 1); });
   General(cta, context, call, handover).run();
 }
 
@@ -73,14 +74,14 @@ FERRY_DEVICE_FN void run_control(const Operation<Cta>& op, const Header& header)
 template <class Cta>
 FERRY_DEVICE_FN void run_control(const InternodeOperation<Cta>& op, const Header& header) {
   if (op.begin()) op.write_header(header, {});
-  op.post(0, 0, /*then_agrees=*/true);
+  op.post_header(0, /*then_agrees=*/true);
   if (header.fault.code == Fault::kNone) {
-    op.agree([] {});
+    op.agree();
   } else {
     const uint64_t brief_ns = std::min<uint64_t>(op.context.timeout_ns / 2, 2'000'000'000);
     const bool can_relay =
         op.scratch.earlier_finished || op.posts_come_within(brief_ns, op.net.neighbours());
-    if (!can_relay || (op.relay([] {}) && header.host_waits == 0)) {
+    if (!can_relay || (op.relay() && header.host_waits == 0)) {
       op.cta.for_each_sync(1, [&](int) { op.fail(header.fault); });
       op.ok();
     }

@@ -31,17 +31,18 @@ class CpuExecutor final : public Executor {
       if (network != nullptr) network->wake_proxy();
     };
     spins_ = node.cta_budget().dedicated ? kDedicatedSpins : kSharedSpins;
-    workspaces_.resize(node.cta_budget().channels);
-    workers_ = std::make_unique<cpu::Workers>(node.cta_budget().channels, spins_);
+    start_workers(node.cta_budget().small_batch_ctas);
   }
 
   void launch(const Launch& how, const Context& context, const DispatchCall& call) override {
+    start_workers(how.ctas);
     if (call.quantize != FERRY_QUANTIZE_NONE) {
       for (cpu::Workspace& space : workspaces_) grow(space.quantized, call.format.total_bytes());
     }
     run_ctas(how.ctas, context, call);
   }
   void launch(const Launch& how, const Context& context, const CombineCall& call) override {
+    start_workers(how.ctas);
     run_ctas(how.ctas, context, call);
   }
   void launch(const Launch& how, const Context& context, const ControlCall& call) override {
@@ -58,6 +59,13 @@ class CpuExecutor final : public Executor {
  private:
   static void grow(std::vector<std::byte>& memory, size_t bytes) {
     if (memory.size() < bytes) memory.resize(bytes);
+  }
+
+  // A call may name more threads than any before it.
+  void start_workers(int count) {
+    if (count <= std::ssize(workspaces_)) return;
+    workers_ = std::make_unique<cpu::Workers>(count, spins_);
+    workspaces_.resize(count);
   }
 
   template <class Call>

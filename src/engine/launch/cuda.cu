@@ -34,7 +34,7 @@ class CudaExecutor final : public Executor {
   [[nodiscard]] std::shared_ptr<Device> device() const override { return device_; }
   void start(const Node& node, std::function<void()> /*idle*/) override {
     if (node.network() != nullptr) kernels_ = internode_kernels();
-    paired_ = node.cta_budget().paired && device_->has_clusters();
+    if (device_->has_clusters()) most_paired_ = node.cta_budget().most_paired;
   }
   [[nodiscard]] bool synchronous() const override { return false; }
 
@@ -83,12 +83,12 @@ class CudaExecutor final : public Executor {
     const cuda::BlockSetup setup{offset, tma ? shared_bytes() - offset : work_bytes, tma};
     std::array<cudaLaunchAttribute, 2> attributes{};
     unsigned count = 0;
-    if (device_->supports_pdl() && !context.internode()) {
+    if (device_->supports_pdl() && !context.doorbell) {
       attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
       attributes[count++].val.programmaticStreamSerializationAllowed = 1;
     }
     // A GEMM's blocks run in clusters of two. Single blocks here would strand SMs beside them.
-    if (paired_ && large && how.ctas % 2 == 0) {
+    if (large && how.ctas <= most_paired_ && how.ctas % 2 == 0) {
       attributes[count].id = cudaLaunchAttributeClusterDimension;
       attributes[count++].val.clusterDim = {2, 1, 1};
     }
@@ -107,7 +107,7 @@ class CudaExecutor final : public Executor {
 
   std::shared_ptr<cuda::GpuDevice> device_;
   Kernels kernels_ = intranode_kernels();
-  bool paired_ = false;
+  int most_paired_ = 0;
 };
 
 }  // namespace

@@ -27,6 +27,7 @@ __global__ __launch_bounds__(cuda::kThreads,
                                                   const __grid_constant__ Call call,
                                                   const cuda::BlockSetup setup) {
   cuda::Cta cta(setup);
+  cuda::link_hooks::attach(context);
   // The low-latency schedule calls pdl_wait itself, once it has done all that needs no memory.
   if (kInternode || !is_low_latency(call) || context.traced()) cta.pdl_wait();
   // The first CTAs plan and the last writes the header, so the middle one has the most slack.

@@ -6,7 +6,7 @@
 
 #include "core/formats.h"
 #include "core/tensor.h"
-#include "engine/ops/tiling.h"
+#include "engine/ops/schedule.h"
 
 namespace ferry {
 namespace {
@@ -177,10 +177,9 @@ void describe_rows(const ferry_dispatch_args& args, int64_t tokens, DispatchCall
   call.format.bytes = call.x_row_bytes;
 
   if (wire != nullptr) {
-    if (x.dtype != wire->source_dtype || args.scales.ndim != 0) {
-      require(false, "quantize needs x alone and in ", dtype_name(wire->source_dtype),
-              ", but it is ", dtype_name(x.dtype), args.scales.ndim != 0 ? " with scales" : "");
-    }
+    require(x.dtype == wire->source_dtype && args.scales.ndim == 0,
+            "quantize needs x alone and in ", dtype_name(wire->source_dtype), ", but it is ",
+            dtype_name(x.dtype), args.scales.ndim != 0 ? " with scales" : "");
     const int hidden = static_cast<int>(x.columns);
     call.format = {wire->row_bytes(hidden), wire->scales(hidden), dtype_bytes(wire->scale_dtype)};
     field[Shape::kScaleDtype] = wire->scale_dtype;
@@ -215,6 +214,24 @@ void describe_output(const ferry_combine_args& args, const Matrix& x, CombineCal
     require(!overlap(out, bias) || (out.data == bias.data && out.pitch == bias.pitch),
             "out overlaps a bias without being that bias");
   }
+}
+
+void describe_extra(const ferry_combine_args& args, const Matrix& x, CombineCall& call) {
+  require(call.plan.by_rank() && x.columns > 0,
+          "extra needs the rank layout, and an x with columns");
+  const Matrix extra = as_matrix(args.extra, "extra");
+  require_dtype(args.extra, "extra", FERRY_FLOAT32);
+  require(extra.columns <= kMaxExtraColumns, "extra has ", extra.columns,
+          " columns, but the limit is ", kMaxExtraColumns);
+  require_shape(extra, "extra", x.rows, extra.columns);
+  const Matrix out = as_matrix(args.extra_out, "extra_out");
+  require_dtype(args.extra_out, "extra_out", FERRY_FLOAT32);
+  require_shape(out, "extra_out", args.plan->tokens, extra.columns);
+  require(out.pitch >= out.row_bytes() && !overlap(out, extra) && !overlap(out, x),
+          "extra_out overlaps itself, extra or x");
+  call.columns = static_cast<int32_t>(extra.columns);
+  call.extra = {extra.data, extra.pitch};
+  call.extra_out = {out.data, out.pitch};
 }
 
 // Whether the plan's blocks of ranks are the nodes, so that relays make the very sums that it asks
@@ -293,23 +310,7 @@ DispatchCall dispatch_call(const ferry_dispatch_args& args, const Node& node,
   call.default_experts_per_rank = by_default.experts_per_rank;
   call.default_local_experts = by_default.local_experts;
   call.alignment = plan.alignment;
-
-  const Settings& settings = node.settings();
-  if (node.network() != nullptr) {
-    call.tiles = cut_into_tiles(node, call);
-    call.header.small = plan.tokens <= settings.small_batch ? 1 : 0;
-    return call;
-  }
-  const int64_t cell = call.cell();
-  const int64_t token_bytes = call.routes_bytes(1) + cell;
-  settings.require_room_for(token_bytes);
-  // If another rank's batch is small, a large one has only its own region of the buffer for its
-  // rounds.
-  const int64_t needed =
-      std::max(call.routes_bytes(plan.tokens) + plan.tokens * cell, kStages * token_bytes);
-  const bool small = plan.tokens <= settings.small_batch &&
-                     needed <= settings.window().region_bytes(settings.ranks);
-  call.header.small = small || plan.tokens == 0 ? 1 : 0;
+  choose_schedule(node, plan, call);
   return call;
 }
 
@@ -349,24 +350,16 @@ CombineCall combine_call(const ferry_combine_args& args, const Node& node) {
     if (bias.ndim != 0) call.bias[call.biases++] = token_rows(bias, "bias", x, plan.tokens);
   }
   if (args.out.ndim != 0) describe_output(args, x, call);
+  if (args.extra.ndim != 0 || args.extra_out.ndim != 0) describe_extra(args, x, call);
 
   describe_plan(plan, FERRY_OP_COMBINE, call.header);
   call.header.shape.field[Shape::kDtype] = x.dtype;
   call.header.shape.field[Shape::kHidden] = x.columns;
+  call.header.shape.field[Shape::kScales] = call.columns;
   call.header.shape.field[Shape::kWeighted] = call.weighted ? 1 : 0;
   call.header.zero_copy = {-1, x.pitch, x.rows};
-
-  const Settings& settings = node.settings();
   call.cells = call.cells_among(static_cast<int>(node.members().size()));
-  if (node.network() != nullptr) {
-    call.tiles = cut_into_tiles(node, call);
-    call.small_tokens = settings.small_batch;
-    return call;
-  }
-  const int64_t token_bytes = call.cells * call.cell();
-  settings.require_room_for(token_bytes);
-  call.small_tokens = static_cast<int32_t>(
-      std::min<int64_t>(settings.small_batch, settings.window().share_bytes / token_bytes));
+  choose_schedule(node, plan, call);
   return call;
 }
 

@@ -5,7 +5,8 @@
 
 #include "core/tensor.h"
 #include "engine/ops/arguments.h"
-#include "engine/ops/low_latency.h"
+#include "engine/ops/schedule.h"
+#include "engine/protocol/scratch.h"
 
 namespace ferry {
 namespace {
@@ -18,8 +19,6 @@ void Combiner::combine(const ferry_combine_args& args, ferry_stream stream,
                        ferry_combine_result& result) {
   std::unique_ptr<ferry_block> block;
   PendingOp& pending = begin(args, stream, &block);
-  // A whole call asks for the whole window. The device checks that no earlier one is in flight.
-  pending.call.header.alone = 1;
   launch(pending, kSend | kReceive | (is_zero_copy(pending.call) ? kRelease : 0U), stream);
   sequencer_.retire(pending.ticket);
   result.out = pending.out;
@@ -29,6 +28,7 @@ void Combiner::combine(const ferry_combine_args& args, ferry_stream stream,
 ferry_ticket Combiner::send(const ferry_combine_args& args, ferry_stream stream) {
   PendingOp& pending = begin(args, stream, nullptr);
   launch(pending, kSend, stream);
+  if (pending.call.snapshot.data != nullptr) pending.call.x = pending.call.snapshot;
   return pending.ticket;
 }
 
@@ -69,15 +69,22 @@ Combiner::PendingOp& Combiner::begin(const ferry_combine_args& args, ferry_strea
   const ferry_ticket ticket = sequencer_.next_ticket();
   PendingOp& pending = pending_.at(sequencer_.index(ticket));
   try {
-    pending = {
-        ticket, combine_call(args, node_), args.out, args.allocator, waits_of(args.waited, node_),
-        false,  args.outside_heap != 0};
+    pending = {.ticket = ticket,
+               .call = combine_call(args, node_),
+               .ctas = node_.cta_budget().for_call(args.plan->layout, args.num_sms),
+               .out = args.out,
+               .allocator = args.allocator,
+               .waited = waits_of(args.waited, node_),
+               .outside_heap = args.outside_heap != 0};
     CombineCall& call = pending.call;
+    call.header.channels = pending.ctas.large;
     executor_.require_scratch(scratch_bytes(sequencer_.context(), call));
     call.header.host_waits = sequencer_.synchronous() ? 1 : 0;
     HeapRows& zero_copy = call.header.zero_copy;
-    // A row that is read where it lies has no room for a checksum.
-    if (zero_copy.rows > 0 && zero_copy.pitch <= INT32_MAX && !call.verify) {
+    if (args.snapshot != 0 && block == nullptr) {
+      prepare_snapshot(pending, *args.plan);
+    } else if (zero_copy.rows > 0 && zero_copy.pitch <= INT32_MAX && !call.verify &&
+               call.columns == 0) {  // A row that is read where it lies has nothing after it.
       zero_copy.offset =
           heap_.offset_of(call.x.data, (zero_copy.rows - 1) * zero_copy.pitch + call.row_bytes);
     }
@@ -86,6 +93,18 @@ Combiner::PendingOp& Combiner::begin(const ferry_combine_args& args, ferry_strea
     sequencer_.refuse(FERRY_OP_COMBINE, false, error, stream);
   }
   return pending;
+}
+
+// Small batches' rows leave x in the send phase anyway. Only the rules can show the host that all
+// the batches are small, and between nodes not even they can show that the rows will fit.
+void Combiner::prepare_snapshot(PendingOp& pending, const ferry_plan& plan) const {
+  CombineCall& call = pending.call;
+  const bool internode = sequencer_.context().internode();
+  const bool all_small = plan.rules.max_tokens > 0 && plan.rules.max_tokens <= call.small_tokens;
+  call.reads_early = internode || all_small;
+  if (!internode && all_small) return;
+  ferry_tensor rows = dense(call.dtype, {plan.rows, call.row_bytes / dtype_bytes(call.dtype)});
+  call.snapshot = {allocate_output(pending.allocator, FERRY_OUTPUT_SNAPSHOT, rows), call.row_bytes};
 }
 
 std::unique_ptr<ferry_block> Combiner::allocate(PendingOp& pending, ferry_stream stream) {
@@ -104,21 +123,21 @@ std::unique_ptr<ferry_block> Combiner::allocate(PendingOp& pending, ferry_stream
 void Combiner::launch(PendingOp& pending, uint32_t phases, ferry_stream stream) {
   CombineCall& call = pending.call;
   const bool receiving = (phases & kReceive) != 0;
-  int ctas = call.plan.tokens <= call.small_tokens ? node_.cta_budget().small_batch_ctas
-                                                   : node_.cta_budget().channels;
-  const bool moves = sequencer_.context().internode() ? call.plan.tokens <= call.small_tokens
-                                                      : call.pushes(call.header);
-  if (!receiving && !moves) ctas = 1;  // There is only the header to write.
-  call.low_latency =
-      suits_low_latency(call, receiving ? ctas : node_.cta_budget().small_batch_ctas);
+  const bool small = call.plan.tokens <= call.small_tokens;
+  const bool moves = call.snapshot.data != nullptr ||
+                     (sequencer_.context().internode() ? small : call.pushes(call.header));
+  // A send phase that moves no rows has only the header to write.
+  const int ctas = !receiving && !moves ? 1 : small ? pending.ctas.small : pending.ctas.large;
+  call.low_latency = suits_low_latency(call);
   for (const void* tensor : std::initializer_list<const void*>{
            call.x.data, call.bias[0].data, call.bias[1].data, call.out.data, call.routing.ids,
-           call.routing.weights, pending.waited}) {
+           call.routing.weights, call.extra.data, call.extra_out.data, pending.waited}) {
     heap_.record_stream(tensor, stream);
   }
-  sequencer_.run({FERRY_OP_COMBINE, pending.ticket, phases, ctas, stream,
-                  receiving && sequencer_.synchronous(), pending.waited},
-                 call);
+  sequencer_.run(
+      {FERRY_OP_COMBINE, pending.ticket, phases, ctas, stream,
+       receiving && sequencer_.synchronous(), pending.waited, /*behind_doorbell=*/!small},
+      call);
   pending.received = receiving;
 }
 

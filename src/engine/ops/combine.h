@@ -23,6 +23,7 @@ class Combiner {
   struct PendingOp {
     ferry_ticket ticket;
     CombineCall call;
+    Ctas ctas;
     ferry_tensor out;
     ferry_allocator allocator;
     uint64_t* waited;
@@ -32,6 +33,7 @@ class Combiner {
 
   PendingOp& begin(const ferry_combine_args& args, ferry_stream stream,
                    std::unique_ptr<ferry_block>* block);
+  void prepare_snapshot(PendingOp& pending, const ferry_plan& plan) const;
   std::unique_ptr<ferry_block> allocate(PendingOp& pending, ferry_stream stream);
   void launch(PendingOp& pending, uint32_t phases, ferry_stream stream);
 

@@ -10,7 +10,8 @@
 #include "core/formats.h"
 #include "core/tensor.h"
 #include "engine/ops/arguments.h"
-#include "engine/ops/low_latency.h"
+#include "engine/ops/schedule.h"
+#include "engine/protocol/scratch.h"
 
 namespace ferry {
 namespace {
@@ -55,11 +56,9 @@ ferry_ticket Dispatcher::send(const ferry_dispatch_args& args, ferry_stream stre
   return pending.ticket;
 }
 
-// Across nodes, the receive half reads rows even of a small batch.
 bool Dispatcher::reads_late(const ferry_dispatch_args& args) const {
   ferry_plan plan{};
-  return node_.network() != nullptr ||
-         dispatch_call(args, node_, expert_counts(args), plan).header.small == 0;
+  return dispatch_call(args, node_, expert_counts(args), plan).header.small == 0;
 }
 
 ferry_dispatch_result Dispatcher::reserve(ferry_ticket ticket, ferry_stream stream) {
@@ -102,6 +101,8 @@ Dispatcher::PendingOp& Dispatcher::begin(const ferry_dispatch_args& args, ferry_
     if (pending.needs_counts && !pending.outside_heap) heap_.start_reclaiming();
     DispatchCall& call = pending.call;
     call = dispatch_call(args, node_, expert_counts(args), pending.plan);
+    pending.ctas = node_.cta_budget().for_call(call.plan.layout, args.num_sms);
+    call.header.channels = pending.ctas.large;
     pending.waited = waits_of(args.waited, node_);
     call.header.host_waits = pending.needs_counts || sequencer_.synchronous() ? 1 : 0;
     executor_.require_scratch(scratch_bytes(sequencer_.context(), call));
@@ -179,6 +180,8 @@ void Dispatcher::allocate_rows(PendingOp& pending, bool large, ferry_stream stre
     outputs.scales = allocate_in_heap(heap_, scales, stream);
     if (!outputs.scales) outputs.x.reset();
   }
+  if (large && !pending.outside_heap && !outputs.x && node_.heap(node_.rank()) && plan.rows > 0)
+    call.missed |= 1 << kMissedHeap;
   call.output_address = {{-1, call.format.bytes, plan.rows}, 0};
   if (outputs.x) {
     call.output_address.data.offset = outputs.x->block->offset();
@@ -228,10 +231,12 @@ void Dispatcher::allocate(PendingOp& pending, bool large, ferry_stream stream, O
 void Dispatcher::launch(PendingOp& pending, uint32_t phases, ferry_stream stream) {
   DispatchCall& call = pending.call;
   call.low_latency = (phases & kCount) == 0 && suits_low_latency(call);
-  const CtaBudget& cta_budget = node_.cta_budget();
   const bool receiving = (phases & kReceive) != 0;
-  int ctas = call.header.small != 0 ? cta_budget.small_batch_ctas : cta_budget.channels;
-  if (phases == kCount) {
+  const bool small = call.header.small != 0;
+  int ctas = small ? pending.ctas.small : pending.ctas.large;
+  if ((phases & kCount) != 0 && sequencer_.context().internode()) {
+    // All of the CTAs forward the carried ranks' small batches.
+  } else if (phases == kCount) {
     ctas = 1;
   } else if (!receiving && !sequencer_.synchronous()) {
     // One CTA to push each token is enough, beside those that plan.
@@ -246,7 +251,7 @@ void Dispatcher::launch(PendingOp& pending, uint32_t phases, ferry_stream stream
   const bool joined = pending.needs_counts && receiving;  // It follows the count phase.
   sequencer_.run(
       {FERRY_OP_DISPATCH, pending.ticket, phases, ctas, stream, host_waits, pending.waited,
-       /*whole_call=*/false, joined},
+       /*behind_doorbell=*/!small, /*whole_call=*/false, joined},
       call);
   if (receiving) sequencer_.retire(pending.ticket, call.reuses_plan ? nullptr : call.plan.sent);
 }

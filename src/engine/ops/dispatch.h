@@ -28,6 +28,7 @@ class Dispatcher {
   struct PendingOp {
     ferry_ticket ticket;
     DispatchCall call;
+    Ctas ctas;
     ferry_plan plan;
     ferry_allocator allocator;
     uint64_t* waited;

@@ -46,7 +46,7 @@ std::string phrase(int64_t field, int64_t value) {
     case Shape::kScaleDtype:
       return value == 0 ? "no scales" : text("scales of dtype ", dtype_name(dtype));
     case Shape::kScales:
-      return text(value, " scales a row");
+      return text(value, " scales, or extra columns, a row");
     case Shape::kQuantize:
       return text("quantize ", quantize_name(value));
     case Shape::kScaleLayout:

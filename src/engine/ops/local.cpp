@@ -168,7 +168,8 @@ void LocalOps::describe_plan(const ferry_plan_tables& tables, ferry_stream strea
                static_cast<int32_t>(plan.capacity),
                tables.tokens_per_rank,
                std::max(tables.alignment, 1)};
-  executor_.launch({std::min(plan.ranks, node_.cta_budget().channels), stream}, context_, call);
+  executor_.launch({std::min(plan.ranks, node_.cta_budget().channels.rank_layout), stream},
+                   context_, call);
 }
 
 void LocalOps::keep_own_slots(const ferry_plan& plan, const ferry_tensor& values,
@@ -188,7 +189,7 @@ void LocalOps::keep_own_slots(const ferry_plan& plan, const ferry_tensor& values
     to.values = read.by_row(values, "values", FERRY_FLOAT32, plan);
   }
   to.out = read.required(out, "out", FERRY_FLOAT32, shape);
-  executor_.launch({node_.cta_budget().channels, stream}, context_, call);
+  executor_.launch({node_.cta_budget().channels.rank_layout, stream}, context_, call);
 }
 
 void LocalOps::copy_rows(const ferry_plan& plan, const ferry_tensor& x, const ferry_tensor& out,

@@ -46,7 +46,6 @@ Sequencer::Sequencer(Node& node, Executor& executor, Heap& heap,
   context_.rank = node.rank();
   context_.ranks = settings.ranks;
   context_.buffers = settings.buffers();
-  context_.channels = node.cta_budget().channels;
   context_.identity = node.identity();
   context_.timeout_ns = static_cast<uint64_t>(settings.timeout * 1e9);
   context_.report = reinterpret_cast<Report*>(node.report()->data());
@@ -149,7 +148,8 @@ void Sequencer::before_launch(const LaunchRequest& request) {
   context_.claim = static_cast<uint32_t>(request.ticket);
   context_.call = request.host_waits ? ++calls_ : 0;
   // The stream waits on the doorbell, with no SM held, until every neighbour has posted.
-  if (context_.internode() && (request.phases & kAfterSend) != 0) {
+  context_.doorbell = request.behind_doorbell;
+  if (request.behind_doorbell && (request.phases & kAfterSend) != 0) {
     device_.wait_for_zero(request.stream,
                           context_.net.proxy_memory.doorbells().silent[context_.ticket]);
   }
@@ -361,11 +361,12 @@ void Sequencer::restart(uint64_t latest) {
   }
   if (context_.internode()) node_.network()->grant_credit(latest);
   progress.next = {latest + 1, static_cast<int32_t>((latest + 1) % context_.buffers)};
-  progress.credit_owed = 0;
+  progress.credit_owed = progress.net_credit_owed = 0;
   progress.finished = latest;
   progress.generation = ++generation_;
   device_.write(on_device, &progress, sizeof progress);
-  device_.zero(state.tickets, sizeof state.tickets);  // Or a graph's receive half could claim one.
+  device_.zero(state.tickets, sizeof state.tickets);   // Or a graph's receive half could claim one.
+  device_.zero(&state.tallies, sizeof state.tallies);  // A halt may have stopped only some CTAs.
   pending_ = {};
   call_tracker_ = {};
   failed_check_ = false;

@@ -28,6 +28,9 @@ class Sequencer {
     ferry_stream stream;
     bool host_waits = false;  // The host waits for these phases, and throws their error.
     uint64_t* waited = nullptr;
+    // Across nodes: the stream waits for the neighbours' posts between the send phase and the next,
+    // with no kernel running. A small batch cannot afford the second launch.
+    bool behind_doorbell = false;
     bool whole_call = false;  // No other launch comes between the send phase and the last phase.
     bool joined = false;      // The same call of the API made the launch before this one.
   };
@@ -61,17 +64,15 @@ class Sequencer {
   // phase throws.
   template <class Call>
   void run(LaunchRequest request, const Call& call) {
-    // Across nodes the send phase is a launch of its own, so that the stream can wait for the
-    // network after it with no kernel running.
-    if (context_.internode() && (request.phases & kSend) != 0 &&
+    request.behind_doorbell = request.behind_doorbell && context_.internode();
+    if (request.behind_doorbell && (request.phases & kSend) != 0 &&
         (request.phases & kAfterSend) != 0) {
       request.whole_call = (request.phases & kReceive) != 0;
       launch({request.op, request.ticket, kSend, request.ctas, request.stream, false,
-              request.waited, request.whole_call, request.joined},
+              request.waited, true, request.whole_call, request.joined},
              call);
       request.phases &= ~kSend;
       request.joined = true;
-      if (request.phases == kCount) request.ctas = 1;
     }
     launch(request, call);
   }

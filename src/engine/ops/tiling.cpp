@@ -22,12 +22,12 @@ Tiles cut(const Node& node, const Plan& plan, const Footprint& token) {
   const Settings& settings = node.settings();
   const Topology::Extremes& most = node.extremes();
   settings.require_ring_for(token.in_chunk, most.neighbours);
-  settings.require_room_for(
-      round_up(ceil_div<int64_t>(token.in_window, settings.buffers()), kCellAlignment));
+  settings.require_room_for(token.in_window);
 
-  const int channels = node.cta_budget().channels;
+  // The cut must be the same on every rank, so it cannot follow a call's own num_sms.
+  const int channels = node.cta_budget().for_call(plan.layout, 0).large;
   const int64_t room = settings.ring_bytes(most.neighbours) / token.in_chunk;
-  const int64_t window = settings.window().share_bytes * settings.buffers();
+  const int64_t window = settings.window().staging_bytes;
   // A ring holds the tiles of about four rounds: two on their way, and two being drained.
   const int rounds = std::clamp(4 * channels / most.nodes, 4, kMaxChunks);
   // A chunk has room for every row of its tile, but most of those may go to other nodes.
@@ -37,7 +37,6 @@ Tiles cut(const Node& node, const Plan& plan, const Footprint& token) {
                 window / (channels * kStages * token.in_window), int64_t{kScatterRows},
                 int64_t{kPlanSlots / plan.topk}, int64_t{kTableEntries / token.in_table}}),
       1);
-  // The stages take the whole ring, so that a small batch which fits the ring fits its stages too.
   const int64_t stages = std::min<int64_t>(ceil_div(room, wanted), kMaxChunks);
   const int64_t largest = std::min(wanted, room / stages);
   const Tiles tiles{static_cast<int32_t>(largest), static_cast<int32_t>(stages),

@@ -31,7 +31,7 @@ struct Context {
   int32_t rank;  // This rank's number in the group.
   int32_t ranks;
   int32_t buffers;
-  int32_t channels;
+  bool doorbell;      // The stream waits for the neighbours' posts after the send phase.
   uint64_t call;      // Echoed in Report::answered, or 0 if the host is not listening.
   uint64_t identity;  // The group's random id.
   uint64_t timeout_ns;
@@ -93,6 +93,7 @@ struct DispatchCall {
   bool column_scales;
   bool no_drops;     // A slot whose expert has no copy is a fault, and is not dropped.
   bool low_latency;  // The host has found that the low-latency schedule may be tried.
+  uint8_t missed;    // A bit for each SlowPath that this call is on, if the general schedule runs.
   int32_t quantize;
   int32_t num_experts;
   int32_t local_experts;
@@ -131,6 +132,15 @@ struct DispatchCall {
   }
   [[nodiscard]] constexpr ChunkRecord record() const { return ChunkRecord::of(format, plan.topk); }
 
+  [[nodiscard]] constexpr MessageLayout message(int64_t tokens) const {
+    return {plan.bins(), int64_t{sizeof(PackedRoute)} * tokens * plan.topk, tokens, cell()};
+  }
+  // Between nodes: whether a batch fits both a message and its relay's region.
+  [[nodiscard]] constexpr bool fits_message(const NetMemory& net, int64_t tokens) const {
+    return routes_bytes(tokens) + tokens * cell() <= net.region_bytes &&
+           message(tokens).bytes(tokens) <= net.box_bytes;
+  }
+
   // Rows in a window's cells or in a chunk, each followed by its scales.
   [[nodiscard]] constexpr Region packed_rows(std::byte* data, int64_t pitch, int rows) const {
     return {data, pitch, data + scales_in_cell(format.bytes), pitch, format.scale_bytes, 0,
@@ -165,9 +175,13 @@ struct CombineCall {
   bool amended;   // The caller has passed ids or weights, which override the plan's.
   bool verify;
   bool low_latency;  // The host has found that the low-latency schedule may be tried.
+  // Small batches' rows all leave x in the send phase, even those that could be read in place.
+  bool reads_early;
+  uint8_t missed;  // As in DispatchCall.
   int32_t dtype;
   int32_t row_bytes;
-  int32_t cells;  // How many cells a token takes in its owner's window.
+  int32_t columns;  // Of `extra`. They follow a row in its cell, as a dispatched row's scales do.
+  int32_t cells;    // How many cells a token takes in its owner's window.
   // An owner with no more tokens than this is sent its rows in the send phase.
   int32_t small_tokens;
   int32_t biases;
@@ -178,11 +192,21 @@ struct CombineCall {
   Rows x;
   Rows bias[2];
   Rows out;
+  Rows extra;
+  Rows extra_out;
+  // Where the send phase copies the rows that the receive phase may read, if the caller may change
+  // x in between. The receive phase is then given this as its x.
+  Rows snapshot;
   Routing routing;
   Tiles tiles;  // Used only between nodes.
 
   [[nodiscard]] constexpr int64_t cell() const {
-    return cell_bytes(row_bytes, verify ? sizeof(uint32_t) : 0);
+    return cell_bytes(row_bytes, int64_t{sizeof(float)} * (columns + (verify ? 1 : 0)));
+  }
+  // What follows the row in a cell: its extra columns, and then its checksum.
+  template <class Byte>
+  [[nodiscard]] constexpr Byte* extra_in(Byte* cell) const {
+    return cell + scales_in_cell(row_bytes);
   }
   [[nodiscard]] constexpr int cells_among(int peers) const {
     return grouped ? std::min(plan.topk, peers) : plan.topk;
@@ -193,6 +217,10 @@ struct CombineCall {
   // The most rows that one node returns for a token, and the most that one rank does.
   [[nodiscard]] constexpr int returns() const { return grouped ? 1 : plan.topk; }
   [[nodiscard]] constexpr int returns_of_rank() const { return grouped ? 1 : plan.width(); }
+
+  [[nodiscard]] constexpr MessageLayout message(int64_t tokens) const {
+    return {0, sizeof(int32_t), tokens * returns(), cell()};
+  }
 
   // The physical id of a term whose expert the token was never dispatched to.
   static constexpr int kNotDispatched = -2;

@@ -77,7 +77,10 @@ struct Header {
   // This rank's host is waiting for the result. An error halts the group unless that holds on all
   // ranks.
   int64_t host_waits;
-  int64_t alone;       // No other operation of this rank is in flight before this one ends.
+  int64_t channels;  // How many CTAs this rank offers for rounds. The fewest in a node decides.
+  // Dispatch of a small batch between nodes: the most rows that this rank's tokens have on one
+  // node.
+  int64_t most_on_a_node;
   HeapRows zero_copy;  // Combine: where the input lies, if peers may read it in place.
   Fault fault;
 };

@@ -4,9 +4,13 @@
 // header, counts and rows from the network, and acts for it inside that node. A rank's *neighbours*
 // are its relays and the ranks that it carries. It exchanges messages with no others.
 //
-// For each buffer and neighbour, a rank has a ring of stages in its outbox, and another in its
-// inbox. A *chunk* of rows goes from a stage of the sender's outbox to the same stage of the
-// receiver's inbox. Everything else is in ProxyMemory, which is pinned host memory.
+// For each neighbour and buffer, a rank has a *box* in its outbox, and another in its inbox.
+// Whatever it sends goes from its outbox to the same offset of the receiver's box:
+//
+//   small batch   NetPost | MessageLayout's tables and rows, all in one message
+//   large batch   NetPost | a ring of stages, each of which carries a *chunk* of rows at a time
+//
+// The epochs and the commands are in ProxyMemory, which is pinned host memory.
 //
 // The proxy shows a neighbour's messages in the order in which that neighbour's kernels queued
 // them, each only after its payload has landed. So an epoch in a NetMailbox means what one in a
@@ -28,7 +32,7 @@ inline constexpr int kMaxRelayIndices = 4 * kMaxRanks;
 // peers, so it serves them in *waves*, in each of which a peer carries at most one rank. In wave 0
 // each peer carries itself. A rank's *relay index* on this node is wave x peers + peer.
 //
-// A rank counts as its own last neighbour, with a ring that never leaves its device.
+// A rank counts as its own last neighbour, with a box that never leaves its device.
 struct RelayMap {
   int16_t node[kMaxRanks];           // Each rank's node.
   int16_t relay_index[kMaxRanks];    // Each rank's relay index.
@@ -41,14 +45,48 @@ struct RelayMap {
 // The first message of an operation to each neighbour. Only the counts in use are sent.
 struct NetPost {
   Header header;
+  int64_t has_rows;  // Combine: the relay's rows are in this message, and its node's ranks agree.
   int32_t counts[kMaxBins];
 
-  static constexpr int64_t bytes(int bins) { return sizeof(Header) + sizeof(int32_t) * bins; }
+  static constexpr int64_t bytes(int bins) {
+    return round_up(static_cast<int64_t>(offsetof(NetPost, counts) + sizeof(int32_t) * bins),
+                    kCellAlignment);
+  }
+};
+inline constexpr int64_t kRingOffset = NetPost::bytes(kMaxBins);
+
+// Where the parts of a small batch's message lie in its box. It has cells only for the rows that it
+// carries, in any order, and a table says which cell each row has.
+//
+//   dispatch   PackedRoute [tokens][topk] | cell of [tokens]          | cells
+//   combine    whether the node agrees    | cell of [tokens][returns] | cells
+struct MessageLayout {
+  int64_t head_offset;
+  int64_t table_offset;
+  int64_t cells_offset;
+  int64_t cell_bytes;
+
+  constexpr MessageLayout(int bins, int64_t head_bytes, int64_t entries, int64_t cell_bytes)
+      : head_offset(NetPost::bytes(bins)),
+        table_offset(head_offset + head_bytes),
+        cells_offset(round_up(table_offset + int64_t{sizeof(int32_t)} * entries, kCellAlignment)),
+        cell_bytes(cell_bytes) {}
+
+  [[nodiscard]] constexpr int64_t bytes(int64_t rows) const {
+    return cells_offset + rows * cell_bytes;
+  }
+  template <class T>
+  [[nodiscard]] FERRY_HOST_DEVICE T* head(std::byte* box) const {
+    return reinterpret_cast<T*>(box + head_offset);
+  }
+  [[nodiscard]] FERRY_HOST_DEVICE int32_t* table(std::byte* box) const {
+    return reinterpret_cast<int32_t*>(box + table_offset);
+  }
 };
 
 // What one neighbour has told this rank in one buffer. The proxy writes it, and kernels read it.
-// Kernels write the one for the rank itself, from which the proxy sends `post`. The epochs mean
-// what those of a Mailbox do, but `filled` and `drained` are by stage of the ring.
+// Kernels write the one for the rank itself. The epochs mean what those of a Mailbox do, but
+// `filled` and `drained` are by stage of the ring.
 struct alignas(128) NetMailbox {
   uint64_t posted;
   uint64_t credit;
@@ -57,7 +95,7 @@ struct alignas(128) NetMailbox {
     int64_t bytes;
   } filled[kMaxChunks];
   uint64_t drained[kMaxChunks];
-  NetPost post;
+  int64_t post_bytes;  // This goes the other way: the length of this rank's post to the neighbour.
 };
 
 struct alignas(128) HaltNotice {
@@ -68,8 +106,9 @@ struct alignas(128) HaltNotice {
 // What one rank tells another, apart from any payload.
 struct Message {
   enum Kind : uint32_t {
-    kPost,       // The payload is a NetPost.
-    kChunk,      // The payload belongs at `offset` of the ring.
+    kPost,       // The payload starts with a NetPost. `offset` is as `epoch` of a kCredit, or 0.
+    kChunk,      // The payload belongs at `offset` of the box.
+    kRows,       // A chunk that is the rest of a small combine's message, after its post.
     kDrained,    //
     kCredit,     //
     kHalted,     // The payload is a Fault. The proxy sends this and the later kinds by itself.
@@ -77,7 +116,7 @@ struct Message {
     kBarrier,    // The payload is the sender's entry in a recovery.
     kHeartbeat,  // `epoch` names the sender's last call.
     kLost,       // `epoch` is the rank that was lost.
-    kHello,      // `epoch` is 1 if the sender's inbox is on the GPU.
+    kHello,      // `epoch` is 1 if the sender's inbox is on the GPU. The payload is its key.
     kWelcome,    //
     kBye,        //
     kFarewell    //
@@ -87,6 +126,9 @@ struct Message {
   uint16_t stage;
   uint64_t epoch;
   int64_t offset;
+
+  // A large batch's chunks are fetched, since a rendezvous costs nothing while others are moving.
+  [[nodiscard]] constexpr bool may_be_put() const { return kind == kPost || kind == kRows; }
 };
 
 // A kernel's request that the proxy send a message. A post and a credit go to every neighbour.
@@ -149,19 +191,21 @@ struct NetMemory {
   ProxyMemory proxy_memory;
   std::byte* inbox;
   std::byte* outbox;
-  std::byte* own_rings;
-  int64_t ring_bytes;
+  std::byte* own_boxes;
+  int64_t box_bytes;
+  int64_t region_bytes;  // A relay's share has this much for each wave's small batch.
   int32_t node;
   int32_t nodes;
   int32_t waves;
-  int32_t small_batch;
-  int32_t small_channels;  // The channels that every rank has if all batches are small.
+  int32_t most_waves;  // Of any node.
+  int32_t most_peers;
 
   [[nodiscard]] constexpr int neighbours() const { return proxy_memory.neighbours; }
   [[nodiscard]] constexpr int self() const { return neighbours(); }
-  [[nodiscard]] constexpr std::byte* ring(std::byte* box, int buffer, int neighbour) const {
-    if (neighbour == self()) return own_rings + buffer * ring_bytes;
-    return box + (buffer * proxy_memory.neighbours + neighbour) * ring_bytes;
+  // `boxes` is the inbox or the outbox. One neighbour's boxes lie together.
+  [[nodiscard]] constexpr std::byte* box(std::byte* boxes, int buffer, int neighbour) const {
+    if (neighbour == self()) return own_boxes + buffer * box_bytes;
+    return boxes + (neighbour * proxy_memory.buffers + buffer) * box_bytes;
   }
 };
 
@@ -173,7 +217,7 @@ struct Tiles {
   int32_t stages;   // The stages in a ring, at least 2.
   int64_t stage_bytes;
 
-  // A small batch is cut finer than it must be, so that more CTAs share it.
+  // A short batch is cut finer than it must be, so that more CTAs share it.
   static constexpr int kFinest = 4;
   [[nodiscard]] constexpr int spread() const { return std::min(stages, 8); }
 
@@ -229,5 +273,18 @@ struct alignas(16) RowListEntry {
 constexpr int64_t row_list_bytes(int peers, int returns) {
   return round_up(int64_t{sizeof(RowListEntry)} * peers * returns, kCellAlignment);
 }
+
+// The same in a small combine, where the list is a table in the relay's share with a place for
+// every term that there could be. Only the entries in use are written.
+struct alignas(16) TermEntry {
+  uint64_t tag;  // Marks the entry as this operation's, and names the peer.
+  int32_t row;   // The row of the peer's input, or ~cell if the peer has put it in its own share.
+  float weight;
+
+  // The group's identity is random, so that no bytes of an earlier operation's pass for a tag.
+  static constexpr uint64_t first_tag(uint64_t identity, uint64_t sequence) {
+    return identity + sequence * kMaxPeers;
+  }
+};
 
 }  // namespace ferry

@@ -15,10 +15,28 @@ struct PlanHead {
   int64_t id;  // Identifies the dispatch, and is equal on all ranks. It is 0 if that failed.
 };
 
-// A rank that sent tokens to this one. One more entry at the end holds the number of arrivals.
+// A rank that sent tokens to this one. One more entry at the end holds a packed PeakLoad, and the
+// number of arrivals.
 struct Source {
   int32_t tokens;
   int32_t first_arrival;
+};
+
+// What a combine between nodes must know in order to take the low-latency schedule. It is equal on
+// all ranks, and known only if all the batches were small.
+struct PeakLoad {
+  int rows;       // The most rows that any rank has.
+  int on_a_node;  // The most rows that any rank's tokens have on one node.
+
+  static constexpr int kUnknown = 0;
+  [[nodiscard]] constexpr int32_t packed() const {
+    return std::max(rows, on_a_node) < 0xffff
+               ? static_cast<int32_t>(static_cast<uint32_t>(rows + 1) << 16 | on_a_node)
+               : kUnknown;
+  }
+  static constexpr PeakLoad unpacked(int32_t word) {
+    return {static_cast<int>(static_cast<uint32_t>(word) >> 16) - 1, word & 0xffff};
+  }
 };
 
 // A token that reached this rank. Arrivals are ordered by source, then token.

@@ -10,11 +10,11 @@ namespace ferry {
 inline constexpr int kPlanSlots = 1024;
 inline constexpr int kScatterRows = 256;
 
-// The most tokens of a rank, and the most bins, that the low-latency schedule takes.
+// The most tokens that the low-latency schedule plans at a time, and the most bins that it takes.
 inline constexpr int kLowLatencyTokens = 128;
 inline constexpr int kLowLatencyBins = 1024;
 
-// Which of a small batch's tokens have a slot in a bin.
+// Which of those tokens have a slot in a bin.
 struct alignas(16) TokenSet {
   uint32_t words[kLowLatencyTokens / 32];
 
@@ -68,7 +68,9 @@ struct Summary {
   int32_t longest_large;       // The same for large batches, and 0 if there is none.
   int32_t any_pushes;          // Combine: some rank pushes rows.
   int32_t any_zero_copy_peer;  // Combine: some other rank's input is read in place.
-  int32_t others_in_flight;    // Some rank's Header::alone is 0.
+  int32_t spare_channels;      // kMaxChannels, less the fewest channels that any peer offers.
+
+  [[nodiscard]] constexpr int channels() const { return kMaxChannels - spare_channels; }
 };
 
 // What every operation keeps. It comes first, so that its addresses are constants.
@@ -81,6 +83,7 @@ struct OperationScratch {
   int32_t moved[2][kMaxPeers];   // Rows written to, and read from, each peer.
   Span spans[kMaxPeers];         // A run of tokens or arrivals for each peer.
   int32_t first[kMaxPeers + 1];  // Each source's first arrival.
+  PeakLoad peak;                 // Between nodes, what a dispatch finds for its plan.
   int32_t listed;                // The length of a list that threads append to.
   Sequence sequence;             // The low-latency schedule leaves it here for all threads.
 };
@@ -181,6 +184,7 @@ struct CombineScratch {
         headers(allocator.take<Header>(peers)),
         base(allocator.take<int32_t>(bins)),
         tags(allocator.take<Tag>(call.verify ? kTableEntries : 0)),
+        input_rows(allocator.take<int32_t>(call.columns > 0 ? kTableEntries : 0)),
         bytes(allocator.used()) {}
 
   OperationScratch* common;
@@ -188,6 +192,7 @@ struct CombineScratch {
   Header* headers;
   int32_t* base;
   Tag* tags;
+  int32_t* input_rows;  // For each term, its row of this rank's input, or -1 if it is in a cell.
   int bytes;
 };
 
@@ -221,7 +226,7 @@ struct MapScratch {
   int16_t* source;
   int16_t* relay;
   int16_t* carried;
-  int32_t* tokens;  // Each rank's tokens in this operation.
+  int32_t* tokens;  // Each rank's tokens in this operation. A dispatch negates a small batch's.
   int bytes;
 };
 
@@ -236,7 +241,12 @@ struct ChunkScratch {
 struct ReturnScratch {
   static constexpr int kSearches = 512;
   ChunkScratch chunk;
-  Span arrivals[kSearches];  // For each round and peer, the arrivals that may be in its tile.
+  union {
+    Span arrivals[kSearches];  // For each round and peer, the arrivals that may be in its tile.
+    int32_t first[kMaxRanks];  // Before any round: each source's first arrival.
+  };
+  int64_t plan_id;
+  Source end;  // The plan's entry after the last source.
 };
 
 // What a relay keeps in a dispatch. A *node bin* is one of this node's physical experts, or after
@@ -247,7 +257,7 @@ struct RelayScratch {
       : bins(context.peers * (call.plan.experts_per_rank + 1)),
         chunk(allocator.take<ChunkScratch>()),
         records(allocator.take<int32_t>(kScatterRows)),
-        outgoing(allocator.take<Region>(context.net.nodes)),
+        outgoing(allocator.take<Region>(context.net.nodes + 1)),
         first(allocator.take<int32_t>(context.ranks + 1)),
         total(allocator.take<int32_t>(bins)),
         start(allocator.take<int64_t>(bins)),
@@ -257,7 +267,7 @@ struct RelayScratch {
   int bins;
   ChunkScratch* chunk;
   int32_t* records;  // For each token of a tile, its record in the chunk that came, or -1.
-  Region* outgoing;  // For each node, the chunk that goes there. This node's entry is x.
+  Region* outgoing;  // For each node, the chunk or the message that goes there, and then x.
   int32_t* first;    // Each source's first arrival, by its rank.
   int32_t* total;    // As in DispatchScratch, but by node bin.
   int64_t* start;

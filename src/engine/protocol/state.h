@@ -41,6 +41,9 @@ struct Placement {
   int16_t expert[kMaxPhysicalExperts];  // The logical expert of each physical one.
 };
 
+// The ways to fall off a fast path, as ferry_slow_calls lists them.
+enum SlowPath : int { kMissedWindow, kMissedSchedule, kMissedHeap, kSlowPaths };
+
 // A rank's heap, as this rank maps it.
 struct PeerHeap {
   std::byte* data;
@@ -52,16 +55,27 @@ struct Progress {
   Sequence next;         // What the next operation will take.
   uint64_t finished;     // How many operations have finished, counted as sequence numbers are.
   uint64_t credit_owed;  // Whether the credit for the operation before `next` is still to be sent.
-  uint64_t generation;   // Starts at 1, and each recovery raises it.
-  uint64_t halted;       // The last generation in which this rank halted.
-  uint64_t announced;    // The last generation in which it told its peers that it had.
-  Fault fault;           // Why it halted.
+  uint64_t net_credit_owed;  // The operation whose credit the neighbours are still to get, or 0.
+  uint64_t generation;       // Starts at 1, and each recovery raises it.
+  uint64_t halted;           // The last generation in which this rank halted.
+  uint64_t announced;        // The last generation in which it told its peers that it had.
+  Fault fault;               // Why it halted.
+};
+
+// The points of a launch at which its CTAs count themselves in.
+enum Meeting : int { kSent, kReceived, kForwarded, kReturned, kMeetings };
+
+// What a launch's CTAs count together. The last to arrive at the next Meeting zeroes it again.
+struct Tallies {
+  uint32_t arrived[kMeetings];
+  uint64_t staged_rows;              // The cells that a small combine has taken in its share.
+  uint64_t gave_up;                  // The CTAs that did not see all the peers post in time.
+  uint64_t message_rows[kMaxRanks];  // The rows in the message to each neighbour.
 };
 
 // A rank's own state. It is on the device, so that a graph's replays advance it too.
 struct State {
   Progress progress;
-  uint32_t arrived[2];  // How many CTAs have ended the send half, and the receive half.
   uint64_t ops_listed;  // Lets just one CTA fill Report::ops.
   uint64_t commands;    // How many commands the proxy has been given.
   Sequence tickets[kTickets];
@@ -76,9 +90,10 @@ struct State {
   // The rows that the whole group has sent to each logical expert.
   uint64_t load[kMaxPhysicalExperts];
   Placement placement;
-  // How many CTAs have run the general intranode schedule. It shows that an operation missed the
-  // low-latency one, at no cost to those that do not.
-  uint64_t general_ctas;
+  Tallies tallies;
+  uint64_t slow_calls[kSlowPaths];
+  // For each buffer, the last operation that was counted there, so that none is counted twice.
+  uint64_t last_slow[kMaxInFlight + 1][kSlowPaths];
 };
 
 // What a rank's kernels and its host tell each other, in pinned memory.
@@ -89,12 +104,13 @@ struct Report {
   int64_t arrivals;
   int64_t any_large;
   int32_t counts[kMaxPhysicalExperts];
-  uint64_t halted;         // The last generation in which this rank halted.
-  Fault fault;             // Why it did.
-  uint64_t abort;          // From the host: the generation in which waits must give up.
-  uint64_t lost;           // From the host: 1 + the first rank that was lost.
-  uint64_t ops_listed;     // The last operation in which the ranks were out of step.
-  uint8_t ops[kMaxRanks];  // What each rank was doing then.
+  uint64_t halted;                  // The last generation in which this rank halted.
+  Fault fault;                      // Why it did.
+  uint64_t abort;                   // From the host: the generation in which waits must give up.
+  uint64_t lost;                    // From the host: 1 + the first rank that was lost.
+  uint64_t ops_listed;              // The last operation in which the ranks were out of step.
+  uint8_t ops[kMaxRanks];           // What each rank was doing then.
+  uint64_t slow_calls[kSlowPaths];  // A copy of the State's.
 };
 
 }  // namespace ferry

@@ -24,7 +24,7 @@ std::byte* Inbox::destination(int neighbour, const Message& message, size_t byte
     if (ok) return;
     throw Error(
         FERRY_ERROR_CORRUPTION,
-        text("it sent a message that makes no sense: kind ", message.kind, ", slot ",
+        text("it sent a message that makes no sense: kind ", message.kind, ", buffer ",
              message.buffer, ", stage ", message.stage, ", ", bytes, " bytes at ", message.offset));
   };
   const auto whole = [&](auto& object) {
@@ -35,13 +35,17 @@ std::byte* Inbox::destination(int neighbour, const Message& message, size_t byte
          message.stage < kMaxChunks);
   switch (message.kind) {
     case Message::kPost:
-      expect(bytes >= sizeof(Header) && bytes <= sizeof(NetPost));
-      return reinterpret_cast<std::byte*>(
-          &net_.proxy_memory.net_mailbox(message.buffer, neighbour).post);
+      expect(bytes >= NetPost::bytes(0) && bytes <= static_cast<size_t>(net_.box_bytes) &&
+             message.offset >= 0);
+      return net_.box(net_.inbox, message.buffer, neighbour);
     case Message::kChunk:
-      expect(message.offset >= 0 && message.offset <= net_.ring_bytes &&
-             bytes <= static_cast<size_t>(net_.ring_bytes - message.offset));
-      return net_.ring(net_.inbox, message.buffer, neighbour) + message.offset;
+    case Message::kRows:
+      expect(message.offset >= NetPost::bytes(0) && message.offset <= net_.box_bytes &&
+             bytes <= static_cast<size_t>(net_.box_bytes - message.offset));
+      return net_.box(net_.inbox, message.buffer, neighbour) + message.offset;
+    case Message::kHello:
+      expect(bytes <= Link::kLargestKey);
+      return host_payloads_[neighbour].key.data();
     case Message::kHalted:
       return whole(host_payloads_[neighbour].fault);
     case Message::kErrorText:
@@ -63,9 +67,15 @@ void Inbox::deliver(int neighbour, const Message& message, size_t bytes) {
   switch (message.kind) {
     case Message::kPost:
       connection.posted_at.at(message.buffer) = Clock::now();
-      // Protects the header and the counts, which have landed in `net_mailbox.post`.
+      if (on_gpu_) device_.flush_nic_writes();
+      if (message.offset != 0) {  // As for kCredit.
+        const auto buffer = static_cast<int>(message.offset % net_.proxy_memory.buffers);
+        raise_epoch(net_.proxy_memory.net_mailbox(buffer, neighbour).credit, message.offset);
+      }
+      // Protects the post, and the rest of its message, in the box.
       return raise_epoch(net_mailbox.posted, message.epoch);
     case Message::kChunk:
+    case Message::kRows:
       if (on_gpu_ && bytes > 0) device_.flush_nic_writes();
       ++chunks_;
       net_mailbox.filled[message.stage].bytes = static_cast<int64_t>(bytes);
@@ -95,7 +105,8 @@ void Inbox::deliver(int neighbour, const Message& message, size_t bytes) {
       return;
     case Message::kHello:
       status_page(neighbour).heartbeat();
-      if (message.epoch != 0) ordered_link_.set_inbox_on_gpu(neighbour);
+      ordered_link_.describe_boxes(neighbour, message.epoch != 0,
+                                   Bytes(host_payloads_[neighbour].key).first(bytes));
       return ordered_link_.send(neighbour, {Message::kWelcome});
     case Message::kWelcome:
       connection.welcomed = true;

@@ -43,6 +43,7 @@ class Inbox final : public OrderedLink::Receiver {
     Fault fault;
     ErrorText error_text;
     BarrierValue barrier_value;
+    std::array<std::byte, Link::kLargestKey> key;
   };
   [[nodiscard]] StatusPage& status_page(int neighbour) const {
     return StatusPage::of(ordered_link_.rank_of(neighbour), status_segment_);

@@ -11,9 +11,9 @@ constexpr int64_t kMapBytes = round_up(sizeof(RelayMap), kCellAlignment);
 }  // namespace
 
 LinkSizes LinkSizes::of(const Settings& settings, int neighbours, int most_neighbours) {
-  const int64_t ring = settings.ring_bytes(most_neighbours);
-  const int64_t rings = settings.buffers() * ring;
-  return {ring, round_up(2 * rings * neighbours + 1, 4096), round_up(kMapBytes + rings, 4096),
+  const int64_t box = kRingOffset + settings.ring_bytes(most_neighbours);
+  const int64_t boxes = settings.buffers() * box;
+  return {box, round_up(2 * boxes * neighbours + 1, 4096), round_up(kMapBytes + boxes, 4096),
           ProxyMemory{nullptr, neighbours, settings.buffers()}.bytes()};
 }
 
@@ -26,28 +26,27 @@ Network::Network(const Setup& setup, const OpenLink& open_link)
                            setup.topology.extremes().neighbours)) {
   const Topology& topology = setup.topology;
   const std::shared_ptr<void> current = device_->make_current();
-  link_ =
-      open_link({device_->traits().bus_id, sizes_.inbox_outbox_bytes + sizes_.proxy_memory_bytes,
-                 setup.one_host, topology.peer_of(rank_)});
+  link_ = open_link({device_->traits().bus_id, sizes_.inbox_outbox_bytes, setup.one_host,
+                     topology.peer_of(rank_)});
 
   std::byte* proxy_memory = keep(device_->allocate_pinned(sizes_.proxy_memory_bytes));
-  link_->register_memory({proxy_memory, static_cast<size_t>(sizes_.proxy_memory_bytes)},
-                         /*on_gpu=*/false);
 
   std::byte* own = keep(device_->allocate_private(sizes_.own_bytes));
   device_->write(own, topology.map_for(rank_).get(), sizeof(RelayMap));
 
   const int neighbours = static_cast<int>(neighbours_.size());
   const int buffers = setup.settings.buffers();
+  const Topology::Extremes most = topology.extremes();
   net_ = {.map = reinterpret_cast<const RelayMap*>(own),
           .proxy_memory = {proxy_memory, neighbours, buffers},
-          .own_rings = own + kMapBytes,
-          .ring_bytes = sizes_.ring_bytes,
+          .own_boxes = own + kMapBytes,
+          .box_bytes = sizes_.box_bytes,
+          .region_bytes = setup.settings.window().region_bytes(most.waves),
           .node = topology.node_of(rank_),
           .nodes = topology.nodes(),
           .waves = topology.waves(topology.node_of(rank_)),
-          .small_batch = setup.settings.small_batch,
-          .small_channels = setup.cta_budget.small_channels};
+          .most_waves = most.waves,
+          .most_peers = most.peers};
 }
 
 std::byte* Network::keep(std::shared_ptr<Segment> segment) {
@@ -85,7 +84,7 @@ void Network::connect(const std::function<Bytes(int rank)>& address_of,
     for (const int rank : neighbours_) link_->connect(rank, address_of(rank));
     net_.inbox = keep(allocate_inbox_outbox(sizes_.inbox_outbox_bytes));
     net_.outbox =
-        net_.inbox + sizes_.ring_bytes * net_.proxy_memory.buffers * net_.proxy_memory.neighbours;
+        net_.inbox + sizes_.box_bytes * net_.proxy_memory.buffers * net_.proxy_memory.neighbours;
   }
   proxy_ = std::make_unique<Proxy>(Proxy::Setup{*link_, *device_, net_, on_gpu_, resources.group,
                                                 rank_, neighbours_, resources.status_segment,
@@ -115,7 +114,8 @@ ferry_network Network::describe() const {
                         .chunks_sent = proxy_->chunks_sent(),
                         .chunks_received = proxy_->chunks_received(),
                         .messages_refused = proxy_->ordered_link().refused(),
-                        .proxy_seconds = proxy_->busy_seconds()};
+                        .proxy_seconds = proxy_->busy_seconds(),
+                        .messages_put = proxy_->ordered_link().puts()};
   for (int neighbour = 0; neighbour < network.connections; ++neighbour) {
     network.bytes_sent += proxy_->ordered_link().bytes_sent(neighbour);
     network.messages_sent += proxy_->ordered_link().messages_sent(neighbour);

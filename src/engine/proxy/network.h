@@ -10,9 +10,9 @@ using OpenLink = std::function<std::unique_ptr<Link>(const LinkNeeds&)>;
 
 // What a rank allocates because its group spans nodes.
 struct LinkSizes {
-  int64_t ring_bytes;
+  int64_t box_bytes;
   int64_t inbox_outbox_bytes;
-  int64_t own_bytes;  // The RelayMap and the rank's own rings, on the device.
+  int64_t own_bytes;  // The RelayMap and the rank's own boxes, on the device.
   int64_t proxy_memory_bytes;
 
   static LinkSizes of(const Settings& settings, int neighbours, int most_neighbours);
@@ -26,7 +26,6 @@ class Network {
   struct Setup {
     const Settings& settings;
     const Topology& topology;
-    const CtaBudget& cta_budget;
     int rank;
     bool one_host;
     std::shared_ptr<Device> device;

@@ -26,19 +26,51 @@ OrderedLink::OrderedLink(Link& link, const Nonce& group, int rank,
   for (size_t i = 0; i < neighbours.size(); ++i) connections_[i].rank = neighbours[i];
 }
 
+Envelope OrderedLink::next_envelope(Connection& connection, const Message& message, Bytes payload) {
+  connection.bytes_sent += static_cast<int64_t>(sizeof(Envelope) + payload.size());
+  return {.version = kProtocolVersion,
+          .source = rank_,
+          .group = group_,
+          .number = static_cast<uint64_t>(connection.sent++),
+          .delivered = connection.delivered,
+          .message = message,
+          .sent_ns = static_cast<uint64_t>(nanoseconds_of(Clock::now()))};
+}
+
 void OrderedLink::send(int neighbour, const Message& message, Bytes payload) {
   Connection& connection = connections_[neighbour];
   if (connection.lost) return;
-  const Envelope envelope{kProtocolVersion, rank_,
-                          group_,           static_cast<uint64_t>(connection.sent++),
-                          message,          static_cast<uint64_t>(nanoseconds_of(Clock::now()))};
-  connection.bytes_sent += static_cast<int64_t>(sizeof envelope + payload.size());
+  const Envelope envelope = next_envelope(connection, message, payload);
+  link_.send(connection.rank, std::as_bytes(std::span(&envelope, 1)), payload);
+}
+
+// The receiver keeps overlapping payloads apart, but it has no say in when a put lands. Credits
+// normally prove that all earlier payloads are in. After a failure they do not, and a message then
+// goes the ordinary way until the neighbour has caught up.
+void OrderedLink::send_to_box(int neighbour, const Message& message, Bytes payload, size_t offset) {
+  Connection& connection = connections_[neighbour];
+  if (connection.lost) return;
+  Envelope envelope = next_envelope(connection, message, payload);
   const Bytes bytes = std::as_bytes(std::span(&envelope, 1));
-  if (connection.on_gpu && message.kind == Message::kChunk) {
-    link_.send_to_gpu(connection.rank, bytes, payload);
-  } else {
-    link_.send(connection.rank, bytes, payload);
+  const Outgoing outgoing{envelope.number, offset, offset + payload.size()};
+  const bool may_put = message.may_be_put() &&
+                       std::ranges::none_of(connection.unconfirmed, [&](const Outgoing& earlier) {
+                         return earlier.begin < outgoing.end && outgoing.begin < earlier.end;
+                       });
+  connection.unconfirmed.push_back(outgoing);
+  envelope.put_bytes = payload.size();
+  if (may_put && link_.put(connection.rank, bytes, payload, offset)) {
+    ++puts_;
+    return;
   }
+  envelope.put_bytes = 0;
+  connection.on_gpu ? link_.send_to_gpu(connection.rank, bytes, payload)
+                    : link_.send(connection.rank, bytes, payload);
+}
+
+void OrderedLink::describe_boxes(int neighbour, bool on_gpu, Bytes key) {
+  connections_[neighbour].on_gpu = on_gpu;
+  if (!key.empty()) link_.attach(rank_of(neighbour), key);
 }
 
 OrderedLink::Connection* OrderedLink::live_connection(int rank) {
@@ -65,7 +97,11 @@ void OrderedLink::on_message(Bytes bytes, std::unique_ptr<Payload> payload) {
     return;
   }
   if (index >= connection->queue.size()) connection->queue.resize(index + 1);
-  connection->queue[index] = {true, envelope.message, std::move(payload), {}, envelope.sent_ns};
+  connection->queue[index] = {true, envelope.message, std::move(payload),
+                              {},   envelope.sent_ns, envelope.put_bytes};
+  std::deque<Outgoing>& unconfirmed = connection->unconfirmed;
+  while (!unconfirmed.empty() && unconfirmed.front().number < envelope.delivered)
+    unconfirmed.pop_front();
   mark_busy(*connection);
 }
 
@@ -120,7 +156,9 @@ bool OrderedLink::start_next(int neighbour, Receiver& receiver) {
       !connection.queue[connection.started].arrived)
     return false;
   Incoming& next = connection.queue[connection.started];
-  const size_t bytes = next.payload ? next.payload->bytes() : 0;
+  const size_t bytes = next.payload ? next.payload->bytes() : next.put_bytes;
+  if (next.put_bytes != 0 && (next.payload || !next.message.may_be_put()))
+    throw Error(FERRY_ERROR_CORRUPTION, "it announced a put that makes no sense");
   next.to = {receiver.destination(neighbour, next.message, bytes), bytes};
   if (next.payload) {
     for (size_t i = 0; i < connection.started; ++i) {

@@ -16,9 +16,11 @@ struct Envelope {
   uint32_t version;  // First, so that any version can tell that another's is not for it.
   int32_t source;
   Nonce group;
-  uint64_t number;  // Its index among the source's messages to this rank, from 0.
+  uint64_t number;     // Its index among the source's messages to this rank, from 0.
+  uint64_t delivered;  // How many of this rank's messages the source had delivered by then.
   Message message;
-  uint64_t sent_ns;  // When it was sent, by the source's Clock. Only a RateMeter reads this.
+  uint64_t put_bytes;  // The length of a payload that the source has put in place itself.
+  uint64_t sent_ns;    // When it was sent, by the source's Clock. Only a RateMeter reads this.
 };
 static_assert(sizeof(Envelope) <= Link::kLargestEnvelope);
 
@@ -50,8 +52,11 @@ class OrderedLink final : private Link::Listener {
   // The payload must stay unchanged until the neighbour has it. After a failure it may change, but
   // nobody then reads what lands.
   void send(int neighbour, const Message& message, Bytes payload = {});
-  // Records that the neighbour's chunks land in GPU memory.
-  void set_inbox_on_gpu(int neighbour) { connections_[neighbour].on_gpu = true; }
+  // The same for a payload that belongs at `offset` of the neighbour's boxes for this rank. If the
+  // message may be put, it is, unless an earlier payload may still be landing on any of it.
+  void send_to_box(int neighbour, const Message& message, Bytes payload, size_t offset);
+  // Takes what the neighbour has said of those boxes. The key is empty if it has published none.
+  void describe_boxes(int neighbour, bool on_gpu, Bytes key);
   // Returns whether anything happened.
   bool progress(Receiver& receiver);
 
@@ -62,6 +67,7 @@ class OrderedLink final : private Link::Listener {
   [[nodiscard]] const RateMeter& rate_meter(int neighbour) const {
     return connections_[neighbour].rate_meter;
   }
+  [[nodiscard]] int64_t puts() const { return puts_; }
   [[nodiscard]] int64_t refused() const { return refused_; }
 
  private:
@@ -71,6 +77,13 @@ class OrderedLink final : private Link::Listener {
     std::unique_ptr<Payload> payload;
     std::span<std::byte> to;
     uint64_t sent_ns = 0;
+    uint64_t put_bytes = 0;
+  };
+  // A payload for the neighbour's boxes.
+  struct Outgoing {
+    uint64_t number;
+    size_t begin;
+    size_t end;
   };
   struct Connection {
     int rank = 0;
@@ -78,14 +91,17 @@ class OrderedLink final : private Link::Listener {
     std::atomic<int64_t> bytes_sent;
     RateMeter rate_meter;
     uint64_t delivered = 0;
-    std::deque<Incoming> queue;  // The messages from number `delivered` on, with gaps.
-    size_t started = 0;          // How many at the queue's front are landing or have landed.
-    std::string loss_reason;     // Not empty once the connection has failed.
+    std::deque<Incoming> queue;        // The messages from number `delivered` on, with gaps.
+    std::deque<Outgoing> unconfirmed;  // Those that the neighbour may not have delivered yet.
+    size_t started = 0;                // How many at the queue's front are landing or have landed.
+    std::string loss_reason;           // Not empty once the connection has failed.
     bool on_gpu = false;
     bool lost = false;
     bool busy = false;  // The neighbour is in `busy_`.
   };
 
+  [[nodiscard]] Envelope next_envelope(Connection& connection, const Message& message,
+                                       Bytes payload);
   void on_message(Bytes bytes, std::unique_ptr<Payload> payload) override;
   void on_lost(int peer, const std::string& why) override;
   Connection* live_connection(int rank);
@@ -98,6 +114,7 @@ class OrderedLink final : private Link::Listener {
   int rank_;
   std::vector<Connection> connections_;
   std::vector<int> busy_;  // The neighbours that have queued messages, or a loss to report.
+  std::atomic<int64_t> puts_;
   std::atomic<int64_t> refused_;
 };
 

@@ -72,7 +72,14 @@ void Proxy::run() {
 }
 
 void Proxy::handshake() {
-  broadcast({.kind = Message::kHello, .epoch = setup_.on_gpu ? 1U : 0U});
+  const NetMemory& net = setup_.net;
+  for (int neighbour = 0; neighbour < ordered_link_.count(); ++neighbour) {
+    const auto bytes = static_cast<size_t>(net.box_bytes * proxy_memory_.buffers);
+    keys_.push_back(setup_.link.publish(ordered_link_.rank_of(neighbour),
+                                        {net.box(net.inbox, 0, neighbour), bytes}));
+    ordered_link_.send(neighbour, {.kind = Message::kHello, .epoch = setup_.on_gpu ? 1U : 0U},
+                       keys_.back());
+  }
   // Every rank has just come through an all-gather, so one that stays silent cannot be reached.
   const double timeout = std::clamp(setup_.timeout, 10.0, 60.0);
   const auto deadline = deadline_after(timeout);
@@ -211,22 +218,30 @@ bool Proxy::take_commands() {
   for (; acquire(proxy_memory_.command(commands_ + 1).number) == commands_ + 1; ++commands_) {
     const ProxyCommand command = proxy_memory_.command(commands_ + 1);
     const Message& message = command.message;
-    const NetMemory& net = setup_.net;
     if (message.kind == Message::kPost) {
       send_error_texts();  // The header may name an error text.
-      broadcast(message, bytes_of(proxy_memory_.net_mailbox(message.buffer, net.self()).post)
-                             .first(command.bytes));
+      for (int neighbour = 0; neighbour < ordered_link_.count(); ++neighbour) {
+        send_box(neighbour, message, 0,
+                 proxy_memory_.net_mailbox(message.buffer, neighbour).post_bytes);
+      }
       if (command.doorbell >= 0) pending_doorbells_.push_back({command, Clock::now()});
     } else if (message.kind == Message::kCredit) {
       broadcast(message);
+    } else if (message.kind == Message::kDrained) {
+      ordered_link_.send(command.neighbour, message);
     } else {
-      const std::byte* ring = net.ring(net.outbox, message.buffer, command.neighbour);
-      ordered_link_.send(command.neighbour, message,
-                         {ring + message.offset, static_cast<size_t>(command.bytes)});
-      if (message.kind == Message::kChunk) ++chunks_sent_;
+      send_box(command.neighbour, message, message.offset, command.bytes);
+      ++chunks_sent_;
     }
   }
   return commands_ > first;
+}
+
+void Proxy::send_box(int neighbour, const Message& message, int64_t offset, int64_t bytes) {
+  const NetMemory& net = setup_.net;
+  const std::byte* from = net.box(net.outbox, message.buffer, neighbour) + offset;
+  ordered_link_.send_to_box(neighbour, message, {from, static_cast<size_t>(bytes)},
+                            message.buffer * net.box_bytes + offset);
 }
 
 void Proxy::broadcast(const Message& message, Bytes payload) {

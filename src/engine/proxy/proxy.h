@@ -71,6 +71,7 @@ class Proxy {
   bool send_losses();
   void send_heartbeats();
   bool take_commands();
+  void send_box(int neighbour, const Message& message, int64_t offset, int64_t bytes);
   void broadcast(const Message& message, Bytes payload = {});
   void ring_doorbells();
   [[nodiscard]] bool should_ring(const ProxyCommand& post) const;
@@ -81,6 +82,7 @@ class Proxy {
   StatusPage& status_page_;
   OrderedLink ordered_link_;
   Inbox inbox_;
+  std::vector<std::vector<std::byte>> keys_;  // The link may still be reading a greeting's payload.
   Clock::time_point next_heartbeat_;
   uint64_t heartbeats_ = 0;
   // These five say how far the commands, losses, error texts, barriers and halts have been sent.

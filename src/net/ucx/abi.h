@@ -16,6 +16,7 @@ struct Worker;
 struct Endpoint;
 struct Memory;
 struct Address;
+struct RemoteKey;
 
 enum class Status : int8_t { kOk = 0, kInProgress = 1, kBusy = -15, kLast = -100 };
 enum class MemoryType : uint32_t { kHost = 0, kCuda = 1 };
@@ -31,7 +32,8 @@ inline Status status_of(Started started) {
 
 struct ContextParams {
   static constexpr uint64_t kFeatures = 1 << 0;
-  static constexpr uint64_t kFeatureWakeup = 1 << 4, kFeatureMessages = 1 << 6;
+  static constexpr uint64_t kFeaturePuts = 1 << 1, kFeatureWakeup = 1 << 4,
+                            kFeatureMessages = 1 << 6;
   uint64_t mask;
   uint64_t features;
   uint64_t rest[14];
@@ -129,6 +131,12 @@ struct Api {
   void (*context_print_info)(Context* context, FILE* stream);
   Status (*mem_map)(Context* context, const MapParams* params, Memory** memory);
   Status (*mem_unmap)(Context* context, Memory* memory);
+  Status (*rkey_pack)(Context* context, Memory* memory, void** key, size_t* bytes);
+  void (*rkey_buffer_release)(void* key);
+  Status (*ep_rkey_unpack)(Endpoint* endpoint, const void* key, RemoteKey** unpacked);
+  void (*rkey_destroy)(RemoteKey* key);
+  Started (*put_nbx)(Endpoint* endpoint, const void* data, size_t bytes, uint64_t to,
+                     RemoteKey* key, const RequestParams* params);
   Status (*worker_create)(Context* context, const WorkerParams* params, Worker** worker);
   void (*worker_destroy)(Worker* worker);
   Status (*worker_get_address)(Worker* worker, Address** address, size_t* bytes);

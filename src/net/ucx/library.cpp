@@ -100,6 +100,11 @@ Library bind(void* handle, const fs::path& file) {
   find(ucx.ep_flush_nbx, "ucp_ep_flush_nbx");
   find(ucx.ep_close_nbx, "ucp_ep_close_nbx");
   find(ucx.ep_print_info, "ucp_ep_print_info");
+  find(ucx.rkey_pack, "ucp_rkey_pack");
+  find(ucx.rkey_buffer_release, "ucp_rkey_buffer_release");
+  find(ucx.ep_rkey_unpack, "ucp_ep_rkey_unpack");
+  find(ucx.rkey_destroy, "ucp_rkey_destroy");
+  find(ucx.put_nbx, "ucp_put_nbx");
   find(ucx.am_send_nbx, "ucp_am_send_nbx");
   find(ucx.am_recv_data_nbx, "ucp_am_recv_data_nbx");
   find(ucx.am_data_release, "ucp_am_data_release");

@@ -1,8 +1,10 @@
-// Implements Link on UCX's active messages: connecting, sending, progress and the loss of a peer.
+// Implements Link on UCX's active messages and puts: connecting, sending, progress and the loss of
+// a peer.
 #include "net/ucx/link.h"
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <deque>
 #include <unordered_map>
 
@@ -16,7 +18,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr unsigned kMessageId = 0;
-// Below this, copying a payload at both ends costs less than the round trip of an RDMA read.
+// Below this, copying a payload at both ends costs less than the round trip of an RDMA read, or of
+// a put's acknowledgement.
 constexpr size_t kSmallestRead = 16 << 10;
 // How long the destructor waits for the last messages to leave, and then again for the connections
 // to close.
@@ -30,6 +33,13 @@ struct Envelope {
     std::ranges::copy(from, bytes.begin());
     size = from.size();
   }
+};
+
+// A key is this, followed by UCX's own.
+struct Published {
+  uint64_t address;
+  uint64_t bytes;
+  uint64_t on_gpu;
 };
 
 class UcxLink final : public Link {
@@ -48,6 +58,9 @@ class UcxLink final : public Link {
   void send_to_gpu(int peer, Bytes envelope, Bytes payload) override {
     post_send(peer, envelope, payload, /*to_gpu=*/true);
   }
+  std::vector<std::byte> publish(int peer, std::span<std::byte> memory) override;
+  void attach(int peer, Bytes key) override;
+  bool put(int peer, Bytes envelope, Bytes payload, size_t offset) override;
   bool progress(Listener& listener) override;
   void sleep(std::chrono::microseconds longest) override;
   void wake() override { sleeper_.wake(); }
@@ -59,6 +72,8 @@ class UcxLink final : public Link {
     Endpoint* endpoint = nullptr;
     Status failure = Status::kOk;
     mutable Transport transport;  // As last seen: UCX forgets the lanes of a lost peer.
+    Published published{};
+    RemoteKey* key = nullptr;
   };
   // UCX reads the header for as long as a send lasts.
   struct PendingSend {
@@ -74,9 +89,13 @@ class UcxLink final : public Link {
   static Status on_arrival(void* link, const void* header, size_t header_bytes, void* data,
                            size_t bytes, const ArrivalParams* params) noexcept;
   static void on_sent(void* request, Status status, void* pending) noexcept;
+  static void on_put_landed(void* request, Status status, void* pending) noexcept;
   static void on_error(void* peer, Endpoint* endpoint, Status status) noexcept;
 
+  Peer& connected(int peer);
+  PendingSend& hold(Peer& to, Bytes envelope);
   void post_send(int peer, Bytes envelope, Bytes payload, bool to_gpu);
+  void start_send(PendingSend& pending, Bytes payload, bool to_gpu);
   void finish(PendingSend& pending, Status status);
   void lose(Peer& peer, Status status);
   [[nodiscard]] uint32_t protocol(const Peer& to, size_t bytes, const RequestParams& memory) const;
@@ -90,9 +109,11 @@ class UcxLink final : public Link {
   std::unordered_map<int, Peer> peers_;
   std::deque<PendingSend> sends_;
   std::vector<PendingSend*> free_sends_;
+  std::vector<PendingSend*> landed_puts_;  // Their envelopes are still to be sent.
   std::deque<Arrival> arrivals_;
   std::deque<const Peer*> losses_;
   bool needs_progress_ = true;  // The worker may have work that no event will announce.
+  bool closing_ = false;        // The endpoints may be gone.
   bool moved_ = false;          // The worker has done work that `progress` has yet to report.
 
   Sleeper sleeper_;
@@ -124,6 +145,7 @@ UcxLink::~UcxLink() {
   }
   drain(operations);
   // Any other way of closing waits for the peer.
+  closing_ = true;
   const RequestParams force{.mask = RequestParams::kFlags, .flags = RequestParams::kCloseByForce};
   for (const auto& [rank, peer] : peers_) {
     operations.push_back(api_.ep_close_nbx(peer.endpoint, &force));
@@ -131,6 +153,9 @@ UcxLink::~UcxLink() {
   drain(operations);
   for (const Started operation : operations) {
     if (status_of(operation) == Status::kInProgress) api_.request_free(operation);
+  }
+  for (const auto& [rank, peer] : peers_) {
+    if (peer.key != nullptr) api_.rkey_destroy(peer.key);
   }
 }
 
@@ -198,20 +223,80 @@ Transport UcxLink::transport(int peer) const {
   return to.transport;
 }
 
-void UcxLink::post_send(int peer, Bytes envelope, Bytes payload, bool to_gpu) {
+UcxLink::Peer& UcxLink::connected(int peer) {
   const auto entry = peers_.find(peer);
   require(entry != peers_.end(), "the link is not connected to rank ", peer);
+  return entry->second;
+}
+
+UcxLink::PendingSend& UcxLink::hold(Peer& to, Bytes envelope) {
   require(envelope.size() <= kLargestEnvelope, "an envelope has ", envelope.size(),
           " bytes, but may have at most ", kLargestEnvelope);
-  Peer& to = entry->second;
-  if (to.failure != Status::kOk) return;
-
   if (free_sends_.empty()) free_sends_.push_back(&sends_.emplace_back());
   PendingSend& pending = *free_sends_.back();
   free_sends_.pop_back();
   pending.peer = &to;
   pending.envelope.assign(envelope);
+  return pending;
+}
 
+std::vector<std::byte> UcxLink::publish(int peer, std::span<std::byte> memory) {
+  std::vector<std::byte> key = session_->key_to(memory);
+  if (key.empty() || sizeof(Published) + key.size() > kLargestKey || !transport(peer).rdma)
+    return {};
+  const Published published{reinterpret_cast<uintptr_t>(memory.data()), memory.size(),
+                            session_->describe(memory).memory_type == MemoryType::kCuda ? 1U : 0U};
+  const Bytes head = std::as_bytes(std::span(&published, 1));
+  key.insert(key.begin(), head.begin(), head.end());
+  return key;
+}
+
+void UcxLink::attach(int peer, Bytes key) {
+  Peer& to = connected(peer);
+  require(key.size() > sizeof(Published) && to.key == nullptr, "its key makes no sense");
+  if (to.failure != Status::kOk || !transport(peer).rdma) return;
+  std::memcpy(&to.published, key.data(), sizeof(Published));
+  session_->check("use a neighbour's key", [&] {
+    return api_.ep_rkey_unpack(to.endpoint, key.subspan(sizeof(Published)).data(), &to.key);
+  });
+}
+
+// The envelope follows a flush, which completes only when the payload has landed. A fence would
+// save that round trip, but UCX's orders no active message, and may block on a peer that has
+// stopped.
+bool UcxLink::put(int peer, Bytes envelope, Bytes payload, size_t offset) {
+  Peer& to = connected(peer);
+  const RequestParams memory = session_->describe(payload);
+  const bool on_gpu = to.published.on_gpu != 0 || memory.memory_type == MemoryType::kCuda;
+  if (to.key == nullptr || to.failure != Status::kOk ||
+      (!on_gpu && payload.size() < kSmallestRead) || offset + payload.size() > to.published.bytes) {
+    return false;
+  }
+  PendingSend& pending = hold(to, envelope);
+  const LogCapture capture;
+  needs_progress_ = true;
+  Started started = api_.put_nbx(to.endpoint, payload.data(), payload.size(),
+                                 to.published.address + offset, to.key, &memory);
+  if (status_of(started) == Status::kInProgress) {
+    api_.request_free(started);  // It goes on, and the flush covers it.
+    started = nullptr;
+  }
+  const RequestParams flush{.mask = RequestParams::kCallback | RequestParams::kArgument,
+                            .on_sent = on_put_landed,
+                            .argument = &pending};
+  if (started == nullptr) started = api_.ep_flush_nbx(to.endpoint, &flush);
+  if (started == nullptr) start_send(pending, {}, false);
+  if (status_of(started) < Status::kOk) finish(pending, status_of(started));
+  return true;
+}
+
+void UcxLink::post_send(int peer, Bytes envelope, Bytes payload, bool to_gpu) {
+  start_send(hold(connected(peer), envelope), payload, to_gpu);
+}
+
+void UcxLink::start_send(PendingSend& pending, Bytes payload, bool to_gpu) {
+  const Peer& to = *pending.peer;
+  if (to.failure != Status::kOk || closing_) return finish(pending, Status::kOk);
   RequestParams params = session_->describe(payload.empty() ? Bytes() : payload);
   params.mask |= RequestParams::kCallback | RequestParams::kArgument | RequestParams::kFlags;
   params.on_sent = on_sent;
@@ -222,7 +307,7 @@ void UcxLink::post_send(int peer, Bytes envelope, Bytes payload, bool to_gpu) {
   const LogCapture capture;
   const Status status =
       status_of(api_.am_send_nbx(to.endpoint, kMessageId, pending.envelope.bytes.data(),
-                                 envelope.size(), payload.data(), payload.size(), &params));
+                                 pending.envelope.size, payload.data(), payload.size(), &params));
   if (status != Status::kInProgress) finish(pending, status);
   needs_progress_ = true;
 }
@@ -270,6 +355,13 @@ void UcxLink::on_sent(void* request, Status status, void* pending) noexcept {
   self.finish(sent, status);
 }
 
+void UcxLink::on_put_landed(void* request, Status status, void* pending) noexcept {
+  auto& put = *static_cast<PendingSend*>(pending);
+  UcxLink& self = *put.peer->link;
+  self.api_.request_free(request);
+  status == Status::kOk ? self.landed_puts_.push_back(&put) : self.finish(put, status);
+}
+
 void UcxLink::on_error(void* peer, Endpoint* /*endpoint*/, Status status) noexcept {
   auto& lost = *static_cast<Peer*>(peer);
   lost.link->lose(lost, status);
@@ -278,6 +370,7 @@ void UcxLink::on_error(void* peer, Endpoint* /*endpoint*/, Status status) noexce
 bool UcxLink::progress_worker() {
   const LogCapture capture;
   needs_progress_ = api_.worker_progress(session_->worker()) != 0;
+  for (PendingSend* pending : std::exchange(landed_puts_, {})) start_send(*pending, {}, false);
   return needs_progress_;
 }
 

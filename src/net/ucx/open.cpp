@@ -33,7 +33,8 @@ std::string why_no_rdma(const Library& ucx, const std::string& port) {
 std::unique_ptr<Session> start_rdma(const Library& ucx, const Choice& choice, bool cuda) {
   std::unique_ptr<Session> session;
   try {
-    session = std::make_unique<Session>(ucx, settings_for(choice, cuda, ucx.version));
+    session =
+        std::make_unique<Session>(ucx, settings_for(choice, cuda, ucx.version), /*puts=*/true);
   } catch (const Error& error) {
     blame_environment(error.what(), "; ", why_no_rdma(ucx, choice.rdma_port));
   }
@@ -43,7 +44,7 @@ std::unique_ptr<Session> start_rdma(const Library& ucx, const Choice& choice, bo
 
 std::unique_ptr<Session> start_tcp(const Library& ucx, const Choice& choice, bool cuda) {
   try {
-    return std::make_unique<Session>(ucx, settings_for(choice, cuda, ucx.version));
+    return std::make_unique<Session>(ucx, settings_for(choice, cuda, ucx.version), /*puts=*/false);
   } catch (const Error& error) {
     const std::string overrides = path_overrides();
     blame_environment(error.what(), ". Check ", overrides.empty() ? "" : text(overrides, ", "),

@@ -43,8 +43,11 @@ void make_room_for_sockets() {
 
 }  // namespace
 
-Session::Session(const Library& library, const std::vector<Setting>& settings)
-    : api_(library), context_(nullptr, api_.cleanup), worker_(nullptr, api_.worker_destroy) {
+Session::Session(const Library& library, const std::vector<Setting>& settings, bool puts)
+    : api_(library),
+      puts_(puts),
+      context_(nullptr, api_.cleanup),
+      worker_(nullptr, api_.worker_destroy) {
   const std::scoped_lock lock(lifetimes);
   Config* config = nullptr;
   check("read its UCX_* variables", [&] { return api_.config_read(nullptr, nullptr, &config); });
@@ -54,9 +57,10 @@ Session::Session(const Library& library, const std::vector<Setting>& settings)
           [&] { return api_.config_modify(config, setting.name.c_str(), setting.value.c_str()); });
   }
 
-  const ContextParams features{
-      .mask = ContextParams::kFeatures,
-      .features = ContextParams::kFeatureMessages | ContextParams::kFeatureWakeup};
+  const ContextParams features{.mask = ContextParams::kFeatures,
+                               .features = ContextParams::kFeatureMessages |
+                                           ContextParams::kFeatureWakeup |
+                                           (puts ? ContextParams::kFeaturePuts : 0)};
   Context* context = nullptr;
   check("start", [&] {
     return api_.init_version(kOldest.major, kOldest.minor, &features, config, &context);
@@ -133,6 +137,18 @@ RequestParams Session::describe(Bytes memory) const {
             .memory = region.memory};
   }
   return {.mask = RequestParams::kMemoryType, .memory_type = MemoryType::kHost};
+}
+
+std::vector<std::byte> Session::key_to(Bytes memory) const {
+  Memory* registration = describe(memory).memory;
+  if (!puts_ || registration == nullptr) return {};
+  void* key = nullptr;
+  size_t bytes = 0;
+  check("publish memory",
+        [&] { return api_.rkey_pack(context_.get(), registration, &key, &bytes); });
+  const std::unique_ptr<void, void (*)(void*)> owner(key, api_.rkey_buffer_release);
+  const auto* start = static_cast<const std::byte*>(key);
+  return {start, start + bytes};
 }
 
 }  // namespace ferry::net::ucx

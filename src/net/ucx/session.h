@@ -13,7 +13,8 @@ namespace ferry::net::ucx {
 
 class Session {
  public:
-  Session(const Library& library, const std::vector<Setting>& settings);
+  // Over TCP, UCX would only imitate puts with messages, so a session has them only for RDMA.
+  Session(const Library& library, const std::vector<Setting>& settings, bool puts);
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
   ~Session();
@@ -29,6 +30,8 @@ class Session {
   void register_memory(std::span<std::byte> memory, MemoryType type);
   // Tells UCX what kind of memory this is and how it is registered, so that it asks nobody.
   [[nodiscard]] RequestParams describe(Bytes memory) const;
+  // UCX's key to the registration that holds this memory. It is empty in a session without puts.
+  [[nodiscard]] std::vector<std::byte> key_to(Bytes memory) const;
 
   // Runs `call`, which returns a Status. Throws "UCX cannot <doing>: <why>" unless that is kOk.
   template <class Call>
@@ -47,6 +50,7 @@ class Session {
   };
 
   const Library& api_;
+  bool puts_;
   std::unique_ptr<Context, void (*)(Context*)> context_;
   std::unique_ptr<Worker, void (*)(Worker*)> worker_;
   std::vector<Region> regions_;

@@ -75,6 +75,7 @@ void compare_setup() {
     FIELD(mask, field_mask);
     FIELD(features, features);
     VALUE(Ours::kFeatures, UCP_PARAM_FIELD_FEATURES);
+    VALUE(Ours::kFeaturePuts, UCP_FEATURE_RMA);
     VALUE(Ours::kFeatureWakeup, UCP_FEATURE_WAKEUP);
     VALUE(Ours::kFeatureMessages, UCP_FEATURE_AM);
   }
@@ -188,6 +189,11 @@ void compare_functions() {
   FUNCTION(ep_flush_nbx);
   FUNCTION(ep_close_nbx);
   FUNCTION(ep_print_info);
+  FUNCTION(rkey_pack);
+  FUNCTION(rkey_buffer_release);
+  FUNCTION(ep_rkey_unpack);
+  FUNCTION(rkey_destroy);
+  FUNCTION(put_nbx);
   FUNCTION(am_send_nbx);
   FUNCTION(am_recv_data_nbx);
   FUNCTION(am_data_release);

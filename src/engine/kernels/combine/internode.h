@@ -8,13 +8,10 @@
 // Steps 1 and 2 are the two halves of a round (sync/rounds.h, sync/items.h), and step 3 follows
 // half a ring of chunks behind. All of a CTA's warps work on each step in turn.
 //
-// These normally run in the receive phase. But if all batches are small and a node's ranks reach
-// their send phases together, they do steps 1 and 2 there, and the network works between the two
-// halves. The sums are the same either way.
+// All of that is in the receive phase. If all the batches are small, messages.h takes over instead.
 #pragma once
 
-#include "engine/kernels/combine/reduce.h"
-#include "engine/kernels/sync/chunks.h"
+#include "engine/kernels/combine/messages.h"
 #include "engine/kernels/sync/items.h"
 
 namespace ferry {
@@ -22,6 +19,7 @@ namespace ferry {
 template <class Cta>
 class InternodeCombine : CombineBase {
   static constexpr FirstWarp kSizeCheckWarps{14};  // Check the size of each node's chunk.
+  static constexpr FirstWarp kPlanWarps{4};        // Read the plan's table of sources.
 
  public:
   FERRY_DEVICE_FN InternodeCombine(Cta& cta, const Context& context, const CombineCall& call)
@@ -32,40 +30,38 @@ class InternodeCombine : CombineBase {
         op_(cta, context, *scratch_.common, scratch_.headers),
         cta_(cta) {}
 
-  // A launch has either the send phase or the receive phase. They share this function, so that the
-  // rounds are compiled only once:
-  //
-  //   phase     the node relays early   this launch's rounds   the tiles added after them
-  //   send      yes                     list and relay         none
-  //   send      no                      none                   none
-  //   receive   yes                     none                   all
-  //   receive   no                      list, relay and add    the last Tiles::lead()
   FERRY_DEVICE_FN void run() const {
-    const bool sending = op_.has(kSend);
-    const bool fine = sending ? send() : op_.agree([] {});
-    const bool relayed = fine && !sending && op_.peers_relay_early();
-    const int longest = fine ? read_batch_sizes() : 0;
-    const bool relays =
-        sending ? fine && early(longest) && op_.vote_to_relay_early(whole()) : !relayed;
-
-    // The tiles that no round adds: the last few, or all of them if this launch has no rounds.
-    Span late{0, sending ? 0 : call_.tiles.count(longest)};
-    int channels = cta_.count();
-    if (relays && longest > 0) {
-      const Items items(context_, call_.tiles, longest, token_bytes(), cta_.index());
-      if (!items.idle()) relay_all(items, /*adding=*/!sending);
-      late.begin = std::max(late.count - call_.tiles.lead(), 0);
-      late.count -= late.begin;
-      channels = items.rounds.channels;
+    // The plan is read during the wait for credit.
+    read_plan();
+    bool begun = false;
+    if (op_.has(kSend)) {
+      begun = op_.begin();
+      if (begun && cta_.index() == cta_.count() - 1)
+        write_combine_header(op_, call_, returns_.plan_id);
+    } else {
+      cta_.barrier();
     }
-    for (int i = cta_.index(); i < late.count && cta_.index() < channels; i += channels) {
-      add(late.begin + i);
-    }
+    const int longest = returns_.plan_id != 0 ? op_.scratch.summary.longest_large : 0;
+    const CombineMessages<Cta> messages(op_, *this, returns_, longest);
+    const bool small = longest > 0 && longest <= call_.small_tokens;
+    const bool by_messages = small && messages.fit();
+    if (small && !by_messages) op_.count_slow(1 << kMissedWindow);
 
-    if (sending) return op_.post(call_.row_bytes, 0);
+    if (op_.has(kSend) && by_messages) {
+      if (begun) messages.stage();
+      op_.post_to_peers(call_.row_bytes);
+    } else if (op_.has(kSend)) {
+      take_snapshot(cta_, call_);
+      op_.post_header(call_.row_bytes);
+    }
+    const bool agreed = by_messages && messages.run();
+    if (!op_.has(kReceive)) return;
+    // If the messages show that some ranks differ, all of them come here to find out how.
+    if (!agreed && !op_.failed() && op_.agree() && longest > 0) receive_in_rounds(longest);
+
     if (!op_.last_to_receive(call_.row_bytes, op_.has(kRelease))) return;
     if (!op_.succeeded()) fill_with_nan(cta_, call_);
-    op_.finish();
+    op_.finish(/*awaited=*/!agreed || messages.any_zero_copy());
     if (op_.has(kRelease)) op_.wait_for_readers();
     op_.answer();
   }
@@ -74,13 +70,9 @@ class InternodeCombine : CombineBase {
   [[nodiscard]] FERRY_DEVICE_FN Chunks<Cta> chunks() const {
     return {op_, plan_, call_.tiles, chunk_};
   }
-  [[nodiscard]] FERRY_DEVICE_FN bool whole() const { return call_.header.alone != 0; }
-  [[nodiscard]] FERRY_DEVICE_FN bool early(int longest) const {
-    return longest > 0 && longest <= op_.net.small_batch &&
-           call_.tiles.count(longest) <= call_.tiles.stages;
-  }
+  [[nodiscard]] FERRY_DEVICE_FN Returns<Cta> returns() const { return {op_, *this, chunk_}; }
 
-  // A stage of a relay's window is RowListEntry [peers][tile][returns], and then each token's
+  // A stage of a relay's staging area is RowListEntry [peers][tile][returns], and then each token's
   // cells.
   [[nodiscard]] FERRY_DEVICE_FN int64_t token_bytes() const {
     return row_list_bytes(context_.peers, call_.returns_of_rank()) + call_.cells * call_.cell();
@@ -89,29 +81,33 @@ class InternodeCombine : CombineBase {
     return stage + tile * row_list_bytes(context_.peers, call_.returns_of_rank());
   }
 
-  // Returns whether the plan can be used.
-  [[nodiscard]] FERRY_DEVICE_FN bool send() const {
-    const int64_t plan_id = plan_.head().id;
-    if (!op_.begin()) return false;
-    if (cta_.index() == cta_.count() - 1) write_combine_header(op_, call_, plan_id);
-    return plan_id != 0;
+  // If the plan's id is 0, the rest is junk.
+  FERRY_DEVICE_FN void read_plan() const {
+    cta_.for_each_on(kPlanWarps, plan_.ranks + 1, [&](int rank) {
+      const Source source = plan_.sources()[rank];
+      if (rank == plan_.ranks) {
+        returns_.plan_id = plan_.head().id;
+        returns_.end = source;
+        return;
+      }
+      op_.map.tokens[rank] = source.tokens;
+      returns_.first[rank] = source.first_arrival;
+      cta_.max(&op_.scratch.summary.longest_large, source.tokens);
+    });
   }
 
-  // Returns the group's longest batch.
-  [[nodiscard]] FERRY_DEVICE_FN int read_batch_sizes() const {
-    int32_t& longest = op_.scratch.summary.longest_large;
-    cta_.for_each_sync(plan_.ranks, [&](int rank) {
-      op_.map.tokens[rank] = plan_.sources()[rank].tokens;
-      cta_.max(&longest, op_.map.tokens[rank]);
-    });
-    return longest;
+  FERRY_DEVICE_FN void receive_in_rounds(int longest) const {
+    const Items items(op_, call_.tiles, longest, token_bytes());
+    if (items.idle()) return;
+    returns().find_inputs(op_.headers);
+    relay_all(items);
+    // No round adds the last few tiles.
+    const int first = std::max(items.tiles - call_.tiles.lead(), 0);
+    for (int tile = first + items.channel; tile < items.tiles; tile += items.rounds.channels)
+      add(tile);
   }
 
-  FERRY_DEVICE_FN void relay_all(const Items& items, bool adding) const {
-    cta_.for_each_sync(context_.peers, [&](int p) {
-      fixed_.inputs[p] = find_input(op_, call_, p, op_.headers[p].zero_copy, op_.state().heap[p]);
-    });
-
+  FERRY_DEVICE_FN void relay_all(const Items& items) const {
     run_rounds(
         op_, items.rounds,
         [&](int round) {
@@ -124,10 +120,10 @@ class InternodeCombine : CombineBase {
         },
         [&](int round) {
           const Items::Item item = items.at(round);
-          relay(item, op_.window(me_) + items.rounds.offset(items.channel, round),
+          relay(item, op_.staging(me_) + items.rounds.offset(items.channel, round),
                 items.rounds.tile);
           const int behind = item.tile - call_.tiles.lead();
-          if (adding && item.wave == 0 && behind >= 0) add(behind);
+          if (item.wave == 0 && behind >= 0) add(behind);
         });
   }
 
@@ -156,7 +152,7 @@ class InternodeCombine : CombineBase {
       });
     }
     cta_.for_each_sync(peers, [&](int p) {
-      fixed_.owners[p].cells = op_.window(p) + items.rounds.offset(items.channel, round);
+      fixed_.owners[p].cells = op_.staging(p) + items.rounds.offset(items.channel, round);
       fixed_.owners[p].due = due(round, p);
       op_.scratch.spans[p] = returns_.arrivals[round % batch * peers + p];
     });
@@ -173,17 +169,16 @@ class InternodeCombine : CombineBase {
       const Arrival arrival = plan_.arrivals()[item.index];
       const LocalSlot local_slot = plan_.local_slots(item.index)[index];
       const int token = arrival.token - owner.due.begin;
-      // Unless the sum is grouped, each row goes alone and as it is: its owner weights it.
-      const float weight = call_.grouped && call_.weighted ? local_slot.weight : 1.0F;
-      const int slot = call_.grouped && plan_.rules.by_last_slot ? arrival.last : local_slot.slot;
-      const bool readable = item.peer == me_ || call_.header.zero_copy.offset >= 0;
+      const auto [slot, weight, in_place] = returns().offer(
+          arrival, local_slot, item.peer == me_ || call_.header.zero_copy.offset >= 0);
       if (token < 0 || token >= owner.due.count || index >= arrival.local_slots) {
         // It belongs to a later tile, or is no row.
-      } else if (readable && (!call_.grouped || arrival.local_slots == 1)) {
+      } else if (in_place) {
         listed = {token, slot, local_slot.row, weight};
       } else {
         listed = {token, slot, -1, 1.0F};
         entry.term = {call_.x.data + local_slot.row * call_.x.pitch, weight, Term::kOuter};
+        entry.input_row = local_slot.row;
         entry.to = cell_of(call_, cells_in(owner.cells, tile), token, me_, slot);
         entry.tag = call_.tag(context_.rank, op_.source(wave, item.peer), arrival.token, slot);
         const bool crosses = item.peer != me_ && index < call_.returns_of_rank();
@@ -206,8 +201,7 @@ class InternodeCombine : CombineBase {
     if (tokens.count == 0 || !chunks().await_room(item.tile, 1, carried)) return;
 
     const int jobs = tokens.count * call_.returns();
-    const bool by_slot = plan_.rules.by_last_slot;
-    const int fanin = !call_.grouped ? 1 : by_slot ? plan_.topk : context_.peers;
+    const int fanin = returns().fanin();
     cta_.for_each_sync(jobs * fanin, [&](int i) {
       fixed_.terms[i].row = nullptr;
       if (i < jobs) chunk_.keys[i] = -1;
@@ -220,8 +214,9 @@ class InternodeCombine : CombineBase {
       const Term term = term_of(listed, p, cells_in(stage, tile), tokens.count);
       if (term.row == nullptr) return;
       const int job = call_.grouped ? listed.token : listed.token * plan_.topk + listed.slot;
-      const int at = call_.grouped ? job * fanin + (by_slot ? listed.slot : p) : job;
+      const int at = listed.token * returns().places() + returns().place(p, listed.slot);
       fixed_.terms[at] = term;
+      if (call_.columns > 0) scratch_.input_rows[at] = listed.row;
       if (call_.verify) {
         scratch_.tags[at] = call_.tag(listed.row < 0 ? op_.source(0, p) : -1, owner,
                                       tokens.begin + listed.token, listed.slot);
@@ -235,15 +230,14 @@ class InternodeCombine : CombineBase {
     });
     const GatherJobs sums{fixed_.terms,    fixed_.to,          jobs, fanin, call_.dtype,
                           call_.row_bytes, /*streaming=*/false};
-    if (call_.verify) check_terms(op_, sums, scratch_.tags);
-    cta_.gather(sums);
     if (call_.verify) {
+      check_terms(op_, call_, sums, scratch_.tags);
       cta_.for_each_sync(jobs, [&](int job) {
         scratch_.tags[job] = call_.tag(context_.rank, owner, tokens.begin + job / call_.returns(),
                                        job % call_.returns());
       });
-      checksum_results(op_, sums, scratch_.tags);
     }
+    gather_to_cells(op_, call_, scratch_, sums, [&] { cta_.gather(sums); });
     // Once the chunk has left, it is too late to find that a peer has overwritten its zero-copy
     // input.
     if (op_.scratch.summary.any_zero_copy_peer != 0) op_.check_zero_copy_peers();
@@ -254,23 +248,12 @@ class InternodeCombine : CombineBase {
 
   FERRY_DEVICE_FN Term term_of(const RowListEntry& listed, int p, std::byte* cells,
                                int tokens) const {
-    const auto [input, rows] = fixed_.inputs[p];
     if (listed.token >= tokens || listed.slot < 0 || listed.slot >= plan_.topk) {
       op_.blame(p, listed.token, tokens);
-    } else if (listed.row < 0) {
-      return {cell_of(call_, cells, listed.token, p, listed.slot), 1.0F, Term::kOuter};
-    } else if (input.data == nullptr || listed.row >= rows) {
-      // Rows of no bytes have no address.
-      if (call_.row_bytes > 0) op_.blame(p, listed.row, rows);
-      return {call_.row_bytes > 0 ? nullptr : cells, 1.0F, Term::kOuter};
-    } else {
-      if (p != me_) cta_.add(&op_.scratch.moved[1][p], 1);
-      // A weighted row is that rank's whole partial sum, and is rounded as one. With a weight of 1,
-      // rounding would change nothing.
-      return {input.data + listed.row * input.pitch, listed.weight,
-              listed.weight == 1.0F ? Term::kOuter : Term::kClose};
+      return {};
     }
-    return {};
+    if (listed.row >= 0) return returns().in_place(p, listed.row, listed.weight, cells);
+    return {cell_of(call_, cells, listed.token, p, listed.slot), 1.0F, Term::kOuter};
   }
 
   // ---- Add ----
@@ -290,59 +273,14 @@ class InternodeCombine : CombineBase {
       op_.fail({Fault::kOutOfBounds, op_.net.map->neighbour[relay_on(node)], {bytes, expected}});
     });
     add_to_output(op_, call_, scratch_, tokens, [&](int token, int slot) {
-      return added_entry(tile, token, (token - tokens.begin) * plan_.topk, slot);
+      const int first = (token - tokens.begin) * plan_.topk;
+      return returns().added_entry(token, first, slot, [&](int node, int planned) {
+        return chunks().incoming(relay_on(node), tile) +
+               chunk_.numbers[first + planned] * call_.cell();
+      });
     });
     cta_.complete_writes();
     chunks().drain(tile, plan_.tokens, nodes, relay_on);
-  }
-
-  // The position of a slot's term in a grouped sum. A node's partial sum is the term of the token's
-  // first slot there, and its other slots only fill the list.
-  [[nodiscard]] FERRY_DEVICE_FN int position_of_node(const int16_t* nodes, int slot) const {
-    int order = 0;  // By node, then by slot.
-    int first = slot;
-    int last = slot;
-    for (int k = 0; k < plan_.topk; ++k) {
-      order += nodes[k] < nodes[slot] || (nodes[k] == nodes[slot] && k < slot) ? 1 : 0;
-      if (nodes[k] != nodes[slot]) continue;
-      first = std::min(first, k);
-      last = std::max(last, k);
-    }
-    if (!plan_.rules.by_last_slot) return order;
-    // Nodes are to be added in the order of their highest slots, so a node's term trades positions
-    // with its last slot.
-    if (slot == first) return last;
-    return slot == last ? first : slot;
-  }
-
-  // The term for one of a token's slots, which start at index `first` of the tile's.
-  FERRY_DEVICE_FN TaggedEntry added_entry(int tile, int token, int first, int slot) const {
-    TaggedEntry entry{{}, slot, nullptr};
-    Route route{};
-    if (call_.grouped) {
-      entry.position = position_of_node(chunk_.nodes + first, slot);
-    } else {
-      route = call_.route(token, slot);
-      if (call_.nested) entry.position = route.order;
-    }
-    require_dispatched(op_, call_, route, token, slot);
-    if (route.physical_id < 0) return entry;
-    slot = call_.planned_slot(route, slot);
-    const int node = chunk_.keys[first + slot];
-    if (node < 0) return entry;
-    entry.term = {
-        chunks().incoming(op_.map.relay[node], tile) + chunk_.numbers[first + slot] * call_.cell(),
-        call_.weighted && !call_.grouped ? route.weight : 1.0F, Term::kOuter};
-    if (call_.nested) {
-      entry.term.role = plan_.by_rank()
-                            ? role_in_block(plan_, token, plan_.rank_of(route.physical_id))
-                            : role_in_rank(route);
-    }
-    if (call_.verify) {
-      entry.tag =
-          call_.tag(op_.net.map->neighbour[op_.map.relay[node]], context_.rank, token, slot);
-    }
-    return entry;
   }
 
   ReturnScratch& returns_;

@@ -14,10 +14,10 @@
 // Receive phase:
 //   2. Every CTA waits for the posts, and finds the peers' zero-copy inputs from their headers.
 //   3. If this rank's batch is small, or no rank pushes, all CTAs add up its tokens at once.
-//   4. If any batch is large and any rank pushes, each channel pushes and adds the large batches in
-//      rounds (sync/rounds.h).
-//   5. The last CTA to arrive gives credit. It waits for the peers' credits if the rounds took the
-//      whole window, or in a release phase, which a zero-copy input needs.
+//   4. If any batch is large and any rank pushes, each channel goes through rounds
+//      (sync/rounds.h). In each it pushes one tile of the large batches while it adds another.
+//   5. The last CTA to arrive gives credit. In a release phase, which a zero-copy input needs, it
+//      waits for the peers' credits.
 //
 // All of a CTA's warps push and add rows (reduce.h), from lists whose entries terms.h makes.
 #pragma once
@@ -43,6 +43,7 @@ class IntranodeCombine : CombineBase {
         cta_(cta) {}
 
   FERRY_DEVICE_FN void run() const {
+    op_.count_slow(call_.missed);
     // The barrier that ends the first wait makes these visible to all threads.
     cta_.for_each_on(kOwnerWarps, plan_.ranks,
                      [&](int p) { terms().read_owner(p, op_.share_of(p)); });
@@ -66,60 +67,81 @@ class IntranodeCombine : CombineBase {
 
   FERRY_DEVICE_FN void send() const {
     if (cta_.index() == cta_.count() - 1) write_combine_header(op_, call_, fixed_.plan_id);
+    take_snapshot(cta_, call_);
     if (!call_.pushes(call_.header)) return;
     int longest = 0;
     repeat(plan_.ranks, [&](int p) { longest = std::max(longest, op_.scratch.spans[p].count); });
-    push(split(longest * plan_.ranks, cta_.count(), cta_.index()));
+    push_to_cells(op_, call_, scratch_, split(longest * plan_.ranks, cta_.count(), cta_.index()),
+                  [&](int position, int index) { return pushed_entry(position, index); });
   }
 
   // ---- The receive phase ----
 
   FERRY_DEVICE_FN void receive() const {
+    if (terms().in_rounds() && cta_.index() == 0) op_.enter([](int /*peer*/) {});
     if (terms().small(plan_.tokens) || !terms().in_rounds()) {
-      add(split(plan_.tokens, cta_.count(), cta_.index()), op_.own_share(), 0);
+      add_to_output(
+          op_, call_, scratch_, split(plan_.tokens, cta_.count(), cta_.index()),
+          [&](int token, int slot) { return added_entry(token, slot, op_.own_share(), 0); });
     }
     if (terms().in_rounds()) [[unlikely]]
       receive_in_rounds();
   }
 
   FERRY_DEVICE_FN void receive_in_rounds() const {
-    const bool whole = terms().takes_whole_window();
-    const Rounds rounds(context_.window.share_bytes * (whole ? context_.buffers : 1),
-                        call_.cells * call_.cell(), context_.channels,
-                        kTableEntries / (plan_.topk + 2), terms().summary().longest_large);
     const int channel = cta_.index();
-    if (channel >= rounds.channels) return;
-    const auto stage = [&](int p, int round) {
-      return (whole ? op_.window(p) : op_.share_of(p)) + rounds.offset(channel, round);
-    };
-    const auto tile = [&](int p, int round) {
-      const int tokens = fixed_.owners[p].tokens;
-      return rounds.span(terms().small(tokens) ? 0 : tokens, channel, round);
-    };
-    run_rounds(
-        op_, rounds,
-        [&](int round) {
-          if (!call_.pushes(call_.header)) return;
-          // The send phase, or a small batch's sums, may still be reading the owners.
-          cta_.barrier();
-          // A token has at most one arrival, so those of a tile are among the next `due.count`.
-          cta_.for_each_sync(plan_.ranks, [&](int p) {
-            Owner& owner = fixed_.owners[p];
-            Span& arrivals = op_.scratch.spans[p];
-            owner.cells = stage(p, round);
-            owner.due = tile(p, round);
-            arrivals.begin = round == 0 ? plan_.first_arrival_from(p, owner.due.begin)
-                                        : arrivals.begin + owner.taken;
-            arrivals.count =
-                p == me_ ? 0 : std::min(owner.end_arrival - arrivals.begin, owner.due.count);
-            owner.taken = 0;
-          });
-          push({0, rounds.tile * plan_.ranks});
-        },
-        [&](int round) {
-          const Span tokens = tile(me_, round);
-          add(tokens, stage(me_, round), tokens.begin);
+    // A tile's sums take at most half of the tables.
+    const Rounds rounds(
+        {context_.window.staging_bytes, call_.cells * call_.cell(), kOverlappedStages,
+         terms().summary().channels(), kTableEntries / 2 / (plan_.topk + 2)},
+        terms().summary().longest_large, channel);
+    if (channel >= rounds.channels || !op_.await_entered()) return;
+    run_overlapped_rounds(op_, rounds, [&](int round, auto signal) {
+      const bool pushing = round < rounds.count && call_.pushes(call_.header);
+      if (pushing) find_arrivals(rounds, round);
+      const Span tokens = round >= 2 ? tile(rounds, me_, round - 2) : Span{0, 0};
+      std::byte* cells = stage(rounds, me_, std::max(round - 2, 0));
+      GatherJobs sums = list_sums(cta_, call_, scratch_, tokens, [&](int token, int slot) {
+        return added_entry(token, slot, cells, tokens.begin);
+      });
+
+      // The sums and the signals go with the first of the pushes, if those need several lists.
+      const int first = tokens.count * terms().fanin();
+      const int positions = pushing ? rounds.tile * plan_.ranks : 0;
+      const int most = small_quotient(kTableEntries - first, plan_.width());
+      for (int done = 0; done == 0 || done < positions; done += most, sums.count = 0) {
+        const GatherJobs pushes =
+            list_pushes(cta_, call_, scratch_, {done, std::min(most, positions - done)}, first,
+                        [&](int position, int index) { return pushed_entry(position, index); });
+        cta_.barrier();
+        prepare_sums(op_, call_, scratch_, sums, tokens.begin);
+        gather_to_cells(op_, call_, scratch_, pushes, [&] {
+          cta_.gather_both(pushes, sums, done == 0 ? plan_.ranks : 0, signal);
         });
+      }
+    });
+  }
+
+  [[nodiscard]] FERRY_DEVICE_FN std::byte* stage(const Rounds& rounds, int p, int round) const {
+    return op_.staging(p) + rounds.offset(cta_.index(), round);
+  }
+  [[nodiscard]] FERRY_DEVICE_FN Span tile(const Rounds& rounds, int p, int round) const {
+    const int tokens = fixed_.owners[p].tokens;
+    return rounds.span(terms().small(tokens) ? 0 : tokens, cta_.index(), round);
+  }
+
+  // A token has at most one arrival, so those of a tile are among the next `due.count`.
+  FERRY_DEVICE_FN void find_arrivals(const Rounds& rounds, int round) const {
+    cta_.for_each_sync(plan_.ranks, [&](int p) {
+      Owner& owner = fixed_.owners[p];
+      Span& arrivals = op_.scratch.spans[p];
+      owner.cells = stage(rounds, p, round);
+      owner.due = tile(rounds, p, round);
+      arrivals.begin =
+          round == 0 ? plan_.first_arrival_from(p, owner.due.begin) : arrivals.begin + owner.taken;
+      arrivals.count = p == me_ ? 0 : std::min(owner.end_arrival - arrivals.begin, owner.due.count);
+      owner.taken = 0;
+    });
   }
 
   // ---- Building and running the lists ----
@@ -135,15 +157,9 @@ class IntranodeCombine : CombineBase {
     return terms().pushed_entry(item.peer, owner.cells, arrival, local_slot, index);
   }
 
-  FERRY_DEVICE_FN void push(Span positions) const {
-    push_to_cells(op_, call_, scratch_, positions,
-                  [&](int position, int index) { return pushed_entry(position, index); });
-  }
-
-  FERRY_DEVICE_FN void add(Span tokens, std::byte* cells, int first_token) const {
-    add_to_output(op_, call_, scratch_, tokens, [&](int token, int slot) {
-      return terms().added_entry(token, slot, call_.route(token, slot), cells, first_token, true);
-    });
+  FERRY_DEVICE_FN TaggedEntry added_entry(int token, int slot, std::byte* cells,
+                                          int first_token) const {
+    return terms().added_entry(token, slot, call_.route(token, slot), cells, first_token, true);
   }
 
   Operation<Cta> op_;

@@ -11,6 +11,8 @@
 //   5. The route warps prefetch the pushed rows, while other warps read the headers.
 //   6. The route warps list the terms.
 //   7. All warps add them up, and the last CTA to arrive gives credit.
+//
+// A CTA that has more rows or terms than threads goes on to the rest after step 3 or step 7.
 #pragma once
 
 #include "engine/kernels/combine/terms.h"
@@ -63,14 +65,15 @@ class LowLatencyCombine : CombineBase {
   [[nodiscard]] FERRY_DEVICE_FN int jobs_for(int arrivals) const {
     return small_quotient(arrivals + cta_.count() - 1, cta_.count());
   }
-  [[nodiscard]] FERRY_DEVICE_FN PushedRow load_pushed_row(int i) const {
+  [[nodiscard]] FERRY_DEVICE_FN PushedRow load_pushed_row(int first_job, int i) const {
     const int job = small_quotient(i, plan_.width());
     const int index_on_rank = i - job * plan_.width();
     // Rows that go separately spread more evenly if an arrival's go to different CTAs.
     const int skew =
         call_.grouped ? 0 : index_on_rank * small_quotient(cta_.count(), plan_.width());
     const int dealt = cta_.index() + skew;
-    const int index = job * cta_.count() + (dealt < cta_.count() ? dealt : dealt - cta_.count());
+    const int index =
+        (first_job + job) * cta_.count() + (dealt < cta_.count() ? dealt : dealt - cta_.count());
     if (index >= plan_.arrival_room) return {index, {}, {}};
     const PushedRow row{index, plan_.arrivals()[index], plan_.local_slots(index)[index_on_rank]};
     const Source* sources = plan_.sources();
@@ -86,29 +89,39 @@ class LowLatencyCombine : CombineBase {
   FERRY_DEVICE_FN bool send() const {
     const bool last = cta_.index() == cta_.count() - 1;
     const bool pushes = call_.pushes(call_.header);
-    const int room = std::min(
-        {plan_.arrival_room, call_.small_tokens * plan_.ranks, kMaxPreloads * cta_.count()});
-    const int most = pushes ? std::min(jobs_for(room) * plan_.width(), int{kMaxPreloads}) : 0;
+    const int room = std::min(plan_.arrival_room,
+                              std::min(call_.small_tokens, int{kMaxDecodeTokens}) * plan_.ranks);
+    const int most =
+        pushes ? std::min(jobs_for(room), small_quotient(kMaxPreloads, plan_.width())) : 0;
     if (last) op_.fetch_header(call_.header);
     start();
-    const auto preloaded =
-        cta_.preload(kArrivalWarps, most, [&](int i) { return load_pushed_row(i); });
+    const auto preloaded = cta_.preload(kArrivalWarps, most * plan_.width(),
+                                        [&](int i) { return load_pushed_row(0, i); });
     if (!op_.begin(true) || fixed_.plan_id == 0) return false;
 
     const int arrivals = pushes ? fixed_.owners[plan_.ranks - 1].end_arrival : 0;
     const int jobs = jobs_for(std::clamp(arrivals, 0, room));
-    if (arrivals > room || jobs * plan_.width() > most) return false;
+    if (arrivals > room) return false;
     if (last) op_.write_header({fixed_.plan_id, 0});
     if (!pushes) return true;
-    cta_.for_each_preloaded(preloaded, jobs * plan_.width(),
+    Span piece{0, std::min(jobs, most)};
+    cta_.for_each_preloaded(preloaded, piece.count * plan_.width(),
                             [&](int i, const PushedRow& row) { list_push(i, row); });
-    cta_.barrier();
-    if (call_.grouped) {
-      cta_.gather_part(sums(jobs, plan_.width(), /*flat=*/true), 0, 1);
-    } else {
-      cta_.copy({fixed_.copies, op_.scratch.listed, {call_.row_bytes, 0, 0}, 0});
+    for (;;) {
+      cta_.barrier();
+      if (call_.grouped) {
+        cta_.gather_part(sums(piece.count, plan_.width(), /*flat=*/true), 0, 1);
+      } else {
+        cta_.copy({fixed_.copies, op_.scratch.listed, {call_.row_bytes, 0, 0}, 0});
+      }
+      if (piece.end() == jobs) [[likely]]
+        return true;
+      piece = {piece.end(), std::min(jobs - piece.end(), most)};
+      cta_.barrier();
+      cta_.for_each_sync(1, [&](int) { op_.scratch.listed = 0; });
+      cta_.for_each(piece.count * plan_.width(),
+                    [&](int i) { list_push(i, load_pushed_row(piece.begin, i)); });
     }
-    return true;
   }
 
   FERRY_DEVICE_FN void list_push(int i, const PushedRow& row) const {
@@ -138,7 +151,8 @@ class LowLatencyCombine : CombineBase {
         std::clamp(small_quotient(cta_.count(), std::max(plan_.tokens, 1)), 1, int{kMostParts});
     const int group = small_quotient(cta_.index(), parts);
     const int part = cta_.index() - group * parts;
-    const Span tokens = small_split(plan_.tokens, cta_.count(), group);
+    const Span own = small_split(plan_.tokens, cta_.count(), group);
+    const Span tokens{own.begin, std::min(own.count, small_quotient(kMaxPreloads, fanin))};
     const int entries = tokens.count * fanin;
     if (!op_.has(kSend)) start();
     const auto preloaded = cta_.preload(kRouteWarps, entries, [&](int i) {
@@ -182,6 +196,13 @@ class LowLatencyCombine : CombineBase {
     });
     cta_.barrier();
     if (entries > 0) cta_.gather_part(sums(tokens.count, fanin, !call_.grouped), part, parts);
+    if (tokens.count == own.count) [[likely]]
+      return true;
+    cta_.barrier();
+    add_to_output(
+        op_, call_, scratch_, {tokens.end(), own.count - tokens.count}, [&](int token, int slot) {
+          return terms().added_entry(token, slot, call_.route(token, slot), cells, 0, true);
+        });
     return true;
   }
 

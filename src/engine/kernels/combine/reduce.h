@@ -2,7 +2,10 @@
 // running a list of sums, and the rules for their terms.
 #pragma once
 
+#include <cmath>
+
 #include "engine/kernels/combine/base.h"
+#include "engine/kernels/combine/used_rows.h"
 #include "engine/kernels/sync/checksums.h"
 
 namespace ferry {
@@ -76,34 +79,95 @@ struct TaggedEntry {
   int position;  // The term's position in its sum.
   std::byte* to;
   Tag tag = Tag::none();
+  int input_row = -1;  // The term's row of this rank's input, if it lies there.
 };
 
-// Pushes this rank's rows, or their partial sums, to cells. entry_of(position, index) gives the
-// entry for one of an arrival's rows.
+// The entry of the scratch's tables at which a list starts.
+FERRY_DEVICE_FN int first_entry(const CombineScratch& scratch, const GatherJobs& jobs) {
+  return static_cast<int>(jobs.terms - scratch.fixed->terms);
+}
+
+// Adds up the extra columns of a gather's terms from `first_term` on, in the same order and groups
+// as their rows. It must come before the gather, which rearranges the terms.
+template <class Cta, class ToOf>
+FERRY_DEVICE_FN void add_extra_columns(const Cta& cta, const CombineCall& call,
+                                       const CombineScratch& scratch, const GatherJobs& jobs,
+                                       int first_term, ToOf to_of) {
+  cta.for_each_sync(jobs.count * call.columns, [&](int i) {
+    const int job = small_quotient(i, call.columns);
+    const int column = i - job * call.columns;
+    if (jobs.to[job] == nullptr) return;
+    const Term* terms = jobs.terms + job * jobs.fanin + first_term;
+    const int32_t* rows = scratch.input_rows + (terms - scratch.fixed->terms);
+    float total = 0;
+    float partial = 0;
+    repeat_loaded(
+        jobs.fanin - first_term,
+        [&](int t) {
+          if (terms[t].row == nullptr) return 0.0F;
+          const std::byte* from = rows[t] >= 0 ? call.extra.data + rows[t] * call.extra.pitch
+                                               : call.extra_in(terms[t].row);
+          return reinterpret_cast<const float*>(from)[column];
+        },
+        [&](int t, float value) {
+          if (terms[t].row == nullptr) return;
+          (terms[t].role == Term::kOuter ? total : partial) += value;
+          if (terms[t].role != Term::kClose) return;
+          total += partial;
+          partial = 0;
+        });
+    reinterpret_cast<uint32_t*>(to_of(job))[column] =
+        std::isnan(total) ? kNan32 : std::bit_cast<uint32_t>(total);
+  });
+}
+
+// Runs around a gather whose results go to cells, to fill the rest of those.
+template <class Cta, class Gather>
+FERRY_DEVICE_FN void gather_to_cells(const Operation<Cta>& op, const CombineCall& call,
+                                     const CombineScratch& scratch, const GatherJobs& jobs,
+                                     Gather gather) {
+  if (call.columns > 0) [[unlikely]] {
+    add_extra_columns(op.cta, call, scratch, jobs, 0,
+                      [&](int job) { return call.extra_in(jobs.to[job]); });
+  }
+  gather();
+  if (call.verify) checksum_results(op, call, jobs, scratch.tags + first_entry(scratch, jobs));
+}
+
+// Lists pushes of this rank's rows, or of their partial sums, from entry `first` of the tables.
+// entry_of(position, index) gives the entry for one of an arrival's rows. It does not sync.
+template <class Cta, class EntryOf>
+FERRY_DEVICE_FN GatherJobs list_pushes(const Cta& cta, const CombineCall& call,
+                                       const CombineScratch& scratch, Span positions, int first,
+                                       EntryOf entry_of) {
+  CombineScratch::Fixed& fixed = *scratch.fixed;
+  const int width = call.plan.width();
+  cta.for_each(positions.count * width, [&](int i) {
+    const int job = small_quotient(i, width);
+    const TaggedEntry entry = entry_of(positions.begin + job, i - job * width);
+    fixed.terms[first + i] = entry.term;
+    if (call.columns > 0) scratch.input_rows[first + i] = entry.input_row;
+    if (call.grouped && entry.position != 0) return;
+    fixed.to[first + (call.grouped ? job : i)] = entry.to;
+    if (call.verify) scratch.tags[first + (call.grouped ? job : i)] = entry.tag;
+  });
+  return {fixed.terms + first,
+          fixed.to + first,
+          call.grouped ? positions.count : positions.count * width,
+          call.grouped ? width : 1,
+          call.dtype,
+          call.row_bytes,
+          /*streaming=*/false};
+}
+
 template <class Cta, class EntryOf>
 FERRY_DEVICE_FN void push_to_cells(const Operation<Cta>& op, const CombineCall& call,
                                    const CombineScratch& scratch, Span positions,
                                    EntryOf entry_of) {
-  CombineScratch::Fixed& fixed = *scratch.fixed;
-  const int width = call.plan.width();
-  in_pieces(positions, small_quotient(kTableEntries, width), [&](Span piece) {
-    op.cta.for_each_sync(piece.count * width, [&](int i) {
-      const int job = small_quotient(i, width);
-      const TaggedEntry entry = entry_of(piece.begin + job, i - job * width);
-      fixed.terms[i] = entry.term;
-      if (call.grouped && entry.position != 0) return;
-      fixed.to[call.grouped ? job : i] = entry.to;
-      if (call.verify) scratch.tags[call.grouped ? job : i] = entry.tag;
-    });
-    const GatherJobs jobs{fixed.terms,
-                          fixed.to,
-                          call.grouped ? piece.count : piece.count * width,
-                          call.grouped ? width : 1,
-                          call.dtype,
-                          call.row_bytes,
-                          /*streaming=*/false};
-    op.cta.gather(jobs);
-    if (call.verify) checksum_results(op, jobs, scratch.tags);
+  in_pieces(positions, small_quotient(kTableEntries, call.plan.width()), [&](Span piece) {
+    const GatherJobs jobs = list_pushes(op.cta, call, scratch, piece, 0, entry_of);
+    op.cta.barrier();
+    gather_to_cells(op, call, scratch, jobs, [&] { op.cta.gather(jobs); });
   });
 }
 
@@ -123,26 +187,57 @@ FERRY_DEVICE_FN TaggedEntry summand(const CombineCall& call, int token, int slot
   return entry;
 }
 
-// Writes the sums of this rank's `tokens`. entry_of(token, slot) gives a slot's term.
+// Lists the sums of this rank's `tokens`, at the start of the tables. entry_of(token, slot) gives a
+// slot's term. It does not sync.
+template <class Cta, class EntryOf>
+FERRY_DEVICE_FN GatherJobs list_sums(const Cta& cta, const CombineCall& call,
+                                     const CombineScratch& scratch, Span tokens, EntryOf entry_of) {
+  constexpr FirstWarp kSumWarps{8};  // Beside those that list pushes.
+  CombineScratch::Fixed& fixed = *scratch.fixed;
+  const int fanin = call.plan.topk + call.biases;
+  cta.for_each_on(kSumWarps, tokens.count * fanin, [&](int i) {
+    const int job = small_quotient(i, fanin);
+    const int slot = i - job * fanin;
+    const TaggedEntry entry = summand(call, tokens.begin + job, slot, entry_of);
+    const int at = job * fanin + entry.position;
+    fixed.terms[at] = entry.term;
+    if (call.verify) scratch.tags[at] = entry.tag;
+    if (call.columns > 0) scratch.input_rows[at] = entry.input_row;
+    if (slot == 0) fixed.to[job] = entry.to;
+  });
+  return {fixed.terms,       fixed.to, tokens.count, fanin, call.dtype, call.row_bytes,
+          /*streaming=*/true};
+}
+
+// What comes between list_sums and the gather, after a barrier.
+template <class Cta>
+FERRY_DEVICE_FN void prepare_sums(const Operation<Cta>& op, const CombineCall& call,
+                                  const CombineScratch& scratch, const GatherJobs& jobs,
+                                  int first_token) {
+  if (call.verify) check_terms(op, call, jobs, scratch.tags);
+  if (call.columns > 0) [[unlikely]] {
+    add_extra_columns(op.cta, call, scratch, jobs, call.biases, [&](int job) {
+      return call.extra_out.data + (first_token + job) * call.extra_out.pitch;
+    });
+  }
+}
+
 template <class Cta, class EntryOf>
 FERRY_DEVICE_FN void add_to_output(const Operation<Cta>& op, const CombineCall& call,
                                    const CombineScratch& scratch, Span tokens, EntryOf entry_of) {
-  CombineScratch::Fixed& fixed = *scratch.fixed;
-  const int fanin = call.plan.topk + call.biases;
-  in_pieces(tokens, small_quotient(kTableEntries, fanin), [&](Span piece) {
-    op.cta.for_each_sync(piece.count * fanin, [&](int i) {
-      const int job = small_quotient(i, fanin);
-      const int slot = i - job * fanin;
-      const TaggedEntry entry = summand(call, piece.begin + job, slot, entry_of);
-      fixed.terms[job * fanin + entry.position] = entry.term;
-      if (call.verify) scratch.tags[job * fanin + entry.position] = entry.tag;
-      if (slot == 0) fixed.to[job] = entry.to;
-    });
-    const GatherJobs jobs{fixed.terms, fixed.to,       piece.count,       fanin,
-                          call.dtype,  call.row_bytes, /*streaming=*/true};
-    if (call.verify) check_terms(op, jobs, scratch.tags);
+  in_pieces(tokens, small_quotient(kTableEntries, call.plan.topk + call.biases), [&](Span piece) {
+    const GatherJobs jobs = list_sums(op.cta, call, scratch, piece, entry_of);
+    op.cta.barrier();
+    prepare_sums(op, call, scratch, jobs, piece.begin);
     op.cta.gather(jobs);
   });
+}
+
+// Copies the rows that the plan has filled to CombineCall::snapshot. All CTAs share the work.
+template <class Cta>
+FERRY_DEVICE_FN void take_snapshot(Cta& cta, const CombineCall& call) {
+  if (call.snapshot.data != nullptr) [[unlikely]]
+    copy_used_rows(cta, {call.plan, call.x, call.snapshot, call.row_bytes});
 }
 
 // Fills the output of a combine that failed with NaN.
@@ -153,6 +248,9 @@ FERRY_DEVICE_FN void fill_with_nan(const Cta& cta, const CombineCall& call) {
     auto* halves = reinterpret_cast<uint16_t*>(call.out.data + token * call.out.pitch);
     cta.for_each(call.row_bytes / 2,
                  [&](int i) { halves[i] = wide && i % 2 == 0 ? 0xffff : kNan16; });
+    cta.for_each(call.columns, [&](int i) {
+      reinterpret_cast<uint32_t*>(call.extra_out.data + token * call.extra_out.pitch)[i] = kNan32;
+    });
   }
 }
 

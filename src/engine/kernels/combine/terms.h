@@ -27,7 +27,7 @@ class Terms : CombineBase {
     const auto [tokens, first] = plan_.sources()[p];
     const int end = plan_.sources()[p + 1].first_arrival;
     if (p == 0) fixed_.plan_id = plan_id;
-    const bool sent_at_once = plan_id != 0 && p != me_ && small(tokens);
+    const bool sent_at_once = plan_id != 0 && (p != me_ || call_.reads_early) && small(tokens);
     op_.scratch.spans[p] = {first, sent_at_once ? end - first : 0};
     fixed_.owners[p] = {cells, {0, tokens}, tokens, end, 0};
   }
@@ -42,7 +42,7 @@ class Terms : CombineBase {
 
     const PeerHeap heap = op_.state().heap[p];
     Summary& found = op_.scratch.summary;
-    if (header.alone == 0) cta_.set_flag(&found.others_in_flight);
+    op_.note_channels(header);
     if (call_.pushes(header)) cta_.set_flag(&found.any_pushes);
     if (!small(fixed_.owners[p].tokens)) cta_.max(&found.longest_large, fixed_.owners[p].tokens);
     fixed_.inputs[p] = find_input(op_, call_, p, header.zero_copy, heap);
@@ -50,10 +50,6 @@ class Terms : CombineBase {
 
   [[nodiscard]] FERRY_DEVICE_FN bool in_rounds() const {
     return summary().longest_large > 0 && summary().any_pushes != 0 && plan_.ranks > 1;
-  }
-  // With no other operation in flight on any rank, the rounds take every buffer's share.
-  [[nodiscard]] FERRY_DEVICE_FN bool takes_whole_window() const {
-    return in_rounds() && summary().others_in_flight == 0;
   }
 
   // ---- What to move ----
@@ -68,13 +64,14 @@ class Terms : CombineBase {
     const bool zero_copy = call_.header.zero_copy.offset >= 0 && arrival.local_slots == 1;
     if (!due || index >= arrival.local_slots || zero_copy) return {{}, index, nullptr};
 
-    if (index == 0 || !call_.grouped) cta_.add(&op_.scratch.moved[0][peer], 1);
+    if (peer != me_ && (index == 0 || !call_.grouped)) cta_.add(&op_.scratch.moved[0][peer], 1);
     // Unless the sum is grouped, each row goes alone and as it is: its owner weights it.
     const float weight = call_.grouped && call_.weighted ? local_slot.weight : 1.0F;
     return {{call_.x.data + local_slot.row * call_.x.pitch, weight, Term::kOuter},
             index,
             cell_of(call_, cells, token, me_, local_slot.slot),
-            call_.tag(me_, peer, arrival.token, local_slot.slot)};
+            call_.tag(me_, peer, arrival.token, local_slot.slot),
+            local_slot.row};
   }
 
   // The owner's side: the term for one of a token's slots. `cells` begins with those of
@@ -88,8 +85,15 @@ class Terms : CombineBase {
     require_dispatched(op_, call_, route, token, slot);
     Term own = term(route, planned, cells, token - first_token, once);
     if (plan_.by_rank() && own.row != nullptr) own.role = role_in_block(plan_, token, rank);
+    const bool in_input = call_.columns > 0 && own.row != nullptr && in_place(rank);
     return {own, call_.grouped ? route.order : slot, nullptr,
-            call_.tag(rank != me_ ? rank : -1, me_, token, planned)};
+            call_.tag(rank != me_ ? rank : -1, me_, token, planned),
+            in_input ? static_cast<int>(plan_.row_of(route, rank, scratch_.base)) : -1};
+  }
+
+  // Whether that rank is this one, and reads all of its own rows where they lie.
+  [[nodiscard]] FERRY_DEVICE_FN bool in_place(int rank) const {
+    return rank == me_ && !call_.reads_early;
   }
 
   FERRY_DEVICE_FN Term term(const Route& route, int slot, std::byte* cells, int token,
@@ -103,7 +107,8 @@ class Terms : CombineBase {
     const bool partial = call_.grouped && !plan_.by_rank();
 
     const auto [input, rows] = fixed_.inputs[rank];
-    if (rank != me_ && (input.data == nullptr || (partial && route.others_on_rank > 0))) {
+    if (!in_place(rank) &&
+        (rank == me_ || input.data == nullptr || (partial && route.others_on_rank > 0))) {
       if (partial && !lead) return kNoTerm;
       return {cell_of(call_, cells, token, rank, slot), partial ? 1.0F : weight, Term::kOuter};
     }
@@ -121,16 +126,12 @@ class Terms : CombineBase {
 
   // Every CTA ends its receive phase with this.
   FERRY_DEVICE_FN void finish() const {
-    if (!op_.last_to_receive(call_.row_bytes, op_.has(kRelease) || in_rounds())) return;
+    if (!op_.last_to_receive(call_.row_bytes, op_.has(kRelease))) return;
     if (op_.succeeded() && summary().any_zero_copy_peer != 0) op_.check_zero_copy_peers();
     if (!op_.succeeded()) [[unlikely]]
       fill_with_nan(cta_, call_);
-    // The next operation waits only for the credits of its own buffer. So one that has used the
-    // whole window must wait here until every peer has finished.
-    const bool whole = op_.succeeded() && takes_whole_window();
-    op_.finish(/*awaited=*/whole || summary().any_zero_copy_peer != 0 ||
-               call_.header.zero_copy.offset >= 0);
-    if (whole || op_.has(kRelease)) op_.wait_for_readers();
+    op_.finish(/*awaited=*/summary().any_zero_copy_peer != 0 || call_.header.zero_copy.offset >= 0);
+    if (op_.has(kRelease)) op_.wait_for_readers();
     op_.answer();
   }
 

@@ -11,8 +11,9 @@
 
 namespace ferry {
 
-// How rows reach this rank.
-enum class RowPath { kSmall, kDirect, kStaged };
+// How rows reach this rank. Between nodes a small batch is pulled from its relay's share.
+enum class RowPath { kSmall, kPulled, kDirect, kStaged };
+constexpr bool goes_in_rounds(RowPath path) { return path >= RowPath::kDirect; }
 
 template <class Cta>
 class CopyLists : DispatchBase {
@@ -157,7 +158,7 @@ class CopyLists : DispatchBase {
       if (plan_.by_rank()) topk_output().write_staged(piece.count);
       // In the rank layout, a direct row is the only copy.
       if (path != RowPath::kDirect || !plan_.by_rank()) {
-        cta_.scatter(jobs(piece.count, topk, FERRY_QUANTIZE_NONE, path != RowPath::kSmall));
+        cta_.scatter(jobs(piece.count, topk, FERRY_QUANTIZE_NONE, goes_in_rounds(path)));
       }
       if (call_.verify) [[unlikely]]
         verify(piece, owners);
@@ -232,7 +233,7 @@ class CopyLists : DispatchBase {
     const int job = small_quotient(i, plan_.topk);
     const Interleaved token(op_.scratch.spans, plan_.ranks, piece.begin + job);
     if (token.index < 0) return PackedRoute({.physical_id = -1});
-    return fixed_.routes[token.peer][(token.offset - job) * plan_.topk + i];
+    return cta_.load_from_peer(fixed_.routes[token.peer][(token.offset - job) * plan_.topk + i]);
   }
 
   FERRY_DEVICE_FN int checked_row(int source, const Route& route) const {
@@ -307,7 +308,7 @@ class CopyLists : DispatchBase {
     if (plan_.by_rank()) fixed_.rows[job] = own_row.row;
 
     // `publish` has written all the copies of this rank's own rows.
-    if (path != RowPath::kSmall && source == me_) return RowRef::none();
+    if (goes_in_rounds(path) && source == me_) return RowRef::none();
     // The lead slot sets the source of the token's copies, and the others are only destinations. A
     // direct row is already at the lead slot's place, and is copied from there. Any other is in a
     // window.
@@ -317,7 +318,7 @@ class CopyLists : DispatchBase {
       return RowRef::none();
     }
     fixed_.from[job] = {window_of(source), token.offset};
-    if (path == RowPath::kStaged) cta_.add(&op_.scratch.moved[1][source], 1);
+    if (path != RowPath::kSmall && source != me_) cta_.add(&op_.scratch.moved[1][source], 1);
     return own_row;
   }
 

@@ -1,15 +1,21 @@
 // Dispatch between nodes. A token crosses to a node once, to its owner's relay there. The relay
 // turns its routes into those of an intranode dispatch, and from then on acts as its owner.
 //
-// Send phase, a launch of its own:
-//   1. The lowest CTAs plan whole tiles (planner.h).
-//   2. If the batch is small and fits the ring, they also pack and send those tiles (pack.h).
-//   3. The last CTA to arrive posts the header and the counts to the peers and the neighbours.
-// Receive phase, once the stream has waited for the neighbours' posts:
-//   4. CTA 0 gives the peers the headers and counts of the ranks that this one carries.
-//   5. Every CTA turns the counts into row addresses (offsets.h). In the count phase, the launch
-//      ends here. Otherwise lay_out_node does the same for each wave.
-//   6. If any batch is large, the peers exchange their outputs' addresses (output_address.h).
+// A small batch crosses in one message (messages.h), and a large one in chunks. One dispatch may
+// have both.
+//
+// Send phase. For a large batch it is a launch of its own, and the stream then waits for the
+// neighbours' posts:
+//   1. The lowest CTAs plan (planner.h).
+//   2. If the batch is small, the others write its messages meanwhile.
+//   3. The last CTA to arrive posts to the peers and the neighbours.
+// Count phase, or receive phase:
+//   4. CTA 0 gives the peers the headers and counts of the ranks that this one carries, while the
+//      others forward those ranks' small batches. The last CTA to arrive tells the peers.
+//   5. Every CTA turns the counts into row addresses (offsets.h). In the count phase just that
+//      CTA does, and the launch ends. Otherwise lay_out_node does the same for each wave.
+//   6. All CTAs collect the small batches. If any batch is large, the peers exchange their outputs'
+//      addresses (output_address.h).
 //   7. Each channel goes through its items (sync/items.h). In a round it packs and sends a later
 //      tile that is still unsent, forwards a chunk that has come, and collects what its peers have
 //      forwarded, as a round of intranode.h does.
@@ -21,6 +27,7 @@
 
 #include "engine/kernels/dispatch/copy_lists.h"
 #include "engine/kernels/dispatch/epilogue.h"
+#include "engine/kernels/dispatch/messages.h"
 #include "engine/kernels/dispatch/offsets.h"
 #include "engine/kernels/dispatch/output_address.h"
 #include "engine/kernels/dispatch/pack.h"
@@ -49,10 +56,10 @@ class InternodeDispatch : DispatchBase {
 
   FERRY_DEVICE_FN void run() const {
     const int64_t row_bytes = call_.format.total_bytes();
-    if (op_.has(kSend)) {
-      send();
-      return op_.post(row_bytes, plan_.bins());
-    }
+    op_.count_slow(call_.missed);
+    if (op_.has(kSend)) send();
+    if (context_.phases == kSend) return;
+    if (!relay() && op_.has(kCount)) return;
     const bool agreed = offsets();
     const Epilogue<Cta> epilogue(op_, *this);
     if (op_.has(kCount)) {
@@ -61,12 +68,15 @@ class InternodeDispatch : DispatchBase {
     }
     if (agreed) {
       lay_out_node();
-      if (cta_.index() == cta_.count() - 1) epilogue.record(relay_.first);
+      if (cta_.index() == cta_.count() - 1) {
+        epilogue.record(relay_.first);
+        if (!call_.reuses_plan && summary().longest_large == 0) messages().record_peak();
+      }
       receive();
     }
     if (!op_.last_to_receive(row_bytes, /*may_release=*/false)) return;
     if (!op_.succeeded()) epilogue.clear_outputs();
-    op_.finish();
+    op_.finish(/*awaited=*/false);
     op_.answer();
   }
 
@@ -78,10 +88,10 @@ class InternodeDispatch : DispatchBase {
   [[nodiscard]] FERRY_DEVICE_FN Packer<Cta> packer(int tile) const {
     return {op_, *this, relay_, tile};
   }
-  // Whether all of this rank's chunks leave in the send phase.
-  [[nodiscard]] FERRY_DEVICE_FN bool early() const {
-    return call_.header.small != 0 && call_.tiles.count(plan_.tokens) <= call_.tiles.stages;
+  [[nodiscard]] FERRY_DEVICE_FN DispatchMessages<Cta> messages() const {
+    return {op_, *this, relay_};
   }
+  [[nodiscard]] FERRY_DEVICE_FN bool small() const { return call_.header.small != 0; }
   // The group's bin that a node bin stands for.
   [[nodiscard]] FERRY_DEVICE_FN int bin_of(int node_bin) const {
     const int physical_experts = node_plan_.physical_experts();
@@ -93,44 +103,60 @@ class InternodeDispatch : DispatchBase {
 
   // ---- The send phase ----
 
-  // Each planner takes whole tiles, so that it can send them without waiting for the later ones.
   FERRY_DEVICE_FN void send() const {
     const Planner<Cta> planner(op_, *this);
-    const int tiles = std::max(call_.tiles.count(plan_.tokens), 1);
-    const int useful = early() ? tiles : quotient(plan_.tokens, planner.tile()) + 1;
-    const int ctas = std::min({cta_.count(), tiles, useful, int{kMaxPlanners}});
-    if (cta_.index() >= ctas) return;
-    const Span own = split(tiles, ctas, cta_.index());
-    const int first = call_.tiles.span(plan_.tokens, own.begin).begin;
-    const Span tokens{first, call_.tiles.span(plan_.tokens, own.end()).begin - first};
-
-    const int64_t id_or_hash = planner.id_or_hash();
-    if (!call_.reuses_plan) planner.prepare(tokens);
-    if (!op_.begin()) return;
-    if (!call_.reuses_plan) {
-      planner.plan(tokens, tokens.begin, [](int /*slot*/, PackedRoute /*route*/) {});
-      if (ctas > 1 && !planner.add_earlier_ctas(tokens)) return;
+    const auto post_counts = [&](int64_t id_or_hash) {
+      planner.write_counts(id_or_hash, [&](int bin, int32_t count) {
+        repeat(op_.net.neighbours() + 1,
+               [&](int to) { op_.network().post_to(to).counts[bin] = count; });
+      });
+    };
+    const int ctas =
+        std::min({cta_.count(), quotient(plan_.tokens, planner.tile()) + 1, int{kMaxPlanners}});
+    if (small()) {
+      messages().send(post_counts);
+    } else if (cta_.index() < ctas) {
+      const int64_t id_or_hash = planner.id_or_hash();
+      const bool planned = planner.plan_large(op_, ctas, split(plan_.tokens, ctas, cta_.index()));
+      if (planned && cta_.index() == ctas - 1) post_counts(id_or_hash);
     }
-    if (cta_.index() == ctas - 1) {
-      int32_t* counts = op_.network().own_post().counts;
-      planner.write_counts(id_or_hash, [&](int bin, int32_t count) { counts[bin] = count; });
-    }
-    // A plan whose id is 0 is that of a failed dispatch, and has no routes to send.
-    if (!early() || (call_.reuses_plan && id_or_hash == 0)) return;
-    for (int tile = own.begin; tile < own.end(); ++tile) {
-      packer(tile).run();
-    }
+    op_.post(call_.format.total_bytes(), plan_.bins(), [&](int neighbour, int64_t rows) {
+      return small() && plan_.tokens > 0 ? messages().message_bytes(neighbour, rows) : 0;
+    });
   }
 
   // ---- Agreeing, in the count phase or the receive phase ----
 
+  // Returns true in the last CTA to arrive. A receive phase skips what its count phase has done.
+  FERRY_DEVICE_FN bool relay() const {
+    uint64_t& relayed = op_.own_mailbox().relayed[me_];
+    const bool may_have_counted = context_.phases == kReceive && call_.header.host_waits != 0;
+    if (may_have_counted &&
+        cta_.all_of_sync(1, [&](int) { return cta_.acquire(relayed) >= op_.sequence(); })) {
+      op_.holds_ticket();
+      return false;
+    }
+    if (op_.await_all_posts()) {
+      if (cta_.index() == 0) {
+        op_.share_headers();
+        share_counts();
+      }
+      const int first = cta_.count() > 1 ? 1 : 0;
+      if (cta_.index() >= first) messages().forward(cta_.index() - first, cta_.count() - first);
+    }
+    if (!op_.arrive(kForwarded, call_.format.total_bytes(), /*ending=*/false)) return false;
+    if (!op_.failed()) op_.release_relayed();
+    return true;
+  }
+
   [[nodiscard]] FERRY_DEVICE_FN bool offsets() const {
-    if (!op_.agree([&] { share_counts(); })) return false;
+    if (!op_.await_relays()) return false;
     cta_.for_each_on(kHeaderWarps, plan_.ranks, [&](int rank) {
       const int tokens = static_cast<int>(op_.everyone[rank].tokens);
-      op_.map.tokens[rank] = tokens;
+      const bool is_small = op_.everyone[rank].small != 0;
+      op_.map.tokens[rank] = is_small ? -tokens : tokens;
       Summary& found = op_.scratch.summary;
-      cta_.max(tokens <= op_.net.small_batch ? &found.longest_small : &found.longest_large, tokens);
+      cta_.max(is_small ? &found.longest_small : &found.longest_large, tokens);
     });
     return Offsets<Cta>(op_, *this).run_on_sums();
   }
@@ -195,36 +221,37 @@ class InternodeDispatch : DispatchBase {
 
   FERRY_DEVICE_FN void receive() const {
     const OutputAddresses<Cta> addresses(op_, node_view(0));
-    // Small batches go through the window, which spares waiting for the outputs' addresses.
     const bool large = summary().longest_large > 0;
     if (large && cta_.index() == 0) addresses.post();
     Epilogue<Cta>(op_, node_view(0)).clear_unused_rows();
-    const int longest = std::max(summary().longest_small, summary().longest_large);
-    if (longest == 0) return;
-    const Items items(context_, call_.tiles, longest, bytes_for(1), cta_.index());
-    if (items.idle() || (large && !addresses.await())) return;
-    const bool all_direct = cta_.all_of_sync(context_.peers, [&](int p) {
-      if (p == me_) scratch_.regions[p] = own_output();
-      if (large) return addresses.read(p);
-      if (p != me_) scratch_.regions[p].rows = -1;
-      return false;
-    });
+    // Each list that uses this begins with a barrier.
+    cta_.for_each_on(kHeaderWarps, 1, [&](int) { scratch_.regions[me_] = own_output(); });
+    messages().collect([&](int wave) { return node_view(wave); });
+    if (large) [[unlikely]]
+      receive_large(addresses);
+  }
+
+  FERRY_DEVICE_FN void receive_large(const OutputAddresses<Cta>& addresses) const {
+    const Items items(op_, call_.tiles, summary().longest_large, bytes_for(1));
+    if (items.idle() || !op_.await_entered()) return;
+    const bool all_direct =
+        cta_.all_of_sync(context_.peers, [&](int p) { return addresses.read(p); });
     const bool staged = !all_direct && context_.peers > 1;
     const RowPath path =
-        large && call_.output_address.data.offset >= 0 ? RowPath::kDirect : RowPath::kStaged;
+        call_.output_address.data.offset >= 0 ? RowPath::kDirect : RowPath::kStaged;
 
     const int lead = call_.tiles.lead();
-    for (int tile = items.channel; tile < lead && !early(); tile += items.rounds.channels) {
+    for (int tile = items.channel; tile < lead && !small(); tile += items.rounds.channels) {
       packer(tile).run();
     }
     const auto stage = [&](int p, int round) {
-      return op_.window(p) + items.rounds.offset(items.channel, round);
+      return op_.staging(p) + items.rounds.offset(items.channel, round);
     };
     run_rounds(
         op_, items.rounds,
         [&](int round) {
           const Items::Item item = items.at(round);
-          if (item.wave == 0 && !early()) packer(item.tile + lead).pack();
+          if (item.wave == 0 && !small()) packer(item.tile + lead).pack();
           forward(item, stage(me_, round), staged);
         },
         [&](int round) {
@@ -232,7 +259,7 @@ class InternodeDispatch : DispatchBase {
           if (item.wave != 0) {
             chunks().drain(item.tile, op_.tokens_of(op_.source(item.wave, me_)), 1,
                            [&](int) { return op_.map.carried[item.wave]; });
-          } else if (!early()) {
+          } else if (!small()) {
             packer(item.tile + lead).send();
           }
         },
@@ -266,7 +293,7 @@ class InternodeDispatch : DispatchBase {
         own ? reinterpret_cast<std::byte*>(plan_.routes(0)) : chunk + record.routes_offset;
     const int64_t pitch = own ? int64_t{sizeof(PackedRoute)} * plan_.topk : record.bytes;
     const auto route_at = [&](int row, int slot) {
-      return intranode_route(
+      return chunks().intranode_route(
           reinterpret_cast<const PackedRoute*>(routes + row * pitch)[slot].unpacked(), owner);
     };
     cta_.for_each_sync(tokens.count, [&](int token) {
@@ -315,15 +342,6 @@ class InternodeDispatch : DispatchBase {
                       digest_of(record.routes(chunk, row), plan_.topk),
                       Tag::own(owner, tokens.begin + trailer.token));
     });
-  }
-
-  // The route as a dispatch among this node's ranks would have it.
-  [[nodiscard]] FERRY_DEVICE_FN Route intranode_route(Route route, int owner) const {
-    const int rank = chunks().rank_of(route, owner);
-    const int peer = rank < 0 ? context_.peers : op_.map.relay_index[rank];
-    route.physical_id =
-        peer < context_.peers ? route.physical_id + (peer - rank) * plan_.experts_per_rank : -1;
-    return route;
   }
 
   RelayScratch relay_;

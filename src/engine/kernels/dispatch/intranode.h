@@ -47,6 +47,7 @@ class IntranodeDispatch : DispatchBase {
         cta_(cta) {}
 
   FERRY_DEVICE_FN void run() const {
+    op_.count_slow(call_.missed);
     bool counting = op_.has(kCount);
     if (op_.has(kSend) && !posted_) {
       send();
@@ -92,26 +93,15 @@ class IntranodeDispatch : DispatchBase {
   }
 
   FERRY_DEVICE_FN bool plan(int ctas) const {
-    const bool small = call_.header.small != 0;
-    const Span tokens = split(plan_.tokens, ctas, cta_.index());
-    const Span seen = small ? Span{0, tokens.end()} : tokens;
     const int64_t id_or_hash = planner().id_or_hash();
-    if (!call_.reuses_plan) planner().prepare(seen);
-    if (!op_.begin()) return false;
-
-    if (!call_.reuses_plan) {
-      planner().plan(seen, tokens.begin, [&](int slot, PackedRoute route) {
-        if (small) copy_lists().push_route(slot, route);
-      });
-      if (!small && ctas > 1 && !planner().add_earlier_ctas(tokens)) return false;
-    } else if (small && id_or_hash != 0) {
-      // A reused plan has its routes already, unless its id is 0 because its dispatch failed.
-      cta_.for_each(tokens.count * plan_.topk, [&](int i) {
-        copy_lists().push_route(tokens.begin * plan_.topk + i, plan_.routes(tokens.begin)[i]);
-      });
-    }
-    if (cta_.index() == ctas - 1) send_counts(id_or_hash);
-    return true;
+    const bool planned =
+        call_.header.small != 0
+            ? planner().plan_small(
+                  op_, ctas, id_or_hash,
+                  [&](int slot, PackedRoute route) { copy_lists().push_route(slot, route); })
+            : planner().plan_large(op_, ctas, split(plan_.tokens, ctas, cta_.index()));
+    if (planned && cta_.index() == ctas - 1) send_counts(id_or_hash);
+    return planned;
   }
 
   FERRY_DEVICE_FN void push(Span tokens) const {
@@ -150,6 +140,7 @@ class IntranodeDispatch : DispatchBase {
       const int tokens = static_cast<int>(header.tokens & kMaxTokens);
       Summary& found = op_.scratch.summary;
       cta_.max(small ? &found.longest_small : &found.longest_large, tokens);
+      op_.note_channels(header);
       copy_lists().expect(p, small_area(me_, p), {0, small ? tokens : 0});
     });
     cta_.for_each_on(kRegionWarps, 1, [&](int) {
@@ -164,7 +155,7 @@ class IntranodeDispatch : DispatchBase {
     if (cta_.index() == cta_.count() - 1) epilogue().record(op_.scratch.first);
     epilogue().clear_unused_rows();
     receive_small();
-    if (large && cta_.index() < context_.channels) [[unlikely]]
+    if (large && cta_.index() < summary().channels()) [[unlikely]]
       receive_large();
   }
 
@@ -183,7 +174,7 @@ class IntranodeDispatch : DispatchBase {
   }
 
   FERRY_DEVICE_FN void receive_large() const {
-    if (!addresses().await()) return;
+    if (!op_.await_entered()) return;
     const bool all_direct =
         cta_.all_of_sync(plan_.ranks, [&](int p) { return addresses().read(p); });
     const bool staged = !all_direct && plan_.ranks > 1;
@@ -192,16 +183,17 @@ class IntranodeDispatch : DispatchBase {
     // more than that hides.
     const bool routes_ahead = all_direct && plan_.by_rank() && !call_.verify && plan_.topk <= 16;
 
-    // A rank with a large batch does not use its own region of the share, so the rounds can. They
-    // can use the whole share unless a small batch has come.
-    const bool mixed = summary().longest_small > 0;
-    const Rounds rounds(mixed ? context_.region_bytes : context_.window.share_bytes,
-                        staged ? bytes_for(1) : call_.routes_bytes(1), context_.channels,
-                        routes_ahead ? kRoutesAhead : kScatterRows, summary().longest_large);
+    const int longest = summary().longest_large;
+    const int part = std::clamp(ceil_div(longest, summary().channels() * kRounds),
+                                int{kShortestTile}, int{kScatterRows});
     const int channel = cta_.index();
+    const Rounds rounds(
+        {context_.window.staging_bytes, staged ? bytes_for(1) : call_.routes_bytes(1), kStages,
+         summary().channels(), routes_ahead ? kRoutesAhead : part},
+        longest, channel);
     if (channel >= rounds.channels) return;
     const auto stage = [&](int p, int round) {
-      return (mixed ? small_area(p, p) : op_.share_of(p)) + rounds.offset(channel, round);
+      return op_.staging(p) + rounds.offset(channel, round);
     };
     const auto tile = [&](int p, int round) {
       const Header& header = op_.headers[p];
@@ -235,6 +227,11 @@ class IntranodeDispatch : DispatchBase {
   // The most tokens in a round of routes alone. Rounds should be long, since the copy engine runs
   // dry at the end of each.
   static constexpr int kRoutesAhead = 4096;
+  // Other rounds copy rows within this rank too, while the link waits. A channel takes about this
+  // many, so that the link is busy with other channels' rows meanwhile, unless that would leave a
+  // round too short to pay for its fence.
+  static constexpr int kRounds = 3;
+  static constexpr int kShortestTile = 48;
 
   Operation<Cta> op_;
   bool posted_;

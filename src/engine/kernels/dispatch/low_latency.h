@@ -15,6 +15,9 @@
 //   7. The route warps enter each slot in the plan, and list its copy.
 //   8. All warps copy the rows from the window to the output.
 //   9. The last CTA to arrive gives credit.
+//
+// A CTA that has more tokens than a set holds repeats steps 1 to 3, and one that has more slots
+// than threads repeats steps 7 and 8.
 #pragma once
 
 #include "engine/kernels/dispatch/copy_lists.h"
@@ -79,25 +82,52 @@ class LowLatencyDispatch : DispatchBase {
     cta_.for_each_on(kPrefetchWarps, rows.count,
                      [&](int i) { cta_.prefetch(call_.x.row(rows.begin + i), call_.x_row_bytes); });
     if (posts) op_.fetch_header(call_.header);
-    if (!op_.begin(mark(plans ? Span{0, plan_.tokens} : rows))) return false;
+    const Span seen = plans ? Span{0, plan_.tokens} : rows;
+    const Span routed = plans ? small_split(plan_.tokens, planners, cta_.index()) : Span{0, 0};
+    const int most = std::min(small_quotient(kPlanSlots, plan_.topk), int{kLowLatencyTokens});
+    for (Span piece{seen.begin, std::min(most, seen.count)};;) {
+      const bool ordinary = mark(piece);
+      if (!(piece.begin == seen.begin ? op_.begin(ordinary) : cta_.sync_and(ordinary)))
+        return false;
 
-    if (plans) {
-      const Span tokens = small_split(plan_.tokens, planners, cta_.index());
-      cta_.for_each_on(kRouteWarps, tokens.count * plan_.topk,
-                       [&](int i) { route(tokens.begin * plan_.topk + i); });
-      if (posts) send_counts();
+      const Span own = common(routed, piece);
+      cta_.for_each_on(kRouteWarps, own.count * plan_.topk, [&](int i) {
+        route(piece.begin, (own.begin - piece.begin) * plan_.topk + i);
+      });
+      const bool last = piece.end() == seen.end();
+      if (posts && last) send_counts(piece.begin);
+      push(common(rows, piece), piece.begin);
+      if (last) [[likely]]
+        return true;
+      cta_.barrier();
+      cta_.for_each_sync(plans ? plan_.bins() : 0, [&](int bin) {
+        scratch_.total[bin] = count_before(piece.begin, bin, kLowLatencyTokens);
+      });
+      piece = {piece.end(), std::min(most, seen.end() - piece.end())};
     }
-    cta_.fan_out({call_.x, rows.begin, rows.count, plan_.ranks, call_.format, call_.quantize},
-                 [&](int token, int p) {
-                   const TokenSet& wanted = fixed_.low_latency.tokens[plan_.physical_experts() + p];
-                   return wanted.has(token) ? cell(op_.share_of(p), me_, plan_.tokens, token)
-                                            : nullptr;
-                 });
-    return true;
+  }
+
+  // In a planner, the batch's slots in a bin before a token of the piece that starts at `first`.
+  [[nodiscard]] FERRY_DEVICE_FN int count_before(int first, int bin, int token) const {
+    return (first > 0 ? scratch_.total[bin] : 0) +
+           fixed_.low_latency.tokens[bin].count_before(token);
+  }
+
+  FERRY_DEVICE_FN void push(Span rows, int first) const {
+    in_pieces({0, plan_.ranks}, kFewTerms, [&](Span ranks) {
+      cta_.fan_out(
+          {call_.x, rows.begin, rows.count, ranks.count, call_.format, call_.quantize},
+          [&](int token, int k) {
+            const int p = ranks.begin + k;
+            const TokenSet& wanted = fixed_.low_latency.tokens[plan_.physical_experts() + p];
+            return wanted.has(token - first) ? cell(op_.share_of(p), me_, plan_.tokens, token)
+                                             : nullptr;
+          });
+    });
   }
 
   // Returns false in a thread that finds a fault, or a token that has one physical expert twice,
-  // which a set cannot count.
+  // which a set cannot count. The sets and the tables count from the first of `tokens`.
   [[nodiscard]] FERRY_DEVICE_FN bool mark(Span tokens) const {
     struct Choice {
       int64_t expert;
@@ -125,11 +155,11 @@ class LowLatencyDispatch : DispatchBase {
     const auto mark_from = [&](int first, const auto& preloaded) {
       cta_.for_each_preloaded(
           preloaded, std::min(slots - first, int{kMaxPreloads}), [&](int i, const Choice& choice) {
-            const int at = tokens.begin * plan_.topk + first + i;
+            const int at = first + i;
             const int token = small_quotient(at, plan_.topk);
             const int slot = at - token * plan_.topk;
-            const int physical_id =
-                planner.physical_id_of(choice.expert, token, slot, choice.placement != 0);
+            const int physical_id = planner.physical_id_of(choice.expert, tokens.begin + token,
+                                                           slot, choice.placement != 0);
             const int rank = physical_id >= 0 ? plan_.rank_of(physical_id) : plan_.ranks;
             fixed_.low_latency.sorts[at] = sort_key(rank, slot);
             fixed_.low_latency.weights[at] = choice.weight;
@@ -152,7 +182,7 @@ class LowLatencyDispatch : DispatchBase {
     return ordinary;
   }
 
-  FERRY_DEVICE_FN void route(int slot) const {
+  FERRY_DEVICE_FN void route(int first, int slot) const {
     const SortedSlot at = SortedSlot::of(&fixed_.low_latency.sorts[slot], plan_.topk);
     const int token = small_quotient(slot, plan_.topk);
     const int physical_id = fixed_.low_latency.physical_experts[slot];
@@ -164,24 +194,24 @@ class LowLatencyDispatch : DispatchBase {
                 at.index_on_rank(),
                 at.others_on_rank()};
     if (physical_id >= 0) {
-      route.ordinal = fixed_.low_latency.tokens[physical_id].count_before(token);
-      route.arrival =
-          fixed_.low_latency.tokens[plan_.physical_experts() + at.rank].count_before(token);
+      route.ordinal = count_before(first, physical_id, token);
+      route.arrival = count_before(first, plan_.physical_experts() + at.rank, token);
     }
     const PackedRoute packed(route);
-    plan_.routes(0)[slot] = packed;
+    plan_.routes(first)[slot] = packed;
     Planner<Cta>(op_, *this)
-        .record_expert(token, at.slot, physical_id, fixed_.low_latency.placement_hash != 0);
-    repeat(plan_.ranks, [&](int p) { routes(op_.share_of(p), me_)[slot] = packed; });
+        .record_expert(first + token, at.slot, physical_id, fixed_.low_latency.placement_hash != 0);
+    repeat(plan_.ranks,
+           [&](int p) { routes(op_.share_of(p), me_)[first * plan_.topk + slot] = packed; });
   }
 
-  FERRY_DEVICE_FN void send_counts() const {
+  FERRY_DEVICE_FN void send_counts(int first) const {
     op_.write_header({0, fixed_.low_latency.placement_hash});
     // list_rows reads this in every CTA. It is a plain store, which arrive_last and this rank's own
     // `posted` publish.
     cta_.for_each_on(kCheckWarps, 1, [&](int) { op_.state().planned[0] = op_.sequence(); });
     cta_.for_each(plan_.bins(), [&](int bin) {
-      const int count = fixed_.low_latency.tokens[bin].count_before(kLowLatencyTokens);
+      const int count = count_before(first, bin, kLowLatencyTokens);
       const int rank = bin - plan_.physical_experts();
       if (rank >= 0 && rank != me_) op_.scratch.moved[0][rank] = count;
       plan_.counts()[bin] = count;
@@ -209,7 +239,7 @@ class LowLatencyDispatch : DispatchBase {
   }
 
   static FERRY_DEVICE_FN int clamped_tokens(const Header& header) {
-    return static_cast<int>(std::min<uint64_t>(header.tokens, kLowLatencyTokens));
+    return static_cast<int>(std::min<uint64_t>(header.tokens, kMaxDecodeTokens));
   }
   [[nodiscard]] FERRY_DEVICE_FN bool fit(int tokens) const {
     return bytes_for(tokens) <= context_.region_bytes;
@@ -230,8 +260,13 @@ class LowLatencyDispatch : DispatchBase {
     return route;
   }
 
+  // How many of a CTA's slots are loaded before the headers say how many there are.
+  [[nodiscard]] FERRY_DEVICE_FN int first_slots() const {
+    return std::min(slots_for(kLowLatencyTokens), int{kMaxPreloads});
+  }
+
   FERRY_DEVICE_FN bool list_rows() const {
-    const int most = std::min(slots_for(kLowLatencyTokens), int{kMaxPreloads});
+    const int most = first_slots();
     cta_.for_each_on(kCheckWarps, 1, [&](int) { scratch_.regions[me_] = own_output(); });
     if (!op_.has(kSend)) cta_.pdl_wait();
     if (!op_.await_posts()) return false;
@@ -248,7 +283,9 @@ class LowLatencyDispatch : DispatchBase {
       // every token.
       const bool all_here = !op_.has(kSend) || op_.state().planned[0] == op_.sequence();
       ordinary = all_true(ordinary, all_here, header.small != 0, tokens == header.tokens,
-                          slots_for(tokens) <= most, fit(tokens));
+                          slots_for(tokens) < kSmallDividends, fit(tokens));
+      if (header.small != 0 && slots_for(tokens) > most) [[unlikely]]
+        cta_.max(&op_.scratch.summary.longest_small, tokens);
     });
     const Offsets<Cta> offsets(op_, *this);
     offsets.add_up_posts();
@@ -262,7 +299,19 @@ class LowLatencyDispatch : DispatchBase {
   }
 
   FERRY_DEVICE_FN void copy_rows() const {
-    cta_.copy({fixed_.copies, op_.scratch.listed, call_.format, scratch_.regions[me_].scale_step});
+    for (int done = first_slots();; done += kMaxPreloads) {
+      cta_.copy(
+          {fixed_.copies, op_.scratch.listed, call_.format, scratch_.regions[me_].scale_step});
+      const int longest = op_.scratch.summary.longest_small;
+      if (longest == 0 || done >= slots_for(longest)) [[likely]]
+        break;
+      cta_.barrier();
+      cta_.for_each_sync(1, [&](int) { op_.scratch.listed = 0; });
+      cta_.for_each_sync(std::min(slots_for(longest) - done, int{kMaxPreloads}), [&](int i) {
+        const Slot at = slot_at(done + i);
+        list_copy(at, fetch(at));
+      });
+    }
     if (call_.alignment != 1) [[unlikely]]
       epilogue().clear_unused_rows();
   }

@@ -13,15 +13,11 @@ template <class Cta>
 class OutputAddresses : DispatchBase {
  public:
   FERRY_DEVICE_FN OutputAddresses(const Operation<Cta>& op, const DispatchBase& base)
-      : DispatchBase(base), op_(op), cta_(op.cta) {}
+      : DispatchBase(base), op_(op) {}
 
-  // One CTA calls this.
+  // One CTA calls this. A peer may `read` the address once Operation::await_entered has returned.
   FERRY_DEVICE_FN void post() const {
-    cta_.for_each(plan_.ranks, [&](int p) {
-      op_.mailbox(p).output_address[me_] = call_.output_address;
-      // Pairs with the peer's `await`. It publishes the address, and lets the peer write there.
-      cta_.release(p, op_.mailbox(p).address_posted[me_], op_.sequence());
-    });
+    op_.enter([&](int p) { op_.mailbox(p).output_address[me_] = call_.output_address; });
   }
 
   // Checks peer p's address, and makes it region p. Returns whether that peer takes its rows
@@ -54,13 +50,8 @@ class OutputAddresses : DispatchBase {
     return true;
   }
 
-  [[nodiscard]] FERRY_DEVICE_FN bool await() const {
-    return op_.wait(op_.own_mailbox().address_posted, op_.sequence());
-  }
-
  private:
   const Operation<Cta>& op_;
-  Cta& cta_;
 };
 
 }  // namespace ferry

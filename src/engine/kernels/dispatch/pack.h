@@ -41,10 +41,12 @@ class Packer : DispatchBase {
 
     chunks_.number(tokens_, /*every_slot=*/false);
     op_.cta.for_each_on(kChunkWarps, nodes, [&](int node) {
-      relay_.outgoing[node] =
-          relay_on(node) < 0
-              ? call_.x
-              : call_.packed_rows(chunk_for(node), call_.record().bytes, tokens_.count);
+      if (relay_on(node) < 0) {
+        relay_.outgoing[nodes] = call_.x;
+      } else {
+        relay_.outgoing[node] =
+            call_.packed_rows(chunk_for(node), call_.record().bytes, tokens_.count);
+      }
     });
     op_.cta.for_each_sync(tokens_.count * plan_.topk, [&](int i) { list_targets(i); });
     const ScatterJobs jobs{relay_.outgoing, fixed_.from,  fixed_.table.to, tokens_.count,
@@ -77,7 +79,7 @@ class Packer : DispatchBase {
     const int home = op_.net.node;
     const int token = small_quotient(i, topk);
     const int node = relay_.chunk->keys[i] == home ? -1 : relay_.chunk->keys[i];
-    if (i == token * topk) fixed_.from[token] = {home, tokens_.begin + token};
+    if (i == token * topk) fixed_.from[token] = {op_.net.nodes, tokens_.begin + token};
     fixed_.table.to[i] = {node, node < 0 ? 0 : relay_.chunk->numbers[i]};
     if (node < 0) return;
     const ChunkRecord record = call_.record();

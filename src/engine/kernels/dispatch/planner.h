@@ -8,8 +8,7 @@
 //
 // The numbers come from a stable count, never from racing atomics, so a row's position depends on
 // the routing alone. A CTA that plans some of the tokens needs the counts of those before them. In
-// a small batch on one node it counts them itself, and otherwise it waits for the CTAs that have
-// them.
+// a small batch it counts them itself, and otherwise it waits for the CTAs that have them.
 #pragma once
 
 #include "engine/kernels/dispatch/base.h"
@@ -148,6 +147,30 @@ class Planner : DispatchBase {
         emit(own.begin * plan_.topk + i, packed);
       });
     });
+  }
+
+  // This CTA's part of a small batch, as one of the first `ctas`. It waits for `op` to begin, and
+  // then calls `emit` as `plan` does. A reused plan has its routes already, unless its id is 0
+  // because its dispatch failed.
+  template <class Op, class Emit>
+  FERRY_DEVICE_FN bool plan_small(const Op& op, int ctas, int64_t id_or_hash, Emit emit) const {
+    const Span tokens = split(plan_.tokens, ctas, cta_.index());
+    if (!call_.reuses_plan) prepare({0, tokens.end()});
+    if (!op.begin()) return false;
+    if (!call_.reuses_plan) plan({0, tokens.end()}, tokens.begin, emit);
+    cta_.for_each(call_.reuses_plan && id_or_hash != 0 ? tokens.count * plan_.topk : 0, [&](int i) {
+      emit(tokens.begin * plan_.topk + i, plan_.routes(tokens.begin)[i]);
+    });
+    return true;
+  }
+  // The same for a large batch, of which this CTA takes `tokens`.
+  template <class Op>
+  FERRY_DEVICE_FN bool plan_large(const Op& op, int ctas, Span tokens) const {
+    if (!call_.reuses_plan) prepare(tokens);
+    if (!op.begin()) return false;
+    if (call_.reuses_plan) return true;
+    plan(tokens, tokens.begin, [](int /*slot*/, PackedRoute /*route*/) {});
+    return ctas == 1 || add_earlier_ctas(tokens);
   }
 
   // Each CTA has numbered its part from zero. This adds the counts of the parts before it.

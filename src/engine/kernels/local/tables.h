@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/runs.h"
+#include "engine/kernels/combine/used_rows.h"
 #include "engine/kernels/local/gradients.h"
 #include "engine/protocol/local_args.h"
 
@@ -146,20 +147,6 @@ FERRY_DEVICE_FN void fill(Cta& cta, const OwnSlots& tables) {
   });
 }
 
-// Copies only the rows that the plan has filled.
-template <class Cta>
-FERRY_DEVICE_FN void fill(Cta& cta, const UsedRows& rows) {
-  const Plan& plan = rows.plan;
-  const int arrivals = plan.arrivals_from(0, plan.ranks).count;
-  in_pieces({0, plan.width()}, kFewTerms, [&](Span members) {
-    cta.copy_rows(arrivals, members.count, rows.bytes, [&](int arrival, int k) -> Copy {
-      if (members.begin + k >= plan.arrivals()[arrival].local_slots) return {};
-      const int row = plan.local_slots(arrival)[members.begin + k].row;
-      return {rows.x.data + row * rows.x.pitch, rows.out.data + row * rows.out.pitch, nullptr};
-    });
-  });
-}
-
 FERRY_DEVICE_FN int8_t to_int8(uint16_t bfloat16, float multiplier) {
   const float value = multiplier * std::bit_cast<float>(uint32_t{bfloat16} << 16);
   return std::isnan(value) ? int8_t{0}
@@ -200,7 +187,7 @@ FERRY_DEVICE_FN void run(Cta& cta, const Context& /*context*/, const LocalCall& 
     case LocalCall::kOwnSlots:
       return fill(cta, call.own_slots);
     case LocalCall::kUsedRows:
-      return fill(cta, call.used_rows);
+      return copy_used_rows(cta, call.used_rows);
     case LocalCall::kInt8:
       return fill(cta, call.int8);
     case LocalCall::kDotAndScale:

@@ -51,16 +51,26 @@ FERRY_DEVICE_FN void checksum_scattered(const Operation<Cta>& op, const ScatterJ
       });
 }
 
-// Stores the checksum of each result of a gather after the row, in its cell. `tags` has one for
-// each job.
+// A combine's checksum covers a cell's row and extra columns, and follows them.
+constexpr RowFormat format_of_cells(const CombineCall& call) {
+  return {call.row_bytes, call.columns, sizeof(float)};
+}
+template <class Byte>
+constexpr Byte* checksum_in(const CombineCall& call, Byte* cell) {
+  return call.extra_in(cell) + sizeof(float) * call.columns;
+}
+constexpr Located locate_cell(const CombineCall& call, const std::byte* cell) {
+  return cell == nullptr ? Located{} : Located{true, cell, call.extra_in(cell), sizeof(float)};
+}
+
+// Stores the checksum of each result of a gather in its cell. `tags` has one for each job.
 template <class Cta>
-FERRY_DEVICE_FN void checksum_results(const Operation<Cta>& op, const GatherJobs& jobs,
-                                      const Tag* tags) {
+FERRY_DEVICE_FN void checksum_results(const Operation<Cta>& op, const CombineCall& call,
+                                      const GatherJobs& jobs, const Tag* tags) {
   op.cta.digest(
-      jobs.count, {jobs.bytes, 0, 0},
-      [&](int job) { return Located{jobs.to[job] != nullptr, jobs.to[job]}; },
+      jobs.count, format_of_cells(call), [&](int job) { return locate_cell(call, jobs.to[job]); },
       [&](int job, uint32_t digest) {
-        *reinterpret_cast<uint32_t*>(jobs.to[job] + scales_in_cell(jobs.bytes)) =
+        *reinterpret_cast<uint32_t*>(checksum_in(call, jobs.to[job])) =
             checksum(op, digest, tags[job]);
       });
 }
@@ -68,15 +78,16 @@ FERRY_DEVICE_FN void checksum_results(const Operation<Cta>& op, const GatherJobs
 // Verifies each term of a gather. `tags` has one for each term, so this must come before the
 // gather, which rearranges the terms.
 template <class Cta>
-FERRY_DEVICE_FN void check_terms(const Operation<Cta>& op, const GatherJobs& jobs,
-                                 const Tag* tags) {
+FERRY_DEVICE_FN void check_terms(const Operation<Cta>& op, const CombineCall& call,
+                                 const GatherJobs& jobs, const Tag* tags) {
   op.cta.digest(
-      jobs.count * jobs.fanin, {jobs.bytes, 0, 0},
+      jobs.count * jobs.fanin, format_of_cells(call),
       [&](int i) {
-        return Located{jobs.terms[i].row != nullptr && tags[i].sender >= 0, jobs.terms[i].row};
+        const std::byte* row = jobs.terms[i].row;
+        return locate_cell(call, row != nullptr && tags[i].sender >= 0 ? row : nullptr);
       },
       [&](int i, uint32_t digest) {
-        const std::byte* found = jobs.terms[i].row + scales_in_cell(jobs.bytes);
+        const std::byte* found = checksum_in(call, jobs.terms[i].row);
         verify_checksum(op, *reinterpret_cast<const uint32_t*>(found), digest, tags[i]);
       });
 }

@@ -59,13 +59,11 @@ class Chunks {
     });
   }
 
-  // Gives this rank's `tokens` their rows in each node's chunk: a row for every slot that has one,
-  // or else only for a token's first slot on that node. For slot i of the tile, keys[i] is then its
-  // node or -1, and numbers[i] its row.
-  FERRY_DEVICE_FN void number(Span tokens, bool every_slot) const {
+  // Finds the slots of this rank's `tokens` that have a row between this rank and their node: every
+  // slot that has one at all, or else only a token's first slot on that node. For slot i of the
+  // tokens, keys[i] is then its node or -1.
+  FERRY_DEVICE_FN void find_nodes(Span tokens, bool every_slot) const {
     const int topk = plan_.topk;
-    cta_.complete_writes();  // Bulk copies share their work area with stable_rank.
-    cta_.for_each_on(kClearWarps, op_.net.nodes, [&](int node) { scratch_.rows[node] = 0; });
     cta_.for_each_sync(tokens.count * topk, [&](int i) {
       const Route route = plan_.routes(tokens.begin)[i].unpacked();
       const int rank = rank_of(route, op_.context.rank);
@@ -79,7 +77,13 @@ class Chunks {
       }
       scratch_.keys[i] = first ? scratch_.nodes[i] : -1;
     });
-    cta_.stable_rank(scratch_.keys, tokens.count * topk, scratch_.rows, op_.net.nodes,
+  }
+  // Also gives each such slot its row in its node's chunk, as numbers[i].
+  FERRY_DEVICE_FN void number(Span tokens, bool every_slot) const {
+    cta_.complete_writes();  // Bulk copies share their work area with stable_rank.
+    cta_.for_each_on(kClearWarps, op_.net.nodes, [&](int node) { scratch_.rows[node] = 0; });
+    find_nodes(tokens, every_slot);
+    cta_.stable_rank(scratch_.keys, tokens.count * plan_.topk, scratch_.rows, op_.net.nodes,
                      scratch_.numbers);
   }
 
@@ -93,6 +97,16 @@ class Chunks {
     return route.physical_id < 0 ? -1 : plan_.rank_of(route.physical_id);
   }
 
+  // The route as a dispatch among this node's ranks would have it.
+  [[nodiscard]] FERRY_DEVICE_FN Route intranode_route(Route route, int owner) const {
+    const int peers = op_.context.peers;
+    const int rank = rank_of(route, owner);
+    const int peer = rank < 0 ? peers : op_.map.relay_index[rank];
+    route.physical_id =
+        peer < peers ? route.physical_id + (peer - rank) * plan_.experts_per_rank : -1;
+    return route;
+  }
+
  private:
   [[nodiscard]] FERRY_DEVICE_FN int stage(int tile) const {
     return tile - quotient(tile, tiles_.stages) * tiles_.stages;
@@ -101,7 +115,7 @@ class Chunks {
     return round_epoch(op_.sequence(), tile);
   }
   [[nodiscard]] FERRY_DEVICE_FN int64_t offset(int tile) const {
-    return stage(tile) * tiles_.stage_bytes;
+    return kRingOffset + stage(tile) * tiles_.stage_bytes;
   }
 
   const InternodeOperation<Cta>& op_;

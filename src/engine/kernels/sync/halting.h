@@ -109,8 +109,10 @@ template <class Cta>
 FERRY_DEVICE_COLD bool keep_waiting(const Cta cta, const Context& context, uint64_t& epoch,
                                     uint64_t value, int who, TimeoutTier tier) {
   // The CTAs wait for much the same things, so only the first records its time. In the count phase,
-  // though, the only CTA that waits may be any one.
-  const bool accounts = cta.index() == 0 || (context.phases & kCount) != 0;
+  // though, the only CTA that waits may be any one. Between nodes, that is so after the posts.
+  const bool alone =
+      (context.phases & kCount) != 0 && !(context.internode() && tier == TimeoutTier::kDirect);
+  const bool accounts = cta.index() == 0 || alone;
   const bool timed =
       (context.waited != nullptr || context.traced()) && accounts && who != context.peer;
   const uint64_t start = timed ? cta.now() : 0;

@@ -1,13 +1,12 @@
 // What the protocol of operation.h gains when the group spans nodes:
 //
 //   begin     also waits for every neighbour's credit
-//   post      also sends the header and counts to every neighbour, after any early chunks
+//   post      also sends every neighbour the header and counts, and in a small batch its rows
 //   agree     first gives the peers the headers and counts of the ranks that this one carries
-//   finish    also gives every neighbour credit
+//   finish    also gives every neighbour credit, which normally goes with the next post
 //
 // In `agree` every peer waits for every other's `relayed`, which makes it a barrier of the node,
-// and a rank runs one launch at a time. So past it no other operation is using any peer's window,
-// and the rounds take the whole of it.
+// and a rank runs one launch at a time. So past it no other operation is using a staging area.
 #pragma once
 
 #include "engine/kernels/sync/operation.h"
@@ -20,6 +19,7 @@ class InternodeOperation : public Operation<Cta> {
 
   static constexpr FirstWarp kHeaderWarps{14};  // Give the peers the carried ranks' headers.
   static constexpr FirstWarp kCreditWarps{14};  // Send the neighbours their credit.
+  static constexpr FirstWarp kNetWarps{8};      // Wait for the neighbours, or size their posts.
 
  public:
   using Base::context;
@@ -53,8 +53,9 @@ class InternodeOperation : public Operation<Cta> {
   [[nodiscard]] FERRY_DEVICE_FN int source(int wave, int peer) const {
     return map.source[wave * context.peers + peer];
   }
+  // The tokens of that rank which go in rounds.
   [[nodiscard]] FERRY_DEVICE_FN int tokens_of(int rank) const {
-    return rank < 0 ? 0 : map.tokens[rank];
+    return rank < 0 ? 0 : std::max(map.tokens[rank], 0);
   }
   // In a peer's mailbox: every rank's counts for this node's bins.
   [[nodiscard]] FERRY_DEVICE_FN int32_t* node_counts(int peer) const {
@@ -67,67 +68,135 @@ class InternodeOperation : public Operation<Cta> {
                                 TimeoutTier tier) const {
     return this->record_ok(cta.all_of_sync(n, [&](int i) {
       const int neighbour = neighbour_of(i);
-      if (neighbour < 0) return true;
-      const int who = neighbour == net.self() ? context.peer : Awaited::neighbour(neighbour);
-      return !this->halted() && network().wait(neighbour, signal, value, [&](uint64_t& epoch) {
-        return keep_waiting(cta, context, epoch, value, who, tier);
-      });
+      return neighbour < 0 || await_neighbour(neighbour, signal, value, tier);
     }));
   }
 
   FERRY_DEVICE_FN bool begin() const {
-    const uint64_t earlier = sequence() - std::min<uint64_t>(sequence(), context.buffers);
-    return Base::begin() && wait_for_all({NetSignal::kCredit}, earlier);
+    return wait_for_everyone([](Mailbox& mailbox) { return mailbox.credit; }, {NetSignal::kCredit},
+                             context.buffers);
+  }
+  // These wait only for other ranks' send halves.
+  using Base::await_posts;
+  FERRY_DEVICE_FN bool await_all_posts() const {
+    return this->holds_ticket() &&
+           wait_for_everyone([](Mailbox& mailbox) { return mailbox.posted; }, {NetSignal::kPosted},
+                             0);
   }
 
-  // Every CTA calls this, once the header has been written to the peers and the first `bins` counts
-  // to the network's own_post.
-  FERRY_DEVICE_FN void post(int64_t row_bytes, int bins, bool then_agrees = false) const {
-    if (!Base::post(row_bytes, then_agrees) || this->failed()) return;
-    copy_header(this->own_mailbox().header[context.peer], network().own_post().header);
+  // The last CTA to arrive calls this, even if it has failed. A post has `bins` counts, and
+  // message_bytes(neighbour, rows) bytes in all, given how many rows the CTAs have put in it.
+  template <class MessageBytes>
+  FERRY_DEVICE_FN void post_to_neighbours(int bins, bool has_rows,
+                                          MessageBytes message_bytes) const {
+    const auto* header =
+        reinterpret_cast<const int64_t*>(&this->own_mailbox().header[context.peer]);
+    const int boxes = this->failed() ? 0 : net.neighbours() + 1;
+    cta.for_each(boxes * kHeaderWords, [&](int i) {
+      NetPost& post = network().post_to(i / kHeaderWords);
+      reinterpret_cast<int64_t*>(&post.header)[i % kHeaderWords] = header[i % kHeaderWords];
+      if (i % kHeaderWords == 0) post.has_rows = has_rows ? 1 : 0;
+    });
+    take_rows([&](int neighbour, int64_t rows) {
+      const int64_t bytes = std::max(message_bytes(neighbour, rows), NetPost::bytes(bins));
+      network().set_post_bytes(neighbour, bytes);
+      network().trace_rows(neighbour, bytes - NetPost::bytes(bins));
+    });
     cta.barrier();
-    cta.for_each_sync(
-        1, [&](int) { network().put_post(sequence(), bins, /*arm_doorbell=*/!then_agrees); });
+    cta.for_each(this->failed() ? 0 : 1, [&](int) {
+      uint64_t& owed = this->state().progress.net_credit_owed;
+      network().put_post(sequence(), owed);
+      owed = 0;
+    });
+  }
+  // Calls use(neighbour, the rows in its message) unless this rank has failed, and zeroes the
+  // counts.
+  template <class Use>
+  FERRY_DEVICE_FN void take_rows(Use use) const {
+    cta.for_each_on(kNetWarps, net.neighbours() + 1, [&](int neighbour) {
+      uint64_t& rows = this->state().tallies.message_rows[neighbour];
+      if (neighbour != net.self() && !this->failed()) use(neighbour, static_cast<int64_t>(rows));
+      rows = 0;
+    });
+  }
+  // Any thread may take the next cell of a neighbour's message.
+  [[nodiscard]] FERRY_DEVICE_FN int take_cell(int neighbour) const {
+    return static_cast<int>(cta.accumulate(this->state().tallies.message_rows[neighbour], 1));
   }
 
-  // Gives the peers the headers of the ranks that this one carries. The CTA that does so also calls
-  // `share_counts`. This waits only for other ranks' send halves.
-  template <class ShareCounts>
-  FERRY_DEVICE_FN bool relay(ShareCounts share_counts) const {
-    if (!this->await_posts()) return false;
-    if (cta.index() != 0) return true;
-    uint64_t& own = this->own_mailbox().relayed[context.peer];
-    if (cta.all_of_sync(1, [&](int) { return cta.acquire(own) >= sequence(); })) return true;
+  // These end the send phase. Every CTA calls one. The last leaves the neighbours to its caller.
+  template <class MessageBytes>
+  FERRY_DEVICE_FN void post(int64_t row_bytes, int bins, MessageBytes message_bytes) const {
+    if (Base::post(row_bytes)) post_to_neighbours(bins, false, message_bytes);
+  }
+  FERRY_DEVICE_FN void post_header(int64_t row_bytes, bool then_agrees = false) const {
+    if (!Base::post(row_bytes, then_agrees)) return;
+    post_to_neighbours(0, false, [](int /*neighbour*/, int64_t /*rows*/) { return int64_t{0}; });
+  }
+  FERRY_DEVICE_FN bool post_to_peers(int64_t row_bytes) const {
+    return Base::post(row_bytes, /*then_agrees=*/true);
+  }
 
-    if (!wait_for_all({NetSignal::kPosted}, sequence())) return false;
+  // The header of the rank that this one carries in a wave. The post to itself gets its header only
+  // after `posted` has been raised, so that one is taken from the mailbox.
+  [[nodiscard]] FERRY_DEVICE_FN const Header& header_of(int wave) const {
+    return wave == 0 ? this->own_mailbox().header[context.peer]
+                     : network().post_from(map.carried[wave]).header;
+  }
+  // Whether a header describes the same operation as this rank's, with no fault. One thread may
+  // ask that of each word. This rank's own header must have been posted.
+  [[nodiscard]] FERRY_DEVICE_FN bool word_agrees(const Header& header, int word) const {
+    const Header& own = this->own_mailbox().header[context.peer];
+    return Base::word_matches(word, reinterpret_cast<const int64_t*>(&header)[word],
+                              reinterpret_cast<const int64_t*>(&own)[word]);
+  }
+  // Whether the peers' headers do. This fills `headers` too.
+  FERRY_DEVICE_FN bool peers_match() const {
+    return this->headers_match(this->own_mailbox().header, context.peers, this->headers);
+  }
+
+  // The two steps of relaying, after await_all_posts. First one CTA gives the peers the headers of
+  // the ranks that this one carries.
+  FERRY_DEVICE_FN void share_headers() const {
     cta.for_each_on(kHeaderWarps, net.waves * kHeaderWords, [&](int i) {
       const int wave = i / kHeaderWords;
       if (map.carried[wave] < 0) return;
-      const Header& header = network().post_from(map.carried[wave]).header;
+      const Header& header = header_of(wave);
       const int64_t value = reinterpret_cast<const int64_t*>(&header)[i % kHeaderWords];
       const int rank = source(wave, context.peer);
       repeat(context.peers, [&](int p) {
         reinterpret_cast<int64_t*>(all_headers(p) + rank)[i % kHeaderWords] = value;
       });
     });
-    share_counts();
-    cta.barrier();
+  }
+  FERRY_DEVICE_FN void release_relayed() const {
     cta.for_each(context.peers, [&](int p) {
-      // Pairs with the peer's wait in `agree`, and publishes those headers and counts.
+      // Pairs with the peer's wait in `await_relays`, and publishes all that was relayed.
       cta.release(p, this->mailbox(p).relayed[context.peer], sequence());
     });
+  }
+  // For an operation that has only headers to relay. It returns false if this rank has halted.
+  FERRY_DEVICE_FN bool relay() const {
+    if (!await_all_posts()) return false;
+    if (cta.index() != 0) return true;
+    share_headers();
+    cta.barrier();
+    release_relayed();
     return true;
   }
 
-  template <class ShareCounts>
-  FERRY_DEVICE_FN bool agree(ShareCounts share_counts) const {
-    if (!relay(share_counts)) return false;
+  // Waits until every peer has relayed, and returns whether the operation can go ahead.
+  FERRY_DEVICE_FN bool await_relays() const {
     this->timeout_tier_ = TimeoutTier::kOneStep;
-    if (!this->wait(this->own_mailbox().relayed, sequence())) return false;
+    if (this->failed() || !this->wait(this->own_mailbox().relayed, sequence())) return false;
     this->timeout_tier_ = TimeoutTier::kThreeSteps;
-    peers_match();
+    cta.for_each_on(kHeaderWarps, context.peers, [&](int p) {
+      this->headers[p] = this->own_mailbox().header[p];
+      this->note_channels(this->headers[p]);
+    });
     return this->accept_or_reject(this->headers_match(this->everyone, context.ranks, nullptr));
   }
+  FERRY_DEVICE_FN bool agree() const { return relay() && await_relays(); }
 
   // Whether the posts of all the peers, and of the first so many neighbours, come in this time. To
   // miss them is no fault.
@@ -147,66 +216,44 @@ class InternodeOperation : public Operation<Cta> {
     });
   }
 
-  // Whether all the peers are in a combine's send half together, and so can go through its rounds
-  // there. A rank votes yes only if it has seen all of them arrive, so its wait for their votes is
-  // brief.
-  [[nodiscard]] FERRY_DEVICE_FN bool vote_to_relay_early(bool whole_call) const {
-    // A vote is an epoch, so it must rise: `no` says no, and `no + 1` says yes.
-    const uint64_t no = 2 * sequence();
-    if (cta.index() == cta.count() - 1) {  // This is the CTA that wrote the header.
-      cta.barrier();
-      cta.for_each(context.peers, [&](int p) {
-        // Pairs with the peer's posts_come_within, and publishes the header ahead of `post`.
-        cta.release(p, this->mailbox(p).posted[context.peer], sequence());
-      });
-      const bool here = posts_come_within(whole_call ? kWholeNs : kHalfNs, 0);
-      // The vote pairs with the waits below, in every CTA of every peer. It publishes no data of
-      // its own, but shows those CTAs that the headers have come.
-      const uint64_t vote = here && peers_match() ? no + 1 : no;
-      cta.for_each(context.peers,
-                   [&](int p) { cta.release(p, this->mailbox(p).voted[context.peer], vote); });
-    }
-    this->timeout_tier_ = TimeoutTier::kThreeSteps;
-    // Every CTA waits for this rank's own vote. Only if that is yes does it wait for the peers',
-    // and then load the headers.
-    uint64_t* own = &this->own_mailbox().voted[context.peer];
-    return this->wait(own, 1, no, /*own_ctas=*/true) &&
-           cta.all_of_sync(1, [&](int) { return cta.acquire(*own) > no; }) &&
-           this->wait(this->own_mailbox().voted, no) && peers_relay_early() && peers_match();
-  }
-  // Whether every peer voted yes.
-  [[nodiscard]] FERRY_DEVICE_FN bool peers_relay_early() const {
-    return cta.all_of_sync(context.peers, [&](int p) {
-      return cta.acquire(this->own_mailbox().voted[p]) == 2 * sequence() + 1;
+  // `awaited` is for the peers. No neighbour ever waits for the credit of the operation just
+  // before.
+  FERRY_DEVICE_FN void finish(bool awaited = true) const {
+    Base::finish(awaited);
+    if (this->failed()) return;
+    cta.for_each_on(kCreditWarps, 1, [&](int) {
+      if (!this->credit_can_wait()) return network().give_credit(sequence());
+      this->state().progress.net_credit_owed = sequence();
     });
   }
 
-  FERRY_DEVICE_FN void finish() const {
-    Base::finish();
-    if (this->failed()) return;
-    cta.for_each_on(kCreditWarps, 1, [&](int) { network().give_credit(sequence()); });
-  }
-
  private:
-  // How long a send half, and a whole call, wait for their peers to come too.
-  static constexpr uint64_t kHalfNs = 100'000;
-  static constexpr uint64_t kWholeNs = 10'000'000;
-
   [[nodiscard]] FERRY_DEVICE_FN Header* all_headers(int peer) const {
     return reinterpret_cast<Header*>(reinterpret_cast<std::byte*>(&this->mailbox(peer)) +
                                      context.window.headers_offset);
   }
-  FERRY_DEVICE_FN void copy_header(const Header& from, Header& to) const {
-    cta.for_each(kHeaderWords, [&](int word) {
-      reinterpret_cast<int64_t*>(&to)[word] = reinterpret_cast<const int64_t*>(&from)[word];
+  [[nodiscard]] FERRY_DEVICE_FN bool await_neighbour(int neighbour, NetSignal signal,
+                                                     uint64_t value, TimeoutTier tier) const {
+    const int who = neighbour == net.self() ? context.peer : Awaited::neighbour(neighbour);
+    const bool live = !this->halted();
+    return network().wait(neighbour, signal, value, [&](uint64_t& epoch) {
+      return live && keep_waiting(cta, context, epoch, value, who, tier);
+    }) && live;
+  }
+  // Waits for an epoch of every peer and a signal of every neighbour to reach the operation
+  // `earlier` before this one. The signals are across PCIe, so the two waits run side by side.
+  template <class Epochs>
+  FERRY_DEVICE_FN bool wait_for_everyone(Epochs epochs_in, NetSignal signal,
+                                         uint64_t earlier) const {
+    bool fine = true;
+    cta.for_each(context.buffers * context.peers, [&](int i) {
+      fine = this->await_in_buffer(i, this->sequence_, epochs_in, earlier) && fine;
     });
-  }
-  // This fills `headers` too.
-  FERRY_DEVICE_FN bool peers_match() const {
-    return this->headers_match(this->own_mailbox().header, context.peers, this->headers);
-  }
-  FERRY_DEVICE_FN bool wait_for_all(NetSignal signal, uint64_t value) const {
-    return wait_for(net.neighbours(), [](int i) { return i; }, signal, value, TimeoutTier::kDirect);
+    cta.for_each_on(kNetWarps, net.neighbours(), [&](int neighbour) {
+      const uint64_t value = sequence() - std::min(sequence(), earlier);
+      fine = await_neighbour(neighbour, signal, value, TimeoutTier::kDirect) && fine;
+    });
+    return this->record_ok(cta.sync_and(fine));
   }
 };
 

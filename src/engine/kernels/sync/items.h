@@ -22,17 +22,15 @@ struct Items {
   int channel;
   Rounds rounds;  // This channel's rounds.
 
-  // `longest` is at least 1, and the window holds kStages tokens: the host has checked.
-  FERRY_DEVICE_FN Items(const Context& context, const Tiles& cut, int longest, int64_t token_bytes,
-                        int channel)
-      : tiles(cut.count(longest)), waves(context.net.waves), channel(channel) {
+  // `longest` is at least 1, and the staging area holds kStages tokens: the host has checked.
+  template <class Cta>
+  FERRY_DEVICE_FN Items(const Operation<Cta>& op, const Tiles& cut, int longest,
+                        int64_t token_bytes)
+      : tiles(cut.count(longest)), waves(op.context.net.waves), channel(op.cta.index()) {
     rounds.tile = cut.longest(longest);
     rounds.stage_bytes = rounds.tile * token_bytes;
-    const int64_t room =
-        context.window.share_bytes * context.buffers / (kStages * rounds.stage_bytes);
-    const bool small = longest <= context.net.small_batch;
-    rounds.channels = static_cast<int>(
-        std::min<int64_t>(small ? context.net.small_channels : context.channels, room));
+    const int64_t room = op.context.window.staging_bytes / (kStages * rounds.stage_bytes);
+    rounds.channels = static_cast<int>(std::min<int64_t>(op.scratch.summary.channels(), room));
     rounds.count = ceil_div(std::max(tiles * waves - channel, 0), rounds.channels);
   }
 

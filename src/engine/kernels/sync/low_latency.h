@@ -2,10 +2,10 @@
 //
 // The low-latency schedule puts the same things in the same places as the general one, so a rank's
 // peers cannot tell which it takes. It knows only the ordinary case. At anything else, such as a
-// fault or a peer's large batch, it *hands over* to the general schedule before it has written a
-// byte of that phase. In a send phase, each CTA may do so by itself. In a receive phase, all of a
-// launch's CTAs must do so or none, unless the rank has halted, because the two schedules divide
-// that work differently.
+// fault or a peer's large batch, it *hands over* to the general schedule. In a send phase, each CTA
+// may do so by itself, and the general schedule writes again whatever that CTA has written. In a
+// receive phase, all of a launch's CTAs must do so or none, and before they have written a byte,
+// unless the rank has halted, because the two schedules divide that work differently.
 //
 // Between two barriers, each group of warps makes just one trip to memory, and the groups' trips
 // overlap.

@@ -1,8 +1,8 @@
 // The kernels' only access to the network. No other kernel file touches the proxy's memory.
 //
-// `put_signal`, `signal_drained`, `put_post` and `give_credit` queue a command for the proxy
-// thread, and `wait` acquires an epoch that the proxy raises when a neighbour's message has landed.
-// Kernels that drive the NIC themselves would supply a second class with these members.
+// The members that send queue a command for the proxy thread, and `wait` acquires an epoch that the
+// proxy raises when a neighbour's message has landed. Kernels that drive the NIC themselves would
+// supply a second class with these members.
 //
 // One thread calls a sending member. Like a release, it covers all the writes that the CTA made
 // before its last barrier. The row movers' writes need `complete_writes` first.
@@ -30,19 +30,24 @@ class NetHandle {
   FERRY_DEVICE_FN NetHandle(const Cta& cta, const Context& context, int buffer)
       : cta_(cta), context_(context), net_(context.net), buffer_(buffer) {}
 
-  // The rings of chunks that go to a neighbour and come from it.
+  // The boxes for what goes to a neighbour, and what comes from it.
   [[nodiscard]] FERRY_DEVICE_FN std::byte* outbox(int neighbour) const {
-    return net_.ring(net_.outbox, buffer_, neighbour);
+    return net_.box(net_.outbox, buffer_, neighbour);
   }
   [[nodiscard]] FERRY_DEVICE_FN std::byte* inbox(int neighbour) const {
-    return net_.ring(net_.inbox, buffer_, neighbour);
+    return net_.box(net_.inbox, buffer_, neighbour);
   }
 
   // What `put_post` will send.
-  [[nodiscard]] FERRY_DEVICE_FN NetPost& own_post() const { return mailbox(net_.self()).post; }
+  [[nodiscard]] FERRY_DEVICE_FN NetPost& post_to(int neighbour) const {
+    return *reinterpret_cast<NetPost*>(outbox(neighbour));
+  }
+  FERRY_DEVICE_FN void set_post_bytes(int neighbour, int64_t bytes) const {
+    mailbox(neighbour).post_bytes = bytes;
+  }
   // Valid once kPosted has been acquired.
   [[nodiscard]] FERRY_DEVICE_FN const NetPost& post_from(int neighbour) const {
-    return mailbox(neighbour).post;
+    return *reinterpret_cast<const NetPost*>(inbox(neighbour));
   }
   // The size of a chunk, valid once kFilled has been acquired.
   [[nodiscard]] FERRY_DEVICE_FN int64_t bytes_from(int neighbour, int stage) const {
@@ -54,7 +59,7 @@ class NetHandle {
   }
 
   // Copies `bytes` at `offset` of the outbox to the same offset of the neighbour's inbox, and then
-  // raises the neighbour's kFilled. A rank's ring to itself is one and the same memory.
+  // raises the neighbour's kFilled. A rank's box to itself is one and the same memory.
   FERRY_DEVICE_FN void put_signal(int neighbour, int stage, int64_t offset, int64_t bytes,
                                   uint64_t epoch) const {
     if (neighbour == net_.self()) {
@@ -64,6 +69,14 @@ class NetHandle {
       return cta_.release(context_.peer, filled.epoch, epoch);
     }
     queue({Message::kChunk, 0, static_cast<uint16_t>(stage), epoch, offset}, neighbour, bytes);
+    trace_rows(neighbour, bytes);
+  }
+  // The same for the rest of a small combine's message, which counts as stage 0.
+  FERRY_DEVICE_FN void put_rows(int neighbour, int64_t offset, int64_t bytes,
+                                uint64_t epoch) const {
+    queue({Message::kRows, 0, 0, epoch, offset}, neighbour, bytes);
+  }
+  FERRY_DEVICE_FN void trace_rows(int neighbour, int64_t bytes) const {
     if (context_.traced()) cta_.accumulate(context_.trace.counters->sent[neighbour], bytes);
   }
   // Raises the neighbour's kDrained, with no payload.
@@ -76,16 +89,17 @@ class NetHandle {
     }
     queue({Message::kDrained, 0, static_cast<uint16_t>(stage), epoch, offset}, neighbour, 0);
   }
-  // Sends `own_post`, with its first `bins` counts, to every neighbour, and raises their kPosted.
-  // With `arm_doorbell`, the stream then waits, with no kernel running, until all the neighbours'
-  // posts have come and the proxy zeroes the doorbell.
-  FERRY_DEVICE_FN void put_post(uint64_t sequence, int bins, bool arm_doorbell) const {
+  // Sends every neighbour its post, and raises their kPosted, and their kCredit if `credit` is not
+  // 0. With Context::doorbell, the stream then waits, with no kernel running, until all the
+  // neighbours' posts have come and the proxy zeroes the doorbell.
+  FERRY_DEVICE_FN void put_post(uint64_t sequence, uint64_t credit) const {
+    const bool arm_doorbell = context_.doorbell;
     uint64_t& silent = net_.proxy_memory.doorbells().silent[context_.ticket];
     // Arming stores a value that is not 0, and that the watchdog can tell from the last
     // operation's. The release in `queue` orders it before the proxy's ringing, and the kernel's
     // end before the stream's wait.
     if (arm_doorbell) cta_.store_relaxed(context_.peer, silent, sequence << 1 | 1);
-    queue({Message::kPost, 0, 0, sequence, 0}, 0, NetPost::bytes(bins),
+    queue({Message::kPost, 0, 0, sequence, static_cast<int64_t>(credit)}, 0, 0,
           arm_doorbell ? context_.ticket : -1);
   }
   // Raises every neighbour's kCredit.

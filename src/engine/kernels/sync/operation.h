@@ -23,6 +23,7 @@ class Operation {
   static constexpr FirstWarp kHeaderWarps{12};     // Write the header to every peer.
   static constexpr FirstWarp kProgressWarps{12};   // Update the rank's progress and its ticket.
   static constexpr FirstWarp kByteCountWarps{14};  // Add to the counts of bytes for each link.
+  static constexpr FirstWarp kSlowCountWarps{8};   // Count a call that is off a fast path.
 
  public:
   FERRY_DEVICE_FN Operation(Cta& cta, const Context& context, OperationScratch& scratch,
@@ -60,12 +61,14 @@ class Operation {
   [[nodiscard]] FERRY_DEVICE_FN const int32_t* own_counts() const {
     return reinterpret_cast<const int32_t*>(&own_mailbox() + 1);
   }
-  [[nodiscard]] FERRY_DEVICE_FN std::byte* window(int peer) const {
-    return context.segment[peer] + context.window.shares_offset;
+  // A rank's staging area. No rank may write to one until `await_entered` has returned.
+  [[nodiscard]] FERRY_DEVICE_FN std::byte* staging(int peer) const {
+    return context.segment[peer] + context.window.staging_offset;
   }
   // This operation's share of a rank's window.
   [[nodiscard]] FERRY_DEVICE_FN std::byte* share_of(int peer) const {
-    return window(peer) + sequence_.buffer * context.window.share_bytes;
+    return context.segment[peer] + context.window.shares_offset +
+           sequence_.buffer * context.window.share_bytes;
   }
   [[nodiscard]] FERRY_DEVICE_FN std::byte* own_share() const {
     return context.own_segment + context.window.shares_offset +
@@ -105,6 +108,16 @@ class Operation {
     return wait(epochs, context.peers, value);
   }
 
+  // Two waits for every peer, in one trip to memory.
+  FERRY_DEVICE_FN bool wait_for_both(uint64_t* first, uint64_t first_value, uint64_t* second,
+                                     uint64_t second_value) const {
+    return record_ok(cta.all_of_sync(2 * context.peers, [&](int i) {
+      uint64_t& epoch = (i % 2 == 0 ? first : second)[i / 2];
+      const bool live = !halted();
+      return await(cta.acquire(epoch), live, epoch, i % 2 == 0 ? first_value : second_value, i / 2);
+    }));
+  }
+
   // Acquires the credits that `finish` or `post` released for the last operation in this buffer,
   // after which this rank may write to that buffer on every peer.
   FERRY_DEVICE_FN bool begin() const {
@@ -124,8 +137,6 @@ class Operation {
       int64_t value = reinterpret_cast<const int64_t*>(&header)[word];
       if (word == Shape::kPlan) value = fields.plan;
       if (word == Shape::kPlacement) value = fields.placement;
-      // A graph may be replayed while an operation that its capture never saw is in flight.
-      if (word == word_of(offsetof(Header, alone)) && !scratch.earlier_finished) value = 0;
       reinterpret_cast<int64_t*>(&mailbox(i / kHeaderWords).header[context.peer])[word] = value;
     });
   }
@@ -136,11 +147,29 @@ class Operation {
                       [&](int p) { mailbox(p).header[context.peer].fault = find(); });
   }
 
+  // Counts this CTA in at a Meeting. Returns true in the last, which has acquired the others'
+  // writes, and learns whether any has failed. `ending` says that no CTA waits for a peer after it.
+  FERRY_DEVICE_FN bool arrive(Meeting meeting, int64_t row_bytes, bool ending) const {
+    fenced_ = false;
+    cta.complete_writes();
+    if (ending) cta.pdl_trigger();
+    const GridArrival arrival = cta.arrive_last(
+        state().tallies.arrived[meeting], [&] { return failed_ || scratch.summary.failed != 0; });
+    cta.for_each_on(kByteCountWarps, context.peers, [&](int p) {
+      for (int direction = 0; direction < 2; ++direction) {
+        int32_t& rows = scratch.moved[direction][p];
+        if (rows != 0) cta.accumulate(state().link_bytes[direction][p], rows * row_bytes);
+        rows = 0;
+      }
+    });
+    record_ok(!arrival.flagged);
+    return arrival.last;
+  }
+
   // Ends the send phase. Every CTA calls this, and it returns true in the last to arrive, which has
   // acquired the others' writes, so that its release covers them all.
   FERRY_DEVICE_FN bool post(int64_t row_bytes, bool then_agrees = false) const {
-    if (!arrive(state().arrived[0], row_bytes, context.phases == kSend && !then_agrees))
-      return false;
+    if (!arrive(kSent, row_bytes, context.phases == kSend && !then_agrees)) return false;
     if (failed_) {
       if (!has(kReceive)) announce();  // Otherwise `finish` does, once no CTA is at work.
       return true;
@@ -175,6 +204,38 @@ class Operation {
     return accept_or_reject(headers_match(own_mailbox().header, context.peers, headers));
   }
 
+  // Tells the peers that this rank is in the receive phase. One CTA calls this, and first(p) may
+  // write to p's mailbox.
+  template <class First>
+  FERRY_DEVICE_FN void enter(First first) const {
+    cta.for_each(context.peers, [&](int p) {
+      first(p);
+      // Pairs with the peer's `await_entered`. A rank runs one launch at a time, so this orders all
+      // of its earlier operations' accesses to the staging areas before the peer's writes to them.
+      cta.release(p, mailbox(p).entered[context.peer], sequence_.number);
+    });
+  }
+  [[nodiscard]] FERRY_DEVICE_FN bool await_entered() const {
+    return wait(own_mailbox().entered, sequence_.number);
+  }
+
+  // Takes a peer's offer of channels into the summary. The header need not have been checked.
+  FERRY_DEVICE_FN void note_channels(const Header& header) const {
+    const auto offered = static_cast<int>(std::clamp<int64_t>(header.channels, 1, kMaxChannels));
+    cta.max(&scratch.summary.spare_channels, kMaxChannels - offered);
+  }
+
+  // Counts this operation once on each SlowPath that has its bit in `paths`, however many CTAs and
+  // launches call this.
+  FERRY_DEVICE_FN void count_slow(unsigned paths) const {
+    cta.for_each_on(kSlowCountWarps, paths != 0 ? kSlowPaths : 0, [&](int path) {
+      if ((paths >> path & 1) == 0) return;
+      if (!cta.claim(state().last_slow[sequence_.buffer][path], sequence_.number)) return;
+      cta.store_unordered(context.report->slow_calls[path],
+                          cta.accumulate(state().slow_calls[path], 1) + 1);
+    });
+  }
+
   // Ends the operation with a fault that every other rank finds too. The group can carry on only if
   // all the hosts are waiting to raise it, and no rank has halted since it posted. Otherwise this
   // rank halts.
@@ -203,7 +264,7 @@ class Operation {
   // must then call `finish`. `may_release` says that the launch may still wait for peers after
   // that.
   FERRY_DEVICE_FN bool last_to_receive(int64_t row_bytes, bool may_release) const {
-    return arrive(state().arrived[1], row_bytes, !may_release);
+    return arrive(kReceived, row_bytes, !may_release);
   }
   [[nodiscard]] FERRY_DEVICE_FN bool failed() const { return failed_; }
   [[nodiscard]] FERRY_DEVICE_FN bool succeeded() const { return !failed_ && !rejected_; }
@@ -231,7 +292,7 @@ class Operation {
   // before it needs this buffer again.
   FERRY_DEVICE_FN void finish(bool awaited = true) const {
     if (failed_) return announce();
-    const bool later = !awaited && !rejected_ && scratch.earlier_finished && !scratch.later_begun;
+    const bool later = !awaited && credit_can_wait();
     cta.for_each(later ? 0 : context.peers, [&](int p) {
       if (!fenced_) cta.fence();
       // Pairs with the peer's `begin` and `wait_for_readers`. It orders this rank's reads of the
@@ -249,6 +310,13 @@ class Operation {
   FERRY_DEVICE_FN void wait_for_readers() const {
     const bool lost = context.phases == kRelease && sequence_.claim != ~context.claim;
     if (!(lost ? lose_ticket() : wait(own_mailbox().credit, sequence_.number))) announce();
+  }
+
+  // Whether the send phase before this launch was this operation's. Halts this rank if not.
+  FERRY_DEVICE_FN bool holds_ticket() const {
+    if (!has(kSend) && sequence_.claim != context.claim) [[unlikely]]
+      return lose_ticket();
+    return true;
   }
 
   // Wakes the host, if it is listening.
@@ -304,9 +372,7 @@ class Operation {
   }
 
   FERRY_DEVICE_FN bool await_posts() const {
-    if (!has(kSend) && sequence_.claim != context.claim) [[unlikely]]
-      return lose_ticket();
-    return wait_in_buffer([](Mailbox& mailbox) { return mailbox.posted; }, 0);
+    return holds_ticket() && wait_in_buffer([](Mailbox& mailbox) { return mailbox.posted; }, 0);
   }
 
   // Whether these headers describe one operation, with no fault. Copies them to `copy`, if given.
@@ -317,10 +383,13 @@ class Operation {
       const int64_t value = words[i];
       const int64_t first = words[word];
       if (copy != nullptr) reinterpret_cast<int64_t*>(copy)[i] = value;
-      if (word == word_of(offsetof(Header, tokens))) return value >= 0 && value <= kMaxTokens;
-      if (word == word_of(offsetof(Header, fault))) return value == Fault::kNone;
-      return word >= Shape::kFields || value == first;
+      return word_matches(word, value, first);
     });
+  }
+  static constexpr bool word_matches(int word, int64_t value, int64_t others) {
+    if (word == word_of(offsetof(Header, tokens))) return value >= 0 && value <= kMaxTokens;
+    if (word == word_of(offsetof(Header, fault))) return value == Fault::kNone;
+    return word >= Shape::kFields || value == others;
   }
   FERRY_DEVICE_FN bool accept_or_reject(bool agreed) const {
     if (!agreed)
@@ -328,6 +397,9 @@ class Operation {
     return agreed;
   }
 
+  [[nodiscard]] FERRY_DEVICE_FN bool credit_can_wait() const {
+    return !rejected_ && scratch.earlier_finished && !scratch.later_begun;
+  }
   [[nodiscard]] FERRY_DEVICE_FN int buffer() const { return sequence_.buffer; }
 
   [[nodiscard]] FERRY_DEVICE_FN Mailbox& mailbox(int peer, int buffer) const {
@@ -368,25 +440,6 @@ class Operation {
     return record_ok(cta.all_of_sync(context.buffers * context.peers, [&](int i) {
       return await_in_buffer(i, sequence_, epochs_in, earlier);
     }));
-  }
-
-  // Counts this CTA in at the end of a phase. Returns true in the last, which learns whether any
-  // has failed.
-  FERRY_DEVICE_FN bool arrive(uint32_t& counter, int64_t row_bytes, bool ending) const {
-    fenced_ = false;
-    cta.complete_writes();
-    if (ending) cta.pdl_trigger();
-    const GridArrival arrival =
-        cta.arrive_last(counter, [&] { return failed_ || scratch.summary.failed != 0; });
-    cta.for_each_on(kByteCountWarps, context.peers, [&](int p) {
-      for (int direction = 0; direction < 2; ++direction) {
-        int32_t& rows = scratch.moved[direction][p];
-        if (rows != 0) cta.accumulate(state().link_bytes[direction][p], rows * row_bytes);
-        rows = 0;
-      }
-    });
-    record_ok(!arrival.flagged);
-    return arrival.last;
   }
 
   // These are equal in all of a CTA's threads.

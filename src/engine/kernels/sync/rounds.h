@@ -10,33 +10,47 @@
 
 namespace ferry {
 
-// Every rank derives the same Rounds from the headers.
+// One channel's rounds. Every rank derives the same from the headers.
 struct Rounds {
   int channels;
   int tile;  // The most tokens in a tile.
   int count;
+  int skipped = 0;  // How many tokens short of that the first tile is.
+  int stages = kStages;
   int64_t stage_bytes;
 
+  struct Limits {
+    int64_t staging_bytes;  // It holds at least `stages` tokens: the host has checked.
+    int64_t token_bytes;
+    int stages;
+    int channels;
+    int tile;
+  };
+
   Rounds() = default;
-  // `ring_bytes` holds at least kStages tokens: the host has checked.
-  FERRY_DEVICE_FN Rounds(int64_t ring_bytes, int64_t token_bytes, int most_channels,
-                         int largest_tile, int most_tokens) {
-    const int64_t room = ring_bytes / (kStages * token_bytes);
-    channels = static_cast<int>(std::min<int64_t>(most_channels, room));
+  // Each channel's first tile has another length. Otherwise all the channels would use the link in
+  // the same part of every round, and leave it idle in the rest.
+  FERRY_DEVICE_FN Rounds(const Limits& limits, int most_tokens, int channel)
+      : stages(limits.stages) {
+    const int64_t room = limits.staging_bytes / (stages * limits.token_bytes);
+    channels = static_cast<int>(std::min<int64_t>(limits.channels, room));
     const int run = ceil_div(most_tokens, channels);
-    count = ceil_div(run, static_cast<int>(std::min<int64_t>(largest_tile, room / channels)));
+    count = ceil_div(run, static_cast<int>(std::min<int64_t>(limits.tile, room / channels)));
     tile = ceil_div(run, count);
-    stage_bytes = tile * token_bytes;
+    stage_bytes = tile * limits.token_bytes;
+    if (count == 1) return;
+    skipped = quotient(tile * channel, channels);
+    count = ceil_div(run + skipped, tile);
   }
 
-  // A channel's tile in a round, for a rank that has `tokens` in all.
+  // The channel's tile in a round, for a rank that has `tokens` in all.
   [[nodiscard]] FERRY_DEVICE_FN Span span(int tokens, int channel, int round) const {
     const Span run = split(tokens, channels, channel);
-    const int done = std::min(run.count, round * tile);
-    return {run.begin + done, std::min(tile, run.count - done)};
+    const int done = std::clamp(round * tile - skipped, 0, run.count);
+    return {run.begin + done, std::min(run.count, (round + 1) * tile - skipped) - done};
   }
   [[nodiscard]] FERRY_DEVICE_FN int64_t offset(int channel, int round) const {
-    return (int64_t{channel} * kStages + round % kStages) * stage_bytes;
+    return (int64_t{channel} * stages + round - quotient(round, stages) * stages) * stage_bytes;
   }
 };
 
@@ -81,6 +95,36 @@ template <class Cta, class Produce, class Consume>
 FERRY_DEVICE_FN void run_rounds(const Operation<Cta>& op, const Rounds& rounds, Produce produce,
                                 Consume consume) {
   run_rounds(op, rounds, produce, [](int /*round*/) {}, consume);
+}
+
+// Like run_rounds, but round r produces tile r and consumes tile r - 2 at the same time, so that
+// the link and the SM's own memory work together. step(r, signal) does both, where there is such a
+// tile. It must call signal(p) for each peer, on threads that hold up no barrier, since that waits
+// for a fence behind the writes of the round before.
+template <class Cta, class Step>
+FERRY_DEVICE_FN void run_overlapped_rounds(const Operation<Cta>& op, const Rounds& rounds,
+                                           Step step) {
+  const int channel = op.cta.index();
+  const int me = op.context.peer;
+  // No epoch is needed of a round before the first.
+  const auto epoch = [&](int round) { return round < 0 ? 0 : round_epoch(op.sequence(), round); };
+  for (int round = 0; round < rounds.count + 2; ++round) {
+    Mailbox& own = op.own_mailbox();
+    if (!op.wait_for_both(own.filled[channel], epoch(round - 2), own.drained[channel],
+                          round < rounds.count ? epoch(round - kOverlappedStages) : 0)) {
+      return;
+    }
+    step(round, [&](int p) {
+      if (round == 0 || round > rounds.count) return;
+      // These pair with the peer's wait above. `filled` publishes the tile that the round before
+      // produced, and `drained` orders that round's reads before its stage's reuse.
+      op.cta.fence();
+      op.cta.store_relaxed(p, op.mailbox(p).filled[channel][me], epoch(round - 1));
+      if (round >= 3) op.cta.store_relaxed(p, op.mailbox(p).drained[channel][me], epoch(round - 3));
+    });
+    op.cta.complete_writes();
+    if (!op.ok()) return;
+  }
 }
 
 // Ends rounds whose `consume` writes to peers, by waiting until all the peers' writes have landed
