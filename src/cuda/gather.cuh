@@ -58,7 +58,8 @@ __device__ __forceinline__ void list_live_jobs(const GatherJobs& jobs, int first
 __device__ __forceinline__ int piece_units(int kind, int live, int units) {
   const int wanted = ceil_div(units, ceil_div(6 * kWarps, live));
   if (wanted <= 4) return 4;
-  return (kind == kShortSum ? 8 : 6) * (wanted <= 8 ? 1 : 2);
+  if (kind == kShortSum) return wanted <= 8 ? 8 : 16;
+  return wanted <= 8 ? 6 : wanted <= 16 ? 12 : 30;
 }
 
 template <class Type>
@@ -71,22 +72,25 @@ __device__ __noinline__ void add_live_jobs(int bytes) {
     const int piece_bytes = piece_units(kind, live, ceil_div(bytes, kColumnUnit)) * kColumnUnit;
     const int pieces = ceil_div(bytes, piece_bytes);
     // Sums differ in length, so a warp takes whichever piece is next.
-    for (;;) {
-      int unit = 0;
-      if (lane_index() == 0) unit = atomicAdd(&block_state.next_sum[kind], 1);
-      unit = __shfl_sync(kAllLanes, unit, 0);
-      if (unit >= live * pieces) break;
+    const auto take = [&] {
+      return lane_index() == 0 ? atomicAdd(&block_state.next_sum[kind], 1) : 0;
+    };
+    for (int unit = __shfl_sync(kAllLanes, take(), 0); unit < live * pieces;) {
       const int position = quotient(unit, pieces);
       const int begin = (unit - position * pieces) * piece_bytes;
       const int end = min(bytes, begin + piece_bytes);
       const LiveJob job = live_job(kind, position);
       const auto* terms = reinterpret_cast<const Term*>(block_memory + 8 * job.terms_offset);
       std::byte* to = *reinterpret_cast<std::byte**>(block_memory + 8 * job.to_offset);
+      // Taking the next one early hides its latency, but near the end another warp may be idle.
+      const bool ahead = unit + 2 * kWarps < live * pieces;
+      if (ahead) unit = take();
       if (job.traits == kCopied) {
         copy_piece<uint4, 16>(SoleJob{{terms->row, to}}, terms->row, begin, end);
       } else {
         add_piece<Type>(terms, job.terms, job.traits, to, begin, end);
       }
+      unit = __shfl_sync(kAllLanes, ahead ? unit : take(), 0);
     }
   }
 }

@@ -12,22 +12,28 @@ namespace {
 constexpr int kMostLinks = 18;
 constexpr int kPcieGbPerS = 50;
 
+enum Result : int { kSuccess = 0, kNoSuchLink = 2, kNotSupported = 3, kMissing = 13 };
+
 // Empty where NVML cannot say, as in a container that was given only the compute libraries.
 std::optional<int> active_links(const std::string& bus_id) {
   static void* const nvml = ::dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL);
-  // Each of these functions returns 0 on success.
   const auto call = [](const char* name, auto... arguments) {
     void* function = nvml != nullptr ? ::dlsym(nvml, name) : nullptr;
-    return function != nullptr &&
-           reinterpret_cast<int (*)(decltype(arguments)...)>(function)(arguments...) == 0;
+    if (function == nullptr) return kMissing;
+    return reinterpret_cast<Result (*)(decltype(arguments)...)>(function)(arguments...);
   };
-  static const bool started = call("nvmlInit_v2");
+  static const Result started = call("nvmlInit_v2");
   void* gpu = nullptr;
-  if (!started || !call("nvmlDeviceGetHandleByPciBusId_v2", bus_id.c_str(), &gpu)) return {};
+  if (started != kSuccess ||
+      call("nvmlDeviceGetHandleByPciBusId_v2", bus_id.c_str(), &gpu) != kSuccess) {
+    return {};
+  }
   int links = 0;
   for (unsigned link = 0; link < kMostLinks; ++link) {
     int active = 0;
-    if (call("nvmlDeviceGetNvLinkState", gpu, link, &active) && active != 0) ++links;
+    const Result result = call("nvmlDeviceGetNvLinkState", gpu, link, &active);
+    if (result == kSuccess && active != 0) ++links;
+    if (result != kSuccess && result != kNoSuchLink && result != kNotSupported) return {};
   }
   return links;
 }

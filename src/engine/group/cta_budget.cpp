@@ -29,14 +29,27 @@ int ctas_of(std::span<const RankInfo> infos, const RankInfo& info, const DeviceT
     return wanted != 0 ? wanted : std::clamp(processors_of(infos, info), 1, useful);
   if (wanted != 0) return std::min(wanted, info.processors);
   const int sharers = sharers_of(infos, info);
-  return std::clamp(info.processors / (sharers > 1 ? std::max(sharers, 8) : 2), 1, useful);
+  // Between ranks that share it the link is its memory, which keeps any number of SMs busy.
+  if (sharers > 1) return std::max(info.processors / std::max(sharers, 8), 1);
+  return std::clamp(info.processors / 2, 1, useful);
+}
+
+// A small batch saves a GPU some 40 microseconds of signals, and costs one more pass over its rows.
+// That pass is the dearer the more ranks share the memory, and the more of them a token goes to.
+// benchmarks/sweep.py measures both.
+int crossover_of(std::span<const RankInfo> infos, const RankInfo& info,
+                 const DeviceTraits& device) {
+  const int sharers = sharers_of(infos, info);
+  return device.ctas_hold_processors ? std::min(8192 / (sharers * sharers), kMaxDecodeTokens) : 0;
 }
 
 }  // namespace
 
 CtaBudget CtaBudget::of(std::span<const RankInfo> infos, int rank, const DeviceTraits& device) {
   DefaultChannels channels{kMaxChannels, kMaxChannels};
+  int crossover = kMaxDecodeTokens;
   for (const RankInfo& info : infos) {
+    crossover = std::min(crossover, crossover_of(infos, info, device));
     const auto [rank_layout, expert_layout] = info.default_channels;
     channels = {std::min(channels.rank_layout, ctas_of(infos, info, device, rank_layout)),
                 std::min(channels.expert_layout, ctas_of(infos, info, device, expert_layout))};
@@ -48,8 +61,8 @@ CtaBudget CtaBudget::of(std::span<const RankInfo> infos, int rank, const DeviceT
   // A cluster of two CTAs needs two free adjacent SMs, which a crowded GPU may lack. Many ranks'
   // clusters also land close together, and then share their path to memory.
   const int most_paired = sharers_of(infos, own) <= 4 ? processors / 2 : 0;
-  return {channels, small, std::max(small, processors), most_paired,
-          processors >= channels.expert_layout};
+  return {channels,    small,     std::max(small, processors),
+          most_paired, crossover, processors >= channels.expert_layout};
 }
 
 Ctas CtaBudget::for_call(int layout, int64_t num_sms) const {

@@ -17,6 +17,7 @@ struct CtaBudget {
   int small_batch_ctas;
   int most;         // The most that a call may name.
   int most_paired;  // A large batch with up to this many may be launched as clusters of two.
+  int crossover;    // On one node, the small-batch schedule is the faster up to this many tokens.
   bool dedicated;   // Every CTA has a processor to itself.
 
   // `device` is this rank's. The ranks have agreed already on the kind of device.

@@ -62,10 +62,13 @@ void require_agreement(std::span<const RankInfo> infos) {
     same("num_experts", first.num_experts, other.num_experts);
     same("device", device(first), device(other));
     same("reduction", reduction(first), reduction(other));
-    same("window_bytes", first.window_bytes, other.window_bytes);
     same("max_in_flight", first.max_in_flight, other.max_in_flight);
     same("FERRY_VERIFY", first.verify, other.verify);
     same("small_batch", first.small_batch, other.small_batch);
+    same("whether small_batch is left to its default", first.small_batch_is_default,
+         other.small_batch_is_default);
+    // This comes last, since its default follows from the others.
+    same("window_bytes", first.window_bytes, other.window_bytes);
   }
 }
 

@@ -63,6 +63,7 @@ Settings Settings::of(const ferry_config& config) {
       .num_sms = chosen(config.num_sms, 0, INT32_MAX, "num_sms"),
       .max_in_flight = chosen(config.max_in_flight, 3, kMaxInFlight, "max_in_flight"),
       .small_batch = chosen(config.small_batch, 128, 1 << 16, "small_batch", true),
+      .small_batch_is_default = config.small_batch == 0 ? 1 : 0,
       .verify = verify == "1" ? 1 : 0,
       .window_bytes = chosen<int64_t>(config.window_bytes, 0, kMaxMemoryBytes, "window_bytes"),
       .heap_bytes = round_up(
@@ -72,12 +73,13 @@ Settings Settings::of(const ferry_config& config) {
   };
   if (settings.window_bytes != 0) return settings;
   // The default is for DeepSeek-V3's rows. A caller who says nothing of decode may be training, and
-  // does not pay for more than kManyRegions.
-  const int regions = regions_for(settings.ranks);
-  settings.window_bytes = round_up(
-      settings.window_for(config.small_batch > 0 ? regions : std::min(regions, kManyRegions),
-                          std::clamp(settings.small_batch, 128, kMaxDecodeTokens), 7168 * 2, 8),
-      kMiB);
+  // gets room for kManyRegions batches of 128 tokens whatever the group's size.
+  const auto needed = [&](int regions, int tokens) {
+    return round_up(settings.window_for(regions, tokens, int64_t{7168} * 2, 8), kMiB);
+  };
+  const int declared = std::clamp(config.small_batch, 0, kMaxDecodeTokens);
+  settings.window_bytes =
+      std::max(needed(kManyRegions, 128), needed(regions_for(settings.ranks), declared));
   return settings;
 }
 
@@ -89,7 +91,7 @@ int64_t Settings::window_segment_bytes() const {
 // one node, and gets room for four times the mean at top-8.
 int64_t Settings::ring_bytes(int neighbours) const {
   const int64_t part = scaled_to(kRingsBytes) / buffers() / ring_parts(neighbours);
-  const int64_t batch = window().share_bytes / std::max(regions_for(ranks), 8);
+  const int64_t batch = window().share_bytes / std::max(regions_for(ranks), kManyRegions);
   const int batches =
       reduction == FERRY_REDUCTION_EXACT ? std::clamp(32 / (neighbours + 1), 2, 8) : 1;
   return std::max(part / kCellAlignment * kCellAlignment * ring_shares(reduction),

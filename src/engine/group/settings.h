@@ -17,7 +17,8 @@ struct Settings {
   int32_t num_sms = 0;  // 0 leaves the choice to the back end.
   int32_t max_in_flight = 0;
   int32_t small_batch = 0;
-  int32_t verify = 0;  // FERRY_VERIFY.
+  int32_t small_batch_is_default = 0;  // A batch is then small up to the crossover too.
+  int32_t verify = 0;                  // FERRY_VERIFY.
   int64_t window_bytes = 0;
   int64_t heap_bytes = 0;  // Rounded up to whole pages.
   double timeout = 0;

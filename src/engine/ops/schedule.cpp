@@ -26,23 +26,29 @@ bool is_decode(const CombineCall& call) {
   return call.plan.tokens <= call.small_tokens && !call.verify && call.columns == 0;
 }
 
+// The most tokens that are worth the small-batch schedule, if the caller has asked for it up to
+// `few`.
+int worth_it(const Node& node, int few) {
+  const bool free = node.settings().small_batch_is_default != 0 && node.network() == nullptr;
+  return free ? std::max(few, node.cta_budget().crossover) : few;
+}
+
 }  // namespace
 
 void choose_schedule(const Node& node, const ferry_plan& plan, DispatchCall& call) {
   const Settings& settings = node.settings();
-  bool few = plan.tokens <= settings.small_tokens(plan.rules.max_tokens);
+  const int few = settings.small_tokens(plan.rules.max_tokens);
   bool fits = false;
   if (node.network() != nullptr) {
     call.tiles = cut_into_tiles(node, call);
-    few = few && !call.verify;  // Only chunks have room for checksums.
     fits = call.fits_message(node.network()->net(), plan.tokens);
   } else {
     settings.require_room_for(call.routes_bytes(1) + call.cell());
     fits = call.routes_bytes(plan.tokens) + plan.tokens * call.cell() <=
            settings.window().region_bytes(settings.ranks);
   }
-  call.header.small = (few && fits) || plan.tokens == 0 ? 1 : 0;
-  if (few && call.header.small == 0) call.missed |= 1 << kMissedWindow;
+  call.header.small = (plan.tokens <= worth_it(node, few) && fits) || plan.tokens == 0 ? 1 : 0;
+  if (plan.tokens <= few && call.header.small == 0) call.missed |= 1 << kMissedWindow;
   if (node.network() == nullptr && is_decode(call)) call.missed |= 1 << kMissedSchedule;
 }
 
@@ -52,13 +58,13 @@ void choose_schedule(const Node& node, const ferry_plan& plan, CombineCall& call
   const int few = settings.small_tokens(plan.rules.max_tokens);
   if (node.network() != nullptr) {
     call.tiles = cut_into_tiles(node, call);
-    call.small_tokens = call.verify ? 0 : few;
+    call.small_tokens = few;
     return;
   }
   const int64_t token_bytes = call.cells * call.cell();
   settings.require_room_for(token_bytes, kOverlappedStages);
-  call.small_tokens =
-      static_cast<int32_t>(std::min<int64_t>(few, settings.window().share_bytes / token_bytes));
+  call.small_tokens = static_cast<int32_t>(
+      std::min<int64_t>(worth_it(node, few), settings.window().share_bytes / token_bytes));
   if (plan.tokens <= few && plan.tokens > call.small_tokens) call.missed |= 1 << kMissedWindow;
   if (is_decode(call)) call.missed |= 1 << kMissedSchedule;
 }

@@ -133,7 +133,8 @@ struct DispatchCall {
   [[nodiscard]] constexpr ChunkRecord record() const { return ChunkRecord::of(format, plan.topk); }
 
   [[nodiscard]] constexpr MessageLayout message(int64_t tokens) const {
-    return {plan.bins(), int64_t{sizeof(PackedRoute)} * tokens * plan.topk, tokens, cell()};
+    return {plan.bins(), int64_t{sizeof(PackedRoute)} * tokens * plan.topk,
+            tokens * (verify ? 3 : 1), cell()};
   }
   // Between nodes: whether a batch fits both a message and its relay's region.
   [[nodiscard]] constexpr bool fits_message(const NetMemory& net, int64_t tokens) const {

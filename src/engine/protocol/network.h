@@ -60,6 +60,8 @@ inline constexpr int64_t kRingOffset = NetPost::bytes(kMaxBins);
 //
 //   dispatch   PackedRoute [tokens][topk] | cell of [tokens]          | cells
 //   combine    whether the node agrees    | cell of [tokens][returns] | cells
+//
+// A verified dispatch's table goes on with the checksums of the rows, and then of the routes.
 struct MessageLayout {
   int64_t head_offset;
   int64_t table_offset;

@@ -107,7 +107,8 @@ class CombineMessages : CombineBase {
   FERRY_DEVICE_FN TaggedEntry staged_entry(int position, int index) const {
     const Arrival arrival = plan_.arrivals()[position];
     const LocalSlot local_slot = plan_.local_slots(position)[index];
-    const int relay_index = op_.map.relay_index[owner_of(position)];
+    const int owner = owner_of(position);
+    const int relay_index = op_.map.relay_index[owner];
     const int wave = small_quotient(relay_index, context_.peers);
     const int relay = relay_index - wave * context_.peers;
     TaggedEntry entry{{}, index, nullptr};
@@ -123,6 +124,7 @@ class CombineMessages : CombineBase {
       listed.row = ~cell;
       entry.term = {call_.x.data + local_slot.row * call_.x.pitch, weight, Term::kOuter};
       entry.to = staged_cell(me_, cell);
+      entry.tag = call_.tag(context_.rank, owner, arrival.token, slot);
       entry.input_row = local_slot.row;
     }
     if (index < call_.returns_of_rank()) {
@@ -180,6 +182,11 @@ class CombineMessages : CombineBase {
         [&](int i, const TermEntry& listed) {
           fixed_.terms[i] = term_of(listed);
           if (call_.columns > 0) scratch_.input_rows[i] = listed.row;
+          if (!call_.verify || fixed_.terms[i].row == nullptr) [[likely]]
+            return;
+          const auto peer = static_cast<int>(listed.tag - first_tag());
+          scratch_.tags[i] =
+              tag_of(jobs.begin + i / fanin, listed.row < 0 ? op_.source(0, peer) : -1);
         });
     cta_.for_each_sync(jobs.count, [&](int job) {
       bool any = false;
@@ -188,7 +195,19 @@ class CombineMessages : CombineBase {
     });
     const GatherJobs sums{fixed_.terms, fixed_.to,       jobs.count,         fanin,
                           call_.dtype,  call_.row_bytes, /*streaming=*/false};
+    if (call_.verify) [[unlikely]] {
+      check_terms(op_, call_, sums, scratch_.tags);
+      cta_.for_each_sync(jobs.count, [&](int job) {
+        scratch_.tags[job] = tag_of(jobs.begin + job, context_.rank);
+      });
+    }
     gather_to_cells(op_, call_, scratch_, sums, [&] { cta_.gather(sums); });
+  }
+
+  [[nodiscard]] FERRY_DEVICE_FN Tag tag_of(int job, int sender) const {
+    const int position = job / call_.returns();
+    return call_.tag(sender, op_.source(position / longest_, me_), position % longest_,
+                     job % call_.returns());
   }
 
   [[nodiscard]] FERRY_DEVICE_FN Term term_of(const TermEntry& listed) const {

@@ -38,6 +38,8 @@ class DispatchMessages : DispatchBase {
             });
           });
       if (!begun) return;
+      if (call_.verify) [[unlikely]]
+        checksum_routes(split(plan_.tokens, planners, cta_.index()));
       if (cta_.index() == planners - 1) {
         post_counts(id_or_hash);
         if (!call_.reuses_plan) post_peak();
@@ -97,7 +99,8 @@ class DispatchMessages : DispatchBase {
         arriving.expect(p, region(p, wave), {0, rank < 0 ? 0 : std::max(-op_.map.tokens[rank], 0)});
         op_.scratch.first[p] = rank < 0 ? 0 : relay_.first[rank];
       });
-      arriving.collect({at - wave * each, end - at}, RowPath::kPulled);
+      arriving.collect({at - wave * each, end - at}, RowPath::kPulled,
+                       op_.map.source + wave * context_.peers);
       at = end;
     }
   }
@@ -188,8 +191,28 @@ class DispatchMessages : DispatchBase {
       call_.message(plan_.tokens).table(box_for(node))[tokens.begin + job] = cell;
       fixed_.table.to[i] = {node, cell};
     });
-    cta_.scatter({relay_.outgoing, fixed_.from, fixed_.table.to, tokens.count, topk, call_.format,
-                  call_.quantize, /*throughput=*/false});
+    const ScatterJobs jobs{relay_.outgoing, fixed_.from,    fixed_.table.to,     tokens.count, topk,
+                           call_.format,    call_.quantize, /*throughput=*/false};
+    cta_.scatter(jobs);
+    if (!call_.verify) [[likely]]
+      return;
+    checksum_scattered(op_, jobs, [&](int job, uint32_t sum) {
+      post_checksum(plan_.tokens + tokens.begin + job, sum);
+    });
+  }
+
+  FERRY_DEVICE_FN void checksum_routes(Span tokens) const {
+    cta_.for_each(tokens.count, [&](int i) {
+      const int token = tokens.begin + i;
+      const uint32_t digest = digest_of(plan_.routes(token), plan_.topk);
+      post_checksum(2 * plan_.tokens + token,
+                    checksum(op_, digest, Tag::own(context_.rank, token)));
+    });
+  }
+  FERRY_DEVICE_FN void post_checksum(int entry, uint32_t sum) const {
+    for (int node = 0; node < op_.net.nodes; ++node) {
+      call_.message(plan_.tokens).table(box_for(node))[entry] = static_cast<int32_t>(sum);
+    }
   }
 
   FERRY_DEVICE_FN void forward(int wave, int tokens, Span piece) const {
@@ -200,6 +223,13 @@ class DispatchMessages : DispatchBase {
     std::byte* area = region(me_, wave);
     cta_.for_each_sync(piece.count, [&](int job) {
       fixed_.table.to[job] = RowRef::none();
+      if (call_.verify) [[unlikely]] {
+        const int token = piece.begin + job;
+        const uint32_t digest = digest_of(message.head<PackedRoute>(box) + token * topk, topk);
+        verify_checksum(op_, message.table(box)[2 * tokens + token], digest,
+                        Tag::own(owner, token));
+        checksums(area, tokens)[token] = message.table(box)[tokens + token];
+      }
       if (job != 0) return;
       relay_.outgoing[0] = cells_in(box, tokens);
       relay_.outgoing[1] = cells(area, tokens);

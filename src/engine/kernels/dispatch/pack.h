@@ -8,11 +8,6 @@
 
 namespace ferry {
 
-FERRY_DEVICE_FN uint32_t digest_of(const PackedRoute* routes, int topk) {
-  const RowFormat format{topk * int{sizeof(PackedRoute)}, 0, 0};
-  return digest_rest({true, reinterpret_cast<const std::byte*>(routes)}, format, 0, 0, 1);
-}
-
 template <class Cta>
 class Packer : DispatchBase {
   static constexpr FirstWarp kChunkWarps{14};  // Find each node's outgoing chunk.

@@ -30,6 +30,12 @@ FERRY_DEVICE_FN void verify_checksum(const Operation<Cta>& op, uint32_t found, u
            {tag.token, tag.owner, op.context.rank, static_cast<int64_t>(op.sequence())}});
 }
 
+// Between nodes, a token's routes have a checksum of their own.
+FERRY_DEVICE_FN uint32_t digest_of(const PackedRoute* routes, int topk) {
+  const RowFormat format{topk * int{sizeof(PackedRoute)}, 0, 0};
+  return digest_rest({true, reinterpret_cast<const std::byte*>(routes)}, format, 0, 0, 1);
+}
+
 // Calls keep(job, checksum) for each job of a scatter that this CTA has just made of its own
 // tokens. A quantised row exists only where it was written, so that is where it is read.
 template <class Cta, class Keep>
