@@ -120,6 +120,7 @@ nb::object network_of(Communicator& self) {
   fields["chunks_received"] = network.chunks_received;
   fields["messages_refused"] = network.messages_refused;
   fields["proxy_seconds"] = network.proxy_seconds;
+  fields["messages_put"] = network.messages_put;
   return fields;
 }
 

@@ -125,3 +125,5 @@ class Network:
     """Messages that were refused because they were not from this group."""
     proxy_seconds: float
     """The wall-clock time for which the proxy thread has been busy."""
+    messages_put: int = 0
+    """Those of ``messages_sent`` that went straight into a neighbour's memory, by RDMA."""
