@@ -89,6 +89,7 @@ class Communicator {
     std::unique_ptr<Tensors> tensors;
     nb::object plan;        // The caller's plan, or the one that the dispatch has made.
     nb::object guard;       // None, or a function that says why the receive half must not run.
+    nb::object reserved;    // The Dispatched that dispatch_reserve gave, if it was called.
     bool received = false;  // A combine has its result, but its input is not released yet.
   };
 

@@ -108,10 +108,9 @@ const ferry_plan* Communicator::borrow_plan(PendingOp& pending, nb::handle plan)
   pending.tensors->keep(native.sent);
   if (!native.received.is_none()) pending.tensors->keep(native.received);
   if (native.streams[0] != pending.stream || native.streams[1] != pending.stream) {
-    const nb::object share =
-        pending.tensors->framework().adapter().attr("share_with_current_stream");
-    share(native.sent);
-    if (!native.received.is_none()) share(native.received);
+    const Framework& framework = pending.tensors->framework();
+    framework.share_with_current_stream(native.sent);
+    if (!native.received.is_none()) framework.share_with_current_stream(native.received);
   }
   return &native.plan;
 }
@@ -321,6 +320,7 @@ Communicator::PendingOp Communicator::resume(ferry_ticket ticket, ferry_stream s
     const std::string text = text_of(reason);
     invoke([&] { return ferry_abandon(handle_, pending.op, ticket, text.c_str(), stream); });
   }
+  pending.tensors->forget_allocator();
   if (pending.stream != stream) pending.tensors->share_with_current_stream();
   if (!pending.received) pending.tensors->mark_written();
   return std::move(pending);
@@ -333,7 +333,7 @@ nb::object Communicator::dispatch_reserve(ferry_ticket ticket) {
   ferry_dispatch_result result{.size = sizeof result};
   return operate(
       kept, [&] { return ferry_dispatch_reserve(handle_, ticket, current, &result); },
-      [&] { return dispatched(kept, result, current); });
+      [&] { return kept.reserved = dispatched(kept, result, current); });
 }
 
 nb::object Communicator::dispatch_receive(ferry_ticket ticket) {
@@ -342,7 +342,10 @@ nb::object Communicator::dispatch_receive(ferry_ticket ticket) {
   ferry_dispatch_result result{.size = sizeof result};
   return operate(
       pending, [&] { return ferry_dispatch_receive(handle_, ticket, current, &result); },
-      [&] { return dispatched(pending, result, current); });
+      [&] {
+        return pending.reserved.is_valid() ? pending.reserved
+                                           : dispatched(pending, result, current);
+      });
 }
 
 nb::object Communicator::combine_receive(ferry_ticket ticket, bool keep_input) {

@@ -12,6 +12,8 @@ std::string device_name(int index) {
   return index < 0 ? "the CPU" : "cuda:" + std::to_string(index);
 }
 
+nb::object interned(const char* name) { return nb::steal(PyUnicode_InternFromString(name)); }
+
 nb::object tuple_of(const int64_t* values, int count, int64_t unit = 1) {
   nb::object tuple = nb::steal(PyTuple_New(count));
   for (int i = 0; i < count; ++i)
@@ -33,16 +35,21 @@ bool has_rows(const ferry_tensor& tensor) {
 Framework::Framework(nb::handle type, const nb::object& adapter, int device_index)
     : type_(nb::borrow(type)),
       adapter_(adapter),
-      empty_strided_(adapter.attr("empty_strided")),
+      allocator_(adapter.attr("allocator")),
       empty_versioned_(adapter.attr("empty_versioned")),
+      mark_written_(adapter.attr("mark_written")),
+      share_(adapter.attr("share_with_current_stream")),
       dtypes_(adapter.attr("dtypes")),
+      forward_ad_(adapter.attr("forward_ad")),
+      dtype_(interned("dtype")),
+      current_level_(interned("_current_level")),
       device_index_(device_index) {
   if (nb::hasattr(type, "requires_grad")) {
-    requires_grad_ = nb::steal(PyUnicode_InternFromString("requires_grad"));
+    requires_grad_ = interned("requires_grad");
   }
   if (nb::hasattr(type, "is_neg")) {
-    is_neg_ = nb::steal(PyUnicode_InternFromString("is_neg"));
-    storage_offset_ = nb::steal(PyUnicode_InternFromString("storage_offset"));
+    is_neg_ = interned("is_neg");
+    storage_offset_ = interned("storage_offset");
   }
   if (nb::cast<bool>(adapter.attr("is_wrapper")(type))) return;
   const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
@@ -98,9 +105,10 @@ Framework::Description Framework::describe(nb::handle tensor) const {
 
 // Whether a torch tensor's memory does not hold its values. The C exchange API ignores the flags
 // for lazy conjugation and negation, and gives a tensor that has no memory its offset as its
-// address.
+// address. Nor does it show a tangent, which any tensor may have within a dual level.
 bool Framework::is_lazy(nb::handle tensor, const ferry_tensor& described) const {
   if (!is_neg_.is_valid()) return false;
+  if (!forward_ad_.is_none() && nb::cast<int>(forward_ad_.attr(current_level_)) >= 0) return true;
   const int64_t offset =
       nb::cast<int64_t>(tensor.attr(storage_offset_)()) * element_bytes(described);
   return reinterpret_cast<intptr_t>(described.data) <= offset ||
@@ -137,8 +145,7 @@ nb::object Framework::dtype_for(const ferry_tensor& tensor, nb::handle dtype) co
   return dtype.is_valid() ? nb::borrow(dtype) : nb::object(dtypes_[nb::int_(tensor.dtype)]);
 }
 
-nb::object Framework::allocate(ferry_tensor& wanted, nb::handle dtype, bool versioned) const {
-  const nb::object& make = versioned ? empty_versioned_ : empty_strided_;
+nb::object Framework::allocate(nb::handle make, ferry_tensor& wanted, nb::handle dtype) const {
   nb::object tensor =
       make(tuple_of(wanted.shape, wanted.ndim),
            tuple_of(wanted.strides, wanted.ndim, element_bytes(wanted)), dtype_for(wanted, dtype));
@@ -154,16 +161,15 @@ nb::object Framework::wrap(Block block, const ferry_tensor& tensor, nb::handle d
 
 void Tensors::will_write(const Framework& framework, nb::handle tensor) {
   written_.emplace_back(&framework, tensor);
-  framework.adapter().attr("mark_written")(tensor);
+  framework.mark_written(tensor);
 }
 
 void Tensors::mark_written() const {
-  for (const auto& [framework, tensor] : written_)
-    framework->adapter().attr("mark_written")(tensor);
+  for (const auto& [framework, tensor] : written_) framework->mark_written(tensor);
 }
 
 void Tensors::inherit_dtype(int output, nb::handle input) {
-  dtypes_.at(output) = input.attr("dtype");
+  dtypes_.at(output) = framework_.dtype_of(input);
 }
 
 nb::object Tensors::output(int output) const {
@@ -175,10 +181,9 @@ void Tensors::adopt(int output, Block block, const ferry_tensor& tensor) {
 }
 
 void Tensors::share_with_current_stream() const {
-  const nb::object share = framework_.adapter().attr("share_with_current_stream");
-  for (const nb::object& input : inputs_) share(input);
+  for (const nb::object& input : inputs_) framework_.share_with_current_stream(input);
   for (const nb::object& output : outputs_) {
-    if (output.is_valid()) share(output);
+    if (output.is_valid()) framework_.share_with_current_stream(output);
   }
 }
 
@@ -189,8 +194,11 @@ int Tensors::allocate(void* self, int32_t output, size_t bytes, ferry_tensor* te
   const nb::gil_scoped_acquire gil;
   tensors.interruption_.poll();
   try {
-    tensors.supply(output, tensors.framework_.allocate(*tensor, tensors.dtypes_.at(output),
-                                                       output == FERRY_OUTPUT_WEIGHTS));
+    const Framework& framework = tensors.framework_;
+    if (!tensors.make_.is_valid()) tensors.make_ = framework.allocator();
+    const nb::handle make = output == FERRY_OUTPUT_WEIGHTS ? framework.versioned_allocator()
+                                                           : nb::handle(tensors.make_);
+    tensors.supply(output, framework.allocate(make, *tensor, tensors.dtypes_.at(output)));
     return 0;
   } catch (nb::python_error& error) {
     if (!error.matches(PyExc_Exception) && !tensors.interruption_.held()) {

@@ -37,8 +37,15 @@ class Framework {
   // one whose memory does.
   ferry_tensor view(nb::object& tensor, const char* name, Need need) const;
   // Allocates an output and sets `wanted.data`. If `dtype` is null, `wanted.dtype` gives the type.
-  // A `versioned` tensor counts its edits in place, even in torch's inference mode.
-  nb::object allocate(ferry_tensor& wanted, nb::handle dtype, bool versioned) const;
+  // `make` is one of the next two.
+  nb::object allocate(nb::handle make, ferry_tensor& wanted, nb::handle dtype) const;
+  // The result holds only until the caller's code runs again, which may change the current device.
+  [[nodiscard]] nb::object allocator() const { return allocator_(); }
+  // Its tensors count their edits in place, even in torch's inference mode.
+  [[nodiscard]] nb::handle versioned_allocator() const { return empty_versioned_; }
+  void mark_written(nb::handle tensor) const { mark_written_(tensor); }
+  void share_with_current_stream(nb::handle tensor) const { share_(tensor); }
+  [[nodiscard]] nb::object dtype_of(nb::handle tensor) const { return tensor.attr(dtype_); }
   nb::object wrap(Block block, const ferry_tensor& tensor, nb::handle dtype) const;
 
  private:
@@ -54,10 +61,15 @@ class Framework {
 
   nb::object type_;
   nb::object adapter_;
-  nb::object empty_strided_;
+  nb::object allocator_;
   nb::object empty_versioned_;
+  nb::object mark_written_;
+  nb::object share_;
   nb::object dtypes_;
-  // These are the interned names of a tensor's attributes, or null if this type lacks them.
+  nb::object forward_ad_;  // torch's module of that name, or None.
+  // These are the interned names of attributes, or null if this type of tensor lacks them.
+  nb::object dtype_;
+  nb::object current_level_;
   nb::object requires_grad_;
   nb::object is_neg_;
   nb::object storage_offset_;
@@ -69,7 +81,9 @@ class Framework {
 class Tensors {
  public:
   Tensors(const Framework& framework, Interruption& interruption)
-      : framework_(framework), interruption_(interruption) {}
+      : framework_(framework), interruption_(interruption) {
+    inputs_.reserve(kUsualInputs);
+  }
   Tensors(const Tensors&) = delete;
   Tensors& operator=(const Tensors&) = delete;
 
@@ -85,6 +99,8 @@ class Tensors {
   // Returns None if the call has no such output.
   nb::object output(int output) const;
   void adopt(int output, Block block, const ferry_tensor& tensor);
+  // Is called when a later half begins.
+  void forget_allocator() { make_.reset(); }
   // Tells the framework that the current stream uses every input and output.
   void share_with_current_stream() const;
 
@@ -92,10 +108,13 @@ class Tensors {
   std::optional<nb::python_error> failure;
 
  private:
+  static constexpr size_t kUsualInputs = 8;
+
   static int allocate(void* self, int32_t output, size_t bytes, ferry_tensor* tensor) noexcept;
 
   const Framework& framework_;
   Interruption& interruption_;
+  nb::object make_;  // From Framework::allocator, at the first output.
   std::vector<nb::object> inputs_;
   std::vector<std::pair<const Framework*, nb::handle>> written_;  // They are among the inputs.
   std::array<nb::object, FERRY_OUTPUT_KINDS> dtypes_;

@@ -6,14 +6,16 @@ Its operations are in its base classes, in ``operations.py`` and ``overlap.py``.
 from __future__ import annotations
 
 import atexit
+from collections import deque
 from contextlib import suppress
 from typing import Any, Literal
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ferry_ep import engines, recovery
+from ferry_ep._native import MAX_IN_FLIGHT
 from ferry_ep.engines.geometry import Geometry
 from ferry_ep.errors import Error, UsageError
 from ferry_ep.frameworks import Frameworks, name_device
@@ -72,8 +74,8 @@ class Communicator(Overlap):
             fake process group, the communicator runs alone whatever this says.
 
     The attributes ``engine``, ``frameworks``, ``store``, ``settings``, ``timeout`` and
-    ``placement``, and the method ``for_survivors``, are what Ferry's own adapters and models build
-    on. They may change between releases.
+    ``placement``, and the methods ``for_survivors``, ``begin_combine`` and ``hold``, are what
+    Ferry's own adapters and models build on. They may change between releases.
     """
 
     def __init__(
@@ -117,7 +119,7 @@ class Communicator(Overlap):
             follows_inputs=self.route == "alone",
         )
         """The adapters for the caller's tensors and streams."""
-        self._held = WeakValueDictionary()
+        self._holders = deque(maxlen=MAX_IN_FLIGHT)
         self.engine = engines.start(self.route, refusal, members, settings, self.frameworks)
         """What moves the rows."""
         _open.add(self)
@@ -163,7 +165,7 @@ class Communicator(Overlap):
         Every rank must call it. It finishes any operation whose ``Pending`` was dropped. If the
         error stopped the ranks in different operations, it stays stuck until ``recover``.
         """
-        self.engine.check(list(self._held))
+        self.engine.check(self._held_tickets())
 
     def recover(self, *, at: int) -> int:
         """Make the communicator usable again, and give the step that all ranks must resume from.

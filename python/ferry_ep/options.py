@@ -75,14 +75,14 @@ class RoutingTables(NamedTuple):
 class PlanTables(NamedTuple):
     """The tensors that ``tables.describe_plan`` fills, and documents."""
 
-    tokens: Tensor | None
-    sources: Tensor | None
-    slot_rows: Tensor | None
-    row_tokens: Tensor | None
-    runs: Tensor | None
-    source_ends: Tensor | None
-    expert_ends: Tensor | None
-    totals: Tensor | None
+    tokens: Tensor | None = None
+    sources: Tensor | None = None
+    slot_rows: Tensor | None = None
+    row_tokens: Tensor | None = None
+    runs: Tensor | None = None
+    source_ends: Tensor | None = None
+    expert_ends: Tensor | None = None
+    totals: Tensor | None = None
 
 
 for _record in (DispatchOptions, CombineOptions, RoutingTables, PlanTables):

@@ -7,9 +7,10 @@ run a whole operation on the communicator's own stream.
 from __future__ import annotations
 
 import functools
+from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
-from weakref import WeakValueDictionary
+from typing import Any, Protocol, TypeVar
+from weakref import ref
 
 from ferry_ep import operators
 from ferry_ep.edits import EDITED_WEIGHTS, InputGuard
@@ -46,11 +47,25 @@ def _by_name(names: Sequence[str], args: Sequence[Any], options: dict[str, Any])
     return dict(**dict(zip(names, args, strict=False)), **options)
 
 
+class Holder(Protocol):
+    """Whatever will run the receive half of an operation."""
+
+    ticket: Ticket
+
+
 class Overlap(Operations):
     """A base class of ``Communicator``."""
 
-    _held: WeakValueDictionary[Ticket, Pending[Any]]
-    """The operations that the caller may still wait for."""
+    _holders: deque[ref[Holder]]
+    """Those of the latest operations in halves. Any earlier operation has ended."""
+
+    def hold(self, holder: Holder) -> None:
+        """Keep ``check`` from finishing an operation for as long as its holder lives."""
+        self._holders.append(ref(holder))
+
+    def _held_tickets(self) -> list[Ticket]:
+        holders = [each() for each in self._holders]
+        return [each.ticket for each in holders if each is not None and each.ticket is not None]
 
     def dispatch_send(
         self,
@@ -119,7 +134,8 @@ class Overlap(Operations):
             got.dropped = dropped
             return got
 
-        pending = self._held[ticket] = Pending(finish, reserve=reserve)
+        pending = Pending(finish, None, reserve, ticket)
+        self.hold(pending)
         return pending
 
     def combine_send(
@@ -142,44 +158,54 @@ class Overlap(Operations):
         The receive half reads the other inputs too. So ``wait`` raises if one has been edited in
         place, and an input whose edits cannot be detected is copied. ``guard=False`` does neither.
         """
+        options = CombineOptions(weighted, bias, out, topk_idx, topk_weights, waited, heap, num_sms)
         if operators.needed(plan, x, bias, out, topk_weights):
             if operators.records(plan, x, bias, out, topk_weights):
                 self.refuse("combine", _NO_GRADIENT.format("combine"))
             if not compiling():
-                options = CombineOptions(
-                    weighted, bias, out, topk_idx, topk_weights, waited, heap, num_sms
-                )
                 whole = self._combine(x, plan, options)
                 return Pending(lambda _: whole)
+        return self.begin_combine(x, plan, options, guard)
+
+    def begin_combine(
+        self, x: Tensor, plan: Plan, options: CombineOptions, guard: bool
+    ) -> Pending[Tensor]:
+        """``combine_send``, for a call that needs no operator."""
         watch = InputGuard(self.frameworks) if guard else None
         if watch is not None:
-
-            def kept() -> tuple[Tensor, Tensor, Tensor]:
-                if bias is not None or out is not None or waited is not None:
-                    for name, value in (("bias", bias), ("out", out), ("waited", waited)):
-                        watch.pin(name, value)
-                return (
-                    watch.keep("x", x, lambda plain: self._copy_rows(plan, plain)),
-                    None if topk_idx is None else watch.keep("topk_idx", topk_idx),
-                    None if topk_weights is None else watch.keep("topk_weights", topk_weights),
-                )
-
             try:
-                x, topk_idx, topk_weights = outside_graph(kept)
+                x, options = outside_graph(self._guarded, watch, x, plan, options)
             except Exception as error:
                 return self._pending(self.engine.refuse_combine_send(str(error)))
-        options = CombineOptions(weighted, bias, out, topk_idx, topk_weights, waited, heap, num_sms)
         if self._uses_edited_weights(plan, options):
             return self._pending(self.engine.refuse_combine_send(EDITED_WEIGHTS))
         own_plan = engine_plan(self.engine, plan)
         return self._pending(self.engine.combine_send(x, own_plan, options, watch))
 
+    def _guarded(
+        self, watch: InputGuard, x: Tensor, plan: Plan, options: CombineOptions
+    ) -> tuple[Tensor, CombineOptions]:
+        """What to give a combine in halves in place of the caller's arguments."""
+        bias, out, waited = options.bias, options.out, options.waited
+        if bias is not None or out is not None or waited is not None:
+            for name, value in (("bias", bias), ("out", out), ("waited", waited)):
+                watch.pin(name, value)
+        x = watch.keep("x", x, lambda plain: self._copy_rows(plan, plain))
+        if options.topk_idx is None and options.topk_weights is None:
+            return x, options
+        return x, options._replace(
+            topk_idx=watch.keep("topk_idx", options.topk_idx),
+            topk_weights=watch.keep("topk_weights", options.topk_weights),
+        )
+
     def _pending(self, ticket: Ticket) -> Pending[Tensor]:
         """The rest of a combine whose send half gave this ticket."""
-        pending = self._held[ticket] = Pending(
+        pending = Pending(
             lambda keep_input: self.engine.combine_receive(ticket, keep_input),
             lambda: self.engine.combine_release(ticket),
+            ticket=ticket,
         )
+        self.hold(pending)
         return pending
 
     def _copy_rows(self, plan: Any, x: Tensor) -> Tensor:

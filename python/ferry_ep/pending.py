@@ -13,14 +13,17 @@ T = TypeVar("T")
 class Pending(Generic[T]):
     """An operation that has begun."""
 
-    __slots__ = ("__weakref__", "_finish", "_release", "_reserve", "_result")
+    __slots__ = ("__weakref__", "_finish", "_release", "_reserve", "_result", "ticket")
 
     def __init__(
         self,
         finish: Callable[[bool], T],
         release: Callable[[], None] | None = None,
         reserve: Callable[[], T] | None = None,
+        ticket: object = None,
     ):
+        self.ticket = ticket
+        """The engine's name for the operation."""
         self._finish: Callable[[bool], T] | None = finish
         self._release = release
         self._reserve = reserve

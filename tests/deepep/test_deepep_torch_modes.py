@@ -149,7 +149,7 @@ def test_an_output_can_be_freed_by_resizing_its_storage(me):
     import deep_ep
 
     shape = {"tokens": (200,), "hidden": 4096}
-    steps = Normal(me, **shape), Elastic(me, most=200, **shape)
+    steps = Normal(me, **shape), Elastic(me, most=2000, **shape)
     for kind, step in zip((deep_ep.Buffer, deep_ep.ElasticBuffer), steps, strict=True):
         buffer = kind(Members(me), explicitly_destroy=True, device=me.device)
         rows, *rest = buffer.dispatch(**step.dispatch_args())
@@ -180,3 +180,36 @@ def test_a_graphs_layers_share_their_memory(me):
         return sum(segment["total_size"] for segment in pools)
 
     assert reserved_for(2) * 3 >= reserved_for(100) > 0
+
+
+@on_ranks(2, worlds=TORCH)
+def test_compiled_code_may_call_a_buffer_and_read_its_handles(me):
+    torch, buffer = me.torch, low_latency_buffer(me)
+
+    @torch.compile(backend="eager")
+    def layer(quick, routing, normal):
+        rows, _, handle, _, hook = buffer.low_latency_dispatch(**quick, return_recv_hook=True)
+        hook()
+        sums = buffer.low_latency_combine(rows + routing[0], *routing[1:], handle)[0]
+        got = buffer.dispatch(**normal)
+        return sums, got, got[4][3] + 0
+
+    for _ in range(2):
+        quick, normal = LowLatency(me), Normal(me)
+        routing = quick.expert_rows(), *quick.routing_args().values()
+        sums, got, tokens = layer(quick.dispatch_args(), routing, normal.dispatch_args())
+        quick.check_combine(sums)
+        normal.check_dispatch(got)
+        assert torch.equal(tokens, got[4][3])
+
+    @torch.compile(backend="eager")
+    def read(first, second):
+        tokens, _, most, *_ = first
+        return tokens + most, first[1] + 0, second.psum_num_recv_tokens_per_expert + 0
+
+    for _ in range(3):
+        first = low_latency_buffer(me).low_latency_dispatch(**LowLatency(me).dispatch_args())[2]
+        second = v2_buffer(me).dispatch(**Elastic(me).dispatch_args())[3]
+        seen = read(first, second)
+        wanted = first[0] + first[2], first[1], second.psum_num_recv_tokens_per_expert
+        assert all(map(torch.equal, seen, wanted))

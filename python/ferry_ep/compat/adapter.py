@@ -1,26 +1,37 @@
-"""What all of DeepEP's buffers have in common: a communicator, and a stream to run it on."""
+"""What all of DeepEP's buffers have in common: a communicator, and the order of calls on streams.
+
+The buffers call the communicator's engine directly. They record no gradient and are never compiled,
+so they need nothing of what the native calls do on the way there.
+"""
 
 from __future__ import annotations
 
 import functools
+import numbers
 import os
+import sys
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar, cast
+from contextlib import suppress
+from typing import Any, TypeVar, cast
 
 from ferry_ep.communicator import Communicator
+from ferry_ep.compat.config import window_for
 from ferry_ep.compat.events import EventHandle, EventOverlap
+from ferry_ep.compat.handle_tables import TableSource
 from ferry_ep.compat.refusals import require
-from ferry_ep.errors import UsageError
+from ferry_ep.errors import Error, UsageError
 from ferry_ep.frameworks import paddle_gpu
 from ferry_ep.frameworks.compiler import outside_graph
-from ferry_ep.frameworks.streams import Stream
-from ferry_ep.groups import as_group, is_paddle_group
+from ferry_ep.frameworks.streams import Event, Stream
+from ferry_ep.groups import Group, as_group, is_paddle_group
+from ferry_ep.options import DispatchOptions
 from ferry_ep.results import Tensor
 
-P = ParamSpec("P")
 T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 _HEAP_BYTES = 512 << 20
+_SIZE_THE_WINDOW = frozenset(("window_bytes", "small_batch", "max_in_flight"))
 
 
 def default_device(group: object) -> str:
@@ -34,37 +45,76 @@ def default_device(group: object) -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def round_up(value: int, unit: int) -> int:
-    return -(-value // unit) * unit
+def _most_offered(members: Group, offered: Any) -> int:
+    """Collective. DeepEP lets the ranks' sizes differ, but their windows must be equal."""
+    own = int(min(offered, 2**62)) if isinstance(offered, numbers.Real) and offered > 0 else 0  # type: ignore[operator,call-overload]
+    if getattr(members, "fake", False):
+        return own
+    everyone = members.all_gather(own.to_bytes(8, "little"))
+    return max(int.from_bytes(theirs[:8], "little") for theirs in everyone)
 
 
-def uncompiled(method: Callable[P, T]) -> Callable[P, T]:
-    """Breaks a compiled graph, as DeepEP's native calls do: a compiler cannot trace streams."""
+def _without_gradients(
+    method: Callable[..., T], args: tuple[Any, ...], keywords: dict[str, Any]
+) -> T:
+    framework = args[0]._framework
+    if not framework.records_gradients():
+        return method(*args, **keywords)
+    framework.record_gradients(False)
+    try:
+        return method(*args, **keywords)
+    finally:
+        framework.record_gradients(True)
+
+
+def opaque(method: Method) -> Method:
+    """Hides a method from autograd and from the compiler, as DeepEP's native calls are hidden.
+
+    Its object needs the attribute ``_framework``.
+    """
 
     @functools.wraps(method)
-    def call(*args: P.args, **options: P.kwargs) -> T:
-        return outside_graph(functools.partial(method, *args, **options))
+    def call(*args: Any, **keywords: Any) -> Any:
+        if "torch._dynamo" not in sys.modules and not args[0]._framework.records_gradients():
+            return method(*args, **keywords)
+        return outside_graph(_without_gradients, method, args, keywords)
 
-    return call
+    return cast(Method, call)
 
 
 class Adapter:
     explicitly_destroy: bool
     _overlap: type[EventOverlap] = EventOverlap
+    _stream_is_public = False
+    """Whether the caller may have put work of its own on the communication stream."""
 
     def __init__(
-        self, group: Any, device: Any, settings: dict[str, Any], options: dict[str, Any] | None
+        self,
+        group: Any,
+        device: Any,
+        decode_bytes: int,
+        settings: dict[str, Any],
+        options: dict[str, Any] | None,
     ) -> None:
-        members = as_group(group)
+        """``decode_bytes`` is what the caller has set aside for decode batches, or 0."""
+        members, options = as_group(group), options or {}
         device = default_device(group) if device is None else device
-        self._heap_is_asked_for = "heap_bytes" in (options or {})
-        settings = {"heap_bytes": _HEAP_BYTES} | settings | (options or {})
+        self._heap_is_asked_for = "heap_bytes" in options
+        offered = _most_offered(members, decode_bytes)
+        window = window_for(members.size, offered) if _SIZE_THE_WINDOW.isdisjoint(options) else None
+        settings = {"heap_bytes": _HEAP_BYTES, "window_bytes": window} | settings | options
         # The number of experts here is a placeholder, because each call gives its own.
         ep = Communicator(members, members.size, device, **settings)
         self.runtime: Communicator | None = ep
         self._rank, self._size = ep.rank, ep.world_size
-        self._framework = ep.frameworks.stream_owner
-        self._stream = None if self._framework.device_index < 0 else self._framework.side_stream
+        self._framework = framework = ep.frameworks.stream_owner
+        self._bool, self._int32, self._float32 = map(framework.dtype, ("bool", "int32", "float32"))
+        self._table_source = TableSource(self, ep)
+        self._stream = None if framework.device_index < 0 else framework.side_stream
+        self._last_stream: Stream | None = None
+        """Where the last call of ``_in_order`` ran. ``_last_event`` marks its end."""
+        self._last_event: Event | None = None
+        self._reused_event: Event | None = None
 
     @property
     def _ep(self) -> Communicator:
@@ -74,16 +124,21 @@ class Adapter:
 
     def get_comm_stream(self) -> Stream | None:
         """Gives ``None`` on the CPU."""
+        if not self._stream_is_public:
+            self._stream_is_public = True
+            self._follow_last_call(self._stream)
         return self._stream
 
     def _close(self) -> None:
         require(self.explicitly_destroy, "destroy: the buffer was not made with explicitly_destroy")
-        ep, self.runtime = self.runtime, None
-        if ep is not None:
+        if (ep := self.runtime) is None:
+            return
+        try:
+            with suppress(Error):  # As in a forked child. Reading such a table will raise.
+                self._table_source.fill_deferred()
+        finally:
+            self.runtime = None
             ep.close()
-
-    def _new(self, *shape: int, dtype: str = "int32") -> Tensor:
-        return self._framework.empty(shape, self._framework.dtype(dtype))
 
     def _may_use_heap(self, x: object) -> bool:
         """Whether a call's output may lie in the heap.
@@ -91,7 +146,7 @@ class Adapter:
         Trainers free rows by resizing their storage, which a heap tensor does not allow. They do so
         to the tensors that autograd sees, and a quantised pair is not among those.
         """
-        return self._heap_is_asked_for or isinstance(x, tuple | list)
+        return self._heap_is_asked_for or isinstance(x, (tuple, list))
 
     def _own_experts(self, num_experts: int) -> range:
         each = -(-num_experts // self._size)
@@ -106,44 +161,56 @@ class Adapter:
         ):
             raise UsageError(f"{name} must be {dtype} [{length}], on the buffer's device")
 
-    @uncompiled
-    def _on_current_stream(self, call: Callable[[], T]) -> T:
-        """DeepEP takes tensors that require a gradient, and records none."""
-        with self._framework.without_gradients():
-            return call()
+    def _follow_last_call(self, stream: Stream) -> None:
+        if self._last_stream is not stream and self._last_event is not None:
+            stream.wait_event(self._last_event)
 
-    @uncompiled
-    def _on_comm_stream(
-        self, call: Callable[[], T], inputs: object, after: EventHandle | None, asynchronous: bool
-    ) -> tuple[T, Any]:
-        """Run ``call`` on the communication stream. Gives its result, and the event to return."""
-        framework = self._framework
-        framework.follow(inputs)
-        if self._stream is None:
-            result, done = self._on_current_stream(call), None
+    def _in_order(
+        self,
+        call: Callable[..., T],
+        args: tuple[Any, ...],
+        after: EventHandle | None = None,
+        asynchronous: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[T, EventOverlap]:
+        """Run ``call(*args)`` in the order that DeepEP's communication stream would give it.
+
+        That is after this buffer's earlier calls, and after the event ``after`` or else the current
+        stream's work. Gives the result, and the event to return.
+        """
+        framework, comm = self._framework, self._stream
+        if comm is None:
+            framework.follow(args)
+            result, done = call(*args), None
         elif framework.capturing():
             # Stay on this stream. A graph reuses no memory that a second stream has used, so the
             # memory of all layers would add up.
             if after is not None:
                 after.current_stream_wait()
-            result = self._on_current_stream(call)
-            done = cast(Stream, framework.current_stream()).record_event()
-        else:
+            result = call(*args)
+            done = cast(Stream, framework.current_stream()).record_event() if asynchronous else None
+        elif asynchronous or after or allocate_on_comm_stream or self._stream_is_public:
+            self._follow_last_call(comm)
             # After a synchronous call, whatever reuses an input's memory has waited for the call.
             # So only an asynchronous one needs its inputs recorded on the communication stream.
-            result, done = framework.run_on(
-                self._stream,
-                lambda: self._on_current_stream(call),
-                inputs if asynchronous else (),
-                after and after.event,
-            )
+            inputs = args if asynchronous else ()
+            result, done = framework.run_on(comm, call, args, inputs, after and after.event)
+            self._last_stream, self._last_event = comm, done
             framework.share_all(result)
-        event = EventHandle.around(done, framework.current_stream)
+            if not asynchronous:
+                framework.follow_event(done)
+        else:
+            # The two streams would wait for each other, so the call can stay on this one.
+            current: Stream = framework.current_stream()
+            self._follow_last_call(current)
+            result, done = call(*args), None
+            self._last_event = self._reused_event = current.record_event(self._reused_event)
+            self._last_stream = current
         if asynchronous:
-            return result, self._overlap(event)
-        event.current_stream_wait()
+            return result, self._overlap(EventHandle.around(done, framework.current_stream))
         return result, self._overlap()
 
     def _barrier(self, ep: Communicator) -> None:
         """A barrier on the current stream: a dispatch waits for every rank's header."""
-        ep.dispatch(self._new(0, 1), self._new(0, 1), capacity=0, zero_spare=False)
+        nothing = self._framework.empty((0, 1), self._int32)
+        ep.engine.dispatch(nothing, nothing, None, DispatchOptions(capacity=0))

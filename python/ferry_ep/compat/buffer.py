@@ -10,9 +10,12 @@ from typing import Any
 
 from ferry_ep.communicator import Communicator
 from ferry_ep.compat import config
-from ferry_ep.compat.config import Config
+from ferry_ep.compat.adapter import opaque
+from ferry_ep.compat.combine_buffers import CombineBuffers
 from ferry_ep.compat.events import EventHandle, EventOverlap
-from ferry_ep.compat.low_latency import CombineArgs, DispatchArgs, Hook, LowLatency, Timing
+from ferry_ep.compat.hooks import Hook
+from ferry_ep.compat.low_latency import CombineArgs, DispatchArgs, LowLatency
+from ferry_ep.compat.low_latency_handle import state_of
 from ferry_ep.compat.normal import Combined, Handle, Normal, Received
 from ferry_ep.compat.rank_mask import RankMask
 from ferry_ep.compat.refusals import refuse_side_branch, require
@@ -20,13 +23,9 @@ from ferry_ep.errors import UsageError
 from ferry_ep.options import Quantize, Rows
 from ferry_ep.results import Tensor
 
-_MOST_USEFUL_SMS = 14
-
 
 class Common(Normal, LowLatency):
     """What DeepEP's ``Buffer`` shares with Paddle's."""
-
-    num_sms = 20
 
     def __init__(
         self,
@@ -36,35 +35,16 @@ class Common(Normal, LowLatency):
         device: Any,
         options: dict[str, Any] | None,
     ) -> None:
-        # DeepEP needs more SMs than Ferry can use, so only a low number is taken as a limit.
-        limited = not low_latency_mode and 0 < self.num_sms <= _MOST_USEFUL_SMS
-        settings: dict[str, Any] = {
-            "reduction": "exact" if low_latency_mode else "fast",
-            "num_sms": self.num_sms if limited else None,
-        }
+        settings: dict[str, Any] = {"reduction": "exact" if low_latency_mode else "fast"}
         if low_latency_mode:
             settings["heap_bytes"] = None  # The default has room for the experts' output too.
-        super().__init__(group, device, settings, options)
+        super().__init__(group, device, sizes[1] if low_latency_mode else 0, settings, options)
+        self._combine_buffers = CombineBuffers(self._framework)
         self.group = group
         self.rank, self.group_size = self._rank, self._size
         self.num_nvl_bytes, self.num_rdma_bytes = sizes
         self.low_latency_mode = low_latency_mode
         self._raw: dict[bool, Tensor] = {}
-
-    @classmethod
-    def set_num_sms(cls, new_num_sms: int) -> None:
-        """Applies to the buffers that are made from now on."""
-        if new_num_sms % 2 != 0:
-            raise AssertionError(f"the number of SMs is {new_num_sms}, but must be even")
-        cls.num_sms = new_num_sms
-
-    @classmethod
-    def get_dispatch_config(cls, num_ranks: int) -> Config:
-        return Config(cls.num_sms)
-
-    @classmethod
-    def get_combine_config(cls, num_ranks: int) -> Config:
-        return Config(cls.num_sms)
 
     get_low_latency_rdma_size_hint = staticmethod(config.get_low_latency_rdma_size_hint)
 
@@ -159,6 +139,8 @@ class Buffer(Common):
     def destroy(self) -> None:
         self._close()
         self._raw.clear()
+        self._next_combine_buffer = None
+        self._combine_buffers.clear()
         if self._mask is not None:
             self._mask.close()
 
@@ -168,6 +150,7 @@ class Buffer(Common):
     def capture() -> EventOverlap:
         return EventOverlap(EventHandle())
 
+    @opaque
     def low_latency_dispatch(
         self,
         x: Tensor,
@@ -184,7 +167,8 @@ class Buffer(Common):
         **side_branch: Any,
     ) -> tuple[Rows, Tensor, Handle, EventOverlap, Hook | None]:
         """Send a row for each slot, into ``[local experts, ranks * max tokens, hidden]``."""
-        refuse_side_branch(side_branch, ("use_nvfp4", "x_global_scale"))
+        if side_branch:
+            refuse_side_branch(side_branch, ("use_nvfp4", "x_global_scale"))
         quantize: Quantize = "fp8_ue8m0" if use_ue8m0 else "fp8_pow2" if round_scale else "fp8"
         args = DispatchArgs(
             x,
@@ -192,17 +176,15 @@ class Buffer(Common):
             num_max_dispatch_tokens_per_rank,
             num_experts,
             quantize if use_fp8 else None,
-            totals=cumulative_local_expert_recv_stats,
-            waited=dispatch_wait_recv_cost_stats,
+            async_finish,
+            return_recv_hook,
+            cumulative_local_expert_recv_stats,
+            dispatch_wait_recv_cost_stats,
+            "use_ue8m0 needs round_scale" if use_fp8 and use_ue8m0 and not round_scale else None,
         )
-        return self._dispatch(
-            args,
-            Timing(async_finish, return_recv_hook),
-            lambda: require(
-                round_scale or not (use_fp8 and use_ue8m0), "use_ue8m0 needs round_scale"
-            ),
-        )
+        return self._dispatch(args)
 
+    @opaque
     def low_latency_combine(
         self,
         x: Tensor,
@@ -218,18 +200,25 @@ class Buffer(Common):
         **side_branch: Any,
     ) -> tuple[Tensor, EventOverlap, Hook | None]:
         """Add up each token's weighted rows in the order of its slots."""
-        refuse_side_branch(
-            side_branch,
-            ("overlap", "src_signals", "packed_recv_count", "comp_signal"),
-            tuning=("src_signal_expect_value", "block_m", "threshold", "num_sms"),
+        if side_branch:
+            refuse_side_branch(
+                side_branch,
+                ("overlap", "src_signals", "packed_recv_count", "comp_signal"),
+                tuning=("src_signal_expect_value", "block_m", "threshold", "num_sms"),
+            )
+        args = CombineArgs(
+            x,
+            topk_idx,
+            topk_weights,
+            state_of(handle),
+            zero_copy,
+            async_finish,
+            return_recv_hook,
+            out,
+            combine_wait_recv_cost_stats,
+            "use_logfmt excludes zero_copy" if use_logfmt and zero_copy else None,
         )
-        return self._combine(
-            CombineArgs(
-                x, topk_idx, topk_weights, handle, zero_copy, out, combine_wait_recv_cost_stats
-            ),
-            Timing(async_finish, return_recv_hook),
-            lambda: require(not (use_logfmt and zero_copy), "use_logfmt excludes zero_copy"),
-        )
+        return self._combine(args)
 
     @property
     def _required_mask(self) -> RankMask:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from ferry_ep import tables
 from ferry_ep.communicator import Communicator
-from ferry_ep.compat.adapter import Adapter, round_up
-from ferry_ep.compat.config import size_hint
-from ferry_ep.compat.ep_handle import EPHandle
+from ferry_ep.compat.adapter import Adapter, opaque
+from ferry_ep.compat.config import decode_size_hint, round_up
+from ferry_ep.compat.ep_handle import ElasticTables, EPHandle
 from ferry_ep.compat.events import EventHandle, handle_of
-from ferry_ep.compat.refusals import checking, require, without
+from ferry_ep.compat.refusals import require, without
+from ferry_ep.engines.interface import Engine
 from ferry_ep.errors import UsageError
 from ferry_ep.groups import as_group
-from ferry_ep.options import Rows
+from ferry_ep.options import CombineOptions, DispatchOptions, PlanTables, Rows, ScaleLayout
+from ferry_ep.plans import Plan
 from ferry_ep.results import Dispatched, Tensor
 from ferry_ep.rules import Rules
 
@@ -44,9 +45,8 @@ def _start_event(
     previous_event: EventHandle | None, allocate_on_comm_stream: bool
 ) -> EventHandle | None:
     after = handle_of(previous_event)
-    require(
-        after is None or allocate_on_comm_stream, "previous_event needs allocate_on_comm_stream"
-    )
+    if after is not None and not allocate_on_comm_stream:
+        raise UsageError("previous_event needs allocate_on_comm_stream")
     return after
 
 
@@ -96,10 +96,16 @@ class ElasticBuffer(Adapter):
             "reduction": "fast" if allow_multiple_reduction else "exact",
             "timeout": max(num_cpu_timeout_secs, num_gpu_timeout_secs),
         }
-        super().__init__(group, device, settings, options)
+        shaped = num_bytes is None or (num_max_tokens_per_rank and hidden)
+        try:
+            hint = self.get_buffer_size_hint(group, num_max_tokens_per_rank, hidden, num_topk)
+        except (UsageError, TypeError):
+            # Raising here would leave the peers waiting. A call with such a shape raises on all.
+            hint = self.get_buffer_size_hint(group, 0, 0)
+        self.num_bytes = hint if num_bytes is None else num_bytes
+        super().__init__(group, device, hint if shaped else self.num_bytes, settings, options)
         self.group = group
         self.rank_idx, self.num_ranks = self._rank, self._size
-        self.num_bytes = size_hint(self._size) if num_bytes is None else num_bytes
         self.num_max_tokens_per_rank = num_max_tokens_per_rank
         self.num_allocated_qps = num_allocated_qps or 1
         self.deterministic = deterministic
@@ -112,10 +118,8 @@ class ElasticBuffer(Adapter):
         self.num_scaleout_ranks, self.num_scaleup_ranks = logical
         self.scaleout_rank_idx, self.scaleup_rank_idx = divmod(self._rank, self.num_scaleup_ranks)
         by_node = allow_multiple_reduction and self.num_scaleout_ranks > 1
-        self._rules = Rules(
-            all_weights=True, order="last_slot", block=None if by_node else self._size
-        )
-        self._sms = self._ep.info.num_sms
+        self._block = None if by_node else self._size
+        self._default_sms = max(4, round_up(self._ep.info.num_sms, 2))
 
     def destroy(self) -> None:
         self._close()
@@ -130,7 +134,7 @@ class ElasticBuffer(Adapter):
         allow_hybrid_mode: bool = True,
         allow_multiple_reduction: bool = True,
     ) -> int:
-        return size_hint(as_group(group).size)
+        return decode_size_hint(as_group(group).size, num_max_tokens_per_rank, hidden, num_topk)
 
     @staticmethod
     def capture() -> EventHandle:
@@ -152,23 +156,25 @@ class ElasticBuffer(Adapter):
         sm_read_gbs: float = 200,
         sm_write_gbs: float = 50,
     ) -> int:
-        """The SMs that a large batch takes, as an even number of at least 4."""
-        return max(4, round_up(self._sms, 2))
+        """The SMs that a large batch takes by default, as an even number of at least 4."""
+        return self._default_sms
 
     def get_theoretical_num_qps(self, num_sms: int) -> int:
         return 1
 
+    @opaque
     def barrier(
         self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True
     ) -> None:
         ep = self._ep
         if use_comm_stream:
-            self._on_comm_stream(lambda: self._barrier(ep), (), None, False)
+            self._in_order(self._barrier, (ep,))
         else:
             self._barrier(ep)
         if with_cpu_sync and (stream := self._framework.current_stream()) is not None:
             stream.synchronize()
 
+    @opaque
     def dispatch(
         self,
         x: Rows,
@@ -194,10 +200,14 @@ class ElasticBuffer(Adapter):
         defer_epilogue: bool = False,
     ) -> Any:
         """Give ``(recv_x, recv_topk_idx, recv_topk_weights, handle, event)``, or just the event."""
-        ep, totals, expand = self._ep, cumulative_local_expert_recv_stats, bool(do_expand)
+        engine, totals, expand = (
+            self._ep.engine,
+            cumulative_local_expert_recv_stats,
+            bool(do_expand),
+        )
         cached = handle is not None
         waits = not cached and (do_cpu_sync is None or bool(do_cpu_sync))
-        with checking(ep, "dispatch", host_waits=waits):
+        try:
             after = _start_event(previous_event, allocate_on_comm_stream)
             pause = handle_of(previous_event_before_epilogue)
             require(async_with_compute_stream or not defer_epilogue, _DEFER_NEEDS_ASYNC)
@@ -218,75 +228,85 @@ class ElasticBuffer(Adapter):
                     self.num_max_tokens_per_rank
                     if num_max_tokens_per_rank is None
                     else num_max_tokens_per_rank,
-                    num_sms or self.get_theoretical_num_sms(num_experts, topk_idx.shape[1]),
+                    num_sms or self._default_sms,
                 )
+                routing.chosen_sms = num_sms or None
                 routing.set_worst_case_sizes(self._size)
-            experts = len(self._own_experts(routing.num_experts))
-            self._require_vector(totals, "cumulative_local_expert_recv_stats", "int32", experts)
-
-        options: dict[str, Any] = {
-            "scale_layout": "column" if use_tma_aligned_col_major_sf else "row",
-            "heap": self._may_use_heap(x),
-            "zero_spare": False,
-        }
-        if cached and expand == routing.do_expand and topk_weights is None:
-            options["plan"] = routing.plan
-        else:  # This serves a handle too, since routing again gives the same rows.
-            rows = routing.num_expanded_tokens if expand else routing.num_recv_tokens
-            options |= {
-                "topk_idx": routing.topk_idx,
-                "topk_weights": topk_weights,
-                "layout": "expert" if expand else "rank",
-                "alignment": routing.expert_alignment,
-                "capacity": None if waits else rows,
-                "num_experts": routing.num_experts,
-                "rules": self._rules._replace(max_tokens=routing.num_max_tokens_per_rank),
-            }
-
-        def send() -> tuple[Dispatched, tuple[Tensor, ...]]:
-            if pause is None:
-                got = ep.dispatch(x, **options)
-            else:
-                begun = ep.dispatch_send(x, guard=False, **options)
-                pause.current_stream_wait()
-                got = begun.wait()
-            if not cached:
-                return got, self._describe(routing, got, totals, copy=do_handle_copy)
             if totals is not None:
-                tables.describe_plan(ep, got.plan, got.counts, totals=totals)
-            return got, ()
+                experts = len(self._own_experts(routing.num_experts))
+                self._require_vector(totals, "cumulative_local_expert_recv_stats", "int32", experts)
+            sms = num_sms or routing.chosen_sms
+        except Exception as error:
+            engine.refuse("dispatch", str(error), waits)
 
-        inputs = (x, routing.topk_idx, topk_weights, totals)
-        (got, _), event = self._on_comm_stream(send, inputs, after, async_with_compute_stream)
+        scale_layout: ScaleLayout = "column" if use_tma_aligned_col_major_sf else "row"
+        heap = self._may_use_heap(x)
+        if cached and expand == routing.do_expand and topk_weights is None:
+            ids = None
+            options = DispatchOptions(
+                scale_layout=scale_layout, plan=routing.plan, heap=heap, num_sms=sms
+            )
+        else:  # This serves a handle too, since routing again gives the same rows.
+            ids = routing.topk_idx
+            rows = routing.num_expanded_tokens if expand else routing.num_recv_tokens
+            rules = Rules(
+                all_weights=True,
+                order="last_slot",
+                block=self._block,
+                max_tokens=routing.num_max_tokens_per_rank,
+            )
+            options = DispatchOptions(
+                layout="expert" if expand else "rank",
+                alignment=routing.expert_alignment,
+                capacity=None if waits else rows,
+                scale_layout=scale_layout,
+                num_experts=routing.num_experts,
+                rules=rules,
+                heap=heap,
+                num_sms=sms,
+            )
+        new = None if cached else routing
+        args = engine, x, ids, topk_weights, options, pause, totals, new, do_handle_copy
+        (got, _), event = self._in_order(
+            self._send, args, after, async_with_compute_stream, allocate_on_comm_stream
+        )
         results = got.x, got.topk_idx, None if topk_weights is None else got.weights, routing
         return event.deferring(lambda: results) if defer_epilogue else (*results, event)
 
-    def _describe(
-        self, handle: EPHandle, got: Dispatched, totals: Tensor | None, *, copy: bool
-    ) -> tuple[Tensor, ...]:
-        """Fill in a new handle. Gives its tensors."""
-        handle.fill_from(got, copy=copy)
-        metadata = self._new(handle.num_recv_tokens, got.plan.topk + 2)
-        source_ends, expert_ends = self._new(self.num_scaleup_ranks), self._new(len(got.counts))
-        tables.describe_plan(
-            self._ep,
-            got.plan,
-            got.counts,
-            tokens=metadata[:, 0],
-            tokens_per_rank=handle.num_max_tokens_per_rank,
-            sources=metadata[:, 1],
-            slot_rows=metadata[:, 2:] if handle.do_expand else None,
-            source_ends=source_ends,
-            expert_ends=expert_ends,
-            alignment=handle.expert_alignment,
-            totals=totals,
-        )
-        handle.recv_src_metadata = metadata
-        handle.psum_num_recv_tokens_per_scaleup_rank = source_ends
-        handle.psum_num_recv_tokens_per_expert = expert_ends
-        handle.dst_buffer_slot_idx = self._new(0)
-        return metadata, source_ends, expert_ends, handle.topk_idx
+    def _send(
+        self,
+        engine: Engine,
+        x: Rows,
+        topk_idx: Tensor | None,
+        topk_weights: Tensor | None,
+        options: DispatchOptions,
+        pause: EventHandle | None,
+        totals: Tensor | None,
+        new_handle: EPHandle | None,
+        copy: bool,
+    ) -> tuple[Dispatched, tuple[Tensor, ...]]:
+        """Gives the result, and the other tensors that it has made for the caller."""
+        if pause is None:
+            got = engine.dispatch(x, topk_idx, topk_weights, options)
+        else:
+            ticket = engine.dispatch_send(x, topk_idx, topk_weights, options, False, None)
+            pause.current_stream_wait()
+            got = engine.dispatch_receive(ticket)
+        if new_handle is None:
+            if totals is not None:
+                engine.describe_plan(got.plan, got.counts, PlanTables(totals=totals), 0, 1)
+            return got, ()
+        new_handle.fill_from(got, copy=copy)
+        tables = ElasticTables(self._table_source, got, new_handle, self.num_scaleup_ranks, totals)
+        if totals is None and not self._table_source.fills_at_once:
+            new_handle.tables = tables
+            self._table_source.defer(tables)
+            return got, (new_handle.topk_idx,)
+        filled = tables.fill(engine)
+        new_handle.set_tables(filled)
+        return got, (new_handle.topk_idx, *filled)
 
+    @opaque
     def combine(
         self,
         x: Tensor,
@@ -304,7 +324,7 @@ class ElasticBuffer(Adapter):
     ) -> Any:
         """Give ``(combined_x, combined_topk_weights, event)``, or just the event."""
         ep = self._ep
-        with checking(ep, "combine"):
+        try:
             after = _start_event(previous_event, allocate_on_comm_stream)
             pause = handle_of(previous_event_before_epilogue)
             require(async_with_compute_stream or not defer_epilogue, _DEFER_NEEDS_ASYNC)
@@ -315,40 +335,59 @@ class ElasticBuffer(Adapter):
                     "with do_expand, topk_weights needs allow_multiple_reduction",
                 )
                 shape = [plan.rows] if handle.do_expand else [plan.rows, plan.topk]
-                require(
-                    list(topk_weights.shape) == shape
-                    and topk_weights.dtype == self._framework.dtype("float32"),
-                    f"topk_weights must be float32 {shape}",
-                )
+                if list(topk_weights.shape) != shape or topk_weights.dtype != self._float32:
+                    raise UsageError(f"topk_weights must be float32 {shape}")
+            sms = num_sms or handle.chosen_sms
+        except Exception as error:
+            ep.refuse("combine", str(error))
         # A bias comes first in the sum, so one that is still to be computed holds all of it up.
         later = defer_epilogue and bias is not None
-
-        def add() -> tuple[Any, Tensor | None]:
-            weights = None
-            if topk_weights is not None:
-                own = self._new(plan.rows, plan.topk, dtype="float32")
-                with checking(ep, "combine"):
-                    tables.keep_own_slots(ep, plan, topk_weights, handle.local_ids, out=own)
-                weights = ep.combine(own, plan, weighted=False)
-            options: dict[str, Any] = {
-                "weighted": False,
-                "bias": bias,
-                "heap": self._may_use_heap(x),
-            }
-            if pause is None and not later:
-                return ep.combine(x, plan, **options), weights
-            begun = ep.combine_send(x, plan, guard=later, **options)
-            if pause is not None:
-                pause.current_stream_wait()
-            return begun if later else begun.wait(), weights
-
-        inputs = (x, topk_weights, bias, handle.local_ids)
-        (total, weights), event = self._on_comm_stream(
-            add, inputs, after, async_with_compute_stream
+        args = ep, x, plan, topk_weights, handle.local_ids, bias, sms, pause, later
+        (total, weights), event = self._in_order(
+            self._add_up, args, after, async_with_compute_stream, allocate_on_comm_stream
         )
         if not defer_epilogue:
             return total, weights, event
         return event.deferring(lambda: (total.wait() if later else total, weights))
+
+    def _add_up(
+        self,
+        ep: Communicator,
+        x: Tensor,
+        plan: Plan,
+        topk_weights: Tensor | None,
+        local_ids: Tensor | None,
+        bias: Tensor | tuple[Tensor, Tensor] | None,
+        num_sms: int | None,
+        pause: EventHandle | None,
+        later: bool,
+    ) -> tuple[Any, Tensor | None]:
+        """Gives the sums, or with ``later`` their ``Pending``, and the weights."""
+        engine, empty, by_rank = ep.engine, self._framework.empty, plan.layout == "rank"
+        own = weights = None
+        if topk_weights is not None:
+            try:
+                own = empty((plan.rows, plan.topk), self._float32)
+                weights = empty((plan.tokens, plan.topk), self._float32)
+                engine.keep_own_slots(plan, topk_weights, local_ids, own)
+            except Exception as error:
+                ep.refuse("combine", str(error))
+            if not by_rank:  # Only the rank layout has extra columns.
+                engine.combine(own, plan, CombineOptions(False, out=weights, num_sms=num_sms))
+        options = CombineOptions(
+            weighted=False,
+            bias=bias,
+            heap=self._heap_is_asked_for,
+            num_sms=num_sms,
+            extra=own if by_rank else None,
+            extra_out=weights if by_rank else None,
+        )
+        if pause is None and not later:
+            return engine.combine(x, plan, options), weights
+        begun = ep.begin_combine(x, plan, options, guard=later)
+        if pause is not None:
+            pause.current_stream_wait()
+        return begun if later else begun.wait(), weights
 
 
 class EPBuffer(ElasticBuffer):

@@ -2,10 +2,63 @@
 
 from __future__ import annotations
 
-from ferry_ep.compat.adapter import round_up
-from ferry_ep.compat.refusals import require
+from ferry_ep.compat.config import round_up
+from ferry_ep.compat.handle_tables import HandleTables, TableSource
+from ferry_ep.engines.interface import Engine
+from ferry_ep.errors import UsageError
+from ferry_ep.frameworks.compiler import outside_graph
+from ferry_ep.frameworks.streams import GpuFramework
+from ferry_ep.options import PlanTables
 from ferry_ep.plans import Plan
 from ferry_ep.results import Dispatched, Tensor
+
+_TABLES = (
+    "recv_src_metadata",
+    "psum_num_recv_tokens_per_scaleup_rank",
+    "psum_num_recv_tokens_per_expert",
+    "dst_buffer_slot_idx",
+    "num_unaligned_recv_tokens_per_expert",
+)
+
+
+class ElasticTables(HandleTables):
+    """The attributes of a handle that ``_TABLES`` names."""
+
+    def __init__(
+        self,
+        source: TableSource,
+        got: Dispatched,
+        handle: EPHandle,
+        scaleup_ranks: int,
+        totals: Tensor | None,
+    ) -> None:
+        """The same launch increases ``totals``, so with those it must run just once."""
+        super().__init__(source, got)
+        self._arrivals, self._max_tokens = handle.num_recv_tokens, handle.num_max_tokens_per_rank
+        self._alignment, self._scaleup_ranks = handle.expert_alignment, scaleup_ranks
+        self._totals = totals
+
+    def _allocate(self, framework: GpuFramework) -> tuple[Tensor, ...]:
+        plan, int32 = self._plan, framework.dtype("int32")
+        shapes = (
+            (self._arrivals, plan.topk + 2),
+            (self._scaleup_ranks,),
+            (plan.local_experts,),
+            (0,),
+        )
+        return *(framework.empty(shape, int32) for shape in shapes), self._counts
+
+    def _describe(self, engine: Engine, *tensors: Tensor) -> None:
+        metadata, source_ends, expert_ends, _, counts = tensors
+        outputs = PlanTables(
+            tokens=metadata[:, 0],
+            sources=metadata[:, 1],
+            slot_rows=None if self._plan.layout == "rank" else metadata[:, 2:],
+            source_ends=source_ends,
+            expert_ends=expert_ends,
+            totals=self._totals,
+        )
+        engine.describe_plan(self._plan, counts, outputs, self._max_tokens, self._alignment)
 
 
 class EPHandle:
@@ -23,9 +76,13 @@ class EPHandle:
     channel_linked_list = None
 
     plan: Plan
-    """This and ``local_ids`` are Ferry's additions to DeepEP's handle."""
+    """This and those below are Ferry's additions to DeepEP's handle."""
     local_ids: Tensor | None
     """A copy of ``recv_topk_idx``, which its caller may change."""
+    chosen_sms: int | None
+    """The dispatch's ``num_sms``, if it had one, for later calls that have none."""
+    tables: ElasticTables
+    """The tables, unless they have been set as attributes."""
 
     def __init__(
         self,
@@ -36,18 +93,27 @@ class EPHandle:
         num_max_tokens_per_rank: int,
         num_sms: int,
     ) -> None:
-        tokens = topk_idx.shape[0]
-        require(
-            tokens <= num_max_tokens_per_rank,
-            f"there are {tokens} tokens, but num_max_tokens_per_rank is {num_max_tokens_per_rank}",
-        )
-        require(expert_alignment >= 1, f"expert_alignment is {expert_alignment}")
+        if (tokens := topk_idx.shape[0]) > num_max_tokens_per_rank:
+            raise UsageError(
+                f"there are {tokens} tokens, but num_max_tokens_per_rank is "
+                f"{num_max_tokens_per_rank}"
+            )
+        if not expert_alignment >= 1:
+            raise UsageError(f"expert_alignment is {expert_alignment}")
         self.topk_idx = topk_idx
         self.do_expand = do_expand
         self.num_experts = num_experts
         self.expert_alignment = expert_alignment
         self.num_max_tokens_per_rank = num_max_tokens_per_rank
         self.num_sms = num_sms
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name not in _TABLES:
+            raise AttributeError(f"'EPHandle' object has no attribute {name!r}")
+        return outside_graph(self.tables.read)[_TABLES.index(name)]
+
+    def set_tables(self, tensors: tuple[Tensor, ...]) -> None:
+        vars(self).update(zip(_TABLES, tensors, strict=True))
 
     def set_worst_case_sizes(self, ranks: int) -> None:
         """Set the sizes that hold whatever may arrive."""
@@ -60,7 +126,6 @@ class EPHandle:
     def fill_from(self, got: Dispatched, *, copy: bool) -> None:
         self.plan = got.plan
         self.local_ids = None if got.topk_idx is None else got.topk_idx.clone()
-        self.num_unaligned_recv_tokens_per_expert = got.counts
         if copy:
             self.topk_idx = self.topk_idx.clone()
         if got.host_counts is not None:
@@ -76,4 +141,5 @@ class EPHandle:
         }
         for name, value in given.items():
             own = getattr(self, name)
-            require(value is None or value == own, f"{name} is {value}, but the handle's is {own}")
+            if value is not None and value != own:
+                raise UsageError(f"{name} is {value}, but the handle's is {own}")

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ferry_ep.compat.refusals import require
+from ferry_ep.errors import UsageError
 from ferry_ep.frameworks.streams import Event, Stream
 
 Self = TypeVar("Self", bound="EventOverlap")
@@ -45,12 +46,13 @@ class EventHandle:
 class EventOverlap:
     """Waits for an operation that runs beside the current stream. ``with`` waits at its end."""
 
+    _after_wait: Callable[[], Any] | None = None
+    _epilogue: Callable[[], Any] | None = None
+    _release_at_exit = False
+
     def __init__(self, event: EventHandle | None = None, extra_tensors: Any = None) -> None:
         self.event = event
         self.extra_tensors = extra_tensors
-        self._after_wait: Callable[[], Any] | None = None
-        self._epilogue: Callable[[], Any] | None = None
-        self._release_at_exit = False
 
     def current_stream_wait(self, release_handle: bool = False) -> Any:
         """Make the current stream wait. Gives a deferred epilogue's results, the first time."""
@@ -92,8 +94,8 @@ class EventOverlap:
 
 def handle_of(event: EventOverlap | EventHandle | None) -> EventHandle | None:
     handle = event.event if isinstance(event, EventOverlap) else event
-    require(
-        handle is None or isinstance(handle, EventHandle),
-        f"the event is a {type(handle).__name__}, but must come from capture() or an operation",
-    )
+    if not (handle is None or isinstance(handle, EventHandle)):
+        raise UsageError(
+            f"the event is a {type(handle).__name__}, but must come from capture() or an operation"
+        )
     return handle

@@ -2,41 +2,39 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
-from ferry_ep import tables
 from ferry_ep.communicator import Communicator
-from ferry_ep.compat.adapter import Adapter, uncompiled
+from ferry_ep.compat.adapter import Adapter, opaque
+from ferry_ep.compat.combine_buffers import CombineBuffer, CombineBuffers
 from ferry_ep.compat.events import EventOverlap
+from ferry_ep.compat.handle_tables import LazyHandle
+from ferry_ep.compat.hooks import CombineHook, DispatchHook, Hook, nothing_to_receive
+from ferry_ep.compat.low_latency_handle import (
+    Handle,
+    HandleState,
+    LowLatencyTables,
+    UnmaskedPart,
+    state_of,
+)
 from ferry_ep.compat.rank_mask import RankMask
-from ferry_ep.compat.refusals import checking, require
-from ferry_ep.errors import Error, PeerError, UsageError
-from ferry_ep.options import Quantize, Rows
-from ferry_ep.pending import Pending
+from ferry_ep.compat.refusals import require
+from ferry_ep.errors import UsageError
+from ferry_ep.options import CombineOptions, DispatchOptions, Quantize, Rows
 from ferry_ep.plans import Plan
-from ferry_ep.results import Dispatched, Tensor
+from ferry_ep.results import Tensor
 from ferry_ep.rules import Rules
 
 T = TypeVar("T")
-Hook = Callable[[], None]
-Finish = Callable[[], object]
-Handle = tuple[Any, ...]
+Steps = tuple[Callable[[], object], ...]
+
+_NO_MODE = "the buffer was not made with low_latency_mode"
 
 
-@dataclass(frozen=True, slots=True)
-class Timing:
-    """When an operation's receive half runs, and on which stream."""
-
-    async_finish: bool
-    return_recv_hook: bool
-
-
-@dataclass(frozen=True, slots=True)
-class DispatchArgs:
+class DispatchArgs(NamedTuple):
     """The arguments that DeepEP's and Paddle's ``low_latency_dispatch`` have between them."""
 
     x: Tensor
@@ -44,304 +42,273 @@ class DispatchArgs:
     max_tokens: int
     num_experts: int
     quantize: Quantize | None
-    int8_scales: Tensor | None = None
+    async_finish: bool
+    return_recv_hook: bool
     totals: Tensor | None = None
     waited: Tensor | None = None
+    mistake: str | None = None
+    """What is wrong with the caller's other arguments."""
+    int8_scales: Tensor | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class CombineArgs:
+class CombineArgs(NamedTuple):
     """The arguments that DeepEP's and Paddle's ``low_latency_combine`` have between them."""
 
     x: Tensor
     topk_idx: Tensor
     topk_weights: Tensor
-    handle: Handle
+    state: HandleState | None
     zero_copy: bool
+    async_finish: bool
+    return_recv_hook: bool
     out: Tensor | None
     waited: Tensor | None = None
+    mistake: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class _HandleState:
-    """What a combine needs to know of its dispatch.
-
-    DeepEP's handle is a tuple that callers unpack, so this is an attribute of its first tensor.
-    """
-
-    plan: Plan
-    ranks: tuple[int, ...]
-    """The ranks that were not masked at the time."""
-    shape: tuple[int, int, int]
-    num_experts: int
-    topk_idx: Tensor | None
-    """Kept only under ``enable_shrink``, to plan again if a rank is masked before the combine."""
+Args = TypeVar("Args", DispatchArgs, CombineArgs)
 
 
-def _state_of(handle: Handle) -> _HandleState:
-    state = (
-        getattr(handle[0], "_ferry_state", None)
-        if isinstance(handle, tuple | list) and handle
-        else None
+@functools.lru_cache(maxsize=64, typed=True)
+def _dispatch_options(
+    ranks: int, max_tokens: int, num_experts: int, quantize: Quantize | None
+) -> DispatchOptions:
+    return DispatchOptions(
+        layout="masked",
+        capacity=ranks * max_tokens,
+        quantize=quantize,
+        scale_layout="column",
+        num_experts=num_experts,
+        rules=Rules(max_tokens=max_tokens),
     )
-    if not isinstance(state, _HandleState):
-        raise UsageError("handle must come from low_latency_dispatch")
-    return state
 
 
 class LowLatency(Adapter):
     low_latency_mode: bool
+    _combine_buffers: CombineBuffers
+    _next_combine_buffer: CombineBuffer | None = None
     _mask: RankMask | None = None
-    _zero_copy_rows: Tensor | None = None
+    _handle_has_hidden = True
 
-    def _require_mode(self, timing: Timing) -> None:
-        require(self.low_latency_mode, "the buffer was not made with low_latency_mode")
-        require(
-            not (timing.async_finish and timing.return_recv_hook),
-            "return_recv_hook excludes async_finish",
-        )
+    def _check_flags(self, args: DispatchArgs | CombineArgs) -> None:
+        if not self.low_latency_mode:
+            raise UsageError(_NO_MODE)
+        if args.async_finish and args.return_recv_hook:
+            raise UsageError("return_recv_hook excludes async_finish")
+        if args.mistake is not None:
+            raise UsageError(args.mistake)
 
-    def _among_unmasked(self, num_experts: int | None, call: Callable[[Communicator], T]) -> T:
+    def _among_unmasked(self, num_experts: int | None, call: Callable[..., T], *args: Any) -> T:
+        """``call`` gets the communicator, and then ``args``."""
         ep = self._ep
-        return call(ep) if self._mask is None else self._mask.run(num_experts, call)
+        if self._mask is None:
+            return call(ep, *args)
+        return self._mask.run(num_experts, lambda live: call(live, *args))
 
-    @uncompiled
     def _run(
         self,
-        timing: Timing,
+        begin: Callable[[Communicator, Args, bool], tuple[T, Hook | None]],
+        args: Args,
         num_experts: int | None,
-        begin: Callable[[Communicator, bool], tuple[T, Finish]],
-        inputs: object,
     ) -> tuple[T, EventOverlap, Hook | None]:
-        """``begin(ep, in_halves)`` gives the results, and a function that finishes them."""
-        self._framework.follow(inputs)
-        stream = self._framework.current_stream()
-        # On the CPU a lost rank is masked within the call, which then starts again.
-        in_halves = timing.return_recv_hook and (self._mask is None or stream is not None)
-
-        def start(ep: Communicator) -> tuple[T, list[Finish]]:
-            results, finish = begin(ep, in_halves)
-            if in_halves:
-                return results, [finish]
-            finish()
-            return results, []
-
-        def call() -> tuple[T, list[Finish]]:
-            return self._among_unmasked(num_experts, start)
-
-        if timing.async_finish:
-            (results, unfinished), event = self._on_comm_stream(call, inputs, None, True)
+        """``begin(ep, args, in_halves)`` gives the results, and the hook of a call in halves."""
+        in_halves = args.return_recv_hook
+        if self._stream is None:
+            self._framework.follow(args)
+            # On the CPU a lost rank is masked within the call, which then starts again.
+            in_halves = in_halves and self._mask is None
+        if args.async_finish:
+            call = num_experts, begin, args, in_halves
+            (results, hook), event = self._in_order(self._among_unmasked, call, None, True)
+        elif self._mask is None:
+            (results, hook), event = begin(self._ep, args, in_halves), self._overlap()
         else:
-            (results, unfinished), event = self._on_current_stream(call), self._overlap()
-
-        @uncompiled
-        def hook() -> None:
-            if unfinished and stream is None:
-                self._on_current_stream(unfinished.pop())
-            elif unfinished:
-                with self._framework.using(stream):
-                    self._on_current_stream(unfinished.pop())
-
-        return results, event, hook if timing.return_recv_hook else None
-
-    def _received(self, ep: Communicator, pending: Pending[Any]) -> bool:
-        """Run a receive half. Gives False if it failed in a way that masking a rank will mend.
-
-        The operation is then void, and the next call forms a new group.
-        """
-        try:
-            pending.wait()
-        except Error as error:
-            if self._mask is None or (self._mask.uses(ep) and not isinstance(error, PeerError)):
-                raise
-            return False
-        return True
-
-    def _staging_rows(
-        self, ep: Communicator, shape: Sequence[int], dtype: Any, *, exposed: bool
-    ) -> Tensor:
-        """Allocate a combine's input in the heap, unless a graph would hold it there for good."""
-        if self._framework.capturing():
-            return self._framework.empty(tuple(shape), dtype)
-        return self._framework.empty_in_heap(ep.engine, tuple(shape), dtype, exposed)
-
-    def _by_unmasked_rank(
-        self, ep: Communicator, table: Tensor | None
-    ) -> tuple[Tensor | None, Finish]:
-        """Gives a stand-in for ``table``, and a function that adds the stand-in to it.
-
-        The table's last axis has every rank, and the stand-in's only those that are not masked.
-        """
-        if table is None or ep.world_size == self._size:
-            return table, lambda: None
-        part = self._framework.zeros((*table.shape[:-1], ep.world_size), table.dtype)
-
-        def add() -> None:
-            for index, rank in enumerate(ep.origins):
-                table[..., rank] += part[..., index]
-
-        return part, add
+            results, hook = self._among_unmasked(num_experts, begin, args, in_halves)
+            event = self._overlap()
+        return results, event, (hook or nothing_to_receive) if args.return_recv_hook else None
 
     def _dispatch(
-        self, args: DispatchArgs, timing: Timing, check: Callable[[], None]
+        self, args: DispatchArgs
     ) -> tuple[Rows, Tensor, Handle, EventOverlap, Hook | None]:
-        def begin(ep: Communicator, in_halves: bool) -> tuple[tuple[Rows, Tensor, Handle], Finish]:
-            with checking(ep, "dispatch"):
-                self._require_mode(timing)
-                check()
-                self._check_dispatch(args)
-            waited, add_waits = self._by_unmasked_rank(ep, args.waited)
-            options: dict[str, Any] = {
-                "layout": "masked",
-                "capacity": self._size * args.max_tokens,
-                "quantize": args.quantize,
-                "scale_layout": "column",
-                "num_experts": args.num_experts,
-                "rules": Rules(max_tokens=args.max_tokens),
-                "waited": waited,
-                "zero_spare": False,
-            }
-            pending = ep.dispatch_send(args.x, args.topk_idx, **options) if in_halves else None
-            got = pending.reserve() if pending else ep.dispatch(args.x, args.topk_idx, **options)
-            results, describe = self._results(ep, args, got)
-
-            def finish() -> None:
-                if pending is None or self._received(ep, pending):
-                    describe()
-                    add_waits()
-                else:
-                    got.counts.zero_()
-                    _, _, (_, runs, *_) = results
-                    runs.zero_()
-
-            return results, finish
-
-        inputs = (args.x, args.topk_idx, args.int8_scales, args.totals, args.waited)
-        results, event, hook = self._run(timing, args.num_experts, begin, inputs)
-        self._zero_copy_rows = None
-        return (*results, event, hook)
+        if self._next_combine_buffer is not None:
+            self._withdraw_combine_buffer()
+        (rows, counts, handle), event, hook = self._run(
+            self._begin_dispatch, args, args.num_experts
+        )
+        return rows, counts, handle, event, hook
 
     def _check_dispatch(self, args: DispatchArgs) -> None:
-        tokens = args.x.shape[0]
-        require(
-            tokens <= args.max_tokens,
-            f"there are {tokens} tokens, but num_max_dispatch_tokens_per_rank is {args.max_tokens}",
-        )
-        experts = len(self._own_experts(args.num_experts))
-        self._require_vector(args.totals, "cumulative_local_expert_recv_stats", "int32", experts)
-        self._require_vector(args.int8_scales, "expertwise_scale", "float32", args.num_experts)
-
-    def _results(
-        self, ep: Communicator, args: DispatchArgs, got: Dispatched
-    ) -> tuple[tuple[Rows, Tensor, Handle], Finish]:
-        """Gives DeepEP's results, and a function that fills in the handle after the receive."""
-        own = self._own_experts(args.num_experts)
-        rows: Tensor = got.x
-        counts = got.counts
-        experts, capacity, hidden = shape = tuple((rows[0] if args.quantize else rows).shape)
-        tokens = self._new(experts, capacity)
-        if ep.world_size == self._size:
-            runs = self._new(experts, self._size, dtype="int64")
-        else:
-            runs = self._framework.zeros((experts, self._size), self._framework.dtype("int64"))
-        unmasked_runs, add_runs = self._by_unmasked_rank(ep, runs)
-        if args.int8_scales is not None:
-            rows = self._new(*shape, dtype="int8")
-        # A placement table gives a rank that has fewer experts than the others empty entries.
-        padded = experts != len(own)
-
-        def describe() -> None:
-            totals = None if padded else args.totals
-            tables.describe_plan(
-                ep, got.plan, got.counts, row_tokens=tokens, runs=unmasked_runs, totals=totals
+        self._check_flags(args)
+        if (tokens := args.x.shape[0]) > args.max_tokens:
+            raise UsageError(
+                f"there are {tokens} tokens, but num_max_dispatch_tokens_per_rank is "
+                f"{args.max_tokens}"
             )
-            add_runs()
-            if padded and args.totals is not None:
-                args.totals.add_(counts)
-            if args.int8_scales is not None:
-                tables.to_int8(ep, got.x, counts, args.int8_scales[own.start : own.stop], out=rows)
+        if args.totals is not None:
+            experts = len(self._own_experts(args.num_experts))
+            self._require_vector(
+                args.totals, "cumulative_local_expert_recv_stats", "int32", experts
+            )
+        if args.int8_scales is not None:
+            self._require_vector(args.int8_scales, "expertwise_scale", "float32", args.num_experts)
 
-        first, second = tokens, runs
-        if padded:
-            rows = tuple(part[: len(own)] for part in rows) if args.quantize else rows[: len(own)]
-            counts, first, second = counts[: len(own)], tokens[: len(own)], runs[: len(own)]
-        kept = None if self._mask is None else args.topk_idx.clone()
-        first._ferry_state = _HandleState(
-            got.plan, ep.origins, (len(own), capacity, hidden), args.num_experts, kept
+    def _begin_dispatch(
+        self, ep: Communicator, args: DispatchArgs, in_halves: bool
+    ) -> tuple[tuple[Rows, Tensor, Handle], Hook | None]:
+        engine, source = ep.engine, self._table_source
+        x, topk_idx, max_tokens, num_experts, quantize = args[:5]
+        try:
+            self._check_dispatch(args)
+            options = _dispatch_options(self._size, max_tokens, num_experts, quantize)
+        except Exception as error:
+            engine.refuse("dispatch", str(error), False)
+        then: Steps = ()
+        if args.waited is not None:
+            waited, then = self._wait_times(ep, args.waited)
+            options = options._replace(waited=waited)
+        if in_halves:
+            ticket = engine.dispatch_send(x, topk_idx, None, options, True, None)
+            got = engine.dispatch_reserve(ticket)
+        else:
+            got = engine.dispatch(x, topk_idx, None, options)
+
+        rows: Any = got.x
+        counts, experts = got.counts, got.plan.local_experts
+        capacity, hidden = self._size * max_tokens, x.shape[1]
+        if args.int8_scales is not None:
+            rows, convert = self._as_int8(ep, args, rows, counts)
+            then += (convert,)
+        if ep.placement is not None:
+            # The table gives a rank that has fewer experts than the others empty entries.
+            experts = len(self._own_experts(num_experts))
+            rows = tuple(part[:experts] for part in rows) if quantize else rows[:experts]
+            counts = counts[:experts]
+        state = HandleState(got.plan, ep.origins, (experts, capacity, hidden), num_experts)
+        tables = LowLatencyTables(source, got, not in_halves)
+        tables.state, tables.totals = state, args.totals
+        sizes = (
+            (max_tokens, hidden, num_experts)
+            if self._handle_has_hidden
+            else (max_tokens, num_experts)
         )
-        return (rows, counts, (first, second, args.max_tokens, hidden, args.num_experts)), describe
+        handle: Handle
+        if source.fills_at_once or args.totals is not None or self._mask is not None:
+            handle = (*(tables.tensors() if in_halves else tables.fill(engine)), *sizes)
+            if self._mask is not None:
+                state.topk_idx, state.runs = topk_idx.clone(), handle[1].detach()
+        else:
+            handle = LazyHandle((tables, tables, *sizes))
+            source.defer(tables)
 
+        if not in_halves:
+            for step in then:
+                step()
+            return (rows, counts, handle), None
+        hook = DispatchHook(ep, ticket, self._mask)
+        hook.counts, hook.tables, hook.then = got.counts, tables, then
+        return (rows, counts, handle), hook
+
+    def _wait_times(self, ep: Communicator, waited: Tensor) -> tuple[Tensor, Steps]:
+        """The engine's ``waited``, and what then brings the caller's up to date."""
+        if ep.world_size == self._size:
+            return waited, ()
+        part = UnmaskedPart(self._framework, ep.origins, waited)
+        return part.tensor, (part.add_to_whole,)
+
+    def _as_int8(
+        self, ep: Communicator, args: DispatchArgs, rows: Tensor, counts: Tensor
+    ) -> tuple[Tensor, Callable[[], None]]:
+        """Gives Paddle's int8 rows, and the step that fills them."""
+        own, scales = self._own_experts(args.num_experts), args.int8_scales
+        out = self._framework.empty(tuple(rows.shape), self._framework.dtype("int8"))
+        assert scales is not None
+        own_scales = scales[own.start : own.stop]
+        return out, functools.partial(ep.engine.to_int8, rows, counts, own_scales, out)
+
+    @opaque
     def get_next_low_latency_combine_buffer(self, handle: Handle) -> Tensor:
         """Memory that peers can read, for the next call if that is a combine with ``zero_copy``."""
-        self._zero_copy_rows = self._staging_rows(
-            self._ep, _state_of(handle).shape, self._framework.dtype("bfloat16"), exposed=True
-        )
-        return self._zero_copy_rows
+        if (state := state_of(handle)) is None:
+            raise UsageError("handle must come from low_latency_dispatch")
+        self._withdraw_combine_buffer()
+        self._next_combine_buffer = self._combine_buffers.take(self._ep, state.shape)
+        return self._next_combine_buffer.rows.detach()
 
-    def _combine(
-        self, args: CombineArgs, timing: Timing, check: Callable[[], None]
-    ) -> tuple[Tensor, EventOverlap, Hook | None]:
-        zero_copy_rows, self._zero_copy_rows = self._zero_copy_rows, None
-        num_experts = None
-        with suppress(UsageError):  # ``begin`` raises this error on every rank.
-            num_experts = _state_of(args.handle).num_experts
+    def _withdraw_combine_buffer(self) -> None:
+        unused, self._next_combine_buffer = self._next_combine_buffer, None
+        if unused is not None:
+            self._combine_buffers.give_back(unused)
 
-        def begin(ep: Communicator, in_halves: bool) -> tuple[Tensor, Finish]:
-            with checking(ep, "combine"):
-                self._require_mode(timing)
-                check()
-                state = _state_of(args.handle)
-                require(
-                    tuple(args.x.shape[:-1]) == state.shape[:-1],
-                    f"x is {list(args.x.shape)}, but must be {list(state.shape)}",
-                )
-                require(
-                    zero_copy_rows is not None or not args.zero_copy,
-                    "zero_copy needs get_next_low_latency_combine_buffer just before it",
-                )
-                require(set(ep.origins) <= set(state.ranks), "a rank has been unmasked since")
-                x: Tensor = zero_copy_rows if args.zero_copy else args.x
-                plan, out = state.plan, args.out
-                padded = ep.world_size < self._size and state.num_experts % self._size != 0
-                stale = ep.origins != state.ranks or padded
-                # DeepEP has read x when the call returns. Ferry reads it in the receive half too.
-                if in_halves and not (args.zero_copy or stale):
-                    x = self._staging_rows(ep, x.shape, x.dtype, exposed=False)
-                    tables.copy_rows(ep, plan, args.x, out=x)
-            if stale:
-                x, plan = self._without_masked(ep, state, x, args.handle[1])
-            if out is None:
+    def _combine(self, args: CombineArgs) -> tuple[Tensor, EventOverlap, Hook | None]:
+        if self._next_combine_buffer is not None and not args.zero_copy:
+            self._withdraw_combine_buffer()
+        num_experts = None if args.state is None else args.state.num_experts
+        try:
+            return self._run(self._begin_combine, args, num_experts)
+        finally:
+            self._next_combine_buffer = None
+
+    def _check_combine(self, ep: Communicator, args: CombineArgs) -> HandleState:
+        self._check_flags(args)
+        state = args.state
+        if state is None:
+            raise UsageError("handle must come from low_latency_dispatch")
+        if tuple(args.x.shape)[:-1] != state.shape[:-1]:
+            raise UsageError(f"x is {list(args.x.shape)}, but must be {list(state.shape)}")
+        if args.zero_copy and self._next_combine_buffer is None:
+            raise UsageError("zero_copy needs get_next_low_latency_combine_buffer just before it")
+        if ep.origins != state.ranks and not set(ep.origins) <= set(state.ranks):
+            raise UsageError("a rank has been unmasked since")
+        return state
+
+    def _begin_combine(
+        self, ep: Communicator, args: CombineArgs, in_halves: bool
+    ) -> tuple[Tensor, Hook | None]:
+        engine, buffer, out = ep.engine, self._next_combine_buffer, args.out
+        try:
+            state = self._check_combine(ep, args)
+            x, plan = args.x if buffer is None else buffer.rows, state.plan
+            if out is None and in_halves:
                 out = self._framework.empty((plan.tokens, x.shape[-1]), x.dtype)
-            waited, add_waits = self._by_unmasked_rank(ep, args.waited)
-            options: dict[str, Any] = {
-                "topk_idx": args.topk_idx,
-                "topk_weights": args.topk_weights,
-                "waited": waited,
-            }
-            if not in_halves:
-                return ep.combine(x, plan, out=out, **options), add_waits
-            pending = ep.combine_send(x, plan, out=out, guard=False, **options)
-            return out, lambda: add_waits() if self._received(ep, pending) else out.fill_(math.nan)
-
-        inputs = (args.x, zero_copy_rows, args.topk_idx, args.topk_weights, args.out, args.waited)
-        return self._run(timing, num_experts, begin, inputs)
+        except Exception as error:
+            engine.refuse("combine", str(error), False)
+        # DeepEP has read the caller's x when the call returns.
+        snapshot = in_halves and buffer is None
+        padded = ep.world_size < self._size and state.num_experts % self._size != 0
+        if padded or ep.origins != state.ranks:
+            (x, plan), snapshot = self._without_masked(ep, state, x), False
+        waited, then = (None, ()) if args.waited is None else self._wait_times(ep, args.waited)
+        if buffer is not None:
+            if args.async_finish:
+                self._framework.share_with_current_stream(buffer.rows)
+            then += (functools.partial(self._combine_buffers.give_back, buffer),)
+        options = CombineOptions(
+            out=out,
+            topk_idx=args.topk_idx,
+            topk_weights=args.topk_weights,
+            waited=waited,
+            heap=False,
+            snapshot=snapshot,
+        )
+        if not in_halves:
+            out = engine.combine(x, plan, options)
+            for step in then:
+                step()
+            return out, None
+        hook = CombineHook(ep, engine.combine_send(x, plan, options, None), self._mask)
+        hook.out, hook.then = out, then
+        return out, hook
 
     def _without_masked(
-        self, ep: Communicator, state: _HandleState, x: Tensor, runs: Tensor
+        self, ep: Communicator, state: HandleState, x: Tensor
     ) -> tuple[Tensor, Plan]:
         """Plan again among the ranks that are left, and close the gaps of the others' rows."""
-        nothing = self._new(state.plan.tokens, 0)
-        got = ep.dispatch(
-            nothing,
-            state.topk_idx,
-            layout="masked",
-            capacity=state.shape[1],
-            num_experts=state.num_experts,
-            zero_spare=False,
-        )
+        nothing = self._framework.empty((state.plan.tokens, 0), self._int32)
+        options = DispatchOptions("masked", capacity=state.shape[1], num_experts=state.num_experts)
+        got = ep.engine.dispatch(nothing, state.topk_idx, None, options)
         kept = self._framework.empty((got.counts.shape[0], *x.shape[1:]), x.dtype)
         kept.fill_(math.nan)  # A void dispatch has left no rows to copy.
-        for local, by_rank in enumerate(runs.tolist()):
+        for local, by_rank in enumerate(state.runs.tolist()):
             end = 0
             for rank in ep.origins:
                 first, count = divmod(by_rank[rank], 1 << 32)
@@ -349,10 +316,11 @@ class LowLatency(Adapter):
                 end += count
         return kept, got.plan
 
+    @opaque
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
         """Ferry has nothing to clean, so this is only a barrier on the current stream."""
-        self._require_mode(Timing(False, False))
-        self._zero_copy_rows = None
+        require(self.low_latency_mode, _NO_MODE)
+        self._withdraw_combine_buffer()
         self._among_unmasked(num_experts, self._barrier)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
-from ferry_ep import tables
-from ferry_ep.compat.adapter import Adapter, round_up
-from ferry_ep.compat.config import Config
+from ferry_ep.compat.adapter import Adapter, opaque
+from ferry_ep.compat.config import DEFAULT_SMS, Config, num_sms_of, round_up
 from ferry_ep.compat.events import EventHandle, EventOverlap, handle_of
-from ferry_ep.compat.refusals import checking, require
+from ferry_ep.compat.handle_tables import HandleTables, LazyHandle, stored
+from ferry_ep.engines.interface import Engine
 from ferry_ep.errors import UsageError
-from ferry_ep.options import Rows
+from ferry_ep.frameworks.streams import GpuFramework
+from ferry_ep.options import CombineOptions, DispatchOptions, PlanTables, RoutingTables, Rows
 from ferry_ep.plans import Plan
 from ferry_ep.results import Dispatched, Tensor
 from ferry_ep.rules import Rules
@@ -23,24 +25,67 @@ Received = tuple[Rows, Tensor | None, Tensor | None, list[int] | None, Handle | 
 Combined = tuple[Tensor, Tensor | None, EventOverlap]
 
 
-def _plan_of(handle: Handle) -> Plan:
-    if isinstance(handle, tuple | list) and len(handle) > 1 and isinstance(handle[1], Plan):
-        return handle[1]
-    raise UsageError("handle must come from dispatch")
+class _IntranodeTables(HandleTables):
+    """The running count of rows by source, in this rank's column, and each row's token."""
+
+    def _allocate(self, framework: GpuFramework) -> tuple[Tensor, ...]:
+        ranks, int32 = self._source.ranks, framework.dtype("int32")
+        return framework.empty((ranks, ranks), int32), framework.empty((self._plan.rows,), int32)
+
+    def _describe(self, engine: Engine, *tensors: Tensor) -> None:
+        ends, tokens = tensors
+        outputs = PlanTables(tokens=tokens, source_ends=ends[:, self._source.rank])
+        engine.describe_plan(self._plan, self._counts, outputs, 0, 1)
+
+
+class _InternodeTables(HandleTables):
+    """The running count of rows by source."""
+
+    def _allocate(self, framework: GpuFramework) -> tuple[Tensor, ...]:
+        return (framework.empty((self._source.ranks,), framework.dtype("int32")),)
+
+    def _describe(self, engine: Engine, *tensors: Tensor) -> None:
+        engine.describe_plan(self._plan, self._counts, PlanTables(source_ends=tensors[0]), 0, 1)
+
+
+def _plan_of(handle: Any) -> Plan:
+    if type(handle) is LazyHandle:
+        plan = stored(handle, 1)
+    else:
+        plan = handle[1] if isinstance(handle, (tuple, list)) and len(handle) > 1 else None
+    if not isinstance(plan, Plan):
+        raise UsageError("handle must come from dispatch")
+    return plan
 
 
 def _start_event(
     previous_event: EventOverlap | None, async_finish: bool, allocate_on_comm_stream: bool
 ) -> EventHandle | None:
-    after = handle_of(previous_event)
-    require(
-        not allocate_on_comm_stream or (after is not None and async_finish),
-        "allocate_on_comm_stream needs both previous_event and async_finish",
-    )
+    after = None if previous_event is None else handle_of(previous_event)
+    if allocate_on_comm_stream and (after is None or not async_finish):
+        raise UsageError("allocate_on_comm_stream needs both previous_event and async_finish")
     return after
 
 
 class Normal(Adapter):
+    num_sms = DEFAULT_SMS
+
+    @classmethod
+    def set_num_sms(cls, new_num_sms: int) -> None:
+        """Applies to every later normal-mode call that is given no ``config``."""
+        if new_num_sms % 2 != 0:
+            raise AssertionError(f"the number of SMs is {new_num_sms}, but must be even")
+        cls.num_sms = int(new_num_sms)
+
+    @classmethod
+    def get_dispatch_config(cls, num_ranks: int) -> Config:
+        return Config(cls.num_sms)
+
+    @classmethod
+    def get_combine_config(cls, num_ranks: int) -> Config:
+        return Config(cls.num_sms)
+
+    @opaque
     def get_dispatch_layout(
         self,
         topk_idx: Tensor,
@@ -50,31 +95,33 @@ class Normal(Adapter):
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
         """Count tokens by rank and by 8 ranks, and slots by expert, and mark each token's ranks."""
-        ep, ranks = self._ep, self._size
+        engine = self._ep.engine
         after = _start_event(previous_event, async_finish, allocate_on_comm_stream)
-        require(num_experts > 0, f"num_experts is {num_experts}, but must be positive")
-        require(getattr(topk_idx, "ndim", 0) == 2, "topk_idx must be [tokens, topk]")
+        if not num_experts > 0:
+            raise UsageError(f"num_experts is {num_experts}, but must be positive")
+        if getattr(topk_idx, "ndim", 0) != 2:
+            raise UsageError("topk_idx must be [tokens, topk]")
+        try:
+            args = engine, topk_idx, topk_idx.shape[0], operator.index(num_experts)
+        except RuntimeError as error:  # A nested tensor has no shape.
+            raise UsageError("topk_idx must be a dense tensor") from error
+        tables, event = self._in_order(self._count, args, after, async_finish)
+        return tables.per_rank, tables.per_block, tables.per_expert, tables.to_ranks, event
 
-        topk_idx = self._framework.plain(topk_idx, "topk_idx")
+    def _count(
+        self, engine: Engine, topk_idx: Tensor, tokens: int, num_experts: int
+    ) -> RoutingTables:
+        empty, int32, ranks = self._framework.allocator(), self._int32, self._size
+        tables = RoutingTables(
+            empty((num_experts,), (1,), int32),
+            empty((ranks,), (1,), int32),
+            empty((tokens, ranks), (ranks, 1), self._bool),
+            empty((-(-ranks // BLOCK),), (1,), int32) if ranks > BLOCK else None,
+        )
+        engine.count_routing(topk_idx, tables, BLOCK)
+        return tables
 
-        def count() -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
-            per_rank, per_expert = self._new(ranks), self._new(num_experts)
-            per_block = self._new(-(-ranks // BLOCK)) if ranks > BLOCK else None
-            to_ranks = self._new(topk_idx.shape[0], ranks, dtype="bool")
-            tables.count_routing(
-                ep,
-                topk_idx,
-                per_expert=per_expert,
-                per_rank=per_rank,
-                to_ranks=to_ranks,
-                per_block=per_block,
-                block=BLOCK,
-            )
-            return per_rank, per_block, per_expert, to_ranks
-
-        layout, event = self._on_comm_stream(count, topk_idx, after, async_finish)
-        return (*layout, event)
-
+    @opaque
     def dispatch(
         self,
         x: Rows,
@@ -93,16 +140,17 @@ class Normal(Adapter):
         allocate_on_comm_stream: bool = False,
     ) -> Received:
         """Send each token to the ranks that ``is_token_in_rank`` marks, or as ``handle`` did."""
-        ep = self._ep
-        with checking(ep, "dispatch", host_waits=handle is None and not num_worst_tokens):
+        engine = self._ep.engine
+        try:
             after = _start_event(previous_event, async_finish, allocate_on_comm_stream)
-            require(
-                (topk_idx is None) == (topk_weights is None),
-                "topk_idx and topk_weights come together or not at all",
-            )
+            num_sms = num_sms_of(self.get_dispatch_config(self._size) if config is None else config)
+            heap = self._may_use_heap(x)
+            if (topk_idx is None) != (topk_weights is None):
+                raise UsageError("topk_idx and topk_weights come together or not at all")
             if handle is not None:
-                plan = _plan_of(handle)
-                require(topk_idx is None, "a dispatch with a handle takes no topk_idx")
+                options = DispatchOptions(plan=_plan_of(handle), heap=heap, num_sms=num_sms)
+                if topk_idx is not None:
+                    raise UsageError("a dispatch with a handle takes no topk_idx")
             elif (
                 num_tokens_per_rank is None
                 or is_token_in_rank is None
@@ -112,53 +160,58 @@ class Normal(Adapter):
                     "without a handle, a dispatch needs num_tokens_per_rank, is_token_in_rank and "
                     "num_tokens_per_expert"
                 )
+            elif not expert_alignment >= 1:
+                raise UsageError(f"expert_alignment is {expert_alignment}")
+            elif num_worst_tokens and topk_idx is None:
+                raise UsageError("num_worst_tokens needs topk_idx")
             else:
-                experts = num_tokens_per_expert.shape[0]
-                require(expert_alignment >= 1, f"expert_alignment is {expert_alignment}")
-                require(
-                    not num_worst_tokens or topk_idx is not None, "num_worst_tokens needs topk_idx"
+                options = DispatchOptions(
+                    layout="rank",
+                    capacity=num_worst_tokens or None,
+                    num_experts=num_tokens_per_expert.shape[0],
+                    rules=Rules(is_token_in_rank, num_tokens_per_expert, block=BLOCK),
+                    heap=heap,
+                    num_sms=num_sms,
                 )
+        except Exception as error:
+            engine.refuse("dispatch", str(error), handle is None and not num_worst_tokens)
 
-        heap = self._may_use_heap(x)
         if handle is not None:
-            rows, event = self._on_comm_stream(
-                lambda: ep.dispatch(x, plan=plan, heap=heap, zero_spare=False).x,
-                x,
-                after,
-                async_finish,
-            )
-            return rows, None, None, None, None, event
-
-        def send() -> tuple[Dispatched, Handle]:
-            got = ep.dispatch(
-                x,
-                topk_idx,
-                topk_weights,
-                layout="rank",
-                capacity=num_worst_tokens or None,
-                num_experts=experts,
-                rules=Rules(is_token_in_rank, num_tokens_per_expert, block=BLOCK),
-                heap=heap,
-                zero_spare=False,
-            )
-            return got, self._handle_for(got, is_token_in_rank)
-
-        inputs = (x, topk_idx, topk_weights, is_token_in_rank, num_tokens_per_expert)
-        (got, made), event = self._on_comm_stream(send, inputs, after, async_finish)
-        counts = [round_up(count, expert_alignment) for count in got.host_counts or ()]
+            again = x, None, None, options
+            got, event = self._in_order(engine.dispatch, again, after, async_finish)
+            return got.x, None, None, None, None, event
+        args = engine, x, topk_idx, topk_weights, options, is_token_in_rank
+        (got, made), event = self._in_order(self._dispatch_anew, args, after, async_finish)
+        counts = got.host_counts or []
+        if expert_alignment != 1:
+            counts = [round_up(count, expert_alignment) for count in counts]
         return got.x, got.topk_idx, got.weights, counts, made, event
 
-    def _handle_for(self, got: Dispatched, to_ranks: Tensor) -> Handle:
-        """Shaped like DeepEP's internode or intranode handle, with the plan in second place."""
-        ep, plan, ranks = self._ep, got.plan, self._size
-        if ranks > BLOCK:
-            ends = self._new(ranks)
-            tables.describe_plan(ep, plan, got.counts, source_ends=ends)
-            return to_ranks, plan, None, None, None, None, ends, None, None, None
-        ends, tokens = self._new(ranks, ranks), self._new(plan.rows)
-        tables.describe_plan(ep, plan, got.counts, tokens=tokens, source_ends=ends[:, self._rank])
-        return ends, plan, None, tokens, to_ranks, None
+    def _dispatch_anew(
+        self,
+        engine: Engine,
+        x: Rows,
+        topk_idx: Tensor | None,
+        topk_weights: Tensor | None,
+        options: DispatchOptions,
+        to_ranks: Tensor,
+    ) -> tuple[Dispatched, Handle]:
+        """The handle is shaped like DeepEP's, and has the plan in second place."""
+        got, source = engine.dispatch(x, topk_idx, topk_weights, options), self._table_source
+        tables: HandleTables
+        if self._size > BLOCK:
+            tables = _InternodeTables(source, got)
+            handle = LazyHandle((to_ranks, got.plan, *[None] * 4, tables, *[None] * 3))
+        else:
+            tables = _IntranodeTables(source, got)
+            handle = LazyHandle((tables, got.plan, None, tables, to_ranks, None))
+        if not source.fills_at_once:
+            source.defer(tables)
+            return got, handle
+        tables.fill(engine)
+        return got, tuple(handle)
 
+    @opaque
     def combine(
         self,
         x: Tensor,
@@ -171,18 +224,46 @@ class Normal(Adapter):
         allocate_on_comm_stream: bool = False,
     ) -> Combined:
         """Add up each token's rows, and apart from them its ``topk_weights``."""
-        ep = self._ep
-        with checking(ep, "combine"):
+        engine = self._ep.engine
+        try:
             after = _start_event(previous_event, async_finish, allocate_on_comm_stream)
+            num_sms = num_sms_of(self.get_combine_config(self._size) if config is None else config)
             plan = _plan_of(handle)
-            require(
-                topk_weights is None or topk_weights.dtype == self._framework.dtype("float32"),
-                "topk_weights must be float32",
-            )
+            if topk_weights is not None:
+                if topk_weights.dtype != self._float32:
+                    raise UsageError("topk_weights must be float32")
+                if topk_weights.ndim != 2 or topk_weights.shape[0] != plan.rows:
+                    raise UsageError(
+                        f"topk_weights is {list(topk_weights.shape)}, but must be a matrix of "
+                        f"{plan.rows} rows"
+                    )
+        except Exception as error:
+            engine.refuse("combine", str(error), False)
+        args = engine, x, plan, topk_weights, bias, num_sms
+        (total, weights), event = self._in_order(self._add_up, args, after, async_finish)
+        return total, weights, event
 
-        def add() -> tuple[Tensor, Tensor | None]:
-            total = ep.combine(x, plan, bias=bias, heap=self._may_use_heap(x))
-            return total, None if topk_weights is None else ep.combine(topk_weights, plan)
-
-        sums, event = self._on_comm_stream(add, (x, topk_weights, bias), after, async_finish)
-        return (*sums, event)
+    def _add_up(
+        self,
+        engine: Engine,
+        x: Tensor,
+        plan: Plan,
+        topk_weights: Tensor | None,
+        bias: Tensor | tuple[Tensor, Tensor] | None,
+        num_sms: int | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        weights = None
+        if topk_weights is not None:
+            try:
+                shape = plan.tokens, topk_weights.shape[1]
+                weights = self._framework.allocator()(shape, (shape[1], 1), self._float32)
+            except Exception as error:
+                engine.refuse("combine", str(error), False)
+        options = CombineOptions(
+            bias=bias,
+            heap=self._heap_is_asked_for,
+            num_sms=num_sms,
+            extra=topk_weights,
+            extra_out=weights,
+        )
+        return engine.combine(x, plan, options), weights

@@ -10,10 +10,13 @@ import weakref
 from typing import Any
 
 from ferry_ep.compat import events
+from ferry_ep.compat.adapter import opaque
 from ferry_ep.compat.buffer import Common
 from ferry_ep.compat.config import Config
 from ferry_ep.compat.events import EventHandle
-from ferry_ep.compat.low_latency import CombineArgs, DispatchArgs, Hook, Timing
+from ferry_ep.compat.hooks import Hook
+from ferry_ep.compat.low_latency import CombineArgs, DispatchArgs
+from ferry_ep.compat.low_latency_handle import state_of
 from ferry_ep.compat.normal import Combined, Handle
 from ferry_ep.compat.refusals import NotOfferedError, without
 from ferry_ep.frameworks import paddle_gpu
@@ -116,6 +119,8 @@ class Buffer(Common):
     """
 
     _overlap = EventOverlap
+    _stream_is_public = True
+    _handle_has_hidden = False
 
     def __init__(
         self,
@@ -144,9 +149,9 @@ class Buffer(Common):
         framework = _framework_of(None)
         return _event_on(framework, framework.current_stream())
 
+    @opaque
     def barrier_all(self) -> None:
-        ep = self._ep
-        self._on_comm_stream(lambda: self._barrier(ep), (), None, False)
+        self._in_order(self._barrier, (self._ep,))
 
     dispatch = Common.internode_dispatch
 
@@ -162,6 +167,7 @@ class Buffer(Common):
         later = (None, *later) if later else ()
         return super().combine(x, handle, topk_weights, *later, **options)
 
+    @opaque
     def low_latency_dispatch(
         self,
         x: Tensor,
@@ -178,15 +184,19 @@ class Buffer(Common):
         fp8 = use_fp8 and expertwise_scale is None
         if fp8 and num_per_channel != 128:
             raise NotOfferedError(f"num_per_channel={num_per_channel}: scales are for 128 channels")
-        most = num_max_dispatch_tokens_per_rank
         args = DispatchArgs(
-            x, topk_idx, most, num_experts, "fp8" if fp8 else None, expertwise_scale
+            x,
+            topk_idx,
+            num_max_dispatch_tokens_per_rank,
+            num_experts,
+            "fp8" if fp8 else None,
+            async_finish,
+            return_recv_hook,
+            int8_scales=expertwise_scale,
         )
-        rows, counts, handle, event, hook = self._dispatch(
-            args, Timing(async_finish, return_recv_hook), lambda: None
-        )
-        return rows, counts, (*handle[:3], handle[4]), event, hook
+        return self._dispatch(args)
 
+    @opaque
     def low_latency_combine(
         self,
         x: Tensor,
@@ -198,8 +208,8 @@ class Buffer(Common):
         return_recv_hook: bool = False,
         out: Tensor | None = None,
     ) -> tuple[Tensor, events.EventOverlap, Hook | None]:
-        args = CombineArgs(x, topk_idx, topk_weights, handle, zero_copy, out)
-        return self._combine(args, Timing(async_finish, return_recv_hook), lambda: None)
+        flags = zero_copy, async_finish, return_recv_hook
+        return self._combine(CombineArgs(x, topk_idx, topk_weights, state_of(handle), *flags, out))
 
 
 class M2NBuffer:

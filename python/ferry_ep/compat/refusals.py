@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from typing import Any, Literal, NoReturn
+from collections.abc import Callable, Collection
+from typing import Any, NoReturn
 
-from ferry_ep.communicator import Communicator
 from ferry_ep.errors import UsageError
 
 
@@ -49,17 +47,3 @@ def refuse_side_branch(
 def require(condition: object, reason: str) -> None:
     if not condition:
         raise UsageError(reason)
-
-
-@contextmanager
-def checking(
-    ep: Communicator, operation: Literal["dispatch", "combine"], *, host_waits: bool = False
-) -> Iterator[None]:
-    """Around an operation's checks: whatever is wrong on this rank is raised on all."""
-    try:
-        yield
-    except Exception as error:
-        reason = str(error)
-    else:
-        return
-    ep.refuse(operation, reason, host_waits=host_waits)

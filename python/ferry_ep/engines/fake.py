@@ -115,10 +115,10 @@ class FakeEngine(TorchEngine):
         """Gives the arrivals' sources, their local experts, and each local expert's count."""
         geometry, experts, tokens = self.geometry, call.num_experts, len(call.x)
         width, local = geometry.experts_per_rank(experts), geometry.local_experts(experts)
-        if call.capacity is not None:
+        if call.capacity is not None or not has_values(call.x):
             topk = _USUAL_TOPK if call.ids is None else call.ids.shape[1]
             source, ids = _uniform(geometry, experts, tokens, topk)
-            while (
+            while call.capacity is not None and (
                 rows_needed(call.layout, call.alignment, _count(ids, local), len(ids))
                 > call.capacity
             ):

@@ -67,7 +67,7 @@ class Frameworks:
 
         return Paddle(self._device_index)
 
-    @property
+    @cached_property
     def stream_owner(self) -> GpuFramework:
         """The framework whose streams the communicator follows."""
         return self._paddle if self.paddle_group else self._torch

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from ferry_ep._native import Block
@@ -72,6 +72,8 @@ class Framework(ABC):
 
     dtypes: dict[int, Any]
     """``OUTPUT_TYPES`` by their codes."""
+    forward_ad: Any = None
+    """torch's module of that name, which tells the native module when to look for tangents."""
 
     @abstractmethod
     def describe(self, tensor: Tensor) -> Description: ...
@@ -125,6 +127,10 @@ class Framework(ABC):
     def empty_strided(
         self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any
     ) -> Tensor: ...
+
+    def allocator(self) -> Callable[[tuple[int, ...], tuple[int, ...], Any], Tensor]:
+        """``empty_strided``, or a quicker form that holds until the caller's code runs again."""
+        return self.empty_strided
 
     @abstractmethod
     def wrap(

@@ -107,8 +107,8 @@ class Paddle(GpuFramework):
     def records_gradients(self) -> bool:
         return bool(paddle.is_grad_enabled())
 
-    def without_gradients(self) -> AbstractContextManager[Any]:
-        return cast(AbstractContextManager[Any], paddle.no_grad())
+    def record_gradients(self, on: bool) -> None:
+        paddle.set_grad_enabled(on)
 
     def stream_reader(self) -> Callable[[], int]:
         return lambda: int(paddle.device.current_stream(self._place).stream_base.cuda_stream)

@@ -122,15 +122,39 @@ def may_train() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+# What Inductor's code allocates with. It takes the current device, and skips the argument parser
+# and the dispatcher, which take most of an allocation's time.
+_empty_on_current_gpu = getattr(
+    getattr(torch._C._dynamo, "guards", None), "_empty_strided_cuda", None
+)
+
+
+class _OnStream:
+    """``torch.cuda.stream`` for a stream of the current device, in a fraction of its time."""
+
+    __slots__ = ("_inner", "_outer")
+
+    def __init__(self, inner: Stream, outer: Stream) -> None:
+        self._inner, self._outer = inner, outer
+
+    def __enter__(self) -> None:
+        torch.cuda.set_stream(self._inner)
+
+    def __exit__(self, *_: object) -> None:
+        torch.cuda.set_stream(self._outer)
+
+
 class Torch(GpuFramework):
     tensor_type = torch.Tensor
     dtypes = DTYPES
+    forward_ad = forward_ad
 
     def __init__(self, device_index: int) -> None:
         super().__init__(device_index)
         self._device = (
             torch.device("cpu") if device_index < 0 else torch.device("cuda", device_index)
         )
+        self._streams: dict[int, Stream] = {}
 
     def stream_reader(self) -> Callable[[], int]:
         torch.cuda.init()  # type: ignore[no-untyped-call]
@@ -139,8 +163,8 @@ class Torch(GpuFramework):
             return functools.partial(quick, self.device_index)
         return lambda: int(torch.cuda.current_stream(self._device).cuda_stream)
 
-    def records_gradients(self) -> bool:
-        return torch.is_grad_enabled()
+    records_gradients = staticmethod(torch.is_grad_enabled)
+    record_gradients = staticmethod(torch._C._set_grad_enabled)  # type: ignore[assignment]
 
     def describe(self, tensor: Tensor) -> Description:
         device = tensor.device
@@ -170,9 +194,9 @@ class Torch(GpuFramework):
         self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any
     ) -> Tensor:
         if not torch.is_inference_mode_enabled():
-            return torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
+            return self.allocator()(shape, strides, dtype)
         with counting_edits():
-            return self.empty_strided(shape, strides, dtype)
+            return self.allocator()(shape, strides, dtype)
 
     def edit_state(self, tensor: Tensor) -> object | None:
         if _is_wrapper(type(tensor)) or tensor.is_inference():
@@ -202,6 +226,16 @@ class Torch(GpuFramework):
     def empty_strided(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
 
+    def allocator(self) -> Callable[[tuple[int, ...], tuple[int, ...], Any], Tensor]:
+        if (
+            self.device_index >= 0
+            and _empty_on_current_gpu is not None
+            and torch._C._cuda_getDevice() == self.device_index
+            and not torch._C._get_deterministic_algorithms()  # That mode fills new memory.
+        ):
+            return _empty_on_current_gpu  # type: ignore[no-any-return]
+        return self.empty_strided
+
     def wrap(
         self, block: Block, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any
     ) -> Tensor:
@@ -224,7 +258,7 @@ class Torch(GpuFramework):
         if is_collectives_result(tensor):
             tensor = tensor.elem
         if tensor.is_cuda and not tensor.is_nested and self.address(tensor) != 0:
-            tensor.record_stream(torch.cuda.current_stream(self._device))
+            tensor.record_stream(self.current_stream() or torch.cuda.current_stream(self._device))
 
     def dtype(self, name: str) -> torch.dtype:
         return cast(torch.dtype, getattr(torch, name))
@@ -232,20 +266,33 @@ class Torch(GpuFramework):
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self._device)
 
-    def without_gradients(self) -> AbstractContextManager[Any]:
-        return torch.no_grad()
-
     def current_stream(self) -> Stream | None:
-        return None if self.device_index < 0 else torch.cuda.current_stream(self._device)
+        """One stream always gives the same object, which takes torch microseconds to make."""
+        if self.device_index < 0:
+            return None
+        handle = self._read_stream()
+        stream = self._streams.get(handle)
+        if stream is None:
+            stream = self._streams[handle] = torch.cuda.current_stream(self._device)
+        return stream
+
+    @functools.cached_property
+    def _read_stream(self) -> Callable[[], int]:
+        return self.stream_reader()
 
     def capturing(self) -> bool:
+        if self._streams:  # Then CUDA has started, which takes longer to ask than this does.
+            return torch._C._cuda_isCurrentStreamCapturing()
         return is_capturing(self._device)
 
     def new_stream(self) -> Stream:
-        return torch.cuda.Stream(self._device, priority=-1)  # type: ignore[no-untyped-call]
+        stream = torch.cuda.Stream(self._device, priority=-1)  # type: ignore[no-untyped-call]
+        return self._streams.setdefault(stream.cuda_stream, stream)
 
     def using(self, stream: Stream) -> AbstractContextManager[Any]:
-        return torch.cuda.stream(stream)
+        if torch._C._cuda_getDevice() != self.device_index:
+            return torch.cuda.stream(stream)
+        return _OnStream(stream, self.current_stream())
 
 
 class AnyDevice(Torch):
@@ -257,8 +304,8 @@ class AnyDevice(Torch):
         self._like: Tensor | None = None
 
     def follow(self, inputs: object) -> None:
-        if (first := next(self._tensors_in(inputs), None)) is not None:
-            self._like, self._device = first.new_empty(0), first.device
+        if tensors := self._tensors_in(inputs):
+            self._like, self._device = tensors[0].new_empty(0), tensors[0].device
 
     def describe(self, tensor: Tensor) -> Description:
         return Description(0, _code(tensor.dtype), tuple(tensor.shape), (), -1, True)
@@ -267,6 +314,11 @@ class AnyDevice(Torch):
         # A fake tensor's new_empty gives a fake tensor even where its mode is not active.
         like = self._like
         return super().empty(shape, dtype) if like is None else like.new_empty(shape, dtype=dtype)
+
+    def empty_strided(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Tensor:
+        if self._like is None:
+            return super().empty_strided(shape, strides, dtype)
+        return self._like.new_empty_strided(shape, strides, dtype=dtype)
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Tensor:
         return self.empty(shape, dtype).zero_()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
@@ -22,6 +22,8 @@ T = TypeVar("T")
 Stream = Any
 """torch's or Paddle's. Both have ``wait_stream``, ``wait_event`` and ``record_event``."""
 Event = Any
+
+_PLAIN = frozenset((bool, int, str))
 
 
 class GpuFramework(Framework):
@@ -49,7 +51,7 @@ class GpuFramework(Framework):
     def records_gradients(self) -> bool: ...
 
     @abstractmethod
-    def without_gradients(self) -> AbstractContextManager[Any]: ...
+    def record_gradients(self, on: bool) -> None: ...
 
     def wait_for_producers(self, tensors: list[Tensor]) -> bool:
         """Make the current stream wait for any tensors that a collective is still producing.
@@ -90,15 +92,25 @@ class GpuFramework(Framework):
     def side_stream(self) -> Stream:
         return self.new_stream()
 
-    def _tensors_in(self, value: object) -> Iterator[Tensor]:
-        if isinstance(value, self.tensor_type):
-            yield value
-        elif isinstance(value, Dispatched):
-            parts = (value.x, value.counts, value.weights, value.topk_idx, value.dropped)
-            yield from self._tensors_in(parts)
-        elif isinstance(value, tuple | list):
-            for item in value:
-                yield from self._tensors_in(item)
+    def _tensors_in(self, value: object) -> list[Tensor]:
+        found: list[Tensor] = []
+        self._collect((value,), found)
+        return found
+
+    def _collect(self, values: Iterable[object], found: list[Tensor]) -> None:
+        for value in values:
+            if value is None or type(value) in _PLAIN:
+                continue
+            if isinstance(value, tuple):
+                # Only what it stores: DeepEP's handle would fill its tables if it were iterated.
+                self._collect(tuple.__iter__(value), found)
+            elif isinstance(value, self.tensor_type):
+                found.append(value)
+            elif isinstance(value, list):
+                self._collect(value, found)
+            elif isinstance(value, Dispatched):
+                parts = (value.x, value.counts, value.weights, value.topk_idx, value.dropped)
+                self._collect(parts, found)
 
     def share_all(self, value: object) -> None:
         """``share_with_current_stream`` for every tensor within ``value``."""
@@ -106,10 +118,15 @@ class GpuFramework(Framework):
             self.share_with_current_stream(tensor)
 
     def run_on(
-        self, side: Stream, call: Callable[[], T], inputs: object, after: Event | None
+        self,
+        side: Stream,
+        call: Callable[..., T],
+        args: tuple[Any, ...],
+        inputs: object,
+        after: Event | None,
     ) -> tuple[T, Event]:
-        """Run ``call`` on ``side``, after that event or else after the current stream's work."""
-        tensors = list(self._tensors_in(inputs))
+        """Run ``call(*args)`` on ``side``, after that event or else the current stream's work."""
+        tensors = self._tensors_in(inputs)
         if self.wait_for_producers(tensors) or after is None:
             side.wait_stream(self.current_stream())
         if after is not None:
@@ -118,9 +135,10 @@ class GpuFramework(Framework):
         # of deterministic mode, can race with the operation.
         with self.using(side):
             try:
-                result = call()
+                result = call(*args)
             finally:
-                self.share_all(tensors)
+                for tensor in tensors:
+                    self.share_with_current_stream(tensor)
             return result, side.record_event()
 
     def run_async(
@@ -131,7 +149,7 @@ class GpuFramework(Framework):
         after_wait: Callable[[], None],
     ) -> Pending[T]:
         """Run ``call`` on the communication stream. ``wait`` calls ``after_wait`` last."""
-        result, done = self.run_on(self.side_stream, call, inputs, after)
+        result, done = self.run_on(self.side_stream, call, (), inputs, after)
 
         def finish(_: bool) -> T:
             self.follow_event(done)
