@@ -1,53 +1,49 @@
 """DeepSeek-V3's shape through ``deep_ep.Buffer``, with ordinary tensors and a process a rank.
 
 On one GPU the ranks share it under MPS, and HBM stands in for the link. That says nothing about
-NVLink. A time is the median of the slowest rank's, and includes any wait of the host.
+NVLink. A time is the median of the slowest rank's, and includes any wait of the host. A round
+trip is a layout, a BF16 dispatch with top-k and a combine. Those run eagerly and back to back, and
+are timed by the wall clock.
 """
 
 from __future__ import annotations
 
 import argparse
-import sys
+import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import ferry_ep
-import figures
+import deep_ep_ranks
 import numpy as np
 import peers
 import torch
 import torch.distributed as dist
-from ferry_ep.cli import launch, machine, mps
 from ferry_ep.cli.bench.timer import Timer
-from ferry_ep.cli.errors import CommandError
-from ferry_ep.cli.progress import showing_progress
 from figures import Figures
 
 if TYPE_CHECKING:
     from ferry_ep.cli.rank_context import RankContext
 
-DROP_IN = Path(__file__).resolve().parents[1] / "dropin"
-TIMEOUT = 20.0
 SAME_CALL = {
     "dispatch, FP8 pair with top-k": "Rank, FP8 dispatch",
     "dispatch, BF16 with top-k": "Rank, BF16 dispatch",
     "combine": "Rank, combine",
 }
+USUAL = {"ranks": 8, "experts": 256, "topk": 8, "sms": 14, "iterations": 20, "heap_mib": None}
 SHAPES = {
-    "cuda": {"tokens": 4096, "hidden": 7168},
-    "cpu": {"tokens": 64, "hidden": 256},
+    "cuda": USUAL | {"tokens": 4096, "hidden": 7168, "trip_tokens": [64, 512], "trips": 100},
+    "cpu": USUAL | {"tokens": 64, "hidden": 256, "trip_tokens": [4, 16], "trips": 5},
 }
 
 
 class Batch:
     """One rank's inputs, which any rank can make again. Routing is uniform."""
 
-    def __init__(self, ctx: RankContext, shape: argparse.Namespace, rank: int) -> None:
+    def __init__(self, ctx: RankContext, shape: argparse.Namespace, rank: int, tokens: int) -> None:
         generator = torch.Generator(ctx.device).manual_seed(rank)
 
         def uniform(columns: int) -> torch.Tensor:
-            return torch.rand(shape.tokens, columns, generator=generator, device=ctx.device)
+            return torch.rand(tokens, columns, generator=generator, device=ctx.device)
 
         self.x = (uniform(shape.hidden) - 0.5).bfloat16()
         self.fp8 = self.x.to(torch.float8_e4m3fn)
@@ -66,8 +62,8 @@ class Batch:
         parts = self.x, self.fp8.view(torch.uint8), self.scales, ids, self.weights * here
         return [part[self.mask[:, rank]] for part in parts]
 
-    def combined(self) -> torch.Tensor:
-        """Combine's result if each rank returns ``expert`` of its rows.
+    def combined(self, expert: Callable[[torch.Tensor, int], torch.Tensor]) -> torch.Tensor:
+        """Combine's result if each rank returns ``expert(rows, rank)``.
 
         Each block of 8 ranks is summed and rounded before the blocks are added.
         """
@@ -84,25 +80,44 @@ def expert(rows: torch.Tensor, rank: int) -> torch.Tensor:
     return rows * (rank + 1)
 
 
-def run(ctx: RankContext, shape: argparse.Namespace) -> dict[str, Any]:
-    from deep_ep import Buffer
+def time_round_trip(ctx: RankContext, shape: argparse.Namespace, buffer: Any, tokens: int) -> float:
+    mine = Batch(ctx, shape, ctx.rank, tokens)
+    x, ids, weights, samples = mine.x, mine.ids, mine.weights, []
+    for _ in range(6):
+        ctx.barrier()
+        start = time.perf_counter()
+        for _ in range(shape.trips):
+            per_rank, per_block, per_expert, mask, _ = buffer.get_dispatch_layout(
+                ids, shape.experts
+            )
+            rows, _, _, _, handle, _ = buffer.dispatch(
+                x,
+                num_tokens_per_rank=per_rank,
+                num_tokens_per_rdma_rank=per_block,
+                is_token_in_rank=mask,
+                num_tokens_per_expert=per_expert,
+                topk_idx=ids,
+                topk_weights=weights,
+            )
+            sums, _, _ = buffer.combine(rows, handle)
+        if ctx.on_gpu:
+            torch.cuda.synchronize()
+        samples.append(max(ctx.all_gather(time.perf_counter() - start)) / shape.trips * 1e6)
+    buffer.runtime.check()
+    right = torch.equal(sums, mine.combined(lambda rows, _: rows))
+    deep_ep_ranks.require_right(ctx, f"a round trip of {tokens} tokens", right)
+    return float(np.median(samples[1:]))  # The first run loads kernels and grows the allocator.
 
-    Buffer.set_num_sms(shape.sms)
-    group, device = dist.group.WORLD, str(ctx.device)
-    options = {"timeout": TIMEOUT} | ({} if ctx.on_gpu else {"num_sms": 1})
-    if shape.heap_mib is not None:
-        options["heap_bytes"] = shape.heap_mib << 20
-    buffer = Buffer(group, explicitly_destroy=True, device=device, options=options)
-    barrier_ep = ferry_ep.Communicator(
-        group, ctx.size, device, heap_bytes=0, num_sms=1, timeout=TIMEOUT
-    )
-    timer, times = Timer(ctx, barrier_ep), {}
 
-    mine = Batch(ctx, shape, ctx.rank)
-    sources = [Batch(ctx, shape, rank).arriving_at(ctx.rank) for rank in range(ctx.size)]
+def time_calls(ctx: RankContext, shape: argparse.Namespace, buffer: Any) -> dict[str, float]:
+    timer, times = Timer(ctx, buffer.runtime), {}
+    mine = Batch(ctx, shape, ctx.rank, shape.tokens)
+    sources = [
+        Batch(ctx, shape, rank, shape.tokens).arriving_at(ctx.rank) for rank in range(ctx.size)
+    ]
     rows, fp8, scales, ids, weights = map(torch.cat, zip(*sources, strict=True))
     del sources
-    output, combined = expert(rows, ctx.rank), mine.combined()
+    output, combined = expert(rows, ctx.rank), mine.combined(expert)
 
     def measure(name: str, call: Callable[[], Any], pick: Callable[[Any], Any], *want: Any) -> None:
         ctx.progress(name, len(times) / 6)
@@ -110,8 +125,7 @@ def run(ctx: RankContext, shape: argparse.Namespace) -> dict[str, Any]:
         samples, results = timer.time(call, shape.iterations)
         buffer.runtime.check()
         right = all(torch.equal(a, b) for a, b in zip(pick(results), want, strict=True))
-        if not all(ctx.all_gather(right)):
-            raise CommandError(f"the result of {name} is wrong")
+        deep_ep_ranks.require_right(ctx, name, right)
         times[name] = float(np.median(samples))
 
     def layout() -> Any:
@@ -152,43 +166,37 @@ def run(ctx: RankContext, shape: argparse.Namespace) -> dict[str, Any]:
         lambda got: got[:2],
         *(combined, mine.weights),
     )
+    return times
+
+
+def run(ctx: RankContext, shape: argparse.Namespace) -> dict[str, Any]:
+    from deep_ep import Buffer
+
+    Buffer.set_num_sms(shape.sms)
+    options = deep_ep_ranks.options_for(ctx)
+    if shape.heap_mib is not None:
+        options["heap_bytes"] = shape.heap_mib << 20
+    group, device = dist.group.WORLD, str(ctx.device)
+    buffer = Buffer(group, explicitly_destroy=True, device=device, options=options)
+    trips = {tokens: time_round_trip(ctx, shape, buffer, tokens) for tokens in shape.trip_tokens}
+    times = time_calls(ctx, shape, buffer)
     ctx.barrier()
-    barrier_ep.close()
     buffer.destroy()
-    name = torch.cuda.get_device_name(ctx.device) if ctx.on_gpu else machine.cpu_name()
-    return {"device": name, "times": times}
+    return {"device": deep_ep_ranks.device_name(ctx), "times": times, "round_trips": trips}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=SHAPES, default="cuda", help="cpu takes a tiny shape")
-    defaults = {"ranks": 8, "experts": 256, "topk": 8, "sms": 14, "iterations": 20}
-    for name in (*defaults, "tokens", "hidden", "heap_mib"):
-        parser.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N")
-    figures.add_option(parser)
-    defaults |= SHAPES[parser.parse_args().device]
-    parser.set_defaults(**defaults)
-    shape = parser.parse_args()
+def show(out: Figures, report: dict[str, Any], usual: bool) -> None:
+    def beside_v1(own: float, v1: int | None) -> dict[str, Any]:
+        v1 = v1 if usual else None
+        return {"Ferry": own, "DeepEP V1": v1, "Speed-up": v1 and v1 / own}
 
-    sys.path.insert(0, str(DROP_IN))  # The ranks inherit it.
-    shared = 0 < machine.probe(shape.device).gpus < shape.ranks
-    job = launch.Job("deep_ep_buffer:run", shape, shape.ranks, shape.device, TIMEOUT)
-    with mps.service(start=shared) as service, showing_progress() as progress:
-        if shared and not service.kind:
-            raise CommandError("the ranks share a GPU, and MPS could not be started")
-        report = launch.run(job, service, progress)
-
-    out = Figures(f"one {report['device']}", shape.json)
-    like_v1 = shape.device == "cuda" and all(getattr(shape, k) == v for k, v in defaults.items())
-    for name, time in report["times"].items():
-        v1 = peers.V1.get(SAME_CALL.get(name, "")) if like_v1 else None
+    for name, own in report["times"].items():
+        out.add("times", {"Call": name} | beside_v1(own, peers.V1.get(SAME_CALL.get(name, ""))))
+    for tokens, own in report["round_trips"].items():
         out.add(
-            "times", {"Call": name, "Ferry": time, "DeepEP V1": v1, "Speed-up": v1 and v1 / time}
+            "round_trips", {"Tokens": tokens} | beside_v1(own, peers.V1_ROUND_TRIP.get(int(tokens)))
         )
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except CommandError as error:
-        sys.exit(f"error: {error}")
+    deep_ep_ranks.main(__doc__, "deep_ep_buffer:run", SHAPES, show)

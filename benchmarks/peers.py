@@ -13,6 +13,9 @@ V2 = {
     "Expert, BF16 dispatch": 3343,
     "Expert, fast combine": 3367,
 }
+# Microseconds for a layout, a dispatch and a combine, eager and back to back with set_num_sms(14),
+# by the number of tokens.
+V1_ROUND_TRIP = {64: 229, 512: 923}
 # Microseconds for a round trip with the ranks run one after another, by the number of tokens.
 V1_DECODE = {1: 31, 16: 36, 128: 60}
 # The GB/s that DeepEP publishes for V1 on H800s with 400 Gb/s NICs, by ranks.
