@@ -32,7 +32,7 @@ LAYERS = 20
 
 
 class Decode:
-    """FP8 dispatch and BF16 combine in the masked layout, on values whose sums are known exactly."""
+    """FP8 dispatch and BF16 combine in the masked layout, with sums that are known exactly."""
 
     def __init__(self, ctx: RankContext, ep: ferry_ep.Communicator, tokens: int) -> None:
         self.ctx, self.ep, self.capacity = ctx, ep, ctx.size * tokens
@@ -43,6 +43,8 @@ class Decode:
         self.ids = torch.rand(tokens, EXPERTS, device="cuda").topk(TOPK).indices
         self.weights = torch.randint(1, 3, (tokens, TOPK), device="cuda").float()
         data, scales = self.dispatch(ep.dispatch).x
+        # Loading one of torch's kernels meanwhile would hold up the test link's launches.
+        torch.cuda.synchronize()
         self.rows = (data.bfloat16() * scales.repeat_interleave(128, -1)).bfloat16()
 
     def dispatch(self, call: Callable[..., Any]) -> Any:
@@ -61,6 +63,7 @@ class Decode:
     def time(self, round_trip: Callable[[], torch.Tensor], replays: int) -> tuple[float, float]:
         """The slowest rank's median microseconds, and this rank's messages for an operation."""
         round_trip()
+        torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             for _ in range(LAYERS):

@@ -1,10 +1,10 @@
 """How much of a modelled NVLink large batches fill, on the default SMs. No NVLink is involved.
 
-The ranks are processes that share one GPU under MPS, and run the kernels of link_model/. Eight whole
-ranks would need more than its SMs and its memory, so there are two ways to make room:
+The ranks are processes that share one GPU under MPS, and run the kernels of link_model/. Eight
+whole ranks would need more than its SMs and its memory, so there are two ways to make room:
 
-slices    Eight ranks with their true routing. Each has the same fraction of a GPU's default SMs, and
-          of its link, its tokens and its window, so an SM has the work that it would have there.
+slices    Eight ranks with their true routing. Each has the same fraction of a GPU's default SMs,
+          and of its link, its tokens and its window, so an SM has the work it would have there.
 whole     Two or four ranks with all of those. A token goes to every other rank, and there are as
           many more tokens as keep the link's bytes those of one rank of eight.
 """

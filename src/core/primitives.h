@@ -99,6 +99,8 @@ concept CtaSignals = requires(const Cta cta, int peer, uint64_t& epoch, uint64_t
   // Publishes, at system scope, all that this CTA did before its last barrier. The row movers'
   // writes need complete_writes first.
   cta.release(peer, epoch, value);
+  // The same for an epoch that only this rank's CTAs wait for, which is cheaper.
+  cta.release_to_ctas(epoch, value);
   // A release in two steps, so that one fence can serve several stores.
   cta.fence();
   cta.store_relaxed(peer, epoch, value);

@@ -190,6 +190,9 @@ class Cta {
     std::atomic_ref(epoch).store(value);
     setup_.wait_queues[peer]->wake_all();
   }
+  void release_to_ctas(uint64_t& epoch, uint64_t value) const {
+    release(setup_.rank, epoch, value);
+  }
   static void fence();
   void store_relaxed(int peer, uint64_t& epoch, uint64_t value) const {
     release(peer, epoch, value);

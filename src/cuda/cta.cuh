@@ -216,6 +216,9 @@ class Cta {
     fence();
     store_relaxed(peer, epoch, value);
   }
+  static FERRY_DEVICE_FN void release_to_ctas(uint64_t& epoch, uint64_t value) {
+    ptx::store_release_gpu(&epoch, value);
+  }
   static FERRY_DEVICE_FN uint64_t acquire(uint64_t& epoch) { return ptx::load_acquire_sys(&epoch); }
   static FERRY_DEVICE_FN uint64_t load_relaxed(uint64_t& epoch) {
     return ptx::load_relaxed_sys(&epoch);

@@ -85,44 +85,47 @@ __device__ __forceinline__ uint64_t reserve(int peer, int clock, uint64_t now, u
 
 class Access {
  public:
-  __device__ __forceinline__ Access(const void* address, int bytes, bool writes) : writes_(writes) {
-    const int peer = address != nullptr ? peer_of(address) : -1;
-    if (peer < 0) return;
-    const uint64_t now = ticks();
-    length_ = static_cast<uint32_t>(duration(bytes));
-    leaves_ = reserve(writes ? links.own : peer, 0, now, length_);
-    comes_ = reserve(writes ? peer : links.own, 1, now, length_);
+  __device__ __forceinline__ Access(const void* address, int bytes, bool writes)
+      : lanes_(__activemask()), writes_(writes) {
+    const int peer = peer_of(address);
+    if (peer >= 0) {
+      const uint64_t now = ticks();
+      length_ = static_cast<uint32_t>(duration(bytes));
+      leaves_ = reserve(writes ? links.own : peer, 0, now, length_);
+      comes_ = reserve(writes ? peer : links.own, 1, now, length_);
+    }
+    __syncwarp(lanes_);  // Or the two groups of lanes would each run all that follows.
   }
   __device__ __forceinline__ void await() const {
-    const unsigned lanes = __activemask();
     if (length_ != 0) {
       const uint64_t end = max(leaves_, comes_) + length_;
       wait_until(writes_ ? end : end + latency());
       if (writes_) links.written = end;
     }
-    __syncwarp(lanes);
+    __syncwarp(lanes_);
   }
 
  private:
   uint64_t leaves_ = 0;
   uint64_t comes_ = 0;
   uint32_t length_ = 0;
+  unsigned lanes_;
   bool writes_;
 };
 
 // These take their bytes' share of the link, but do not queue behind the rows.
 __device__ __forceinline__ void start_read(const void* address, int bytes) {
+  const unsigned lanes = __activemask();
   const int peer = peer_of(address);
-  const unsigned same = __match_any_sync(__activemask(), peer);
-  if (peer < 0 || (same & ((1U << threadIdx.x % 32) - 1)) != 0) return;
-  atomicAdd(links.clocks[peer], duration(bytes * __popc(same)));
-  atomicAdd(links.clocks[links.own] + 1, duration(bytes * __popc(same)));
-  links.read_by[threadIdx.x / 32] = ticks() + latency();
+  const unsigned same = __match_any_sync(lanes, peer);
+  if (peer >= 0 && (same & ((1U << threadIdx.x % 32) - 1)) == 0) {
+    atomicAdd(links.clocks[peer], duration(bytes * __popc(same)));
+    atomicAdd(links.clocks[links.own] + 1, duration(bytes * __popc(same)));
+    links.read_by[threadIdx.x / 32] = ticks() + latency();
+  }
+  __syncwarp(lanes);
 }
-__device__ __forceinline__ void await_reads() {
-  __syncwarp(__activemask());
-  wait_until(links.read_by[threadIdx.x / 32]);
-}
+__device__ __forceinline__ void await_reads() { wait_until(links.read_by[threadIdx.x / 32]); }
 
 __device__ __forceinline__ void await_writes() {
   if (links.written != 0) wait_until(links.written + latency());

@@ -123,14 +123,13 @@ int64_t Settings::window_needed(int64_t tokens, int64_t row_bytes, int topk) con
   return window_for(regions_for(ranks), tokens, row_bytes, topk);
 }
 
-// A share also has a cell for each of a combine's rows. Between nodes those are the rows of a
-// rank's experts, which may be twice the mean.
+// A share also has a cell for each of a combine's rows.
 int64_t Settings::window_for(int regions, int64_t tokens, int64_t row_bytes, int topk) const {
   // A row that is not whole vectors may be data and scales, with padding between them.
   const int64_t cell = cell_bytes(row_bytes, row_bytes % 16 == 0 && verify == 0 ? 0 : 15);
   tokens = std::max<int64_t>(tokens, kOverlappedStages);
   const int64_t region = routes_bytes(tokens, topk + 1) + tokens * cell;
-  return buffers() * std::max(regions, 2 * topk) * region;
+  return buffers() * std::max(regions, topk) * region;
 }
 
 int default_experts_per_rank(int num_experts, int ranks) {

@@ -114,6 +114,7 @@ Dispatcher::PendingOp& Dispatcher::begin(const ferry_dispatch_args& args, ferry_
                          sent + (pending.needs_counts ? 0 : call.plan.received_bytes()));
       if (!pending.needs_counts) pending.plan.received = call.plan.received = call.plan.sent + sent;
     }
+    if (pending.needs_counts) allocate_counts(pending);
     if (outputs != nullptr && !pending.needs_counts) {
       allocate(pending, call.header.small == 0, stream, *outputs);
     }
@@ -194,6 +195,12 @@ void Dispatcher::allocate_rows(PendingOp& pending, bool large, ferry_stream stre
   call.out_scales = static_cast<std::byte*>(scales.data);
 }
 
+void Dispatcher::allocate_counts(PendingOp& pending) {
+  pending.counts = dense(FERRY_INT32, {pending.plan.local_experts});
+  pending.call.out_counts = reinterpret_cast<int32_t*>(
+      allocate_output(pending.allocator, FERRY_OUTPUT_COUNTS, pending.counts));
+}
+
 void Dispatcher::allocate(PendingOp& pending, bool large, ferry_stream stream, Outputs& outputs) {
   if (pending.reserved) {
     outputs.result = *pending.reserved;
@@ -209,8 +216,10 @@ void Dispatcher::allocate(PendingOp& pending, bool large, ferry_stream stream, O
   };
   const bool by_rank = plan.layout == FERRY_LAYOUT_RANK;
   const int columns = call.plan.rules.columns;
-  call.out_counts = reinterpret_cast<int32_t*>(
-      output(FERRY_OUTPUT_COUNTS, result.counts, dense(FERRY_INT32, {plan.local_experts})));
+  // A host that has waited for the counts is holding up the device, so it has allocated these
+  // before.
+  if (!pending.needs_counts) allocate_counts(pending);
+  result.counts = pending.counts;
   if (plan.has_weights != 0) {
     call.out_weights =
         reinterpret_cast<float*>(output(FERRY_OUTPUT_WEIGHTS, result.weights,

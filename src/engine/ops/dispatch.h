@@ -31,6 +31,7 @@ class Dispatcher {
     Ctas ctas;
     ferry_plan plan;
     ferry_allocator allocator;
+    ferry_tensor counts;
     uint64_t* waited;
     std::optional<ferry_dispatch_result> reserved;
     bool outside_heap;
@@ -47,6 +48,7 @@ class Dispatcher {
   PendingOp& begin(const ferry_dispatch_args& args, ferry_stream stream, Outputs* outputs);
   [[nodiscard]] ExpertCounts expert_counts(const ferry_dispatch_args& args) const;
   void allocate(PendingOp& pending, bool large, ferry_stream stream, Outputs& outputs);
+  static void allocate_counts(PendingOp& pending);
   void allocate_rows(PendingOp& pending, bool large, ferry_stream stream, Outputs& outputs);
   void launch(PendingOp& pending, uint32_t phases, ferry_stream stream);
   ferry_dispatch_result finish(PendingOp& pending, ferry_stream stream);

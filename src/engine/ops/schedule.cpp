@@ -43,7 +43,7 @@ void choose_schedule(const Node& node, const ferry_plan& plan, DispatchCall& cal
     call.tiles = cut_into_tiles(node, call);
     fits = call.fits_message(node.network()->net(), plan.tokens);
   } else {
-    settings.require_room_for(call.routes_bytes(1) + call.cell());
+    settings.require_room_for(call.routes_bytes(1) + call.cell(), kOverlappedStages);
     fits = call.routes_bytes(plan.tokens) + plan.tokens * call.cell() <=
            settings.window().region_bytes(settings.ranks);
   }

@@ -91,6 +91,9 @@ struct State {
   uint64_t load[kMaxPhysicalExperts];
   Placement placement;
   Tallies tallies;
+  // For each neighbour, an operation whose buffer an earlier launch has found it to have freed. Odd
+  // and even operations take turns, since one's CTAs may be reading while the next's is written.
+  uint64_t credited[2][kMaxRanks];
   uint64_t slow_calls[kSlowPaths];
   // For each buffer, the last operation that was counted there, so that none is counted twice.
   uint64_t last_slow[kMaxInFlight + 1][kSlowPaths];

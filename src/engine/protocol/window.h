@@ -49,6 +49,7 @@ struct Mailbox {
   // The rank's own CTAs raise this, in a small combine between nodes. 2n: its post for operation n
   // has left without the carried ranks' rows. 2n + 1: those have left too.
   uint64_t returned;
+  uint64_t neighbours_posted;  // The rank's first CTA has seen every neighbour's post for n.
   // These two hold a round_epoch. Where `close_rounds` follows, `filled` goes one past the last
   // round.
   uint64_t filled[kMaxChannels][kMaxPeers];   // That channel of p has produced the round.

@@ -50,7 +50,7 @@ class IntranodeCombine : CombineBase {
     if (op_.has(kReceive)) terms().read_bases();
     if (op_.has(kSend) && !posted_) {
       if (op_.begin()) send();
-      op_.post(call_.row_bytes);
+      op_.post(call_.row_bytes, false, op_.enters_with_post(call_));
     }
     if (!op_.has(kReceive)) return;
     if (op_.agree([&] {
@@ -78,7 +78,8 @@ class IntranodeCombine : CombineBase {
   // ---- The receive phase ----
 
   FERRY_DEVICE_FN void receive() const {
-    if (terms().in_rounds() && cta_.index() == 0) op_.enter([](int /*peer*/) {});
+    if (terms().in_rounds() && cta_.index() == 0 && !op_.enters_with_post(call_))
+      op_.enter([](int /*peer*/) {});
     if (terms().small(plan_.tokens) || !terms().in_rounds()) {
       add_to_output(
           op_, call_, scratch_, split(plan_.tokens, cta_.count(), cta_.index()),

@@ -280,7 +280,7 @@ class CombineMessages : CombineBase {
   FERRY_DEVICE_FN void raise_returned(bool with_rows) const {
     constexpr FirstWarp kRaiseWarps{12};  // Beside the thread that tells the proxy.
     cta_.for_each_on(kRaiseWarps, op_.failed() ? 0 : 1, [&](int) {
-      cta_.release(me_, op_.own_mailbox().returned, 2 * op_.sequence() + (with_rows ? 1 : 0));
+      cta_.release_to_ctas(op_.own_mailbox().returned, 2 * op_.sequence() + (with_rows ? 1 : 0));
     });
   }
 

@@ -88,12 +88,14 @@ FERRY_DEVICE_FN int first_entry(const CombineScratch& scratch, const GatherJobs&
 }
 
 // Adds up the extra columns of a gather's terms from `first_term` on, in the same order and groups
-// as their rows. It must come before the gather, which rearranges the terms.
+// as their rows. A barrier must separate it from the gather, which rearranges the terms.
 template <class Cta, class ToOf>
 FERRY_DEVICE_FN void add_extra_columns(const Cta& cta, const CombineCall& call,
                                        const CombineScratch& scratch, const GatherJobs& jobs,
                                        int first_term, ToOf to_of) {
-  cta.for_each_sync(jobs.count * call.columns, [&](int i) {
+  // Sums of outputs and sums for cells run side by side.
+  const FirstWarp warps{jobs.streaming ? uint8_t{10} : uint8_t{0}};
+  cta.for_each_on(warps, jobs.count * call.columns, [&](int i) {
     const int job = small_quotient(i, call.columns);
     const int column = i - job * call.columns;
     if (jobs.to[job] == nullptr) return;
@@ -129,6 +131,7 @@ FERRY_DEVICE_FN void gather_to_cells(const Operation<Cta>& op, const CombineCall
   if (call.columns > 0) [[unlikely]] {
     add_extra_columns(op.cta, call, scratch, jobs, 0,
                       [&](int job) { return call.extra_in(jobs.to[job]); });
+    op.cta.barrier();
   }
   gather();
   if (call.verify) checksum_results(op, call, jobs, scratch.tags + first_entry(scratch, jobs));
@@ -209,7 +212,8 @@ FERRY_DEVICE_FN GatherJobs list_sums(const Cta& cta, const CombineCall& call,
           /*streaming=*/true};
 }
 
-// What comes between list_sums and the gather, after a barrier.
+// What comes between list_sums and the gather, after a barrier. Extra columns need one after it
+// too.
 template <class Cta>
 FERRY_DEVICE_FN void prepare_sums(const Operation<Cta>& op, const CombineCall& call,
                                   const CombineScratch& scratch, const GatherJobs& jobs,
@@ -229,6 +233,7 @@ FERRY_DEVICE_FN void add_to_output(const Operation<Cta>& op, const CombineCall& 
     const GatherJobs jobs = list_sums(op.cta, call, scratch, piece, entry_of);
     op.cta.barrier();
     prepare_sums(op, call, scratch, jobs, piece.begin);
+    if (call.columns > 0) op.cta.barrier();
     op.cta.gather(jobs);
   });
 }

@@ -85,25 +85,10 @@ class CopyLists : DispatchBase {
   template <class RouteOf, class RowOf>
   FERRY_DEVICE_FN void publish(int tokens, std::byte* area, bool staged, bool own, RouteOf route_of,
                                RowOf row_of) const {
-    const int topk = plan_.topk;
-    const int fanout = topk + (staged ? 1 : 0);
+    const int fanout = plan_.topk + (staged ? 1 : 0);
     cta_.for_each(1, [&](int) { scratch_.regions[window_of(me_)] = cells(area, tokens); });
     in_pieces({0, tokens}, table_rows(fanout), [&](Span piece) {
-      const auto load = [&](int i) {
-        const int job = small_quotient(i, topk);
-        return route_of(piece.begin + job, i - job * topk);
-      };
-      cta_.for_each_loaded_sync(piece.count * topk, load, [&](int i, PackedRoute packed) {
-        const int job = small_quotient(i, topk);
-        const int slot = i - job * topk;
-        reinterpret_cast<PackedRoute*>(area)[piece.begin * topk + i] = packed;
-        fixed_.table.to[job * fanout + slot] = direct_target(packed.unpacked());
-        if (slot != 0) return;
-        const int from = row_of(piece.begin + job);
-        fixed_.from[job] = {input(), from};
-        if (!staged) return;
-        fixed_.table.to[job * fanout + topk] = {from >= 0 ? window_of(me_) : -1, piece.begin + job};
-      });
+      list_published(piece, area, staged, {0, 1, fanout}, route_of, row_of);
       const ScatterJobs table =
           jobs(piece.count, fanout, own ? call_.quantize : int{FERRY_QUANTIZE_NONE},
                /*throughput=*/true);
@@ -122,22 +107,19 @@ class CopyLists : DispatchBase {
         tokens.count * plan_.topk, [&](int i) { return plan_.routes(tokens.begin)[i]; },
         [&](int i, PackedRoute route) { reinterpret_cast<PackedRoute*>(area)[i] = route; });
   }
-  // Follows publish_routes. Some warps write this rank's rows of the round, while the others enter
-  // all the sources' routes in the plan. No source has more than `longest` tokens.
-  FERRY_DEVICE_FN void write_rows_and_collect(int longest) const {
-    const int topk = plan_.topk;
-    const Span own = op_.scratch.spans[me_];
-    in_pieces({0, longest}, table_rows(topk), [&](Span part) {
-      const Span rows{own.begin + part.begin, std::clamp(own.count - part.begin, 0, part.count)};
-      const auto load = [&](int i) { return plan_.routes(rows.begin)[i]; };
-      cta_.for_each_loaded_sync(rows.count * topk, load, [&](int i, PackedRoute route) {
-        fixed_.table.to[i] = direct_target(route.unpacked());
-        if (i < rows.count) fixed_.from[i] = {input(), rows.begin + i};
-      });
+  // These two follow publish_routes, and write this rank's `rows`: the first only one list of them.
+  // Some warps do that while the others call signal(p) for each peer, or enter all the sources'
+  // routes in the plan. No source has more than `longest` tokens.
+  template <class Signal>
+  FERRY_DEVICE_FN void write_rows(Span rows, Signal signal) const {
+    scatter_and_signal(list_rows(rows), plan_.ranks, signal);
+  }
+  FERRY_DEVICE_FN void write_rows_and_collect(Span rows, int longest) const {
+    in_pieces({0, longest}, table_rows(plan_.topk), [&](Span part) {
       const Span piece{part.begin * plan_.ranks, part.count * plan_.ranks};
       cta_.scatter_overlapped(
-          jobs(rows.count, topk, call_.quantize, /*throughput=*/true), piece.count * topk,
-          [&](int i) { return expected_route(piece, i); },
+          list_rows({rows.begin + part.begin, std::clamp(rows.count - part.begin, 0, part.count)}),
+          piece.count * plan_.topk, [&](int i) { return expected_route(piece, i); },
           [&](int i, PackedRoute route) { collect_column(piece, i, route.unpacked()); });
     });
   }
@@ -146,23 +128,51 @@ class CopyLists : DispatchBase {
   // plan, and copies each row to wherever it is still missing. `owners` has the rank that each peer
   // carries, or is null on one node.
   FERRY_DEVICE_FN void collect(Span part, RowPath path, const int16_t* owners = nullptr) const {
-    const int topk = plan_.topk;
-    in_pieces(part, table_rows(topk), [&](Span piece) {
-      const auto load = [&](int i) { return expected_route(piece, i); };
-      if (plan_.by_rank()) cta_.for_each_sync(piece.count, [&](int job) { fixed_.rows[job] = -1; });
-      cta_.for_each_loaded_sync(piece.count * topk, load, [&](int i, PackedRoute packed) {
-        const Route route = packed.unpacked();
-        if (plan_.by_rank()) topk_output().stage(i, route);
-        fixed_.table.to[i] = collect_slot(piece, i, route, path);
-      });
-      if (plan_.by_rank()) topk_output().write_staged(piece.count);
+    in_pieces(part, table_rows(plan_.topk), [&](Span piece) {
+      list_collected(piece, path, plan_.topk);
       // In the rank layout, a direct row is the only copy.
       if (path != RowPath::kDirect || !plan_.by_rank()) {
-        cta_.scatter(jobs(piece.count, topk, FERRY_QUANTIZE_NONE, goes_in_rounds(path)));
+        cta_.scatter(jobs(piece.count, plan_.topk, FERRY_QUANTIZE_NONE, goes_in_rounds(path)));
       }
       if (call_.verify) [[unlikely]]
         verify(piece, owners);
     });
+  }
+
+  // How many tokens of every source fit one list of `exchange`, or 0 if it must make separate
+  // lists.
+  [[nodiscard]] FERRY_DEVICE_FN int exchanged_tokens() const {
+    const bool alike = call_.quantize == FERRY_QUANTIZE_NONE && !call_.verify;
+    return alike ? small_quotient(table_rows(plan_.topk + 1), plan_.ranks) : 0;
+  }
+  // A round on one node: publishes this rank's `own` tokens, collects up to `longest` of each
+  // source's, and calls signal(p) for each peer. One of the two uses the link and the other this
+  // rank's own memory, so they share their lists. This rank collects no row of its own, and the
+  // jobs that those would have are the ones that publish.
+  template <class Signal>
+  FERRY_DEVICE_FN void exchange(Span own, std::byte* area, bool staged, int longest, RowPath path,
+                                Signal signal) const {
+    const auto route_of = [&](int token, int slot) {
+      return plan_.routes(own.begin + token)[slot];
+    };
+    const auto row_of = [&](int token) { return own.begin + token; };
+    const int most = exchanged_tokens();
+    if (most == 0) {
+      cta_.for_each(plan_.ranks, signal);
+      publish(own.count, area, staged, /*own=*/true, route_of, row_of);
+      return collect({0, longest * plan_.ranks}, path);
+    }
+    const int fanout = plan_.topk + 1;
+    const int tokens = std::max(own.count, longest);
+    cta_.for_each(1, [&](int) { scratch_.regions[window_of(me_)] = cells(area, own.count); });
+    for (int done = 0; done == 0 || done < tokens; done += most) {
+      const Span piece{done, std::min(most, tokens - done)};
+      list_collected({piece.begin * plan_.ranks, piece.count * plan_.ranks}, path, fanout);
+      list_published(common(piece, {0, own.count}), area, staged, {me_, plan_.ranks, fanout},
+                     route_of, row_of);
+      scatter_and_signal(jobs(piece.count * plan_.ranks, fanout, FERRY_QUANTIZE_NONE, true),
+                         done == 0 ? plan_.ranks : 0, signal);
+    }
   }
 
   // Enters one of this rank's slots in the plan, and returns its row, or -1 if the route is out of
@@ -182,6 +192,63 @@ class CopyLists : DispatchBase {
     return {scratch_.regions, fixed_.from,  fixed_.table.to, count,
             fanout,           call_.format, quantize,        throughput};
   }
+  template <class Signal>
+  FERRY_DEVICE_FN void scatter_and_signal(const ScatterJobs& table, int peers,
+                                          Signal signal) const {
+    cta_.scatter_overlapped(table, peers, [](int p) { return p; }, [&](int p, int) { signal(p); });
+  }
+
+  // Token t of a piece has job first + t x step of a list.
+  struct Spacing {
+    int first;
+    int step;
+    int fanout;
+  };
+  template <class RouteOf, class RowOf>
+  FERRY_DEVICE_FN void list_published(Span piece, std::byte* area, bool staged, Spacing spacing,
+                                      RouteOf route_of, RowOf row_of) const {
+    const int topk = plan_.topk;
+    const auto load = [&](int i) {
+      const int token = small_quotient(i, topk);
+      return route_of(piece.begin + token, i - token * topk);
+    };
+    cta_.for_each_loaded_sync(piece.count * topk, load, [&](int i, PackedRoute packed) {
+      const int token = small_quotient(i, topk);
+      const int slot = i - token * topk;
+      const int job = spacing.first + token * spacing.step;
+      RowRef* to = fixed_.table.to + job * spacing.fanout;
+      reinterpret_cast<PackedRoute*>(area)[piece.begin * topk + i] = packed;
+      to[slot] = direct_target(packed.unpacked());
+      if (slot != 0) return;
+      const int from = row_of(piece.begin + token);
+      fixed_.from[job] = {input(), from};
+      if (staged) to[topk] = {from >= 0 ? window_of(me_) : -1, piece.begin + token};
+    });
+  }
+  FERRY_DEVICE_FN ScatterJobs list_rows(Span rows) const {
+    const auto load = [&](int i) { return plan_.routes(rows.begin)[i]; };
+    cta_.for_each_loaded_sync(rows.count * plan_.topk, load, [&](int i, PackedRoute route) {
+      fixed_.table.to[i] = direct_target(route.unpacked());
+      if (i < rows.count) fixed_.from[i] = {input(), rows.begin + i};
+    });
+    return jobs(rows.count, plan_.topk, call_.quantize, /*throughput=*/true);
+  }
+  // `fanout` is the top-k, or one more.
+  FERRY_DEVICE_FN void list_collected(Span piece, RowPath path, int fanout) const {
+    const int topk = plan_.topk;
+    const auto load = [&](int i) { return expected_route(piece, i); };
+    if (plan_.by_rank()) cta_.for_each_sync(piece.count, [&](int job) { fixed_.rows[job] = -1; });
+    cta_.for_each_loaded_sync(piece.count * topk, load, [&](int i, PackedRoute packed) {
+      const Route route = packed.unpacked();
+      const int job = small_quotient(i, topk);
+      if (plan_.by_rank()) topk_output().stage(i, route);
+      RowRef* to = fixed_.table.to + (i + job * (fanout - topk));
+      to[0] = collect_slot(piece, i, route, path);
+      if (fanout > topk && i + 1 == (job + 1) * topk) to[1] = RowRef::none();
+    });
+    if (plan_.by_rank()) topk_output().write_staged(piece.count);
+  }
+
   FERRY_DEVICE_FN void verify(Span piece, const int16_t* owners) const {
     cta_.complete_writes();
     cta_.digest(

@@ -51,7 +51,8 @@ class IntranodeDispatch : DispatchBase {
     bool counting = op_.has(kCount);
     if (op_.has(kSend) && !posted_) {
       send();
-      counting = op_.post(call_.format.total_bytes()) && counting;
+      counting =
+          op_.post(call_.format.total_bytes(), false, op_.enters_with_post(call_)) && counting;
     }
     if (!counting && !op_.has(kReceive)) return;
     const bool agreed = Offsets<Cta>(op_, *this).run([&] { read_headers(); });
@@ -123,6 +124,8 @@ class IntranodeDispatch : DispatchBase {
   }
 
   FERRY_DEVICE_FN void send_counts(int64_t id_or_hash) const {
+    cta_.for_each_on(kRegionWarps, op_.enters_with_post(call_) ? plan_.ranks : 0,
+                     [&](int p) { addresses().write(p); });
     planner().write_counts(id_or_hash, [&](int bin, int32_t count) {
       const int rank = bin - plan_.physical_experts();
       if (rank >= 0 && rank != me_ && call_.header.small != 0) op_.scratch.moved[0][rank] = count;
@@ -151,7 +154,7 @@ class IntranodeDispatch : DispatchBase {
 
   FERRY_DEVICE_FN void receive() const {
     const bool large = summary().longest_large > 0;
-    if (large && cta_.index() == 0) addresses().post();
+    if (large && cta_.index() == 0 && !op_.enters_with_post(call_)) addresses().post();
     if (cta_.index() == cta_.count() - 1) epilogue().record(op_.scratch.first);
     epilogue().clear_unused_rows();
     receive_small();
@@ -183,41 +186,49 @@ class IntranodeDispatch : DispatchBase {
     // more than that hides.
     const bool routes_ahead = all_direct && plan_.by_rank() && !call_.verify && plan_.topk <= 16;
 
-    const int longest = summary().longest_large;
-    const int part = std::clamp(ceil_div(longest, summary().channels() * kRounds),
-                                int{kShortestTile}, int{kScatterRows});
     const int channel = cta_.index();
-    const Rounds rounds(
-        {context_.window.staging_bytes, staged ? bytes_for(1) : call_.routes_bytes(1), kStages,
-         summary().channels(), routes_ahead ? kRoutesAhead : part},
-        longest, channel);
+    const Rounds rounds({context_.window.staging_bytes,
+                         staged ? bytes_for(1) : call_.routes_bytes(1), kOverlappedStages,
+                         summary().channels(), routes_ahead ? kRoutesAhead : longest_tile(staged)},
+                        summary().longest_large, channel);
     if (channel >= rounds.channels) return;
     const auto stage = [&](int p, int round) {
       return op_.staging(p) + rounds.offset(channel, round);
     };
     const auto tile = [&](int p, int round) {
       const Header& header = op_.headers[p];
-      return rounds.span(header.small != 0 ? 0 : static_cast<int>(header.tokens), channel, round);
+      const bool none = header.small != 0 || !below(round, rounds.count);
+      return none ? Span{0, 0} : rounds.span(static_cast<int>(header.tokens), channel, round);
     };
-    run_rounds(
-        op_, rounds,
-        [&](int round) {
-          const Span own = tile(me_, round);
-          if (routes_ahead) return copy_lists().publish_routes(own, stage(me_, round));
-          copy_lists().publish(
-              own.count, stage(me_, round), staged, /*own=*/true,
-              [&](int token, int slot) { return plan_.routes(own.begin + token)[slot]; },
-              [&](int token) { return own.begin + token; });
-        },
-        [&](int round) {
-          cta_.for_each_sync(
-              plan_.ranks, [&](int p) { copy_lists().expect(p, stage(p, round), tile(p, round)); });
-          if (routes_ahead) return copy_lists().write_rows_and_collect(rounds.tile);
-          copy_lists().collect({0, rounds.tile * plan_.ranks}, call_.output_address.data.offset >= 0
-                                                                   ? RowPath::kDirect
-                                                                   : RowPath::kStaged);
-        });
+    const RowPath path =
+        call_.output_address.data.offset >= 0 ? RowPath::kDirect : RowPath::kStaged;
+    run_overlapped_rounds(op_, rounds, [&](int round, auto signal) {
+      const int due = round - 2;
+      cta_.for_each_sync(plan_.ranks, [&](int p) {
+        copy_lists().expect(p, stage(p, std::max(due, 0)), tile(p, due));
+      });
+      const int longest = due < 0 ? 0 : rounds.tile;
+      if (!routes_ahead)
+        return copy_lists().exchange(tile(me_, round), stage(me_, round), staged, longest, path,
+                                     signal);
+      // A tile's first few rows keep the link busy while its routes are on their way.
+      const Span early = tile(me_, round - 1);
+      const Span late = tile(me_, due);
+      const int sent = std::min(late.count, int{kEarlyRows});
+      copy_lists().write_rows({early.begin, std::min(early.count, int{kEarlyRows})}, signal);
+      copy_lists().write_rows_and_collect({late.begin + sent, late.count - sent}, longest);
+      copy_lists().publish_routes(tile(me_, round), stage(me_, round));
+    });
     if (routes_ahead) close_rounds(op_, rounds);
+  }
+
+  // Short tiles keep staged rows in the cache, and leave little to do after the last row has
+  // crossed. But each round has its signals to pay for.
+  [[nodiscard]] FERRY_DEVICE_FN int longest_tile(bool staged) const {
+    const int piece = std::max(copy_lists().exchanged_tokens(), 1);
+    const int wanted =
+        staged ? 0 : quotient(summary().longest_large, summary().channels() * kRounds);
+    return ceil_div(std::clamp(wanted, int{kShortestTile}, int{kScatterRows}), piece) * piece;
   }
 
   [[nodiscard]] FERRY_DEVICE_FN std::byte* small_area(int rank, int source) const {
@@ -227,11 +238,10 @@ class IntranodeDispatch : DispatchBase {
   // The most tokens in a round of routes alone. Rounds should be long, since the copy engine runs
   // dry at the end of each.
   static constexpr int kRoutesAhead = 4096;
-  // Other rounds copy rows within this rank too, while the link waits. A channel takes about this
-  // many, so that the link is busy with other channels' rows meanwhile, unless that would leave a
-  // round too short to pay for its fence.
-  static constexpr int kRounds = 3;
-  static constexpr int kShortestTile = 48;
+  static constexpr int kEarlyRows = 16;
+  // The most of other rounds that a direct dispatch wants, and the fewest tokens worth one.
+  static constexpr int kRounds = 12;
+  static constexpr int kShortestTile = 24;
 
   Operation<Cta> op_;
   bool posted_;

@@ -1,7 +1,8 @@
 // How the ranks of a large dispatch tell each other where their outputs lie.
 //
-// An output in its rank's heap can be written by the peers directly. Its address travels after the
-// header, since a dispatch with no capacity allocates its output only once the counts are known.
+// An output in its rank's heap can be written by the peers directly. Its address may travel after
+// the header, since a dispatch with no capacity allocates its output only once the counts are
+// known.
 #pragma once
 
 #include "engine/kernels/dispatch/base.h"
@@ -17,7 +18,10 @@ class OutputAddresses : DispatchBase {
 
   // One CTA calls this. A peer may `read` the address once Operation::await_entered has returned.
   FERRY_DEVICE_FN void post() const {
-    op_.enter([&](int p) { op_.mailbox(p).output_address[me_] = call_.output_address; });
+    op_.enter([&](int p) { write(p); });
+  }
+  FERRY_DEVICE_FN void write(int p) const {
+    op_.mailbox(p).output_address[me_] = call_.output_address;
   }
 
   // Checks peer p's address, and makes it region p. Returns whether that peer takes its rows

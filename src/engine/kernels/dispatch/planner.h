@@ -182,7 +182,7 @@ class Planner : DispatchBase {
       state.partial[index][bin] = bin < bins ? scratch_.total[bin] : fixed_.bad_slot;
     });
     // Pairs with the wait just below in this rank's later CTAs, and publishes `partial`.
-    cta_.for_each(1, [&](int) { cta_.release(me_, state.planned[index], op_.sequence()); });
+    cta_.for_each(1, [&](int) { cta_.release_to_ctas(state.planned[index], op_.sequence()); });
     if (!op_.wait(state.planned, index, op_.sequence(), /*own_ctas=*/true)) return false;
 
     cta_.for_each_on(kTopkWarps, index,

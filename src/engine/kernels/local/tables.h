@@ -24,16 +24,13 @@ FERRY_DEVICE_FN void fill(Cta& cta, const RoutingTables& tables) {
   int32_t* per_block = per_rank + ranks;
   cta.for_each_sync(experts + ranks + blocks, [&](int i) { per_expert[i] = 0; });
   cta.for_each_sync(tables.ids.rows, [&](int token) {
-    const auto expert_in = [&](int slot) {
-      const int64_t id = tables.ids.id(token, slot, tables.wide_ids);
-      return id >= 0 && id < experts ? static_cast<int>(id) : -1;
-    };
+    const auto load = [&](int slot) { return tables.ids.id(token, slot, tables.wide_ids); };
     int last_block = -1;
     for (int first = 0; first < ranks; first += 64) {
       uint64_t wanted = 0;
-      repeat(tables.ids.columns, [&](int slot) {
-        const int expert = expert_in(slot);
-        const int bit = expert < 0 ? -1 : quotient(expert, width) - first;
+      repeat_loaded(tables.ids.columns, load, [&](int /*slot*/, int64_t id) {
+        const int expert = below(id, experts) ? static_cast<int>(id) : -1;
+        const int bit = expert < 0 ? -1 : small_quotient(expert, width) - first;
         if (bit < 0 || bit >= 64) return;
         wanted |= uint64_t{1} << bit;
         cta.add(&per_expert[expert], 1);
@@ -55,12 +52,17 @@ FERRY_DEVICE_FN void fill(Cta& cta, const RoutingTables& tables) {
   cta.for_each_on(kBlockWarps, blocks, [&](int i) { tables.per_block.at(i) = per_block[i]; });
 }
 
-// Writes the entries of the tables that concern one source's arrivals.
+// Writes the entries of the tables that concern one source's arrivals. A captured dispatch's plan
+// holds anything until its graph is replayed, so nothing in it becomes an address unchecked.
 template <class Cta>
 FERRY_DEVICE_FN void describe_source(Cta& cta, const PlanTables& tables, int source) {
   const Plan& plan = tables.plan;
-  const Span arrivals = plan.arrivals_from(source, source + 1);
+  Span arrivals = plan.arrivals_from(source, source + 1);
+  if (arrivals.begin < 0 || arrivals.count < 0 ||
+      arrivals.count > plan.arrival_room - arrivals.begin)
+    arrivals = {0, 0};
   const int experts = tables.runs.rows;
+  const int64_t rows = int64_t{tables.row_tokens.rows} * tables.row_tokens.columns;
   auto* run_first = reinterpret_cast<int32_t*>(cta.scratch());
   int32_t* run_rows = run_first + experts;
   cta.for_each_sync(2 * experts, [&](int i) { run_first[i] = i < experts ? INT32_MAX : 0; });
@@ -74,11 +76,12 @@ FERRY_DEVICE_FN void describe_source(Cta& cta, const PlanTables& tables, int sou
     const bool listed = index < tables.slot_rows.rows;
     for (int k = 0; k < plan.topk && listed; ++k) tables.slot_rows.at(index, k) = -1;
     if (!listed && tables.row_tokens.rows == 0 && experts == 0) return;
-    for (int m = 0; m < arrival.local_slots; ++m) {
+    for (int m = 0; m < std::min<int>(arrival.local_slots, plan.width()); ++m) {
       const LocalSlot local_slot = plan.local_slots(index)[m];
+      if (local_slot.row < 0 || local_slot.slot < 0 || local_slot.slot >= plan.topk) continue;
       if (listed) tables.slot_rows.at(index, local_slot.slot) = local_slot.row;
-      if (tables.row_tokens.rows > 0) tables.row_tokens.flat(local_slot.row) = arrival.token;
-      if (experts == 0) continue;
+      if (local_slot.row < rows) tables.row_tokens.flat(local_slot.row) = arrival.token;
+      if (local_slot.row >= int64_t{experts} * tables.capacity) continue;
       const int local = quotient(local_slot.row, tables.capacity);
       cta.min(&run_first[local], local_slot.row - local * tables.capacity);
       cta.add(&run_rows[local], 1);

@@ -7,6 +7,10 @@
 //
 // In `agree` every peer waits for every other's `relayed`, which makes it a barrier of the node,
 // and a rank runs one launch at a time. So past it no other operation is using a staging area.
+//
+// The neighbours' signals are in the host's memory. Reads of it queue up, and every fence of the
+// GPU waits behind them. So only the first CTA polls for the posts, and it also fetches the next
+// operation's credits meanwhile.
 #pragma once
 
 #include "engine/kernels/sync/operation.h"
@@ -17,9 +21,10 @@ template <class Cta>
 class InternodeOperation : public Operation<Cta> {
   using Base = Operation<Cta>;
 
-  static constexpr FirstWarp kHeaderWarps{14};  // Give the peers the carried ranks' headers.
-  static constexpr FirstWarp kCreditWarps{14};  // Send the neighbours their credit.
-  static constexpr FirstWarp kNetWarps{8};      // Wait for the neighbours, or size their posts.
+  static constexpr FirstWarp kHeaderWarps{14};     // Give the peers the carried ranks' headers.
+  static constexpr FirstWarp kCreditWarps{14};     // Send the neighbours their credit.
+  static constexpr FirstWarp kNetWarps{8};         // Wait for the neighbours, or size their posts.
+  static constexpr FirstWarp kLookAheadWarps{12};  // Fetch the next operation's credits.
 
  public:
   using Base::context;
@@ -73,15 +78,36 @@ class InternodeOperation : public Operation<Cta> {
   }
 
   FERRY_DEVICE_FN bool begin() const {
-    return wait_for_everyone([](Mailbox& mailbox) { return mailbox.credit; }, {NetSignal::kCredit},
-                             context.buffers);
+    return with_peers([](Mailbox& mailbox) { return mailbox.credit; }, context.buffers,
+                      net.neighbours(),
+                      [&](int neighbour) {
+                        return this->state().credited[sequence() % 2][neighbour] == sequence() ||
+                               await_neighbour(neighbour, {NetSignal::kCredit},
+                                               credit_needed_by(sequence()), TimeoutTier::kDirect);
+                      });
   }
-  // These wait only for other ranks' send halves.
+  // These wait only for other ranks' send halves. Every CTA of the launch calls them.
   using Base::await_posts;
   FERRY_DEVICE_FN bool await_all_posts() const {
-    return this->holds_ticket() &&
-           wait_for_everyone([](Mailbox& mailbox) { return mailbox.posted; }, {NetSignal::kPosted},
-                             0);
+    if (!this->holds_ticket()) return false;
+    uint64_t& seen = this->own_mailbox().neighbours_posted;
+    const bool polls = cta.index() == 0;
+    cta.for_each_on(kLookAheadWarps, polls ? net.neighbours() : 0,
+                    [&](int neighbour) { look_ahead(neighbour); });
+    const bool posted = with_peers(
+        [](Mailbox& mailbox) { return mailbox.posted; }, 0, polls ? net.neighbours() : 1,
+        [&](int neighbour) {
+          if (polls)
+            return await_neighbour(neighbour, {NetSignal::kPosted}, sequence(),
+                                   TimeoutTier::kDirect);
+          // The first CTA gives up sooner, and knows whom to blame.
+          return cta.acquire(seen) >= sequence() ||
+                 keep_waiting(cta, context, seen, sequence(), context.peer, TimeoutTier::kOneStep);
+        });
+    // Pairs with the other CTAs' acquire above, and passes on the posts that this one has acquired.
+    cta.for_each_on(kNetWarps, polls && posted ? 1 : 0,
+                    [&](int) { cta.release_to_ctas(seen, sequence()); });
+    return posted;
   }
 
   // The last CTA to arrive calls this, even if it has failed. A post has `bins` counts, and
@@ -240,20 +266,31 @@ class InternodeOperation : public Operation<Cta> {
       return live && keep_waiting(cta, context, epoch, value, who, tier);
     }) && live;
   }
-  // Waits for an epoch of every peer and a signal of every neighbour to reach the operation
-  // `earlier` before this one. The signals are across PCIe, so the two waits run side by side.
-  template <class Epochs>
-  FERRY_DEVICE_FN bool wait_for_everyone(Epochs epochs_in, NetSignal signal,
-                                         uint64_t earlier) const {
+  // Waits for an epoch of every peer to reach the operation `earlier` before this one, and at the
+  // same time calls await(0) ... await(n - 1).
+  template <class Epochs, class Await>
+  FERRY_DEVICE_FN bool with_peers(Epochs epochs_in, uint64_t earlier, int n, Await await) const {
     bool fine = true;
     cta.for_each(context.buffers * context.peers, [&](int i) {
       fine = this->await_in_buffer(i, this->sequence_, epochs_in, earlier) && fine;
     });
-    cta.for_each_on(kNetWarps, net.neighbours(), [&](int neighbour) {
-      const uint64_t value = sequence() - std::min(sequence(), earlier);
-      fine = await_neighbour(neighbour, signal, value, TimeoutTier::kDirect) && fine;
-    });
+    cta.for_each_on(kNetWarps, n, [&](int i) { fine = await(i) && fine; });
     return this->record_ok(cta.sync_and(fine));
+  }
+
+  [[nodiscard]] FERRY_DEVICE_FN uint64_t credit_needed_by(uint64_t operation) const {
+    return operation - std::min<uint64_t>(operation, context.buffers);
+  }
+  // Only a later launch reads what this stores, so the acquire here orders that launch's writes
+  // too.
+  FERRY_DEVICE_FN void look_ahead(int neighbour) const {
+    const Sequence next = this->has(kSend)
+                              ? Sequence{sequence() + 1, (this->buffer() + 1) % context.buffers}
+                              : this->state().progress.next;
+    const bool free = NetHandle<Cta>(cta, context, next.buffer)
+                          .wait(neighbour, {NetSignal::kCredit}, credit_needed_by(next.number),
+                                [](uint64_t& /*epoch*/) { return false; });
+    if (free) this->state().credited[next.number % 2][neighbour] = next.number;
   }
 };
 

@@ -167,8 +167,10 @@ class Operation {
   }
 
   // Ends the send phase. Every CTA calls this, and it returns true in the last to arrive, which has
-  // acquired the others' writes, so that its release covers them all.
-  FERRY_DEVICE_FN bool post(int64_t row_bytes, bool then_agrees = false) const {
+  // acquired the others' writes, so that its release covers them all. With `enters`, that also does
+  // the work of `enter`.
+  FERRY_DEVICE_FN bool post(int64_t row_bytes, bool then_agrees = false,
+                            bool enters = false) const {
     if (!arrive(kSent, row_bytes, context.phases == kSend && !then_agrees)) return false;
     if (failed_) {
       if (!has(kReceive)) announce();  // Otherwise `finish` does, once no CTA is at work.
@@ -182,6 +184,7 @@ class Operation {
       cta.fence();
       // Pairs with the peer's `await_posts`, and publishes the header, counts and small batch.
       cta.store_relaxed(p, posted, sequence_.number);
+      if (enters) cta.store_relaxed(p, mailbox(p).entered[context.peer], sequence_.number);
       // The credit that `finish` put off. It pairs with the peer's `begin`.
       if (scratch.credit_owed) cta.store_relaxed(p, credit, sequence_.number - 1);
     });
@@ -204,6 +207,12 @@ class Operation {
     return accept_or_reject(headers_match(own_mailbox().header, context.peers, headers));
   }
 
+  // Whether the post can say that this rank is in the receive phase, which saves a fence. It cannot
+  // if a CTA on the low-latency schedule may be the one that posts.
+  template <class Call>
+  [[nodiscard]] FERRY_DEVICE_FN bool enters_with_post(const Call& call) const {
+    return has(kSend) && has(kReceive) && !call.low_latency;
+  }
   // Tells the peers that this rank is in the receive phase. One CTA calls this, and first(p) may
   // write to p's mailbox.
   template <class First>
