@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/runs.h"
+#include "cuda/bulk_stage.cuh"
 #include "cuda/row_job.cuh"
 #include "cuda/sums.cuh"
 
@@ -22,6 +23,10 @@ static_assert(kWarps * kFewTerms * sizeof(Term) <= kGatherWorkBytes);
 // list, one from each end of the work area, and some of the warps start on each.
 enum SumKind : int { kShortSum, kLongSum };
 inline constexpr int kShortSumWarps = 6;
+// If a launch has TMA, all of its short sums that are mere copies go by the copy engine, which
+// takes fewer warps. Their stages follow the lists.
+inline constexpr int kBulkCopyWarps = 4;
+inline constexpr int kBulkGatherWorkBytes = kGatherWorkBytes + kBulkCopyWarps * kLargestStage;
 
 __device__ __forceinline__ LiveJob& live_job(int kind, int position) {
   return reinterpret_cast<LiveJob*>(
@@ -47,7 +52,8 @@ __device__ __forceinline__ void list_live_jobs(const GatherJobs& jobs, int first
       traits |= traits_of(term);
     }
     if (count == 1 && traits == 0 && !jobs.streaming && terms[0].weight == 1.0F) traits = kCopied;
-    const int kind = count <= 2 ? kShortSum : kLongSum;
+    const bool is_short = block_state.setup.tma ? traits == kCopied : count <= 2;
+    const int kind = is_short ? kShortSum : kLongSum;
     live_job(kind, atomicAdd(&block_state.live_sums[kind], 1)) = {
         offset_in_block(terms), offset_in_block(&jobs.to[index]), static_cast<uint16_t>(count),
         static_cast<uint16_t>(traits)};
@@ -62,11 +68,39 @@ __device__ __forceinline__ int piece_units(int kind, int live, int units) {
   return wanted <= 8 ? 6 : wanted <= 16 ? 12 : 30;
 }
 
+__device__ __forceinline__ const Term* terms_of(const LiveJob& job) {
+  return reinterpret_cast<const Term*>(block_memory + 8 * job.terms_offset);
+}
+__device__ __forceinline__ std::byte* result_of(const LiveJob& job) {
+  return *reinterpret_cast<std::byte**>(block_memory + 8 * job.to_offset);
+}
+
+#if FERRY_HAS_TMA
+inline __device__ __noinline__ void copy_live_jobs_in_bulk(int bytes) {
+  BulkStage stage(work_area() + kGatherWorkBytes + warp_index() * kLargestStage);
+  const int stage_bytes = BulkStage::bytes_for(bytes);
+  for (int position = warp_index(); position < block_state.live_sums[kShortSum];
+       position += kBulkCopyWarps) {
+    const LiveJob listed = live_job(kShortSum, position);
+    const SoleJob job{{terms_of(listed)->row, result_of(listed)}};
+    for (int at = 0; at < bytes; at += stage_bytes) {
+      const int size = min(stage_bytes, bytes - at);
+      stage.start_load(job.copy.from + at, size);
+      const link_hooks::Access access = start_access(job, size);
+      stage.await_load();
+      access.await();
+      if (lane_index() == 0) stage.store(job.copy.to + at, size);
+    }
+  }
+}
+#endif
+
 template <class Type>
 __device__ __noinline__ void add_live_jobs(int bytes) {
+  const bool in_bulk = block_state.setup.tma;
 #pragma unroll 1
-  for (int turn = 0; turn < 2; ++turn) {
-    const int kind = turn ^ (warp_index() < kShortSumWarps ? kShortSum : kLongSum);
+  for (int turn = 0; turn < (in_bulk ? 1 : 2); ++turn) {
+    const int kind = turn ^ (warp_index() < kShortSumWarps && !in_bulk ? kShortSum : kLongSum);
     const int live = block_state.live_sums[kind];
     if (live == 0) continue;
     const int piece_bytes = piece_units(kind, live, ceil_div(bytes, kColumnUnit)) * kColumnUnit;
@@ -80,8 +114,8 @@ __device__ __noinline__ void add_live_jobs(int bytes) {
       const int begin = (unit - position * pieces) * piece_bytes;
       const int end = min(bytes, begin + piece_bytes);
       const LiveJob job = live_job(kind, position);
-      const auto* terms = reinterpret_cast<const Term*>(block_memory + 8 * job.terms_offset);
-      std::byte* to = *reinterpret_cast<std::byte**>(block_memory + 8 * job.to_offset);
+      const Term* terms = terms_of(job);
+      std::byte* to = result_of(job);
       // Taking the next one early hides its latency, but near the end another warp may be idle.
       const bool ahead = unit + 2 * kWarps < live * pieces;
       if (ahead) unit = take();
@@ -100,6 +134,11 @@ template <class First>
 __device__ __forceinline__ void add_listed(const GatherJobs& jobs, First first) {
   __syncthreads();
   first();
+#if FERRY_HAS_TMA
+  if (block_state.setup.tma && warp_index() < kBulkCopyWarps &&
+      block_state.live_sums[kShortSum] > 0)
+    copy_live_jobs_in_bulk(jobs.bytes);
+#endif
   with_type(jobs.dtype, [&](auto type) { add_live_jobs<decltype(type)>(jobs.bytes); });
   __syncthreads();
   // The barrier after the next list has been built makes this visible.

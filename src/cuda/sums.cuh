@@ -168,16 +168,20 @@ __device__ __forceinline__ void add_piece(const Term* terms, int count, unsigned
     add_elements<Type>(terms, count, to, begin, end);
   } else if (count > 8) {
     add_vectors<Type, true, 16, 1>(terms, count, to, begin, end);
-  } else if (traits == kNested) {
+  } else if (traits == kNested && count > 5) {
     add_vectors<Type, true, 8, 2>(terms, count, to, begin, end);
+  } else if (traits == kNested) {
+    add_vectors<Type, true, 5, 3>(terms, count, to, begin, end);
   } else if (count > 6) {
     add_vectors<Type, false, 8, 2>(terms, count, to, begin, end);
   } else if (count > 4) {
     add_vectors<Type, false, 6, 3>(terms, count, to, begin, end);
   } else if (count > 2) {
     add_vectors<Type, false, 4, 4>(terms, count, to, begin, end);
-  } else {
+  } else if (count == 2 || end - begin <= 8 * kColumnUnit) {
     add_vectors<Type, false, 2, 8>(terms, count, to, begin, end);
+  } else {
+    add_vectors<Type, false, 1, 16>(terms, count, to, begin, end);
   }
 }
 
