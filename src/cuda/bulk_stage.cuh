@@ -1,9 +1,8 @@
-// A warp's stage of shared memory, through which the copy engine moves rows for it.
+// A stage of shared memory, through which the copy engine moves rows.
 #pragma once
 
 #include "core/limits.h"
 #include "cuda/block.cuh"
-#include "cuda/link_hooks.cuh"
 #include "cuda/ptx.cuh"
 
 namespace ferry::cuda {
@@ -19,14 +18,15 @@ class BulkStage {
     return (ceil_div(row_bytes, ceil_div(row_bytes, kLargestStage)) + 127) & ~127;
   }
 
-  // The whole warp makes every call.
-  __device__ __forceinline__ explicit BulkStage(std::byte* memory)
+  // `index` is the stage's among the block's. Several threads may use it, of which one `loads`.
+  __device__ __forceinline__ BulkStage(std::byte* memory, int index, bool loads)
       : memory_(memory),
-        first_phase_(block_state.phases >> warp_index() & 1),
+        index_(index),
+        loads_(loads),
+        first_phase_(block_state.phases >> index & 1),
         phase_(first_phase_) {
-    const unsigned own = 1U << warp_index();
-    if (lane_index() == 0 && (atomicOr(&block_state.staging, own) & own) == 0) {
-      ptx::barrier_init(barrier());
+    if (loads && (atomicOr(&block_state.staging, 1U << index) >> index & 1) == 0) {
+      ptx::barrier_init(&stage_barriers[index]);
     }
     // The sources were acquired, and the destinations last used, by ordinary accesses, which this
     // orders before the bulk copies.
@@ -35,27 +35,25 @@ class BulkStage {
   BulkStage(const BulkStage&) = delete;
   BulkStage& operator=(const BulkStage&) = delete;
   __device__ __forceinline__ ~BulkStage() {
-    if (lane_index() == 0) atomicXor(&block_state.phases, (phase_ ^ first_phase_) << warp_index());
+    if (loads_) atomicXor(&block_state.phases, (phase_ ^ first_phase_) << index_);
   }
 
+  // Every thread that has stored from the stage must have been through bulk_wait_stage_free.
   __device__ __forceinline__ void start_load(const std::byte* from, int bytes) const {
-    ptx::bulk_wait_stage_free();
-    __syncwarp();
-    if (lane_index() == 0) ptx::bulk_load(memory_, from, bytes, barrier());
+    if (loads_) ptx::bulk_load(memory_, from, bytes, &stage_barriers[index_]);
   }
   __device__ __forceinline__ void await_load() {
-    ptx::barrier_wait(barrier(), phase_);
+    ptx::barrier_wait(&stage_barriers[index_], phase_);
     phase_ ^= 1;
   }
-  // Any lane may call this, once the load has landed.
   __device__ __forceinline__ void store(std::byte* to, int bytes) const {
     ptx::bulk_store(to, memory_, bytes);
   }
 
  private:
-  static __device__ __forceinline__ uint64_t* barrier() { return &stage_barriers[warp_index()]; }
-
   std::byte* memory_;
+  int index_;
+  bool loads_;
   uint32_t first_phase_;
   uint32_t phase_;
 };

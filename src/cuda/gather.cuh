@@ -23,10 +23,11 @@ static_assert(kWarps * kFewTerms * sizeof(Term) <= kGatherWorkBytes);
 // list, one from each end of the work area, and some of the warps start on each.
 enum SumKind : int { kShortSum, kLongSum };
 inline constexpr int kShortSumWarps = 6;
-// If a launch has TMA, all of its short sums that are mere copies go by the copy engine, which
-// takes fewer warps. Their stages follow the lists.
-inline constexpr int kBulkCopyWarps = 4;
-inline constexpr int kBulkGatherWorkBytes = kGatherWorkBytes + kBulkCopyWarps * kLargestStage;
+// If a launch has TMA, only mere copies count as short, and one warp gives them all to the copy
+// engine. Their stages follow the lists. Narrower rows than these would keep too little in flight.
+inline constexpr int kCopyStagesBytes = 6 * 14336;
+inline constexpr int kBulkGatherWorkBytes = kGatherWorkBytes + kCopyStagesBytes;
+inline constexpr int kNarrowestBulkCopy = 4096;
 
 __device__ __forceinline__ LiveJob& live_job(int kind, int position) {
   return reinterpret_cast<LiveJob*>(
@@ -76,21 +77,46 @@ __device__ __forceinline__ std::byte* result_of(const LiveJob& job) {
 }
 
 #if FERRY_HAS_TMA
+// Each of a warp's first lanes has a stage, and they take the pieces in turn. While one stores, the
+// one before it waits for its own store, and loads its next piece.
 inline __device__ __noinline__ void copy_live_jobs_in_bulk(int bytes) {
-  BulkStage stage(work_area() + kGatherWorkBytes + warp_index() * kLargestStage);
   const int stage_bytes = BulkStage::bytes_for(bytes);
-  for (int position = warp_index(); position < block_state.live_sums[kShortSum];
-       position += kBulkCopyWarps) {
-    const LiveJob listed = live_job(kShortSum, position);
-    const SoleJob job{{terms_of(listed)->row, result_of(listed)}};
-    for (int at = 0; at < bytes; at += stage_bytes) {
-      const int size = min(stage_bytes, bytes - at);
-      stage.start_load(job.copy.from + at, size);
-      const link_hooks::Access access = start_access(job, size);
+  const int stages = min(quotient(kCopyStagesBytes, stage_bytes), kWarps);
+  const int pieces = ceil_div(bytes, stage_bytes);
+  const int units = block_state.live_sums[kShortSum] * pieces;
+  const int lane = lane_index();
+  if (lane >= stages) return;
+  BulkStage stage(work_area() + kGatherWorkBytes + lane * stage_bytes, lane, /*loads=*/true);
+  link_hooks::Access access;
+  std::byte* to = nullptr;
+  int size = 0;
+  const auto load = [&](int unit) {
+    const int position = quotient(unit, pieces);
+    const int at = (unit - position * pieces) * stage_bytes;
+    const LiveJob job = live_job(kShortSum, position);
+    to = result_of(job) + at;
+    size = min(stage_bytes, bytes - at);
+    ptx::bulk_wait_stage_free();
+    stage.start_load(terms_of(job)->row + at, size);
+    access = {to, size, /*writes=*/true};
+  };
+  const unsigned lanes = (1U << stages) - 1;
+#pragma unroll 1
+  for (int unit = 0; unit < min(stages, units); ++unit) {
+    if (lane == unit) load(unit);
+    __syncwarp(lanes);
+  }
+#pragma unroll 1
+  for (int unit = 0, turn = 0, before = -1; unit < units; ++unit) {
+    if (lane == turn) {
       stage.await_load();
       access.await();
-      if (lane_index() == 0) stage.store(job.copy.to + at, size);
+      stage.store(to, size);
     }
+    __syncwarp(lanes);
+    if (lane == before && unit - 1 + stages < units) load(unit - 1 + stages);
+    before = turn;
+    turn = turn + 1 == stages ? 0 : turn + 1;
   }
 }
 #endif
@@ -135,9 +161,10 @@ __device__ __forceinline__ void add_listed(const GatherJobs& jobs, First first) 
   __syncthreads();
   first();
 #if FERRY_HAS_TMA
-  if (block_state.setup.tma && warp_index() < kBulkCopyWarps &&
-      block_state.live_sums[kShortSum] > 0)
+  if (block_state.setup.tma && warp_index() == 0 && block_state.live_sums[kShortSum] > 0) {
     copy_live_jobs_in_bulk(jobs.bytes);
+    __syncwarp();
+  }
 #endif
   with_type(jobs.dtype, [&](auto type) { add_live_jobs<decltype(type)>(jobs.bytes); });
   __syncthreads();

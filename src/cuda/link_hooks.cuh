@@ -11,9 +11,12 @@ template <class Context>
 __device__ __forceinline__ void attach(const Context& /*context*/) {}
 
 // Each lane of a warp names one read or write that the warp is about to make, or a null address.
-// The warp calls `await` before it uses what it has read, or writes.
+// The warp calls `await` before it uses what it has read, or writes. It may do so in parts, each of
+// which begins with `start_part`.
 struct Access {
+  Access() = default;
   __device__ __forceinline__ Access(const void* /*address*/, int /*bytes*/, bool /*writes*/) {}
+  __device__ __forceinline__ void start_part(int /*bytes*/) {}
   __device__ __forceinline__ void await() const {}
 };
 

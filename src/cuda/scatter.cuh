@@ -49,7 +49,7 @@ inline __device__ __noinline__ void scatter_in_bulk(const ScatterJobs jobs) {
   const int bytes = jobs.format.bytes;
   const int stage_bytes = BulkStage::bytes_for(bytes);
   if ((warp_index() + 1) * stage_bytes > block_state.setup.work_bytes) return;
-  BulkStage stage(work_area() + warp_index() * stage_bytes);
+  BulkStage stage(work_area() + warp_index() * stage_bytes, warp_index(), lane_index() == 0);
   for (;;) {
     int index = 0;
     if (lane_index() == 0) index = atomicAdd(&block_state.next_job, 1);
@@ -64,6 +64,8 @@ inline __device__ __noinline__ void scatter_in_bulk(const ScatterJobs jobs) {
     }
     for (int at = 0; at < bytes; at += stage_bytes) {
       const int size = min(stage_bytes, bytes - at);
+      ptx::bulk_wait_stage_free();
+      __syncwarp();
       stage.start_load(job.source_row() + at, size);
       const int scale_bytes = at == 0 ? jobs.format.scales * jobs.format.scale_bytes : 0;
       const link_hooks::Access access = start_access(job, size + scale_bytes);

@@ -91,12 +91,13 @@ class Sum {
 template <class Type, bool kNesting, int kTerms, int kColumns>
 __device__ __forceinline__ void add_vectors(const Term* terms, int count, std::byte* to, int begin,
                                             int end) {
-  for (int at = begin + lane_index() * 16; at < end; at += kColumns * kColumnUnit) {
-    const link_hooks::Access access(lane_index() < count    ? terms[lane_index()].row
-                                    : lane_index() == count ? to
-                                                            : nullptr,
-                                    min(end - (at - lane_index() * 16), kColumns * kColumnUnit),
-                                    /*writes=*/lane_index() == count);
+  const int lane = lane_index();
+  link_hooks::Access access(lane < count    ? terms[lane].row
+                            : lane == count ? to
+                                            : nullptr,
+                            end - begin, /*writes=*/lane == count);
+  for (int at = begin + lane * 16; at < end; at += kColumns * kColumnUnit) {
+    access.start_part(kColumns * kColumnUnit);
     Sum<Type, 4, kNesting> sum;
     int first = 0;
     do {
@@ -160,7 +161,7 @@ __device__ __forceinline__ unsigned traits_of(const Term& term) {
 }
 
 // All of `terms` are present. With few terms, a warp takes several units at a time, to keep enough
-// loads in flight.
+// loads in flight. More cases than these make it slower, as the warps then run different code.
 template <class Type>
 __device__ __forceinline__ void add_piece(const Term* terms, int count, unsigned traits,
                                           std::byte* to, int begin, int end) {
@@ -168,20 +169,16 @@ __device__ __forceinline__ void add_piece(const Term* terms, int count, unsigned
     add_elements<Type>(terms, count, to, begin, end);
   } else if (count > 8) {
     add_vectors<Type, true, 16, 1>(terms, count, to, begin, end);
-  } else if (traits == kNested && count > 5) {
-    add_vectors<Type, true, 8, 2>(terms, count, to, begin, end);
   } else if (traits == kNested) {
-    add_vectors<Type, true, 5, 3>(terms, count, to, begin, end);
+    add_vectors<Type, true, 8, 2>(terms, count, to, begin, end);
   } else if (count > 6) {
     add_vectors<Type, false, 8, 2>(terms, count, to, begin, end);
   } else if (count > 4) {
     add_vectors<Type, false, 6, 3>(terms, count, to, begin, end);
   } else if (count > 2) {
     add_vectors<Type, false, 4, 4>(terms, count, to, begin, end);
-  } else if (count == 2 || end - begin <= 8 * kColumnUnit) {
-    add_vectors<Type, false, 2, 8>(terms, count, to, begin, end);
   } else {
-    add_vectors<Type, false, 1, 16>(terms, count, to, begin, end);
+    add_vectors<Type, false, 2, 8>(terms, count, to, begin, end);
   }
 }
 

@@ -20,8 +20,7 @@ __constant__ Settings settings;
 
 inline constexpr int kPeers = 8;
 inline constexpr int kPageBits = 21;
-// The clocks count sixteenths of a nanosecond, in the 64 bits that an atomic has.
-inline constexpr int kTickBits = 4;
+inline constexpr uint32_t kTicks = 16;  // In a nanosecond.
 
 struct Pages {
   uint32_t first;
@@ -31,19 +30,25 @@ struct alignas(16) Links {
   Pages pages[2 * kPeers];  // Each peer's window and heap. This rank's own have no pages.
   unsigned long long* clocks[kPeers];  // NOLINT(google-runtime-int): the atomics' type.
   int own;
-  uint64_t written;      // When this block's last write left.
-  uint64_t read_by[32];  // When each warp's small reads will have come.
+  uint32_t written;      // When this block's last write left.
+  uint32_t read_by[32];  // When each warp's small reads will have come.
 };
 __shared__ Links links;
 
-__device__ __forceinline__ uint64_t ticks() { return ptx::nanoseconds() << kTickBits; }
-__device__ __forceinline__ uint64_t latency() { return uint64_t{settings.latency_ns} << kTickBits; }
-// The clocks are only ever seconds ahead, which bounds this.
-__device__ __forceinline__ void wait_until(uint64_t time) {
-  while (time != 0 && static_cast<int64_t>(time - ticks()) > 0) __nanosleep(32);
+__device__ __forceinline__ uint64_t ticks() { return ptx::nanoseconds() * kTicks; }
+__device__ __forceinline__ uint32_t after_latency() {
+  return static_cast<uint32_t>(ticks()) + settings.latency_ns * kTicks;
+}
+// Nearby times are compared by their low 32 bits, which bounds any wait at 134 ms.
+__device__ __forceinline__ uint32_t later(uint32_t a, uint32_t b) {
+  return static_cast<int32_t>(a - b) > 0 ? a : b;
+}
+__device__ __forceinline__ void wait_until(uint32_t time) {
+  while (static_cast<int32_t>(time - static_cast<uint32_t>(ticks())) > 0) __nanosleep(32);
 }
 
 __device__ __forceinline__ void attach(const Context& context) {
+  const uint32_t past = static_cast<uint32_t>(ticks()) - settings.latency_ns * kTicks;
   if (threadIdx.x < kPeers) {
     const int p = static_cast<int>(threadIdx.x);
     const auto pages = [&](const std::byte* data, int64_t bytes) -> Pages {
@@ -57,9 +62,9 @@ __device__ __forceinline__ void attach(const Context& context) {
     // A GPU has no other use for Control::wait_queue, with which a segment starts.
     links.clocks[p] = reinterpret_cast<unsigned long long*>(context.segment[p]);
     links.own = context.peer;
-    links.written = 0;
+    links.written = past;
   }
-  if (threadIdx.x < 32) links.read_by[threadIdx.x] = 0;
+  if (threadIdx.x < 32) links.read_by[threadIdx.x] = past;
   __syncthreads();
 }
 
@@ -75,7 +80,7 @@ __device__ __forceinline__ int peer_of(const void* address) {
 }
 
 __device__ __forceinline__ uint64_t duration(int bytes) {
-  return __float2uint_ru(static_cast<float>(bytes) * settings.ns_a_byte * (1 << kTickBits));
+  return __float2uint_ru(static_cast<float>(bytes) * settings.ns_a_byte * kTicks);
 }
 // Returns when the bytes will start to move. Clock 0 is for those that leave, and 1 for the others.
 __device__ __forceinline__ uint64_t reserve(int peer, int clock, uint64_t now, uint64_t length) {
@@ -85,32 +90,41 @@ __device__ __forceinline__ uint64_t reserve(int peer, int clock, uint64_t now, u
 
 class Access {
  public:
+  Access() = default;
   __device__ __forceinline__ Access(const void* address, int bytes, bool writes)
       : lanes_(__activemask()), writes_(writes) {
     const int peer = peer_of(address);
     if (peer >= 0) {
       const uint64_t now = ticks();
+      started_ = static_cast<uint32_t>(now);
       length_ = static_cast<uint32_t>(duration(bytes));
-      leaves_ = reserve(writes ? links.own : peer, 0, now, length_);
-      comes_ = reserve(writes ? peer : links.own, 1, now, length_);
+      leaves_ = static_cast<uint32_t>(reserve(writes ? links.own : peer, 0, now, length_));
+      comes_ = static_cast<uint32_t>(reserve(writes ? peer : links.own, 1, now, length_));
     }
     __syncwarp(lanes_);  // Or the two groups of lanes would each run all that follows.
   }
+  __device__ __forceinline__ void start_part(int bytes) {
+    started_ = static_cast<uint32_t>(ticks());
+    due_ += static_cast<uint32_t>(duration(bytes));
+  }
   __device__ __forceinline__ void await() const {
     if (length_ != 0) {
-      const uint64_t end = max(leaves_, comes_) + length_;
-      wait_until(writes_ ? end : end + latency());
+      const uint32_t moved = later(leaves_, comes_) + (due_ != 0 ? min(due_, length_) : length_);
+      const uint32_t end = later(moved, started_);
+      wait_until(writes_ ? end : end + settings.latency_ns * kTicks);
       if (writes_) links.written = end;
     }
     __syncwarp(lanes_);
   }
 
  private:
-  uint64_t leaves_ = 0;
-  uint64_t comes_ = 0;
+  uint32_t started_ = 0;  // When the warp asked for the latest part.
+  uint32_t leaves_ = 0;
+  uint32_t comes_ = 0;
   uint32_t length_ = 0;
-  unsigned lanes_;
-  bool writes_;
+  uint32_t due_ = 0;  // How much of the length the parts so far take.
+  unsigned lanes_ = 0;
+  bool writes_ = false;
 };
 
 // These take their bytes' share of the link, but do not queue behind the rows.
@@ -121,15 +135,15 @@ __device__ __forceinline__ void start_read(const void* address, int bytes) {
   if (peer >= 0 && (same & ((1U << threadIdx.x % 32) - 1)) == 0) {
     atomicAdd(links.clocks[peer], duration(bytes * __popc(same)));
     atomicAdd(links.clocks[links.own] + 1, duration(bytes * __popc(same)));
-    links.read_by[threadIdx.x / 32] = ticks() + latency();
+    links.read_by[threadIdx.x / 32] = after_latency();
   }
   __syncwarp(lanes);
 }
 __device__ __forceinline__ void await_reads() { wait_until(links.read_by[threadIdx.x / 32]); }
 
 __device__ __forceinline__ void await_writes() {
-  if (links.written != 0) wait_until(links.written + latency());
+  wait_until(links.written + settings.latency_ns * kTicks);
 }
-__device__ __forceinline__ void await_fence() { wait_until(ticks() + latency()); }
+__device__ __forceinline__ void await_fence() { wait_until(after_latency()); }
 
 }  // namespace ferry::cuda::link_hooks

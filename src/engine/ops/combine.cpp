@@ -128,7 +128,9 @@ void Combiner::launch(PendingOp& pending, uint32_t phases, ferry_stream stream) 
                      (sequencer_.context().internode() ? small : call.pushes(call.header));
   // A send phase that moves no rows has only the header to write.
   const int ctas = !receiving && !moves ? 1 : small ? pending.ctas.small : pending.ctas.large;
-  call.low_latency = suits_low_latency(call);
+  // On one node, only the general schedule takes snapshots.
+  call.low_latency = suits_low_latency(call) &&
+                     (sequencer_.context().internode() || call.snapshot.data == nullptr);
   for (const void* tensor : std::initializer_list<const void*>{
            call.x.data, call.bias[0].data, call.bias[1].data, call.out.data, call.routing.ids,
            call.routing.weights, call.extra.data, call.extra_out.data, pending.waited}) {

@@ -87,8 +87,8 @@ bool suits_low_latency(const CombineCall& call) {
   const bool few = call.plan.tokens <= kMaxDecodeTokens &&
                    call.plan.topk + call.biases <= kFewTerms &&
                    call.row_bytes <= kLowLatencyRowBytes;
-  return is_decode(call) && few && call.snapshot.data == nullptr && call.row_bytes % 16 == 0 &&
-         aligned(call.x) && aligned(call.out) && aligned(call.bias[0]) && aligned(call.bias[1]);
+  return is_decode(call) && few && call.row_bytes % 16 == 0 && aligned(call.x) &&
+         aligned(call.out) && aligned(call.bias[0]) && aligned(call.bias[1]);
 }
 
 }  // namespace ferry

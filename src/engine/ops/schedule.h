@@ -12,7 +12,7 @@ namespace ferry {
 void choose_schedule(const Node& node, const ferry_plan& plan, DispatchCall& call);
 void choose_schedule(const Node& node, const ferry_plan& plan, CombineCall& call);
 
-// For one launch on one node, once its tensors are known.
+// For one launch, once its tensors are known. Between nodes this only chooses the row movers.
 bool suits_low_latency(const DispatchCall& call);
 bool suits_low_latency(const CombineCall& call);
 

@@ -68,6 +68,7 @@ struct Summary {
   int32_t longest_large;       // The same for large batches, and 0 if there is none.
   int32_t any_pushes;          // Combine: some rank pushes rows.
   int32_t any_zero_copy_peer;  // Combine: some other rank's input is read in place.
+  int32_t any_unaligned_peer;  // Combine: some such input is not in whole vectors.
   int32_t spare_channels;      // kMaxChannels, less the fewest channels that any peer offers.
 
   [[nodiscard]] constexpr int channels() const { return kMaxChannels - spare_channels; }

@@ -47,8 +47,9 @@ class CombineMessages : CombineBase {
   // The CTAs share this rank's arrivals.
   FERRY_DEVICE_FN void stage() const {
     const int arrivals = std::clamp(returns_.end.first_arrival, 0, plan_.arrival_room);
-    push_to_cells(op_, call_, scratch_, split(arrivals, cta_.count(), cta_.index()),
-                  [&](int arrival, int index) { return staged_entry(arrival, index); });
+    push_to_cells</*kForLatency=*/true>(
+        op_, call_, scratch_, split(arrivals, cta_.count(), cta_.index()),
+        [&](int arrival, int index) { return staged_entry(arrival, index); });
   }
 
   // The rest of the launch, after any post to the peers. In a receive phase it returns whether the
@@ -201,7 +202,8 @@ class CombineMessages : CombineBase {
         scratch_.tags[job] = tag_of(jobs.begin + job, context_.rank);
       });
     }
-    gather_to_cells(op_, call_, scratch_, sums, [&] { cta_.gather(sums); });
+    gather_to_cells(op_, call_, scratch_, sums,
+                    [&] { add_up</*kForLatency=*/true>(op_, call_, sums); });
   }
 
   [[nodiscard]] FERRY_DEVICE_FN Tag tag_of(int job, int sender) const {
@@ -295,7 +297,7 @@ class CombineMessages : CombineBase {
       const Span tokens{own.begin + done, std::min(most, own.count - done)};
       chunks.find_nodes(tokens, /*every_slot=*/!call_.grouped);
       if (done == 0 && !await_messages()) return false;
-      add_to_output(op_, call_, scratch_, tokens, [&](int token, int slot) {
+      add_to_output</*kForLatency=*/true>(op_, call_, scratch_, tokens, [&](int token, int slot) {
         return returns().added_entry(
             token, (token - tokens.begin) * plan_.topk, slot,
             [&](int node, int planned) { return row_from(node, token, planned); });

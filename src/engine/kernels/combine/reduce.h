@@ -62,6 +62,8 @@ FERRY_DEVICE_FN CombineScratch::Input find_input(const Operation<Cta>& op, const
   if (p == op.context.peer) return {call.x, zero_copy.rows};
   if (zero_copy.offset < 0) return {{nullptr, 0}, zero_copy.rows};
   op.cta.set_flag(&op.scratch.summary.any_zero_copy_peer);
+  if ((zero_copy.offset | zero_copy.pitch) % 16 != 0)
+    op.cta.set_flag(&op.scratch.summary.any_unaligned_peer);
   const bool valid =
       zero_copy.rows > 0 && zero_copy.rows <= kMaxRows && zero_copy.pitch >= 0 &&
       zero_copy.pitch <= INT32_MAX &&
@@ -123,6 +125,19 @@ FERRY_DEVICE_FN void add_extra_columns(const Cta& cta, const CombineCall& call,
   });
 }
 
+// The mover for a list of sums. With kForLatency, a few aligned ones take the mover for that.
+template <bool kForLatency, class Cta>
+FERRY_DEVICE_FN void add_up(const Operation<Cta>& op, const CombineCall& call,
+                            const GatherJobs& jobs) {
+  constexpr int kFewSums = 2;
+  if (kForLatency && call.low_latency && jobs.count <= kFewSums && jobs.fanin <= kFewTerms &&
+      op.scratch.summary.any_unaligned_peer == 0) {
+    op.cta.gather_part(jobs, 0, 1);
+    return op.cta.barrier();
+  }
+  op.cta.gather(jobs);
+}
+
 // Runs around a gather whose results go to cells, to fill the rest of those.
 template <class Cta, class Gather>
 FERRY_DEVICE_FN void gather_to_cells(const Operation<Cta>& op, const CombineCall& call,
@@ -163,14 +178,14 @@ FERRY_DEVICE_FN GatherJobs list_pushes(const Cta& cta, const CombineCall& call,
           /*streaming=*/false};
 }
 
-template <class Cta, class EntryOf>
+template <bool kForLatency = false, class Cta, class EntryOf>
 FERRY_DEVICE_FN void push_to_cells(const Operation<Cta>& op, const CombineCall& call,
                                    const CombineScratch& scratch, Span positions,
                                    EntryOf entry_of) {
   in_pieces(positions, small_quotient(kTableEntries, call.plan.width()), [&](Span piece) {
     const GatherJobs jobs = list_pushes(op.cta, call, scratch, piece, 0, entry_of);
     op.cta.barrier();
-    gather_to_cells(op, call, scratch, jobs, [&] { op.cta.gather(jobs); });
+    gather_to_cells(op, call, scratch, jobs, [&] { add_up<kForLatency>(op, call, jobs); });
   });
 }
 
@@ -226,7 +241,7 @@ FERRY_DEVICE_FN void prepare_sums(const Operation<Cta>& op, const CombineCall& c
   }
 }
 
-template <class Cta, class EntryOf>
+template <bool kForLatency = false, class Cta, class EntryOf>
 FERRY_DEVICE_FN void add_to_output(const Operation<Cta>& op, const CombineCall& call,
                                    const CombineScratch& scratch, Span tokens, EntryOf entry_of) {
   in_pieces(tokens, small_quotient(kTableEntries, call.plan.topk + call.biases), [&](Span piece) {
@@ -234,7 +249,7 @@ FERRY_DEVICE_FN void add_to_output(const Operation<Cta>& op, const CombineCall& 
     op.cta.barrier();
     prepare_sums(op, call, scratch, jobs, piece.begin);
     if (call.columns > 0) op.cta.barrier();
-    op.cta.gather(jobs);
+    add_up<kForLatency>(op, call, jobs);
   });
 }
 

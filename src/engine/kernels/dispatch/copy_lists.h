@@ -101,17 +101,18 @@ class CopyLists : DispatchBase {
   }
 
   // In the rank layout, if every rank is direct and none verifies, a receiver needs only the
-  // routes. A round then publishes just those.
-  FERRY_DEVICE_FN void publish_routes(Span tokens, std::byte* area) const {
-    cta_.for_each_loaded_sync(
-        tokens.count * plan_.topk, [&](int i) { return plan_.routes(tokens.begin)[i]; },
+  // routes. In these three, some warps write this rank's `rows`, while the others publish the
+  // routes of `tokens`, call signal(p) for each peer, or enter all the sources' routes in the plan.
+  // The first two take only one list of rows, and in the last no source has more than `longest`
+  // tokens.
+  FERRY_DEVICE_FN void write_rows_and_publish(Span rows, Span tokens, std::byte* area) const {
+    cta_.scatter_overlapped(
+        list_rows(rows), tokens.count * plan_.topk,
+        [&](int i) { return plan_.routes(tokens.begin)[i]; },
         [&](int i, PackedRoute route) { reinterpret_cast<PackedRoute*>(area)[i] = route; });
   }
-  // These two follow publish_routes, and write this rank's `rows`: the first only one list of them.
-  // Some warps do that while the others call signal(p) for each peer, or enter all the sources'
-  // routes in the plan. No source has more than `longest` tokens.
   template <class Signal>
-  FERRY_DEVICE_FN void write_rows(Span rows, Signal signal) const {
+  FERRY_DEVICE_FN void write_rows_and_signal(Span rows, Signal signal) const {
     scatter_and_signal(list_rows(rows), plan_.ranks, signal);
   }
   FERRY_DEVICE_FN void write_rows_and_collect(Span rows, int longest) const {

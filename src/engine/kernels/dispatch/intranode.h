@@ -212,12 +212,17 @@ class IntranodeDispatch : DispatchBase {
         return copy_lists().exchange(tile(me_, round), stage(me_, round), staged, longest, path,
                                      signal);
       // A tile's first few rows keep the link busy while its routes are on their way.
-      const Span early = tile(me_, round - 1);
-      const Span late = tile(me_, due);
-      const int sent = std::min(late.count, int{kEarlyRows});
-      copy_lists().write_rows({early.begin, std::min(early.count, int{kEarlyRows})}, signal);
-      copy_lists().write_rows_and_collect({late.begin + sent, late.count - sent}, longest);
-      copy_lists().publish_routes(tile(me_, round), stage(me_, round));
+      const auto rows = [&](int in_round, int first, int most) {
+        const Span all = tile(me_, in_round);
+        return common(all, {all.begin + first, most});
+      };
+      const CopyLists<Cta> lists = copy_lists();
+      if (round > 0 && round <= rounds.count)
+        lists.write_rows_and_signal(rows(round - 1, kEarlyRows, kEarlyRows), signal);
+      lists.write_rows_and_collect(rows(due, 2 * kEarlyRows, longest), longest);
+      if (round < rounds.count)
+        lists.write_rows_and_publish(rows(round, 0, kEarlyRows), tile(me_, round),
+                                     stage(me_, round));
     });
     if (routes_ahead) close_rounds(op_, rounds);
   }

@@ -129,7 +129,7 @@ class InternodeOperation : public Operation<Cta> {
       network().trace_rows(neighbour, bytes - NetPost::bytes(bins));
     });
     cta.barrier();
-    cta.for_each(this->failed() ? 0 : 1, [&](int) {
+    cta.for_each_on(kNetWarps, this->failed() ? 0 : 1, [&](int) {
       uint64_t& owed = this->state().progress.net_credit_owed;
       network().put_post(sequence(), owed);
       owed = 0;
@@ -152,22 +152,23 @@ class InternodeOperation : public Operation<Cta> {
 
   // These end the send phase. Every CTA calls one. The last leaves the neighbours to its caller.
   template <class MessageBytes>
-  FERRY_DEVICE_FN void post(int64_t row_bytes, int bins, MessageBytes message_bytes) const {
-    if (Base::post(row_bytes)) post_to_neighbours(bins, false, message_bytes);
+  FERRY_DEVICE_FN void post(int64_t row_bytes, int bins, MessageBytes message_bytes,
+                            bool then_agrees = false) const {
+    if (!this->last_to_send(row_bytes, then_agrees)) return;
+    // Each ends in a fence, and in this order the two are on their way together.
+    post_to_neighbours(bins, false, message_bytes);
+    this->release_post(/*enters=*/false);
   }
   FERRY_DEVICE_FN void post_header(int64_t row_bytes, bool then_agrees = false) const {
-    if (!Base::post(row_bytes, then_agrees)) return;
-    post_to_neighbours(0, false, [](int /*neighbour*/, int64_t /*rows*/) { return int64_t{0}; });
+    post(row_bytes, 0, [](int /*neighbour*/, int64_t /*rows*/) { return int64_t{0}; }, then_agrees);
   }
   FERRY_DEVICE_FN bool post_to_peers(int64_t row_bytes) const {
     return Base::post(row_bytes, /*then_agrees=*/true);
   }
 
-  // The header of the rank that this one carries in a wave. The post to itself gets its header only
-  // after `posted` has been raised, so that one is taken from the mailbox.
+  // The header of the rank that this one carries in a wave.
   [[nodiscard]] FERRY_DEVICE_FN const Header& header_of(int wave) const {
-    return wave == 0 ? this->own_mailbox().header[context.peer]
-                     : network().post_from(map.carried[wave]).header;
+    return network().post_from(map.carried[wave]).header;
   }
   // Whether a header describes the same operation as this rank's, with no fault. One thread may
   // ask that of each word. This rank's own header must have been posted.

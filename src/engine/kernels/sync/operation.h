@@ -171,10 +171,18 @@ class Operation {
   // the work of `enter`.
   FERRY_DEVICE_FN bool post(int64_t row_bytes, bool then_agrees = false,
                             bool enters = false) const {
-    if (!arrive(kSent, row_bytes, context.phases == kSend && !then_agrees)) return false;
+    if (!last_to_send(row_bytes, then_agrees)) return false;
+    release_post(enters);
+    return true;
+  }
+  // The two steps of `post`.
+  FERRY_DEVICE_FN bool last_to_send(int64_t row_bytes, bool then_agrees) const {
+    return arrive(kSent, row_bytes, context.phases == kSend && !then_agrees);
+  }
+  FERRY_DEVICE_FN void release_post(bool enters) const {
     if (failed_) {
       if (!has(kReceive)) announce();  // Otherwise `finish` does, once no CTA is at work.
-      return true;
+      return;
     }
     cta.for_each(context.peers, [&](int p) {
       uint64_t& posted = mailbox(p).posted[context.peer];
@@ -195,7 +203,6 @@ class Operation {
       state().progress.next = {sequence_.number + 1,
                                sequence_.buffer + 1 == context.buffers ? 0 : sequence_.buffer + 1};
     });
-    return true;
   }
 
   // Acquires every peer's `posted`, and returns whether the operation can go ahead. `also` runs at
