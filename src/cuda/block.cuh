@@ -26,8 +26,8 @@ struct BlockState {
   int live_sums[2];
   int next_sum[2];
   GridArrival arrival;
-  uint32_t staging;  // A bit for each stage whose mbarrier has been initialised.
-  uint32_t phases;   // A bit for each stage whose mbarrier is in its odd phase.
+  uint32_t staging;  // A bit for each warp whose mbarrier has been initialised.
+  uint32_t phases;   // A bit for each warp whose mbarrier is in its odd phase.
 };
 
 // Each kernel that uses these has its own static copies.

@@ -15,13 +15,17 @@ namespace {
 
 cudaStream_t as_cuda(ferry_stream stream) { return static_cast<cudaStream_t>(stream); }
 
-// The rates are the gigabytes a second that an SM puts on the link in each layout's slowest call.
-// benchmarks/nvlink.py checks them. A slow link still gets a few SMs, for the rows that stay local.
+// In gigabytes a second for each SM, as benchmarks/nvlink.py finds them. The slowest call of a
+// layout is a combine from ordinary memory, and it gets the SMs to fill the link as long as those
+// are few. Past that, only calls through the heap do. Even a slow link gets some, for the rows that
+// stay local.
 DefaultChannels default_sms(int link_gb_per_s) {
-  const auto sms = [&](int sm_gb_per_s, int fewest) {
-    return std::max(static_cast<int>(round_up(ceil_div(link_gb_per_s, sm_gb_per_s), 2)), fewest);
+  const auto sms = [&](int slowest, int through_heap, int fewest, int few) {
+    const int wanted = std::max(std::clamp(ceil_div(link_gb_per_s, slowest), fewest, few),
+                                ceil_div(link_gb_per_s, through_heap));
+    return static_cast<int>(round_up(wanted, 2));
   };
-  return {sms(27, 8), sms(16, 12)};
+  return {sms(14, 27, 8, 14), sms(7, 16, 12, 24)};
 }
 
 bool choose_tma(int major) {

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "core/runs.h"
-#include "cuda/bulk_stage.cuh"
 #include "cuda/row_job.cuh"
 #include "cuda/sums.cuh"
 
@@ -23,11 +22,6 @@ static_assert(kWarps * kFewTerms * sizeof(Term) <= kGatherWorkBytes);
 // list, one from each end of the work area, and some of the warps start on each.
 enum SumKind : int { kShortSum, kLongSum };
 inline constexpr int kShortSumWarps = 6;
-// If a launch has TMA, only mere copies count as short, and one warp gives them all to the copy
-// engine. Their stages follow the lists. Narrower rows than these would keep too little in flight.
-inline constexpr int kCopyStagesBytes = 6 * 14336;
-inline constexpr int kBulkGatherWorkBytes = kGatherWorkBytes + kCopyStagesBytes;
-inline constexpr int kNarrowestBulkCopy = 4096;
 
 __device__ __forceinline__ LiveJob& live_job(int kind, int position) {
   return reinterpret_cast<LiveJob*>(
@@ -53,8 +47,7 @@ __device__ __forceinline__ void list_live_jobs(const GatherJobs& jobs, int first
       traits |= traits_of(term);
     }
     if (count == 1 && traits == 0 && !jobs.streaming && terms[0].weight == 1.0F) traits = kCopied;
-    const bool is_short = block_state.setup.tma ? traits == kCopied : count <= 2;
-    const int kind = is_short ? kShortSum : kLongSum;
+    const int kind = count <= 2 ? kShortSum : kLongSum;
     live_job(kind, atomicAdd(&block_state.live_sums[kind], 1)) = {
         offset_in_block(terms), offset_in_block(&jobs.to[index]), static_cast<uint16_t>(count),
         static_cast<uint16_t>(traits)};
@@ -69,64 +62,11 @@ __device__ __forceinline__ int piece_units(int kind, int live, int units) {
   return wanted <= 8 ? 6 : wanted <= 16 ? 12 : 30;
 }
 
-__device__ __forceinline__ const Term* terms_of(const LiveJob& job) {
-  return reinterpret_cast<const Term*>(block_memory + 8 * job.terms_offset);
-}
-__device__ __forceinline__ std::byte* result_of(const LiveJob& job) {
-  return *reinterpret_cast<std::byte**>(block_memory + 8 * job.to_offset);
-}
-
-#if FERRY_HAS_TMA
-// Each of a warp's first lanes has a stage, and they take the pieces in turn. While one stores, the
-// one before it waits for its own store, and loads its next piece.
-inline __device__ __noinline__ void copy_live_jobs_in_bulk(int bytes) {
-  const int stage_bytes = BulkStage::bytes_for(bytes);
-  const int stages = min(quotient(kCopyStagesBytes, stage_bytes), kWarps);
-  const int pieces = ceil_div(bytes, stage_bytes);
-  const int units = block_state.live_sums[kShortSum] * pieces;
-  const int lane = lane_index();
-  if (lane >= stages) return;
-  BulkStage stage(work_area() + kGatherWorkBytes + lane * stage_bytes, lane, /*loads=*/true);
-  link_hooks::Access access;
-  std::byte* to = nullptr;
-  int size = 0;
-  const auto load = [&](int unit) {
-    const int position = quotient(unit, pieces);
-    const int at = (unit - position * pieces) * stage_bytes;
-    const LiveJob job = live_job(kShortSum, position);
-    to = result_of(job) + at;
-    size = min(stage_bytes, bytes - at);
-    ptx::bulk_wait_stage_free();
-    stage.start_load(terms_of(job)->row + at, size);
-    access = {to, size, /*writes=*/true};
-  };
-  const unsigned lanes = (1U << stages) - 1;
-#pragma unroll 1
-  for (int unit = 0; unit < min(stages, units); ++unit) {
-    if (lane == unit) load(unit);
-    __syncwarp(lanes);
-  }
-#pragma unroll 1
-  for (int unit = 0, turn = 0, before = -1; unit < units; ++unit) {
-    if (lane == turn) {
-      stage.await_load();
-      access.await();
-      stage.store(to, size);
-    }
-    __syncwarp(lanes);
-    if (lane == before && unit - 1 + stages < units) load(unit - 1 + stages);
-    before = turn;
-    turn = turn + 1 == stages ? 0 : turn + 1;
-  }
-}
-#endif
-
 template <class Type>
 __device__ __noinline__ void add_live_jobs(int bytes) {
-  const bool in_bulk = block_state.setup.tma;
 #pragma unroll 1
-  for (int turn = 0; turn < (in_bulk ? 1 : 2); ++turn) {
-    const int kind = turn ^ (warp_index() < kShortSumWarps && !in_bulk ? kShortSum : kLongSum);
+  for (int turn = 0; turn < 2; ++turn) {
+    const int kind = turn ^ (warp_index() < kShortSumWarps ? kShortSum : kLongSum);
     const int live = block_state.live_sums[kind];
     if (live == 0) continue;
     const int piece_bytes = piece_units(kind, live, ceil_div(bytes, kColumnUnit)) * kColumnUnit;
@@ -140,8 +80,8 @@ __device__ __noinline__ void add_live_jobs(int bytes) {
       const int begin = (unit - position * pieces) * piece_bytes;
       const int end = min(bytes, begin + piece_bytes);
       const LiveJob job = live_job(kind, position);
-      const Term* terms = terms_of(job);
-      std::byte* to = result_of(job);
+      const auto* terms = reinterpret_cast<const Term*>(block_memory + 8 * job.terms_offset);
+      std::byte* to = *reinterpret_cast<std::byte**>(block_memory + 8 * job.to_offset);
       // Taking the next one early hides its latency, but near the end another warp may be idle.
       const bool ahead = unit + 2 * kWarps < live * pieces;
       if (ahead) unit = take();
@@ -160,12 +100,6 @@ template <class First>
 __device__ __forceinline__ void add_listed(const GatherJobs& jobs, First first) {
   __syncthreads();
   first();
-#if FERRY_HAS_TMA
-  if (block_state.setup.tma && warp_index() == 0 && block_state.live_sums[kShortSum] > 0) {
-    copy_live_jobs_in_bulk(jobs.bytes);
-    __syncwarp();
-  }
-#endif
   with_type(jobs.dtype, [&](auto type) { add_live_jobs<decltype(type)>(jobs.bytes); });
   __syncthreads();
   // The barrier after the next list has been built makes this visible.

@@ -14,7 +14,6 @@ __device__ __forceinline__ void attach(const Context& /*context*/) {}
 // The warp calls `await` before it uses what it has read, or writes. It may do so in parts, each of
 // which begins with `start_part`.
 struct Access {
-  Access() = default;
   __device__ __forceinline__ Access(const void* /*address*/, int /*bytes*/, bool /*writes*/) {}
   __device__ __forceinline__ void start_part(int /*bytes*/) {}
   __device__ __forceinline__ void await() const {}

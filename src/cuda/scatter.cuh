@@ -6,10 +6,12 @@
 //   scatter_quantizing   the same, converting to a wire format on the way
 #pragma once
 
-#include "cuda/bulk_stage.cuh"
+#include "core/limits.h"
 #include "cuda/quantize.cuh"
 
 namespace ferry::cuda {
+
+inline constexpr int kLargestStage = 16384;
 
 // A row's scales are one more piece of it.
 inline __device__ __noinline__ void scatter_in_pieces(const ScatterJobs jobs) {
@@ -43,13 +45,25 @@ inline __device__ __noinline__ void scatter_quantizing(const ScatterJobs jobs) {
 }
 
 #if FERRY_HAS_TMA
-// One lane loads a piece of a row into its warp's stage, and then each lane that has a destination
-// stores it.
+// Each warp has a stage of shared memory. One lane loads a piece of a row into it, and then each
+// lane that has a destination stores it. A stage's size depends on the row's alone, so stages do
+// not move between one launch's calls, while earlier stores may still be reading them.
 inline __device__ __noinline__ void scatter_in_bulk(const ScatterJobs jobs) {
   const int bytes = jobs.format.bytes;
-  const int stage_bytes = BulkStage::bytes_for(bytes);
-  if ((warp_index() + 1) * stage_bytes > block_state.setup.work_bytes) return;
-  BulkStage stage(work_area() + warp_index() * stage_bytes, warp_index(), lane_index() == 0);
+  const int stage_bytes = (ceil_div(bytes, ceil_div(bytes, kLargestStage)) + 127) & ~127;
+  const int warp = warp_index();
+  if ((warp + 1) * stage_bytes > block_state.setup.work_bytes) return;
+  std::byte* stage = work_area() + warp * stage_bytes;
+  uint64_t* barrier = &stage_barriers[warp];
+  const uint32_t first_phase = block_state.phases >> warp & 1;
+  uint32_t phase = first_phase;
+  if (lane_index() == 0 && (atomicOr(&block_state.staging, 1U << warp) >> warp & 1) == 0) {
+    ptx::barrier_init(barrier);
+  }
+
+  // The sources were acquired, and the destinations last used, by ordinary accesses, which this
+  // orders before the bulk copies.
+  ptx::fence_proxy();
   for (;;) {
     int index = 0;
     if (lane_index() == 0) index = atomicAdd(&block_state.next_job, 1);
@@ -66,16 +80,19 @@ inline __device__ __noinline__ void scatter_in_bulk(const ScatterJobs jobs) {
       const int size = min(stage_bytes, bytes - at);
       ptx::bulk_wait_stage_free();
       __syncwarp();
-      stage.start_load(job.source_row() + at, size);
+      if (lane_index() == 0) ptx::bulk_load(stage, job.source_row() + at, size, barrier);
       const int scale_bytes = at == 0 ? jobs.format.scales * jobs.format.scale_bytes : 0;
       const link_hooks::Access access = start_access(job, size + scale_bytes);
       if (at == 0) copy_scales(job, jobs.format);
-      stage.await_load();
+      ptx::barrier_wait(barrier, phase);
       access.await();
-      job.each_own_target(
-          [&](const Region& region, int row) { stage.store(region.row(row) + at, size); });
+      phase ^= 1;
+      job.each_own_target([&](const Region& region, int row) {
+        ptx::bulk_store(region.row(row) + at, stage, size);
+      });
     }
   }
+  if (lane_index() == 0) atomicXor(&block_state.phases, (phase ^ first_phase) << warp);
 }
 #endif
 

@@ -90,7 +90,6 @@ __device__ __forceinline__ uint64_t reserve(int peer, int clock, uint64_t now, u
 
 class Access {
  public:
-  Access() = default;
   __device__ __forceinline__ Access(const void* address, int bytes, bool writes)
       : lanes_(__activemask()), writes_(writes) {
     const int peer = peer_of(address);
@@ -123,8 +122,8 @@ class Access {
   uint32_t comes_ = 0;
   uint32_t length_ = 0;
   uint32_t due_ = 0;  // How much of the length the parts so far take.
-  unsigned lanes_ = 0;
-  bool writes_ = false;
+  unsigned lanes_;
+  bool writes_;
 };
 
 // These take their bytes' share of the link, but do not queue behind the rows.

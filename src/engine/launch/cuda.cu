@@ -54,16 +54,8 @@ class CudaExecutor final : public Executor {
             /*large=*/call.header.small == 0);
   }
   void launch(const Launch& how, const Context& context, const CombineCall& call) override {
-    // Only rows that go back as they are can take the copy engine, and only rounds pay for it. A
-    // checksum would have to wait until they were written.
-    const bool large = call.plan.tokens > call.small_tokens;
-    const bool copies = call.header.zero_copy.offset < 0 &&
-                        (call.plan.by_rank() || !call.grouped) &&
-                        call.row_bytes >= cuda::kNarrowestBulkCopy;
-    const bool tma = device_->uses_tma() && large && copies && !call.verify &&
-                     !context.internode() && (context.phases & kReceive) != 0;
-    enqueue(kernels_.combine, how, context, call,
-            tma ? cuda::kBulkGatherWorkBytes : cuda::kGatherWorkBytes, tma, large);
+    enqueue(kernels_.combine, how, context, call, cuda::kGatherWorkBytes, false,
+            /*large=*/call.plan.tokens > call.small_tokens);
   }
   void launch(const Launch& how, const Context& context, const ControlCall& call) override {
     enqueue(kernels_.control, how, context, call, 0, false);

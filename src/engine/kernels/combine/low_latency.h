@@ -86,6 +86,11 @@ class LowLatencyCombine : CombineBase {
     return row;
   }
 
+  // Otherwise the rows go as they are.
+  [[nodiscard]] FERRY_DEVICE_FN bool pushes_sums() const {
+    return call_.grouped && !plan_.by_rank();
+  }
+
   FERRY_DEVICE_FN bool send() const {
     const bool last = cta_.index() == cta_.count() - 1;
     const bool pushes = call_.pushes(call_.header);
@@ -109,7 +114,7 @@ class LowLatencyCombine : CombineBase {
                             [&](int i, const PushedRow& row) { list_push(i, row); });
     for (;;) {
       cta_.barrier();
-      if (call_.grouped) {
+      if (pushes_sums()) {
         cta_.gather_part(sums(piece.count, plan_.width(), /*flat=*/true), 0, 1);
       } else {
         cta_.copy({fixed_.copies, op_.scratch.listed, {call_.row_bytes, 0, 0}, 0});
@@ -134,7 +139,7 @@ class LowLatencyCombine : CombineBase {
       entry = terms().pushed_entry(owner, op_.share_of(owner), row.arrival, row.local_slot,
                                    index_on_rank);
     }
-    if (call_.grouped) {
+    if (pushes_sums()) {
       fixed_.terms[i] = entry.term;
       if (index_on_rank == 0) fixed_.to[job] = entry.to;
     } else if (entry.to != nullptr) {

@@ -89,6 +89,15 @@ FERRY_DEVICE_FN int first_entry(const CombineScratch& scratch, const GatherJobs&
   return static_cast<int>(jobs.terms - scratch.fixed->terms);
 }
 
+FERRY_DEVICE_FN float extra_of(const CombineCall& call, const CombineScratch& scratch,
+                               const Term* term, int column) {
+  if (term->row == nullptr) return 0;
+  const int row = scratch.input_rows[term - scratch.fixed->terms];
+  const std::byte* from =
+      row >= 0 ? call.extra.data + row * call.extra.pitch : call.extra_in(term->row);
+  return reinterpret_cast<const float*>(from)[column];
+}
+
 // Adds up the extra columns of a gather's terms from `first_term` on, in the same order and groups
 // as their rows. A barrier must separate it from the gather, which rearranges the terms.
 template <class Cta, class ToOf>
@@ -102,17 +111,10 @@ FERRY_DEVICE_FN void add_extra_columns(const Cta& cta, const CombineCall& call,
     const int column = i - job * call.columns;
     if (jobs.to[job] == nullptr) return;
     const Term* terms = jobs.terms + job * jobs.fanin + first_term;
-    const int32_t* rows = scratch.input_rows + (terms - scratch.fixed->terms);
     float total = 0;
     float partial = 0;
     repeat_loaded(
-        jobs.fanin - first_term,
-        [&](int t) {
-          if (terms[t].row == nullptr) return 0.0F;
-          const std::byte* from = rows[t] >= 0 ? call.extra.data + rows[t] * call.extra.pitch
-                                               : call.extra_in(terms[t].row);
-          return reinterpret_cast<const float*>(from)[column];
-        },
+        jobs.fanin - first_term, [&](int t) { return extra_of(call, scratch, terms + t, column); },
         [&](int t, float value) {
           if (terms[t].row == nullptr) return;
           (terms[t].role == Term::kOuter ? total : partial) += value;
@@ -143,7 +145,19 @@ template <class Cta, class Gather>
 FERRY_DEVICE_FN void gather_to_cells(const Operation<Cta>& op, const CombineCall& call,
                                      const CombineScratch& scratch, const GatherJobs& jobs,
                                      Gather gather) {
-  if (call.columns > 0) [[unlikely]] {
+  if (call.columns > 0 && jobs.fanin == 1) [[unlikely]] {
+    // There are many such copies, so a thread has several in flight.
+    const auto job_of = [&](int i) { return small_quotient(i, call.columns); };
+    op.cta.for_each_loaded_sync(
+        jobs.count * call.columns,
+        [&](int i) {
+          return extra_of(call, scratch, jobs.terms + job_of(i), i - job_of(i) * call.columns);
+        },
+        [&](int i, float value) {
+          if (std::byte* cell = jobs.to[job_of(i)]; cell != nullptr)
+            reinterpret_cast<float*>(call.extra_in(cell))[i - job_of(i) * call.columns] = value;
+        });
+  } else if (call.columns > 0) [[unlikely]] {
     add_extra_columns(op.cta, call, scratch, jobs, 0,
                       [&](int job) { return call.extra_in(jobs.to[job]); });
     op.cta.barrier();

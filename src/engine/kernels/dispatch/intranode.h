@@ -231,8 +231,8 @@ class IntranodeDispatch : DispatchBase {
   // crossed. But each round has its signals to pay for.
   [[nodiscard]] FERRY_DEVICE_FN int longest_tile(bool staged) const {
     const int piece = std::max(copy_lists().exchanged_tokens(), 1);
-    const int wanted =
-        staged ? 0 : quotient(summary().longest_large, summary().channels() * kRounds);
+    const int run = ceil_div(summary().longest_large, summary().channels());
+    const int wanted = run <= 2 * kShortestTile ? run : staged ? 0 : quotient(run, kRounds);
     return ceil_div(std::clamp(wanted, int{kShortestTile}, int{kScatterRows}), piece) * piece;
   }
 
