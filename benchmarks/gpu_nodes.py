@@ -36,7 +36,7 @@ class Row:
     operation: str
 
 
-LARGE = {
+ROWS = {
     "rank-fp8": Row("rank", "fp8", "fast", "dispatch"),
     "rank-bf16": Row("rank", "bf16", "fast", "dispatch"),
     "rank-combine": Row("rank", "bf16", "fast", "combine"),
@@ -45,12 +45,6 @@ LARGE = {
     "fast-combine": Row("expert", "bf16", "fast", "combine"),
     "exact-combine": Row("expert", "bf16", "exact", "combine"),
 }
-DECODE = {
-    "fast-decode": Row("masked", "fp8", "fast", "round_trip"),
-    "exact-decode": Row("masked", "fp8", "exact", "round_trip"),
-}
-ROWS = LARGE | DECODE
-MOST_DECODE_TOKENS = 128
 
 
 def _cases(options: argparse.Namespace) -> dict[Case, dict[str, str]]:
@@ -58,7 +52,7 @@ def _cases(options: argparse.Namespace) -> dict[Case, dict[str, str]]:
     cases: dict[Case, dict[str, str]] = {}
     for tokens in options.tokens:
         for sms in options.sms:
-            for name in options.only or (DECODE if tokens <= MOST_DECODE_TOKENS else LARGE):
+            for name in options.only or ROWS:
                 row = ROWS[name]
                 case = Case(tokens, row.layout, row.dtype, row.reduction, sms)
                 cases.setdefault(case, {})[row.operation] = name
@@ -78,19 +72,16 @@ def run(ctx: RankContext, job: tuple[Settings, argparse.Namespace]) -> dict[str,
     rows: list[figures.Row] = []
     for case, names in (cases := _cases(options)).items():
         ctx.progress(", ".join(names.values()), len(entries) / len(cases))
-        decode = case.layout == "masked"
-        iterations = options.iterations or (50 if decode else 5)
-        chosen = replace(settings, decode=decode, iterations=iterations)
+        chosen = replace(settings, iterations=options.iterations)
         entry, _ = measure.measure(ctx, chosen, case, only=names)
         entries.append(entry)
         if ctx.rank != 0:
             continue
         counts = RowCounts.of(settings, case)
         for operation in entry["operations"]:
-            if not decode:
-                row_bytes = operation["bytes"] * ctx.size / sum(entry["rows_by_rank"])
-                moved = counts.memory_passes(operation["name"]) * row_bytes
-                operation["memory_tb_per_s"] = moved / operation["median_us"] / 1e6
+            row_bytes = operation["bytes"] * ctx.size / sum(entry["rows_by_rank"])
+            moved = counts.memory_passes(operation["name"]) * row_bytes
+            operation["memory_tb_per_s"] = moved / operation["median_us"] / 1e6
             rows.append(_row(entry, operation, copy))
     name = torch.cuda.get_device_name(ctx.device) if ctx.on_gpu else machine.cpu_name()
     return {"copy_tb_per_s": copy, "cases": entries, "rows": rows, "device": name}
@@ -107,13 +98,11 @@ def _link(entry: dict[str, Any]) -> str:
 
 def _row(entry: dict[str, Any], operation: dict[str, Any], copy: float) -> figures.Row:
     traffic, chunks = operation["network"], operation["network"]["chunks_sent"]
-    memory, call = operation.get("memory_tb_per_s"), operation["name"].replace("_", " ")
+    memory, call = operation["memory_tb_per_s"], operation["name"].replace("_", " ")
     if call == "dispatch":
         call = f"{entry['dtype'].upper()} {call}"
     elif entry["layout"] != "rank":
         call = f"{entry['reduction']} {call}"
-    if entry["layout"] == "masked":
-        call += f" of {entry['tokens']}, {operation['expert_output']}"
     if operation["expert_output"] != "ordinary" and not operation["in_heap"]:
         call += " (not in the heap)"
     return {
@@ -121,7 +110,7 @@ def _row(entry: dict[str, Any], operation: dict[str, Any], copy: float) -> figur
         "SMs": entry["num_sms"],
         "µs": operation["median_us"],
         "GB/s that a rank sends": traffic["gb_per_s"],
-        "Memory, % of a copy's rate": memory and 100 * memory / copy,
+        "Memory, % of a copy's rate": 100 * memory / copy,
         "Proxy's µs a chunk": traffic["proxy_us"] / chunks if chunks else None,
     }
 
@@ -132,10 +121,10 @@ def _options() -> argparse.Namespace:
     add("--nodes", type=int, default=2)
     add("--ranks-per-node", type=int, default=4)
     add("--sms", type=int, nargs="+", help="default: 14, or one thread on the CPU")
-    add("--tokens", type=int, nargs="+", default=[4096], help="up to 128 selects the decode rows")
+    add("--tokens", type=int, nargs="+", default=[4096], help="decode_nodes.py times decode")
     add("--only", nargs="+", choices=ROWS, metavar="ROW", help=", ".join(ROWS))
     add("--window-bytes", type=int)
-    add("--iterations", type=int, help="default: 5, or 50 for decode")
+    add("--iterations", type=int, default=5)
     add("--timeout", type=float, default=15, help="seconds to wait for a rank")
     add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu tries out this script")
     figures.add_option(parser)

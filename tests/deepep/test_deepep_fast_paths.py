@@ -6,6 +6,7 @@ from unittest import mock
 
 import ferry_ep
 import pytest
+from ferry_ep.compat import handle_tables
 from support.deepep import Members, low_latency_buffer, rejected, same, v1_buffer, v2_buffer, waited
 from support.deepep_v1 import LowLatency, Normal
 from support.deepep_v2 import Elastic
@@ -174,6 +175,22 @@ def test_a_collected_buffers_tables_come_from_its_successor(me):
     buffer = make()
     step.check_dispatch(results)
     buffer.runtime.close()
+
+
+@on_ranks(1, worlds=("cpu",))
+def test_tables_of_a_plan_that_no_kernel_has_written(me):
+    """A graph's plan holds garbage until its first replay. Its tables must stay within bounds."""
+    torch, buffer = me.torch, low_latency_buffer(me)
+    x, ids = torch.ones(4, 128, dtype=torch.bfloat16), torch.arange(16).view(4, 4) % 8
+    torch.manual_seed(me.seed())
+    for turn in range(300):
+        buffer._table_source.fills_at_once = False
+        handle = buffer.low_latency_dispatch(x, ids, 8, 8)[2]
+        words = handle_tables.stored(handle, 0)._plan.parts()[1].view(torch.int32)
+        garbage = torch.randint_like(words, -(2**31), 2**31 - 1) >> torch.randint_like(words, 31)
+        words.copy_(garbage.where(torch.rand(words.shape) < (turn % 10 + 1) / 10, words))
+        assert handle[0].shape == (8, 8)
+    LowLatency(me).round_trip(buffer)
 
 
 @on_ranks(2, worlds=TORCH)

@@ -5,12 +5,14 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import ferry_ep
 import numpy as np
 import pytest
 from support import topologies
+from support.graphs import Layer
 from support.rank import MIB
 from support.steps import LAYOUTS, REDUCTIONS, Step, round_trip
-from support.worlds import on_nodes
+from support.worlds import ONE_CUDA, on_nodes
 
 HIDDEN, TOPK = 7168, 8
 
@@ -193,7 +195,7 @@ def test_a_small_combine_whenever_its_ranks_arrive(me, reduction):
 def test_a_small_combine_relays_in_its_send_half_only_if_its_node_is_there(me):
     """The even ranks make whole calls, which wait some milliseconds for the odd ones."""
     ep = me.communicator(8)
-    step = Step(me, ep, tokens=9, routing="distinct")
+    step = Step(me, ep, tokens=9, hidden=1024, routing="distinct")
     plan, args = step.dispatch().plan, step.combine_args()
 
     def relayed_early(first):
@@ -204,12 +206,12 @@ def test_a_small_combine_relays_in_its_send_half_only_if_its_node_is_there(me):
                 me.barrier()
             step.verify_combine(ep.combine(plan=plan, **args))
             return None
-        before = ep.network().chunks_sent
+        before = ep.network().bytes_sent
         time.sleep(0 if first else 0.002)
         pending = ep.combine_send(plan=plan, **args)
         me.synchronize()
         time.sleep(0.05)
-        early = ep.network().chunks_sent > before
+        early = ep.network().bytes_sent - before > 4096  # A post alone is far shorter.
         if first:
             me.barrier()
         step.verify_combine(pending.wait())
@@ -218,6 +220,48 @@ def test_a_small_combine_relays_in_its_send_half_only_if_its_node_is_there(me):
     assert not relayed_early(first=True)
     # On a busy machine an even rank may still be the later one, or a proxy slow to send.
     assert any(any(me.gather(relayed_early(first=False))) for _ in range(100))
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@on_nodes("2x1", "3x1")
+def test_a_decode_operation_is_one_message_to_each_neighbour(me, reduction):
+    """A rank alone on its node never waits for a peer, so its rows always leave with its post."""
+    ep = me.communicator(12, reduction=reduction)
+    step = Step(me, ep, tokens=128, hidden=256, topk=4, layout="masked", routing="distinct")
+    before, began, trips = ep.network(), time.monotonic(), 10
+    for _ in range(trips):
+        step.combine(step.dispatch().plan)
+    ep.check()
+    after, heartbeats = ep.network(), 2 + 4 * (time.monotonic() - began)
+    messages = (after.messages_sent - before.messages_sent) / after.connections
+    assert 2 * trips <= messages <= 2 * trips + 1 + heartbeats
+    assert after.chunks_sent == before.chunks_sent
+    assert ep.info.slow_calls.window == 0
+
+
+@on_nodes("2x2")
+def test_skew_that_overflows_a_message_goes_in_chunks(me):
+    """Every rank finds it in the plan, so all of them take the same schedule."""
+    window = ferry_ep.window_needed(me.size, 64, 2048, 4)
+    ep = me.communicator(16, reduction="exact", window_bytes=window)
+    spread = [(np.arange(32)[:, None] + 4 * np.arange(4)) % 16] * me.size
+    piled = [np.tile(np.arange(4), (32, 1))] * me.size
+    for ids, slow in ((spread, 0), (piled, 1), (spread, 1)):
+        round_trip(me, ep, ids=ids, hidden=1024, capacity="tight")
+        me.synchronize()
+        assert ep.info.slow_calls.window == slow
+
+
+@on_nodes("2x2", worlds=ONE_CUDA, fresh={"CUDA_DEVICE_MAX_CONNECTIONS": "1"})
+def test_decode_with_one_hardware_queue(me):
+    """Megatron sets this. A kernel that waited for later work of its own process would hang."""
+    for reduction in REDUCTIONS:
+        ep = me.communicator(16, reduction=reduction)
+        for halves in (False, True):
+            layer = Layer(me, ep, halves, routing="distinct", layout="masked")
+            for _ in range(3):
+                layer.verify()
+        assert ep.network().chunks_sent == 0
 
 
 def routed_once(me, ep, case):

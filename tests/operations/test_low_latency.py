@@ -40,11 +40,15 @@ def whole_and_in_halves(me, ep, **case):
 
 
 @contextlib.contextmanager
-def low_latency(ep, expected=True):
-    """Asserts whether all of this rank's launches in the block finish on that schedule."""
-    before = ep.engine.general_ctas()
+def low_latency(me, ep, expected=True):
+    """Asserts whether all of this rank's decode calls in the block finish on that schedule."""
+    me.synchronize()
+    before = ep.info.slow_calls
     yield
-    assert (ep.engine.general_ctas() == before) == expected
+    me.synchronize()
+    after = ep.info.slow_calls
+    assert (after.window, after.heap) == (before.window, before.heap)
+    assert (after.schedule == before.schedule) == expected
 
 
 DECODE = {"layout": "masked", "quantize": "fp8", "hidden": 7168, "topk": 8}
@@ -56,11 +60,8 @@ DECODE = {"layout": "masked", "quantize": "fp8", "hidden": 7168, "topk": 8}
         pytest.param(DECODE | {"tokens": 1}, True, True, id="decode-1"),
         pytest.param(DECODE | {"tokens": 128, "sum_hidden": 256}, True, True, id="decode-128"),
         pytest.param({"tokens": (0, 40), "alignment": 4}, True, True, id="expert-layout"),
-        pytest.param({"tokens": 129}, False, False, id="large"),
-        pytest.param({"tokens": (5, 300)}, False, False, id="large-peer"),
         pytest.param({"routing": "first"}, False, True, id="repeated-expert"),
         pytest.param({"hidden": 68}, False, False, id="unaligned"),
-        pytest.param({"capacity": None}, False, True, id="host-counts"),
     ],
 )
 @every_reduction
@@ -70,11 +71,11 @@ def test_which_schedule_runs(me, reduction, case, dispatch, combine):
     for in_heap, halves in ((False, False), (True, False), (False, True), (True, True)):
         step = Step(me, ep, **ORDINARY | case, in_heap=in_heap)
         args = step.dispatch_args()
-        with low_latency(ep, dispatch):
+        with low_latency(me, ep, dispatch):
             got = ep.dispatch_send(**args).wait() if halves else ep.dispatch(**args)
         step.verify_dispatch(got)
         args = step.combine_args() | {"plan": got.plan}
-        with low_latency(ep, combine):
+        with low_latency(me, ep, combine):
             total = ep.combine_send(**args).wait() if halves else ep.combine(**args)
         step.verify_combine(total)
 
@@ -89,6 +90,35 @@ def test_batches_around_each_limit(me, reduction):
         whole_and_in_halves(me, ep, tokens=tokens, topk=(8, 8, 3, 8, 2, 1)[turn], layout=layout)
     whole_and_in_halves(me, ep, tokens=(128, 3), topk=8)
     whole_and_in_halves(me, ep, tokens=(114, 113), topk=9)
+
+
+@every_reduction
+@on_ranks(2)
+def test_a_declared_batch_takes_it_up_to_1024_tokens(me, reduction):
+    """With one CTA, every list of the schedule takes several passes."""
+    for ctas in (1, 5):
+        ep = me.communicator(16, reduction=reduction, small_batch=1024, num_sms=ctas)
+        for tokens, topk in (((129, 128), 8), ((257, 3), 9), ((1024, 700), 8), ((300, 0), 1)):
+            with low_latency(me, ep):
+                whole_and_in_halves(me, ep, tokens=tokens, topk=topk, hidden=16, layout="masked")
+
+
+@on_ranks(2)
+def test_a_repeated_expert_late_in_a_long_batch(me):
+    """The planner has written the routes of earlier tokens by the time that it hands over."""
+    ep = me.communicator(12, small_batch=512, num_sms=3)
+    ids = distinct_ids(me, 400, 4, 12)
+    ids[1][399, 3] = ids[1][399, 0]
+    with low_latency(me, ep, expected=me.rank != 1):
+        whole_and_in_halves(me, ep, ids=ids, hidden=16)
+
+
+@every_reduction
+@on_ranks(40, worlds=["threads"])
+def test_more_ranks_than_a_warp_has_lanes(me, reduction):
+    ep = me.communicator(80, reduction=reduction, num_sms=1, heap_bytes=0)
+    with low_latency(me, ep):
+        round_trip(me, ep, **ORDINARY, tokens=(2, 0, 3), topk=6, layout="masked")
 
 
 @every_reduction
@@ -118,7 +148,7 @@ def test_formats(me, reduction):
         {"hidden": 0},
     ):
         for in_heap in (False, True):
-            with low_latency(ep, case.get("layout") != "rank"):
+            with low_latency(me, ep):
                 whole_and_in_halves(me, ep, in_heap=in_heap, **case)
 
 
@@ -130,7 +160,7 @@ def test_unused_slots(me, reduction):
     for rank, mine in enumerate(ids):
         mine[rank::3, 1::2] = -1
         mine[7] = -1
-    with low_latency(ep):
+    with low_latency(me, ep):
         whole_and_in_halves(me, ep, ids=ids)
 
 
@@ -139,7 +169,7 @@ def test_a_placement_with_replicas(me):
     ep = me.communicator(7)
     table = np.array([[0, 1, 2, 6], [3, 0, -1, 4], [5, 6, 0, 1]])
     ep.set_placement(table)
-    with low_latency(ep):
+    with low_latency(me, ep):
         whole_and_in_halves(me, ep, placement=table, layout="masked")
 
 
@@ -187,7 +217,7 @@ def test_a_fault_reaches_every_rank(me, fault):
         args["capacity"] = 1
     with sticks(me, ep, "rank 2"):
         ep.dispatch(**args)
-    with low_latency(ep):
+    with low_latency(me, ep):
         whole_and_in_halves(me, ep)
 
 
@@ -198,5 +228,9 @@ def test_one_graph_takes_either_schedule_as_its_routing_changes(me, halves):
     ep = me.communicator(12)
     layer = Layer(me, ep, halves, routing="distinct", layout="masked")
     for routing in ("distinct", "any", "distinct", "distinct", "first", "unused", "distinct"):
-        with contextlib.nullcontext() if routing == "any" else low_latency(ep, routing != "first"):
+        with (
+            contextlib.nullcontext()
+            if routing == "any"
+            else low_latency(me, ep, routing != "first")
+        ):
             layer.verify(routing=routing)

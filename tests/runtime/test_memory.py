@@ -147,22 +147,32 @@ def test_size_query_is_exact(me):
 
 @on_ranks(3, worlds=EACH_DEVICE)
 def test_window_query_gives_the_small_batch_schedule(me):
-    """A small batch shows by its output, which is not in the heap.
-
-    Across nodes `small_batch` alone decides where the output goes.
-    """
+    """A small batch shows by its output, which is not in the heap."""
     window = ferry_ep.window_needed(me.size, 200, 1024, 4)
     case = {"tokens": 200, "hidden": 512, "routing": "distinct"}
-    for window_bytes, small in ((window, True), (window // 8, me.spans)):
+    for window_bytes, small in ((window, True), (window // 8, False)):
         ep = me.communicator(12, window_bytes=window_bytes, small_batch=200)
         assert ep.in_heap(round_trip(me, ep, **case).x) != small
+        me.synchronize()
+        assert ep.info.slow_calls.window == (0 if small else 2)
 
 
-def test_decode_window_is_at_most_64_mb():
+@pytest.mark.parametrize("ranks", [1, 8, 16, 32, 64, 72, 256, 1024])
+def test_the_default_window_holds_a_declared_batch(ranks):
+    def allocated(**options):
+        return ferry_ep.memory_needed(ranks, nodes=-(-ranks // 8), **options).window_bytes
+
+    for tokens in (128, 256, 1024):
+        needed = ferry_ep.window_needed(ranks, tokens, 2 * 7168, 8)
+        assert allocated(window_bytes=needed) <= allocated(small_batch=tokens)
+    if ranks <= 32:
+        assert allocated(small_batch=128) == allocated()
+
+
+def test_default_sizes():
     default = ferry_ep.memory_needed(8, "cuda")
-    needed = ferry_ep.window_needed(8, 128, 2 * 7168, 8)
-    assert ferry_ep.memory_needed(8, window_bytes=needed).window_bytes <= default.window_bytes
-    assert default.window_bytes <= 64_000_000
+    assert ferry_ep.window_needed(8, 128, 2 * 7168, 8) <= 58 << 20
+    assert default.window_bytes <= 360 << 20
     assert default.device_bytes == default.window_bytes + (1 << 30)
 
 

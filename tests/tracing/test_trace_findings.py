@@ -14,7 +14,7 @@ from support.folders import eventually
 from support.hosts import Host
 from support.steps import Step
 from support.tracing import causes, finish, folder_of, only_group, serve, traced, within_and_across
-from support.worlds import ONE_CUDA, TORCH, on_nodes, on_ranks
+from support.worlds import EACH_DEVICE, ONE_CUDA, TORCH, on_nodes, on_ranks
 
 STEPS = 40
 
@@ -177,6 +177,30 @@ def test_a_rank_that_leaves_early(me):
             tracing.train(me, ep, 1)
     if finish(me, ep):
         assert causes(folder_of(me)) == [("ranks out of step", [2])]
+
+
+@pytest.mark.parametrize(
+    ("path", "options", "case"),
+    [
+        ("window", {"window_bytes": 1 << 20}, {"tokens": 128, "hidden": 4096}),
+        ("schedule", {}, {"hidden": 68, "capacity": "tight"}),
+        ("heap", {"small_batch": 0, "heap_bytes": 2 << 20}, {"tokens": 300, "hidden": 2048}),
+    ],
+)
+@pytest.mark.one_node("the sizes are those of one node's window")
+@on_ranks(2, worlds=EACH_DEVICE)
+def test_calls_that_fall_off_a_fast_path(me, path, options, case):
+    ep = traced(me, **options)
+    for _ in range(3):
+        Step(me, ep, **case, routing="distinct").dispatch()
+    me.synchronize()
+    assert ep.info.slow_calls == ferry_ep.SlowCalls(**{path: 3})
+    if finish(me, ep):
+        findings = tracing.report(folder_of(me))["findings"]
+        (found,) = (each for each in findings if each["cause"] == "off a fast path")
+        assert found["ranks"] == [0, 1]
+        assert "up to 3 calls" in found["evidence"]
+        assert path in found["evidence"]
 
 
 @on_nodes("1+1", worlds=("threads",))

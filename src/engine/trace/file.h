@@ -17,7 +17,7 @@ inline constexpr int kTraceVersion = 1;
 // A record is its kind, and then unsigned integers of seven bits to a byte.
 class TraceRecord {
  public:
-  enum Kind : uint8_t { kBegin = 1, kEnd, kFault, kLink, kDoorbell, kLost, kClose };
+  enum Kind : uint8_t { kBegin = 1, kEnd, kFault, kLink, kDoorbell, kLost, kClose, kSlowCalls };
 
   TraceRecord& start(Kind kind) {
     bytes_.clear();

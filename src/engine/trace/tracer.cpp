@@ -156,6 +156,7 @@ void Tracer::drain() {
     words += static_cast<int>(sample.size());
   }
   writer_.network();
+  writer_.slow_calls();
 }
 
 // Traces lost ranks and halts. The caller may never hear of them: it may be blocked behind the

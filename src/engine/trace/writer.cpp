@@ -172,6 +172,18 @@ void TraceWriter::network() {
   }
 }
 
+void TraceWriter::slow_calls() {
+  auto& report = *reinterpret_cast<Report*>(node_.report()->data());
+  std::array<uint64_t, kSlowPaths> totals{};
+  std::ranges::transform(report.slow_calls, totals.begin(), [](uint64_t& calls) {
+    return std::atomic_ref(calls).load(std::memory_order_relaxed);
+  });
+  if (std::exchange(slow_calls_, totals) == totals) return;
+  record_.start(TraceRecord::kSlowCalls) << elapsed();
+  for (const uint64_t total : totals) record_ << total;
+  file_.add(record_);
+}
+
 void TraceWriter::close() { file_.add(record_.start(TraceRecord::kClose) << elapsed()); }
 
 }  // namespace ferry

@@ -22,6 +22,8 @@ class TraceWriter {
   void fault(const Fault& fault, std::string_view message);
   // Records whatever the proxy has measured since the last call.
   void network();
+  // Records the counts of calls that were off a fast path, if they have changed.
+  void slow_calls();
   void close();
   TraceFile& file() { return file_; }
 
@@ -41,6 +43,7 @@ class TraceWriter {
   bool fingerprints_;
   Clock::time_point start_ = Clock::now();
   TraceFile file_;
+  std::array<uint64_t, kSlowPaths> slow_calls_{};
   TraceRecord record_;
   std::optional<uint64_t> device_start_;  // `start_`, by the device's clock.
   std::vector<uint64_t> last_;            // The previous sample, unless it was lost.

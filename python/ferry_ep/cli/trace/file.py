@@ -37,6 +37,7 @@ class Kind(IntEnum):
     DOORBELL = 5
     LOST = 6
     CLOSE = 7
+    SLOW_CALLS = 8
 
 
 @dataclass(frozen=True)

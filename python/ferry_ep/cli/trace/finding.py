@@ -7,6 +7,7 @@ from dataclasses import dataclass
 SLOW_RANK = "slow rank"
 SLOW_LINK = "slow link"
 SKEWED_ROUTING = "skewed routing"
+SLOW_PATH = "off a fast path"
 DEAD_RANK = "dead rank"
 OUT_OF_STEP = "ranks out of step"
 TCP_FALLBACK = "fallback to TCP"

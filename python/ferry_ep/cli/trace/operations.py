@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ferry_ep.cli.trace.file import Block, Kind, TraceFile
 from ferry_ep.cli.trace.words import dtype_name, printable
 from ferry_ep.formats import WIRE_FORMATS
+from ferry_ep.results import SlowCalls
 
 SEND, COUNT, RECEIVE, RELEASE = 1, 2, 4, 8
 WITH_PLAN, WEIGHTED, SMALL, IN_HEAP, CAPTURED, JOINED = 1, 2, 4, 8, 16, 32
@@ -128,6 +129,7 @@ class RankTrace:
         self.operations: dict[int, Operation] = {}
         self.faults: list[Fault] = []
         self.transfers: list[Transfer] = []
+        self.slow_calls = SlowCalls()
         self.closed = False
         self.flaws: set[str] = set()
         """Some of "truncated", "damaged", "overwritten", "overrun" and "skipped"."""
@@ -196,6 +198,8 @@ class RankTrace:
             sequence, *pairs = values
             self._require_ranks(pairs[::2])
             self._doorbells[sequence] = pairs
+        elif kind == Kind.SLOW_CALLS:
+            self.slow_calls = SlowCalls(*values[1:4])
         elif kind == Kind.LOST:
             self._note_gap("overrun")
         elif kind == Kind.CLOSE:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferry_ep.cli.numbering import named
-from ferry_ep.cli.trace import failures, metrics, slowness
+from ferry_ep.cli.trace import failures, metrics, slow_paths, slowness
 from ferry_ep.cli.trace.finding import Finding
 from ferry_ep.cli.trace.folder import Group
 from ferry_ep.cli.trace.operations import Operation
@@ -64,6 +64,7 @@ def summarize(group: Group) -> Summary:
         if (finding.cause, finding.subject) not in named_already
     ]
     findings += [*slowness.find_slow_links(group, rates), *slowness.find_skew(load)]
+    findings += slow_paths.find_slow_paths(group)
     started = datetime.datetime.fromtimestamp(about.started_ns // 10**9, datetime.timezone.utc)
     span = (
         f", numbers {min(group.collectives)} to {max(group.collectives)}"
