@@ -84,7 +84,7 @@ typedef struct ferry_config {
   int32_t reduction;     /* FERRY_REDUCTION_* */
   int32_t num_sms;       /* The SMs (or CPU threads) of a call that names none of its own. */
   int32_t max_in_flight; /* Default 3. */
-  int32_t small_batch;   /* The most tokens that take the small-batch schedule. Default 128. */
+  int32_t small_batch;   /* The most tokens of a small batch. Default 128, or the crossover. */
   int64_t heap_bytes;    /* Default 1 GiB on CUDA and 4 GiB on the CPU. */
   int64_t window_bytes;  /* The default holds `small_batch` tokens of 7168 bf16 elements. */
   double timeout;        /* Seconds. Default 600. */
@@ -168,7 +168,7 @@ typedef struct ferry_rules {
    * `ranks` or more there is no such level. Fewer need the rank layout and FERRY_ORDER_RANK. */
   int32_t block;
   /* If not 0: the most tokens that any rank may have. Up to 1024, this declares a decode batch,
-   * which is small if the window holds it, whatever `small_batch` is. */
+   * which is small if the window holds it, unless `small_batch` is none. */
   int32_t max_tokens;
 } ferry_rules;
 
@@ -278,7 +278,7 @@ typedef struct ferry_combine_args {
   int64_t num_sms;           /* As in ferry_dispatch_args. */
   /* For ferry_combine_send: the send half reads all of `x`, which may then change. Unless
    * `rules.max_tokens` shows that the window will hold the rows, it asks the allocator for a tensor
-   * like `x`, which must live until the receive half has run. */
+   * like `x`, which must live until the receive half has run. That half still reads `extra`. */
   int64_t snapshot;
   /* Optional, in the rank layout: fp32 [rows, columns] with contiguous rows, which is added up in
    * the same launch and the same order as `x`, into fp32 [tokens, columns]. Up to 256 columns. */

@@ -65,7 +65,8 @@ class Communicator(Overlap):
         window_bytes: Staging memory, in ``max_in_flight + 1`` equal shares. The default holds
             ``small_batch`` tokens of 7168 bf16 elements.
         max_in_flight: An operation must be finished before the one this many later begins.
-        small_batch: The most tokens that take the small-batch schedule. Default 128.
+        small_batch: The most tokens that take the small-batch schedule. Default 128, or on one
+            node of GPUs as many as it is the faster for.
         timeout: Seconds to wait for a peer.
         node_id: In place of ``FERRY_NODE_ID``: ranks that give different ones are on different
             nodes, even on one machine.

@@ -31,7 +31,7 @@ class Rules(NamedTuple):
     """
     max_tokens: int | None = None
     """The most tokens that any rank may have. Up to 1024, this declares a decode batch, which is
-    small if the window holds it, whatever ``small_batch`` is.
+    small if the window holds it, unless ``small_batch`` is 0.
     """
 
 

@@ -289,6 +289,22 @@ def zero_copy_send(buffer, args):
 
 
 @on_ranks(2, worlds=TORCH)
+def test_a_buffer_that_no_zero_copy_combine_took_stays_the_callers(me):
+    buffer, step = low_latency_buffer(me), LowLatency(me)
+    args = step.combine_args(step.dispatch(buffer))
+    kept = []
+    for between in (
+        lambda: buffer.low_latency_combine(**args | {"x": kept[-1]}),
+        lambda: step.dispatch(buffer),
+        lambda: None,
+        lambda: None,
+    ):
+        kept.append(buffer.get_next_low_latency_combine_buffer(args["handle"]))
+        between()
+    assert len({rows.data_ptr() for rows in kept}) == len(kept)
+
+
+@on_ranks(2, worlds=TORCH)
 def test_two_micro_batches_share_two_zero_copy_buffers(me):
     buffer, steps = low_latency_buffer(me), [LowLatency(me), LowLatency(me)]
     inputs = [step.combine_args(step.dispatch(buffer)) for step in steps]

@@ -148,7 +148,7 @@ def test_an_output_can_be_freed_by_resizing_its_storage(me):
     """As Megatron's overlapped schedule does."""
     import deep_ep
 
-    shape = {"tokens": (200,), "hidden": 4096}
+    shape = {"tokens": (1100,), "hidden": 1024}
     steps = Normal(me, **shape), Elastic(me, most=2000, **shape)
     for kind, step in zip((deep_ep.Buffer, deep_ep.ElasticBuffer), steps, strict=True):
         buffer = kind(Members(me), explicitly_destroy=True, device=me.device)

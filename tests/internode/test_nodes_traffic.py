@@ -261,7 +261,7 @@ def test_decode_with_one_hardware_queue(me):
             layer = Layer(me, ep, halves, routing="distinct", layout="masked")
             for _ in range(3):
                 layer.verify()
-        assert ep.network().chunks_sent == 0
+        assert ep.info.slow_calls.window == 0
 
 
 def routed_once(me, ep, case):

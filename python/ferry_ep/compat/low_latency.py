@@ -130,8 +130,7 @@ class LowLatency(Adapter):
     def _dispatch(
         self, args: DispatchArgs
     ) -> tuple[Rows, Tensor, Handle, EventOverlap, Hook | None]:
-        if self._next_combine_buffer is not None:
-            self._withdraw_combine_buffer()
+        self._next_combine_buffer = None
         (rows, counts, handle), event, hook = self._run(
             self._begin_dispatch, args, args.num_experts
         )
@@ -230,18 +229,12 @@ class LowLatency(Adapter):
         """Memory that peers can read, for the next call if that is a combine with ``zero_copy``."""
         if (state := state_of(handle)) is None:
             raise UsageError("handle must come from low_latency_dispatch")
-        self._withdraw_combine_buffer()
         self._next_combine_buffer = self._combine_buffers.take(self._ep, state.shape)
         return self._next_combine_buffer.rows.detach()
 
-    def _withdraw_combine_buffer(self) -> None:
-        unused, self._next_combine_buffer = self._next_combine_buffer, None
-        if unused is not None:
-            self._combine_buffers.give_back(unused)
-
     def _combine(self, args: CombineArgs) -> tuple[Tensor, EventOverlap, Hook | None]:
-        if self._next_combine_buffer is not None and not args.zero_copy:
-            self._withdraw_combine_buffer()
+        if not args.zero_copy:
+            self._next_combine_buffer = None  # It stays the caller's, who may still be using it.
         num_experts = None if args.state is None else args.state.num_experts
         try:
             return self._run(self._begin_combine, args, num_experts)
@@ -322,5 +315,5 @@ class LowLatency(Adapter):
     ) -> None:
         """Ferry has nothing to clean, so this is only a barrier on the current stream."""
         require(self.low_latency_mode, _NO_MODE)
-        self._withdraw_combine_buffer()
+        self._next_combine_buffer = None
         self._among_unmasked(num_experts, self._barrier)

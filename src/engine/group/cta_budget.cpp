@@ -36,11 +36,12 @@ int ctas_of(std::span<const RankInfo> infos, const RankInfo& info, const DeviceT
 
 // A small batch saves a GPU some 40 microseconds of signals, and costs one more pass over its rows.
 // That pass is the dearer the more ranks share the memory, and the more of them a token goes to.
-// benchmarks/sweep.py measures both.
+// benchmarks/sweep.py measures both. A `small_batch` that any rank has set is the limit instead.
 int crossover_of(std::span<const RankInfo> infos, const RankInfo& info,
                  const DeviceTraits& device) {
+  if (!device.ctas_hold_processors || info.settings.small_batch_is_default == 0) return 0;
   const int sharers = sharers_of(infos, info);
-  return device.ctas_hold_processors ? std::min(8192 / (sharers * sharers), kMaxDecodeTokens) : 0;
+  return std::min(8192 / (sharers * sharers), kMaxDecodeTokens);
 }
 
 }  // namespace

@@ -65,8 +65,6 @@ void require_agreement(std::span<const RankInfo> infos) {
     same("max_in_flight", first.max_in_flight, other.max_in_flight);
     same("FERRY_VERIFY", first.verify, other.verify);
     same("small_batch", first.small_batch, other.small_batch);
-    same("whether small_batch is left to its default", first.small_batch_is_default,
-         other.small_batch_is_default);
     // This comes last, since its default follows from the others.
     same("window_bytes", first.window_bytes, other.window_bytes);
   }

@@ -16,12 +16,13 @@ bool multiples_of(uintptr_t unit, const void* data, Sizes... sizes) {
   return (reinterpret_cast<uintptr_t>(data) | ... | static_cast<uintptr_t>(sizes)) % unit == 0;
 }
 
-// The kinds of call that the low-latency schedule is for. It is no miss if another does without.
-bool is_decode(const DispatchCall& call) {
-  const Plan& plan = call.plan;
-  return call.header.small != 0 && call.header.capacity >= 0 && !call.reuses_plan && !call.verify &&
-         !plan.by_rank() && !plan.rules.by_last_slot;
+bool is_ordinary(const DispatchCall& call) {
+  return call.header.small != 0 && !call.reuses_plan && !call.verify && !call.plan.by_rank() &&
+         !call.plan.rules.by_last_slot;
 }
+
+// The kinds of call that the low-latency schedule is for. It is no miss if another does without.
+bool is_decode(const DispatchCall& call) { return is_ordinary(call) && call.header.capacity >= 0; }
 bool is_decode(const CombineCall& call) {
   return call.plan.tokens <= call.small_tokens && !call.verify && call.columns == 0;
 }
@@ -29,8 +30,7 @@ bool is_decode(const CombineCall& call) {
 // The most tokens that are worth the small-batch schedule, if the caller has asked for it up to
 // `few`.
 int worth_it(const Node& node, int few) {
-  const bool free = node.settings().small_batch_is_default != 0 && node.network() == nullptr;
-  return free ? std::max(few, node.cta_budget().crossover) : few;
+  return node.network() == nullptr ? std::max(few, node.cta_budget().crossover) : few;
 }
 
 }  // namespace
@@ -72,11 +72,9 @@ void choose_schedule(const Node& node, const ferry_plan& plan, CombineCall& call
 bool suits_low_latency(const DispatchCall& call) {
   const RowFormat& format = call.format;
   const Plan& plan = call.plan;
-  const bool ordinary = call.header.small != 0 && !call.reuses_plan && !call.verify &&
-                        !plan.by_rank() && !plan.rules.by_last_slot;
   const bool few = plan.tokens <= kMaxDecodeTokens && plan.bins() <= kLowLatencyBins &&
                    format.total_bytes() <= kLowLatencyRowBytes;
-  return ordinary && few && multiples_of(16, call.x.data, call.x.pitch, format.bytes) &&
+  return is_ordinary(call) && few && multiples_of(16, call.x.data, call.x.pitch, format.bytes) &&
          multiples_of(16, call.out_data) && (format.scales == 0 || format.scale_bytes == 4);
 }
 

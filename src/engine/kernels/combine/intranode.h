@@ -9,8 +9,8 @@
 // rank computes a partial sum does the same arithmetic, so the path never changes a bit.
 //
 // Send phase:
-//   1. All CTAs push the rows whose owners have small batches. The highest CTA writes the header,
-//      and the last to arrive posts.
+//   1. All CTAs push the rows whose owners have small batches, and take the snapshot if the call
+//      has one. The highest CTA writes the header, and the last to arrive posts.
 // Receive phase:
 //   2. Every CTA waits for the posts, and finds the peers' zero-copy inputs from their headers.
 //   3. If this rank's batch is small, or no rank pushes, all CTAs add up its tokens at once.
@@ -92,10 +92,9 @@ class IntranodeCombine : CombineBase {
   FERRY_DEVICE_FN void receive_in_rounds() const {
     const int channel = cta_.index();
     // A tile's sums take at most half of the tables.
-    const Rounds rounds(
-        {context_.window.staging_bytes, call_.cells * call_.cell(), kOverlappedStages,
-         terms().summary().channels(), kTableEntries / 2 / (plan_.topk + 2)},
-        terms().summary().longest_large, channel);
+    const Rounds rounds({context_.window.staging_bytes, call_.cells * call_.cell(),
+                         terms().summary().channels(), kTableEntries / 2 / (plan_.topk + 2)},
+                        terms().summary().longest_large, channel);
     if (channel >= rounds.channels || !op_.await_entered()) return;
     run_overlapped_rounds(op_, rounds, [&](int round, auto signal) {
       const bool pushing = round < rounds.count && call_.pushes(call_.header);

@@ -187,10 +187,10 @@ class IntranodeDispatch : DispatchBase {
     const bool routes_ahead = all_direct && plan_.by_rank() && !call_.verify && plan_.topk <= 16;
 
     const int channel = cta_.index();
-    const Rounds rounds({context_.window.staging_bytes,
-                         staged ? bytes_for(1) : call_.routes_bytes(1), kOverlappedStages,
-                         summary().channels(), routes_ahead ? kRoutesAhead : longest_tile(staged)},
-                        summary().longest_large, channel);
+    const Rounds rounds(
+        {context_.window.staging_bytes, staged ? bytes_for(1) : call_.routes_bytes(1),
+         summary().channels(), routes_ahead ? kRoutesAhead : longest_tile(staged)},
+        summary().longest_large, channel);
     if (channel >= rounds.channels) return;
     const auto stage = [&](int p, int round) {
       return op_.staging(p) + rounds.offset(channel, round);

@@ -15,7 +15,7 @@
 
 namespace ferry {
 
-// A copy of the plan in which the compiler can see what the host has ruled out (ops/low_latency.h).
+// A copy of the plan in which the compiler can see what the host has ruled out (ops/schedule.cpp).
 constexpr Plan low_latency_view(Plan plan) {
   plan.layout = plan.layout == FERRY_LAYOUT_MASKED ? FERRY_LAYOUT_MASKED : FERRY_LAYOUT_EXPERT;
   plan.rules = {.columns = plan.rules.columns};

@@ -2,8 +2,8 @@
 //
 // Each rank's tokens are cut into one run for each *channel*, and each run into tiles. A channel is
 // one CTA. It works only with the same channel of its peers, so no barrier spans a rank's CTAs. In
-// round r every rank produces tile r into stage r % kStages of the channel's ring, and then
-// consumes tile r - 1.
+// round r every rank produces tile r into the next stage of the channel's ring, and consumes an
+// earlier tile.
 #pragma once
 
 #include "engine/kernels/sync/operation.h"
@@ -20,9 +20,8 @@ struct Rounds {
   int64_t stage_bytes;
 
   struct Limits {
-    int64_t staging_bytes;  // It holds at least `stages` tokens: the host has checked.
+    int64_t staging_bytes;  // It holds at least kOverlappedStages tokens: the host has checked.
     int64_t token_bytes;
-    int stages;
     int channels;
     int tile;
   };
@@ -31,7 +30,7 @@ struct Rounds {
   // Each channel's first tile has another length. Otherwise all the channels would use the link in
   // the same part of every round, and leave it idle in the rest.
   FERRY_DEVICE_FN Rounds(const Limits& limits, int most_tokens, int channel)
-      : stages(limits.stages) {
+      : stages(kOverlappedStages) {
     const int64_t room = limits.staging_bytes / (stages * limits.token_bytes);
     channels = static_cast<int>(std::min<int64_t>(limits.channels, room));
     const int run = ceil_div(most_tokens, channels);
@@ -54,8 +53,8 @@ struct Rounds {
   }
 };
 
-// Runs this CTA's channel through its rounds. `announce` may send further signals for what a round
-// has produced, next to those to the peers.
+// Runs this CTA's channel through its rounds: tile r is produced, and then tile r - 1 consumed.
+// `announce` may send further signals for what a round has produced, next to those to the peers.
 template <class Cta, class Produce, class Announce, class Consume>
 FERRY_DEVICE_FN void run_rounds(const Operation<Cta>& op, const Rounds& rounds, Produce produce,
                                 Announce announce, Consume consume) {
@@ -99,8 +98,8 @@ FERRY_DEVICE_FN void run_rounds(const Operation<Cta>& op, const Rounds& rounds, 
 
 // Like run_rounds, but round r produces tile r and consumes tile r - 2 at the same time, so that
 // the link and the SM's own memory work together. step(r, signal) does both, where there is such a
-// tile. It must call signal(p) for each peer, on threads that hold up no barrier, since that waits
-// for a fence behind the writes of the round before.
+// tile. It must call signal(p) for each peer, at best on threads that hold up no barrier: that
+// waits for a fence behind the writes of the round before.
 template <class Cta, class Step>
 FERRY_DEVICE_FN void run_overlapped_rounds(const Operation<Cta>& op, const Rounds& rounds,
                                            Step step) {
