@@ -1,4 +1,4 @@
-"""How a rank's memory, connections and planning time grow with the group, in nodes of eight.
+"""How a rank's memory, connections, messages and planning time grow with the group, in nodes of eight.
 
 Every size is computed. Those that fit are also run, as threads of this process on loopback.
 """
@@ -11,8 +11,10 @@ import resource
 import sys
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import ferry_ep
 import figures
@@ -20,9 +22,11 @@ import numpy as np
 from ferry_ep import reference
 from ferry_ep.cli import machine
 from figures import Figures
+from numpy.typing import NDArray
 
 NODE_SIZE, TOPK, HIDDEN = 8, 8, 16
 WINDOW_BYTES = 1 << 20
+DECODE_TOKENS = 128
 # Allowances for what UCX and the node's shared memory take. A connection is one more descriptor.
 BYTES_PER_RANK, DESCRIPTORS_PER_RANK = 16 << 20, 16
 
@@ -31,8 +35,6 @@ BYTES_PER_RANK, DESCRIPTORS_PER_RANK = 16 << 20, 16
 class Cost:
     """The mean over the ranks. Times are microseconds of CPU for one dispatch."""
 
-    connections: float
-    messages: float
     bytes_sent: float
     caller_us: float
     link_us: float
@@ -49,45 +51,42 @@ def _reason_to_skip(ranks: int) -> str | None:
     return None
 
 
-def measure(ranks: int, calls: int) -> Cost:
-    """Dispatch one narrow token from each rank, so that nearly all the work is planning."""
-    experts = max(ranks, 256)
+def _batch(ranks: int, tokens: int) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:
+    """Each rank's rows, of small integers, and its ids."""
     random = np.random.default_rng(ranks)
-    ids = list(random.random((ranks, 1, experts)).argsort()[..., :TOPK].copy())
-    x = list(random.random((ranks, 1, HIDDEN), np.float32))
-    process_times: list[float] = []
-    barrier = threading.Barrier(ranks, lambda: process_times.append(time.process_time()))
+    ids = random.random((ranks, tokens, max(ranks, 256))).argsort()[..., :TOPK].copy()
+    return list(random.integers(-7, 8, (ranks, tokens, HIDDEN)).astype(np.float32)), list(ids)
 
-    def work(ep: ferry_ep.Communicator) -> tuple[float, ...]:
-        def totals() -> tuple[float, ...]:
-            barrier.wait()
-            link = ep.network()
-            assert link is not None
-            return link.connections, link.messages_sent, link.bytes_sent, time.thread_time()
 
-        got = ep.dispatch(x[ep.rank], ids[ep.rank])
-        before = totals()
-        for _ in range(calls):
-            got = ep.dispatch(x[ep.rank], ids[ep.rank])
-        each_call = np.subtract(totals(), before)[1:] / calls
-        barrier.wait()  # A rank that closes sends messages.
-        if not np.array_equal(got.x, reference.dispatch(x, reference.route(ids, experts, ep.rank))):
-            raise SystemExit(f"rank {ep.rank}'s dispatch differs from the reference")
-        return before[0], *each_call
+def _network(ep: ferry_ep.Communicator) -> ferry_ep.Network:
+    link = ep.network()
+    assert link is not None
+    return link
+
+
+def _mean_over_ranks(
+    barrier: threading.Barrier,
+    window_bytes: int,
+    work: Callable[[ferry_ep.Communicator], tuple[float, ...]],
+) -> list[float]:
+    """Run ``work`` on as many ranks as the barrier takes."""
+    ranks = barrier.parties
 
     def rank(member: ferry_ep.Group) -> tuple[float, ...]:
         try:
             with ferry_ep.Communicator(
                 member,
-                experts,
+                max(ranks, 256),
                 "cpu",
                 num_sms=1,
                 heap_bytes=0,
-                window_bytes=WINDOW_BYTES,
+                window_bytes=window_bytes,
                 timeout=120,
                 node_id=str(member.rank // NODE_SIZE),
             ) as ep:
-                return work(ep)
+                result = work(ep)
+                barrier.wait()  # A rank that closes sends messages.
+                return result
         except BaseException:
             barrier.abort()
             raise
@@ -97,10 +96,61 @@ def measure(ranks: int, calls: int) -> Cost:
     for future in futures:
         if (error := future.exception()) and not isinstance(error, threading.BrokenBarrierError):
             raise error
-    connections, messages, sent, caller = np.mean([future.result() for future in futures], axis=0)
+    return list(np.mean([future.result() for future in futures], axis=0))
+
+
+def measure(ranks: int, calls: int) -> Cost:
+    """Dispatch one narrow token from each rank, so that nearly all the work is planning."""
+    x, ids = _batch(ranks, 1)
+    process_times: list[float] = []
+    barrier = threading.Barrier(ranks, lambda: process_times.append(time.process_time()))
+
+    def work(ep: ferry_ep.Communicator) -> tuple[float, ...]:
+        def totals() -> tuple[float, ...]:
+            barrier.wait()
+            return _network(ep).bytes_sent, time.thread_time()
+
+        got = ep.dispatch(x[ep.rank], ids[ep.rank])
+        before = totals()
+        for _ in range(calls):
+            got = ep.dispatch(x[ep.rank], ids[ep.rank])
+        each_call = np.subtract(totals(), before) / calls
+        route = reference.route(ids, ep.num_experts, ep.rank)
+        if not np.array_equal(got.x, reference.dispatch(x, route)):
+            raise SystemExit(f"rank {ep.rank}'s dispatch differs from the reference")
+        return tuple(each_call)
+
+    sent, caller = _mean_over_ranks(barrier, WINDOW_BYTES, work)
     # The proxy's own count is of elapsed time, which with this many threads is mostly waiting.
     whole = (process_times[1] - process_times[0]) / ranks / calls
-    return Cost(connections, messages, sent, caller * 1e6, (whole - caller) * 1e6)
+    return Cost(sent, caller * 1e6, (whole - caller) * 1e6)
+
+
+def decode_messages(ranks: int, calls: int) -> figures.Row:
+    """What a rank sends for a decode batch of narrow rows, with a window that holds it."""
+    x, ids = _batch(ranks, DECODE_TOKENS)
+    barrier = threading.Barrier(ranks)
+
+    def work(ep: ferry_ep.Communicator) -> tuple[float, ...]:
+        def sent() -> int:
+            barrier.wait()
+            count = _network(ep).messages_sent
+            barrier.wait()
+            return count
+
+        counts = [sent()]
+        for _ in range(calls):
+            got = ep.dispatch(x[ep.rank], ids[ep.rank])
+            counts.append(sent())
+            sums = ep.combine(got.x, got.plan, weighted=False)
+            counts.append(sent())
+            if not np.array_equal(sums, TOPK * x[ep.rank]):
+                raise SystemExit(f"rank {ep.rank}'s sum is wrong")
+        return _network(ep).connections, *np.diff(counts).reshape(calls, 2).mean(0)
+
+    window = ferry_ep.window_needed(ranks, DECODE_TOKENS, 4 * HIDDEN, TOPK)
+    connections, dispatch, combine = _mean_over_ranks(barrier, window, work)
+    return {"Ranks": ranks, "Neighbours": round(connections), "Dispatch": dispatch, "Combine": combine}
 
 
 def _row(ranks: int, calls: int) -> figures.Row:
@@ -116,8 +166,6 @@ def _row(ranks: int, calls: int) -> figures.Row:
         "Window, MB": fast.window_bytes / 1e6,
         "Link's MB under fast": fast.link_bytes / 1e6,
         "Under exact": exact.link_bytes / 1e6,
-        "Connections": cost and round(cost.connections),
-        "Messages": cost and round(cost.messages),
         "Bytes": cost and round(cost.bytes_sent),
         "Caller, µs": cost and cost.caller_us,
         "Link, µs": cost and cost.link_us,
@@ -140,6 +188,9 @@ def main() -> None:
     out = Figures(f"{machine.cores()} cores of an {machine.cpu_name()}", options.json)
     for ranks in options.ranks:
         out.add("growth", _row(ranks, options.calls))
+    for ranks in options.ranks:
+        if not _reason_to_skip(ranks):
+            out.add("messages", decode_messages(ranks, options.calls))
 
 
 if __name__ == "__main__":

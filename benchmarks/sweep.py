@@ -136,7 +136,7 @@ def over_models(out: Figures) -> None:
         for tokens in (128, 4096):
             row[f"{tokens} tokens"] = round_trip(eps, model, tokens)
             row[f"{tokens}, skewed"] = round_trip(eps, model, tokens, "skewed")
-        for sms in (8, 16):
+        for sms in (8, 12):
             eps = one_gpu.communicators(experts=model.experts, num_sms=sms)
             row[f"4096, {sms} SMs"] = round_trip(eps, model, 4096)
         out.add("models", row)
