@@ -10,6 +10,7 @@ import sys
 import zlib
 
 import jobs
+import numpy as np
 import pytest
 from ferry_ep import reference
 
@@ -50,7 +51,7 @@ def has_ucx(name):
 def outcomes(request):
     names = dict.fromkeys(item.callspec.params["name"] for item in request.session.items)
     command = [jobs.ROOT / "scripts/softroce-vm", "env", "OPENBLAS_NUM_THREADS=1"]
-    command += ["PYTHONPATH=tests", "PYTHONDONTWRITEBYTECODE=1", sys.executable]
+    command += ["PYTHONPATH=python:tests", "PYTHONDONTWRITEBYTECODE=1", sys.executable]
     command += ["tests/rdma/guest.py", *filter(has_ucx, names)]
     guest = subprocess.run(
         command, cwd=jobs.ROOT, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
@@ -113,7 +114,7 @@ def assert_over_rdma(job, outcome):
     assert remote_paths(job, outcome) == {("rc_verbs/rxe0:1", True)}
     networks = [ep["network"] for rank in outcome["ranks"] for ep in rank["communicators"]]
     assert {network["fallback"] for network in networks} == {""}
-    assert min(network["chunks_sent"] for network in networks) > 4
+    assert job.decodes or min(network["chunks_sent"] for network in networks) > 4
     # The device's own count shows that the rows took the path that UCX names.
     assert outcome["packets"] * LARGEST_PACKET >= sum(n["bytes_sent"] for n in networks)
 
@@ -129,6 +130,18 @@ def test_rows_cross_by_verbs(name, job, outcome):
     assert output_of(outcome) == ""
     library = outcome["ranks"][0]["communicators"][0]["network"]["library"]
     assert library.startswith("UCX 1.22") == name.startswith("1.22")
+
+
+@on("decode")
+def test_decode_batches_are_put_whole_in_halves_and_after_a_recovery(job, outcome):
+    assert_right_results(job, outcome)
+    assert_over_rdma(job, outcome)
+    assert output_of(outcome) == ""
+    eps = [rank["communicators"][0] for rank in outcome["ranks"]]
+    assert {count for ep in eps for count in ep["slow_calls"].values()} == {0}
+    whole, halves, _, recovered = np.diff(np.sum([ep["puts"] for ep in eps], axis=0), prepend=0)
+    # On two nodes, each rank's rows go out in one message and come back in another.
+    assert [whole, halves, recovered] == [2 * 2 * len(job.nodes)] * 3
 
 
 @on("two-jobs", ucx=["debian"])

@@ -6,6 +6,7 @@ Emulated, importing NumPy takes ten seconds. So it is done once, and the ranks a
 """
 
 import dataclasses
+import itertools
 import json
 import os
 import resource
@@ -76,22 +77,59 @@ class Mesh:
         ]
 
 
+def checksums_of(got, y):
+    return [zlib.crc32(a.tobytes()) for a in (got.x, got.weights, y)]
+
+
+def whole(ep, batch):
+    got = ep.dispatch(*batch)
+    return checksums_of(got, ep.combine(jobs.experts(got.x), got.plan))
+
+
+def in_halves(ep, batches):
+    """The batches are in flight together."""
+    arrived = [pending.wait() for pending in [ep.dispatch_send(*batch) for batch in batches]]
+    sums = [ep.combine_send(jobs.experts(got.x), got.plan) for got in arrived]
+    return [checksums_of(got, y.wait()) for got, y in zip(arrived, sums, strict=True)]
+
+
+def decode(ep, batches):
+    """Also gives the count of puts after each stretch of two batches."""
+
+    def puts():
+        ep.check()  # The neighbours have all that this rank has sent.
+        return ep.network().messages_put
+
+    checksums = [whole(ep, batch) for batch in batches[:2]]
+    counts = [puts()]
+    checksums += in_halves(ep, batches[2:4])
+    counts.append(puts())
+    abandoned = ep.dispatch_send(*batches[0])  # Its rows are on their way during the recovery.
+    ep.recover(at=0)
+    del abandoned
+    counts.append(puts())
+    checksums += [whole(ep, batches[4]), *in_halves(ep, batches[5:])]
+    return {"checksums": checksums, "puts": [*counts, puts()]}
+
+
 def exchange(job, copy, group):
     """What each communicator reported, with checksums of what it delivered."""
     results = []
     for number, reduction in enumerate(job.reductions):
-        sizes = {"heap_bytes": 16 << 20, "window_bytes": jobs.WINDOW_BYTES}
+        window_bytes = jobs.DECODE_WINDOW_BYTES if job.decodes else jobs.WINDOW_BYTES
+        sizes = {"heap_bytes": 16 << 20, "window_bytes": window_bytes}
         with ferry_ep.Communicator(
             group, jobs.EXPERTS, "cpu", reduction=reduction, timeout=60, **sizes
         ) as ep:
-            checksums = []
-            for step in job.steps(copy, number):
-                got = ep.dispatch(*jobs.batch(group.rank, step))
-                y = ep.combine(jobs.experts(got.x), got.plan)
-                checksums.append([zlib.crc32(a.tobytes()) for a in (got.x, got.weights, y)])
-            paths = [dataclasses.asdict(path) for path in ep.paths()]
-            network = dataclasses.asdict(ep.network())
-            results.append({"checksums": checksums, "paths": paths, "network": network})
+            batches = [jobs.batch(group.rank, step) for step in job.steps(copy, number)]
+            if job.decodes:
+                result = decode(ep, batches)
+            else:
+                result = {"checksums": [whole(ep, batch) for batch in batches]}
+            result["paths"] = [dataclasses.asdict(path) for path in ep.paths()]
+            result["network"] = dataclasses.asdict(ep.network())
+            result["slow_calls"] = dataclasses.asdict(ep.info.slow_calls)
+            results.append(result)
     return results
 
 
@@ -149,8 +187,11 @@ def fork(role, *arguments):
 
 def run(ucx, job):
     size = len(job.nodes)
-    for rank in range(size):  # The ranks inherit these, and later jobs use them again.
-        for step in range(job.copies * len(job.reductions) * len(jobs.BATCHES)):
+    # The ranks inherit these, and later jobs use them again.
+    for rank, copy, number in itertools.product(
+        range(size), range(job.copies), range(len(job.reductions))
+    ):
+        for step in job.steps(copy, number):
             jobs.batch(rank, step)
     start, packets = time.monotonic(), int(PACKETS.read_text())
     with trouble(job.trouble):

@@ -14,6 +14,9 @@ EXPERTS, TOPK, HIDDEN = 8, 3, 1024
 # The large batch is many chunks, and more than this window's rings hold, so it needs credits.
 BATCHES = (9, 400)
 WINDOW_BYTES = 4 << 20
+# Each of these batches makes messages of more than 16 KB, the least that UCX's link puts.
+DECODE_BATCHES = (32,) * 6
+DECODE_WINDOW_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Job:
     nodes: str = "ab"  # A letter for each rank.
     transport: str = "auto"
     reductions: tuple = ("fast",)
+    decodes: bool = False  # Small batches only: whole, in halves, and again after a recovery.
     trouble: str = ""  # One of guest.TROUBLES.
     unprivileged: tuple = ()  # The ranks that are not root.
     memlock: int = -1
@@ -32,9 +36,9 @@ class Job:
     doctor: bool = False  # Whether the doctor then looks too, as rank 0 and with Debian's UCX.
 
     def steps(self, copy, number):
-        """Those of one copy's communicator."""
-        first = (copy * len(self.reductions) + number) * len(BATCHES)
-        return range(first, first + len(BATCHES))
+        """Those of one copy's communicator, each as its number and rank 0's tokens."""
+        batches = DECODE_BATCHES if self.decodes else BATCHES
+        return list(enumerate(batches, (copy * len(self.reductions) + number) * len(batches)))
 
 
 BOTH = (0, 1)
@@ -44,6 +48,7 @@ ENOUGH_MEMLOCK = 272 << 20
 JOBS = {
     "two-ranks": Job(transport="rdma", reductions=("fast", "exact")),
     "three-ranks": Job(nodes="aba", reductions=("fast", "exact")),
+    "decode": Job(nodes="aba", transport="rdma", decodes=True),
     "two-jobs": Job(transport="rdma", reductions=("fast", "exact"), copies=2),
     "search": Job(names_ucx=False, trouble="bare", doctor=True),
     "unprivileged": Job(unprivileged=BOTH, memlock=ENOUGH_MEMLOCK, trouble="bare", log="info"),
@@ -63,9 +68,9 @@ JOBS = {
 
 @cache
 def batch(rank, step):
-    """A rank's x, topk_idx and topk_weights. Steps go through the batches again and again."""
-    tokens = np.arange(BATCHES[step % len(BATCHES)] + rank)
-    key = data.keys(rank, step, tokens)
+    """A rank's x, topk_idx and topk_weights in one of Job.steps."""
+    number, tokens = step
+    key = data.keys(rank, number, np.arange(tokens + rank))
     slots = data.keys(key[:, None], np.arange(TOPK))
     topk_idx = (slots % (EXPERTS + 1)).astype(np.int64) - 1
     topk_weights = (slots >> 16).astype(np.float32) / 65536
