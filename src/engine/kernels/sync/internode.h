@@ -94,16 +94,20 @@ class InternodeOperation : public Operation<Cta> {
     const bool polls = cta.index() == 0;
     cta.for_each_on(kLookAheadWarps, polls ? net.neighbours() : 0,
                     [&](int neighbour) { look_ahead(neighbour); });
+    // The first CTA gives up sooner, and knows whom to blame. Another may have had nothing to send,
+    // and be waiting for its own rank's post while the first still waits for a credit.
+    const TimeoutTier usual = this->timeout_tier_;
+    if (!polls) this->timeout_tier_ = TimeoutTier::kOneStep;
     const bool posted = with_peers(
         [](Mailbox& mailbox) { return mailbox.posted; }, 0, polls ? net.neighbours() : 1,
         [&](int neighbour) {
           if (polls)
             return await_neighbour(neighbour, {NetSignal::kPosted}, sequence(),
                                    TimeoutTier::kDirect);
-          // The first CTA gives up sooner, and knows whom to blame.
           return cta.acquire(seen) >= sequence() ||
                  keep_waiting(cta, context, seen, sequence(), context.peer, TimeoutTier::kOneStep);
         });
+    this->timeout_tier_ = usual;
     // Pairs with the other CTAs' acquire above, and passes on the posts that this one has acquired.
     cta.for_each_on(kNetWarps, polls && posted ? 1 : 0,
                     [&](int) { cta.release_to_ctas(seen, sequence()); });
