@@ -43,8 +43,14 @@ TEST(Abi, Info) {
   EXPECT_EQ(
       layout(&T::size, &T::rank, &T::ranks, &T::device_index, &T::local_experts, &T::num_sms,
              &T::small_batch_sms, &T::window_bytes, &T::heap_bytes, &T::heap_used, &T::host_bytes,
-             &T::copy_engine, &T::identity, &T::refused, &T::stuck, &T::position),
-      (Numbers{0, 8, 12, 16, 20, 24, 28, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104}));
+             &T::copy_engine, &T::identity, &T::refused, &T::stuck, &T::position,
+             &T::rank_layout_sms, &T::link_gb_per_s, &T::slow_calls),
+      (Numbers{0, 8, 12, 16, 20, 24, 28, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 108, 112, 136}));
+}
+
+TEST(Abi, SlowCalls) {
+  using T = ferry_slow_calls;
+  EXPECT_EQ(layout(&T::window, &T::schedule, &T::heap), (Numbers{0, 8, 16, 24}));
 }
 
 TEST(Abi, Path) {
@@ -57,8 +63,8 @@ TEST(Abi, Network) {
   using T = ferry_network;
   EXPECT_EQ(layout(&T::size, &T::library, &T::fallback, &T::memory, &T::memory_bytes,
                    &T::connections, &T::bytes_sent, &T::messages_sent, &T::chunks_sent,
-                   &T::chunks_received, &T::messages_refused, &T::proxy_seconds),
-            (Numbers{0, 8, 16, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96}));
+                   &T::chunks_received, &T::messages_refused, &T::proxy_seconds, &T::messages_put),
+            (Numbers{0, 8, 16, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104}));
 }
 
 TEST(Abi, Plan) {
@@ -81,9 +87,9 @@ TEST(Abi, DispatchArgs) {
   EXPECT_EQ(layout(&T::size, &T::x, &T::scales, &T::topk_idx, &T::topk_weights, &T::plan,
                    &T::num_experts, &T::layout, &T::alignment, &T::has_capacity, &T::capacity,
                    &T::quantize, &T::scale_layout, &T::allocator, &T::rules, &T::to_ranks,
-                   &T::counts, &T::waited, &T::outside_heap, &T::no_drops),
+                   &T::counts, &T::waited, &T::outside_heap, &T::no_drops, &T::num_sms),
             (Numbers{0,   8,   72,  136, 200, 264, 272, 276, 280, 284, 288,
-                     296, 300, 304, 320, 336, 400, 464, 528, 536, 544}));
+                     296, 300, 304, 320, 336, 400, 464, 528, 536, 544, 552}));
 }
 
 TEST(Abi, DispatchResult) {
@@ -96,8 +102,9 @@ TEST(Abi, DispatchResult) {
 TEST(Abi, CombineArgs) {
   using T = ferry_combine_args;
   EXPECT_EQ(layout(&T::size, &T::x, &T::plan, &T::bias, &T::out, &T::unweighted, &T::allocator,
-                   &T::topk_idx, &T::topk_weights, &T::waited, &T::outside_heap),
-            (Numbers{0, 8, 72, 80, 208, 272, 280, 296, 360, 424, 488, 496}));
+                   &T::topk_idx, &T::topk_weights, &T::waited, &T::outside_heap, &T::num_sms,
+                   &T::snapshot, &T::extra, &T::extra_out),
+            (Numbers{0, 8, 72, 80, 208, 272, 280, 296, 360, 424, 488, 496, 504, 512, 576, 640}));
 }
 
 TEST(Abi, Weighing) {
@@ -148,8 +155,9 @@ TEST(Abi, Constants) {
                      FERRY_QUANTIZE_FP8_UE8M0}),
             (Numbers{0, 1, 2, 3}));
   EXPECT_EQ((Numbers{FERRY_OUTPUT_X, FERRY_OUTPUT_SCALES, FERRY_OUTPUT_COUNTS, FERRY_OUTPUT_WEIGHTS,
-                     FERRY_OUTPUT_TOPK_IDX, FERRY_OUTPUT_PLAN_SENT, FERRY_OUTPUT_PLAN_RECEIVED}),
-            (Numbers{0, 1, 2, 3, 4, 5, 6}));
+                     FERRY_OUTPUT_TOPK_IDX, FERRY_OUTPUT_PLAN_SENT, FERRY_OUTPUT_PLAN_RECEIVED,
+                     FERRY_OUTPUT_SNAPSHOT}),
+            (Numbers{0, 1, 2, 3, 4, 5, 6, 7}));
   EXPECT_EQ((Numbers{FERRY_INT32, FERRY_INT64, FERRY_UINT8, FERRY_FLOAT16, FERRY_FLOAT32,
                      FERRY_BFLOAT16, FERRY_FLOAT8_E4M3}),
             (Numbers{0x20, 0x40, 0x10008, 0x20010, 0x20020, 0x40010, 0xa0008}));

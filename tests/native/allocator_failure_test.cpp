@@ -66,6 +66,8 @@ TEST_P(AllocatorFailure, BeforeDispatchSends) {
       EXPECT_THAT([&] { me.ep.dispatch(args); }, blames_culprit());
       expect_round_trip(me.ep, me.batch);
     }
+    me.successes_left = 1;  // Without a capacity, so do the counts.
+    EXPECT_THAT([&] { me.ep.dispatch(me.batch.routed()); }, blames_culprit());
     me.successes_left = 0;
     EXPECT_THAT([&] { me.ep.receive(me.ep.send(args)); }, blames_culprit());
     expect_round_trip(me.ep, me.batch);
@@ -84,8 +86,8 @@ TEST_P(AllocatorFailure, BeforeCombineSends) {
 
 TEST_P(AllocatorFailure, BetweenTheHalvesOfDispatch) {
   run([](Rank& me) {
-    // Without a capacity, only the table of what was sent comes before the send half.
-    for (int successes = 1; successes < 4; ++successes) {
+    // Without a capacity, only the table of what was sent and the counts come before the send half.
+    for (int successes = 2; successes < 4; ++successes) {
       me.successes_left = successes;
       me.expect_to_stick([&] { me.ep.dispatch(me.batch.routed()); });
       me.successes_left = successes;

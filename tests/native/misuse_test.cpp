@@ -23,6 +23,7 @@ class Misuse : public testing::Test {
   ferry_config config = alone();
   ferry_memory memory{.size = sizeof memory};
   ferry_info info{.size = sizeof info};
+  ferry_network network{.size = sizeof network};
   ferry_ticket ticket = 0;
   ferry_block* block = nullptr;
   std::array<int64_t, kExperts> numbers{};
@@ -142,11 +143,18 @@ TEST_F(Misuse, MessagesBelongToTheirThread) {
 
 using SizeTag = Misuse;
 
+// What programs that were built against the released header pass.
+constexpr size_t kReleasedInfo = 96;
+constexpr size_t kReleasedNetwork = 96;
+constexpr size_t kReleasedDispatchArgs = 536;
+constexpr size_t kReleasedCombineArgs = 496;
+
 TEST_F(SizeTag, IsCheckedOnEveryStruct) {
-  // `grown` is how much has been appended to it since it was released.
-  const auto expect_checked = [](auto& tagged, auto call, size_t grown = 0) {
+  // `released` is its size in the released header, if it has grown since.
+  const auto expect_checked = [](auto& tagged, auto call, size_t released = 0) {
     const size_t right = tagged.size;
-    for (const size_t wrong : {size_t{0}, right - grown - 8, size_t{1} << 40}) {
+    for (const size_t wrong :
+         {size_t{0}, (released != 0 ? released : right) - 8, size_t{1} << 40}) {
       tagged.size = wrong;
       EXPECT_THAT(call(), IsUsageError("the size field")) << wrong << " for " << right;
     }
@@ -158,10 +166,11 @@ TEST_F(SizeTag, IsCheckedOnEveryStruct) {
   const auto add_rows = [&] { return ferry_combine(comm, &combine, nullptr, &combined); };
   expect_checked(config, ask);
   expect_checked(memory, ask);
-  expect_checked(info, [&] { return ferry_get_info(comm, &info); }, 8);
-  expect_checked(dispatch, send_rows, 8);
+  expect_checked(info, [&] { return ferry_get_info(comm, &info); }, kReleasedInfo);
+  expect_checked(network, [&] { return ferry_get_network(comm, &network); }, kReleasedNetwork);
+  expect_checked(dispatch, send_rows, kReleasedDispatchArgs);
   expect_checked(dispatched, send_rows);
-  expect_checked(combine, add_rows);
+  expect_checked(combine, add_rows, kReleasedCombineArgs);
   expect_checked(combined, add_rows);
 }
 
@@ -170,18 +179,33 @@ TEST_F(SizeTag, NothingPastAReleasedInputIsRead) {
   const std::array<int32_t, kExperts / 2> table{0, 1, 2};
   ASSERT_EQ(ferry_set_partial_placement(comm, table.data(), table.size(), nullptr), FERRY_OK);
   dispatch.no_drops = 1;
-  dispatch.size = offsetof(ferry_dispatch_args, no_drops);
+  dispatch.size = kReleasedDispatchArgs;
   ASSERT_EQ(ferry_dispatch(comm, &dispatch, nullptr, &dispatched), FERRY_OK);
   outputs.take(dispatched);
   dispatch.size = sizeof dispatch;
   EXPECT_THAT(ferry_dispatch(comm, &dispatch, nullptr, &dispatched), IsUsageError("has no place"));
 }
 
+TEST_F(SizeTag, NothingPastAReleasedCombineIsRead) {
+  combine.num_sms = -1;
+  combine.size = kReleasedCombineArgs;
+  ASSERT_EQ(ferry_combine(comm, &combine, nullptr, &combined), FERRY_OK);
+  EXPECT_EQ(values(outputs.take(combined)), batch.x);
+  combine.size = sizeof combine;
+  EXPECT_THAT(ferry_combine(comm, &combine, nullptr, &combined), IsUsageError("num_sms is -1"));
+}
+
 TEST_F(SizeTag, NothingPastAReleasedOutputIsWritten) {
-  info = {.size = offsetof(ferry_info, position), .position = 42};
+  info = {.size = kReleasedInfo, .position = 42, .slow_calls = {.heap = 42}};
   EXPECT_EQ(ferry_get_info(comm, &info), FERRY_OK);
   EXPECT_EQ(info.local_experts, kExperts);
   EXPECT_EQ(info.position, 42);
+  EXPECT_EQ(info.slow_calls.heap, 42);
+
+  network = {.size = kReleasedNetwork, .messages_refused = 42, .messages_put = 42};
+  EXPECT_EQ(ferry_get_network(comm, &network), FERRY_OK);
+  EXPECT_EQ(network.messages_refused, 0);
+  EXPECT_EQ(network.messages_put, 42);
 }
 
 // A struct as a later header might declare it.

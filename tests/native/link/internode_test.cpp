@@ -1,6 +1,9 @@
 // The protocol between nodes, over a link that does its worst within the contract.
 #include <gmock/gmock.h>
 
+#include <latch>
+#include <set>
+
 #include "engine/bootstrap/paths.h"
 #include "job.h"
 
@@ -9,6 +12,7 @@ namespace {
 
 using testing::AllOf;
 using testing::Each;
+using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::StartsWith;
 
@@ -42,24 +46,36 @@ struct Layout {
   bool verify = false;
 };
 
-class Internode : public testing::TestWithParam<Layout> {
+void expect_puts_if_offered(const Job& job) {
+  EXPECT_EQ(job.total(&ferry_network::messages_put) > 0, job.setup().puts);
+}
+
+class Internode : public testing::TestWithParam<std::tuple<Layout, bool>> {
  protected:
   static JobSetup setup(Interceptor interceptor = {}) {
-    const auto [nodes, reduction, channels, verify] = GetParam();
-    return {nodes, reduction, channels, verify, 0, seed(), std::move(interceptor)};
+    const auto& [layout, puts] = GetParam();
+    return {.nodes = layout.nodes,
+            .reduction = layout.reduction,
+            .channels = layout.channels,
+            .verify = layout.verify,
+            .seed = seed(),
+            .puts = puts,
+            .interceptor = std::move(interceptor)};
   }
 };
 
+const std::array kLayouts{
+    Layout{"aabb", FERRY_REDUCTION_FAST, 2}, Layout{"aabb", FERRY_REDUCTION_EXACT, 1, true},
+    Layout{"abc", FERRY_REDUCTION_FAST, 1}, Layout{"abbb", FERRY_REDUCTION_EXACT, 2},
+    Layout{"abacba", FERRY_REDUCTION_FAST, 1, true}};
 INSTANTIATE_TEST_SUITE_P(, Internode,
-                         testing::Values(Layout{"aabb", FERRY_REDUCTION_FAST, 2},
-                                         Layout{"aabb", FERRY_REDUCTION_EXACT, 1, true},
-                                         Layout{"abc", FERRY_REDUCTION_FAST, 1},
-                                         Layout{"abbb", FERRY_REDUCTION_EXACT, 2},
-                                         Layout{"abacba", FERRY_REDUCTION_FAST, 1, true}),
+                         testing::Combine(testing::ValuesIn(kLayouts), testing::Bool()),
                          [](const auto& info) {
-                           const bool fast = info.param.reduction == FERRY_REDUCTION_FAST;
-                           return text(info.param.nodes, fast ? "_fast" : "_exact",
-                                       info.param.verify ? "_verified" : "");
+                           const Layout& layout = std::get<Layout>(info.param);
+                           const bool fast = layout.reduction == FERRY_REDUCTION_FAST;
+                           return text(layout.nodes, fast ? "_fast" : "_exact",
+                                       layout.verify ? "_verified" : "",
+                                       std::get<bool>(info.param) ? "_puts" : "");
                          });
 
 TEST_P(Internode, EveryRowIsRightHoweverMessagesOvertake) {
@@ -79,6 +95,7 @@ TEST_P(Internode, EveryRowIsRightHoweverMessagesOvertake) {
   EXPECT_GT(job.fabric().late_messages(), 0);
   EXPECT_GT(job.fabric().late_payloads(), 0);
   EXPECT_EQ(job.total(&ferry_network::messages_refused), 0);
+  expect_puts_if_offered(job);
 }
 
 TEST_P(Internode, OperationsInFlightTogetherKeepApart) {
@@ -86,14 +103,34 @@ TEST_P(Internode, OperationsInFlightTogetherKeepApart) {
     run_together(rank, {{{0, kSmall}, {1, kSmall}, {2, kSmall}}});
     run_together(rank, {{{3, kSmall}, {4, kChunked}, {5, kSmall}}});
   };
-  EXPECT_THAT(Job(setup()).run(overlap), Each(""));
+  Job job(setup());
+  EXPECT_THAT(job.run(overlap), Each(""));
+  expect_puts_if_offered(job);
 }
 
-// Nobody reads the chunks of a rejected dispatch. The good operations use every buffer again.
-TEST_P(Internode, LateChunksOfARejectedOperationSpoilNoLaterOne) {
+// Each buffer is used several times, so the posts must have brought credits and acknowledgements.
+TEST_P(Internode, SmallBatchesNeedNeitherChunksNorCreditsOfTheirOwn) {
+  std::atomic<int> others;
+  std::atomic<int> fetched;
+  Job job(setup([&](const Packet& packet) {
+    if (packet.envelope.message.may_be_put()) {
+      if (!packet.put_at) fetched.fetch_add(1, std::memory_order_relaxed);
+    } else if (packet.operation() != 0) {
+      others.fetch_add(1, std::memory_order_relaxed);
+    }
+    return std::vector{packet};
+  }));
+  EXPECT_THAT(job.run_steadily(6, kSmall), Each(""));
+  EXPECT_EQ(others, 0);
+  EXPECT_EQ(fetched == 0, job.setup().puts);
+  expect_puts_if_offered(job);
+}
+
+// Nobody uses the rows of a rejected dispatch. The good operations use every buffer again.
+TEST_P(Internode, RowsOfARejectedOperationSpoilNoLaterOne) {
   std::atomic<int> stalled;
   Job job(setup([&](Packet packet) {
-    if (packet.kind() == Message::kChunk && packet.operation() <= 2) {
+    if (packet.kind() == Message::kPost && packet.operation() <= 2) {
       packet.stall = 200;
       stalled.fetch_add(1, std::memory_order_relaxed);
     }
@@ -111,45 +148,217 @@ TEST_P(Internode, LateChunksOfARejectedOperationSpoilNoLaterOne) {
   };
   EXPECT_THAT(job.run(body), Each(""));
   EXPECT_GT(stalled, 0);
+  expect_puts_if_offered(job);
 }
 
-// Rank 0 gives up in a dispatch. The chunks that were on their way to it land only once their
-// senders have recovered, and have sent newer ones to the same place.
-TEST_P(Internode, MessagesFromBeforeARecoverySpoilNothingAfterIt) {
+// Holds back one kind of payload on its way to rank 0, until its sender has recovered and has sent
+// a newer post to the same box.
+class HeldOverRecovery {
+ public:
+  explicit HeldOverRecovery(Message::Kind kind) : kind_(kind) {}
+
+  std::vector<Packet> operator()(Packet packet) {
+    Sender& sender = senders_.at(packet.envelope.source);
+    const int buffer = 1 << packet.envelope.message.buffer;
+    if (packet.kind() == Message::kBarrier) sender.at_barrier = true;
+    if (sender.at_barrier) {
+      if (packet.kind() == Message::kPost && packet.to == 0) sender.reused_buffers |= buffer;
+      return {packet};
+    }
+    packet.detach();  // It keeps its old bytes, which the sender is free to overwrite.
+    if (packet.kind() == kind_ && packet.to == 0) {
+      packet.until = [&sender, buffer] { return (sender.reused_buffers & buffer) != 0; };
+      packet.stall = 50;
+      held.fetch_add(1, std::memory_order_relaxed);
+    }
+    return {packet};
+  }
+
+  void go_on_after_recovery(Rank& rank) {
+    EXPECT_TRUE(eventually([&] { return senders_.at(rank.number).at_barrier.load(); }));
+    run_together(rank, {{{1, kSmall, true}, {2, kSmall, true}, {3, kSmall, true}}});
+    run_both_sizes(rank, 4);
+  }
+
+  std::atomic<int> held;
+
+ private:
   struct Sender {
     std::atomic<bool> at_barrier;
     std::atomic<int> reused_buffers;  // A bit for each.
   };
-  std::array<Sender, 8> senders;
-  std::atomic<int> delayed;
-  Job job(setup([&](Packet packet) {
-    Sender& sender = senders.at(packet.envelope.source);
-    const int buffer = 1 << packet.envelope.message.buffer;
-    if (packet.kind() == Message::kBarrier) sender.at_barrier = true;
-    if (sender.at_barrier) {
-      if (packet.kind() == Message::kPost) sender.reused_buffers |= buffer;
-      return std::vector{packet};
-    }
-    packet.detach();  // It keeps its old bytes, which the sender is free to overwrite.
-    if (packet.kind() == Message::kChunk && packet.to == 0) {
-      packet.until = [&sender, buffer] { return (sender.reused_buffers & buffer) != 0; };
-      packet.stall = 50;
-      delayed.fetch_add(1, std::memory_order_relaxed);
-    }
-    return std::vector{packet};
-  }));
+  Message::Kind kind_;
+  std::array<Sender, 8> senders_;
+};
+
+// Rank 0 gives up in a dispatch, while chunks are on their way to it.
+TEST_P(Internode, ChunksFromBeforeARecoverySpoilNothingAfterIt) {
+  HeldOverRecovery link(Message::kChunk);
+  Job job(setup(std::ref(link)));
   const auto body = [&](Rank& rank) {
     const auto blames_rank_0 = AllOf(StartsWith("environment"), HasSubstr("rank 0: cannot alloc"));
     RoundTrip doomed(rank, {0, kChunked, true});
     doomed.out_of_memory = rank.number == 0;
     EXPECT_THAT(outcome_of([&] { doomed.whole(); }), blames_rank_0);
     EXPECT_THAT(outcome_of([&] { rank.ep.sequencer().check(nullptr); }), blames_rank_0);
-    EXPECT_TRUE(eventually([&] { return senders.at(rank.number).at_barrier.load(); }));
-    run_together(rank, {{{1, kSmall, true}, {2, kSmall, true}, {3, kSmall, true}}});
-    run_both_sizes(rank, 4);
+    link.go_on_after_recovery(rank);
   };
   EXPECT_THAT(job.run(body), Each(""));
-  EXPECT_GT(delayed, 0);
+  EXPECT_GT(link.held, 0);
+  expect_puts_if_offered(job);
+}
+
+// The old post has the very place of a new one, and nothing but the sender can keep a put off it.
+TEST_P(Internode, PostsFromBeforeARecoverySpoilNothingAfterIt) {
+  HeldOverRecovery link(Message::kPost);
+  Job job(setup(std::ref(link)));
+  std::latch sent(job.ranks());
+  const auto body = [&](Rank& rank) {
+    RoundTrip abandoned(rank, {0, kSmall, true});
+    abandoned.send_dispatch();
+    sent.arrive_and_wait();
+    EXPECT_EQ(rank.ep.sequencer().recover(0, nullptr), 0);
+    link.go_on_after_recovery(rank);
+  };
+  EXPECT_THAT(job.run(body), Each(""));
+  EXPECT_GT(link.held, 0);
+  expect_puts_if_offered(job);
+}
+
+// ---- A small combine whose relay cannot wait for its peers ----
+
+// Rank 2 carries rank 0. Its send half ends before its peer's begins.
+class SecondMessage : public testing::TestWithParam<bool> {
+ protected:
+  static constexpr uint64_t kCombine = 2;
+
+  static JobSetup setup(Interceptor interceptor) {
+    return {.nodes = "aabb",
+            .channels = 2,
+            .seed = seed(),
+            .puts = GetParam(),
+            .interceptor = std::move(interceptor)};
+  }
+  static bool from_2_to_0(const Packet& packet, Message::Kind kind, uint64_t operation) {
+    return packet.envelope.source == 2 && packet.to == 0 && packet.kind() == kind &&
+           packet.operation() == operation;
+  }
+  void send_combine(const Rank& rank, RoundTrip& trip) {
+    if (rank.number == 3) relay_has_sent_.wait();
+    trip.send_combine();
+    if (rank.number == 2) relay_has_sent_.count_down();
+  }
+
+ private:
+  std::latch relay_has_sent_{1};
+};
+INSTANTIATE_TEST_SUITE_P(, SecondMessage, testing::Bool(),
+                         [](const auto& info) { return info.param ? "put" : "fetched"; });
+
+TEST_P(SecondMessage, BringsTheRows) {
+  std::atomic<int> seen;
+  Job job(setup([&](const Packet& packet) {
+    if (from_2_to_0(packet, Message::kRows, kCombine)) {
+      EXPECT_EQ(packet.put_at.has_value(), GetParam());
+      ++seen;
+    }
+    return std::vector{packet};
+  }));
+  const auto body = [&](Rank& rank) {
+    RoundTrip trip(rank, {0, kSmall, true});
+    trip.send_dispatch();
+    trip.receive_dispatch();
+    send_combine(rank, trip);
+    trip.receive_combine();
+    run_both_sizes(rank, 1);
+  };
+  EXPECT_THAT(job.run(body), Each(""));
+  EXPECT_EQ(seen, 1);
+}
+
+// Rank 0 refuses the combine, so it gives credit without having waited for the rows. They land only
+// once a later dispatch has been sent to the same box.
+TEST_P(SecondMessage, OfARejectedCombineSpoilsNoLaterOperation) {
+  constexpr uint64_t kSameBuffer = kCombine + 4;
+  std::atomic<bool> held;
+  std::atomic<bool> reused;
+  Job job(setup([&](Packet packet) {
+    if (from_2_to_0(packet, Message::kRows, kCombine)) {
+      std::ranges::fill(packet.detach(), std::byte{0x55});
+      packet.until = [&] { return reused.load(); };
+      packet.stall = 50;
+      held = true;
+    }
+    if (from_2_to_0(packet, Message::kPost, kSameBuffer)) reused = true;
+    return std::vector{packet};
+  }));
+  const auto body = [&](Rank& rank) {
+    RoundTrip rejected(rank, {0, kSmall, true});
+    rejected.send_dispatch();
+    rejected.receive_dispatch();
+    const auto combine = [&] {
+      if (rank.number == 0)
+        rank.ep.sequencer().refuse(FERRY_OP_COMBINE, true, {FERRY_ERROR_USAGE, "no"}, nullptr);
+      send_combine(rank, rejected);
+      rejected.receive_combine();
+    };
+    EXPECT_THAT(outcome_of(combine), StartsWith("usage: rank 0: no"));
+
+    std::deque<RoundTrip> trips;
+    for (int round = 1; round <= 4; ++round) trips.emplace_back(rank, Round{round, kSmall, true});
+    for (int i = 0; i < 3; ++i) trips[i].send_dispatch();
+    trips[0].receive_dispatch();
+    trips[3].send_dispatch();
+    for (int i = 1; i < 4; ++i) trips[i].receive_dispatch();
+  };
+  EXPECT_THAT(job.run(body), Each(""));
+  EXPECT_TRUE(held && reused);
+  expect_puts_if_offered(job);
+}
+
+// ---- The CTAs of a launch ----
+
+// With one token, most CTAs have nothing to send, and go straight on to wait for their own rank's
+// post, which is held up by the neighbour's credit.
+TEST(Ctas, ThoseWithNothingToSendDoNotBlameTheirOwnRank) {
+  std::latch stalled(1);
+  const auto body = [&](Rank& rank) {
+    std::deque<RoundTrip> trips;
+    for (int round = 0; round < 5; ++round) trips.emplace_back(rank, Round{round, 1, true});
+    for (int i = 0; i < 3; ++i) trips[i].send_dispatch();
+    if (rank.number == 1) return stalled.count_down();
+    stalled.wait();
+    for (int i = 0; i < 3; ++i) trips[i].receive_dispatch();
+    trips[3].send_dispatch();
+    trips[4].whole();
+  };
+  EXPECT_THAT(Job({.nodes = "ab", .channels = 16, .timeout = 0.5}).run(body),
+              ElementsAre(HasSubstr("rank 1 is late"), ""));
+}
+
+TEST(Ctas, AreAsManyAsTheCallAsksFor) {
+  constexpr int kUsual = 2;
+  for (const char* nodes : {"aa", "aab"}) {
+    std::set<int> launched;  // By rank 0.
+    Job job({.nodes = nodes, .channels = kUsual, .on_launch = [&](int rank, int ctas) {
+               if (rank == 0) launched.insert(ctas);
+             }});
+    for (const auto& [asked, expected] :
+         {std::pair{0, kUsual}, {1, 1}, {4, 4}, {99, kProcessors}}) {
+      for (const int tokens : {kSmall, kChunked}) {
+        launched.clear();
+        const auto body = [&, num_sms = asked](Rank& rank) {
+          RoundTrip trip(rank, {0, tokens, true});
+          trip.args.num_sms = num_sms;
+          trip.whole();
+        };
+        EXPECT_THAT(job.run(body), Each(""));
+        // A launch that only counts, or only writes a header, has one CTA.
+        EXPECT_EQ(*launched.rbegin(), expected) << nodes << ", " << tokens << " tokens";
+        EXPECT_THAT(launched, testing::IsSubsetOf({1, expected}));
+      }
+    }
+  }
 }
 
 // ---- Ranks of one host that cannot all map each other's memory ----

@@ -1,4 +1,5 @@
-// Builds a job's communicators on threads, with a device that can be denied peer access.
+// Builds a job's communicators on threads, with a device that can be denied peer access, and an
+// executor whose launches can be watched.
 #include "job.h"
 
 #include <barrier>
@@ -22,8 +23,9 @@ class Registry {
   }
   bool allows(int rank, const Segment& segment) {
     const std::scoped_lock lock(mutex_);
-    return setup_.can_map(rank, owners_.at(&segment));
+    return !setup_.can_map || setup_.can_map(rank, owners_.at(&segment));
   }
+  [[nodiscard]] const JobSetup& setup() const { return setup_; }
 
  private:
   const JobSetup& setup_;
@@ -35,7 +37,10 @@ class Registry {
 class PartialAccessDevice final : public Device {
  public:
   PartialAccessDevice(std::shared_ptr<Device> real, std::shared_ptr<Registry> registry, int rank)
-      : real_(std::move(real)), registry_(std::move(registry)), rank_(rank) {}
+      : real_(std::move(real)), registry_(std::move(registry)), rank_(rank) {
+    const JobSetup& setup = registry_->setup();
+    if (setup.on_launch) traits_.processors = kProcessors * static_cast<int>(setup.nodes.size());
+  }
 
   std::shared_ptr<Segment> allocate(int64_t bytes) override {
     std::shared_ptr<Segment> segment = real_->allocate(bytes);
@@ -46,7 +51,7 @@ class PartialAccessDevice final : public Device {
     if (!registry_->allows(rank_, segment)) blame_environment("the test denies peer access");
   }
 
-  [[nodiscard]] const DeviceTraits& traits() const override { return real_->traits(); }
+  [[nodiscard]] const DeviceTraits& traits() const override { return traits_; }
   std::shared_ptr<Segment> map(const Descriptor& descriptor, int64_t bytes) override {
     return real_->map(descriptor, bytes);
   }
@@ -69,21 +74,26 @@ class PartialAccessDevice final : public Device {
   std::shared_ptr<Device> real_;
   std::shared_ptr<Registry> registry_;
   int rank_;
+  DeviceTraits traits_ = real_->traits();
 };
 
-class PartialAccessExecutor final : public Executor {
+class WatchedExecutor final : public Executor {
  public:
-  PartialAccessExecutor(const std::shared_ptr<Registry>& registry, int rank)
-      : device_(std::make_shared<PartialAccessDevice>(real_->device(), registry, rank)) {}
+  WatchedExecutor(const std::shared_ptr<Registry>& registry, int rank)
+      : device_(std::make_shared<PartialAccessDevice>(real_->device(), registry, rank)),
+        setup_(registry->setup()),
+        rank_(rank) {}
 
   [[nodiscard]] std::shared_ptr<Device> device() const override { return device_; }
   void start(const Node& node, std::function<void()> idle) override { real_->start(node, idle); }
   [[nodiscard]] bool synchronous() const override { return real_->synchronous(); }
   void require_scratch(int bytes) const override { real_->require_scratch(bytes); }
   void launch(const Launch& how, const Context& context, const DispatchCall& call) override {
+    if (setup_.on_launch) setup_.on_launch(rank_, how.ctas);
     real_->launch(how, context, call);
   }
   void launch(const Launch& how, const Context& context, const CombineCall& call) override {
+    if (setup_.on_launch) setup_.on_launch(rank_, how.ctas);
     real_->launch(how, context, call);
   }
   void launch(const Launch& how, const Context& context, const ControlCall& call) override {
@@ -99,6 +109,8 @@ class PartialAccessExecutor final : public Executor {
  private:
   std::unique_ptr<Executor> real_ = make_cpu_executor();
   std::shared_ptr<Device> device_;
+  const JobSetup& setup_;
+  int rank_;
 };
 
 struct Gatherer {
@@ -132,7 +144,7 @@ std::vector<std::string> on_threads(int count, const std::function<void(int)>& b
 
 Job::Job(JobSetup setup)
     : setup_(std::move(setup)),
-      fabric_(ranks(), setup_.seed, setup_.interceptor),
+      fabric_(ranks(), setup_.seed, setup_.puts, setup_.interceptor),
       members_(ranks()) {
   ::setenv("FERRY_VERIFY", setup_.verify ? "1" : "0", 1);  // NOLINT(concurrency-mt-unsafe)
   const auto registry = std::make_shared<Registry>(setup_);
@@ -155,11 +167,11 @@ Job::Job(JobSetup setup)
                               // The odd ranks' outputs are staged, and their inputs pushed.
                               .heap_bytes = rank % 2 == 0 ? 1 << 20 : FERRY_NONE,
                               .window_bytes = window_bytes,
-                              .timeout = 30,
+                              .timeout = setup_.timeout,
                               .node_id = node_id.c_str()};
     const auto make_executor = [&](int /*device*/, int /*index*/) -> std::unique_ptr<Executor> {
-      if (!setup_.can_map) return make_cpu_executor();
-      return std::make_unique<PartialAccessExecutor>(registry, rank);
+      if (!setup_.can_map && !setup_.on_launch) return make_cpu_executor();
+      return std::make_unique<WatchedExecutor>(registry, rank);
     };
     members_[rank] = std::make_unique<Communicator>(
         config,

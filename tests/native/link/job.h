@@ -7,6 +7,8 @@
 
 namespace ferry::test {
 
+inline constexpr int kProcessors = 5;
+
 struct JobSetup {
   std::string nodes;  // A letter for each rank: its node_id. At most 8.
   int reduction = FERRY_REDUCTION_FAST;
@@ -14,8 +16,12 @@ struct JobSetup {
   bool verify = false;  // It sets FERRY_VERIFY, so only one job may live at a time.
   int number = 0;       // Below 4. Jobs whose numbers differ have no row in common.
   uint32_t seed = 0;
+  bool puts = false;  // Whether the link offers them.
+  double timeout = 30;
   Interceptor interceptor;
   std::function<bool(int rank, int owner)> can_map;  // By default, every rank can.
+  // Hears of each launch of a dispatch or a combine. Each rank then seems to have kProcessors.
+  std::function<void(int rank, int ctas)> on_launch;
 };
 
 class Job;
@@ -53,6 +59,7 @@ class Job {
 };
 
 inline constexpr int kSmall = 9;      // So many tokens leave with their header.
+inline constexpr int kOneLap = 19;    // So many go in chunks, for which a ring has room.
 inline constexpr int kChunked = 200;  // So many go round a ring several times.
 
 struct Round {

@@ -8,6 +8,8 @@
 #include <random>
 #include <shared_mutex>
 
+#include "core/error.h"
+
 namespace ferry::test {
 namespace {
 
@@ -32,12 +34,10 @@ class LatePayload final : public Payload {
   ~LatePayload() override { std::erase(landing_, transfer_); }
 
   [[nodiscard]] size_t bytes() const override { return transfer_->packet.payload.size(); }
-  [[nodiscard]] State state() override {
-    return transfer_->packet.premature ? State::kLanded : transfer_->state;
-  }
+  [[nodiscard]] State state() override { return transfer_->state; }
   void fetch(std::byte* to) override {
     transfer_->to = to;
-    if (!transfer_->packet.premature) landing_.push_back(transfer_);
+    landing_.push_back(transfer_);
   }
 
  private:
@@ -55,7 +55,8 @@ void count_if_late(uint64_t number, uint64_t& highest, std::atomic<int64_t>& cou
 
 uint64_t Packet::operation() const {
   if (kind() == Message::kPost || kind() == Message::kCredit) return envelope.message.epoch;
-  if (kind() != Message::kChunk && kind() != Message::kDrained) return 0;
+  if (kind() != Message::kChunk && kind() != Message::kRows && kind() != Message::kDrained)
+    return 0;
   return envelope.message.epoch / (round_epoch(1, 0) - round_epoch(0, 0));
 }
 
@@ -91,7 +92,9 @@ class Fabric::ReorderingLink final : public Link {
         own_(fabric.ports_[rank]),
         rank_(rank),
         random_(fabric.seed_ * kMaxRanks + rank),
-        highest_(fabric.ports_.size()) {}
+        highest_(fabric.ports_.size()),
+        published_(fabric.ports_.size()),
+        attached_(fabric.ports_.size()) {}
 
   ~ReorderingLink() override {
     const std::scoped_lock lock(own_.memory);
@@ -106,15 +109,26 @@ class Fabric::ReorderingLink final : public Link {
   [[nodiscard]] Transport transport(int /*peer*/) const override { return {"reordering"}; }
 
   void send(int peer, Bytes envelope, Bytes payload) override {
-    Packet sent{.to = peer, .payload = payload};
-    std::memcpy(&sent.envelope, envelope.data(), sizeof sent.envelope);
-    for (Packet& packet : fabric_.interceptor_ ? fabric_.interceptor_(sent) : std::vector{sent}) {
-      packet.stall += delay();
-      Transfer transfer{rank_, std::move(packet), delay()};
-      for (size_t piece = 0; piece < kPieces; ++piece) transfer.pieces.push_back(piece);
-      std::ranges::shuffle(transfer.pieces, random_);
-      fabric_.ports_[peer].tell(std::make_shared<Transfer>(std::move(transfer)));
-    }
+    launch({.to = peer, .payload = payload}, envelope);
+  }
+
+  // A key is just the size of the memory, since the receiver's own thread lands a put.
+  std::vector<std::byte> publish(int peer, std::span<std::byte> memory) override {
+    if (!fabric_.puts_) return {};
+    published_[peer] = memory.data();
+    const size_t bytes = memory.size();
+    const Bytes key = std::as_bytes(std::span(&bytes, 1));
+    return {key.begin(), key.end()};
+  }
+  void attach(int peer, Bytes key) override {
+    require(key.size() == sizeof(size_t), "its key makes no sense");
+    std::memcpy(&attached_[peer], key.data(), key.size());
+  }
+  bool put(int peer, Bytes envelope, Bytes payload, size_t offset) override {
+    if (attached_[peer] == 0) return false;
+    require(offset + payload.size() <= attached_[peer], "a put is outside the published memory");
+    launch({.to = peer, .payload = payload, .put_at = offset}, envelope);
+    return true;
   }
 
   bool progress(Listener& listener) override {
@@ -141,6 +155,17 @@ class Fabric::ReorderingLink final : public Link {
   // Mostly short, and now and then long enough for a ring's worth of chunks to overtake.
   int delay() { return static_cast<int>(random_() % (random_() % 16 == 0 ? 24 : 3)); }
 
+  void launch(Packet sent, Bytes envelope) {
+    std::memcpy(&sent.envelope, envelope.data(), sizeof sent.envelope);
+    for (Packet& packet : fabric_.interceptor_ ? fabric_.interceptor_(sent) : std::vector{sent}) {
+      packet.stall += delay();
+      Transfer transfer{rank_, std::move(packet), delay()};
+      for (size_t piece = 0; piece < kPieces; ++piece) transfer.pieces.push_back(piece);
+      std::ranges::shuffle(transfer.pieces, random_);
+      fabric_.ports_[sent.to].tell(std::make_shared<Transfer>(std::move(transfer)));
+    }
+  }
+
   bool hand_over(Listener& listener) {
     {
       const std::scoped_lock lock(own_.mutex);
@@ -149,16 +174,24 @@ class Fabric::ReorderingLink final : public Link {
     }
     std::ranges::shuffle(waiting_, random_);
     const auto arrives = [&](const std::shared_ptr<Transfer>& transfer) {
-      if (transfer->delay-- > 0) return false;
       const Packet& packet = transfer->packet;
+      if (packet.put_at && !land_put(*transfer)) return false;
+      if (transfer->delay-- > 0) return false;
       count_if_late(packet.envelope.number, highest_[transfer->from].arrived,
                     fabric_.late_messages_);
-      listener.on_message(
-          std::as_bytes(std::span(&packet.envelope, 1)),
-          packet.payload.empty() ? nullptr : std::make_unique<LatePayload>(transfer, landing_));
+      const bool to_fetch = !packet.put_at && !packet.payload.empty();
+      listener.on_message(std::as_bytes(std::span(&packet.envelope, 1)),
+                          to_fetch ? std::make_unique<LatePayload>(transfer, landing_) : nullptr);
       return true;
     };
     return std::erase_if(waiting_, arrives) > 0;
+  }
+
+  // Returns whether all of it has landed, so that its envelope may follow.
+  bool land_put(Transfer& transfer) {
+    transfer.to = published_[transfer.from] + transfer.packet.put_at.value_or(0);
+    if (transfer.state == Payload::State::kMoving) land(transfer);
+    return transfer.state == Payload::State::kLanded;
   }
 
   // Lands some of a payload's pieces, and returns whether the transfer is over.
@@ -171,9 +204,10 @@ class Fabric::ReorderingLink final : public Link {
       transfer.state = Payload::State::kFailed;
       return true;
     }
+    const size_t bytes = std::min(packet.payload.size(), packet.cut_at);
     for (size_t count = 1 + random_() % transfer.pieces.size(); count > 0; --count) {
-      const size_t begin = packet.payload.size() * transfer.pieces.back() / kPieces;
-      const size_t end = packet.payload.size() * (transfer.pieces.back() + 1) / kPieces;
+      const size_t begin = bytes * transfer.pieces.back() / kPieces;
+      const size_t end = bytes * (transfer.pieces.back() + 1) / kPieces;
       std::memcpy(transfer.to + begin, packet.payload.data() + begin, end - begin);
       transfer.pieces.pop_back();
     }
@@ -205,11 +239,14 @@ class Fabric::ReorderingLink final : public Link {
   std::vector<int> peers_;
   Transfers waiting_;
   Transfers landing_;
-  std::vector<Highest> highest_;  // By sender.
+  // These three are by peer.
+  std::vector<Highest> highest_;
+  std::vector<std::byte*> published_;
+  std::vector<size_t> attached_;  // How many bytes it has published.
 };
 
-Fabric::Fabric(int ranks, uint32_t seed, Interceptor interceptor)
-    : ports_(ranks), seed_(seed), interceptor_(std::move(interceptor)) {}
+Fabric::Fabric(int ranks, uint32_t seed, bool puts, Interceptor interceptor)
+    : ports_(ranks), seed_(seed), puts_(puts), interceptor_(std::move(interceptor)) {}
 
 Fabric::~Fabric() = default;
 

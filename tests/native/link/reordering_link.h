@@ -1,10 +1,12 @@
 // A link between threads that takes every liberty of core/link.h: it delays and reorders messages,
 // reads each payload late and straight from its sender's memory, and lands it in shuffled pieces.
+// It may offer puts, which land without the receiver having asked for them.
 //
 // Time is counted in the receiver's calls to `progress`, so a loaded machine reorders no less.
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "engine/proxy/ordered_link.h"
 
@@ -14,13 +16,14 @@ struct Packet {
   int to = 0;
   Envelope envelope{};
   Bytes payload;
+  std::optional<size_t> put_at;  // For a put: its offset in what the receiver has published.
   std::shared_ptr<std::vector<std::byte>> copy;  // Holds the payload, after `detach`.
   std::function<bool()> until;                   // The payload starts to land only once this holds.
   int stall = 0;                                 // It then waits for this many more ticks.
-  bool premature = false;  // Breaks the contract: it is reported as landed, and is not.
+  size_t cut_at = SIZE_MAX;  // Breaks the contract: the bytes from here on never land.
 
   [[nodiscard]] Message::Kind kind() const { return envelope.message.kind; }
-  // The operation that a post, a chunk or a credit of either kind belongs to, counted from 1.
+  // The operation that a post, rows or a credit of either kind belong to, counted from 1.
   [[nodiscard]] uint64_t operation() const;
   // Takes the payload out of the sender's memory, so that it can be changed or kept.
   std::span<std::byte> detach();
@@ -32,7 +35,7 @@ using Interceptor = std::function<std::vector<Packet>(Packet)>;
 // What joins the links of one group. It outlives them.
 class Fabric {
  public:
-  Fabric(int ranks, uint32_t seed, Interceptor interceptor);
+  Fabric(int ranks, uint32_t seed, bool puts, Interceptor interceptor);
   ~Fabric();
 
   std::unique_ptr<Link> open(int rank);
@@ -47,6 +50,7 @@ class Fabric {
 
   std::vector<Port> ports_;
   uint32_t seed_;
+  bool puts_;
   Interceptor interceptor_;
   std::atomic<int64_t> late_messages_;
   std::atomic<int64_t> late_payloads_;

@@ -118,14 +118,15 @@ RoundTrip::RoundTrip(Rank& rank, const Round& round) : rank_(rank), round_(round
 int RoundTrip::allocate(void* context, int32_t output, size_t bytes, ferry_tensor* tensor) {
   RoundTrip& trip = *static_cast<RoundTrip*>(context);
   tensor->data = trip.memory_.emplace_back(bytes).data();
-  return trip.out_of_memory && output == FERRY_OUTPUT_COUNTS ? 1 : 0;
+  return trip.out_of_memory && output == FERRY_OUTPUT_WEIGHTS ? 1 : 0;
 }
 
 ferry_combine_args RoundTrip::combine_args() const {
   return {.size = sizeof(ferry_combine_args),
           .x = dispatched_.x,
           .plan = &dispatched_.plan,
-          .allocator = args.allocator};
+          .allocator = args.allocator,
+          .num_sms = args.num_sms};
 }
 
 void RoundTrip::whole() {

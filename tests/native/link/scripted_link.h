@@ -2,7 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <map>
+#include <optional>
 
+#include "core/error.h"
 #include "core/link.h"
 
 namespace ferry::test {
@@ -30,8 +33,10 @@ class ScriptedLink final : public Link {
     int peer;
     std::vector<std::byte> envelope;
     bool to_gpu = false;
+    std::optional<size_t> put_at;  // The offset, if the payload was put.
   };
   std::vector<Sent> sent;
+  std::map<int, std::vector<std::byte>> keys;  // By peer. It puts only to those that have one.
 
   // The next `progress` reports these.
   void arrive(Bytes envelope, const std::shared_ptr<ScriptedPayload>& payload = nullptr) {
@@ -55,6 +60,15 @@ class ScriptedLink final : public Link {
   void send_to_gpu(int peer, Bytes envelope, Bytes payload) override {
     send(peer, envelope, payload);
     sent.back().to_gpu = true;
+  }
+  void attach(int peer, Bytes key) override {
+    require(keys.try_emplace(peer, key.begin(), key.end()).second, "its key makes no sense");
+  }
+  bool put(int peer, Bytes envelope, Bytes payload, size_t offset) override {
+    if (!keys.contains(peer)) return false;
+    send(peer, envelope, payload);
+    sent.back().put_at = offset;
+    return true;
   }
 
   [[nodiscard]] const LinkTraits& traits() const override { return traits_; }
