@@ -1,4 +1,5 @@
-// Feeds OrderedLink and Inbox with whatever a link might bring. scripts/fuzz builds and runs it.
+// Feeds OrderedLink and Inbox with whatever a link might bring, and meanwhile sends to the
+// neighbours' boxes. scripts/fuzz builds and runs it.
 //
 // All the memory that they know of is poisoned, but for one neighbour's parts while that
 // neighbour's message is being handled. So ASan reports any read or write outside those.
@@ -22,7 +23,8 @@ constexpr int kOwnRank = 2;
 constexpr std::array kNeighbours{1, 3, 4};
 constexpr int kCount = kNeighbours.size();
 constexpr int kBuffers = 2;
-constexpr int64_t kRing = 512;
+constexpr int64_t kPost = NetPost::bytes(0);
+constexpr int64_t kBox = kPost + 512;
 
 void ensure(bool holds, const char* rule) {
   if (holds) return;
@@ -67,13 +69,12 @@ class Memory {
   const std::shared_ptr<Segment> proxy_memory =
       allocate_host_segment(ProxyMemory{{}, kCount, kBuffers}.bytes());
   // The inbox, with as much again on either side.
-  const std::shared_ptr<Segment> inbox_outbox =
-      allocate_host_segment(3 * kRing * kBuffers * kCount);
+  const std::shared_ptr<Segment> inbox_outbox = allocate_host_segment(3 * kBox * kBuffers * kCount);
   const std::shared_ptr<Segment> status_segment =
       allocate_host_segment(StatusPage::segment_bytes(kRanks));
   const NetMemory net{.proxy_memory = {proxy_memory->data(), kCount, kBuffers},
-                      .inbox = inbox_outbox->data() + kRing * kBuffers * kCount,
-                      .ring_bytes = kRing};
+                      .inbox = inbox_outbox->data() + kBox * kBuffers * kCount,
+                      .box_bytes = kBox};
 
   template <class Work>
   void with_access_to(int neighbour, Work work) const {
@@ -99,7 +100,7 @@ class Memory {
           sizeof(LostRanks));  // Any neighbour may add to it.
     for (int buffer = 0; buffer < kBuffers; ++buffer) {
       visit(&net.proxy_memory.net_mailbox(buffer, neighbour), sizeof(NetMailbox));
-      visit(net.ring(net.inbox, buffer, neighbour), kRing);
+      visit(net.box(net.inbox, buffer, neighbour), kBox);
     }
   }
   void poison() const {
@@ -136,8 +137,10 @@ class Session final : OrderedLink::Receiver {
   void play(Script script) {
     while (!script.over()) {
       const size_t action = script.below(32);
-      if (action < 20) {
+      if (action < 16) {
         arrive(script);
+      } else if (action < 23) {
+        send(script);
       } else if (action < 31) {
         finish_transfer(script.below(256), /*fails=*/action == 30);
       } else {
@@ -152,6 +155,54 @@ class Session final : OrderedLink::Receiver {
     int neighbour;  // It is -1 unless the envelope is from a neighbour in this group.
     std::shared_ptr<ScriptedPayload> payload;
   };
+  struct Sent {
+    uint64_t number;
+    size_t begin;
+    size_t end;
+  };
+  // What this rank has sent to a neighbour's boxes, and what the two have told each other of it.
+  struct Ledger {
+    std::vector<Sent> unconfirmed;
+    uint64_t delivered = 0;  // How many of the neighbour's messages this rank has delivered.
+  };
+
+  void send(Script& script) {
+    static constexpr std::array<std::byte, kBox> kPayload{};
+    static constexpr std::array kKinds{Message::kPost, Message::kRows, Message::kChunk};
+    const auto neighbour = static_cast<int>(script.below(kCount));
+    const Message message{kKinds.at(script.below(kKinds.size()))};
+    const size_t begin = script.near({0, kPost, kBox, kBox + kPost}) % (kBuffers * kBox);
+    const size_t bytes = 1 + (script.near({kPost, kBox - kPost, kBox}) - 1) % kBox;
+    link_.sent.clear();
+    ordered_link_.send_to_box(neighbour, message, Bytes(kPayload).first(bytes), begin);
+    ensure(link_.sent.size() == (lost_.at(neighbour) ? 0 : 1), "a message is sent once");
+    if (link_.sent.empty()) return;
+
+    const ScriptedLink::Sent& sent = link_.sent.back();
+    const Envelope envelope = decoded(sent.envelope);
+    Ledger& ledger = ledgers_.at(neighbour);
+    const bool clear = std::ranges::all_of(ledger.unconfirmed, [&](const Sent& earlier) {
+      return earlier.end <= begin || earlier.begin >= begin + bytes;
+    });
+    ensure(clear || !sent.put_at, "no put lands on an unconfirmed payload");
+    const bool may_put = clear && message.kind != Message::kChunk && link_.keys.contains(sent.peer);
+    ensure(sent.put_at.has_value() == may_put, "what may be put is, and nothing else");
+    ensure(sent.put_at.value_or(begin) == begin && envelope.put_bytes == (may_put ? bytes : 0),
+           "an envelope describes its put");
+    ensure(envelope.delivered == ledger.delivered, "just what was delivered is acknowledged");
+    ledger.unconfirmed.push_back({envelope.number, begin, begin + bytes});
+  }
+
+  // Has the link report the envelope, which confirms payloads unless it is refused.
+  void take_in(Bytes encoded) {
+    const int64_t refused = ordered_link_.refused();
+    ordered_link_.progress(*this);
+    if (ordered_link_.refused() != refused) return;
+    const int neighbour = sender_of(encoded);
+    ensure(neighbour >= 0, "a stranger is refused");
+    std::erase_if(ledgers_.at(neighbour).unconfirmed,
+                  [&](const Sent& sent) { return sent.number < decoded(encoded).delivered; });
+  }
 
   // Most envelopes are sound and in order, or nothing would get past the first check.
   void arrive(Script& script) {
@@ -159,13 +210,17 @@ class Session final : OrderedLink::Receiver {
     Envelope envelope{kProtocolVersion, kNeighbours.at(from), kGroup,
                       script.near({sent_.at(from)})};
     if (envelope.number == sent_.at(from)) ++sent_.at(from);
+    const auto own = static_cast<uint64_t>(ordered_link_.messages_sent(static_cast<int>(from)));
+    envelope.delivered = script.near({0, own / 2, own});
+    // In a post, the offset is a credit.
     envelope.message = {static_cast<Message::Kind>(script.below(16)),
                         static_cast<uint16_t>(script.near({0, kBuffers - 1})),
                         static_cast<uint16_t>(script.near({0, kMaxChunks - 1})),
                         script.near({1, 4, StatusPage::kErrorTexts, kMaxRanks, UINT64_MAX}),
-                        static_cast<int64_t>(script.near({0, kRing / 2, kRing, INT64_MAX}))};
-    const size_t bytes = script.near({0, kRing / 2, kRing, sizeof(Header), sizeof(NetPost),
+                        static_cast<int64_t>(script.near({0, kPost, kBox / 2, kBox, INT64_MAX}))};
+    const size_t bytes = script.near({0, kPost, kBox - kPost, kBox, Link::kLargestKey,
                                       sizeof(Fault), sizeof(ErrorText), sizeof(BarrierValue)});
+    if (script.below(4) == 3) envelope.put_bytes = script.near({0, kPost, kBox - kPost, kBox});
 
     std::vector<std::byte> encoded(sizeof envelope);
     std::memcpy(encoded.data(), &envelope, sizeof envelope);
@@ -177,11 +232,16 @@ class Session final : OrderedLink::Receiver {
                              : nullptr;
     link_.arrive(encoded, payload);
     if (payload) transfers_.push_back({sender_of(encoded), payload});
+    take_in(encoded);
   }
 
-  static int sender_of(Bytes encoded) {
+  static Envelope decoded(Bytes encoded) {
     Envelope envelope{};
     if (encoded.size() == sizeof envelope) std::memcpy(&envelope, encoded.data(), sizeof envelope);
+    return envelope;
+  }
+  static int sender_of(Bytes encoded) {
+    const Envelope envelope = decoded(encoded);
     const auto* found = std::ranges::find(kNeighbours, envelope.source);
     const bool ours = envelope.version == kProtocolVersion && envelope.group == kGroup;
     return ours && found != kNeighbours.end() ? static_cast<int>(found - kNeighbours.begin()) : -1;
@@ -218,13 +278,13 @@ class Session final : OrderedLink::Receiver {
     };
     const NetMemory& net = memory_.net;
     ensure(message.buffer < kBuffers, "the buffer exists");
-    if (message.kind == Message::kChunk) {
-      ensure(lies_in(net.ring(net.inbox, message.buffer, neighbour), kRing),
-             "a chunk lands in its ring");
+    const std::byte* box = net.box(net.inbox, message.buffer, neighbour);
+    if (message.kind == Message::kChunk || message.kind == Message::kRows) {
+      ensure(lies_in(box + kPost, kBox - kPost), "rows land in their box, after its post");
     } else if (message.kind == Message::kPost) {
-      ensure(
-          lies_in(&net.proxy_memory.net_mailbox(message.buffer, neighbour).post, sizeof(NetPost)),
-          "a post lands in its mailbox");
+      ensure(to == box && bytes >= kPost && bytes <= kBox, "a whole post starts its box");
+    } else if (message.kind == Message::kHello) {
+      ensure(bytes <= Link::kLargestKey, "a key fits");
     } else {
       ensure(bytes <= (message.kind == Message::kHalted    ? sizeof(Fault)
                        : message.kind == Message::kBarrier ? sizeof(BarrierValue)
@@ -237,17 +297,24 @@ class Session final : OrderedLink::Receiver {
   void deliver(int neighbour, const Message& message, size_t bytes) override {
     ensure(!lost_.at(neighbour), "nothing is delivered after a loss");
     memory_.with_access_to(neighbour, [&] {
-      const NetMailbox& net_mailbox =
-          memory_.net.proxy_memory.net_mailbox(message.buffer, neighbour);
+      const auto mailbox = [&](int buffer) -> const NetMailbox& {
+        return memory_.net.proxy_memory.net_mailbox(buffer, neighbour);
+      };
       const auto epochs = [&] {
-        return std::array{net_mailbox.posted, net_mailbox.credit,
-                          net_mailbox.filled[message.stage].epoch,
-                          net_mailbox.drained[message.stage]};
+        const NetMailbox& own = mailbox(message.buffer);
+        return std::array{mailbox(0).credit, mailbox(1).credit, own.posted,
+                          own.filled[message.stage].epoch, own.drained[message.stage]};
       };
       const auto before = epochs();
       inbox_.deliver(neighbour, message, bytes);
       ensure(std::ranges::equal(before, epochs(), std::less_equal()), "no epoch falls");
+      for (int buffer = 0; buffer < kBuffers && message.kind == Message::kPost; ++buffer) {
+        const uint64_t credit = message.offset % kBuffers == buffer ? message.offset : 0;
+        ensure(mailbox(buffer).credit == std::max(before.at(buffer), credit),
+               "a post's credit frees that operation's buffer, and no other");
+      }
     });
+    ++ledgers_.at(neighbour).delivered;
   }
 
   void on_lost(int neighbour, const std::string& why) override {
@@ -261,6 +328,7 @@ class Session final : OrderedLink::Receiver {
   Inbox inbox_;
   std::array<uint64_t, kCount> sent_{};
   std::array<bool, kCount> lost_{};
+  std::array<Ledger, kCount> ledgers_;
   std::vector<Transfer> transfers_;
 };
 
