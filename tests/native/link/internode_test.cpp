@@ -1,6 +1,7 @@
 // The protocol between nodes, over a link that does its worst within the contract.
 #include <gmock/gmock.h>
 
+#include <deque>
 #include <latch>
 #include <set>
 
@@ -149,6 +150,31 @@ TEST_P(Internode, RowsOfARejectedOperationSpoilNoLaterOne) {
   EXPECT_THAT(job.run(body), Each(""));
   EXPECT_GT(stalled, 0);
   expect_puts_if_offered(job);
+}
+
+// In a small combine a rank sees only its peers' and its neighbours' headers.
+TEST_P(Internode, EveryRankFindsThatOneDiffersInASmallCombine) {
+  const auto body = [](Rank& rank) {
+    for (int culprit = 0; culprit < rank.job.ranks(); ++culprit) {
+      const auto names_it = AllOf(StartsWith("usage"), HasSubstr(text("rank ", culprit)));
+      RoundTrip odd(rank, {culprit, kSmall});
+      odd.unweighted = rank.number == culprit;
+      EXPECT_THAT(outcome_of([&] { odd.whole(); }), names_it);
+
+      RoundTrip first(rank, {8 + culprit, kSmall});
+      RoundTrip out_of_step(rank, {16 + culprit, kSmall, true});
+      first.send_dispatch();
+      first.receive_dispatch();
+      const auto differ = [&] {
+        if (rank.number == culprit) return out_of_step.whole();
+        first.send_combine();
+        first.receive_combine();
+      };
+      EXPECT_THAT(outcome_of(differ), StartsWith(text("peer: rank ", culprit, " is out of step")));
+      RoundTrip(rank, {24 + culprit, kSmall}).whole();
+    }
+  };
+  EXPECT_THAT(Job(setup()).run(body), Each(""));
 }
 
 // Holds back one kind of payload on its way to rank 0, until its sender has recovered and has sent

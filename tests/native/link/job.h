@@ -87,9 +87,10 @@ class RoundTrip {
   void send_combine();
   void receive_combine();
 
-  ferry_dispatch_args args{};  // A test may spoil these three.
+  ferry_dispatch_args args{};  // A test may spoil these four.
   std::vector<int32_t> ids;
   bool out_of_memory = false;  // The dispatch cannot allocate its outputs, once it has the counts.
+  bool unweighted = false;     // The combine asks for that, but is still checked as a weighted one.
 
  private:
   [[nodiscard]] int tokens_of(int rank) const;

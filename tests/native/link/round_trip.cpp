@@ -125,6 +125,7 @@ ferry_combine_args RoundTrip::combine_args() const {
   return {.size = sizeof(ferry_combine_args),
           .x = dispatched_.x,
           .plan = &dispatched_.plan,
+          .unweighted = unweighted ? 1 : 0,
           .allocator = args.allocator,
           .num_sms = args.num_sms};
 }
