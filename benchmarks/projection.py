@@ -69,7 +69,9 @@ def sm_rate(call: Call, internode: bool) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--nvlink", type=float, default=160, metavar="GB/S", help="as on an H800. An H100 has 370")
+    parser.add_argument(
+        "--nvlink", type=float, default=160, metavar="GB/S", help="as on an H800. An H100 has 370"
+    )
     parser.add_argument("--nic", type=float, default=50, metavar="GB/S")
     parser.add_argument("--sms", type=int, default=24, help="the expert layout's default")
     figures.add_option(parser)

@@ -1,4 +1,4 @@
-"""How a rank's memory, connections, messages and planning time grow with the group, in nodes of eight.
+"""How a rank's memory, messages and planning time grow with the group, in nodes of eight.
 
 Every size is computed. Those that fit are also run, as threads of this process on loopback.
 """
@@ -150,7 +150,12 @@ def decode_messages(ranks: int, calls: int) -> figures.Row:
 
     window = ferry_ep.window_needed(ranks, DECODE_TOKENS, 4 * HIDDEN, TOPK)
     connections, dispatch, combine = _mean_over_ranks(barrier, window, work)
-    return {"Ranks": ranks, "Neighbours": round(connections), "Dispatch": dispatch, "Combine": combine}
+    return {
+        "Ranks": ranks,
+        "Neighbours": round(connections),
+        "Dispatch": dispatch,
+        "Combine": combine,
+    }
 
 
 def _row(ranks: int, calls: int) -> figures.Row:

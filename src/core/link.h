@@ -116,7 +116,7 @@ class Link {
   virtual std::vector<std::byte> publish(int /*peer*/, std::span<std::byte> /*memory*/) {
     return {};
   }
-  // The key may be anything at all. Throws if it makes no sense.
+  // The key is what that peer's `publish` gave. Throws if it makes no sense.
   virtual void attach(int /*peer*/, Bytes /*key*/) {}
   // Like `send`, but writes the payload at `offset` of what the peer has published. Only once it
   // has landed does the peer get the envelope, as a message with no payload. Returns false, having

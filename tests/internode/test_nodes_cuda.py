@@ -33,7 +33,7 @@ def test_graphs_replay_across_nodes(me, reduction):
 
 @on_nodes("2x2", worlds=ONE_CUDA, fresh={})
 def test_no_kernel_is_resident_while_a_remote_node_is_late(me):
-    """Node 0's stream waits `late` for every large batch, so a kernel that did would last as long."""
+    """Node 0 waits `late` for every large batch, so a kernel that did would last as long."""
     late, work = 0.6, []
     for path in ("staged", "direct"):
         ep = me.communicator(8, path)

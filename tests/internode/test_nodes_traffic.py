@@ -228,13 +228,13 @@ def test_a_decode_operation_is_one_message_to_each_neighbour(me, reduction):
     """A rank alone on its node never waits for a peer, so its rows always leave with its post."""
     ep = me.communicator(12, reduction=reduction)
     step = Step(me, ep, tokens=128, hidden=256, topk=4, layout="masked", routing="distinct")
-    before, began, trips = ep.network(), time.monotonic(), 10
+    before, trips = ep.network(), 10
     for _ in range(trips):
         step.combine(step.dispatch().plan)
-    ep.check()
-    after, heartbeats = ep.network(), 2 + 4 * (time.monotonic() - began)
+    me.synchronize()
+    after = ep.network()
     messages = (after.messages_sent - before.messages_sent) / after.connections
-    assert 2 * trips <= messages <= 2 * trips + 1 + heartbeats
+    assert 2 * trips <= messages <= 2 * trips + 2, "the greeting and the last credit may count"
     assert after.chunks_sent == before.chunks_sent
     assert ep.info.slow_calls.window == 0
 

@@ -27,11 +27,12 @@ OrderedLink::OrderedLink(Link& link, const Nonce& group, int rank,
 }
 
 Envelope OrderedLink::next_envelope(Connection& connection, const Message& message, Bytes payload) {
+  if (message.kind != Message::kHeartbeat) ++connection.messages_sent;
   connection.bytes_sent += static_cast<int64_t>(sizeof(Envelope) + payload.size());
   return {.version = kProtocolVersion,
           .source = rank_,
           .group = group_,
-          .number = static_cast<uint64_t>(connection.sent++),
+          .number = connection.sent++,
           .delivered = connection.delivered,
           .message = message,
           .sent_ns = static_cast<uint64_t>(nanoseconds_of(Clock::now()))};

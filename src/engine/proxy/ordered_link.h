@@ -63,7 +63,10 @@ class OrderedLink final : private Link::Listener {
   [[nodiscard]] int64_t bytes_sent(int neighbour) const {
     return connections_[neighbour].bytes_sent;
   }
-  [[nodiscard]] int64_t messages_sent(int neighbour) const { return connections_[neighbour].sent; }
+  // Without heartbeats.
+  [[nodiscard]] int64_t messages_sent(int neighbour) const {
+    return connections_[neighbour].messages_sent;
+  }
   [[nodiscard]] const RateMeter& rate_meter(int neighbour) const {
     return connections_[neighbour].rate_meter;
   }
@@ -87,7 +90,8 @@ class OrderedLink final : private Link::Listener {
   };
   struct Connection {
     int rank = 0;
-    std::atomic<int64_t> sent;
+    uint64_t sent = 0;
+    std::atomic<int64_t> messages_sent;
     std::atomic<int64_t> bytes_sent;
     RateMeter rate_meter;
     uint64_t delivered = 0;
