@@ -24,7 +24,7 @@ ORDER = {
         "heap",
         "protocol",
     ],
-    "engine/kernels": ["run", "dispatch combine local", "sync"],
+    "engine/kernels": ["run", "dispatch combine local", "sync used_rows"],
     "net": ["open", "ucx", "probe"],
 }
 # These are compiled for every back end, so they see nothing below the engine but core/.

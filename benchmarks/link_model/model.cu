@@ -26,8 +26,14 @@ __global__ void plain_copy(const __grid_constant__ Context context, const std::b
   }
 }
 
-template <class Launch>
-double nanoseconds_of(Launch launch) {
+template <int kLoads>
+double nanoseconds_to_copy(dim3 blocks, dim3 threads, const Context& context, const std::byte* from,
+                           std::byte* to, int bytes) {
+  const cudaLaunchConfig_t config{.gridDim = blocks, .blockDim = threads};
+  const auto launch = [&] {
+    check(cudaLaunchKernelEx(&config, plain_copy<kLoads>, context, from, to, bytes),
+          "launch a copy");
+  };
   std::array<cudaEvent_t, 2> events{};
   for (cudaEvent_t& event : events) check(cudaEventCreate(&event), "create an event");
   launch();
@@ -69,15 +75,9 @@ extern "C" __attribute__((visibility("default"))) void ferry_measure_link(double
   constexpr int kBytes = kSegmentBytes - kRowsOffset;
   constexpr int kBlocks = 32;
   constexpr int kReads = 1000;
-  results[0] = kBytes / nanoseconds_of([&] {
-                 plain_copy<8><<<kBlocks, kThreads>>>(context, peers, own, kBytes);
-               });
-  results[1] = kBytes / nanoseconds_of([&] {
-                 plain_copy<8><<<kBlocks, kThreads>>>(context, own, peers, kBytes);
-               });
-  results[2] =
-      nanoseconds_of([&] { plain_copy<1><<<1, 32>>>(context, peers, own, kReads * kColumnUnit); }) /
-      kReads;
+  results[0] = kBytes / nanoseconds_to_copy<8>(kBlocks, kThreads, context, peers, own, kBytes);
+  results[1] = kBytes / nanoseconds_to_copy<8>(kBlocks, kThreads, context, own, peers, kBytes);
+  results[2] = nanoseconds_to_copy<1>(1, 32, context, peers, own, kReads * kColumnUnit) / kReads;
   cudaFree(memory);
 }
 

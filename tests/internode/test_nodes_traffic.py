@@ -231,7 +231,7 @@ def test_a_decode_operation_is_one_message_to_each_neighbour(me, reduction):
     before, trips = ep.network(), 10
     for _ in range(trips):
         step.combine(step.dispatch().plan)
-    me.synchronize()
+    me.barrier()
     after = ep.network()
     messages = (after.messages_sent - before.messages_sent) / after.connections
     assert 2 * trips <= messages <= 2 * trips + 2, "the greeting and the last credit may count"

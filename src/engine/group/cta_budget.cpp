@@ -41,6 +41,7 @@ int crossover_of(std::span<const RankInfo> infos, const RankInfo& info,
                  const DeviceTraits& device) {
   if (!device.ctas_hold_processors || info.settings.small_batch_is_default == 0) return 0;
   const int sharers = sharers_of(infos, info);
+  // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): `info` is one of `infos`.
   return std::min(8192 / (sharers * sharers), kMaxDecodeTokens);
 }
 

@@ -5,8 +5,8 @@
 #include <cmath>
 
 #include "engine/kernels/combine/base.h"
-#include "engine/kernels/combine/used_rows.h"
 #include "engine/kernels/sync/checksums.h"
+#include "engine/kernels/used_rows.h"
 
 namespace ferry {
 

@@ -5,8 +5,8 @@
 #include <cmath>
 
 #include "core/runs.h"
-#include "engine/kernels/combine/used_rows.h"
 #include "engine/kernels/local/gradients.h"
+#include "engine/kernels/used_rows.h"
 #include "engine/protocol/local_args.h"
 
 namespace ferry {
