@@ -74,6 +74,13 @@ class Layer:
             sums += weights[:, None] * (self.x * (ids[:, None] + 1).bfloat16())
         self.sums, self.handle = sums.bfloat16(), handle
 
+    def fill_combine_buffer(self) -> None:
+        """The experts' work is not timed. A combine hands this memory on to the next one."""
+        self.buffer.get_next_low_latency_combine_buffer(self.handle).copy_(self.output)
+        self.buffer.low_latency_combine(
+            self.output, self.ids, self.weights, self.handle, zero_copy=True
+        )
+
     def is_right(self, result: Result) -> bool:
         (data, scales), counts, sums = result
         values = data.view(torch.uint8)[self.used].view(data.dtype).float()
@@ -150,8 +157,7 @@ def run(ctx: RankContext, shape: argparse.Namespace) -> dict[str, Any]:
             group, 0, size, True, explicitly_destroy=True, device=device, options=options
         )
         layer = Layer(ctx, shape, tokens, buffer, ep)
-        # The experts' work is not timed. Combines that come one by one all get this memory.
-        buffer.get_next_low_latency_combine_buffer(layer.handle).copy_(layer.output)
+        layer.fill_combine_buffer()
         times = report["times"][tokens] = {}
         for name, way in layer.ways().items():
             # A communicator's first call in a graph waits for its last eager one. So the call that

@@ -22,6 +22,7 @@ from row_counts import RowCounts
 
 MODEL = PRESETS[0]
 TOKENS, SAMPLED, NODE_SIZE = 4096, 256, 8
+H800_GB_PER_S = 160
 MEASURED_SMS = 4  # With so few SMs, the ranks' shared HBM was not the limit.
 
 
@@ -70,7 +71,11 @@ def sm_rate(call: Call, internode: bool) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--nvlink", type=float, default=160, metavar="GB/S", help="as on an H800. An H100 has 370"
+        "--nvlink",
+        type=float,
+        default=H800_GB_PER_S,
+        metavar="GB/S",
+        help="as on an H800. An H100 has 370",
     )
     parser.add_argument("--nic", type=float, default=50, metavar="GB/S")
     parser.add_argument("--sms", type=int, default=24, help="the expert layout's default")
@@ -92,7 +97,8 @@ def main() -> None:
             times = {name: moved[name] * 1e3 / rate for name, rate in rates.items()}
             limit = max(times, key=times.__getitem__)
             link = "NIC" if ranks > NODE_SIZE else "NVLink"
-            published = peers.V1_PUBLISHED.get(ranks, {}) if call.reduction == "fast" else {}
+            comparable = call.reduction == "fast" and options.nvlink == H800_GB_PER_S
+            published = peers.V1_PUBLISHED.get(ranks, {}) if comparable else {}
             out.add(
                 "projection",
                 {
