@@ -204,7 +204,7 @@ class Case:
 @torch.no_grad()
 def run(ctx: RankContext, options: argparse.Namespace) -> dict[str, Any]:
     links = [Link(rate, latency) for rate in options.gb_per_s for latency in options.latency_ns]
-    proofs = [link.prove() for link in links] if ctx.rank == 0 else []
+    proofs = [link.prove() for link in links] if (ctx.rank, ctx.size) == (0, 8) else []
     ctx.barrier()
     table: dict[str, figures.Row] = {}
     for index, link in enumerate(links):
@@ -221,7 +221,13 @@ def run(ctx: RankContext, options: argparse.Namespace) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    parser.add_argument("--ranks", type=int, choices=(2, 4, 8), default=8, help="8 takes slices")
+    parser.add_argument(
+        "--ranks",
+        type=int,
+        choices=(2, 4, 8),
+        default=8,
+        help="8 takes slices, and proves the model",
+    )
     parser.add_argument("--gb-per-s", type=int, nargs="+", default=[160, 370])
     parser.add_argument("--latency-ns", type=int, nargs="+", default=[2000, 3000])
     figures.add_option(parser)

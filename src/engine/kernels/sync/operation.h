@@ -112,7 +112,8 @@ class Operation {
   FERRY_DEVICE_FN bool wait_for_both(uint64_t* first, uint64_t first_value, uint64_t* second,
                                      uint64_t second_value) const {
     return record_ok(cta.all_of_sync(2 * context.peers, [&](int i) {
-      uint64_t& epoch = (i % 2 == 0 ? first : second)[i / 2];
+      uint64_t* const epochs = i % 2 == 0 ? first : second;
+      uint64_t& epoch = epochs[i / 2];
       const bool live = !halted();
       return await(cta.acquire(epoch), live, epoch, i % 2 == 0 ? first_value : second_value, i / 2);
     }));
