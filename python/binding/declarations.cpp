@@ -51,6 +51,7 @@ void bind_declarations(nb::module_& module) {
   module.attr("MAX_TOPK") = kMaxTopk;
   module.attr("MAX_ROWS") = kMaxRows;
   module.attr("MAX_ALIGNMENT") = kMaxAlignment;
+  module.attr("MAX_DECODE_TOKENS") = kMaxDecodeTokens;
   module.attr("MAX_IN_FLIGHT") = kMaxInFlight;
   module.def("wire_formats", &wire_formats);
   module.def("require_fields", &require_fields);

@@ -13,6 +13,7 @@ __version__: str
 MAX_TOPK: int
 MAX_ROWS: int
 MAX_ALIGNMENT: int
+MAX_DECODE_TOKENS: int
 MAX_IN_FLIGHT: int
 
 def has_cuda() -> bool:

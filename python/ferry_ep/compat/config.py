@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from ferry_ep._native import MAX_DECODE_TOKENS
 from ferry_ep.errors import UsageError
 from ferry_ep.sizes import memory_needed, window_needed
 
-_LARGEST_DECODE_BATCH = 1024
 _WIDEST_HIDDEN = 8192
 _USUAL_TOPK = 8
 _SPARE_ROW_BYTES = 128
@@ -29,7 +29,7 @@ def round_up(value: int, unit: int) -> int:
 
 def decode_size_hint(num_ranks: int, tokens: int, hidden: int, topk: int = 0) -> int:
     """The size of a window that holds this batch whole, unless it is too large to be decode's."""
-    if not 0 < tokens <= _LARGEST_DECODE_BATCH:
+    if not 0 < tokens <= MAX_DECODE_TOKENS:
         return _NOMINAL_BYTES
     row_bytes = 2 * hidden + (0 if topk else _SPARE_ROW_BYTES)
     needed = window_needed(num_ranks, tokens, row_bytes, topk or _USUAL_TOPK)
@@ -40,7 +40,7 @@ def window_for(num_ranks: int, offered_bytes: int) -> int | None:
     """The ``window_bytes`` of a buffer that may take this many. None is the default."""
     if offered_bytes <= _NOMINAL_BYTES:
         return None
-    window = min(offered_bytes, decode_size_hint(num_ranks, _LARGEST_DECODE_BATCH, _WIDEST_HIDDEN))
+    window = min(offered_bytes, decode_size_hint(num_ranks, MAX_DECODE_TOKENS, _WIDEST_HIDDEN))
     asked, default = (
         memory_needed(num_ranks, window_bytes=size, nodes=num_ranks) for size in (window, None)
     )
