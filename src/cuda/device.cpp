@@ -15,14 +15,14 @@ namespace {
 
 cudaStream_t as_cuda(ferry_stream stream) { return static_cast<cudaStream_t>(stream); }
 
-// In gigabytes a second for each SM, as benchmarks/nvlink.py finds them. The slowest call of a
-// layout is a combine from ordinary memory, and it gets the SMs to fill the link as long as those
-// are few. Past that, only calls through the heap do. Even a slow link gets some, for the rows that
-// stay local.
+// The rates are gigabytes a second of the link for each SM. `slowest` is about what a layout's
+// combine from ordinary memory gets in benchmarks/nvlink.py, and it is given SMs up to `few`. Past
+// that the SMs grow with `ceiling`, which gives an H100 just `few`, though most calls then fall
+// short of its link. Even a slow link gets some, for the rows that stay local.
 DefaultChannels default_sms(int link_gb_per_s) {
-  const auto sms = [&](int slowest, int through_heap, int fewest, int few) {
+  const auto sms = [&](int slowest, int ceiling, int fewest, int few) {
     const int wanted = std::max(std::clamp(ceil_div(link_gb_per_s, slowest), fewest, few),
-                                ceil_div(link_gb_per_s, through_heap));
+                                ceil_div(link_gb_per_s, ceiling));
     return static_cast<int>(round_up(wanted, 2));
   };
   return {sms(14, 27, 8, 14), sms(7, 16, 12, 24)};

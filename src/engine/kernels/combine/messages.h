@@ -6,7 +6,7 @@
 //   relay    The relay adds up its node's rows for each token, or under `exact` lines them up, in a
 //            message to the token's owner.
 //   add      The owner adds the rows of all the nodes' messages. On its own node it is its own
-//   relay.
+//            relay.
 //
 // A send phase must not depend on a peer's, so it waits only briefly for the peers' posts. If they
 // come, the rows leave with this rank's post. If not, the post leaves alone, and the receive phase

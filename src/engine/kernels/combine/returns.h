@@ -20,8 +20,7 @@ class Returns : CombineBase {
   struct Offer {
     int slot;
     float weight;
-    bool in_place;  // The relay reads the row where it lies, and weights it. Otherwise this rank
-                    // does.
+    bool in_place;  // The relay reads the row where it lies and weights it, and not this rank.
   };
   [[nodiscard]] FERRY_DEVICE_FN Offer offer(Arrival arrival, LocalSlot local_slot,
                                             bool readable) const {
