@@ -280,8 +280,8 @@ typedef struct ferry_combine_args {
    * `rules.max_tokens` shows that the window will hold the rows, it asks the allocator for a tensor
    * like `x`, which must live until the receive half has run. That half still reads `extra`. */
   int64_t snapshot;
-  /* Optional, in the rank layout: fp32 [rows, columns] with contiguous rows, which is added up in
-   * the same launch and the same order as `x`, into fp32 [tokens, columns]. Up to 256 columns. */
+  /* Optional: fp32 [rows, columns] with contiguous rows, which is added up in the same launch and
+   * order as `x`, but never weighted, into fp32 [tokens, columns]. Up to 256 columns. */
   ferry_tensor extra;
   ferry_tensor extra_out;
 } ferry_combine_args;

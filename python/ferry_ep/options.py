@@ -58,7 +58,7 @@ class CombineOptions(NamedTuple):
     snapshot: bool = False
     """For ``combine_send``: the send half reads all of ``x``, which may then change."""
     extra: Tensor | None = None
-    """In the rank layout, float32 ``[rows, columns]``, added up in the same launch as ``x``."""
+    """float32 ``[rows, columns]``, added up without weights in the same launch as ``x``."""
     extra_out: Tensor | None = None
     """float32 ``[tokens, columns]``, which gets the sums of ``extra``."""
 

@@ -77,7 +77,7 @@ def test_v2_fills_its_tables_when_they_are_read(me, expand):
     spy = Spy(buffer)
     results = buffer.dispatch(**step.dispatch_args())
     step.check_combine(buffer.combine(**step.combine_args(results[3])))
-    assert spy.launches() == ["dispatch", "keep_own_slots", *["combine"] * (1 + expand)]
+    assert spy.launches() == ["dispatch", "keep_own_slots", "combine"]
     assert not hasattr(results[3], "no_such_table")
     step.check_dispatch((*results[:3], copy.copy(results[3]), None))
     step.check_dispatch(results)

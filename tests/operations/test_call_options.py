@@ -32,25 +32,28 @@ def test_each_rank_names_its_own_sms_for_each_call(me, path):
 def with_extra(me, step, columns):
     """A combine's options with extra columns, and the sums that a combine of those alone gives."""
     extras = [
-        data.rows(data.keys(step.seed, 9, rank, np.arange(len(route.source))), columns, "float32")
+        data.rows(data.keys(step.seed, 9, rank, np.arange(route.source.size)), columns, "float32")
         for rank, route in enumerate(step.routes)
     ]
     sums = reference.combine(
         extras, step.routes, me.rank, reduction=step.reduction, weighted=False, nodes=step.nodes
     )
     out = me.put(np.full_like(sums, np.nan))
-    return CombineOptions(False, extra=me.put(extras[me.rank]), extra_out=out), sums
+    return CombineOptions(
+        step.combine_args()["weighted"], extra=me.put(extras[me.rank]), extra_out=out
+    ), sums
 
 
 @pytest.mark.parametrize("verify", ["0", "1"])
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("layout", LAYOUTS)
 @on_ranks(3, or_more=True)
-def test_extra_columns_have_the_bits_of_a_second_combine(me, reduction, path, verify):
+def test_extra_columns_have_the_bits_of_a_second_combine(me, layout, reduction, path, verify):
     with me.environment("FERRY_VERIFY", verify):
         ep = me.communicator(4 * me.size, path, reduction=reduction)
     for columns, in_heap, halves in ((8, True, False), (1, False, True), (256, "some", False)):
-        step = Step(me, ep, layout="rank", tokens=(70, 0, 9), in_heap=in_heap, weighted=False)
+        step = Step(me, ep, layout=layout, tokens=(70, 0, 9), in_heap=in_heap, weighted=halves)
         plan, x = step.dispatch().plan, step.combine_args()["x"]
         options, sums = with_extra(me, step, columns)
         if halves:
@@ -60,17 +63,13 @@ def test_extra_columns_have_the_bits_of_a_second_combine(me, reduction, path, ve
         assert_same(me.get(options.extra_out), sums, "the extra sums")
 
 
-@pytest.mark.parametrize(
-    ("layout", "columns", "words"),
-    [("expert", 4, "needs the rank layout"), ("rank", 257, "the limit is 256")],
-)
 @on_ranks(1, worlds=EACH_DEVICE)
-def test_bad_extra_columns(me, layout, columns, words):
+def test_too_many_extra_columns(me):
     ep = me.communicator(4)
-    step = Step(me, ep, layout=layout)
+    step = Step(me, ep)
     plan = step.dispatch().plan
-    with sticks(me, ep, words):
-        ep.engine.combine(step.combine_args()["x"], plan, with_extra(me, step, columns)[0])
+    with sticks(me, ep, "the limit is 256"):
+        ep.engine.combine(step.combine_args()["x"], plan, with_extra(me, step, 257)[0])
     step.combine(plan)
 
 

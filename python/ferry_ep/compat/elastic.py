@@ -363,7 +363,7 @@ class ElasticBuffer(Adapter):
         later: bool,
     ) -> tuple[Any, Tensor | None]:
         """Gives the sums, or with ``later`` their ``Pending``, and the weights."""
-        engine, empty, by_rank = ep.engine, self._framework.empty, plan.layout == "rank"
+        engine, empty = ep.engine, self._framework.empty
         own = weights = None
         if topk_weights is not None:
             try:
@@ -372,15 +372,13 @@ class ElasticBuffer(Adapter):
                 engine.keep_own_slots(plan, topk_weights, local_ids, own)
             except Exception as error:
                 ep.refuse("combine", str(error))
-            if not by_rank:  # Only the rank layout has extra columns.
-                engine.combine(own, plan, CombineOptions(False, out=weights, num_sms=num_sms))
         options = CombineOptions(
             weighted=False,
             bias=bias,
             heap=self._heap_is_asked_for,
             num_sms=num_sms,
-            extra=own if by_rank else None,
-            extra_out=weights if by_rank else None,
+            extra=own,
+            extra_out=weights,
         )
         if pause is None and not later:
             return engine.combine(x, plan, options), weights

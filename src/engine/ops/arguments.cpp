@@ -217,8 +217,7 @@ void describe_output(const ferry_combine_args& args, const Matrix& x, CombineCal
 }
 
 void describe_extra(const ferry_combine_args& args, const Matrix& x, CombineCall& call) {
-  require(call.plan.by_rank() && x.columns > 0,
-          "extra needs the rank layout, and an x with columns");
+  require(x.columns > 0, "extra needs an x with columns");
   const Matrix extra = as_matrix(args.extra, "extra");
   require_dtype(args.extra, "extra", FERRY_FLOAT32);
   require(extra.columns <= kMaxExtraColumns, "extra has ", extra.columns,
