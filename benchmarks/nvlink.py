@@ -64,6 +64,23 @@ class Link:
             "A dependent read, µs": results[2] / 1000,
         }
 
+    def share(self, layout: str, sliced: bool) -> tuple[int, float, dict[str, Any]]:
+        """Sets a rank's link. Gives the default SMs, its fraction of a GPU, and its options."""
+        self.set()
+        (alone,) = ferry_ep.thread_group(1)
+        with ferry_ep.Communicator(alone, 1, "cuda", heap_bytes=0) as ep:
+            default_sms = ep.info.rank_layout_sms if layout == "rank" else ep.info.num_sms
+        sms = 2 * max(default_sms // 12, 1) if sliced else default_sms
+        fraction = sms / default_sms
+        self.set(fraction)
+        options = {
+            "num_sms": sms,
+            "window_bytes": int(STAGING_BYTES * fraction),
+            "small_batch": 0,
+            "heap_bytes": (2 if sliced else 8) << 30,
+        }
+        return default_sms, fraction, options
+
     def __str__(self) -> str:
         return f"{self.gb_per_s} GB/s, {self.latency_ns / 1000:g} µs"
 
@@ -84,33 +101,35 @@ def routing(ranks: int, tokens: int, rank: int) -> torch.Tensor:
     return torch.nn.functional.pad(ids.flatten(1), (0, TOPK - 2 * ranks), value=-1)
 
 
+def slots_of(ids: torch.Tensor) -> torch.Tensor:
+    """From all ranks' ids, the slots by source, token and destination."""
+    return (ids[..., None] // EXPERTS_A_RANK == torch.arange(len(ids), device="cuda")).sum(2)
+
+
+def busiest(rows: torch.Tensor) -> int:
+    """The most that any link carries one way, of rows by source, token and destination."""
+    pairs = rows.sum(1).fill_diagonal_(0)
+    return int(max(pairs.sum(0).max(), pairs.sum(1).max()))
+
+
+def require_model() -> None:
+    if not hasattr(ctypes.CDLL(None), "ferry_set_link"):
+        sys.exit("error: put the library of the target ferry_link_model in LD_PRELOAD")
+
+
 class Case:
     """One layout on one link. The rows are small integers, so every sum is known exactly."""
 
     def __init__(self, ctx: RankContext, link: Link, layout: str) -> None:
         self.ctx, self.link, self.layout = ctx, link, layout
-        link.set()
-        (alone,) = ferry_ep.thread_group(1)
-        with ferry_ep.Communicator(alone, 1, "cuda", heap_bytes=0) as ep:
-            self.default_sms = ep.info.rank_layout_sms if layout == "rank" else ep.info.num_sms
         sliced = ctx.size == 8
-        sms = 2 * max(self.default_sms // 12, 1) if sliced else self.default_sms
-        self.fraction = sms / self.default_sms
-        link.set(self.fraction)
-        self.options: dict[str, Any] = {
-            "num_sms": sms,
-            "window_bytes": int(STAGING_BYTES * self.fraction),
-            "small_batch": 0,
-            "heap_bytes": (2 if sliced else 8) << 30,
-            "timeout": TIMEOUT,
-        }
+        self.default_sms, self.fraction, options = link.share(layout, sliced)
+        self.options = options | {"timeout": TIMEOUT}
         tokens = round(
             TOKENS * (self.fraction if sliced else RANKS_A_TOKEN * 7 / 8 / (ctx.size - 1))
         )
         everyone = torch.stack([routing(ctx.size, tokens, rank) for rank in range(ctx.size)])
-        ranks = torch.arange(ctx.size, device="cuda")
-        # [source, token, destination]
-        self.slots = (everyone[..., None] // EXPERTS_A_RANK == ranks).sum(2)
+        self.slots = slots_of(everyone)
         self.ids = everyone[ctx.rank]
         self.weights = torch.ones(tokens, TOPK, device="cuda")
         self.x = torch.randint(-7, 8, (tokens, HIDDEN), device="cuda", dtype=torch.bfloat16)
@@ -133,8 +152,8 @@ class Case:
             del kept
             torch.cuda.synchronize()
             samples.append(max(self.ctx.all_gather(start.elapsed_time(end))) * 1e6 / calls)
-        rows = (self.slots if every_slot else self.slots.clamp(max=1)).sum(1).fill_diagonal_(0)
-        most = int(max(rows.sum(0).max(), rows.sum(1).max())) * row_bytes
+        rows = self.slots if every_slot else self.slots.clamp(max=1)
+        most = busiest(rows) * row_bytes
         return 100 * most / statistics.median(samples[1:]) / (self.link.gb_per_s * self.fraction)
 
     def check(self, name: str, sums: torch.Tensor) -> None:
@@ -234,8 +253,7 @@ def main() -> None:
     options = parser.parse_args()
     if min(options.gb_per_s) <= 0 or min(options.latency_ns) < 0:
         parser.error("a rate must be above 0, and a latency 0 or more")
-    if not hasattr(ctypes.CDLL(None), "ferry_set_link"):
-        raise CommandError("put the library of the target ferry_link_model in LD_PRELOAD")
+    require_model()
 
     sys.path.insert(0, str(DROP_IN))  # The ranks inherit it.
     job = launch.Job("nvlink:run", options, options.ranks, "cuda", TIMEOUT)

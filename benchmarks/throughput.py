@@ -20,10 +20,11 @@ REPEATS = 5
 
 
 class Bench:
-    def __init__(self) -> None:
-        self.batch = Batch(4096)
+    def __init__(self, fraction: float = 1) -> None:
+        self.batch = Batch(round(4096 * fraction))
+        self.capacity = {name: round(rows * fraction) for name, rows in CAPACITY.items()}
         self.streams = [torch.cuda.Stream() for _ in range(RANKS)]
-        self.routes = {name: self.batch.routes(name, rows) for name, rows in CAPACITY.items()}
+        self.routes = {name: self.batch.routes(name, rows) for name, rows in self.capacity.items()}
         self.fp8 = [
             (x.to(torch.float8_e4m3fn), torch.rand(len(x), HIDDEN // 128, device="cuda"))
             for x in self.batch.x
@@ -37,7 +38,7 @@ class Bench:
 
         def call(rank: int) -> Dispatched:
             routing = batch.ids[rank], batch.weights[rank]
-            capacity = CAPACITY[layout]
+            capacity = self.capacity[layout]
             return eps[rank].dispatch(inputs[rank], *routing, layout=layout, capacity=capacity)
 
         time, got = time_together(self.streams, call, REPEATS)
