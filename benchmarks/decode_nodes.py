@@ -17,11 +17,11 @@ from typing import TYPE_CHECKING, Any
 
 import ferry_ep
 import figures
+import processes
 import torch
 import torch.distributed as dist
-from ferry_ep.cli import launch, mps
+from ferry_ep.cli import launch
 from ferry_ep.cli.errors import CommandError
-from ferry_ep.cli.progress import showing_progress
 from figures import Figures
 
 if TYPE_CHECKING:
@@ -134,10 +134,7 @@ def main() -> None:
 
     ranks = options.nodes * options.ranks_per_node
     job = launch.Job("decode_nodes:run", options, ranks, "cuda", options.timeout)
-    with mps.service(start=True) as service, showing_progress() as progress:
-        if not service.kind:
-            raise CommandError("the ranks share a GPU, and MPS could not be started")
-        report = launch.run(job, service, progress)
+    report = processes.run(job, share_a_gpu=True)
     names = ("UCX_TLS", "FERRY_GPUDIRECT", "LD_PRELOAD")
     variables = " ".join(f"{name}={os.environ[name]}" for name in names if name in os.environ)
     out = Figures(report["hardware"], options.json, variables)

@@ -5,20 +5,18 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import figures
+import processes
 import torch
-from ferry_ep.cli import launch, machine, mps
+from ferry_ep.cli import launch, machine
 from ferry_ep.cli.errors import CommandError
-from ferry_ep.cli.progress import showing_progress
 from figures import Figures
 
 if TYPE_CHECKING:
     from ferry_ep.cli.rank_context import RankContext
 
-DROP_IN = Path(__file__).resolve().parents[1] / "dropin"
 TIMEOUT = 20.0
 
 Shapes = dict[str, dict[str, Any]]
@@ -52,14 +50,11 @@ def main(
     parser.set_defaults(**shapes[parser.parse_args().device])
     shape = parser.parse_args()
 
-    sys.path.insert(0, str(DROP_IN))  # The ranks inherit it.
+    processes.offer_drop_in()
     try:
         shared = 0 < machine.probe(shape.device).gpus < shape.ranks
         job = launch.Job(entry, shape, shape.ranks, shape.device, TIMEOUT)
-        with mps.service(start=shared) as service, showing_progress() as progress:
-            if shared and not service.kind:
-                raise CommandError("the ranks share a GPU, and MPS could not be started")
-            report = launch.run(job, service, progress)
+        report = processes.run(job, share_a_gpu=shared)
     except CommandError as error:
         sys.exit(f"error: {error}")
     usual = shape.device == "cuda" and shapes["cuda"].items() <= vars(shape).items()

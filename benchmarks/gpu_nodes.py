@@ -7,18 +7,17 @@ kernels and the proxy as the limit. This says nothing about a real NIC.
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
 import sys
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import figures
-from ferry_ep.cli import launch, machine, mps
+import processes
+from ferry_ep.cli import launch, machine
 from ferry_ep.cli.bench.models import preset
 from ferry_ep.cli.bench.settings import Case, Request, Settings, resolve
 from ferry_ep.cli.errors import CommandError
-from ferry_ep.cli.progress import showing_progress
 from figures import Figures
 from row_counts import RowCounts
 
@@ -155,12 +154,8 @@ def main() -> None:
     )
     settings = resolve(request, found, mps=True, local_ranks=None)
 
-    absent = contextlib.nullcontext(mps.absent())
-    with mps.service(start=True) if found.gpus else absent as service, showing_progress() as show:
-        if found.gpus and service.kind is None:
-            raise CommandError(f"MPS did not start. Put a working {mps.CONTROL} on the PATH")
-        job = launch.Job("gpu_nodes:run", (settings, options), ranks, found.device, options.timeout)
-        result = launch.run(job, service, show)
+    job = launch.Job("gpu_nodes:run", (settings, options), ranks, found.device, options.timeout)
+    result = processes.run(job, share_a_gpu=found.gpus > 0)
 
     names = ("UCX_TLS", "FERRY_GPUDIRECT", "LD_PRELOAD")
     variables = " ".join(f"{name}={os.environ[name]}" for name in names if name in os.environ)

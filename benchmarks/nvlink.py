@@ -18,22 +18,20 @@ import statistics
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ferry_ep
 import figures
+import processes
 import torch
 import torch.distributed as dist
-from ferry_ep.cli import launch, mps
+from ferry_ep.cli import launch
 from ferry_ep.cli.errors import CommandError
-from ferry_ep.cli.progress import showing_progress
 from figures import Figures
 
 if TYPE_CHECKING:
     from ferry_ep.cli.rank_context import RankContext
 
-DROP_IN = Path(__file__).resolve().parents[1] / "dropin"
 TOKENS, HIDDEN, TOPK, EXPERTS_A_RANK = 4096, 7168, 8, 32
 FP8_BYTES, BF16_BYTES = HIDDEN + HIDDEN // 32, 2 * HIDDEN
 RANKS_A_TOKEN = 5.29
@@ -255,12 +253,9 @@ def main() -> None:
         parser.error("a rate must be above 0, and a latency 0 or more")
     require_model()
 
-    sys.path.insert(0, str(DROP_IN))  # The ranks inherit it.
+    processes.offer_drop_in()
     job = launch.Job("nvlink:run", options, options.ranks, "cuda", TIMEOUT)
-    with mps.service(start=True) as service, showing_progress() as progress:
-        if not service.kind:
-            raise CommandError("the ranks share a GPU, and MPS could not be started")
-        report = launch.run(job, service, progress)
+    report = processes.run(job, share_a_gpu=True)
     hardware = f"a model of NVLink on one {report.pop('device')}"
     out = Figures(hardware, options.json, f"LD_PRELOAD={os.environ['LD_PRELOAD']}")
     for name, rows in report.items():
