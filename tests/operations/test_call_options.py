@@ -64,12 +64,14 @@ def test_extra_columns_have_the_bits_of_a_second_combine(me, layout, reduction, 
 
 
 @on_ranks(1, worlds=EACH_DEVICE)
-def test_too_many_extra_columns(me):
+def test_bad_extra_columns(me):
     ep = me.communicator(4)
     step = Step(me, ep)
     plan = step.dispatch().plan
     with sticks(me, ep, "the limit is 256"):
         ep.engine.combine(step.combine_args()["x"], plan, with_extra(me, step, 257)[0])
+    with sticks(me, ep, "needs an x with columns"):
+        ep.engine.combine(step.combine_args()["x"][:, :0], plan, with_extra(me, step, 4)[0])
     step.combine(plan)
 
 
