@@ -22,6 +22,7 @@ add_library(ferry_engine STATIC
   engine/communicator.cpp
   engine/group/call_tracker.cpp
   engine/group/cta_budget.cpp
+  engine/group/environment.cpp
   engine/group/fd_exchange.cpp
   engine/group/placement.cpp
   engine/group/rank_info.cpp

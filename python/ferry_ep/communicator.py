@@ -6,6 +6,7 @@ Its operations are in its base classes, in ``operations.py`` and ``overlap.py``.
 from __future__ import annotations
 
 import atexit
+import os
 from collections import deque
 from contextlib import suppress
 from typing import Any, Literal
@@ -65,14 +66,18 @@ class Communicator(Overlap):
         window_bytes: Staging memory, in ``max_in_flight + 1`` equal shares. The default holds
             ``small_batch`` tokens of 7168 bf16 elements.
         max_in_flight: An operation must be finished before the one this many later begins.
+            Default 3.
         small_batch: The most tokens that take the small-batch schedule. Default 128, or on one
             node of GPUs as many as it is the faster for.
-        timeout: Seconds to wait for a peer.
+        timeout: Seconds to wait for a peer. Default 600.
         node_id: In place of ``FERRY_NODE_ID``: ranks that give different ones are on different
             nodes, even on one machine.
         route: ``"portable"`` moves rows with the process group's own all-to-all. ``"auto"`` follows
             ``FERRY_ROUTE``, and otherwise does so for a device that has no native back end. With a
             fake process group, the communicator runs alone whatever this says.
+
+    Where ``num_sms``, ``heap_bytes``, ``window_bytes``, ``max_in_flight``, ``small_batch`` or
+    ``timeout`` is left out, its variable (``FERRY_NUM_SMS`` and so on) comes before the default.
 
     The attributes ``engine``, ``frameworks``, ``store``, ``settings``, ``timeout`` and
     ``placement``, and the methods ``for_survivors``, ``begin_combine`` and ``hold``, are what
@@ -89,9 +94,9 @@ class Communicator(Overlap):
         num_sms: int | None = None,
         heap_bytes: int | None = None,
         window_bytes: int | None = None,
-        max_in_flight: int = 3,
+        max_in_flight: int | None = None,
         small_batch: int | None = None,
-        timeout: float = 600.0,
+        timeout: float | None = None,
         node_id: str | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -145,7 +150,7 @@ class Communicator(Overlap):
         )
         self.settings: dict[str, Any] = settings | {"device": self.device, "route": "native"}
         """The keywords that make a native communicator like this one."""
-        self.timeout = timeout or 600.0
+        self.timeout = timeout or float((native and os.environ.get("FERRY_TIMEOUT")) or 600)
         self._number = registry.register(self.engine)
         self._name = self._name_for(0)
 

@@ -33,7 +33,7 @@ def memory_needed(
     *,
     heap_bytes: int | None = None,
     window_bytes: int | None = None,
-    max_in_flight: int = 3,
+    max_in_flight: int | None = None,
     small_batch: int | None = None,
     nodes: int = 1,
     reduction: str = "fast",
@@ -51,7 +51,7 @@ def memory_needed(
 
 
 def window_needed(
-    world_size: int, tokens: int, row_bytes: int, topk: int, *, max_in_flight: int = 3
+    world_size: int, tokens: int, row_bytes: int, topk: int, *, max_in_flight: int | None = None
 ) -> int:
     """A ``window_bytes`` in which a batch is small both ways, whatever the reduction.
 

@@ -11,6 +11,7 @@ inline constexpr int kMaxPhysicalExperts = 4096;  // Ranks x experts per rank.
 inline constexpr int kMaxTopk = 256;
 inline constexpr int kMaxChannels = 64;  // The SMs or threads that share a large batch.
 inline constexpr int kMaxInFlight = 16;
+inline constexpr int kMaxSmallBatch = 1 << 16;
 inline constexpr int kMaxDecodeTokens = 1024;  // The largest batch that a caller can declare.
 inline constexpr int kMaxExtraColumns = 256;
 inline constexpr int64_t kMaxTokens = (int64_t{1} << 24) - 1;

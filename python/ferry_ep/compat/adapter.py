@@ -45,6 +45,15 @@ def default_device(group: object) -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
+def _without_variables(defaults: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out each setting whose variable is set, so that the engine reads the variable."""
+    return {
+        name: value
+        for name, value in defaults.items()
+        if name == "reduction" or not os.environ.get(f"FERRY_{name.upper()}")
+    }
+
+
 def _most_offered(members: Group, offered: Any) -> int:
     """Collective. DeepEP lets the ranks' sizes differ, but their windows must be equal."""
     own = int(min(offered, 2**62)) if isinstance(offered, numbers.Real) and offered > 0 else 0  # type: ignore[operator,call-overload]
@@ -96,13 +105,21 @@ class Adapter:
         settings: dict[str, Any],
         options: dict[str, Any] | None,
     ) -> None:
-        """``decode_bytes`` is what the caller has set aside for decode batches, or 0."""
+        """``decode_bytes`` is what the caller has set aside for decode batches, or 0.
+
+        ``settings`` are the adapter's own defaults. A variable wins over those, and ``options``,
+        which the caller chose, win over both.
+        """
         members, options = as_group(group), options or {}
         device = default_device(group) if device is None else device
         self._heap_is_asked_for = "heap_bytes" in options
         offered = _most_offered(members, decode_bytes)
-        window = window_for(members.size, offered) if _SIZE_THE_WINDOW.isdisjoint(options) else None
-        settings = {"heap_bytes": _HEAP_BYTES, "window_bytes": window} | settings | options
+        window = None
+        if _SIZE_THE_WINDOW.isdisjoint(options):
+            with suppress(UsageError):  # For a bad variable, the communicator raises on every rank.
+                window = window_for(members.size, offered)
+        defaults = {"heap_bytes": _HEAP_BYTES, "window_bytes": window} | settings
+        settings = _without_variables(defaults) | options
         # The number of experts here is a placeholder, because each call gives its own.
         ep = Communicator(members, members.size, device, **settings)
         self.runtime: Communicator | None = ep

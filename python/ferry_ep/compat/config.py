@@ -16,11 +16,22 @@ _NOMINAL_BYTES = 64 << 20
 
 
 class _Unchosen(int):
-    """A number of SMs that no caller has chosen."""
+    """A default that reads as DeepEP's, but can be told from a number that a caller chose."""
 
 
 DEFAULT_SMS: int = _Unchosen(20)
-"""Reads as DeepEP's default, but leaves the choice to Ferry."""
+"""Leaves the choice to Ferry."""
+DEFAULT_CPU_TIMEOUT: int = _Unchosen(300)
+DEFAULT_GPU_TIMEOUT: int = _Unchosen(100)
+
+
+def chosen_timeout(cpu_seconds: float, gpu_seconds: float) -> dict[str, float]:
+    """V2's timeouts as a setting, if the caller gave one.
+
+    Ferry waits for a peer in its kernels, which is what DeepEP's GPU timeout bounds.
+    """
+    given = [value for value in (gpu_seconds, cpu_seconds) if not isinstance(value, _Unchosen)]
+    return {"timeout": given[0]} if given else {}
 
 
 def round_up(value: int, unit: int) -> int:

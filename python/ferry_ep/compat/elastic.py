@@ -6,7 +6,13 @@ from typing import Any
 
 from ferry_ep.communicator import Communicator
 from ferry_ep.compat.adapter import Adapter, opaque
-from ferry_ep.compat.config import decode_size_hint, round_up
+from ferry_ep.compat.config import (
+    DEFAULT_CPU_TIMEOUT,
+    DEFAULT_GPU_TIMEOUT,
+    chosen_timeout,
+    decode_size_hint,
+    round_up,
+)
 from ferry_ep.compat.ep_handle import ElasticTables, EPHandle
 from ferry_ep.compat.events import EventHandle, handle_of
 from ferry_ep.compat.refusals import require, without
@@ -85,8 +91,8 @@ class ElasticBuffer(Adapter):
         prefer_overlap_with_compute: bool = True,
         sl_idx: int = 3,
         num_allocated_qps: int = 0,
-        num_cpu_timeout_secs: float = 300,
-        num_gpu_timeout_secs: float = 100,
+        num_cpu_timeout_secs: float = DEFAULT_CPU_TIMEOUT,
+        num_gpu_timeout_secs: float = DEFAULT_GPU_TIMEOUT,
         explicitly_destroy: bool = False,
         *,
         device: Any = None,
@@ -94,8 +100,9 @@ class ElasticBuffer(Adapter):
     ) -> None:
         settings = {
             "reduction": "fast" if allow_multiple_reduction else "exact",
-            "timeout": max(num_cpu_timeout_secs, num_gpu_timeout_secs),
+            "timeout": DEFAULT_CPU_TIMEOUT,
         }
+        options = chosen_timeout(num_cpu_timeout_secs, num_gpu_timeout_secs) | (options or {})
         shaped = num_bytes is None or (num_max_tokens_per_rank and hidden)
         try:
             hint = self.get_buffer_size_hint(group, num_max_tokens_per_rank, hidden, num_topk)

@@ -136,8 +136,9 @@ class Buffer(Common):
     ) -> None:
         # Its callers manage their tensors' memory through Paddle, which does not own the heap's.
         on_gpu = is_paddle_group(group) and _paddle().device_index >= 0
-        options = ({"heap_bytes": 0} if on_gpu else {}) | (options or {})
-        super().__init__(group, (num_nvl_bytes, num_rdma_bytes), low_latency_mode, device, options)
+        defaults = {"heap_bytes": 0} if on_gpu else {}
+        sizes = num_nvl_bytes, num_rdma_bytes
+        super().__init__(group, sizes, low_latency_mode, device, options, **defaults)
         if stream is not None:
             self._stream = stream
         elif on_gpu and self._stream is not None:

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/system.h"
+#include "engine/group/environment.h"
 
 namespace ferry {
 namespace {
@@ -43,7 +44,8 @@ void require_group_size(int ranks) {
           " ranks, but must have from 1 to ", kMaxRanks);
 }
 
-Settings Settings::of(const ferry_config& config) {
+Settings Settings::of(const ferry_config& given) {
+  const ferry_config config = with_environment(given);
   require_group_size(config.ranks);
   require(config.device >= 0 && config.device < std::ssize(kDeviceKinds), "device is ",
           config.device, ", which is no FERRY_DEVICE_*");
@@ -62,7 +64,7 @@ Settings Settings::of(const ferry_config& config) {
       .reduction = config.reduction,
       .num_sms = chosen(config.num_sms, 0, INT32_MAX, "num_sms"),
       .max_in_flight = chosen(config.max_in_flight, 3, kMaxInFlight, "max_in_flight"),
-      .small_batch = chosen(config.small_batch, 128, 1 << 16, "small_batch", true),
+      .small_batch = chosen(config.small_batch, 128, kMaxSmallBatch, "small_batch", true),
       .small_batch_is_default = config.small_batch == 0 ? 1 : 0,
       .verify = verify == "1" ? 1 : 0,
       .window_bytes = chosen<int64_t>(config.window_bytes, 0, kMaxMemoryBytes, "window_bytes"),
