@@ -248,6 +248,10 @@ typedef struct ferry_dispatch_args {
    * rank's share of its device. Rows that go in rounds use the fewest that any rank of the node
    * has. */
   int64_t num_sms;
+  /* Optional, with a capacity, on all ranks or none: int32 [1]. If any rank's rows do not fit, that
+   * is no error. This is set to 1 on every rank, and otherwise left as it is. The counts are then
+   * zero, as are those of dispatches with that plan, and its combines give NaN. */
+  ferry_tensor overflow;
 } ferry_dispatch_args;
 
 typedef struct ferry_dispatch_result {

@@ -159,6 +159,8 @@ ferry_dispatch_args Communicator::dispatch_args(PendingOp& pending, nb::handle x
     args.topk_weights = view_if_given(pending, weights, "topk_weights");
     read_rules(pending, options["rules"], args);
     args.waited = view_if_given(pending, options["waited"], "waited", Framework::Need::kWritable);
+    args.overflow =
+        view_if_given(pending, options["overflow"], "overflow", Framework::Need::kWritable);
     args.no_drops = partial_ ? 0 : 1;  // Python flags drops only under a partial placement.
     if (options.has("plan")) args.plan = borrow_plan(pending, options["plan"]);
     args.allocator = pending.tensors->allocator();

@@ -59,6 +59,7 @@ class Operations:
         heap: bool = True,
         num_sms: int | None = None,
         zero_spare: bool | None = None,
+        overflow: Tensor | None = None,
     ) -> Dispatched:
         """Send each token to the ranks that hold its experts.
 
@@ -87,6 +88,9 @@ class Operations:
                 the communicator's, up to this rank's share of its device.
             zero_spare: Whether to zero the rows that a capacity leaves spare. By default that is
                 done wherever gradients may be computed, since they would reach the experts'.
+            overflow: int32 ``[1]``, with ``capacity``, on all ranks or none. Rows that do not fit
+                are then no error: this is set to 1 on every rank, and otherwise left as it is. The
+                counts are zero after an overflow, and the plan's sums are NaN.
         """
         options = DispatchOptions(
             layout,
@@ -100,6 +104,7 @@ class Operations:
             waited,
             heap,
             num_sms,
+            overflow,
         )
         return self._dispatch(x, topk_idx, topk_weights, options, zero_spare)
 

@@ -37,6 +37,7 @@ class DispatchOptions(NamedTuple):
     waited: Tensor | None = None
     heap: bool = True
     num_sms: int | None = None
+    overflow: Tensor | None = None
 
     @property
     def host_waits(self) -> bool:

@@ -85,6 +85,7 @@ class Overlap(Operations):
         heap: bool = True,
         num_sms: int | None = None,
         zero_spare: bool | None = None,
+        overflow: Tensor | None = None,
         guard: bool = True,
     ) -> Pending[Dispatched]:
         """Run the send half of ``dispatch``. ``wait`` runs the receive half.
@@ -104,6 +105,7 @@ class Overlap(Operations):
             waited,
             heap,
             num_sms,
+            overflow,
         )
         if operators.needed(plan, x, topk_weights):
             if operators.records(plan, x, topk_weights):
@@ -114,10 +116,11 @@ class Overlap(Operations):
                 return Pending(lambda _: whole, reserve=lambda: whole)
         self.frameworks.follow(x)
         engine, watch = self.engine, None
-        if waited is not None:
+        if waited is not None or overflow is not None:
             watch = InputGuard(self.frameworks)
-            pin = functools.partial(watch.pin, "waited", waited)
-            self._or_refuse("dispatch", pin, options.host_waits)
+            for name, value in (("waited", waited), ("overflow", overflow)):
+                pin = functools.partial(watch.pin, name, value)
+                self._or_refuse("dispatch", pin, options.host_waits)
         if type(plan) is TensorPlan:
             options = options._replace(plan=engine_plan(engine, plan))
         ticket = engine.dispatch_send(x, topk_idx, topk_weights, options, bool(guard), watch)
@@ -264,7 +267,7 @@ class Overlap(Operations):
         framework, watch = self.frameworks.stream_owner, InputGuard(self.frameworks)
 
         def kept(name: str, value: Any) -> Any:
-            if name == "waited" or value is options.get("out"):
+            if name in ("waited", "overflow") or value is options.get("out"):
                 return value
             return watch.keep(name, value, before_copy=before_copy)
 

@@ -51,6 +51,10 @@ NO_WAIT_TIMES = Difference(
     "An all-to-all does not say whom it waited for, and no operator writes to its inputs.",
     {"portable": "it takes no waited=", "gradients": "waited is not filled in with gradients"},
 )
+NO_OVERFLOW_FLAG = Difference(
+    "An all-to-all's host waits and can raise, and no operator writes to its inputs.",
+    {"portable": "it takes no overflow=", "gradients": "overflow is not set with gradients"},
+)
 ONLY_TORCH = Difference(
     "Only the native module reads other frameworks' tensors. An operator takes torch's.",
     dict.fromkeys(("portable", "fake", "gradients"), "but must be a torch tensor"),
@@ -220,6 +224,13 @@ DISPATCHES = [
         "waited is int32, but must be int64", (NO_WAIT_TIMES,)),
     Row("short waited", lambda t: {"waited": t.waited[:1]},
         r"waited must have the shape \[2\]", (NO_WAIT_TIMES,)),
+    Row("overflow", lambda t: {"overflow": t.counts[:1], "capacity": 24},
+        ACCEPTED, (NO_OVERFLOW_FLAG,)),
+    Row("int64 overflow", lambda t: {"overflow": t.waited[:1], "capacity": 24},
+        "overflow is int64, but must be int32",
+        (NO_OVERFLOW_FLAG._replace(verdicts={"gradients": "overflow is not set"}),)),
+    Row("overflow without capacity", lambda t: {"overflow": t.counts[:1]},
+        "overflow needs a capacity"),
 
     Row("the default rules", {"rules": Rules()}),
     Row("rules as a tuple", {"rules": tuple(Rules(max_tokens=6))}),

@@ -161,7 +161,9 @@ def read_dispatch_options(
         waited=given.waited,
         heap=truth(given.heap),
         num_sms=read_num_sms(given.num_sms),
+        overflow=given.overflow,
     )
+    require(given.overflow is None or capacity is not None, "overflow needs a capacity")
     if given.plan is not None:
         routing = (topk_idx, topk_weights, layout, alignment, capacity, experts)
         require(
@@ -264,6 +266,8 @@ class CheckedDispatch:
             self._check_rows(source, tokens)
         if options.waited is not None:
             check.vector(options.waited, "waited", torch.int64, geometry.ranks)
+        if options.overflow is not None:
+            check.vector(options.overflow, "overflow", torch.int32, 1)
 
     def _check_routing(
         self, check: TensorChecker, geometry: Geometry, weights: Any

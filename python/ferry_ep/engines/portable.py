@@ -42,6 +42,7 @@ from ferry_ep.reference import Indices
 from ferry_ep.results import Dispatched
 
 _NO_WAITED = "the portable route cannot tell which rank it waits for, so it takes no waited="
+_NO_OVERFLOW = "the portable route always waits for the counts, so it takes no overflow="
 
 
 def _node_name(node_id: Any) -> str:
@@ -139,6 +140,7 @@ class PortableEngine(TorchEngine):
         try:
             require(options.waited is None, _NO_WAITED)
             call = CheckedDispatch(self.checker, self.geometry, x, topk_idx, topk_weights, options)
+            require(options.overflow is None, _NO_OVERFLOW)
             require(
                 not changes_routing_or_sums(call.rules),
                 "the portable route takes no rules but max_tokens. DeepEP's interfaces need them",

@@ -44,6 +44,10 @@ from ferry_ep.rules import Rules
 autograd.register()
 
 _NO_WAITED = "waited is not filled in with gradients; use FERRY_TRACE"
+_NO_OVERFLOW = (
+    "overflow is not set with gradients. Dispatch in an autograd function of your own, whose "
+    "backward pass is combine(weighted=False)"
+)
 
 
 def _records(*values: Any) -> bool:
@@ -115,6 +119,7 @@ def _check_dispatch(
             )
     if _reaches_engine(x):
         require(options.waited is None, _NO_WAITED)
+        require(options.overflow is None, _NO_OVERFLOW)
     else:
         CheckedDispatch(TensorChecker(None), geometry_of(ep), rows, ids, weights, options)
     return options, rules

@@ -299,6 +299,12 @@ DispatchCall dispatch_call(const ferry_dispatch_args& args, const Node& node,
   }
   describe_plan(plan, FERRY_OP_DISPATCH, call.header);
   describe_rows(args, plan.tokens, call);
+  if (args.overflow.ndim != 0) {
+    require(args.has_capacity != 0, "overflow needs a capacity");
+    call.overflow =
+        reinterpret_cast<int32_t*>(as_vector(args.overflow, "overflow", FERRY_INT32, 1));
+    call.header.shape.field[Shape::kRules] |= Shape::kFlagsOverflow;
+  }
   call.plan = tables_of(plan);
   call.verify = node.settings().verify != 0;
   call.no_drops = args.no_drops != 0;

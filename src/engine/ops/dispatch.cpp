@@ -252,7 +252,7 @@ void Dispatcher::launch(PendingOp& pending, uint32_t phases, ferry_stream stream
   }
   for (const void* input : std::initializer_list<const void*>{
            call.x.data, call.x.scales, call.routing.ids, call.routing.weights, call.to_ranks,
-           call.counts, pending.waited}) {
+           call.counts, call.overflow, pending.waited}) {
     heap_.record_stream(input, stream);
   }
   const bool host_waits = (phases & kCount) != 0 || (receiving && sequencer_.synchronous());

@@ -34,6 +34,7 @@ std::string phrase(int64_t field, int64_t value) {
       return text("layout ", one_of(value, {"expert", "rank", "masked"}));
     case Shape::kRules:
       return phrase(Rules::of(value)) +
+             ((value & Shape::kFlagsOverflow) != 0 ? ", an overflow flag" : "") +
              (value >> 32 != 0 ? text(", at most ", value >> 32, " tokens a rank") : "");
     case Shape::kTopk:
       return text("top-k ", value);

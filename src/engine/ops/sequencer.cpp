@@ -169,7 +169,8 @@ void Sequencer::after_launch(const LaunchRequest& request) {
   std::atomic_ref(report.abort).store(0);
   if ((request.phases & kHalt) != 0) return;
   throw_if_stuck(request.op);
-  if (!request.host_waits || report.verdict.code == Fault::kNone) return;
+  if (!request.host_waits) return;
+  if (report.verdict.code == Fault::kNone || report.verdict.code == Fault::kOverflowed) return;
   const Error error = explain(report.verdict, node_);
   const std::string message = error.what() + list_operations(report.verdict, node_);
   if (tracer_) tracer_->record_fault(report.verdict, message, 0);

@@ -108,6 +108,7 @@ struct DispatchCall {
   int64_t to_ranks_pitch;
   const int32_t* counts;  // With Rules::by_mask: the caller's count for each expert.
   Tiles tiles;            // Used only between nodes.
+  int32_t* overflow;      // If given, an overflow of any capacity sets this, and is no fault.
 
   // The outputs are known only in the receive phase.
   OutputAddress output_address;

@@ -30,6 +30,8 @@ struct Fault {
     kNotDispatched,   // token, slot, id
     kUnflaggedDrop,   // token, slot, id
     kRecovering,      //
+    // No error: a dispatch overflowed and flags that, or all ranks have passed the plan of one.
+    kOverflowed,
   };
   int64_t code;
   int64_t rank;  // The culprit.
@@ -42,7 +44,7 @@ struct Shape {
   enum Field : int {
     kOp,
     kLayout,
-    kRules,  // Rules::code(), with ferry_rules::max_tokens from bit 32.
+    kRules,  // Rules::code(), with kFlagsOverflow, and ferry_rules::max_tokens from bit 32.
     kTopk,
     kExperts,
     kDtype,
@@ -58,6 +60,7 @@ struct Shape {
     kExpertsPerRank,
     kFields
   };
+  static constexpr int64_t kFlagsOverflow = 8;
   int64_t field[kFields];
 };
 

@@ -13,6 +13,8 @@ namespace ferry {
 
 struct PlanHead {
   int64_t id;  // Identifies the dispatch, and is equal on all ranks. It is 0 if that failed.
+  // Valid only where `id` is 0: the dispatch ended in an overflow that it flagged.
+  int64_t overflowed;
 };
 
 // A rank that sent tokens to this one. One more entry at the end holds a packed PeakLoad, and the
@@ -126,6 +128,10 @@ struct Plan {
 
   [[nodiscard]] FERRY_HOST_DEVICE PlanHead& head() const {
     return *reinterpret_cast<PlanHead*>(sent);
+  }
+  // What a call that is given this plan posts, if the plan's id is 0.
+  [[nodiscard]] FERRY_HOST_DEVICE Fault fault(int rank) const {
+    return {head().overflowed != 0 ? Fault::kOverflowed : Fault::kDeadPlan, rank};
   }
   [[nodiscard]] FERRY_HOST_DEVICE Source* sources() const {
     return reinterpret_cast<Source*>(sent + sizeof(PlanHead));

@@ -14,7 +14,7 @@ template <class Cta>
 FERRY_DEVICE_FN void write_combine_header(const Operation<Cta>& op, const CombineCall& call,
                                           int64_t plan_id) {
   op.write_header(call.header, {plan_id, 0});
-  if (plan_id == 0) op.write_fault([&] { return Fault{Fault::kDeadPlan, op.context.rank}; });
+  if (plan_id == 0) op.write_fault([&] { return call.plan.fault(op.context.rank); });
 }
 
 // The cell for one of a token's rows. A token has one for each slot, or for each peer if those are

@@ -102,7 +102,11 @@ class Epilogue : DispatchBase {
 
   // After a failure, makes the outputs say that no token came.
   FERRY_DEVICE_FN void clear_outputs() const {
-    cta_.for_each(call_.reuses_plan ? 0 : 1, [&](int) { plan_.head().id = 0; });
+    cta_.for_each(call_.reuses_plan ? 0 : 1, [&](int) {
+      const bool overflowed = op_.scratch.verdict.code == Fault::kOverflowed;
+      plan_.head() = {0, overflowed ? 1 : 0};
+      if (overflowed && call_.overflow != nullptr) *call_.overflow = 1;
+    });
     cta_.for_each(call_.local_experts, [&](int local) { call_.out_counts[local] = 0; });
     topk_output().clear_ids({0, static_cast<int>(call_.output_address.data.rows)});
   }

@@ -66,6 +66,7 @@ class Offsets : DispatchBase {
   [[nodiscard]] FERRY_DEVICE_FN bool lay_out() const {
     if (all_fit()) return true;
     op_.reject([&](Fault& fault) {
+      if (call_.overflow != nullptr) fault.code = Fault::kOverflowed;
       for (int bin = 0; bin < plan_.bins() && fault.code == Fault::kNone; ++bin) {
         if (!has_capacity(bin)) continue;
         const int rank = rank_of(bin);

@@ -239,7 +239,7 @@ class Planner : DispatchBase {
 
   [[nodiscard]] FERRY_DEVICE_FN Fault fault() const {
     const int rank = context_.rank;
-    if (call_.reuses_plan) return {Fault::kDeadPlan, rank};
+    if (call_.reuses_plan) return plan_.fault(rank);
     if (wrong_width()) {
       return {Fault::kPlacementWidth, rank, {call_.local_experts, local_experts_now()}};
     }

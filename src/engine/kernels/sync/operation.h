@@ -255,12 +255,13 @@ class Operation {
 
   // Ends the operation with a fault that every other rank finds too. The group can carry on only if
   // all the hosts are waiting to raise it, and no rank has halted since it posted. Otherwise this
-  // rank halts.
+  // rank halts. No host raises kOverflowed, so the group always carries on after that.
   template <class Find>
   FERRY_DEVICE_FN void reject(Find find) const {
     rejected_ = true;
     record_ok(cta.all_of_sync(1, [&](int) {
       find(scratch.verdict);
+      if (scratch.verdict.code == Fault::kOverflowed) return true;
       for (int p = 0; p < context.peers; ++p) {
         Control& own = context.control();
         if (cta.acquire(own.halted[p]) < generation()) continue;
