@@ -1,10 +1,13 @@
 """One rank of test_paddle.py. It never imports torch."""
 
+import gc
 import importlib.util
 import os
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import ferry_ep
 import numpy as np
@@ -16,6 +19,7 @@ from ferry_ep.compat.paddle import install
 from support import data
 from support.data import assert_same
 from support.failures import raises
+from support.process import mapped_files
 
 HIDDEN, TOPK, MOST = 256, 3, 12
 
@@ -200,6 +204,109 @@ def check_low_latency(deep_ep, group):
             call()
 
 
+def check_fleet_names():
+    from paddle.base.core import Config
+    from paddlefleet_ops import deep_ep, deep_ep_v2, is_sonic_moe_available
+    from paddlefleet_ops.deep_ep import topk_idx_t
+
+    fleet = sys.modules["paddlefleet_ops"]
+    assert fleet.is_deep_ep_available()
+    assert fleet.is_deep_ep_v2_available()
+    assert not is_sonic_moe_available()
+    assert topk_idx_t is deep_ep_v2.topk_idx_t is paddle.int64
+    assert Config is deep_ep.Config
+    assert deep_ep.Buffer.is_sm90_compiled()
+
+
+def check_fleet_v1(group):
+    """By position, since the fork's are DeepEP's and not Paddle's."""
+    from paddlefleet_ops import deep_ep
+
+    batch = Batch(group, 5, ragged=False)
+    routes = batch.routes("rank")
+    route, (x, ids, weights) = routes[batch.rank], batch.own()
+    buffer = deep_ep.Buffer(group, 1 << 20, 1 << 20, True, 24, True, False, False, True)
+    per_rank, per_node, per_expert, to_ranks, _ = buffer.get_dispatch_layout(ids, batch.experts)
+    layout, worst = (per_rank, per_node, to_ranks, per_expert), MOST * group.world_size
+    before = deep_ep.EventOverlap(deep_ep.EventHandle())
+    rows, _, _, counts, handle, event = buffer.dispatch(
+        x, None, *layout, ids, weights, 1, worst, None, before, True, True, True
+    )
+    event.calc_stream_wait(group.id)
+    assert (rows.shape[0], counts) == (worst, [])
+    assert_same(get(rows)[: len(route.token)], reference.dispatch(batch.x, route), "x")
+    total, _, event = buffer.combine(
+        rows, handle, None, x, None, buffer.capture(), True, skip_x_record_stream=True
+    )
+    deep_ep.get_event_from_comm_stream(group.id).calc_stream_wait(group.id)
+    arrived = [reference.dispatch(batch.x, each) for each in routes]
+    want = reference.combine(arrived, routes, batch.rank, bias=[batch.x[batch.rank]])
+    assert_same(get(total), want, "the sums with a bias")
+
+    rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, MOST, batch.experts, use_fp8=False)
+    assert handle[2:] == (MOST, HIDDEN, batch.experts)
+    total = buffer.low_latency_combine(rows, ids, weights, handle)[0]
+    assert_same(get(total), batch.summed(batch.routes("masked", worst), "exact"), "the sums")
+
+    # Paddle's CPU build cannot make a stream.
+    assert buffer.runtime.get_comm_stream() is None
+    with mock.patch.object(buffer, "_stream", SimpleNamespace(stream_base="raw")):
+        assert buffer.runtime.get_comm_stream() == "raw"
+    buffer.destroy()
+    assert buffer.runtime is None
+
+
+def check_fleet_v2(group):
+    """The calls of PaddleFleet's `deepep_v2` dispatcher, forward and backward."""
+    from paddlefleet_ops import deep_ep_v2
+
+    batch = Batch(group, 6)
+    x, ids, weights = batch.own()
+    sent = batch.ids[batch.rank] >= 0
+    for expand in (False, True):
+        buffer = deep_ep_v2.EPBuffer(group, None, MOST, HIDDEN, TOPK, explicitly_destroy=True)
+        layout = {"do_expand": True, "do_zero_padding": True, "expert_alignment": 4}
+        layout = layout if expand else {}
+        options = {"layout": "expert", "alignment": 4} if expand else {"layout": "rank"}
+        route = reference.route(batch.ids, batch.experts, batch.rank, **options)
+        rows, _, probs, handle, _ = buffer.dispatch(
+            x, topk_idx=ids, topk_weights=weights, num_experts=batch.experts, **layout
+        )
+        assert_same(get(rows), reference.dispatch(batch.x, route), "x")
+        before = buffer.capture()
+        assert isinstance(before, deep_ep_v2.EventHandle)
+        ones = put(np.ones(rows.shape, np.float32))
+        total, returned, event = buffer.combine(ones, handle, probs, None, 0, 0, before, True, True)
+        event.current_stream_wait()
+        owners = np.where(sent, batch.ids[batch.rank] // 2, -1)
+        terms = sent.sum(1) if expand else [len(set(each) - {-1}) for each in owners]
+        assert get(total)[:, 0].tolist() == list(terms)
+        assert_same(get(returned), batch.weights[batch.rank] * sent, "the weights")
+        again, *_, event = buffer.dispatch(
+            x, handle=handle, num_sms=handle.num_sms, async_with_compute_stream=True, **layout
+        )
+        event.current_stream_wait()
+        assert_same(get(again), get(rows), "x again")
+
+
+def check_outgrown_buffers_are_freed(group):
+    """Nobody destroys them. The collector is off, so a cycle would keep them."""
+    from paddlefleet_ops import deep_ep_v2
+
+    batch, mappings, handles = Batch(group, 7), [], []
+    x, ids, _ = batch.own()
+    gc.collect()
+    gc.disable()
+    for most in (256, 512, 768):
+        buffer = deep_ep_v2.EPBuffer(group, None, most, HIDDEN, TOPK, explicitly_destroy=True)
+        handles.append(buffer.dispatch(x, ids, num_experts=batch.experts)[3])
+        mappings.append(len(mapped_files("memfd:")))
+    gc.enable()
+    assert mappings == mappings[:1] * 3
+    del buffer
+    assert len(mapped_files("memfd:")) < mappings[0]
+
+
 def check_paddleformers(path, group):
     """Its package's `__init__` needs dozens of others, so the wrapper's file is loaded alone."""
     spec = importlib.util.spec_from_file_location("fused_a2a", path)
@@ -232,9 +339,8 @@ def main():
     world = dist.get_group(0)
     install()
     import paddle.distributed.communication.deep_ep as deep_ep
-    import paddlefleet_ops.deep_ep
 
-    assert paddlefleet_ops.deep_ep is deep_ep
+    check_fleet_names()
     deep_ep.get_event_from_comm_stream(world.id).calc_stream_wait(world.id)  # With no buffer yet.
     if len(sys.argv) > 1:
         check_paddleformers(Path(sys.argv[1]), world)
@@ -245,6 +351,9 @@ def main():
         check_edits_and_spare_rows(group)
         check_normal(deep_ep, group)
         check_low_latency(deep_ep, group)
+        check_fleet_v1(group)
+        check_fleet_v2(group)
+        check_outgrown_buffers_are_freed(group)
     assert "torch" not in sys.modules
 
 

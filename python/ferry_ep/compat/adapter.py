@@ -10,6 +10,7 @@ import functools
 import numbers
 import os
 import sys
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar, cast
@@ -19,6 +20,7 @@ from ferry_ep.compat.config import window_for
 from ferry_ep.compat.events import EventHandle, EventOverlap
 from ferry_ep.compat.handle_tables import TableSource
 from ferry_ep.compat.refusals import require
+from ferry_ep.compat.runtime import Runtime
 from ferry_ep.errors import Error, UsageError
 from ferry_ep.frameworks import paddle_gpu
 from ferry_ep.frameworks.compiler import outside_graph
@@ -119,9 +121,12 @@ class Adapter:
             with suppress(UsageError):  # For a bad variable, the communicator raises on every rank.
                 window = window_for(members.size, offered)
         defaults = {"heap_bytes": _HEAP_BYTES, "window_bytes": window} | settings
+        if is_paddle_group(group) and str(device).startswith("cuda"):
+            defaults["heap_bytes"] = 0  # Its callers expect Paddle to own their tensors' memory.
         settings = _without_variables(defaults) | options
         # The number of experts here is a placeholder, because each call gives its own.
-        ep = Communicator(members, members.size, device, **settings)
+        ep = Runtime(members, members.size, device, **settings)
+        ep.owner = weakref.ref(self)
         self.runtime: Communicator | None = ep
         self._rank, self._size = ep.rank, ep.world_size
         self._framework = framework = ep.frameworks.stream_owner

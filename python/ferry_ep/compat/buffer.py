@@ -34,12 +34,10 @@ class Common(Normal, LowLatency):
         low_latency_mode: bool,
         device: Any,
         options: dict[str, Any] | None,
-        **defaults: Any,
     ) -> None:
         settings: dict[str, Any] = {"reduction": "exact" if low_latency_mode else "fast"}
         if low_latency_mode:
             settings["heap_bytes"] = None  # The default has room for the experts' output too.
-        settings |= defaults
         super().__init__(group, device, sizes[1] if low_latency_mode else 0, settings, options)
         self._combine_buffers = CombineBuffers(self._framework)
         self.group = group

@@ -6,6 +6,9 @@ from ferry_ep._native import MAX_DECODE_TOKENS
 from ferry_ep.errors import UsageError
 from ferry_ep.sizes import memory_needed, window_needed
 
+BLOCK = 8
+"""DeepEP's V1 takes each run of this many ranks to be a node, and rounds their partial sum."""
+
 _WIDEST_HIDDEN = 8192
 _USUAL_TOPK = 8
 _SPARE_ROW_BYTES = 128

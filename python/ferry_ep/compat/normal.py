@@ -6,7 +6,7 @@ import operator
 from typing import Any
 
 from ferry_ep.compat.adapter import Adapter, opaque
-from ferry_ep.compat.config import DEFAULT_SMS, Config, num_sms_of, round_up
+from ferry_ep.compat.config import BLOCK, DEFAULT_SMS, Config, num_sms_of, round_up
 from ferry_ep.compat.events import EventHandle, EventOverlap, handle_of
 from ferry_ep.compat.handle_tables import HandleTables, LazyHandle, stored
 from ferry_ep.engines.interface import Engine
@@ -16,9 +16,6 @@ from ferry_ep.options import CombineOptions, DispatchOptions, PlanTables, Routin
 from ferry_ep.plans import Plan
 from ferry_ep.results import Dispatched, Tensor
 from ferry_ep.rules import Rules
-
-BLOCK = 8
-"""DeepEP takes each run of this many ranks to be a node, and rounds their partial sum."""
 
 Handle = tuple[Any, ...]
 Received = tuple[Rows, Tensor | None, Tensor | None, list[int] | None, Handle | None, EventOverlap]

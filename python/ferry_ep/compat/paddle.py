@@ -6,22 +6,26 @@ import importlib
 import importlib.machinery
 import importlib.util
 import sys
-import weakref
+from types import ModuleType
 from typing import Any
 
 from ferry_ep.compat import events
 from ferry_ep.compat.adapter import opaque
 from ferry_ep.compat.buffer import Common
 from ferry_ep.compat.config import Config
-from ferry_ep.compat.events import EventHandle
 from ferry_ep.compat.hooks import Hook
 from ferry_ep.compat.low_latency import CombineArgs, DispatchArgs
 from ferry_ep.compat.low_latency_handle import state_of
 from ferry_ep.compat.normal import Combined, Handle
+from ferry_ep.compat.paddle_streams import (
+    EventOverlap,
+    OnGroupStream,
+    get_event_from_calc_stream,
+    get_event_from_comm_stream,
+    get_event_from_custom_stream,
+)
 from ferry_ep.compat.refusals import NotOfferedError, without
-from ferry_ep.frameworks import paddle_gpu
-from ferry_ep.frameworks.streams import GpuFramework, Stream
-from ferry_ep.groups import is_paddle_group
+from ferry_ep.frameworks.streams import Stream
 from ferry_ep.options import Rows
 from ferry_ep.results import Tensor
 
@@ -35,76 +39,32 @@ __all__ = [
     "install",
 ]
 
-_buffers: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
-"""By their groups' ids, which is all that the functions for events are given."""
+_FLEET = "paddlefleet_ops"
+_FLEET_MODULES = {"deep_ep": "paddle_fleet", "deep_ep_v2": "paddle_fleet_v2"}
+"""The modules of this package that stand in for those of ``_FLEET``."""
 
 
 def install() -> None:
-    """Stand in for ``paddle.distributed.communication.deep_ep`` and ``paddlefleet_ops.deep_ep``.
+    """Stand in for Paddle's ``deep_ep``, and for the forks of DeepEP in ``paddlefleet_ops``.
 
     Call it before importing the code that uses them.
     """
-    this = sys.modules[__name__]
-    fleet = "paddlefleet_ops"
-    if fleet not in sys.modules and importlib.util.find_spec(fleet) is None:
-        spec = importlib.machinery.ModuleSpec(fleet, None, is_package=True)
-        sys.modules[fleet] = importlib.util.module_from_spec(spec)
-    for parent in ("paddle.distributed.communication", fleet):
-        package = importlib.import_module(parent)
-        sys.modules[f"{parent}.deep_ep"] = vars(package)["deep_ep"] = this
-    vars(sys.modules[fleet])["is_deep_ep_available"] = lambda: True
+    _stand_in("paddle.distributed.communication", "deep_ep", sys.modules[__name__])
+    vars(sys.modules["paddle"].base.core)["Config"] = Config  # FastDeploy takes it from there.
+    if _FLEET not in sys.modules and importlib.util.find_spec(_FLEET) is None:
+        spec = importlib.machinery.ModuleSpec(_FLEET, None, is_package=True)
+        sys.modules[_FLEET] = importlib.util.module_from_spec(spec)
+    fleet = vars(importlib.import_module(_FLEET))
+    for name, own in _FLEET_MODULES.items():
+        _stand_in(_FLEET, name, importlib.import_module(f"{__package__}.{own}"))
+        fleet[f"is_{name}_available"] = lambda: True
+    # PaddleFleet imports these beside the others. Only the real package can say yes.
+    for name in ("is_hybrid_ep_available", "is_sonic_moe_available"):
+        fleet.setdefault(name, lambda: False)
 
 
-def _paddle() -> Any:
-    """The adapter for Paddle's current device."""
-    from ferry_ep.frameworks.for_paddle import Paddle
-
-    return Paddle(-1 if (index := paddle_gpu()) is None else index)
-
-
-def _streams(group_id: int) -> tuple[GpuFramework, Stream | None]:
-    """A group's framework, and its communication stream."""
-    if (buffer := _buffers.get(group_id)) is not None:
-        return buffer._framework, buffer.get_comm_stream()
-    framework = _paddle()
-    return framework, framework.stream_of(sys.modules["paddle.distributed"].get_group(group_id))
-
-
-class EventOverlap(events.EventOverlap):
-    def calc_stream_wait(self, group_idx: int) -> None:
-        if self.event is not None:
-            self.event.stream_wait(_framework_of(group_idx).current_stream())
-
-    def comm_stream_wait(self, group_idx: int) -> None:
-        if self.event is not None:
-            self.event.stream_wait(_streams(group_idx)[1])
-
-
-def _framework_of(group_id: int | None) -> GpuFramework:
-    buffer = _buffers.get(group_id) if group_id is not None else next(iter(_buffers.values()), None)
-    framework: GpuFramework = _paddle() if buffer is None else buffer._framework
-    return framework
-
-
-def _event_on(framework: GpuFramework, stream: Stream | None) -> EventOverlap:
-    event = None if stream is None else stream.record_event()
-    return EventOverlap(EventHandle.around(event, framework.current_stream))
-
-
-def get_event_from_calc_stream(group_id: int) -> EventOverlap:
-    framework = _framework_of(group_id)
-    return _event_on(framework, framework.current_stream())
-
-
-def get_event_from_comm_stream(group_id: int) -> EventOverlap:
-    return _event_on(*_streams(group_id))
-
-
-def get_event_from_custom_stream(stream: Stream | None) -> EventOverlap:
-    """``stream`` may also be a Paddle stream's ``stream_base``."""
-    if stream is not None and hasattr(stream, "place"):
-        stream = sys.modules["paddle"].device.Stream(stream_base=stream)
-    return _event_on(_framework_of(None), stream)
+def _stand_in(parent: str, name: str, module: ModuleType) -> None:
+    sys.modules[f"{parent}.{name}"] = vars(importlib.import_module(parent))[name] = module
 
 
 @without(
@@ -112,14 +72,12 @@ def get_event_from_custom_stream(stream: Stream | None) -> EventOverlap:
     *("get_low_latency_rdma_size_hint_two_stage", "get_low_latency_nvl_size_hint_two_stage"),
     "clean_low_latency_two_stage_buffer",
 )
-class Buffer(Common):
+class Buffer(OnGroupStream, Common):
     """Runs on its group's communication stream. Construction is collective.
 
     ``device``, ``options`` and ``stream``, in place of the group's, are Ferry's own.
     """
 
-    _overlap = EventOverlap
-    _stream_is_public = True
     _handle_has_hidden = False
 
     def __init__(
@@ -134,25 +92,8 @@ class Buffer(Common):
         options: dict[str, Any] | None = None,
         stream: Stream | None = None,
     ) -> None:
-        # Its callers manage their tensors' memory through Paddle, which does not own the heap's.
-        on_gpu = is_paddle_group(group) and _paddle().device_index >= 0
-        defaults = {"heap_bytes": 0} if on_gpu else {}
-        sizes = num_nvl_bytes, num_rdma_bytes
-        super().__init__(group, sizes, low_latency_mode, device, options, **defaults)
-        if stream is not None:
-            self._stream = stream
-        elif on_gpu and self._stream is not None:
-            self._stream = _paddle().stream_of(group)
-        _buffers[group.id] = self
-
-    @staticmethod
-    def capture() -> EventOverlap:
-        framework = _framework_of(None)
-        return _event_on(framework, framework.current_stream())
-
-    @opaque
-    def barrier_all(self) -> None:
-        self._in_order(self._barrier, (self._ep,))
+        super().__init__(group, (num_nvl_bytes, num_rdma_bytes), low_latency_mode, device, options)
+        self._take_stream(group, stream)
 
     dispatch = Common.internode_dispatch
 

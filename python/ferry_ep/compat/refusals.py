@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from ferry_ep.errors import UsageError
+
+Class = TypeVar("Class", bound=type)
 
 
 class NotOfferedError(UsageError, NotImplementedError):
@@ -15,16 +17,16 @@ class NotOfferedError(UsageError, NotImplementedError):
         super().__init__(f"Ferry's deep_ep does not offer {feature}")
 
 
-def without(*methods: str) -> Callable[[type], Any]:
+def without(*methods: str, prefix: str = "") -> Callable[[Class], Class]:
     """Give a class these methods, each of which says that it is not offered."""
 
     def missing(name: str) -> Any:
         def method(*_: object, **__: object) -> NoReturn:
-            raise NotOfferedError(name)
+            raise NotOfferedError(prefix + name)
 
         return staticmethod(method)
 
-    def decorate(cls: type) -> type:
+    def decorate(cls: Class) -> Class:
         for name in methods:
             setattr(cls, name, missing(name))
         return cls
