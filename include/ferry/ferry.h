@@ -113,6 +113,10 @@ FERRY_API ferry_status ferry_weigh_rows(ferry_comm* comm, const ferry_weighing* 
 FERRY_API ferry_status ferry_zero_unused_rows(ferry_comm* comm, const ferry_plan* plan,
                                               const ferry_tensor* counts, const ferry_tensor* x,
                                               ferry_stream stream);
+/* The same for scales that arrived as FERRY_SCALES_SWIZZLED. */
+FERRY_API ferry_status ferry_zero_unused_swizzled(ferry_comm* comm, const ferry_plan* plan,
+                                                  const ferry_tensor* counts,
+                                                  const ferry_tensor* scales, ferry_stream stream);
 
 /* ---- Errors. ---- */
 

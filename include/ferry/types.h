@@ -22,16 +22,26 @@ typedef enum ferry_status {
 enum { FERRY_DEVICE_CPU = 0, FERRY_DEVICE_CUDA = 1 };
 enum { FERRY_LAYOUT_EXPERT = 0, FERRY_LAYOUT_RANK = 1, FERRY_LAYOUT_MASKED = 2 };
 enum { FERRY_REDUCTION_FAST = 0, FERRY_REDUCTION_EXACT = 1 };
-enum { FERRY_SCALES_ROW_MAJOR = 0, FERRY_SCALES_COLUMN_MAJOR = 1 };
 enum { FERRY_ORDER_RANK = 0, FERRY_ORDER_LAST_SLOT = 1 };
 enum { FERRY_OP_DISPATCH = 1, FERRY_OP_COMBINE = 2, FERRY_OP_CHECK = 3 };
 
-/* bf16 to FP8 E4M3, with one scale for each 128 elements. */
+/* What dispatch can convert bf16 to. The first three are E4M3 with a scale for each 128 elements.
+ */
 enum {
   FERRY_QUANTIZE_NONE = 0,
-  FERRY_QUANTIZE_FP8 = 1,      /* fp32 scales. */
-  FERRY_QUANTIZE_FP8_POW2 = 2, /* fp32 scales that are powers of two. */
-  FERRY_QUANTIZE_FP8_UE8M0 = 3 /* Their exponents, four to an int32. */
+  FERRY_QUANTIZE_FP8 = 1,       /* fp32 scales. */
+  FERRY_QUANTIZE_FP8_POW2 = 2,  /* fp32 scales that are powers of two. */
+  FERRY_QUANTIZE_FP8_UE8M0 = 3, /* Their exponents, four to an int32. */
+  FERRY_QUANTIZE_MXFP8 = 4,     /* E4M3, with such an exponent in a uint8 for each 32 elements. */
+  FERRY_QUANTIZE_NVFP4 = 5      /* E2M1, two to a uint8, with an E4M3 scale for each 16 elements. */
+};
+
+enum {
+  FERRY_SCALES_ROW_MAJOR = 0,
+  FERRY_SCALES_COLUMN_MAJOR = 1, /* MXFP8's and NVFP4's scales are then four to an int32. */
+  /* Tiles of 128 rows and 4 bytes, as block-scaled GEMMs read them. The tensor is contiguous, and
+   * its rows (each expert's, if masked) are padded with zeros to a multiple of 128. */
+  FERRY_SCALES_SWIZZLED = 2
 };
 
 /* An element type: DLPack's type code, and the bits of one element (a multiple of 8). */
@@ -252,6 +262,10 @@ typedef struct ferry_dispatch_args {
    * is no error. This is set to 1 on every rank, and otherwise left as it is. The counts are then
    * zero, as are those of dispatches with that plan, and its combines give NaN. */
   ferry_tensor overflow;
+  /* With FERRY_QUANTIZE_NVFP4: one positive fp32, or a contiguous vector of copies of it. The
+   * kernel reads it when it reads `x`. If it is not such a number, all of this rank's scales are
+   * NaN. */
+  ferry_tensor global_scale;
 } ferry_dispatch_args;
 
 typedef struct ferry_dispatch_result {

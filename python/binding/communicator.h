@@ -71,7 +71,7 @@ class Communicator {
   void to_int8(nb::handle x, nb::handle counts, nb::handle scales, nb::handle out);
   void weigh_rows(nb::handle plan, nb::handle counts, nb::handle x, nb::handle weights,
                   nb::handle others, nb::handle dots);
-  void zero_unused_rows(nb::handle plan, nb::handle counts, nb::handle x);
+  void zero_unused_rows(nb::handle plan, nb::handle counts, nb::handle x, bool swizzled);
 
   std::optional<Block> allocate(size_t bytes, bool exposed);
   void set_placement(const std::optional<std::vector<int32_t>>& table, int width, bool partial);

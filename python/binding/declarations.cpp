@@ -21,9 +21,12 @@ nb::list wire_formats() {
     fields["name"] = format.name;
     fields["source_dtype"] = format.source_dtype;
     fields["element_dtype"] = format.element_dtype;
+    fields["packing"] = format.packing;
     fields["group"] = format.group;
     fields["scale_dtype"] = format.scale_dtype;
     fields["groups_per_scale"] = format.groups_per_scale;
+    fields["unpacked_dtype"] = format.unpacked_dtype;
+    fields["has_global_scale"] = format.has_global_scale;
     formats.append(fields);
   }
   return formats;

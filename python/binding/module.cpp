@@ -146,7 +146,8 @@ void bind_local_kernels(nb::class_<Communicator>& type) {
       .def("to_int8", &Communicator::to_int8, x, counts, "scales"_a.none(), out)
       .def("weigh_rows", &Communicator::weigh_rows, plan, counts, x, "weights"_a, "others"_a.none(),
            "dots"_a.none())
-      .def("zero_unused_rows", &Communicator::zero_unused_rows, plan, counts, x);
+      .def("zero_unused_rows", &Communicator::zero_unused_rows, plan, counts, x,
+           "swizzled"_a = false);
 }
 
 void bind_heap(nb::class_<Communicator>& type) {

@@ -39,7 +39,8 @@ void read_options(DispatchOptions options, ferry_dispatch_args& args) {
   if (options.has("quantize")) {
     args.quantize = 1 + choice(options["quantize"], "quantize", kFormatNames);
   }
-  args.scale_layout = choice(options["scale_layout"], "scale_layout", std::array{"row", "column"});
+  args.scale_layout =
+      choice(options["scale_layout"], "scale_layout", std::array{"row", "column", "swizzled"});
   if (options.has("num_experts")) {
     args.num_experts = integer<int32_t>(options["num_experts"], "num_experts", 1);
   }
@@ -148,13 +149,19 @@ ferry_dispatch_args Communicator::dispatch_args(PendingOp& pending, nb::handle x
     args.x = view(pending, data, "x");
     if (args.quantize == FERRY_QUANTIZE_NONE) pending.tensors->inherit_dtype(FERRY_OUTPUT_X, data);
     const nb::object scales = pair ? nb::object(x[1]) : nb::none();
+    const auto scales_need = args.scale_layout == FERRY_SCALES_SWIZZLED
+                                 ? Framework::Need::kRows
+                                 : Framework::Need::kAnyStrides;
     if (!scales.is_none()) {
-      args.scales = view(pending, scales, "scales", Framework::Need::kAnyStrides);
+      args.scales = view(pending, scales, "scales", scales_need);
       if (!framework_of(scales, "scales").adapter().is(pending.tensors->framework().adapter())) {
         bad_input("x and its scales come from different frameworks");
       }
       pending.tensors->inherit_dtype(FERRY_OUTPUT_SCALES, scales);
     }
+    const nb::handle global_scale = options["global_scale"];
+    args.global_scale =
+        view_if_given(pending, global_scale, "global_scale", Framework::Need::kScalarOrVector);
     args.topk_idx = view_if_given(pending, ids, "topk_idx");
     args.topk_weights = view_if_given(pending, weights, "topk_weights");
     read_rules(pending, options["rules"], args);
@@ -176,8 +183,11 @@ ferry_dispatch_args Communicator::dispatch_args(PendingOp& pending, nb::handle x
     if (late == 0) return;
     const nb::object clone = pending.tensors->framework().adapter().attr("clone");
     args.x = view(pending, clone(data), "x");
-    if (scales.is_none()) return;
-    args.scales = view(pending, clone(scales), "scales", Framework::Need::kAnyStrides);
+    if (!scales.is_none()) args.scales = view(pending, clone(scales), "scales", scales_need);
+    if (global_scale.is_none()) return;
+    const nb::object copied =
+        framework_of(global_scale, "global_scale").adapter().attr("clone")(global_scale);
+    args.global_scale = view(pending, copied, "global_scale", Framework::Need::kScalarOrVector);
   });
   return args;
 }

@@ -14,8 +14,8 @@ namespace ferry::binding {
 
 // These are declared in ferry_ep/options.py.
 inline constexpr std::array kDispatchOptions{
-    "layout",      "alignment", "capacity", "quantize", "scale_layout", "plan",
-    "num_experts", "rules",     "waited",   "heap",     "num_sms",      "overflow"};
+    "layout", "alignment", "capacity", "quantize", "scale_layout", "plan",        "num_experts",
+    "rules",  "waited",    "heap",     "num_sms",  "overflow",     "global_scale"};
 inline constexpr std::array kCombineOptions{"weighted",     "bias",   "out",      "topk_idx",
                                             "topk_weights", "waited", "heap",     "num_sms",
                                             "snapshot",     "extra",  "extra_out"};

@@ -111,7 +111,8 @@ void Communicator::weigh_rows(nb::handle plan, nb::handle counts, nb::handle x, 
   invoke([&] { return ferry_weigh_rows(handle_, &args, call.stream); });
 }
 
-void Communicator::zero_unused_rows(nb::handle plan, nb::handle counts, nb::handle x) {
+void Communicator::zero_unused_rows(nb::handle plan, nb::handle counts, nb::handle x,
+                                    bool swizzled) {
   PendingOp call{0, stream()};
   const auto args = read_or_raise("zero_unused_rows", [&] {
     struct Args {
@@ -122,7 +123,8 @@ void Communicator::zero_unused_rows(nb::handle plan, nb::handle counts, nb::hand
                 borrow_plan(call, plan)};
   });
   invoke([&] {
-    return ferry_zero_unused_rows(handle_, args.plan, &args.counts, &args.x, call.stream);
+    const auto zero = swizzled ? ferry_zero_unused_swizzled : ferry_zero_unused_rows;
+    return zero(handle_, args.plan, &args.counts, &args.x, call.stream);
   });
 }
 

@@ -30,6 +30,10 @@ bool has_rows(const ferry_tensor& tensor) {
          (tensor.ndim == 2 || tensor.strides[0] == tensor.shape[1] * tensor.strides[1]);
 }
 
+bool is_packed_or_repeated(const ferry_tensor& vector) {
+  return vector.strides[0] == 0 || vector.strides[0] == element_bytes(vector);
+}
+
 }  // namespace
 
 Framework::Framework(nb::handle type, const nb::object& adapter, int device_index)
@@ -127,7 +131,10 @@ ferry_tensor Framework::view(nb::object& tensor, const char* name, Need need) co
     tensor = adapter_.attr("plain")(tensor, name, need == Need::kWritable);
     quick = describe(tensor);
   }
-  const Description& described = *quick;
+  Description& described = *quick;
+  if (need == Need::kScalarOrVector && described.tensor.ndim == 0) {
+    described.tensor = {described.tensor.data, described.tensor.dtype, 1, {1, 0, 0}, {}};
+  }
   if (described.device_index != device_index_) {
     bad_input(name, " is on ", device_name(described.device_index), ", but the communicator is on ",
               device_name(device_index_));
@@ -136,7 +143,10 @@ ferry_tensor Framework::view(nb::object& tensor, const char* name, Need need) co
     bad_input(name, " has ", described.tensor.ndim, " dimensions, but must have 2");
   }
   if (need == Need::kWritable && !described.writable) bad_input(name, " is read-only");
-  if (need != Need::kRows || has_rows(described.tensor)) return described.tensor;
+  const bool usable = need == Need::kScalarOrVector
+                          ? is_packed_or_repeated(described.tensor)
+                          : need != Need::kRows || has_rows(described.tensor);
+  if (usable) return described.tensor;
   tensor = adapter_.attr("contiguous")(tensor);
   return describe(tensor).tensor;
 }

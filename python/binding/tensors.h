@@ -31,8 +31,9 @@ class Framework {
   [[nodiscard]] nb::handle type() const { return type_; }
   [[nodiscard]] const nb::object& adapter() const { return adapter_; }
 
-  // What a call needs of a tensor: contiguous rows, nothing, or its own memory to write to.
-  enum class Need { kRows, kAnyStrides, kWritable };
+  // What a call needs of a tensor: contiguous rows, nothing, its own memory to write to, or
+  // adjacent values, where a tensor of no dimensions counts as a vector of one.
+  enum class Need { kRows, kAnyStrides, kWritable, kScalarOrVector };
   // Describes an input. If its memory does not hold its values as needed, `tensor` is replaced by
   // one whose memory does.
   ferry_tensor view(nb::object& tensor, const char* name, Need need) const;

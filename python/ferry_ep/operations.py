@@ -51,6 +51,7 @@ class Operations:
         alignment: int | None = None,
         capacity: int | None = None,
         quantize: Quantize | None = None,
+        global_scale: Tensor | None = None,
         scale_layout: ScaleLayout = "row",
         plan: Plan | None = None,
         num_experts: int | None = None,
@@ -76,9 +77,14 @@ class Operations:
             alignment: Starts each expert at a multiple of this, with zeroed gaps.
             capacity: Fixes the output's rows (for each expert, when masked), so that the host
                 never waits and a CUDA graph can capture the call. More rows are an error.
-            quantize: Converts bf16 to FP8 E4M3 on the way, with a scale for each 128 elements:
-                float32, a float32 power of two, or that power's exponent packed four to an int32.
-            scale_layout: The memory order of the scales that arrive.
+            quantize: Converts bf16 on the way. The ``"fp8"`` formats are E4M3 with a scale for each
+                128 elements: float32, a float32 power of two, or that power's exponent packed four
+                to an int32. ``"mxfp8"`` has such an exponent for each 32, and ``"nvfp4"`` is E2M1
+                with an E4M3 scale for each 16.
+            global_scale: For ``"nvfp4"``: a float32 tensor on the device, with the positive number
+                by which this rank's rows are multiplied first, or a vector of copies of it.
+            scale_layout: The memory order of the scales that arrive: ``"row"``, ``"column"``, or
+                ``"swizzled"``, in the tiles of 128 rows that block-scaled GEMMs read.
             plan: Repeats an earlier dispatch's routing, weights and layout with new rows.
             num_experts: Overrides the communicator's for this call.
             rules: Routing by a mask, and another order for combine's sum.
@@ -105,6 +111,7 @@ class Operations:
             heap,
             num_sms,
             overflow,
+            global_scale,
         )
         return self._dispatch(x, topk_idx, topk_weights, options, zero_spare)
 
@@ -127,7 +134,7 @@ class Operations:
             if type(plan) is TensorPlan:
                 options = options._replace(plan=engine_plan(self.engine, plan))
             got = self.engine.dispatch(x, topk_idx, topk_weights, options)
-            self._finish_dispatch(got, plan, zero_spare)
+            self._finish_dispatch(got, plan, zero_spare, options.scale_layout)
         if self._drops:
             got.dropped = self._dropped(topk_idx)
         return got
@@ -156,7 +163,7 @@ class Operations:
         )
 
     def _finish_dispatch(
-        self, got: Dispatched, given: Plan | None, zero_spare: bool | None
+        self, got: Dispatched, given: Plan | None, zero_spare: bool | None, scale_layout: str
     ) -> None:
         """Zero the spare rows of an engine's result, and start to watch its weights for edits.
 
@@ -170,7 +177,7 @@ class Operations:
         if has_spare_rows:
             zeroed = spare.choose(zero_spare, given, framework.may_train)
             if zeroed:
-                spare.zero(self.engine, got)
+                spare.zero(self.engine, got, scale_layout)
             if given is not plan:
                 plan.zeroed = zeroed
         if weights is not None and plan.layout != "rank":

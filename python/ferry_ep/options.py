@@ -16,9 +16,9 @@ from ferry_ep.rules import Rules
 
 Operation = Literal["dispatch", "combine"]
 Layout = Literal["expert", "rank", "masked"]
-Quantize = Literal["fp8", "fp8_pow2", "fp8_ue8m0"]
+Quantize = Literal["fp8", "fp8_pow2", "fp8_ue8m0", "mxfp8", "nvfp4"]
 """For type checkers only. At run time the names come from ``formats.WIRE_FORMATS``."""
-ScaleLayout = Literal["row", "column"]
+ScaleLayout = Literal["row", "column", "swizzled"]
 Rows = Tensor | tuple[Tensor, Tensor]
 """A tensor, or a ``(data, scales)`` pair."""
 
@@ -38,6 +38,7 @@ class DispatchOptions(NamedTuple):
     heap: bool = True
     num_sms: int | None = None
     overflow: Tensor | None = None
+    global_scale: Tensor | None = None
 
     @property
     def host_waits(self) -> bool:

@@ -77,6 +77,7 @@ class Overlap(Operations):
         alignment: int | None = None,
         capacity: int | None = None,
         quantize: Quantize | None = None,
+        global_scale: Tensor | None = None,
         scale_layout: ScaleLayout = "row",
         plan: Plan | None = None,
         num_experts: int | None = None,
@@ -106,6 +107,7 @@ class Overlap(Operations):
             heap,
             num_sms,
             overflow,
+            global_scale,
         )
         if operators.needed(plan, x, topk_weights):
             if operators.records(plan, x, topk_weights):
@@ -133,7 +135,7 @@ class Overlap(Operations):
 
         def finish(_: bool) -> Dispatched:
             got = engine.dispatch_receive(ticket)
-            self._finish_dispatch(got, plan, zero_spare)
+            self._finish_dispatch(got, plan, zero_spare, options.scale_layout)
             got.dropped = dropped
             return got
 

@@ -22,6 +22,8 @@ Indices = NDArray[np.int64]
 
 GROUP = 128
 """Channels that share one FP8 scale."""
+E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+"""The magnitudes of FP4, by code."""
 DOT_LANES = 256
 
 
@@ -320,13 +322,44 @@ def weights_backward(
     return _round(total, total.dtype)
 
 
+def _in_groups(x: Array, group: int) -> NDArray[np.float32]:
+    values = np.pad(x.astype(np.float32), ((0, 0), (0, -x.shape[1] % group)))
+    return values.reshape(len(x), values.shape[1] // group, group)
+
+
+def _whole_words(scales: Array) -> Array:
+    return np.pad(scales.view(np.uint8), ((0, 0), (0, -scales.shape[1] % 4))).view(scales.dtype)
+
+
+def _nvfp4(x: Array, global_scale: ArrayLike) -> tuple[Array, Array]:
+    copies = np.ravel(np.asarray(global_scale, np.float32))
+    factor = copies[0]
+    values = _in_groups(x, 16)
+    amax = np.abs(values).max(axis=2)
+    scales = np.minimum(amax * (np.float32(1) / np.float32(6)) * factor, np.float32(448))
+    scales[~(np.isfinite(amax) & (copies == factor).all() & (0 < factor < np.inf))] = np.nan
+    scales = _round(scales, np.dtype(ml_dtypes.float8_e4m3fn))
+
+    divisor = scales.astype(np.float32)[:, :, None]
+    scaled = np.where(divisor > 0, np.clip(values * factor / divisor, -6, 6), np.float32(0))
+    size = np.abs(scaled)
+    step = np.select([size < 2, size < 4], [0.5, 1], 2)
+    codes = np.searchsorted(E2M1, np.rint(size / step) * step) + 8 * np.signbit(scaled)
+    codes = codes.astype(np.uint8).reshape(len(x), amax.shape[1] * 16)[:, : x.shape[1]]
+    return codes[:, 0::2] | codes[:, 1::2] << 4, _whole_words(scales)
+
+
 @np.errstate(all="ignore")
-def quantize(x: Array, mode: str = "fp8") -> tuple[Array, Array]:
-    """bf16 ``[tokens, hidden]`` to FP8 E4M3 and its scales, as ``dispatch(quantize=mode)`` does."""
+def quantize(
+    x: Array, mode: str = "fp8", global_scale: ArrayLike | None = None
+) -> tuple[Array, Array]:
+    """bf16 ``[tokens, hidden]`` to data and row-major scales, as ``dispatch(quantize=)`` does."""
+    if (mode == "nvfp4") != (global_scale is not None):
+        raise ValueError("nvfp4 needs a global_scale, and no other format takes one")
+    if global_scale is not None:
+        return _nvfp4(x, global_scale)
     tokens, hidden = x.shape
-    groups = -(-hidden // GROUP)
-    values = np.pad(x.astype(np.float32), ((0, 0), (0, groups * GROUP - hidden)))
-    values = values.reshape(tokens, groups, GROUP)
+    values = _in_groups(x, 32 if mode == "mxfp8" else GROUP)
     amax = np.abs(values).max(axis=2, initial=np.float32(1e-4), where=~np.isnan(values))
 
     scales = amax * (np.float32(1) / np.float32(448))
@@ -336,8 +369,29 @@ def quantize(x: Array, mode: str = "fp8") -> tuple[Array, Array]:
         exponents = (scales.view(np.int32) + 0x7FFFFF) >> 23
         scales = (exponents << 23).view(np.float32)
         multiplier = np.float32(1) / scales
+        if mode != "fp8_pow2":
+            scales = _whole_words(exponents.astype(np.uint8))
         if mode == "fp8_ue8m0":
-            scales = np.pad(exponents.astype(np.uint8), ((0, 0), (0, -groups % 4))).view(np.int32)
+            scales = scales.view(np.int32)
 
-    scaled = (values * multiplier[:, :, None]).reshape(tokens, groups * GROUP)[:, :hidden]
+    scaled = values * multiplier[:, :, None]
+    scaled = scaled.reshape(tokens, values.shape[1] * values.shape[2])[:, :hidden]
     return _round(np.clip(scaled, -448, 448), np.dtype(ml_dtypes.float8_e4m3fn)), scales
+
+
+def swizzle(scales: Array) -> Array:
+    """What ``scale_layout="swizzled"`` makes of row-major ``[..., rows, columns]``."""
+    *blocks, rows, columns = scales.shape
+    padded = np.zeros((*blocks, -(-rows // 128) * 128, columns), scales.dtype)
+    padded[..., :rows, :] = scales
+    words = padded.view(np.uint32)
+    tiles = words.reshape(*blocks, padded.shape[-2] // 128, 4, 32, words.shape[-1])
+    return tiles.swapaxes(-3, -1).reshape(words.shape).copy().view(scales.dtype)
+
+
+def unswizzle(scales: Array, rows: int) -> Array:
+    """The inverse of ``swizzle``, for a tensor that had this many rows."""
+    words = scales.view(np.uint32)
+    *blocks, padded, columns = words.shape
+    tiles = words.reshape(*blocks, padded // 128, columns, 32, 4).swapaxes(-3, -1)
+    return tiles.reshape(words.shape)[..., :rows, :].copy().view(scales.dtype)

@@ -25,7 +25,7 @@ def choose(asked: bool | None, earlier: Plan | None, may_train: Callable[[], boo
     return True if before or may_train() else before
 
 
-def zero(engine: Engine, got: Dispatched) -> None:
+def zero(engine: Engine, got: Dispatched, scale_layout: str) -> None:
     """Clear the spare rows of a dispatch's data, scales and weights.
 
     This launches none of a framework's kernels. The first launch of one loads it, which waits for
@@ -40,4 +40,4 @@ def zero(engine: Engine, got: Dispatched) -> None:
         as_rows = weights if plan.layout == "rank" else weights[..., None]
         engine.zero_unused_rows(plan, counts, as_rows)
     if scales is not None:
-        engine.zero_unused_rows(plan, counts, scales)
+        engine.zero_unused_rows(plan, counts, scales, scale_layout == "swizzled")

@@ -333,6 +333,15 @@ ferry_status ferry_zero_unused_rows(ferry_comm* comm, const ferry_plan* plan,
   });
 }
 
+ferry_status ferry_zero_unused_swizzled(ferry_comm* comm, const ferry_plan* plan,
+                                        const ferry_tensor* counts, const ferry_tensor* scales,
+                                        ferry_stream stream) {
+  return with_open(comm, "zero_unused_swizzled", [&](Communicator& ep) {
+    ep.local_ops().zero_unused_swizzled(present(plan, "plan"), present(counts, "counts"),
+                                        present(scales, "scales"), stream);
+  });
+}
+
 ferry_status ferry_refuse(ferry_comm* comm, int32_t op, int host_waits, const char* reason,
                           ferry_stream stream) {
   return with_caller_error(comm, "refuse", op, reason, [&](auto& sequencer, const Error& error) {

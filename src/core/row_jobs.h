@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "core/device_code.h"
+#include "core/limits.h"
 #include "ferry/types.h"
 
 namespace ferry {
@@ -17,22 +18,60 @@ inline constexpr int kTableEntries = 2048;
 // The most terms of a sum, or destinations of a row, in the movers that are built for latency.
 inline constexpr int kFewTerms = 32;
 
+// Swizzled scales lie in tiles of kSwizzleRows rows and one word of four bytes. The tiles of the
+// same rows follow each other.
+inline constexpr int kSwizzleRows = 128;
+inline constexpr int kSwizzleTile = 4 * kSwizzleRows;
+
+// Where a row's first word lies among swizzled scales, of which each row has `row_bytes`.
+constexpr int64_t swizzled_offset(int row, int64_t row_bytes) {
+  return (row & -kSwizzleRows) * row_bytes + ((row & 31) << 4 | (row >> 5 & 3) << 2);
+}
+
+// The bits of an fp32 by which all rows are scaled as they are quantised. Callers may repeat it.
+struct GlobalScale {
+  const uint32_t* copies;
+  int count;
+};
+
 // Where the rows of a tensor, or of a part of a window, lie. All distances are in bytes.
+//
+// Rows that are yet to be quantised have no scales of their own. `scales` is then their global
+// scale, if they have one, and `block_pitch` is the size of all its copies.
 struct Region {
   std::byte* data;
   int64_t pitch;
   std::byte* scales;
-  int64_t scale_pitch;  // From one row's scales to the next row's.
+  int64_t scale_pitch;  // From one row's scales to the next row's. If swizzled, their size.
   int64_t scale_step;   // From one scale of a row to the next.
-  int64_t block_pitch;  // From one block of column-major scales to the next.
-  int32_t block_rows;   // The rows in such a block, or 0 if the scales are not in blocks.
+  int64_t block_pitch;  // From one block of column-major or swizzled scales to the next.
+  // The rows in such a block, or 0 if the scales are not in blocks. It is negated if they are
+  // swizzled: a flag would make this 64 bytes, and arrays of it conflict in shared memory's banks.
+  int32_t block_rows;
   int32_t rows;
 
   [[nodiscard]] constexpr std::byte* row(int index) const { return data + index * pitch; }
+  [[nodiscard]] constexpr bool swizzled() const { return block_rows < 0; }
+  [[nodiscard]] constexpr int rows_in_block() const {
+    return swizzled() ? -block_rows : block_rows;
+  }
   [[nodiscard]] FERRY_HOST_DEVICE std::byte* row_scales(int index) const {
     if (block_rows == 0) return scales + index * scale_pitch;
-    const int block = quotient(index, block_rows);
-    return scales + block * block_pitch + (index - block * block_rows) * scale_pitch;
+    const int block = quotient(index, rows_in_block());
+    const int row = index - block * rows_in_block();
+    return scales + block * block_pitch +
+           (swizzled() ? swizzled_offset(row, scale_pitch) : row * scale_pitch);
+  }
+  [[nodiscard]] FERRY_HOST_DEVICE GlobalScale global_scale() const {
+    return {reinterpret_cast<const uint32_t*>(scales), static_cast<int>(block_pitch >> 2)};
+  }
+
+  // Describes the scales as swizzled, in blocks of `block` rows with `words` words each.
+  constexpr void swizzle(int64_t block, int words) {
+    scale_pitch = int64_t{4} * words;
+    scale_step = kSwizzleTile;
+    block_pitch = round_up(block, kSwizzleRows) * scale_pitch;
+    block_rows = -static_cast<int32_t>(block);
   }
 };
 

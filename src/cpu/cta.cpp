@@ -72,8 +72,8 @@ void Cta::scatter(const ScatterJobs& jobs) {
     int row = jobs.from[job].row;
     if (jobs.quantize != FERRY_QUANTIZE_NONE) {
       std::byte* staged = setup_.workspace->quantized.data();
-      setup_.kernels->quantize(source.row(row), format.bytes, jobs.quantize, staged,
-                               staged + format.bytes);
+      setup_.kernels->quantize(source.row(row), format.bytes, jobs.quantize, source.global_scale(),
+                               staged);
       source = {staged, 0, staged + format.bytes, 0, format.scale_bytes, 0, 0, 1};
       row = 0;
     }

@@ -1,6 +1,7 @@
 // The build defines FERRY_ROW_KERNELS and FERRY_ROW_KERNELS_NAME for each instruction set.
 #include "cpu/rows.h"
 
+#include "core/nvfp4.h"
 #include "cpu/vectors.h"
 
 namespace ferry::cpu {
@@ -22,13 +23,14 @@ void copy(const std::byte* from, std::byte* const* to, int count, int bytes, boo
   }
 }
 
-// Quantises up to kFp8Group elements.
+// Quantises up to kGroup elements.
+template <int kGroup>
 __attribute__((flatten)) GroupScale quantize_group(const std::byte* from, int elements, int mode,
                                                    std::byte* to) {
-  constexpr int kVectors = 2 * kFp8Group / kWidth;
+  constexpr int kVectors = 2 * kGroup / kWidth;
   using Pairs = uint16_t __attribute__((vector_size(kWidth / 2)));
   Words values[kVectors] = {};
-  std::memcpy(values, from, elements == kFp8Group ? sizeof values : size_t{2} * elements);
+  std::memcpy(values, from, elements == kGroup ? sizeof values : size_t{2} * elements);
 
   Floats largest{};
   for (const Words words : values) {
@@ -51,15 +53,68 @@ __attribute__((flatten)) GroupScale quantize_group(const std::byte* from, int el
   return scale;
 }
 
-void quantize(const std::byte* from, int hidden, int mode, std::byte* to, std::byte* scales) {
-  for (int group = 0, begin = 0; begin < hidden; ++group, begin += kFp8Group) {
-    const GroupScale scale = quantize_group(from + ptrdiff_t{2} * begin,
-                                            smaller(kFp8Group, hidden - begin), mode, to + begin);
-    if (mode == FERRY_QUANTIZE_FP8_UE8M0) {
-      if (group % 4 == 0) std::memset(scales + group, 0, 4);
-      scales[group] = static_cast<std::byte>(scale.scale >> 23);
-    } else {
-      std::memcpy(scales + ptrdiff_t{4} * group, &scale.scale, 4);
+// Quantises up to kNvfp4Block elements into `bytes` bytes, and returns their scale.
+__attribute__((flatten)) uint32_t quantize_nvfp4(const std::byte* from, int bytes, float global,
+                                                 std::byte* to) {
+  constexpr int kBytes = kNvfp4Block / 2;
+  uint32_t pairs[kBytes] = {};
+  std::memcpy(pairs, from, bytes == kBytes ? sizeof pairs : size_t{4} * bytes);
+  uint32_t largest = 0;
+  for (const uint32_t pair : pairs) {
+    const uint32_t even = pair << 16 & kMagnitude;
+    const uint32_t odd = pair & 0x7fff0000;
+    const uint32_t larger = even > odd ? even : odd;
+    largest = larger > largest ? larger : largest;
+  }
+  const Nvfp4Block block(largest, global);
+  uint8_t packed[kBytes];
+  for (int i = 0; i < kBytes; ++i) {
+    packed[i] = static_cast<uint8_t>(block.encode(pairs[i] << 16) |
+                                     block.encode(pairs[i] & 0xffff0000) << 4);
+  }
+  std::memcpy(to, packed, bytes == kBytes ? sizeof packed : bytes);
+  return block.scale_byte();
+}
+
+// The global scale, or NaN if it is not usable.
+__attribute__((flatten)) float load_global_scale(GlobalScale global) {
+  bool usable = true;
+  for (int i = 0; i < global.count; ++i)
+    usable = usable && is_global_scale(global.copies[i], global.copies[0]);
+  return __builtin_bit_cast(float, usable ? global.copies[0] : kNan32);
+}
+
+// For the formats whose scales are bytes. quantize_block(begin, size) writes those bytes of the
+// row, and returns their scale.
+template <class QuantizeBlock>
+void in_blocks(int bytes, int block_bytes, std::byte* scales, QuantizeBlock quantize_block) {
+  for (int block = 0, begin = 0; begin < bytes; ++block, begin += block_bytes) {
+    if (block % 4 == 0) std::memset(scales + block, 0, 4);
+    scales[block] = static_cast<std::byte>(
+        quantize_block(ptrdiff_t{begin}, smaller(block_bytes, bytes - begin)));
+  }
+}
+
+void quantize(const std::byte* from, int bytes, int mode, GlobalScale global, std::byte* to) {
+  std::byte* scales = to + bytes;
+  if (mode == FERRY_QUANTIZE_NVFP4) {
+    const float multiplier = load_global_scale(global);
+    in_blocks(bytes, kNvfp4Block / 2, scales, [&](ptrdiff_t begin, int size) {
+      return quantize_nvfp4(from + 4 * begin, size, multiplier, to + begin);
+    });
+  } else if (mode == FERRY_QUANTIZE_MXFP8) {
+    in_blocks(bytes, kMxfp8Block, scales, [&](ptrdiff_t begin, int size) {
+      return quantize_group<kMxfp8Block>(from + 2 * begin, size, mode, to + begin).scale >> 23;
+    });
+  } else if (mode == FERRY_QUANTIZE_FP8_UE8M0) {
+    in_blocks(bytes, kFp8Group, scales, [&](ptrdiff_t begin, int size) {
+      return quantize_group<kFp8Group>(from + 2 * begin, size, mode, to + begin).scale >> 23;
+    });
+  } else {
+    for (int begin = 0; begin < bytes; begin += kFp8Group, scales += 4) {
+      const GroupScale scale = quantize_group<kFp8Group>(
+          from + ptrdiff_t{2} * begin, smaller(kFp8Group, bytes - begin), mode, to + begin);
+      std::memcpy(scales, &scale.scale, 4);
     }
   }
 }

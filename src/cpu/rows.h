@@ -11,8 +11,8 @@ struct RowKernels {
   const char* name;
   // Reads `from` once for each of a few pages, and writes it to every one of `to`.
   void (*copy)(const std::byte* from, std::byte* const* to, int count, int bytes, bool streaming);
-  // `mode` is a FERRY_QUANTIZE_*, and `scales` receives its WireFormat::scales(hidden) words.
-  void (*quantize)(const std::byte* from, int hidden, int mode, std::byte* to, std::byte* scales);
+  // `mode` is a FERRY_QUANTIZE_*. `to` receives `bytes` bytes, and then the words of their scales.
+  void (*quantize)(const std::byte* from, int bytes, int mode, GlobalScale global, std::byte* to);
   // All `count` terms are present. Of `jobs`, only dtype, bytes and streaming are read.
   void (*sum)(const Term* terms, int count, std::byte* to, const GatherJobs& jobs);
   uint32_t (*digest)(const Located& row, const RowFormat& format);

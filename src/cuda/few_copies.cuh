@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/runs.h"
-#include "cuda/quantize.cuh"
+#include "cuda/quantize_blocks.cuh"
 #include "cuda/sums.cuh"
 
 namespace ferry::cuda {
@@ -46,6 +46,12 @@ class FanJob {
   int bytes_;
 };
 
+// This is not inlined, so that the other formats keep their registers and their straight code.
+inline __device__ __noinline__ void fan_out_blocks(const FanJob job, int bytes, int mode, int piece,
+                                                   const GlobalScale global) {
+  quantize_blocks(job, bytes, mode, piece, global);
+}
+
 template <class CellOf>
 __device__ __forceinline__ void fan_out(const FanJobs& jobs, CellOf cell_of) {
   const RowFormat& format = jobs.format;
@@ -60,7 +66,11 @@ __device__ __forceinline__ void fan_out(const FanJobs& jobs, CellOf cell_of) {
     const int row = jobs.first + index;
     const FanJob job(jobs, row, lane_index() < jobs.fanout ? cell_of(row, lane_index()) : nullptr);
     if (quantizing) {
-      quantize_piece(job, format.bytes, jobs.quantize, piece);
+      if (has_small_blocks(jobs.quantize)) [[unlikely]] {
+        fan_out_blocks(job, format.bytes, jobs.quantize, piece, jobs.source.global_scale());
+      } else {
+        quantize_piece(job, format.bytes, jobs.quantize, piece);
+      }
     } else if (piece < copied) {
       copy_as<uint4>(job, piece * kCopyPiece, min(format.bytes, (piece + 1) * kCopyPiece));
     } else {

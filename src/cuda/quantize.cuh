@@ -8,6 +8,7 @@
 
 namespace ferry::cuda {
 
+// The bytes that a warp writes at a time, in any format.
 inline constexpr int kQuantizePiece = 4 * kFp8Group;
 
 // Saturates, and gives 0x7f for any NaN.
@@ -17,16 +18,11 @@ __device__ __forceinline__ uint32_t to_fp8x2(uint32_t bf16x2, float multiplier) 
   return __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3);
 }
 
-// A warp quantises one piece of a row of `hidden` elements. An element takes one byte, so callers
-// pass RowFormat::bytes.
-template <class Job>
-__device__ __forceinline__ void quantize_piece(const Job& job, int hidden, int mode, int piece) {
-  const int lane = lane_index();
-  const int first = piece * kQuantizePiece + lane * 16;
-  const bool aligned = job.aligned(hidden, 16);
-  const auto* elements = reinterpret_cast<const uint16_t*>(job.source_row()) + first;
-
-  uint32_t pairs[8] = {};
+// Loads the 16 elements from `first` into `pairs`, which stays zero past the row's end. If the row
+// is `aligned`, it has all of them or none.
+__device__ __forceinline__ void load_elements(const std::byte* row, int first, int hidden,
+                                              bool aligned, uint32_t (&pairs)[8]) {
+  const auto* elements = reinterpret_cast<const uint16_t*>(row) + first;
   if (aligned && first < hidden) {
     const uint4 low = ptx::load_once(reinterpret_cast<const std::byte*>(elements));
     const uint4 high = ptx::load_once(reinterpret_cast<const std::byte*>(elements + 8));
@@ -39,7 +35,11 @@ __device__ __forceinline__ void quantize_piece(const Job& job, int hidden, int m
       if (first + i < hidden) pairs[i / 2] |= uint32_t{elements[i]} << (i % 2 * 16);
     }
   }
+}
 
+// The largest magnitude that kLanes neighbouring lanes hold, NaN aside.
+template <int kLanes>
+__device__ __forceinline__ float largest_among(const uint32_t (&pairs)[8]) {
   float largest = 0;  // fmaxf passes over NaN.
 #pragma unroll
   for (const uint32_t pair : pairs) {
@@ -47,30 +47,52 @@ __device__ __forceinline__ void quantize_piece(const Job& job, int hidden, int m
     largest = fmaxf(largest, fabsf(__uint_as_float(pair & 0xffff0000)));
   }
 #pragma unroll
-  for (int distance = 1; distance < 8; distance *= 2) {
+  for (int distance = 1; distance < kLanes; distance *= 2) {
     largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, distance));
   }
-  const GroupScale scale = group_scale(largest, mode);
+  return largest;
+}
 
-  uint32_t bytes[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    bytes[i] = to_fp8x2(pairs[2 * i], scale.multiplier) |
-               to_fp8x2(pairs[2 * i + 1], scale.multiplier) << 16;
-  }
+// Writes a lane's 16 bytes at `first` in each destination, as far as they lie before `end`.
+template <class Job>
+__device__ __forceinline__ void store_bytes(const Job& job, int first, int end, bool aligned,
+                                            const uint32_t (&bytes)[4]) {
   if (aligned) {
     job.each_row_unrolled([&](std::byte* row) {
-      if (first < hidden) ptx::store_once(row + first, {bytes[0], bytes[1], bytes[2], bytes[3]});
+      if (first < end) ptx::store_once(row + first, {bytes[0], bytes[1], bytes[2], bytes[3]});
     });
   } else {
 #pragma unroll 1
     for (int i = 0; i < 16; ++i) {
       const uint32_t word = i < 4 ? bytes[0] : i < 8 ? bytes[1] : i < 12 ? bytes[2] : bytes[3];
       job.each_row([&](std::byte* row) {
-        if (first + i < hidden) row[first + i] = static_cast<std::byte>(word >> (i % 4 * 8));
+        if (first + i < end) row[first + i] = static_cast<std::byte>(word >> (i % 4 * 8));
       });
     }
   }
+}
+
+template <class Job>
+__device__ __forceinline__ void store_fp8(const Job& job, int first, int hidden, bool aligned,
+                                          const uint32_t (&pairs)[8], float multiplier) {
+  uint32_t bytes[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    bytes[i] = to_fp8x2(pairs[2 * i], multiplier) | to_fp8x2(pairs[2 * i + 1], multiplier) << 16;
+  store_bytes(job, first, hidden, aligned, bytes);
+}
+
+// A warp quantises one piece of a row of `hidden` elements. An element takes one byte, so callers
+// pass RowFormat::bytes.
+template <class Job>
+__device__ __forceinline__ void quantize_piece(const Job& job, int hidden, int mode, int piece) {
+  const int lane = lane_index();
+  const int first = piece * kQuantizePiece + lane * 16;
+  const bool aligned = job.aligned(hidden, 16);
+  uint32_t pairs[8] = {};
+  load_elements(job.source_row(), first, hidden, aligned, pairs);
+  const GroupScale scale = group_scale(largest_among<8>(pairs), mode);
+  store_fp8(job, first, hidden, aligned, pairs, scale.multiplier);
 
   // Each of a group's eight lanes writes the group's scale to a different destination. In the
   // packed format, the warp's four scales make one word.

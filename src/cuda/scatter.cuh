@@ -7,7 +7,7 @@
 #pragma once
 
 #include "core/limits.h"
-#include "cuda/quantize.cuh"
+#include "cuda/quantize_blocks.cuh"
 
 namespace ferry::cuda {
 
@@ -35,12 +35,19 @@ inline __device__ __noinline__ void scatter_in_pieces(const ScatterJobs jobs) {
   }
 }
 
-inline __device__ __noinline__ void scatter_quantizing(const ScatterJobs jobs) {
+template <bool kSmallBlocks>
+__device__ __noinline__ void scatter_quantizing(const ScatterJobs jobs) {
   const int pieces = ceil_div(jobs.format.bytes, kQuantizePiece);
   for (int unit = warp_index(); unit < jobs.count * pieces; unit += kWarps) {
     const int index = quotient(unit, pieces);
     const RowJob job(jobs, index);
-    if (!job.empty()) quantize_piece(job, jobs.format.bytes, jobs.quantize, unit - index * pieces);
+    if (job.empty()) continue;
+    const int piece = unit - index * pieces;
+    if constexpr (kSmallBlocks) {
+      quantize_blocks(job, jobs.format.bytes, jobs.quantize, piece, job.source().global_scale());
+    } else {
+      quantize_piece(job, jobs.format.bytes, jobs.quantize, piece);
+    }
   }
 }
 
@@ -103,7 +110,11 @@ __device__ __forceinline__ bool goes_in_bulk(const ScatterJobs& jobs) {
 
 __device__ __forceinline__ void scatter(const ScatterJobs& jobs) {
   if (jobs.quantize != FERRY_QUANTIZE_NONE) {
-    scatter_quantizing(jobs);
+    if (has_small_blocks(jobs.quantize)) [[unlikely]] {
+      scatter_quantizing<true>(jobs);
+    } else {
+      scatter_quantizing<false>(jobs);
+    }
 #if FERRY_HAS_TMA
   } else if (goes_in_bulk(jobs)) {
     scatter_in_bulk(jobs);

@@ -90,9 +90,9 @@ TEST(Abi, DispatchArgs) {
       layout(&T::size, &T::x, &T::scales, &T::topk_idx, &T::topk_weights, &T::plan, &T::num_experts,
              &T::layout, &T::alignment, &T::has_capacity, &T::capacity, &T::quantize,
              &T::scale_layout, &T::allocator, &T::rules, &T::to_ranks, &T::counts, &T::waited,
-             &T::outside_heap, &T::no_drops, &T::num_sms, &T::overflow),
+             &T::outside_heap, &T::no_drops, &T::num_sms, &T::overflow, &T::global_scale),
       (Numbers{0,   8,   72,  136, 200, 264, 272, 276, 280, 284, 288, 296,
-               300, 304, 320, 336, 400, 464, 528, 536, 544, 552, 616}));
+               300, 304, 320, 336, 400, 464, 528, 536, 544, 552, 616, 680}));
 }
 
 TEST(Abi, DispatchResult) {

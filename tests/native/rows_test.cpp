@@ -43,7 +43,8 @@ std::vector<std::byte> quantize(const RowKernels& kernels, const Row& row, int h
   const WireFormat& wire = kWireFormats.at(mode - 1);
   const int row_bytes = wire.row_bytes(hidden);
   std::vector<std::byte> out(row_bytes + wire.scales(hidden) * dtype_bytes(wire.scale_dtype));
-  kernels.quantize(bytes(row), hidden, mode, out.data(), out.data() + row_bytes);
+  const auto global = std::bit_cast<uint32_t>(0.37F);
+  kernels.quantize(bytes(row), row_bytes, mode, {&global, 1}, out.data());
   return out;
 }
 
@@ -141,8 +142,8 @@ TEST_P(WideRows, QuantisingAgreesWithPortable) {
   Row strided = every_value();
   for (uint16_t& value : strided) value = static_cast<uint16_t>(value * 17);
   for (const Row& row : {every_value(), strided, shuffled(3)}) {
-    for (const int mode : {FERRY_QUANTIZE_FP8, FERRY_QUANTIZE_FP8_POW2, FERRY_QUANTIZE_FP8_UE8M0}) {
-      for (const int hidden : {kValues, 1001}) {
+    for (int mode = 1; mode <= std::ssize(kWireFormats); ++mode) {
+      for (const int hidden : {kValues, mode == FERRY_QUANTIZE_NVFP4 ? 1002 : 1001}) {
         EXPECT_TRUE(
             same(quantize(kernels, row, hidden, mode), quantize(kPortable, row, hidden, mode)))
             << "mode " << mode << ", hidden " << hidden;

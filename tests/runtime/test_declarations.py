@@ -58,10 +58,12 @@ def test_the_table_of_formats_describes_the_outputs(me):
 
     dtypes, ep = NumPy().dtypes, me.communicator(4)
     for name, wire in WIRE_FORMATS.items():
-        for hidden in (1, wire.group, wire.group + 1, 4 * wire.group + 1):
+        for extra in (0, wire.group - wire.packing, wire.group, 4 * wire.group):
+            hidden = wire.packing + extra
             step = Step(me, ep, quantize=name, hidden=hidden)
             data, scales = step.dispatch().x
             assert step.x[0].dtype == dtypes[wire.source_dtype]
-            assert (data.dtype, data.shape[1]) == (dtypes[wire.element_dtype], hidden)
-            assert scales.dtype == dtypes[wire.scale_dtype]
-            assert scales.shape[1] == wire.scales(hidden)
+            assert data.dtype == dtypes[wire.element_dtype]
+            assert data.shape[1] * wire.packing == hidden
+            columns, code = wire.scales(hidden)
+            assert (scales.dtype, scales.shape[1]) == (dtypes[code], columns)

@@ -51,6 +51,8 @@ class Case:
     scales: tuple | None = None
     """The width and type of scales to send with the rows."""
     quantize: str | None = None
+    global_scale: object = 37.3
+    """For NVFP4: rank 0's. Each later rank has twice that of the one before."""
     scale_layout: str = "row"
     layout: str = "expert"
     alignment: int | None = None
@@ -149,6 +151,11 @@ class Step:
             error.args = (f"{error}\nin step {self.seed}, reduction {self.reduction}, {changed}",)
             raise
 
+    def global_scale(self, rank):
+        if self.case.quantize != "nvfp4":
+            return None
+        return np.array(self.case.global_scale, np.float32, ndmin=1) * np.float32(2**rank)
+
     def dispatch_args(self, plan=None):
         """The keyword arguments of `dispatch`, with new tensors on the device."""
         case, rank = self.case, self.me.rank
@@ -158,6 +165,8 @@ class Step:
             "quantize": case.quantize,
             "scale_layout": case.scale_layout,
         }
+        if case.quantize == "nvfp4":
+            args["global_scale"] = self.me.put(self.global_scale(rank))
         if plan is not None:
             return args | {"plan": plan}
         return args | {
@@ -173,20 +182,34 @@ class Step:
         me, route, x, scales = self.me, self.route, self.x, self.scales
         if self.case.quantize:
             x, scales = zip(
-                *(reference.quantize(rows, self.case.quantize) for rows in x), strict=True
+                *(
+                    reference.quantize(rows, self.case.quantize, self.global_scale(rank))
+                    for rank, rows in enumerate(x)
+                ),
+                strict=True,
             )
+            if self.case.scale_layout == "column" and scales[0].itemsize == 1:
+                scales = [each.view(np.int32) for each in scales]
         with self.explained():
             assert_same(me.get(got.counts), route.counts, "counts")
             rows = got.x[0] if scales else got.x
             assert_same(me.get(rows), reference.dispatch(x, route), "x", route.defined)
             if scales:
-                want = reference.dispatch(scales, route)
-                assert_same(me.get(got.x[1]), want, "scales", route.defined)
+                self._verify_scales(me.get(got.x[1]), reference.dispatch(scales, route))
             for name, where in (("weights", route.defined), ("topk_idx", None)):
                 if getattr(route, name) is None:
                     assert getattr(got, name) is None, f"{name} should be None"
                 else:
                     assert_same(me.get(getattr(got, name)), getattr(route, name), name, where)
+
+    def _verify_scales(self, found, want):
+        defined = self.route.defined
+        if self.case.scale_layout == "swizzled":
+            padding = [(0, 0)] * (defined.ndim - 1) + [(0, -defined.shape[-1] % 128)]
+            defined = np.pad(defined, padding, constant_values=True)
+            found = reference.unswizzle(found, found.shape[-2])
+            want = np.pad(want.view(np.uint8), [*padding, (0, 0)]).view(want.dtype)
+        assert_same(found, want, "scales", defined)
 
     def expert_rows(self, peer, rows):
         """Rows of a peer's expert output. Each slot of a token gets a different one."""

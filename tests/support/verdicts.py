@@ -101,6 +101,13 @@ def with_plan(name, changes, verdict=ACCEPTED, differences=(), earlier=None):
     return Row(f"a plan {name}", changes, verdict, differences, earlier or {})
 
 
+def in_nvfp4(name, changes, verdict=ACCEPTED):
+    def arguments(t):
+        return {"quantize": "nvfp4", "global_scale": t.ones(1, dtype="float32")} | changes(t)
+
+    return Row(f"NVFP4 {name}", arguments, verdict)
+
+
 def with_gradient(name, changes, verdict):
     return Row(f"a gradient {name}", changes, verdict, (HALVES_RECORD_NOTHING,))
 
@@ -112,8 +119,10 @@ BAD_SMS = not_an_integer("num_sms", 1, MAX_INT32)
 BAD_BLOCK = not_an_integer("block", 1, MAX_INT32)
 BAD_MAX_TOKENS = not_an_integer("max_tokens", 0, MAX_INT32)
 BAD_LAYOUT = "layout is .*, but must be one of 'expert', 'rank', 'masked'$"
-BAD_FORMAT = "quantize is .*, but must be one of 'fp8', 'fp8_pow2', 'fp8_ue8m0'$"
-BAD_SCALE_LAYOUT = "scale_layout is .*, but must be one of 'row', 'column'$"
+BAD_FORMAT = "quantize is .*, but must be one of 'fp8', 'fp8_pow2', 'fp8_ue8m0', 'mxfp8', 'nvfp4'$"
+BAD_SCALE_LAYOUT = "scale_layout is .*, but must be one of 'row', 'column', 'swizzled'$"
+SCALE_LAYOUTS = ("row", "column", "swizzled")
+NEEDS_GLOBAL_SCALE = "nvfp4 needs a global_scale, and no other format takes one"
 SMALL_BLOCK = "block is 1, but one smaller than the group needs the rank layout and the order of"
 FIXED = "a plan fixes topk_idx, topk_weights, layout, alignment, capacity and num_experts"
 FIXED_RULES = "a plan fixes the rules"
@@ -196,7 +205,29 @@ DISPATCHES = [
     Row("too small a capacity", {"capacity": 3}, r"12 rows.* capacity is 3\b", (MADE_UP_ROUTING,)),
 
     *(Row(f"quantize={name!r} by {order}", {"quantize": name, "scale_layout": order})
-      for name in ("fp8", "fp8_pow2", "fp8_ue8m0") for order in ("row", "column")),
+      for name in ("fp8", "fp8_pow2", "fp8_ue8m0", "mxfp8") for order in SCALE_LAYOUTS),
+    *(in_nvfp4(f"by {order}", lambda t, order=order: {"scale_layout": order} | MASKED)
+      for order in SCALE_LAYOUTS),
+    in_nvfp4("with a scalar", lambda t: {"global_scale": t.ones(1, dtype="float32")[0]}),
+    in_nvfp4("with copies apart", lambda t: {"global_scale": t.ones(6, dtype="float32")[::2]}),
+    in_nvfp4("without a global scale", lambda t: {"global_scale": None}, NEEDS_GLOBAL_SCALE),
+    in_nvfp4("renamed", lambda t: {"quantize": "mxfp8"}, NEEDS_GLOBAL_SCALE),
+    in_nvfp4("left out", lambda t: {"quantize": None}, NEEDS_GLOBAL_SCALE),
+    in_nvfp4("with a number", lambda t: {"global_scale": 2.0}, "global_scale is 2.0, but must"),
+    in_nvfp4("with a float64 scale", lambda t: {"global_scale": t.ones(1, dtype="float64")},
+             "global_scale is float64, but must be float32"),
+    *(in_nvfp4(f"with a scale of {shape}",
+               lambda t, shape=shape: {"global_scale": t.ones(*shape, dtype="float32")},
+               "global_scale must be one number, or a vector of copies of it")
+      for shape in ((0,), (2, 2))),
+    in_nvfp4("of an odd width", lambda t: {"x": t.x[:, :33]},
+             "x has 33 columns, but nvfp4 needs a multiple of 2"),
+    *(Row(f"swizzling {columns} of {dtype}",
+          lambda t, columns=columns, dtype=dtype: {
+              "x": (t.x, t.ones(TOKENS, columns, dtype=dtype)), "scale_layout": "swizzled"},
+          None if fits else f"scales has {columns} columns of {dtype}, but swizzling needs")
+      for columns, dtype, fits in ((8, "uint8", True), (3, "int32", True), (6, "uint8", False),
+                                   (4, "float16", False))),
     Row("part of a group of scales", lambda t: {"x": t.x[:, :130], "quantize": "fp8_ue8m0"}),
     *(Row(f"quantize={value!r}", {"quantize": value}, BAD_FORMAT) for value in ("fp4", "", True)),
     Row("quantised float32", lambda t: {"x": t.x.float(), "quantize": "fp8"},

@@ -69,13 +69,37 @@ def dot(first: Tensor, second: Tensor) -> Tensor:
     return rounded(lanes[:, 0], torch.float32)
 
 
-def quantize(x: Tensor, mode: str) -> tuple[Tensor, Tensor]:
-    """Gives the FP8 rows and their scales, for one of the three FP8 formats."""
-    tokens, hidden = x.shape
-    wire = WIRE_FORMATS[mode]
-    groups = -(-hidden // wire.group)
-    values = torch.nn.functional.pad(x.float(), (0, groups * wire.group - hidden))
-    values = values.reshape(tokens, groups, wire.group)
+def _pad(values: Tensor, multiple: int) -> Tensor:
+    return torch.nn.functional.pad(values, (0, -values.shape[1] % multiple))
+
+
+def _in_groups(x: Tensor, group: int) -> Tensor:
+    values = _pad(x.float(), group)
+    return values.reshape(len(x), values.shape[1] // group, group)
+
+
+def _nvfp4(x: Tensor, copies: Tensor) -> tuple[Tensor, Tensor]:
+    values = _in_groups(x, WIRE_FORMATS["nvfp4"].group)
+    global_scale = copies.flatten()[0]
+    usable = (copies == global_scale).all() & (global_scale > 0) & global_scale.isfinite()
+    largest = values.abs().amax(2)
+    wanted = (largest * float(np.float32(1) / np.float32(6)) * global_scale).clamp(max=448)
+    scales = rounded(wanted.where(largest.isfinite() & usable, torch.nan), torch.float8_e4m3fn)
+    divisor = scales.float()[:, :, None]
+    size = values.abs() * global_scale / divisor
+    codes = values.signbit().to(torch.uint8) * 8
+    for code, midpoint in enumerate((0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)):
+        codes += size >= midpoint if code % 2 else size > midpoint  # A tie goes to the even code.
+    codes = (codes * (divisor > 0)).flatten(1)[:, : x.shape[1]]
+    return codes[:, 0::2] + codes[:, 1::2] * 16, _pad(scales.view(torch.uint8), 4)
+
+
+def quantize(x: Tensor, mode: str, global_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Gives tensors with the bytes of the quantised rows, and with those of their scales."""
+    if global_scale is not None:
+        return _nvfp4(x, global_scale)
+    hidden, wire = x.shape[1], WIRE_FORMATS[mode]
+    values = _in_groups(x, wire.group)
     largest = values.abs().masked_fill_(values.isnan(), 0).amax(2).clamp_(min=1e-4)
     scales = largest * float(np.float32(1) / np.float32(448))
     # torch computes a number divided by a tensor as a product with the reciprocal, which rounds
@@ -85,14 +109,20 @@ def quantize(x: Tensor, mode: str) -> tuple[Tensor, Tensor]:
         exponents = (scales.view(torch.int32) + 0x7FFFFF) >> 23
         scales = (exponents << 23).view(torch.float32)
         multiplier = torch.ones_like(scales) / scales
-        if mode == "fp8_ue8m0":
-            packed = torch.nn.functional.pad(
-                exponents.to(torch.uint8), (0, -groups % wire.groups_per_scale)
-            )
-            scales = x.new_empty((tokens, wire.scales(hidden)), dtype=torch.int32)
-            as_bytes(scales).copy_(as_bytes(packed))
+        if wire.groups_per_scale > 1:
+            scales = _pad(exponents.to(torch.uint8), wire.groups_per_scale)
     scaled = (values * multiplier[:, :, None]).flatten(1)[:, :hidden].clamp(-448, 448)
     return rounded(scaled, torch.float8_e4m3fn), scales
+
+
+def swizzle(scales: Tensor, out: Tensor) -> None:
+    """Copies the bytes of row-major ``scales`` to ``out``, whose rows are padded to whole tiles."""
+    padded = torch.zeros_like(as_bytes(out)).view(*out.shape[:-1], out.shape[-1] * out.itemsize)
+    if padded.numel() == 0:
+        return
+    padded[..., : scales.shape[-2], :] = scales
+    tiles = padded.view(-1, 4, 32, padded.shape[-1] // 4, 4).transpose(1, 3)
+    as_bytes(out).view(tiles.shape).copy_(tiles)
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

@@ -223,7 +223,9 @@ class TorchEngine(ABC):
         )
         out.copy_(rows)
 
-    def zero_unused_rows(self, plan: HostPlan, counts: Tensor, x: Tensor) -> None:  # noqa: B027
+    def zero_unused_rows(  # noqa: B027
+        self, plan: HostPlan, counts: Tensor, x: Tensor, swizzled: bool = False
+    ) -> None:
         """A dispatch on these engines has left them zero."""
 
     def close(self) -> None:

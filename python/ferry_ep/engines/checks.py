@@ -162,6 +162,12 @@ def read_dispatch_options(
         heap=truth(given.heap),
         num_sms=read_num_sms(given.num_sms),
         overflow=given.overflow,
+        global_scale=given.global_scale,
+    )
+    scaled = options.quantize is not None and WIRE_FORMATS[options.quantize].has_global_scale
+    require(
+        scaled == (given.global_scale is not None),
+        "nvfp4 needs a global_scale, and no other format takes one",
     )
     require(given.overflow is None or capacity is not None, "overflow needs a capacity")
     if given.plan is not None:
@@ -176,6 +182,20 @@ def read_dispatch_options(
             "a plan fixes the rules; pass none with it",
         )
     return options, rules
+
+
+def require_quantizable(x: Tensor, scales: Tensor | None, quantize: str) -> None:
+    wire = WIRE_FORMATS[quantize]
+    dtype = DTYPES[wire.source_dtype]
+    if x.dtype != dtype or scales is not None:
+        raise UsageError(
+            f"quantize needs x alone and in {dtype_name(dtype)}, but it is "
+            f"{dtype_name(x.dtype)}{'' if scales is None else ' with scales'}"
+        )
+    if x.shape[1] % wire.packing != 0:
+        raise UsageError(
+            f"x has {x.shape[1]} columns, but {wire.name} needs a multiple of {wire.packing}"
+        )
 
 
 def _require_dtype(tensor: Tensor, name: str, *dtypes: torch.dtype) -> None:
@@ -226,6 +246,15 @@ class TensorChecker:
             raise UsageError(f"top-k is {ids.shape[1]}, but must be from 1 to {MAX_TOPK}")
         return ids
 
+    def global_scale(self, value: Any) -> Tensor:
+        scale = self.any_shape(value, "global_scale")
+        _require_dtype(scale, "global_scale", torch.float32)
+        require(
+            scale.dim() <= 1 and scale.numel() >= 1,
+            "global_scale must be one number, or a vector of copies of it",
+        )
+        return scale
+
     def weights(self, value: Any, tokens: int, topk: int) -> Tensor:
         weights = self.matrix(value, "topk_weights")
         _require_dtype(weights, "topk_weights", torch.float32)
@@ -255,6 +284,8 @@ class CheckedDispatch:
         data, scales = split_pair(x)
         self.x = check.matrix(data, "x")
         self.scales = None if scales is None else check.matrix(scales, "scales")
+        scale = options.global_scale
+        self.global_scale = None if scale is None else check.global_scale(scale)
         self.ids = None if topk_idx is None else check.ids(topk_idx)
         self.weights: Tensor | None = None
         if self.plan is not None:
@@ -322,14 +353,17 @@ class CheckedDispatch:
         if x.shape[0] != tokens:
             raise UsageError(f"x has {x.shape[0]} rows, but {source} has {tokens} tokens")
         if self.quantize is not None:
-            dtype = DTYPES[WIRE_FORMATS[self.quantize].source_dtype]
-            require(
-                x.dtype == dtype and scales is None,
-                f"quantize needs x alone and in {dtype_name(dtype)}, but it is "
-                f"{dtype_name(x.dtype)}{'' if scales is None else ' with scales'}",
-            )
-        if scales is not None and scales.shape[0] != tokens:
+            require_quantizable(x, scales, self.quantize)
+        if scales is None:
+            return
+        if scales.shape[0] != tokens:
             raise UsageError(f"scales has {scales.shape[0]} rows, but x has {tokens}")
+        size, columns = scales.element_size(), scales.shape[1]
+        if self.scale_layout == "swizzled" and not (size == 4 or (size == 1 and columns % 4 == 0)):
+            raise UsageError(
+                f"scales has {columns} columns of {dtype_name(scales.dtype)}, but swizzling needs "
+                "elements of 4 bytes, or of 1 byte padded to a multiple of 4 columns"
+            )
 
 
 class CheckedCombine:

@@ -106,7 +106,9 @@ class Engine(Heap, Protocol):
         If ``dots`` is given, it first gets each row's dot product with that row of ``others``.
         """
 
-    def zero_unused_rows(self, plan: EnginePlan, counts: Tensor, x: Tensor) -> None:
+    def zero_unused_rows(
+        self, plan: EnginePlan, counts: Tensor, x: Tensor, swizzled: bool = False
+    ) -> None:
         """Clear the rows of a dispatch's output that its capacity left spare."""
 
     # Plans, placement and counters.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ferry_ep.formats import WIRE_FORMATS
+from ferry_ep.formats import SWIZZLE_ROWS, WIRE_FORMATS
 from ferry_ep.frameworks.for_torch import DTYPES, counting_edits
 from ferry_ep.plans import Plan
 
@@ -56,17 +56,23 @@ def allocate(
     """Allocate the outputs on the device of ``x``, without filling them."""
     leading, by_rank = extent.leading, extent.layout == "rank"
     hidden, row_dtype = x.shape[1], x.dtype
-    scale_format = None if scales is None else (scales.shape[1], scales.dtype)
+    scale_format = None
     if quantize is not None:
         wire = WIRE_FORMATS[quantize]
-        row_dtype = DTYPES[wire.element_dtype]
-        scale_format = wire.scales(hidden), DTYPES[wire.scale_dtype]
+        columns, code = wire.scales(hidden, scale_layout)
+        scale_format = columns, DTYPES[code]
+        hidden, row_dtype = hidden // wire.packing, DTYPES[wire.element_dtype]
+    elif scales is not None:
+        scale_format = scales.shape[1], scales.dtype
     rows = x.new_empty((*leading, hidden), dtype=row_dtype)
     row_scales = None
     if scale_format is not None:
         columns, dtype = scale_format
         if scale_layout == "column":
             row_scales = _by_column(x, leading, columns, dtype)
+        elif scale_layout == "swizzled":
+            padded = (leading[-1] + SWIZZLE_ROWS - 1) // SWIZZLE_ROWS * SWIZZLE_ROWS
+            row_scales = x.new_empty((*leading[:-1], padded, columns), dtype=dtype)
         else:
             row_scales = x.new_empty((*leading, columns), dtype=dtype)
     by_slot = (*leading, extent.topk) if by_rank else leading

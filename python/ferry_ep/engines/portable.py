@@ -156,7 +156,9 @@ class PortableEngine(TorchEngine):
 
         outputs = allocate(call.x, call.scales, Extent.of(plan), call.quantize, call.scale_layout)
         parts = (
-            arithmetic.quantize(call.x, call.quantize) if call.quantize else (call.x, call.scales)
+            arithmetic.quantize(call.x, call.quantize, call.global_scale)
+            if call.quantize
+            else (call.x, call.scales)
         )
         rank, token = sent_rows(plan.to_rank, plan.ranks)
         sent = np.bincount(rank, minlength=plan.ranks)
@@ -165,6 +167,10 @@ class PortableEngine(TorchEngine):
             if part is not None and out is not None:
                 # Gaps and unused rows are copied from the spare row of zeros.
                 got = self._send(as_bytes(part).index_select(0, tokens), sent, plan.arrived, 1)
+                if out is outputs.scales and call.scale_layout == "swizzled":
+                    rows = got.index_select(0, arrivals)
+                    arithmetic.swizzle(rows.view(*Extent.of(plan).leading, got.shape[1]), out)
+                    continue
                 dense = out if out.is_contiguous() else out.new_empty(out.shape)
                 torch.index_select(got, 0, arrivals, out=as_bytes(dense))
                 out.copy_(dense)

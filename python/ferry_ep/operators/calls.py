@@ -104,6 +104,8 @@ def _check_dispatch(
     _require_matrices(ep, x, ("x", x), ("scales", scales), *routing)
     if rules.counts is not None:
         _require_operand(ep, rules.counts, "counts", x)
+    if options.global_scale is not None:
+        _require_operand(ep, options.global_scale, "global_scale", x)
     if options.plan is not None:
         _require_plan(options.plan)
     if _records(x, scales):
@@ -117,6 +119,8 @@ def _check_dispatch(
                 "x requires a gradient, so it must be bfloat16, float16 or float32, but is "
                 f"{x.dtype}"
             )
+    if options.quantize is not None and scales is not None:  # They would pass for a global scale.
+        checks.require_quantizable(x, scales, options.quantize)
     if _reaches_engine(x):
         require(options.waited is None, _NO_WAITED)
         require(options.overflow is None, _NO_OVERFLOW)
@@ -297,6 +301,8 @@ def dispatch(
     except Exception as error:
         return str(error)
     x, scales = checks.split_pair(rows)
+    if options.global_scale is not None:
+        scales = options.global_scale.detach()
     zeroed = spare.choose(zero_spare, options.plan, may_train)
     if options.plan is None:
         got, plan = _dispatch_anew(ep, x, scales, ids, weights, options, rules, zeroed)

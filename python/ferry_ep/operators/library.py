@@ -2,7 +2,8 @@
 
 A plan passes through them as three tensors, so that it lives exactly as long as its last user. Two
 strings hold what is constant: ``ep`` names the engine (see ``registry.py``), and ``how`` holds the
-call's options (see ``encoding.py``). An output that a call lacks is an empty tensor.
+call's options (see ``encoding.py``). An output that a call lacks is an empty tensor. Rows that are
+yet to be quantised have no scales of their own, so ``scales`` is then their global scale.
 """
 
 from __future__ import annotations
@@ -158,9 +159,11 @@ def _run_dispatch(
     options: DispatchOptions,
     zero_unused: bool,
 ) -> Dispatched:
+    if options.quantize is not None:
+        scales, options = None, options._replace(global_scale=scales)
     got = engine.dispatch(x if scales is None else (x, scales), topk_idx, topk_weights, options)
     if zero_unused and got.plan.capacity is not None:
-        spare.zero(engine, got)
+        spare.zero(engine, got, options.scale_layout)
     return got
 
 

@@ -144,13 +144,48 @@ void describe_scales(const ferry_tensor& scales, int64_t tokens, DispatchCall& c
   call.format.scales = count;
   call.format.scale_bytes = size;
   // Small scales that lie side by side at both ends can travel as words.
-  if (size < 4 && !call.column_scales && call.x.scale_step == size &&
-      (reinterpret_cast<intptr_t>(scales.data) | call.x.scale_pitch | int64_t{count} * size) % 4 ==
-          0) {
+  const int64_t row_bytes = int64_t{count} * size;
+  const int64_t offsets =
+      reinterpret_cast<intptr_t>(scales.data) | (tokens > 1 ? call.x.scale_pitch : 0);
+  const bool in_words = row_bytes % 4 == 0 &&
+                        (tokens * count == 0 || (call.x.scale_step == size && offsets % 4 == 0));
+  if (size < 4 && in_words && call.scale_layout != FERRY_SCALES_COLUMN_MAJOR) {
     call.format.scales = count * size / 4;
     call.format.scale_bytes = 4;
     call.x.scale_step = 4;
   }
+  if (!call.swizzles()) return;
+  require(size == 4 || (size == 1 && count % 4 == 0), "scales has ", count, " columns of ",
+          dtype_name(scales.dtype), ", but swizzling needs elements of 4 bytes, or of 1 byte ",
+          "padded to a multiple of 4 columns");
+  require(call.format.scale_bytes == 4,
+          "the rows of scales are not contiguous and aligned to 4 bytes, which swizzling needs");
+}
+
+void describe_quantized(const WireFormat& wire, const ferry_dispatch_args& args, const Matrix& x,
+                        DispatchCall& call) {
+  require(x.dtype == wire.source_dtype && args.scales.ndim == 0, "quantize needs x alone and in ",
+          dtype_name(wire.source_dtype), ", but it is ", dtype_name(x.dtype),
+          args.scales.ndim != 0 ? " with scales" : "");
+  const int hidden = static_cast<int>(x.columns);
+  require(hidden % wire.packing == 0, "x has ", hidden, " columns, but ", wire.name,
+          " needs a multiple of ", wire.packing);
+  call.format = {wire.row_bytes(hidden), wire.scales(hidden), dtype_bytes(wire.scale_dtype)};
+  const bool unpacked = wire.unpacked_dtype != 0 && args.scale_layout != FERRY_SCALES_COLUMN_MAJOR;
+  int64_t* field = call.header.shape.field;
+  field[Shape::kScaleDtype] = unpacked ? wire.unpacked_dtype : wire.scale_dtype;
+  field[Shape::kScales] = int64_t{call.format.scales} * (unpacked ? wire.groups_per_scale : 1);
+}
+
+void describe_global_scale(const ferry_tensor& scale, DispatchCall& call) {
+  require_dtype(scale, "global_scale", FERRY_FLOAT32);
+  require(scale.ndim == 1 && scale.shape[0] >= 1,
+          "global_scale must be one number, or a vector of copies of it");
+  const int64_t copies = scale.strides[0] == 0 ? 1 : scale.shape[0];
+  const Matrix row = as_matrix(
+      {scale.data, scale.dtype, 2, {1, copies, 0}, {0, scale.strides[0], 0}}, "global_scale");
+  call.x.scales = row.data;
+  call.x.block_pitch = row.row_bytes();
 }
 
 void describe_rows(const ferry_dispatch_args& args, int64_t tokens, DispatchCall& call) {
@@ -163,30 +198,27 @@ void describe_rows(const ferry_dispatch_args& args, int64_t tokens, DispatchCall
   const WireFormat* wire = find_wire_format(args.quantize);
   require(wire != nullptr || args.quantize == FERRY_QUANTIZE_NONE, "quantize is ", args.quantize,
           ", which is no FERRY_QUANTIZE_*");
-  require(
-      args.scale_layout == FERRY_SCALES_ROW_MAJOR || args.scale_layout == FERRY_SCALES_COLUMN_MAJOR,
-      "scale_layout is ", args.scale_layout, ", which is no FERRY_SCALES_*");
+  require(args.scale_layout >= FERRY_SCALES_ROW_MAJOR && args.scale_layout <= FERRY_SCALES_SWIZZLED,
+          "scale_layout is ", args.scale_layout, ", which is no FERRY_SCALES_*");
   int64_t* field = call.header.shape.field;
   field[Shape::kDtype] = x.dtype;
   field[Shape::kHidden] = x.columns;
   field[Shape::kQuantize] = call.quantize = args.quantize;
   field[Shape::kScaleLayout] = args.scale_layout;
-  call.column_scales = args.scale_layout == FERRY_SCALES_COLUMN_MAJOR;
+  call.scale_layout = static_cast<uint8_t>(args.scale_layout);
   call.x = {x.data, x.pitch, nullptr, 0, 0, 0, 0, static_cast<int32_t>(tokens)};
   call.x_row_bytes = static_cast<int32_t>(x.row_bytes());
   call.format.bytes = call.x_row_bytes;
 
   if (wire != nullptr) {
-    require(x.dtype == wire->source_dtype && args.scales.ndim == 0,
-            "quantize needs x alone and in ", dtype_name(wire->source_dtype), ", but it is ",
-            dtype_name(x.dtype), args.scales.ndim != 0 ? " with scales" : "");
-    const int hidden = static_cast<int>(x.columns);
-    call.format = {wire->row_bytes(hidden), wire->scales(hidden), dtype_bytes(wire->scale_dtype)};
-    field[Shape::kScaleDtype] = wire->scale_dtype;
-    field[Shape::kScales] = call.format.scales;
+    describe_quantized(*wire, args, x, call);
   } else if (args.scales.ndim != 0) {
     describe_scales(args.scales, tokens, call);
   }
+  const bool scaled = wire != nullptr && wire->has_global_scale;
+  require(scaled == (args.global_scale.ndim != 0),
+          "nvfp4 needs a global_scale, and no other format takes one");
+  if (scaled) describe_global_scale(args.global_scale, call);
 }
 
 CombineCall::Rows token_rows(const ferry_tensor& tensor, const char* name, const Matrix& x,

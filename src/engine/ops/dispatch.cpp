@@ -164,10 +164,14 @@ void Dispatcher::allocate_rows(PendingOp& pending, bool large, ferry_stream stre
   ferry_tensor& x = outputs.result.x;
   ferry_tensor& scales = outputs.result.scales;
   const WireFormat* wire = find_wire_format(call.quantize);
-  x = per_row(plan, wire != nullptr ? wire->element_dtype : field[Shape::kDtype],
-              field[Shape::kHidden]);
+  x = wire != nullptr ? per_row(plan, wire->element_dtype, field[Shape::kHidden] / wire->packing)
+                      : per_row(plan, field[Shape::kDtype], field[Shape::kHidden]);
   if (has_scales) scales = per_row(plan, field[Shape::kScaleDtype], field[Shape::kScales]);
-  if (has_scales && call.column_scales) {
+  if (has_scales && call.swizzles()) {
+    int64_t& rows = scales.shape[scales.ndim - 2];
+    rows = round_up(rows, kSwizzleRows);
+    if (scales.ndim == 3) scales.strides[0] = rows * scales.strides[1];
+  } else if (has_scales && call.scale_layout == FERRY_SCALES_COLUMN_MAJOR) {
     const Region region = call.output(nullptr, nullptr, plan.rows, plan.capacity);
     scales.strides[0] = region.block_pitch;
     scales.strides[scales.ndim - 2] = region.scale_pitch;

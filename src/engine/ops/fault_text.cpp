@@ -51,7 +51,7 @@ std::string phrase(int64_t field, int64_t value) {
     case Shape::kQuantize:
       return text("quantize ", quantize_name(value));
     case Shape::kScaleLayout:
-      return text("scale_layout ", one_of(value, {"row", "column"}));
+      return text("scale_layout ", one_of(value, {"row", "column", "swizzled"}));
     case Shape::kAlignment:
       return text("alignment ", value);
     case Shape::kWeighted:

@@ -241,6 +241,27 @@ void LocalOps::weigh_rows(const ferry_weighing& args, ferry_stream stream) {
   executor_.launch({node_.cta_budget().small_batch_ctas, stream}, context_, call);
 }
 
+void LocalOps::zero_unused_swizzled(const ferry_plan& plan, const ferry_tensor& counts,
+                                    const ferry_tensor& scales, ferry_stream stream) {
+  require_own(plan, node_);
+  const bool masked = plan.layout == FERRY_LAYOUT_MASKED;
+  const int64_t block = masked ? plan.capacity : plan.rows;
+  const int64_t rows = (masked ? plan.local_experts : 1) * round_up(block, kSwizzleRows);
+  const Matrix found = as_matrix(scales, "scales", masked);
+  require(found.rows == rows && found.pitch == found.row_bytes() && found.pitch % 4 == 0,
+          "scales must be contiguous, with ", rows,
+          " rows of whole words, as its dispatch gave it");
+  heap_.record_stream(found.data, stream);
+  Reader read(heap_, stream);
+  LocalCall call{LocalCall::kUnused};
+  UnusedRows& to = call.unused_rows;
+  to.experts = expert_rows(read, plan, counts);
+  to.format = {0, static_cast<int32_t>(found.pitch / 4), 4};
+  to.x.scales = found.data;
+  to.x.swizzle(block, to.format.scales);
+  executor_.launch({node_.cta_budget().small_batch_ctas, stream}, context_, call);
+}
+
 void LocalOps::zero_unused_rows(const ferry_plan& plan, const ferry_tensor& counts,
                                 const ferry_tensor& x, ferry_stream stream) {
   require_own(plan, node_);

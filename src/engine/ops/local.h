@@ -21,6 +21,8 @@ class LocalOps {
                const ferry_tensor& out, ferry_stream stream);
 
   void weigh_rows(const ferry_weighing& args, ferry_stream stream);
+  void zero_unused_swizzled(const ferry_plan& plan, const ferry_tensor& counts,
+                            const ferry_tensor& scales, ferry_stream stream);
   void zero_unused_rows(const ferry_plan& plan, const ferry_tensor& counts, const ferry_tensor& x,
                         ferry_stream stream);
 

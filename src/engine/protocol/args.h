@@ -90,10 +90,10 @@ struct DispatchCall {
   Plan plan;
   bool reuses_plan;  // The plan is that of an earlier dispatch, so nothing is planned.
   bool verify;
-  bool column_scales;
-  bool no_drops;     // A slot whose expert has no copy is a fault, and is not dropped.
-  bool low_latency;  // The host has found that the low-latency schedule may be tried.
-  uint8_t missed;    // A bit for each SlowPath that this call is on, if the general schedule runs.
+  uint8_t scale_layout;  // FERRY_SCALES_*.
+  bool no_drops;         // A slot whose expert has no copy is a fault, and is not dropped.
+  bool low_latency;      // The host has found that the low-latency schedule may be tried.
+  uint8_t missed;  // A bit for each SlowPath that this call is on, if the general schedule runs.
   int32_t quantize;
   int32_t num_experts;
   int32_t local_experts;
@@ -148,14 +148,17 @@ struct DispatchCall {
     return {data, pitch, data + scales_in_cell(format.bytes), pitch, format.scale_bytes, 0,
             0,    rows};
   }
+  [[nodiscard]] constexpr bool swizzles() const { return scale_layout == FERRY_SCALES_SWIZZLED; }
   // Where the rows of an output lie, on this rank or another.
   [[nodiscard]] constexpr Region output(std::byte* data, std::byte* scales, int64_t rows,
                                         int64_t capacity) const {
     const int64_t size = format.scale_bytes;
     Region region{
         data, format.bytes, scales, format.scales * size, size, 0, 0, static_cast<int32_t>(rows)};
-    if (column_scales) {
-      const bool masked = plan.layout == FERRY_LAYOUT_MASKED;
+    const bool masked = plan.layout == FERRY_LAYOUT_MASKED;
+    if (swizzles()) [[unlikely]] {
+      region.swizzle(masked ? capacity : rows, format.scales);
+    } else if (scale_layout == FERRY_SCALES_COLUMN_MAJOR) {
       region.scale_pitch = size;
       region.scale_step = round_up(masked ? capacity : rows, 4) * size;
       region.block_rows = masked ? static_cast<int32_t>(capacity) : 0;

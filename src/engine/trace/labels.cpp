@@ -53,9 +53,9 @@ LaunchLabel label_of(const CombineCall& call) {
 LaunchLabel label_of(const ControlCall& /*call*/) { return {}; }
 
 FingerprintCall inputs_of(const DispatchCall& call) {
-  // Rows that will be quantised on the way have no scales yet.
-  const RowFormat format =
-      call.quantize != FERRY_QUANTIZE_NONE ? RowFormat{call.x_row_bytes, 0, 0} : call.format;
+  // Rows that will be quantised on the way have no scales yet, but may share a global one.
+  const RowFormat unquantized{call.x_row_bytes, call.x.scales != nullptr ? 1 : 0, sizeof(float)};
+  const RowFormat format = call.quantize != FERRY_QUANTIZE_NONE ? unquantized : call.format;
   return {.plan = call.plan,
           .planned = call.reuses_plan,
           .routed_only = call.reuses_plan || !call.plan.rules.by_mask,

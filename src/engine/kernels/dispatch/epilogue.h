@@ -58,9 +58,11 @@ class Epilogue : DispatchBase {
     });
   }
 
-  // Zeroes the alignment gaps, or in the rank layout sets the spare rows' ids to -1. The CTAs share
-  // the work.
+  // Zeroes the padding of swizzled scales and the alignment gaps, or in the rank layout sets the
+  // spare rows' ids to -1. The CTAs share the work.
   FERRY_DEVICE_FN void clear_unused_rows() const {
+    if (call_.swizzles()) [[unlikely]]
+      pad_scales();
     if (!plan_.by_rank() && call_.alignment == 1) return;
     const Region out = own_output();
     if (plan_.by_rank()) {
@@ -113,6 +115,23 @@ class Epilogue : DispatchBase {
 
  private:
   [[nodiscard]] FERRY_DEVICE_FN TopkOutput<Cta> topk_output() const { return {op_, *this}; }
+
+  // Fills the last tiles of each block of swizzled scales. No peer writes these words.
+  FERRY_DEVICE_FN void pad_scales() const {
+    const Region out = own_output();
+    const int rows = out.rows_in_block();
+    const int padding = -rows & (kSwizzleRows - 1);
+    if (padding == 0) return;
+    std::byte* block = out.scales;
+    for (int first = 0; first < out.rows; first += rows, block += out.block_pitch) {
+      for (int word = cta_.index(); word < call_.format.scales; word += cta_.count()) {
+        cta_.for_each(padding, [&](int i) {
+          const int64_t at = swizzled_offset(rows + i, out.scale_pitch) + word * out.scale_step;
+          *reinterpret_cast<uint32_t*>(block + at) = 0;
+        });
+      }
+    }
+  }
 
   FERRY_DEVICE_FN void trace_load(int first_physical_id) const {
     TraceCounters& counters = *context_.trace.counters;

@@ -312,7 +312,7 @@ class LowLatencyDispatch : DispatchBase {
         list_copy(at, fetch(at));
       });
     }
-    if (call_.alignment != 1) [[unlikely]]
+    if (call_.alignment != 1 || call_.swizzles()) [[unlikely]]
       epilogue().clear_unused_rows();
   }
 

@@ -42,9 +42,11 @@ class OutputAddresses : DispatchBase {
     if (rows >= 0 && rows <= kMaxRows && capacity <= kMaxRows &&
         inside(address.data.offset, rows * call_.format.bytes)) {
       Region region = call_.output(heap.data + address.data.offset, nullptr, rows, capacity);
-      const int64_t blocks = region.block_rows > 0 ? ceil_div<int64_t>(rows, region.block_rows) : 1;
+      const int block_rows = region.rows_in_block();
+      const int64_t blocks = block_rows > 0 ? ceil_div<int64_t>(rows, block_rows) : 1;
+      const bool by_row = call_.scale_layout == FERRY_SCALES_ROW_MAJOR;
       if (inside(address.scales_offset,
-                 call_.column_scales ? blocks * region.block_pitch : rows * region.scale_pitch)) {
+                 by_row ? rows * region.scale_pitch : blocks * region.block_pitch)) {
         region.scales = heap.data + address.scales_offset;
         scratch_.regions[p] = region;
         return true;
