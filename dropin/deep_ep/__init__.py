@@ -6,6 +6,7 @@ from ferry_ep.compat.refusals import NotOfferedError as _NotOfferedError
 from deep_ep._C import Config, EventHandle, topk_idx_t
 from deep_ep.buffers.elastic import ElasticBuffer, EPBuffer, EPHandle
 from deep_ep.buffers.legacy import Buffer
+from deep_ep.hybrid_ep_buffer import HybridEPBuffer
 from deep_ep.utils import EventOverlap
 
 __version__ = "2.1.0+ferry"
@@ -18,6 +19,7 @@ __all__ = [
     "ElasticBuffer",
     "EventHandle",
     "EventOverlap",
+    "HybridEPBuffer",
     "get_logical_domain_size",
     "get_physical_domain_size",
     "topk_idx_t",
@@ -26,6 +28,6 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     # Callers enable a back end if its class exists, so these must not.
-    if name in ("BucketBuffer", "EngramBuffer", "HybridEPBuffer", "PPBuffer"):
+    if name in ("BucketBuffer", "EngramBuffer", "PPBuffer"):
         raise AttributeError(str(_NotOfferedError(name)))
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -95,6 +95,16 @@ FERRY_API ferry_status ferry_keep_own_slots(ferry_comm* comm, const ferry_plan* 
                                             const ferry_tensor* values,
                                             const ferry_tensor* topk_idx, const ferry_tensor* out,
                                             ferry_stream stream);
+/* These three serve a routing that has a column for each expert. */
+FERRY_API ferry_status ferry_list_routes(ferry_comm* comm, const ferry_route_lists* lists,
+                                         ferry_stream stream);
+/* Fills `out`, fp32 [tokens, experts], with each slot's value in its expert's column, and zero in
+ * the others. `topk_idx` is from ferry_list_routes, and `values` is fp32 of its shape. */
+FERRY_API ferry_status ferry_spread_routes(ferry_comm* comm, const ferry_tensor* topk_idx,
+                                           const ferry_tensor* values, const ferry_tensor* out,
+                                           ferry_stream stream);
+FERRY_API ferry_status ferry_map_arrivals(ferry_comm* comm, const ferry_arrival_map* tables,
+                                          ferry_stream stream);
 /* Copies those rows of `x`, which is in the plan's layout, that a combine would read. */
 FERRY_API ferry_status ferry_copy_rows(ferry_comm* comm, const ferry_plan* plan,
                                        const ferry_tensor* x, const ferry_tensor* out,

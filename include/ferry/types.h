@@ -346,6 +346,33 @@ typedef struct ferry_plan_tables {
   int32_t alignment;
 } ferry_plan_tables;
 
+/* Turns a routing in which a token has a set of experts into a dispatch's topk_idx and weights. */
+typedef struct ferry_route_lists {
+  size_t size;
+  ferry_tensor routing_map; /* bool [tokens, num_experts] */
+  /* In place of that: int16, int32 or int64, shaped like `ids`. A repeated expert is one route. */
+  ferry_tensor topk_idx;
+  ferry_tensor probs; /* Optional: fp32 [tokens, num_experts]. */
+  ferry_tensor
+      topk_weights; /* In place of that: fp32, like topk_idx. A repeated expert's add up. */
+  /* The output, [tokens, topk]: a map's experts in order, and then -1. A token with more routes
+   * than that gets an id which makes the dispatch fail, and say so. */
+  ferry_tensor ids;
+  ferry_tensor weights; /* The output if there are probs or topk_weights: fp32, like `ids`. */
+  int32_t num_experts;
+} ferry_route_lists;
+
+/* Describes a plan of the expert layout as a dense routing. */
+typedef struct ferry_arrival_map {
+  size_t size;
+  const ferry_plan* plan;
+  ferry_tensor counts;        /* The input: the dispatch's. */
+  ferry_tensor padded_counts; /* int64 [local experts]: each rounded up to the plan's alignment. */
+  ferry_tensor arrivals;      /* [1]: their number. */
+  /* bool [plan->arrivals, local experts]. Rows past the last arrival are left as they are. */
+  ferry_tensor map;
+} ferry_arrival_map;
+
 /* The local step of a weighted combine's backward pass. Gaps and unused rows are left as they are.
  */
 typedef struct ferry_weighing {

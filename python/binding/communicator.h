@@ -67,6 +67,10 @@ class Communicator {
   void describe_plan(nb::handle plan, nb::handle counts, nb::handle outputs,
                      nb::handle tokens_per_rank, nb::handle alignment);
   void keep_own_slots(nb::handle plan, nb::handle values, nb::handle ids, nb::handle out);
+  void list_routes(nb::handle routing, nb::handle num_experts, nb::handle ids, nb::handle weights);
+  void spread_routes(nb::handle ids, nb::handle values, nb::handle out);
+  void map_arrivals(nb::handle plan, nb::handle counts, nb::handle padded_counts,
+                    nb::handle arrivals, nb::handle map);
   void copy_rows(nb::handle plan, nb::handle x, nb::handle out);
   void to_int8(nb::handle x, nb::handle counts, nb::handle scales, nb::handle out);
   void weigh_rows(nb::handle plan, nb::handle counts, nb::handle x, nb::handle weights,

@@ -38,6 +38,7 @@ void require_fields(const std::string& record, const std::vector<std::string>& f
       {"CombineOptions", kCombineOptions},
       {"RoutingTables", kRoutingTables},
       {"PlanTables", kPlanTables},
+      {"DenseRouting", kDenseRouting},
       {"Rules", kRules},
       {"Dispatched", kDispatched}};
   const auto found = records.find(record);

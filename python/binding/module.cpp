@@ -142,6 +142,11 @@ void bind_local_kernels(nb::class_<Communicator>& type) {
       .def("describe_plan", &Communicator::describe_plan, plan, counts, "outputs"_a,
            "tokens_per_rank"_a, "alignment"_a)
       .def("keep_own_slots", &Communicator::keep_own_slots, plan, "values"_a.none(), ids, out)
+      .def("list_routes", &Communicator::list_routes, "routing"_a, "num_experts"_a, "ids"_a.none(),
+           "weights"_a.none())
+      .def("spread_routes", &Communicator::spread_routes, ids, "values"_a.none(), out)
+      .def("map_arrivals", &Communicator::map_arrivals, plan, counts, "padded_counts"_a.none(),
+           "arrivals"_a.none(), "local_map"_a.none())
       .def("copy_rows", &Communicator::copy_rows, plan, x, out)
       .def("to_int8", &Communicator::to_int8, x, counts, "scales"_a.none(), out)
       .def("weigh_rows", &Communicator::weigh_rows, plan, counts, x, "weights"_a, "others"_a.none(),

@@ -1,4 +1,5 @@
 // A plan as plain data, which is how it passes through torch's operators.
+#include <algorithm>
 #include <cstring>
 
 #include "communicator.h"
@@ -83,6 +84,11 @@ void bind_plans(nb::module_& module) {
       .def_rw("returned_weights", &Plan::returned_weights)
       .def_rw("zeroed", &Plan::zeroed, nb::for_setter(nb::arg("value").none()))
       .def("detach", [](nb::handle self) { return nb::borrow(self); })
+      .def("_with_rows",
+           [](Plan self, int64_t rows) {
+             self.plan.rows = std::clamp<int64_t>(rows, 0, self.plan.rows);
+             return self;
+           })
       .def("parts", &parts_of);
   module.def("plan_bytes",
              [](int ranks, int width, bool by_rank, int topk, int64_t tokens, int64_t arrivals) {

@@ -22,6 +22,7 @@ inline constexpr std::array kCombineOptions{"weighted",     "bias",   "out",    
 inline constexpr std::array kRoutingTables{"per_expert", "per_rank", "to_ranks", "per_block"};
 inline constexpr std::array kPlanTables{"tokens", "sources",     "slot_rows",   "row_tokens",
                                         "runs",   "source_ends", "expert_ends", "totals"};
+inline constexpr std::array kDenseRouting{"routing_map", "topk_idx", "probs", "topk_weights"};
 // This is declared in ferry_ep/rules.py.
 inline constexpr std::array kRules{"to_ranks", "counts", "all_weights",
                                    "order",    "block",  "max_tokens"};
@@ -63,6 +64,7 @@ using DispatchOptions = Record<kDispatchOptions>;
 using CombineOptions = Record<kCombineOptions>;
 using RoutingTables = Record<kRoutingTables>;
 using PlanTables = Record<kPlanTables>;
+using DenseRouting = Record<kDenseRouting>;
 using RulesRecord = Record<kRules>;
 
 }  // namespace ferry::binding

@@ -69,6 +69,55 @@ void Communicator::keep_own_slots(nb::handle plan, nb::handle values, nb::handle
   });
 }
 
+void Communicator::list_routes(nb::handle routing, nb::handle num_experts, nb::handle ids,
+                               nb::handle weights) {
+  PendingOp call{0, stream()};
+  const DenseRouting given(routing);
+  const auto input = [&](DenseRouting::Field field) {
+    return view_if_given(call, given[field], field.name, kInput);
+  };
+  const ferry_route_lists lists = read_or_raise("list_routes", [&] {
+    return ferry_route_lists{sizeof(ferry_route_lists),
+                             input("routing_map"),
+                             input("topk_idx"),
+                             input("probs"),
+                             input("topk_weights"),
+                             view(call, ids, "ids", kOutput),
+                             view_if_given(call, weights, "weights", kOutput),
+                             integer<int32_t>(num_experts, "num_experts", 1)};
+  });
+  invoke([&] { return ferry_list_routes(handle_, &lists, call.stream); });
+}
+
+void Communicator::spread_routes(nb::handle ids, nb::handle values, nb::handle out) {
+  PendingOp call{0, stream()};
+  const auto args = read_or_raise("spread_routes", [&] {
+    struct Args {
+      ferry_tensor ids, values, out;
+    };
+    return Args{view(call, ids, "topk_idx", kInput), view(call, values, "values", kInput),
+                view(call, out, "out", kOutput)};
+  });
+  invoke([&] {
+    return ferry_spread_routes(handle_, &args.ids, &args.values, &args.out, call.stream);
+  });
+}
+
+void Communicator::map_arrivals(nb::handle plan, nb::handle counts, nb::handle padded_counts,
+                                nb::handle arrivals, nb::handle map) {
+  PendingOp call{0, stream()};
+  const ferry_arrival_map tables = read_or_raise("map_arrivals", [&] {
+    const ferry_tensor first = view(call, counts, "counts", kInput);
+    return ferry_arrival_map{sizeof(ferry_arrival_map),
+                             borrow_plan(call, plan),
+                             first,
+                             view(call, padded_counts, "padded_counts", kOutput),
+                             view(call, arrivals, "arrivals", kOutput),
+                             view(call, map, "map", kOutput)};
+  });
+  invoke([&] { return ferry_map_arrivals(handle_, &tables, call.stream); });
+}
+
 void Communicator::copy_rows(nb::handle plan, nb::handle x, nb::handle out) {
   PendingOp call{0, stream()};
   const auto args = read_or_raise("copy_rows", [&] {

@@ -4,7 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from ferry_ep import plans
-from ferry_ep.options import CombineOptions, DispatchOptions, PlanTables, RoutingTables, Rows
+from ferry_ep.options import (
+    CombineOptions,
+    DenseRouting,
+    DispatchOptions,
+    PlanTables,
+    RoutingTables,
+    Rows,
+)
 from ferry_ep.results import Dispatched, Tensor
 
 __version__: str
@@ -44,6 +51,8 @@ def probe(
 class Plan(plans.Plan):
     def parts(self) -> tuple[bytes, Tensor, Tensor | None]:
         """The header and the two tables, from which ``join_plan`` makes the plan again."""
+    def _with_rows(self, rows: int, /) -> Plan:
+        """The plan for tensors of this many rows. The caller has checked that no more are used."""
 
 class Block:
     """A piece of the heap, which is freed when this object is collected."""
@@ -98,6 +107,13 @@ class Communicator:
     ) -> None: ...
     def keep_own_slots(
         self, plan: Plan, values: Tensor, topk_idx: Tensor | None, out: Tensor
+    ) -> None: ...
+    def list_routes(
+        self, routing: DenseRouting, num_experts: int, ids: Tensor, weights: Tensor | None
+    ) -> None: ...
+    def spread_routes(self, topk_idx: Tensor, values: Tensor, out: Tensor) -> None: ...
+    def map_arrivals(
+        self, plan: Plan, counts: Tensor, padded_counts: Tensor, arrivals: Tensor, local_map: Tensor
     ) -> None: ...
     def copy_rows(self, plan: Plan, x: Tensor, out: Tensor) -> None: ...
     def to_int8(self, x: Tensor, counts: Tensor, scales: Tensor, out: Tensor) -> None: ...

@@ -87,5 +87,14 @@ class PlanTables(NamedTuple):
     totals: Tensor | None = None
 
 
-for _record in (DispatchOptions, CombineOptions, RoutingTables, PlanTables):
+class DenseRouting(NamedTuple):
+    """What ``tables.list_routes`` reads, and documents."""
+
+    routing_map: Tensor | None = None
+    topk_idx: Tensor | None = None
+    probs: Tensor | None = None
+    topk_weights: Tensor | None = None
+
+
+for _record in (DispatchOptions, CombineOptions, RoutingTables, PlanTables, DenseRouting):
     require_fields(_record.__name__, _record._fields)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from ferry_ep.communicator import Communicator
 from ferry_ep.operators import engine_plan
-from ferry_ep.options import PlanTables, RoutingTables
+from ferry_ep.options import DenseRouting, PlanTables, RoutingTables
 from ferry_ep.plans import Plan
 from ferry_ep.results import Tensor
 
@@ -89,6 +89,66 @@ def keep_own_slots(
         out: float32 ``[rows, topk]``. It gets zero in the columns that are not the row's own.
     """
     ep.engine.keep_own_slots(engine_plan(ep.engine, plan), values, topk_idx, out)
+
+
+def list_routes(
+    ep: Communicator,
+    *,
+    routing_map: Tensor | None = None,
+    topk_idx: Tensor | None = None,
+    probs: Tensor | None = None,
+    topk_weights: Tensor | None = None,
+    num_experts: int | None = None,
+    ids: Tensor,
+    weights: Tensor | None = None,
+) -> None:
+    """Turn a routing in which a token has a set of experts into a dispatch's ids and weights.
+
+    Args:
+        routing_map: bool ``[tokens, experts]``.
+        topk_idx: In its place: int16, int32 or int64, like ``ids``. A repeated expert is one route.
+        probs: float32 ``[tokens, experts]``.
+        topk_weights: In its place: float32, like ``topk_idx``. A repeated expert's are added.
+        num_experts: Overrides the communicator's.
+        ids: int32 ``[tokens, topk]``. It gets a map's experts in order, and then -1. A token with
+            more routes than that gets an id which makes the dispatch fail, and say so.
+        weights: float32, like ``ids``, if there are ``probs`` or ``topk_weights``.
+    """
+    routing = DenseRouting(routing_map, topk_idx, probs, topk_weights)
+    experts = ep.num_experts if num_experts is None else num_experts
+    ep.engine.list_routes(routing, experts, ids, weights)
+
+
+def spread_routes(ep: Communicator, ids: Tensor, values: Tensor, *, out: Tensor) -> None:
+    """Put each slot's value in its expert's column, and zero in the others.
+
+    Args:
+        ids: From ``list_routes``.
+        values: float32, like ``ids``.
+        out: float32 ``[tokens, experts]``.
+    """
+    ep.engine.spread_routes(ids, values, out)
+
+
+def map_arrivals(
+    ep: Communicator,
+    plan: Plan,
+    counts: Tensor,
+    *,
+    padded_counts: Tensor,
+    arrivals: Tensor,
+    local_map: Tensor,
+) -> None:
+    """Describe a plan of the expert layout as a dense routing.
+
+    Args:
+        counts: ``Dispatched.counts``.
+        padded_counts: int64 ``[local experts]``: each count, rounded up to the plan's alignment.
+        arrivals: int32 ``[1]``: how many tokens reached this rank.
+        local_map: bool ``[plan.arrivals, local experts]``: their experts here. Rows past the last
+            arrival are left as they are.
+    """
+    ep.engine.map_arrivals(engine_plan(ep.engine, plan), counts, padded_counts, arrivals, local_map)
 
 
 def copy_rows(ep: Communicator, plan: Plan, x: Tensor, *, out: Tensor) -> None:

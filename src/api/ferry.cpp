@@ -300,6 +300,29 @@ ferry_status ferry_keep_own_slots(ferry_comm* comm, const ferry_plan* plan,
   });
 }
 
+ferry_status ferry_list_routes(ferry_comm* comm, const ferry_route_lists* lists,
+                               ferry_stream stream) {
+  return with_open(comm, "list_routes", [&](Communicator& ep) {
+    ep.local_ops().list_routes(sized(lists, "lists"), stream);
+  });
+}
+
+ferry_status ferry_spread_routes(ferry_comm* comm, const ferry_tensor* topk_idx,
+                                 const ferry_tensor* values, const ferry_tensor* out,
+                                 ferry_stream stream) {
+  return with_open(comm, "spread_routes", [&](Communicator& ep) {
+    ep.local_ops().spread_routes(present(topk_idx, "topk_idx"), present(values, "values"),
+                                 present(out, "out"), stream);
+  });
+}
+
+ferry_status ferry_map_arrivals(ferry_comm* comm, const ferry_arrival_map* tables,
+                                ferry_stream stream) {
+  return with_open(comm, "map_arrivals", [&](Communicator& ep) {
+    ep.local_ops().map_arrivals(sized(tables, "tables"), stream);
+  });
+}
+
 ferry_status ferry_copy_rows(ferry_comm* comm, const ferry_plan* plan, const ferry_tensor* x,
                              const ferry_tensor* out, ferry_stream stream) {
   return with_open(comm, "copy_rows", [&](Communicator& ep) {

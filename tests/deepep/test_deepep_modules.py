@@ -91,6 +91,7 @@ def test_modules_and_names(me):
         "deep_ep.buffer": ("Buffer",),
         "deep_ep.buffers.legacy": ("Buffer",),
         "deep_ep.buffers.elastic": ("ElasticBuffer", "EPHandle"),
+        "deep_ep.hybrid_ep_buffer": ("HybridEPBuffer",),
         "deep_ep._C": native,
         "deep_ep_cpp": native,
     }.items():
@@ -98,7 +99,8 @@ def test_modules_and_names(me):
             assert getattr(importlib.import_module(module), name) is getattr(deep_ep, name)
     assert deep_ep.topk_idx_t is me.torch.int64
     assert isinstance(deep_ep.__version__, str)
-    assert not hasattr(deep_ep, "HybridEPBuffer"), "Megatron would turn that back end on"
+    assert not hasattr(deep_ep, "EngramBuffer"), "a caller would turn that back end on"
+    assert hasattr(importlib.import_module("hybrid_ep_cpp").HybridEpConfigInstance(), "topk")
 
     hint = deep_ep.Buffer.get_low_latency_rdma_size_hint(128, 7168, 8, 256)
     assert type(hint) is int

@@ -102,6 +102,19 @@ TEST(Abi, DispatchResult) {
             (Numbers{0, 8, 72, 136, 200, 264, 328, 336, 344, 480, 488}));
 }
 
+TEST(Abi, RouteLists) {
+  using T = ferry_route_lists;
+  EXPECT_EQ(layout(&T::size, &T::routing_map, &T::topk_idx, &T::probs, &T::topk_weights, &T::ids,
+                   &T::weights, &T::num_experts),
+            (Numbers{0, 8, 72, 136, 200, 264, 328, 392, 400}));
+}
+
+TEST(Abi, ArrivalMap) {
+  using T = ferry_arrival_map;
+  EXPECT_EQ(layout(&T::size, &T::plan, &T::counts, &T::padded_counts, &T::arrivals, &T::map),
+            (Numbers{0, 8, 16, 80, 144, 208, 272}));
+}
+
 TEST(Abi, CombineArgs) {
   using T = ferry_combine_args;
   EXPECT_EQ(layout(&T::size, &T::x, &T::plan, &T::bias, &T::out, &T::unweighted, &T::allocator,

@@ -253,6 +253,11 @@ class FakeEngine(TorchEngine):
     ) -> None:
         self._clear(out)
 
+    def _lacks(self, *_: Any, **__: Any) -> NoReturn:
+        raise UsageError("a fake group takes no dense routing")
+
+    list_routes = spread_routes = map_arrivals = _lacks
+
     def to_int8(self, x: Tensor, counts: Tensor, scales: Tensor, out: Tensor) -> None:
         self._clear(out)
 

@@ -6,7 +6,14 @@ from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
 from ferry_ep.frameworks.base import Heap
-from ferry_ep.options import CombineOptions, DispatchOptions, PlanTables, RoutingTables, Rows
+from ferry_ep.options import (
+    CombineOptions,
+    DenseRouting,
+    DispatchOptions,
+    PlanTables,
+    RoutingTables,
+    Rows,
+)
 from ferry_ep.results import Dispatched, Tensor
 
 EnginePlan = Any
@@ -71,7 +78,7 @@ class Engine(Heap, Protocol):
     def abandon(self, operation: str, reason: str, /) -> NoReturn:
         """Fail on every rank, because of an operation that has begun already."""
 
-    # The local kernels, which involve no other rank. ``tables.py`` documents the first five.
+    # The local kernels, which involve no other rank. ``tables.py`` documents those that it offers.
 
     def count_routing(self, topk_idx: Tensor, outputs: RoutingTables, block: int) -> None: ...
 
@@ -86,6 +93,21 @@ class Engine(Heap, Protocol):
 
     def keep_own_slots(
         self, plan: EnginePlan, values: Tensor, topk_idx: Tensor | None, out: Tensor
+    ) -> None: ...
+
+    def list_routes(
+        self, routing: DenseRouting, num_experts: int, ids: Tensor, weights: Tensor | None
+    ) -> None: ...
+
+    def spread_routes(self, topk_idx: Tensor, values: Tensor, out: Tensor) -> None: ...
+
+    def map_arrivals(
+        self,
+        plan: EnginePlan,
+        counts: Tensor,
+        padded_counts: Tensor,
+        arrivals: Tensor,
+        local_map: Tensor,
     ) -> None: ...
 
     def copy_rows(self, plan: EnginePlan, x: Tensor, out: Tensor) -> None: ...

@@ -100,7 +100,7 @@ class Paddle(GpuFramework):
         memory = paddle.utils.dlpack.from_dlpack(self.to_dlpack(block, size))
         return memory.view(dtype).as_strided(shape, strides)
 
-    def copy_of(self, array: NDArray[np.bool_], into: Tensor | None) -> Tensor:
+    def copy_of(self, array: NDArray[np.generic], into: Tensor | None) -> Tensor:
         copy = paddle.to_tensor(array, place=self._place)
         return copy if into is None else paddle.assign(copy, into)
 

@@ -246,7 +246,7 @@ class Torch(GpuFramework):
         with counting_edits():
             return self.empty((0,), dtype).set_(memory.untyped_storage(), 0, shape, strides)
 
-    def copy_of(self, array: NDArray[np.bool_], into: Tensor | None) -> Tensor:
+    def copy_of(self, array: NDArray[np.generic], into: Tensor | None) -> Tensor:
         host = torch.from_numpy(array)
         if into is None:
             return host.to(self._device, copy=True)

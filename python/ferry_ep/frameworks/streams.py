@@ -44,7 +44,7 @@ class GpuFramework(Framework):
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Tensor: ...
 
     @abstractmethod
-    def copy_of(self, array: NDArray[np.bool_], into: Tensor | None) -> Tensor:
+    def copy_of(self, array: NDArray[np.generic], into: Tensor | None) -> Tensor:
         """Copy ``array`` to the device, ``into`` an earlier copy if any, which graphs may read."""
 
     @abstractmethod

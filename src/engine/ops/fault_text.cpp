@@ -142,6 +142,10 @@ Error explain(const Fault& fault, const Node& node) {
     case Fault::kAbandoned:
       return node.status_pages().read_error_text(fault.rank, a);
     case Fault::kBadExpert:
+      if (c > kTooManyRoutes && c <= kTooManyRoutes + kMaxPhysicalExperts) {
+        return blame(FERRY_ERROR_USAGE, " routes token ", a, " to ", c - kTooManyRoutes,
+                     " experts, but the limit is ", b + 1, ". Raise max_routes, up to ", kMaxTopk);
+      }
       return blame(FERRY_ERROR_USAGE, " has expert id ", c, " at token ", a, ", slot ", b,
                    ". Ids must be from 0 to ", d - 1, ", or -1 for an unused slot");
     case Fault::kTooManyRanks:

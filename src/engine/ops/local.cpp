@@ -192,6 +192,64 @@ void LocalOps::keep_own_slots(const ferry_plan& plan, const ferry_tensor& values
   executor_.launch({node_.cta_budget().channels.rank_layout, stream}, context_, call);
 }
 
+void LocalOps::list_routes(const ferry_route_lists& lists, ferry_stream stream) {
+  require((lists.routing_map.ndim == 0) != (lists.topk_idx.ndim == 0),
+          "there must be either a routing_map or a topk_idx");
+  require(lists.topk_weights.ndim == 0 || (lists.topk_idx.ndim != 0 && lists.probs.ndim == 0),
+          "topk_weights go with topk_idx, and in place of probs");
+  const int64_t experts = lists.num_experts;
+  default_experts_per_rank(lists.num_experts, context_.ranks);  // Checks the number.
+  Reader read(heap_, stream);
+  LocalCall call{LocalCall::kRouteLists};
+  RouteLists& to = call.route_lists;
+  to.ids = read.required(lists.ids, "ids", FERRY_INT32, {kAny, kAny});
+  const int64_t tokens = to.ids.rows;
+  const int64_t width = to.ids.columns;
+  require(width >= 1 && width <= kMaxTopk, "top-k is ", width, ", but must be from 1 to ",
+          kMaxTopk);
+  constexpr int32_t kInt16 = FERRY_DTYPE(0, 16);
+  const int32_t id_dtype = lists.topk_idx.dtype == kInt16 ? kInt16 : index_dtype(lists.topk_idx);
+  to.map = read.optional(lists.routing_map, "routing_map", FERRY_BOOL, {tokens, experts});
+  to.given_ids = read.optional(lists.topk_idx, "topk_idx", id_dtype, {tokens, width});
+  to.id_bytes = dtype_bytes(id_dtype);
+  to.given_weights =
+      read.optional(lists.topk_weights, "topk_weights", FERRY_FLOAT32, {tokens, width});
+  to.probs = read.optional(lists.probs, "probs", FERRY_FLOAT32, {tokens, experts});
+  if (lists.probs.ndim != 0 || lists.topk_weights.ndim != 0)
+    to.weights = read.required(lists.weights, "weights", FERRY_FLOAT32, {tokens, width});
+  executor_.launch({node_.cta_budget().small_batch_ctas, stream}, context_, call);
+}
+
+void LocalOps::spread_routes(const ferry_tensor& topk_idx, const ferry_tensor& values,
+                             const ferry_tensor& out, ferry_stream stream) {
+  Reader read(heap_, stream);
+  LocalCall call{LocalCall::kSpreadRoutes};
+  SpreadRoutes& to = call.spread_routes;
+  to.ids = read.required(topk_idx, "topk_idx", FERRY_INT32, {kAny, kAny});
+  require(to.ids.columns <= kMaxTopk, "top-k is ", to.ids.columns, ", but the limit is ", kMaxTopk);
+  to.values = read.required(values, "values", FERRY_FLOAT32, {to.ids.rows, to.ids.columns});
+  to.out = read.required(out, "out", FERRY_FLOAT32, {to.ids.rows, kAny});
+  default_experts_per_rank(to.out.columns, context_.ranks);  // Checks the number.
+  executor_.launch({node_.cta_budget().small_batch_ctas, stream}, context_, call);
+}
+
+void LocalOps::map_arrivals(const ferry_arrival_map& tables, ferry_stream stream) {
+  require(tables.plan != nullptr, "there is no plan");
+  const ferry_plan& plan = *tables.plan;
+  require_own(plan, node_);
+  require(plan.layout == FERRY_LAYOUT_EXPERT, "the plan must have the expert layout");
+  const int experts = plan.local_experts;
+  Reader read(heap_, stream);
+  LocalCall call{LocalCall::kArrivalMap};
+  call.arrival_map = {tables_of(plan),
+                      read.required(tables.counts, "counts", FERRY_INT32, {experts}),
+                      read.required(tables.padded_counts, "padded_counts", FERRY_INT64, {experts}),
+                      read.required(tables.arrivals, "arrivals", FERRY_INT32, {1}),
+                      read.required(tables.map, "map", FERRY_BOOL, {plan.arrivals, experts}),
+                      plan.alignment};
+  executor_.launch({node_.cta_budget().small_batch_ctas, stream}, context_, call);
+}
+
 void LocalOps::copy_rows(const ferry_plan& plan, const ferry_tensor& x, const ferry_tensor& out,
                          ferry_stream stream) {
   require_own(plan, node_);

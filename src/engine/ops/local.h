@@ -15,6 +15,10 @@ class LocalOps {
   void describe_plan(const ferry_plan_tables& tables, ferry_stream stream);
   void keep_own_slots(const ferry_plan& plan, const ferry_tensor& values,
                       const ferry_tensor& topk_idx, const ferry_tensor& out, ferry_stream stream);
+  void list_routes(const ferry_route_lists& lists, ferry_stream stream);
+  void spread_routes(const ferry_tensor& topk_idx, const ferry_tensor& values,
+                     const ferry_tensor& out, ferry_stream stream);
+  void map_arrivals(const ferry_arrival_map& tables, ferry_stream stream);
   void copy_rows(const ferry_plan& plan, const ferry_tensor& x, const ferry_tensor& out,
                  ferry_stream stream);
   void to_int8(const ferry_tensor& x, const ferry_tensor& counts, const ferry_tensor& scales,

@@ -49,6 +49,21 @@ struct OwnSlots {
   bool wide_ids;
 };
 
+struct RouteLists {
+  Table map, given_ids, given_weights, probs, ids, weights;
+  int32_t id_bytes;  // Of `given_ids`.
+};
+
+struct SpreadRoutes {
+  Table ids, values, out;
+};
+
+struct ArrivalMap {
+  Plan plan;
+  Table counts, padded_counts, arrivals, map;
+  int32_t alignment;
+};
+
 struct UsedRows {
   Plan plan;
   CombineCall::Rows x, out;
@@ -83,10 +98,24 @@ struct UnusedRows {
 };
 
 struct LocalCall {
-  enum Kind : uint8_t { kRouting, kPlan, kOwnSlots, kUsedRows, kInt8, kDotAndScale, kUnused } kind;
+  enum Kind : uint8_t {
+    kRouting,
+    kPlan,
+    kOwnSlots,
+    kRouteLists,
+    kSpreadRoutes,
+    kArrivalMap,
+    kUsedRows,
+    kInt8,
+    kDotAndScale,
+    kUnused
+  } kind;
   RoutingTables routing;
   PlanTables plan;
   OwnSlots own_slots;
+  RouteLists route_lists;
+  SpreadRoutes spread_routes;
+  ArrivalMap arrival_map;
   UsedRows used_rows;
   Int8Rows int8;
   DotAndScale weighing;

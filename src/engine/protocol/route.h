@@ -8,6 +8,10 @@
 
 namespace ferry {
 
+// This plus n is the id that marks a token of a dense routing whose n routes are more than its
+// slots. No dispatch takes it.
+inline constexpr int32_t kTooManyRoutes = INT32_MIN;
+
 // One top-k slot of one token, as the token's owner planned it.
 struct Route {
   // The slot's position among the owner's slots for the same physical expert. Rules::by_mask gives

@@ -6,6 +6,7 @@
 
 #include "core/runs.h"
 #include "engine/kernels/local/gradients.h"
+#include "engine/kernels/local/route_maps.h"
 #include "engine/kernels/used_rows.h"
 #include "engine/protocol/local_args.h"
 
@@ -189,6 +190,12 @@ FERRY_DEVICE_FN void run(Cta& cta, const Context& /*context*/, const LocalCall& 
       return fill(cta, call.plan);
     case LocalCall::kOwnSlots:
       return fill(cta, call.own_slots);
+    case LocalCall::kRouteLists:
+      return fill(cta, call.route_lists);
+    case LocalCall::kSpreadRoutes:
+      return fill(cta, call.spread_routes);
+    case LocalCall::kArrivalMap:
+      return fill(cta, call.arrival_map);
     case LocalCall::kUsedRows:
       return copy_used_rows(cta, call.used_rows);
     case LocalCall::kInt8:
