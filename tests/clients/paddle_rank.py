@@ -1,7 +1,6 @@
 """One rank of test_paddle.py. It never imports torch."""
 
 import gc
-import importlib.util
 import os
 import sys
 import time
@@ -307,33 +306,6 @@ def check_outgrown_buffers_are_freed(group):
     assert len(mapped_files("memfd:")) < mappings[0]
 
 
-def check_paddleformers(path, group):
-    """Its package's `__init__` needs dozens of others, so the wrapper's file is loaded alone."""
-    spec = importlib.util.spec_from_file_location("fused_a2a", path)
-    wrapper = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(wrapper)
-    batch = Batch(group, 4, ragged=False)
-    x, ids, weights = batch.own()
-    x = x.astype("float32")  # Paddle has few bf16 kernels on the CPU.
-    x.stop_gradient = weights.stop_gradient = False
-    rows, probs, states = wrapper.fused_dispatch(x, ids, weights, batch.experts, group)
-    local = states["dispatched_indices"]
-    gains = ((local + 2 * batch.rank + 1) * (local >= 0).astype("int64")).astype("float32")
-    y = wrapper.fused_combine(rows * (probs * gains).sum(1, keepdim=True), group, states["handle"])
-    (y * y).sum().backward()
-
-    plain_x, plain_weights = x.detach().clone(), weights.detach().clone()
-    plain_x.stop_gradient = plain_weights.stop_gradient = False
-    plain = plain_x * (plain_weights * (ids + 1).astype("float32")).sum(1, keepdim=True)
-    (plain * plain).sum().backward()
-    for got, want in (
-        (y, plain),
-        (x.grad, plain_x.grad),
-        (weights.grad, plain_weights.grad),
-    ):
-        np.testing.assert_allclose(got.numpy(), want.numpy(), rtol=1e-4)
-
-
 def main():
     dist.init_parallel_env()
     world = dist.get_group(0)
@@ -342,9 +314,6 @@ def main():
 
     check_fleet_names()
     deep_ep.get_event_from_comm_stream(world.id).calc_stream_wait(world.id)  # With no buffer yet.
-    if len(sys.argv) > 1:
-        check_paddleformers(Path(sys.argv[1]), world)
-        return
     pair = dist.new_group([0, 2])
     for group in (world, pair) if pair.is_member() else (world,):
         check_native(group)

@@ -13,15 +13,13 @@ import pytest
 HERE = Path(__file__).parent
 
 
-def installed(name):
-    spec = importlib.util.find_spec(name)
-    if spec is None:
+def require(name):
+    if importlib.util.find_spec(name) is None:
         pytest.skip(f"{name} is not installed: run make clients")
-    return Path(spec.origin).parent
 
 
-def run_ranks(size, folder, *arguments):
-    installed("paddle")
+def run_ranks(script, size, folder):
+    require("paddle")
     with contextlib.ExitStack() as stack:
         probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(size)]
         endpoints = [f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes]
@@ -41,7 +39,7 @@ def run_ranks(size, folder, *arguments):
             own = {"PADDLE_TRAINER_ID": str(rank), "PADDLE_CURRENT_ENDPOINT": endpoints[rank]}
             ranks.append(
                 subprocess.Popen(
-                    [sys.executable, HERE / "paddle_rank.py", *arguments],
+                    [sys.executable, HERE / script],
                     env=common | own,
                     cwd=folder,
                     stdout=stack.enter_context(log.open("w")),
@@ -57,8 +55,9 @@ def run_ranks(size, folder, *arguments):
 
 
 def test_the_native_api_and_paddles_deep_ep(tmp_path):
-    run_ranks(3, tmp_path)
+    run_ranks("paddle_rank.py", 3, tmp_path)
 
 
-def test_paddleformers_dispatch_wrapper_forward_and_backward(tmp_path):
-    run_ranks(2, tmp_path, installed("paddleformers") / "transformers" / "fused_a2a.py")
+def test_paddleformers_deepseek_v3_layer_forward_and_backward(tmp_path):
+    require("paddleformers")
+    run_ranks("paddleformers_rank.py", 2, tmp_path)
