@@ -33,6 +33,7 @@ NEEDS_TORCH = [
     for name in (
         *("cli", "clients", "doctor", "examples", "models"),
         *("manual/test_new_user.py", "manual/test_pages.py"),
+        *("serving/test_plugins.py", "serving/test_vllm.py"),
     )
 ]
 

@@ -1,10 +1,11 @@
 """Post-import hooks, which register Ferry with libraries that do not look for plug-ins themselves.
 
 ``ferry_ep_hooks.pth`` makes Python import this package whenever it starts, so the package imports
-only ``sys``. It lies below ``ferry_ep``, and knows its plug-in only by an entry point's name. Ferry
-itself is loaded once a program asks for that plug-in.
+only ``os`` and ``sys``. It lies below ``ferry_ep``, and knows its plug-in only by an entry point's
+name. Ferry itself is loaded once a program asks for that plug-in, or for ``deep_ep``.
 """
 
+import os
 import sys
 
 TYPE_CHECKING = False
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
+VARIABLE = "FERRY_DEEP_EP"
 _TRANSFORMERS_PLUGIN = "ferry_ep.torch.plugin:FerryEP"
 
 _waiting: "dict[str, Callable[[ModuleType], None]]" = {}
@@ -68,3 +70,7 @@ def _register_plugin(module: "ModuleType") -> None:
 
 sys.meta_path.insert(0, _Finder)
 when_imported("transformers.distributed.expert_parallel", _register_plugin)
+if os.environ.get(VARIABLE) == "1":
+    from ferry_ep_hooks.selection import select_if_in_time
+
+    select_if_in_time()
