@@ -32,7 +32,7 @@ endef
 
 .PHONY: demo test build test-wheel test-release lint format sanitize sanitize-address sanitize-thread clean \
   memcheck prerequisites setup clients sanitize-brief lint-brief test-nodes test-nodes-brief test-rdma fuzz model \
-  test-torch wheels
+  test-serving test-torch wheels
 .NOTPARALLEL:
 
 demo: build
@@ -64,6 +64,9 @@ test-torch: build
 	$(call install_editable,$(TORCH_VENV))
 	@"$(TORCH_BIN)/python" -c 'import torch; print("-- torch", torch.__version__)'
 	@PATH="$(TORCH_BIN):$$PATH" pytest $(PYTEST_ARGS)
+
+test-serving: build build/serving/stamp
+	@build/serving/bin/python -m pytest tests/serving $(PYTEST_ARGS)
 
 build: .venv/dev.stamp
 	@$(CONFIGURE) -B build/dev -DFERRY_CUDA=$(CUDA) -DFERRY_CUDA_OPTIMIZE=$(CUDA_OPTIMIZE)
@@ -139,4 +142,12 @@ prerequisites:
 .venv/clients.stamp: .venv/dev.stamp
 	@$(PIP_INSTALL) --quiet --group clients
 	@$(PIP_INSTALL) --quiet --no-deps --group clients-bare
+	@touch $@
+
+# An environment that also sees .venv, so that torch is not installed twice.
+build/serving/stamp: tests/serving/requirements.txt .venv/clients.stamp
+	@"$(BIN)/python" -m venv --clear --without-pip $(@D)
+	@echo "import site; site.addsitedir('$$(echo "$(CURDIR)"/.venv/lib/*/site-packages)')" \
+	  > "$$(echo $(@D)/lib/*/site-packages)/base.pth"
+	@$(@D)/bin/python -m pip install --disable-pip-version-check --quiet --no-deps --no-compile -r $<
 	@touch $@
