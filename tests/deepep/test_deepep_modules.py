@@ -294,7 +294,7 @@ def test_what_is_not_offered_says_so(me):
     buffer, step = low_latency_buffer(me), LowLatency(me)
     handle, tensor = step.dispatch(buffer), me.torch.ones(1, device=me.device)
     with not_offered(buffer):
-        buffer.low_latency_dispatch(**step.dispatch_args(use_nvfp4=True, x_global_scale=tensor))
+        buffer.low_latency_dispatch(**step.dispatch_args(use_mxfp4=True))
     counted = {"packed_recv_count": tensor, "comp_signal": tensor, "block_m": 64, "threshold": 1}
     for keywords in (
         {"src_signals": tensor, "src_signal_expect_value": 1},

@@ -13,6 +13,7 @@ from ferry_ep.compat import config
 from ferry_ep.compat.adapter import opaque
 from ferry_ep.compat.combine_buffers import CombineBuffers
 from ferry_ep.compat.events import EventHandle, EventOverlap
+from ferry_ep.compat.fp4 import AlreadyFp4, QuantizeToNvfp4
 from ferry_ep.compat.hooks import Hook
 from ferry_ep.compat.low_latency import CombineArgs, DispatchArgs, LowLatency
 from ferry_ep.compat.low_latency_handle import state_of
@@ -164,23 +165,72 @@ class Buffer(Common):
         use_ue8m0: bool = False,
         async_finish: bool = False,
         return_recv_hook: bool = False,
+        *,
+        use_nvfp4: bool = False,
+        x_global_scale: Tensor | None = None,
+        use_mxfp8: bool = False,
         **side_branch: Any,
     ) -> tuple[Rows, Tensor, Handle, EventOverlap, Hook | None]:
-        """Send a row for each slot, into ``[local experts, ranks * max tokens, hidden]``."""
+        """Send a row for each slot, into ``[local experts, ranks * max tokens, hidden]``.
+
+        ``use_nvfp4`` and ``use_mxfp8`` win over ``use_fp8``. NVFP4's expert axis comes last.
+        """
         if side_branch:
-            refuse_side_branch(side_branch, ("use_nvfp4", "x_global_scale"))
-        quantize: Quantize = "fp8_ue8m0" if use_ue8m0 else "fp8_pow2" if round_scale else "fp8"
+            refuse_side_branch(side_branch, ("use_mxfp4",))
+        quantize: Quantize | None = None
+        mistake = None
+        if use_nvfp4 or use_mxfp8:
+            quantize = "nvfp4" if use_nvfp4 else "mxfp8"
+            mistake = "use_nvfp4 excludes use_mxfp8" if use_nvfp4 and use_mxfp8 else None
+        elif use_fp8:
+            quantize = "fp8_ue8m0" if use_ue8m0 else "fp8_pow2" if round_scale else "fp8"
+            mistake = "use_ue8m0 needs round_scale" if use_ue8m0 and not round_scale else None
         args = DispatchArgs(
             x,
             topk_idx,
             num_max_dispatch_tokens_per_rank,
             num_experts,
-            quantize if use_fp8 else None,
+            quantize,
             async_finish,
             return_recv_hook,
             cumulative_local_expert_recv_stats,
             dispatch_wait_recv_cost_stats,
-            "use_ue8m0 needs round_scale" if use_fp8 and use_ue8m0 and not round_scale else None,
+            mistake,
+            fp4=QuantizeToNvfp4(x_global_scale) if use_nvfp4 else None,
+        )
+        return self._dispatch(args)
+
+    @opaque
+    def low_latency_dispatch_fp4(
+        self,
+        x: Tensor,
+        x_scales: Tensor,
+        topk_idx: Tensor,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        *,
+        per_token_scale: Tensor | None = None,
+        cumulative_local_expert_recv_stats: Tensor | None = None,
+        dispatch_wait_recv_cost_stats: Tensor | None = None,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        swizzle_scales: bool = False,
+    ) -> tuple[tuple[Tensor, ...], Tensor, Handle, EventOverlap, Hook | None]:
+        """``low_latency_dispatch`` for NVFP4 rows that the caller has quantised.
+
+        The rows arrive as ``(data, scales)``, followed by each row's ``per_token_scale`` if given.
+        """
+        args = DispatchArgs(
+            x,
+            topk_idx,
+            num_max_dispatch_tokens_per_rank,
+            num_experts,
+            None,
+            async_finish,
+            return_recv_hook,
+            cumulative_local_expert_recv_stats,
+            dispatch_wait_recv_cost_stats,
+            fp4=AlreadyFp4(x_scales, per_token_scale, swizzle_scales),
         )
         return self._dispatch(args)
 

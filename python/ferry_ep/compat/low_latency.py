@@ -11,6 +11,7 @@ from ferry_ep.communicator import Communicator
 from ferry_ep.compat.adapter import Adapter, opaque
 from ferry_ep.compat.combine_buffers import CombineBuffer, CombineBuffers
 from ferry_ep.compat.events import EventOverlap
+from ferry_ep.compat.fp4 import Fp4
 from ferry_ep.compat.handle_tables import LazyHandle
 from ferry_ep.compat.hooks import CombineHook, DispatchHook, Hook, nothing_to_receive
 from ferry_ep.compat.low_latency_handle import (
@@ -49,6 +50,7 @@ class DispatchArgs(NamedTuple):
     mistake: str | None = None
     """What is wrong with the caller's other arguments."""
     int8_scales: Tensor | None = None
+    fp4: Fp4 | None = None
 
 
 class CombineArgs(NamedTuple):
@@ -159,6 +161,9 @@ class LowLatency(Adapter):
         try:
             self._check_dispatch(args)
             options = _dispatch_options(self._size, max_tokens, num_experts, quantize)
+            weights, hidden = None, x.shape[-1]
+            if args.fp4 is not None:
+                x, weights, options, hidden = args.fp4.sending(x, topk_idx, options)
         except Exception as error:
             engine.refuse("dispatch", str(error), False)
         then: Steps = ()
@@ -166,22 +171,25 @@ class LowLatency(Adapter):
             waited, then = self._wait_times(ep, args.waited)
             options = options._replace(waited=waited)
         if in_halves:
-            ticket = engine.dispatch_send(x, topk_idx, None, options, True, None)
+            ticket = engine.dispatch_send(x, topk_idx, weights, options, True, None)
             got = engine.dispatch_reserve(ticket)
         else:
-            got = engine.dispatch(x, topk_idx, None, options)
+            got = engine.dispatch(x, topk_idx, weights, options)
 
         rows: Any = got.x
         counts, experts = got.counts, got.plan.local_experts
-        capacity, hidden = self._size * max_tokens, x.shape[1]
+        capacity = self._size * max_tokens
         if args.int8_scales is not None:
             rows, convert = self._as_int8(ep, args, rows, counts)
             then += (convert,)
         if ep.placement is not None:
             # The table gives a rank that has fewer experts than the others empty entries.
             experts = len(self._own_experts(num_experts))
-            rows = tuple(part[:experts] for part in rows) if quantize else rows[:experts]
+            is_pair = isinstance(rows, tuple)
+            rows = tuple(part[:experts] for part in rows) if is_pair else rows[:experts]
             counts = counts[:experts]
+        if args.fp4 is not None:
+            rows = args.fp4.received(rows, got.weights)
         state = HandleState(got.plan, ep.origins, (experts, capacity, hidden), num_experts)
         tables = LowLatencyTables(source, got, not in_halves)
         tables.state, tables.totals = state, args.totals
