@@ -123,7 +123,10 @@ def test_every_part_of_every_result_is_checked():
                 continue
             wrong = values.copy()
             last = tuple(np.argwhere(defined)[-1]) if by_route else (-1,)
+            swizzled = (name, operation.scale_layout) == ("scales", "swizzled")
+            wrong = reference.unswizzle(wrong, defined.shape[-1]) if swizzled else wrong
             wrong.view(f"u{wrong.itemsize}")[last] ^= 1
+            wrong = reference.swizzle(wrong) if swizzled else wrong
             assert f"wrong {name}" in ORACLE.mismatch(operation, right | {name: wrong})
             checked.add(name)
     assert checked == {"rows", "scales", "counts", "weights", "expert ids", "sums"}
@@ -143,7 +146,7 @@ def test_a_rank_alone_expects_what_the_reference_makes_of_all_inputs(nodes, redu
             name, wanted = "sums", reference.combine(x, routes, 1, bias=bias, **how)
         else:
             if mine.quantize:
-                x = [reference.quantize(each, mine.quantize)[0] for each in x]
+                x = [reference.quantize(each, mine.quantize, mine.global_scale)[0] for each in x]
             name, wanted = "rows", reference.dispatch(x, routes[1])
         assert oracles[1].expected(mine)[name].tobytes() == wanted.tobytes(), str(mine)
 

@@ -28,6 +28,8 @@ def test_sound_rows_pass(me, path, reduction):
         {"layout": "rank", "hidden": 37, "dtype": "uint8", "scales": (3, "uint8")},
         {"layout": "masked", "capacity": "loose", "quantize": "fp8", "scale_layout": "column"},
         {"alignment": 4, "quantize": "fp8_ue8m0", "hidden": 640, "view": "offset"},
+        {"layout": "masked", "quantize": "nvfp4", "hidden": 1056, "scale_layout": "swizzled"},
+        {"quantize": "mxfp8", "hidden": 77, "scale_layout": "swizzled", "tokens": (150, 0, 40)},
     ):
         round_trip(me, ep, **case)
     ep.check()

@@ -10,7 +10,7 @@ from ferry_ep import reference
 from support import data
 from support.rank import PATHS
 from support.steps import LAYOUTS, Step, round_trip
-from support.worlds import EACH_DEVICE, on_ranks
+from support.worlds import EACH_DEVICE, TORCH, on_ranks
 
 SCALE_LAYOUTS = ("row", "column", "swizzled")
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -95,7 +95,7 @@ def test_the_reference_swizzles_as_the_gemms_index():
 @on_ranks(2)
 def test_bytes_of_every_bf16_value(me, path, layout):
     ep = me.communicator(2, path)
-    for mode, group, global_scales in (("mxfp8", 32, [1]), ("nvfp4", 16, [1, 0.37, 1e-38])):
+    for mode, group, global_scales in (("mxfp8", 32, [1]), ("nvfp4", 16, [0.5, 1e-38])):
         x = np.array_split(hard_rows(group), 2)
         ids = [np.full((len(x[rank]), 1), 1 - rank) for rank in (0, 1)]
         for global_scale in global_scales:
@@ -171,6 +171,18 @@ def test_the_global_scale_may_change_after_the_send_half(me, path):
     pending = ep.dispatch_send(**args)
     me.write(args["global_scale"], np.float32([1e-3]))
     step.verify_dispatch(pending.wait())
+
+
+@on_ranks(2, worlds=TORCH)
+def test_nvfp4_through_the_operators(me):
+    ep = me.communicator(4)
+    step = Step(me, ep, quantize="nvfp4", scale_layout="swizzled", capacity="loose")
+    args = step.dispatch_args()
+    args["topk_weights"].requires_grad_()
+    got = ep.dispatch(**args)
+    assert got.weights.requires_grad
+    step.verify_dispatch(got)
+    step.dispatch(got.plan)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -11,7 +11,7 @@ one_of = st.sampled_from
 
 FORMATS = st.one_of(
     st.fixed_dictionaries({"dtype": one_of(("bfloat16", "uint8", "float32"))}),
-    st.fixed_dictionaries({"quantize": one_of(("fp8", "fp8_pow2", "fp8_ue8m0"))}),
+    st.fixed_dictionaries({"quantize": one_of(("fp8", "fp8_pow2", "fp8_ue8m0", "mxfp8"))}),
     st.fixed_dictionaries({"scales": st.tuples(st.integers(1, 9), one_of(("uint8", "float32")))}),
 )
 OPTIONS = st.fixed_dictionaries(

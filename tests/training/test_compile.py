@@ -143,9 +143,11 @@ def test_the_fake_kernels_give_what_the_real_ones_do(me):
 
     torch, ep = me.torch, me.communicator(5)
     formats = [{}, {"quantize": "fp8_ue8m0"}, {"quantize": "fp8"}, {"scales": (3, "uint8")}]
+    formats += [{"quantize": "nvfp4"}, {"quantize": "mxfp8"}]
+    scale_layouts = ("row", "column", "swizzled")
     for layout in LAYOUTS:
         for index, case in enumerate(formats):
-            case = case | {"scale_layout": ("row", "column")[index // 2], "index": "int32"}
+            case = case | {"scale_layout": scale_layouts[index // 2], "index": "int32"}
             args = Step(me, ep, layout=layout, capacity="loose", hidden=640, **case).dispatch_args()
             args["topk_weights"].requires_grad_()
             with FakeTensorMode() as mode:
@@ -153,10 +155,12 @@ def test_the_fake_kernels_give_what_the_real_ones_do(me):
             assert outline(fake) == outline(ep.dispatch(**args))
 
 
+@pytest.mark.parametrize(("quantize", "scale_layout"), [("fp8", "row"), ("nvfp4", "swizzled")])
 @on_ranks(2, worlds=TORCH)
-def test_compiled_inference_with_quantised_rows(me):
+def test_compiled_inference_with_quantised_rows(me, quantize, scale_layout):
     ep = me.communicator(4, timeout=120)
-    step = Step(me, ep, layout="masked", capacity=64, quantize="fp8", hidden=256, out=True)
+    form = {"quantize": quantize, "scale_layout": scale_layout}
+    step = Step(me, ep, layout="masked", capacity=64, hidden=256, out=True, **form)
 
     def layer(sending, summing):
         got = ep.dispatch(**sending)

@@ -36,13 +36,20 @@ def every_layout(me, reduction):
 def test_portable_formats(me):
     with on_route(me, "portable") as communicator:
         ep = communicator(4)
-        for quantize in ("fp8", "fp8_pow2", "fp8_ue8m0"):
+        for quantize in ("fp8", "fp8_pow2", "fp8_ue8m0", "mxfp8", "nvfp4"):
             every = [data.every_bf16()] * me.size
             Step(me, ep, x=every, tokens=len(every[0]), topk=1, quantize=quantize).dispatch()
             Step(
                 me, ep, quantize=quantize, hidden=300, scale_layout="column", layout="masked"
             ).dispatch()
             Step(me, ep, quantize=quantize, tokens=0).dispatch()
+        for case in (
+            {"quantize": "nvfp4", "global_scale": 1, "layout": "masked", "hidden": 300},
+            {"quantize": "nvfp4", "global_scale": [2, 3], "layout": "rank"},
+            {"quantize": "mxfp8", "tokens": 0},
+            {"scales": (3, "int32"), "alignment": 128},
+        ):
+            Step(me, ep, scale_layout="swizzled", **case).dispatch()
         for dtype in ("float8_e4m3fn", "int64", "bool"):
             round_trip(me, ep, dtype=dtype, scales=(3, "uint8"), view="offset", hidden=5)
         round_trip(me, ep, hidden=0)

@@ -66,12 +66,18 @@ class Case:
     dtype: str
     hidden: int
     quantize: str | None = None
+    scale_layout: str = "row"
 
     @property
     def name(self) -> str:
         where = "1 node" if self.nodes == 1 else f"{self.nodes} nodes"
         rows = f"{self.dtype} to {self.quantize}" if self.quantize else self.dtype
-        return f"{self.reduction}, {where}, {self.layout}, {rows} x {self.hidden}"
+        scales = "" if self.scale_layout == "row" else f", {self.scale_layout}"
+        return f"{self.reduction}, {where}, {self.layout}, {rows} x {self.hidden}{scales}"
+
+    @property
+    def global_scale(self) -> Array | None:
+        return np.array([37.3], np.float32) if self.quantize == "nvfp4" else None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -114,9 +120,16 @@ class Case:
         ranks, routes = range(RANKS), self.routes
         x = [self.by_token("x", rank) for rank in ranks]
         if self.quantize:
-            parts = list(zip(*(reference.quantize(rows, self.quantize) for rows in x), strict=True))
+            quantized = (reference.quantize(rows, self.quantize, self.global_scale) for rows in x)
+            data, scales = zip(*quantized, strict=True)
+            arrange = reference.swizzle if self.scale_layout == "swizzled" else np.asarray
             return [
-                {"dispatch": [reference.dispatch(part, route) for part in parts]}
+                {
+                    "dispatch": [
+                        reference.dispatch(data, route),
+                        arrange(reference.dispatch(scales, route)),
+                    ]
+                }
                 for route in routes
             ]
         outputs, of_rows = (
@@ -169,6 +182,11 @@ CASES = (
     *(
         Case("fast", 1, "expert", "bfloat16", 1200, mode)
         for mode in ("fp8", "fp8_pow2", "fp8_ue8m0")
+    ),
+    *(
+        Case("fast", nodes, "expert", "bfloat16", hidden, mode, scale_layout)
+        for mode in ("mxfp8", "nvfp4")
+        for nodes, hidden, scale_layout in ((1, 1184, "swizzled"), (2, 1190, "row"))
     ),
 )
 

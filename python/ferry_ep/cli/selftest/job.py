@@ -67,7 +67,10 @@ def _run_case(ep: ferry_ep.Communicator, case: golden.Case, device: torch.device
     ids, weights = (_to_device(each[rank], device) for each in case.routing)
     x = _to_device(case.by_token("x", rank), device)
     if case.quantize:
-        pair = ep.dispatch(x, ids, quantize=case.quantize, **case.options).x  # type: ignore[arg-type]
+        how: dict[str, Any] = {"quantize": case.quantize, "scale_layout": case.scale_layout}
+        if case.global_scale is not None:
+            how["global_scale"] = _to_device(case.global_scale, device)
+        pair = ep.dispatch(x, ids, **how, **case.options).x
         return {"dispatch": [_to_host(part) for part in pair]}
 
     given = _to_device(case.by_row("output", rank), device)

@@ -174,8 +174,13 @@ class _Runner:
             return combine(rows, plan, weighted=operation.weighted, bias=tensors.get("bias"))
         dispatch = ep.dispatch_send if half else ep.dispatch
         x = (rows, tensors["scales"]) if operation.scales else rows
+        form: dict[str, Any] = {
+            "quantize": operation.quantize,
+            "global_scale": tensors.get("global scale"),
+            "scale_layout": operation.scale_layout,
+        }
         if operation.kind == "replay":
-            return dispatch(x, plan=self._plans[routing.made_by], quantize=operation.quantize)
+            return dispatch(x, plan=self._plans[routing.made_by], **form)
         return dispatch(
             x,
             tensors["expert ids"],
@@ -183,8 +188,8 @@ class _Runner:
             layout=routing.layout,
             alignment=routing.alignment,
             capacity=routing.capacity,
-            quantize=operation.quantize,
             num_experts=routing.experts,
+            **form,
         )
 
     def _take(self, operation: Operation, result: Any) -> Tensors:

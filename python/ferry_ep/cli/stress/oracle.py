@@ -33,6 +33,8 @@ class Oracle:
         tokens = np.arange(len(route.sent_to))
         if operation.kind != "combine":
             arrays = self._dispatched(operation, self.rank, tokens)
+            if operation.global_scale is not None:
+                arrays["global scale"] = np.array([operation.global_scale], np.float32)
             if operation.kind == "dispatch":
                 assert route.sent_weights is not None
                 arrays |= {"expert ids": operation.routing.topk_idx, "weights": route.sent_weights}
@@ -57,12 +59,16 @@ class Oracle:
         used = route.source >= 0
         arrived = self._dispatched(operation, route.source[used], route.token[used])
         if operation.quantize:
-            data, scales = reference.quantize(arrived["rows"], operation.quantize)
+            data, scales = reference.quantize(
+                arrived["rows"], operation.quantize, operation.global_scale
+            )
             arrived = {"rows": data, "scales": scales}
         arrays: Arrays = {"counts": route.counts}
         for name, values in arrived.items():
             arrays[name] = np.zeros((*used.shape, values.shape[1]), values.dtype)
             arrays[name][used] = values
+        if operation.scale_layout == "swizzled":
+            arrays["scales"] = reference.swizzle(arrays["scales"])
         for name, by_row in (("weights", route.weights), ("expert ids", route.topk_idx)):
             if by_row is not None:
                 arrays[name] = by_row
@@ -89,6 +95,10 @@ class Oracle:
         defined = np.ones(len(got), bool) if name == "sums" else route.defined.ravel()
         if not got.size:
             return None
+        if name == "scales" and operation.scale_layout == "swizzled":
+            got, expected = (
+                reference.unswizzle(a, route.defined.shape[-1]) for a in (got, expected)
+            )
         got, expected = (
             a.view(f"u{a.itemsize}").reshape(len(defined), -1) for a in (got, expected)
         )

@@ -16,9 +16,10 @@ import numpy as np
 
 from ferry_ep import reference
 from ferry_ep.cli.stress.settings import LEAST_HIDDEN, Settings
+from ferry_ep.formats import WIRE_FORMATS
 
 if TYPE_CHECKING:
-    from ferry_ep.options import Layout, Quantize
+    from ferry_ep.options import Layout, Quantize, ScaleLayout
 
 EXPERTS_PER_RANK = 4
 _MOST_TOPK = 8
@@ -59,12 +60,15 @@ class Operation:
     scales: int = 0
     """The width of the scales that are sent with the rows, if any are."""
     quantize: Quantize | None = None
+    global_scale: float | None = None
+    scale_layout: ScaleLayout = "row"
     weighted: bool = False
     bias: bool = False
 
     def __str__(self) -> str:
         tokens, topk = self.routing.topk_idx.shape
         form = f" to {self.quantize}" if self.quantize else " with scales" if self.scales else ""
+        form += ", swizzled" if self.scale_layout == "swizzled" else ""
         return (
             f"operation {self.number} ({self.kind}, {self.routing.layout} layout, top-{topk}, "
             f"{tokens} x {self.hidden} {self.dtype}{form})"
@@ -173,11 +177,17 @@ class Workload:
             weighted, bias = draw.random() < 0.8, draw.random() < 0.2
             form = {"dtype": draw.choice(_SUMMED), "weighted": weighted, "bias": bias}
         elif (choice := draw.random()) < 0.15:
-            form = {"dtype": "bfloat16", "quantize": draw.choice(("fp8", "fp8_pow2", "fp8_ue8m0"))}
+            wire = draw.choice(tuple(WIRE_FORMATS.values()))
+            hidden -= hidden % wire.packing
+            form = {"dtype": "bfloat16", "quantize": wire.name}
+            if wire.has_global_scale:
+                form["global_scale"] = draw.uniform(0.5, 500)
         elif choice < 0.3:
             form = {"dtype": "float8_e4m3fn", "scales": -(-hidden // reference.GROUP)}
         else:
             form = {"dtype": draw.choice((*_SUMMED, "uint8"))}
+        if ("quantize" in form or "scales" in form) and draw.random() < 0.4:
+            form["scale_layout"] = "swizzled"
         return Operation(number, kind, routing, hidden, in_heap=self._own.random() < 0.5, **form)
 
     def _routing(self, number: int) -> Routing:
