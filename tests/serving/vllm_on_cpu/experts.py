@@ -35,7 +35,7 @@ class Experts(modular_kernel.FusedMoEExpertsModular):
 
     def apply(self, output, hidden_states, w1, w2, topk_weights, topk_ids, expert_map, **_):
         local = torch.where(topk_ids < 0, -1, expert_map[topk_ids.long()])
-        total = torch.zeros_like(hidden_states)
+        total = torch.zeros(hidden_states.shape)
         for e in range(len(w1)):
             rows, slots = (local == e).nonzero(as_tuple=True)
             y = mlp(hidden_states[rows], w1[e], w2[e])
