@@ -51,6 +51,7 @@ enum {
   FERRY_INT32 = FERRY_DTYPE(0, 32),
   FERRY_INT64 = FERRY_DTYPE(0, 64),
   FERRY_UINT8 = FERRY_DTYPE(1, 8),
+  FERRY_UINT32 = FERRY_DTYPE(1, 32),
   FERRY_FLOAT16 = FERRY_DTYPE(2, 16),
   FERRY_FLOAT32 = FERRY_DTYPE(2, 32),
   FERRY_BFLOAT16 = FERRY_DTYPE(4, 16),
@@ -305,6 +306,16 @@ typedef struct ferry_combine_args {
    * order as `x`, but never weighted, into fp32 [tokens, columns]. Up to 256 columns. */
   ferry_tensor extra;
   ferry_tensor extra_out;
+  /* Optional, for an `x` that is still being written: int32 or uint32 [blocks or more], contiguous.
+   * No row is read before its block's counter has reached `signal_threshold`, which the producer
+   * brings about with a release. Only the send half reads them, and only for blocks that have rows.
+   */
+  ferry_tensor signals;
+  /* Row r is in block r / signal_rows. In the masked layout each expert has
+   * ceil(capacity / signal_rows) blocks of its own, and 0 gives it one. */
+  int32_t signal_rows;
+  int32_t signal_threshold;
+  int64_t signal_sms; /* In place of `num_sms`, for as long as the call waits for signals. */
 } ferry_combine_args;
 
 typedef struct ferry_combine_result {

@@ -133,6 +133,7 @@ class Communicator {
   void read_or_refuse(const PendingOp& pending, bool host_waits, Read read);
   ferry_dispatch_args dispatch_args(PendingOp& pending, nb::handle x, nb::handle ids,
                                     nb::handle weights, DispatchOptions options, bool copy = false);
+  void read_signals(PendingOp& pending, nb::handle given, ferry_combine_args& args);
   ferry_combine_args combine_args(PendingOp& pending, nb::handle x, nb::handle plan,
                                   CombineOptions options, bool in_halves);
   nb::object dispatched(PendingOp& pending, const ferry_dispatch_result& result,

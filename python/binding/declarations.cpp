@@ -40,6 +40,7 @@ void require_fields(const std::string& record, const std::vector<std::string>& f
       {"PlanTables", kPlanTables},
       {"DenseRouting", kDenseRouting},
       {"Rules", kRules},
+      {"Signals", kSignals},
       {"Dispatched", kDispatched}};
   const auto found = records.find(record);
   if (found != records.end() && std::ranges::equal(found->second, fields)) return;
@@ -56,6 +57,7 @@ void bind_declarations(nb::module_& module) {
   module.attr("MAX_ROWS") = kMaxRows;
   module.attr("MAX_ALIGNMENT") = kMaxAlignment;
   module.attr("MAX_DECODE_TOKENS") = kMaxDecodeTokens;
+  module.attr("MAX_SIGNALS") = kMaxSignals;
   module.attr("MAX_IN_FLIGHT") = kMaxInFlight;
   module.def("wire_formats", &wire_formats);
   module.def("require_fields", &require_fields);

@@ -100,6 +100,17 @@ void Communicator::read_rules(PendingOp& pending, nb::handle given, ferry_dispat
   }
 }
 
+void Communicator::read_signals(PendingOp& pending, nb::handle given, ferry_combine_args& args) {
+  if (!SignalsRecord::fits(given)) bad_input("signals must be a ferry_ep.Signals");
+  const SignalsRecord signals(given);
+  args.signals = view(pending, signals["counters"], "signals", Framework::Need::kSignalled);
+  args.signal_threshold = integer<int32_t>(signals["threshold"], "the signals' threshold", 1);
+  if (signals.has("block_rows"))
+    args.signal_rows = integer<int32_t>(signals["block_rows"], "the signals' block_rows", 1);
+  if (signals.has("num_sms"))
+    args.signal_sms = integer<int32_t>(signals["num_sms"], "the signals' num_sms", 1);
+}
+
 const ferry_plan* Communicator::borrow_plan(PendingOp& pending, nb::handle plan) const {
   if (!nb::isinstance<Plan>(plan))
     bad_input("plan is ", short_repr(plan), ", but must come from dispatch");
@@ -196,7 +207,10 @@ ferry_combine_args Communicator::combine_args(PendingOp& pending, nb::handle x, 
                                               CombineOptions options, bool in_halves) {
   ferry_combine_args args{.size = sizeof args};
   read_or_refuse(pending, false, [&] {
-    args.x = view(pending, x, "x");
+    const bool signalled = options.has("signals");
+    args.x =
+        view(pending, x, "x", signalled ? Framework::Need::kSignalled : Framework::Need::kRows);
+    if (signalled) read_signals(pending, options["signals"], args);
     args.plan = borrow_plan(pending, plan);
     args.unweighted = truth(options["weighted"]) ? 0 : 1;
     args.outside_heap = truth(options["heap"]) ? 0 : 1;

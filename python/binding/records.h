@@ -16,9 +16,9 @@ namespace ferry::binding {
 inline constexpr std::array kDispatchOptions{
     "layout", "alignment", "capacity", "quantize", "scale_layout", "plan",        "num_experts",
     "rules",  "waited",    "heap",     "num_sms",  "overflow",     "global_scale"};
-inline constexpr std::array kCombineOptions{"weighted",     "bias",   "out",      "topk_idx",
-                                            "topk_weights", "waited", "heap",     "num_sms",
-                                            "snapshot",     "extra",  "extra_out"};
+inline constexpr std::array kCombineOptions{"weighted",     "bias",     "out",   "topk_idx",
+                                            "topk_weights", "waited",   "heap",  "num_sms",
+                                            "signals",      "snapshot", "extra", "extra_out"};
 inline constexpr std::array kRoutingTables{"per_expert", "per_rank", "to_ranks", "per_block"};
 inline constexpr std::array kPlanTables{"tokens", "sources",     "slot_rows",   "row_tokens",
                                         "runs",   "source_ends", "expert_ends", "totals"};
@@ -26,6 +26,8 @@ inline constexpr std::array kDenseRouting{"routing_map", "topk_idx", "probs", "t
 // This is declared in ferry_ep/rules.py.
 inline constexpr std::array kRules{"to_ranks", "counts", "all_weights",
                                    "order",    "block",  "max_tokens"};
+// This is declared in ferry_ep/signals.py.
+inline constexpr std::array kSignals{"counters", "block_rows", "threshold", "num_sms"};
 // This is declared in ferry_ep/results.py. The binding passes the fields to its constructor.
 inline constexpr std::array kDispatched{"x",    "counts",  "weights",    "topk_idx",
                                         "plan", "dropped", "host_counts"};
@@ -66,5 +68,6 @@ using RoutingTables = Record<kRoutingTables>;
 using PlanTables = Record<kPlanTables>;
 using DenseRouting = Record<kDenseRouting>;
 using RulesRecord = Record<kRules>;
+using SignalsRecord = Record<kSignals>;
 
 }  // namespace ferry::binding

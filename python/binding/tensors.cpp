@@ -128,7 +128,10 @@ ferry_tensor Framework::view(nb::object& tensor, const char* name, Need need) co
   }
   std::optional<Description> quick = exchange(tensor);
   if (!quick || is_lazy(tensor, quick->tensor)) {
-    tensor = adapter_.attr("plain")(tensor, name, need == Need::kWritable);
+    const nb::object given = tensor;
+    tensor = adapter_.attr("plain")(given, name, need == Need::kWritable);
+    if (need == Need::kSignalled && !tensor.is(given))
+      bad_input(name, " would have to be copied, which cannot wait for signals");
     quick = describe(tensor);
   }
   Description& described = *quick;

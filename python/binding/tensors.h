@@ -31,9 +31,10 @@ class Framework {
   [[nodiscard]] nb::handle type() const { return type_; }
   [[nodiscard]] const nb::object& adapter() const { return adapter_; }
 
-  // What a call needs of a tensor: contiguous rows, nothing, its own memory to write to, or
-  // adjacent values, where a tensor of no dimensions counts as a vector of one.
-  enum class Need { kRows, kAnyStrides, kWritable, kScalarOrVector };
+  // What a call needs of a tensor: contiguous rows, nothing, its own memory to write to, adjacent
+  // values, where a tensor of no dimensions counts as a vector of one, or its own memory to read
+  // while the caller is still writing it.
+  enum class Need { kRows, kAnyStrides, kWritable, kScalarOrVector, kSignalled };
   // Describes an input. If its memory does not hold its values as needed, `tensor` is replaced by
   // one whose memory does.
   ferry_tensor view(nb::object& tensor, const char* name, Need need) const;

@@ -16,6 +16,7 @@ from ferry_ep.placement import balance
 from ferry_ep.plans import Plan
 from ferry_ep.results import Dispatched, Info, LinkBytes, Network, Path, SlowCalls
 from ferry_ep.rules import Rules
+from ferry_ep.signals import Signals
 from ferry_ep.sizes import Memory, memory_needed, window_needed
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "Pending",
     "Plan",
     "Rules",
+    "Signals",
     "SlowCalls",
     "UsageError",
     "__version__",

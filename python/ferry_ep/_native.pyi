@@ -21,6 +21,7 @@ MAX_TOPK: int
 MAX_ROWS: int
 MAX_ALIGNMENT: int
 MAX_DECODE_TOKENS: int
+MAX_SIGNALS: int
 MAX_IN_FLIGHT: int
 
 def has_cuda() -> bool:

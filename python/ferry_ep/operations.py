@@ -29,6 +29,7 @@ from ferry_ep.options import (
 from ferry_ep.plans import Plan, TensorPlan
 from ferry_ep.results import Dispatched, Tensor
 from ferry_ep.rules import Rules
+from ferry_ep.signals import Signals
 
 
 class Operations:
@@ -201,6 +202,7 @@ class Operations:
         waited: Tensor | None = None,
         heap: bool = True,
         num_sms: int | None = None,
+        signals: Signals | None = None,
     ) -> Tensor:
         """Return each row to its token and add them up, giving ``[tokens, hidden]``.
 
@@ -219,8 +221,12 @@ class Operations:
             waited: As for ``dispatch``.
             heap: Whether a large sum on the CPU may be put in the heap.
             num_sms: As for ``dispatch``.
+            signals: For an ``x`` that another stream or thread is still writing: the counters that
+                say which blocks of rows are ready. Such a call records no gradient.
         """
-        options = CombineOptions(weighted, bias, out, topk_idx, topk_weights, waited, heap, num_sms)
+        options = CombineOptions(
+            weighted, bias, out, topk_idx, topk_weights, waited, heap, num_sms, signals
+        )
         return self._combine(x, plan, options)
 
     def _combine(

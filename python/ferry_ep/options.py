@@ -13,6 +13,7 @@ from ferry_ep._native import require_fields
 from ferry_ep.plans import Plan
 from ferry_ep.results import Tensor
 from ferry_ep.rules import Rules
+from ferry_ep.signals import Signals
 
 Operation = Literal["dispatch", "combine"]
 Layout = Literal["expert", "rank", "masked"]
@@ -57,6 +58,7 @@ class CombineOptions(NamedTuple):
     waited: Tensor | None = None
     heap: bool = True
     num_sms: int | None = None
+    signals: Signals | None = None
     snapshot: bool = False
     """For ``combine_send``: the send half reads all of ``x``, which may then change."""
     extra: Tensor | None = None

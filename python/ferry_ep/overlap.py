@@ -32,6 +32,7 @@ from ferry_ep.pending import Pending
 from ferry_ep.plans import Plan, TensorPlan
 from ferry_ep.results import Dispatched, Tensor
 from ferry_ep.rules import Rules
+from ferry_ep.signals import Signals
 
 T = TypeVar("T")
 
@@ -156,14 +157,18 @@ class Overlap(Operations):
         waited: Tensor | None = None,
         heap: bool = True,
         num_sms: int | None = None,
+        signals: Signals | None = None,
         guard: bool = True,
     ) -> Pending[Tensor]:
         """Run the send half of ``combine``. ``wait`` runs the receive half and reads ``bias``.
 
         The receive half reads the other inputs too. So ``wait`` raises if one has been edited in
         place, and an input whose edits cannot be detected is copied. ``guard=False`` does neither.
+        Nor is either done for an ``x`` that has ``signals``, since its producer is editing it.
         """
-        options = CombineOptions(weighted, bias, out, topk_idx, topk_weights, waited, heap, num_sms)
+        options = CombineOptions(
+            weighted, bias, out, topk_idx, topk_weights, waited, heap, num_sms, signals
+        )
         if operators.needed(plan, x, bias, out, topk_weights):
             if operators.records(plan, x, bias, out, topk_weights):
                 self.refuse("combine", _NO_GRADIENT.format("combine"))
@@ -195,7 +200,10 @@ class Overlap(Operations):
         if bias is not None or out is not None or waited is not None:
             for name, value in (("bias", bias), ("out", out), ("waited", waited)):
                 watch.pin(name, value)
-        x = watch.keep("x", x, lambda plain: self._copy_rows(plan, plain))
+        if options.signals is None:
+            x = watch.keep("x", x, lambda plain: self._copy_rows(plan, plain))
+        else:
+            watch.pin("x", x)
         if options.topk_idx is None and options.topk_weights is None:
             return x, options
         return x, options._replace(
@@ -271,6 +279,8 @@ class Overlap(Operations):
         def kept(name: str, value: Any) -> Any:
             if name in ("waited", "overflow") or value is options.get("out"):
                 return value
+            if name in ("x", "signals") and options.get("signals") is not None:
+                return value  # Their producer is still writing them.
             return watch.keep(name, value, before_copy=before_copy)
 
         def before_copy(tensor: Tensor) -> None:

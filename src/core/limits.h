@@ -13,6 +13,7 @@ inline constexpr int kMaxChannels = 64;  // The SMs or threads that share a larg
 inline constexpr int kMaxInFlight = 16;
 inline constexpr int kMaxSmallBatch = 1 << 16;
 inline constexpr int kMaxDecodeTokens = 1024;  // The largest batch that a caller can declare.
+inline constexpr int kMaxSignals = 1 << 15;  // Of a combine. Each takes a byte of a CTA's scratch.
 inline constexpr int kMaxExtraColumns = 256;
 inline constexpr int64_t kMaxTokens = (int64_t{1} << 24) - 1;
 inline constexpr int64_t kMaxRows = INT32_MAX - 1;  // Also the most slots, tokens x topk.

@@ -119,8 +119,10 @@ TEST(Abi, CombineArgs) {
   using T = ferry_combine_args;
   EXPECT_EQ(layout(&T::size, &T::x, &T::plan, &T::bias, &T::out, &T::unweighted, &T::allocator,
                    &T::topk_idx, &T::topk_weights, &T::waited, &T::outside_heap, &T::num_sms,
-                   &T::snapshot, &T::extra, &T::extra_out),
-            (Numbers{0, 8, 72, 80, 208, 272, 280, 296, 360, 424, 488, 496, 504, 512, 576, 640}));
+                   &T::snapshot, &T::extra, &T::extra_out, &T::signals, &T::signal_rows,
+                   &T::signal_threshold, &T::signal_sms),
+            (Numbers{0,   8,   72,  80,  208, 272, 280, 296, 360, 424,
+                     488, 496, 504, 512, 576, 640, 704, 708, 712, 720}));
 }
 
 TEST(Abi, Weighing) {

@@ -17,6 +17,7 @@ from ferry_ep.engines.geometry import Geometry
 from ferry_ep.engines.host_plan import HostPlan, require_known
 from ferry_ep.engines.interface import Guard
 from ferry_ep.engines.outputs import Outputs
+from ferry_ep.engines.signals import CheckedSignals
 from ferry_ep.errors import UsageError
 from ferry_ep.frameworks.compiler import outside_graph
 from ferry_ep.groups import Group
@@ -60,6 +61,7 @@ class TorchEngine(ABC):
         self.table: Indices | None = None
         self.load = np.zeros(num_experts, np.int64)
         self.written = np.zeros(members.size, np.int64)
+        self._timeout = settings["timeout"] or 600.0
         self._closed = False
         self._owner = os.getpid()
 
@@ -100,9 +102,21 @@ class TorchEngine(ABC):
     def combine_send(
         self, x: Any, plan: Any, options: CombineOptions, guard: Guard | None
     ) -> _DeferredCombine:
+        try:
+            self.await_signals(x, plan, options)
+        except UsageError as error:
+            return self.refuse_combine_send(str(error))
+        options = options._replace(signals=None)
         if options.snapshot and isinstance(x, Tensor):
             x = x.clone()
         return _DeferredCombine((x, plan, options), guard)
+
+    def await_signals(self, x: Any, plan: Any, options: CombineOptions) -> None:
+        """This must come before anything reads or copies ``x``."""
+        if options.signals is not None:
+            signals = CheckedSignals(self.checker, options.signals, x, self.own_plan(plan))
+            if self.checker.device is not None:  # A fake group reads no row.
+                signals.wait(self._timeout)
 
     def refuse_combine_send(self, reason: str, /) -> _DeferredCombine:
         return _DeferredCombine((None, None, CombineOptions()), lambda: reason)

@@ -184,6 +184,7 @@ class FakeEngine(TorchEngine):
     def combine(self, x: Any, plan: Any, options: CombineOptions) -> Tensor:
         self.require_open("combine")
         with _errors_of("combine"):
+            self.await_signals(x, plan, options)
             call = CheckedCombine(self.checker, self.geometry, x, plan, options)
             self.own_plan(plan)
         self._clear(options.extra_out)

@@ -261,6 +261,7 @@ class PortableEngine(TorchEngine):
         try:
             require(options.waited is None, _NO_WAITED)
             require(options.extra is None, "the portable route adds up no extra columns")
+            self.await_signals(x, plan, options)
             call = CheckedCombine(self.checker, self.geometry, x, plan, options)
             own = self.own_plan(plan)
             slots = None

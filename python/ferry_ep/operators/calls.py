@@ -130,6 +130,10 @@ def _check_dispatch(
 
 
 def _check_combine(ep: str, x: Any, plan: Any, options: CombineOptions) -> None:
+    require(
+        options.signals is None,
+        "signals cannot be given where gradients are recorded, or for tensors without values",
+    )
     first, second = checks.split_biases(options.bias)
     out, ids, weights = options.out, options.topk_idx, options.topk_weights
     if out is not None or ids is not None or weights is not None:
