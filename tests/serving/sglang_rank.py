@@ -72,7 +72,7 @@ def engine(me, **flags):
     with contextlib.ExitStack() as stack:
         for manager in (
             gloo(me),
-            patch.dict(os.environ, FERRY_DEVICE=me.device),
+            patch.dict(os.environ, FERRY_DEVICE=me.device, FERRY_TIMEOUT=str(me.timeout)),
             patch.object(sgl.gemm, "ENABLE_JIT_DEEPGEMM", True),
             patch.object(sgl.v1, "_is_mnnvl_fabric_supported", lambda: False),
             patch.object(sgl.v1.DeepEPConfig, "_instance", None),
@@ -121,9 +121,13 @@ def gains(me, own=False):
 
 
 class Batch:
-    def __init__(self, me, sgl, tokens):
+    def __init__(self, me, sgl, tokens, exact_in_nvfp4=False):
         random = torch.Generator().manual_seed(me.seed() * me.size + me.rank)
         x = torch.rand(tokens, HIDDEN, generator=random) + 0.5
+        if exact_in_nvfp4:
+            blocks = torch.randint(1, 5, (tokens, HIDDEN // 16, 16), generator=random)
+            blocks[..., 0] = 6
+            x = (blocks << torch.randint(4, (tokens, HIDDEN // 16, 1), generator=random)).flatten(1)
         weights, ids = torch.rand(tokens, EXPERTS, generator=random).topk(TOPK)
         ids[1::5, -1] = -1
         self.x, ids, weights = (each.to(me.device) for each in (x.bfloat16(), ids, weights))
@@ -148,7 +152,15 @@ def v1_experts(own_gains, received):
         y = x * mix(own_gains, received.topk_ids, received.topk_weights)
     else:
         y = x * own_gains[:, None]
-    return y.bfloat16(), received.topk_ids, received.topk_weights
+    return y.bfloat16().contiguous(), received.topk_ids, received.topk_weights
+
+
+def from_nvfp4(packed, tiled_scales):
+    """Takes `[experts, rows, hidden / 2]`, and scales in the tiles that FlashInfer reads."""
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=packed.device)
+    codes = torch.stack([packed & 7, packed >> 4 & 7], -1).flatten(2).long()
+    scales = tiled_scales.view(torch.float8_e4m3fn).permute(5, 2, 1, 0, 4, 3).float()
+    return values[codes] * scales.reshape(*packed.shape[:2], -1).repeat_interleave(16, -1)
 
 
 def v2_experts(sgl, own_gains, received):

@@ -7,6 +7,7 @@ from unittest.mock import Mock, patch
 
 import pytest
 from engines import needs
+from ferry_ep import reference
 from support.worlds import ONE_CUDA, TORCH, on_ranks
 
 pytestmark = needs("sglang")
@@ -48,6 +49,37 @@ def test_decode_in_fp8(me):
         dispatcher = rank.v1_dispatcher(me, sgl, "low_latency")
         received = one_layer(me, sgl, dispatcher, 33, FP8_TOLERANCE)
         assert received.hidden_states.dtype == me.torch.float8_e4m3fn
+
+
+@pytest.mark.parametrize("per_token", [False, True])
+@on_ranks(2, worlds=TORCH)
+def test_decode_in_nvfp4(me, per_token):
+    import sglang_rank as rank
+
+    def quantize_per_token(x):
+        own = 2.0 ** (me.torch.arange(len(x), device=me.device) % 3)
+        packed, scales = reference.quantize(me.get((x / own[:, None]).bfloat16()), "nvfp4", 1)
+        return me.put(packed), me.put(scales.view("uint8")), own
+
+    with (
+        rank.engine(me, deepep_dispatcher_output_dtype="nvfp4") as sgl,
+        patch.object(sgl.v1, "_quantize_per_token_nvfp4", quantize_per_token),
+    ):
+        dispatcher = rank.v1_dispatcher(me, sgl, "low_latency")
+        scale = me.torch.full((), 4.0, device=me.device)
+        dispatcher.set_quant_config(
+            {"nvfp4_per_token_activation": True} if per_token else {"input_global_scale": scale}
+        )
+        batch = rank.Batch(me, sgl, 128 - 50 * me.rank, exact_in_nvfp4=True)
+        received = dispatcher.dispatch(**batch.inputs)
+        packed, scales = received.hidden_states, received.hidden_states_scale
+        if per_token:
+            x = rank.from_nvfp4(packed, scales) * received.per_token_scale[..., None]
+        else:
+            x = rank.from_nvfp4(packed.permute(2, 0, 1), scales) / scale
+        received = received._replace(hidden_states=x, hidden_states_scale=None)
+        outputs = rank.v1_experts(rank.gains(me, own=True), received)
+        batch.check(dispatcher.combine(combine_input=outputs))
 
 
 @pytest.mark.parametrize("prefill", [False, True])
