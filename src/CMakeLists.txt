@@ -18,6 +18,7 @@ add_library(ferry_engine STATIC
   cuda/nvlink.cpp
   engine/bootstrap/links.cpp
   engine/bootstrap/node.cpp
+  engine/bootstrap/node_memory.cpp
   engine/bootstrap/paths.cpp
   engine/communicator.cpp
   engine/group/call_tracker.cpp
@@ -40,6 +41,7 @@ add_library(ferry_engine STATIC
   engine/ops/outputs.cpp
   engine/ops/schedule.cpp
   engine/ops/sequencer.cpp
+  engine/ops/sleep.cpp
   engine/ops/tiling.cpp
   engine/proxy/cpu_binding.cpp
   engine/proxy/inbox.cpp

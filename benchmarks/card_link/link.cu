@@ -3,6 +3,7 @@
 // and a small kernel copies each batch of payloads: the receiver's for a chunk, and the sender's
 // for a put.
 #include <cuda_runtime.h>
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -17,7 +18,8 @@
 
 #include "core/error.h"
 #include "core/segment.h"
-#include "cuda/driver.h"
+#include "cuda/memory.h"
+#include "engine/group/fd_exchange.h"
 #include "engine/protocol/network.h"
 #include "net/open.h"
 
@@ -68,6 +70,7 @@ __global__ void copy_batch(const __grid_constant__ Batch batch, unsigned* blocks
 struct Address {
   pid_t pid;
   int descriptor;
+  Nonce fd_exchange;
 };
 
 // Any process may add a letter to it.
@@ -76,7 +79,6 @@ struct Postbox {
   struct Letter {
     std::atomic<uint64_t> number;
     pid_t sender;
-    cudaIpcMemHandle_t boxes;  // Its GPU memory.
     size_t envelope_bytes;
     size_t payload_bytes;
     ptrdiff_t offset;  // In the sender's GPU memory, or -1 if the payload is in the letter.
@@ -170,19 +172,37 @@ class GpuPayload final : public Payload {
   uint64_t number_ = 0;
 };
 
-class CardLink final : public Link {
+// Registered GPU memory, which a link knows only by its address, in the form that FdExchange sends.
+class Registered final : public Segment {
  public:
-  ~CardLink() override {
-    for (const auto& [pid, boxes] : mapped_) cudaIpcCloseMemHandle(boxes);
+  explicit Registered(std::span<std::byte> memory) {
+    data_ = memory.data();
+    bytes_ = static_cast<int64_t>(memory.size());
   }
 
+  [[nodiscard]] Descriptor share(Range /*range*/) const override {
+    static const auto retain = reinterpret_cast<decltype(&cuMemRetainAllocationHandle)>(
+        ::dlsym(::dlopen("libcuda.so.1", RTLD_NOW), "cuMemRetainAllocationHandle"));
+    const cuda::RelaxedCaptureGuard guard(cuda::Gpu::open(-1));
+    CUmemGenericAllocationHandle handle = 0;
+    int fd = -1;
+    check(retain(&handle, data_), "find the boxes' memory");
+    check(cuda::driver().export_handle(&fd, handle, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0),
+          "share GPU memory");
+    cuda::driver().release(handle);
+    return Descriptor(fd);
+  }
+};
+
+class CardLink final : public Link {
+ public:
   [[nodiscard]] const LinkTraits& traits() const override { return traits_; }
   bool register_memory(std::span<std::byte> memory, bool on_gpu) override {
     if (!on_gpu) return true;
-    check(cudaIpcGetMemHandle(&handle_, memory.data()), "share GPU memory");
     boxes_ = memory;
     return true;
   }
+  void unregister_memory(std::span<std::byte> /*memory*/) override { mapped_.clear(); }
   [[nodiscard]] std::vector<std::byte> address() const override {
     const Bytes bytes = std::as_bytes(std::span(&address_, 1));
     return {bytes.begin(), bytes.end()};
@@ -193,6 +213,7 @@ class CardLink final : public Link {
     const Descriptor file(
         ::open(text("/proc/", other.pid, "/fd/", other.descriptor).c_str(), O_RDWR | O_CLOEXEC));
     check_system(file.get(), "open a peer's postbox");
+    fd_exchanges_[peer] = other.fd_exchange;
     postboxes_[peer] = Postbox::touched(map_host_segment(file, sizeof(Postbox)));
   }
   [[nodiscard]] Transport transport(int /*peer*/) const override { return {"copy/card"}; }
@@ -203,7 +224,6 @@ class CardLink final : public Link {
     require(index < box.read + Postbox::kLetters, "too many nodes for this link");
     Postbox::Letter& letter = box.letters.at(index % Postbox::kLetters);
     letter.sender = address_.pid;
-    letter.boxes = handle_;
     letter.envelope_bytes = envelope.size();
     letter.payload_bytes = payload.size();
     const auto offset =
@@ -215,7 +235,10 @@ class CardLink final : public Link {
     letter.number = index + 1;
   }
 
-  std::vector<std::byte> publish(int /*peer*/, std::span<std::byte> memory) override {
+  std::vector<std::byte> publish(int peer, std::span<std::byte> memory) override {
+    const auto boxes = std::make_shared<Registered>(boxes_);
+    const Extent all{Extent::kWindow, boxes->whole(), boxes, {}};
+    FdExchange::send(fd_exchanges_.at(peer), peer, {}, address_.pid, {&all, 1}, nullptr);
     const Key key{address_.pid, memory.data() - boxes_.data()};
     const Bytes bytes = std::as_bytes(std::span(&key, 1));
     return {bytes.begin(), bytes.end()};
@@ -223,7 +246,17 @@ class CardLink final : public Link {
   void attach(int peer, Bytes bytes) override {
     Key key{};
     std::memcpy(&key, bytes.data(), sizeof key);
-    published_[peer] = static_cast<std::byte*>(mapped_.at(key.owner)) + key.offset;
+    // The owner sent its memory before its key, and no kernel is running yet.
+    for (const auto deadline = deadline_after(10); !mapped_.contains(key.owner);) {
+      require(Clock::now() < deadline, "its memory did not come");
+      PeerExtents from{};
+      if (!fd_exchange_.receive({}, from)) continue;
+      const Extent& all = from.extents.at(0);
+      mapped_[from.rank] =
+          cuda::reserve_segment(cuda::Gpu::open(-1), all.range.bytes, cuda::Reach::kPeers);
+      mapped_[from.rank]->attach(all.range, all.descriptor);
+    }
+    published_[peer] = mapped_.at(key.owner)->data() + key.offset;
   }
   bool put(int peer, Bytes envelope, Bytes payload, size_t offset) override {
     const uint64_t copy =
@@ -262,27 +295,24 @@ class CardLink final : public Link {
   };
 
   std::unique_ptr<Payload> payload_of(const Postbox::Letter& letter) {
-    void*& boxes = mapped_[letter.sender];
-    if (boxes == nullptr) {  // At the first greeting, before any kernel runs.
-      check(cudaIpcOpenMemHandle(&boxes, letter.boxes, cudaIpcMemLazyEnablePeerAccess),
-            "map a peer's GPU memory");
-    }
     const size_t bytes = letter.payload_bytes;
     if (bytes == 0) return nullptr;
     if (letter.offset < 0)
       return std::make_unique<HostPayload>(Bytes(letter.payload.data(), bytes));
 
     return std::make_unique<GpuPayload>(
-        copier_, Bytes(static_cast<const std::byte*>(boxes) + letter.offset, bytes));
+        copier_, Bytes(mapped_.at(letter.sender)->data() + letter.offset, bytes));
   }
 
   LinkTraits traits_{.library = "the test link", .gpu_memory = true};
   std::shared_ptr<Segment> own_ = Postbox::touched(allocate_host_segment(sizeof(Postbox)));
-  Address address_{::getpid(), own_->descriptor()};
-  cudaIpcMemHandle_t handle_{};
+  Descriptor postbox_file_ = own_->share(own_->whole());
+  FdExchange fd_exchange_;
+  Address address_{::getpid(), postbox_file_.get(), fd_exchange_.address()};
+  std::map<int, Nonce> fd_exchanges_;
   std::span<std::byte> boxes_;
   std::map<int, std::shared_ptr<Segment>> postboxes_;
-  std::map<pid_t, void*> mapped_;
+  std::map<pid_t, std::shared_ptr<Segment>> mapped_;
   std::map<int, std::byte*> published_;
   std::deque<Put> puts_;
   Copier copier_;

@@ -77,15 +77,18 @@ class Device {
   virtual ~Device() = default;
   [[nodiscard]] virtual const DeviceTraits& traits() const = 0;
 
-  // Device memory that peers can map, by the segment's descriptor.
-  virtual std::shared_ptr<Segment> allocate(int64_t bytes) = 0;
-  virtual std::shared_ptr<Segment> map(const Descriptor& descriptor, int64_t bytes) = 0;
-  // Gives this device access to a segment that another thread's device allocated.
-  virtual void enable_access(const Segment& segment) = 0;
+  // Addresses for device memory that peers can map, whether this rank's or a peer's.
+  virtual std::shared_ptr<Segment> reserve(int64_t bytes) = 0;
+  // Addresses for device memory that no peer maps, and that a NIC may be able to reach.
+  virtual std::shared_ptr<Segment> reserve_for_link(int64_t bytes) { return reserve(bytes); }
+  // Gives this device access to a range that another thread's device has committed.
+  virtual void enable_access(const Segment& segment, Segment::Range range) = 0;
   // Zeroed host memory that running kernels can read and write at the same address.
   virtual std::shared_ptr<Segment> allocate_pinned(int64_t bytes) = 0;
-  // Device memory that no peer maps, and that a NIC may be able to reach.
-  virtual std::shared_ptr<Segment> allocate_private(int64_t bytes) { return allocate(bytes); }
+  // A little device memory that only this rank's kernels use.
+  virtual std::shared_ptr<Segment> allocate_private(int64_t bytes) {
+    return allocate_host_segment(bytes);
+  }
 
   // Makes this device current on the calling thread while the result lives, for the link's library.
   [[nodiscard]] virtual std::shared_ptr<void> make_current() { return nullptr; }

@@ -112,6 +112,9 @@ class Link {
   // and this link cannot use it. Small payloads may also lie in host memory that was never
   // registered.
   virtual bool register_memory(std::span<std::byte> memory, bool on_gpu) = 0;
+  // Undoes that, if the memory is registered, and so voids its keys. The peers have all that was
+  // sent from it, and nothing is on its way to it.
+  virtual void unregister_memory(std::span<std::byte> /*memory*/) {}
 
   // What a peer passes to `connect`. The ranks exchange their addresses through an all-gather.
   [[nodiscard]] virtual std::vector<std::byte> address() const = 0;
@@ -135,7 +138,8 @@ class Link {
   virtual std::vector<std::byte> publish(int /*peer*/, std::span<std::byte> /*memory*/) {
     return {};
   }
-  // The key is what that peer's `publish` gave. Throws if it makes no sense.
+  // The key is what that peer's `publish` gave, and replaces any earlier one. Throws if it makes
+  // no sense.
   virtual void attach(int /*peer*/, Bytes /*key*/) {}
   // Like `send`, but writes the payload at `offset` of what the peer has published. Only once it
   // has landed does the peer get the envelope, as a message with no payload. Returns false, having

@@ -65,14 +65,6 @@ HostDevice::HostDevice() : kernels_(choose_kernels()) {
   traits_.kernels_wake_proxy = true;
 }
 
-std::shared_ptr<Segment> HostDevice::allocate(int64_t bytes) {
-  return allocate_host_segment(bytes);
-}
-
-std::shared_ptr<Segment> HostDevice::map(const Descriptor& descriptor, int64_t bytes) {
-  return map_host_segment(descriptor, bytes);
-}
-
 void HostDevice::wake_ctas(std::byte* wait_queue) {
   reinterpret_cast<WaitQueue*>(wait_queue)->wake_all();
 }

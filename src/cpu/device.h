@@ -14,10 +14,11 @@ class HostDevice final : public Device {
   [[nodiscard]] const RowKernels& kernels() const { return *kernels_; }
 
   [[nodiscard]] const DeviceTraits& traits() const override { return traits_; }
-  std::shared_ptr<Segment> allocate(int64_t bytes) override;
-  std::shared_ptr<Segment> map(const Descriptor& descriptor, int64_t bytes) override;
-  void enable_access(const Segment& /*segment*/) override {}
-  std::shared_ptr<Segment> allocate_pinned(int64_t bytes) override { return allocate(bytes); }
+  std::shared_ptr<Segment> reserve(int64_t bytes) override { return reserve_host_segment(bytes); }
+  void enable_access(const Segment& /*segment*/, Segment::Range /*range*/) override {}
+  std::shared_ptr<Segment> allocate_pinned(int64_t bytes) override {
+    return allocate_host_segment(bytes);
+  }
   void wake_ctas(std::byte* wait_queue) override;
   void zero(void* device, size_t bytes) override;
   void write(void* device, const void* host, size_t bytes) override;

@@ -197,15 +197,17 @@ GpuDevice::~GpuDevice() {
   cudaStreamDestroy(stream_);
 }
 
-std::shared_ptr<Segment> GpuDevice::allocate(int64_t bytes) {
-  return allocate_segment(gpu_, bytes);
+std::shared_ptr<Segment> GpuDevice::reserve(int64_t bytes) {
+  return reserve_segment(gpu_, bytes, Reach::kPeers);
 }
 
-std::shared_ptr<Segment> GpuDevice::map(const Descriptor& descriptor, int64_t bytes) {
-  return map_segment(gpu_, descriptor, bytes);
+std::shared_ptr<Segment> GpuDevice::reserve_for_link(int64_t bytes) {
+  return reserve_segment(gpu_, bytes, Reach::kNic);
 }
 
-void GpuDevice::enable_access(const Segment& segment) { grant_access(gpu_, segment); }
+void GpuDevice::enable_access(const Segment& segment, Segment::Range range) {
+  grant_access(gpu_, segment.data() + range.offset, range.bytes);
+}
 
 std::shared_ptr<Segment> GpuDevice::allocate_pinned(int64_t bytes) {
   return allocate_pinned_segment(gpu_, bytes);

@@ -28,9 +28,9 @@ class GpuDevice final : public Device {
   [[nodiscard]] int shared_bytes() const { return shared_bytes_; }
 
   [[nodiscard]] const DeviceTraits& traits() const override { return traits_; }
-  std::shared_ptr<Segment> allocate(int64_t bytes) override;
-  std::shared_ptr<Segment> map(const Descriptor& descriptor, int64_t bytes) override;
-  void enable_access(const Segment& segment) override;
+  std::shared_ptr<Segment> reserve(int64_t bytes) override;
+  std::shared_ptr<Segment> reserve_for_link(int64_t bytes) override;
+  void enable_access(const Segment& segment, Segment::Range range) override;
   std::shared_ptr<Segment> allocate_pinned(int64_t bytes) override;
   std::shared_ptr<Segment> allocate_private(int64_t bytes) override;
   [[nodiscard]] std::shared_ptr<void> make_current() override;

@@ -47,6 +47,7 @@ Driver load_driver() {
   };
   find(functions.error_string, "cuGetErrorString");
   find(functions.device_get, "cuDeviceGet");
+  find(functions.device_attribute, "cuDeviceGetAttribute");
   find(functions.retain_primary_context, "cuDevicePrimaryCtxRetain");
   find(functions.current_context, "cuCtxGetCurrent");
   find(functions.push_context, "cuCtxPushCurrent_v2");
@@ -61,7 +62,6 @@ Driver load_driver() {
   find(functions.map, "cuMemMap");
   find(functions.unmap, "cuMemUnmap");
   find(functions.set_access, "cuMemSetAccess");
-  find(functions.set_pointer_attribute, "cuPointerSetAttribute");
   find(functions.wait_value, "cuStreamWaitValue32_v2");
   functions.record_context =
       reinterpret_cast<decltype(Driver::record_context)>(::dlsym(library, "cuCtxRecordEvent"));

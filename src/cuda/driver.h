@@ -21,6 +21,7 @@ inline constexpr std::string_view kShowEveryGpu =
 struct Driver {
   decltype(&cuGetErrorString) error_string;
   decltype(&cuDeviceGet) device_get;
+  decltype(&cuDeviceGetAttribute) device_attribute;
   decltype(&cuDevicePrimaryCtxRetain) retain_primary_context;
   decltype(&cuCtxGetCurrent) current_context;
   decltype(&cuCtxPushCurrent) push_context;
@@ -35,7 +36,6 @@ struct Driver {
   decltype(&cuMemMap) map;
   decltype(&cuMemUnmap) unmap;
   decltype(&cuMemSetAccess) set_access;
-  decltype(&cuPointerSetAttribute) set_pointer_attribute;
   decltype(&cuStreamWaitValue32) wait_value;
   CUresult (*record_context)(CUcontext, CUevent);  // cuCtxRecordEvent. Null before CUDA 12.5.
 };

@@ -1,16 +1,30 @@
-// The three kinds of CUDA segment: shared with peers, private to the GPU, and pinned on the host.
+// The three kinds of CUDA segment: reserved for peers or a NIC, private to the GPU, and pinned on
+// the host.
 #include "cuda/memory.h"
 
 #include <fcntl.h>
 
 #include <cstring>
+#include <map>
+#include <mutex>
+#include <vector>
 
+#include "core/device.h"
 #include "core/error.h"
 
 namespace ferry::cuda {
 namespace {
 
 constexpr CUmemAllocationHandleType kDescriptorHandle = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+
+constexpr int64_t kPageBytes = kDeviceKinds[FERRY_DEVICE_CUDA].page_bytes;
+
+using Range = Segment::Range;
+
+CUmemLocation host_location() {
+  constexpr int kHostNuma = 3;  // CU_MEM_LOCATION_TYPE_HOST_NUMA, which CUDA 12.2 added.
+  return {static_cast<CUmemLocationType>(kHostNuma), 0};
+}
 
 // In host memory, rows and signals cross a real bus even between ranks that share one GPU. That
 // tests the fences, which a GPU's own memory does not.
@@ -21,44 +35,44 @@ CUmemLocation shared_location(const Gpu& gpu) {
   log_warning_once("host_memory",
                    "windows and heaps are in host memory, which is slow and only for testing. "
                    "Unset FERRY_CUDA_MEMORY for the GPU's");
-  constexpr int kHostNuma = 3;  // CU_MEM_LOCATION_TYPE_HOST_NUMA, which CUDA 12.2 added.
-  return {static_cast<CUmemLocationType>(kHostNuma), 0};
+  return host_location();
 }
 
-// The memory lives until every process has unmapped it, so a peer's exit faults nobody.
-class GpuSegment final : public Segment {
+CUmemAllocationProp properties_at(CUmemLocation location) {
+  CUmemAllocationProp properties{};
+  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.requestedHandleTypes = kDescriptorHandle;
+  properties.location = location;
+  return properties;
+}
+
+CUmemAllocationProp properties_for(const Gpu& gpu, Reach reach) {
+  if (reach == Reach::kPeers) return properties_at(shared_location(gpu));
+  CUmemAllocationProp properties = properties_at({CU_MEM_LOCATION_TYPE_DEVICE, gpu.index});
+  CUdevice device = 0;
+  int capable = 0;
+  check(driver().device_get(&device, gpu.index), "find the GPU");
+  check(driver().device_attribute(
+            &capable, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, device),
+        "inspect the GPU");
+  properties.allocFlags.gpuDirectRDMACapable = capable != 0 ? 1 : 0;
+  return properties;
+}
+
+// Physical memory. It lives until every process has dropped its handle, its mappings and its
+// descriptors, so a peer's exit faults nobody.
+class Allocation {
  public:
-  GpuSegment(const Gpu& gpu, int64_t bytes) : gpu_(gpu) { bytes_ = bytes; }
-
-  ~GpuSegment() override {
-    const RelaxedCaptureGuard guard(gpu_);
-    if (data_ != nullptr) {
-      cudaDeviceSynchronize();  // Unmapping need not wait for the kernels that still use it.
-      driver().unmap(address_, bytes_);
-    }
-    if (address_ != 0) driver().unreserve(address_, bytes_);
-    if (handle_ != 0) driver().release(handle_);
-  }
-
-  void create() {
-    CUmemAllocationProp properties{};
-    properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-    properties.requestedHandleTypes = kDescriptorHandle;
-    properties.location = shared_location(gpu_);
+  Allocation(const CUmemAllocationProp& properties, int64_t bytes, const char* where) {
     size_t page = 0;
+    const std::string doing = text("allocate ", bytes, " bytes ", where);
     check(driver().granularity(&page, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM),
-          "find the GPU's page size");
-    if (bytes_ % page != 0)
+          doing.c_str());
+    if (bytes % page != 0)
       blame_environment("this GPU's pages of ", page, " bytes are unsupported");
-    check(driver().create(&handle_, bytes_, &properties, 0),
-          text("allocate ", bytes_, " bytes on the GPU for heap_bytes or window_bytes").c_str());
-    int fd = -1;
-    check(driver().export_handle(&fd, handle_, kDescriptorHandle, 0), "share GPU memory");
-    descriptor_ = Descriptor(fd);
-    ::fcntl(fd, F_SETFD, FD_CLOEXEC);
+    check(driver().create(&handle_, bytes, &properties, 0), doing.c_str());
   }
-
-  void import(const Descriptor& descriptor) {
+  explicit Allocation(const Descriptor& descriptor) {
     void* fd = reinterpret_cast<void*>(intptr_t{descriptor.get()});  // NOLINT(*-int-to-ptr)
     const CUresult status = driver().import_handle(&handle_, fd, kDescriptorHandle);
     check(status, "import a peer's GPU memory",
@@ -66,27 +80,158 @@ class GpuSegment final : public Segment {
               ? text("The peer's GPU is hidden from this process. ", kShowEveryGpu)
               : "");
   }
+  Allocation(const Allocation&) = delete;
+  Allocation& operator=(const Allocation&) = delete;
+  ~Allocation() { driver().release(handle_); }
 
-  void map() {
-    check(driver().reserve(&address_, bytes_, 0, 0, 0), "reserve GPU addresses");
-    check(driver().map(address_, bytes_, 0, handle_, 0), "map GPU memory");
-    data_ = reinterpret_cast<std::byte*>(address_);  // NOLINT(*-int-to-ptr)
-    grant_access(gpu_, *this);
+  [[nodiscard]] CUmemGenericAllocationHandle handle() const { return handle_; }
+
+ private:
+  CUmemGenericAllocationHandle handle_ = 0;
+};
+
+// A run of addresses, and the allocations that are mapped into it.
+class Addresses {
+ public:
+  Addresses(const Gpu& gpu, int64_t bytes) : gpu_(gpu), bytes_(bytes) {
+    check(driver().reserve(&base_, bytes, 0, 0, 0), "reserve GPU addresses");
+  }
+  Addresses(const Addresses&) = delete;
+  Addresses& operator=(const Addresses&) = delete;
+  ~Addresses() {
+    unmap({0, bytes_});
+    driver().unreserve(base_, bytes_);
+  }
+
+  [[nodiscard]] std::byte* data() const {
+    return reinterpret_cast<std::byte*>(base_);  // NOLINT(*-int-to-ptr)
+  }
+  [[nodiscard]] const Allocation& at(int64_t offset) const { return *mapped_.at(offset).memory; }
+  [[nodiscard]] bool maps(int64_t offset) const { return mapped_.contains(offset); }
+
+  // Fills `range` with copies of an allocation of `each` bytes, in place of what was there.
+  void map(Range range, const std::shared_ptr<Allocation>& memory, int64_t each) {
+    unmap(range);
+    for (int64_t offset = range.offset; offset < range.end(); offset += each) {
+      check(driver().map(base_ + offset, each, 0, memory->handle(), 0), "map GPU memory");
+      mapped_[offset] = {each, memory};
+    }
+    grant_access(gpu_, data() + range.offset, range.bytes);
+  }
+
+  // Undoes every mapping that begins in `range`.
+  void unmap(Range range) {
+    const auto end = mapped_.lower_bound(range.end());
+    for (auto it = mapped_.lower_bound(range.offset); it != end; it = mapped_.erase(it))
+      driver().unmap(base_ + it->first, it->second.bytes);
   }
 
  private:
+  struct Mapping {
+    int64_t bytes;
+    std::shared_ptr<Allocation> memory;
+  };
+
   Gpu gpu_;
-  CUmemGenericAllocationHandle handle_ = 0;
-  CUdeviceptr address_ = 0;
+  int64_t bytes_;
+  CUdeviceptr base_ = 0;
+  std::map<int64_t, Mapping> mapped_;  // By offset.
 };
 
-// This memory comes from cudaMalloc, which every way of giving a NIC access to a GPU accepts.
+class GpuSegment final : public Segment {
+ public:
+  GpuSegment(const Gpu& gpu, int64_t bytes, Reach reach)
+      : gpu_(gpu), reach_(reach), addresses_(std::make_unique<Addresses>(gpu, bytes)) {
+    data_ = addresses_->data();
+    bytes_ = bytes;
+  }
+  ~GpuSegment() override {
+    const RelaxedCaptureGuard guard(gpu_);
+    cudaDeviceSynchronize();  // Unmapping need not wait for the kernels that still use it.
+    addresses_.reset();
+  }
+
+  void commit(Range range, Ranges kept) override {
+    if (range.bytes == 0) return;
+    const Access access(*this);
+    const auto memory = allocate(range.bytes);
+    copy_into(memory, range, kept);
+    addresses_->map(range, memory, range.bytes);
+  }
+
+  // No descriptor is kept, since a forked child would inherit it, and keep the memory alive.
+  [[nodiscard]] Descriptor share(Range range) const override {
+    const Access access(*this);
+    int fd = -1;
+    check(driver().export_handle(&fd, addresses_->at(range.offset).handle(), kDescriptorHandle, 0),
+          "share GPU memory");
+    ::fcntl(fd, F_SETFD, FD_CLOEXEC);
+    return Descriptor(fd);
+  }
+
+  void attach(Range range, const Descriptor& descriptor) override {
+    const Access access(*this);
+    addresses_->map(range, std::make_shared<Allocation>(descriptor), range.bytes);
+  }
+
+  // Nothing is unmapped until the host has a copy of all that is kept.
+  void release(Range range, Ranges kept) override {
+    const Access access(*this);
+    std::vector<std::shared_ptr<Allocation>> copies;
+    for (const Range& part : kept) {
+      copies.push_back(std::make_shared<Allocation>(properties_at(host_location()), part.bytes,
+                                                    "on the host for the heap's tensors"));
+      copy_into(copies.back(), part, {&part, 1});
+    }
+    addresses_->unmap(range);
+    for (size_t i = 0; i < kept.size(); ++i) addresses_->map(kept[i], copies[i], kept[i].bytes);
+  }
+
+  void stub(Range range) override {
+    const Access access(*this);
+    if (range.bytes == 0 || addresses_->maps(range.offset)) return;
+    addresses_->map(range, allocate(kPageBytes), kPageBytes);
+  }
+
+ private:
+  // Ranks that are threads of one process share their segments.
+  struct Access {
+    explicit Access(const GpuSegment& segment) : lock(segment.mutex_), guard(segment.gpu_) {}
+    std::scoped_lock<std::mutex> lock;
+    RelaxedCaptureGuard guard;
+  };
+
+  [[nodiscard]] std::shared_ptr<Allocation> allocate(int64_t bytes) const {
+    return std::make_shared<Allocation>(properties_for(gpu_, reach_), bytes,
+                                        reach_ == Reach::kNic
+                                            ? "on the GPU for the link"
+                                            : "on the GPU for heap_bytes or window_bytes");
+  }
+
+  // Copies `parts` of the segment into `memory`, which is to be mapped at `range`.
+  void copy_into(const std::shared_ptr<Allocation>& memory, Range range, Ranges parts) const {
+    if (parts.empty()) return;
+    Addresses aside(gpu_, range.bytes);
+    aside.map({0, range.bytes}, memory, range.bytes);
+    for (const Range& part : parts) {
+      check(cudaMemcpyAsync(aside.data() + (part.offset - range.offset), data_ + part.offset,
+                            part.bytes, cudaMemcpyDefault, cudaStreamPerThread),
+            "move the heap's tensors");
+      check(cudaStreamSynchronize(cudaStreamPerThread), "move the heap's tensors");
+    }
+  }
+
+  Gpu gpu_;
+  Reach reach_;
+  mutable std::mutex mutex_;
+  std::unique_ptr<Addresses> addresses_;
+};
+
 class PrivateSegment final : public Segment {
  public:
   PrivateSegment(const Gpu& gpu, int64_t bytes) : gpu_(gpu) {
     void* memory = nullptr;
-    check(cudaMalloc(&memory, bytes),
-          text("allocate ", bytes, " bytes on the GPU for the link").c_str());
+    check(cudaMalloc(&memory, bytes), text("allocate ", bytes, " bytes on the GPU").c_str());
     data_ = static_cast<std::byte*>(memory);
     bytes_ = bytes;
   }
@@ -119,30 +264,19 @@ class PinnedSegment final : public Segment {
 
 }  // namespace
 
-std::shared_ptr<Segment> allocate_segment(const Gpu& gpu, int64_t bytes) {
+std::shared_ptr<Segment> reserve_segment(const Gpu& gpu, int64_t bytes, Reach reach) {
   const RelaxedCaptureGuard guard(gpu);
-  auto segment = std::make_shared<GpuSegment>(gpu, bytes);
-  segment->create();
-  segment->map();
-  return segment;
+  return std::make_shared<GpuSegment>(gpu, bytes, reach);
 }
 
-std::shared_ptr<Segment> map_segment(const Gpu& gpu, const Descriptor& descriptor, int64_t bytes) {
-  const RelaxedCaptureGuard guard(gpu);
-  auto segment = std::make_shared<GpuSegment>(gpu, bytes);
-  segment->import(descriptor);
-  segment->map();
-  return segment;
-}
-
-void grant_access(const Gpu& gpu, const Segment& segment) {
+void grant_access(const Gpu& gpu, const std::byte* data, int64_t bytes) {
   const RelaxedCaptureGuard guard(gpu);
   CUmemAccessDesc access{};
   access.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
   access.location.id = gpu.index;
   access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-  const CUresult status = driver().set_access(reinterpret_cast<CUdeviceptr>(segment.data()),
-                                              segment.bytes(), &access, 1);
+  const CUresult status =
+      driver().set_access(reinterpret_cast<CUdeviceptr>(data), bytes, &access, 1);
   check(status, "get access to GPU memory",
         status == CUDA_ERROR_OUT_OF_MEMORY
             ? ""
@@ -152,12 +286,7 @@ void grant_access(const Gpu& gpu, const Segment& segment) {
 
 std::shared_ptr<Segment> allocate_private_segment(const Gpu& gpu, int64_t bytes) {
   const RelaxedCaptureGuard guard(gpu);
-  auto segment = std::make_shared<PrivateSegment>(gpu, bytes);
-  const unsigned on = 1;  // GPUDirect RDMA asks for this of any memory that a NIC touches.
-  check(driver().set_pointer_attribute(&on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
-                                       reinterpret_cast<CUdeviceptr>(segment->data())),
-        "prepare GPU memory for the link");
-  return segment;
+  return std::make_shared<PrivateSegment>(gpu, bytes);
 }
 
 std::shared_ptr<Segment> allocate_pinned_segment(const Gpu& gpu, int64_t bytes) {

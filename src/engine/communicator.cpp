@@ -58,15 +58,22 @@ Communicator::Communicator(const ferry_config& config, const Parts& parts)
             return executor_->device();
           },
           parts.open_link),
-      heap_(std::make_shared<Heap>(node_.device(), node_.heap(node_.rank()))),
+      memory_(node_),
+      heap_(std::make_shared<Heap>(node_.device(), node_.heap(node_.rank()), &memory_)),
       sequencer_(node_, *executor_, *heap_, trace_),
       dispatcher_(node_, *executor_, sequencer_, *heap_),
       combiner_(node_, *executor_, sequencer_, *heap_),
+      sleeper_(node_, memory_, *heap_, sequencer_),
       local_experts_(default_local_experts(node_)) {
   log_info(text("rank ", node_.rank(), " moves rows with ", node_.device()->traits().copy_engine,
                 " on ", node_.cta_budget().channels.expert_layout, " SMs or threads, ",
                 node_.cta_budget().channels.rank_layout, " in the rank layout, or ",
                 node_.cta_budget().small_batch_ctas, " for a small batch"));
+}
+
+void Communicator::close() {
+  sleeper_.open_gate();
+  sequencer_.close();
 }
 
 State& Communicator::state() const {

@@ -4,6 +4,7 @@
 #include "engine/ops/combine.h"
 #include "engine/ops/dispatch.h"
 #include "engine/ops/local.h"
+#include "engine/ops/sleep.h"
 
 namespace ferry {
 
@@ -29,7 +30,14 @@ class Communicator {
   Sequencer& sequencer() { return sequencer_; }
   Dispatcher& dispatcher() { return dispatcher_; }
   Combiner& combiner() { return combiner_; }
+  Sleeper& sleeper() { return sleeper_; }
   LocalOps local_ops() { return {node_, *executor_, sequencer_.context(), *heap_}; }
+
+  // Every call of the API begins with this, which maps what the peers have added to their heaps.
+  void follow_peers() {
+    if (sleeper_.awake()) memory_.accept_growth();
+  }
+  void close();
 
   [[nodiscard]] ferry_info info() const;
   void set_placement(const int32_t* table, int experts_per_rank, bool partial, ferry_stream stream);
@@ -43,10 +51,12 @@ class Communicator {
   std::unique_ptr<Executor> executor_;
   std::optional<TraceSetup> trace_;
   Node node_;
+  NodeMemory memory_;
   std::shared_ptr<Heap> heap_;
   Sequencer sequencer_;
   Dispatcher dispatcher_;
   Combiner combiner_;
+  Sleeper sleeper_;
   int local_experts_;
 };
 

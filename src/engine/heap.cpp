@@ -15,9 +15,10 @@ constexpr int kPolls = 8;
 
 }  // namespace
 
-Heap::Heap(std::shared_ptr<Device> device, std::shared_ptr<Segment> segment)
+Heap::Heap(std::shared_ptr<Device> device, std::shared_ptr<Segment> segment, Backing* backing)
     : device_(std::move(device)),
       segment_(std::move(segment)),
+      backing_(backing),
       fork_handler_([this] { before_fork(); }, [this](bool in_child) { after_fork(in_child); }) {
   const std::scoped_lock lock(mutex_);
   if (segment_)
@@ -37,6 +38,7 @@ std::unique_ptr<Heap::Block> Heap::allocate(int64_t bytes, ferry_stream stream) 
 
   const auto piece = find_room(bytes, stream, capture != 0);
   if (piece == pieces_.end()) return nullptr;
+  if (backing_ != nullptr && !backing_->cover(piece->first + bytes)) return nullptr;
   take(piece, bytes, stream);
   record_use(piece, stream, capture);
   return std::make_unique<Block>(shared_from_this(), piece->first);
@@ -140,6 +142,12 @@ int64_t Heap::offset_of(const void* address, int64_t bytes) const {
   const int64_t offset =
       reinterpret_cast<intptr_t>(address) - reinterpret_cast<intptr_t>(segment_->data());
   return offset >= 0 && offset <= segment_->bytes() - bytes ? offset : -1;
+}
+
+int64_t Heap::offset_for_peers(const void* address, int64_t bytes) const {
+  const int64_t offset = offset_of(address, bytes);
+  return offset >= 0 && (backing_ == nullptr || backing_->peers_reach(offset + bytes)) ? offset
+                                                                                       : -1;
 }
 
 // ---- The way back: a freed piece loses its pins, then is busy, then idle ----
@@ -263,6 +271,19 @@ int64_t Heap::used() {
   const std::scoped_lock lock(mutex_);
   collect();
   return used_;
+}
+
+std::vector<Segment::Range> Heap::pages_in_use(int64_t page_bytes) {
+  const std::scoped_lock lock(mutex_);
+  collect();
+  std::vector<Segment::Range> runs;
+  for (const auto& [offset, piece] : pieces_) {
+    if (piece.pins == 0) continue;
+    const int64_t first = offset / page_bytes * page_bytes;
+    if (runs.empty() || runs.back().end() < first) runs.push_back({first, 0});
+    runs.back().bytes = round_up(offset + piece.bytes, page_bytes) - runs.back().offset;
+  }
+  return runs;
 }
 
 // The lock is held across the fork, so the child's blocks are exactly those that were copied.

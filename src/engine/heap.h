@@ -36,8 +36,22 @@ class Heap : public std::enable_shared_from_this<Heap> {
     int64_t offset_;
   };
 
-  // `segment` may be null, for a heap that is always full.
-  Heap(std::shared_ptr<Device> device, std::shared_ptr<Segment> segment);
+  // The memory behind a segment that need not have all of it yet. Offsets are from its start.
+  class Backing {
+   public:
+    // Puts memory behind the bytes up to `end`, or returns false.
+    virtual bool cover(int64_t end) = 0;
+    // Whether every peer maps the bytes up to `end`.
+    [[nodiscard]] virtual bool peers_reach(int64_t end) = 0;
+
+   protected:
+    ~Backing() = default;
+  };
+
+  // `segment` may be null, for a heap that is always full. `backing` need last only as long as
+  // `allocate` and `offset_for_peers` are called.
+  Heap(std::shared_ptr<Device> device, std::shared_ptr<Segment> segment,
+       Backing* backing = nullptr);
 
   // Null when there is no room.
   std::unique_ptr<Block> allocate(int64_t bytes, ferry_stream stream);
@@ -50,6 +64,8 @@ class Heap : public std::enable_shared_from_this<Heap> {
   void start_reclaiming();
   // The offset of these bytes, or -1 unless all of them lie in the heap.
   [[nodiscard]] int64_t offset_of(const void* address, int64_t bytes) const;
+  // The same, but also -1 unless every peer can address them.
+  [[nodiscard]] int64_t offset_for_peers(const void* address, int64_t bytes) const;
 
   // A suspended heap hands out nothing. It is suspended from a halt until the recovery, because a
   // stalled peer may still write to a block that the failed operation named.
@@ -57,6 +73,8 @@ class Heap : public std::enable_shared_from_this<Heap> {
   // Gives the pages of free memory back to the system, now and as blocks are freed.
   void close();
   [[nodiscard]] int64_t used();
+  // The runs of whole pages that hold a block which is live, or pinned by a graph.
+  [[nodiscard]] std::vector<Segment::Range> pages_in_use(int64_t page_bytes);
 
  private:
   struct Use {
@@ -103,6 +121,7 @@ class Heap : public std::enable_shared_from_this<Heap> {
 
   std::shared_ptr<Device> device_;
   std::shared_ptr<Segment> segment_;
+  Backing* backing_;
   std::mutex mutex_;
   Pieces pieces_;
   // The containers below are indexes into `pieces_`, so that no call looks at every piece.

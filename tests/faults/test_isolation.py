@@ -36,7 +36,7 @@ def own_courier():
 
 def label(group, rank):
     """What a rank sends with its descriptors. A group goes by the name of its rank 0's socket."""
-    return struct.pack("QQqP", *(int(word, 16) for word in group.split(b"-")[1:]), rank, 0)
+    return struct.pack("QQq120x", *(int(word, 16) for word in group.split(b"-")[1:]), rank)
 
 
 def call(name):

@@ -114,9 +114,8 @@ class Memory {
 class NoDevice final : public Device {
   [[noreturn]] static void unused() { std::abort(); }
   [[nodiscard]] const DeviceTraits& traits() const override { unused(); }
-  std::shared_ptr<Segment> allocate(int64_t) override { unused(); }
-  std::shared_ptr<Segment> map(const Descriptor&, int64_t) override { unused(); }
-  void enable_access(const Segment&) override { unused(); }
+  std::shared_ptr<Segment> reserve(int64_t) override { unused(); }
+  void enable_access(const Segment&, Segment::Range) override { unused(); }
   std::shared_ptr<Segment> allocate_pinned(int64_t) override { unused(); }
   void zero(void*, size_t) override { unused(); }
   void write(void*, const void*, size_t) override { unused(); }

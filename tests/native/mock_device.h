@@ -52,11 +52,10 @@ class MockDevice final : public Device {
 
   // The heap has no business with the rest. Above all, it must never make the host wait.
   [[nodiscard]] const DeviceTraits& traits() const override { unexpected(); }
-  std::shared_ptr<Segment> allocate(int64_t /*bytes*/) override { unexpected(); }
-  std::shared_ptr<Segment> map(const Descriptor& /*from*/, int64_t /*bytes*/) override {
+  std::shared_ptr<Segment> reserve(int64_t /*bytes*/) override { unexpected(); }
+  void enable_access(const Segment& /*segment*/, Segment::Range /*range*/) override {
     unexpected();
   }
-  void enable_access(const Segment& /*segment*/) override { unexpected(); }
   std::shared_ptr<Segment> allocate_pinned(int64_t /*bytes*/) override { unexpected(); }
   void zero(void* /*device*/, size_t /*bytes*/) override { unexpected(); }
   void write(void* /*device*/, const void* /*host*/, size_t /*bytes*/) override { unexpected(); }

@@ -16,6 +16,10 @@ namespace {
 
 constexpr int64_t kReportBytes = round_up(sizeof(Report), 4096);
 
+[[noreturn]] void blame_sharing(int rank) {
+  throw Error(FERRY_ERROR_CORRUPTION, text("rank ", rank, " did not share what it announced"));
+}
+
 }  // namespace
 
 int64_t Node::host_bytes(int ranks) { return StatusPage::segment_bytes(ranks) + kReportBytes; }
@@ -31,12 +35,14 @@ Node::Node(const ferry_config& config, const OpenDevice& open_device, const Open
   status_segment_.resize(config.ranks);
   window_.resize(config.ranks);
   heap_.resize(config.ranks);
+  entrances_.resize(config.ranks);
 
   RankInfo info;
   info.rank = rank_;
   std::unique_ptr<FdExchange> fd_exchange;
   try {
     allocate(config, open_device);
+    queue_ = std::make_unique<FdQueue>();
     fd_exchange = std::make_unique<FdExchange>();
     info.describe(settings_, device_->traits(), config.node_id);
     info.address = fd_exchange->address();
@@ -90,8 +96,13 @@ void Node::allocate(const ferry_config& config, const OpenDevice& open_device) {
   status_segment_[rank_] = allocate_host_segment(StatusPage::segment_bytes(settings_.ranks));
   watchdog_ = std::make_unique<Watchdog>(StatusPage::of(rank_, *status_segment_[rank_]));
   report_ = device_->allocate_pinned(kReportBytes);
-  window_[rank_] = device_->allocate(settings_.window_segment_bytes());
-  if (settings_.heap_bytes > 0) heap_[rank_] = device_->allocate(settings_.heap_bytes);
+  window_[rank_] = device_->reserve(settings_.window_segment_bytes());
+  window_[rank_]->commit(settings_.control_pages(), {});
+  window_[rank_]->commit(settings_.row_pages(), {});
+  if (settings_.heap_bytes > 0) {
+    heap_[rank_] = device_->reserve(settings_.heap_bytes);
+    heap_[rank_]->commit(settings_.first_heap_pages(), {});
+  }
 
   // Every epoch starts at zero, before any peer can map it.
   std::byte* window = window_[rank_]->data();
@@ -101,20 +112,53 @@ void Node::allocate(const ferry_config& config, const OpenDevice& open_device) {
   }
 }
 
-std::vector<PeerSegments> Node::exchange(FdExchange& fd_exchange, std::span<const RankInfo> infos) {
-  Segments own{status_segment_[rank_], window_[rank_]};
-  if (heap_[rank_]) own.push_back(heap_[rank_]);
+Extent Node::own_extent(Extent::Kind kind, Segment::Range range) const {
+  const std::array all{&status_segment_, &window_, &heap_};
+  return {kind, range, (*all.at(kind)) [rank_], {}};
+}
+
+void Node::send(int rank, std::span<const Extent> extents) const {
+  if (!entrances_[rank]) blame_sharing(rank);
+  FdQueue::send(*entrances_[rank], rank, rank_, extents);
+}
+
+bool Node::receive(PeerExtents& from) const {
+  if (!queue_->receive(from)) return false;
+  require_peer(from.rank);
+  return true;
+}
+
+void Node::require_peer(int rank) const {
+  if (rank == rank_ || std::ranges::count(members(), rank) == 0) blame_sharing(rank);
+}
+
+void Node::map(int rank, const Extent& extent) {
+  const std::shared_ptr<Segment>& segment = (extent.kind == Extent::kHeap ? heap_ : window_)[rank];
+  const auto [offset, bytes] = extent.range;
+  if (!segment || offset < 0 || bytes < 0 || offset > segment->bytes() - bytes) blame_sharing(rank);
+  if (bytes == 0) return;
+  in_this_process(rank) ? device_->enable_access(*segment, extent.range)
+                        : segment->attach(extent.range, extent.descriptor);
+}
+
+std::vector<PeerExtents> Node::exchange(FdExchange& fd_exchange, std::span<const RankInfo> infos) {
+  std::vector<Extent> own;
+  own.push_back(own_extent(Extent::kStatus, status_segment_[rank_]->whole()));
+  own.push_back(own_extent(Extent::kWindow, settings_.control_pages()));
+  own.push_back(own_extent(Extent::kWindow, settings_.row_pages()));
+  if (heap_[rank_]) own.push_back(own_extent(Extent::kHeap, settings_.first_heap_pages()));
   const std::vector<int>& ranks = members();
   const auto ahead = [&](size_t step) { return ranks[(peer() + step) % ranks.size()]; };
   // Every rank has just come through the all-gather, so one that stays silent has failed.
   const double timeout = std::min(settings_.timeout, 60.0);
   const auto deadline = deadline_after(timeout);
-  std::vector<PeerSegments> peer_segments;
+  std::vector<PeerExtents> peers;
   // Send one message and receive one at a time, since the kernel limits the descriptors in transit.
   for (size_t step = 1; step < ranks.size(); ++step) {
-    FdExchange::send(infos[ahead(step)].address, ahead(step), identity_, rank_, own);
-    PeerSegments segments{};
-    while (!fd_exchange.receive(identity_, segments)) {
+    FdExchange::send(infos[ahead(step)].address, ahead(step), identity_, rank_, own,
+                     queue_->entrance());
+    PeerExtents from{};
+    while (!fd_exchange.receive(identity_, from)) {
       if (interrupted_()) throw Error(FERRY_ERROR_INTERRUPTED, "interrupted");
       if (Clock::now() < deadline) continue;
       size_t missing = ranks.size() - 1;
@@ -123,39 +167,37 @@ std::vector<PeerSegments> Node::exchange(FdExchange& fd_exchange, std::span<cons
                   text("rank ", ahead(missing), " did not share its memory within ", timeout,
                        " s; see its log"));
     }
-    const int p = segments.rank;
-    if (std::ranges::count(ranks, p) == 0 || status_segment_[p] ||
-        segments.segments.size() + segments.descriptors.size() !=
-            (infos[p].settings.heap_bytes > 0 ? 3U : 2U)) {
-      throw Error(FERRY_ERROR_CORRUPTION, text("rank ", p, " did not share what it announced"));
-    }
-    status_segment_[p] =
-        segments.segments.empty()
-            ? map_host_segment(segments.descriptors[0], status_segment_[rank_]->bytes())
-            : segments.segments[0];
-    peer_segments.push_back(std::move(segments));
+    const int p = from.rank;
+    require_peer(p);
+    if (status_segment_[p] || from.extents.size() != (infos[p].settings.heap_bytes > 0 ? 4U : 3U))
+      blame_sharing(p);
+    const Extent& status = from.extents[0];
+    in_this_process_[p] = status.segment != nullptr;
+    status_segment_[p] = status.segment
+                             ? status.segment
+                             : map_host_segment(status.descriptor, status_segment_[rank_]->bytes());
+    entrances_[p] = std::move(from.queue);
+    peers.push_back(std::move(from));
   }
   connections_refused_ = fd_exchange.refused();
   watch_peers(nullptr);
-  return peer_segments;
+  return peers;
 }
 
-Node::Unmapped Node::map_peers(const std::vector<PeerSegments>& peer_segments,
+Node::Unmapped Node::map_peers(const std::vector<PeerExtents>& peers,
                                std::span<const RankInfo> infos) {
   Unmapped unmapped;
-  for (const PeerSegments& segments : peer_segments) {
-    const auto map = [&](size_t index, int64_t bytes) {
-      if (segments.segments.empty()) return device_->map(segments.descriptors[index], bytes);
-      device_->enable_access(*segments.segments[index]);
-      return segments.segments[index];
+  for (const PeerExtents& from : peers) {
+    const int p = from.rank;
+    const auto segment = [&](size_t index, int64_t bytes) {
+      return in_this_process(p) ? from.extents[index].segment : device_->reserve(bytes);
     };
-    const int p = segments.rank;
     try {
-      window_[p] = map(1, settings_.window_segment_bytes());
-      if (infos[p].settings.heap_bytes > 0) heap_[p] = map(2, infos[p].settings.heap_bytes);
-      log_info(
-          text("rank ", rank_, " reaches rank ", p, " through shared memory: it is ",
-               segments.segments.empty() ? "another process of this node" : "in this process"));
+      window_[p] = segment(1, settings_.window_segment_bytes());
+      if (infos[p].settings.heap_bytes > 0) heap_[p] = segment(3, infos[p].settings.heap_bytes);
+      for (const Extent& extent : std::span(from.extents).subspan(1)) map(p, extent);
+      log_info(text("rank ", rank_, " reaches rank ", p, " through shared memory: it is ",
+                    in_this_process(p) ? "in this process" : "another process of this node"));
     } catch (const Error& error) {
       unmapped.set(topology_.peer_of(p));
       log_warning_once(error.what(), text("rank ", rank_, " has no access to the memory of rank ",
@@ -176,6 +218,7 @@ void Node::regroup(const std::vector<Unmapped>& unmapped) {
   for (const int rank : assumed.members(assumed.node_of(rank_))) {
     if (topology_.node_of(rank) == topology_.node_of(rank_)) continue;
     status_segment_[rank] = window_[rank] = heap_[rank] = nullptr;
+    entrances_[rank] = nullptr;
   }
 }
 

@@ -49,16 +49,29 @@ class Node {
   [[nodiscard]] int64_t refused() const;
   [[nodiscard]] StatusPages& status_pages() { return status_pages_; }
   [[nodiscard]] const StatusPages& status_pages() const { return status_pages_; }
+  // The page that a rank of this node keeps for itself.
+  [[nodiscard]] StatusPage& own_page_of(int rank) const {
+    return StatusPage::of(rank, *status_segment_[rank]);
+  }
+
+  // These four pass memory between peers after the bootstrap. None of them waits.
+  [[nodiscard]] Extent own_extent(Extent::Kind kind, Segment::Range range) const;
+  void send(int rank, std::span<const Extent> extents) const;
+  bool receive(PeerExtents& from) const;
+  // Maps what a peer has sent of its window or its heap.
+  void map(int rank, const Extent& extent);
+  // Whether a rank is a thread of this process, whose segments this rank uses as they are.
+  [[nodiscard]] bool in_this_process(int rank) const { return in_this_process_[rank]; }
 
  private:
   // A bit for each would-be peer whose memory a rank could not map.
   using Unmapped = std::bitset<kMaxPeers>;
 
   void allocate(const ferry_config& config, const OpenDevice& open_device);
-  std::vector<PeerSegments> exchange(FdExchange& fd_exchange, std::span<const RankInfo> infos);
-  Unmapped map_peers(const std::vector<PeerSegments>& peer_segments,
-                     std::span<const RankInfo> infos);
+  std::vector<PeerExtents> exchange(FdExchange& fd_exchange, std::span<const RankInfo> infos);
+  Unmapped map_peers(const std::vector<PeerExtents>& peers, std::span<const RankInfo> infos);
   void regroup(const std::vector<Unmapped>& unmapped);
+  void require_peer(int rank) const;
   void prepare_state();
   void open_status_pages();
   void watch_peers(Network* network);
@@ -78,6 +91,9 @@ class Node {
   Segments heap_;
   StatusPages status_pages_;
   int64_t connections_refused_ = 0;
+  std::unique_ptr<FdQueue> queue_;
+  std::vector<std::shared_ptr<Descriptor>> entrances_;  // Of the peers' queues, by rank.
+  std::bitset<kMaxRanks> in_this_process_;
   // Its destructor marks this rank as closed, which must come after the network has ended.
   std::unique_ptr<Watchdog> watchdog_;
   std::unique_ptr<Network> network_;

@@ -1,6 +1,7 @@
 // Sends and receives segments' descriptors as SCM_RIGHTS, and checks who is at the other end.
 #include "engine/group/fd_exchange.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <sys/random.h>
 #include <sys/socket.h>
@@ -16,10 +17,20 @@
 namespace ferry {
 namespace {
 
+// What a message between threads of one process carries in place of descriptors.
+struct Local {
+  Segments segments;
+  std::shared_ptr<Descriptor> queue;
+};
+
 struct FdHeader {
   Nonce group;
   int64_t rank;
-  Segments* segments;  // Set only between threads of one process. The receiver deletes it.
+  Local* local;      // The receiver deletes it.
+  size_t has_queue;  // The first descriptor is that of a queue.
+  size_t count;
+  std::array<Extent::Kind, FdExchange::kMaxExtents> kinds;
+  std::array<Segment::Range, FdExchange::kMaxExtents> ranges;
 };
 
 // One message, with room for its descriptors.
@@ -31,7 +42,8 @@ struct Packet {
     message.msg_controllen = control.size();
   }
   iovec payload;
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(FdExchange::kMaxSegments * sizeof(int))> control{};
+  alignas(
+      cmsghdr) std::array<char, CMSG_SPACE((FdExchange::kMaxExtents + 1) * sizeof(int))> control{};
   msghdr message{};
 };
 
@@ -73,6 +85,81 @@ int readable(std::vector<pollfd> sockets, int milliseconds) {
   return static_cast<int>(std::ranges::find_if(sockets, &pollfd::revents) - sockets.begin());
 }
 
+struct Outgoing {
+  Nonce group;
+  int rank;
+  std::span<const Extent> extents;
+  std::shared_ptr<Descriptor> queue;
+};
+
+void write_message(const Descriptor& socket, int to_rank, const Outgoing& message) {
+  const auto& [group, rank, extents, queue] = message;
+  auto local =
+      peer_of(socket).pid == ::getpid() ? std::make_unique<Local>(Local{{}, queue}) : nullptr;
+  FdHeader header{group, rank, local.get(), queue ? 1U : 0U, extents.size(), {}, {}};
+  std::vector<Descriptor> descriptors;
+  if (queue && !local) descriptors.emplace_back(::fcntl(queue->get(), F_DUPFD_CLOEXEC, 0));
+  for (size_t i = 0; i < extents.size(); ++i) {
+    const Extent& extent = extents[i];
+    header.kinds.at(i) = extent.kind;
+    header.ranges.at(i) = extent.range;
+    if (local) {
+      local->segments.push_back(extent.segment);
+    } else if (extent.range.bytes > 0) {
+      descriptors.push_back(extent.segment->share(extent.range));
+    }
+  }
+  Packet packet(header);
+  const size_t bytes = descriptors.size() * sizeof(int);
+  packet.message.msg_controllen = bytes == 0 ? 0 : CMSG_SPACE(bytes);
+  if (cmsghdr* rights = CMSG_FIRSTHDR(&packet.message); rights != nullptr) {
+    rights->cmsg_len = CMSG_LEN(bytes);
+    rights->cmsg_level = SOL_SOCKET;
+    rights->cmsg_type = SCM_RIGHTS;
+    for (size_t i = 0; i < descriptors.size(); ++i) {
+      const int fd = descriptors[i].get();
+      std::memcpy(CMSG_DATA(rights) + i * sizeof fd, &fd, sizeof fd);
+    }
+  }
+  check_system(::sendmsg(socket.get(), &packet.message, MSG_NOSIGNAL),
+               text("share memory with rank ", to_rank));
+  std::ignore = local.release();
+}
+
+bool read_message(const Descriptor& socket, const Nonce& group, PeerExtents& from) {
+  FdHeader header{};
+  Packet packet(header);
+  const ssize_t bytes = ::recvmsg(socket.get(), &packet.message, MSG_CMSG_CLOEXEC);
+  std::vector<Descriptor> descriptors;
+  const cmsghdr* rights = bytes > 0 ? CMSG_FIRSTHDR(&packet.message) : nullptr;
+  if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
+    for (size_t at = 0; CMSG_LEN(at) < rights->cmsg_len; at += sizeof(int)) {
+      int fd = -1;
+      std::memcpy(&fd, CMSG_DATA(rights) + at, sizeof fd);
+      descriptors.emplace_back(fd);
+    }
+  }
+  if (bytes != sizeof header || header.group != group || header.count > FdExchange::kMaxExtents)
+    return false;
+  if ((packet.message.msg_flags & MSG_CTRUNC) != 0) {
+    blame_environment("cannot receive rank ", header.rank,
+                      "'s memory. Raise the limit on open files (ulimit -n)");
+  }
+  const std::unique_ptr<Local> local(peer_of(socket).pid == ::getpid() ? header.local : nullptr);
+  from = {static_cast<int>(header.rank), {}, local ? local->queue : nullptr};
+  auto descriptor = descriptors.begin();
+  if (header.has_queue != 0 && descriptor != descriptors.end())
+    from.queue = std::make_shared<Descriptor>(std::move(*descriptor++));
+  for (size_t i = 0; i < header.count; ++i) {
+    from.extents.push_back({header.kinds.at(i), header.ranges.at(i), {}, {}});
+    Extent& extent = from.extents.back();
+    if (local) extent.segment = local->segments.at(i);
+    if (extent.range.bytes > 0 && descriptor != descriptors.end())
+      extent.descriptor = std::move(*descriptor++);
+  }
+  return true;
+}
+
 }  // namespace
 
 Nonce random_nonce() {
@@ -88,7 +175,7 @@ FdExchange::FdExchange() : address_(random_nonce()), listener_(open_socket()) {
 }
 
 void FdExchange::send(const Nonce& to, int to_rank, const Nonce& group, int rank,
-                      const Segments& segments) {
+                      std::span<const Extent> extents, const std::shared_ptr<Descriptor>& queue) {
   const Descriptor socket = open_socket();
   const Address address(to);
   check_system(::connect(socket.get(), address.get(), address.bytes),
@@ -98,26 +185,10 @@ void FdExchange::send(const Nonce& to, int to_rank, const Nonce& group, int rank
     blame_environment("rank ", to_rank, " runs as user ", peer.uid, " and rank ", rank, " as user ",
                       ::geteuid(), "; start all ranks as one user");
   }
-
-  auto local = peer.pid == ::getpid() ? std::make_unique<Segments>(segments) : nullptr;
-  FdHeader header{group, rank, local.get()};
-  Packet packet(header);
-  packet.message.msg_controllen = local ? 0 : CMSG_SPACE(segments.size() * sizeof(int));
-  if (cmsghdr* rights = CMSG_FIRSTHDR(&packet.message); rights != nullptr) {
-    rights->cmsg_len = CMSG_LEN(segments.size() * sizeof(int));
-    rights->cmsg_level = SOL_SOCKET;
-    rights->cmsg_type = SCM_RIGHTS;
-    for (size_t i = 0; i < segments.size(); ++i) {
-      const int fd = segments[i]->descriptor();
-      std::memcpy(CMSG_DATA(rights) + i * sizeof fd, &fd, sizeof fd);
-    }
-  }
-  check_system(::sendmsg(socket.get(), &packet.message, MSG_NOSIGNAL),
-               text("share memory with rank ", to_rank));
-  std::ignore = local.release();
+  write_message(socket, to_rank, {group, rank, extents, queue});
 }
 
-bool FdExchange::receive(const Nonce& group, PeerSegments& segments) {
+bool FdExchange::receive(const Nonce& group, PeerExtents& from) {
   for (const auto deadline = deadline_after(0.02); Clock::now() < deadline;) {
     std::vector<pollfd> sockets;
     sockets.reserve(accepted_.size() + 1);
@@ -135,35 +206,38 @@ bool FdExchange::receive(const Nonce& group, PeerSegments& segments) {
     } else {
       const Descriptor socket = std::move(accepted_[ready]);
       accepted_.erase(accepted_.begin() + ready);
-      if (open(socket, group, segments)) return true;
+      if (read_message(socket, group, from)) return true;
     }
     ++refused_;
   }
   return false;
 }
 
-bool FdExchange::open(const Descriptor& socket, const Nonce& group, PeerSegments& segments) {
-  FdHeader header{};
-  Packet packet(header);
-  const ssize_t bytes = ::recvmsg(socket.get(), &packet.message, MSG_CMSG_CLOEXEC);
-  segments = {static_cast<int>(header.rank), {}, {}};
-  const cmsghdr* rights = bytes > 0 ? CMSG_FIRSTHDR(&packet.message) : nullptr;
-  if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
-    for (size_t at = 0; CMSG_LEN(at) < rights->cmsg_len; at += sizeof(int)) {
-      int fd = -1;
-      std::memcpy(&fd, CMSG_DATA(rights) + at, sizeof fd);
-      segments.descriptors.emplace_back(fd);
-    }
-  }
-  if (bytes != sizeof header || header.group != group) return false;
-  if ((packet.message.msg_flags & MSG_CTRUNC) != 0) {
-    blame_environment("cannot receive rank ", header.rank,
-                      "'s memory. Raise the limit on open files (ulimit -n)");
-  }
-  if (peer_of(socket).pid == ::getpid() && header.segments != nullptr) {
-    segments.segments = std::move(*std::unique_ptr<Segments>(header.segments));
-  }
-  return true;
+FdQueue::FdQueue() {
+  std::array<int, 2> ends{};
+  check_system(::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, ends.data()),
+               "open a Unix socket");
+  exit_ = Descriptor(ends[0]);
+  entrance_ = std::make_shared<Descriptor>(ends[1]);
 }
+
+// A thread's unread message owns its segments.
+FdQueue::~FdQueue() {
+  ::shutdown(exit_.get(), SHUT_RD);
+  try {
+    for (PeerExtents unread{}; receive(unread);) {
+    }
+  } catch (const Error&) {
+    // Closing the socket frees the rest.
+  }
+}
+
+// Both ends of a pair of sockets have the credentials of the process that made it.
+void FdQueue::send(const Descriptor& entrance, int to_rank, int rank,
+                   std::span<const Extent> extents) {
+  write_message(entrance, to_rank, {{}, rank, extents, nullptr});
+}
+
+bool FdQueue::receive(PeerExtents& from) const { return read_message(exit_, {}, from); }
 
 }  // namespace ferry

@@ -66,6 +66,7 @@ void require_agreement(std::span<const RankInfo> infos) {
     same("max_in_flight", first.max_in_flight, other.max_in_flight);
     same("FERRY_VERIFY", first.verify, other.verify);
     same("small_batch", first.small_batch, other.small_batch);
+    same("staging_bytes", first.staging_bytes, other.staging_bytes);
     // This comes last, since its default follows from the others.
     same("window_bytes", first.window_bytes, other.window_bytes);
   }

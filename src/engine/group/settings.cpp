@@ -89,6 +89,15 @@ int64_t Settings::window_segment_bytes() const {
   return round_up(window().segment_bytes(), device_kind().page_bytes);
 }
 
+Segment::Range Settings::control_pages() const {
+  return {0, round_up(window().shares_offset, device_kind().page_bytes)};
+}
+
+Segment::Range Settings::row_pages() const {
+  const int64_t offset = control_pages().end();
+  return {offset, window_segment_bytes() - offset};
+}
+
 // A ring also carries a small batch, as one message. Under `exact` that has a row for each slot on
 // one node, and gets room for four times the mean at top-8.
 int64_t Settings::ring_bytes(int neighbours) const {
@@ -101,6 +110,9 @@ int64_t Settings::ring_bytes(int neighbours) const {
 }
 
 void Settings::require_scaled(int64_t token_bytes, int64_t bytes, int64_t enough) const {
+  require(staging_bytes == 0 || bytes <= staging_bytes, "a token of this shape takes ", token_bytes,
+          " bytes of the window, so staging_bytes must be at least ", bytes, ", but it is ",
+          staging_bytes);
   require(bytes <= scaled_to(enough), "a token of this shape takes ", token_bytes,
           " bytes of the window, so window_bytes must be at least ",
           bytes <= enough ? bytes : bytes * buffers(), ", but it is ", window_bytes);

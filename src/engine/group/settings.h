@@ -20,7 +20,9 @@ struct Settings {
   int32_t small_batch_is_default = 0;  // A batch is then small up to the crossover too.
   int32_t verify = 0;                  // FERRY_VERIFY.
   int64_t window_bytes = 0;
-  int64_t heap_bytes = 0;  // Rounded up to whole pages.
+  int64_t staging_bytes = 0;  // The most memory for large batches, or 0 to follow the window.
+  int64_t heap_bytes = 0;     // Rounded up to whole pages.
+  int64_t lazy_heap = 0;
   double timeout = 0;
 
   // Checks everything but the rank and the number of experts, which sizes do not depend on.
@@ -37,6 +39,14 @@ struct Settings {
                                                              : small_batch;
   }
   [[nodiscard]] int64_t window_segment_bytes() const;
+  // The window's segment has two parts. The first has the Control and the mailboxes, and stays in
+  // place during a sleep. The second has only rows.
+  [[nodiscard]] Segment::Range control_pages() const;
+  [[nodiscard]] Segment::Range row_pages() const;
+  // The part of the heap that has memory from the start.
+  [[nodiscard]] Segment::Range first_heap_pages() const {
+    return {0, lazy_heap != 0 ? 0 : heap_bytes};
+  }
 
   // The size of each ring of the link, if no rank has more than this many neighbours.
   [[nodiscard]] int64_t ring_bytes(int neighbours) const;
@@ -57,7 +67,8 @@ struct Settings {
   // The size of memory that grows with the window up to `enough`, and beyond that only as one
   // buffer's share does, which leaves a way to make room for very large rows.
   [[nodiscard]] int64_t scaled_to(int64_t enough) const {
-    return std::min(window_bytes, std::max(enough, window_bytes / buffers()));
+    const int64_t scaled = std::min(window_bytes, std::max(enough, window_bytes / buffers()));
+    return staging_bytes != 0 ? std::min(scaled, staging_bytes) : scaled;
   }
   // Throws unless scaled_to(enough) is at least `bytes`.
   void require_scaled(int64_t token_bytes, int64_t bytes, int64_t enough) const;

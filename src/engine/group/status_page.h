@@ -7,6 +7,7 @@
 #include <atomic>
 #include <functional>
 
+#include "engine/group/memory_status.h"
 #include "engine/group/rank_info.h"
 
 namespace ferry {
@@ -57,6 +58,7 @@ struct StatusPage {
   std::array<ErrorText, kErrorTexts> error_texts;
   std::atomic<uint64_t> last_call;      // The call's number x kOps + its FERRY_OP_*.
   std::atomic<int64_t> last_heartbeat;  // When the rank last showed life, by this machine's Clock.
+  MemoryStatus memory;
   // The last two fields are used only in a rank's own page, and not in a relay's copy.
   pthread_mutex_t alive_mutex;  // The rank's Watchdog holds this robust mutex.
   LostRanks lost;

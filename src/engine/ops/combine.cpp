@@ -84,8 +84,8 @@ Combiner::PendingOp& Combiner::begin(const ferry_combine_args& args, ferry_strea
       prepare_snapshot(pending, *args.plan);
     } else if (zero_copy.rows > 0 && zero_copy.pitch <= INT32_MAX && !call.verify &&
                call.columns == 0) {  // A row that is read where it lies has nothing after it.
-      zero_copy.offset =
-          heap_.offset_of(call.x.data, (zero_copy.rows - 1) * zero_copy.pitch + call.row_bytes);
+      zero_copy.offset = heap_.offset_for_peers(
+          call.x.data, (zero_copy.rows - 1) * zero_copy.pitch + call.row_bytes);
     }
     if (block != nullptr) *block = allocate(pending, stream);
   } catch (const Error& error) {

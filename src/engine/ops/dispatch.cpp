@@ -187,10 +187,13 @@ void Dispatcher::allocate_rows(PendingOp& pending, bool large, ferry_stream stre
   if (large && !pending.outside_heap && !outputs.x && node_.heap(node_.rank()) && plan.rows > 0)
     call.missed |= 1 << kMissedHeap;
   call.output_address = {{-1, call.format.bytes, plan.rows}, 0};
-  if (outputs.x) {
+  const auto peers_reach = [&](const ferry_tensor& tensor) {
+    return heap_.offset_for_peers(tensor.data, bytes_to_hold(tensor)) >= 0;
+  };
+  if (outputs.x && peers_reach(x) && (!has_scales || peers_reach(scales))) {
     call.output_address.data.offset = outputs.x->block->offset();
     if (has_scales) call.output_address.scales_offset = outputs.scales->block->offset();
-  } else {
+  } else if (!outputs.x) {
     allocate_output(pending.allocator, FERRY_OUTPUT_X, x);
     if (has_scales) allocate_output(pending.allocator, FERRY_OUTPUT_SCALES, scales);
   }

@@ -60,7 +60,12 @@ Sequencer::Sequencer(Node& node, Executor& executor, Heap& heap,
   if (trace) tracer_ = std::make_unique<Tracer>(*trace, node, executor, context_);
 }
 
+void Sequencer::require_awake() const {
+  require(!asleep_, "the communicator is asleep. Call wake() on every rank first");
+}
+
 ferry_ticket Sequencer::next_ticket() {
+  require_awake();
   throw_if_stuck();
   require_room_in_flight(last_ticket_ + 1);
   return last_ticket_ + 1;
@@ -124,6 +129,7 @@ void Sequencer::wait_for_last_launch(ferry_stream stream) {
 }
 
 void Sequencer::before_launch(const LaunchRequest& request) {
+  require_awake();
   wait_for_last_launch(request.stream);
   require(capture_ == 0 || !request.host_waits, "the host would have to wait, which a CUDA graph ",
           "cannot capture");

@@ -93,6 +93,8 @@ class Sequencer {
   int64_t recover(int64_t step, ferry_stream stream);
   // Waits for every operation so far, and for `stream`.
   void synchronize(ferry_stream stream);
+  // While this is set, every operation, check and recovery is refused.
+  void set_asleep(bool asleep) { asleep_ = asleep; }
   void close();
 
  private:
@@ -119,6 +121,7 @@ class Sequencer {
   }
 
   [[nodiscard]] uint32_t trace_flags(const LaunchRequest& request) const;
+  void require_awake() const;
   void require_room_in_flight(ferry_ticket ticket) const;
   void before_launch(const LaunchRequest& request);
   void after_launch(const LaunchRequest& request);
@@ -142,6 +145,7 @@ class Sequencer {
   uint64_t barriers_ = 1;  // The hosts' barriers that have ended. The first was the bootstrap's.
   CallTracker call_tracker_;
   bool failed_check_ = false;
+  bool asleep_ = false;
   uint64_t calls_ = 0;
   ferry_ticket last_ticket_ = 0;
   std::array<PendingOp, kMaxInFlight> pending_{};

@@ -116,6 +116,7 @@ struct Message {
     kHalted,     // The payload is a Fault. The proxy sends this and the later kinds by itself.
     kErrorText,  // The payload is an ErrorText.
     kBarrier,    // The payload is the sender's entry in a recovery.
+    kSleepStep,  // `epoch` is a SleepStep.
     kHeartbeat,  // `epoch` names the sender's last call.
     kLost,       // `epoch` is the rank that was lost.
     kHello,      // `epoch` is 1 if the sender's inbox is on the GPU. The payload is its key.

@@ -35,12 +35,13 @@ std::byte* Inbox::destination(int neighbour, const Message& message, size_t byte
          message.stage < kMaxChunks);
   switch (message.kind) {
     case Message::kPost:
-      expect(bytes >= NetPost::bytes(0) && bytes <= static_cast<size_t>(net_.box_bytes) &&
-             message.offset >= 0);
+      expect(has_boxes_ && bytes >= NetPost::bytes(0) &&
+             bytes <= static_cast<size_t>(net_.box_bytes) && message.offset >= 0);
       return net_.box(net_.inbox, message.buffer, neighbour);
     case Message::kChunk:
     case Message::kRows:
-      expect(message.offset >= NetPost::bytes(0) && message.offset <= net_.box_bytes &&
+      expect(has_boxes_ && message.offset >= NetPost::bytes(0) &&
+             message.offset <= net_.box_bytes &&
              bytes <= static_cast<size_t>(net_.box_bytes - message.offset));
       return net_.box(net_.inbox, message.buffer, neighbour) + message.offset;
     case Message::kHello:
@@ -96,6 +97,8 @@ void Inbox::deliver(int neighbour, const Message& message, size_t bytes) {
                                                    host_payloads_[neighbour].error_text);
     case Message::kBarrier:
       return status_page(neighbour).arrive(message.epoch, host_payloads_[neighbour].barrier_value);
+    case Message::kSleepStep:
+      return status_page(neighbour).memory.arrive(SleepStep(message.epoch));
     case Message::kHeartbeat:
       status_page(neighbour).last_call.store(message.epoch);
       return status_page(neighbour).heartbeat();

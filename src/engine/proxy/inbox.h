@@ -36,6 +36,8 @@ class Inbox final : public OrderedLink::Receiver {
   [[nodiscard]] const ConnectionState& connection(int neighbour) const {
     return connections_[neighbour];
   }
+  // Only a neighbour that a sleep has left out sends rows while there are no boxes.
+  void set_has_boxes(bool has) { has_boxes_ = has; }
   [[nodiscard]] int64_t chunks() const { return chunks_; }
 
  private:
@@ -54,6 +56,7 @@ class Inbox final : public OrderedLink::Receiver {
   const Segment& status_segment_;
   Device& device_;
   bool on_gpu_;
+  bool has_boxes_ = true;
   std::vector<ConnectionState> connections_;
   std::vector<HostPayloads> host_payloads_;  // Where each neighbour's payloads for the host land.
   std::atomic<int64_t> chunks_;

@@ -8,15 +8,36 @@
 namespace ferry {
 namespace {
 
-constexpr int64_t kMapBytes = round_up(sizeof(RelayMap), kCellAlignment);
+constexpr int64_t kMapBytes = round_up(sizeof(RelayMap), 4096);
+
+std::shared_ptr<Segment> allocate_for_link(Device& device, int64_t bytes) {
+  std::shared_ptr<Segment> segment = device.reserve_for_link(bytes);
+  segment->commit(segment->whole(), {});
+  return segment;
+}
+
+std::span<std::byte> span_of(const Segment& segment) {
+  return {segment.data(), static_cast<size_t>(segment.bytes())};
+}
+
+// A graph that is replayed during a sleep may fill its messages before it finds the rank halted.
+void give_back(Segment& boxes) {
+  boxes.release(boxes.whole(), {});
+  boxes.stub(boxes.whole());
+}
 
 }  // namespace
 
 LinkSizes LinkSizes::of(const Settings& settings, int neighbours, int most_neighbours) {
   const int64_t box = kRingOffset + settings.ring_bytes(most_neighbours);
   const int64_t boxes = settings.buffers() * box;
-  return {box, round_up(2 * boxes * neighbours + 1, 4096), round_up(kMapBytes + boxes, 4096),
+  const int64_t page = settings.device_kind().page_bytes;
+  return {box, round_up(2 * boxes * neighbours + 1, page), round_up(boxes, page),
           ProxyMemory{nullptr, neighbours, settings.buffers()}.bytes()};
+}
+
+int64_t LinkSizes::total() const {
+  return inbox_outbox_bytes + own_bytes + kMapBytes + proxy_memory_bytes;
 }
 
 Network::Network(const Setup& setup, const OpenLink& open_link)
@@ -39,15 +60,16 @@ Network::Network(const Setup& setup, const OpenLink& open_link)
   const CpuBinding near_gpu(traits().near_cpus, 1);
   std::byte* proxy_memory = keep(device_->allocate_pinned(sizes_.proxy_memory_bytes));
 
-  std::byte* own = keep(device_->allocate_private(sizes_.own_bytes));
-  device_->write(own, topology.map_for(rank_).get(), sizeof(RelayMap));
+  own_boxes_ = allocate_for_link(*device_, sizes_.own_bytes);
+  std::byte* map = keep(device_->allocate_private(kMapBytes));
+  device_->write(map, topology.map_for(rank_).get(), sizeof(RelayMap));
 
   const int neighbours = static_cast<int>(neighbours_.size());
   const int buffers = setup.settings.buffers();
   const Topology::Extremes most = topology.extremes();
-  net_ = {.map = reinterpret_cast<const RelayMap*>(own),
+  net_ = {.map = reinterpret_cast<const RelayMap*>(map),
           .proxy_memory = {proxy_memory, neighbours, buffers},
-          .own_boxes = own + kMapBytes,
+          .own_boxes = keep(own_boxes_),
           .box_bytes = sizes_.box_bytes,
           .region_bytes = setup.settings.window().region_bytes(most.waves),
           .node = topology.node_of(rank_),
@@ -80,14 +102,13 @@ bool Network::wants_gpu_memory() {
 
 std::shared_ptr<Segment> Network::allocate_inbox_outbox(int64_t bytes) {
   if (wants_gpu_memory()) {
-    std::shared_ptr<Segment> inbox_outbox = device_->allocate_private(bytes);
-    on_gpu_ =
-        link_->register_memory({inbox_outbox->data(), static_cast<size_t>(bytes)}, /*on_gpu=*/true);
+    std::shared_ptr<Segment> inbox_outbox = allocate_for_link(*device_, bytes);
+    on_gpu_ = link_->register_memory(span_of(*inbox_outbox), /*on_gpu=*/true);
     staging_ = traits().staging;
     if (on_gpu_) return inbox_outbox;
   }
   std::shared_ptr<Segment> inbox_outbox = device_->allocate_pinned(bytes);
-  link_->register_memory({inbox_outbox->data(), static_cast<size_t>(bytes)}, /*on_gpu=*/false);
+  link_->register_memory(span_of(*inbox_outbox), /*on_gpu=*/false);
   return inbox_outbox;
 }
 
@@ -100,7 +121,8 @@ void Network::connect(const std::function<Neighbour(int rank)>& neighbour_of) {
     has_ports_.push_back(neighbour.has_ports);
   }
   const CpuBinding near_gpu(traits().near_cpus, 1);
-  net_.inbox = keep(allocate_inbox_outbox(sizes_.inbox_outbox_bytes));
+  inbox_outbox_ = allocate_inbox_outbox(sizes_.inbox_outbox_bytes);
+  net_.inbox = keep(inbox_outbox_);
   net_.outbox =
       net_.inbox + sizes_.box_bytes * net_.proxy_memory.buffers * net_.proxy_memory.neighbours;
 }
@@ -186,6 +208,21 @@ void Network::ring_stale_doorbells(bool all) {
     if (value != timer.value) timer = {value, deadline_after(timeout_ / 8)};
     if (value != 0 && (all || Clock::now() > timer.limit)) silent.compare_exchange_strong(value, 0);
   }
+}
+
+void Network::release_boxes() {
+  give_back(*own_boxes_);
+  if (!inbox_is_on_device()) return;
+  proxy_->unregister_boxes(span_of(*inbox_outbox_));
+  give_back(*inbox_outbox_);
+}
+
+void Network::commit_boxes() {
+  own_boxes_->commit(own_boxes_->whole(), {});
+  if (!inbox_is_on_device()) return;
+  const CpuBinding near_gpu(traits().near_cpus, 1);
+  inbox_outbox_->commit(inbox_outbox_->whole(), {});
+  proxy_->register_boxes(span_of(*inbox_outbox_));
 }
 
 void Network::grant_credit(uint64_t sequence) {

@@ -13,13 +13,11 @@ using OpenLink = std::function<std::unique_ptr<Link>(const LinkNeeds&)>;
 struct LinkSizes {
   int64_t box_bytes;
   int64_t inbox_outbox_bytes;
-  int64_t own_bytes;  // The RelayMap and the rank's own boxes, on the device.
+  int64_t own_bytes;  // The rank's own boxes, on the device.
   int64_t proxy_memory_bytes;
 
   static LinkSizes of(const Settings& settings, int neighbours, int most_neighbours);
-  [[nodiscard]] int64_t total() const {
-    return inbox_outbox_bytes + own_bytes + proxy_memory_bytes;
-  }
+  [[nodiscard]] int64_t total() const;
 };
 
 class Network {
@@ -81,6 +79,10 @@ class Network {
   void ring_stale_doorbells(bool all);
   // For a recovery: acts as if every neighbour had finished every operation up to `sequence`.
   void grant_credit(uint64_t sequence);
+  // For a sleep and a wake: gives back the boxes that are in the device's memory, and takes them
+  // again. A GPU's rank keeps those in pinned memory.
+  void release_boxes();
+  void commit_boxes();
 
  private:
   struct DoorbellTimer {
@@ -89,6 +91,9 @@ class Network {
   };
 
   [[nodiscard]] bool wants_gpu_memory();
+  [[nodiscard]] bool inbox_is_on_device() const {
+    return on_gpu_ || !device_->traits().has_own_memory;
+  }
   void explain();
   std::byte* keep(std::shared_ptr<Segment> segment);
   std::shared_ptr<Segment> allocate_inbox_outbox(int64_t bytes);
@@ -101,6 +106,8 @@ class Network {
   std::vector<int> neighbours_;
   LinkSizes sizes_;
   Segments segments_;
+  std::shared_ptr<Segment> own_boxes_;
+  std::shared_ptr<Segment> inbox_outbox_;
   NetMemory net_{};
   bool on_gpu_ = false;
   std::vector<Transport> transports_;

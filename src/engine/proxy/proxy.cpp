@@ -76,17 +76,60 @@ void Proxy::run() {
     log_warning(text("rank ", setup_.rank, " has lost its link: ", error.what()));
     status_page_.lost.add(setup_.rank);
   }
+  ended_.store(true);
+}
+
+// Only one thread may use the link, so the caller's waits while this one does the work.
+void Proxy::call_on_thread(std::function<void()> work) {
+  auto task = std::make_unique<std::packaged_task<void()>>(std::move(work));
+  std::future<void> done = task->get_future();
+  request_.store(task.release());
+  setup_.link.wake();
+  while (done.wait_for(20ms) != std::future_status::ready) {
+    if (ended_.load()) run_request();
+  }
+  done.get();
+}
+
+void Proxy::run_request() {
+  if (request_.load() == nullptr) return;
+  const std::unique_ptr<std::packaged_task<void()>> task(request_.exchange(nullptr));
+  (*task)();
+}
+
+void Proxy::unregister_boxes(std::span<std::byte> boxes) {
+  call_on_thread([this, boxes] {
+    const std::shared_ptr<void> current = setup_.device.make_current();
+    inbox_.set_has_boxes(false);
+    setup_.link.unregister_memory(boxes);
+  });
+}
+
+void Proxy::register_boxes(std::span<std::byte> boxes) {
+  call_on_thread([this, boxes] {
+    const std::shared_ptr<void> current = setup_.device.make_current();
+    if (!setup_.link.register_memory(boxes, setup_.on_gpu))
+      blame_environment("the link no longer takes GPU memory: ", setup_.link.traits().staging);
+    inbox_.set_has_boxes(true);
+    greet();
+  });
+}
+
+void Proxy::greet() {
+  const NetMemory& net = setup_.net;
+  keys_.resize(ordered_link_.count());
+  for (int neighbour = 0; neighbour < ordered_link_.count(); ++neighbour) {
+    const auto bytes = static_cast<size_t>(net.box_bytes * proxy_memory_.buffers);
+    const std::vector<std::byte> key = setup_.link.publish(
+        ordered_link_.rank_of(neighbour), {net.box(net.inbox, 0, neighbour), bytes});
+    keys_[neighbour] = key;  // In place, since a send to a lost neighbour may never end.
+    ordered_link_.send(neighbour, {.kind = Message::kHello, .epoch = setup_.on_gpu ? 1U : 0U},
+                       keys_[neighbour]);
+  }
 }
 
 void Proxy::handshake() {
-  const NetMemory& net = setup_.net;
-  for (int neighbour = 0; neighbour < ordered_link_.count(); ++neighbour) {
-    const auto bytes = static_cast<size_t>(net.box_bytes * proxy_memory_.buffers);
-    keys_.push_back(setup_.link.publish(ordered_link_.rank_of(neighbour),
-                                        {net.box(net.inbox, 0, neighbour), bytes}));
-    ordered_link_.send(neighbour, {.kind = Message::kHello, .epoch = setup_.on_gpu ? 1U : 0U},
-                       keys_.back());
-  }
+  greet();
   // Every rank has just come through an all-gather, so one that stays silent cannot be reached.
   const double timeout = std::clamp(setup_.timeout, 10.0, 60.0);
   const auto deadline = deadline_after(timeout);
@@ -108,6 +151,7 @@ void Proxy::handshake() {
 
 void Proxy::serve() {
   for (auto active = Clock::now(); !stopping_.load();) {
+    run_request();
     const uint64_t earlier = commands_ + inbox_.chunks();
     if (!progress()) {
       idle_wait(Clock::now() - active);
@@ -164,12 +208,14 @@ void Proxy::idle_wait(Clock::duration idle) {
 // last.
 bool Proxy::send_pending() {
   const uint64_t barrier = status_page_.last_barrier.load();
+  const SleepStep step = status_page_.memory.step(sleep_steps_ + 1);
+  const bool stepped = step.number() > sleep_steps_;
   // Pairs with the release in kernels/sync/halting.h, which protects `report.fault`.
   const uint64_t halted = acquire(setup_.report.halted);
   const bool commanded = take_commands();
   const bool lost = send_losses();
   const bool any =
-      send_error_texts() || commanded || lost || halted > halted_ || barrier > barriers_;
+      send_error_texts() || commanded || lost || halted > halted_ || barrier > barriers_ || stepped;
   if (halted > halted_) {
     halted_ = halted;
     broadcast({Message::kHalted, 0, 0, halted}, bytes_of(setup_.report.fault));
@@ -177,6 +223,10 @@ bool Proxy::send_pending() {
   while (barriers_ < barrier) {
     const BarrierValue& value = status_page_.barrier_values.at(++barriers_ % 2);
     broadcast({Message::kBarrier, 0, 0, barriers_}, bytes_of(value));
+  }
+  if (stepped) {
+    ++sleep_steps_;
+    broadcast({Message::kSleepStep, 0, 0, step.word});
   }
   return any;
 }

@@ -48,6 +48,10 @@ class Proxy {
   std::vector<Transport> await_neighbours(const Interrupted& interrupted);
   // Any thread may call this, once it has written a command, the report or the status page.
   void wake();
+  // Around a sleep, these take the inbox and the outbox from the link, and give them back. The
+  // neighbours get new keys, ahead of whatever this rank tells them next.
+  void unregister_boxes(std::span<std::byte> boxes);
+  void register_boxes(std::span<std::byte> boxes);
   // These two are for the trace. Any thread may call them.
   void start_recording_delays() { recording_delays_.store(true); }
   std::vector<Delay> take_delays();
@@ -64,7 +68,10 @@ class Proxy {
   };
 
   void run();
+  void greet();
   void handshake();
+  void call_on_thread(std::function<void()> work);
+  void run_request();
   void serve();
   void disconnect();
   bool progress();
@@ -88,11 +95,12 @@ class Proxy {
   std::vector<std::vector<std::byte>> keys_;  // The link may still be reading a greeting's payload.
   Clock::time_point next_heartbeat_;
   uint64_t heartbeats_ = 0;
-  // These five say how far the commands, losses, error texts, barriers and halts have been sent.
+  // These say how far the commands, losses, error texts, barriers and halts have been sent.
   uint64_t commands_ = 0;
   size_t losses_ = 0;
   uint64_t error_texts_ = 0;
   uint64_t barriers_ = 0;
+  uint64_t sleep_steps_ = 0;
   uint64_t halted_ = 0;
   // This rank's posts whose streams may be waiting for the neighbours' posts.
   std::vector<PendingDoorbell> pending_doorbells_;
@@ -104,6 +112,8 @@ class Proxy {
   std::atomic<int64_t> busy_ns_;
   std::atomic<bool> sleeping_;
   std::atomic<bool> stopping_;
+  std::atomic<bool> ended_;  // The thread will not touch the link again.
+  std::atomic<std::packaged_task<void()>*> request_;
   std::thread thread_;
 };
 

@@ -55,6 +55,7 @@ class UcxLink final : public Link {
 
   [[nodiscard]] const LinkTraits& traits() const override { return traits_; }
   bool register_memory(std::span<std::byte> memory, bool on_gpu) override;
+  void unregister_memory(std::span<std::byte> memory) override;
   [[nodiscard]] std::vector<std::byte> address() const override;
   void connect(int peer, Bytes address) override;
   [[nodiscard]] Transport transport(int peer) const override;
@@ -200,8 +201,19 @@ bool UcxLink::register_memory(std::span<std::byte> memory, bool on_gpu) {
     traits_.staging =
         text(traits_.library, " did not register GPU memory with the NIC. ", kForRefusal);
   }
-  if (!traits_.gpu_memory_required) session_->forget_last_registration();
+  if (!traits_.gpu_memory_required) session_->unregister_memory(memory);
   return traits_.gpu_memory_required;
+}
+
+// A send uses its registration until it hears that the peer has the payload, which may be a moment
+// after the peer does.
+void UcxLink::unregister_memory(std::span<std::byte> memory) {
+  const Clock::time_point deadline = deadline_after(1);
+  while (free_sends_.size() < sends_.size() && Clock::now() < deadline) {
+    if (progress_worker()) moved_ = true;
+  }
+  const LogCapture capture;
+  session_->unregister_memory(memory);
 }
 
 // UCX's address, and then whether this end is on SRD.
@@ -283,7 +295,8 @@ std::vector<std::byte> UcxLink::publish(int peer, std::span<std::byte> memory) {
 
 void UcxLink::attach(int peer, Bytes key) {
   Peer& to = connected(peer);
-  require(key.size() > sizeof(Published) && to.key == nullptr, "its key makes no sense");
+  require(key.size() > sizeof(Published), "its key makes no sense");
+  if (to.key != nullptr) api_.rkey_destroy(std::exchange(to.key, nullptr));
   if (to.failure != Status::kOk || !transport(peer).rdma) return;
   std::memcpy(&to.published, key.data(), sizeof(Published));
   session_->check("use a neighbour's key", [&] {

@@ -141,9 +141,12 @@ bool Session::ports_reach(Bytes memory) const {
                              [&](const auto& port) { return domains >> port.second.domain & 1; });
 }
 
-void Session::forget_last_registration() {
-  api_.mem_unmap(context_.get(), regions_.back().memory);
-  regions_.pop_back();
+void Session::unregister_memory(Bytes memory) {
+  std::erase_if(regions_, [&](const Region& region) {
+    if (region.bytes.data() != memory.data()) return false;
+    api_.mem_unmap(context_.get(), region.memory);
+    return true;
+  });
 }
 
 RequestParams Session::describe(Bytes memory) const {

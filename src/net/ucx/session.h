@@ -32,7 +32,7 @@ class Session {
   // Whether every port can reach this registered memory. UCX calls a registration a success even if
   // no NIC has taken it.
   [[nodiscard]] bool ports_reach(Bytes memory) const;
-  void forget_last_registration();
+  void unregister_memory(Bytes memory);
   // Tells UCX what kind of memory this is and how it is registered, so that it asks nobody.
   [[nodiscard]] RequestParams describe(Bytes memory) const;
   // UCX's key to the registration that holds this memory. It is empty in a session without puts.

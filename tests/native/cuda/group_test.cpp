@@ -80,7 +80,7 @@ TEST(EightGpus, EachRankMapsItsPeersAndOpensAContextOnItsOwnGpuOnly) {
       ep.sequencer().close();
     }
     EXPECT_EQ(launches, 4);
-    EXPECT_THAT(machine().allocated, ElementsAre(config.rank, config.rank));
+    EXPECT_THAT(machine().allocated, ElementsAre(config.rank, config.rank, config.rank));
     EXPECT_THAT(machine().contexts, ElementsAre(config.rank));
   });
   EXPECT_THAT(logs, Each(IsEmpty()));
@@ -142,7 +142,7 @@ TEST(EightGpus, WindowsAndHeapsCanBeInHostMemory) {
   const auto logs = in_processes(2, [](const ferry_config& config) {
     ::setenv("FERRY_CUDA_MEMORY", "host", 1);  // NOLINT(concurrency-mt-unsafe): one thread yet.
     EXPECT_FALSE(spans_nodes(config));
-    EXPECT_THAT(machine().allocated, ElementsAre(mock::kHost, mock::kHost));
+    EXPECT_THAT(machine().allocated, ElementsAre(mock::kHost, mock::kHost, mock::kHost));
     ::setenv("FERRY_CUDA_MEMORY", "pinned", 1);  // NOLINT(concurrency-mt-unsafe)
     EXPECT_THAT(error_of([&] { const Communicator ep(config); }), HasSubstr("must be gpu or host"));
   });

@@ -31,6 +31,7 @@ struct Machine {
     int status = 0;
   } fabric;
   std::function<void(const cudaLaunchConfig_t& config, void** arguments)> on_launch;
+  std::function<bool(int location, size_t bytes)> refuses;  // An allocation, for lack of memory.
 
   // What the process has done.
   std::set<int> contexts;      // The GPUs on which it has opened a context.

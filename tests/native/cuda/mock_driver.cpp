@@ -16,9 +16,14 @@ constexpr off_t kHeaderBytes = 64 << 10;
 
 thread_local std::vector<CUcontext> context_stack;
 
-std::map<CUdeviceptr, int>& mapped_locations() {
-  static std::map<CUdeviceptr, int> locations;
-  return locations;
+struct Mapping {
+  size_t bytes;
+  int location;
+};
+
+std::map<CUdeviceptr, Mapping>& mappings() {
+  static std::map<CUdeviceptr, Mapping> by_address;
+  return by_address;
 }
 
 int location_of(int fd) {
@@ -50,6 +55,11 @@ CUresult cuGetErrorString(CUresult error, const char** words) {
 CUresult cuDeviceGet(CUdevice* device, int ordinal) {
   *device = ordinal;
   return ordinal < std::ssize(machine().visible) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute, CUdevice) {
+  *value = 1;
+  return CUDA_SUCCESS;
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
@@ -85,8 +95,9 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes,
                      const CUmemAllocationProp* properties, unsigned long long) {
   const auto [type, id] = properties->location;
   const int location = type == CU_MEM_LOCATION_TYPE_DEVICE ? machine().visible.at(id) : kHost;
+  if (machine().refuses && machine().refuses(location, bytes)) return CUDA_ERROR_OUT_OF_MEMORY;
   machine().allocated.push_back(location);
-  const int fd = ::memfd_create("mock-gpu", MFD_CLOEXEC);
+  const int fd = ::memfd_create(location == kHost ? "mock-host" : "mock-gpu", MFD_CLOEXEC);
   *handle = fd;
   return unless(::ftruncate(fd, kHeaderBytes + bytes) != 0 ||
                 ::pwrite(fd, &location, sizeof location, 0) != sizeof location);
@@ -123,25 +134,30 @@ CUresult cuMemAddressFree(CUdeviceptr address, size_t bytes) {
 
 CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t, CUmemGenericAllocationHandle handle,
                   unsigned long long) {
-  mapped_locations()[address] = location_of(handle);
+  const auto next = mappings().lower_bound(address);
+  const bool overlaps = (next != mappings().end() && next->first < address + bytes) ||
+                        (next != mappings().begin() &&
+                         std::prev(next)->first + std::prev(next)->second.bytes > address);
+  if (overlaps || ::lseek(handle, 0, SEEK_END) != static_cast<off_t>(kHeaderBytes + bytes))
+    return CUDA_ERROR_INVALID_VALUE;
+  mappings()[address] = {bytes, location_of(handle)};
   return unless(::mmap(reinterpret_cast<void*>(address), bytes, PROT_NONE, MAP_SHARED | MAP_FIXED,
                        handle, kHeaderBytes) == MAP_FAILED);
 }
 
 CUresult cuMemUnmap(CUdeviceptr address, size_t bytes) {
-  return unless(::mprotect(reinterpret_cast<void*>(address), bytes, PROT_NONE) != 0);
+  if (mappings().at(address).bytes != bytes) std::abort();
+  mappings().erase(address);
+  return unless(::mmap(reinterpret_cast<void*>(address), bytes, PROT_NONE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == MAP_FAILED);
 }
 
 CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes, const CUmemAccessDesc* access, size_t) {
-  const int location = mapped_locations().at(address);
+  const int location = mappings().at(address).location;
   const int gpu = machine().visible.at(access->location.id);
   if (location != kHost && location / machine().island != gpu / machine().island)
     return CUDA_ERROR_INVALID_DEVICE;
   return unless(::mprotect(reinterpret_cast<void*>(address), bytes, PROT_READ | PROT_WRITE) != 0);
-}
-
-CUresult cuPointerSetAttribute(const void*, CUpointer_attribute, CUdeviceptr) {
-  return CUDA_SUCCESS;
 }
 
 CUresult cuStreamWaitValue32(CUstream, CUdeviceptr, cuuint32_t, unsigned) {

@@ -43,19 +43,16 @@ class PartialAccessDevice final : public Device {
     if (setup.adjust_device) setup.adjust_device(traits_);
   }
 
-  std::shared_ptr<Segment> allocate(int64_t bytes) override {
-    std::shared_ptr<Segment> segment = real_->allocate(bytes);
+  std::shared_ptr<Segment> reserve(int64_t bytes) override {
+    std::shared_ptr<Segment> segment = real_->reserve(bytes);
     registry_->enter(*segment, rank_);
     return segment;
   }
-  void enable_access(const Segment& segment) override {
+  void enable_access(const Segment& segment, Segment::Range /*range*/) override {
     if (!registry_->allows(rank_, segment)) blame_environment("the test denies peer access");
   }
 
   [[nodiscard]] const DeviceTraits& traits() const override { return traits_; }
-  std::shared_ptr<Segment> map(const Descriptor& descriptor, int64_t bytes) override {
-    return real_->map(descriptor, bytes);
-  }
   std::shared_ptr<Segment> allocate_pinned(int64_t bytes) override {
     note("allocate_pinned");
     return real_->allocate_pinned(bytes);
