@@ -32,7 +32,7 @@ endef
 
 .PHONY: demo test build test-wheel test-release lint format sanitize sanitize-address sanitize-thread clean \
   memcheck prerequisites setup clients sanitize-brief lint-brief test-nodes test-nodes-brief test-rdma fuzz model \
-  test-serving test-torch wheels
+  test-hybrid test-serving test-torch wheels
 .NOTPARALLEL:
 
 demo: build
@@ -64,6 +64,10 @@ test-torch: build
 	$(call install_editable,$(TORCH_VENV))
 	@"$(TORCH_BIN)/python" -c 'import torch; print("-- torch", torch.__version__)'
 	@PATH="$(TORCH_BIN):$$PATH" pytest $(PYTEST_ARGS)
+
+test-hybrid: build build/hybrid/stamp
+	@PYTHONPATH=python:build/hybrid/clients build/hybrid/bin/python -m pytest -m slow \
+	  tests/deepep/test_deepep_hybrid_clients.py $(PYTEST_ARGS)
 
 test-serving: build build/serving/stamp
 	@build/serving/bin/python -m pytest tests/serving $(PYTEST_ARGS)
@@ -145,6 +149,14 @@ prerequisites:
 	@touch $@
 
 # An environment that also sees .venv, so that torch is not installed twice.
+# Megatron has wheels only from Python 3.12 on, but the code under test runs on 3.11 too.
+build/hybrid/stamp: pyproject.toml | .venv/dev.stamp
+	@"$(BIN)/python" -m venv --clear --without-pip $(@D)
+	@"$(BIN)/python" -m pip --python $(@D)/bin/python install --quiet --group hybrid
+	@$(PIP_INSTALL) --quiet --no-deps --no-compile --python-version 3.12 --only-binary :all: \
+	  --target $(@D)/clients --group hybrid-bare
+	@touch $@
+
 build/serving/stamp: tests/serving/requirements.txt .venv/clients.stamp
 	@"$(BIN)/python" -m venv --clear --without-pip $(@D)
 	@echo "import site; site.addsitedir('$$(echo "$(CURDIR)"/.venv/lib/*/site-packages)')" \

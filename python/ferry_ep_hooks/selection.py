@@ -13,7 +13,7 @@ from ferry_ep_hooks import VARIABLE, for_sglang, for_vllm
 
 # A copy of the drop-in's packages, in a folder that is not on the path.
 _DROPIN = os.path.join(os.path.dirname(os.path.dirname(__file__)), "ferry_ep_dropin")
-_NAMES = ("deep_ep", "deep_ep_cpp")
+_NAMES = ("deep_ep", "deep_ep_cpp", "hybrid_ep_cpp")
 
 
 class _DropinFinder:

@@ -15,6 +15,7 @@ import paddle.distributed as dist
 import pytest
 from ferry_ep import reference
 from ferry_ep.compat.paddle import install
+from paddle_hybrid import check_hybrid
 from support import data
 from support.data import assert_same
 from support.failures import raises
@@ -211,6 +212,7 @@ def check_fleet_names():
     fleet = sys.modules["paddlefleet_ops"]
     assert fleet.is_deep_ep_available()
     assert fleet.is_deep_ep_v2_available()
+    assert fleet.is_hybrid_ep_available()
     assert not is_sonic_moe_available()
     assert topk_idx_t is deep_ep_v2.topk_idx_t is paddle.int64
     assert Config is deep_ep.Config
@@ -322,6 +324,7 @@ def main():
         check_low_latency(deep_ep, group)
         check_fleet_v1(group)
         check_fleet_v2(group)
+        check_hybrid(group)
         check_outgrown_buffers_are_freed(group)
     assert "torch" not in sys.modules
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from support.data import assert_same
 from support.deepep import _managed, rejected
-from support.failures import sticks
+from support.failures import raises, sticks
+from support.fake_group import fake_group
 from support.graphs import capture, needs_torchs_cache
 from support.worlds import ONE_CUDA, TORCH, on_ranks
 
@@ -242,6 +243,15 @@ def test_one_ranks_mistake_raises_on_all(me):
     with rejected(buffer, "pad_multiple is 8, but its dispatch had 1"):
         buffer.dispatch_with_permute(hidden=x, handle=handle, pad_multiple=8)
     batch.round_trip(buffer)
+
+
+@pytest.mark.nodes("1")
+@on_ranks(1, worlds=("cpu",))
+def test_a_fake_group_is_refused(me):
+    import deep_ep
+
+    with fake_group(me) as group, raises("does not offer HybridEPBuffer on a fake group"):
+        deep_ep.HybridEPBuffer(group, HIDDEN, 8, 1)
 
 
 @needs_torchs_cache

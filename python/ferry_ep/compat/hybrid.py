@@ -20,7 +20,7 @@ from ferry_ep.compat.hybrid_handle import (
     new_handle,
     routed_of,
 )
-from ferry_ep.compat.refusals import require, without
+from ferry_ep.compat.refusals import NotOfferedError, require, without
 from ferry_ep.errors import UsageError
 from ferry_ep.options import CombineOptions, DenseRouting, DispatchOptions, Rows
 from ferry_ep.results import Tensor
@@ -42,7 +42,7 @@ def indices_to_map(
     columns, shape = topk_idx.long() + 1, (num_of_tokens, num_of_experts + 1)
     routing_map = columns.new_zeros(shape, dtype=torch.bool).scatter_(1, columns, True)
     routing_map = routing_map[:, 1:].contiguous()
-    routing_map.ferry_max_routes = topk_idx.shape[1]  # type: ignore[attr-defined]
+    routing_map.ferry_max_routes = topk_idx.shape[1]
     if topk_weights is None:
         return routing_map, None
     probs = columns.new_zeros(shape, dtype=torch.float32)
@@ -100,6 +100,8 @@ class HybridEPBuffer(Adapter):
         options: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(group, device, 0, {"heap_bytes": 0}, options)
+        if self._ep.route != "native":
+            raise NotOfferedError("HybridEPBuffer on a fake group or the portable route")
         # This comes after the collective part, so that a bad value leaves no peer waiting there.
         self.max_routes = _read_max_routes(max_routes)
         self.group, self.rank, self.group_size = group, self._rank, self._size
@@ -112,6 +114,7 @@ class HybridEPBuffer(Adapter):
         )
         self.configurer = Configurer(self.config)
         self._int64 = self._framework.dtype("int64")
+        self._each_rank = self._framework.copy_of(np.arange(self._size)[:, None], None)
         self._host = type(self._framework)(-1)
 
     def destroy(self) -> None:
@@ -210,10 +213,11 @@ class HybridEPBuffer(Adapter):
             most = framework.zeros((self._size, 1), self._int64)
             if routing_map.shape[0] > 0:
                 most = most + routing_map.sum(1).max()
-            ranks = framework.copy_of(np.arange(self._size)[:, None], None)
         except Exception as error:
             engine.refuse("dispatch", f"routing_map must be bool, on the device: {error}", True)
-        everyone = engine.dispatch(most, ranks, None, DispatchOptions(heap=False)).x
+        everyone: Tensor = engine.dispatch(
+            most, self._each_rank, None, DispatchOptions(heap=False)
+        ).x
         return int(min(max(1, *(routes for (routes,) in everyone.tolist())), MAX_TOPK))
 
     def _listed(
@@ -264,7 +268,7 @@ class HybridEPBuffer(Adapter):
         config = self.update_template_config(
             rows.shape[1], plan.tokens, local, use_fp8=scales is not None
         )
-        routed = Routed(plan, ids, experts, alignment, counts, overflow)
+        routed = Routed(plan, ids, experts, alignment, got.counts, counts, overflow)
         handle = new_handle(routed, arrivals, local_map, config, ep.frameworks.paddle_group)
         return rows, got.weights, scales, counts, handle
 

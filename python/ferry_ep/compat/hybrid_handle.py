@@ -6,6 +6,7 @@ import enum
 from dataclasses import dataclass
 from typing import Any
 
+from ferry_ep.compat.config import round_up
 from ferry_ep.errors import UsageError
 from ferry_ep.results import Tensor
 
@@ -44,7 +45,9 @@ class Routed:
     ids: Tensor
     num_experts: int
     alignment: int
+    counts: Tensor
     padded_counts: Tensor
+    """The caller has these too, and may edit them."""
     overflow: Tensor
     _used_rows: int | None = None
 
@@ -57,7 +60,7 @@ class Routed:
         if rows == plan.rows:
             return plan
         if self._used_rows is None:
-            self._used_rows = sum(self.padded_counts.tolist())
+            self._used_rows = sum(round_up(n, self.alignment) for n in self.counts.tolist())
         if not self._used_rows <= rows <= plan.rows:
             raise UsageError(
                 f"{name} has {rows} rows, but its dispatch filled {self._used_rows} of {plan.rows}"

@@ -40,7 +40,7 @@ __all__ = [
 ]
 
 _FLEET = "paddlefleet_ops"
-_FLEET_MODULES = {"deep_ep": "paddle_fleet", "deep_ep_v2": "paddle_fleet_v2"}
+_FLEET_MODULES = {"deep_ep": "paddle_fleet", "deep_ep_v2": "paddle_fleet_v2", "hybrid_ep": "hybrid"}
 """The modules of this package that stand in for those of ``_FLEET``."""
 
 
@@ -58,9 +58,8 @@ def install() -> None:
     for name, own in _FLEET_MODULES.items():
         _stand_in(_FLEET, name, importlib.import_module(f"{__package__}.{own}"))
         fleet[f"is_{name}_available"] = lambda: True
-    # PaddleFleet imports these beside the others. Only the real package can say yes.
-    for name in ("is_hybrid_ep_available", "is_sonic_moe_available"):
-        fleet.setdefault(name, lambda: False)
+    # PaddleFleet imports this beside the others. Only the real package can say yes.
+    fleet.setdefault("is_sonic_moe_available", lambda: False)
 
 
 def _stand_in(parent: str, name: str, module: ModuleType) -> None:
