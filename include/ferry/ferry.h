@@ -95,6 +95,8 @@ FERRY_API ferry_status ferry_keep_own_slots(ferry_comm* comm, const ferry_plan* 
                                             const ferry_tensor* values,
                                             const ferry_tensor* topk_idx, const ferry_tensor* out,
                                             ferry_stream stream);
+FERRY_API ferry_status ferry_gather_slots(ferry_comm* comm, const ferry_slot_gather* args,
+                                          ferry_stream stream);
 /* These three serve a routing that has a column for each expert. */
 FERRY_API ferry_status ferry_list_routes(ferry_comm* comm, const ferry_route_lists* lists,
                                          ferry_stream stream);

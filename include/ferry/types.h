@@ -357,6 +357,21 @@ typedef struct ferry_plan_tables {
   int32_t alignment;
 } ferry_plan_tables;
 
+/* Copies rows of `x` into the expert layout, as an edited `slot_rows` lists them, for a combine. An
+ * arrival's rows take those listed under their own slots, then those under its other slots, and
+ * then zeros. They get the NaN row if it lists more rows than it has, lists one past the end of
+ * `x`, or is no longer in its place in `tokens`. */
+typedef struct ferry_slot_gather {
+  size_t size;
+  const ferry_plan* plan;
+  ferry_tensor x;         /* Any number of rows. */
+  ferry_tensor tokens;    /* As from ferry_describe_plan. */
+  ferry_tensor slot_rows; /* int32 [the length of `tokens`, topk]: a row of `x`, or -1. */
+  ferry_tensor fillers;   /* Two rows of as many bytes as those of `x`: zeros, and NaN. */
+  ferry_tensor out;       /* Its unused rows are left as they are. */
+  int32_t tokens_per_rank;
+} ferry_slot_gather;
+
 /* Turns a routing in which a token has a set of experts into a dispatch's topk_idx and weights. */
 typedef struct ferry_route_lists {
   size_t size;

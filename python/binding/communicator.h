@@ -71,6 +71,8 @@ class Communicator {
   void spread_routes(nb::handle ids, nb::handle values, nb::handle out);
   void map_arrivals(nb::handle plan, nb::handle counts, nb::handle padded_counts,
                     nb::handle arrivals, nb::handle map);
+  void gather_slots(nb::handle plan, nb::handle x, nb::handle tokens, nb::handle slot_rows,
+                    nb::handle fillers, nb::handle out, nb::handle tokens_per_rank);
   void copy_rows(nb::handle plan, nb::handle x, nb::handle out);
   void to_int8(nb::handle x, nb::handle counts, nb::handle scales, nb::handle out);
   void weigh_rows(nb::handle plan, nb::handle counts, nb::handle x, nb::handle weights,

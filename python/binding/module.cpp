@@ -147,6 +147,8 @@ void bind_local_kernels(nb::class_<Communicator>& type) {
       .def("spread_routes", &Communicator::spread_routes, ids, "values"_a.none(), out)
       .def("map_arrivals", &Communicator::map_arrivals, plan, counts, "padded_counts"_a.none(),
            "arrivals"_a.none(), "local_map"_a.none())
+      .def("gather_slots", &Communicator::gather_slots, plan, x, "tokens"_a.none(),
+           "slot_rows"_a.none(), "fillers"_a.none(), out, "tokens_per_rank"_a.none())
       .def("copy_rows", &Communicator::copy_rows, plan, x, out)
       .def("to_int8", &Communicator::to_int8, x, counts, "scales"_a.none(), out)
       .def("weigh_rows", &Communicator::weigh_rows, plan, counts, x, "weights"_a, "others"_a.none(),

@@ -118,6 +118,24 @@ void Communicator::map_arrivals(nb::handle plan, nb::handle counts, nb::handle p
   invoke([&] { return ferry_map_arrivals(handle_, &tables, call.stream); });
 }
 
+void Communicator::gather_slots(nb::handle plan, nb::handle x, nb::handle tokens,
+                                nb::handle slot_rows, nb::handle fillers, nb::handle out,
+                                nb::handle tokens_per_rank) {
+  PendingOp call{0, stream()};
+  const ferry_slot_gather args = read_or_raise("gather_slots", [&] {
+    const ferry_tensor first = view(call, x, "x");
+    return ferry_slot_gather{sizeof(ferry_slot_gather),
+                             borrow_plan(call, plan),
+                             first,
+                             view(call, tokens, "tokens", kInput),
+                             view(call, slot_rows, "slot_rows", kInput),
+                             view(call, fillers, "fillers"),
+                             view(call, out, "out", kOutput),
+                             integer<int32_t>(tokens_per_rank, "tokens_per_rank", 1)};
+  });
+  invoke([&] { return ferry_gather_slots(handle_, &args, call.stream); });
+}
+
 void Communicator::copy_rows(nb::handle plan, nb::handle x, nb::handle out) {
   PendingOp call{0, stream()};
   const auto args = read_or_raise("copy_rows", [&] {

@@ -116,6 +116,16 @@ class Communicator:
     def map_arrivals(
         self, plan: Plan, counts: Tensor, padded_counts: Tensor, arrivals: Tensor, local_map: Tensor
     ) -> None: ...
+    def gather_slots(
+        self,
+        plan: Plan,
+        x: Tensor,
+        tokens: Tensor,
+        slot_rows: Tensor,
+        fillers: Tensor,
+        out: Tensor,
+        tokens_per_rank: int,
+    ) -> None: ...
     def copy_rows(self, plan: Plan, x: Tensor, out: Tensor) -> None: ...
     def to_int8(self, x: Tensor, counts: Tensor, scales: Tensor, out: Tensor) -> None: ...
     def weigh_rows(

@@ -151,6 +151,33 @@ def map_arrivals(
     ep.engine.map_arrivals(engine_plan(ep.engine, plan), counts, padded_counts, arrivals, local_map)
 
 
+def gather_slots(
+    ep: Communicator,
+    plan: Plan,
+    x: Tensor,
+    *,
+    tokens: Tensor,
+    tokens_per_rank: int,
+    slot_rows: Tensor,
+    fillers: Tensor,
+    out: Tensor,
+) -> None:
+    """Copy rows of ``x`` into the expert layout, as an edited ``slot_rows`` lists them.
+
+    An arrival's rows take those listed under their own slots, then those under its other slots, and
+    then zeros. They are NaN if it lists more rows than it has, lists one past the end of ``x``, or
+    is no longer in its place in ``tokens``.
+
+    Args:
+        tokens: As from ``describe_plan``, with the same ``tokens_per_rank``.
+        slot_rows: ``[arrivals, topk]``: a row of ``x``, or -1.
+        fillers: Two rows of as many bytes as those of ``x``: zeros, and NaN.
+        out: In the plan's layout, with contiguous rows. Unused rows are left as they are.
+    """
+    own = engine_plan(ep.engine, plan)
+    ep.engine.gather_slots(own, x, tokens, slot_rows, fillers, out, tokens_per_rank)
+
+
 def copy_rows(ep: Communicator, plan: Plan, x: Tensor, *, out: Tensor) -> None:
     """Copy those rows of ``x`` that a combine would read. ``out`` needs contiguous rows."""
     ep.engine.copy_rows(engine_plan(ep.engine, plan), x, out)

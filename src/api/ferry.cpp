@@ -323,6 +323,15 @@ ferry_status ferry_map_arrivals(ferry_comm* comm, const ferry_arrival_map* table
   });
 }
 
+ferry_status ferry_gather_slots(ferry_comm* comm, const ferry_slot_gather* args,
+                                ferry_stream stream) {
+  return with_open(comm, "gather_slots", [&](Communicator& ep) {
+    // The last launch may be the dispatch that fills in the plan, and may be on another stream.
+    ep.sequencer().wait_for_last_launch(stream);
+    ep.local_ops().gather_slots(sized(args, "args"), stream);
+  });
+}
+
 ferry_status ferry_copy_rows(ferry_comm* comm, const ferry_plan* plan, const ferry_tensor* x,
                              const ferry_tensor* out, ferry_stream stream) {
   return with_open(comm, "copy_rows", [&](Communicator& ep) {

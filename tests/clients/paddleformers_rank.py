@@ -11,7 +11,7 @@ from unittest import mock
 
 import numpy as np
 import paddle
-import paddle.nn.functional as F  # noqa: N812
+import paddle.nn.functional as F
 import pytest
 from ferry_ep.compat.paddle import install
 from paddle.distributed import fleet

@@ -49,6 +49,13 @@ TEST(Abi, Info) {
       (Numbers{0, 8, 12, 16, 20, 24, 28, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 108, 112, 136}));
 }
 
+TEST(Abi, SlotGather) {
+  using T = ferry_slot_gather;
+  EXPECT_EQ(layout(&T::size, &T::plan, &T::x, &T::tokens, &T::slot_rows, &T::fillers, &T::out,
+                   &T::tokens_per_rank),
+            (Numbers{0, 8, 16, 80, 144, 208, 272, 336, 344}));
+}
+
 TEST(Abi, SlowCalls) {
   using T = ferry_slow_calls;
   EXPECT_EQ(layout(&T::window, &T::schedule, &T::heap), (Numbers{0, 8, 16, 24}));

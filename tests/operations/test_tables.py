@@ -127,6 +127,38 @@ def test_each_slots_value_returns_to_its_column(me, layout):
 
 
 @on_ranks(2, worlds=EACH_DEVICE)
+def test_slots_are_gathered_as_a_table_lists_them(me):
+    ep = me.communicator(4)
+    for hidden, topk in ((256, 3), (5, 40)):
+        # Rank 0 has the first two slots of each of the 12 tokens, and rank 1 the third.
+        ids = np.tile(np.array([0, 1, 2] + [-1] * (topk - 3)), (6, 1))
+        got = ep.dispatch(me.put(np.zeros((6, 1), np.float32)), me.put(ids))
+        tokens, slot_rows = unset(me, 12), unset(me, 12, topk)
+        tables.describe_plan(
+            ep, got.plan, got.counts, tokens=tokens, tokens_per_rank=7, slot_rows=slot_rows
+        )
+        own, ids = me.get(slot_rows), me.get(tokens)[:-1].copy()
+        listed = np.full((11, topk), -1, np.int32)
+        listed[0, :3], listed[1, -1], listed[2, 1:3], listed[3, 0] = (3, 2, 1), 2, (1, 3), 4
+        ids[5:9] = ids[6], -1, 14, ids[8] - 7
+        nan = np.nan
+        want = [[nan, nan], [3, 0], [4, 2]] if me.rank == 0 else [[nan], [3], [nan]]
+        first = [[nan, 0], [0, 0]] if me.rank == 0 else [[nan], [0]]
+        want = np.array(want + first + [want[0]] * 4 + [first[1]] * 2 + [want[0]], np.float32)
+
+        x = np.arange(1, 5, dtype=np.float32)[:, None].repeat(hidden, 1)
+        fillers = np.array([[0], [nan]], np.float32).repeat(hidden, 1)
+        out = unset(me, got.plan.rows, hidden, dtype=np.float32)
+        arguments = {"tokens": me.put(ids), "tokens_per_rank": 7, "slot_rows": me.put(listed)}
+        tables.gather_slots(ep, got.plan, me.put(x), **arguments, fillers=me.put(fillers), out=out)
+        np.testing.assert_array_equal(
+            me.get(out)[own[own >= 0]], want.reshape(-1, 1).repeat(hidden, 1)
+        )
+        with raises("fillers must be two rows"):
+            tables.gather_slots(ep, got.plan, me.put(x), **arguments, fillers=me.put(x), out=out)
+
+
+@on_ranks(2, worlds=EACH_DEVICE)
 def test_only_the_used_rows_are_copied_or_converted(me):
     ep = me.communicator()
     for hidden, topk in ((1024, 2), (37, 40)):

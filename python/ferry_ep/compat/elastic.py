@@ -20,7 +20,6 @@ from ferry_ep.engines.interface import Engine
 from ferry_ep.errors import UsageError
 from ferry_ep.groups import as_group
 from ferry_ep.options import CombineOptions, DispatchOptions, PlanTables, Rows, ScaleLayout
-from ferry_ep.plans import Plan
 from ferry_ep.results import Dispatched, Tensor
 from ferry_ep.rules import Rules
 
@@ -56,9 +55,10 @@ def _start_event(
     return after
 
 
-def _checked(handle: object) -> EPHandle:
+def _checked(handle: object, combines: bool) -> EPHandle:
     if not isinstance(handle, EPHandle):
         raise UsageError("handle must come from dispatch")
+    handle.require_unedited(combines)
     return handle
 
 
@@ -220,7 +220,7 @@ class ElasticBuffer(Adapter):
             require(async_with_compute_stream or not defer_epilogue, _DEFER_NEEDS_ASYNC)
             require(expand or not do_zero_padding, "do_zero_padding needs do_expand")
             if cached:
-                routing = _checked(handle)
+                routing = _checked(handle, combines=False)
                 require(topk_idx is None, "a dispatch with a handle takes no topk_idx")
                 require(not do_cpu_sync, "a dispatch with a handle takes no do_cpu_sync")
                 routing.require_same(num_experts, expert_alignment, num_max_tokens_per_rank)
@@ -305,8 +305,8 @@ class ElasticBuffer(Adapter):
             return got, ()
         new_handle.fill_from(got, copy=copy)
         tables = ElasticTables(self._table_source, got, new_handle, self.num_scaleup_ranks, totals)
+        new_handle.seal(self._framework, tables)
         if totals is None and not self._table_source.fills_at_once:
-            new_handle.tables = tables
             self._table_source.defer(tables)
             return got, (new_handle.topk_idx,)
         filled = tables.fill(engine)
@@ -335,13 +335,14 @@ class ElasticBuffer(Adapter):
             after = _start_event(previous_event, allocate_on_comm_stream)
             pause = handle_of(previous_event_before_epilogue)
             require(async_with_compute_stream or not defer_epilogue, _DEFER_NEEDS_ASYNC)
-            plan = _checked(handle).plan
+            plan, metadata = _checked(handle, combines=True).plan, handle.edited_rows()
             if topk_weights is not None:
                 require(
                     self.allow_multiple_reduction or not handle.do_expand,
                     "with do_expand, topk_weights needs allow_multiple_reduction",
                 )
-                shape = [plan.rows] if handle.do_expand else [plan.rows, plan.topk]
+                rows = plan.rows if metadata is None else x.shape[0]
+                shape = [rows] if handle.do_expand else [rows, plan.topk]
                 if list(topk_weights.shape) != shape or topk_weights.dtype != self._float32:
                     raise UsageError(f"topk_weights must be float32 {shape}")
             sms = num_sms or handle.chosen_sms
@@ -349,7 +350,7 @@ class ElasticBuffer(Adapter):
             ep.refuse("combine", str(error))
         # A bias comes first in the sum, so one that is still to be computed holds all of it up.
         later = defer_epilogue and bias is not None
-        args = ep, x, plan, topk_weights, handle.local_ids, bias, sms, pause, later
+        args = ep, x, handle, metadata, topk_weights, handle.local_ids, bias, sms, pause, later
         (total, weights), event = self._in_order(
             self._add_up, args, after, async_with_compute_stream, allocate_on_comm_stream
         )
@@ -361,7 +362,8 @@ class ElasticBuffer(Adapter):
         self,
         ep: Communicator,
         x: Tensor,
-        plan: Plan,
+        handle: EPHandle,
+        metadata: Tensor | None,
         topk_weights: Tensor | None,
         local_ids: Tensor | None,
         bias: Tensor | tuple[Tensor, Tensor] | None,
@@ -370,15 +372,20 @@ class ElasticBuffer(Adapter):
         later: bool,
     ) -> tuple[Any, Tensor | None]:
         """Gives the sums, or with ``later`` their ``Pending``, and the weights."""
-        engine, empty = ep.engine, self._framework.empty
+        engine, empty, plan = ep.engine, self._framework.empty, handle.plan
         own = weights = None
-        if topk_weights is not None:
-            try:
+        try:
+            if metadata is not None:
+                x = self._as_dispatched(engine, handle, metadata, x)
+                if topk_weights is not None:
+                    column = topk_weights[:, None]
+                    topk_weights = self._as_dispatched(engine, handle, metadata, column)[:, 0]
+            if topk_weights is not None:
                 own = empty((plan.rows, plan.topk), self._float32)
                 weights = empty((plan.tokens, plan.topk), self._float32)
                 engine.keep_own_slots(plan, topk_weights, local_ids, own)
-            except Exception as error:
-                ep.refuse("combine", str(error))
+        except Exception as error:
+            ep.refuse("combine", str(error))
         options = CombineOptions(
             weighted=False,
             bias=bias,
@@ -393,6 +400,20 @@ class ElasticBuffer(Adapter):
         if pause is not None:
             pause.current_stream_wait()
         return begun if later else begun.wait(), weights
+
+    def _as_dispatched(
+        self, engine: Engine, handle: EPHandle, metadata: Tensor, x: Tensor
+    ) -> Tensor:
+        """Copy the rows that ``metadata`` lists to where the handle's plan expects them."""
+        framework = self._framework
+        require(getattr(x, "ndim", 0) == 2, "x must be a tensor of two dimensions")
+        row_bytes = x.shape[1] * framework.itemsize(x.dtype)
+        fillers = framework.zeros((2, row_bytes), framework.dtype("uint8"))
+        fillers[1] = 0xFF  # NaN in every float type.
+        out = framework.empty((handle.plan.rows, x.shape[1]), x.dtype)
+        most = max(handle.num_max_tokens_per_rank, 1)
+        engine.gather_slots(handle.plan, x, metadata[:, 0], metadata[:, 2:], fillers, out, most)
+        return out
 
 
 class EPBuffer(ElasticBuffer):

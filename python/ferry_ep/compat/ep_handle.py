@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import operator
+
 from ferry_ep.compat.config import round_up
+from ferry_ep.compat.handle_edits import SharedTensor, refuse_edit
 from ferry_ep.compat.handle_tables import HandleTables, TableSource
 from ferry_ep.engines.interface import Engine
 from ferry_ep.errors import UsageError
@@ -19,10 +22,22 @@ _TABLES = (
     "dst_buffer_slot_idx",
     "num_unaligned_recv_tokens_per_expert",
 )
+_METADATA = _TABLES[0]
+_SCALARS = (
+    *("do_expand", "num_experts", "num_max_tokens_per_rank"),
+    *("token_metadata_at_forward", "channel_linked_list"),
+    *("expert_alignment", "num_recv_tokens", "num_expanded_tokens"),
+)
+_scalars_of = operator.attrgetter(*_SCALARS)
+_NOT_READ_BY_COMBINE = frozenset((*_TABLES[2:], *_SCALARS[5:]))
+"""Callers may use these as their own once they need no further dispatch."""
 
 
 class ElasticTables(HandleTables):
     """The attributes of a handle that ``_TABLES`` names."""
+
+    metadata_was_read = False
+    """Its reader may have edited it with a kernel, which leaves no trace on the host."""
 
     def __init__(
         self,
@@ -80,9 +95,8 @@ class EPHandle:
     local_ids: Tensor | None
     """A copy of ``recv_topk_idx``, which its caller may change."""
     chosen_sms: int | None
-    """The dispatch's ``num_sms``, if it had one, for later calls that have none."""
+    """For later calls that have no ``num_sms``: the dispatch's, or one that was assigned since."""
     tables: ElasticTables
-    """The tables, unless they have been set as attributes."""
 
     def __init__(
         self,
@@ -105,15 +119,59 @@ class EPHandle:
         self.num_experts = num_experts
         self.expert_alignment = expert_alignment
         self.num_max_tokens_per_rank = num_max_tokens_per_rank
-        self.num_sms = num_sms
+        self._num_sms = num_sms
+
+    @property
+    def num_sms(self) -> int:
+        return self._num_sms
+
+    @num_sms.setter
+    def num_sms(self, value: int) -> None:
+        self._num_sms, self.chosen_sms = value, value or None
 
     def __getattr__(self, name: str) -> Tensor:
         if name not in _TABLES:
             raise AttributeError(f"'EPHandle' object has no attribute {name!r}")
-        return outside_graph(self.tables.read)[_TABLES.index(name)]
+        return outside_graph(self._read, name)
+
+    def _read(self, name: str) -> Tensor:
+        if name == _METADATA:
+            self.tables.metadata_was_read = True
+        return self.tables.read()[_TABLES.index(name)]
 
     def set_tables(self, tensors: tuple[Tensor, ...]) -> None:
-        vars(self).update(zip(_TABLES, tensors, strict=True))
+        """Spares later reads the detour, except those of the metadata, which must be noticed."""
+        vars(self).update(zip(_TABLES[1:], tensors[1:], strict=True))
+
+    def seal(self, framework: GpuFramework, tables: ElasticTables) -> None:
+        """Ends the dispatch. Whatever differs from here on is the caller's edit."""
+        self.tables, self._scalars = tables, _scalars_of(self)
+        self._ids = SharedTensor(framework, self.topk_idx, tables.in_graph)
+
+    def require_unedited(self, combines: bool) -> None:
+        """Raise for an edit that would change this call in DeepEP, and that Ferry cannot follow."""
+        unread = _NOT_READ_BY_COMBINE if combines else ()
+        if (scalars := _scalars_of(self)) != self._scalars:
+            for name, value, own in zip(_SCALARS, scalars, self._scalars, strict=True):
+                if name not in unread and value != own:
+                    refuse_edit(f"handle.{name}", f"has been changed from {own} to {value}")
+        self._ids.require_unedited("handle.topk_idx", self.topk_idx)
+        tables, own = self.tables, vars(self)
+        if not tables.handed_out and own.keys().isdisjoint(_TABLES):
+            return
+        for index, name in enumerate(_TABLES):
+            is_metadata = name == _METADATA
+            if not (name in unread or (is_metadata and combines and self.do_expand)):
+                tables.require_unedited(index, f"handle.{name}", own.get(name, tables), is_metadata)
+
+    def edited_rows(self) -> Tensor | None:
+        """The metadata, if it may say that a combine's rows lie elsewhere than they arrived."""
+        if not (self.do_expand and (self.tables.metadata_was_read or _METADATA in vars(self))):
+            return None
+        metadata, columns = self.recv_src_metadata, self.plan.topk + 2
+        if getattr(metadata, "ndim", 0) != 2 or metadata.shape[1] != columns:
+            raise UsageError(f"handle.{_METADATA} must be int32 [tokens, {columns}]")
+        return metadata
 
     def set_worst_case_sizes(self, ranks: int) -> None:
         """Set the sizes that hold whatever may arrive."""

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from ferry_ep.communicator import Communicator
+from ferry_ep.compat.handle_edits import refuse_edit, require_copy
 from ferry_ep.engines.interface import Engine
 from ferry_ep.errors import UsageError
 from ferry_ep.frameworks.compiler import inside_compiler, outside_graph
@@ -30,6 +31,7 @@ class TableSource:
     def __init__(self, buffer: Adapter, ep: Communicator) -> None:
         self.framework = ep.frameworks.stream_owner
         self.rank, self.ranks = ep.rank, ep.world_size
+        self.has_values = ep.route != "alone"
         # On a GPU, a late table has to be a subclass of torch's tensor. Under a fake group, it
         # could be made on another device than its dispatch's.
         self.fills_at_once = ep.route != "native" or (
@@ -67,6 +69,8 @@ class HandleTables(ABC):
 
     # These defaults spare the constructor, which every dispatch runs.
     _tensors: tuple[Tensor, ...] | None = None
+    _versions: list[object]
+    """Those of ``_tensors`` when Ferry last wrote them."""
     _filled = False
     """Whether the tables hold their values for whoever has waited for the dispatch."""
     _filled_late: Event | None = None
@@ -77,7 +81,7 @@ class HandleTables(ABC):
         self._received = received
         framework = source.framework
         self._stream = stream = framework.current_stream()
-        self._in_graph = stream is not None and got.host_counts is None and framework.capturing()
+        self.in_graph = stream is not None and got.host_counts is None and framework.capturing()
 
     @abstractmethod
     def _allocate(self, framework: GpuFramework) -> tuple[Tensor, ...]: ...
@@ -90,12 +94,30 @@ class HandleTables(ABC):
         """The tables, which may not be filled yet."""
         if self._tensors is None:
             self._tensors = self._allocate(self._source.framework)
+            self._note_versions(self._tensors)
         return self._tensors
+
+    def _note_versions(self, tensors: tuple[Tensor, ...]) -> None:
+        self._versions = list(map(self._source.framework.version, tensors))
+
+    @property
+    def handed_out(self) -> bool:
+        """False if no caller can have seen or changed a table."""
+        return self._tensors is not None
+
+    def require_unedited(self, index: int, name: str, given: Any, may_be_cut: bool = False) -> None:
+        """``given`` is what a handle has in the place of that table, which may be this object."""
+        framework, own = self._source.framework, self.tensors()[index]
+        if framework.version(own) != self._versions[index]:
+            refuse_edit(name, "has been changed in place")
+        if given is not own and given is not self and self._source.has_values:
+            require_copy(framework, name, given, self.read()[index], may_be_cut)
 
     def fill(self, engine: Engine) -> tuple[Tensor, ...]:
         """Fill the tables now, behind the dispatch on its stream."""
         tensors = self.tensors()
         self._describe(engine, *tensors)
+        self._note_versions(tensors)
         self._filled = True
         return tensors
 
@@ -107,7 +129,7 @@ class HandleTables(ABC):
 
     def fill_for_good(self) -> None:
         """Make later reads need no engine. Those of a graph's tables always do."""
-        if self._received and not self._in_graph:
+        if self._received and not self.in_graph:
             self.read()
 
     def read(self) -> tuple[Tensor, ...]:
@@ -138,15 +160,22 @@ class HandleTables(ABC):
                 framework.share_all(self._tensors)
             return
         engine = self._source.engine()
-        if not (capturing or self._in_graph):
+        if not (capturing or self.in_graph):
             current.wait_stream(self._stream)
-        self._describe(engine, *self.tensors())
+        tensors = self.tensors()
+        if list(map(framework.version, tensors)) != self._versions:
+            raise UsageError(
+                "a table of this handle has been changed in place, but is filled again for each "
+                "use. Read a table of an earlier handle before capturing a graph that edits one"
+            )
+        self._describe(engine, *tensors)
+        self._note_versions(tensors)
         # The host sees no replay. So once a graph writes the plan or holds the tables, they are
         # filled again for every use.
-        self._in_graph = self._in_graph or capturing
+        self.in_graph = self.in_graph or capturing
         if not capturing:
             framework.share_all((self._tensors, self._counts))
-        if not self._in_graph:
+        if not self.in_graph:
             self._filled_late = current.record_event()
 
 

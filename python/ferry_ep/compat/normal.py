@@ -8,6 +8,7 @@ from typing import Any
 from ferry_ep.compat.adapter import Adapter, opaque
 from ferry_ep.compat.config import BLOCK, DEFAULT_SMS, Config, num_sms_of, round_up
 from ferry_ep.compat.events import EventHandle, EventOverlap, handle_of
+from ferry_ep.compat.handle_edits import SharedTensor, refuse_edit
 from ferry_ep.compat.handle_tables import HandleTables, LazyHandle, stored
 from ferry_ep.engines.interface import Engine
 from ferry_ep.errors import UsageError
@@ -45,14 +46,52 @@ class _InternodeTables(HandleTables):
         engine.describe_plan(self._plan, self._counts, PlanTables(source_ends=tensors[0]), 0, 1)
 
 
-def _plan_of(handle: Any) -> Plan:
+class _Routing:
+    """A handle's second item: the plan, and what its other items were."""
+
+    __slots__ = ("mask", "plan", "tables")
+
+    def __init__(self, plan: Plan, tables: HandleTables, mask: SharedTensor) -> None:
+        self.plan, self.tables, self.mask = plan, tables, mask
+
+    def handle(self) -> LazyHandle:
+        """It is shaped like DeepEP's. What only DeepEP's kernels would read is None."""
+        tables, mask = self.tables, self.mask.tensor
+        if type(tables) is _InternodeTables:
+            return LazyHandle((mask, self, *[None] * 4, tables, *[None] * 3))
+        return LazyHandle((tables, self, None, tables, mask, None))
+
+    def require_unedited(self, handle: Handle | list[Any], sends: bool) -> None:
+        tables = self.tables
+        # On one node, only DeepEP's dispatch reads the mask.
+        reads_mask = sends or type(tables) is _InternodeTables
+        if type(handle) is LazyHandle and not tables.handed_out:
+            if reads_mask:
+                self.mask.require_unedited("the handle's is_token_in_rank", self.mask.tensor)
+            return
+        given = stored(handle, slice(None)) if isinstance(handle, tuple) else handle
+        made, table = stored(self.handle(), slice(None)), 0
+        if len(given) != len(made):
+            raise UsageError(f"the handle has {len(given)} items, but was made with {len(made)}")
+        for place, (item, own) in enumerate(zip(given, made, strict=True)):
+            if own is tables:
+                tables.require_unedited(table, f"handle[{place}]", item)
+                table += 1
+            elif own is None and item is not None:
+                refuse_edit(f"handle[{place}]", "has been given a value")
+            elif own is self.mask.tensor and reads_mask:
+                self.mask.require_unedited("the handle's is_token_in_rank", item)
+
+
+def _plan_of(handle: Any, sends: bool) -> Plan:
     if type(handle) is LazyHandle:
-        plan = stored(handle, 1)
+        routing = stored(handle, 1)
     else:
-        plan = handle[1] if isinstance(handle, (tuple, list)) and len(handle) > 1 else None
-    if not isinstance(plan, Plan):
+        routing = handle[1] if isinstance(handle, (tuple, list)) and len(handle) > 1 else None
+    if type(routing) is not _Routing:
         raise UsageError("handle must come from dispatch")
-    return plan
+    routing.require_unedited(handle, sends)
+    return routing.plan
 
 
 def _start_event(
@@ -145,7 +184,7 @@ class Normal(Adapter):
             if (topk_idx is None) != (topk_weights is None):
                 raise UsageError("topk_idx and topk_weights come together or not at all")
             if handle is not None:
-                options = DispatchOptions(plan=_plan_of(handle), heap=heap, num_sms=num_sms)
+                options = DispatchOptions(plan=_plan_of(handle, True), heap=heap, num_sms=num_sms)
                 if topk_idx is not None:
                     raise UsageError("a dispatch with a handle takes no topk_idx")
             elif (
@@ -193,15 +232,10 @@ class Normal(Adapter):
         options: DispatchOptions,
         to_ranks: Tensor,
     ) -> tuple[Dispatched, Handle]:
-        """The handle is shaped like DeepEP's, and has the plan in second place."""
         got, source = engine.dispatch(x, topk_idx, topk_weights, options), self._table_source
-        tables: HandleTables
-        if self._size > BLOCK:
-            tables = _InternodeTables(source, got)
-            handle = LazyHandle((to_ranks, got.plan, *[None] * 4, tables, *[None] * 3))
-        else:
-            tables = _IntranodeTables(source, got)
-            handle = LazyHandle((tables, got.plan, None, tables, to_ranks, None))
+        tables = (_InternodeTables if self._size > BLOCK else _IntranodeTables)(source, got)
+        mask = SharedTensor(self._framework, to_ranks, tables.in_graph)
+        handle = _Routing(got.plan, tables, mask).handle()
         if not source.fills_at_once:
             source.defer(tables)
             return got, handle
@@ -225,7 +259,7 @@ class Normal(Adapter):
         try:
             after = _start_event(previous_event, async_finish, allocate_on_comm_stream)
             num_sms = num_sms_of(self.get_combine_config(self._size) if config is None else config)
-            plan = _plan_of(handle)
+            plan = _plan_of(handle, False)
             if topk_weights is not None:
                 if topk_weights.dtype != self._float32:
                     raise UsageError("topk_weights must be float32")

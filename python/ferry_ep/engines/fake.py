@@ -259,6 +259,9 @@ class FakeEngine(TorchEngine):
 
     list_routes = spread_routes = map_arrivals = _lacks
 
+    def gather_slots(self, plan: HostPlan, *tensors: Any) -> None:
+        """There are no values to copy."""
+
     def to_int8(self, x: Tensor, counts: Tensor, scales: Tensor, out: Tensor) -> None:
         self._clear(out)
 

@@ -110,6 +110,17 @@ class Engine(Heap, Protocol):
         local_map: Tensor,
     ) -> None: ...
 
+    def gather_slots(
+        self,
+        plan: EnginePlan,
+        x: Tensor,
+        tokens: Tensor,
+        slot_rows: Tensor,
+        fillers: Tensor,
+        out: Tensor,
+        tokens_per_rank: int,
+    ) -> None: ...
+
     def copy_rows(self, plan: EnginePlan, x: Tensor, out: Tensor) -> None: ...
 
     def to_int8(self, x: Tensor, counts: Tensor, scales: Tensor, out: Tensor) -> None: ...

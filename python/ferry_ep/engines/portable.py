@@ -348,4 +348,4 @@ class PortableEngine(TorchEngine):
         raise UsageError("the portable route lacks the tables that DeepEP's interfaces need")
 
     count_routing = describe_plan = to_int8 = _lacks
-    list_routes = spread_routes = map_arrivals = _lacks
+    list_routes = spread_routes = map_arrivals = gather_slots = _lacks

@@ -250,6 +250,37 @@ void LocalOps::map_arrivals(const ferry_arrival_map& tables, ferry_stream stream
   executor_.launch({node_.cta_budget().small_batch_ctas, stream}, context_, call);
 }
 
+void LocalOps::gather_slots(const ferry_slot_gather& args, ferry_stream stream) {
+  require(args.plan != nullptr, "there is no plan");
+  const ferry_plan& plan = *args.plan;
+  require_own(plan, node_);
+  require(plan.layout == FERRY_LAYOUT_EXPERT, "only the expert layout's slots can be gathered");
+  require(args.tokens_per_rank > 0, "tokens_per_rank is ", args.tokens_per_rank,
+          ", but must be positive");
+  Reader read(heap_, stream);
+  const Matrix x = as_matrix(args.x, "x", /*stacked=*/false);
+  const Matrix fillers = as_matrix(args.fillers, "fillers", /*stacked=*/false);
+  require(fillers.rows == 2 && fillers.row_bytes() == x.row_bytes(),
+          "fillers must be two rows of as many bytes as those of x");
+  heap_.record_stream(x.data, stream);
+  heap_.record_stream(fillers.data, stream);
+  const Matrix out = read.rows_like(x, args.out, "out", plan);
+  const Table tokens = read.required(args.tokens, "tokens", FERRY_INT32, {kAny});
+  LocalCall call{LocalCall::kSlotGather};
+  call.slot_gather = {.plan = tables_of(plan),
+                      .tokens = tokens,
+                      .slot_rows = read.required(args.slot_rows, "slot_rows", FERRY_INT32,
+                                                 {tokens.rows, plan.topk}),
+                      .x = {x.data, x.pitch},
+                      .out = {out.data, out.pitch},
+                      .zero_row = fillers.data,
+                      .nan_row = fillers.data + fillers.pitch,
+                      .x_rows = static_cast<int32_t>(x.rows),
+                      .bytes = static_cast<int32_t>(x.row_bytes()),
+                      .tokens_per_rank = args.tokens_per_rank};
+  executor_.launch({node_.cta_budget().small_batch_ctas, stream}, context_, call);
+}
+
 void LocalOps::copy_rows(const ferry_plan& plan, const ferry_tensor& x, const ferry_tensor& out,
                          ferry_stream stream) {
   require_own(plan, node_);

@@ -19,6 +19,7 @@ class LocalOps {
   void spread_routes(const ferry_tensor& topk_idx, const ferry_tensor& values,
                      const ferry_tensor& out, ferry_stream stream);
   void map_arrivals(const ferry_arrival_map& tables, ferry_stream stream);
+  void gather_slots(const ferry_slot_gather& args, ferry_stream stream);
   void copy_rows(const ferry_plan& plan, const ferry_tensor& x, const ferry_tensor& out,
                  ferry_stream stream);
   void to_int8(const ferry_tensor& x, const ferry_tensor& counts, const ferry_tensor& scales,

@@ -70,6 +70,17 @@ struct UsedRows {
   int32_t bytes;
 };
 
+struct SlotGather {
+  Plan plan;
+  Table tokens, slot_rows;
+  CombineCall::Rows x, out;
+  const std::byte* zero_row;
+  const std::byte* nan_row;
+  int32_t x_rows;
+  int32_t bytes;
+  int32_t tokens_per_rank;
+};
+
 struct Int8Rows {
   Table x, counts, scales, out;
   int32_t capacity;
@@ -106,6 +117,7 @@ struct LocalCall {
     kSpreadRoutes,
     kArrivalMap,
     kUsedRows,
+    kSlotGather,
     kInt8,
     kDotAndScale,
     kUnused
@@ -117,6 +129,7 @@ struct LocalCall {
   SpreadRoutes spread_routes;
   ArrivalMap arrival_map;
   UsedRows used_rows;
+  SlotGather slot_gather;
   Int8Rows int8;
   DotAndScale weighing;
   UnusedRows unused_rows;

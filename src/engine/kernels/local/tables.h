@@ -7,6 +7,7 @@
 #include "core/runs.h"
 #include "engine/kernels/local/gradients.h"
 #include "engine/kernels/local/route_maps.h"
+#include "engine/kernels/local/slot_gather.h"
 #include "engine/kernels/used_rows.h"
 #include "engine/protocol/local_args.h"
 
@@ -198,6 +199,8 @@ FERRY_DEVICE_FN void run(Cta& cta, const Context& /*context*/, const LocalCall& 
       return fill(cta, call.arrival_map);
     case LocalCall::kUsedRows:
       return copy_used_rows(cta, call.used_rows);
+    case LocalCall::kSlotGather:
+      return fill(cta, call.slot_gather);
     case LocalCall::kInt8:
       return fill(cta, call.int8);
     case LocalCall::kDotAndScale:
