@@ -35,22 +35,18 @@ class Nvfp4Block {
     // comparing with them rounds as dividing by the scale would. A tie goes to the even code, which
     // is the higher one at every other midpoint.
     const float midpoints[7] = {0.25F, 0.75F, 1.25F, 1.75F, 2.5F, 3.5F, 5.0F};
-    for (int i = 0; i < 7; ++i) limits_[i] = std::bit_cast<int32_t>(midpoints[i] * scale) - i % 2;
+    for (int i = 0; i < 7; ++i) limits_[i] = std::bit_cast<uint32_t>(midpoints[i] * scale) - i % 2;
   }
 
   [[nodiscard]] constexpr uint32_t scale_byte() const { return byte_; }
 
   // The four bits of an element, from its bits as an fp32.
   [[nodiscard]] constexpr uint32_t encode(uint32_t element) const {
-    const auto size = std::bit_cast<int32_t>(std::bit_cast<float>(element & 0x7fffffff) * global_);
-    // A binary search, in which no index is a variable, since a GPU would move the array to memory.
-    const auto [l0, l1, l2, l3, l4, l5, l6] = limits_;
-    const bool four = size > l3;
-    const bool two = size > (four ? l5 : l1);
-    const int32_t above = four ? l6 : l2;
-    const int32_t below = four ? l4 : l0;
-    const bool one = size > (two ? above : below);
-    return (element >> 31 << 3 | (four ? 4 : 0) | (two ? 2 : 0) | (one ? 1 : 0)) & mask_;
+    const auto size = std::bit_cast<uint32_t>(std::bit_cast<float>(element & 0x7fffffff) * global_);
+    // Counting the limits that it exceeds takes no branch, so a CPU does it in vectors.
+    uint32_t code = element >> 31 << 3;
+    for (const uint32_t limit : limits_) code += (limit - size) >> 31;
+    return code & mask_;
   }
 
  private:
@@ -71,7 +67,7 @@ class Nvfp4Block {
   float global_;
   uint32_t byte_ = 0;
   uint32_t mask_ = 0;
-  int32_t limits_[7] = {};  // The bits of the largest magnitude that has each code.
+  uint32_t limits_[7] = {};  // The bits of the largest magnitude that has each code.
 };
 
 }  // namespace ferry
