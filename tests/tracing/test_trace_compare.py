@@ -141,10 +141,22 @@ def test_another_quantisation_is_another_call(me):
         assert "to fp8_pow2" in found["evidence"]
 
 
+@on_ranks(2, worlds=WORLDS)
+def test_another_global_scale_is_another_input(me):
+    names = "1", "3"
+    eps = [traced(me, name, prints=True) for name in names]
+    x, ids, _ = map(me.put, tracing.global_batch(0, hidden=128))
+    for ep, name in zip(eps, names, strict=True):
+        ep.dispatch(x, ids, quantize="nvfp4", global_scale=me.put(np.float32([name])))
+    if finish(me, *eps):
+        assert first(*(folder_of(me, name) for name in names))[:2] == ("input", "dispatch")
+
+
 @pytest.mark.parametrize(
     "case",
     [
         {"quantize": "fp8", "hidden": 256, "scale_layout": "column"},
+        {"quantize": "nvfp4", "hidden": 160, "scale_layout": "swizzled"},
         {"scales": (3, "uint8"), "dtype": "uint8", "hidden": 33, "view": "offset"},
         {"layout": "rank", "biases": 2, "out": True, "capacity": "loose"},
     ],
