@@ -70,7 +70,7 @@ TEST_F(FdExchangeTest, AMessageOfAnotherGroupIsRefusedAndBlocksNoOther) {
 
 TEST_F(FdExchangeTest, SendingToARankThatHasGoneIsAnError) {
   const Nonce gone = FdExchange().address();
-  EXPECT_THROW(FdExchange::send(gone, 0, group, 1, {segment}), Error);
+  EXPECT_THROW(FdExchange::send(gone, 0, group, 1, own, nullptr), Error);
   EXPECT_EQ(segment.use_count(), 2);
 }
 
