@@ -42,6 +42,7 @@ add_library(ferry_engine STATIC
   engine/ops/schedule.cpp
   engine/ops/sequencer.cpp
   engine/ops/sleep.cpp
+  engine/ops/signals.cpp
   engine/ops/tiling.cpp
   engine/proxy/cpu_binding.cpp
   engine/proxy/inbox.cpp
@@ -90,6 +91,7 @@ if(FERRY_WITH_CUDA)
     engine/launch/kernels_internode.cu
     engine/launch/kernels_fingerprints.cu
     engine/launch/kernels_local.cu
+    engine/launch/kernels_signals.cu
     engine/launch/kernels_intranode.cu)
   target_sources(ferry_engine PRIVATE ${cuda_sources})
   set_source_files_properties(${cuda_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -87,7 +87,7 @@ concept CtaLoops = requires(const Cta cta, FirstWarp warps, int n, Callback<void
 // `peer` is the rank that will wait for it, which a back end may have to wake.
 template <class Cta>
 concept CtaSignals = requires(const Cta cta, int peer, uint64_t& epoch, uint64_t value,
-                              uint32_t& counter, Callback<bool> flag) {
+                              uint32_t& counter, const int32_t& raised, Callback<bool> flag) {
   // Waits until all of this CTA's writes have been performed, the row movers' included. Syncs.
   cta.complete_writes();
   // Follows complete_writes. The CTA that arrives last has acquired the writes of all the others,
@@ -105,6 +105,8 @@ concept CtaSignals = requires(const Cta cta, int peer, uint64_t& epoch, uint64_t
   cta.fence();
   cta.store_relaxed(peer, epoch, value);
   { cta.acquire(epoch) } -> std::same_as<uint64_t>;
+  // Acquires a counter that the caller's own kernel or thread raises, which wakes nobody.
+  { cta.acquire_counter(raised) } -> std::same_as<int32_t>;
   { cta.load_relaxed(epoch) } -> std::same_as<uint64_t>;
   // Stores a word that the host may be reading. It orders nothing, and wakes nobody.
   cta.store_unordered(epoch, value);

@@ -198,6 +198,9 @@ class Cta {
     release(peer, epoch, value);
   }
   static uint64_t acquire(uint64_t& epoch) { return std::atomic_ref(epoch).load(); }
+  static int32_t acquire_counter(const int32_t& counter) {
+    return __atomic_load_n(&counter, __ATOMIC_ACQUIRE);
+  }
   static uint64_t load_relaxed(uint64_t& epoch) { return acquire(epoch); }
   static void store_unordered(uint64_t& word, uint64_t value) {
     std::atomic_ref(word).store(value, std::memory_order_relaxed);

@@ -220,6 +220,9 @@ class Cta {
     ptx::store_release_gpu(&epoch, value);
   }
   static FERRY_DEVICE_FN uint64_t acquire(uint64_t& epoch) { return ptx::load_acquire_sys(&epoch); }
+  static FERRY_DEVICE_FN int32_t acquire_counter(const int32_t& counter) {
+    return ptx::load_acquire_sys(&counter);
+  }
   static FERRY_DEVICE_FN uint64_t load_relaxed(uint64_t& epoch) {
     return ptx::load_relaxed_sys(&epoch);
   }

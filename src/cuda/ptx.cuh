@@ -36,6 +36,12 @@ __device__ __forceinline__ uint64_t load_acquire_sys(const uint64_t* from) {
   return value;
 }
 
+__device__ __forceinline__ int32_t load_acquire_sys(const int32_t* from) {
+  int32_t value;
+  asm volatile("ld.acquire.sys.global.s32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  return value;
+}
+
 __device__ __forceinline__ uint64_t load_relaxed_sys(const uint64_t* from) {
   uint64_t value;
   asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");

@@ -292,14 +292,6 @@ def test_what_is_not_offered_says_so(me):
             getattr(buffer, name)()
 
     buffer, step = low_latency_buffer(me), LowLatency(me)
-    handle, tensor = step.dispatch(buffer), me.torch.ones(1, device=me.device)
     with not_offered(buffer):
         buffer.low_latency_dispatch(**step.dispatch_args(use_mxfp4=True))
-    counted = {"packed_recv_count": tensor, "comp_signal": tensor, "block_m": 64, "threshold": 1}
-    for keywords in (
-        {"src_signals": tensor, "src_signal_expect_value": 1},
-        counted | {"num_sms": 3},
-    ):
-        with not_offered(buffer):
-            buffer.low_latency_combine(**step.combine_args(handle), overlap=True, **keywords)
     step.round_trip(buffer)

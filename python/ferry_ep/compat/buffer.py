@@ -14,12 +14,13 @@ from ferry_ep.compat.adapter import opaque
 from ferry_ep.compat.combine_buffers import CombineBuffers
 from ferry_ep.compat.events import EventHandle, EventOverlap
 from ferry_ep.compat.fp4 import AlreadyFp4, QuantizeToNvfp4
+from ferry_ep.compat.gemm_signals import GemmSignals
 from ferry_ep.compat.hooks import Hook
 from ferry_ep.compat.low_latency import CombineArgs, DispatchArgs, LowLatency
 from ferry_ep.compat.low_latency_handle import state_of
 from ferry_ep.compat.normal import Combined, Handle, Normal, Received
 from ferry_ep.compat.rank_mask import RankMask
-from ferry_ep.compat.refusals import refuse_side_branch, require
+from ferry_ep.compat.refusals import NotOfferedError, require
 from ferry_ep.errors import UsageError
 from ferry_ep.options import Quantize, Rows
 from ferry_ep.results import Tensor
@@ -169,14 +170,14 @@ class Buffer(Common):
         use_nvfp4: bool = False,
         x_global_scale: Tensor | None = None,
         use_mxfp8: bool = False,
-        **side_branch: Any,
+        use_mxfp4: bool = False,
     ) -> tuple[Rows, Tensor, Handle, EventOverlap, Hook | None]:
         """Send a row for each slot, into ``[local experts, ranks * max tokens, hidden]``.
 
         ``use_nvfp4`` and ``use_mxfp8`` win over ``use_fp8``. NVFP4's expert axis comes last.
         """
-        if side_branch:
-            refuse_side_branch(side_branch, ("use_mxfp4",))
+        if use_mxfp4:
+            raise NotOfferedError("use_mxfp4")
         quantize: Quantize | None = None
         mistake = None
         if use_nvfp4 or use_mxfp8:
@@ -247,14 +248,25 @@ class Buffer(Common):
         return_recv_hook: bool = False,
         out: Tensor | None = None,
         combine_wait_recv_cost_stats: Tensor | None = None,
-        **side_branch: Any,
+        *,
+        overlap: bool = False,
+        packed_recv_count: Tensor | None = None,
+        comp_signal: Tensor | None = None,
+        block_m: int = 64,
+        threshold: int = 0,
+        num_sms: int = 3,
+        src_signals: Tensor | None = None,
+        src_signal_expect_value: int = 0,
     ) -> tuple[Tensor, EventOverlap, Hook | None]:
-        """Add up each token's weighted rows in the order of its slots."""
-        if side_branch:
-            refuse_side_branch(
-                side_branch,
-                ("overlap", "src_signals", "packed_recv_count", "comp_signal"),
-                tuning=("src_signal_expect_value", "block_m", "threshold", "num_sms"),
+        """Add up each token's weighted rows in the order of its slots.
+
+        With ``overlap``, a GEMM is still writing ``x``, and the keywords after it describe its
+        signals. ``packed_recv_count`` is not read, since the handle knows which rows are in use.
+        """
+        signals = None
+        if overlap:
+            signals = GemmSignals(
+                comp_signal, block_m, threshold, num_sms, src_signals, src_signal_expect_value
             )
         args = CombineArgs(
             x,
@@ -267,6 +279,7 @@ class Buffer(Common):
             out,
             combine_wait_recv_cost_stats,
             "use_logfmt excludes zero_copy" if use_logfmt and zero_copy else None,
+            signals,
         )
         return self._combine(args)
 

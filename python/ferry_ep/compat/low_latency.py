@@ -12,6 +12,7 @@ from ferry_ep.compat.adapter import Adapter, opaque
 from ferry_ep.compat.combine_buffers import CombineBuffer, CombineBuffers
 from ferry_ep.compat.events import EventOverlap
 from ferry_ep.compat.fp4 import Fp4
+from ferry_ep.compat.gemm_signals import GemmSignals
 from ferry_ep.compat.handle_tables import LazyHandle
 from ferry_ep.compat.hooks import CombineHook, DispatchHook, Hook, nothing_to_receive
 from ferry_ep.compat.low_latency_handle import (
@@ -66,6 +67,7 @@ class CombineArgs(NamedTuple):
     out: Tensor | None
     waited: Tensor | None = None
     mistake: str | None = None
+    signals: GemmSignals | None = None
 
 
 Args = TypeVar("Args", DispatchArgs, CombineArgs)
@@ -269,6 +271,7 @@ class LowLatency(Adapter):
         try:
             state = self._check_combine(ep, args)
             x, plan = args.x if buffer is None else buffer.rows, state.plan
+            signals = None if args.signals is None else args.signals.native(engine.device_index)
             if out is None and in_halves:
                 out = self._framework.empty((plan.tokens, x.shape[-1]), x.dtype)
         except Exception as error:
@@ -277,6 +280,8 @@ class LowLatency(Adapter):
         snapshot = in_halves and buffer is None
         padded = ep.world_size < self._size and state.num_experts % self._size != 0
         if padded or ep.origins != state.ranks:
+            if signals is not None:
+                engine.refuse("combine", "overlap cannot follow a change of the mask", False)
             (x, plan), snapshot = self._without_masked(ep, state, x), False
         waited, then = (None, ()) if args.waited is None else self._wait_times(ep, args.waited)
         if buffer is not None:
@@ -289,6 +294,7 @@ class LowLatency(Adapter):
             topk_weights=args.topk_weights,
             waited=waited,
             heap=False,
+            signals=signals,
             snapshot=snapshot,
         )
         if not in_halves:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 from ferry_ep.errors import UsageError
@@ -32,18 +32,6 @@ def without(*methods: str, prefix: str = "") -> Callable[[Class], Class]:
         return cls
 
     return decorate
-
-
-def refuse_side_branch(
-    given: dict[str, Any], switches: Collection[str], tuning: Collection[str] = ()
-) -> None:
-    """Callers pass the keywords of DeepEP's side branches even when they are switched off."""
-    for name, value in given.items():
-        if name in switches:
-            if value is not None and not (isinstance(value, int) and value == 0):
-                raise NotOfferedError(f"{name}, which belongs to a side branch of DeepEP")
-        elif name not in tuning:
-            raise TypeError(f"unexpected keyword argument {name!r}")
 
 
 def require(condition: object, reason: str) -> None:

@@ -9,7 +9,8 @@
 //   messages.h      a small batch between nodes: the low-latency schedule there
 //   internode.h     any batch between nodes, in chunks
 //
-// All of them follow the protocol in sync/operation.h.
+// All of them follow the protocol in sync/operation.h. So does combine/signals.h, which is the send
+// phase of a combine whose input is still being written.
 #pragma once
 
 #include <type_traits>
@@ -17,6 +18,7 @@
 #include "engine/kernels/combine/internode.h"
 #include "engine/kernels/combine/intranode.h"
 #include "engine/kernels/combine/low_latency.h"
+#include "engine/kernels/combine/signals.h"
 #include "engine/kernels/dispatch/internode.h"
 #include "engine/kernels/dispatch/intranode.h"
 #include "engine/kernels/dispatch/low_latency.h"

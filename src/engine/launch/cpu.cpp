@@ -44,6 +44,10 @@ class CpuExecutor final : public Executor {
     start_workers(how.ctas);
     run_ctas(how.ctas, context, call);
   }
+  void launch(const Launch& how, const Context& context, const SignalledCall& call) override {
+    start_workers(how.ctas);
+    run_ctas(how.ctas, context, call);
+  }
   void launch(const Launch& how, const Context& context, const ControlCall& call) override {
     run_ctas(how.ctas, context, call);
   }

@@ -27,7 +27,7 @@ class CudaExecutor final : public Executor {
     const cuda::RelaxedCaptureGuard guard(device_->gpu());
     for (const Kernels& kernels : {intranode_kernels(), internode_kernels()}) {
       for (const void* kernel : {kernels.dispatch, kernels.combine, kernels.control, local_kernel(),
-                                 fingerprint_kernel()}) {
+                                 fingerprint_kernel(), signals_kernel()}) {
         device_->load_kernel(kernel, shared_bytes());
       }
     }
@@ -49,6 +49,9 @@ class CudaExecutor final : public Executor {
   void require_scratch(const Context& context, const CombineCall& call) const override {
     require_room(context, call);
   }
+  void require_scratch(const Context& context, const SignalledCall& call) const override {
+    require_room(context, call);
+  }
 
   void launch(const Launch& how, const Context& context, const DispatchCall& call) override {
     // The TMA stages take all the shared memory that is left. A rank with a small batch most likely
@@ -62,6 +65,9 @@ class CudaExecutor final : public Executor {
   void launch(const Launch& how, const Context& context, const CombineCall& call) override {
     enqueue(kernels_.combine, how, context, call, work_bytes(call), false,
             /*large=*/call.plan.tokens > call.small_tokens);
+  }
+  void launch(const Launch& how, const Context& context, const SignalledCall& call) override {
+    enqueue(signals_kernel(), how, context, call, work_bytes(call), false);
   }
   void launch(const Launch& how, const Context& context, const ControlCall& call) override {
     enqueue(kernels_.control, how, context, call, 0, false);

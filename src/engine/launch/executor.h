@@ -9,6 +9,7 @@
 #include "engine/protocol/args.h"
 #include "engine/protocol/fingerprint_args.h"
 #include "engine/protocol/local_args.h"
+#include "engine/protocol/signal_args.h"
 
 namespace ferry {
 
@@ -30,9 +31,11 @@ class Executor {
   // Throw unless a CTA has room for the call's scratch, as a CPU's always has.
   virtual void require_scratch(const Context& /*context*/, const DispatchCall& /*call*/) const {}
   virtual void require_scratch(const Context& /*context*/, const CombineCall& /*call*/) const {}
+  virtual void require_scratch(const Context& /*context*/, const SignalledCall& /*call*/) const {}
 
   virtual void launch(const Launch& how, const Context& context, const DispatchCall& call) = 0;
   virtual void launch(const Launch& how, const Context& context, const CombineCall& call) = 0;
+  virtual void launch(const Launch& how, const Context& context, const SignalledCall& call) = 0;
   virtual void launch(const Launch& how, const Context& context, const ControlCall& call) = 0;
   virtual void launch(const Launch& how, const Context& context, const FingerprintCall& call) = 0;
   virtual void launch(const Launch& how, const Context& context, const LocalCall& call) = 0;

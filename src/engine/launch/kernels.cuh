@@ -11,7 +11,7 @@ namespace ferry {
 
 template <class Call>
 inline constexpr bool kCollective =
-    std::is_same_v<Call, DispatchCall> || std::is_same_v<Call, CombineCall> ||
+    std::is_same_v<Call, DispatchCall> || std::is_base_of_v<CombineCall, Call> ||
     std::is_same_v<Call, ControlCall>;
 
 template <class Call>

@@ -17,5 +17,6 @@ Kernels intranode_kernels();
 Kernels internode_kernels();
 const void* fingerprint_kernel();
 const void* local_kernel();
+const void* signals_kernel();
 
 }  // namespace ferry

@@ -353,7 +353,6 @@ DispatchCall dispatch_call(const ferry_dispatch_args& args, const Node& node,
 
 CombineCall combine_call(const ferry_combine_args& args, const Node& node) {
   require(args.plan != nullptr, "there is no plan");
-  require(args.signals.ndim == 0, "the native route does not follow signals yet");
   const ferry_plan& plan = *args.plan;
   require_own(plan, node);
   const bool by_rank = plan.layout == FERRY_LAYOUT_RANK;

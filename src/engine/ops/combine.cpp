@@ -1,11 +1,12 @@
 // A whole combine runs the send and receive phases together, and each half runs one of them. If the
 // input is in the heap, peers read it where it lies (zero-copy), and a release phase then waits
-// until they have.
+// until they have. If the call has signals, a launch that waits for them comes first.
 #include "engine/ops/combine.h"
 
 #include "core/tensor.h"
 #include "engine/ops/arguments.h"
 #include "engine/ops/schedule.h"
+#include "engine/ops/signals.h"
 
 namespace ferry {
 namespace {
@@ -87,6 +88,7 @@ Combiner::PendingOp& Combiner::begin(const ferry_combine_args& args, ferry_strea
       zero_copy.offset = heap_.offset_for_peers(
           call.x.data, (zero_copy.rows - 1) * zero_copy.pitch + call.row_bytes);
     }
+    prepare_signals(pending, args);
     if (block != nullptr) *block = allocate(pending, stream);
   } catch (const Error& error) {
     sequencer_.refuse(FERRY_OP_COMBINE, false, error, stream);
@@ -104,6 +106,25 @@ void Combiner::prepare_snapshot(PendingOp& pending, const ferry_plan& plan) cons
   if (!internode && all_small) return;
   ferry_tensor rows = dense(call.dtype, {plan.rows, call.row_bytes / dtype_bytes(call.dtype)});
   call.snapshot = {allocate_output(pending.allocator, FERRY_OUTPUT_SNAPSHOT, rows), call.row_bytes};
+}
+
+// Rows can leave block by block only where the send phase pushes them to their owners, and nothing
+// else reads them there. On every other path, the combine starts when all the signals have come.
+void Combiner::prepare_signals(PendingOp& pending, const ferry_combine_args& args) const {
+  pending.signals = signals_of(args);
+  if (pending.signals.threshold == 0) [[likely]]
+    return;
+  CombineCall& call = pending.call;
+  Context context = sequencer_.context();
+  pending.by_blocks = !context.internode() && call.plan.tokens <= call.small_tokens &&
+                      call.snapshot.data == nullptr;
+  // Peers could begin to read rows in place only after the last signal.
+  if (pending.by_blocks) call.header.zero_copy.offset = -1;
+  pending.signal_ctas = args.signal_sms == 0
+                            ? pending.ctas.small
+                            : node_.cta_budget().for_call(call.plan.layout, args.signal_sms).small;
+  context.phases = pending.by_blocks ? kSend : 0U;
+  executor_.require_scratch(context, SignalledCall{call, pending.signals});
 }
 
 std::unique_ptr<ferry_block> Combiner::allocate(PendingOp& pending, ferry_stream stream) {
@@ -135,11 +156,30 @@ void Combiner::launch(PendingOp& pending, uint32_t phases, ferry_stream stream) 
            call.routing.weights, call.extra.data, call.extra_out.data, pending.waited}) {
     heap_.record_stream(tensor, stream);
   }
-  sequencer_.run(
-      {FERRY_OP_COMBINE, pending.ticket, phases, ctas, stream,
-       receiving && sequencer_.synchronous(), pending.waited, /*behind_doorbell=*/!small},
-      call);
+  Sequencer::LaunchRequest request{FERRY_OP_COMBINE, pending.ticket,
+                                   phases,           ctas,
+                                   stream,           receiving && sequencer_.synchronous(),
+                                   pending.waited,   /*behind_doorbell=*/!small};
+  if (pending.signals.threshold != 0 && (phases & kSend) != 0) [[unlikely]] {
+    follow_signals(pending, stream);
+    request.joined = pending.by_blocks;
+    if (pending.by_blocks) request.phases &= ~kSend;
+  }
+  if (request.phases != 0) sequencer_.run(request, call);
   pending.received = receiving;
+}
+
+void Combiner::follow_signals(const PendingOp& pending, ferry_stream stream) {
+  SignalledCall call{pending.call, pending.signals};
+  call.low_latency = false;
+  heap_.record_stream(call.signals.counters, stream);
+  if (pending.by_blocks) {
+    return sequencer_.run({FERRY_OP_COMBINE, pending.ticket, kSend, pending.signal_ctas, stream,
+                           /*host_waits=*/false, pending.waited},
+                          call);
+  }
+  sequencer_.wait_for_stream(FERRY_OP_COMBINE, stream);
+  executor_.launch({pending.signal_ctas, stream}, only_waiting(sequencer_.context()), call);
 }
 
 }  // namespace ferry

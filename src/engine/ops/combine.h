@@ -8,7 +8,7 @@ namespace ferry {
 
 class Combiner {
  public:
-  Combiner(const Node& node, const Executor& executor, Sequencer& sequencer, Heap& heap)
+  Combiner(const Node& node, Executor& executor, Sequencer& sequencer, Heap& heap)
       : node_(node), executor_(executor), sequencer_(sequencer), heap_(heap) {}
 
   void combine(const ferry_combine_args& args, ferry_stream stream, ferry_combine_result& result);
@@ -29,16 +29,21 @@ class Combiner {
     uint64_t* waited;
     bool received;
     bool outside_heap;
+    Signals signals;
+    int signal_ctas;
+    bool by_blocks;  // The send phase pushes each block of rows when its signal comes.
   };
 
   PendingOp& begin(const ferry_combine_args& args, ferry_stream stream,
                    std::unique_ptr<ferry_block>* block);
   void prepare_snapshot(PendingOp& pending, const ferry_plan& plan) const;
+  void prepare_signals(PendingOp& pending, const ferry_combine_args& args) const;
   std::unique_ptr<ferry_block> allocate(PendingOp& pending, ferry_stream stream);
   void launch(PendingOp& pending, uint32_t phases, ferry_stream stream);
+  void follow_signals(const PendingOp& pending, ferry_stream stream);
 
   const Node& node_;
-  const Executor& executor_;
+  Executor& executor_;
   Sequencer& sequencer_;
   Heap& heap_;
   std::array<PendingOp, kMaxInFlight> pending_{};

@@ -184,6 +184,11 @@ Error explain(const Fault& fault, const Node& node) {
       return blame(FERRY_ERROR_PEER, " is late: rank ", a, " waited for it until its timeout (",
                    node.settings().timeout, " s here). ", describe_liveness(node, fault.rank),
                    "See its log, or raise timeout");
+    case Fault::kNoSignal:
+      return blame(FERRY_ERROR_USAGE, " got no signal for block ", b,
+                   a >= 0 ? text(" of its local expert ", a) : "",
+                   " in half of its timeout: the counter is ", c, ", but must reach ", d,
+                   ". Start the producer first, and leave it SMs");
     case Fault::kCorrupt:
       return blame(FERRY_ERROR_CORRUPTION, " sent a row for token ", a, " of rank ", b,
                    " that failed its checksum on rank ", c, ", in operation ", d, " of job ",

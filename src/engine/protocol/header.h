@@ -32,6 +32,7 @@ struct Fault {
     kRecovering,      //
     // No error: a dispatch overflowed and flags that, or all ranks have passed the plan of one.
     kOverflowed,
+    kNoSignal,  // local expert or -1, block, its counter, the threshold
   };
   int64_t code;
   int64_t rank;  // The culprit.

@@ -43,6 +43,10 @@ class Tracer {
   void launch(const Launch& how, const Call& call, uint32_t flags) {
     constexpr bool kHasRows = !std::is_same_v<Call, ControlCall>;
     const NvtxRange range(context_.op, context_.phases);
+    if constexpr (std::is_same_v<Call, SignalledCall>) {
+      // A fingerprint reads every row.
+      if (fingerprints_at(kSend)) executor_.launch(how, only_waiting(context_), call);
+    }
     if constexpr (kHasRows) {
       if (fingerprints_at(kSend)) take_fingerprints(how.stream, inputs_of(call));
     }
