@@ -5,8 +5,8 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from support.deepep import rejected, same, v1_buffer, v2_buffer, waited
-from support.deepep_v1 import Normal
+from support.deepep import low_latency_buffer, rejected, same, v1_buffer, v2_buffer, waited
+from support.deepep_v1 import LowLatency, Normal
 from support.deepep_v2 import Elastic
 from support.graphs import capture
 from support.worlds import ONE_CUDA, TORCH, on_ranks
@@ -56,6 +56,30 @@ def test_v1_notices_a_reused_mask_only_where_deepep_reads_it(me):
     step.combine(buffer, handle)
     with rejected(buffer, "is_token_in_rank has been changed in place"):
         buffer.dispatch(**step.cached_args(handle))
+
+
+@on_ranks(2, worlds=TORCH)
+def test_a_low_latency_handle_takes_only_another_hidden_size(me):
+    buffer, step = low_latency_buffer(me), LowLatency(me)
+    args = step.dispatch_args()
+    narrow = args | {"x": args["x"][:, :16].contiguous(), "use_fp8": False}
+    handle = replaced(buffer.low_latency_dispatch(**narrow)[2], 3, step.hidden)
+    args = step.combine_args(replaced(handle, 1, handle[1].clone()))
+    buffer.get_next_low_latency_combine_buffer(handle).copy_(args["x"])
+    step.check_combine(buffer.low_latency_combine(**args, zero_copy=True)[0])
+
+    for edited, words in (
+        (replaced(handle, 0, handle[0].clone()), "must come from low_latency_dispatch"),
+        (replaced(handle, 1, handle[1] + 1), r"handle\[1\] has been replaced with other values"),
+        (replaced(handle, 2, step.most + 1), "max tokens, experts"),
+        (replaced(handle, 3, "wide"), "hidden size is 'wide'"),
+        (replaced(handle, 4, step.experts + 2), "max tokens, experts"),
+    ):
+        with rejected(buffer, words):
+            buffer.low_latency_combine(**args | {"handle": edited})
+    handle[0].zero_()
+    with rejected(buffer, "changed in place"):
+        buffer.low_latency_combine(**args)
 
 
 def summed_by_token(torch, rows, metadata):
@@ -162,3 +186,17 @@ def test_v2_follows_the_sms_of_a_handle(me):
     with mock.patch.object(buffer.runtime, "engine", wraps=buffer.runtime.engine) as engine:
         step.combine(buffer, handle)
     assert (handle.num_sms, engine.combine.call_args.args[-1].num_sms) == (6, 6)
+
+
+@on_ranks(1, worlds=("cpu",))
+def test_a_late_tables_version_is_its_own_and_costs_no_fill(me):
+    """Only a GPU makes late tables. A fill would change the version that is being asked for."""
+    from ferry_ep.compat.late_tensor import late_tensor
+
+    framework, table, fill = v1_buffer(me)._framework, me.torch.zeros(3), mock.Mock()
+    late = late_tensor(table, fill)
+    before = framework.version(late)
+    fill.assert_not_called()
+    late[1:].add_(1)
+    assert before != framework.version(late) == framework.version(table)
+    assert framework.describe(late) == framework.describe(table)

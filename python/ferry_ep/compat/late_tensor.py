@@ -16,9 +16,12 @@ from torch.utils._pytree import tree_leaves
 from ferry_ep.frameworks.compiler import outside_graph
 
 # If `_base` gave a late tensor, that would be a view too, and the chain would have no end.
-_PROPERTIES = "shape", "dtype", "device", "ndim", "is_cuda", "_base"
-_METHODS = Tensor.size, Tensor.stride, Tensor.dim, Tensor.numel, Tensor.is_contiguous
-_READ_NO_VALUE = frozenset((*_METHODS, *(getattr(Tensor, name).__get__ for name in _PROPERTIES)))
+_PROPERTIES = "shape", "dtype", "device", "ndim", "is_cuda", "_base", "_version"
+_METHODS = "size", "stride", "dim", "numel", "is_contiguous", "is_inference"
+_READ_NO_VALUE = frozenset(
+    [getattr(Tensor, name) for name in _METHODS]
+    + [getattr(Tensor, name).__get__ for name in _PROPERTIES]
+)
 
 
 class _LateTensor(Tensor):

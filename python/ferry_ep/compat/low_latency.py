@@ -195,6 +195,7 @@ class LowLatency(Adapter):
         state = HandleState(got.plan, ep.origins, (experts, capacity, hidden), num_experts)
         tables = LowLatencyTables(source, got, not in_halves)
         tables.state, tables.totals = state, args.totals
+        state.declared = max_tokens, num_experts
         sizes = (
             (max_tokens, hidden, num_experts)
             if self._handle_has_hidden
@@ -239,6 +240,8 @@ class LowLatency(Adapter):
         """Memory that peers can read, for the next call if that is a combine with ``zero_copy``."""
         if (state := state_of(handle)) is None:
             raise UsageError("handle must come from low_latency_dispatch")
+        if state.mistake is not None:
+            raise UsageError(state.mistake)
         self._next_combine_buffer = self._combine_buffers.take(self._ep, state.shape)
         return self._next_combine_buffer.rows.detach()
 
@@ -256,6 +259,8 @@ class LowLatency(Adapter):
         state = args.state
         if state is None:
             raise UsageError("handle must come from low_latency_dispatch")
+        if state.mistake is not None:
+            raise UsageError(state.mistake)
         if tuple(args.x.shape)[:-1] != state.shape[:-1]:
             raise UsageError(f"x is {list(args.x.shape)}, but must be {list(state.shape)}")
         if args.zero_copy and self._next_combine_buffer is None:
