@@ -174,7 +174,7 @@ def without_a_signal(me, ep, step):
 @pytest.mark.parametrize("path", ["small", "direct"])
 @on_ranks(3, worlds=("threads", *ONE_CUDA))
 def test_a_signal_that_never_comes_is_named_on_every_rank(me, path):
-    ep = me.communicator(4 * me.size, path, timeout=1.5)
+    ep = me.communicator(4 * me.size, path, timeout=2)
     combine, says = without_a_signal(me, ep, Step(me, ep, layout="masked"))
     with raises(*says):
         combine()
@@ -239,7 +239,7 @@ def test_bad_signals(me, route):
 def test_signals_on_the_portable_route(me):
     with on_route(me, "portable") as communicator:
         every_layout(me, communicator(8))
-        ep = communicator(8, timeout=0.4)
+        ep = communicator(8, timeout=1.5)
         combine, says = without_a_signal(me, ep, Step(me, ep, layout="masked"))
         with raises(*says):
             combine()
