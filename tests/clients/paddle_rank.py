@@ -289,6 +289,15 @@ def check_fleet_v2(group):
         event.current_stream_wait()
         assert_same(get(again), get(rows), "x again")
 
+    # With the last handle, which is expanded: the rows move down by one, and the metadata follows.
+    metadata = get(handle.recv_src_metadata).copy()
+    metadata[:, 2:] += metadata[:, 2:] >= 0
+    handle.recv_src_metadata = put(metadata)
+    ones, probs = (paddle.concat([paddle.zeros([1, *t.shape[1:]]), t]) for t in (ones, probs))
+    total, returned, _ = buffer.combine(ones, handle, probs)
+    assert get(total)[:, 0].tolist() == list(terms)
+    assert_same(get(returned), batch.weights[batch.rank] * sent, "the moved weights")
+
 
 def check_outgrown_buffers_are_freed(group):
     """Nobody destroys them. The collector is off, so a cycle would keep them."""

@@ -100,9 +100,10 @@ class Buffer(OnGroupStream, buffer.Buffer):
         routing = is_token_in_rank, num_tokens_per_expert, topk_idx, topk_weights
         tuning = expert_alignment, num_worst_tokens, config
         streams = previous_event, async_finish, allocate_on_comm_stream
-        return super().dispatch(x, handle, *counts, *routing, *tuning, *streams)
+        args = x, handle, *counts, *routing, *tuning, *streams
+        return super().dispatch(*args)
 
-    internode_dispatch = dispatch  # type: ignore[assignment]
+    internode_dispatch = dispatch
 
     def combine(
         self,

@@ -100,9 +100,8 @@ class EPBuffer(elastic.EPBuffer):
         streams = previous_event, None, async_with_compute_stream, allocate_on_comm_stream
         caching = handle, do_handle_copy, do_cpu_sync
         layout = do_expand, do_zero_padding, use_tma_aligned_col_major_sf
-        return super().dispatch(
-            x, *routing, *sizes, *streams, *caching, *layout, defer_epilogue=defer_epilogue
-        )
+        args = x, *routing, *sizes, *streams, *caching, *layout
+        return super().dispatch(*args, defer_epilogue=defer_epilogue)
 
     def combine(  # type: ignore[override]
         self,
