@@ -55,6 +55,41 @@ def test_x_and_the_signals_are_free_before_the_hook(me):
     step.check_combine(combined)
 
 
+@pytest.mark.one_node("between nodes the rows wait for all the signals")
+@on_ranks(3, worlds=TORCH)
+def test_a_combine_with_a_hook_sends_block_by_block(me):
+    buffer, step = low_latency_buffer(me), LowLatency(me, hidden=128, tokens=(16,), experts=6)
+    args = step.combine_args(step.dispatch(buffer))
+    output = me.get(args.pop("x"))
+
+    def combine(seconds):
+        """The other blocks are overwritten before the first is signalled."""
+        producer, keywords = for_deep_gemm(me, output, None)
+        first, *others = producer.blocks
+
+        def steps():
+            for index in others:
+                producer.finish(index)
+            producer.pause(seconds)
+            producer.write(slice(None), float("nan"))
+            producer.finish(first)
+
+        assert others
+        me.barrier()
+        with producer.running(steps):
+            combined, _, hook = buffer.low_latency_combine(
+                producer.x, **args, return_recv_hook=True, overlap=True, **keywords
+            )
+        hook()
+        return combined
+
+    for seconds in (0.05, 0.5, 3):
+        combined = combine(seconds)
+        if not any(me.gather(bool(combined.isnan().any()))):
+            break
+    step.check_combine(combined)
+
+
 @on_ranks(1, worlds=TORCH)
 def test_the_keywords_of_overlap(me):
     buffer, step = low_latency_buffer(me), LowLatency(me)
