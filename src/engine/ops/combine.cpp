@@ -29,6 +29,12 @@ ferry_ticket Combiner::send(const ferry_combine_args& args, ferry_stream stream)
   PendingOp& pending = begin(args, stream, nullptr);
   launch(pending, kSend, stream);
   if (pending.call.snapshot.data != nullptr) pending.call.x = pending.call.snapshot;
+  if (pending.may_finish_early) {
+    pending.call.receives = CombineCall::kIfInRounds;
+    launch(pending, kReceive, stream);
+    pending.call.receives = CombineCall::kUnlessReceived;
+    pending.received = false;
+  }
   return pending.ticket;
 }
 
@@ -97,13 +103,17 @@ Combiner::PendingOp& Combiner::begin(const ferry_combine_args& args, ferry_strea
 }
 
 // Small batches' rows leave x in the send phase anyway. Only the rules can show the host that all
-// the batches are small, and between nodes not even they can show that the rows will fit.
+// the batches are small, and between nodes not even they can show that the rows will fit. They
+// seldom fail to, and a snapshot is as large as x. So where the send half has all that it takes, it
+// finishes such a combine itself.
 void Combiner::prepare_snapshot(PendingOp& pending, const ferry_plan& plan) const {
   CombineCall& call = pending.call;
   const bool internode = sequencer_.context().internode();
   const bool all_small = plan.rules.max_tokens > 0 && plan.rules.max_tokens <= call.small_tokens;
   call.reads_early = internode || all_small;
-  if (!internode && all_small) return;
+  pending.may_finish_early =
+      internode && all_small && pending.out.ndim != 0 && call.biases == 0 && call.columns == 0;
+  if ((!internode && all_small) || pending.may_finish_early) return;
   ferry_tensor rows = dense(call.dtype, {plan.rows, call.row_bytes / dtype_bytes(call.dtype)});
   call.snapshot = {allocate_output(pending.allocator, FERRY_OUTPUT_SNAPSHOT, rows), call.row_bytes};
 }

@@ -29,6 +29,7 @@ class Combiner {
     uint64_t* waited;
     bool received;
     bool outside_heap;
+    bool may_finish_early;  // See CombineCall::receives.
     Signals signals;
     int signal_ctas;
     bool by_blocks;  // The send phase pushes each block of rows when its signal comes.

@@ -183,6 +183,9 @@ struct CombineCall {
   // Small batches' rows all leave x in the send phase, even those that could be read in place.
   bool reads_early;
   uint8_t missed;  // As in DispatchCall.
+  // Between nodes, in place of a snapshot, each half of a combine may launch the receive phase. The
+  // send half's runs only if the rows must go in rounds, and the other only if that has not run.
+  enum Receives : uint8_t { kAlways, kIfInRounds, kUnlessReceived } receives;
   int32_t dtype;
   int32_t row_bytes;
   int32_t columns;  // Of `extra`. They follow a row in its cell, as a dispatched row's scales do.

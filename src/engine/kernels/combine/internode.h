@@ -46,6 +46,12 @@ class InternodeCombine : CombineBase {
     const bool small = longest > 0 && longest <= call_.small_tokens;
     const bool by_messages = small && messages.fit();
     if (small && !by_messages) op_.count_slow(1 << kMissedWindow);
+    if (call_.receives == CombineCall::kIfInRounds
+            ? by_messages || longest == 0
+            : call_.receives == CombineCall::kUnlessReceived && op_.received_already()) {
+      if (cta_.index() == 0) op_.answer();
+      return;
+    }
 
     if (op_.has(kSend) && by_messages) {
       if (begun) messages.stage();

@@ -247,6 +247,12 @@ class InternodeOperation : public Operation<Cta> {
     });
   }
 
+  // Whether an earlier launch has finished this operation. If so, no CTA of this one changes that.
+  [[nodiscard]] FERRY_DEVICE_FN bool received_already() const {
+    return cta.all_of_sync(
+        1, [&](int) { return this->sequence_.claim == ~context.claim && !this->halted(); });
+  }
+
   // `awaited` is for the peers. No neighbour ever waits for the credit of the operation just
   // before.
   FERRY_DEVICE_FN void finish(bool awaited = true) const {
