@@ -43,6 +43,14 @@ FERRY_API ferry_status ferry_create(const ferry_config* config, ferry_comm** com
 /* Local. Waits for the work enqueued so far, then tells the peers that this rank has left. Finish
  * the operations in flight first: a large batch moves in its receive half, so peers need it. */
 FERRY_API ferry_status ferry_close(ferry_comm* comm);
+/* Collective, with no operation in flight. Waits for the whole device, and frees the window, the
+ * heap and the link's buffers there, but keeps their addresses. Heap blocks that are live, or that
+ * a graph uses, move to host memory and stay valid. Until ferry_wake, operations fail, and a
+ * replayed graph gives zero counts and NaN. Ranks that are lost or closed are skipped. */
+FERRY_API ferry_status ferry_sleep(ferry_comm* comm, ferry_stream stream);
+/* Collective. Takes the memory again, after which old plans and graphs work as before. If any rank
+ * finds no memory, all fail and stay asleep. Neither call does anything a second time. */
+FERRY_API ferry_status ferry_wake(ferry_comm* comm, ferry_stream stream);
 /* Closes, if need be, and frees the handle. */
 FERRY_API void ferry_destroy(ferry_comm* comm);
 FERRY_API ferry_status ferry_get_info(ferry_comm* comm, ferry_info* info);

@@ -238,6 +238,8 @@ class Communicator {
     throw_if_failed(ferry_recover(get(), at, stream, &at));
     return at;
   }
+  void sleep(ferry_stream stream = nullptr) { throw_if_failed(ferry_sleep(get(), stream)); }
+  void wake(ferry_stream stream = nullptr) { throw_if_failed(ferry_wake(get(), stream)); }
   // The destructor closes too, but cannot report a failure.
   void close() { throw_if_failed(ferry_close(get())); }
 

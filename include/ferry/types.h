@@ -105,6 +105,11 @@ typedef struct ferry_config {
   const char* node_id;
   /* Optional. Folders to search for UCX before the system's, with colons between them. */
   const char* ucx_path;
+  /* The most memory for large batches: for the staging area, and again for the link's rings. By
+   * default those follow `window_bytes`. */
+  int64_t staging_bytes;
+  /* Nonzero: `heap_bytes` is only a limit, and the heap takes memory as blocks need it. */
+  int64_t lazy_heap;
 } ferry_config;
 
 typedef struct ferry_memory {
@@ -145,6 +150,8 @@ typedef struct ferry_info {
   int32_t rank_layout_sms; /* Like `num_sms`, in the rank layout. */
   int32_t link_gb_per_s;   /* What the GPU's link to its peers carries each way. 0 on the CPU. */
   ferry_slow_calls slow_calls;
+  int64_t heap_committed; /* The part of the heap that has memory: less if it is lazy or asleep. */
+  int64_t asleep;         /* From the start of a ferry_sleep to the end of a ferry_wake. */
 } ferry_info;
 
 /* How this rank reaches another. The text lives until the communicator is closed. */
@@ -300,7 +307,10 @@ typedef struct ferry_combine_args {
   int64_t num_sms;           /* As in ferry_dispatch_args. */
   /* For ferry_combine_send: the send half reads all of `x`, which may then change. Unless
    * `rules.max_tokens` shows that the window will hold the rows, it asks the allocator for a tensor
-   * like `x`, which must live until the receive half has run. That half still reads `extra`. */
+   * like `x`, which must live until the receive half has run. That half still reads `extra`.
+   * Between nodes, a declared decode batch with `out` and no bias or `extra` needs no such tensor:
+   * if its rows turn out not to fit, the send half waits for the peers and runs the whole combine.
+   */
   int64_t snapshot;
   /* Optional: fp32 [rows, columns] with contiguous rows, which is added up in the same launch and
    * order as `x`, but never weighted, into fp32 [tokens, columns]. Up to 256 columns. */

@@ -137,6 +137,17 @@ void Communicator::check(const std::vector<ferry_ticket>& held) {
   invoke([&] { return ferry_check(handle_, current); });
 }
 
+void Communicator::sleep(const std::vector<ferry_ticket>& held) {
+  finish_all_but(held);
+  ferry_stream current = stream();
+  invoke([&] { return ferry_sleep(handle_, current); });
+}
+
+void Communicator::wake() {
+  ferry_stream current = stream();
+  invoke([&] { return ferry_wake(handle_, current); });
+}
+
 int64_t Communicator::recover(int64_t at) {
   require_no_signal_handler();
   ferry_stream current = stream();

@@ -84,6 +84,8 @@ class Communicator {
   std::optional<Plan> join_plan(const nb::bytes& bytes, nb::handle sent, nb::handle received);
   void check(const std::vector<ferry_ticket>& held);
   int64_t recover(int64_t at);
+  void sleep(const std::vector<ferry_ticket>& held);
+  void wake();
   void close();
   void close_if_idle();
 

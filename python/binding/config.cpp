@@ -52,6 +52,8 @@ void read_settings(const nb::dict& settings, ferry_config& config) {
   count("num_sms", config.num_sms);
   count("max_in_flight", config.max_in_flight);
   count("window_bytes", config.window_bytes);
+  count("staging_bytes", config.staging_bytes);
+  given("lazy_heap", [&](nb::handle value) { config.lazy_heap = truth(value) ? 1 : 0; });
   count_or_none("heap_bytes", config.heap_bytes);
   count_or_none("small_batch", config.small_batch);
   given("timeout", [&](nb::handle value) {

@@ -81,6 +81,8 @@ nb::dict info_of(Communicator& self) {
   fields["position"] = info.position;
   fields["rank_layout_sms"] = info.rank_layout_sms;
   fields["link_gb_per_s"] = info.link_gb_per_s;
+  fields["heap_committed"] = info.heap_committed;
+  fields["asleep"] = info.asleep != 0;
   nb::dict slow;
   slow["window"] = info.slow_calls.window;
   slow["schedule"] = info.slow_calls.schedule;
@@ -212,6 +214,8 @@ void bind_communicator(nb::module_& module) {
       .def("join_plan", &Communicator::join_plan)
       .def("check", &Communicator::check)
       .def("recover", &Communicator::recover)
+      .def("sleep", &Communicator::sleep)
+      .def("wake", &Communicator::wake)
       .def("close", &Communicator::close)
       .def("close_if_idle", &Communicator::close_if_idle)
       .def("info", &info_of)

@@ -63,6 +63,8 @@ class Communicator(Overlap):
         num_sms: The SMs, or CPU threads, of a call that names none of its own.
         heap_bytes: Memory that peers can address. By default 1 GiB on CUDA, and on the CPU 4 GiB
             that are committed as they are touched. With 0, everything goes through the window.
+        lazy_heap: Makes ``heap_bytes`` only a limit: the heap takes memory as tensors need it.
+        staging_bytes: The most memory for large batches. By default it follows the window.
         window_bytes: Staging memory, in ``max_in_flight + 1`` equal shares. The default holds
             ``small_batch`` tokens of 7168 bf16 elements.
         max_in_flight: An operation must be finished before the one this many later begins.
@@ -93,6 +95,8 @@ class Communicator(Overlap):
         reduction: Reduction = "fast",
         num_sms: int | None = None,
         heap_bytes: int | None = None,
+        lazy_heap: bool = False,
+        staging_bytes: int | None = None,
         window_bytes: int | None = None,
         max_in_flight: int | None = None,
         small_batch: int | None = None,
@@ -110,6 +114,8 @@ class Communicator(Overlap):
             "reduction": reduction,
             "num_sms": num_sms,
             "heap_bytes": heap_bytes,
+            "lazy_heap": lazy_heap,
+            "staging_bytes": staging_bytes,
             "window_bytes": window_bytes,
             "max_in_flight": max_in_flight,
             "small_batch": small_batch,
@@ -183,6 +189,22 @@ class Communicator(Overlap):
                 the ranks share. The result is the lowest of these.
         """
         return self.engine.recover(_step("recover", at))
+
+    def sleep(self) -> None:
+        """Free the window, the heap and the link's buffers on the device, but keep their addresses.
+
+        Every rank that is not lost must call it, with no operation in flight. It waits for the
+        whole device. Heap tensors stay valid, in host memory. Until ``wake``, operations raise, and
+        a replayed graph gives zero counts and NaN. A second call does nothing.
+        """
+        self.engine.sleep(self._held_tickets())
+
+    def wake(self) -> None:
+        """Take the memory again. Plans, graphs, the placement and the load are as they were.
+
+        Every rank that is not lost must call it. If any finds no memory, all raise and stay asleep.
+        """
+        self.engine.wake()
 
     def lost_ranks(self) -> tuple[int, ...]:
         """The ranks that this one knows to have died, closed or gone out of reach."""

@@ -80,6 +80,9 @@ class Info:
     link_gb_per_s: int = 0
     """What the GPU's link to its peers carries each way. It is 0 on the CPU."""
     slow_calls: SlowCalls = SlowCalls()
+    heap_committed: int = 0
+    """The part of ``heap_bytes`` that has memory, which is less if the heap is lazy or asleep."""
+    asleep: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -37,6 +37,8 @@ def memory_needed(
     small_batch: int | None = None,
     nodes: int = 1,
     reduction: str = "fast",
+    staging_bytes: int | None = None,
+    lazy_heap: bool = False,
 ) -> Memory:
     """Say exactly what ``Communicator`` allocates with these arguments, on even ``nodes``."""
     settings = {
@@ -46,6 +48,8 @@ def memory_needed(
         "max_in_flight": max_in_flight,
         "small_batch": small_batch,
         "reduction": reduction,
+        "staging_bytes": staging_bytes,
+        "lazy_heap": lazy_heap,
     }
     return Memory(**native_memory_needed(world_size, settings, nodes))
 

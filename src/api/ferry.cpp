@@ -56,6 +56,7 @@ ferry_status with_open(ferry_comm* comm, const char* name, Body body) noexcept {
             "this process is a fork of the one that made the communicator. Make one of its own");
     const Exclusive call(*comm);
     require(comm->open != nullptr, "the communicator is closed");
+    comm->open->follow_peers();
     body(*comm->open);
   });
 }
@@ -90,6 +91,13 @@ Args read_args(const Args* given) {
   return args;
 }
 
+ferry_config read_config(const ferry_config* given) {
+  const size_t size = sized(given, "config", offsetof(ferry_config, staging_bytes)).size;
+  ferry_config config{};
+  std::memcpy(&config, given, std::min(size, sizeof config));
+  return config;
+}
+
 // Like `with_open`, for the calls by which the caller fails an operation for its own `reason`.
 template <class Body>
 ferry_status with_caller_error(ferry_comm* comm, const char* name, int32_t op, const char* reason,
@@ -119,14 +127,14 @@ const char* ferry_last_error() { return last_error.c_str(); }
 ferry_status ferry_memory_needed(const ferry_config* config, ferry_memory* memory) {
   return guarded("memory_needed", [&] {
     fill(sized(memory, "memory"),
-         Communicator::memory_needed(ferry::Settings::of(sized(config, "config"))));
+         Communicator::memory_needed(ferry::Settings::of(read_config(config))));
   });
 }
 
 ferry_status ferry_link_memory_needed(const ferry_config* config, int32_t nodes, int64_t* bytes) {
   return guarded("memory_needed", [&] {
     present(bytes, "bytes") =
-        Communicator::link_memory_needed(ferry::Settings::of(sized(config, "config")), nodes);
+        Communicator::link_memory_needed(ferry::Settings::of(read_config(config)), nodes);
   });
 }
 
@@ -134,7 +142,7 @@ ferry_status ferry_window_needed(const ferry_config* config, int64_t tokens, int
                                  int32_t topk, int64_t* window_bytes) {
   return guarded("window_needed", [&] {
     present(window_bytes, "window_bytes") =
-        ferry::Settings::of(sized(config, "config")).window_needed(tokens, row_bytes, topk);
+        ferry::Settings::of(read_config(config)).window_needed(tokens, row_bytes, topk);
   });
 }
 
@@ -156,7 +164,7 @@ ferry_status ferry_create(const ferry_config* config, ferry_comm** comm) {
   return guarded("create", [&] {
     present(comm, "comm") = nullptr;
     auto handle = std::make_unique<ferry_comm>();
-    handle->open = std::make_unique<Communicator>(sized(config, "config"));
+    handle->open = std::make_unique<Communicator>(read_config(config));
     handle->heap = handle->open->heap();
     *comm = handle.release();
   });
@@ -167,8 +175,16 @@ ferry_status ferry_close(ferry_comm* comm) {
     // A forked child shares the window, but must not leave the group in its parent's name.
     if (present(comm, "the communicator").forks != ferry::forks_so_far()) return;
     const Exclusive call(*comm);
-    if (const auto closing = std::move(comm->open)) closing->sequencer().close();
+    if (const auto closing = std::move(comm->open)) closing->close();
   });
+}
+
+ferry_status ferry_sleep(ferry_comm* comm, ferry_stream stream) {
+  return with_open(comm, "sleep", [&](Communicator& ep) { ep.sleeper().sleep(stream); });
+}
+
+ferry_status ferry_wake(ferry_comm* comm, ferry_stream stream) {
+  return with_open(comm, "wake", [&](Communicator& ep) { ep.sleeper().wake(stream); });
 }
 
 void ferry_destroy(ferry_comm* comm) {

@@ -38,7 +38,7 @@ bool Communicator::has_cuda() {
 }
 
 ferry_memory Communicator::memory_needed(const Settings& settings) {
-  return {sizeof(ferry_memory), settings.window_segment_bytes(), settings.heap_bytes,
+  return {sizeof(ferry_memory), settings.window_segment_bytes(), settings.first_heap_pages().bytes,
           Node::host_bytes(settings.ranks)};
 }
 
@@ -104,7 +104,9 @@ ferry_info Communicator::info() const {
           .position = sequencer_.stopped_at(),
           .rank_layout_sms = node_.cta_budget().channels.rank_layout,
           .link_gb_per_s = node_.device()->traits().link_gb_per_s,
-          .slow_calls = {slow(kMissedWindow), slow(kMissedSchedule), slow(kMissedHeap)}};
+          .slow_calls = {slow(kMissedWindow), slow(kMissedSchedule), slow(kMissedHeap)},
+          .heap_committed = memory_.heap_committed(),
+          .asleep = sleeper_.awake() ? 0 : 1};
 }
 
 void Communicator::set_placement(const int32_t* table, int experts_per_rank, bool partial,

@@ -398,7 +398,7 @@ def test_the_hints_grow_with_a_decode_batch_only(me):
             hint = Buffer.get_low_latency_rdma_size_hint(tokens, 7168, ranks, 256)
             assert ferry_ep.window_needed(ranks, tokens, 2 * 7168, 8) <= hint
     hint = ElasticBuffer.get_buffer_size_hint
-    assert hint(Members(me), 1024, 7168) > hint(Members(me), 4096, 7168) == hint(Members(me), 1, 8)
+    assert hint(Members(me), 1024, 7168) > hint(Members(me), 4096, 7168) > hint(Members(me), 1, 8)
 
 
 @on_ranks(2, worlds=TORCH)
@@ -435,8 +435,8 @@ def test_a_buffers_window_is_bounded(me):
 
     largest = Buffer.get_low_latency_rdma_size_hint(1024, 8192, 1, 8)
     assert window(low_latency_buffer(me, num_rdma_bytes=1e12)) == largest
-    for small in (1, 80 * MIB):
-        assert window(low_latency_buffer(me, num_rdma_bytes=small)) is None
+    assert window(low_latency_buffer(me, num_rdma_bytes=1)) is None
+    assert window(low_latency_buffer(me, num_rdma_bytes=80 * MIB)) == 80 * MIB
     assert window(v1_buffer(me, num_rdma_bytes=largest)) is None
     assert window(low_latency_buffer(me, "staged", num_rdma_bytes=largest)) == MIB
 

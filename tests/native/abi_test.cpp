@@ -29,8 +29,9 @@ TEST(Abi, Config) {
       layout(&T::size, &T::rank, &T::ranks, &T::all_gather, &T::interrupted, &T::context,
              &T::num_experts, &T::device, &T::device_index, &T::reduction, &T::num_sms,
              &T::max_in_flight, &T::small_batch, &T::heap_bytes, &T::window_bytes, &T::timeout,
-             &T::refusal, &T::node_id, &T::ucx_path),
-      (Numbers{0, 8, 12, 16, 24, 32, 40, 44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120}));
+             &T::refusal, &T::node_id, &T::ucx_path, &T::staging_bytes, &T::lazy_heap),
+      (Numbers{0,  8,  12, 16, 24, 32, 40,  44,  48,  52,  56,
+               60, 64, 72, 80, 88, 96, 104, 112, 120, 128, 136}));
 }
 
 TEST(Abi, Memory) {
@@ -41,12 +42,13 @@ TEST(Abi, Memory) {
 
 TEST(Abi, Info) {
   using T = ferry_info;
-  EXPECT_EQ(
-      layout(&T::size, &T::rank, &T::ranks, &T::device_index, &T::local_experts, &T::num_sms,
-             &T::small_batch_sms, &T::window_bytes, &T::heap_bytes, &T::heap_used, &T::host_bytes,
-             &T::copy_engine, &T::identity, &T::refused, &T::stuck, &T::position,
-             &T::rank_layout_sms, &T::link_gb_per_s, &T::slow_calls),
-      (Numbers{0, 8, 12, 16, 20, 24, 28, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 108, 112, 136}));
+  EXPECT_EQ(layout(&T::size, &T::rank, &T::ranks, &T::device_index, &T::local_experts, &T::num_sms,
+                   &T::small_batch_sms, &T::window_bytes, &T::heap_bytes, &T::heap_used,
+                   &T::host_bytes, &T::copy_engine, &T::identity, &T::refused, &T::stuck,
+                   &T::position, &T::rank_layout_sms, &T::link_gb_per_s, &T::slow_calls,
+                   &T::heap_committed, &T::asleep),
+            (Numbers{0,  8,  12, 16, 20, 24,  28,  32,  40,  48,  56,
+                     64, 72, 80, 88, 96, 104, 108, 112, 136, 144, 152}));
 }
 
 TEST(Abi, SlotGather) {

@@ -16,7 +16,7 @@ from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 from ferry_ep.communicator import Communicator
-from ferry_ep.compat.config import window_for
+from ferry_ep.compat.config import Declared, window_settings
 from ferry_ep.compat.events import EventHandle, EventOverlap
 from ferry_ep.compat.handle_tables import TableSource
 from ferry_ep.compat.refusals import require
@@ -56,13 +56,17 @@ def _without_variables(defaults: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _most_offered(members: Group, offered: Any) -> int:
+def _most_declared(members: Group, declared: Declared) -> Declared:
     """Collective. DeepEP lets the ranks' sizes differ, but their windows must be equal."""
+    offered: Any = declared.decode_bytes
     own = int(min(offered, 2**62)) if isinstance(offered, numbers.Real) and offered > 0 else 0  # type: ignore[operator,call-overload]
     if getattr(members, "fake", False):
-        return own
-    everyone = members.all_gather(own.to_bytes(8, "little"))
-    return max(int.from_bytes(theirs[:8], "little") for theirs in everyone)
+        return Declared(own, declared.prefills)
+    everyone = members.all_gather(own.to_bytes(8, "little") + bytes([bool(declared.prefills)]))
+    return Declared(
+        max(int.from_bytes(theirs[:8], "little") for theirs in everyone),
+        any(theirs[8] for theirs in everyone),
+    )
 
 
 def _without_gradients(
@@ -103,24 +107,25 @@ class Adapter:
         self,
         group: Any,
         device: Any,
-        decode_bytes: int,
+        declared: Declared,
         settings: dict[str, Any],
         options: dict[str, Any] | None,
     ) -> None:
-        """``decode_bytes`` is what the caller has set aside for decode batches, or 0.
+        """``settings`` are the adapter's own defaults.
 
-        ``settings`` are the adapter's own defaults. A variable wins over those, and ``options``,
-        which the caller chose, win over both.
+        A variable wins over those, and ``options``, which the caller chose, win over both.
         """
         members, options = as_group(group), options or {}
         device = default_device(group) if device is None else device
         self._heap_is_asked_for = "heap_bytes" in options
-        offered = _most_offered(members, decode_bytes)
-        window = None
-        if _SIZE_THE_WINDOW.isdisjoint(options):
+        declared = _most_declared(members, declared)
+        defaults: dict[str, Any] = {"heap_bytes": _HEAP_BYTES} | settings
+        if _SIZE_THE_WINDOW.isdisjoint(options) and not os.environ.get("FERRY_WINDOW_BYTES"):
             with suppress(UsageError):  # For a bad variable, the communicator raises on every rank.
-                window = window_for(members.size, offered)
-        defaults = {"heap_bytes": _HEAP_BYTES, "window_bytes": window} | settings
+                defaults |= window_settings(members.size, declared)
+        if not self._heap_is_asked_for and not os.environ.get("FERRY_HEAP_BYTES"):
+            # Decode needs no heap, so a buffer that may decode takes one only as it needs it.
+            defaults["lazy_heap"] = declared.decode_bytes > 0 or not declared.prefills
         if is_paddle_group(group) and str(device).startswith("cuda"):
             defaults["heap_bytes"] = 0  # Its callers expect Paddle to own their tensors' memory.
         settings = _without_variables(defaults) | options
@@ -150,6 +155,14 @@ class Adapter:
             self._stream_is_public = True
             self._follow_last_call(self._stream)
         return self._stream
+
+    def sleep(self) -> None:
+        """Collective. Ferry's own: free the buffer's memory, as ``Communicator.sleep`` does."""
+        self._ep.sleep()
+
+    def wake(self) -> None:
+        """Collective. Take the memory again. Handles and captured graphs work as before."""
+        self._ep.wake()
 
     def _close(self) -> None:
         require(self.explicitly_destroy, "destroy: the buffer was not made with explicitly_destroy")

@@ -40,7 +40,8 @@ class Common(Normal, LowLatency):
         settings: dict[str, Any] = {"reduction": "exact" if low_latency_mode else "fast"}
         if low_latency_mode:
             settings["heap_bytes"] = None  # The default has room for the experts' output too.
-        super().__init__(group, device, sizes[1] if low_latency_mode else 0, settings, options)
+        declared = config.declared_in_v1(*sizes) if low_latency_mode else config.Declared()
+        super().__init__(group, device, declared, settings, options)
         self._combine_buffers = CombineBuffers(self._framework)
         self.group = group
         self.rank, self.group_size = self._rank, self._size
@@ -86,7 +87,10 @@ class Common(Normal, LowLatency):
         offset: int = 0,
         use_rdma_buffer: bool = False,
     ) -> Tensor:
-        """A view of scratch memory of the buffer's stated size. Ferry itself never touches it."""
+        """A view of scratch memory of the buffer's stated size. Ferry itself never touches it.
+
+        vLLM asks for all of it only in order to zero it, which takes no memory.
+        """
         framework, rdma = self._framework, bool(use_rdma_buffer)
         total = self.num_rdma_bytes if rdma else self.num_nvl_bytes
         itemsize = framework.itemsize(dtype)
@@ -96,9 +100,22 @@ class Common(Normal, LowLatency):
             0 <= offset <= end <= total and offset % itemsize == 0,
             f"bytes {offset} to {end} are not whole elements within the buffer's {total}",
         )
-        if rdma not in self._raw:
-            self._raw[rdma] = framework.zeros((total,), framework.dtype("uint8"))
-        return self._raw[rdma][offset:end].view(dtype).reshape(shape)
+        raw = self._raw
+
+        def real() -> Tensor:
+            if rdma not in raw:
+                raw[rdma] = framework.zeros((total,), framework.dtype("uint8"))
+            return raw[rdma][offset:end].view(dtype).reshape(shape)
+
+        if rdma in raw or size is not None or self._ep.frameworks.paddle_group:
+            return real()
+        from ferry_ep.compat.unwritten import unwritten
+
+        return unwritten(framework.empty((0,), dtype), shape, lambda: rdma in raw, real)
+
+    def sleep(self) -> None:
+        self._combine_buffers.drop_spare()
+        super().sleep()
 
 
 class Buffer(Common):

@@ -76,5 +76,9 @@ class CombineBuffers:
                 buffer.event = stream.record_event(buffer.event)
         self._idle.append(buffer)
 
+    def drop_spare(self) -> None:
+        """Those that no graph holds go back to the heap."""
+        self._idle = [each for each in self._idle if each.in_graph]
+
     def clear(self) -> None:
         self._idle.clear()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from ferry_ep._native import MAX_DECODE_TOKENS
 from ferry_ep.errors import UsageError
 from ferry_ep.sizes import memory_needed, window_needed
@@ -11,11 +13,18 @@ BLOCK = 8
 
 _WIDEST_HIDDEN = 8192
 _USUAL_TOPK = 8
+_HIGH_TOPK = 16
 _SPARE_ROW_BYTES = 128
 """Where a size hint is not told the top-k, this leaves room for the routes of 16 slots."""
+_ROOMY_BYTES = 192 << 20
+"""Such a hint leaves room for the rows of a high top-k too, as far as they fit in this."""
+_DECODE_STAGING_BYTES = 32 << 20
+"""A buffer for decode alone goes in rounds only for a batch that does not fit."""
+_MOST_RANKS_ON_A_NODE = 32
 _SIZE_UNIT = 2 << 20
 _NOMINAL_BYTES = 64 << 20
-"""The hint where the size plays no part. It is less than the default window, which is then used."""
+"""The hint where the size plays no part. No hint for a decode batch equals it."""
+_LEAST_DECODE_BYTES = 32 << 20
 
 
 class _Unchosen(int):
@@ -47,18 +56,48 @@ def decode_size_hint(num_ranks: int, tokens: int, hidden: int, topk: int = 0) ->
         return _NOMINAL_BYTES
     row_bytes = 2 * hidden + (0 if topk else _SPARE_ROW_BYTES)
     needed = window_needed(num_ranks, tokens, row_bytes, topk or _USUAL_TOPK)
-    return max(_NOMINAL_BYTES, round_up(needed, _SIZE_UNIT))
+    if not topk:
+        roomy = window_needed(num_ranks, tokens, row_bytes, _HIGH_TOPK)
+        needed = max(needed, min(roomy, _ROOMY_BYTES))
+    hint = round_up(max(needed, _LEAST_DECODE_BYTES), _SIZE_UNIT)
+    return hint + _SIZE_UNIT if hint == _NOMINAL_BYTES else hint
 
 
-def window_for(num_ranks: int, offered_bytes: int) -> int | None:
-    """The ``window_bytes`` of a buffer that may take this many. None is the default."""
-    if offered_bytes <= _NOMINAL_BYTES:
-        return None
-    window = min(offered_bytes, decode_size_hint(num_ranks, MAX_DECODE_TOKENS, _WIDEST_HIDDEN))
-    asked, default = (
-        memory_needed(num_ranks, window_bytes=size, nodes=num_ranks) for size in (window, None)
-    )
-    return None if asked.window_bytes < default.window_bytes else window
+class Declared(NamedTuple):
+    """What the sizes that a caller gives a buffer say of its batches."""
+
+    decode_bytes: int = 0
+    """What it has set aside for decode batches."""
+    prefills: bool = True
+    """Whether it has also sized the buffer for large ones."""
+
+
+def declared_in_v1(num_nvl_bytes: int, num_rdma_bytes: int) -> Declared:
+    """A caller that prefills takes ``num_nvl_bytes`` from a ``Config``. vLLM passes a constant."""
+    return Declared(num_rdma_bytes, prefills=num_nvl_bytes == _NOMINAL_BYTES)
+
+
+def declared_in_v2(hint: int) -> Declared:
+    """The hint is for the largest batch that the buffer will see."""
+    return Declared(hint, prefills=False) if hint != _NOMINAL_BYTES else Declared()
+
+
+def window_settings(num_ranks: int, declared: Declared) -> dict[str, int]:
+    """The ``Communicator``'s settings for these batches, where they differ from its defaults."""
+    if declared.decode_bytes < _LEAST_DECODE_BYTES or declared.decode_bytes == _NOMINAL_BYTES:
+        return {}
+    largest = decode_size_hint(num_ranks, MAX_DECODE_TOKENS, _WIDEST_HIDDEN)
+    window = min(declared.decode_bytes, largest)
+    if declared.prefills:
+        asked, default = (
+            memory_needed(num_ranks, window_bytes=size, nodes=num_ranks) for size in (window, None)
+        )
+        return {} if asked.window_bytes < default.window_bytes else {"window_bytes": window}
+    if _MOST_RANKS_ON_A_NODE < num_ranks <= _MOST_RANKS_ON_A_NODE * BLOCK:
+        # A hint allows for all the ranks being on one node, where each has a part of the window.
+        spread = decode_size_hint(_MOST_RANKS_ON_A_NODE, MAX_DECODE_TOKENS, _WIDEST_HIDDEN)
+        window = round_up(window * spread // largest, _SIZE_UNIT)
+    return {"window_bytes": window, "staging_bytes": _DECODE_STAGING_BYTES}
 
 
 def get_low_latency_rdma_size_hint(

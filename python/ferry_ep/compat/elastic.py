@@ -9,7 +9,9 @@ from ferry_ep.compat.adapter import Adapter, opaque
 from ferry_ep.compat.config import (
     DEFAULT_CPU_TIMEOUT,
     DEFAULT_GPU_TIMEOUT,
+    Declared,
     chosen_timeout,
+    declared_in_v2,
     decode_size_hint,
     round_up,
 )
@@ -110,7 +112,8 @@ class ElasticBuffer(Adapter):
             # Raising here would leave the peers waiting. A call with such a shape raises on all.
             hint = self.get_buffer_size_hint(group, 0, 0)
         self.num_bytes = hint if num_bytes is None else num_bytes
-        super().__init__(group, device, hint if shaped else self.num_bytes, settings, options)
+        declared = declared_in_v2(hint) if shaped else Declared(self.num_bytes)
+        super().__init__(group, device, declared, settings, options)
         self.group = group
         self.rank_idx, self.num_ranks = self._rank, self._size
         self.num_max_tokens_per_rank = num_max_tokens_per_rank

@@ -11,6 +11,7 @@ import numpy as np
 
 from ferry_ep._native import MAX_TOPK
 from ferry_ep.compat.adapter import Adapter, opaque
+from ferry_ep.compat.config import Declared
 from ferry_ep.compat.hybrid_handle import (
     Configurer,
     Handle,
@@ -99,7 +100,7 @@ class HybridEPBuffer(Adapter):
         device: Any = None,
         options: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__(group, device, 0, {"heap_bytes": 0}, options)
+        super().__init__(group, device, Declared(), {"heap_bytes": 0}, options)
         if self._ep.route != "native":
             raise NotOfferedError("HybridEPBuffer on a fake group or the portable route")
         # This comes after the collective part, so that a bad value leaves no peer waiting there.

@@ -18,7 +18,7 @@ from ferry_ep.frameworks.compiler import outside_graph
 # If `_base` gave a late tensor, that would be a view too, and the chain would have no end.
 _PROPERTIES = "shape", "dtype", "device", "ndim", "is_cuda", "_base", "_version"
 _METHODS = "size", "stride", "dim", "numel", "is_contiguous", "is_inference"
-_READ_NO_VALUE = frozenset(
+READ_NO_VALUE = frozenset(
     [getattr(Tensor, name) for name in _METHODS]
     + [getattr(Tensor, name).__get__ for name in _PROPERTIES]
 )
@@ -42,7 +42,7 @@ class _LateTensor(Tensor):
 
 def _call(function: Any, args: Any, keywords: dict[str, Any]) -> Any:
     with torch._C.DisableTorchFunctionSubclass():
-        if function in _READ_NO_VALUE:
+        if function in READ_NO_VALUE:
             return function(*args, **keywords)
         late = [each for each in tree_leaves((args, keywords)) if isinstance(each, _LateTensor)]
         for catch_up in {each.catch_up for each in late}:

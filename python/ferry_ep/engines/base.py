@@ -205,6 +205,12 @@ class TorchEngine(ABC):
             "identity": self.identity,
         }
 
+    def sleep(self, held: list[Any], /) -> None:
+        self.require_open("sleep")
+
+    def wake(self) -> None:
+        self.require_open("wake")
+
     def node_of(self, rank: int, /) -> int:
         return self.nodes[rank]
 

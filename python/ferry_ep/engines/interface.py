@@ -180,6 +180,11 @@ class Engine(Heap, Protocol):
 
     def recover(self, at: int, /) -> int: ...
 
+    def sleep(self, held: list[Ticket], /) -> None:
+        """``held`` is as for ``check``. An engine with no memory of its own does nothing."""
+
+    def wake(self) -> None: ...
+
     def close(self) -> None: ...
 
     def close_if_idle(self) -> None:

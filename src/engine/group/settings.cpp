@@ -68,9 +68,11 @@ Settings Settings::of(const ferry_config& given) {
       .small_batch_is_default = config.small_batch == 0 ? 1 : 0,
       .verify = verify == "1" ? 1 : 0,
       .window_bytes = chosen<int64_t>(config.window_bytes, 0, kMaxMemoryBytes, "window_bytes"),
+      .staging_bytes = chosen<int64_t>(config.staging_bytes, 0, kMaxMemoryBytes, "staging_bytes"),
       .heap_bytes = round_up(
           chosen(config.heap_bytes, kind.default_heap_bytes, kMaxMemoryBytes, "heap_bytes", true),
           kind.page_bytes),
+      .lazy_heap = config.lazy_heap != 0 ? 1 : 0,
       .timeout = config.timeout == 0 ? 600 : std::min(config.timeout, kForever),
   };
   if (settings.window_bytes != 0) return settings;
@@ -102,7 +104,12 @@ Segment::Range Settings::row_pages() const {
 // one node, and gets room for four times the mean at top-8.
 int64_t Settings::ring_bytes(int neighbours) const {
   const int64_t part = scaled_to(kRingsBytes) / buffers() / ring_parts(neighbours);
-  const int64_t batch = window().share_bytes / std::max(regions_for(ranks), kManyRegions);
+  // A caller who limits the staging has sized the window for just its batch. The default window
+  // holds more batches than a small group has ranks.
+  const int sized_for = ranks <= 8 ? ranks : std::max(neighbours + 1, kManyRegions);
+  const int64_t batch =
+      window().share_bytes /
+      (staging_bytes != 0 ? sized_for : std::max(regions_for(ranks), kManyRegions));
   const int batches =
       reduction == FERRY_REDUCTION_EXACT ? std::clamp(32 / (neighbours + 1), 2, 8) : 1;
   return std::max(part / kCellAlignment * kCellAlignment * ring_shares(reduction),
