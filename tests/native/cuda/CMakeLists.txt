@@ -11,7 +11,7 @@ target_link_libraries(ferry_mock_nvml PUBLIC ferry_mock_cuda PRIVATE ferry_optio
 
 # With its own architectures.cpp, so that the tests do not depend on this build's architectures.
 ferry_add_tests(ferry_cuda_tests ferry_engine processes.cpp group_test.cpp device_test.cpp
-  shared_memory_test.cpp ${PROJECT_SOURCE_DIR}/src/cuda/architectures.cpp)
+  shared_memory_test.cpp sleep_test.cpp ${PROJECT_SOURCE_DIR}/src/cuda/architectures.cpp)
 target_compile_definitions(ferry_cuda_tests PRIVATE FERRY_ARCHITECTURES="80-real,90,100-real,120-real")
 target_link_libraries(ferry_cuda_tests PRIVATE ferry_mock_nvml)
 target_link_options(ferry_cuda_tests PRIVATE LINKER:--no-as-needed)
