@@ -79,6 +79,8 @@ typedef uint64_t ferry_ticket;          /* An operation between its two halves. 
 /* For `heap_bytes` and `small_batch`, where zero would mean the default. */
 #define FERRY_NONE (-1)
 
+/* Where `num_sms`, `max_in_flight`, `small_batch`, `heap_bytes`, `window_bytes` or `timeout` is
+ * zero, its variable (FERRY_NUM_SMS and so on) comes before the default. */
 typedef struct ferry_config {
   size_t size;
   int32_t rank;
@@ -152,6 +154,7 @@ typedef struct ferry_info {
   ferry_slow_calls slow_calls;
   int64_t heap_committed; /* The part of the heap that has memory: less if it is lazy or asleep. */
   int64_t asleep;         /* From the start of a ferry_sleep to the end of a ferry_wake. */
+  double timeout;         /* Seconds, from the config, FERRY_TIMEOUT or the default. */
 } ferry_info;
 
 /* How this rank reaches another. The text lives until the communicator is closed. */

@@ -83,6 +83,7 @@ nb::dict info_of(Communicator& self) {
   fields["link_gb_per_s"] = info.link_gb_per_s;
   fields["heap_committed"] = info.heap_committed;
   fields["asleep"] = info.asleep != 0;
+  fields["timeout"] = info.timeout;
   nb::dict slow;
   slow["window"] = info.slow_calls.window;
   slow["schedule"] = info.slow_calls.schedule;

@@ -6,7 +6,6 @@ Its operations are in its base classes, in ``operations.py`` and ``overlap.py``.
 from __future__ import annotations
 
 import atexit
-import os
 from collections import deque
 from contextlib import suppress
 from typing import Any, Literal
@@ -156,7 +155,7 @@ class Communicator(Overlap):
         )
         self.settings: dict[str, Any] = settings | {"device": self.device, "route": "native"}
         """The keywords that make a native communicator like this one."""
-        self.timeout = timeout or float((native and os.environ.get("FERRY_TIMEOUT")) or 600)
+        self.timeout = self.info.timeout or timeout or 600.0
         self._number = registry.register(self.engine)
         self._name = self._name_for(0)
 

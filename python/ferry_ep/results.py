@@ -83,6 +83,8 @@ class Info:
     heap_committed: int = 0
     """The part of ``heap_bytes`` that has memory, which is less if the heap is lazy or asleep."""
     asleep: bool = False
+    timeout: float = 0.0
+    """Seconds that a call waits for a peer. It is 0 where the process group moves the rows."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -106,7 +106,8 @@ ferry_info Communicator::info() const {
           .link_gb_per_s = node_.device()->traits().link_gb_per_s,
           .slow_calls = {slow(kMissedWindow), slow(kMissedSchedule), slow(kMissedHeap)},
           .heap_committed = memory_.heap_committed(),
-          .asleep = sleeper_.awake() ? 0 : 1};
+          .asleep = sleeper_.awake() ? 0 : 1,
+          .timeout = node_.settings().timeout};
 }
 
 void Communicator::set_placement(const int32_t* table, int experts_per_rank, bool partial,

@@ -46,9 +46,9 @@ TEST(Abi, Info) {
                    &T::small_batch_sms, &T::window_bytes, &T::heap_bytes, &T::heap_used,
                    &T::host_bytes, &T::copy_engine, &T::identity, &T::refused, &T::stuck,
                    &T::position, &T::rank_layout_sms, &T::link_gb_per_s, &T::slow_calls,
-                   &T::heap_committed, &T::asleep),
-            (Numbers{0,  8,  12, 16, 20, 24,  28,  32,  40,  48,  56,
-                     64, 72, 80, 88, 96, 104, 108, 112, 136, 144, 152}));
+                   &T::heap_committed, &T::asleep, &T::timeout),
+            (Numbers{0,  8,  12, 16, 20,  24,  28,  32,  40,  48,  56, 64,
+                     72, 80, 88, 96, 104, 108, 112, 136, 144, 152, 160}));
 }
 
 TEST(Abi, SlotGather) {
