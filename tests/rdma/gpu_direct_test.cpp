@@ -51,6 +51,13 @@ class GpuDirect : public testing::Test {
     for (const int tokens : {0, 1, kSmall, kOneLap, kChunked}) {
       EXPECT_THAT(job.run_steadily(2, tokens), Each(""));
     }
+    // The NIC must then use the new memory, and not the pages that it had pinned before.
+    const auto nap = [](Rank& rank) {
+      rank.ep.sleeper().sleep(nullptr);
+      rank.ep.sleeper().wake(nullptr);
+    };
+    EXPECT_THAT(job.run(nap), Each(""));
+    for (const int tokens : {kSmall, kChunked}) EXPECT_THAT(job.run_steadily(2, tokens), Each(""));
     const ferry_network network = job.node(0).network()->describe();
     memory_ = network.memory;
     slower_ = network.slower;

@@ -79,6 +79,20 @@ INSTANTIATE_TEST_SUITE_P(, Internode,
                                        std::get<bool>(info.param) ? "_puts" : "");
                          });
 
+// Each wake registers the boxes again, and gives the neighbours new keys.
+TEST_P(Internode, RoundTripsBetweenSleeps) {
+  Job job(setup());
+  EXPECT_THAT(job.run([](Rank& rank) {
+    for (int round = 0; round < 8; round += 4) {
+      rank.ep.sleeper().sleep(nullptr);
+      rank.ep.sleeper().wake(nullptr);
+      run_both_sizes(rank, round);
+    }
+  }),
+              Each(""));
+  expect_puts_if_offered(job);
+}
+
 TEST_P(Internode, EveryRowIsRightHoweverMessagesOvertake) {
   std::atomic<int> lapped;  // Bit 1 for a dispatch, and bit 0 for a combine.
   Job job(setup([&](const Packet& packet) {
