@@ -102,6 +102,9 @@ class WatchedExecutor final : public Executor {
     if (setup_.on_launch) setup_.on_launch(rank_, how.ctas);
     real_->launch(how, context, call);
   }
+  void launch(const Launch& how, const Context& context, const SignalledCall& call) override {
+    real_->launch(how, context, call);
+  }
   void launch(const Launch& how, const Context& context, const ControlCall& call) override {
     real_->launch(how, context, call);
   }

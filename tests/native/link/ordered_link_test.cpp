@@ -105,9 +105,9 @@ class OrderedLinkTest : public testing::Test {
 
   cpu::HostDevice device;
   std::shared_ptr<Segment> proxy_memory =
-      device.allocate(ProxyMemory{nullptr, 2, kBuffers}.bytes());
-  std::shared_ptr<Segment> boxes = device.allocate(2 * kBuffers * kBox);
-  std::shared_ptr<Segment> status_segment = device.allocate(StatusPage::segment_bytes(8));
+      device.allocate_pinned(ProxyMemory{nullptr, 2, kBuffers}.bytes());
+  std::shared_ptr<Segment> boxes = device.allocate_pinned(2 * kBuffers * kBox);
+  std::shared_ptr<Segment> status_segment = device.allocate_pinned(StatusPage::segment_bytes(8));
   NetMemory net{.proxy_memory = {proxy_memory->data(), 2, kBuffers},
                 .inbox = boxes->data(),
                 .box_bytes = kBox};
