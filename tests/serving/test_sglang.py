@@ -153,23 +153,23 @@ def overlapped_layer(me, sgl, dispatcher, batch, gains, stream):
 
 
 @contextlib.contextmanager
-def single_batch_engine(me, gpu):
+def single_batch_engine(me, generation):
     import sglang_rank as rank
 
     with (
         rank.engine(me, enable_single_batch_overlap=True) as sgl,
-        patch.object(sgl.v1, "is_blackwell", lambda: gpu == "blackwell"),
-        patch.object(sgl.single_batch, "is_blackwell", lambda: gpu == "blackwell"),
+        patch.object(sgl.v1, "is_blackwell", lambda: generation == "blackwell"),
+        patch.object(sgl.single_batch, "is_blackwell", lambda: generation == "blackwell"),
     ):
         yield sgl, rank.v1_dispatcher(me, sgl, "low_latency")
 
 
-@pytest.mark.parametrize("gpu", ["hopper", "blackwell"])
+@pytest.mark.parametrize("generation", ["hopper", "blackwell"])
 @on_ranks(2, worlds=TORCH)
-def test_single_batch_overlap(me, gpu):
+def test_single_batch_overlap(me, generation):
     import sglang_rank as rank
 
-    with single_batch_engine(me, gpu) as (sgl, dispatcher):
+    with single_batch_engine(me, generation) as (sgl, dispatcher):
         gains, stream = rank.gains(me, own=True), me.torch.cuda.Stream()
         for tokens in (128, 5 * me.rank, 100):
             batch = rank.Batch(me, sgl, tokens)
@@ -229,7 +229,7 @@ def test_the_buffer_sleeps_while_the_kv_cache_is_released(me):
         ):
             with patch.object(type(updater), "_select_runners", lambda _: []):
                 method(request(tags=[tag]))
-            assert sgl.v1.DeepEPBuffer._state().buffer.runtime.asleep == asleep
+            assert sgl.v1.DeepEPBuffer._state().buffer.runtime.info.asleep == asleep
         one_layer(me, sgl, dispatcher, 9)
 
 

@@ -95,7 +95,7 @@ def test_the_buffer_sleeps_through_a_checkpoint(me):
         manager, buffer = low_latency(me, all2all, 2)
         assert decode(me, buffer) == 9
         manager.checkpoint_prepare()
-        assert buffer.runtime.asleep
+        assert buffer.runtime.info.asleep
         manager.checkpoint_restore()
         assert decode(me, buffer) == 9
         manager.destroy()

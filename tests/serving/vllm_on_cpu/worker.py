@@ -60,6 +60,6 @@ class Worker(cpu_worker.CPUWorker):
                 "module": type(buffer).__module__,
                 "ranks": buffer.runtime.world_size,
                 "timeout": buffer.runtime.timeout,
-                "asleep": getattr(buffer.runtime, "asleep", None),
+                "asleep": buffer.runtime.info.asleep,
             }
         )
