@@ -145,6 +145,7 @@ using SizeTag = Misuse;
 
 // What programs that were built against the released header pass.
 constexpr size_t kReleasedInfo = 96;
+constexpr size_t kReleasedConfig = 120;
 constexpr size_t kReleasedNetwork = 96;
 constexpr size_t kReleasedDispatchArgs = 536;
 constexpr size_t kReleasedCombineArgs = 496;
@@ -164,7 +165,7 @@ TEST_F(SizeTag, IsCheckedOnEveryStruct) {
   const auto ask = [&] { return ferry_memory_needed(&config, &memory); };
   const auto send_rows = [&] { return ferry_dispatch(comm, &dispatch, nullptr, &dispatched); };
   const auto add_rows = [&] { return ferry_combine(comm, &combine, nullptr, &combined); };
-  expect_checked(config, ask);
+  expect_checked(config, ask, kReleasedConfig);
   expect_checked(memory, ask);
   expect_checked(info, [&] { return ferry_get_info(comm, &info); }, kReleasedInfo);
   expect_checked(network, [&] { return ferry_get_network(comm, &network); }, kReleasedNetwork);

@@ -56,14 +56,16 @@ class GpuDirect : public testing::Test {
       rank.ep.sleeper().sleep(nullptr);
       rank.ep.sleeper().wake(nullptr);
     };
+    const int calls = mock_proxy_calls();
     EXPECT_THAT(job.run(nap), Each(""));
+    std::ignore = mock_proxy_calls();  // Registering calls CUDA, while no operation waits for it.
     for (const int tokens : {kSmall, kChunked}) EXPECT_THAT(job.run_steadily(2, tokens), Each(""));
     const ferry_network network = job.node(0).network()->describe();
     memory_ = network.memory;
     slower_ = network.slower;
     puts_ = network.messages_put;
     transport_ = job.node(0).network()->transport(1);
-    return mock_proxy_calls();
+    return calls + mock_proxy_calls();
   }
 
   static constexpr const char* kModules = "/sys/kernel/mm";
