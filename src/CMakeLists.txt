@@ -25,6 +25,7 @@ add_library(ferry_engine STATIC
   engine/group/cta_budget.cpp
   engine/group/environment.cpp
   engine/group/fd_exchange.cpp
+  engine/group/masks.cpp
   engine/group/placement.cpp
   engine/group/rank_info.cpp
   engine/group/settings.cpp
@@ -38,6 +39,7 @@ add_library(ferry_engine STATIC
   engine/ops/dispatch.cpp
   engine/ops/fault_text.cpp
   engine/ops/local.cpp
+  engine/ops/masking.cpp
   engine/ops/outputs.cpp
   engine/ops/schedule.cpp
   engine/ops/sequencer.cpp

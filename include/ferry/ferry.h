@@ -163,6 +163,20 @@ FERRY_API ferry_status ferry_abandon(ferry_comm* comm, int32_t op, ferry_ticket 
  * out of reach, and to 0 for the others. Local, and waits for nothing. */
 FERRY_API ferry_status ferry_lost_ranks(ferry_comm* comm, uint8_t* lost);
 
+/* ---- Masks, in a communicator that was made with them. ---- */
+
+/* Operations from now on pass over `rank`, on every rank. They do so by themselves for one that
+ * dies or is late. Waits for this rank's work so far, and for the other hosts' threads to agree. */
+FERRY_API ferry_status ferry_mask(ferry_comm* comm, int32_t rank, ferry_stream stream);
+/* Takes back those of `ranks` that are masked and alive. Every rank calls it between the same two
+ * operations, the returning ones included. Waits for this rank's work so far. */
+FERRY_API ferry_status ferry_unmask(ferry_comm* comm, const int32_t* ranks, int32_t count,
+                                    ferry_stream stream);
+/* Enqueues the filling of `out`, int32 [ranks], with 1 for each masked rank. If this rank is left
+ * out, or an error has stuck, every entry is 1. */
+FERRY_API ferry_status ferry_masked_ranks(ferry_comm* comm, const ferry_tensor* out,
+                                          ferry_stream stream);
+
 /* ---- The heap. ---- */
 
 /* `*block` is NULL when the heap has no room. Every stream that uses a block must outlive it. */

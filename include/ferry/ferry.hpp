@@ -238,6 +238,15 @@ class Communicator {
     throw_if_failed(ferry_recover(get(), at, stream, &at));
     return at;
   }
+  void mask(int32_t rank, ferry_stream stream = nullptr) {
+    throw_if_failed(ferry_mask(get(), rank, stream));
+  }
+  void unmask(int32_t rank, ferry_stream stream = nullptr) {
+    throw_if_failed(ferry_unmask(get(), &rank, 1, stream));
+  }
+  void masked_ranks(const ferry_tensor& out, ferry_stream stream = nullptr) {
+    throw_if_failed(ferry_masked_ranks(get(), &out, stream));
+  }
   void sleep(ferry_stream stream = nullptr) { throw_if_failed(ferry_sleep(get(), stream)); }
   void wake(ferry_stream stream = nullptr) { throw_if_failed(ferry_wake(get(), stream)); }
   // The destructor closes too, but cannot report a failure.

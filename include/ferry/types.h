@@ -16,7 +16,8 @@ typedef enum ferry_status {
   FERRY_ERROR_PEER = 2,        /* A rank is gone, late or out of step. */
   FERRY_ERROR_CORRUPTION = 3,  /* What a peer sent cannot be right. */
   FERRY_ERROR_ENVIRONMENT = 4, /* The machine: driver, memory, permissions. */
-  FERRY_ERROR_INTERRUPTED = 5  /* `ferry_config.interrupted` ended a wait. */
+  FERRY_ERROR_INTERRUPTED = 5, /* `ferry_config.interrupted` ended a wait. */
+  FERRY_ERROR_LEFT_OUT = 6     /* The other ranks have masked this one. */
 } ferry_status;
 
 enum { FERRY_DEVICE_CPU = 0, FERRY_DEVICE_CUDA = 1 };
@@ -112,6 +113,7 @@ typedef struct ferry_config {
   int64_t staging_bytes;
   /* Nonzero: `heap_bytes` is only a limit, and the heap takes memory as blocks need it. */
   int64_t lazy_heap;
+  int64_t masks; /* The group goes on without a rank that dies or is late: see ferry_mask. */
 } ferry_config;
 
 typedef struct ferry_memory {

@@ -74,6 +74,7 @@ class Communicator {
   void gather_slots(nb::handle plan, nb::handle x, nb::handle tokens, nb::handle slot_rows,
                     nb::handle fillers, nb::handle out, nb::handle tokens_per_rank);
   void copy_rows(nb::handle plan, nb::handle x, nb::handle out);
+  void masked_ranks(nb::handle out);
   void to_int8(nb::handle x, nb::handle counts, nb::handle scales, nb::handle out);
   void weigh_rows(nb::handle plan, nb::handle counts, nb::handle x, nb::handle weights,
                   nb::handle others, nb::handle dots);

@@ -48,6 +48,7 @@ void read_settings(const nb::dict& settings, ferry_config& config) {
   });
   given("ucx_path",
         [&](nb::handle value) { config.ucx_path = nb::cast<nb::bytes>(value).c_str(); });
+  given("masks", [&](nb::handle value) { config.masks = nb::bool_(value) ? 1 : 0; });
   count("num_experts", config.num_experts);
   count("num_sms", config.num_sms);
   count("max_in_flight", config.max_in_flight);

@@ -30,6 +30,7 @@ template <class... Parts>
 [[noreturn]] inline void raise(ferry_status status, const std::string& message) {
   const char* name = status == FERRY_ERROR_USAGE         ? "UsageError"
                      : status == FERRY_ERROR_CORRUPTION  ? "CorruptionError"
+                     : status == FERRY_ERROR_LEFT_OUT    ? "LeftOutError"
                      : status == FERRY_ERROR_ENVIRONMENT ? "EnvironmentError"
                                                          : "PeerError";
   const nb::object type = nb::module_::import_("ferry_ep.errors").attr(name);

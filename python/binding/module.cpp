@@ -167,6 +167,21 @@ void bind_heap(nb::class_<Communicator>& type) {
       });
 }
 
+void bind_masks(nb::class_<Communicator>& type) {
+  type.def("mask",
+           [](Communicator& self, int32_t rank) {
+             ferry_stream stream = self.stream();
+             self.invoke([&] { return ferry_mask(self.handle(), rank, stream); });
+           })
+      .def("unmask",
+           [](Communicator& self, const std::vector<int32_t>& ranks) {
+             ferry_stream stream = self.stream();
+             const auto count = static_cast<int32_t>(ranks.size());
+             self.invoke([&] { return ferry_unmask(self.handle(), ranks.data(), count, stream); });
+           })
+      .def("masked_ranks", &Communicator::masked_ranks, "out"_a.none());
+}
+
 void bind_counters(nb::class_<Communicator>& type) {
   type.def("set_placement", &Communicator::set_placement, "table"_a.none(), "width"_a, "partial"_a)
       .def("expert_load",
@@ -226,6 +241,7 @@ void bind_communicator(nb::module_& module) {
       .def("lost", &lost_of);
   bind_local_kernels(type);
   bind_heap(type);
+  bind_masks(type);
   bind_counters(type);
 }
 

@@ -148,6 +148,13 @@ void Communicator::copy_rows(nb::handle plan, nb::handle x, nb::handle out) {
   invoke([&] { return ferry_copy_rows(handle_, args.plan, &args.x, &args.out, call.stream); });
 }
 
+void Communicator::masked_ranks(nb::handle out) {
+  PendingOp call{0, stream()};
+  const ferry_tensor tensor =
+      read_or_raise("masked_ranks", [&] { return view(call, out, "out", kOutput); });
+  invoke([&] { return ferry_masked_ranks(handle_, &tensor, call.stream); });
+}
+
 void Communicator::to_int8(nb::handle x, nb::handle counts, nb::handle scales, nb::handle out) {
   PendingOp call{0, stream()};
   const auto args = read_or_raise("to_int8", [&] {

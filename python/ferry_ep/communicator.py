@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import atexit
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Literal
 from weakref import WeakSet
@@ -24,7 +25,7 @@ from ferry_ep.operators import registry
 from ferry_ep.overlap import Overlap
 from ferry_ep.placement import checked_table, default_table
 from ferry_ep.recovery import Membership, Survivors
-from ferry_ep.results import Info, LinkBytes, Network, Path
+from ferry_ep.results import Info, LinkBytes, Network, Path, Tensor
 
 Reduction = Literal["fast", "exact"]
 
@@ -71,6 +72,7 @@ class Communicator(Overlap):
         small_batch: The most tokens that take the small-batch schedule. Default 128, or on one
             node of GPUs as many as it is the faster for.
         timeout: Seconds to wait for a peer. Default 600.
+        masks: The group goes on without a rank that dies or is late: see ``mask``.
         node_id: In place of ``FERRY_NODE_ID``: ranks that give different ones are on different
             nodes, even on one machine.
         route: ``"portable"`` moves rows with the process group's own all-to-all. ``"auto"`` follows
@@ -81,7 +83,7 @@ class Communicator(Overlap):
     ``timeout`` is left out, its variable (``FERRY_NUM_SMS`` and so on) comes before the default.
 
     The attributes ``engine``, ``frameworks``, ``store``, ``settings``, ``timeout`` and
-    ``placement``, and the methods ``for_survivors``, ``begin_combine`` and ``hold``, are what
+    ``placement``, and the methods ``begin_combine`` and ``hold``, are what
     Ferry's own adapters and models build on. They may change between releases.
     """
 
@@ -100,6 +102,7 @@ class Communicator(Overlap):
         max_in_flight: int | None = None,
         small_batch: int | None = None,
         timeout: float | None = None,
+        masks: bool = False,
         node_id: str | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -119,11 +122,14 @@ class Communicator(Overlap):
             "max_in_flight": max_in_flight,
             "small_batch": small_batch,
             "timeout": timeout,
+            "masks": masks,
             "node_id": node_id,
         }
         self.route, refusal = engines.choose(members, settings["device"], route)
         """``"native"``, ``"portable"``, or ``"alone"`` for a fake group."""
         native = self.route == "native"
+        if masks and self.route == "portable":
+            refusal = refusal or "the portable route cannot mask a rank"
         self.frameworks = Frameworks(
             paddle_group,
             torch_device=None if native else settings["device"],
@@ -209,6 +215,44 @@ class Communicator(Overlap):
         """The ranks that this one knows to have died, closed or gone out of reach."""
         return tuple(rank for rank, lost in enumerate(self.engine.lost()) if lost)
 
+    def mask(self, rank: int) -> None:
+        """Make every rank's later operations pass over this one. Needs ``masks=True``.
+
+        They do so by themselves for a rank that dies or is late. A masked rank sends no tokens, and
+        its experts add nothing to any sum. This waits for the operations so far.
+        """
+        self.engine.mask(*self._maskable("mask", [rank]))
+
+    def unmask(self, *ranks: int) -> None:
+        """Take back those of these ranks that are masked and alive.
+
+        Every rank calls it between the same two operations, the returning ones included.
+        """
+        self.engine.unmask(self._maskable("unmask", ranks))
+
+    def masked_ranks(self, out: Tensor | None = None) -> Tensor:
+        """int32 ``[ranks]`` with 1 for each masked rank, filled on the current stream.
+
+        The host does not wait, and a graph can capture it. If this rank is left out, or an error
+        has stuck, every entry is 1.
+        """
+        self._maskable("masked_ranks", [])
+        if out is None:
+            framework = self.frameworks.stream_owner
+            out = framework.empty((self.world_size,), framework.dtype("int32"))
+        self.engine.masked_ranks(out)
+        return out
+
+    def _maskable(self, operation: str, ranks: Sequence[Any]) -> list[int]:
+        if not self.settings["masks"]:
+            raise UsageError(f"{operation}: the communicator was not made with masks=True")
+        for rank in ranks:
+            if not (isinstance(rank, int | np.integer) and 0 <= rank < self.world_size):
+                raise UsageError(
+                    f"{operation}: rank is {rank!r}, but the group has {self.world_size} ranks"
+                )
+        return [int(rank) for rank in ranks]
+
     def shrink(
         self, store: Store | None = None, *, at: int | None = None, timeout: float | None = None
     ) -> Communicator:
@@ -242,22 +286,21 @@ class Communicator(Overlap):
             recovery.StopPoint(info.position, None if at is None else _step("shrink", at)),
             timeout or by_default,
         )
-        smaller = survivors.form(lambda: self.for_survivors(survivors, self.num_experts))
+        smaller = survivors.form(lambda: self._for_survivors(survivors))
         smaller.resume_at = step
         self.close()
         survivors.wait_for_closes(smaller)
         return smaller
 
-    def for_survivors(self, survivors: Survivors, num_experts: int) -> Communicator:
+    def _for_survivors(self, survivors: Survivors) -> Communicator:
         """Collectively make a communicator like this, in which the survivors keep their experts."""
         survivors.of_paddle = self.frameworks.paddle_group
         table = (
-            default_table(self.world_size, num_experts)
+            default_table(self.world_size, self.num_experts)
             if self.placement is None
             else self.placement
         )
-        settings: dict[str, Any] = self.settings | {"num_experts": num_experts}
-        smaller = Communicator(survivors, **settings)
+        smaller = Communicator(survivors, **self.settings)
         smaller.origins = tuple(self.origins[rank] for rank in survivors.ranks)
         smaller.set_placement(table[survivors.ranks], partial=True)
         return smaller

@@ -62,8 +62,6 @@ class Membership:
         """Read the attempts that have ended."""
         store = self.store
         while True:
-            if store.check([self._key(f"reopened/{rank}") for rank in self.members]):
-                self.members = set(range(self.size))
             if not store.check([self._key("outcome")]):
                 return
             ranks = {rank for rank, _ in json.loads(store.get(self._key("survivors")))}
@@ -71,11 +69,6 @@ class Membership:
             self.members = self.members & ranks if self._aborted else ranks
             self.has_formed = self.has_formed or not self._aborted
             self._attempt += 1
-
-    def reopen(self) -> None:
-        """Go back to the whole group. Once every member has, every rank is a member again."""
-        self.catch_up()
-        self.store.set(self._key(f"reopened/{self.rank}"), b"1")
 
     def agree(self, wanted: Collection[int], state: Any, timeout: float) -> Survivors:
         """Settle who takes part in the attempt that is open: those of ``wanted`` that come in time.

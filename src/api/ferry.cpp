@@ -425,6 +425,24 @@ ferry_status ferry_lost_ranks(ferry_comm* comm, uint8_t* lost) {
   });
 }
 
+ferry_status ferry_mask(ferry_comm* comm, int32_t rank, ferry_stream stream) {
+  return with_open(comm, "mask", [&](Communicator& ep) { ep.masking().mask(rank, stream); });
+}
+
+ferry_status ferry_unmask(ferry_comm* comm, const int32_t* ranks, int32_t count,
+                          ferry_stream stream) {
+  return with_open(comm, "unmask", [&](Communicator& ep) {
+    require(count >= 0, "count is ", count, ", but must be 0 or more");
+    if (count > 0) present(ranks, "ranks");
+    ep.masking().unmask({ranks, static_cast<size_t>(count)}, stream);
+  });
+}
+
+ferry_status ferry_masked_ranks(ferry_comm* comm, const ferry_tensor* out, ferry_stream stream) {
+  return with_open(comm, "masked_ranks",
+                   [&](Communicator& ep) { ep.masking().query(present(out, "out"), stream); });
+}
+
 ferry_status ferry_block_alloc(ferry_comm* comm, size_t bytes, ferry_stream stream,
                                ferry_block** block) {
   return with_open(comm, "empty", [&](Communicator& ep) {

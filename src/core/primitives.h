@@ -104,6 +104,8 @@ concept CtaSignals = requires(const Cta cta, int peer, uint64_t& epoch, uint64_t
   // A release in two steps, so that one fence can serve several stores.
   cta.fence();
   cta.store_relaxed(peer, epoch, value);
+  // A fence that also keeps a store before a later load.
+  cta.sequential_fence();
   { cta.acquire(epoch) } -> std::same_as<uint64_t>;
   // Acquires a counter that the caller's own kernel or thread raises, which wakes nobody.
   { cta.acquire_counter(raised) } -> std::same_as<int32_t>;
@@ -114,6 +116,8 @@ concept CtaSignals = requires(const Cta cta, int peer, uint64_t& epoch, uint64_t
   { cta.claim(epoch, value) } -> std::same_as<bool>;
   // A relaxed atomic addition in this rank's memory, which returns the value before.
   { cta.accumulate(epoch, value) } -> std::same_as<uint64_t>;
+  // The same at system scope, for a counter that peers read.
+  cta.accumulate_for_peers(epoch, value);
   // Wakes this rank's proxy thread, if that sleeps when it is idle.
   cta.wake_proxy();
 

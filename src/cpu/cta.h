@@ -194,6 +194,7 @@ class Cta {
     release(setup_.rank, epoch, value);
   }
   static void fence();
+  static void sequential_fence() { fence(); }
   void store_relaxed(int peer, uint64_t& epoch, uint64_t value) const {
     release(peer, epoch, value);
   }
@@ -212,6 +213,9 @@ class Cta {
   }
   static uint64_t accumulate(uint64_t& counter, uint64_t value) {
     return std::atomic_ref(counter).fetch_add(value, std::memory_order_relaxed);
+  }
+  static void accumulate_for_peers(uint64_t& counter, uint64_t value) {
+    std::atomic_ref(counter).fetch_add(value);
   }
   void wake_proxy() const { (*setup_.wake_proxy)(); }
   static uint64_t now() {

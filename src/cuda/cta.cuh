@@ -209,6 +209,7 @@ class Cta {
     ptx::fence_acq_rel_sys();
     link_hooks::await_fence();
   }
+  static FERRY_DEVICE_FN void sequential_fence() { ptx::fence_sc_sys(); }
   static FERRY_DEVICE_FN void store_relaxed(int /*peer*/, uint64_t& epoch, uint64_t value) {
     ptx::store_relaxed_sys(&epoch, value);
   }
@@ -234,6 +235,9 @@ class Cta {
   }
   static FERRY_DEVICE_FN uint64_t accumulate(uint64_t& counter, uint64_t value) {
     return atomicAdd(reinterpret_cast<unsigned long long*>(&counter), value);
+  }
+  static FERRY_DEVICE_FN void accumulate_for_peers(uint64_t& counter, uint64_t value) {
+    atomicAdd_system(reinterpret_cast<unsigned long long*>(&counter), value);
   }
   static FERRY_DEVICE_FN void wake_proxy() {}
   static FERRY_DEVICE_FN uint64_t now() { return ptx::nanoseconds(); }

@@ -4,6 +4,7 @@
 #include "engine/ops/combine.h"
 #include "engine/ops/dispatch.h"
 #include "engine/ops/local.h"
+#include "engine/ops/masking.h"
 #include "engine/ops/sleep.h"
 
 namespace ferry {
@@ -31,6 +32,7 @@ class Communicator {
   Dispatcher& dispatcher() { return dispatcher_; }
   Combiner& combiner() { return combiner_; }
   Sleeper& sleeper() { return sleeper_; }
+  Masking masking() { return {node_, *executor_, sequencer_}; }
   LocalOps local_ops() { return {node_, *executor_, sequencer_.context(), *heap_}; }
 
   // Every call of the API begins with this, which maps what the peers have added to their heaps.

@@ -18,7 +18,9 @@ from ferry_ep import LeftOutError, PeerError, UsageError
 from support.folders import FolderGroup
 
 RANKS, HIDDEN, TIMEOUT = 4, 128, 1.0
-STEP_HIGH, STEP_LOW, OVER, VALUE = range(4)  # A row's columns. All its numbers are exact in bf16.
+STEP_HIGH, STEP_LOW, OVER, WHO, VALUE = range(
+    5
+)  # A row's columns. All its numbers are exact in bf16.
 
 
 class Mishap(NamedTuple):
@@ -29,7 +31,7 @@ class Mishap(NamedTuple):
 
 
 def draw(shared, spans, pauses):
-    """A pause may end before anyone gives up, while the others regroup, or after they have."""
+    """A pause may end before anyone gives up, while the others agree, or after they have."""
     longest = TIMEOUT * (8 if spans else 4)
     first, second = shared.sample(range(RANKS), 2)
     mishaps = [Mishap(first, shared.uniform(0, 0.1), None)]
@@ -51,6 +53,7 @@ def strike(mishaps, pids, store):
         if mishap.pause is not None:
             time.sleep(mishap.pause)
             os.kill(pids[mishap.victim], signal.SIGCONT)
+        time.sleep(0.3)  # If it was masked just as it woke, it finds that out in this time.
         store.set(f"over/{mishap.victim}", b"")
 
     for mishap in mishaps:
@@ -65,7 +68,7 @@ class Loop:
 
     def inputs(self):
         x = np.zeros((self.tokens, HIDDEN), np.float32)
-        x[:, :VALUE] = *divmod(self.step, 128), self.is_over()
+        x[:, :WHO] = *divmod(self.step, 128), self.is_over()
         x[:, VALUE:] = self.step % 16
         ids = np.tile(np.arange(RANKS), (self.tokens, 1))
         return x, ids, np.ones(ids.shape, np.float32)
@@ -158,22 +161,17 @@ class Masks(Loop):
 
     def layer(self):
         rows, arrived, routing = self.dispatch()
-        sums = self.buffer.low_latency_combine(rows + self.added(self.me.rank), *routing)[0]
+        rows = rows + self.added(self.me.rank)
+        rows[..., WHO] = 1 << self.me.rank
+        sums = self.buffer.low_latency_combine(rows, *routing)[0].float().numpy()
+        members = tuple(rank for rank in range(RANKS) if int(sums[0, WHO]) >> rank & 1)
         mask = self.me.put(np.zeros(RANKS, np.int32))
         self.buffer.low_latency_query_mask_buffer(mask)
-        return arrived, sums.float().numpy(), tuple(np.flatnonzero(mask == 0).tolist())
+        assert all(mask[rank] for rank in range(RANKS) if rank not in members)
+        return arrived, sums, members
 
     def resume(self):
-        """The ranks were in different calls. A dispatch tells each the others' steps."""
-        while True:
-            try:
-                arrived = self.dispatch()[1]
-            except LeftOutError:
-                raise
-            except PeerError:
-                continue
-            self.step = int((arrived[:, STEP_HIGH] * 128 + arrived[:, STEP_LOW]).min())
-            return
+        pytest.fail("under masks, no call raises on a rank that goes on")
 
     def close(self):
         self.buffer.destroy()

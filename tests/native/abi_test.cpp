@@ -29,9 +29,9 @@ TEST(Abi, Config) {
       layout(&T::size, &T::rank, &T::ranks, &T::all_gather, &T::interrupted, &T::context,
              &T::num_experts, &T::device, &T::device_index, &T::reduction, &T::num_sms,
              &T::max_in_flight, &T::small_batch, &T::heap_bytes, &T::window_bytes, &T::timeout,
-             &T::refusal, &T::node_id, &T::ucx_path, &T::staging_bytes, &T::lazy_heap),
-      (Numbers{0,  8,  12, 16, 24, 32, 40,  44,  48,  52,  56,
-               60, 64, 72, 80, 88, 96, 104, 112, 120, 128, 136}));
+             &T::refusal, &T::node_id, &T::ucx_path, &T::staging_bytes, &T::lazy_heap, &T::masks),
+      (Numbers{0,  8,  12, 16, 24, 32,  40,  44,  48,  52,  56, 60,
+               64, 72, 80, 88, 96, 104, 112, 120, 128, 136, 144}));
 }
 
 TEST(Abi, Memory) {

@@ -4,7 +4,7 @@ import contextlib
 
 import ferry_ep
 import pytest
-from support.deepep import Members, gloo, placed
+from support.deepep import Members, gloo
 from support.failures import raises
 from support.steps import round_trip
 from support.torch_groups import default_group_of_one, unregistered
@@ -26,9 +26,7 @@ def test_a_group_that_torch_has_not_registered(me, default):
 
 
 @on_ranks(3, worlds=("cpu",))
-def test_shrink_and_masks_use_the_store_of_an_unregistered_group(me):
-    import deep_ep
-
+def test_shrink_uses_the_store_of_an_unregistered_group(me):
     with default_group_of_one(me):
         group = unregistered(me)
         ep = me.communicator(group=group)
@@ -36,13 +34,6 @@ def test_shrink_and_masks_use_the_store_of_an_unregistered_group(me):
             with raises("no store"):
                 ep.shrink()
             return
-        options = {"low_latency_mode": True, "enable_shrink": True, "explicitly_destroy": True}
-        buffer = deep_ep.Buffer(group, num_rdma_bytes=1 << 20, **options, **placed(me))
-        assert (buffer.rank, buffer.group_size) == (me.rank, me.size)
-        buffer.runtime.store.set(f"from {me.rank}", b"1")
-        me.barrier()
-        assert buffer.runtime.store.check([f"from {rank}" for rank in range(me.size)])
-        buffer.destroy()
         if me.rank == 1:
             ep.close()
         else:

@@ -112,7 +112,8 @@ class Rank:
         self.barrier()
         ep = ferry_ep.Communicator(options.pop("group"), num_experts, **options)
         if as_laid_out:
-            assert ep.nodes == self.nodes, f"the nodes are {ep.nodes}, not {self.nodes}"
+            nodes = tuple(range(self.size)) if self.spans and ep.settings["masks"] else self.nodes
+            assert ep.nodes == nodes, f"the nodes are {ep.nodes}, not {nodes}"
         return self._open.enter_context(ep) if managed else ep
 
     def _defaults(self):

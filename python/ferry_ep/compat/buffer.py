@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,9 +17,7 @@ from ferry_ep.compat.hooks import Hook
 from ferry_ep.compat.low_latency import CombineArgs, DispatchArgs, LowLatency
 from ferry_ep.compat.low_latency_handle import state_of
 from ferry_ep.compat.normal import Combined, Handle, Normal, Received
-from ferry_ep.compat.rank_mask import RankMask
 from ferry_ep.compat.refusals import NotOfferedError, require
-from ferry_ep.errors import UsageError
 from ferry_ep.options import Quantize, Rows
 from ferry_ep.results import Tensor
 
@@ -36,8 +32,10 @@ class Common(Normal, LowLatency):
         low_latency_mode: bool,
         device: Any,
         options: dict[str, Any] | None,
+        masks: bool = False,
     ) -> None:
         settings: dict[str, Any] = {"reduction": "exact" if low_latency_mode else "fast"}
+        settings["masks"] = masks
         if low_latency_mode:
             settings["heap_bytes"] = None  # The default has room for the experts' output too.
         declared = config.declared_in_v1(*sizes) if low_latency_mode else config.Declared()
@@ -144,24 +142,16 @@ class Buffer(Common):
         if group is None and comm is None:
             raise ValueError("either group or comm must be given")
         sizes = num_nvl_bytes, num_rdma_bytes
-        super().__init__(comm if group is None else group, sizes, low_latency_mode, device, options)
+        members = comm if group is None else group
+        super().__init__(members, sizes, low_latency_mode, device, options, enable_shrink)
         self.explicitly_destroy = explicitly_destroy
         self.enable_shrink = enable_shrink
-        if enable_shrink:
-            this = weakref.proxy(self)  # A cycle would delay the buffer's closing.
-
-            def adopt(whole: Communicator) -> None:
-                this.runtime = whole
-
-            self._mask = RankMask(self._ep, adopt)
 
     def destroy(self) -> None:
         self._close()
         self._raw.clear()
         self._next_combine_buffer = None
         self._combine_buffers.clear()
-        if self._mask is not None:
-            self._mask.close()
 
     is_sm90_compiled = staticmethod(config.is_sm90_compiled)
 
@@ -301,31 +291,21 @@ class Buffer(Common):
         return self._combine(args)
 
     @property
-    def _required_mask(self) -> RankMask:
-        if self._mask is None:
-            raise UsageError("the buffer was not made with enable_shrink")
-        return self._mask
+    def _with_masks(self) -> Communicator:
+        require(self.enable_shrink, "the buffer was not made with enable_shrink")
+        return self._ep
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        rank_mask, rank = self._required_mask, operator.index(rank_to_mask)
-        require(
-            0 <= rank < self._size, f"rank_to_mask is {rank}, but the group has {self._size} ranks"
-        )
+        ep = self._with_masks
         if not mask:
-            rank_mask.unmask(rank)
-        elif rank != self._rank:
-            rank_mask.masked.add(rank)
+            ep.unmask(rank_to_mask)
+        elif rank_to_mask != self._rank:
+            ep.mask(rank_to_mask)
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
-        rank_mask = self._required_mask
+        ep = self._with_masks
         self._require_vector(mask_status, "mask_status", "int32", self._size)
-        require(not self._framework.capturing(), "a CUDA graph cannot capture a query of the mask")
-        if (stream := self._framework.current_stream()) is not None:
-            stream.synchronize()
-        rank_mask.refresh()
-        mask_status.zero_()
-        for rank in rank_mask.masked:
-            mask_status[rank].fill_(1)
+        ep.masked_ranks(mask_status)
 
     def low_latency_clean_mask_buffer(self) -> None:
-        self._required_mask.unmask(*range(self._size))
+        self._with_masks.unmask(*range(self._size))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,19 +13,16 @@ from ferry_ep.compat.events import EventOverlap
 from ferry_ep.compat.fp4 import Fp4
 from ferry_ep.compat.gemm_signals import GemmSignals
 from ferry_ep.compat.handle_tables import LazyHandle
-from ferry_ep.compat.hooks import CombineHook, DispatchHook, Hook, nothing_to_receive
+from ferry_ep.compat.hooks import CombineHook, DispatchHook, Hook
 from ferry_ep.compat.low_latency_handle import (
     Handle,
     HandleState,
     LowLatencyTables,
-    UnmaskedPart,
     state_of,
 )
-from ferry_ep.compat.rank_mask import RankMask
 from ferry_ep.compat.refusals import require
 from ferry_ep.errors import UsageError
 from ferry_ep.options import CombineOptions, DispatchOptions, Quantize, Rows
-from ferry_ep.plans import Plan
 from ferry_ep.results import Tensor
 from ferry_ep.rules import Rules
 
@@ -91,7 +87,6 @@ class LowLatency(Adapter):
     low_latency_mode: bool
     _combine_buffers: CombineBuffers
     _next_combine_buffer: CombineBuffer | None = None
-    _mask: RankMask | None = None
     _handle_has_hidden = True
 
     def _check_flags(self, args: DispatchArgs | CombineArgs) -> None:
@@ -102,42 +97,23 @@ class LowLatency(Adapter):
         if args.mistake is not None:
             raise UsageError(args.mistake)
 
-    def _among_unmasked(self, num_experts: int | None, call: Callable[..., T], *args: Any) -> T:
-        """``call`` gets the communicator, and then ``args``."""
-        ep = self._ep
-        if self._mask is None:
-            return call(ep, *args)
-        return self._mask.run(num_experts, lambda live: call(live, *args))
-
     def _run(
-        self,
-        begin: Callable[[Communicator, Args, bool], tuple[T, Hook | None]],
-        args: Args,
-        num_experts: int | None,
+        self, begin: Callable[[Communicator, Args], tuple[T, Hook | None]], args: Args
     ) -> tuple[T, EventOverlap, Hook | None]:
-        """``begin(ep, args, in_halves)`` gives the results, and the hook of a call in halves."""
-        in_halves = args.return_recv_hook
+        """``begin(ep, args)`` gives the results, and the hook of a call in halves."""
         if self._stream is None:
             self._framework.follow(args)
-            # On the CPU a lost rank is masked within the call, which then starts again.
-            in_halves = in_halves and self._mask is None
         if args.async_finish:
-            call = num_experts, begin, args, in_halves
-            (results, hook), event = self._in_order(self._among_unmasked, call, None, True)
-        elif self._mask is None:
-            (results, hook), event = begin(self._ep, args, in_halves), self._overlap()
+            (results, hook), event = self._in_order(begin, (self._ep, args), None, True)
         else:
-            results, hook = self._among_unmasked(num_experts, begin, args, in_halves)
-            event = self._overlap()
-        return results, event, (hook or nothing_to_receive) if args.return_recv_hook else None
+            (results, hook), event = begin(self._ep, args), self._overlap()
+        return results, event, hook
 
     def _dispatch(
         self, args: DispatchArgs
     ) -> tuple[Rows, Tensor, Handle, EventOverlap, Hook | None]:
         self._next_combine_buffer = None
-        (rows, counts, handle), event, hook = self._run(
-            self._begin_dispatch, args, args.num_experts
-        )
+        (rows, counts, handle), event, hook = self._run(self._begin_dispatch, args)
         return rows, counts, handle, event, hook
 
     def _check_dispatch(self, args: DispatchArgs) -> None:
@@ -156,9 +132,9 @@ class LowLatency(Adapter):
             self._require_vector(args.int8_scales, "expertwise_scale", "float32", args.num_experts)
 
     def _begin_dispatch(
-        self, ep: Communicator, args: DispatchArgs, in_halves: bool
+        self, ep: Communicator, args: DispatchArgs
     ) -> tuple[tuple[Rows, Tensor, Handle], Hook | None]:
-        engine, source = ep.engine, self._table_source
+        engine, source, in_halves = ep.engine, self._table_source, args.return_recv_hook
         x, topk_idx, max_tokens, num_experts, quantize = args[:5]
         try:
             self._check_dispatch(args)
@@ -170,8 +146,7 @@ class LowLatency(Adapter):
             engine.refuse("dispatch", str(error), False)
         then: Steps = ()
         if args.waited is not None:
-            waited, then = self._wait_times(ep, args.waited)
-            options = options._replace(waited=waited)
+            options = options._replace(waited=args.waited)
         if in_halves:
             ticket = engine.dispatch_send(x, topk_idx, weights, options, True, None)
             got = engine.dispatch_reserve(ticket)
@@ -192,7 +167,7 @@ class LowLatency(Adapter):
             counts = counts[:experts]
         if args.fp4 is not None:
             rows = args.fp4.received(rows, got.weights)
-        state = HandleState(got.plan, ep.origins, (experts, capacity, hidden), num_experts)
+        state = HandleState(got.plan, (experts, capacity, hidden))
         tables = LowLatencyTables(source, got, not in_halves)
         tables.state, tables.totals = state, args.totals
         state.declared = max_tokens, num_experts
@@ -202,10 +177,8 @@ class LowLatency(Adapter):
             else (max_tokens, num_experts)
         )
         handle: Handle
-        if source.fills_at_once or args.totals is not None or self._mask is not None:
+        if source.fills_at_once or args.totals is not None:
             handle = (*(tables.tensors() if in_halves else tables.fill(engine)), *sizes)
-            if self._mask is not None:
-                state.topk_idx, state.runs = topk_idx.clone(), handle[1].detach()
         else:
             handle = LazyHandle((tables, tables, *sizes))
             source.defer(tables)
@@ -214,16 +187,9 @@ class LowLatency(Adapter):
             for step in then:
                 step()
             return (rows, counts, handle), None
-        hook = DispatchHook(ep, ticket, self._mask)
-        hook.counts, hook.tables, hook.then = got.counts, tables, then
+        hook = DispatchHook(ep, ticket)
+        hook.tables, hook.then = tables, then
         return (rows, counts, handle), hook
-
-    def _wait_times(self, ep: Communicator, waited: Tensor) -> tuple[Tensor, Steps]:
-        """The engine's ``waited``, and what then brings the caller's up to date."""
-        if ep.world_size == self._size:
-            return waited, ()
-        part = UnmaskedPart(self._framework, ep.origins, waited)
-        return part.tensor, (part.add_to_whole,)
 
     def _as_int8(
         self, ep: Communicator, args: DispatchArgs, rows: Tensor, counts: Tensor
@@ -248,13 +214,12 @@ class LowLatency(Adapter):
     def _combine(self, args: CombineArgs) -> tuple[Tensor, EventOverlap, Hook | None]:
         if not args.zero_copy:
             self._next_combine_buffer = None  # It stays the caller's, who may still be using it.
-        num_experts = None if args.state is None else args.state.num_experts
         try:
-            return self._run(self._begin_combine, args, num_experts)
+            return self._run(self._begin_combine, args)
         finally:
             self._next_combine_buffer = None
 
-    def _check_combine(self, ep: Communicator, args: CombineArgs) -> HandleState:
+    def _check_combine(self, args: CombineArgs) -> HandleState:
         self._check_flags(args)
         state = args.state
         if state is None:
@@ -265,16 +230,13 @@ class LowLatency(Adapter):
             raise UsageError(f"x is {list(args.x.shape)}, but must be {list(state.shape)}")
         if args.zero_copy and self._next_combine_buffer is None:
             raise UsageError("zero_copy needs get_next_low_latency_combine_buffer just before it")
-        if ep.origins != state.ranks and not set(ep.origins) <= set(state.ranks):
-            raise UsageError("a rank has been unmasked since")
         return state
 
-    def _begin_combine(
-        self, ep: Communicator, args: CombineArgs, in_halves: bool
-    ) -> tuple[Tensor, Hook | None]:
+    def _begin_combine(self, ep: Communicator, args: CombineArgs) -> tuple[Tensor, Hook | None]:
         engine, buffer, out = ep.engine, self._next_combine_buffer, args.out
+        in_halves = args.return_recv_hook
         try:
-            state = self._check_combine(ep, args)
+            state = self._check_combine(args)
             x, plan = args.x if buffer is None else buffer.rows, state.plan
             signals = None if args.signals is None else args.signals.native(engine.device_index)
             if out is None and in_halves:
@@ -283,12 +245,7 @@ class LowLatency(Adapter):
             engine.refuse("combine", str(error), False)
         # DeepEP has read the caller's x when the call returns.
         snapshot = in_halves and buffer is None
-        padded = ep.world_size < self._size and state.num_experts % self._size != 0
-        if padded or ep.origins != state.ranks:
-            if signals is not None:
-                engine.refuse("combine", "overlap cannot follow a change of the mask", False)
-            (x, plan), snapshot = self._without_masked(ep, state, x), False
-        waited, then = (None, ()) if args.waited is None else self._wait_times(ep, args.waited)
+        then: Steps = ()
         if buffer is not None:
             if args.async_finish:
                 self._framework.share_with_current_stream(buffer.rows)
@@ -297,7 +254,7 @@ class LowLatency(Adapter):
             out=out,
             topk_idx=args.topk_idx,
             topk_weights=args.topk_weights,
-            waited=waited,
+            waited=args.waited,
             heap=False,
             signals=signals,
             snapshot=snapshot,
@@ -307,26 +264,9 @@ class LowLatency(Adapter):
             for step in then:
                 step()
             return out, None
-        hook = CombineHook(ep, engine.combine_send(x, plan, options, None), self._mask)
-        hook.out, hook.then = out, then
+        hook = CombineHook(ep, engine.combine_send(x, plan, options, None))
+        hook.then = then
         return out, hook
-
-    def _without_masked(
-        self, ep: Communicator, state: HandleState, x: Tensor
-    ) -> tuple[Tensor, Plan]:
-        """Plan again among the ranks that are left, and close the gaps of the others' rows."""
-        nothing = self._framework.empty((state.plan.tokens, 0), self._int32)
-        options = DispatchOptions("masked", capacity=state.shape[1], num_experts=state.num_experts)
-        got = ep.engine.dispatch(nothing, state.topk_idx, None, options)
-        kept = self._framework.empty((got.counts.shape[0], *x.shape[1:]), x.dtype)
-        kept.fill_(math.nan)  # A void dispatch has left no rows to copy.
-        for local, by_rank in enumerate(state.runs.tolist()):
-            end = 0
-            for rank in ep.origins:
-                first, count = divmod(by_rank[rank], 1 << 32)
-                kept[local, end : end + count] = x[local, first : first + count]
-                end += count
-        return kept, got.plan
 
     @opaque
     def clean_low_latency_buffer(
@@ -335,4 +275,4 @@ class LowLatency(Adapter):
         """Ferry has nothing to clean, so this is only a barrier on the current stream."""
         require(self.low_latency_mode, _NO_MODE)
         self._next_combine_buffer = None
-        self._among_unmasked(num_experts, self._barrier)
+        self._barrier(self._ep)

@@ -27,27 +27,8 @@ class HandleState:
     mistake: str | None = None
     """An edit to the handle that Ferry cannot follow."""
 
-    topk_idx: Tensor = None
-    """With ``runs``, kept under ``enable_shrink`` to plan again if a rank is masked meanwhile."""
-    runs: Tensor = None
-
-    def __init__(
-        self, plan: Plan, ranks: tuple[int, ...], shape: tuple[int, int, int], num_experts: int
-    ) -> None:
-        """``ranks`` are those that were not masked at the time."""
-        self.plan, self.ranks, self.shape, self.num_experts = plan, ranks, shape, num_experts
-
-
-class UnmaskedPart:
-    """Stands in for a table whose last axis has every rank, with only those that are not masked."""
-
-    def __init__(self, framework: GpuFramework, ranks: tuple[int, ...], whole: Tensor) -> None:
-        self._ranks, self._whole = ranks, whole
-        self.tensor = framework.zeros((*whole.shape[:-1], len(ranks)), whole.dtype)
-
-    def add_to_whole(self) -> None:
-        for index, rank in enumerate(self._ranks):
-            self._whole[..., rank] += self.tensor[..., index]
+    def __init__(self, plan: Plan, shape: tuple[int, int, int]) -> None:
+        self.plan, self.shape = plan, shape
 
 
 class LowLatencyTables(HandleTables):
@@ -60,9 +41,8 @@ class LowLatencyTables(HandleTables):
     def _allocate(self, framework: GpuFramework) -> tuple[Tensor, ...]:
         experts, capacity, _ = self.state.shape
         entries, ranks = self._plan.local_experts, self._source.ranks
-        make = framework.empty if len(self.state.ranks) == ranks else framework.zeros
         tokens = self._all_tokens = framework.empty((entries, capacity), framework.dtype("int32"))
-        runs = self._all_runs = make((entries, ranks), framework.dtype("int64"))
+        runs = self._all_runs = framework.empty((entries, ranks), framework.dtype("int64"))
         if experts != entries:
             tokens, runs = tokens[:experts], runs[:experts]
         tokens._ferry_state = self.state
@@ -73,18 +53,12 @@ class LowLatencyTables(HandleTables):
         self.state.written = self._source.framework, tensors[1], self._versions
 
     def _describe(self, engine: Engine, *tensors: Tensor) -> None:
-        experts, ranks, totals = self.state.shape[0], self.state.ranks, self.totals
-        runs, part = self._all_runs, None
-        if len(ranks) != self._source.ranks:
-            part = UnmaskedPart(self._source.framework, ranks, runs)
-            runs = part.tensor
+        experts, totals = self.state.shape[0], self.totals
         if totals is not None and experts != self._plan.local_experts:
             totals.add_(self._counts[:experts])
             totals = None
-        outputs = PlanTables(row_tokens=self._all_tokens, runs=runs, totals=totals)
+        outputs = PlanTables(row_tokens=self._all_tokens, runs=self._all_runs, totals=totals)
         engine.describe_plan(self._plan, self._counts, outputs, 0, 1)
-        if part is not None:
-            part.add_to_whole()
 
 
 def state_of(handle: Any) -> HandleState | None:

@@ -224,6 +224,16 @@ class TorchEngine(ABC):
     def lost(self) -> list[int]:
         return [0] * self.geometry.ranks
 
+    def mask(self, rank: int, /) -> None:
+        """Only a fake group has masks here, and it has no rank to lose."""
+        self.require_open("mask")
+
+    def unmask(self, ranks: list[int], /) -> None:
+        self.require_open("unmask")
+
+    def masked_ranks(self, out: Any) -> None:
+        out.zero_()
+
     def allocate(self, size: int, exposed: bool, /) -> None:
         return None
 

@@ -175,6 +175,12 @@ class Engine(Heap, Protocol):
     def lost(self) -> list[int]:
         """For each rank, 1 if it is known to be gone, and otherwise 0."""
 
+    def mask(self, rank: int, /) -> None: ...
+
+    def unmask(self, ranks: list[int], /) -> None: ...
+
+    def masked_ranks(self, out: Tensor) -> None: ...
+
     def check(self, held: list[Ticket], /) -> None:
         """``held`` has the operations that the caller may still wait for."""
 

@@ -63,8 +63,11 @@ Node::Node(const ferry_config& config, const OpenDevice& open_device, const Open
     unmapped = map_peers(exchange(*fd_exchange, infos), infos);
     prepare_state();
     open_status_pages();
-    if (std::ranges::none_of(status_pages_.barrier(1, {unmapped.count()}), &BarrierValue::value))
+    if (std::ranges::none_of(status_pages_.barrier(1, {unmapped.count()}), &BarrierValue::value)) {
+      open_masks();
+      watch_peers(nullptr);
       return;
+    }
   }
   regroup(all_gather.results([&] {
     return topology_.nodes() == 1 ? unmapped : map_peers(exchange(*fd_exchange, infos), infos);
@@ -208,16 +211,18 @@ Node::Unmapped Node::map_peers(const std::vector<PeerExtents>& peers,
 }
 
 // Splits the assumed nodes, so that no two ranks share a node unless each has mapped the other.
+// With masks every rank becomes a node, since no rank may then depend on a relay.
 void Node::regroup(const std::vector<Unmapped>& unmapped) {
   const Topology assumed = topology_;
   topology_ = Topology(assumed.ranks(), [&](int a, int b) {
-    return assumed.node_of(a) == assumed.node_of(b) && !unmapped[a][assumed.peer_of(b)] &&
-           !unmapped[b][assumed.peer_of(a)];
+    return settings_.masks == 0 && assumed.node_of(a) == assumed.node_of(b) &&
+           !unmapped[a][assumed.peer_of(b)] && !unmapped[b][assumed.peer_of(a)];
   });
   extremes_ = topology_.extremes();
   for (const int rank : assumed.members(assumed.node_of(rank_))) {
     if (topology_.node_of(rank) == topology_.node_of(rank_)) continue;
-    status_segment_[rank] = window_[rank] = heap_[rank] = nullptr;
+    window_[rank] = heap_[rank] = nullptr;
+    if (settings_.masks == 0) status_segment_[rank] = nullptr;  // Else it still shows a death.
     entrances_[rank] = nullptr;
   }
 }
@@ -245,23 +250,43 @@ void Node::open_status_pages() {
                    }};
 }
 
-// Has the watchdog watch this node's ranks, and pass any loss on to the kernels and the proxy.
+void Node::open_masks() {
+  if (settings_.masks == 0) return;
+  std::byte* wait_queue = reinterpret_cast<Control*>(window_[rank_]->data())->wait_queue;
+  masks_ = std::make_unique<Masks>(
+      Masks::Setup{rank_, settings_.ranks, settings_.timeout, status_pages_,
+                   reinterpret_cast<Report*>(report_->data())->masks, interrupted_,
+                   [device = device_, wait_queue, network = network_.get()] {
+                     device->wake_ctas(wait_queue);
+                     if (network != nullptr) network->wake_proxy();
+                   }});
+}
+
+// Has the watchdog watch this host's ranks, and pass any loss on to the kernels and the proxy.
 void Node::watch_peers(Network* network) {
   std::vector<Watchdog::Peer> peers;
-  for (const int rank : members()) {
-    if (rank != rank_)
-      peers.push_back({rank, &StatusPage::of(rank, *status_segment_[rank]), status_segment_[rank]});
+  for (int rank = 0; rank < settings_.ranks; ++rank) {
+    if (rank == rank_ || !status_segment_[rank]) continue;
+    const int relay = topology_.relay(rank, topology_.node_of(rank_));
+    peers.push_back({rank, &StatusPage::of(rank, *status_segment_[rank]),
+                     &StatusPage::of(rank, *status_segment_[relay]), status_segment_[rank]});
   }
   auto& report = *reinterpret_cast<Report*>(report_->data());
   std::byte* wait_queue = reinterpret_cast<Control*>(window_[rank_]->data())->wait_queue;
   const StatusPage& own = StatusPage::of(rank_, *status_segment_[rank_]);
-  watchdog_->watch(std::move(peers), [network, &device = *device_, &report, wait_queue, &own] {
-    const bool any = report_losses(own, report);
-    if (any) device.wake_ctas(wait_queue);
-    if (network == nullptr) return;
-    if (any) network->wake_proxy();
-    network->ring_stale_doorbells(any || std::atomic_ref(report.abort).load() != 0);
-  });
+  // The hosts agree on a mask in a few of the watchdog's checks, while the kernels wait.
+  const std::chrono::milliseconds period(masks_ ? 10 : 100);
+  // Masks wake the proxy, so they are stepped only while that runs.
+  Masks* masks = network == network_.get() ? masks_.get() : nullptr;
+  watchdog_->watch(
+      std::move(peers), period, [network, masks, &device = *device_, &report, wait_queue, &own] {
+        if (masks != nullptr) masks->step();
+        const bool any = report_losses(own, report);
+        if (any) device.wake_ctas(wait_queue);
+        if (network == nullptr) return;
+        if (any) network->wake_proxy();
+        network->ring_stale_doorbells(any || std::atomic_ref(report.abort).load() != 0);
+      });
 }
 
 void Node::join_network(const AllGather& all_gather, const OpenLink& open_link, LinkNeeds needs) {
@@ -270,14 +295,16 @@ void Node::join_network(const AllGather& all_gather, const OpenLink& open_link, 
       all_gather);
   all_gather.everywhere([&] {
     prepare_state();
+    open_status_pages();
+    open_masks();
     network_->start_proxy({*status_segment_[rank_], *reinterpret_cast<Report*>(report_->data()),
-                           reinterpret_cast<Control*>(window_[rank_]->data())->wait_queue});
+                           reinterpret_cast<Control*>(window_[rank_]->data())->wait_queue,
+                           masks_.get()});
   });
   const std::vector<SlowCauses> causes = all_gather.results([&] {
     network_->await_neighbours(interrupted_);
     return slow_causes(*network_);
   });
-  open_status_pages();
   announce_paths(*this, causes);
   watch_peers(network_.get());
 }

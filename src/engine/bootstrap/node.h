@@ -43,6 +43,9 @@ class Node {
   // The heap is null for a rank that has none.
   [[nodiscard]] const std::shared_ptr<Segment>& heap(int rank) const { return heap_[rank]; }
   [[nodiscard]] const std::shared_ptr<Segment>& report() const { return report_; }
+  // Null in a communicator without masks.
+  [[nodiscard]] Masks* masks() const { return masks_.get(); }
+  [[nodiscard]] bool masked(int rank) const { return masks_ && masks_->agreed(rank).masked(); }
   // Null when the group lies within this node.
   [[nodiscard]] Network* network() const { return network_.get(); }
   // How many connections and messages were turned away as not from this group.
@@ -74,6 +77,7 @@ class Node {
   void require_peer(int rank) const;
   void prepare_state();
   void open_status_pages();
+  void open_masks();
   void watch_peers(Network* network);
   void join_network(const AllGather& all_gather, const OpenLink& open_link, LinkNeeds needs);
 
@@ -90,6 +94,7 @@ class Node {
   Segments window_;
   Segments heap_;
   StatusPages status_pages_;
+  std::unique_ptr<Masks> masks_;
   int64_t connections_refused_ = 0;
   std::unique_ptr<FdQueue> queue_;
   std::vector<std::shared_ptr<Descriptor>> entrances_;  // Of the peers' queues, by rank.

@@ -54,6 +54,8 @@ BarrierValue CallTracker::barrier_value(uint64_t sequence, int64_t step, bool by
 
 RecoveryDecision RecoveryDecision::on(std::span<const BarrierValue> everyone) {
   const auto rank_of = [&](auto found) { return found - everyone.begin(); };
+  if (std::ranges::count(everyone, everyone[0].masks, &BarrierValue::masks) != std::ssize(everyone))
+    return {"a rank was being masked meanwhile"};
   const auto highest = std::ranges::max_element(everyone, {}, &BarrierValue::step);
   const int64_t lowest = std::ranges::min(everyone, {}, &BarrierValue::step).step;
   if (lowest >= 0) return {"", lowest};

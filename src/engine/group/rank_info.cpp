@@ -64,6 +64,7 @@ void require_agreement(std::span<const RankInfo> infos) {
     same("device", device(first), device(other));
     same("reduction", reduction(first), reduction(other));
     same("max_in_flight", first.max_in_flight, other.max_in_flight);
+    same("masks", first.masks, other.masks);
     same("FERRY_VERIFY", first.verify, other.verify);
     same("small_batch", first.small_batch, other.small_batch);
     same("staging_bytes", first.staging_bytes, other.staging_bytes);

@@ -67,6 +67,7 @@ Settings Settings::of(const ferry_config& given) {
       .small_batch = chosen(config.small_batch, 128, kMaxSmallBatch, "small_batch", true),
       .small_batch_is_default = config.small_batch == 0 ? 1 : 0,
       .verify = verify == "1" ? 1 : 0,
+      .masks = config.masks != 0 ? 1 : 0,
       .window_bytes = chosen<int64_t>(config.window_bytes, 0, kMaxMemoryBytes, "window_bytes"),
       .staging_bytes = chosen<int64_t>(config.staging_bytes, 0, kMaxMemoryBytes, "staging_bytes"),
       .heap_bytes = round_up(

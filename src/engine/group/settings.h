@@ -19,6 +19,7 @@ struct Settings {
   int32_t small_batch = 0;
   int32_t small_batch_is_default = 0;  // A batch is then small up to the crossover too.
   int32_t verify = 0;                  // FERRY_VERIFY.
+  int32_t masks = 0;
   int64_t window_bytes = 0;
   int64_t staging_bytes = 0;  // The most memory for large batches, or 0 to follow the window.
   int64_t heap_bytes = 0;     // Rounded up to whole pages.

@@ -68,9 +68,8 @@ StatusPages::StatusPages(int rank, std::vector<Copy> by_rank, double timeout,
       on_change_(std::move(on_change)) {}
 
 int64_t StatusPages::write_error_text(const Error& error) {
-  StatusPage& own = *copies_[rank_].status_page;
-  const uint64_t number = own.last_error_text.load() + 1;
-  own.add_error_text(number, ErrorText(error));
+  const uint64_t number = own().last_error_text.load() + 1;
+  own().add_error_text(number, ErrorText(error));
   on_change_();
   return static_cast<int64_t>(number);
 }
@@ -103,27 +102,28 @@ int StatusPages::find_silent(int suspect) const {
   return -1;
 }
 
-std::vector<BarrierValue> StatusPages::barrier(uint64_t number, const BarrierValue& value) {
-  copies_[rank_].status_page->arrive(number, value);
+std::vector<BarrierValue> StatusPages::barrier(uint64_t number, const BarrierValue& value,
+                                               const Masked& masked) {
+  own().arrive(number, value);
   on_change_();
   const auto deadline = deadline_after(timeout_);
   std::vector<BarrierValue> values;
   for (int rank = 0; rank < std::ssize(copies_); ++rank) {
     const StatusPage& status_page = *copies_[rank].status_page;
-    for (; status_page.last_barrier.load() < number; sleep_briefly()) {
-      require_present(rank, number);
+    for (; status_page.last_barrier.load() < number && !masked(rank); sleep_briefly()) {
+      require_present(rank, number, masked);
       if (interrupted_()) throw Error(FERRY_ERROR_INTERRUPTED, "interrupted");
       if (Clock::now() > deadline) {
         throw Error(FERRY_ERROR_PEER,
                     text("rank ", rank, " did not arrive within ", timeout_, " s"));
       }
     }
-    values.push_back(status_page.barrier_values.at(number % 2));
+    values.push_back(masked(rank) ? value : status_page.barrier_values.at(number % 2));
   }
   return values;
 }
 
-void StatusPages::require_present(int rank, uint64_t number) const {
+void StatusPages::require_present(int rank, uint64_t number, const Masked& masked) const {
   std::string absence;
   // If the rank's relay has closed, nothing more is heard of the rank either.
   for (const int needed : {copies_[rank].relay, rank}) {
@@ -132,7 +132,7 @@ void StatusPages::require_present(int rank, uint64_t number) const {
   // A rank that arrived before it was lost must not fail the barrier. Some ranks may have passed
   // the barrier already, so it would fail only the others.
   for (const int lost : of(rank_).lost.since(0)) {
-    if (lost >= std::ssize(copies_)) continue;
+    if (lost >= std::ssize(copies_) || masked(lost)) continue;
     if (lost != copies_[rank].relay && of(lost).last_barrier.load() >= number) continue;
     absence = text("rank ", lost, " has died or cannot be reached");
     break;

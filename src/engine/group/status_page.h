@@ -7,6 +7,7 @@
 #include <atomic>
 #include <functional>
 
+#include "engine/group/mask_view.h"
 #include "engine/group/memory_status.h"
 #include "engine/group/rank_info.h"
 
@@ -40,6 +41,7 @@ struct BarrierValue {
   uint64_t stopped_at = 0;  // The caller's position in the order of operations.
   uint64_t calls = 0;       // Equal on ranks that have made as many calls.
   int64_t step = -1;        // The caller's own number for where it is, if it gave one.
+  uint64_t masks = 0;       // Masks::digest, since a barrier gives no value of a masked rank.
 
   bool operator==(const BarrierValue&) const = default;
 };
@@ -52,12 +54,14 @@ struct StatusPage {
   // The last barrier that the rank has reached. Its value is barrier_values[last_barrier % 2].
   std::atomic<uint64_t> last_barrier;
   std::atomic<bool> closed;
+  std::atomic<bool> died;  // Its process has ended for certain, and is not merely out of reach.
   std::array<BarrierValue, 2> barrier_values;
   // The number of the latest error text. Text n is error_texts[n % kErrorTexts].
   std::atomic<uint64_t> last_error_text;
   std::array<ErrorText, kErrorTexts> error_texts;
   std::atomic<uint64_t> last_call;      // The call's number x kOps + its FERRY_OP_*.
   std::atomic<int64_t> last_heartbeat;  // When the rank last showed life, by this machine's Clock.
+  SharedMaskView masks;
   MemoryStatus memory;
   // The last two fields are used only in a rank's own page, and not in a relay's copy.
   pthread_mutex_t alive_mutex;  // The rank's Watchdog holds this robust mutex.
@@ -98,6 +102,7 @@ class StatusPages {
   [[nodiscard]] Error read_error_text(int64_t rank, int64_t number) const;
 
   [[nodiscard]] const StatusPage& of(int64_t rank) const { return *copies_.at(rank).status_page; }
+  [[nodiscard]] StatusPage& own() const { return *copies_.at(rank_).status_page; }
   // Returns a rank whose heartbeat has stopped, or -1. The search starts at `suspect`.
   [[nodiscard]] int find_silent(int suspect) const;
   void record_call(uint64_t number, int op) {
@@ -106,11 +111,15 @@ class StatusPages {
   }
 
   // A barrier of the hosts, which gathers a value from each. Barriers are numbered from 1, and a
-  // rank that gave up waiting may enter the same one again.
-  std::vector<BarrierValue> barrier(uint64_t number, const BarrierValue& value);
+  // rank that gave up waiting may enter the same one again. A rank that is `masked` need not come,
+  // and counts as having brought this rank's value.
+  using Masked = std::function<bool(int rank)>;
+  std::vector<BarrierValue> barrier(
+      uint64_t number, const BarrierValue& value,
+      const Masked& masked = [](int /*rank*/) { return false; });
 
  private:
-  void require_present(int rank, uint64_t number) const;
+  void require_present(int rank, uint64_t number, const Masked& masked) const;
 
   int rank_ = 0;
   std::vector<Copy> copies_;

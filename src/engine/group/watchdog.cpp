@@ -46,9 +46,11 @@ Watchdog::~Watchdog() {
   thread_.join();
 }
 
-void Watchdog::watch(std::vector<Peer> peers, std::function<void()> on_check) {
+void Watchdog::watch(std::vector<Peer> peers, std::chrono::milliseconds period,
+                     std::function<void()> on_check) {
   const std::scoped_lock lock(mutex_);
   peers_ = std::move(peers);
+  period_ = period;
   on_check_ = std::move(on_check);
 }
 
@@ -63,7 +65,7 @@ void Watchdog::run() {
       own_.heartbeat();
       check_peers();
       if (on_check_) on_check_();
-    } while (!changed_.wait_for(lock, std::chrono::milliseconds(100), [&] { return stopping_; }));
+    } while (!changed_.wait_for(lock, period_, [&] { return stopping_; }));
   }
   ::pthread_mutex_unlock(&own_.alive_mutex);
 }
@@ -71,8 +73,14 @@ void Watchdog::run() {
 void Watchdog::check_peers() {
   for (const Peer& peer : peers_) {
     // The losses that a peer knew of come first in the list, since one may have caused its death.
-    for (const int rank : peer.status_page->lost.since(0)) own_.lost.add(rank);
-    if (!own_.lost.has(peer.rank) && has_died(*peer.status_page)) own_.lost.add(peer.rank);
+    // Those of a rank that masks have made another node are its own affair.
+    if (peer.copy == peer.status_page) {
+      for (const int rank : peer.status_page->lost.since(0)) own_.lost.add(rank);
+    }
+    if (peer.copy->died.load() || has_died(*peer.status_page)) {
+      peer.copy->died.store(true);
+      own_.lost.add(peer.rank);
+    }
   }
 }
 

@@ -21,12 +21,14 @@ class Watchdog {
   struct Peer {
     int rank;
     StatusPage* status_page;
+    StatusPage* copy;  // The page that this rank's node reads, which may be the same.
     std::shared_ptr<Segment> status_segment;
   };
-  // About ten times a second, adds the peers' deaths, and the losses that they know of, to
+  // Once in each `period`, adds the peers' deaths, and the losses that they know of, to
   // `own.lost`, and then calls `on_check`. Once this returns, an earlier callback is never called
   // again.
-  void watch(std::vector<Peer> peers, std::function<void()> on_check);
+  void watch(std::vector<Peer> peers, std::chrono::milliseconds period,
+             std::function<void()> on_check);
 
  private:
   void run();
@@ -38,6 +40,7 @@ class Watchdog {
   bool started_ = false;
   bool stopping_ = false;
   std::vector<Peer> peers_;
+  std::chrono::milliseconds period_{100};
   std::function<void()> on_check_;
   std::thread thread_;
 };

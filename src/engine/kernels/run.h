@@ -39,7 +39,7 @@ FERRY_DEVICE_FN void take_over(Cta& cta, const Context& context, const Call& cal
 }
 
 template <bool kInternode, CtaBackEnd Cta>
-FERRY_DEVICE_FN void run(Cta& cta, const Context& context, const DispatchCall& call) {
+FERRY_DEVICE_FN void run_phases(Cta& cta, const Context& context, const DispatchCall& call) {
   if constexpr (kInternode) {
     InternodeDispatch<Cta>(cta, context, call).run();
   } else {
@@ -50,7 +50,7 @@ FERRY_DEVICE_FN void run(Cta& cta, const Context& context, const DispatchCall& c
 }
 
 template <bool kInternode, CtaBackEnd Cta>
-FERRY_DEVICE_FN void run(Cta& cta, const Context& context, const CombineCall& call) {
+FERRY_DEVICE_FN void run_phases(Cta& cta, const Context& context, const CombineCall& call) {
   if constexpr (kInternode) {
     InternodeCombine<Cta>(cta, context, call).run();
   } else {
@@ -93,7 +93,7 @@ FERRY_DEVICE_FN void run_control(const InternodeOperation<Cta>& op, const Header
 
 // The control kernel has one CTA.
 template <bool kInternode, CtaBackEnd Cta>
-FERRY_DEVICE_FN void run(Cta& cta, const Context& context, const ControlCall& call) {
+FERRY_DEVICE_FN void run_phases(Cta& cta, const Context& context, const ControlCall& call) {
   const ControlScratch scratch(BumpAllocator(cta.scratch() + (kInternode ? map_bytes(context) : 0)),
                                context.peers);
   if (!kInternode && context.phases == kRelease &&
@@ -109,6 +109,25 @@ FERRY_DEVICE_FN void run(Cta& cta, const Context& context, const ControlCall& ca
   if (op.has(kSend)) run_control(op, call.header);
   if (op.has(kRelease)) op.wait_for_readers();
   op.answer();
+}
+
+template <class Call>
+concept CollectiveCall = std::is_same_v<Call, DispatchCall> ||
+                         std::is_base_of_v<CombineCall, Call> || std::is_same_v<Call, ControlCall>;
+
+template <bool kInternode, CtaBackEnd Cta, CollectiveCall Call>
+FERRY_DEVICE_FN void run(Cta& cta, const Context& context, const Call& call) {
+  if (context.masks) [[unlikely]] {
+    enter_gate(cta, context);
+    if constexpr (std::is_same_v<Call, DispatchCall>) {
+      if (call.reuses_plan) require_current_plan(cta, context, call.plan);
+    } else if constexpr (std::is_base_of_v<CombineCall, Call>) {
+      require_current_plan(cta, context, call.plan);
+    }
+  }
+  run_phases<kInternode>(cta, context, call);
+  if (context.masks) [[unlikely]]
+    leave_gate(cta, context);
 }
 
 }  // namespace ferry

@@ -10,11 +10,6 @@
 namespace ferry {
 
 template <class Call>
-inline constexpr bool kCollective =
-    std::is_same_v<Call, DispatchCall> || std::is_base_of_v<CombineCall, Call> ||
-    std::is_same_v<Call, ControlCall>;
-
-template <class Call>
 __device__ __forceinline__ bool is_low_latency(const Call& call) {
   if constexpr (requires { call.low_latency; }) return call.low_latency;
   return false;
@@ -31,11 +26,11 @@ __global__ __launch_bounds__(cuda::kThreads,
   // The low-latency schedule calls pdl_wait itself, once it has done all that needs no memory.
   if (kInternode || !is_low_latency(call) || context.traced()) cta.pdl_wait();
   // The first CTAs plan and the last writes the header, so the middle one has the most slack.
-  if (kCollective<Call> && context.traced() && cta.index() == cta.count() / 2) [[unlikely]]
+  if (CollectiveCall<Call> && context.traced() && cta.index() == cta.count() / 2) [[unlikely]]
     take_sample(cta, context);
   run<kInternode>(cta, context, call);
   // The last CTA to arrive is the last to end, and by then the sample has been taken.
-  if (kCollective<Call> && context.traced()) [[unlikely]] {
+  if (CollectiveCall<Call> && context.traced()) [[unlikely]] {
     if (cta.count() == 1 || cuda::block_state.arrival.last) record_end(cta, context);
   }
 }

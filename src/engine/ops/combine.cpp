@@ -90,7 +90,9 @@ Combiner::PendingOp& Combiner::begin(const ferry_combine_args& args, ferry_strea
     if (args.snapshot != 0 && block == nullptr) {
       prepare_snapshot(pending, *args.plan);
     } else if (zero_copy.rows > 0 && zero_copy.pitch <= INT32_MAX && !call.verify &&
-               call.columns == 0) {  // A row that is read where it lies has nothing after it.
+               call.columns == 0 && !sequencer_.context().masks) {
+      // A row that is read where it lies has nothing after it. And under masks, the ranks may not
+      // agree on where that is.
       zero_copy.offset = heap_.offset_for_peers(
           call.x.data, (zero_copy.rows - 1) * zero_copy.pitch + call.row_bytes);
     }

@@ -196,6 +196,22 @@ Error explain(const Fault& fault, const Node& node) {
                    ". Its result is void. Suspect the memory or the link between the two");
     case Fault::kLost:
       return blame(FERRY_ERROR_PEER, " has died or cannot be reached. See its log");
+    case Fault::kLeftOut:
+      return blame(FERRY_ERROR_LEFT_OUT,
+                   " has been masked by the others, or has found no majority to go on with. To ",
+                   "bring it back, unmask it on every rank, this one too, before the same call");
+    case Fault::kMasked:
+      return {
+          FERRY_ERROR_PEER,
+          text(fault.rank < 0 ? "a rank" : text("rank ", fault.rank), " is masked, and this call ",
+               "needs every rank. Only small batches in the expert or masked layout, dispatched ",
+               "without plan=, can do without one. For a decode batch, raise small_batch or ",
+               "the window")};
+    case Fault::kStoppedInCall:
+      return blame(FERRY_ERROR_PEER, " is to be masked, but has stopped in the middle of a call, ",
+                   "and could still overwrite rows here. End its process");
+    case Fault::kPlanBeforeReturn:
+      return blame(FERRY_ERROR_USAGE, " passed a plan from before it was unmasked. Dispatch again");
     case Fault::kOutOfStep:
       return blame(FERRY_ERROR_PEER, " is out of step: it is in ", op_name(a), " while rank ", b,
                    " is in ", op_name(c),

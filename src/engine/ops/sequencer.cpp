@@ -46,6 +46,7 @@ Sequencer::Sequencer(Node& node, Executor& executor, Heap& heap,
   context_.rank = node.rank();
   context_.ranks = settings.ranks;
   context_.buffers = settings.buffers();
+  context_.masks = settings.masks != 0;
   context_.identity = node.identity();
   context_.timeout_ns = static_cast<uint64_t>(settings.timeout * 1e9);
   context_.report = reinterpret_cast<Report*>(node.report()->data());
@@ -65,6 +66,7 @@ void Sequencer::require_awake() const {
 }
 
 ferry_ticket Sequencer::next_ticket() {
+  if (returning_) come_back();
   require_awake();
   throw_if_stuck();
   require_room_in_flight(last_ticket_ + 1);
@@ -214,14 +216,18 @@ void Sequencer::poll_interrupt() {
   if (node_.interrupted()()) std::atomic_ref(context_.report->abort).store(generation_);
 }
 
-bool Sequencer::stuck() const { return load_acquire(context_.report->halted) == generation_; }
+bool Sequencer::left_out() const { return load_acquire(context_.report->masks.halted) != 0; }
+
+bool Sequencer::stuck() const {
+  return load_acquire(context_.report->halted) == generation_ || left_out();
+}
 
 OperationError Sequencer::stuck_error(std::string_view advice) const {
-  const Fault& fault = context_.report->fault;
+  const Fault fault = left_out() ? Fault{Fault::kLeftOut, context_.rank} : context_.report->fault;
   const Error error = explain(fault, node_);
   if (tracer_)
     tracer_->record_fault(fault, error.what() + list_operations(fault, node_), generation_);
-  if (fault.code == Fault::kClosed)
+  if (fault.code == Fault::kClosed || fault.code == Fault::kLeftOut)
     return {error.status(), text(op_name(context_.op), ": ", error.what())};
   if (fault.code == Fault::kLost) advice = ". To go on without it, call shrink() on every survivor";
   return {error.status(),
@@ -285,6 +291,7 @@ void Sequencer::check(ferry_stream stream) {
   // A check is an operation, which fails unless every rank has come to it without halting. Its
   // failure always sticks, because another rank may have halted since it posted, and be waiting for
   // a recovery.
+  if (returning_) come_back();
   const ferry_ticket ticket = last_ticket_ + 1;
   if (!stuck()) require_room_in_flight(ticket);
   try {
@@ -297,7 +304,7 @@ void Sequencer::check(ferry_stream stream) {
   }
   failed_check_ = true;
   const OperationError error = stuck_error("");
-  if (report().fault.code == Fault::kLost) throw OperationError(error);
+  if (report().fault.code == Fault::kLost || left_out()) throw OperationError(error);
   RecoveryDecision decision;
   try {
     decision = recovery_barrier(kNoStep, stream);
@@ -320,7 +327,7 @@ int64_t Sequencer::recover(int64_t step, ferry_stream stream) {
   for (;;) {
     halt(FERRY_OP_CHECK, {Fault::kRecovering, context_.rank, {}}, stream);
     heap_.set_suspended(true);
-    if (report().fault.code == Fault::kLost) throw stuck_error("");
+    if (report().fault.code == Fault::kLost || left_out()) throw stuck_error("");
     if (const int64_t lowest = recovery_barrier(step, stream).step; lowest != kNoStep)
       return lowest;
   }
@@ -330,14 +337,19 @@ int64_t Sequencer::recover(int64_t step, ferry_stream stream) {
 // generation is running anywhere. The hosts then start a new generation, unless the decision, which
 // is the same on all, has an obstacle.
 RecoveryDecision Sequencer::recovery_barrier(int64_t step, ferry_stream stream) {
-  if (captured_.recorded) device_.synchronize_all();
+  await_replays();
   wait_until([&] { return eager_.event->query(); });
   Sequence next{};
   device_.read(&next, &context_.control().state.progress.next, sizeof next);
   const int64_t cause = report().fault.code;
   const bool by_timing = cause == Fault::kLate || cause == Fault::kInterrupted;
-  const BarrierValue own = call_tracker_.barrier_value(next.number, step, by_timing);
-  const std::vector<BarrierValue> everyone = node_.status_pages().barrier(barriers_ + 1, own);
+  BarrierValue own = call_tracker_.barrier_value(next.number, step, by_timing);
+  if (context_.masks) {
+    node_.masks()->await_agreement();
+    own.masks = node_.masks()->digest();
+  }
+  const std::vector<BarrierValue> everyone = node_.status_pages().barrier(
+      barriers_ + 1, own, [&](int rank) { return node_.masked(rank); });
   ++barriers_;
   RecoveryDecision decision = RecoveryDecision::on(everyone);
   if (decision.obstacle.empty())
@@ -389,9 +401,12 @@ void Sequencer::synchronize(ferry_stream stream) {
   std::atomic_ref(context_.report->abort).store(0);
 }
 
-void Sequencer::close() {
-  // Replays are on streams that this object never saw.
+void Sequencer::await_replays() {
   if (captured_.recorded) device_.synchronize_all();
+}
+
+void Sequencer::close() {
+  await_replays();
   halt(0, {Fault::kClosed, context_.rank, {}}, device_.own_stream());
   wait_until([&] { return eager_.event->query(); });
   heap_.close();

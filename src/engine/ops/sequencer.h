@@ -65,6 +65,7 @@ class Sequencer {
   template <class Call>
   void run(LaunchRequest request, const Call& call) {
     request.behind_doorbell = request.behind_doorbell && context_.internode();
+    context_.maskable = is_maskable(call);
     if (request.behind_doorbell && (request.phases & kSend) != 0 &&
         (request.phases & kAfterSend) != 0) {
       request.whole_call = (request.phases & kReceive) != 0;
@@ -95,7 +96,16 @@ class Sequencer {
   void synchronize(ferry_stream stream);
   // While this is set, every operation, check and recovery is refused.
   void set_asleep(bool asleep) { asleep_ = asleep; }
+  // Waits for the replays of graphs, which are on streams that this object never saw.
+  void await_replays();
+  void throw_if_stuck(int op = 0);
   void close();
+
+  // The rest are for a communicator with masks. The device must be idle for `resume_point`.
+  [[nodiscard]] ResumePoint resume_point() const;
+  // Throws if this rank is left out, unless it has asked to return and now does.
+  void require_member();
+  void ask_to_return();
 
  private:
   struct PendingOp {
@@ -105,6 +115,15 @@ class Sequencer {
   };
 
   static constexpr uint32_t kAfterSend = kCount | kReceive;
+
+  // The rank layout's callers expect every rank, and a reused plan has places for its rows.
+  static bool is_maskable(const DispatchCall& call) {
+    return call.header.small != 0 && !call.reuses_plan && !call.plan.by_rank();
+  }
+  static bool is_maskable(const CombineCall& call) {
+    return call.plan.tokens <= call.small_tokens && !call.plan.by_rank();
+  }
+  static bool is_maskable(const ControlCall& /*call*/) { return true; }
 
   template <class Call>
   void launch(const LaunchRequest& request, const Call& call) {
@@ -129,7 +148,9 @@ class Sequencer {
   template <class Done>
   void wait_until(Done done);
   void poll_interrupt();
-  void throw_if_stuck(int op = 0);
+  [[nodiscard]] bool left_out() const;
+  void come_back();
+  void forget_own_epochs(int buffer);
   [[nodiscard]] OperationError stuck_error(std::string_view advice) const;
   RecoveryDecision recovery_barrier(int64_t step, ferry_stream stream);
   void restart(uint64_t latest);
@@ -145,6 +166,7 @@ class Sequencer {
   uint64_t barriers_ = 1;  // The hosts' barriers that have ended. The first was the bootstrap's.
   CallTracker call_tracker_;
   bool failed_check_ = false;
+  bool returning_ = false;  // This rank is left out, and its next call is to bring it back.
   bool asleep_ = false;
   uint64_t calls_ = 0;
   ferry_ticket last_ticket_ = 0;

@@ -14,6 +14,7 @@ void pause() { std::this_thread::sleep_for(std::chrono::microseconds(200)); }
 
 void Sleeper::sleep(ferry_stream stream) {
   require(device_.capture(stream) == 0, kNoCapture);
+  if (node_.masks() != nullptr) sequencer_.require_member();
   finish_wake();
   if (awake()) step(Stage::kDraining, &Sleeper::drain);
   finish_sleep();
@@ -157,9 +158,11 @@ bool Sleeper::arrived(int rank, uint64_t number) const {
   return node_.status_pages().of(rank).memory.step(number).number() >= number;
 }
 
-// Nothing is heard of a rank whose relay is absent.
+// Nothing is heard of a rank whose relay is absent. A masked rank misses the new memory, so it is
+// lost for good.
 bool Sleeper::absent(int rank) const {
   const StatusPages& pages = node_.status_pages();
+  if (node_.masked(rank)) pages.own().lost.add(rank);
   const auto gone = [&](int one) {
     return pages.of(node_.rank()).lost.has(one) || pages.of(one).closed.load();
   };

@@ -32,6 +32,8 @@ struct Context {
   int32_t ranks;
   int32_t buffers;
   bool doorbell;      // The stream waits for the neighbours' posts after the send phase.
+  bool masks;         // The communicator has masks.
+  bool maskable;      // This call can do without a masked rank.
   uint64_t call;      // Echoed in Report::answered, or 0 if the host is not listening.
   uint64_t identity;  // The group's random id.
   uint64_t timeout_ns;

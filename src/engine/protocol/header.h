@@ -32,7 +32,11 @@ struct Fault {
     kRecovering,      //
     // No error: a dispatch overflowed and flags that, or all ranks have passed the plan of one.
     kOverflowed,
-    kNoSignal,  // local expert or -1, block, its counter, the threshold
+    kNoSignal,          // local expert or -1, block, its counter, the threshold
+    kLeftOut,           //
+    kMasked,            // The rank is -1 if it is not known which.
+    kStoppedInCall,     //
+    kPlanBeforeReturn,  //
   };
   int64_t code;
   int64_t rank;  // The culprit.

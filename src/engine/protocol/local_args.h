@@ -108,6 +108,13 @@ struct UnusedRows {
   RowFormat format;
 };
 
+struct BarredPeer {
+  MaskRecord record;
+  uint64_t from;  // The first operation whose post is to be forgotten.
+  int32_t peer;
+  bool forgets[kMaxPeers];  // The peers whose mailboxes are to forget it.
+};
+
 struct LocalCall {
   enum Kind : uint8_t {
     kRouting,
@@ -120,6 +127,8 @@ struct LocalCall {
     kSlotGather,
     kInt8,
     kDotAndScale,
+    kMasks,
+    kBar,
     kUnused
   } kind;
   RoutingTables routing;
@@ -133,6 +142,8 @@ struct LocalCall {
   Int8Rows int8;
   DotAndScale weighing;
   UnusedRows unused_rows;
+  Table masks;
+  BarredPeer barred;
 };
 
 inline int scratch_bytes(const Context& /*context*/, const LocalCall& /*call*/) {

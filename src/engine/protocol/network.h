@@ -119,10 +119,11 @@ struct Message {
     kSleepStep,  // `epoch` is a SleepStep.
     kHeartbeat,  // `epoch` names the sender's last call.
     kLost,       // `epoch` is the rank that was lost.
-    kHello,      // `epoch` is 1 if the sender's inbox is on the GPU. The payload is its key.
-    kWelcome,    //
-    kBye,        //
-    kFarewell    //
+    kMasks,    // The payload is the sender's MaskView, without the records that it has no rank for.
+    kHello,    // `epoch` is 1 if the sender's inbox is on the GPU. The payload is its key.
+    kWelcome,  //
+    kBye,      //
+    kFarewell  //
   };
   Kind kind;
   uint16_t buffer;
@@ -142,6 +143,7 @@ struct alignas(64) ProxyCommand {
   // For a post: the doorbell to ring once every neighbour's post has come, or -1.
   int32_t doorbell;
   uint64_t generation;  //
+  uint64_t term;        // The rank's own, as in MaskRecord.
   uint64_t number;  // Counts from 1. It is stored last, and its release publishes the other fields.
 };
 

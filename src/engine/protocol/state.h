@@ -6,6 +6,7 @@
 
 #include "core/limits.h"
 #include "engine/protocol/header.h"
+#include "engine/protocol/masks.h"
 
 namespace ferry {
 
@@ -97,6 +98,7 @@ struct State {
   uint64_t slow_calls[kSlowPaths];
   // For each buffer, the last operation that was counted there, so that none is counted twice.
   uint64_t last_slow[kMaxInFlight + 1][kSlowPaths];
+  MaskState masks;
 };
 
 // What a rank's kernels and its host tell each other, in pinned memory.
@@ -114,6 +116,7 @@ struct Report {
   uint64_t ops_listed;              // The last operation in which the ranks were out of step.
   uint8_t ops[kMaxRanks];           // What each rank was doing then.
   uint64_t slow_calls[kSlowPaths];  // A copy of the State's.
+  MaskReport masks;
 };
 
 }  // namespace ferry

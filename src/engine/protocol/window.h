@@ -26,7 +26,7 @@ namespace ferry {
 
 // Raise this with any change to what ranks write to each other. Ranks of different versions refuse
 // to form a group.
-inline constexpr uint32_t kProtocolVersion = 10;
+inline constexpr uint32_t kProtocolVersion = 11;
 
 inline constexpr int64_t kCellAlignment = 128;
 
@@ -68,6 +68,7 @@ struct Control {
   alignas(128) State state;
   alignas(128) uint64_t halted[kMaxPeers];  // The last generation in which each peer halted.
   Fault halt_reason[kMaxPeers];             // Why it did.
+  alignas(128) MaskGate gate;
 };
 
 struct WindowLayout {

@@ -9,13 +9,22 @@ void raise_epoch(uint64_t& epoch, uint64_t value) {
   }
 }
 
+void forget_neighbour(const ProxyMemory& memory, int neighbour, uint64_t from) {
+  for (int buffer = 0; buffer < memory.buffers; ++buffer) {
+    const std::atomic_ref posted(memory.net_mailbox(buffer, neighbour).posted);
+    if (posted.load() >= from) posted.store(0);
+  }
+  std::atomic_ref(memory.halt_notice(neighbour).halted).store(0);
+}
+
 Inbox::Inbox(const NetMemory& net, OrderedLink& ordered_link, const Segment& status_segment,
-             Device& device, bool on_gpu)
+             Device& device, bool on_gpu, Masks* masks)
     : net_(net),
       ordered_link_(ordered_link),
       status_segment_(status_segment),
       device_(device),
       on_gpu_(on_gpu),
+      masks_(masks),
       connections_(ordered_link.count()),
       host_payloads_(ordered_link.count()) {}
 
@@ -53,6 +62,9 @@ std::byte* Inbox::destination(int neighbour, const Message& message, size_t byte
       return whole(host_payloads_[neighbour].error_text);
     case Message::kBarrier:
       return whole(host_payloads_[neighbour].barrier_value);
+    case Message::kMasks:
+      expect(masks_ != nullptr && bytes == MaskView::bytes(ordered_link_.count() + 1));
+      return reinterpret_cast<std::byte*>(&host_payloads_[neighbour].mask_view);
     default:
       expect(bytes == 0 && (message.kind != Message::kLost || message.epoch < kMaxRanks));
       return nullptr;
@@ -67,14 +79,11 @@ void Inbox::deliver(int neighbour, const Message& message, size_t bytes) {
   ConnectionState& connection = connections_[neighbour];
   switch (message.kind) {
     case Message::kPost:
-      connection.posted_at.at(message.buffer) = Clock::now();
-      if (on_gpu_) device_.flush_nic_writes();
-      if (message.offset != 0) {  // As for kCredit.
-        const auto buffer = static_cast<int>(message.offset % net_.proxy_memory.buffers);
-        raise_epoch(net_.proxy_memory.net_mailbox(buffer, neighbour).credit, message.offset);
-      }
-      // Protects the post, and the rest of its message, in the box.
-      return raise_epoch(net_mailbox.posted, message.epoch);
+      if (masks_ == nullptr) return deliver_post(neighbour, message);
+      return masks_->filter_post(ordered_link_.rank_of(neighbour), message.epoch,
+                                 [&] { deliver_post(neighbour, message); });
+    case Message::kMasks:
+      return deliver_masks(neighbour);
     case Message::kChunk:
     case Message::kRows:
       if (on_gpu_ && bytes > 0) device_.flush_nic_writes();
@@ -122,6 +131,28 @@ void Inbox::deliver(int neighbour, const Message& message, size_t bytes) {
       connection.closed = true;
       return;
   }
+}
+
+void Inbox::deliver_post(int neighbour, const Message& message) {
+  connections_[neighbour].posted_at.at(message.buffer) = Clock::now();
+  if (on_gpu_) device_.flush_nic_writes();
+  if (message.offset != 0) {  // As for kCredit.
+    const auto buffer = static_cast<int>(message.offset % net_.proxy_memory.buffers);
+    raise_epoch(net_.proxy_memory.net_mailbox(buffer, neighbour).credit, message.offset);
+  }
+  // Protects the post, and the rest of its message, in the box.
+  raise_epoch(net_.proxy_memory.net_mailbox(message.buffer, neighbour).posted, message.epoch);
+}
+
+// The view in which a neighbour takes a new term follows all that it sent in the old one, and comes
+// before its first post of the new.
+void Inbox::deliver_masks(int neighbour) {
+  const MaskView& view = host_payloads_[neighbour].mask_view;
+  const uint64_t term = view.records.at(ordered_link_.rank_of(neighbour)).term();
+  if (std::exchange(connections_[neighbour].term, term) < term)
+    forget_neighbour(net_.proxy_memory, neighbour, 0);
+  status_page(neighbour).masks.write(view);
+  masks_->step();
 }
 
 void Inbox::on_lost(int neighbour, const std::string& why) {

@@ -135,9 +135,9 @@ std::unique_ptr<Trial> Network::start_trial() const {
 void Network::start_proxy(const RankResources& resources) {
   // The node's other proxies may be bound to the same CPUs, and each needs one to itself.
   const CpuBinding near_gpu(traits().near_cpus, peers_);
-  proxy_ = std::make_unique<Proxy>(Proxy::Setup{*link_, *device_, net_, on_gpu_, group_, rank_,
-                                                neighbours_, resources.status_segment,
-                                                resources.report, resources.wait_queue, timeout_});
+  proxy_ = std::make_unique<Proxy>(Proxy::Setup{
+      *link_, *device_, net_, on_gpu_, group_, rank_, neighbours_, resources.status_segment,
+      resources.report, resources.wait_queue, timeout_, resources.masks});
 }
 
 void Network::await_neighbours(const Interrupted& interrupted) {
@@ -165,9 +165,11 @@ void Network::explain() {
   slower_ = text(detour, detour.empty() || staging_.empty() ? "" : ". Also, ", staging_);
 }
 
-const Transport& Network::transport(int rank) const {
-  return transports_.at(std::ranges::find(neighbours_, rank) - neighbours_.begin());
+int Network::index_of(int rank) const {
+  return static_cast<int>(std::ranges::find(neighbours_, rank) - neighbours_.begin());
 }
+
+const Transport& Network::transport(int rank) const { return transports_.at(index_of(rank)); }
 
 ferry_network Network::describe() const {
   const bool pinned = device_->traits().has_own_memory;
@@ -223,6 +225,15 @@ void Network::commit_boxes() {
   const CpuBinding near_gpu(traits().near_cpus, 1);
   inbox_outbox_->commit(inbox_outbox_->whole(), {});
   proxy_->register_boxes(span_of(*inbox_outbox_));
+}
+
+void Network::forget_posts(int rank, uint64_t from) {
+  forget_neighbour(net_.proxy_memory, index_of(rank), from);
+}
+
+void Network::readmit(int rank, uint64_t finished) {
+  for (int buffer = 0; buffer < net_.proxy_memory.buffers; ++buffer)
+    raise_epoch(net_.proxy_memory.net_mailbox(buffer, index_of(rank)).credit, finished);
 }
 
 void Network::grant_credit(uint64_t sequence) {

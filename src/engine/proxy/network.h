@@ -40,6 +40,7 @@ class Network {
     const Segment& status_segment;
     Report& report;
     std::byte* wait_queue;
+    Masks* masks;
   };
 
   // Involves no other rank. The ranks then exchange addresses, and each calls `connect`, may hold a
@@ -79,6 +80,9 @@ class Network {
   void ring_stale_doorbells(bool all);
   // For a recovery: acts as if every neighbour had finished every operation up to `sequence`.
   void grant_credit(uint64_t sequence);
+  // For a masked rank, while this one's kernels are idle.
+  void forget_posts(int rank, uint64_t from);
+  void readmit(int rank, uint64_t finished);
   // For a sleep and a wake: gives back the boxes that are in the device's memory, and takes them
   // again. A GPU's rank keeps those in pinned memory.
   void release_boxes();
@@ -90,6 +94,7 @@ class Network {
     Clock::time_point limit;
   };
 
+  [[nodiscard]] int index_of(int rank) const;
   [[nodiscard]] bool wants_gpu_memory();
   [[nodiscard]] bool inbox_is_on_device() const {
     return on_gpu_ || !device_->traits().has_own_memory;

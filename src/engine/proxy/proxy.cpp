@@ -34,7 +34,8 @@ Proxy::Proxy(const Setup& setup)
       proxy_memory_(setup_.net.proxy_memory),
       status_page_(StatusPage::of(setup.rank, setup.status_segment)),
       ordered_link_(setup.link, setup.group, setup.rank, setup.neighbours),
-      inbox_(setup.net, ordered_link_, setup.status_segment, setup.device, setup.on_gpu) {
+      inbox_(setup.net, ordered_link_, setup.status_segment, setup.device, setup.on_gpu,
+             setup.masks) {
   thread_ = start_thread([this] { run(); });
 }
 
@@ -212,10 +213,13 @@ bool Proxy::send_pending() {
   const bool stepped = step.number() > sleep_steps_;
   // Pairs with the release in kernels/sync/halting.h, which protects `report.fault`.
   const uint64_t halted = acquire(setup_.report.halted);
+  halted_ = std::min(halted_, halted);  // A rank that comes back has forgotten its halt.
+  const bool new_view = read_masks();
   const bool commanded = take_commands();
+  if (new_view) send_masks();
   const bool lost = send_losses();
-  const bool any =
-      send_error_texts() || commanded || lost || halted > halted_ || barrier > barriers_ || stepped;
+  const bool any = send_error_texts() || commanded || new_view || lost || halted > halted_ ||
+                   barrier > barriers_ || stepped;
   if (halted > halted_) {
     halted_ = halted;
     broadcast({Message::kHalted, 0, 0, halted}, bytes_of(setup_.report.fault));
@@ -229,6 +233,19 @@ bool Proxy::send_pending() {
     broadcast({Message::kSleepStep, 0, 0, step.word});
   }
   return any;
+}
+
+bool Proxy::read_masks() { return status_page_.masks.read_if_newer(mask_view_, mask_version_); }
+
+void Proxy::send_masks() {
+  const Bytes view = bytes_of(mask_view_).first(MaskView::bytes(ordered_link_.count() + 1));
+  broadcast({Message::kMasks}, sent_views_.emplace_back(view.begin(), view.end()));
+  sent_term_ = mask_view_.records.at(setup_.rank).term();
+}
+
+bool Proxy::masked(int neighbour, uint64_t operation) const {
+  return setup_.masks != nullptr &&
+         operation >= setup_.masks->agreed(ordered_link_.rank_of(neighbour)).from();
 }
 
 bool Proxy::send_error_texts() {
@@ -246,7 +263,9 @@ bool Proxy::send_losses() {
   const std::vector<int> ranks = status_page_.lost.since(losses_);
   if (ranks.empty()) return false;
   losses_ += ranks.size();
-  for (const int rank : ranks) broadcast({Message::kLost, 0, 0, static_cast<uint64_t>(rank)});
+  // With masks there is no relay, and a rank that is cut off must not spread its losses.
+  for (const int rank : setup_.masks == nullptr ? ranks : std::vector<int>{})
+    broadcast({Message::kLost, 0, 0, static_cast<uint64_t>(rank)});
   report_losses(status_page_, setup_.report);
   setup_.device.wake_ctas(setup_.wait_queue);
   return true;
@@ -272,9 +291,15 @@ bool Proxy::take_commands() {
   for (; acquire(proxy_memory_.command(commands_ + 1).number) == commands_ + 1; ++commands_) {
     const ProxyCommand command = proxy_memory_.command(commands_ + 1);
     const Message& message = command.message;
+    // The neighbours must hear that this rank is back before they get its first post.
+    while (command.term > sent_term_) {
+      read_masks();
+      if (mask_view_.records.at(setup_.rank).term() >= command.term) send_masks();
+    }
     if (message.kind == Message::kPost) {
       send_error_texts();  // The header may name an error text.
       for (int neighbour = 0; neighbour < ordered_link_.count(); ++neighbour) {
+        if (masked(neighbour, message.epoch)) continue;
         send_box(neighbour, message, 0,
                  proxy_memory_.net_mailbox(message.buffer, neighbour).post_bytes);
       }
@@ -346,6 +371,7 @@ bool Proxy::should_ring(const ProxyCommand& post) const {
     if (acquire(proxy_memory_.net_mailbox(post.message.buffer, neighbour).posted) >=
         post.message.epoch)
       continue;
+    if (masked(neighbour, post.message.epoch)) continue;
     if (acquire(proxy_memory_.halt_notice(neighbour).halted) >= post.generation) return true;
     all = false;
   }

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <future>
+#include <list>
 #include <mutex>
 #include <thread>
 
@@ -28,6 +29,7 @@ class Proxy {
     Report& report;
     std::byte* wait_queue;  // The argument of Device::wake_ctas.
     double timeout;
+    Masks* masks = nullptr;
   };
 
   // How long after this rank's post each later neighbour's came. The stream waits for those posts
@@ -79,6 +81,9 @@ class Proxy {
   bool send_pending();
   bool send_error_texts();
   bool send_losses();
+  bool read_masks();
+  void send_masks();
+  [[nodiscard]] bool masked(int neighbour, uint64_t operation) const;
   void send_heartbeats();
   bool take_commands();
   void send_box(int neighbour, const Message& message, int64_t offset, int64_t bytes);
@@ -102,6 +107,11 @@ class Proxy {
   uint64_t barriers_ = 0;
   uint64_t sleep_steps_ = 0;
   uint64_t halted_ = 0;
+  // This rank's views, which change a few times for each mask. The link may still be reading any.
+  std::list<std::vector<std::byte>> sent_views_;
+  MaskView mask_view_;
+  uint64_t mask_version_ = 0;
+  uint64_t sent_term_ = 0;
   // This rank's posts whose streams may be waiting for the neighbours' posts.
   std::vector<PendingDoorbell> pending_doorbells_;
   std::atomic<bool> recording_delays_;

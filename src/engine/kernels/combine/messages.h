@@ -312,35 +312,42 @@ class CombineMessages : CombineBase {
         !op_.await_all_posts()) {
       return false;
     }
-    const auto post_of = [&](int node) -> const NetPost& {
-      return op_.network().post_from(op_.map.relay[node]);
+    const auto has_rows = [&](int node) {
+      const int relay = op_.map.relay[node];
+      return op_.network().post_from(relay).has_rows != 0 || op_.passed_over(relay);
     };
     const auto agrees = [&](int i) {
-      return op_.word_agrees(op_.network().post_from(i / kHeaderWords).header, i % kHeaderWords);
+      return op_.word_agrees(op_.header_from(i / kHeaderWords), i % kHeaderWords);
     };
     // In the ordinary case, one trip to memory shows both.
     const int words = op_.net.neighbours() * kHeaderWords;
     if (cta_.all_of_sync(words + op_.net.nodes, [&](int i) {
-          return i < words ? agrees(i) : post_of(i - words).has_rows != 0;
+          return i < words ? agrees(i) : has_rows(i - words);
         })) [[likely]] {
       return true;
     }
+    // With masks no relay has a peer to wait for. So a neighbour that agrees and has sent no rows
+    // is on the general schedule, because its plan and this one differ in a masked rank's tokens.
+    if (context_.masks && cta_.all_of_sync(words, agrees)) {
+      cta_.for_each_sync(1, [&](int) { op_.fail({Fault::kMasked, -1}); });
+      return op_.ok();
+    }
     const auto late = [&](int node) {
-      return node != op_.net.node && post_of(node).has_rows == 0 ? op_.map.relay[node] : -1;
+      return node != op_.net.node && !has_rows(node) ? op_.map.relay[node] : -1;
     };
     return cta_.all_of_sync(words, agrees) &&
            op_.wait_for(op_.net.nodes, late, {NetSignal::kFilled, 0},
                         round_epoch(op_.sequence(), 0), TimeoutTier::kTwoSteps) &&
            cta_.all_of_sync(op_.net.nodes, [&](int node) {
              std::byte* box = op_.network().inbox(op_.map.relay[node]);
-             return post_of(node).has_rows != 0 ||
-                    *call_.message(0).template head<int32_t>(box) != 0;
+             return has_rows(node) || *call_.message(0).template head<int32_t>(box) != 0;
            });
   }
 
   FERRY_DEVICE_FN const std::byte* row_from(int node, int token, int slot) const {
     const MessageLayout message = call_.message(plan_.tokens);
     const int relay = op_.map.relay[node];
+    if (op_.passed_over(relay)) return nullptr;
     std::byte* box = op_.network().inbox(relay);
     const int64_t cell = message.table(box)[call_.grouped ? token : token * plan_.topk + slot];
     if (cell >= 0 && message.bytes(cell + 1) <= op_.net.box_bytes) [[likely]]

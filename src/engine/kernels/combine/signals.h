@@ -224,7 +224,7 @@ class SignalledSend : CombineBase {
 
 // A launch that only waits leaves a halt for the combine behind it to find and announce.
 template <bool kInternode, CtaBackEnd Cta>
-FERRY_DEVICE_FN void run(Cta& cta, const Context& context, const SignalledCall& call) {
+FERRY_DEVICE_FN void run_phases(Cta& cta, const Context& context, const SignalledCall& call) {
   if ((context.phases & kSend) != 0) return SignalledSend<Cta>(cta, context, call).run();
   SignalWatch<Cta>(cta, context, call)
       .run([] {}, [&](const Fault& fault) { halt(cta, context, fault); });

@@ -109,7 +109,7 @@ class Terms : CombineBase {
     const auto [input, rows] = fixed_.inputs[rank];
     if (!in_place(rank) &&
         (rank == me_ || input.data == nullptr || (partial && route.others_on_rank > 0))) {
-      if (partial && !lead) return kNoTerm;
+      if ((partial && !lead) || rows == kStandInRows) return kNoTerm;
       return {cell_of(call_, cells, token, rank, slot), partial ? 1.0F : weight, Term::kOuter};
     }
     const int64_t row = plan_.row_of(route, rank, scratch_.base);

@@ -166,7 +166,8 @@ class InternodeDispatch : DispatchBase {
   FERRY_DEVICE_FN void share_counts() const {
     const auto count = [&](int wave, int bin) {
       const int neighbour = op_.map.carried[wave];
-      return neighbour < 0 ? 0 : op_.network().post_from(neighbour).counts[bin];
+      if (neighbour < 0 || op_.passed_over(neighbour)) return 0;
+      return op_.network().post_from(neighbour).counts[bin];
     };
     cta_.for_each(plan_.bins(), [&](int bin) {
       uint64_t sum = 0;

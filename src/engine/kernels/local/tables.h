@@ -6,6 +6,7 @@
 
 #include "core/runs.h"
 #include "engine/kernels/local/gradients.h"
+#include "engine/kernels/local/masks.h"
 #include "engine/kernels/local/route_maps.h"
 #include "engine/kernels/local/slot_gather.h"
 #include "engine/kernels/used_rows.h"
@@ -183,7 +184,7 @@ FERRY_DEVICE_FN void fill(Cta& cta, const Int8Rows& rows) {
 }
 
 template <bool kInternode, CtaBackEnd Cta>
-FERRY_DEVICE_FN void run(Cta& cta, const Context& /*context*/, const LocalCall& call) {
+FERRY_DEVICE_FN void run(Cta& cta, const Context& context, const LocalCall& call) {
   switch (call.kind) {
     case LocalCall::kRouting:
       return fill(cta, call.routing);
@@ -207,6 +208,10 @@ FERRY_DEVICE_FN void run(Cta& cta, const Context& /*context*/, const LocalCall& 
       return fill(cta, call.weighing);
     case LocalCall::kUnused:
       return fill(cta, call.unused_rows);
+    case LocalCall::kMasks:
+      return query_masks(cta, context, call.masks);
+    case LocalCall::kBar:
+      return bar_peer(cta, context, call.barred);
   }
 }
 

@@ -20,7 +20,9 @@ template <class Cta>
 FERRY_DEVICE_COLD void announce_halt(const Cta cta, const Context& context) {
   Progress& progress = context.control().state.progress;
   if (cta.all_of_sync(1, [&](int) { return progress.announced == progress.generation; })) return;
-  cta.for_each_sync(context.peers, [&](int p) {
+  // The others go on without a rank that is left out, so only its own host hears of that.
+  const bool left_out = progress.fault.code == Fault::kLeftOut;
+  cta.for_each_sync(left_out ? 0 : context.peers, [&](int p) {
     Control& control = *reinterpret_cast<Control*>(context.segment[p]);
     control.halt_reason[context.peer] = progress.fault;
     // Pairs with the peer's acquire in spin_until, Operation::reject or check_zero_copy_peers, and
@@ -32,6 +34,7 @@ FERRY_DEVICE_COLD void announce_halt(const Cta cta, const Context& context) {
   });
   cta.for_each_sync(1, [&](int) {
     progress.announced = progress.generation;
+    if (left_out) return cta.release(context.peer, context.report->masks.halted, 1);
     context.report->fault = progress.fault;
     // Pairs with the loads in Sequencer::stuck and in the proxy, and publishes the fault.
     cta.release(context.peer, context.report->halted, progress.generation);
@@ -101,28 +104,6 @@ FERRY_DEVICE_FN bool spin_until(const Cta cta, const Context& context, uint64_t&
     }
     return false;
   }
-}
-
-// Takes over a wait whose first load fell short. Returns whether `epoch` reached `value`, and halts
-// this rank if it did not.
-template <class Cta>
-FERRY_DEVICE_COLD bool keep_waiting(const Cta cta, const Context& context, uint64_t& epoch,
-                                    uint64_t value, int who, TimeoutTier tier) {
-  // The CTAs wait for much the same things, so only the first records its time. In the count phase,
-  // though, the only CTA that waits may be any one. Between nodes, that is so after the posts.
-  const bool alone =
-      (context.phases & kCount) != 0 && !(context.internode() && tier == TimeoutTier::kDirect);
-  const bool accounts = cta.index() == 0 || alone;
-  const bool timed =
-      (context.waited != nullptr || context.traced()) && accounts && who != context.peer;
-  const uint64_t start = timed ? cta.now() : 0;
-  const bool reached = spin_until(cta, context, epoch, value, who, tier);
-  if (!timed) return reached;
-  const uint64_t elapsed = cta.now() - start;
-  const int rank = Awaited::of<Cta>(context, who).rank;
-  if (context.waited != nullptr) cta.accumulate(context.waited[rank], elapsed);
-  if (context.traced()) cta.accumulate(context.trace.counters->waited[rank], elapsed);
-  return reached;
 }
 
 // Blames the first rank that differs from the commonest value of a field, if one does.

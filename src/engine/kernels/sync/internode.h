@@ -170,9 +170,21 @@ class InternodeOperation : public Operation<Cta> {
     return Base::post(row_bytes, /*then_agrees=*/true);
   }
 
+  // Whether the wait for the posts has passed over this neighbour, whose box then holds junk.
+  [[nodiscard]] FERRY_DEVICE_FN bool passed_over(int neighbour) const {
+    if (!context.masks || neighbour == net.self()) [[likely]]
+      return false;
+    return cta.load_relaxed(this->state().masks.barred[net.map->neighbour[neighbour]]) != 0 &&
+           !network().wait(neighbour, {NetSignal::kPosted}, sequence(),
+                           [](uint64_t& /*epoch*/) { return false; });
+  }
+  [[nodiscard]] FERRY_DEVICE_FN const Header& header_from(int neighbour) const {
+    return passed_over(neighbour) ? this->own_mailbox().header[kNeighboursStandIn]
+                                  : network().post_from(neighbour).header;
+  }
   // The header of the rank that this one carries in a wave.
   [[nodiscard]] FERRY_DEVICE_FN const Header& header_of(int wave) const {
-    return network().post_from(map.carried[wave]).header;
+    return header_from(map.carried[wave]);
   }
   // Whether a header describes the same operation as this rank's, with no fault. One thread may
   // ask that of each word. This rank's own header must have been posted.

@@ -32,7 +32,13 @@ class NetHandle {
 
   // The boxes for what goes to a neighbour, and what comes from it.
   [[nodiscard]] FERRY_DEVICE_FN std::byte* outbox(int neighbour) const {
-    return net_.box(net_.outbox, buffer_, neighbour);
+    // A masked neighbour gives no credit, so the link may still be reading its box. What is meant
+    // for it is never sent, and goes where nothing is read.
+    const bool masked =
+        context_.masks && (context_.phases & kSend) != 0 &&
+        cta_.load_relaxed(context_.control().state.masks.barred[net_.map->neighbour[neighbour]]) !=
+            0;
+    return net_.box(masked ? net_.inbox : net_.outbox, buffer_, neighbour);
   }
   [[nodiscard]] FERRY_DEVICE_FN std::byte* inbox(int neighbour) const {
     return net_.box(net_.inbox, buffer_, neighbour);
@@ -112,12 +118,15 @@ class NetHandle {
   template <class Spin>
   [[nodiscard]] FERRY_DEVICE_FN bool wait(int neighbour, NetSignal signal, uint64_t value,
                                           Spin spin) const {
+    uint64_t& awaited = epoch(neighbour, signal);
+    return cta_.acquire(awaited) >= value || spin(awaited);
+  }
+  [[nodiscard]] FERRY_DEVICE_FN uint64_t& epoch(int neighbour, NetSignal signal) const {
     NetMailbox& from = mailbox(neighbour);
-    uint64_t& epoch = signal.kind == NetSignal::kPosted   ? from.posted
-                      : signal.kind == NetSignal::kCredit ? from.credit
-                      : signal.kind == NetSignal::kFilled ? from.filled[signal.stage].epoch
-                                                          : from.drained[signal.stage];
-    return cta_.acquire(epoch) >= value || spin(epoch);
+    return signal.kind == NetSignal::kPosted   ? from.posted
+           : signal.kind == NetSignal::kCredit ? from.credit
+           : signal.kind == NetSignal::kFilled ? from.filled[signal.stage].epoch
+                                               : from.drained[signal.stage];
   }
 
  private:
@@ -136,6 +145,7 @@ class NetHandle {
     command.neighbour = neighbour;
     command.doorbell = doorbell;
     command.generation = state.progress.generation;
+    command.term = context_.masks ? state.masks.term : 0;
     // Pairs with the acquire in Proxy::take_commands, and publishes the command and its payload.
     cta_.release(context_.peer, command.number, number);
     cta_.wake_proxy();

@@ -9,7 +9,7 @@
 // vain, and does nothing more until the hosts start a new generation.
 #pragma once
 
-#include "engine/kernels/sync/halting.h"
+#include "engine/kernels/sync/waiting.h"
 #include "engine/protocol/scratch.h"
 
 namespace ferry {
@@ -154,8 +154,10 @@ class Operation {
     fenced_ = false;
     cta.complete_writes();
     if (ending) cta.pdl_trigger();
-    const GridArrival arrival = cta.arrive_last(
-        state().tallies.arrived[meeting], [&] { return failed_ || scratch.summary.failed != 0; });
+    // A CTA with nothing to wait for learns only here that it was stopped at the gate (masking.h).
+    const GridArrival arrival = cta.arrive_last(state().tallies.arrived[meeting], [&] {
+      return failed_ || scratch.summary.failed != 0 || (context.masks && halted());
+    });
     cta.for_each_on(kByteCountWarps, context.peers, [&](int p) {
       for (int direction = 0; direction < 2; ++direction) {
         int32_t& rows = scratch.moved[direction][p];
@@ -265,6 +267,7 @@ class Operation {
       for (int p = 0; p < context.peers; ++p) {
         Control& own = context.control();
         if (cta.acquire(own.halted[p]) < generation()) continue;
+        if (cta.load_relaxed(state().masks.barred[context.rank_of(p)]) != 0) continue;
         // If the ranks are in different operations, that peer's halt is the cause.
         fail(scratch.verdict.code == Fault::kOutOfStep ? own.halt_reason[p] : scratch.verdict);
         return false;
