@@ -135,8 +135,9 @@ def test_a_buffer_that_is_sized_for_prefill_too_keeps_its_staging(me):
 @pytest.mark.parametrize("ranks", [8, 16, 32, 64])
 def test_a_decode_window_holds_its_batch(ranks):
     hint = config.get_low_latency_rdma_size_hint(TOKENS, HIDDEN, ranks, EXPERTS)
-    window = config.window_settings(ranks, config.declared_in_v1(0, hint))["window_bytes"]
-    assert window >= ferry_ep.window_needed(min(ranks, 32), TOKENS, 2 * HIDDEN, 13)
+    for masks, senders in ((False, min(ranks, 32)), (True, ranks)):
+        settings = config.window_settings(ranks, config.declared_in_v1(0, hint), masks)
+        assert settings["window_bytes"] >= ferry_ep.window_needed(senders, TOKENS, 2 * HIDDEN, 13)
 
 
 @on_ranks(2, worlds=TORCH)

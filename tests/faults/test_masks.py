@@ -304,6 +304,24 @@ def test_the_others_sleep_and_wake_without_a_masked_rank(me):
     me.barrier()
 
 
+@on_ranks(3, worlds=TORCH)
+def test_a_rank_may_be_masked_during_a_sleep_but_not_unmasked(me):
+    decode = Decode(me)
+    decode.ep.sleep()
+    with raises("asleep"):
+        decode.ep.unmask(1)
+    if me.rank != 1:
+        decode.ep.mask(1)
+        decode.ep.wake()
+        decode.expect(1)
+    me.barrier()
+    if me.rank == 1:
+        with raises(kind=LeftOutError):
+            decode.ep.wake()
+            decode.ep.check()  # The news of its mask may come only now.
+    me.barrier()
+
+
 @pytest.mark.parametrize("call", ["large", "rank layout", "plan"])
 @on_ranks(3, worlds=TORCH)
 def test_a_call_that_needs_every_rank_raises_and_the_rest_recover(me, call):

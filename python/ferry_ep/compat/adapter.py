@@ -122,7 +122,8 @@ class Adapter:
         defaults: dict[str, Any] = {"heap_bytes": _HEAP_BYTES} | settings
         if _SIZE_THE_WINDOW.isdisjoint(options) and not os.environ.get("FERRY_WINDOW_BYTES"):
             with suppress(UsageError):  # For a bad variable, the communicator raises on every rank.
-                defaults |= window_settings(members.size, declared)
+                masks = bool((settings | options).get("masks"))
+                defaults |= window_settings(members.size, declared, masks)
         if not self._heap_is_asked_for and not os.environ.get("FERRY_HEAP_BYTES"):
             # Decode needs no heap, so a buffer that may decode takes one only as it needs it.
             defaults["lazy_heap"] = declared.decode_bytes > 0 or not declared.prefills

@@ -82,7 +82,7 @@ def declared_in_v2(hint: int) -> Declared:
     return Declared(hint, prefills=False) if hint != _NOMINAL_BYTES else Declared()
 
 
-def window_settings(num_ranks: int, declared: Declared) -> dict[str, int]:
+def window_settings(num_ranks: int, declared: Declared, masks: bool = False) -> dict[str, int]:
     """The ``Communicator``'s settings for these batches, where they differ from its defaults."""
     if declared.decode_bytes < _LEAST_DECODE_BYTES or declared.decode_bytes == _NOMINAL_BYTES:
         return {}
@@ -93,8 +93,9 @@ def window_settings(num_ranks: int, declared: Declared) -> dict[str, int]:
             memory_needed(num_ranks, window_bytes=size, nodes=num_ranks) for size in (window, None)
         )
         return {} if asked.window_bytes < default.window_bytes else {"window_bytes": window}
-    if _MOST_RANKS_ON_A_NODE < num_ranks <= _MOST_RANKS_ON_A_NODE * BLOCK:
+    if _MOST_RANKS_ON_A_NODE < num_ranks <= _MOST_RANKS_ON_A_NODE * BLOCK and not masks:
         # A hint allows for all the ranks being on one node, where each has a part of the window.
+        # Under masks each has one wherever it is.
         spread = decode_size_hint(_MOST_RANKS_ON_A_NODE, MAX_DECODE_TOKENS, _WIDEST_HIDDEN)
         window = round_up(window * spread // largest, _SIZE_UNIT)
     return {"window_bytes": window, "staging_bytes": _DECODE_STAGING_BYTES}

@@ -99,6 +99,7 @@ void Masking::mask(int rank, ferry_stream stream) {
 
 void Masking::unmask(std::span<const int32_t> ranks, ferry_stream stream) {
   for (const int rank : ranks) require_rank(rank);
+  sequencer_.require_awake();  // A return replaces the state that holds the gate of a sleep.
   settle(stream);
   if (masks_.left_out()) {
     if (std::ranges::count(ranks, context_.rank) > 0) sequencer_.ask_to_return();

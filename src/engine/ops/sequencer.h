@@ -96,6 +96,7 @@ class Sequencer {
   void synchronize(ferry_stream stream);
   // While this is set, every operation, check and recovery is refused.
   void set_asleep(bool asleep) { asleep_ = asleep; }
+  void require_awake() const;
   // Waits for the replays of graphs, which are on streams that this object never saw.
   void await_replays();
   void throw_if_stuck(int op = 0);
@@ -140,7 +141,6 @@ class Sequencer {
   }
 
   [[nodiscard]] uint32_t trace_flags(const LaunchRequest& request) const;
-  void require_awake() const;
   void require_room_in_flight(ferry_ticket ticket) const;
   void before_launch(const LaunchRequest& request);
   void after_launch(const LaunchRequest& request);

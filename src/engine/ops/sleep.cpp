@@ -22,6 +22,7 @@ void Sleeper::sleep(ferry_stream stream) {
 
 void Sleeper::wake(ferry_stream stream) {
   require(awake() || device_.capture(stream) == 0, kNoCapture);
+  if (!awake() && node_.masks() != nullptr) sequencer_.require_member();
   finish_sleep();
   if (stage_ == Stage::kAsleep) step(Stage::kCommitting, &Sleeper::commit);
   finish_wake();

@@ -2,7 +2,7 @@
 // addresses. The window's control pages stay, and with them the epochs, the placement and the load.
 //
 // Each call has two steps. A step is local work and then a barrier of the hosts, which tells every
-// rank whether any has failed. A barrier skips the ranks that are lost or closed.
+// rank whether any has failed. A barrier skips the ranks that are lost, closed or masked.
 //
 //   drain     Wait for this rank's device, and find that no operation is unfinished. Then close the
 //             gate: mark the rank as halted on the device only, so that a replayed graph gives zero
