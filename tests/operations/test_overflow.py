@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support.failures import sticks
 from support.graphs import capture, needs_torchs_cache
+from support.mishaps import on_layouts
 from support.rank import PATHS
 from support.steps import LAYOUTS, Step, round_trip
 from support.worlds import CUDA, EACH_DEVICE, on_ranks
@@ -94,6 +95,26 @@ def test_mistakes_are_still_errors(me):
     with sticks(me, ep, "rank 1 has .*not weighted"):
         ep.combine(experts_output(me, ep, overflowed), overflowed.plan, weighted=me.rank != 1)
     round_trip(me, ep)
+
+
+@pytest.mark.parametrize("absent", [0, 2])
+@on_layouts(3, "1", "2+1", worlds=("cpu", "cuda-tma"), harms=False)
+def test_overflow_while_a_rank_is_masked(me, absent):
+    ep, tokens = me.communicator(me.size, masks=True, reduction="exact"), 4
+    x = me.put(np.ones((tokens, 64), "bfloat16"))
+    ids = me.put(np.ones((tokens, 1), np.int64))
+    me.barrier()
+    if me.rank != absent:
+        ep.mask(absent)
+        for capacity in (2 * tokens - 1, 2 * tokens):
+            flag, fits = new_flag(me), capacity == 2 * tokens
+            got = ep.dispatch(x, ids, capacity=capacity, overflow=flag)
+            sums = me.get(ep.combine(got.x, got.plan, weighted=False)).astype("float32")
+            assert me.get(flag) == (not fits)
+            assert (sums == 1 if fits else np.isnan(sums)).all()
+    me.barrier()
+    ep.unmask(absent)
+    ep.check()
 
 
 @needs_torchs_cache

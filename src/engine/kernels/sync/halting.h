@@ -145,13 +145,18 @@ FERRY_DEVICE_COLD void find_fault(const Cta cta, const Context& context, const H
     // Pairs with the host's load in ops/fault_text.cpp, and publishes `ops`.
     cta.release(context.peer, context.report->ops_listed, sequence);
   }
+  // The header that stands in for a masked rank's has no plan, so it agrees with any.
   int overflowed = 0;
-  for (int p = 0; p < ranks; ++p) overflowed += headers[p].fault.code == Fault::kOverflowed ? 1 : 0;
+  int planned = 0;
+  for (int p = 0; p < ranks; ++p) {
+    overflowed += headers[p].fault.code == Fault::kOverflowed ? 1 : 0;
+    planned += headers[p].zero_copy.rows != kStandInRows ? 1 : 0;
+  }
   for (int p = 0; p < ranks && fault.code == Fault::kNone; ++p) {
     fault = headers[p].fault;
     // Unless every rank has such a plan, the ranks have passed different ones.
     if (fault.code == Fault::kOverflowed)
-      fault.code = overflowed == ranks ? Fault::kNone : Fault::kDeadPlan;
+      fault.code = overflowed == planned ? Fault::kNone : Fault::kDeadPlan;
     if (headers[p].tokens < 0 || headers[p].tokens > kMaxTokens) {
       fault = {Fault::kOutOfBounds, p, {headers[p].tokens, kMaxTokens}};
     }
@@ -159,7 +164,7 @@ FERRY_DEVICE_COLD void find_fault(const Cta cta, const Context& context, const H
   for (int field = 0; field < Shape::kFields && fault.code == Fault::kNone; ++field) {
     fault = find_mismatch(headers, ranks, field);
   }
-  if (fault.code == Fault::kNone && overflowed == ranks) fault.code = Fault::kOverflowed;
+  if (fault.code == Fault::kNone && overflowed == planned) fault.code = Fault::kOverflowed;
 }
 
 }  // namespace ferry
