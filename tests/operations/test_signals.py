@@ -266,6 +266,30 @@ def test_a_graph_holds_the_producer_and_the_combine(me, path):
         y.zero_()
 
 
+@needs_torchs_cache
+@on_ranks(2, worlds=ONE_CUDA)
+def test_a_whole_combine_replays_between_the_halves_of_another_call(me):
+    cuda, ep = me.torch.cuda, me.communicator(8, max_in_flight=2)
+    step, other = Step(me, ep, layout="masked"), Step(me, ep, capacity="worst")
+    plan, args, other_args = step.dispatch().plan, step.combine_args(), other.dispatch_args()
+    signals = Signals(me.put(np.ones(ep.local_experts, "int32")))
+    send, receive, *wholes = (cuda.CUDAGraph() for _ in range(4))
+    with cuda.graph(send):
+        pending = ep.dispatch_send(**other_args)
+    with cuda.graph(receive):
+        got = pending.wait()
+    sums = []
+    for whole in wholes:  # The second gets the same ticket as the halves.
+        with cuda.graph(whole):
+            sums.append(ep.combine(plan=plan, **args, signals=signals))
+    for whole, y in zip(wholes, sums, strict=True):
+        for graph in (send, whole, receive):
+            graph.replay()
+        ep.check()
+        step.verify_combine(y)
+        other.verify_dispatch(got)
+
+
 @pytest.mark.parametrize("path", ["small", "direct"])
 @on_ranks(2, worlds=ONE_CUDA, fresh={})
 def test_the_wait_for_signals_takes_only_its_sms(me, path):

@@ -173,7 +173,10 @@ void Combiner::launch(PendingOp& pending, uint32_t phases, ferry_stream stream) 
                                    stream,           receiving && sequencer_.synchronous(),
                                    pending.waited,   /*behind_doorbell=*/!small};
   if (pending.signals.threshold != 0 && (phases & kSend) != 0) [[unlikely]] {
-    follow_signals(pending, stream);
+    // A whole call that takes two launches must not link them through its own ticket. A replay
+    // could find that in use by the halves of a call in other graphs.
+    request.whole_call = pending.by_blocks && receiving;
+    follow_signals(pending, stream, request.whole_call);
     request.joined = pending.by_blocks;
     if (pending.by_blocks) request.phases &= ~kSend;
   }
@@ -181,14 +184,15 @@ void Combiner::launch(PendingOp& pending, uint32_t phases, ferry_stream stream) 
   pending.received = receiving;
 }
 
-void Combiner::follow_signals(const PendingOp& pending, ferry_stream stream) {
+void Combiner::follow_signals(const PendingOp& pending, ferry_stream stream, bool whole_call) {
   SignalledCall call{pending.call, pending.signals};
   call.low_latency = false;
   heap_.record_stream(call.signals.counters, stream);
   if (pending.by_blocks) {
-    return sequencer_.run({FERRY_OP_COMBINE, pending.ticket, kSend, pending.signal_ctas, stream,
-                           /*host_waits=*/false, pending.waited},
-                          call);
+    return sequencer_.run(
+        {FERRY_OP_COMBINE, pending.ticket, kSend, pending.signal_ctas, stream,
+         /*host_waits=*/false, pending.waited, /*behind_doorbell=*/false, whole_call},
+        call);
   }
   sequencer_.wait_for_stream(FERRY_OP_COMBINE, stream);
   executor_.launch({pending.signal_ctas, stream}, only_waiting(sequencer_.context()), call);

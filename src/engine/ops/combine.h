@@ -41,7 +41,7 @@ class Combiner {
   void prepare_signals(PendingOp& pending, const ferry_combine_args& args) const;
   std::unique_ptr<ferry_block> allocate(PendingOp& pending, ferry_stream stream);
   void launch(PendingOp& pending, uint32_t phases, ferry_stream stream);
-  void follow_signals(const PendingOp& pending, ferry_stream stream);
+  void follow_signals(const PendingOp& pending, ferry_stream stream, bool whole_call);
 
   const Node& node_;
   Executor& executor_;

@@ -26,8 +26,8 @@ struct alignas(16) Sequence {
 };
 
 // A *ticket* keeps an operation's Sequence from one of its launches to the next. Eager and captured
-// operations have kMaxInFlight each, and the last serves a whole internode call, which takes two
-// launches.
+// operations have kMaxInFlight each, and the last serves a whole call that takes two launches:
+// one between nodes, or a combine with signals.
 inline constexpr int kTickets = 2 * kMaxInFlight + 1;
 
 // Which physical experts hold a copy of which logical expert.
