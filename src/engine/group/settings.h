@@ -27,7 +27,7 @@ struct Settings {
   double timeout = 0;
 
   // Checks everything but the rank and the number of experts, which sizes do not depend on.
-  static Settings of(const ferry_config& config);
+  static Settings of(const ferry_config& given);
 
   [[nodiscard]] const DeviceKind& device_kind() const { return kDeviceKinds.at(device); }
   [[nodiscard]] int buffers() const { return max_in_flight + 1; }
