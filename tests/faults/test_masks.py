@@ -304,6 +304,22 @@ def test_the_others_sleep_and_wake_without_a_masked_rank(me):
     me.barrier()
 
 
+@on_layouts(3, "1", "2+1")
+def test_a_rank_that_sent_and_died_before_a_sleep_is_masked_after_it(me):
+    decode = Decode(me)
+    decode.expect()
+    me.barrier()
+    if me.rank == 0:
+        options = {"layout": "masked", "capacity": TOKENS * me.size}
+        _pending = decode.ep.dispatch_send(decode.x, decode.ids, decode.weights, **options)
+        time.sleep(0.1)  # For its proxy.
+        me.die()
+    decode.ep.sleep()
+    decode.ep.wake()
+    decode.expect(0)
+    meet(me, without(me, 0), "done")
+
+
 @on_ranks(3, worlds=TORCH)
 def test_a_rank_may_be_masked_during_a_sleep_but_not_unmasked(me):
     decode = Decode(me)

@@ -148,6 +148,26 @@ def test_a_dead_rank_holds_nobody_up(me, moment):
     meet(me, without(me, 0), "done")
 
 
+@pytest.mark.parametrize("operation", ["dispatch", "combine"])
+@on_layouts(3, "1", "2+1")
+def test_what_a_dead_rank_sent_before_a_sleep_is_not_received_after_it(me, operation):
+    ep = me.communicator()
+    step = Step(me, ep, capacity="worst", in_heap=False)
+    args = step.dispatch_args()
+    if operation == "combine":
+        args = step.combine_args() | {"plan": step.dispatch().plan}
+    me.barrier()
+    if me.rank == 0:
+        _pending = getattr(ep, f"{operation}_send")(**args)
+        time.sleep(0.1)  # For its proxy.
+        me.die()
+    ep.sleep()
+    ep.wake()
+    with raises(f"rank 0 {DEAD}", kind=ferry_ep.PeerError):
+        getattr(ep, operation)(**args)
+    meet(me, without(me, 0), "done")
+
+
 @pytest.mark.slow  # It fills the GPU, which other tests may be sharing.
 @on_nodes("1", worlds=ONE_CUDA)
 def test_a_wake_that_finds_no_memory_can_be_tried_again(me):

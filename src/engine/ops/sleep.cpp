@@ -1,6 +1,7 @@
 // The steps of a sleep and of a wake, and the barrier between them. sleep.h has the argument.
 #include "engine/ops/sleep.h"
 
+#include <array>
 #include <thread>
 
 namespace ferry {
@@ -86,6 +87,7 @@ void Sleeper::commit() {
 
 // One offer goes out for each that comes in, since the kernel limits the descriptors in transit.
 void Sleeper::map() {
+  drop_early_posts();
   const std::vector<int>& peers = node_.members();
   const auto ahead = [&](size_t step) { return peers[(node_.peer() + step) % peers.size()]; };
   const auto deadline = deadline_after(node_.settings().timeout);
@@ -104,6 +106,25 @@ void Sleeper::map() {
     wait_for(from, deadline, [&] { return memory_.has_mapped(from) || arrived(from, steps_ + 1); });
     if (!memory_.has_mapped(from)) memory_.stub_window(from);
   }
+}
+
+// A rank that the barriers skip may have begun an operation that the others have not. Its post is
+// still here, but its rows have gone with the memory, and its heap is no longer mapped. Without the
+// post, that operation finds the rank lost. No other rank can post before the last barrier.
+void Sleeper::drop_early_posts() {
+  const Context& context = sequencer_.context();
+  Sequence next{};
+  device_.read(&next, &context.control().state.progress.next, sizeof next);
+  for (int buffer = 0; buffer < context.buffers; ++buffer) {
+    auto* mailbox =
+        reinterpret_cast<Mailbox*>(context.own_segment + context.window.mailbox_offset(buffer));
+    std::array<uint64_t, kMaxPeers> posted{};
+    device_.read(posted.data(), mailbox->posted, sizeof posted);
+    for (int p = 0; p < context.peers; ++p) {
+      if (posted.at(p) >= next.number) device_.zero(&mailbox->posted[p], sizeof(uint64_t));
+    }
+  }
+  if (node_.network() != nullptr) node_.network()->drop_posts(next.number);
 }
 
 void Sleeper::open_gate() {

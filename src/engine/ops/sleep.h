@@ -15,7 +15,8 @@
 //   commit    Allocate again, and send the neighbours the new key to the boxes.
 //             Past the barrier every rank has memory, and has its neighbours' keys, which came
 //             ahead of their arrivals. Every peer has also emptied its socket of old offers.
-//   map       Offer the memory to the peers, and map theirs.
+//   map       Drop the posts that skipped ranks left for later operations, since their rows are
+//             gone. Offer the memory to the peers, and map theirs.
 //             Past the barrier every rank has mapped all, so any may open its gate and begin.
 //
 // If a drain fails, all ranks stay awake. If a commit or a map fails, all release again and stay
@@ -55,6 +56,7 @@ class Sleeper {
   void release();
   void commit();
   void map();
+  void drop_early_posts();
   void set_gate(const Gate& gate);
   [[nodiscard]] std::vector<Segment::Range> pages_in_use() const;
 

@@ -9,11 +9,15 @@ void raise_epoch(uint64_t& epoch, uint64_t value) {
   }
 }
 
-void forget_neighbour(const ProxyMemory& memory, int neighbour, uint64_t from) {
+void clear_posts(const ProxyMemory& memory, int neighbour, uint64_t from) {
   for (int buffer = 0; buffer < memory.buffers; ++buffer) {
     const std::atomic_ref posted(memory.net_mailbox(buffer, neighbour).posted);
     if (posted.load() >= from) posted.store(0);
   }
+}
+
+void forget_neighbour(const ProxyMemory& memory, int neighbour, uint64_t from) {
+  clear_posts(memory, neighbour, from);
   std::atomic_ref(memory.halt_notice(neighbour).halted).store(0);
 }
 

@@ -11,6 +11,8 @@ namespace ferry {
 // Raises an epoch that kernels acquire, as a release, and never lowers it. It uses compare-and-swap
 // because the proxy and a recovering host may both write the epoch.
 void raise_epoch(uint64_t& epoch, uint64_t value);
+// Zeroes the epochs of a neighbour's posts for the operations from `from` on.
+void clear_posts(const ProxyMemory& memory, int neighbour, uint64_t from);
 // Forgets a masked neighbour's posts for the operations `from` that one on, and its halt.
 void forget_neighbour(const ProxyMemory& memory, int neighbour, uint64_t from);
 

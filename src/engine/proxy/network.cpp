@@ -227,6 +227,11 @@ void Network::commit_boxes() {
   proxy_->register_boxes(span_of(*inbox_outbox_));
 }
 
+void Network::drop_posts(uint64_t from) {
+  for (int neighbour = 0; neighbour < net_.proxy_memory.neighbours; ++neighbour)
+    clear_posts(net_.proxy_memory, neighbour, from);
+}
+
 void Network::forget_posts(int rank, uint64_t from) {
   forget_neighbour(net_.proxy_memory, index_of(rank), from);
 }

@@ -87,6 +87,8 @@ class Network {
   // again. A GPU's rank keeps those in pinned memory.
   void release_boxes();
   void commit_boxes();
+  // Forgets every neighbour's posts for the operations from `from` on, but not its halt.
+  void drop_posts(uint64_t from);
 
  private:
   struct DoorbellTimer {
