@@ -56,6 +56,10 @@ class Node {
   [[nodiscard]] StatusPage& own_page_of(int rank) const {
     return StatusPage::of(rank, *status_segment_[rank]);
   }
+  // What this rank's own proxy has heard from a neighbour.
+  [[nodiscard]] const StatusPage& own_copy_of(int rank) const {
+    return StatusPage::of(rank, *status_segment_[rank_]);
+  }
 
   // These four pass memory between peers after the bootstrap. None of them waits.
   [[nodiscard]] Extent own_extent(Extent::Kind kind, Segment::Range range) const;

@@ -1,6 +1,7 @@
 // The steps of a sleep and of a wake, and the barrier between them. sleep.h has the argument.
 #include "engine/ops/sleep.h"
 
+#include <algorithm>
 #include <array>
 #include <thread>
 
@@ -176,8 +177,15 @@ std::optional<Error> Sleeper::barrier() {
   return failure;
 }
 
+// Where nodes differ in size, a peer may carry one of this rank's neighbours. That neighbour's
+// arrival must also have come over this rank's own connection, behind its rows and its key.
 bool Sleeper::arrived(int rank, uint64_t number) const {
-  return node_.status_pages().of(rank).memory.step(number).number() >= number;
+  const auto shows = [&](const StatusPage& page) {
+    return page.memory.step(number).number() >= number;
+  };
+  const Network* network = node_.network();
+  const bool neighbour = network != nullptr && std::ranges::count(network->neighbours(), rank) > 0;
+  return shows(node_.status_pages().of(rank)) && (!neighbour || shows(node_.own_copy_of(rank)));
 }
 
 // Nothing is heard of a rank whose relay is absent. A masked rank misses the new memory, so it is

@@ -93,6 +93,29 @@ TEST_P(Internode, RoundTripsBetweenSleeps) {
   expect_puts_if_offered(job);
 }
 
+// Rank 1 puts into rank 2's boxes, but it is rank 0 that carries rank 2 on their node.
+TEST(Wake, WaitsForTheKeyOfANeighbourThatAPeerCarries) {
+  std::atomic<bool> asleep;
+  std::atomic<bool> key_let_through;
+  const auto delay_key = [&](Packet packet) {
+    if (asleep && packet.kind() == Message::kHello && packet.to == 1) {
+      packet.until = [&, due = deadline_after(0.2)] {
+        return key_let_through = Clock::now() > due;
+      };
+    }
+    return std::vector{packet};
+  };
+  Job job({.nodes = "aab", .puts = true, .interceptor = delay_key});
+  EXPECT_THAT(job.run([&](Rank& rank) {
+    rank.ep.sleeper().sleep(nullptr);
+    asleep = true;
+    rank.ep.sleeper().wake(nullptr);
+    EXPECT_TRUE(rank.number != 1 || key_let_through);
+    run_both_sizes(rank, 0);
+  }),
+              Each(""));
+}
+
 TEST_P(Internode, EveryRowIsRightHoweverMessagesOvertake) {
   std::atomic<int> lapped;  // Bit 1 for a dispatch, and bit 0 for a combine.
   Job job(setup([&](const Packet& packet) {
