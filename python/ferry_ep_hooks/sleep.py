@@ -17,8 +17,9 @@ def set_asleep(buffers: Iterable[Any], reason: str, asleep: bool) -> None:
     for buffer in buffers:
         before = _reasons.get(buffer, set())
         after = before | {reason} if asleep else before - {reason}
-        if after and not before:
+        # A call that raised may have left the buffer either way, and a repeat does nothing.
+        if after:
             buffer.sleep()
-        elif before and not after:
+        else:
             buffer.wake()
         _reasons[buffer] = after

@@ -146,15 +146,24 @@ def test_vllm_forgets_that_it_found_no_deep_ep(python, tmp_path):
 
 def test_a_buffer_sleeps_while_any_reason_stands():
     buffer = Mock()
-    for reason, asleep, calls in (
-        ("sleep", False, []),
-        ("sleep", True, ["sleep"]),
-        ("sleep", True, []),
-        ("checkpoint", True, []),
-        ("checkpoint", False, []),
-        ("sleep", False, ["wake"]),
-        ("sleep", False, []),
+    for reason, asleep, call in (
+        ("sleep", False, "wake"),
+        ("sleep", True, "sleep"),
+        ("sleep", True, "sleep"),
+        ("checkpoint", True, "sleep"),
+        ("checkpoint", False, "sleep"),
+        ("sleep", False, "wake"),
+        ("sleep", False, "wake"),
     ):
         buffer.reset_mock()
         set_asleep([buffer], reason, asleep)
-        assert [name for name, *_ in buffer.method_calls] == calls
+        assert [name for name, *_ in buffer.method_calls] == [call]
+
+
+def test_a_buffer_is_woken_after_a_sleep_that_raised():
+    buffer = Mock()
+    buffer.sleep.side_effect = RuntimeError("asleep, but a rank still holds memory")
+    with pytest.raises(RuntimeError):
+        set_asleep([buffer], "sleep", True)
+    set_asleep([buffer], "sleep", False)
+    buffer.wake.assert_called_once()
