@@ -109,14 +109,18 @@ class Addresses {
   [[nodiscard]] const Allocation& at(int64_t offset) const { return *mapped_.at(offset).memory; }
   [[nodiscard]] bool maps(int64_t offset) const { return mapped_.contains(offset); }
 
-  // Fills `range` with copies of an allocation of `each` bytes, in place of what was there.
+  // Fills `range` with copies of an allocation of `each` bytes, in place of what was there. If that
+  // fails, the old mappings come back, since they may hold the only copy of the heap's tensors.
   void map(Range range, const std::shared_ptr<Allocation>& memory, int64_t each) {
+    const std::map before(mapped_.lower_bound(range.offset), mapped_.lower_bound(range.end()));
     unmap(range);
-    for (int64_t offset = range.offset; offset < range.end(); offset += each) {
-      check(driver().map(base_ + offset, each, 0, memory->handle(), 0), "map GPU memory");
-      mapped_[offset] = {each, memory};
+    try {
+      fill(range, memory, each);
+    } catch (const Error&) {
+      unmap(range);
+      for (const auto& [offset, old] : before) fill({offset, old.bytes}, old.memory, old.bytes);
+      throw;
     }
-    grant_access(gpu_, data() + range.offset, range.bytes);
   }
 
   // Undoes every mapping that begins in `range`.
@@ -131,6 +135,14 @@ class Addresses {
     int64_t bytes;
     std::shared_ptr<Allocation> memory;
   };
+
+  void fill(Range range, const std::shared_ptr<Allocation>& memory, int64_t each) {
+    for (int64_t offset = range.offset; offset < range.end(); offset += each) {
+      check(driver().map(base_ + offset, each, 0, memory->handle(), 0), "map GPU memory");
+      mapped_[offset] = {each, memory};
+    }
+    grant_access(gpu_, data() + range.offset, range.bytes);
+  }
 
   Gpu gpu_;
   int64_t bytes_;

@@ -32,6 +32,7 @@ struct Machine {
   } fabric;
   std::function<void(const cudaLaunchConfig_t& config, void** arguments)> on_launch;
   std::function<bool(int location, size_t bytes)> refuses;  // An allocation, for lack of memory.
+  const void* unreachable = nullptr;  // GPU memory that is mapped here gets no page tables.
 
   // What the process has done.
   std::set<int> contexts;      // The GPUs on which it has opened a context.

@@ -157,6 +157,8 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes, const CUmemAccessDesc
   const int gpu = machine().visible.at(access->location.id);
   if (location != kHost && location / machine().island != gpu / machine().island)
     return CUDA_ERROR_INVALID_DEVICE;
+  if (location != kHost && reinterpret_cast<void*>(address) == machine().unreachable)
+    return CUDA_ERROR_OUT_OF_MEMORY;
   return unless(::mprotect(reinterpret_cast<void*>(address), bytes, PROT_READ | PROT_WRITE) != 0);
 }
 

@@ -199,6 +199,21 @@ TEST(Sleep, AWakeThatFindsNoMemoryFailsOnAllAndHoldsNone) {
   });
 }
 
+TEST(Sleep, AWakeThatCannotMapTheHeapKeepsItsTensors) {
+  in_processes(2, [](const ferry_config& config) {
+    Rank rank(config);
+    rank.capture(1000);
+    const std::vector<float> rows = rank.rows();
+    rank.ep.sleeper().sleep(nullptr);
+    if (config.rank == 1) machine().unreachable = rank.ep.node().heap(1)->data();
+    EXPECT_THAT(error_of([&] { rank.ep.sleeper().wake(nullptr); }),
+                AllOf(HasSubstr("rank 1: "), HasSubstr("still asleep")));
+    machine().unreachable = nullptr;
+    rank.ep.sleeper().wake(nullptr);
+    EXPECT_EQ(rank.rows(), rows);
+  });
+}
+
 TEST(Sleep, TensorsThatTheHostHasNoRoomForStayOnTheGpu) {
   in_processes(2, [](const ferry_config& config) {
     Rank rank(config);
