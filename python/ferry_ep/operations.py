@@ -52,7 +52,6 @@ class Operations:
         alignment: int | None = None,
         capacity: int | None = None,
         quantize: Quantize | None = None,
-        global_scale: Tensor | None = None,
         scale_layout: ScaleLayout = "row",
         plan: Plan | None = None,
         num_experts: int | None = None,
@@ -62,6 +61,7 @@ class Operations:
         num_sms: int | None = None,
         zero_spare: bool | None = None,
         overflow: Tensor | None = None,
+        global_scale: Tensor | None = None,
     ) -> Dispatched:
         """Send each token to the ranks that hold its experts.
 

@@ -78,7 +78,6 @@ class Overlap(Operations):
         alignment: int | None = None,
         capacity: int | None = None,
         quantize: Quantize | None = None,
-        global_scale: Tensor | None = None,
         scale_layout: ScaleLayout = "row",
         plan: Plan | None = None,
         num_experts: int | None = None,
@@ -88,6 +87,7 @@ class Overlap(Operations):
         num_sms: int | None = None,
         zero_spare: bool | None = None,
         overflow: Tensor | None = None,
+        global_scale: Tensor | None = None,
         guard: bool = True,
     ) -> Pending[Dispatched]:
         """Run the send half of ``dispatch``. ``wait`` runs the receive half.

@@ -132,7 +132,8 @@ void Sleeper::open_gate() {
   if (awake()) return;
   if (open_) {
     device_.synchronize_all();  // No replay may see the gate open half way.
-    set_gate(*std::exchange(open_, std::nullopt));
+    set_gate(*open_);
+    open_.reset();
     heap_.set_suspended(false);
   }
   sequencer_.set_asleep(false);
