@@ -1,6 +1,7 @@
 """What a buffer takes beyond the tensors that it returns, and what it gives back in a sleep."""
 
 import contextlib
+from unittest.mock import patch
 from unittest import mock
 
 import ferry_ep
@@ -49,7 +50,8 @@ class Allocations:
                     made.append(result)
                 return result
 
-        with Keep():
+        # A GPU's usual allocator skips the dispatcher.
+        with Keep(), patch("ferry_ep.frameworks.for_torch._empty_on_current_gpu", None):
             yield results
         returned, every = storages(torch, results), storages(torch, made)
         assert returned.keys() & every.keys() or not returned, "allocations go unseen"
