@@ -93,6 +93,7 @@ if(FERRY_WITH_CUDA)
     engine/launch/kernels_internode.cu
     engine/launch/kernels_fingerprints.cu
     engine/launch/kernels_local.cu
+    engine/launch/kernels_masked.cu
     engine/launch/kernels_signals.cu
     engine/launch/kernels_intranode.cu)
   target_sources(ferry_engine PRIVATE ${cuda_sources})

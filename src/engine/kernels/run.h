@@ -115,18 +115,18 @@ template <class Call>
 concept CollectiveCall = std::is_same_v<Call, DispatchCall> ||
                          std::is_base_of_v<CombineCall, Call> || std::is_same_v<Call, ControlCall>;
 
+FERRY_DEVICE_FN const PlanHead* earlier_plan(const DispatchCall& call) {
+  return call.reuses_plan ? &call.plan.head() : nullptr;
+}
+FERRY_DEVICE_FN const PlanHead* earlier_plan(const CombineCall& call) { return &call.plan.head(); }
+FERRY_DEVICE_FN const PlanHead* earlier_plan(const ControlCall& /*call*/) { return nullptr; }
+
 template <bool kInternode, CtaBackEnd Cta, CollectiveCall Call>
 FERRY_DEVICE_FN void run(Cta& cta, const Context& context, const Call& call) {
-  if (context.masks) [[unlikely]] {
-    enter_gate(cta, context);
-    if constexpr (std::is_same_v<Call, DispatchCall>) {
-      if (call.reuses_plan) require_current_plan(cta, context, call.plan);
-    } else if constexpr (std::is_base_of_v<CombineCall, Call>) {
-      require_current_plan(cta, context, call.plan);
-    }
-  }
+  if (has_masks(cta, context)) [[unlikely]]
+    enter_gate(cta, context, earlier_plan(call));
   run_phases<kInternode>(cta, context, call);
-  if (context.masks) [[unlikely]]
+  if (has_masks(cta, context)) [[unlikely]]
     leave_gate(cta, context);
 }
 

@@ -16,12 +16,12 @@ __device__ __forceinline__ bool is_low_latency(const Call& call) {
 }
 
 // A block takes all of an SM's registers, so a launch occupies as many SMs as it has blocks.
-template <bool kInternode, class Call>
+template <bool kInternode, class Call, class Cta = cuda::Cta>
 __global__ __launch_bounds__(cuda::kThreads,
                              1) void ferry_kernel(const __grid_constant__ Context context,
                                                   const __grid_constant__ Call call,
                                                   const cuda::BlockSetup setup) {
-  cuda::Cta cta(setup);
+  Cta cta(setup);
   cuda::link_hooks::attach(context);
   // The low-latency schedule calls pdl_wait itself, once it has done all that needs no memory.
   if (kInternode || !is_low_latency(call) || context.traced()) cta.pdl_wait();
@@ -35,11 +35,11 @@ __global__ __launch_bounds__(cuda::kThreads,
   }
 }
 
-template <bool kInternode>
+template <bool kInternode, class Cta = cuda::Cta>
 Kernels kernels() {
-  return {reinterpret_cast<const void*>(&ferry_kernel<kInternode, DispatchCall>),
-          reinterpret_cast<const void*>(&ferry_kernel<kInternode, CombineCall>),
-          reinterpret_cast<const void*>(&ferry_kernel<kInternode, ControlCall>)};
+  return {reinterpret_cast<const void*>(&ferry_kernel<kInternode, DispatchCall, Cta>),
+          reinterpret_cast<const void*>(&ferry_kernel<kInternode, CombineCall, Cta>),
+          reinterpret_cast<const void*>(&ferry_kernel<kInternode, ControlCall, Cta>)};
 }
 
 }  // namespace ferry

@@ -1,5 +1,5 @@
-// The CUDA kernels' addresses. The intranode kernels are compiled apart from the internode ones, so
-// that neither pays in registers or code for the other.
+// The CUDA kernels' addresses. The intranode kernels are compiled apart from the internode ones and
+// from those with masks, so that none pays in registers or code for another.
 #pragma once
 
 #include "engine/protocol/args.h"
@@ -14,6 +14,7 @@ struct Kernels {
 };
 
 Kernels intranode_kernels();
+Kernels masked_kernels();  // On one node, with masks.
 Kernels internode_kernels();
 const void* fingerprint_kernel();
 const void* local_kernel();

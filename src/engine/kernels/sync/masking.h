@@ -1,4 +1,4 @@
-// What the kernels do in a communicator with masks. All of it is off the ordinary path.
+// What the kernels do in a communicator with masks.
 //
 // A wait that falls short tells the host whom it is waiting for, and the hosts agree on whom to
 // mask (group/masks.h). The wait then *passes over* that rank. It needs no credit from it, and in
@@ -8,7 +8,7 @@
 // First the masked rank must be *barred*, so that its epochs are final, all CTAs see the same ones,
 // and no late row of its lands on another's:
 //
-//   on one node     through its MaskGate: see `enter_gate` and `bar`
+//   on one node     through its MaskGate: see `enter_gate` and `Bar`
 //   between nodes   by the proxy, which ignores its posts. Its rows land only in its own boxes
 //
 // Only small batches can do without a rank. Rounds need all ranks to have seen the same headers.
@@ -17,6 +17,22 @@
 #include "engine/kernels/sync/halting.h"
 
 namespace ferry {
+
+// A kernel that runs on this Cta has none of the code below. Even where it never runs, that code
+// takes registers, and would slow a small batch by 4%.
+template <class Cta>
+struct WithoutMasks : Cta {
+  using Cta::Cta;
+};
+
+template <class Cta>
+FERRY_DEVICE_FN bool has_masks(const Cta& /*CTA*/, const Context& context) {
+  return context.masks;
+}
+template <class Cta>
+FERRY_DEVICE_FN bool has_masks(const WithoutMasks<Cta>& /*CTA*/, const Context& /*context*/) {
+  return false;
+}
 
 FERRY_DEVICE_FN MaskGate& gate_of(const Context& context, int peer) {
   return reinterpret_cast<Control*>(context.segment[peer])->gate;
@@ -29,49 +45,49 @@ FERRY_DEVICE_FN bool barred_by(const Cta& cta, const Context& context, int peer)
   return cta.load_relaxed(own.gate.least_term[peer]) > own.state.masks.term;
 }
 
-// Every CTA of a collective launch begins with this. Syncs.
+// A plan from before this rank came back has rows that the others never knew of.
+FERRY_DEVICE_FN bool is_from_before_return(const Context& context, const PlanHead& plan) {
+  const uint64_t returned_at = context.control().state.masks.returned_at;
+  if (returned_at == 0 || plan.id == 0) return false;
+  return (plan.id - (context.identity << 1)) >> 1 < returned_at;
+}
+
+// Every CTA of a collective launch begins with this. `plan` is an earlier dispatch's, or null.
+// Syncs.
 template <class Cta>
-FERRY_DEVICE_COLD void enter_gate(Cta cta, const Context& context) {
+FERRY_DEVICE_FN void enter_gate(const Cta& cta, const Context& context, const PlanHead* plan) {
   cta.pdl_wait();
+  const bool internode = context.internode();
+  cta.for_each_sync(internode ? 0 : 1,
+                    [&](int) { cta.accumulate_for_peers(context.control().gate.running, 1); });
+  const bool admitted = cta.all_of_sync(context.peers, [&](int p) {
+    if (internode) return cta.load_relaxed(context.report->masks.left_out) == 0;
+    // Pairs with the fence in `Bar`: either that sees this CTA running, or this sees the bar.
+    cta.sequential_fence();
+    return !barred_by(cta, context, p);
+  });
   cta.for_each_sync(1, [&](int) {
-    bool left_out = false;
-    if (context.internode()) {
-      left_out = cta.load_relaxed(context.report->masks.left_out) != 0;
-    } else {
-      cta.accumulate_for_peers(context.control().gate.running, 1);
-      // Pairs with the fence in `bar`: either that sees this CTA running, or this sees the bar.
-      cta.sequential_fence();
-      for (int p = 0; p < context.peers; ++p) left_out |= barred_by(cta, context, p);
+    if (!admitted) {
+      halt(cta, context, {Fault::kLeftOut, context.rank});
+    } else if (plan != nullptr && is_from_before_return(context, *plan)) {
+      halt(cta, context, {Fault::kPlanBeforeReturn, context.rank});
     }
-    if (left_out) halt(cta, context, {Fault::kLeftOut, context.rank});
   });
 }
 
 // Every CTA ends with this, once its writes are complete.
 template <class Cta>
-FERRY_DEVICE_COLD void leave_gate(const Cta cta, const Context& context) {
+FERRY_DEVICE_FN void leave_gate(const Cta& cta, const Context& context) {
   cta.barrier();
   cta.for_each(1, [&](int) {
     if (!context.internode()) {
-      // Pairs with the acquire in `bar`, and publishes this CTA's writes to the peers.
+      // Pairs with the acquire in `Bar`, and publishes this CTA's writes to the peers.
       cta.fence();
       cta.accumulate_for_peers(context.control().gate.running, UINT64_MAX);
     } else if (cta.load_relaxed(context.report->masks.left_out) != 0) {
       // The others no longer wait for this rank's credit, and may have overwritten what it read.
       cta.store_unordered(context.report->masks.halted, 1);
     }
-  });
-}
-
-// A plan from before this rank came back has rows that the others never knew of. Syncs.
-template <class Cta>
-FERRY_DEVICE_COLD void require_current_plan(const Cta cta, const Context& context,
-                                            const Plan& plan) {
-  cta.for_each_sync(1, [&](int) {
-    const uint64_t returned_at = context.control().state.masks.returned_at;
-    if (returned_at == 0 || plan.head().id == 0) return;
-    const uint64_t made_at = (plan.head().id - (context.identity << 1)) >> 1;
-    if (made_at < returned_at) halt(cta, context, {Fault::kPlanBeforeReturn, context.rank});
   });
 }
 
@@ -199,12 +215,13 @@ class MaskedWait {
       return false;
     }
     Header& header = own.header[entry];
-    header = {.shape = own.header[context_.peer].shape,
-              .capacity = -1,
+    header = {.capacity = -1,
               .small = 1,
               .host_waits = 1,
               .channels = kMaxChannels,
               .zero_copy = {-1, 0, kStandInRows}};
+    repeat(Shape::kFields,
+           [&](int i) { header.shape.field[i] = own.header[context_.peer].shape.field[i]; });
     // Nothing writes a barred peer's counts, so they stay zero.
     int32_t* counts = reinterpret_cast<int32_t*>(&own + 1) + ptrdiff_t{entry} * kMaxBins;
     for (int bin = 0; bin < (last == 0 ? kMaxBins : 0); ++bin) counts[bin] = 0;
@@ -248,11 +265,5 @@ class MaskedWait {
   Bar<Cta> bar_;
   uint64_t deadline_ = 0;
 };
-
-template <class Cta>
-FERRY_DEVICE_COLD bool spin_or_pass_over(const Cta cta, const Context& context, uint64_t& epoch,
-                                         uint64_t value, int who) {
-  return MaskedWait<Cta>(cta, context, epoch, value, who).run();
-}
 
 }  // namespace ferry

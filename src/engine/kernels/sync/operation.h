@@ -156,7 +156,7 @@ class Operation {
     if (ending) cta.pdl_trigger();
     // A CTA with nothing to wait for learns only here that it was stopped at the gate (masking.h).
     const GridArrival arrival = cta.arrive_last(state().tallies.arrived[meeting], [&] {
-      return failed_ || scratch.summary.failed != 0 || (context.masks && halted());
+      return failed_ || scratch.summary.failed != 0 || (has_masks(cta, context) && halted());
     });
     cta.for_each_on(kByteCountWarps, context.peers, [&](int p) {
       for (int direction = 0; direction < 2; ++direction) {

@@ -18,8 +18,9 @@ FERRY_DEVICE_COLD bool keep_waiting(const Cta cta, const Context& context, uint6
   const bool timed =
       (context.waited != nullptr || context.traced()) && accounts && who != context.peer;
   const uint64_t start = timed ? cta.now() : 0;
-  const bool reached = context.masks ? spin_or_pass_over(cta, context, epoch, value, who)
-                                     : spin_until(cta, context, epoch, value, who, tier);
+  const bool reached = has_masks(cta, context)
+                           ? MaskedWait<Cta>(cta, context, epoch, value, who).run()
+                           : spin_until(cta, context, epoch, value, who, tier);
   if (!timed) return reached;
   const uint64_t elapsed = cta.now() - start;
   const int rank = Awaited::of<Cta>(context, who).rank;
