@@ -1,8 +1,8 @@
 """What a buffer takes beyond the tensors that it returns, and what it gives back in a sleep."""
 
 import contextlib
-from unittest.mock import patch
 from unittest import mock
+from unittest.mock import patch
 
 import ferry_ep
 import numpy as np

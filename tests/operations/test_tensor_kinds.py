@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from support.deepep import gloo, low_latency_buffer, v1_buffer, v2_buffer
 from support.failures import raises, sticks
 from support.gradients import ROUTES, on_route
 from support.steps import Step, round_trip
-from support.worlds import TORCH, on_ranks
+from support.worlds import ONE_CUDA, TORCH, on_ranks
 
 pytestmark = pytest.mark.one_node("a tensor is examined before any row moves")
 
@@ -105,6 +106,28 @@ def test_one_ranks_unreadable_tensor_fails_on_all(me, route, gradients):
             with sticks(me, ep, "rank 1", words) if route == "native" else raises("rank 1", words):
                 ep.combine(plan=plan, **sums)
         round_trip(me, ep)
+
+
+@on_ranks(1, worlds=ONE_CUDA)
+def test_a_lazy_view_is_recorded_on_a_stream_by_its_storage(me):
+    """torch's `record_stream` corrupts the host's heap if it is given the view itself."""
+    torch, ep = me.torch, me.communicator(4)
+    x = torch.randn(6, 8, dtype=torch.complex64, device=me.device)
+    ids, record = x.new_zeros(3, 1, dtype=torch.long), torch.Tensor.record_stream
+    zeros = torch._efficientzerotensor((6, 8), device=me.device)[3:]
+    recorded = []
+
+    def spy(tensor, stream):
+        assert not tensor.is_neg()
+        assert not tensor.is_conj()
+        recorded.append(tensor.data_ptr())
+        record(tensor, stream)
+
+    for view in (x.conj()[3:], x.conj().imag[3:], zeros):
+        recorded.clear()
+        with patch.object(torch.Tensor, "record_stream", spy):
+            assert torch.equal(ep.dispatch_async(view, ids).wait().x, view.clone())
+        assert view is zeros or x.data_ptr() in recorded
 
 
 @on_ranks(1, worlds=("cpu",))

@@ -257,8 +257,14 @@ class Torch(GpuFramework):
     def share_with_current_stream(self, tensor: Tensor) -> None:
         if is_collectives_result(tensor):
             tensor = tensor.elem
-        if tensor.is_cuda and not tensor.is_nested and self.address(tensor) != 0:
-            tensor.record_stream(self.current_stream() or torch.cuda.current_stream(self._device))
+        if not tensor.is_cuda or tensor.is_nested or self.address(tensor) == 0:
+            return
+        if tensor._is_zerotensor():
+            return
+        if tensor.is_neg() or tensor.is_conj():
+            # For such a view torch would record a copy, and then use a result that it has freed.
+            tensor = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+        tensor.record_stream(self.current_stream() or torch.cuda.current_stream(self._device))
 
     def dtype(self, name: str) -> torch.dtype:
         return cast(torch.dtype, getattr(torch, name))
