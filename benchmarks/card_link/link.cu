@@ -198,7 +198,7 @@ class CardLink final : public Link {
  public:
   [[nodiscard]] const LinkTraits& traits() const override { return traits_; }
   bool register_memory(std::span<std::byte> memory, bool on_gpu) override {
-    if (!on_gpu) return true;
+    require(on_gpu, "the test link takes only GPU memory");
     boxes_ = memory;
     return true;
   }
@@ -304,7 +304,7 @@ class CardLink final : public Link {
         copier_, Bytes(mapped_.at(letter.sender)->data() + letter.offset, bytes));
   }
 
-  LinkTraits traits_{.library = "the test link", .gpu_memory = true};
+  LinkTraits traits_{.library = "the test link", .gpu_memory = true, .gpu_memory_required = true};
   std::shared_ptr<Segment> own_ = Postbox::touched(allocate_host_segment(sizeof(Postbox)));
   Descriptor postbox_file_ = own_->share(own_->whole());
   FdExchange fd_exchange_;
