@@ -91,9 +91,10 @@ if(FERRY_WITH_CUDA)
     cuda/memory.cpp
     engine/launch/cuda.cu
     engine/launch/kernels_internode.cu
+    engine/launch/kernels_internode_masks.cu
     engine/launch/kernels_fingerprints.cu
     engine/launch/kernels_local.cu
-    engine/launch/kernels_masked.cu
+    engine/launch/kernels_intranode_masks.cu
     engine/launch/kernels_signals.cu
     engine/launch/kernels_intranode.cu)
   target_sources(ferry_engine PRIVATE ${cuda_sources})

@@ -25,7 +25,9 @@ class CudaExecutor final : public Executor {
       : device_(std::make_shared<cuda::GpuDevice>(device_index)) {
     // A lazy load could wait for a peer's kernel that waits for ours.
     const cuda::RelaxedCaptureGuard guard(device_->gpu());
-    for (const Kernels& kernels : {intranode_kernels(), masked_kernels(), internode_kernels()}) {
+    for (const Kernels& kernels :
+         {intranode_kernels(), internode_kernels(), intranode_kernels_with_masks(),
+          internode_kernels_with_masks()}) {
       for (const void* kernel : {kernels.dispatch, kernels.combine, kernels.control, local_kernel(),
                                  fingerprint_kernel(), signals_kernel()}) {
         device_->load_kernel(kernel, shared_bytes());
@@ -38,8 +40,12 @@ class CudaExecutor final : public Executor {
 
   [[nodiscard]] std::shared_ptr<Device> device() const override { return device_; }
   void start(const Node& node, std::function<void()> /*idle*/) override {
-    if (node.settings().masks != 0) kernels_ = masked_kernels();
-    if (node.network() != nullptr) kernels_ = internode_kernels();
+    const bool masks = node.settings().masks != 0;
+    if (node.network() != nullptr) {
+      kernels_ = masks ? internode_kernels_with_masks() : internode_kernels();
+    } else if (masks) {
+      kernels_ = intranode_kernels_with_masks();
+    }
     if (device_->has_clusters()) most_paired_ = node.cta_budget().most_paired;
   }
   [[nodiscard]] bool synchronous() const override { return false; }

@@ -1,5 +1,5 @@
-// The CUDA kernels' addresses. The intranode kernels are compiled apart from the internode ones and
-// from those with masks, so that none pays in registers or code for another.
+// The CUDA kernels' addresses. The intranode kernels are compiled apart from the internode ones,
+// and each with and without masks, so that none pays in registers or code for another.
 #pragma once
 
 #include "engine/protocol/args.h"
@@ -14,8 +14,9 @@ struct Kernels {
 };
 
 Kernels intranode_kernels();
-Kernels masked_kernels();  // On one node, with masks.
 Kernels internode_kernels();
+Kernels intranode_kernels_with_masks();
+Kernels internode_kernels_with_masks();
 const void* fingerprint_kernel();
 const void* local_kernel();
 const void* signals_kernel();

@@ -328,7 +328,7 @@ class CombineMessages : CombineBase {
     }
     // With masks no relay has a peer to wait for. So a neighbour that agrees and has sent no rows
     // is on the general schedule, because its plan and this one differ in a masked rank's tokens.
-    if (context_.masks && cta_.all_of_sync(words, agrees)) {
+    if (has_masks(cta_, context_) && cta_.all_of_sync(words, agrees)) {
       cta_.for_each_sync(1, [&](int) { op_.fail({Fault::kMasked, -1}); });
       return op_.ok();
     }

@@ -172,7 +172,7 @@ class InternodeOperation : public Operation<Cta> {
 
   // Whether the wait for the posts has passed over this neighbour, whose box then holds junk.
   [[nodiscard]] FERRY_DEVICE_FN bool passed_over(int neighbour) const {
-    if (!context.masks || neighbour == net.self()) [[likely]]
+    if (!has_masks(cta, context) || neighbour == net.self()) [[likely]]
       return false;
     return cta.load_relaxed(this->state().masks.barred[net.map->neighbour[neighbour]]) != 0 &&
            !network().wait(neighbour, {NetSignal::kPosted}, sequence(),

@@ -18,22 +18,6 @@
 
 namespace ferry {
 
-// A kernel that runs on this Cta has none of the code below. Even where it never runs, that code
-// takes registers, and would slow a small batch by 4%.
-template <class Cta>
-struct WithoutMasks : Cta {
-  using Cta::Cta;
-};
-
-template <class Cta>
-FERRY_DEVICE_FN bool has_masks(const Cta& /*CTA*/, const Context& context) {
-  return context.masks;
-}
-template <class Cta>
-FERRY_DEVICE_FN bool has_masks(const WithoutMasks<Cta>& /*CTA*/, const Context& /*context*/) {
-  return false;
-}
-
 FERRY_DEVICE_FN MaskGate& gate_of(const Context& context, int peer) {
   return reinterpret_cast<Control*>(context.segment[peer])->gate;
 }

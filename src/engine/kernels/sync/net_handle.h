@@ -8,6 +8,7 @@
 // before its last barrier. The row movers' writes need `complete_writes` first.
 #pragma once
 
+#include "engine/kernels/sync/has_masks.h"
 #include "engine/protocol/args.h"
 
 namespace ferry {
@@ -35,7 +36,7 @@ class NetHandle {
     // A masked neighbour gives no credit, so the link may still be reading its box. What is meant
     // for it is never sent, and goes where nothing is read.
     const bool masked =
-        context_.masks && (context_.phases & kSend) != 0 &&
+        has_masks(cta_, context_) && (context_.phases & kSend) != 0 &&
         cta_.load_relaxed(context_.control().state.masks.barred[net_.map->neighbour[neighbour]]) !=
             0;
     return net_.box(masked ? net_.inbox : net_.outbox, buffer_, neighbour);
@@ -145,7 +146,7 @@ class NetHandle {
     command.neighbour = neighbour;
     command.doorbell = doorbell;
     command.generation = state.progress.generation;
-    command.term = context_.masks ? state.masks.term : 0;
+    command.term = has_masks(cta_, context_) ? state.masks.term : 0;
     // Pairs with the acquire in Proxy::take_commands, and publishes the command and its payload.
     cta_.release(context_.peer, command.number, number);
     cta_.wake_proxy();

@@ -1,3 +1,0 @@
-#include "engine/launch/kernels.cuh"
-
-ferry::Kernels ferry::masked_kernels() { return kernels<false>(); }
