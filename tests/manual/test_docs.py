@@ -13,7 +13,7 @@ from support.worlds import TORCH, on_ranks
 
 # tests/models/test_recipes.py runs the samples of models.md, which need transformers.
 TOPICS = ("usage", "decode", "errors", "cluster", "deepep", "training")
-PAGES = ("README.md", *(f"docs/{topic}.md" for topic in ("tutorial", "formats", *TOPICS)))
+PAGES = ("README.md", *(f"docs/{topic}.md" for topic in ("tutorial", "formats", "masks", *TOPICS)))
 RELEASED_PAGES = ("README.md", *(f"{topic}.md" for topic in TOPICS))
 
 

@@ -14,8 +14,8 @@ from ferry_ep import _native
 
 pytestmark = pytest.mark.skipif(not ferry_ep.has_cuda(), reason="this build has no kernels")
 
-# Dispatch, combine and control, on one node and between nodes, each with and without masks. Then the
-# two local ones, and the one that waits for signals.
+# Dispatch, combine and control, on one node and between nodes, each with and without masks. Then
+# the two local ones, and the one that waits for signals.
 KERNELS = 15
 
 
