@@ -1,6 +1,7 @@
 """Expert-parallel dispatch and combine for mixture-of-experts models."""
 
 from ferry_ep._native import __version__, has_cuda
+from ferry_ep.activations import ClampedSwiglu
 from ferry_ep.communicator import Communicator
 from ferry_ep.errors import (
     CorruptionError,
@@ -20,6 +21,7 @@ from ferry_ep.signals import Signals
 from ferry_ep.sizes import Memory, memory_needed, window_needed
 
 __all__ = [
+    "ClampedSwiglu",
     "Communicator",
     "CorruptionError",
     "Dispatched",

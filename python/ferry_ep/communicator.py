@@ -21,6 +21,7 @@ from ferry_ep.engines.geometry import Geometry
 from ferry_ep.errors import Error, UsageError
 from ferry_ep.frameworks import Frameworks, name_device
 from ferry_ep.groups import Store, as_group
+from ferry_ep.layer import Layer
 from ferry_ep.operators import registry
 from ferry_ep.overlap import Overlap
 from ferry_ep.placement import checked_table, default_table
@@ -46,7 +47,7 @@ def _step(operation: str, at: Any) -> int:
     return int(at)
 
 
-class Communicator(Overlap):
+class Communicator(Overlap, Layer):
     """Carries tokens to the ranks that hold their experts, and the results back.
 
     Construction is collective, and every rank then makes the same calls in the same order.
@@ -163,9 +164,9 @@ class Communicator(Overlap):
         """The keywords that make a native communicator like this one."""
         self.timeout = self.info.timeout or timeout or 600.0
         self._number = registry.register(self.engine)
-        self._name = self._name_for(0)
+        self._set_geometry(0)
 
-    def _name_for(self, table_width: int) -> str:
+    def _set_geometry(self, table_width: int) -> None:
         geometry = Geometry(
             route=self.route,
             rank=self.rank,
@@ -174,7 +175,8 @@ class Communicator(Overlap):
             exact=self.reduction == "exact",
             table_width=table_width,
         )
-        return registry.name_of(self._number, geometry)
+        self._name = registry.name_of(self._number, geometry)
+        self._held = geometry.local_experts()
 
     def check(self) -> None:
         """Wait for every operation so far, raise the error that has stuck, if any, and recover.
@@ -321,7 +323,8 @@ class Communicator(Overlap):
         drops = bool(missing.any())
         entries, width = (None, 0) if table is None else (table.ravel().tolist(), table.shape[1])
         self.engine.set_placement(entries, width, partial and drops)
-        self.placement, self._drops, self._name = table, drops, self._name_for(width)
+        self.placement, self._drops = table, drops
+        self._set_geometry(width)
         self.frameworks.set_missing(missing)
 
     def expert_load(self, *, reset: bool = False) -> NDArray[np.int64]:

@@ -58,7 +58,7 @@ def _records(*values: Any) -> bool:
     return False
 
 
-def _require_operand(ep: str, value: Any, name: str, x: Tensor) -> None:
+def require_operand(ep: str, value: Any, name: str, x: Tensor) -> None:
     """``value`` is to be passed to an operator whose first input is ``x``."""
     checks.require_tensor(value, name)
     # A subclass would be handed the operator, and might fail on this rank alone or run it twice.
@@ -79,7 +79,7 @@ def _require_operand(ep: str, value: Any, name: str, x: Tensor) -> None:
 def _require_matrices(ep: str, x: Tensor, *operands: tuple[str, Any]) -> None:
     for name, value in operands:
         if value is not None:
-            _require_operand(ep, value, name, x)
+            require_operand(ep, value, name, x)
             checks.require_matrix(value, name)
 
 
@@ -103,9 +103,9 @@ def _check_dispatch(
     routing = ("topk_idx", ids), ("topk_weights", weights), ("to_ranks", rules.to_ranks)
     _require_matrices(ep, x, ("x", x), ("scales", scales), *routing)
     if rules.counts is not None:
-        _require_operand(ep, rules.counts, "counts", x)
+        require_operand(ep, rules.counts, "counts", x)
     if options.global_scale is not None:
-        _require_operand(ep, options.global_scale, "global_scale", x)
+        require_operand(ep, options.global_scale, "global_scale", x)
     if options.plan is not None:
         _require_plan(options.plan)
     if _records(x, scales):
@@ -142,7 +142,7 @@ def _check_combine(ep: str, x: Any, plan: Any, options: CombineOptions) -> None:
             not _records(x, first, second, out, weights, anchor),
             "out, topk_idx and topk_weights cannot be given where gradients are recorded",
         )
-    _require_operand(ep, x, "x", x)
+    require_operand(ep, x, "x", x)
     if x.dim() != 3:
         checks.require_matrix(x, "x")
     routing = ("topk_idx", ids), ("topk_weights", weights)

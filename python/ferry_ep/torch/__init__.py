@@ -1,5 +1,6 @@
 """Expert-parallel layers for torch, and what training and serving them needs."""
 
+from ferry_ep.operators.grouped import grouped_linear
 from ferry_ep.torch import trainer
 from ferry_ep.torch.checkpoint import load_checkpoint, save_checkpoint
 from ferry_ep.torch.ddp import hide_experts_from_ddp
@@ -12,7 +13,6 @@ from ferry_ep.torch.gradients import (
     expert_parameters,
     reduce_gradients,
 )
-from ferry_ep.torch.grouped import grouped_linear
 from ferry_ep.torch.moe import MoE, Router
 from ferry_ep.torch.pretrained import from_pretrained
 from ferry_ep.torch.sharding import shard_experts

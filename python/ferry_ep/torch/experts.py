@@ -12,9 +12,9 @@ from torch._subclasses.fake_tensor import is_fake
 from ferry_ep.communicator import Communicator
 from ferry_ep.errors import UsageError
 from ferry_ep.frameworks.for_torch import is_capturing
+from ferry_ep.operators.experts import GatedMlps
 from ferry_ep.results import Dispatched
 from ferry_ep.rules import Rules
-from ferry_ep.torch.grouped import grouped_linear
 from ferry_ep.torch.replica_checks import rank_with_same_sample, sample_of
 from ferry_ep.torch.sharded import Sharded, refuse_dtensor
 from ferry_ep.torch.shards import Split
@@ -241,13 +241,8 @@ class Experts(Sharded):
 
     def _compute(self, got: Dispatched, dtype: torch.dtype) -> Tensor:
         """Run the experts on the dispatched rows, and apply the routing weights if folded."""
-        assert isinstance(got.x, Tensor)
-        assert got.weights is not None
-        gate, up = grouped_linear(got.x, self.gate_up_proj.to(dtype), got.counts).chunk(2, dim=1)
-        inner = self.activation(gate) * up
-        if self.fold_weights:
-            inner = inner * got.weights.unsqueeze(1)
-        return grouped_linear(inner.to(dtype), self.down_proj.to(dtype), got.counts)
+        mlps = GatedMlps(self.gate_up_proj.to(dtype), self.down_proj.to(dtype), self.activation)
+        return mlps.run(got.x, got.counts, got.weights if self.fold_weights else None)
 
     def _no_tokens(self) -> tuple[Tensor, Tensor, Tensor]:
         """Empty arguments for ``forward``, with which this rank only runs other ranks' tokens."""

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ferry_ep.communicator import Communicator
+from ferry_ep.operators.grouped import grouped_linear
 from ferry_ep.results import Dispatched
 from ferry_ep.torch.experts import Experts
-from ferry_ep.torch.grouped import grouped_linear
 from ferry_ep.torch.mixins import mix_in
 from ferry_ep.torch.shards import Split, is_dtensor
 
