@@ -153,6 +153,7 @@ def test_prefill_and_zero_copy_take_a_heap_when_they_need_one(me):
 
     def bytes_read(call):
         before = sum(ep.link_bytes().read)
+        me.barrier()  # Like any call, that has mapped what the peers have added to their heaps.
         call()
         me.barrier()
         return sum(ep.link_bytes().read) - before
