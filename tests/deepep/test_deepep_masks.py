@@ -41,6 +41,7 @@ def test_a_masked_rank_sits_out_and_rejoins(me):
             buffer.low_latency_clean_mask_buffer()
         LowLatency(me).round_trip(buffer)
         assert_masked(me, buffer, [])
+    me.barrier()  # A rank that closes may be masked by one that has just been waiting for it.
 
 
 @on_ranks(3, worlds=TORCH)
@@ -136,6 +137,7 @@ def test_a_loss_after_a_rejoin_that_one_rank_masks_first_leaves_one_group(me):
         buffer.low_latency_update_mask_buffer(3, True)
     without_3.round_trip(buffer)
     assert_masked(me, buffer, [3])
+    me.barrier()
 
 
 @on_layouts(3, "1", harms=False)
