@@ -2,7 +2,6 @@
 
 import contextlib
 from unittest import mock
-from unittest.mock import patch
 
 import ferry_ep
 import numpy as np
@@ -51,7 +50,7 @@ class Allocations:
                 return result
 
         # A GPU's usual allocator skips the dispatcher.
-        with Keep(), patch("ferry_ep.frameworks.for_torch._empty_on_current_gpu", None):
+        with Keep(), mock.patch("ferry_ep.frameworks.for_torch._empty_on_current_gpu", None):
             yield results
         returned, every = storages(torch, results), storages(torch, made)
         assert returned.keys() & every.keys() or not returned, "allocations go unseen"

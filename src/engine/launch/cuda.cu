@@ -28,11 +28,11 @@ class CudaExecutor final : public Executor {
     for (const Kernels& kernels :
          {intranode_kernels(), internode_kernels(), intranode_kernels_with_masks(),
           internode_kernels_with_masks()}) {
-      for (const void* kernel : {kernels.dispatch, kernels.combine, kernels.control, local_kernel(),
-                                 fingerprint_kernel(), signals_kernel()}) {
+      for (const void* kernel : {kernels.dispatch, kernels.combine, kernels.control})
         device_->load_kernel(kernel, shared_bytes());
-      }
     }
+    for (const void* kernel : {local_kernel(), fingerprint_kernel(), signals_kernel()})
+      device_->load_kernel(kernel, shared_bytes());
     cudaFuncAttributes compiled{};
     cuda::check(cudaFuncGetAttributes(&compiled, kernels_.control), "inspect a kernel");
     if (compiled.ptxVersion < 90) device_->restrict_to_sm80();

@@ -114,18 +114,17 @@ void Sleeper::map() {
 // post, that operation finds the rank lost. No other rank can post before the last barrier.
 void Sleeper::drop_early_posts() {
   const Context& context = sequencer_.context();
-  Sequence next{};
-  device_.read(&next, &context.control().state.progress.next, sizeof next);
+  const uint64_t next = sequencer_.resume_point().sequence;
   for (int buffer = 0; buffer < context.buffers; ++buffer) {
     auto* mailbox =
         reinterpret_cast<Mailbox*>(context.own_segment + context.window.mailbox_offset(buffer));
     std::array<uint64_t, kMaxPeers> posted{};
     device_.read(posted.data(), mailbox->posted, sizeof posted);
     for (int p = 0; p < context.peers; ++p) {
-      if (posted.at(p) >= next.number) device_.zero(&mailbox->posted[p], sizeof(uint64_t));
+      if (posted.at(p) >= next) device_.zero(&mailbox->posted[p], sizeof(uint64_t));
     }
   }
-  if (node_.network() != nullptr) node_.network()->drop_posts(next.number);
+  if (node_.network() != nullptr) node_.network()->drop_posts(next);
 }
 
 void Sleeper::open_gate() {

@@ -199,13 +199,12 @@ class MaskedWait {
       return false;
     }
     Header& header = own.header[entry];
-    header = {.capacity = -1,
+    header = {.shape = own.header[context_.peer].shape,
+              .capacity = -1,
               .small = 1,
               .host_waits = 1,
               .channels = kMaxChannels,
               .zero_copy = {-1, 0, kStandInRows}};
-    repeat(Shape::kFields,
-           [&](int i) { header.shape.field[i] = own.header[context_.peer].shape.field[i]; });
     // Nothing writes a barred peer's counts, so they stay zero.
     int32_t* counts = reinterpret_cast<int32_t*>(&own + 1) + ptrdiff_t{entry} * kMaxBins;
     for (int bin = 0; bin < (last == 0 ? kMaxBins : 0); ++bin) counts[bin] = 0;
