@@ -36,7 +36,7 @@ if(FERRY_WITH_CUDA)
     set(CMAKE_CUDA_ARCHITECTURES ${FERRY_CUDA_ARCHITECTURES})
   else()
     # A binary serves the later GPUs of its major version, as sm_100 does sm_103. The others compile
-    # the PTX when they load it. No kernel uses a feature after sm_90, so that PTX serves them all.
+    # the PTX when they load it. Only the fused layer, which is built apart, needs more than sm_90.
     set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
     if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
       list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real 120-real)
@@ -54,7 +54,9 @@ if(FERRY_WITH_CUDA)
   list(JOIN CMAKE_CUDA_ARCHITECTURES ", " architectures)
   set(back_ends "Ferry has its CPU and CUDA back ends (architectures ${architectures}).")
   if(NOT FERRY_CUDA_OPTIMIZE AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13.0)
-    target_compile_options(ferry_options INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:--Ofast-compile=max>)
+    set(may_skip $<NOT:$<BOOL:$<TARGET_PROPERTY:FERRY_ALWAYS_OPTIMIZE>>>)
+    target_compile_options(ferry_options INTERFACE
+      $<$<AND:$<COMPILE_LANGUAGE:CUDA>,${may_skip}>:--Ofast-compile=max>)
     string(APPEND back_ends " Its kernels are NOT optimised, because FERRY_CUDA_OPTIMIZE is off.")
   endif()
 elseif(FERRY_CUDA AND NOT FERRY_CUDA STREQUAL "AUTO")

@@ -34,10 +34,13 @@ add_library(ferry_engine STATIC
   engine/group/watchdog.cpp
   engine/heap.cpp
   engine/launch/cpu.cpp
+  engine/launch/cpu_gemm.cpp
   engine/ops/arguments.cpp
   engine/ops/combine.cpp
   engine/ops/dispatch.cpp
   engine/ops/fault_text.cpp
+  engine/ops/layer.cpp
+  engine/ops/layer_arguments.cpp
   engine/ops/local.cpp
   engine/ops/masking.cpp
   engine/ops/outputs.cpp
@@ -80,7 +83,7 @@ set_source_files_properties(cpu/rows.cpp engine/launch/cpu.cpp engine/communicat
 set_source_files_properties(cuda/architectures.cpp
   PROPERTIES COMPILE_DEFINITIONS FERRY_ARCHITECTURES="${FERRY_BUILT_ARCHITECTURES}")
 if(FERRY_SANITIZE)
-  set_source_files_properties(cpu/rows.cpp cpu/cta.cpp engine/launch/cpu.cpp
+  set_source_files_properties(cpu/rows.cpp cpu/cta.cpp engine/launch/cpu.cpp engine/launch/cpu_gemm.cpp
                               PROPERTIES COMPILE_OPTIONS -O1)
 endif()
 
@@ -105,8 +108,16 @@ if(FERRY_WITH_CUDA)
   list(TRANSFORM CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES PREPEND -isystem OUTPUT_VARIABLE cuda_headers)
   set_source_files_properties(cuda/device.cpp cuda/driver.cpp cuda/memory.cpp engine/trace/nvtx_range.cpp
                               PROPERTIES COMPILE_OPTIONS "${cuda_headers}")
-  target_compile_options(ferry_engine PRIVATE
-    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--fmad=false;--threads=0>")
+  set(cuda_flags --expt-relaxed-constexpr --fmad=false --threads=0)
+  target_compile_options(ferry_engine PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
+
+  # The fused layer's kernels, which only Hopper can run. wgmma needs its callers inlined.
+  add_library(ferry_hopper OBJECT cuda/gemm/launch.cu engine/launch/kernels_overlap.cu)
+  target_link_libraries(ferry_hopper PRIVATE ferry_internal)
+  target_compile_options(ferry_hopper PRIVATE ${cuda_flags} -gencode=arch=compute_90a,code=sm_90a)
+  set_target_properties(ferry_hopper PROPERTIES
+    CUDA_ARCHITECTURES OFF UNITY_BUILD OFF FERRY_ALWAYS_OPTIMIZE ON)
+  target_sources(ferry_engine PRIVATE $<TARGET_OBJECTS:ferry_hopper>)
 endif()
 
 add_library(ferry SHARED api/ferry.cpp api/probe.cpp api/probe_answers.cpp cuda/probe.cpp)

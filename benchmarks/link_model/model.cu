@@ -1,9 +1,10 @@
 // The intranode kernels on the model of cuda/link_hooks.cuh, and the calls by which
-// benchmarks/nvlink.py sets it and proves it. This defines all that two of the engine's files do,
+// benchmarks/nvlink.py sets it and proves it. This defines all that three of the engine's files do,
 // so the linker leaves those out.
 #include "cuda/driver.h"
 #include "cuda/nvlink.h"
 #include "engine/launch/kernels_intranode.cu"  // NOLINT(bugprone-suspicious-include)
+#include "engine/launch/kernels_overlap.cu"    // NOLINT(bugprone-suspicious-include)
 
 namespace ferry::cuda {
 namespace {

@@ -88,6 +88,14 @@ FERRY_API ferry_status ferry_combine_receive(ferry_comm* comm, ferry_ticket tick
 FERRY_API ferry_status ferry_combine_release(ferry_comm* comm, ferry_ticket ticket,
                                              ferry_stream stream);
 
+/* The whole layer: a dispatch, this rank's experts, and a combine. It needs a `gemm_engine` in
+ * ferry_info. `result` may be NULL without `args->keep`. */
+FERRY_API ferry_status ferry_experts(ferry_comm* comm, const ferry_experts_args* args,
+                                     ferry_stream stream, ferry_experts_result* result);
+FERRY_API ferry_status ferry_experts_backward(ferry_comm* comm,
+                                              const ferry_experts_backward_args* args,
+                                              ferry_stream stream);
+
 /* ---- Tables. Each call is one launch that involves no other rank. ---- */
 
 /* Counts where a routing's tokens would go, under the default placement. */

@@ -12,6 +12,7 @@
 #include <stdexcept>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "ferry/ferry.h"
 
@@ -85,6 +86,13 @@ struct Dispatched {
   Plan plan;
 };
 
+// What the backward pass of a layer needs. See ferry_experts_result.
+struct Kept {
+  Tensor rows;
+  Tensor gate_and_up;
+  Plan plan;
+};
+
 // Gives memory on the communicator's device, 16-byte aligned and usable on `stream`. It fails by
 // throwing or by returning null, and must not call the communicator.
 using Allocator = std::function<std::shared_ptr<void>(size_t bytes, ferry_stream stream)>;
@@ -102,11 +110,13 @@ struct Outputs {
   Allocator allocator;
   ferry_stream stream;
   std::array<std::shared_ptr<void>, FERRY_OUTPUT_KINDS> memory;
+  std::vector<std::shared_ptr<void>> scratch{};
 
   static int allocate(void* context, int32_t output, size_t bytes, ferry_tensor* tensor) noexcept {
     auto& self = *static_cast<Outputs*>(context);
     try {
       self.memory.at(output) = self.allocator(bytes, self.stream);
+      if (output == FERRY_OUTPUT_SCRATCH) self.scratch.push_back(self.memory[output]);
     } catch (...) {
       return 1;  // The library tells every rank, and the call then throws.
     }
@@ -135,6 +145,12 @@ struct Outputs {
             take(FERRY_OUTPUT_COUNTS, result.counts),
             take(FERRY_OUTPUT_WEIGHTS, result.weights),
             take(FERRY_OUTPUT_TOPK_IDX, result.topk_idx),
+            {result.plan, memory[FERRY_OUTPUT_PLAN_SENT], memory[FERRY_OUTPUT_PLAN_RECEIVED]}};
+  }
+
+  Kept take(const ferry_experts_result& result) {
+    return {take(FERRY_OUTPUT_X, result.rows, result.rows_block),
+            take(FERRY_OUTPUT_GATE_AND_UP, result.gate_and_up),
             {result.plan, memory[FERRY_OUTPUT_PLAN_SENT], memory[FERRY_OUTPUT_PLAN_RECEIVED]}};
   }
 
@@ -199,7 +215,25 @@ class Communicator {
     return run<ferry_combine_result>(ferry_combine, args, &plan, stream);
   }
 
-  // The same in two halves. The inputs must stay alive and unchanged until `receive`.
+  // The whole layer. Its scratch is freed on return, so on a GPU the allocator must free in the
+  // stream's order. The result is empty without `args.keep`.
+  Kept experts(ferry_experts_args args, ferry_stream stream = nullptr) {
+    detail::Outputs outputs{allocator_, stream, {}};
+    outputs.serve(args);
+    auto result = detail::sized<ferry_experts_result>();
+    throw_if_failed(ferry_experts(get(), &args, stream, &result));
+    return args.keep != 0 ? outputs.take(result) : Kept{};
+  }
+  void experts_backward(ferry_experts_backward_args args, const Kept& kept,
+                        ferry_stream stream = nullptr) {
+    detail::Outputs outputs{allocator_, stream, {}};
+    prepare(args, &kept.plan, outputs);
+    args.rows = kept.rows.view();
+    args.gate_and_up = kept.gate_and_up.view();
+    throw_if_failed(ferry_experts_backward(get(), &args, stream));
+  }
+
+  // Dispatch and combine in two halves. The inputs must stay alive and unchanged until `receive`.
   Pending<Dispatched> send(const ferry_dispatch_args& args, ferry_stream stream = nullptr) {
     return begin<Dispatched>(ferry_dispatch_send, args, nullptr, stream);
   }

@@ -45,6 +45,15 @@ enum {
   FERRY_SCALES_SWIZZLED = 2
 };
 
+/* How an expert joins its gate g and its up projection u. */
+enum {
+  FERRY_ACTIVATION_SWIGLU = 0,     /* silu(g) u */
+  FERRY_ACTIVATION_GEGLU = 1,      /* gelu(g) u */
+  FERRY_ACTIVATION_GEGLU_TANH = 2, /* The same, with gelu's approximation by tanh. */
+  /* g sigmoid(alpha g) (u + 1), once g is limited from above and u from both sides. */
+  FERRY_ACTIVATION_CLAMPED_SWIGLU = 3
+};
+
 /* An element type: DLPack's type code, and the bits of one element (a multiple of 8). */
 #define FERRY_DTYPE(code, bits) (((code) << 16) | (bits))
 enum {
@@ -157,6 +166,8 @@ typedef struct ferry_info {
   int64_t heap_committed; /* The part of the heap that has memory: less if it is lazy or asleep. */
   int64_t asleep;         /* From the start of a ferry_sleep to the end of a ferry_wake. */
   double timeout;         /* Seconds, from the config, FERRY_TIMEOUT or the default. */
+  /* What runs ferry_experts: "wgmma", "portable" (plain loops, for tests), or "" for nothing. */
+  const char* gemm_engine;
 } ferry_info;
 
 /* How this rank reaches another. The text lives until the communicator is closed. */
@@ -232,7 +243,9 @@ enum {
   FERRY_OUTPUT_PLAN_SENT = 5,
   FERRY_OUTPUT_PLAN_RECEIVED = 6,
   FERRY_OUTPUT_SNAPSHOT = 7, /* See ferry_combine_args.snapshot. */
-  FERRY_OUTPUT_KINDS = 8
+  FERRY_OUTPUT_GATE_AND_UP = 8,
+  FERRY_OUTPUT_SCRATCH = 9, /* Asked for several times. Each must last for the call's work. */
+  FERRY_OUTPUT_KINDS = 10
 };
 
 /* Supplies the outputs that do not go to the heap. The caller owns what it hands out. */
@@ -338,6 +351,63 @@ typedef struct ferry_combine_result {
   ferry_tensor out;
   ferry_block* out_block; /* Set where `out` was put in the heap. The caller frees it. */
 } ferry_combine_result;
+
+/* ---- The layer. Its tensors are bf16 unless stated. ---- */
+
+/* A rank's experts. `hidden` and `intermediate` are multiples of 64. The tensors are contiguous and
+ * aligned to 16 bytes, as their gradients must be. */
+typedef struct ferry_mlps {
+  ferry_tensor gate_up;      /* [local experts, 2 x intermediate, hidden], with the gate first. */
+  ferry_tensor down;         /* [local experts, hidden, intermediate] */
+  ferry_tensor gate_up_bias; /* Optional: [local experts, 2 x intermediate]. */
+  ferry_tensor down_bias;    /* Optional: [local experts, hidden]. */
+  int32_t activation;        /* FERRY_ACTIVATION_* */
+  float alpha;               /* These two are for FERRY_ACTIVATION_CLAMPED_SWIGLU. */
+  float limit;
+  int32_t reserved;
+} ferry_mlps;
+
+typedef struct ferry_experts_args {
+  size_t size;
+  ferry_tensor x;            /* [tokens, hidden], with contiguous rows. */
+  ferry_tensor topk_idx;     /* As for a dispatch. An expert that has no place is an error. */
+  ferry_tensor topk_weights; /* fp32, likewise. */
+  ferry_mlps mlps;
+  ferry_tensor bias; /* Optional: like x. It comes first in the sum. */
+  ferry_tensor out;  /* Like x. */
+  int32_t keep;      /* The result is to hold what ferry_experts_backward needs. */
+  int32_t has_capacity;
+  int64_t capacity;
+  int32_t max_tokens; /* As in ferry_rules. */
+  int32_t reserved;
+  ferry_allocator allocator; /* What the result does not hold is needed as long as scratch is. */
+} ferry_experts_args;
+
+typedef struct ferry_experts_result {
+  size_t size;
+  ferry_plan plan;
+  ferry_tensor rows;        /* FERRY_OUTPUT_X. Only the gradient of gate_up needs them. */
+  ferry_tensor gate_and_up; /* FERRY_OUTPUT_GATE_AND_UP */
+  ferry_block* rows_block;  /* Set where `rows` lies in the heap. The caller frees it. */
+} ferry_experts_result;
+
+typedef struct ferry_experts_backward_args {
+  size_t size;
+  ferry_tensor gradient; /* Of `out`. */
+  const ferry_plan* plan;
+  ferry_tensor rows;
+  ferry_tensor gate_and_up;
+  ferry_mlps mlps;
+  /* The gradients to write, each like what it is of. All are optional, but every rank must want
+   * the same of the first two. */
+  ferry_tensor of_x;
+  ferry_tensor of_topk_weights;
+  ferry_tensor of_gate_up;
+  ferry_tensor of_down;
+  ferry_tensor of_gate_up_bias;
+  ferry_tensor of_down_bias;
+  ferry_allocator allocator; /* All that it gives is needed as long as scratch is. */
+} ferry_experts_backward_args;
 
 /* ---- Tables. Their tensors are int32 unless stated, and may have any strides. ---- */
 

@@ -7,8 +7,8 @@ find_package(nanobind CONFIG REQUIRED)
 # In a domain of its own, the module hands no C++ exception to another nanobind module's
 # translators, which may run on another copy of libstdc++.
 nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN ferry
-  communicator.cpp config.cpp declarations.cpp module.cpp operations.cpp plans.cpp probe.cpp
-  tables.cpp tensors.cpp)
+  communicator.cpp config.cpp declarations.cpp layer.cpp module.cpp operations.cpp plans.cpp
+  probe.cpp tables.cpp tensors.cpp)
 # The binding calls only the C API. From src/ it takes the header-only limits and wire formats.
 target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR}/src)
 # As a system header, DLPack's is exempt from warnings and from clang-tidy.

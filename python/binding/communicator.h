@@ -9,6 +9,7 @@
 
 #include "records.h"
 #include "tensors.h"
+#include "values.h"
 
 namespace ferry::binding {
 
@@ -59,6 +60,10 @@ class Communicator {
   ferry_ticket combine_send(nb::handle x, nb::handle plan, nb::handle options, nb::object guard);
   nb::object combine_receive(ferry_ticket ticket, bool keep_input);
   void combine_release(ferry_ticket ticket);
+  nb::object experts(nb::handle x, nb::handle ids, nb::handle weights, nb::handle mlps,
+                     nb::handle given);
+  void experts_backward(nb::handle gradient, nb::handle plan, nb::handle rows,
+                        nb::handle gate_and_up, nb::handle mlps, nb::handle given);
   void refuse(nb::handle operation, nb::handle reason, bool host_waits);
   void abandon(nb::handle operation, nb::handle reason);
 
@@ -134,8 +139,25 @@ class Communicator {
                              Framework::Need need = Framework::Need::kRows);
   void read_rules(PendingOp& pending, nb::handle given, ferry_dispatch_args& args);
   const ferry_plan* borrow_plan(PendingOp& pending, nb::handle plan) const;
+  // Runs `read`, which checks this rank's arguments. If it throws, the operation fails on every
+  // rank, so that no peer is left waiting.
   template <class Read>
-  void read_or_refuse(const PendingOp& pending, bool host_waits, Read read);
+  void read_or_refuse(const PendingOp& pending, bool host_waits, Read read) {
+    std::string reason;
+    try {
+      return read();
+    } catch (const BadInput& error) {
+      reason = error.what();
+    } catch (const nb::python_error& error) {
+      if (!error.matches(PyExc_Exception)) throw;
+      reason = text_of(error.value());
+    }
+    invoke([&] {
+      return ferry_refuse(handle_, pending.op, host_waits ? 1 : 0, reason.c_str(), pending.stream);
+    });
+  }
+  ferry_mlps read_mlps(PendingOp& pending, MlpsRecord mlps);
+  nb::object new_plan(const PendingOp& pending, const ferry_plan& plan, ferry_stream stream) const;
   ferry_dispatch_args dispatch_args(PendingOp& pending, nb::handle x, nb::handle ids,
                                     nb::handle weights, DispatchOptions options, bool copy = false);
   void read_signals(PendingOp& pending, nb::handle given, ferry_combine_args& args);

@@ -39,6 +39,9 @@ void require_fields(const std::string& record, const std::vector<std::string>& f
       {"RoutingTables", kRoutingTables},
       {"PlanTables", kPlanTables},
       {"DenseRouting", kDenseRouting},
+      {"Mlps", kMlps},
+      {"LayerOptions", kLayerOptions},
+      {"LayerGradients", kLayerGradients},
       {"Rules", kRules},
       {"Signals", kSignals},
       {"Dispatched", kDispatched}};

@@ -84,6 +84,7 @@ nb::dict info_of(Communicator& self) {
   fields["heap_committed"] = info.heap_committed;
   fields["asleep"] = info.asleep != 0;
   fields["timeout"] = info.timeout;
+  fields["gemm_engine"] = info.gemm_engine;
   nb::dict slow;
   slow["window"] = info.slow_calls.window;
   slow["schedule"] = info.slow_calls.schedule;
@@ -221,6 +222,9 @@ void bind_communicator(nb::module_& module) {
       .def("combine_send", &Communicator::combine_send, x, plan, "options"_a, "guard"_a.none())
       .def("combine_receive", &Communicator::combine_receive)
       .def("combine_release", &Communicator::combine_release)
+      .def("experts", &Communicator::experts)
+      .def("experts_backward", &Communicator::experts_backward, "gradient"_a, plan, "rows"_a.none(),
+           "gate_and_up"_a, "mlps"_a, "gradients"_a)
       .def("refuse", &Communicator::refuse)
       .def("refuse_combine_send",
            [](Communicator& self, nb::handle reason) {

@@ -127,24 +127,6 @@ const ferry_plan* Communicator::borrow_plan(PendingOp& pending, nb::handle plan)
   return &native.plan;
 }
 
-// Runs `read`, which checks this rank's arguments. If it throws, the operation fails on every rank,
-// so that no peer is left waiting.
-template <class Read>
-void Communicator::read_or_refuse(const PendingOp& pending, bool host_waits, Read read) {
-  std::string reason;
-  try {
-    return read();
-  } catch (const BadInput& error) {
-    reason = error.what();
-  } catch (const nb::python_error& error) {
-    if (!error.matches(PyExc_Exception)) throw;
-    reason = text_of(error.value());
-  }
-  invoke([&] {
-    return ferry_refuse(handle_, pending.op, host_waits ? 1 : 0, reason.c_str(), pending.stream);
-  });
-}
-
 ferry_dispatch_args Communicator::dispatch_args(PendingOp& pending, nb::handle x, nb::handle ids,
                                                 nb::handle weights, DispatchOptions options,
                                                 bool copy) {
@@ -240,6 +222,16 @@ ferry_combine_args Communicator::combine_args(PendingOp& pending, nb::handle x, 
   return args;
 }
 
+// `stream` is that of the receive half.
+nb::object Communicator::new_plan(const PendingOp& pending, const ferry_plan& plan,
+                                  ferry_stream stream) const {
+  return nb::cast(Plan{plan,
+                       pending.tensors->output(FERRY_OUTPUT_PLAN_SENT),
+                       pending.tensors->output(FERRY_OUTPUT_PLAN_RECEIVED),
+                       device_index_,
+                       {pending.stream, stream}});
+}
+
 nb::object Communicator::dispatched(PendingOp& pending, const ferry_dispatch_result& result,
                                     ferry_stream stream) const {
   Tensors& tensors = *pending.tensors;
@@ -248,13 +240,7 @@ nb::object Communicator::dispatched(PendingOp& pending, const ferry_dispatch_res
   tensors.adopt(FERRY_OUTPUT_SCALES, std::move(scales), result.scales);
   nb::object x = tensors.output(FERRY_OUTPUT_X);
   if (result.scales.ndim != 0) x = nb::make_tuple(x, tensors.output(FERRY_OUTPUT_SCALES));
-  if (!pending.plan.is_valid()) {
-    pending.plan = nb::cast(Plan{result.plan,
-                                 tensors.output(FERRY_OUTPUT_PLAN_SENT),
-                                 tensors.output(FERRY_OUTPUT_PLAN_RECEIVED),
-                                 device_index_,
-                                 {pending.stream, stream}});
-  }
+  if (!pending.plan.is_valid()) pending.plan = new_plan(pending, result.plan, stream);
   nb::object host_counts = nb::none();
   if (result.host_counts != nullptr) {
     nb::list counts;

@@ -23,6 +23,11 @@ inline constexpr std::array kRoutingTables{"per_expert", "per_rank", "to_ranks",
 inline constexpr std::array kPlanTables{"tokens", "sources",     "slot_rows",   "row_tokens",
                                         "runs",   "source_ends", "expert_ends", "totals"};
 inline constexpr std::array kDenseRouting{"routing_map", "topk_idx", "probs", "topk_weights"};
+inline constexpr std::array kMlps{"gate_up",    "down",  "gate_up_bias", "down_bias",
+                                  "activation", "alpha", "limit"};
+inline constexpr std::array kLayerOptions{"bias", "out", "capacity", "max_tokens", "keep"};
+inline constexpr std::array kLayerGradients{"x",    "topk_weights", "gate_up",
+                                            "down", "gate_up_bias", "down_bias"};
 // This is declared in ferry_ep/rules.py.
 inline constexpr std::array kRules{"to_ranks", "counts", "all_weights",
                                    "order",    "block",  "max_tokens"};
@@ -67,6 +72,9 @@ using CombineOptions = Record<kCombineOptions>;
 using RoutingTables = Record<kRoutingTables>;
 using PlanTables = Record<kPlanTables>;
 using DenseRouting = Record<kDenseRouting>;
+using MlpsRecord = Record<kMlps>;
+using LayerOptions = Record<kLayerOptions>;
+using LayerGradients = Record<kLayerGradients>;
 using RulesRecord = Record<kRules>;
 using SignalsRecord = Record<kSignals>;
 

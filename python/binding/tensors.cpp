@@ -212,6 +212,7 @@ int Tensors::allocate(void* self, int32_t output, size_t bytes, ferry_tensor* te
     const nb::handle make = output == FERRY_OUTPUT_WEIGHTS ? framework.versioned_allocator()
                                                            : nb::handle(tensors.make_);
     tensors.supply(output, framework.allocate(make, *tensor, tensors.dtypes_.at(output)));
+    if (output == FERRY_OUTPUT_SCRATCH) tensors.keep(tensors.output(output));
     return 0;
   } catch (nb::python_error& error) {
     if (!error.matches(PyExc_Exception) && !tensors.interruption_.held()) {

@@ -8,6 +8,9 @@ from ferry_ep.options import (
     CombineOptions,
     DenseRouting,
     DispatchOptions,
+    LayerGradients,
+    LayerOptions,
+    Mlps,
     PlanTables,
     RoutingTables,
     Rows,
@@ -99,6 +102,26 @@ class Communicator:
     ) -> int: ...
     def combine_receive(self, ticket: int, keep_input: bool, /) -> Tensor: ...
     def combine_release(self, ticket: int, /) -> None: ...
+    def experts(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        topk_weights: Tensor,
+        mlps: Mlps,
+        options: LayerOptions,
+        /,
+    ) -> tuple[Plan, Tensor, Tensor] | None:
+        """With ``options.keep``, gives the plan, the rows, and their gates and ups."""
+
+    def experts_backward(
+        self,
+        gradient: Tensor,
+        plan: Plan,
+        rows: Tensor | None,
+        gate_and_up: Tensor,
+        mlps: Mlps,
+        gradients: LayerGradients,
+    ) -> None: ...
     def refuse(self, operation: str, reason: str, host_waits: bool, /) -> NoReturn: ...
     def refuse_combine_send(self, reason: str, /) -> NoReturn: ...
     def abandon(self, operation: str, reason: str, /) -> NoReturn: ...

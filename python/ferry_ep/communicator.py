@@ -1,6 +1,6 @@
 """The ``Communicator``: its construction, placement, counters, recovery and end.
 
-Its operations are in its base classes, in ``operations.py`` and ``overlap.py``.
+Its operations are in its base classes, in ``operations.py``, ``overlap.py`` and ``layer.py``.
 """
 
 from __future__ import annotations
@@ -84,8 +84,8 @@ class Communicator(Overlap, Layer):
     ``timeout`` is left out, its variable (``FERRY_NUM_SMS`` and so on) comes before the default.
 
     The attributes ``engine``, ``frameworks``, ``store``, ``settings``, ``timeout`` and
-    ``placement``, and the methods ``begin_combine`` and ``hold``, are what
-    Ferry's own adapters and models build on. They may change between releases.
+    ``placement``, and the methods ``begin_combine``, ``hold``, ``fuses`` and ``fused_experts``, are
+    what Ferry's own adapters and models build on. They may change between releases.
     """
 
     def __init__(
@@ -163,6 +163,8 @@ class Communicator(Overlap, Layer):
         self.settings: dict[str, Any] = settings | {"device": self.device, "route": "native"}
         """The keywords that make a native communicator like this one."""
         self.timeout = self.info.timeout or timeout or 600.0
+        hopper = self.info.gemm_engine == "wgmma"
+        self._why_composed = "" if hopper else "the fused kernels need Hopper, on the native route"
         self._number = registry.register(self.engine)
         self._set_geometry(0)
 
@@ -353,7 +355,7 @@ class Communicator(Overlap, Layer):
     @property
     def info(self) -> Info:
         """What this communicator chose and allocated."""
-        return Info(**self.engine.info())
+        return Info(**self.engine.info(), layer=registry.last_layers.get(self.engine, ""))
 
     def close(self) -> None:
         """Finish this rank's operations and leave the group. Tensors and plans stay valid."""

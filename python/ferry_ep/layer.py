@@ -2,10 +2,20 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING, Any
+
 from ferry_ep.activations import Activation
 from ferry_ep.frameworks.compiler import outside_graph
 from ferry_ep.operations import Operations
 from ferry_ep.results import Tensor
+
+if TYPE_CHECKING:
+    from ferry_ep.operators.experts import GatedMlps
+
+_DROPS = (
+    "the placement leaves experts out, and experts() cannot flag the slots that are lost. Call "
+    "dispatch, which does, and combine"
+)
 
 
 class Layer(Operations):
@@ -13,6 +23,8 @@ class Layer(Operations):
 
     _held: int
     """``local_experts``, in a form that the compiler can read."""
+    _why_composed: str
+    """What keeps every layer here from the fused kernels, if anything does."""
 
     def experts(
         self,
@@ -31,6 +43,7 @@ class Layer(Operations):
         """Give each token's weighted sum over its experts, ``[tokens, hidden]``.
 
         Every rank must call it, with torch tensors. It records the gradient of each floating one.
+        ``info.layer`` then says whether it ran the fused kernels.
 
         Args:
             x: ``[tokens, hidden]`` in bf16, fp16 or fp32. The experts and biases have its dtype.
@@ -45,10 +58,50 @@ class Layer(Operations):
             bias: ``[tokens, hidden]``, such as a shared expert's output. It joins the fp32 sum.
             capacity: As for ``dispatch``.
         """
-        from ferry_ep.operators.experts import GatedMlps, why_unusable
+        from ferry_ep.operators.experts import GatedMlps, by_name
 
-        mlps = GatedMlps(gate_up, down, activation, gate_up_bias, down_bias)
-        if reason := why_unusable(self._name, self._held, x, topk_weights, mlps, bias):
-            outside_graph(lambda: self.refuse("dispatch", reason, host_waits=capacity is None))
+        mlps = GatedMlps(gate_up, down, by_name(activation), gate_up_bias, down_bias)
+        self._check_layer(x, topk_idx, topk_weights, mlps, bias, capacity)
+        if self.fuses(x, x.dtype, down.shape[1], down.shape[2], mlps.activation):
+            return self._fused(x, topk_idx, topk_weights, mlps, bias, capacity, 0)
         got = self.dispatch(x, topk_idx, topk_weights.float(), capacity=capacity)
         return self.combine(mlps.run(got.x, got.counts), got.plan, bias=bias)
+
+    def fuses(self, x: Tensor, dtype: Any, hidden: int, inner: int, activation: Any) -> bool:
+        """Choose between the fused and the composed layer, and record that in ``info``.
+
+        The two make the same operations, so ranks need not agree.
+        """
+        from ferry_ep.operators.experts import note_layer, why_composed
+
+        reason = self._why_composed or why_composed(x, dtype, hidden, inner, activation)
+        fused: bool = note_layer(self._name, reason)
+        return fused
+
+    def fused_experts(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        topk_weights: Tensor,
+        mlps: GatedMlps,
+        bias: Tensor | None = None,
+        capacity: int | None = None,
+        max_tokens: int = 0,
+    ) -> Tensor:
+        """``experts``, for a caller to whom ``fuses`` has said yes."""
+        self._check_layer(x, topk_idx, topk_weights, mlps, bias, capacity)
+        return self._fused(x, topk_idx, topk_weights, mlps, bias, capacity, max_tokens)
+
+    def _fused(self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor, *rest: Any) -> Tensor:
+        from ferry_ep.operators import fused
+
+        return fused.run(self._name, x, topk_idx, topk_weights.float(), *rest)
+
+    def _check_layer(
+        self, x: Any, ids: Any, weights: Any, mlps: GatedMlps, bias: Any, capacity: Any
+    ) -> None:
+        from ferry_ep.operators.experts import why_unusable
+
+        reason = why_unusable(self._name, self._held, x, ids, weights, mlps, bias, capacity)
+        if reason := (_DROPS if self._drops else reason):
+            outside_graph(lambda: self.refuse("dispatch", reason, host_waits=capacity is None))

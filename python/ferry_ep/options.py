@@ -98,5 +98,47 @@ class DenseRouting(NamedTuple):
     topk_weights: Tensor | None = None
 
 
-for _record in (DispatchOptions, CombineOptions, RoutingTables, PlanTables, DenseRouting):
+class Mlps(NamedTuple):
+    """A rank's experts, for the fused layer. ``Communicator.experts`` documents the tensors."""
+
+    gate_up: Tensor
+    down: Tensor
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+    activation: str
+    alpha: float
+    limit: float
+
+
+class LayerOptions(NamedTuple):
+    """The rest of ``ferry_experts_args``."""
+
+    bias: Tensor | None
+    out: Tensor
+    capacity: int | None
+    max_tokens: int
+    keep: bool
+
+
+class LayerGradients(NamedTuple):
+    """The tensors that the fused layer's backward pass fills. Each may be None."""
+
+    x: Tensor
+    topk_weights: Tensor
+    gate_up: Tensor
+    down: Tensor
+    gate_up_bias: Tensor
+    down_bias: Tensor
+
+
+for _record in (
+    DispatchOptions,
+    CombineOptions,
+    RoutingTables,
+    PlanTables,
+    DenseRouting,
+    Mlps,
+    LayerOptions,
+    LayerGradients,
+):
     require_fields(_record.__name__, _record._fields)

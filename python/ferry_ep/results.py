@@ -85,6 +85,11 @@ class Info:
     asleep: bool = False
     timeout: float = 0.0
     """Seconds that a call waits for a peer. It is 0 where the process group moves the rows."""
+    gemm_engine: str = ""
+    """The fused layer's kernels here: ``"wgmma"`` on Hopper, the C API's ``"portable"`` loops on
+    the CPU, or none."""
+    layer: str = ""
+    """How the last layer ran or was compiled: ``"fused"``, or ``"composed: "`` and the reason."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,73 +3,25 @@
 #include "ferry/ferry.h"
 
 #include <algorithm>
-#include <cstring>
-#include <mutex>
 
-#include "api/boundary.h"
-#include "core/forks.h"
+#include "api/handle.h"
 #include "engine/bootstrap/paths.h"
-#include "engine/communicator.h"
 #include "engine/ops/arguments.h"
 #include "engine/ops/fault_text.h"
-
-struct ferry_comm {
-  std::recursive_mutex mutex;
-  bool busy = false;  // A call is under way, and its callback may be running the caller's code.
-  std::unique_ptr<ferry::Communicator> open;  // Null once closed.
-  std::weak_ptr<ferry::Heap> heap;            // Its blocks may outlive the communicator.
-  uint64_t forks = ferry::forks_so_far();
-};
 
 namespace {
 
 using ferry::Communicator;
 using ferry::Error;
 using ferry::require;
+using ferry::api::Exclusive;
+using ferry::api::fill;
 using ferry::api::guarded;
 using ferry::api::last_error;
 using ferry::api::present;
+using ferry::api::read_or_refuse;
 using ferry::api::sized;
-
-// One call at a time. A second from the same thread could never get its turn, so it is refused.
-class Exclusive {
- public:
-  explicit Exclusive(ferry_comm& comm) : comm_(comm), lock_(comm.mutex) {
-    require(!comm.busy, "this thread is inside another call of the communicator. ",
-            "From a signal handler, raise an exception instead");
-    comm.busy = true;
-  }
-  Exclusive(const Exclusive&) = delete;
-  Exclusive& operator=(const Exclusive&) = delete;
-  ~Exclusive() { comm_.busy = false; }
-
- private:
-  ferry_comm& comm_;
-  std::scoped_lock<std::recursive_mutex> lock_;
-};
-
-template <class Body>
-ferry_status with_open(ferry_comm* comm, const char* name, Body body) noexcept {
-  return guarded(name, [&] {
-    // This comes before the lock, which another of the parent's threads may have held at the fork.
-    require(present(comm, "the communicator").forks == ferry::forks_so_far(),
-            "this process is a fork of the one that made the communicator. Make one of its own");
-    const Exclusive call(*comm);
-    require(comm->open != nullptr, "the communicator is closed");
-    comm->open->follow_peers();
-    body(*comm->open);
-  });
-}
-
-// Runs `read`, which checks an operation's structs. If they are bad, the peers must be told too.
-template <class Read>
-auto read_or_refuse(Communicator& ep, int op, ferry_stream stream, Read read) {
-  try {
-    return read();
-  } catch (const Error& error) {
-    ep.sequencer().refuse(op, /*host_waits=*/false, error, stream);
-  }
-}
+using ferry::api::with_open;
 
 // The released sizes of the structs that have grown since. A program that was built against the
 // released header passes these.
@@ -107,13 +59,6 @@ ferry_status with_caller_error(ferry_comm* comm, const char* name, int32_t op, c
     require(known, "op is ", op, ", but must be FERRY_OP_DISPATCH or FERRY_OP_COMBINE");
     body(ep.sequencer(), Error(FERRY_ERROR_USAGE, &present(reason, "reason")));
   });
-}
-
-// Writes a result, but neither its size tag nor anything past the end of the caller's struct.
-template <class T>
-void fill(T& result, T value) {
-  value.size = result.size;
-  std::memcpy(&result, &value, std::min(value.size, sizeof value));
 }
 
 }  // namespace
@@ -290,6 +235,27 @@ ferry_status ferry_combine_receive(ferry_comm* comm, ferry_ticket ticket, int ke
 ferry_status ferry_combine_release(ferry_comm* comm, ferry_ticket ticket, ferry_stream stream) {
   return with_open(comm, "combine",
                    [&](Communicator& ep) { ep.combiner().release(ticket, stream); });
+}
+
+ferry_status ferry_experts(ferry_comm* comm, const ferry_experts_args* args, ferry_stream stream,
+                           ferry_experts_result* result) {
+  return with_open(comm, "experts", [&](Communicator& ep) {
+    const auto given = read_or_refuse(ep, FERRY_OP_DISPATCH, stream, [&] {
+      if (sized(args, "args").keep != 0) sized(result, "result");
+      return *args;
+    });
+    const ferry_experts_result kept = ferry::run_experts(ep.layer_parts(), given, stream);
+    if (given.keep != 0) fill(*result, kept);
+  });
+}
+
+ferry_status ferry_experts_backward(ferry_comm* comm, const ferry_experts_backward_args* args,
+                                    ferry_stream stream) {
+  return with_open(comm, "experts_backward", [&](Communicator& ep) {
+    const auto given =
+        read_or_refuse(ep, FERRY_OP_DISPATCH, stream, [&] { return sized(args, "args"); });
+    ferry::run_experts_backward(ep.layer_parts(), given, stream);
+  });
 }
 
 ferry_status ferry_count_routing(ferry_comm* comm, const ferry_routing_tables* tables,

@@ -22,7 +22,7 @@
 namespace ferry {
 
 #ifdef FERRY_ON_GPU
-// A GPU's back end defines this. CUDA's is in cuda/cta.cuh.
+// A GPU's back end defines this. CUDA's is in cuda/quotient.cuh.
 // NOLINTNEXTLINE(clang-diagnostic-undefined-inline): a file that has no kernel never calls it.
 FERRY_DEVICE_FN int gpu_small_quotient(int n, int d);
 #endif

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <span>
 
 #include "core/error.h"
 #include "core/formats.h"
@@ -55,6 +56,20 @@ Matrix as_matrix(const ferry_tensor& tensor, const char* name, bool stacked) {
 void require_dtype(const ferry_tensor& tensor, const char* name, int32_t dtype) {
   require(tensor.dtype == dtype, name, " is ", dtype_name(tensor.dtype), ", but must be ",
           dtype_name(dtype));
+}
+
+void require_lengths(const ferry_tensor& tensor, const char* name, Lengths shape) {
+  require(tensor.ndim > 0 && tensor.ndim <= 3, name, " is missing");
+  const std::span found(tensor.shape, tensor.ndim);
+  const auto fits = [](int64_t n, int64_t m) { return m == kAnyLength || n == m; };
+  if (std::ranges::equal(found, shape, fits)) return;
+  const auto spelt = [](const auto& lengths) {
+    std::string all;
+    for (const int64_t n : lengths)
+      all += text(all.empty() ? "" : ", ", n == kAnyLength ? "any" : text(n));
+    return "[" + all + "]";
+  };
+  require(false, name, " has the shape ", spelt(found), ", but must have ", spelt(shape));
 }
 
 std::byte* as_vector(const ferry_tensor& tensor, const char* name, int32_t dtype, int64_t length) {

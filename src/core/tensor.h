@@ -29,6 +29,9 @@ void require_2d(const ferry_tensor& tensor, const char* name);
 Matrix as_matrix(const ferry_tensor& tensor, const char* name, bool stacked = false);
 
 void require_dtype(const ferry_tensor& tensor, const char* name, int32_t dtype);
+using Lengths = std::initializer_list<int64_t>;
+inline constexpr int64_t kAnyLength = -1;
+void require_lengths(const ferry_tensor& tensor, const char* name, Lengths shape);
 // Throws unless `tensor` is contiguous and 1-D, with this type and length.
 std::byte* as_vector(const ferry_tensor& tensor, const char* name, int32_t dtype, int64_t length);
 

@@ -24,6 +24,8 @@ class GpuDevice final : public Device {
   // Whether a launch may overlap the end of the kernel before it (programmatic dependent launch).
   [[nodiscard]] bool supports_pdl() const { return supports_pdl_; }
   [[nodiscard]] bool has_clusters() const { return has_clusters_; }
+  // Only Hopper has these instructions.
+  [[nodiscard]] bool has_wgmma() const { return architecture_ == 90 && has_clusters_; }
   // The most shared memory that one CTA can have.
   [[nodiscard]] int shared_bytes() const { return shared_bytes_; }
 

@@ -63,6 +63,7 @@ Driver load_driver() {
   find(functions.unmap, "cuMemUnmap");
   find(functions.set_access, "cuMemSetAccess");
   find(functions.wait_value, "cuStreamWaitValue32_v2");
+  find(functions.encode_tensor_map, "cuTensorMapEncodeTiled");
   functions.record_context =
       reinterpret_cast<decltype(Driver::record_context)>(::dlsym(library, "cuCtxRecordEvent"));
   return functions;

@@ -37,6 +37,7 @@ struct Driver {
   decltype(&cuMemUnmap) unmap;
   decltype(&cuMemSetAccess) set_access;
   decltype(&cuStreamWaitValue32) wait_value;
+  decltype(&cuTensorMapEncodeTiled) encode_tensor_map;
   CUresult (*record_context)(CUcontext, CUevent);  // cuCtxRecordEvent. Null before CUDA 12.5.
 };
 

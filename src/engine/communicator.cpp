@@ -107,7 +107,8 @@ ferry_info Communicator::info() const {
           .slow_calls = {slow(kMissedWindow), slow(kMissedSchedule), slow(kMissedHeap)},
           .heap_committed = memory_.heap_committed(),
           .asleep = sleeper_.awake() ? 0 : 1,
-          .timeout = node_.settings().timeout};
+          .timeout = node_.settings().timeout,
+          .gemm_engine = executor_->gemm_engine()};
 }
 
 void Communicator::set_placement(const int32_t* table, int experts_per_rank, bool partial,

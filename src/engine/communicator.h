@@ -1,8 +1,7 @@
 // One rank's membership of a group: the engine's parts, put together. Each ferry_comm owns one.
 #pragma once
 
-#include "engine/ops/combine.h"
-#include "engine/ops/dispatch.h"
+#include "engine/ops/layer.h"
 #include "engine/ops/local.h"
 #include "engine/ops/masking.h"
 #include "engine/ops/sleep.h"
@@ -33,6 +32,9 @@ class Communicator {
   Combiner& combiner() { return combiner_; }
   Sleeper& sleeper() { return sleeper_; }
   Masking masking() { return {node_, *executor_, sequencer_}; }
+  LayerParts layer_parts() {
+    return {node_, *executor_, sequencer_, *heap_, dispatcher_, combiner_, local_experts_};
+  }
   LocalOps local_ops() { return {node_, *executor_, sequencer_.context(), *heap_}; }
 
   // Every call of the API begins with this, which maps what the peers have added to their heaps.

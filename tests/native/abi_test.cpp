@@ -46,9 +46,38 @@ TEST(Abi, Info) {
                    &T::small_batch_sms, &T::window_bytes, &T::heap_bytes, &T::heap_used,
                    &T::host_bytes, &T::copy_engine, &T::identity, &T::refused, &T::stuck,
                    &T::position, &T::rank_layout_sms, &T::link_gb_per_s, &T::slow_calls,
-                   &T::heap_committed, &T::asleep, &T::timeout),
-            (Numbers{0,  8,  12, 16, 20,  24,  28,  32,  40,  48,  56, 64,
-                     72, 80, 88, 96, 104, 108, 112, 136, 144, 152, 160}));
+                   &T::heap_committed, &T::asleep, &T::timeout, &T::gemm_engine),
+            (Numbers{0,  8,  12, 16, 20,  24,  28,  32,  40,  48,  56,  64,
+                     72, 80, 88, 96, 104, 108, 112, 136, 144, 152, 160, 168}));
+}
+
+TEST(Abi, Mlps) {
+  using T = ferry_mlps;
+  EXPECT_EQ(layout(&T::gate_up, &T::down, &T::gate_up_bias, &T::down_bias, &T::activation,
+                   &T::alpha, &T::limit),
+            (Numbers{0, 64, 128, 192, 256, 260, 264, 272}));
+}
+
+TEST(Abi, ExpertsArgs) {
+  using T = ferry_experts_args;
+  EXPECT_EQ(layout(&T::size, &T::x, &T::topk_idx, &T::topk_weights, &T::mlps, &T::bias, &T::out,
+                   &T::keep, &T::has_capacity, &T::capacity, &T::max_tokens, &T::allocator),
+            (Numbers{0, 8, 72, 136, 200, 472, 536, 600, 604, 608, 616, 624, 640}));
+}
+
+TEST(Abi, ExpertsResult) {
+  using T = ferry_experts_result;
+  constexpr size_t kPlanEnd = 8 + sizeof(ferry_plan);
+  EXPECT_EQ(layout(&T::size, &T::plan, &T::rows, &T::gate_and_up, &T::rows_block),
+            (Numbers{0, 8, kPlanEnd, kPlanEnd + 64, kPlanEnd + 128, kPlanEnd + 136}));
+}
+
+TEST(Abi, ExpertsBackwardArgs) {
+  using T = ferry_experts_backward_args;
+  EXPECT_EQ(layout(&T::size, &T::gradient, &T::plan, &T::rows, &T::gate_and_up, &T::mlps, &T::of_x,
+                   &T::of_topk_weights, &T::of_gate_up, &T::of_down, &T::of_gate_up_bias,
+                   &T::of_down_bias, &T::allocator),
+            (Numbers{0, 8, 72, 80, 144, 208, 480, 544, 608, 672, 736, 800, 864, 880}));
 }
 
 TEST(Abi, SlotGather) {

@@ -26,7 +26,7 @@ from ferry_ep.operators.registry import engine_of
 Gradients = tuple[Tensor | None, ...]
 
 
-def _save(ctx: Any, ep: str, *tensors: Tensor | None) -> None:
+def save(ctx: Any, ep: str, *tensors: Tensor | None) -> None:
     ctx.ep = ep
     ctx.engine = engine_of(ep)  # The autograd graph keeps the engine alive for its backward pass.
     ctx.save_for_backward(*tensors)
@@ -88,7 +88,7 @@ def _setup_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...
     ctx.weights_shape, ctx.topk = got.weights.shape, 0 if weights is None else weights.shape[1]
     # The caller may edit the ids that it was given, as DeepEP's callers do, so these are a copy.
     needs_ids = by_rank and ctx.weights_require_grad and not ctx.all_weights
-    _save(ctx, ep, got.topk_idx.clone() if needs_ids else None, *tables)
+    save(ctx, ep, got.topk_idx.clone() if needs_ids else None, *tables)
 
 
 def _dispatch_backward(ctx: Any, gradients: list[Tensor | None]) -> Gradients:
@@ -109,7 +109,7 @@ def _setup_redispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, .
     x, _, _, *tables, _, ep, how = inputs
     constants = decode(RedispatchConstants, how)
     _setup_rows(ctx, x, Outputs(*output), constants)
-    _save(ctx, ep, *tables)
+    save(ctx, ep, *tables)
 
 
 def _redispatch_backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
@@ -129,7 +129,7 @@ def _setup_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.anchor_shape, ctx.sum_shape = anchor.shape, output.shape
     # The rows are large, and only the gradient of their weights needs them.
     needs_rows = ctx.weighted and constants.weights_require_grad and anchor.requires_grad
-    _save(ctx, ep, x if needs_rows else None, *tables)
+    save(ctx, ep, x if needs_rows else None, *tables)
 
 
 def _combine_backward(ctx: Any, gradient: Tensor | None) -> Gradients:
@@ -152,13 +152,15 @@ def _combine_backward(ctx: Any, gradient: Tensor | None) -> Gradients:
     )
 
 
-def _no_second_derivative(ctx: Any, *gradients: Tensor) -> NoReturn:
-    raise UsageError("backward: combine and the weights of a dispatch have no second derivative")
+def no_second_derivative(ctx: Any, *gradients: Tensor) -> NoReturn:
+    raise UsageError(
+        "backward: combine, experts and the weights of a dispatch have no second derivative"
+    )
 
 
 def register() -> None:
     for name in ("combine_backward", "keep_own_slots"):
-        torch.library.register_autograd(f"ferry::{name}", _no_second_derivative)
+        torch.library.register_autograd(f"ferry::{name}", no_second_derivative)
     for name, backward, setup in (
         ("dispatch", _dispatch_backward, _setup_dispatch),
         ("redispatch", _redispatch_backward, _setup_redispatch),

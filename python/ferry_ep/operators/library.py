@@ -21,7 +21,6 @@ from ferry_ep._native import plan_bytes
 from ferry_ep.edits import EDITED_WEIGHTS, differ_in_value
 from ferry_ep.engines import fake
 from ferry_ep.engines.checks import split_pair
-from ferry_ep.engines.geometry import Geometry
 from ferry_ep.engines.host_plan import rows_needed
 from ferry_ep.engines.interface import Engine
 from ferry_ep.engines.outputs import Extent, Outputs, allocate
@@ -50,7 +49,7 @@ Tables = tuple[Tensor, Tensor, Tensor]
 """A plan's header, the table of what this rank sent, and the table of what it received."""
 
 
-def _define(name: str, schema: str) -> Any:
+def define(name: str, schema: str) -> Any:
     # Each rank decides alone when Inductor records a CUDA graph, and no row moves while it records.
     # So the operators are kept out of those graphs.
     tags = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
@@ -58,7 +57,7 @@ def _define(name: str, schema: str) -> Any:
     return getattr(torch.ops.ferry, name).default
 
 
-def _keep_in_order(*collectives: Any) -> bool:
+def keep_in_order(*collectives: Any) -> bool:
     """Makes a compiler keep these operators, and in their order, whatever uses their results.
 
     torch has no public way to ask for that, so this returns whether the private one is there.
@@ -74,57 +73,57 @@ def _keep_in_order(*collectives: Any) -> bool:
     return True
 
 
-def _kernel(name: str) -> Decorator:
+def kernel(name: str) -> Decorator:
     def register(body: Any) -> None:
         @torch.no_grad()
-        def kernel(*args: Any) -> Any:
+        def run(*args: Any) -> Any:
             # Where the graph breaks at an operator, the compiler would go on to trace its body.
             return outside_graph(lambda: body(*args))
 
-        torch.library.impl(f"ferry::{name}", "default", kernel)
+        torch.library.impl(f"ferry::{name}", "default", run)
 
     return register
 
 
-def _fake_kernel(name: str) -> Decorator:
+def fake_kernel(name: str) -> Decorator:
     def register(body: Any) -> None:
-        def kernel(*args: Any) -> Any:
+        def run(*args: Any) -> Any:
             checkpointing.save_next_node()
             return body(*args)
 
-        torch.library.register_fake(f"ferry::{name}", kernel)
+        torch.library.register_fake(f"ferry::{name}", run)
 
     return register
 
 
-_PLAN = "Tensor head, Tensor sent, Tensor received"
+PLAN = "Tensor head, Tensor sent, Tensor received"
 
 # Inductor fails on an operator with an effect that returns a tuple whose sizes depend on data.
-dispatch = _define(
+dispatch = define(
     "dispatch",
     "(Tensor x, Tensor? scales, Tensor? topk_idx, Tensor? topk_weights, Tensor? to_ranks, "
     "Tensor? counts, SymInt? capacity, str ep, str how) -> Tensor[]",
 )
-redispatch = _define(
+redispatch = define(
     "redispatch",
-    f"(Tensor x, Tensor? scales, Tensor anchor, {_PLAN}, SymInt[] sizes, str ep, str how) "
+    f"(Tensor x, Tensor? scales, Tensor anchor, {PLAN}, SymInt[] sizes, str ep, str how) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
 )
-combine = _define(
+combine = define(
     "combine",
     "(Tensor x, Tensor? bias, Tensor? second_bias, Tensor anchor, Tensor? returned_weights, "
-    f"Tensor? topk_idx, Tensor? topk_weights, {_PLAN}, SymInt tokens, str ep, str how) -> Tensor",
+    f"Tensor? topk_idx, Tensor? topk_weights, {PLAN}, SymInt tokens, str ep, str how) -> Tensor",
 )
-combine_backward = _define(
+combine_backward = define(
     "combine_backward",
-    f"(Tensor gradient, Tensor? x, {_PLAN}, SymInt[] leading, str ep, bool weighted, bool heap, "
+    f"(Tensor gradient, Tensor? x, {PLAN}, SymInt[] leading, str ep, bool weighted, bool heap, "
     "int? num_sms) -> (Tensor, Tensor)",
 )
-keep_own_slots = _define(
+keep_own_slots = define(
     "keep_own_slots",
-    f"(Tensor values, Tensor? topk_idx, {_PLAN}, SymInt rows, SymInt topk, str ep) -> Tensor",
+    f"(Tensor values, Tensor? topk_idx, {PLAN}, SymInt rows, SymInt topk, str ep) -> Tensor",
 )
-COMPILABLE = _keep_in_order(dispatch, redispatch, combine, combine_backward)
+COMPILABLE = keep_in_order(dispatch, redispatch, combine, combine_backward)
 
 
 def _filled(outputs: Outputs) -> tuple[Tensor, ...]:
@@ -174,7 +173,7 @@ def _outputs_of(got: Dispatched) -> tuple[Tensor, ...]:
     return _filled(Outputs(x, scales, got.counts, weights, got.topk_idx))
 
 
-@_kernel("dispatch")
+@kernel("dispatch")
 def _(
     x: Tensor,
     scales: Tensor | None,
@@ -217,20 +216,22 @@ def _(
     ]
 
 
-def _table_bytes(geometry: Geometry, width: int, extent: Extent, tokens: int) -> tuple[int, int]:
+def table_bytes(
+    ranks: int, width: int, layout: str, topk: int, tokens: int, rows: int
+) -> tuple[int, int]:
     """The size of a native plan's header, and that of its two tables together.
 
     The native module takes no symbolic size. The tables are linear in the sizes, so it is asked for
     the coefficients.
     """
-    shape = (geometry.ranks, width, extent.layout == "rank", int(extent.topk))
+    shape = (ranks, width, layout == "rank", int(topk))
     head, fixed = plan_bytes(*shape, 0, 0)
     each_token = plan_bytes(*shape, 1, 0)[1] - fixed
     each_arrival = plan_bytes(*shape, 0, 1)[1] - fixed
-    return head, fixed + each_token * tokens + each_arrival * extent.rows
+    return head, fixed + each_token * tokens + each_arrival * rows
 
 
-@_fake_kernel("dispatch")
+@fake_kernel("dispatch")
 def _(
     x: Tensor,
     scales: Tensor | None,
@@ -264,7 +265,8 @@ def _(
     if geometry.route != "native":  # A HostPlan is all header.
         head, sent, received = unknown(), 0, 0
     elif capacity is not None and to_ranks is None:
-        (head, sent), received = _table_bytes(geometry, width, extent, x.shape[0]), 0
+        head, sent = table_bytes(geometry.ranks, width, layout, topk, x.shape[0], rows)
+        received = 0
     else:
         head, _ = plan_bytes(1, 1, False, 1, 0, 0)
         sent, received = unknown(), unknown() if capacity is None else 0
@@ -297,7 +299,7 @@ def _extent_of(sizes: Sequence[int], constants: RedispatchConstants) -> Extent:
     )
 
 
-@_kernel("redispatch")
+@kernel("redispatch")
 def _(x: Tensor, scales: Tensor | None, anchor: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     *tables, _, ep, how = rest
     engine, constants = engine_of(ep), decode(RedispatchConstants, how)
@@ -311,7 +313,7 @@ def _(x: Tensor, scales: Tensor | None, anchor: Tensor, *rest: Any) -> tuple[Ten
     return _outputs_of(_run_dispatch(engine, x, scales, None, None, options, constants.zero_unused))
 
 
-@_fake_kernel("redispatch")
+@fake_kernel("redispatch")
 def _(x: Tensor, scales: Tensor | None, anchor: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     *_, sizes, _, how = rest
     constants = decode(RedispatchConstants, how)
@@ -323,7 +325,7 @@ def _edited(tensor: Tensor | None) -> bool:
     return tensor is not None and not tensor.is_inference() and tensor._version > 0
 
 
-@_kernel("combine")
+@kernel("combine")
 def _(x: Tensor, bias: Tensor | None, second: Tensor | None, anchor: Tensor, *rest: Any) -> Any:
     returned, topk_idx, topk_weights, *tables, _, ep, how = rest
     engine, constants = engine_of(ep), decode(CombineConstants, how)
@@ -341,7 +343,7 @@ def _(x: Tensor, bias: Tensor | None, second: Tensor | None, anchor: Tensor, *re
     return engine.combine(x, plan, options)
 
 
-@_fake_kernel("combine")
+@fake_kernel("combine")
 def _(x: Tensor, *rest: Any) -> Tensor:
     _, _, _, returned, _, _, head, _, _, tokens, _, _ = rest
     # Only a trace can see an edit, because a compiler turns it into a new tensor. Inductor later
@@ -352,7 +354,7 @@ def _(x: Tensor, *rest: Any) -> Tensor:
     return x.new_empty((tokens, x.shape[-1]))
 
 
-@_kernel("combine_backward")
+@kernel("combine_backward")
 def _(gradient: Tensor, x: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
     """Gives the gradient of combine's rows and, if those rows are given, that of their weights."""
     *tables, leading, ep, weighted, heap, num_sms = rest
@@ -367,20 +369,20 @@ def _(gradient: Tensor, x: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
     return rows.view(*leading, gradient.shape[1]), dots
 
 
-@_fake_kernel("combine_backward")
+@fake_kernel("combine_backward")
 def _(gradient: Tensor, x: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
     *_, leading, _, _, _, _ = rest
     rows = gradient.new_empty((*leading, gradient.shape[1]))
     return rows, gradient.new_empty(0 if x is None else math.prod(leading), dtype=torch.float32)
 
 
-@_fake_kernel("keep_own_slots")
+@fake_kernel("keep_own_slots")
 def _(values: Tensor, topk_idx: Tensor | None, *rest: Any) -> Tensor:
     *_, rows, topk, _ = rest
     return values.new_empty((rows, topk))
 
 
-@_kernel("keep_own_slots")
+@kernel("keep_own_slots")
 def _(values: Tensor, topk_idx: Tensor | None, *rest: Any) -> Tensor:
     *tables, rows, topk, ep = rest
     engine, out = engine_of(ep), values.new_empty((rows, topk))

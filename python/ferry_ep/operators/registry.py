@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from ferry_ep.engines.geometry import Geometry
 from ferry_ep.engines.interface import Engine
@@ -13,6 +13,8 @@ from ferry_ep.operators.encoding import decode, encode
 
 _engines: WeakValueDictionary[int, Engine] = WeakValueDictionary()
 _numbers = itertools.count()
+last_layers: WeakKeyDictionary[Engine, str] = WeakKeyDictionary()
+"""Each engine's ``Info.layer``."""
 
 
 class _Name(NamedTuple):

@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import is_fake
 from ferry_ep.communicator import Communicator
 from ferry_ep.errors import UsageError
 from ferry_ep.frameworks.for_torch import is_capturing
-from ferry_ep.operators.experts import GatedMlps
+from ferry_ep.operators.experts import GatedMlps, by_name
 from ferry_ep.results import Dispatched
 from ferry_ep.rules import Rules
 from ferry_ep.torch.replica_checks import rank_with_same_sample, sample_of
@@ -21,7 +21,7 @@ from ferry_ep.torch.shards import Split
 
 
 class Experts(Sharded):
-    """Gated MLPs spread over a communicator's ranks: dispatch, two grouped GEMMs, and combine.
+    """Gated MLPs spread over a communicator's ranks, which run as ``Communicator.experts`` does.
 
     The parameters are ``gate_up_proj``, ``[held, 2 * intermediate, hidden]`` with the gate first,
     and ``down_proj``, ``[held, hidden, intermediate]``. Any number of layers may share ``ep``.
@@ -34,7 +34,8 @@ class Experts(Sharded):
         activation: Is applied to the gate.
         capacity: Fixes the rows that this rank takes, so that the host never waits.
         fold_weights: Applies the routing weights ahead of the second GEMM, so that its output is
-            not saved for backward. Their gradient is then torch's sum, and not Ferry's.
+            not saved for backward. Their gradient is then torch's sum, and not Ferry's. The fused
+            layer never saves that output, and ignores this.
         device: By default the communicator's, unless torch's default device is ``meta``.
         dtype: Of the parameters.
     """
@@ -230,19 +231,31 @@ class Experts(Sharded):
         ):
             self._check_weights()
         dtype = self._dtype()
+        bias = None if bias is None else bias.to(dtype)
+        if self.ep.fuses(x, dtype, self.hidden, self.intermediate, self._activation()):
+            most = (self._rules.max_tokens or 0) if self._rules else 0
+            fused: Tensor = self.ep.fused_experts(
+                x.to(dtype), topk_idx, topk_weights, self._mlps(dtype), bias, self.capacity, most
+            )
+            return fused.to(x.dtype)
         # Dispatch does the checking, so that one rank's bad input raises on every rank.
         got = self.ep.dispatch(
             x.to(dtype), topk_idx, topk_weights.float(), capacity=self.capacity, rules=self._rules
         )
         rows = self._compute(got, dtype)
-        bias = None if bias is None else bias.to(dtype)
         y: Tensor = self.ep.combine(rows, got.plan, weighted=not self.fold_weights, bias=bias)
         return y.to(x.dtype)
 
+    def _activation(self) -> Any:
+        """As ``Communicator.experts`` takes it, or None if that cannot describe these experts."""
+        return by_name(self.activation)
+
+    def _mlps(self, dtype: torch.dtype) -> GatedMlps:
+        return GatedMlps(self.gate_up_proj.to(dtype), self.down_proj.to(dtype), self._activation())
+
     def _compute(self, got: Dispatched, dtype: torch.dtype) -> Tensor:
         """Run the experts on the dispatched rows, and apply the routing weights if folded."""
-        mlps = GatedMlps(self.gate_up_proj.to(dtype), self.down_proj.to(dtype), self.activation)
-        return mlps.run(got.x, got.counts, got.weights if self.fold_weights else None)
+        return self._mlps(dtype).run(got.x, got.counts, got.weights if self.fold_weights else None)
 
     def _no_tokens(self) -> tuple[Tensor, Tensor, Tensor]:
         """Empty arguments for ``forward``, with which this rank only runs other ranks' tokens."""

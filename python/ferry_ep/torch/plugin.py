@@ -1,7 +1,7 @@
 """``ep_implementation="ferry"``, a plug-in for transformers' own expert parallelism.
 
-transformers shards the weights, reduces the gradients and saves the model. Ferry only moves the
-tokens.
+transformers shards the weights, reduces the gradients and saves the model. Ferry runs the fused
+layer on those weights where it can, and otherwise only moves the tokens.
 """
 
 from __future__ import annotations
@@ -16,25 +16,39 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers.distributed.expert_parallel import EPImplementation
 
 from ferry_ep.communicator import Communicator
+from ferry_ep.torch.transformers_experts import activation_of, mlps_of
 
 _communicators: WeakKeyDictionary[ProcessGroup, Communicator] = WeakKeyDictionary()
 
 
 class FerryEP(EPImplementation):  # type: ignore[misc]
-    """Runs the model's own experts, of whatever form, between a dispatch and a combine."""
+    """Runs the fused layer, or the model's own experts between a dispatch and a combine."""
 
     def __init__(self, experts: Any, *meshes: Any) -> None:
         super().__init__(experts, *meshes)
         experts._plugged_into_ferry = True
+        self._module = experts
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         experts = self.num_local_experts * self.ep_mesh.size()
         ep = self._communicator(experts, hidden_states.device)
         x, ids, weights = map(self._own_tokens, (hidden_states, top_k_index, top_k_weights))
-        got = ep.dispatch(x, ids, weights.float(), num_experts=experts)
-        assert isinstance(got.x, Tensor)
-        y: Tensor = ep.combine(self._compute(got.x, got.counts), got.plan)
+        if self._fuses(ep, x, experts):
+            y = ep.fused_experts(x, ids, weights, mlps_of(self._module, x.dtype))
+        else:
+            got = ep.dispatch(x, ids, weights.float(), num_experts=experts)
+            assert isinstance(got.x, Tensor)
+            y = ep.combine(self._compute(got.x, got.counts), got.plan)
         return self._every_token(y, len(hidden_states))
+
+    def _fuses(self, ep: Communicator, x: Tensor, experts: int) -> bool:
+        """Quantised weights, and those of another dtype than the tokens', keep their own code."""
+        activation = activation_of(self._module) if experts == ep.num_experts else None
+        if activation is None:
+            return ep.fuses(x, x.dtype, 0, 0, None)
+        down = self._module.down_proj
+        plain = down.dtype == x.dtype and type(down) in (Tensor, torch.nn.Parameter)
+        return ep.fuses(x, x.dtype, down.shape[1], down.shape[2], activation if plain else None)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _communicator(self, experts: int, device: torch.device) -> Any:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ferry_ep.communicator import Communicator
+from ferry_ep.operators.experts import GatedMlps, by_name
 from ferry_ep.operators.grouped import grouped_linear
 from ferry_ep.results import Dispatched
 from ferry_ep.torch.experts import Experts
@@ -41,6 +42,12 @@ class DeclaredExperts(Experts):
             for name, weight in zip(self._splits(), self._shards(), strict=True):
                 weight.fill_(name in self._nested)
         super().reset_parameters(std=self._std if std is None else std)
+
+    def _activation(self) -> Any:
+        return activation_of(self)
+
+    def _mlps(self, dtype: torch.dtype) -> GatedMlps:
+        return mlps_of(self, dtype)
 
     def _linear(self, name: str, rows: Tensor, counts: Tensor, dtype: torch.dtype) -> Tensor:
         bias = getattr(self, f"{name}_bias").to(dtype) if self.has_bias else None
@@ -100,6 +107,26 @@ def _is_llama4(module: nn.Module) -> bool:
 
 def _has_norm(module: nn.Module) -> bool:
     return getattr(module, "has_post_expert_norm", False)
+
+
+def activation_of(module: Any) -> Any:
+    """The activation of experts that have the form of ``Communicator.experts``, or else None."""
+    gate = getattr(type(module), "_apply_gate", None)
+    if getattr(gate, "__name__", "") != "_default_apply_gate" or "_apply_gate" in module.__dict__:
+        return None
+    plain = module.has_gate and not (module.is_transposed or _has_norm(module))
+    return by_name(module.act_fn) if plain and getattr(module, "is_concatenated", True) else None
+
+
+def mlps_of(module: Any, dtype: torch.dtype) -> GatedMlps:
+    """For experts that have an ``activation_of``."""
+    biases = (module.gate_up_proj_bias, module.down_proj_bias) if module.has_bias else ()
+    return GatedMlps(
+        module.gate_up_proj.to(dtype),
+        module.down_proj.to(dtype),
+        activation_of(module),
+        *(bias.to(dtype) for bias in biases),
+    )
 
 
 def _top_k(module: nn.Module, block: nn.Module) -> int | None:

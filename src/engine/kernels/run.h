@@ -10,7 +10,7 @@
 //   internode.h     any batch between nodes, in chunks
 //
 // All of them follow the protocol in sync/operation.h. So does combine/signals.h, which is the send
-// phase of a combine whose input is still being written.
+// phase of a combine whose input is still being written, and dispatch/pulled.h, which feeds a GEMM.
 #pragma once
 
 #include <type_traits>
@@ -22,6 +22,7 @@
 #include "engine/kernels/dispatch/internode.h"
 #include "engine/kernels/dispatch/intranode.h"
 #include "engine/kernels/dispatch/low_latency.h"
+#include "engine/kernels/dispatch/pulled.h"
 #include "engine/kernels/local/fingerprints.h"
 #include "engine/kernels/local/tables.h"
 
@@ -57,6 +58,17 @@ FERRY_DEVICE_FN void run_phases(Cta& cta, const Context& context, const CombineC
     const Handover handover = LowLatencyCombine<Cta>(cta, context, call).run();
     take_over<IntranodeCombine<Cta>>(cta, context, call, handover);
   }
+}
+
+// The host launches these two on one node only.
+template <bool kInternode, CtaBackEnd Cta>
+FERRY_DEVICE_FN void run_phases(Cta& cta, const Context& context, const PulledDispatchCall& call) {
+  PulledDispatch<Cta>(cta, context, call).run();
+}
+template <bool kInternode, CtaBackEnd Cta>
+FERRY_DEVICE_FN void run_phases(Cta& cta, const Context& context,
+                                const OverlappedCombineCall& call) {
+  IntranodeCombine<Cta>(cta, context, call, Handover::kUntouched).run();
 }
 
 // A check, or the refusal of a call with bad arguments, is an operation that has only a header.
@@ -112,7 +124,7 @@ FERRY_DEVICE_FN void run_phases(Cta& cta, const Context& context, const ControlC
 }
 
 template <class Call>
-concept CollectiveCall = std::is_same_v<Call, DispatchCall> ||
+concept CollectiveCall = std::is_base_of_v<DispatchCall, Call> ||
                          std::is_base_of_v<CombineCall, Call> || std::is_same_v<Call, ControlCall>;
 
 FERRY_DEVICE_FN const PlanHead* earlier_plan(const DispatchCall& call) {

@@ -3,6 +3,7 @@
 #include "cpu/device.h"
 #include "cpu/workers.h"
 #include "engine/kernels/run.h"
+#include "engine/launch/cpu_gemm.h"
 #include "engine/launch/executor.h"
 
 namespace ferry {
@@ -19,6 +20,7 @@ class CpuExecutor final : public Executor {
  public:
   [[nodiscard]] std::shared_ptr<Device> device() const override { return device_; }
   [[nodiscard]] bool synchronous() const override { return true; }
+  [[nodiscard]] const char* gemm_engine() const override { return "portable"; }
 
   void start(const Node& node, std::function<void()> idle) override {
     for (const int rank : node.members()) {
@@ -57,6 +59,23 @@ class CpuExecutor final : public Executor {
 
   void launch(const Launch& how, const Context& context, const LocalCall& call) override {
     run_ctas(how.ctas, context, call);
+  }
+  void launch(const Launch& how, const Context& context, const PulledDispatchCall& call) override {
+    start_workers(how.ctas);
+    run_ctas(how.ctas, context, call);
+  }
+  void launch(const Launch& how, const Context& context,
+              const OverlappedCombineCall& call) override {
+    start_workers(how.ctas);
+    run_ctas(how.ctas, context, call);
+  }
+  void launch(const Launch& how, const GemmCall& call) override {
+    start_workers(how.ctas);
+    const auto task = [&](int index) {
+      const cpu::IeeeArithmetic arithmetic;
+      cpu::multiply(call, index, how.ctas);
+    };
+    workers_->run(how.ctas, std::cref(task), idle_);
   }
 
  private:

@@ -1,6 +1,7 @@
 // CUDA's executor: sizes a launch's shared memory, chooses its attributes, and enqueues it.
 #include "cuda/cta.cuh"
 #include "cuda/device.h"
+#include "cuda/gemm/launch.h"
 #include "engine/launch/executor.h"
 #include "engine/launch/kernels.h"
 #include "engine/protocol/scratch.h"
@@ -36,6 +37,10 @@ class CudaExecutor final : public Executor {
     cudaFuncAttributes compiled{};
     cuda::check(cudaFuncGetAttributes(&compiled, kernels_.control), "inspect a kernel");
     if (compiled.ptxVersion < 90) device_->restrict_to_sm80();
+    if (!device_->has_wgmma()) return;
+    cuda::gemm::load_kernels(*device_);
+    for (const void* kernel : {overlap_kernels().dispatch, overlap_kernels().combine})
+      device_->load_kernel(kernel, shared_bytes());
   }
 
   [[nodiscard]] std::shared_ptr<Device> device() const override { return device_; }
@@ -49,6 +54,9 @@ class CudaExecutor final : public Executor {
     if (device_->has_clusters()) most_paired_ = node.cta_budget().most_paired;
   }
   [[nodiscard]] bool synchronous() const override { return false; }
+  [[nodiscard]] const char* gemm_engine() const override {
+    return device_->has_wgmma() ? "wgmma" : "";
+  }
 
   void require_scratch(const Context& context, const DispatchCall& call) const override {
     require_room(context, call);
@@ -63,9 +71,8 @@ class CudaExecutor final : public Executor {
   void launch(const Launch& how, const Context& context, const DispatchCall& call) override {
     // The TMA stages take all the shared memory that is left. A rank with a small batch most likely
     // needs none, and one with no room for a stage copies through registers.
-    const bool tma = device_->uses_tma() && call.header.small == 0 &&
-                     (context.phases & kReceive) != 0 &&
-                     work_offset(context, call) + cuda::kLargestStage <= shared_bytes();
+    const bool tma =
+        call.header.small == 0 && (context.phases & kReceive) != 0 && has_stages(context, call);
     enqueue(kernels_.dispatch, how, context, call, work_bytes(call), tma,
             /*large=*/call.header.small == 0);
   }
@@ -86,8 +93,23 @@ class CudaExecutor final : public Executor {
   void launch(const Launch& how, const Context& context, const LocalCall& call) override {
     enqueue(local_kernel(), how, context, call, 0, false);
   }
+  void launch(const Launch& how, const Context& context, const PulledDispatchCall& call) override {
+    enqueue(overlap_kernels().dispatch, how, context, call, work_bytes(call),
+            has_stages(context, call), /*large=*/true);
+  }
+  void launch(const Launch& how, const Context& context,
+              const OverlappedCombineCall& call) override {
+    enqueue(overlap_kernels().combine, how, context, call, work_bytes(call), false, /*large=*/true);
+  }
+  void launch(const Launch& how, const GemmCall& call) override {
+    cuda::gemm::launch(*device_, call, how.ctas, static_cast<cudaStream_t>(how.stream));
+  }
 
  private:
+  [[nodiscard]] bool has_stages(const Context& context, const DispatchCall& call) const {
+    return device_->uses_tma() &&
+           work_offset(context, call) + cuda::kLargestStage <= shared_bytes();
+  }
   [[nodiscard]] int shared_bytes() const {
     return device_->shared_bytes() -
            static_cast<int>(

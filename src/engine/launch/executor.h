@@ -8,7 +8,9 @@
 #include "engine/bootstrap/node.h"
 #include "engine/protocol/args.h"
 #include "engine/protocol/fingerprint_args.h"
+#include "engine/protocol/gemm_args.h"
 #include "engine/protocol/local_args.h"
+#include "engine/protocol/overlap_args.h"
 #include "engine/protocol/signal_args.h"
 
 namespace ferry {
@@ -28,6 +30,9 @@ class Executor {
   virtual void start(const Node& node, std::function<void()> idle) = 0;
   // Whether a launch returns only when it is done.
   [[nodiscard]] virtual bool synchronous() const = 0;
+  // What runs a GemmCall, as ferry_info names it. If it is empty, the last three launches below are
+  // not to be used.
+  [[nodiscard]] virtual const char* gemm_engine() const = 0;
   // Throw unless a CTA has room for the call's scratch, as a CPU's always has.
   virtual void require_scratch(const Context& /*context*/, const DispatchCall& /*call*/) const {}
   virtual void require_scratch(const Context& /*context*/, const CombineCall& /*call*/) const {}
@@ -39,6 +44,11 @@ class Executor {
   virtual void launch(const Launch& how, const Context& context, const ControlCall& call) = 0;
   virtual void launch(const Launch& how, const Context& context, const FingerprintCall& call) = 0;
   virtual void launch(const Launch& how, const Context& context, const LocalCall& call) = 0;
+  virtual void launch(const Launch& how, const Context& context,
+                      const PulledDispatchCall& call) = 0;
+  virtual void launch(const Launch& how, const Context& context,
+                      const OverlappedCombineCall& call) = 0;
+  virtual void launch(const Launch& how, const GemmCall& call) = 0;
 };
 
 std::unique_ptr<Executor> make_cpu_executor();

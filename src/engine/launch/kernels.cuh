@@ -23,8 +23,16 @@ __global__ __launch_bounds__(cuda::kThreads,
                                                   const cuda::BlockSetup setup) {
   Cta cta(setup);
   cuda::link_hooks::attach(context);
+  constexpr bool kOverlapped = std::is_same_v<Call, OverlappedCombineCall>;
+  // Once this launch has its SMs, the GEMM behind it may take the rest.
+  if constexpr (kOverlapped) {
+    if (call.leads) cta.pdl_trigger();
+  }
   // The low-latency schedule calls pdl_wait itself, once it has done all that needs no memory.
   if (kInternode || !is_low_latency(call) || context.traced()) cta.pdl_wait();
+  if constexpr (kOverlapped) {
+    if (!call.runs(context.control().state.overlap)) return;
+  }
   // The first CTAs plan and the last writes the header, so the middle one has the most slack.
   if (CollectiveCall<Call> && context.traced() && cta.index() == cta.count() / 2) [[unlikely]]
     take_sample(cta, context);

@@ -13,6 +13,13 @@ struct Kernels {
   const void* control;
 };
 
+// Those that run beside the experts' GEMMs. Like those, they are compiled for Hopper alone.
+struct OverlapKernels {
+  const void* dispatch;
+  const void* combine;
+};
+
+OverlapKernels overlap_kernels();
 Kernels intranode_kernels();
 Kernels internode_kernels();
 Kernels intranode_kernels_with_masks();

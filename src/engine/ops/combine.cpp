@@ -68,6 +68,37 @@ void Combiner::release(ferry_ticket ticket, ferry_stream stream) {
   sequencer_.retire(ticket);
 }
 
+ferry_ticket Combiner::open(const ferry_combine_args& args, ferry_stream stream) {
+  const PendingOp& pending = begin(args, stream, nullptr);
+  record_uses(pending, stream);
+  return pending.ticket;
+}
+
+// Each part is an operation of its own on the device. They share the ticket, so that the hosts
+// count the same calls whether or not they have launched slices.
+void Combiner::launch_part(ferry_ticket ticket, const Part& part, ferry_stream stream) {
+  OverlappedCombineCall call{pending_.at(sequencer_.index(ticket)).call, part.when, part.leads};
+  if (sequencer_.synchronous() && !call.runs(sequencer_.context().control().state.overlap)) return;
+  const int size = dtype_bytes(call.dtype);
+  const int skipped = part.columns.begin * size;
+  for (CombineCall::Rows* rows : {&call.x, &call.bias[0], &call.bias[1], &call.out}) {
+    if (rows->data != nullptr) rows->data += skipped;
+  }
+  if (is_zero_copy(call)) call.header.zero_copy.offset += skipped;
+  call.row_bytes = part.columns.count * size;
+  call.header.shape.field[Shape::kHidden] = part.columns.count;
+  call.header.channels = std::min(part.sms, kMaxChannels);
+  call.missed = 0;
+  sequencer_.run({.op = FERRY_OP_COMBINE,
+                  .ticket = ticket,
+                  .phases = kSend | kReceive | (is_zero_copy(call) ? kRelease : 0U),
+                  .ctas = static_cast<int>(call.header.channels),
+                  .stream = stream,
+                  .host_waits = sequencer_.synchronous(),
+                  .within_layer = true},
+                 call);
+}
+
 // Checks the arguments and takes a ticket. It allocates the output too, if `block` is given.
 Combiner::PendingOp& Combiner::begin(const ferry_combine_args& args, ferry_stream stream,
                                      std::unique_ptr<ferry_block>* block) {
@@ -163,11 +194,7 @@ void Combiner::launch(PendingOp& pending, uint32_t phases, ferry_stream stream) 
   // On one node, only the general schedule takes snapshots.
   call.low_latency = suits_low_latency(call) &&
                      (sequencer_.context().internode() || call.snapshot.data == nullptr);
-  for (const void* tensor : std::initializer_list<const void*>{
-           call.x.data, call.bias[0].data, call.bias[1].data, call.out.data, call.routing.ids,
-           call.routing.weights, call.extra.data, call.extra_out.data, pending.waited}) {
-    heap_.record_stream(tensor, stream);
-  }
+  record_uses(pending, stream);
   Sequencer::LaunchRequest request{FERRY_OP_COMBINE, pending.ticket,
                                    phases,           ctas,
                                    stream,           receiving && sequencer_.synchronous(),
@@ -182,6 +209,15 @@ void Combiner::launch(PendingOp& pending, uint32_t phases, ferry_stream stream) 
   }
   if (request.phases != 0) sequencer_.run(request, call);
   pending.received = receiving;
+}
+
+void Combiner::record_uses(const PendingOp& pending, ferry_stream stream) {
+  const CombineCall& call = pending.call;
+  for (const void* tensor : std::initializer_list<const void*>{
+           call.x.data, call.bias[0].data, call.bias[1].data, call.out.data, call.routing.ids,
+           call.routing.weights, call.extra.data, call.extra_out.data, pending.waited}) {
+    heap_.record_stream(tensor, stream);
+  }
 }
 
 void Combiner::follow_signals(const PendingOp& pending, ferry_stream stream, bool whole_call) {

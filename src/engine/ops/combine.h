@@ -19,6 +19,17 @@ class Combiner {
   // already.
   void release(ferry_ticket ticket, ferry_stream stream);
 
+  // A whole call in several launches, between which a layer launches its GEMMs. It needs
+  // Sequencer::allows_overlap, and `args.out`. The caller retires the ticket.
+  struct Part {
+    Span columns;
+    int sms;
+    OverlappedCombineCall::When when;
+    bool leads;
+  };
+  ferry_ticket open(const ferry_combine_args& args, ferry_stream stream);
+  void launch_part(ferry_ticket ticket, const Part& part, ferry_stream stream);
+
  private:
   struct PendingOp {
     ferry_ticket ticket;
@@ -41,6 +52,7 @@ class Combiner {
   void prepare_signals(PendingOp& pending, const ferry_combine_args& args) const;
   std::unique_ptr<ferry_block> allocate(PendingOp& pending, ferry_stream stream);
   void launch(PendingOp& pending, uint32_t phases, ferry_stream stream);
+  void record_uses(const PendingOp& pending, ferry_stream stream);
   void follow_signals(const PendingOp& pending, ferry_stream stream, bool whole_call);
 
   const Node& node_;

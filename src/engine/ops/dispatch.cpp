@@ -38,9 +38,10 @@ ferry_dispatch_result Dispatcher::Outputs::hand_over() {
   return result;
 }
 
-ferry_dispatch_result Dispatcher::dispatch(const ferry_dispatch_args& args, ferry_stream stream) {
+ferry_dispatch_result Dispatcher::dispatch(const ferry_dispatch_args& args, ferry_stream stream,
+                                           Offer* offer) {
   Outputs outputs;
-  PendingOp& pending = begin(args, stream, &outputs);
+  PendingOp& pending = begin(args, stream, &outputs, offer);
   if (pending.needs_counts) {
     launch(pending, kSend | kCount, stream);
     return finish(pending, stream);
@@ -84,12 +85,13 @@ ferry_dispatch_result Dispatcher::receive(ferry_ticket ticket, ferry_stream stre
 // Checks the arguments, takes a ticket and allocates the plan. It allocates `outputs` too, if they
 // are given and their size is known.
 Dispatcher::PendingOp& Dispatcher::begin(const ferry_dispatch_args& args, ferry_stream stream,
-                                         Outputs* outputs) {
+                                         Outputs* outputs, Offer* offer) {
   const ferry_ticket ticket = sequencer_.next_ticket();
   PendingOp& pending = pending_.at(sequencer_.index(ticket));
   pending.ticket = ticket;
   pending.allocator = args.allocator;
   pending.reserved.reset();
+  pending.offer = nullptr;
   pending.outside_heap = args.outside_heap != 0;
   pending.needs_counts = args.plan == nullptr && args.has_capacity == 0;
   try {
@@ -105,6 +107,7 @@ Dispatcher::PendingOp& Dispatcher::begin(const ferry_dispatch_args& args, ferry_
     pending.waited = waits_of(args.waited, node_);
     call.header.host_waits = pending.needs_counts || sequencer_.synchronous() ? 1 : 0;
     executor_.require_scratch(sequencer_.context(), call);
+    if (offer != nullptr) try_to_offer(pending, *offer, stream);
     if (!call.reuses_plan) {
       // One allocation holds both tables when the second's size is known.
       const int64_t sent = call.plan.sent_bytes();
@@ -121,6 +124,27 @@ Dispatcher::PendingOp& Dispatcher::begin(const ferry_dispatch_args& args, ferry_
     sequencer_.refuse(FERRY_OP_DISPATCH, pending.needs_counts, error, stream);
   }
   return pending;
+}
+
+// No peer writes to a pulled output, so that leaves the heap to the batches.
+void Dispatcher::try_to_offer(PendingOp& pending, Offer& offer, ferry_stream stream) {
+  DispatchCall& call = pending.call;
+  if (call.header.small != 0 || !sequencer_.allows_overlap()) return;
+  int64_t offset = 0;
+  if (call.plan.ranks > 1) {
+    const int64_t bytes = call.routes_bytes(call.plan.tokens) + call.plan.tokens * call.cell();
+    ferry_tensor batch = dense(FERRY_UINT8, {bytes});
+    offer.block = allocate_in_heap(heap_, batch, stream);
+    offset = offer.block ? heap_.offset_for_peers(batch.data, bytes) : -1;
+  }
+  if (offset < 0) {
+    offer.block.reset();
+    call.missed |= node_.heap(node_.rank()) ? 1 << kMissedHeap : 0;
+    return;
+  }
+  call.header.zero_copy = {offset, call.cell(), call.plan.tokens};
+  offer.made = pending.outside_heap = true;
+  pending.offer = &offer;
 }
 
 ExpertCounts Dispatcher::expert_counts(const ferry_dispatch_args& args) const {
@@ -235,6 +259,10 @@ void Dispatcher::allocate(PendingOp& pending, bool large, ferry_stream stream, O
     call.out_ids =
         output(FERRY_OUTPUT_TOPK_IDX, result.topk_idx, per_row(plan, plan.index_dtype, columns));
   }
+  if (pending.offer != nullptr) {
+    pending.table = reinterpret_cast<PulledRow*>(allocate_table(
+        pending.allocator, FERRY_OUTPUT_SCRATCH, plan.rows * int64_t{sizeof(PulledRow)}));
+  }
   if (pending.needs_counts) {
     call.plan.arrival_room = static_cast<int32_t>(plan.arrivals);
     plan.received = call.plan.received =
@@ -264,10 +292,17 @@ void Dispatcher::launch(PendingOp& pending, uint32_t phases, ferry_stream stream
   }
   const bool host_waits = (phases & kCount) != 0 || (receiving && sequencer_.synchronous());
   const bool joined = pending.needs_counts && receiving;  // It follows the count phase.
-  sequencer_.run(
-      {FERRY_OP_DISPATCH, pending.ticket, phases, ctas, stream, host_waits, pending.waited,
-       /*behind_doorbell=*/!small, /*whole_call=*/false, joined},
-      call);
+  Sequencer::LaunchRequest request{
+      FERRY_OP_DISPATCH,          pending.ticket, phases, ctas, stream, host_waits, pending.waited,
+      /*behind_doorbell=*/!small,
+      /*whole_call=*/false,       joined};
+  if (const Offer* offer = pending.offer; offer != nullptr) [[unlikely]] {
+    request.within_layer = receiving;
+    std::byte* batch = offer->block ? offer->block->block->data() : nullptr;
+    sequencer_.run(request, PulledDispatchCall{call, batch, pending.table, offer->pullers});
+  } else {
+    sequencer_.run(request, call);
+  }
   if (receiving) sequencer_.retire(pending.ticket, call.reuses_plan ? nullptr : call.plan.sent);
 }
 

@@ -9,6 +9,14 @@
 
 namespace ferry {
 
+// Asks for the dispatch of kernels/dispatch/pulled.h. The caller then launches a GEMM beside it,
+// and keeps this until it has.
+struct Offer {
+  int pullers = 0;
+  bool made = false;  // If not, the dispatch is an ordinary one.
+  std::unique_ptr<ferry_block> block;
+};
+
 class Dispatcher {
  public:
   Dispatcher(const Node& node, const Executor& executor, Sequencer& sequencer, Heap& heap)
@@ -17,7 +25,8 @@ class Dispatcher {
   // The width of the placement table on the device, or 0 for none.
   void set_table_width(int experts_per_rank) { table_width_ = experts_per_rank; }
 
-  ferry_dispatch_result dispatch(const ferry_dispatch_args& args, ferry_stream stream);
+  ferry_dispatch_result dispatch(const ferry_dispatch_args& args, ferry_stream stream,
+                                 Offer* offer = nullptr);
   ferry_ticket send(const ferry_dispatch_args& args, ferry_stream stream);
   // Whether the receive half may read the rows.
   [[nodiscard]] bool reads_late(const ferry_dispatch_args& args) const;
@@ -35,6 +44,8 @@ class Dispatcher {
     uint64_t* waited;
     std::optional<ferry_dispatch_result> reserved;
     bool outside_heap;
+    const Offer* offer;  // Null unless one was made.
+    PulledRow* table;
     bool needs_counts;  // The host needs the counts to size the output.
   };
   struct Outputs {
@@ -45,7 +56,9 @@ class Dispatcher {
     ferry_dispatch_result hand_over();
   };
 
-  PendingOp& begin(const ferry_dispatch_args& args, ferry_stream stream, Outputs* outputs);
+  PendingOp& begin(const ferry_dispatch_args& args, ferry_stream stream, Outputs* outputs,
+                   Offer* offer = nullptr);
+  void try_to_offer(PendingOp& pending, Offer& offer, ferry_stream stream);
   [[nodiscard]] ExpertCounts expert_counts(const ferry_dispatch_args& args) const;
   void allocate(PendingOp& pending, bool large, ferry_stream stream, Outputs& outputs);
   static void allocate_counts(PendingOp& pending);

@@ -7,15 +7,7 @@
 namespace ferry {
 namespace {
 
-constexpr int64_t kAny = -1;
-using Lengths = std::initializer_list<int64_t>;
-
-template <class Range>
-std::string shape_name(const Range& lengths) {
-  std::string all;
-  for (const int64_t n : lengths) all += text(all.empty() ? "" : ", ", n == kAny ? "any" : text(n));
-  return "[" + all + "]";
-}
+constexpr int64_t kAny = kAnyLength;
 
 // Checks the tensors of one launch, and tells the heap that its stream uses them.
 class Reader {
@@ -23,14 +15,9 @@ class Reader {
   Reader(Heap& heap, ferry_stream stream) : heap_(heap), stream_(stream) {}
 
   Table required(const ferry_tensor& tensor, const char* name, int32_t dtype, Lengths shape) {
-    require(tensor.ndim > 0 && tensor.ndim <= 3, name, " is missing");
+    require(tensor.ndim > 0, name, " is missing");
     require_dtype(tensor, name, dtype);
-    const std::span found(tensor.shape, tensor.ndim);
-    if (!std::ranges::equal(found, shape,
-                            [](int64_t n, int64_t m) { return m == kAny || n == m; })) {
-      require(false, name, " has the shape ", shape_name(found), ", but must have ",
-              shape_name(shape));
-    }
+    require_lengths(tensor, name, shape);
     heap_.record_stream(tensor.data, stream_);
     if (tensor.ndim == 3) {
       const Matrix rows = as_matrix(tensor, name, /*stacked=*/true);

@@ -119,6 +119,13 @@ bool Sequencer::idle() const {
                              [](const PendingOp& pending) { return pending.ticket == 0; });
 }
 
+// An operation in flight holds a buffer that the combine's slices would come round to. Checksums
+// and fingerprints are of whole rows.
+bool Sequencer::allows_overlap() const {
+  return !context_.internode() && !context_.masks && node_.settings().verify == 0 && idle() &&
+         !(tracer_ && tracer_->takes_fingerprints());
+}
+
 uint32_t Sequencer::trace_flags(const LaunchRequest& request) const {
   return (capture_ != 0 ? LaunchLabel::kCaptured : 0U) |
          (request.joined ? LaunchLabel::kJoined : 0U);
@@ -165,7 +172,7 @@ void Sequencer::before_launch(const LaunchRequest& request) {
 
 void Sequencer::after_launch(const LaunchRequest& request) {
   LastLaunch& last = capture_ == 0 ? eager_ : captured_;
-  last.event->record(request.stream);
+  if (!request.within_layer) last.event->record(request.stream);
   last.stream = request.stream;
   last.capture = capture_;
   last.recorded = true;

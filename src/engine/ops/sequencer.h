@@ -33,6 +33,9 @@ class Sequencer {
     bool behind_doorbell = false;
     bool whole_call = false;  // No other launch comes between the send phase and the last phase.
     bool joined = false;      // The same call of the API made the launch before this one.
+    // More launches of a layer follow, and then `wait_for_stream`. An event between two launches
+    // would keep them from overlapping.
+    bool within_layer = false;
   };
 
   Sequencer(Node& node, Executor& executor, Heap& heap, const std::optional<TraceSetup>& trace);
@@ -54,6 +57,8 @@ class Sequencer {
   [[nodiscard]] bool in_flight(ferry_ticket ticket, int op) const;
   [[nodiscard]] bool idle() const;
   [[nodiscard]] bool stuck() const;
+  // Whether a layer's launches may overlap, and its combine be several operations.
+  [[nodiscard]] bool allows_overlap() const;
   // Ends an operation. `new_plan` is the first table of the plan that it made, if it made one.
   void retire(ferry_ticket ticket, const void* new_plan = nullptr);
   // Advances the caller's position, as `retire` does, for a result that the caller gets before the

@@ -89,7 +89,7 @@ struct Header {
   // Dispatch of a small batch between nodes: the most rows that this rank's tokens have on one
   // node.
   int64_t most_on_a_node;
-  HeapRows zero_copy;  // Combine: where the input lies, if peers may read it in place.
+  HeapRows zero_copy;  // Where the input lies, if peers may read it there.
   Fault fault;
 };
 inline constexpr int kHeaderWords = sizeof(Header) / sizeof(int64_t);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "engine/protocol/args.h"
+#include "engine/protocol/gemm_args.h"
 
 namespace ferry {
 
@@ -108,6 +109,35 @@ struct UnusedRows {
   RowFormat format;
 };
 
+// Adds up each expert's rows of `x`, times their `factors` if there are any.
+struct BiasGradient {
+  ExpertRows experts;
+  const Bf16* x;
+  const float* factors;
+  Bf16* out;
+  int32_t columns;
+};
+
+// Takes the dot product of each row of `x` and its expert's bias, in kBiasDots parts.
+inline constexpr int kBiasDots = 8;
+struct BiasDots {
+  ExpertRows experts;
+  const Bf16* x;
+  const Bf16* bias;
+  float* dots;
+  int32_t columns;
+  int32_t pitch;  // Of `dots`, in elements.
+};
+
+// Adds up each row's `dots` into its slot's column of `out`, [rows, topk], and zeroes the others.
+// A combine of those rows then gives each token the gradients of its weights.
+struct SlotGradients {
+  Plan plan;
+  const float* dots;
+  float* out;
+  int32_t parts;
+};
+
 struct BarredPeer {
   MaskRecord record;
   uint64_t from;  // The first operation whose post is to be forgotten.
@@ -127,6 +157,9 @@ struct LocalCall {
     kSlotGather,
     kInt8,
     kDotAndScale,
+    kBiasGradient,
+    kBiasDots,
+    kSlotGradients,
     kMasks,
     kBar,
     kUnused
@@ -142,6 +175,9 @@ struct LocalCall {
   Int8Rows int8;
   DotAndScale weighing;
   UnusedRows unused_rows;
+  BiasGradient bias_gradient;
+  BiasDots bias_dots;
+  SlotGradients slot_gradients;
   Table masks;
   BarredPeer barred;
 };

@@ -64,7 +64,7 @@ struct Progress {
 };
 
 // The points of a launch at which its CTAs count themselves in.
-enum Meeting : int { kSent, kReceived, kForwarded, kReturned, kMeetings };
+enum Meeting : int { kSent, kReceived, kForwarded, kReturned, kPlanned, kMeetings };
 
 // What a launch's CTAs count together. The last to arrive at the next Meeting zeroes it again.
 struct Tallies {
@@ -72,6 +72,26 @@ struct Tallies {
   uint64_t staged_rows;              // The cells that a small combine has taken in its share.
   uint64_t gave_up;                  // The CTAs that did not see all the peers post in time.
   uint64_t message_rows[kMaxRanks];  // The rows in the message to each neighbour.
+};
+
+// The most CTAs that move a dispatch's rows beside a GEMM.
+inline constexpr int kMaxPullers = 32;
+inline constexpr uint64_t kAllRowsReady = UINT64_MAX;
+
+// Shares out a GEMM's tiles. Both words are 0 between launches.
+struct TileCounter {
+  uint32_t next;
+  uint32_t ended;  // The clusters that have found no tile left.
+};
+
+// What the launches of a layer tell each other while they run side by side.
+struct OverlapState {
+  // For each puller, a row below which it has written all of its own. If none is 0, the dispatch's
+  // counts and weights are there too.
+  alignas(128) uint64_t rows_ready[kMaxPullers];
+  alignas(128) uint64_t met;  // An epoch for each barrier among the dispatch's CTAs.
+  uint64_t all_offered;       // Whether every rank offered its batch in the last such dispatch.
+  alignas(128) TileCounter tiles[2];  // Two GEMMs may be running at once, so they take turns.
 };
 
 // A rank's own state. It is on the device, so that a graph's replays advance it too.
@@ -99,6 +119,7 @@ struct State {
   // For each buffer, the last operation that was counted there, so that none is counted twice.
   uint64_t last_slow[kMaxInFlight + 1][kSlowPaths];
   MaskState masks;
+  OverlapState overlap;
 };
 
 // What a rank's kernels and its host tell each other, in pinned memory.

@@ -26,7 +26,7 @@ namespace ferry {
 
 // Raise this with any change to what ranks write to each other. Ranks of different versions refuse
 // to form a group.
-inline constexpr uint32_t kProtocolVersion = 11;
+inline constexpr uint32_t kProtocolVersion = 12;
 
 inline constexpr int64_t kCellAlignment = 128;
 

@@ -62,6 +62,7 @@ class Tracer {
   // Traces an error that the caller is about to get. `generation` is 0 unless the rank has halted
   // for it.
   void record_fault(const Fault& fault, std::string_view message, uint64_t generation);
+  [[nodiscard]] bool takes_fingerprints() const { return setup_.fingerprints; }
   // The memory that a graph's replay may write to.
   [[nodiscard]] Segments segments() const { return {setup_.counters, setup_.ring}; }
 

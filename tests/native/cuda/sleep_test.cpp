@@ -60,6 +60,15 @@ class OnMockMemory final : public Executor {
   void launch(const Launch& how, const Context& context, const LocalCall& call) override {
     cpu_->launch(how, context, call);
   }
+  void launch(const Launch& how, const Context& context, const PulledDispatchCall& call) override {
+    cpu_->launch(how, context, call);
+  }
+  void launch(const Launch& how, const Context& context,
+              const OverlappedCombineCall& call) override {
+    cpu_->launch(how, context, call);
+  }
+  void launch(const Launch& how, const GemmCall& call) override { cpu_->launch(how, call); }
+  [[nodiscard]] const char* gemm_engine() const override { return cpu_->gemm_engine(); }
 
  private:
   template <class Call>

@@ -114,6 +114,15 @@ class WatchedExecutor final : public Executor {
   void launch(const Launch& how, const Context& context, const LocalCall& call) override {
     real_->launch(how, context, call);
   }
+  void launch(const Launch& how, const Context& context, const PulledDispatchCall& call) override {
+    real_->launch(how, context, call);
+  }
+  void launch(const Launch& how, const Context& context,
+              const OverlappedCombineCall& call) override {
+    real_->launch(how, context, call);
+  }
+  void launch(const Launch& how, const GemmCall& call) override { real_->launch(how, call); }
+  [[nodiscard]] const char* gemm_engine() const override { return real_->gemm_engine(); }
 
  private:
   std::unique_ptr<Executor> real_ = make_cpu_executor();

@@ -140,6 +140,20 @@ class CopyLists : DispatchBase {
     });
   }
 
+  // Like `collect` in the expert layout, but copies no row.
+  FERRY_DEVICE_FN void enter_routes(Span part) const {
+    in_pieces(part, kSmallDividends / kMaxTopk, [&](Span piece) {
+      const auto load = [&](int i) { return expected_route(piece, i); };
+      cta_.for_each_loaded_sync(piece.count * plan_.topk, load, [&](int i, PackedRoute route) {
+        if (!here(route.physical_id())) return;
+        const int job = small_quotient(i, plan_.topk);
+        const Interleaved token(op_.scratch.spans, plan_.ranks, piece.begin + job);
+        record_slot(token.peer, token.index, i - job * plan_.topk, route.unpacked(),
+                    fixed_.routes[token.peer] + token.offset * plan_.topk);
+      });
+    });
+  }
+
   // How many tokens of every source fit one list of `exchange`, or 0 if it must make separate
   // lists.
   [[nodiscard]] FERRY_DEVICE_FN int exchanged_tokens() const {

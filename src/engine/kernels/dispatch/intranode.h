@@ -34,7 +34,7 @@
 namespace ferry {
 
 template <class Cta>
-class IntranodeDispatch : DispatchBase {
+class IntranodeDispatch : protected DispatchBase {
   static constexpr FirstWarp kHeaderWarps{12};  // Read the peers' headers.
   static constexpr FirstWarp kRegionWarps{10};  // Describe this rank's input and output.
 
@@ -47,10 +47,22 @@ class IntranodeDispatch : DispatchBase {
         cta_(cta) {}
 
   FERRY_DEVICE_FN void run() const {
+    run_phases([] {},
+               [&](bool agreed) {
+                 if (agreed) receive();
+                 epilogue().finish();
+               });
+  }
+
+ protected:
+  // `also_send` runs before the post. `finish` is the receive phase, from the verdict on.
+  template <class AlsoSend, class Finish>
+  FERRY_DEVICE_FN void run_phases(AlsoSend also_send, Finish finish) const {
     op_.count_slow(call_.missed);
     bool counting = op_.has(kCount);
     if (op_.has(kSend) && !posted_) {
       send();
+      also_send();
       counting =
           op_.post(call_.format.total_bytes(), false, op_.enters_with_post(call_)) && counting;
     }
@@ -60,11 +72,9 @@ class IntranodeDispatch : DispatchBase {
       agreed ? epilogue().report_rows() : op_.finish();
       return op_.answer();
     }
-    if (agreed) receive();
-    epilogue().finish();
+    finish(agreed);
   }
 
- private:
   [[nodiscard]] FERRY_DEVICE_FN CopyLists<Cta> copy_lists() const { return {op_, *this}; }
   [[nodiscard]] FERRY_DEVICE_FN Epilogue<Cta> epilogue() const { return {op_, *this}; }
   [[nodiscard]] FERRY_DEVICE_FN Planner<Cta> planner() const { return {op_, *this}; }

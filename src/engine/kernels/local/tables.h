@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/runs.h"
+#include "engine/kernels/experts/gradients.h"
 #include "engine/kernels/local/gradients.h"
 #include "engine/kernels/local/masks.h"
 #include "engine/kernels/local/route_maps.h"
@@ -208,6 +209,12 @@ FERRY_DEVICE_FN void run(Cta& cta, const Context& context, const LocalCall& call
       return fill(cta, call.weighing);
     case LocalCall::kUnused:
       return fill(cta, call.unused_rows);
+    case LocalCall::kBiasGradient:
+      return fill(cta, call.bias_gradient);
+    case LocalCall::kBiasDots:
+      return fill(cta, call.bias_dots);
+    case LocalCall::kSlotGradients:
+      return fill(cta, call.slot_gradients);
     case LocalCall::kMasks:
       return query_masks(cta, context, call.masks);
     case LocalCall::kBar:

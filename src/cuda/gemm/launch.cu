@@ -1,0 +1,121 @@
+// Describes a GEMM's operands to the copy engine, and launches its kernel.
+#include <array>
+
+#include "cuda/gemm/kernel.cuh"
+#include "cuda/gemm/launch.h"
+
+namespace ferry::cuda::gemm {
+namespace {
+
+struct Axis {
+  int64_t length;
+  int64_t stride;  // In elements.
+  int box;
+};
+
+// The first axis is contiguous, and a box has one block of it.
+CUtensorMap describe(const Bf16* data, int64_t contiguous, const std::array<Axis, 3>& outer) {
+  std::array<cuuint64_t, 4> lengths{static_cast<cuuint64_t>(contiguous)};
+  std::array<cuuint64_t, 3> strides{};
+  std::array<cuuint32_t, 4> box{kGemmBlock};
+  constexpr std::array<cuuint32_t, 4> kEveryElement{1, 1, 1, 1};
+  for (size_t i = 0; i < outer.size(); ++i) {
+    lengths[i + 1] = std::max<int64_t>(outer[i].length, 1);
+    strides[i] = outer[i].stride * sizeof(Bf16);
+    box[i + 1] = outer[i].box;
+  }
+  CUtensorMap map;
+  check(driver().encode_tensor_map(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, lengths.size(),
+                                   const_cast<Bf16*>(data), lengths.data(), strides.data(),
+                                   box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                   CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        "describe an operand of the experts");
+  return map;
+}
+
+// For an operand whose rows are the inner dimension. The last axis chooses the first row.
+template <class Shape>
+CUtensorMap describe_across(const Bf16* data, int64_t rows, int64_t columns, Axis start) {
+  return describe(
+      data, kGemmBlock,
+      {{{rows, columns, Shape::kStageDepth}, {columns / kGemmBlock, kGemmBlock, 2}, start}});
+}
+
+template <class Shape>
+CUtensorMap describe_a(const GemmCall& call, int height) {
+  const int64_t width = call.width;
+  const Axis unused{1, width, 1};
+  return Shape::kOfWeights
+             ? describe_across<Shape>(call.a, call.rows, width, {call.rows, width, 1})
+             : describe(call.a, width, {{{call.rows, width, height / 2}, unused, unused}});
+}
+
+template <class Shape>
+CUtensorMap describe_b(const GemmCall& call) {
+  const int64_t width = call.width;
+  const int64_t columns = call.columns;
+  const int64_t matrix = width * columns;
+  switch (call.kind) {
+    case GemmCall::kGateUp:
+      return describe(
+          call.b, width,
+          {{{columns, width, kGemmBlock}, {2, matrix, 2}, {call.experts, 2 * matrix, 1}}});
+    case GemmCall::kDown:
+      return describe(call.b, width,
+                      {{{kGemmBlock, width, kGemmBlock},
+                        {columns / kGemmBlock, kGemmBlock * width, 2},
+                        {call.experts, matrix, 1}}});
+    case GemmCall::kWeightGradient:
+      return describe_across<Shape>(call.b, call.rows, columns, {call.rows, columns, 1});
+    default:
+      return describe_across<Shape>(call.b, width, columns, {call.experts, matrix, 1});
+  }
+}
+
+template <class Shape>
+TensorMaps describe_operands(const GemmCall& call) {
+  TensorMaps maps{describe_b<Shape>(call)};
+  const int lowest = Shape::kOfWeights ? Shape::kMostRows : kRowStep;
+  for (int height = lowest; height <= Shape::kMostRows; height += kRowStep)
+    maps.a[height / kRowStep - 1] = describe_a<Shape>(call, height);
+  return maps;
+}
+
+template <class F>
+void for_each_shape(F f) {
+  f(Shape<GemmCall::kGateUp>{});
+  f(Shape<GemmCall::kDown>{});
+  f(Shape<GemmCall::kGateUpGradient>{});
+  f(Shape<GemmCall::kRowGradient>{});
+  f(Shape<GemmCall::kWeightGradient>{});
+}
+
+}  // namespace
+
+void load_kernels(const GpuDevice& device) {
+  for_each_shape([&]<class Shape>(Shape) {
+    device.load_kernel(reinterpret_cast<const void*>(&ferry_gemm<Shape>),
+                       sizeof(SharedMemory<Shape>));
+  });
+}
+
+void launch(const GpuDevice& device, const GemmCall& call, int sms, cudaStream_t stream) {
+  const ContextGuard guard(device.gpu());
+  for_each_shape([&]<class Shape>(Shape) {
+    if (call.kind != Shape::kKind) return;
+    cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{
+        .gridDim = dim3(std::max(sms / kBlocksInCluster, 1) * kBlocksInCluster),
+        .blockDim = dim3(kThreads),
+        .dynamicSmemBytes = sizeof(SharedMemory<Shape>),
+        .stream = stream,
+        .attrs = &early,
+        .numAttrs = device.supports_pdl() ? 1U : 0U};
+    check(cudaLaunchKernelEx(&config, ferry_gemm<Shape>, call, describe_operands<Shape>(call)),
+          "launch a GEMM");
+  });
+}
+
+}  // namespace ferry::cuda::gemm

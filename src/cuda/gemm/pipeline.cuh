@@ -1,0 +1,129 @@
+// The shared memory of a GEMM's block, and the barriers through which its warps hand it on.
+#pragma once
+
+#include "cuda/gemm/ptx.cuh"
+#include "cuda/quotient.cuh"
+#include "engine/kernels/experts/tiles.h"
+
+namespace ferry::cuda::gemm {
+
+inline constexpr int kMathWarps = 8;  // Two warpgroups.
+inline constexpr int kEpilogueWarps = 3;
+inline constexpr int kLoaderWarp = kMathWarps + kEpilogueWarps;
+inline constexpr int kThreads = 32 * (kLoaderWarp + 1);
+inline constexpr int kBlocksInCluster = 2;
+inline constexpr int kLineBytes = kGemmBlock * sizeof(Bf16);
+
+// The tensor cores compute a tile's transpose. Its columns take their fixed side, and its rows the
+// side whose length an instruction chooses, so a ragged tile costs only the rows that it has.
+template <GemmCall::Kind kKindOfCall>
+struct Shape {
+  static constexpr GemmCall::Kind kKind = kKindOfCall;
+  static constexpr bool kOfWeights = kKind == GemmCall::kWeightGradient;
+  // Whether the operand's contiguous dimension is not the inner one.
+  static constexpr bool kAcrossA = kOfWeights;
+  static constexpr bool kAcrossB = kKind != GemmCall::kGateUp && kKind != GemmCall::kDown;
+
+  // The largest with which four stages fit beside a whole tile of products.
+  static constexpr int kMostRows = kOfWeights ? 256 : 208;
+  static constexpr int kStageDepth = kOfWeights ? 48 : kGemmBlock;
+  static constexpr int kStages = 4;
+
+  static constexpr int kRowBytes = kStageDepth * sizeof(Bf16);  // Of `a` in a stage.
+  static constexpr int kBlockBytes = kGemmBlock * kRowBytes;
+
+  // An empty expert's weight gradient takes one stage too, of zeros.
+  static __device__ __forceinline__ int steps(const TilePair& pair) {
+    return (max(pair.depth.count, 1) - 1) / kStageDepth + 1;
+  }
+  static __device__ __forceinline__ int padded_rows(const TilePair& pair) {
+    return kOfWeights ? kMostRows : (pair.rows.count + kRowStep - 1) / kRowStep * kRowStep;
+  }
+};
+
+// A GEMM waits only for its own warps and copies, and for a dispatch that has heard from every peer
+// and is copying rows. So only a fault of Ferry's can make a wait reach this deadline.
+template <class Done>
+__device__ __forceinline__ void spin_until(Done done) {
+  constexpr uint64_t kDeadlineNs = 5'000'000'000;
+  if (done()) return;
+  uint64_t start = 0;
+  for (uint32_t tries = 1; !done(); ++tries) {
+    if (tries % 4096 != 0) continue;
+    if (start == 0) start = ptx::nanoseconds();
+    if (ptx::nanoseconds() - start > kDeadlineNs) __trap();
+  }
+}
+
+class Barrier {
+ public:
+  [[nodiscard]] __device__ __forceinline__ uint32_t address() const {
+    return ptx::shared_address(&state_);
+  }
+  __device__ __forceinline__ void wait(uint32_t parity) const {
+    spin_until([&] { return ptx::mbarrier_passed(address(), parity); });
+  }
+
+ private:
+  uint64_t state_;
+};
+
+// A position in a ring of buffers. The parity is that of the phase which fills the slot.
+template <int kSlots>
+struct RingPosition {
+  int slot = 0;
+  uint32_t parity = 0;
+
+  __device__ __forceinline__ void advance() {
+    if (++slot < kSlots) return;
+    slot = 0;
+    parity ^= 1;
+  }
+};
+
+template <class Shape>
+struct alignas(1024) SharedMemory {
+  // A pair has at least one step, and its loader waits for both blocks' math warps, which wait for
+  // their epilogues. So no reader is more than kStages + 3 pairs behind the one being announced,
+  // and a slot of the queue needs no barrier to say that it is free.
+  static constexpr int kQueueSlots = 16;
+  static_assert(Shape::kStages + 3 < kQueueSlots);
+
+  struct alignas(1024) Stage {
+    std::byte b[2 * Shape::kBlockBytes];
+    std::byte a[Shape::kMostRows * Shape::kRowBytes];
+  };
+  Stage stages[Shape::kStages];
+  // A tile in bf16. Vector v of row r lies at v ^ r % 8, which spreads a column over the banks.
+  std::byte products[Shape::kMostRows][2 * kLineBytes];
+  TilePair queue[kQueueSlots];
+
+  Barrier announced[kQueueSlots];  // The first block's loader has put a pair there.
+  Barrier loaded[Shape::kStages];  // The bytes from both blocks' loaders have landed.
+  Barrier used[Shape::kStages];    // Both blocks' math warps have read the stage.
+  Barrier multiplied;              // The math warps have written `products`.
+  Barrier stored;                  // The epilogue warps have read it.
+
+  __device__ __forceinline__ void init_barriers() {
+    for (const Barrier& barrier : announced) ptx::mbarrier_init(barrier.address(), 1);
+    for (const Barrier& barrier : loaded) ptx::mbarrier_init(barrier.address(), 1);
+    for (const Barrier& barrier : used)
+      ptx::mbarrier_init(barrier.address(), kBlocksInCluster * kMathWarps);
+    ptx::mbarrier_init(multiplied.address(), 32 * kMathWarps);
+    ptx::mbarrier_init(stored.address(), 32 * kEpilogueWarps);
+    ptx::fence_mbarrier_init();
+  }
+
+  // Calls body(pair) for each pair that this cluster takes.
+  template <class Body>
+  __device__ __forceinline__ void for_each_pair(Body body) const {
+    for (RingPosition<kQueueSlots> at;; at.advance()) {
+      announced[at.slot].wait(at.parity);
+      const TilePair pair = queue[at.slot];
+      if (pair.expert < 0) return;
+      body(pair);
+    }
+  }
+};
+
+}  // namespace ferry::cuda::gemm

@@ -1,0 +1,324 @@
+// All of a layer's launches are on the caller's stream. With a large batch on one node, each of
+// those in the upper line lets the GEMM below it start at once, on the SMs that it leaves free:
+//
+//   forward    dispatch          combine 0   combine 1   combine 2   combine 3
+//              gate, up   down 0    down 1      down 2      down 3
+//
+//   backward   dispatch                   combine of x's   combine of the routing weights'
+//              gate's, up's   the rows'   gate_up's        down's
+//
+// The first GEMM's tiles wait for their rows (kernels/dispatch/pulled.h). The second GEMM and the
+// combine go in slices of columns, so neither waits within a kernel for the other. If the launches
+// run one after another, as under a profiler, the result is the same.
+#include "engine/ops/layer.h"
+
+#include "core/tensor.h"
+#include "engine/ops/arguments.h"
+#include "engine/ops/layer_arguments.h"
+
+namespace ferry {
+namespace {
+
+int tuned(const char* name, int otherwise) {
+  const std::string given = env_var(name);
+  return given.empty() ? otherwise : std::stoi(given);
+}
+
+// Fewer slices leave more of the combine to the end, and more make its rows too short.
+constexpr int kSlices = 4;
+
+// What one call has in both directions: its dispatch, its memory, and the state of its launches.
+class LayerCall {
+ public:
+  LayerCall(const LayerParts& parts, const ferry_allocator& allocator, ferry_stream stream)
+      : parts_(parts), budget_(parts.node.cta_budget()), allocator_(allocator), stream_(stream) {}
+
+  // Runs `read`, which checks the arguments. If it throws, every rank's dispatch fails.
+  template <class Read>
+  auto read_or_refuse(bool host_waits, Read read) {
+    try {
+      require(*parts_.executor.gemm_engine() != '\0',
+              "the experts' kernels need a GPU of compute capability 9.0. On this one, call a "
+              "grouped GEMM between a dispatch and a combine");
+      return read();
+    } catch (const Error& error) {
+      parts_.sequencer.refuse(FERRY_OP_DISPATCH, host_waits, error, stream_);
+    }
+  }
+  // Runs work between a dispatch and a combine. If it throws, every rank's combine fails.
+  template <class Work>
+  void work_or_refuse(Work work) {
+    try {
+      work();
+    } catch (const Error& error) {
+      parts_.sequencer.refuse(FERRY_OP_COMBINE, false, error, stream_);
+    }
+  }
+
+  const ferry_dispatch_result& dispatch(ferry_dispatch_args args) {
+    args.allocator = allocator_;
+    args.no_drops = 1;
+    args.num_sms = all_sms();
+    offer_.pullers =
+        std::min(tuned("FERRY_T_PULL", beside(budget_.channels.rank_layout)), kMaxPullers);
+    got_ = parts_.dispatcher.dispatch(args, stream_, &offer_);
+    rows_block_.reset(got_.x_block);
+    if (offer_.made) next_start_ = GemmCall::kBesideDispatch;
+    return got_;
+  }
+  [[nodiscard]] bool overlaps() const { return offer_.made; }
+  [[nodiscard]] ferry_block* hand_over_rows() { return rows_block_.release(); }
+
+  // A value for each of the dispatch's rows and `columns`.
+  ferry_tensor allocate(int32_t dtype, int64_t columns, int output = FERRY_OUTPUT_SCRATCH) {
+    ferry_tensor tensor = dense(dtype, {got_.plan.rows, columns});
+    allocate_output(allocator_, output, tensor);
+    return tensor;
+  }
+  // Memory like the dispatch's rows for a combine's input, which peers may read in place if it is
+  // in the heap. `reuses` says that the GEMMs no longer need those rows.
+  ferry_tensor allocate_results(bool reuses) {
+    if (reuses && (rows_block_ || got_.plan.ranks == 1)) return got_.x;
+    ferry_tensor tensor = got_.x;
+    if (got_.plan.ranks > 1 && got_.plan.tokens > parts_.node.settings().small_batch)
+      results_block_ = allocate_in_heap(parts_.heap, tensor, stream_);
+    return results_block_ || reuses ? tensor : allocate(FERRY_BFLOAT16, got_.x.shape[1]);
+  }
+
+  [[nodiscard]] bool has_rows() const { return got_.plan.rows > 0 && got_.plan.local_experts > 0; }
+  void multiply(GemmCall call) {
+    call.start = std::exchange(next_start_, GemmCall::kAfterPrevious);
+    if (!has_rows()) {
+      if (call.kind != GemmCall::kWeightGradient || got_.plan.local_experts == 0) return;
+      call.a = call.b = call.out;  // It writes zeros and reads nothing, but needs addresses.
+    }
+    OverlapState& state = parts_.sequencer.context().control().state.overlap;
+    call.experts = got_.plan.local_experts;
+    call.rows = static_cast<int32_t>(got_.plan.rows);
+    if (call.slice.count == 0) call.slice = {0, call.columns};
+    call.counts = static_cast<const int32_t*>(got_.counts.data);
+    call.counter = &state.tiles[gemms_++ % 2];
+    call.rows_ready = state.rows_ready;
+    use({call.a, call.b, call.bias, call.out, call.gate_and_up});
+    parts_.executor.launch({budget_.most, stream_}, call);
+  }
+  void run_locally(const LocalCall& call) {
+    next_start_ = GemmCall::kAfterPrevious;
+    if (got_.plan.local_experts > 0)
+      parts_.executor.launch({budget_.most, stream_}, parts_.sequencer.context(), call);
+  }
+  [[nodiscard]] ExpertRows expert_rows() const {
+    const Table counts{static_cast<std::byte*>(got_.counts.data), sizeof(int32_t), 0,
+                       got_.plan.local_experts, 1};
+    return {tables_of(got_.plan), counts, static_cast<int32_t>(got_.plan.rows), 0, 1};
+  }
+  void use(std::initializer_list<const void*> tensors) {
+    for (const void* tensor : tensors) parts_.heap.record_stream(tensor, stream_);
+  }
+
+  // With `leads`, the next GEMM runs beside it, so that must not need the launch before this one.
+  void combine(const ferry_combine_args& args, bool leads) {
+    if (!overlaps()) {
+      ferry_combine_result result{};
+      return parts_.combiner.combine(completed(args), stream_, result);
+    }
+    const ferry_ticket ticket = parts_.combiner.open(completed(args), stream_);
+    combine_part(ticket, {0, static_cast<int>(args.x.shape[1])}, OverlappedCombineCall::kInAnyCase,
+                 leads);
+    parts_.sequencer.retire(ticket);
+  }
+  // Combines what `product` writes, each slice of columns beside the next one's GEMM.
+  void multiply_and_combine(GemmCall product, const ferry_combine_args& args) {
+    constexpr int kUnit = 2 * kTileColumns;
+    const int units = ceil_div(product.columns, kUnit);
+    const int slices = overlaps() ? std::min(units, tuned("FERRY_T_SLICES", kSlices)) : 1;
+    if (slices == 1) {
+      work_or_refuse([&] { multiply(product); });
+      return combine(args, /*leads=*/false);
+    }
+    const ferry_ticket ticket = parts_.combiner.open(completed(args), stream_);
+    const Span whole{0, product.columns};
+    for (int slice = 0; slice < slices; ++slice) {
+      const Span own = split(units, slices, slice);
+      product.slice = common({own.begin * kUnit, own.count * kUnit}, whole);
+      multiply(product);
+      combine_part(ticket, product.slice, OverlappedCombineCall::kIfAllOffered, slice + 1 < slices);
+    }
+    combine_part(ticket, whole, OverlappedCombineCall::kUnlessAllOffered, /*leads=*/false);
+    parts_.sequencer.retire(ticket);
+  }
+
+  // Puts later operations, on any stream, after all of the launches.
+  void finish() { parts_.sequencer.wait_for_stream(FERRY_OP_COMBINE, stream_); }
+
+ private:
+  // On one node, a dispatch or combine that has no GEMM beside it may as well have more SMs.
+  [[nodiscard]] int all_sms() const {
+    return parts_.node.network() == nullptr ? budget_.small_batch_ctas : 0;
+  }
+  // A GEMM keeps one cluster until the launch beside it has ended.
+  [[nodiscard]] int beside(int sms) const { return std::max(std::min(sms, budget_.most - 2), 1); }
+
+  [[nodiscard]] ferry_combine_args completed(ferry_combine_args args) const {
+    args.plan = &got_.plan;
+    args.num_sms = all_sms();
+    return args;
+  }
+  void combine_part(ferry_ticket ticket, Span columns, OverlappedCombineCall::When when,
+                    bool leads) {
+    leads = leads && has_rows();
+    const int sms =
+        leads ? tuned("FERRY_T_COMB", beside(budget_.channels.expert_layout)) : all_sms();
+    parts_.combiner.launch_part(ticket, {columns, sms, when, leads}, stream_);
+    next_start_ = leads ? GemmCall::kBesideCombine : GemmCall::kAfterPrevious;
+  }
+
+  const LayerParts& parts_;
+  const CtaBudget& budget_;
+  ferry_allocator allocator_;
+  ferry_stream stream_;
+  // Freeing a block records an event, which must follow the last launch.
+  Offer offer_;
+  std::unique_ptr<ferry_block> rows_block_;
+  std::unique_ptr<ferry_block> results_block_;
+  ferry_dispatch_result got_{};
+  GemmCall::Start next_start_ = GemmCall::kAfterPrevious;
+  int gemms_ = 0;
+};
+
+Bf16* values_of(const ferry_tensor& tensor) { return static_cast<Bf16*>(tensor.data); }
+
+}  // namespace
+
+ferry_experts_result run_experts(const LayerParts& parts, const ferry_experts_args& args,
+                                 ferry_stream stream) {
+  LayerCall call(parts, args.allocator, stream);
+  const Mlps mlps = call.read_or_refuse(args.has_capacity == 0,
+                                        [&] { return read_forward(args, parts.local_experts); });
+  const ferry_dispatch_result& got = call.dispatch({.x = args.x,
+                                                    .topk_idx = args.topk_idx,
+                                                    .topk_weights = args.topk_weights,
+                                                    .has_capacity = args.has_capacity,
+                                                    .capacity = args.capacity,
+                                                    .rules = {.max_tokens = args.max_tokens}});
+  ferry_experts_result kept{.plan = got.plan};
+  ferry_tensor inner{};
+  ferry_tensor results{};
+  call.work_or_refuse([&] {
+    inner = call.allocate(FERRY_BFLOAT16, mlps.intermediate);
+    if (args.keep != 0) {
+      kept.gate_and_up =
+          call.allocate(FERRY_BFLOAT16, 2 * mlps.intermediate, FERRY_OUTPUT_GATE_AND_UP);
+    }
+    call.multiply({.kind = GemmCall::kGateUp,
+                   .width = mlps.hidden,
+                   .columns = mlps.intermediate,
+                   .a = values_of(got.x),
+                   .b = mlps.gate_up,
+                   .bias = mlps.gate_up_bias,
+                   .out = values_of(inner),
+                   .activation = mlps.activation,
+                   .gate_and_up = values_of(kept.gate_and_up)});
+    results = call.allocate_results(/*reuses=*/args.keep == 0);
+  });
+  call.multiply_and_combine({.kind = GemmCall::kDown,
+                             .width = mlps.intermediate,
+                             .columns = mlps.hidden,
+                             .a = values_of(inner),
+                             .b = mlps.down,
+                             .bias = mlps.down_bias,
+                             .out = values_of(results)},
+                            {.x = results, .bias = {args.bias}, .out = args.out});
+  call.finish();
+  if (args.keep == 0) return {};
+  kept.rows = got.x;
+  kept.rows_block = call.hand_over_rows();
+  return kept;
+}
+
+void run_experts_backward(const LayerParts& parts, const ferry_experts_backward_args& args,
+                          ferry_stream stream) {
+  LayerCall call(parts, args.allocator, stream);
+  const BackwardOperands given = call.read_or_refuse(false, [&] { return read_backward(args); });
+  const Mlps& mlps = given.mlps;
+  const MlpGradients& wanted = given.gradients;
+  const bool of_x = args.of_x.ndim != 0;
+  const bool of_routing = args.of_topk_weights.ndim != 0;
+  const ferry_dispatch_result& got = call.dispatch({.x = args.gradient, .plan = args.plan});
+  const auto* row_weights = static_cast<const float*>(got.weights.data);
+
+  Bf16* of_gate_and_up = nullptr;
+  Bf16* weighted_inner = nullptr;
+  ferry_tensor of_slots{};
+  ferry_tensor of_rows{};
+  call.work_or_refuse([&] {
+    const int tiles = ceil_div(mlps.intermediate, kTileColumns);
+    const int dot_parts = tiles + (mlps.down_bias != nullptr ? kBiasDots : 0);
+    auto* dots = static_cast<float*>(call.allocate(FERRY_FLOAT32, dot_parts).data);
+    of_gate_and_up = values_of(call.allocate(FERRY_BFLOAT16, 2 * mlps.intermediate));
+    if (wanted.down != nullptr)
+      weighted_inner = values_of(call.allocate(FERRY_BFLOAT16, mlps.intermediate));
+    call.multiply({.kind = GemmCall::kGateUpGradient,
+                   .width = mlps.hidden,
+                   .columns = mlps.intermediate,
+                   .a = values_of(got.x),
+                   .b = mlps.down,
+                   .out = of_gate_and_up,
+                   .activation = mlps.activation,
+                   .gate_and_up = given.gate_and_up,
+                   .row_weights = row_weights,
+                   .weighted_inner = weighted_inner,
+                   .dots = dots,
+                   .dots_pitch = dot_parts});
+
+    const ExpertRows rows = call.expert_rows();
+    call.use({mlps.down_bias, wanted.gate_up_bias, wanted.down_bias});
+    const auto add_up = [&](const Bf16* x, const float* factors, Bf16* out, int columns) {
+      if (out == nullptr) return;
+      call.run_locally(
+          {.kind = LocalCall::kBiasGradient, .bias_gradient = {rows, x, factors, out, columns}});
+    };
+    add_up(of_gate_and_up, nullptr, wanted.gate_up_bias, 2 * mlps.intermediate);
+    add_up(values_of(got.x), row_weights, wanted.down_bias, mlps.hidden);
+    if (of_routing && mlps.down_bias != nullptr) {
+      call.run_locally({.kind = LocalCall::kBiasDots,
+                        .bias_dots = {rows, values_of(got.x), mlps.down_bias, dots + tiles,
+                                      mlps.hidden, dot_parts}});
+    }
+    if (of_routing) {
+      of_slots = call.allocate(FERRY_FLOAT32, got.plan.topk);
+      call.run_locally(
+          {.kind = LocalCall::kSlotGradients,
+           .slot_gradients = {rows.plan, dots, static_cast<float*>(of_slots.data), dot_parts}});
+    }
+    if (!of_x) return;
+    of_rows = call.allocate_results(/*reuses=*/wanted.down == nullptr);
+    call.multiply({.kind = GemmCall::kRowGradient,
+                   .width = 2 * mlps.intermediate,
+                   .columns = mlps.hidden,
+                   .a = of_gate_and_up,
+                   .b = mlps.gate_up,
+                   .out = values_of(of_rows)});
+  });
+
+  const auto outer = [&](const Bf16* a, int width, const Bf16* b, int columns, Bf16* out) {
+    if (out == nullptr) return;
+    call.multiply({.kind = GemmCall::kWeightGradient,
+                   .width = width,
+                   .columns = columns,
+                   .a = a,
+                   .b = b,
+                   .out = out});
+  };
+  if (of_x)
+    call.combine({.x = of_rows, .out = args.of_x, .unweighted = 1}, wanted.gate_up != nullptr);
+  outer(of_gate_and_up, 2 * mlps.intermediate, given.rows, mlps.hidden, wanted.gate_up);
+  if (of_routing) {
+    call.combine({.x = of_slots, .out = args.of_topk_weights, .unweighted = 1},
+                 wanted.down != nullptr);
+  }
+  outer(values_of(got.x), mlps.hidden, weighted_inner, mlps.intermediate, wanted.down);
+  call.finish();
+}
+
+}  // namespace ferry

@@ -1,0 +1,72 @@
+// The arguments of the experts' grouped GEMMs, which touch no peer.
+#pragma once
+
+#include <cstdint>
+
+#include "core/runs.h"
+#include "engine/protocol/state.h"
+#include "ferry/types.h"
+
+namespace ferry {
+
+using Bf16 = uint16_t;
+
+// `hidden` and `intermediate` are multiples of this: 128 bytes, the width of a swizzled box.
+inline constexpr int kGemmBlock = 64;
+// A tile's columns. Each of its two warpgroups takes one block.
+inline constexpr int kTileColumns = 2 * kGemmBlock;
+
+struct Activation {
+  int32_t kind;  // FERRY_ACTIVATION_*.
+  float alpha;
+  float limit;
+};
+
+// One launch multiplies every expert's rows. All the matrices are contiguous and aligned to 16
+// bytes, and those of `rows` rows are in the expert layout with no alignment.
+struct GemmCall {
+  // With `a` and `b` as the operands, each gives `out` for an expert e:
+  enum Kind : int32_t {
+    kGateUp,          // join(a b[e]^T + bias[e]), where b[e] is [2 x columns, width].
+    kDown,            // a b[e]^T + bias[e], where b[e] is [columns, width].
+    kGateUpGradient,  // The gradient of `gate_and_up`, from a b[e], where b[e] is [width, columns].
+    kRowGradient,     // a b[e], likewise.
+    kWeightGradient,  // a^T b over e's rows, [width, columns], where b is [rows, columns].
+  } kind;
+  // A launch that starts beside the one before it still ends after it.
+  enum Start : int32_t {
+    kAfterPrevious,
+    kBesideDispatch,  // Each tile waits for `rows_ready` to cover its rows of `a`.
+    kBesideCombine,
+  } start;
+  int32_t experts;
+  int32_t rows;
+  int32_t width;  // Of `a`.
+  int32_t columns;
+  Span slice;  // The columns to compute. It begins at a multiple of two tiles.
+  const int32_t* counts;
+  TileCounter* counter;
+  uint64_t* rows_ready;  // OverlapState's.
+  const Bf16* a;
+  const Bf16* b;
+  const Bf16* bias;  // Optional.
+  Bf16* out;
+
+  Activation activation;
+  // [rows, 2 x columns]. kGateUp writes it, if it is given, and kGateUpGradient reads it.
+  Bf16* gate_and_up;
+  // For kGateUpGradient: the routing weights [rows], which scale the gradient. It also writes the
+  // inner activation times those [rows, columns], if that is wanted, and each tile's part of their
+  // own gradient, in a row of `dots`.
+  const float* row_weights;
+  Bf16* weighted_inner;
+  float* dots;
+  int32_t dots_pitch;
+
+  // How many of `columns` a tile covers. One of kGateUp has their gates and their ups.
+  [[nodiscard]] constexpr int tile_columns() const {
+    return kind == kGateUp ? kGemmBlock : kTileColumns;
+  }
+};
+
+}  // namespace ferry
