@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,27 +22,45 @@ _BATCH = 20
 _HEAD_START_CYCLES = 1_000_000
 
 
+def _warm_up(iterations: int) -> int:
+    """How many untimed calls come first. Pages are committed and kernels loaded on first use."""
+    return max(min(iterations // 5, _BATCH), 1)
+
+
 class Timer:
     """Aligns the ranks before each call with an empty dispatch, which waits for every peer."""
 
-    def __init__(self, ctx: RankContext, ep: Communicator) -> None:
-        self._ctx, self._ep = ctx, ep
+    def __init__(
+        self, ctx: RankContext, ep: Communicator, head_start_cycles: int = _HEAD_START_CYCLES
+    ) -> None:
+        self._ctx, self._ep, self._head_start_cycles = ctx, ep, head_start_cycles
         self._no_rows = torch.empty(0, 128, dtype=torch.bfloat16, device=ctx.device)
         self._no_ids = torch.empty(0, 1, dtype=torch.int64, device=ctx.device)
 
     def time(self, call: Callable[[], T], iterations: int) -> tuple[NDArray[np.float64], T]:
         """The slowest rank's microseconds in each iteration, and the last result."""
-        # Pages are committed and kernels loaded on first use.
-        warm_up = max(min(iterations // 5, _BATCH), 1)
         samples: list[float] = []
         results: list[T] = []
         batch = self._on_gpu if self._ctx.on_gpu else self._on_cpu
         self._ctx.barrier()
-        batch(call, warm_up, results)
+        batch(call, _warm_up(iterations), results)
         while len(samples) < iterations:
             self._ctx.barrier()
             samples += batch(call, min(_BATCH, iterations - len(samples)), results)
         return self._slowest(samples), results[0]
+
+    def time_in_turn(
+        self, calls: Mapping[str, Callable[[], object]], iterations: int
+    ) -> dict[str, NDArray[np.float64]]:
+        """Like ``time``, but the calls take turns, so that drifting clocks affect all alike."""
+        samples: dict[str, list[float]] = {name: [] for name in calls}
+        batch = self._on_gpu if self._ctx.on_gpu else self._on_cpu
+        for trial in range(_warm_up(iterations) + iterations):
+            if trial % _BATCH == 0:
+                self._ctx.barrier()
+            for name, call in calls.items():
+                samples[name] += batch(call, 1, [])
+        return {name: self._slowest(own[-iterations:]) for name, own in samples.items()}
 
     def host_time(self, call: Callable[[], object]) -> float:
         """The microseconds for which a call holds the host: the highest of the ranks' medians."""
@@ -108,7 +126,7 @@ class Timer:
         events = [[cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
         for start, end in events:
             results.clear()
-            cuda._sleep(_HEAD_START_CYCLES)
+            cuda._sleep(self._head_start_cycles)
             self._align_ranks()
             start.record()
             results.append(call())
