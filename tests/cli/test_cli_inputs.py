@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -94,6 +95,12 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path: Path, cause: str) -> None:
         ("--experts 8 --routing grouped", "4 groups hold only 4 experts"),
         ("--layout rank --reduction exact", "no --reduction exact"),
         ("--layout flat", "'flat', but takes expert or rank or masked"),
+        ("--intermediate 64", "only with --layer"),
+        ("--layer --decode --staged --no-baseline", "Leave out --decode, --staged, --no-baseline"),
+        ("--layer --layout rank --dtype fp8", "Leave out --layout, --dtype"),
+        ("--layer --reduction exact --num-sms 4", "Leave out --reduction, --num-sms"),
+        ("--layer --window-bytes 9 --balance 0", "Leave out --window-bytes, --balance"),
+        ("--layer --intermediate 999999999", "lower --experts or --intermediate"),
         ("--tokens 4,0", "'0', but takes whole numbers"),
         ("--tokens 4,096", "'096', but takes whole numbers"),
     ],
@@ -132,6 +139,13 @@ def test_drawn_routing(kind: str) -> None:
 def test_defaults_fit_the_machine(machine: Machine, mps: bool, ranks: int, tokens: int) -> None:
     chosen = settings.resolve(Request(DEEPSEEK), machine, mps, local_ranks=None)
     assert (chosen.ranks, [case.tokens for case in chosen.cases]) == (ranks, [tokens])
+
+
+@pytest.mark.parametrize(("gpus", "experts"), [(1, 32), (8, 256)])
+def test_a_layer_has_one_rank_for_each_gpu(gpus: int, experts: int) -> None:
+    request = Request(replace(DEEPSEEK, experts=experts), layer=True)
+    chosen = settings.resolve(request, Machine(16, gpus, 79 * GIB), True, local_ranks=None)
+    assert (chosen.ranks, [case.tokens for case in chosen.cases]) == (gpus, [4096])
 
 
 @pytest.mark.parametrize(("rank", "cause"), [("one", "RANK is 'one'"), ("2", "below WORLD_SIZE")])

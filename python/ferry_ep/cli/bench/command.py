@@ -34,11 +34,22 @@ def bench(
             "--decode",
         ),
     ] = False,
+    layer: Annotated[
+        bool,
+        options.option(
+            "Workload",
+            "The whole layer, ep.experts, beside its bare GEMMs and the composed layer.",
+            "--layer",
+        ),
+    ] = False,
     preset: Annotated[
         str,
         options.option("Workload", f"{models.PRESET_NAMES}. Default: the first.", metavar="NAME"),
     ] = models.PRESETS[0].name,
     hidden: Annotated[int | None, options.count("Workload", "Channels in a row.")] = None,
+    intermediate: Annotated[
+        int | None, options.count("Workload", "An expert's inner width, for --layer.")
+    ] = None,
     experts: Annotated[int | None, options.count("Workload", "Experts in all.")] = None,
     topk: Annotated[int | None, options.count("Workload", "Experts for each token.")] = None,
     routed_by: Annotated[
@@ -83,18 +94,21 @@ def bench(
     no_mps: Annotated[bool, options.option("Run", "Start no MPS daemon.", "--no-mps")] = False,
     as_json: Annotated[bool, options.option("Run", "Print the report as JSON.", "--json")] = False,
 ) -> None:
-    """Check and time dispatch and combine, beside plain torch.
+    """Check and time dispatch and combine beside plain torch, or the whole layer.
 
     Starts its own ranks, or joins those of torchrun or mpirun. The defaults suit the machine.
     """
     seat = worker.launcher_seat()
     options.check_ranks(ranks, seat)
+    if intermediate and not layer:
+        raise InputError("--intermediate sizes the experts, which run only with --layer")
     model = models.preset(preset)
     generated = routed_by.lower() in routing.KINDS
     request = settings.Request(
         model=replace(
             model,
             hidden=hidden or model.hidden,
+            intermediate=intermediate or model.intermediate,
             experts=experts or model.experts,
             topk=topk or model.topk,
         ),
@@ -104,6 +118,7 @@ def bench(
         nodes=nodes,
         window_bytes=window_bytes,
         decode=decode,
+        layer=layer,
         tokens=_counts("--tokens", tokens),
         layouts=_choices("--layout", layout, ("expert", "rank", "masked")),
         dtypes=_choices("--dtype", dtype, ("bf16", "fp8")),
@@ -139,7 +154,8 @@ def _run(
         found = machine.probe(device)
         service = mps.absent()
         local_ranks = seat.local_size if seat else None
-        if found.gpus and (local_ranks or request.ranks or max(request.nodes or 1, 2)) > found.gpus:
+        fewest_by_default = max(request.nodes or 1, 1 if request.layer else 2)
+        if found.gpus and (local_ranks or request.ranks or fewest_by_default) > found.gpus:
             service = stack.enter_context(mps.service(start=start_mps and seat is None))
         chosen = settings.resolve(request, found, service.kind is not None, local_ranks)
         job = launch.Job(

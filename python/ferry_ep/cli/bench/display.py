@@ -1,7 +1,7 @@
 """Prints a benchmark's report, for a terminal of 80 columns or more.
 
 Every string is wrapped in ``Text``, so that Rich reads none as markup. A stored report of version 1
-may lack the fields that describe a network.
+may lack the fields that describe a network or a layer.
 """
 
 from __future__ import annotations
@@ -24,10 +24,20 @@ _TRANSPORTS = {
     "nccl": "all_to_all_single on NCCL, with every SM",
     "copy": "a copy on the GPU in place of each all-to-all (so it waits for no peer), on every SM",
 }
+_PASSES = {"forward": "forward", "forward_backward": "with backward"}
+_LAYER_ROWS = {"gemms": "bare GEMMs", "composed": "composed", "experts": "ep.experts"}
 
 
 def show(report: Entry, console: Console) -> None:
     _heading(report, console)
+    if report.get("layers"):
+        _show_layers(report, console)
+    else:
+        _show_cases(report, console)
+    warn(report, console)
+
+
+def _show_cases(report: Entry, console: Console) -> None:
     cases = report["cases"]
     for number, case in enumerate(cases):
         console.print()
@@ -42,7 +52,23 @@ def show(report: Entry, console: Console) -> None:
     console.print(Text("Every rank's results equal the reference, bit for bit.", "green"))
     for note in _notes(report):
         console.print(Text(note))
-    warn(report, console)
+
+
+def _show_layers(report: Entry, console: Console) -> None:
+    for layer in report["layers"]:
+        title = (
+            f"{many(layer['tokens'], 'token')} and {many(layer['local_experts'], 'expert')} a "
+            f"rank, BF16, capacity {layer['capacity']}"
+        )
+        console.print()
+        console.print(Text(title, "bold"))
+        console.print(_layer_table(report, layer))
+        for key, name in _PASSES.items():
+            console.print(Text(f"ep.experts, {name}, ran {layer[key]['ran']}"))
+    trials = many(report["settings"]["iterations"], "interleaved trial")
+    console.print()
+    console.print(Text("Every rank's output and gradients match the composed layer's.", "green"))
+    console.print(Text(f"Times are the slowest rank's, over {trials}."))
 
 
 def warn(report: Entry, console: Console) -> None:
@@ -62,16 +88,18 @@ def _heading(report: Entry, console: Console) -> None:
     console.print(Text(f"Ferry {version}: {many(settings['ranks'], 'rank')} on {where}", "bold"))
 
     published = preset(model["name"])
-    changed = any(model[key] != getattr(published, key) for key in ("hidden", "experts", "topk"))
+    widths = ("hidden", "intermediate") if report.get("layers") else ("hidden",)
+    changed = any(model[key] != getattr(published, key) for key in (*widths, "experts", "topk"))
     file = settings["routing_file"]
     console.print(
         Text(
-            f"{'Custom shape' if changed else model['name']}: hidden {model['hidden']}, "
-            f"{many(model['experts'], 'expert')}, top-{model['topk']}, "
+            f"{'Custom shape' if changed else model['name']}: "
+            + "".join(f"{key} {model[key]}, " for key in widths)
+            + f"{many(model['experts'], 'expert')}, top-{model['topk']}, "
             + (f"routing from {file}" if file else f"{settings['routing']} routing")
         )
     )
-    if network := report["cases"][0].get("network"):
+    if network := (report["cases"] or report["layers"])[0].get("network"):
         console.print(Text(_nodes(network)))
 
 
@@ -140,6 +168,25 @@ def _table(report: Entry, case: Entry) -> Table:
         table.add_column(header, justify="right", overflow="fold")
     for row, operation in enumerate(operations):
         table.add_row(_name(report, operation), *(cells[row] for cells in columns.values()))
+    return table
+
+
+def _layer_table(report: Entry, layer: Entry) -> Table:
+    unit, scale = _time_unit(report)
+    table = Table("", "", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="")
+    for header in (f"median\n{unit}", "over\nGEMMs", "TFLOP/s\na rank", "saved\nMB"):
+        table.add_column(header, justify="right", overflow="fold")
+    for key, pass_name in _PASSES.items():
+        for row, name in _LAYER_ROWS.items():
+            figures = layer[key][row]
+            table.add_row(
+                pass_name if row == "gemms" else "",
+                name,
+                _number(figures["median_us"] * scale),
+                f"{figures['over_gemms']:.2f}x",
+                _number(figures["tflop_per_s"]),
+                "" if figures["saved_bytes"] is None else _number(figures["saved_bytes"] / 1e6),
+            )
     return table
 
 

@@ -48,7 +48,7 @@ def communicator(ctx: RankContext, settings: Settings, **options: Any) -> Iterat
         dist.group.WORLD,
         settings.model.experts,
         ctx.device,
-        small_batch=SMALL_BATCH,
+        small_batch=None if settings.layer else SMALL_BATCH,
         timeout=settings.timeout,
         window_bytes=settings.window_bytes,
         node_id=settings.node_id(ctx.rank),

@@ -17,14 +17,18 @@ class Model:
     topk: int
     groups: int = 1
     topk_groups: int = 1
+    intermediate: int = 0
+    """An expert's inner width, which only ``--layer`` uses."""
 
 
 PRESETS = (
-    Model("DeepSeek-V3", hidden=7168, experts=256, topk=8, groups=8, topk_groups=4),
-    Model("Qwen3-30B-A3B", hidden=2048, experts=128, topk=8),
-    Model("GLM-4.5", hidden=5120, experts=160, topk=8),
-    Model("Mixtral", hidden=4096, experts=8, topk=2),  # 8x7B
-    Model("gpt-oss", hidden=2880, experts=128, topk=4),  # 120b
+    Model(
+        "DeepSeek-V3", hidden=7168, intermediate=2048, experts=256, topk=8, groups=8, topk_groups=4
+    ),
+    Model("Qwen3-30B-A3B", hidden=2048, intermediate=768, experts=128, topk=8),
+    Model("GLM-4.5", hidden=5120, intermediate=1536, experts=160, topk=8),
+    Model("Mixtral", hidden=4096, intermediate=14336, experts=8, topk=2),  # 8x7B
+    Model("gpt-oss", hidden=2880, intermediate=2880, experts=128, topk=4),  # 120b
 )
 PRESET_NAMES = ", ".join(model.name for model in PRESETS)
 

@@ -39,6 +39,7 @@ def assemble(
             "routing": settings.routing,
             "routing_file": settings.file.name if settings.file else None,
             "decode": settings.decode,
+            "layer": settings.layer,
             "staged": settings.staged,
             "balance": settings.balance,
             "iterations": settings.iterations,
@@ -47,12 +48,16 @@ def assemble(
         "copy": measured["copy"],
         "graph_floor_us": measured["graph_floor_us"],
         "cases": measured["cases"],
-        "warnings": _warnings(settings, hardware, measured["cases"]),
+        "layers": measured["layers"],
+        "warnings": _warnings(settings, hardware, measured["cases"], measured["layers"]),
     }
 
 
 def _warnings(
-    settings: Settings, hardware: dict[str, Any], cases: list[dict[str, Any]]
+    settings: Settings,
+    hardware: dict[str, Any],
+    cases: list[dict[str, Any]],
+    layers: list[dict[str, Any]],
 ) -> list[str]:
     warnings = []
     if hardware["gpu"] and hardware["gpu"]["shared"]:
@@ -71,7 +76,7 @@ def _warnings(
             f"{here} ranks share {hardware['cores']} cores, so these times include waiting for a "
             "core."
         )
-    if network := cases[0]["network"]:
+    if network := (cases or layers)[0]["network"]:
         if max(network["nodes"]) > max(hardware["machines"]):
             warnings.append(
                 "Some nodes are on the same machine, so their figures say nothing about a network "
@@ -85,4 +90,8 @@ def _warnings(
         for operation in case["operations"]
     ):
         warnings.append("Some rows were not in the heap, so not every call took the direct path.")
+    if any(
+        layer[key]["heap_was_full"] for layer in layers for key in ("forward", "forward_backward")
+    ):
+        warnings.append("The heap was full, so some calls were staged. Raise FERRY_HEAP_BYTES.")
     return warnings

@@ -36,6 +36,7 @@ class Request:
     nodes: int | None = None
     window_bytes: int | None = None
     decode: bool = False
+    layer: bool = False
     tokens: tuple[int, ...] = ()
     layouts: tuple[Layout, ...] = ()
     dtypes: tuple[str, ...] = ()
@@ -75,6 +76,7 @@ class Settings:
     """How many nodes to split the ranks into, whatever machines they are on."""
     window_bytes: int | None
     decode: bool
+    layer: bool
     cases: tuple[Case, ...]
     staged: bool
     balance: int | None
@@ -123,6 +125,8 @@ def fit_to_file(request: Request, topk_given: bool) -> Request:
 
 def check(request: Request) -> None:
     """Refuse options that contradict each other."""
+    if request.layer:
+        _check_layer(request)
     model = request.model
     if request.file is None and model.topk > model.experts:
         raise InputError(f"top-k is {model.topk}, but there are only {model.experts} experts")
@@ -143,11 +147,31 @@ def check(request: Request) -> None:
         raise InputError("--layout rank returns sums, so it has no --reduction exact. Use fast")
 
 
+def _check_layer(request: Request) -> None:
+    given = {
+        "--decode": request.decode,
+        "--layout": request.layouts,
+        "--dtype": request.dtypes,
+        "--reduction": request.reductions,
+        "--num-sms": request.num_sms,
+        "--window-bytes": request.window_bytes,
+        "--staged": request.staged,
+        "--balance": request.balance is not None,
+        "--no-baseline": not request.baseline,
+    }
+    if unusable := [option for option, value in given.items() if value]:
+        raise InputError(
+            "--layer times ep.experts in bf16, on the communicator's default settings, beside two "
+            f"baselines. Leave out {', '.join(unusable)}"
+        )
+
+
 def resolve(request: Request, machine: Machine, mps: bool, local_ranks: int | None) -> Settings:
     """Fill in the defaults. ``local_ranks`` is given when a launcher has started the ranks."""
     nodes = request.nodes or 1
-    ranks = request.ranks or -(-_default_ranks(machine, mps) // nodes) * nodes
+    ranks = request.ranks or -(-_default_ranks(request, machine, mps) // nodes) * nodes
     per_device = -(-(local_ranks or ranks) // max(machine.gpus, 1))
+    request = replace(request, ranks=ranks)
     tokens = request.tokens or _default_tokens(request, machine, per_device)
     file = request.file
     most = _MOST_RANKS if local_ranks else min(_MOST_RANKS_PER_NODE * nodes, _MOST_RANKS)
@@ -182,6 +206,7 @@ def resolve(request: Request, machine: Machine, mps: bool, local_ranks: int | No
         nodes=request.nodes,
         window_bytes=request.window_bytes,
         decode=request.decode,
+        layer=request.layer,
         cases=_cases(request, tokens),
         staged=request.staged,
         balance=request.balance,
@@ -196,6 +221,8 @@ def _way_to_fit(request: Request, machine: Machine, per_device: int, launched: b
     """Advice for a run that does not fit in memory, naming only options that would help."""
     if per_device * _bytes_per_rank(request, machine, 1) <= machine.memory_bytes:
         return "Lower --tokens"
+    if request.layer:
+        return "The experts' weights alone do not fit: lower --experts or --intermediate"
     if _bytes_per_rank(request, machine, 1) > machine.memory_bytes:
         return "Free some memory, or lower --hidden"
     ways = ["Have the launcher start fewer ranks here"] if launched else []
@@ -223,7 +250,9 @@ def _cases(request: Request, tokens: tuple[int, ...]) -> tuple[Case, ...]:
     return tuple(dict.fromkeys(cases))
 
 
-def _default_ranks(machine: Machine, mps: bool) -> int:
+def _default_ranks(request: Request, machine: Machine, mps: bool) -> int:
+    if request.layer:
+        return max(machine.gpus, 1)  # Ranks that share a device would slow each other's GEMMs.
     if machine.gpus > 1:
         return machine.gpus
     return 8 if mps and machine.memory_bytes >= 36 * GIB and machine.cores >= 8 else 2
@@ -245,7 +274,14 @@ def _default_tokens(request: Request, machine: Machine, per_device: int) -> tupl
 def _bytes_per_rank(request: Request, machine: Machine, tokens: int) -> int:
     """Estimate a rank's peak memory: the heap or the baseline's temporaries, plus torch's own."""
     model = request.model
+    torch_bytes = GIB if machine.gpus else GIB // 3
+    if request.layer:
+        held = -(-model.experts // (request.ranks or 1))
+        # The weights, their gradients from the GEMMs and from both layers, and one difference.
+        weights = 5 * held * 3 * model.hidden * model.intermediate
+        activations = tokens * model.topk * (8 * model.hidden + 12 * model.intermediate)
+        return (weights + activations) * 2 + torch_bytes
     # A masked decode output has a row for every expert and token. The CPU commits those it uses.
     rows = tokens * (model.experts if request.decode and machine.gpus else model.topk)
     copies = 5 if request.baseline or request.decode else 3
-    return copies * rows * model.hidden * 2 + (GIB if machine.gpus else GIB // 3)
+    return copies * rows * model.hidden * 2 + torch_bytes

@@ -9,8 +9,10 @@ import torch
 import ferry_ep
 from ferry_ep.cli import machine
 from ferry_ep.cli.bench import baselines
+from ferry_ep.cli.bench.layer import measure_layer
 from ferry_ep.cli.bench.measure import measure
 from ferry_ep.cli.bench.settings import Settings
+from ferry_ep.cli.numbering import many
 from ferry_ep.cli.rank_context import RankContext
 
 
@@ -23,10 +25,14 @@ def run(ctx: RankContext, settings: Settings) -> dict[str, Any]:
     copy = baselines.copy_speed(ctx, settings)
     floor = baselines.graph_floor(ctx, settings) if settings.decode and ctx.on_gpu else None
 
-    entries = []
+    entries, layers = [], []
     torch_times: dict[object, dict[str, Any]] = {}
     for number, case in enumerate(settings.cases):
         done, share = number / len(settings.cases), 1 / len(settings.cases)
+        if settings.layer:
+            ctx.progress(f"the layer: {many(case.tokens, 'token')}", done + 0.1 * share)
+            layers.append(measure_layer(ctx, settings, case.tokens))
+            continue
         ctx.progress(f"Ferry: {case}", done + 0.1 * share)
         entry, load = measure(ctx, settings, case)
 
@@ -53,6 +59,7 @@ def run(ctx: RankContext, settings: Settings) -> dict[str, Any]:
         "copy": copy,
         "graph_floor_us": floor,
         "cases": entries,
+        "layers": layers,
     }
 
 
