@@ -1,6 +1,5 @@
 // The intranode kernels on the model of cuda/link_hooks.cuh, and the calls by which
-// benchmarks/nvlink.py sets it and proves it. This defines all that three of the engine's files do,
-// so the linker leaves those out.
+// benchmarks/nvlink.py sets it and proves it.
 #include "cuda/driver.h"
 #include "cuda/nvlink.h"
 #include "engine/launch/kernels_intranode.cu"  // NOLINT(bugprone-suspicious-include)

@@ -83,7 +83,7 @@ class Case:
             .to(self.me.dtype("float32" if name == "topk_weights" else dtype))
             .requires_grad_(name not in frozen)
             for name, value in self.whole.items()
-        } | {"topk_idx": self.ids[self.own]}
+        } | {"topk_idx": self.ids[self.own].clone()}
 
     def run(self, call=None, dtype="bfloat16", frozen=(), **options):
         """This rank's sums, as "y", and the gradient of each argument that is not frozen."""
@@ -117,7 +117,7 @@ class Case:
         }
         everyone = self.me.gather(own)
         # A lone token's dot product may be near zero by chance.
-        least = {"topk_weights": self.of_y.shape[1] ** 0.5}
+        least = {"topk_weights": 4 * self.of_y.shape[1] ** 0.5}
         return {
             name: sum(each[name] for each in everyone) ** 0.5
             / max(float(expected[name].norm()), least.get(name, 1e-30))

@@ -11,13 +11,13 @@ from support.mishaps import DEAD, on_layouts
 from support.worlds import ONE_CUDA, TORCH, on_nodes, on_ranks
 
 EVERY_COPY = (*TORCH, "cuda-vector")
-# Wide enough for three slices, of which the last has one block.
-WIDE = 576
+# Wide enough for two slices, of which the last ends with half a tile.
+WIDE = 2112
 
 
 def communicator(me, experts=6, **options):
     """Its batches are large from 9 tokens on."""
-    threads = {} if me.cuda else {"num_sms": 4}
+    threads = {} if me.cuda else {"num_sms": 5}
     return fusing(me, me.communicator(experts, **{"small_batch": 8} | threads | options))
 
 
@@ -42,8 +42,8 @@ def test_it_is_no_further_from_float64_than_the_composed_layer(me, activation):
 def test_any_routing_gives_the_right_sums_and_gradients(me, reduction):
     """The last rank has no experts."""
     ep = communicator(me, reduction=reduction)
-    Case(me, ep, (400, 9, 170, 33), hidden=WIDE).verify()
-    Case(me, ep, (20, 30, 10, 9), hidden=WIDE, biases=False).verify(capacity=150)
+    Case(me, ep, (140, 9, 70, 33), hidden=WIDE).verify()
+    Case(me, ep, (10, 15, 10, 9), hidden=2 * WIDE, biases=False).verify(capacity=150)
     for routing in ("first", "unused", "skewed"):
         Case(me, ep, (70, 9, 12, 20), inner=128, routing=routing).verify()
     for tokens in ((0, 0, 0, 0), (0, 1, 0, 0), (3, 8, 1, 5), (30, 0, 2, 25)):
@@ -220,7 +220,6 @@ def test_a_bad_id_or_an_overflow_raises_on_every_rank(me, tokens):
     ep = communicator(me)
     case = Case(me, ep, (tokens, tokens), hidden=WIDE, routing="first")
     bad = case.arguments()
-    bad["topk_idx"] = bad["topk_idx"].clone()
     bad["topk_idx"][2, 1] = 6 * me.rank
     with raises("rank 1", "token 2"):
         ep.experts(**bad)
@@ -265,7 +264,7 @@ def test_a_rank_that_dies_between_the_passes_is_named(me):
 def test_many_layers_in_a_row_give_the_same_bits(me):
     """Two cases take turns, so that a tile which read its rows too early would get the other's."""
     ep = communicator(me, 8)
-    cases = [Case(me, ep, (1500, 1100), hidden=1024, inner=128, topk=4) for _ in range(2)]
+    cases = [Case(me, ep, (1500, 1100), hidden=WIDE, inner=128, topk=4) for _ in range(2)]
     wanted = [case.verify() for case in cases]
     wrong = me.torch.zeros((), dtype=me.torch.int64, device=me.device)
     for layer in range(me.soak(400)):

@@ -1,5 +1,6 @@
 // All of a layer's launches are on the caller's stream. With a large batch on one node, each of
-// those in the upper line lets the GEMM below it start at once, on the SMs that it leaves free:
+// those in the upper line lets the GEMM below it start at once, on the SMs that it leaves free
+// (layer_budget.h):
 //
 //   forward    dispatch          combine 0   combine 1   combine 2   combine 3
 //              gate, up   down 0    down 1      down 2      down 3
@@ -15,23 +16,16 @@
 #include "core/tensor.h"
 #include "engine/ops/arguments.h"
 #include "engine/ops/layer_arguments.h"
+#include "engine/ops/layer_budget.h"
 
 namespace ferry {
 namespace {
-
-int tuned(const char* name, int otherwise) {
-  const std::string given = env_var(name);
-  return given.empty() ? otherwise : std::stoi(given);
-}
-
-// Fewer slices leave more of the combine to the end, and more make its rows too short.
-constexpr int kSlices = 4;
 
 // What one call has in both directions: its dispatch, its memory, and the state of its launches.
 class LayerCall {
  public:
   LayerCall(const LayerParts& parts, const ferry_allocator& allocator, ferry_stream stream)
-      : parts_(parts), budget_(parts.node.cta_budget()), allocator_(allocator), stream_(stream) {}
+      : parts_(parts), budget_(parts.node), allocator_(allocator), stream_(stream) {}
 
   // Runs `read`, which checks the arguments. If it throws, every rank's dispatch fails.
   template <class Read>
@@ -55,12 +49,12 @@ class LayerCall {
     }
   }
 
-  const ferry_dispatch_result& dispatch(ferry_dispatch_args args) {
+  // `depth` is that of the GEMM which follows, as LayerBudget counts it.
+  const ferry_dispatch_result& dispatch(ferry_dispatch_args args, int depth) {
     args.allocator = allocator_;
     args.no_drops = 1;
-    args.num_sms = all_sms();
-    offer_.pullers =
-        std::min(tuned("FERRY_T_PULL", beside(budget_.channels.rank_layout)), kMaxPullers);
+    args.num_sms = budget_.alone();
+    offer_.pullers = budget_.pullers(depth);
     got_ = parts_.dispatcher.dispatch(args, stream_, &offer_);
     rows_block_.reset(got_.x_block);
     if (offer_.made) next_start_ = GemmCall::kBesideDispatch;
@@ -100,12 +94,12 @@ class LayerCall {
     call.counter = &state.tiles[gemms_++ % 2];
     call.rows_ready = state.rows_ready;
     use({call.a, call.b, call.bias, call.out, call.gate_and_up});
-    parts_.executor.launch({budget_.most, stream_}, call);
+    parts_.executor.launch({budget_.gemm(), stream_}, call);
   }
   void run_locally(const LocalCall& call) {
     next_start_ = GemmCall::kAfterPrevious;
     if (got_.plan.local_experts > 0)
-      parts_.executor.launch({budget_.most, stream_}, parts_.sequencer.context(), call);
+      parts_.executor.launch({budget_.gemm(), stream_}, parts_.sequencer.context(), call);
   }
   [[nodiscard]] ExpertRows expert_rows() const {
     const Table counts{static_cast<std::byte*>(got_.counts.data), sizeof(int32_t), 0,
@@ -116,25 +110,25 @@ class LayerCall {
     for (const void* tensor : tensors) parts_.heap.record_stream(tensor, stream_);
   }
 
-  // With `leads`, the next GEMM runs beside it, so that must not need the launch before this one.
-  void combine(const ferry_combine_args& args, bool leads) {
+  // Unless `depth` is 0, the next GEMM runs beside it, and must not need the launch before it.
+  void combine(const ferry_combine_args& args, int depth) {
     if (!overlaps()) {
       ferry_combine_result result{};
       return parts_.combiner.combine(completed(args), stream_, result);
     }
     const ferry_ticket ticket = parts_.combiner.open(completed(args), stream_);
     combine_part(ticket, {0, static_cast<int>(args.x.shape[1])}, OverlappedCombineCall::kInAnyCase,
-                 leads);
+                 depth);
     parts_.sequencer.retire(ticket);
   }
   // Combines what `product` writes, each slice of columns beside the next one's GEMM.
   void multiply_and_combine(GemmCall product, const ferry_combine_args& args) {
     constexpr int kUnit = 2 * kTileColumns;
     const int units = ceil_div(product.columns, kUnit);
-    const int slices = overlaps() ? std::min(units, tuned("FERRY_T_SLICES", kSlices)) : 1;
+    const int slices = overlaps() ? budget_.slices(product.columns) : 1;
     if (slices == 1) {
       work_or_refuse([&] { multiply(product); });
-      return combine(args, /*leads=*/false);
+      return combine(args, /*depth=*/0);
     }
     const ferry_ticket ticket = parts_.combiner.open(completed(args), stream_);
     const Span whole{0, product.columns};
@@ -142,9 +136,9 @@ class LayerCall {
       const Span own = split(units, slices, slice);
       product.slice = common({own.begin * kUnit, own.count * kUnit}, whole);
       multiply(product);
-      combine_part(ticket, product.slice, OverlappedCombineCall::kIfAllOffered, slice + 1 < slices);
+      combine_part(ticket, product.slice, OverlappedCombineCall::kIfAllOffered, slice + 1 < slices ? product.width : 0);
     }
-    combine_part(ticket, whole, OverlappedCombineCall::kUnlessAllOffered, /*leads=*/false);
+    combine_part(ticket, whole, OverlappedCombineCall::kUnlessAllOffered, /*depth=*/0);
     parts_.sequencer.retire(ticket);
   }
 
@@ -152,29 +146,20 @@ class LayerCall {
   void finish() { parts_.sequencer.wait_for_stream(FERRY_OP_COMBINE, stream_); }
 
  private:
-  // On one node, a dispatch or combine that has no GEMM beside it may as well have more SMs.
-  [[nodiscard]] int all_sms() const {
-    return parts_.node.network() == nullptr ? budget_.small_batch_ctas : 0;
-  }
-  // A GEMM keeps one cluster until the launch beside it has ended.
-  [[nodiscard]] int beside(int sms) const { return std::max(std::min(sms, budget_.most - 2), 1); }
-
   [[nodiscard]] ferry_combine_args completed(ferry_combine_args args) const {
     args.plan = &got_.plan;
-    args.num_sms = all_sms();
+    args.num_sms = budget_.alone();
     return args;
   }
-  void combine_part(ferry_ticket ticket, Span columns, OverlappedCombineCall::When when,
-                    bool leads) {
-    leads = leads && has_rows();
-    const int sms =
-        leads ? tuned("FERRY_T_COMB", beside(budget_.channels.expert_layout)) : all_sms();
-    parts_.combiner.launch_part(ticket, {columns, sms, when, leads}, stream_);
+  void combine_part(ferry_ticket ticket, Span columns, OverlappedCombineCall::When when, int depth) {
+    const bool leads = depth > 0 && has_rows();
+    parts_.combiner.launch_part(
+        ticket, {columns, leads ? budget_.combine(depth) : budget_.alone(), when, leads}, stream_);
     next_start_ = leads ? GemmCall::kBesideCombine : GemmCall::kAfterPrevious;
   }
 
   const LayerParts& parts_;
-  const CtaBudget& budget_;
+  LayerBudget budget_;
   ferry_allocator allocator_;
   ferry_stream stream_;
   // Freeing a block records an event, which must follow the last launch.
@@ -200,7 +185,7 @@ ferry_experts_result run_experts(const LayerParts& parts, const ferry_experts_ar
                                                     .topk_weights = args.topk_weights,
                                                     .has_capacity = args.has_capacity,
                                                     .capacity = args.capacity,
-                                                    .rules = {.max_tokens = args.max_tokens}});
+                                                    .rules = {.max_tokens = args.max_tokens}}, 2 * mlps.intermediate);
   ferry_experts_result kept{.plan = got.plan};
   ferry_tensor inner{};
   ferry_tensor results{};
@@ -244,7 +229,7 @@ void run_experts_backward(const LayerParts& parts, const ferry_experts_backward_
   const MlpGradients& wanted = given.gradients;
   const bool of_x = args.of_x.ndim != 0;
   const bool of_routing = args.of_topk_weights.ndim != 0;
-  const ferry_dispatch_result& got = call.dispatch({.x = args.gradient, .plan = args.plan});
+  const ferry_dispatch_result& got = call.dispatch({.x = args.gradient, .plan = args.plan}, mlps.intermediate);
   const auto* row_weights = static_cast<const float*>(got.weights.data);
 
   Bf16* of_gate_and_up = nullptr;
@@ -311,11 +296,11 @@ void run_experts_backward(const LayerParts& parts, const ferry_experts_backward_
                    .out = out});
   };
   if (of_x)
-    call.combine({.x = of_rows, .out = args.of_x, .unweighted = 1}, wanted.gate_up != nullptr);
+    call.combine({.x = of_rows, .out = args.of_x, .unweighted = 1}, wanted.gate_up != nullptr ? 2 * mlps.intermediate : 0);
   outer(of_gate_and_up, 2 * mlps.intermediate, given.rows, mlps.hidden, wanted.gate_up);
   if (of_routing) {
     call.combine({.x = of_slots, .out = args.of_topk_weights, .unweighted = 1},
-                 wanted.down != nullptr);
+                 wanted.down != nullptr ? 2 * mlps.intermediate : 0);
   }
   outer(values_of(got.x), mlps.hidden, weighted_inner, mlps.intermediate, wanted.down);
   call.finish();

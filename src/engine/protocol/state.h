@@ -14,7 +14,7 @@ namespace ferry {
 // tokens for each rank.
 inline constexpr int kMaxBins = kMaxPhysicalExperts + kMaxRanks;
 // The most CTAs that share the planning of one batch.
-inline constexpr int kMaxPlanners = 16;
+inline constexpr int kMaxPlanners = 32;
 
 // An operation's number in the order of all operations, and the buffer that follows from it.
 struct alignas(16) Sequence {
