@@ -1,7 +1,11 @@
 """How well the fused layer hides a modelled NVLink. No NVLink is involved.
 
-The ranks are threads of one process, each on SMs of its own, with the kernels of link_model/. Each
-has the rows, and the bytes on its link, of one rank of eight, as in nvlink.py's whole ranks.
+The ranks are threads of one process, each on SMs of its own, with the kernels of link_model/. As
+in nvlink.py, there are two ways to give a rank the traffic of one of eight:
+
+whole     Two or four ranks, with the whole link. Each has more tokens, with fewer experts each.
+slices    Eight ranks with their true routing, and the link's rate times their share of the SMs.
+          For lack of memory, each has half of the tokens and of the experts.
 """
 
 from __future__ import annotations
@@ -30,6 +34,7 @@ class Model(NamedTuple):
 
 
 MODELS = {"V3": Model(4096, 7168, 2048, 32), "Qwen3-30B": Model(8192, 2048, 768, 16)}
+TURNS = 3
 
 
 def streams_on_own_sms(count: int) -> list[torch.cuda.Stream]:
@@ -56,9 +61,13 @@ def streams_on_own_sms(count: int) -> list[torch.cuda.Stream]:
 
 
 def routing(model: Model, ranks: int, rank: int, skewed: bool) -> torch.Tensor:
-    """Two slots for each rank. With skew, rank 0 gets both, and expert n has the weight 1/n."""
-    tokens = round(model.tokens * RANKS_A_TOKEN * 7 / 8 / (ranks - 1))
+    """With skew, a rank's n-th expert has the weight 1/n, and rank 0 gets a third more rows."""
     popularity = torch.arange(1.0, model.held + 1) ** -float(skewed)
+    if ranks == 8:
+        weights = popularity.repeat(ranks)
+        weights[: model.held] *= 1.5 if skewed else 1
+        return weights.expand(model.tokens, -1).multinomial(TOPK)
+    tokens = round(model.tokens * RANKS_A_TOKEN * 7 / 8 / (ranks - 1))
     ids = popularity.expand(tokens * ranks, -1).multinomial(2).view(tokens, ranks, 2)
     ids += model.held * torch.arange(ranks)[:, None]
     second = torch.full((ranks,), TOPK / RANKS_A_TOKEN - 1)
@@ -73,10 +82,13 @@ class Case:
         def normal(*shape: int) -> torch.Tensor:
             return torch.randn(*shape, dtype=torch.bfloat16) * shape[-1] ** -(len(shape) // 3 / 2)
 
+        if ranks == 8:
+            model = model._replace(tokens=model.tokens // 2, held=model.held // 2)
         self.model = model
         self.ids = [routing(model, ranks, rank, skewed) for rank in range(ranks)]
         everyone = torch.cat(self.ids)
-        self.rows = int((everyone[everyone >= 0] // model.held).bincount().max())
+        self.rows_by_rank = (everyone[everyone >= 0] // model.held).bincount().tolist()
+        self.rows = max(self.rows_by_rank)
         tokens, (_, hidden, inner, held) = len(self.ids[0]), model
         self.leaves = [
             [
@@ -114,20 +126,21 @@ class Case:
         if not (y[-4:] - expected).norm() < 0.01 * expected.norm():
             raise SystemExit("the layer's sums are wrong")
 
-    def gemms(self, backward: bool) -> Callable[[], None]:
-        """The busiest rank's rows in equal groups, once for each rank, on the whole GPU."""
+    def gemms(self, backward: bool) -> Callable[[int], None]:
+        """Runs a rank's bare GEMMs, on equal groups of as many rows as it has."""
         _, hidden, inner, held = self.model
-        x, both, joined = (
-            torch.randn(held, self.rows // held, width, dtype=torch.bfloat16)
-            for width in (hidden, 2 * inner, inner)
-        )
-        gate_up, down = (each.detach() for each in self.leaves[0][2:])
-        pairs = [(x, gate_up.mT), (joined, down.mT)]
-        if backward:
-            pairs += [(x, down), (both, gate_up), (both.mT, x), (x.mT, joined)]
+        pairs = []
+        for rows, leaves in zip(self.rows_by_rank, self.leaves, strict=True):
+            x, both, joined = (
+                torch.randn(held, rows // held, width, dtype=torch.bfloat16)
+                for width in (hidden, 2 * inner, inner)
+            )
+            gate_up, down = (each.detach() for each in leaves[2:])
+            later = [(x, down), (both, gate_up), (both.mT, x), (x.mT, joined)] if backward else []
+            pairs.append([(x, gate_up.mT), (joined, down.mT), *later])
 
-        def run() -> None:
-            for left, right in pairs * len(self.ids):
+        def run(rank: int) -> None:
+            for left, right in pairs[rank]:
                 torch.bmm(left, right)
 
         return run
@@ -140,40 +153,40 @@ def link_totals(eps: list[ferry_ep.Communicator]) -> torch.Tensor:
     return torch.cat([pairs.sum(0), pairs.sum(1)])
 
 
-def measure(case: Case, link: Link, streams: list[torch.cuda.Stream], repeats: int) -> figures.Row:
+def measure(case: Case, rate: int, streams: list[torch.cuda.Stream]) -> dict[str, figures.Row]:
+    ranks, sms = len(streams), torch.cuda.get_device_properties().multi_processor_count
+    link = Link(round(rate * (sms // ranks) / sms) if ranks == 8 else rate, 2000)
     link.set()
     # A rank with a GPU of its own takes half of it by default, but one that shares it an eighth.
-    half = torch.cuda.get_device_properties().multi_processor_count // len(streams) // 2
-    eps = one_gpu.communicators(len(streams), len(streams) * case.model.held, num_sms=half)
-    row: figures.Row = {}
-    for backward in (False, True):
-        gemms, before = case.gemms(backward), link_totals(eps)
-        layers, bare = [], []
-        for _ in range(repeats):
+    eps = one_gpu.communicators(ranks, ranks * case.model.held, num_sms=sms // ranks // 2)
+    rows = {}
+    for name, backward in (("forward", False), ("both", True)):
+        before, layers, bare = link_totals(eps), [], []
+        gemms = case.gemms(backward)
+        for _ in range(TURNS):
             time, sums = one_gpu.time_together(
                 streams, lambda rank, both=backward: case.layer(eps[rank], both), 1
             )
             layers.append(time)
-            bare.append(one_gpu.time_together([torch.cuda.current_stream()], lambda _, run=gemms: run(), 1)[0])
+            bare.append(one_gpu.time_together(streams, gemms, 1)[0])
         case.check(sums[0])
-        on_link = int((link_totals(eps) - before).max()) / (3 * repeats) / link.gb_per_s / 1000
+        # time_together makes two more calls than it times.
+        on_link = int((link_totals(eps) - before).max()) / (3 * TURNS) / link.gb_per_s / 1000
         layer, floor = statistics.median(layers), statistics.median(bare)
-        name = "With backward" if backward else "Forward"
-        row |= {
-            f"{name}, µs": layer,
-            f"GEMMs{' ' * backward}": floor,
-            f"Link{' ' * backward}": on_link,
-            f"Over the longer{' ' * backward}": layer / max(floor, on_link),
+        rows[name] = {
+            "The layer": layer,
+            "Its bare GEMMs": floor,
+            "The link's time": on_link,
+            "Over the longer": layer / max(floor, on_link),
         }
     for ep in eps:
         ep.close()
-    return row
+    return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, nargs="+", choices=(2, 4), default=[2, 4])
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--ranks", type=int, nargs="+", choices=(2, 4, 8), default=[2, 4, 8])
     figures.add_option(parser)
     arguments = parser.parse_args()
     nvlink.require_model()
@@ -190,8 +203,10 @@ def main() -> None:
                 case = Case(model, ranks, skewed)
                 for rate in rates:
                     label = f"{name}, {ranks}, {rate}{', skewed' if skewed else ''}"
-                    row = measure(case, Link(rate, 2000), streams, arguments.repeats)
-                    out.add("times", {"Shape, ranks, GB/s": label, **row})
+                    for table, row in measure(case, rate, streams).items():
+                        out.add(table, {"Shape, ranks, GB/s": label, **row})
+                del case
+                torch.cuda.empty_cache()
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,24 @@ PAGES = [DOCS / "performance.md", RESULTS.parent / "README.md"]
 BLOCK = re.compile(r"^(<!-- figures (\w+) (\w+) -->\n).*?^(<!-- end -->)$", re.M | re.S)
 
 
+def _from_layer(layer: dict[str, Any]) -> Iterator[Row]:
+    for key, words in (("forward", "forward"), ("forward_backward", "with backward")):
+        gemms, composed, experts = (layer[key][name] for name in ("gemms", "composed", "experts"))
+        saved = experts["saved_bytes"]
+        yield {
+            "Tokens": f"{layer['tokens']}, {words}",
+            "Bare GEMMs": float(gemms["median_us"]),
+            "Composed": float(composed["median_us"]),
+            "Fused": float(experts["median_us"]),
+            "Over the GEMMs": float(experts["over_gemms"]),
+            "MB saved, composed": saved and composed["saved_bytes"] / 1e6,
+            "Fused ": saved and saved / 1e6,
+        }
+
+
 def _from_bench(report: dict[str, Any]) -> dict[str, Any]:
     """A report of ``ferry-ep bench``, as the scripts here would have written it."""
-    rows: list[Row] = []
+    rows: list[Row] = [row for layer in report.get("layers", ()) for row in _from_layer(layer)]
     for case in report["cases"]:
         words = [case["layout"].title(), case["dtype"].upper(), case["reduction"]]
         row: Row = {"Case": ", ".join(words), "SMs": case["num_sms"]}

@@ -12,6 +12,8 @@ import argparse
 import contextlib
 import json
 import os
+import statistics
+import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -42,6 +44,7 @@ def parse(arguments=None):
     add("--device", choices=("cpu", "cuda"), default="cpu")
     add("--pp", type=positive, default=1, help="pipeline stages; EP is the ranks over this")
     add("--reduction", choices=("fast", "exact"), default="fast")
+    add("--bf16", action="store_true", help="autocast: with --hidden 128, Hopper fuses the layer")
     add("--out", type=Path, default=Path("run"), help="folder for loss.json and loss.png")
     add("--against", type=Path, help="another run's folder, to compare with")
     add("--checkpoint", type=Path, help="folder to save in at the end")
@@ -108,7 +111,7 @@ def make_model(options):
 class Stage(nn.Module):
     """A run of the model's layers. Names are the same at any split, and so are checkpoints."""
 
-    def __init__(self, model, index, count, send_device):
+    def __init__(self, model, index, count, send_device, bf16):
         super().__init__()
         body = model.model
         mine = torch.arange(len(body.layers)).tensor_split(count)[index].tolist()
@@ -116,15 +119,16 @@ class Stage(nn.Module):
         self.rotary = body.rotary_emb
         self.layers = nn.ModuleDict({str(number): body.layers[number] for number in mine})
         self.head = nn.Sequential(body.norm, model.lm_head) if index == count - 1 else None
-        self.send_device = send_device
+        self.send_device, self.bf16 = send_device, bf16
 
     def forward(self, x):
         x = x.to(self.rotary.inv_freq.device)
         if self.embed is not None:
             x = self.embed(x)
         angles = self.rotary(x, torch.arange(x.shape[1], device=x.device)[None])
-        for layer in self.layers.values():
-            x = layer(x, position_embeddings=angles)
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=self.bf16):
+            for layer in self.layers.values():
+                x = layer(x, position_embeddings=angles)
         return x.to(self.send_device) if self.head is None else self.head(x)
 
 
@@ -201,7 +205,7 @@ def train(options, device):
     index, ep_rank = divmod(rank, ep_size)
     # gloo sends host memory only.
     send_device = device if not alone and dist.get_backend() == "nccl" else torch.device("cpu")
-    stage = Stage(make_model(options), index, options.pp, send_device)
+    stage = Stage(make_model(options), index, options.pp, send_device, options.bf16)
 
     with contextlib.ExitStack() as stack:
         name, experts, pipeline = "one process", None, None
@@ -223,7 +227,9 @@ def train(options, device):
             moe.load_checkpoint(options.resume, stage, optimizer, extra=progress)
         losses = progress["losses"]
 
+        seconds = []
         for step in range(len(losses), options.steps):
+            start = time.perf_counter()
             loss = passes(*(part.chunk(ep_size)[ep_rank] for part in batch_of(step, options)))
             moe.reduce_gradients(stage, experts)
             moe.clip_grad_norm_(stage, MAX_NORM, experts, stages=pipeline)
@@ -235,8 +241,11 @@ def train(options, device):
             if not alone:
                 dist.all_reduce(mean)
             losses.append(mean.item())
+            seconds.append(time.perf_counter() - start)
             if rank == 0 and (step % 10 == 0 or step == options.steps - 1):
                 print(f"step {step:4}  loss {losses[-1]:.6f}", flush=True)
+        if rank == 0 and seconds:
+            print(f"The median step took {1000 * statistics.median(seconds):.1f} ms")
         if options.checkpoint:
             moe.save_checkpoint(options.checkpoint, stage, optimizer, extra=progress)
     return {"name": name, "losses": losses}

@@ -10,6 +10,7 @@ from jobs import assert_same_run, job, model_of, train, trainer_of
 from lora_targets import adapted
 from small_models import FORMS, assert_near, needs, prompts, small_model
 from support.failures import raises
+from support.layers import fusing
 from support.worlds import ONE_CUDA, on_ranks
 
 pytestmark = needs("accelerate")
@@ -114,3 +115,25 @@ def test_lora_on_its_experts_is_refused_with_the_remedy(me):
         model, _ = distributed(me, model_of(me), fsdp_size=2, ep_size=2)
         with raises("ferry_ep.torch.from_pretrained"):
             adapted(model, "all-linear")
+
+
+@on_ranks(2, worlds=BEST)
+def test_bf16_experts_of_the_plain_form_are_fused(me):
+    from ferry_ep.torch.plugin import _communicators
+
+    whole = small_model(
+        "qwen3_moe", me.device, num_hidden_layers=1, hidden_size=64, moe_intermediate_size=64
+    ).bfloat16()
+    with job(me):
+        model, carried = distributed(me, whole, fsdp_size=2, ep_size=2)
+        tokens, results = prompts(me.rank, me.device), []
+        model(tokens)
+        ep = fusing(me, _communicators[model._mesh_manager.get_mesh("ep").get_group()])
+        for ep._why_composed in ("the test asks for it", ""):
+            model.train().zero_grad()
+            model(tokens, labels=tokens, use_cache=False).loss.backward()
+            results.append(model.model.layers[0].mlp.experts.down_proj.grad.to_local().float())
+        assert ep.info.layer == "fused"
+        assert carried() > 0
+    composed, fused = results
+    assert (fused - composed).norm() < 0.03 * composed.norm()

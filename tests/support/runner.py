@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 
 import ferry_ep
+import pytest
 
 from support.process import variables
 from support.rank import AbandonedError, Rank, TorchRank
@@ -54,6 +55,10 @@ class Outcome:
     """The ranks that died on purpose."""
 
 
+class Skip(str):
+    """The result of a rank that called `pytest.skip`, as all must if one does."""
+
+
 def _describe(error):
     """A traceback with the test's variables, since workers lack pytest's rewritten asserts."""
     text = "".join(traceback.format_exception(error))
@@ -79,6 +84,10 @@ def _play(job, rank, pipe, group=None):
         me.synchronize()
     except AbandonedError:
         pipe.send(("failing", "another rank left the test first"))
+    except pytest.skip.Exception as skipped:
+        me.close()
+        pipe.send(("done", Skip(skipped.msg)))
+        return
     except BaseException as error:  # pytest's own outcomes are not Exceptions.
         pipe.send(("failing", _describe(error)))
     else:

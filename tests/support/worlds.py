@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import ferry_ep
 import pytest
 
-from support.runner import Job, Pool, in_threads
+from support.runner import Job, Pool, Skip, in_threads
 from support.topologies import ONE_NODE, Topology
 
 EVERY = ("threads", "cpu", "cuda-tma", "cuda-vector")
@@ -114,6 +114,8 @@ class World:
             ]
             layout = [f"The ranks' nodes are {job.nodes}"] if any(job.nodes) else []
             pytest.fail("\n".join(layout + reports[:2] + ends), pytrace=False)
+        if isinstance(outcome.results.get(0), Skip):
+            pytest.skip(outcome.results[0])
         return [outcome.results.get(rank) for rank in range(size)]
 
 

@@ -4,6 +4,7 @@ import functools
 
 import ferry_ep
 import pytest
+from support import tracing
 from support.failures import raises, sticks
 from support.graphs import capture
 from support.layers import CLAMPED, Case, assert_same_bits, composed, fusing
@@ -140,7 +141,7 @@ def test_a_token_crosses_once_to_each_rank_and_any_rank_may_decline_to_overlap(m
     without_heap = communicator(me, **({"heap_bytes": 0} if me.rank == 1 else {}))
     assert run(without_heap)[1].equal(y)
     assert_same_bits(me, run(without_heap)[0].run(), whole)
-    held = ep.dispatch_async(case.of_y[case.own], case.ids[case.own], capacity=400)
+    held = ep.dispatch_send(case.of_y[case.own], case.ids[case.own], capacity=400)
     assert run(ep)[1].equal(y)
     held.wait()
     case.verify(composed(ep) if me.rank == 2 else None)
@@ -212,6 +213,46 @@ def test_a_graph_replays_both_passes_on_new_routing(me):
                     args[name].copy_(value)
                 of_y.copy_(case.of_y[case.own])
             assert_same_bits(me, replay(), case.verify())
+
+
+@pytest.mark.one_node("only there does the combine go in slices")
+@on_ranks(2, worlds=ONE_CUDA)
+def test_a_replay_between_the_halves_of_an_eager_call(me):
+    ep = communicator(me)
+    case = Case(me, ep, (40, 30), hidden=2 * WIDE)
+    args = {name: value.detach() for name, value in case.arguments().items()}
+    replay, y = capture(me, lambda: ep.experts(**args, capacity=300)), ep.experts(**args)
+    held = ep.dispatch_send(args["x"], args["topk_idx"], capacity=300)
+    replayed = replay()
+    held.wait()
+    ep.check()
+    assert replayed.equal(y)
+
+
+@pytest.mark.one_node("only there does the combine go in slices")
+@on_ranks(8, worlds=ONE_CUDA)
+def test_ranks_without_rows_leave_a_shared_gpu_to_the_one_that_has_them(me):
+    case = Case(me, communicator(me, 8), (300,) * 8, hidden=WIDE, routing="first")
+    for _ in range(me.rounds(20)):
+        case.verify()
+
+
+@pytest.mark.one_node("only there does the combine go in slices")
+@on_ranks(2, worlds=TORCH)
+def test_a_trace_has_the_slices_that_ran(me):
+    ep = fusing(me, tracing.traced(me, experts=4, small_batch=8))
+    for tokens in ((20, 30), (20, 3)):
+        Case(me, ep, tokens, hidden=WIDE).run()
+    ep.check()
+    if not tracing.finish(me, ep):
+        return
+    backward = [("dispatch with a plan", WIDE), ("combine", WIDE), ("combine", 3)]
+    sliced = [("dispatch", WIDE), ("combine", 1280), ("combine", WIDE - 1280)]
+    whole = [("dispatch", WIDE), ("combine", WIDE)]
+    for trace in tracing.only_group(tracing.folder_of(me)).ranks.values():
+        found = [(op.name, op.shape.hidden) for op in trace.operations.values() if op.succeeded]
+        assert found[:11] == sliced + backward + whole + backward
+    assert "combine" in tracing.run("report", tracing.folder_of(me))
 
 
 @pytest.mark.parametrize("tokens", [4, 40])

@@ -45,7 +45,7 @@ struct Shape {
 // and is copying rows. So only a fault of Ferry's can make a wait reach this deadline.
 template <class Done>
 __device__ __forceinline__ void spin_until(Done done) {
-  constexpr uint64_t kDeadlineNs = 5'000'000'000;
+  constexpr uint64_t kDeadlineNs = 60'000'000'000;
   if (done()) return;
   uint64_t start = 0;
   for (uint32_t tries = 1; !done(); ++tries) {
@@ -118,7 +118,8 @@ struct alignas(1024) SharedMemory {
   template <class Body>
   __device__ __forceinline__ void for_each_pair(Body body) const {
     for (RingPosition<kQueueSlots> at;; at.advance()) {
-      announced[at.slot].wait(at.parity);
+      spin_until(
+          [&] { return ptx::mbarrier_passed_in_cluster(announced[at.slot].address(), at.parity); });
       const TilePair pair = queue[at.slot];
       if (pair.expert < 0) return;
       body(pair);

@@ -103,9 +103,22 @@ __device__ __forceinline__ bool mbarrier_passed(uint32_t barrier, uint32_t parit
   return passed != 0;
 }
 
+// The same, acquiring what the other block has released too.
+__device__ __forceinline__ bool mbarrier_passed_in_cluster(uint32_t barrier, uint32_t parity) {
+  uint32_t passed;
+  asm volatile(
+      "{\n\t.reg .pred p;\n\t"
+      "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], %2;\n\t"
+      "selp.u32 %0, 1, 0, p;\n\t}"
+      : "=r"(passed)
+      : "r"(barrier), "r"(parity)
+      : "memory");
+  return passed != 0;
+}
+
 // ---- Copies that count their bytes on an mbarrier ----
 
-// Both addresses are from in_block.
+// Both addresses are from in_block. Its count is a release for the cluster.
 __device__ __forceinline__ void store_remote(uint32_t to, int4 value, uint32_t barrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "

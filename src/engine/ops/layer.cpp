@@ -27,6 +27,17 @@ class LayerCall {
   LayerCall(const LayerParts& parts, const ferry_allocator& allocator, ferry_stream stream)
       : parts_(parts), budget_(parts.node), allocator_(allocator), stream_(stream) {}
 
+  LayerCall(const LayerCall&) = delete;
+  LayerCall& operator=(const LayerCall&) = delete;
+  // Later operations and a recovery must come after the launches, even if an error cut them short.
+  ~LayerCall() {
+    try {
+      if (got_.plan.sent != nullptr) parts_.sequencer.end_layer(stream_);
+    } catch (const std::exception&) {
+      // The device has failed, as the next call will find.
+    }
+  }
+
   // Runs `read`, which checks the arguments. If it throws, every rank's dispatch fails.
   template <class Read>
   auto read_or_refuse(bool host_waits, Read read) {
@@ -94,7 +105,11 @@ class LayerCall {
     call.counter = &state.tiles[gemms_++ % 2];
     call.rows_ready = state.rows_ready;
     use({call.a, call.b, call.bias, call.out, call.gate_and_up});
-    parts_.executor.launch({budget_.gemm(), stream_}, call);
+    try {
+      parts_.executor.launch({budget_.gemm(), stream_}, call);
+    } catch (const Error& error) {
+      parts_.sequencer.abandon(FERRY_OP_COMBINE, error, ticket_, stream_);
+    }
   }
   void run_locally(const LocalCall& call) {
     next_start_ = GemmCall::kAfterPrevious;
@@ -116,10 +131,9 @@ class LayerCall {
       ferry_combine_result result{};
       return parts_.combiner.combine(completed(args), stream_, result);
     }
-    const ferry_ticket ticket = parts_.combiner.open(completed(args), stream_);
-    combine_part(ticket, {0, static_cast<int>(args.x.shape[1])}, OverlappedCombineCall::kInAnyCase,
-                 depth);
-    parts_.sequencer.retire(ticket);
+    ticket_ = parts_.combiner.open(completed(args), stream_);
+    combine_part({0, static_cast<int>(args.x.shape[1])}, OverlappedCombineCall::kInAnyCase, depth);
+    parts_.sequencer.retire(ticket_);
   }
   // Combines what `product` writes, each slice of columns beside the next one's GEMM.
   void multiply_and_combine(GemmCall product, const ferry_combine_args& args) {
@@ -127,23 +141,21 @@ class LayerCall {
     const int units = ceil_div(product.columns, kUnit);
     const int slices = overlaps() ? budget_.slices(product.columns) : 1;
     if (slices == 1) {
-      work_or_refuse([&] { multiply(product); });
+      multiply(product);
       return combine(args, /*depth=*/0);
     }
-    const ferry_ticket ticket = parts_.combiner.open(completed(args), stream_);
+    ticket_ = parts_.combiner.open(completed(args), stream_);
     const Span whole{0, product.columns};
     for (int slice = 0; slice < slices; ++slice) {
       const Span own = split(units, slices, slice);
       product.slice = common({own.begin * kUnit, own.count * kUnit}, whole);
       multiply(product);
-      combine_part(ticket, product.slice, OverlappedCombineCall::kIfAllOffered, slice + 1 < slices ? product.width : 0);
+      combine_part(product.slice, OverlappedCombineCall::kIfAllOffered,
+                   slice + 1 < slices ? product.width : 0);
     }
-    combine_part(ticket, whole, OverlappedCombineCall::kUnlessAllOffered, /*depth=*/0);
-    parts_.sequencer.retire(ticket);
+    combine_part(whole, OverlappedCombineCall::kUnlessAllOffered, /*depth=*/0);
+    parts_.sequencer.retire(ticket_);
   }
-
-  // Puts later operations, on any stream, after all of the launches.
-  void finish() { parts_.sequencer.wait_for_stream(FERRY_OP_COMBINE, stream_); }
 
  private:
   [[nodiscard]] ferry_combine_args completed(ferry_combine_args args) const {
@@ -151,10 +163,10 @@ class LayerCall {
     args.num_sms = budget_.alone();
     return args;
   }
-  void combine_part(ferry_ticket ticket, Span columns, OverlappedCombineCall::When when, int depth) {
+  void combine_part(Span columns, OverlappedCombineCall::When when, int depth) {
     const bool leads = depth > 0 && has_rows();
     parts_.combiner.launch_part(
-        ticket, {columns, leads ? budget_.combine(depth) : budget_.alone(), when, leads}, stream_);
+        ticket_, {columns, leads ? budget_.combine(depth) : budget_.alone(), when, leads}, stream_);
     next_start_ = leads ? GemmCall::kBesideCombine : GemmCall::kAfterPrevious;
   }
 
@@ -169,6 +181,7 @@ class LayerCall {
   ferry_dispatch_result got_{};
   GemmCall::Start next_start_ = GemmCall::kAfterPrevious;
   int gemms_ = 0;
+  ferry_ticket ticket_ = 0;  // Of the latest combine that goes in parts.
 };
 
 Bf16* values_of(const ferry_tensor& tensor) { return static_cast<Bf16*>(tensor.data); }
@@ -185,7 +198,8 @@ ferry_experts_result run_experts(const LayerParts& parts, const ferry_experts_ar
                                                     .topk_weights = args.topk_weights,
                                                     .has_capacity = args.has_capacity,
                                                     .capacity = args.capacity,
-                                                    .rules = {.max_tokens = args.max_tokens}}, 2 * mlps.intermediate);
+                                                    .rules = {.max_tokens = args.max_tokens}},
+                                                   2 * mlps.intermediate);
   ferry_experts_result kept{.plan = got.plan};
   ferry_tensor inner{};
   ferry_tensor results{};
@@ -214,7 +228,6 @@ ferry_experts_result run_experts(const LayerParts& parts, const ferry_experts_ar
                              .bias = mlps.down_bias,
                              .out = values_of(results)},
                             {.x = results, .bias = {args.bias}, .out = args.out});
-  call.finish();
   if (args.keep == 0) return {};
   kept.rows = got.x;
   kept.rows_block = call.hand_over_rows();
@@ -229,7 +242,8 @@ void run_experts_backward(const LayerParts& parts, const ferry_experts_backward_
   const MlpGradients& wanted = given.gradients;
   const bool of_x = args.of_x.ndim != 0;
   const bool of_routing = args.of_topk_weights.ndim != 0;
-  const ferry_dispatch_result& got = call.dispatch({.x = args.gradient, .plan = args.plan}, mlps.intermediate);
+  const ferry_dispatch_result& got =
+      call.dispatch({.x = args.gradient, .plan = args.plan}, mlps.intermediate);
   const auto* row_weights = static_cast<const float*>(got.weights.data);
 
   Bf16* of_gate_and_up = nullptr;
@@ -296,14 +310,14 @@ void run_experts_backward(const LayerParts& parts, const ferry_experts_backward_
                    .out = out});
   };
   if (of_x)
-    call.combine({.x = of_rows, .out = args.of_x, .unweighted = 1}, wanted.gate_up != nullptr ? 2 * mlps.intermediate : 0);
+    call.combine({.x = of_rows, .out = args.of_x, .unweighted = 1},
+                 wanted.gate_up != nullptr ? 2 * mlps.intermediate : 0);
   outer(of_gate_and_up, 2 * mlps.intermediate, given.rows, mlps.hidden, wanted.gate_up);
   if (of_routing) {
     call.combine({.x = of_slots, .out = args.of_topk_weights, .unweighted = 1},
                  wanted.down != nullptr ? 2 * mlps.intermediate : 0);
   }
   outer(values_of(got.x), mlps.hidden, weighted_inner, mlps.intermediate, wanted.down);
-  call.finish();
 }
 
 }  // namespace ferry

@@ -119,10 +119,9 @@ bool Sequencer::idle() const {
                              [](const PendingOp& pending) { return pending.ticket == 0; });
 }
 
-// An operation in flight holds a buffer that the combine's slices would come round to. Checksums
-// and fingerprints are of whole rows.
+// Masks cover small batches alone. Checksums and fingerprints are of whole rows.
 bool Sequencer::allows_overlap() const {
-  return !context_.internode() && !context_.masks && node_.settings().verify == 0 && idle() &&
+  return !context_.internode() && !context_.masks && node_.settings().verify == 0 &&
          !(tracer_ && tracer_->takes_fingerprints());
 }
 

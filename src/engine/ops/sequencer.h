@@ -33,7 +33,7 @@ class Sequencer {
     bool behind_doorbell = false;
     bool whole_call = false;  // No other launch comes between the send phase and the last phase.
     bool joined = false;      // The same call of the API made the launch before this one.
-    // More launches of a layer follow, and then `wait_for_stream`. An event between two launches
+    // More launches of a layer follow, and then `end_layer`. An event between two launches
     // would keep them from overlapping.
     bool within_layer = false;
   };
@@ -87,6 +87,10 @@ class Sequencer {
   void wait_for_last_launch(ferry_stream stream);
   // Puts later launches after the work now on `stream`.
   void wait_for_stream(int op, ferry_stream stream);
+  // Makes the work now on `stream` count as the last launch. That launch was on it too.
+  void end_layer(ferry_stream stream) {
+    (capture_ == 0 ? eager_ : captured_).event->record(stream);
+  }
   // Takes part in the next operation with a header that carries `error`, so that every rank fails
   // with it.
   [[noreturn]] void refuse(int op, bool host_waits, const Error& error, ferry_stream stream);

@@ -6,6 +6,7 @@
 #include <list>
 #include <numeric>
 
+#include "../forwarding_executor.h"
 #include "core/tensor.h"
 #include "cuda/device.h"
 #include "engine/communicator.h"
@@ -34,14 +35,13 @@ int64_t mapped(const std::string& kind) {
 }
 
 // Keeps each launch, as a graph does.
-class OnMockMemory final : public Executor {
+class OnMockMemory final : public ForwardingExecutor {
  public:
   OnMockMemory(int index, std::vector<std::function<void()>>& launches)
       : device_(std::make_shared<cuda::GpuDevice>(index)), launches_(launches) {}
 
   [[nodiscard]] std::shared_ptr<Device> device() const override { return device_; }
-  void start(const Node& node, std::function<void()> idle) override { cpu_->start(node, idle); }
-  [[nodiscard]] bool synchronous() const override { return true; }
+  using ForwardingExecutor::launch;
   void launch(const Launch& how, const Context& context, const DispatchCall& call) override {
     keep(how, context, call);
   }
@@ -51,24 +51,6 @@ class OnMockMemory final : public Executor {
   void launch(const Launch& how, const Context& context, const SignalledCall& call) override {
     keep(how, context, call);
   }
-  void launch(const Launch& how, const Context& context, const ControlCall& call) override {
-    cpu_->launch(how, context, call);
-  }
-  void launch(const Launch& how, const Context& context, const FingerprintCall& call) override {
-    cpu_->launch(how, context, call);
-  }
-  void launch(const Launch& how, const Context& context, const LocalCall& call) override {
-    cpu_->launch(how, context, call);
-  }
-  void launch(const Launch& how, const Context& context, const PulledDispatchCall& call) override {
-    cpu_->launch(how, context, call);
-  }
-  void launch(const Launch& how, const Context& context,
-              const OverlappedCombineCall& call) override {
-    cpu_->launch(how, context, call);
-  }
-  void launch(const Launch& how, const GemmCall& call) override { cpu_->launch(how, call); }
-  [[nodiscard]] const char* gemm_engine() const override { return cpu_->gemm_engine(); }
 
  private:
   template <class Call>
@@ -76,7 +58,6 @@ class OnMockMemory final : public Executor {
     launches_.emplace_back([=, this] { cpu_->launch(how, context, call); })();
   }
 
-  std::unique_ptr<Executor> cpu_ = make_cpu_executor();
   std::shared_ptr<Device> device_;
   std::vector<std::function<void()>>& launches_;
 };

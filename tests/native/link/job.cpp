@@ -2,6 +2,8 @@
 // executor whose launches can be watched.
 #include "job.h"
 
+#include "../forwarding_executor.h"
+
 #include <barrier>
 #include <cstdlib>
 #include <cstring>
@@ -84,48 +86,25 @@ class PartialAccessDevice final : public Device {
   DeviceTraits traits_ = real_->traits();
 };
 
-class WatchedExecutor final : public Executor {
+class WatchedExecutor final : public ForwardingExecutor {
  public:
   WatchedExecutor(const std::shared_ptr<Registry>& registry, int rank)
-      : device_(std::make_shared<PartialAccessDevice>(real_->device(), registry, rank)),
+      : device_(std::make_shared<PartialAccessDevice>(cpu_->device(), registry, rank)),
         setup_(registry->setup()),
         rank_(rank) {}
 
   [[nodiscard]] std::shared_ptr<Device> device() const override { return device_; }
-  void start(const Node& node, std::function<void()> idle) override { real_->start(node, idle); }
-  [[nodiscard]] bool synchronous() const override { return real_->synchronous(); }
+  using ForwardingExecutor::launch;
   void launch(const Launch& how, const Context& context, const DispatchCall& call) override {
     if (setup_.on_launch) setup_.on_launch(rank_, how.ctas);
-    real_->launch(how, context, call);
+    cpu_->launch(how, context, call);
   }
   void launch(const Launch& how, const Context& context, const CombineCall& call) override {
     if (setup_.on_launch) setup_.on_launch(rank_, how.ctas);
-    real_->launch(how, context, call);
+    cpu_->launch(how, context, call);
   }
-  void launch(const Launch& how, const Context& context, const SignalledCall& call) override {
-    real_->launch(how, context, call);
-  }
-  void launch(const Launch& how, const Context& context, const ControlCall& call) override {
-    real_->launch(how, context, call);
-  }
-  void launch(const Launch& how, const Context& context, const FingerprintCall& call) override {
-    real_->launch(how, context, call);
-  }
-  void launch(const Launch& how, const Context& context, const LocalCall& call) override {
-    real_->launch(how, context, call);
-  }
-  void launch(const Launch& how, const Context& context, const PulledDispatchCall& call) override {
-    real_->launch(how, context, call);
-  }
-  void launch(const Launch& how, const Context& context,
-              const OverlappedCombineCall& call) override {
-    real_->launch(how, context, call);
-  }
-  void launch(const Launch& how, const GemmCall& call) override { real_->launch(how, call); }
-  [[nodiscard]] const char* gemm_engine() const override { return real_->gemm_engine(); }
 
  private:
-  std::unique_ptr<Executor> real_ = make_cpu_executor();
   std::shared_ptr<Device> device_;
   const JobSetup& setup_;
   int rank_;

@@ -45,6 +45,10 @@ class PulledDispatch : IntranodeDispatch<Cta> {
   [[nodiscard]] FERRY_DEVICE_FN int used_rows() const {
     return static_cast<int>(scratch_.rows[me_]);
   }
+  // If not, the next launch is a combine, which must not take SMs while this one waits for peers.
+  [[nodiscard]] FERRY_DEVICE_FN bool feeds_gemm() const {
+    return call_.output_address.data.rows > 0 && call_.local_experts > 0;
+  }
   [[nodiscard]] FERRY_DEVICE_FN ScatterJobs jobs(int count, int fanout) const {
     return {scratch_.regions, fixed_.from,  fixed_.table.to,     count,
             fanout,           call_.format, FERRY_QUANTIZE_NONE, /*throughput=*/true};
@@ -54,7 +58,9 @@ class PulledDispatch : IntranodeDispatch<Cta> {
 
   // Each planning CTA copies its own routes. The others copy the rows, if there are enough of them.
   FERRY_DEVICE_FN void offer() const {
-    if (own_.offered == nullptr || !op_.ok()) return;
+    if (op_.failed()) return;
+    if (cta_.index() == this->planners() - 1) withdraw_unless_idle();
+    if (own_.offered == nullptr) return;
     const int planning = call_.reuses_plan ? 0 : this->planners();
     if (cta_.index() < planning) {
       const Span tokens = split(plan_.tokens, planning, cta_.index());
@@ -79,6 +85,14 @@ class PulledDispatch : IntranodeDispatch<Cta> {
     });
   }
 
+  // A graph may be replayed between the halves of another operation, which holds a buffer that the
+  // combine's slices would come round to. The CTA that has written the header calls this.
+  FERRY_DEVICE_FN void withdraw_unless_idle() const {
+    cta_.barrier();
+    cta_.for_each(op_.scratch.earlier_finished ? 0 : plan_.ranks,
+                  [&](int p) { op_.mailbox(p).header[me_].zero_copy.offset = -1; });
+  }
+
   // ---- The receive phase ----
 
   FERRY_DEVICE_FN void receive(bool agreed) const {
@@ -90,7 +104,7 @@ class PulledDispatch : IntranodeDispatch<Cta> {
     } else if (agreed) {
       General::receive();
     }
-    if (!op_.last_to_receive(call_.format.total_bytes(), /*may_release=*/false)) return;
+    if (!op_.last_to_receive(call_.format.total_bytes(), /*may_release=*/!feeds_gemm())) return;
     if (pulls && op_.succeeded()) op_.check_zero_copy_peers();
     if (!op_.succeeded()) [[unlikely]]
       this->epilogue().clear_outputs();
@@ -106,7 +120,11 @@ class PulledDispatch : IntranodeDispatch<Cta> {
 
   // Steps 2 and 3.
   [[nodiscard]] FERRY_DEVICE_FN bool prepare() const {
-    cta_.for_each(plan_.ranks, [&](int p) { find_batch(p); });
+    cta_.for_each(plan_.ranks, [&](int p) {
+      find_batch(p);
+      const int64_t room = call_.output_address.data.rows;
+      if (p == me_ && scratch_.rows[me_] > room) op_.blame(p, scratch_.rows[me_], room);
+    });
     if (!op_.ok()) return false;
     if (cta_.index() == cta_.count() - 1) this->epilogue().record(op_.scratch.first);
     if (!call_.reuses_plan) {
@@ -123,7 +141,7 @@ class PulledDispatch : IntranodeDispatch<Cta> {
       });
     });
     if (!meet(1)) return false;
-    cta_.pdl_trigger();
+    if (feeds_gemm()) cta_.pdl_trigger();
     return true;
   }
 
