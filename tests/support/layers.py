@@ -49,7 +49,7 @@ class Case:
     def __init__(
         self, me, ep, tokens, hidden=64, inner=64, topk=3, routing="any", biases=True, seed=None
     ):
-        torch, rng = me.torch, np.random.default_rng(me.seed() if seed is None else seed)
+        rng = np.random.default_rng(me.seed() if seed is None else seed)
         self.me, self.ep, total, experts = me, ep, sum(tokens), ep.num_experts
         each = -(-experts // ep.world_size)
         self.held = list(range(experts))[ep.rank * each :][:each]

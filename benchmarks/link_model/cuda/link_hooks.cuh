@@ -90,8 +90,8 @@ __device__ __forceinline__ uint64_t reserve(int peer, int clock, uint64_t now, u
 
 class Access {
  public:
-  __device__ __forceinline__ Access(const void* address, int bytes, bool writes)
-      : lanes_(__activemask()), writes_(writes) {
+  __device__ __forceinline__ Access(const void* address, int bytes, bool writes) : writes_(writes) {
+    const unsigned lanes = __activemask();
     const int peer = peer_of(address);
     if (peer >= 0) {
       const uint64_t now = ticks();
@@ -100,20 +100,21 @@ class Access {
       leaves_ = static_cast<uint32_t>(reserve(writes ? links.own : peer, 0, now, length_));
       comes_ = static_cast<uint32_t>(reserve(writes ? peer : links.own, 1, now, length_));
     }
-    __syncwarp(lanes_);  // Or the two groups of lanes would each run all that follows.
+    __syncwarp(lanes);  // Or the two groups of lanes would each run all that follows.
   }
   __device__ __forceinline__ void start_part(int bytes) {
     started_ = static_cast<uint32_t>(ticks());
     due_ += static_cast<uint32_t>(duration(bytes));
   }
   __device__ __forceinline__ void await() const {
+    const unsigned lanes = __activemask();  // Those past the end of a short row are not here.
     if (length_ != 0) {
       const uint32_t moved = later(leaves_, comes_) + (due_ != 0 ? min(due_, length_) : length_);
       const uint32_t end = later(moved, started_);
       wait_until(writes_ ? end : end + settings.latency_ns * kTicks);
       if (writes_) links.written = end;
     }
-    __syncwarp(lanes_);
+    __syncwarp(lanes);
   }
 
  private:
@@ -122,7 +123,6 @@ class Access {
   uint32_t comes_ = 0;
   uint32_t length_ = 0;
   uint32_t due_ = 0;  // How much of the length the parts so far take.
-  unsigned lanes_;
   bool writes_;
 };
 

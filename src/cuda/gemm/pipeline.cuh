@@ -47,11 +47,11 @@ template <class Done>
 __device__ __forceinline__ void spin_until(Done done) {
   constexpr uint64_t kDeadlineNs = 60'000'000'000;
   if (done()) return;
-  uint64_t start = 0;
+  uint64_t deadline = 0;
   for (uint32_t tries = 1; !done(); ++tries) {
     if (tries % 4096 != 0) continue;
-    if (start == 0) start = ptx::nanoseconds();
-    if (ptx::nanoseconds() - start > kDeadlineNs) __trap();
+    if (deadline == 0) deadline = ptx::nanoseconds() + kDeadlineNs;
+    if (ptx::nanoseconds() > deadline) __trap();
   }
 }
 

@@ -39,9 +39,9 @@ ferry_dispatch_result Dispatcher::Outputs::hand_over() {
 }
 
 ferry_dispatch_result Dispatcher::dispatch(const ferry_dispatch_args& args, ferry_stream stream,
-                                           Offer* offer) {
+                                           LayerDispatch* layer) {
   Outputs outputs;
-  PendingOp& pending = begin(args, stream, &outputs, offer);
+  PendingOp& pending = begin(args, stream, &outputs, layer);
   if (pending.needs_counts) {
     launch(pending, kSend | kCount, stream);
     return finish(pending, stream);
@@ -85,13 +85,13 @@ ferry_dispatch_result Dispatcher::receive(ferry_ticket ticket, ferry_stream stre
 // Checks the arguments, takes a ticket and allocates the plan. It allocates `outputs` too, if they
 // are given and their size is known.
 Dispatcher::PendingOp& Dispatcher::begin(const ferry_dispatch_args& args, ferry_stream stream,
-                                         Outputs* outputs, Offer* offer) {
+                                         Outputs* outputs, LayerDispatch* layer) {
   const ferry_ticket ticket = sequencer_.next_ticket();
   PendingOp& pending = pending_.at(sequencer_.index(ticket));
   pending.ticket = ticket;
   pending.allocator = args.allocator;
   pending.reserved.reset();
-  pending.offer = nullptr;
+  pending.layer = layer;
   pending.outside_heap = args.outside_heap != 0;
   pending.needs_counts = args.plan == nullptr && args.has_capacity == 0;
   try {
@@ -107,7 +107,7 @@ Dispatcher::PendingOp& Dispatcher::begin(const ferry_dispatch_args& args, ferry_
     pending.waited = waits_of(args.waited, node_);
     call.header.host_waits = pending.needs_counts || sequencer_.synchronous() ? 1 : 0;
     executor_.require_scratch(sequencer_.context(), call);
-    if (offer != nullptr) try_to_offer(pending, *offer, stream);
+    if (layer != nullptr) try_to_offer(pending, stream);
     if (!call.reuses_plan) {
       // One allocation holds both tables when the second's size is known.
       const int64_t sent = call.plan.sent_bytes();
@@ -127,24 +127,24 @@ Dispatcher::PendingOp& Dispatcher::begin(const ferry_dispatch_args& args, ferry_
 }
 
 // No peer writes to a pulled output, so that leaves the heap to the batches.
-void Dispatcher::try_to_offer(PendingOp& pending, Offer& offer, ferry_stream stream) {
+void Dispatcher::try_to_offer(PendingOp& pending, ferry_stream stream) {
   DispatchCall& call = pending.call;
+  LayerDispatch& layer = *pending.layer;
   if (call.header.small != 0 || !sequencer_.allows_overlap()) return;
   int64_t offset = 0;
   if (call.plan.ranks > 1) {
     const int64_t bytes = call.routes_bytes(call.plan.tokens) + call.plan.tokens * call.cell();
     ferry_tensor batch = dense(FERRY_UINT8, {bytes});
-    offer.block = allocate_in_heap(heap_, batch, stream);
-    offset = offer.block ? heap_.offset_for_peers(batch.data, bytes) : -1;
+    layer.batch = allocate_in_heap(heap_, batch, stream);
+    offset = layer.batch ? heap_.offset_for_peers(batch.data, bytes) : -1;
   }
   if (offset < 0) {
-    offer.block.reset();
+    layer.batch.reset();
     call.missed |= node_.heap(node_.rank()) ? 1 << kMissedHeap : 0;
     return;
   }
   call.header.zero_copy = {offset, call.cell(), call.plan.tokens};
-  offer.made = pending.outside_heap = true;
-  pending.offer = &offer;
+  layer.offered = pending.outside_heap = true;
 }
 
 ExpertCounts Dispatcher::expert_counts(const ferry_dispatch_args& args) const {
@@ -259,7 +259,7 @@ void Dispatcher::allocate(PendingOp& pending, bool large, ferry_stream stream, O
     call.out_ids =
         output(FERRY_OUTPUT_TOPK_IDX, result.topk_idx, per_row(plan, plan.index_dtype, columns));
   }
-  if (pending.offer != nullptr) {
+  if (pending.layer != nullptr && pending.layer->offered) {
     pending.table = reinterpret_cast<PulledRow*>(allocate_table(
         pending.allocator, FERRY_OUTPUT_SCRATCH, plan.rows * int64_t{sizeof(PulledRow)}));
   }
@@ -269,6 +269,7 @@ void Dispatcher::allocate(PendingOp& pending, bool large, ferry_stream stream, O
         allocate_table(pending.allocator, FERRY_OUTPUT_PLAN_RECEIVED, call.plan.received_bytes());
   }
   result.plan = plan;
+  if (pending.layer != nullptr) pending.layer->allocate(result);
 }
 
 void Dispatcher::launch(PendingOp& pending, uint32_t phases, ferry_stream stream) {
@@ -296,10 +297,10 @@ void Dispatcher::launch(PendingOp& pending, uint32_t phases, ferry_stream stream
       FERRY_OP_DISPATCH,          pending.ticket, phases, ctas, stream, host_waits, pending.waited,
       /*behind_doorbell=*/!small,
       /*whole_call=*/false,       joined};
-  if (const Offer* offer = pending.offer; offer != nullptr) [[unlikely]] {
+  if (const LayerDispatch* layer = pending.layer; layer != nullptr && layer->offered) [[unlikely]] {
     request.within_layer = receiving;
-    std::byte* batch = offer->block ? offer->block->block->data() : nullptr;
-    sequencer_.run(request, PulledDispatchCall{call, batch, pending.table, offer->pullers});
+    std::byte* batch = layer->batch ? layer->batch->block->data() : nullptr;
+    sequencer_.run(request, PulledDispatchCall{call, batch, pending.table, layer->pullers});
   } else {
     sequencer_.run(request, call);
   }

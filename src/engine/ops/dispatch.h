@@ -9,12 +9,14 @@
 
 namespace ferry {
 
-// Asks for the dispatch of kernels/dispatch/pulled.h. The caller then launches a GEMM beside it,
-// and keeps this until it has.
-struct Offer {
+// What a layer adds to its dispatch. It asks for that of kernels/dispatch/pulled.h.
+struct LayerDispatch {
   int pullers = 0;
-  bool made = false;  // If not, the dispatch is an ordinary one.
-  std::unique_ptr<ferry_block> block;
+  // Allocates the layer's own memory, given the outputs, before the receive phase is launched.
+  std::function<void(const ferry_dispatch_result&)> allocate;
+  // If so, the layer launches a GEMM beside the dispatch. If not, the dispatch is an ordinary one.
+  bool offered = false;
+  std::unique_ptr<ferry_block> batch;  // What the peers read.
 };
 
 class Dispatcher {
@@ -26,7 +28,7 @@ class Dispatcher {
   void set_table_width(int experts_per_rank) { table_width_ = experts_per_rank; }
 
   ferry_dispatch_result dispatch(const ferry_dispatch_args& args, ferry_stream stream,
-                                 Offer* offer = nullptr);
+                                 LayerDispatch* layer = nullptr);
   ferry_ticket send(const ferry_dispatch_args& args, ferry_stream stream);
   // Whether the receive half may read the rows.
   [[nodiscard]] bool reads_late(const ferry_dispatch_args& args) const;
@@ -44,7 +46,7 @@ class Dispatcher {
     uint64_t* waited;
     std::optional<ferry_dispatch_result> reserved;
     bool outside_heap;
-    const Offer* offer;  // Null unless one was made.
+    LayerDispatch* layer;  // Null unless the call is a layer's.
     PulledRow* table;
     bool needs_counts;  // The host needs the counts to size the output.
   };
@@ -57,8 +59,8 @@ class Dispatcher {
   };
 
   PendingOp& begin(const ferry_dispatch_args& args, ferry_stream stream, Outputs* outputs,
-                   Offer* offer = nullptr);
-  void try_to_offer(PendingOp& pending, Offer& offer, ferry_stream stream);
+                   LayerDispatch* layer = nullptr);
+  void try_to_offer(PendingOp& pending, ferry_stream stream);
   [[nodiscard]] ExpertCounts expert_counts(const ferry_dispatch_args& args) const;
   void allocate(PendingOp& pending, bool large, ferry_stream stream, Outputs& outputs);
   static void allocate_counts(PendingOp& pending);

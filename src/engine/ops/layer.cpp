@@ -32,7 +32,7 @@ class LayerCall {
   // Later operations and a recovery must come after the launches, even if an error cut them short.
   ~LayerCall() {
     try {
-      if (got_.plan.sent != nullptr) parts_.sequencer.end_layer(stream_);
+      if (launched_) parts_.sequencer.end_layer(stream_);
     } catch (const std::exception&) {
       // The device has failed, as the next call will find.
     }
@@ -50,28 +50,25 @@ class LayerCall {
       parts_.sequencer.refuse(FERRY_OP_DISPATCH, host_waits, error, stream_);
     }
   }
-  // Runs work between a dispatch and a combine. If it throws, every rank's combine fails.
-  template <class Work>
-  void work_or_refuse(Work work) {
-    try {
-      work();
-    } catch (const Error& error) {
-      parts_.sequencer.refuse(FERRY_OP_COMBINE, false, error, stream_);
-    }
-  }
 
-  // `depth` is that of the GEMM which follows, as LayerBudget counts it.
-  const ferry_dispatch_result& dispatch(ferry_dispatch_args args, int depth) {
+  // `depth` is that of the GEMM which follows, as LayerBudget counts it. All the memory is taken in
+  // `allocate`: an allocator may enqueue work, which must not come between launches that overlap.
+  template <class Allocate>
+  const ferry_dispatch_result& dispatch(ferry_dispatch_args args, int depth, Allocate allocate) {
     args.allocator = allocator_;
     args.no_drops = 1;
     args.num_sms = budget_.alone();
-    offer_.pullers = budget_.pullers(depth);
-    got_ = parts_.dispatcher.dispatch(args, stream_, &offer_);
-    rows_block_.reset(got_.x_block);
-    if (offer_.made) next_start_ = GemmCall::kBesideDispatch;
+    dispatch_.pullers = budget_.pullers(depth);
+    dispatch_.allocate = [this, allocate](const ferry_dispatch_result& outputs) {
+      got_ = outputs;
+      allocate();
+    };
+    rows_block_.reset(parts_.dispatcher.dispatch(args, stream_, &dispatch_).x_block);
+    launched_ = true;
+    if (overlaps()) next_start_ = GemmCall::kBesideDispatch;
     return got_;
   }
-  [[nodiscard]] bool overlaps() const { return offer_.made; }
+  [[nodiscard]] bool overlaps() const { return dispatch_.offered; }
   [[nodiscard]] ferry_block* hand_over_rows() { return rows_block_.release(); }
 
   // A value for each of the dispatch's rows and `columns`.
@@ -83,7 +80,7 @@ class LayerCall {
   // Memory like the dispatch's rows for a combine's input, which peers may read in place if it is
   // in the heap. `reuses` says that the GEMMs no longer need those rows.
   ferry_tensor allocate_results(bool reuses) {
-    if (reuses && (rows_block_ || got_.plan.ranks == 1)) return got_.x;
+    if (reuses && parts_.heap.offset_of(got_.x.data, 1) >= 0) return got_.x;
     ferry_tensor tensor = got_.x;
     if (got_.plan.ranks > 1 && got_.plan.tokens > parts_.node.settings().small_batch)
       results_block_ = allocate_in_heap(parts_.heap, tensor, stream_);
@@ -105,16 +102,10 @@ class LayerCall {
     call.counter = &state.tiles[gemms_++ % 2];
     call.rows_ready = state.rows_ready;
     use({call.a, call.b, call.bias, call.out, call.gate_and_up});
-    try {
-      parts_.executor.launch({budget_.gemm(), stream_}, call);
-    } catch (const Error& error) {
-      parts_.sequencer.abandon(FERRY_OP_COMBINE, error, ticket_, stream_);
-    }
+    launch_or_abandon(call);
   }
   void run_locally(const LocalCall& call) {
-    next_start_ = GemmCall::kAfterPrevious;
-    if (got_.plan.local_experts > 0)
-      parts_.executor.launch({budget_.gemm(), stream_}, parts_.sequencer.context(), call);
+    if (got_.plan.local_experts > 0) launch_or_abandon(parts_.sequencer.context(), call);
   }
   [[nodiscard]] ExpertRows expert_rows() const {
     const Table counts{static_cast<std::byte*>(got_.counts.data), sizeof(int32_t), 0,
@@ -158,6 +149,14 @@ class LayerCall {
   }
 
  private:
+  template <class... Arguments>
+  void launch_or_abandon(const Arguments&... arguments) {
+    try {
+      parts_.executor.launch({budget_.gemm(), stream_}, arguments...);
+    } catch (const Error& error) {
+      parts_.sequencer.abandon(FERRY_OP_COMBINE, error, ticket_, stream_);
+    }
+  }
   [[nodiscard]] ferry_combine_args completed(ferry_combine_args args) const {
     args.plan = &got_.plan;
     args.num_sms = budget_.alone();
@@ -175,11 +174,12 @@ class LayerCall {
   ferry_allocator allocator_;
   ferry_stream stream_;
   // Freeing a block records an event, which must follow the last launch.
-  Offer offer_;
+  LayerDispatch dispatch_;
   std::unique_ptr<ferry_block> rows_block_;
   std::unique_ptr<ferry_block> results_block_;
   ferry_dispatch_result got_{};
   GemmCall::Start next_start_ = GemmCall::kAfterPrevious;
+  bool launched_ = false;
   int gemms_ = 0;
   ferry_ticket ticket_ = 0;  // Of the latest combine that goes in parts.
 };
@@ -193,33 +193,31 @@ ferry_experts_result run_experts(const LayerParts& parts, const ferry_experts_ar
   LayerCall call(parts, args.allocator, stream);
   const Mlps mlps = call.read_or_refuse(args.has_capacity == 0,
                                         [&] { return read_forward(args, parts.local_experts); });
-  const ferry_dispatch_result& got = call.dispatch({.x = args.x,
-                                                    .topk_idx = args.topk_idx,
-                                                    .topk_weights = args.topk_weights,
-                                                    .has_capacity = args.has_capacity,
-                                                    .capacity = args.capacity,
-                                                    .rules = {.max_tokens = args.max_tokens}},
-                                                   2 * mlps.intermediate);
-  ferry_experts_result kept{.plan = got.plan};
   ferry_tensor inner{};
+  ferry_tensor gate_and_up{};
   ferry_tensor results{};
-  call.work_or_refuse([&] {
+  const auto allocate = [&] {
     inner = call.allocate(FERRY_BFLOAT16, mlps.intermediate);
-    if (args.keep != 0) {
-      kept.gate_and_up =
-          call.allocate(FERRY_BFLOAT16, 2 * mlps.intermediate, FERRY_OUTPUT_GATE_AND_UP);
-    }
-    call.multiply({.kind = GemmCall::kGateUp,
-                   .width = mlps.hidden,
-                   .columns = mlps.intermediate,
-                   .a = values_of(got.x),
-                   .b = mlps.gate_up,
-                   .bias = mlps.gate_up_bias,
-                   .out = values_of(inner),
-                   .activation = mlps.activation,
-                   .gate_and_up = values_of(kept.gate_and_up)});
+    if (args.keep != 0)
+      gate_and_up = call.allocate(FERRY_BFLOAT16, 2 * mlps.intermediate, FERRY_OUTPUT_GATE_AND_UP);
     results = call.allocate_results(/*reuses=*/args.keep == 0);
-  });
+  };
+  const ferry_dispatch_args routed{.x = args.x,
+                                   .topk_idx = args.topk_idx,
+                                   .topk_weights = args.topk_weights,
+                                   .has_capacity = args.has_capacity,
+                                   .capacity = args.capacity,
+                                   .rules = {.max_tokens = args.max_tokens}};
+  const ferry_dispatch_result& got = call.dispatch(routed, 2 * mlps.intermediate, allocate);
+  call.multiply({.kind = GemmCall::kGateUp,
+                 .width = mlps.hidden,
+                 .columns = mlps.intermediate,
+                 .a = values_of(got.x),
+                 .b = mlps.gate_up,
+                 .bias = mlps.gate_up_bias,
+                 .out = values_of(inner),
+                 .activation = mlps.activation,
+                 .gate_and_up = values_of(gate_and_up)});
   call.multiply_and_combine({.kind = GemmCall::kDown,
                              .width = mlps.intermediate,
                              .columns = mlps.hidden,
@@ -229,9 +227,7 @@ ferry_experts_result run_experts(const LayerParts& parts, const ferry_experts_ar
                              .out = values_of(results)},
                             {.x = results, .bias = {args.bias}, .out = args.out});
   if (args.keep == 0) return {};
-  kept.rows = got.x;
-  kept.rows_block = call.hand_over_rows();
-  return kept;
+  return {sizeof(ferry_experts_result), got.plan, got.x, gate_and_up, call.hand_over_rows()};
 }
 
 void run_experts_backward(const LayerParts& parts, const ferry_experts_backward_args& args,
@@ -240,84 +236,78 @@ void run_experts_backward(const LayerParts& parts, const ferry_experts_backward_
   const BackwardOperands given = call.read_or_refuse(false, [&] { return read_backward(args); });
   const Mlps& mlps = given.mlps;
   const MlpGradients& wanted = given.gradients;
+  const int hidden = mlps.hidden;
+  const int inner = mlps.intermediate;
   const bool of_x = args.of_x.ndim != 0;
   const bool of_routing = args.of_topk_weights.ndim != 0;
-  const ferry_dispatch_result& got =
-      call.dispatch({.x = args.gradient, .plan = args.plan}, mlps.intermediate);
-  const auto* row_weights = static_cast<const float*>(got.weights.data);
+  const int tiles = ceil_div(inner, kTileColumns);
+  const int dot_parts = tiles + (mlps.down_bias != nullptr ? kBiasDots : 0);
 
+  float* dots = nullptr;
   Bf16* of_gate_and_up = nullptr;
   Bf16* weighted_inner = nullptr;
   ferry_tensor of_slots{};
   ferry_tensor of_rows{};
-  call.work_or_refuse([&] {
-    const int tiles = ceil_div(mlps.intermediate, kTileColumns);
-    const int dot_parts = tiles + (mlps.down_bias != nullptr ? kBiasDots : 0);
-    auto* dots = static_cast<float*>(call.allocate(FERRY_FLOAT32, dot_parts).data);
-    of_gate_and_up = values_of(call.allocate(FERRY_BFLOAT16, 2 * mlps.intermediate));
-    if (wanted.down != nullptr)
-      weighted_inner = values_of(call.allocate(FERRY_BFLOAT16, mlps.intermediate));
-    call.multiply({.kind = GemmCall::kGateUpGradient,
-                   .width = mlps.hidden,
-                   .columns = mlps.intermediate,
-                   .a = values_of(got.x),
-                   .b = mlps.down,
-                   .out = of_gate_and_up,
-                   .activation = mlps.activation,
-                   .gate_and_up = given.gate_and_up,
-                   .row_weights = row_weights,
-                   .weighted_inner = weighted_inner,
-                   .dots = dots,
-                   .dots_pitch = dot_parts});
-
-    const ExpertRows rows = call.expert_rows();
-    call.use({mlps.down_bias, wanted.gate_up_bias, wanted.down_bias});
-    const auto add_up = [&](const Bf16* x, const float* factors, Bf16* out, int columns) {
-      if (out == nullptr) return;
-      call.run_locally(
-          {.kind = LocalCall::kBiasGradient, .bias_gradient = {rows, x, factors, out, columns}});
-    };
-    add_up(of_gate_and_up, nullptr, wanted.gate_up_bias, 2 * mlps.intermediate);
-    add_up(values_of(got.x), row_weights, wanted.down_bias, mlps.hidden);
-    if (of_routing && mlps.down_bias != nullptr) {
-      call.run_locally({.kind = LocalCall::kBiasDots,
-                        .bias_dots = {rows, values_of(got.x), mlps.down_bias, dots + tiles,
-                                      mlps.hidden, dot_parts}});
-    }
-    if (of_routing) {
-      of_slots = call.allocate(FERRY_FLOAT32, got.plan.topk);
-      call.run_locally(
-          {.kind = LocalCall::kSlotGradients,
-           .slot_gradients = {rows.plan, dots, static_cast<float*>(of_slots.data), dot_parts}});
-    }
-    if (!of_x) return;
-    of_rows = call.allocate_results(/*reuses=*/wanted.down == nullptr);
-    call.multiply({.kind = GemmCall::kRowGradient,
-                   .width = 2 * mlps.intermediate,
-                   .columns = mlps.hidden,
-                   .a = of_gate_and_up,
-                   .b = mlps.gate_up,
-                   .out = values_of(of_rows)});
-  });
-
-  const auto outer = [&](const Bf16* a, int width, const Bf16* b, int columns, Bf16* out) {
-    if (out == nullptr) return;
-    call.multiply({.kind = GemmCall::kWeightGradient,
-                   .width = width,
-                   .columns = columns,
-                   .a = a,
-                   .b = b,
-                   .out = out});
+  const auto allocate = [&] {
+    dots = static_cast<float*>(call.allocate(FERRY_FLOAT32, dot_parts).data);
+    of_gate_and_up = values_of(call.allocate(FERRY_BFLOAT16, 2 * inner));
+    if (wanted.down != nullptr) weighted_inner = values_of(call.allocate(FERRY_BFLOAT16, inner));
+    if (of_routing) of_slots = call.allocate(FERRY_FLOAT32, args.plan->topk);
+    if (of_x) of_rows = call.allocate_results(/*reuses=*/wanted.down == nullptr);
   };
-  if (of_x)
-    call.combine({.x = of_rows, .out = args.of_x, .unweighted = 1},
-                 wanted.gate_up != nullptr ? 2 * mlps.intermediate : 0);
-  outer(of_gate_and_up, 2 * mlps.intermediate, given.rows, mlps.hidden, wanted.gate_up);
-  if (of_routing) {
-    call.combine({.x = of_slots, .out = args.of_topk_weights, .unweighted = 1},
-                 wanted.down != nullptr ? 2 * mlps.intermediate : 0);
+  const ferry_dispatch_result& got =
+      call.dispatch({.x = args.gradient, .plan = args.plan}, inner, allocate);
+  const Bf16* of_results = values_of(got.x);  // But for the routing weights.
+  const auto* row_weights = static_cast<const float*>(got.weights.data);
+  call.multiply({.kind = GemmCall::kGateUpGradient,
+                 .width = hidden,
+                 .columns = inner,
+                 .a = of_results,
+                 .b = mlps.down,
+                 .out = of_gate_and_up,
+                 .activation = mlps.activation,
+                 .gate_and_up = given.gate_and_up,
+                 .row_weights = row_weights,
+                 .weighted_inner = weighted_inner,
+                 .dots = dots,
+                 .dots_pitch = dot_parts});
+
+  const ExpertRows rows = call.expert_rows();
+  call.use({mlps.down_bias, wanted.gate_up_bias, wanted.down_bias});
+  const auto add_up = [&](const BiasGradient& sums) {
+    if (sums.out != nullptr)
+      call.run_locally({.kind = LocalCall::kBiasGradient, .bias_gradient = sums});
+  };
+  add_up({rows, of_gate_and_up, nullptr, wanted.gate_up_bias, 2 * inner});
+  add_up({rows, of_results, row_weights, wanted.down_bias, hidden});
+  if (of_routing && mlps.down_bias != nullptr) {
+    call.run_locally(
+        {.kind = LocalCall::kBiasDots,
+         .bias_dots = {rows, of_results, mlps.down_bias, dots + tiles, hidden, dot_parts}});
   }
-  outer(values_of(got.x), mlps.hidden, weighted_inner, mlps.intermediate, wanted.down);
+  if (of_routing) {
+    call.run_locally(
+        {.kind = LocalCall::kSlotGradients,
+         .slot_gradients = {rows.plan, dots, static_cast<float*>(of_slots.data), dot_parts}});
+  }
+
+  const auto multiply = [&](GemmCall::Kind kind, const Bf16* a, int width, const Bf16* b,
+                            int columns, Bf16* out) {
+    if (out == nullptr) return;
+    call.multiply({.kind = kind, .width = width, .columns = columns, .a = a, .b = b, .out = out});
+  };
+  // Each combine runs beside the weight gradient that follows it, if that is wanted.
+  const auto combine = [&](const ferry_tensor& x, const ferry_tensor& out, const Bf16* next) {
+    if (out.ndim != 0)
+      call.combine({.x = x, .out = out, .unweighted = 1}, next != nullptr ? 2 * inner : 0);
+  };
+  multiply(GemmCall::kRowGradient, of_gate_and_up, 2 * inner, mlps.gate_up, hidden,
+           values_of(of_rows));
+  combine(of_rows, args.of_x, wanted.gate_up);
+  multiply(GemmCall::kWeightGradient, of_gate_and_up, 2 * inner, given.rows, hidden,
+           wanted.gate_up);
+  combine(of_slots, args.of_topk_weights, wanted.down);
+  multiply(GemmCall::kWeightGradient, of_results, hidden, weighted_inner, inner, wanted.down);
 }
 
 }  // namespace ferry

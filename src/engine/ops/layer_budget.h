@@ -20,7 +20,9 @@ class LayerBudget {
   // For a dispatch or a combine with no GEMM beside it. Between nodes it has its usual number.
   [[nodiscard]] int alone() const { return one_node_ ? ctas_.small_batch_ctas : 0; }
   [[nodiscard]] int pullers(int depth) const { return std::min(beside(kPull, depth), kMaxPullers); }
-  [[nodiscard]] int combine(int depth) const { return beside(kCombine, depth); }
+  [[nodiscard]] int combine(int depth) const {
+    return beside(ranks_ > 1 ? kCombine : kLocalSums, depth);
+  }
 
   // Fewer slices leave more of the combine to the end. More cost a launch each, and make its rows
   // short, which only a link to hide repays. Every rank must find the same number.
@@ -38,7 +40,8 @@ class LayerBudget {
     int link_gb_per_s;
   };
   static constexpr Rates kPull{270, 27};
-  static constexpr Rates kCombine{375, 16};
+  static constexpr Rates kLocalSums{375, 16};
+  static constexpr Rates kCombine{800, 16};  // Among ranks, most rows are added up twice.
 
   // A GEMM keeps one cluster until the launch beside it has ended. Together they stay within what
   // a rank may hold while it waits for peers.
