@@ -165,10 +165,10 @@ def measure(case: Case, rate: int, streams: list[torch.cuda.Stream]) -> dict[str
         gemms = case.gemms(backward)
         for _ in range(TURNS):
             time, sums = one_gpu.time_together(
-                streams, lambda rank, both=backward: case.layer(eps[rank], both), 1
+                streams, lambda rank, both=backward: case.layer(eps[rank], both), 1, lead=ranks
             )
             layers.append(time)
-            bare.append(one_gpu.time_together(streams, gemms, 1)[0])
+            bare.append(one_gpu.time_together(streams, gemms, 1, lead=ranks)[0])
         case.check(sums[0])
         # time_together makes two more calls than it times.
         on_link = int((link_totals(eps) - before).max()) / (3 * TURNS) / link.gb_per_s / 1000

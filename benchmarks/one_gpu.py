@@ -104,14 +104,18 @@ def let_the_host_run_ahead() -> None:
 
 
 def time_together(
-    streams: Sequence[torch.cuda.Stream], call: Callable[[int], T], repeats: int
+    streams: Sequence[torch.cuda.Stream], call: Callable[[int], T], repeats: int, lead: int = 1
 ) -> tuple[float, list[T]]:
-    """Median microseconds until the last rank is done, after two runs that are not counted."""
+    """Median microseconds until the last rank is done, after two runs that are not counted.
+
+    The host has `lead` times 3 ms in which to enqueue the calls.
+    """
     times = []
     results: list[T] = []
     for _ in range(repeats + 2):
         results.clear()
-        let_the_host_run_ahead()
+        for _ in range(lead):
+            let_the_host_run_ahead()
         start = event()
         ends = []
         for rank, stream in enumerate(streams):

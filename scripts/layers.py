@@ -17,6 +17,7 @@ ORDER = {
         "ops",
         "trace",
         "launch",
+        "gemm",
         "bootstrap",
         "proxy",
         "group",
@@ -24,7 +25,7 @@ ORDER = {
         "heap",
         "protocol",
     ],
-    "engine/kernels": ["run", "dispatch combine local", "sync used_rows"],
+    "engine/kernels": ["run", "dispatch combine local", "experts sync used_rows"],
     "net": ["open", "ucx", "probe"],
 }
 # These are compiled for every back end, so they see nothing below the engine but core/.

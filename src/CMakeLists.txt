@@ -21,6 +21,7 @@ add_library(ferry_engine STATIC
   engine/bootstrap/node_memory.cpp
   engine/bootstrap/paths.cpp
   engine/communicator.cpp
+  engine/gemm/portable.cpp
   engine/group/call_tracker.cpp
   engine/group/cta_budget.cpp
   engine/group/environment.cpp
@@ -34,7 +35,6 @@ add_library(ferry_engine STATIC
   engine/group/watchdog.cpp
   engine/heap.cpp
   engine/launch/cpu.cpp
-  engine/launch/cpu_gemm.cpp
   engine/ops/arguments.cpp
   engine/ops/combine.cpp
   engine/ops/dispatch.cpp
@@ -83,7 +83,7 @@ set_source_files_properties(cpu/rows.cpp engine/launch/cpu.cpp engine/communicat
 set_source_files_properties(cuda/architectures.cpp
   PROPERTIES COMPILE_DEFINITIONS FERRY_ARCHITECTURES="${FERRY_BUILT_ARCHITECTURES}")
 if(FERRY_SANITIZE)
-  set_source_files_properties(cpu/rows.cpp cpu/cta.cpp engine/launch/cpu.cpp engine/launch/cpu_gemm.cpp
+  set_source_files_properties(cpu/rows.cpp cpu/cta.cpp engine/launch/cpu.cpp engine/gemm/portable.cpp
                               PROPERTIES COMPILE_OPTIONS -O1)
 endif()
 
@@ -110,9 +110,12 @@ if(FERRY_WITH_CUDA)
                               PROPERTIES COMPILE_OPTIONS "${cuda_headers}")
   set(cuda_flags --expt-relaxed-constexpr --fmad=false --threads=0)
   target_compile_options(ferry_engine PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
+endif()
 
-  # The fused layer's kernels, which only Hopper can run. wgmma needs its callers inlined.
-  add_library(ferry_hopper OBJECT cuda/gemm/launch.cu engine/launch/kernels_overlap.cu)
+# The fused layer's kernels, which only Hopper can run. wgmma needs its callers inlined.
+if(FERRY_WITH_CUDA AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.4)
+  set_source_files_properties(engine/launch/cuda.cu PROPERTIES COMPILE_DEFINITIONS FERRY_WITH_WGMMA)
+  add_library(ferry_hopper OBJECT engine/gemm/hopper.cu engine/launch/kernels_overlap.cu)
   target_link_libraries(ferry_hopper PRIVATE ferry_internal)
   target_compile_options(ferry_hopper PRIVATE ${cuda_flags} -gencode=arch=compute_90a,code=sm_90a)
   set_target_properties(ferry_hopper PROPERTIES

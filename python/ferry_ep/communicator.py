@@ -21,7 +21,7 @@ from ferry_ep.engines.geometry import Geometry
 from ferry_ep.errors import Error, UsageError
 from ferry_ep.frameworks import Frameworks, name_device
 from ferry_ep.groups import Store, as_group
-from ferry_ep.layer import Layer
+from ferry_ep.layer import NO_KERNELS, Layer
 from ferry_ep.operators import registry
 from ferry_ep.overlap import Overlap
 from ferry_ep.placement import checked_table, default_table
@@ -163,8 +163,7 @@ class Communicator(Overlap, Layer):
         self.settings: dict[str, Any] = settings | {"device": self.device, "route": "native"}
         """The keywords that make a native communicator like this one."""
         self.timeout = self.info.timeout or timeout or 600.0
-        hopper = self.info.gemm_engine == "wgmma"
-        self._why_composed = "" if hopper else "the fused kernels need Hopper, on the native route"
+        self._why_composed = "" if self.info.gemm_engine == "wgmma" else NO_KERNELS
         self._number = registry.register(self.engine)
         self._set_geometry(0)
 

@@ -12,6 +12,7 @@ from ferry_ep.results import Tensor
 if TYPE_CHECKING:
     from ferry_ep.operators.experts import GatedMlps
 
+NO_KERNELS = "the fused kernels need Hopper, the native route, and a build with CUDA 12.4 or later"
 _DROPS = (
     "the placement leaves experts out, and experts() cannot flag the slots that are lost. Call "
     "dispatch, which does, and combine"

@@ -1,4 +1,5 @@
-// All of Ferry's inline PTX. A name carries its ordering guarantee.
+// All of Ferry's inline PTX but the GEMMs', which ptx_gemm.cuh has. A name carries its ordering
+// guarantee.
 #pragma once
 
 #include <cstddef>

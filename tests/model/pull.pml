@@ -1,7 +1,7 @@
 /* A Spin model of how a GEMM's tiles wait for a dispatch that is still running.
  *
  * The pullers are those of src/engine/kernels/dispatch/pulled.h, and the reader is the loader of
- * src/cuda/gemm/loader.cuh. Two layers use the same memory. In each, any row may be brought by an
+ * src/engine/gemm/loader.cuh. Two layers use the same memory. In each, any row may be brought by an
  * earlier row's job, and a write lands at any time before its puller's complete_writes returns.
  *
  * Each #ifdef breaks one rule. scripts/model-check requires Spin to find the fault.

@@ -118,7 +118,7 @@ def _(x: Tensor, topk_weights: Tensor, gate_up: Tensor, *rest: Any) -> list[Tens
     if not any(decode(_Constants, how).wanted):
         return [y]
     geometry, unknown = geometry_of(ep), torch.library.get_ctx().new_dynamic_size
-    rows = unknown() if capacity is None else capacity
+    rows: Any = unknown() if capacity is None else capacity
     width, (tokens, topk) = geometry.experts_per_rank(), topk_idx.shape
     head, sent = ops.table_bytes(geometry.ranks, width, "expert", topk, tokens, rows)
     sizes = (unknown(), unknown()) if capacity is None else (sent, 0)

@@ -2,8 +2,8 @@
 #include "cpu/cta.h"
 #include "cpu/device.h"
 #include "cpu/workers.h"
+#include "engine/gemm/portable.h"
 #include "engine/kernels/run.h"
-#include "engine/launch/cpu_gemm.h"
 #include "engine/launch/executor.h"
 
 namespace ferry {

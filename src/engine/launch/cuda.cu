@@ -1,7 +1,7 @@
 // CUDA's executor: sizes a launch's shared memory, chooses its attributes, and enqueues it.
 #include "cuda/cta.cuh"
 #include "cuda/device.h"
-#include "cuda/gemm/launch.h"
+#include "engine/gemm/hopper.h"
 #include "engine/launch/executor.h"
 #include "engine/launch/kernels.h"
 #include "engine/protocol/scratch.h"
@@ -37,10 +37,14 @@ class CudaExecutor final : public Executor {
     cudaFuncAttributes compiled{};
     cuda::check(cudaFuncGetAttributes(&compiled, kernels_.control), "inspect a kernel");
     if (compiled.ptxVersion < 90) device_->restrict_to_sm80();
+#ifdef FERRY_WITH_WGMMA
     if (!device_->has_wgmma()) return;
     cuda::gemm::load_kernels(*device_);
-    for (const void* kernel : {overlap_kernels().dispatch, overlap_kernels().combine})
+    launch_gemm_ = cuda::gemm::launch;
+    overlap_ = overlap_kernels();
+    for (const void* kernel : {overlap_.dispatch, overlap_.combine})
       device_->load_kernel(kernel, shared_bytes());
+#endif
   }
 
   [[nodiscard]] std::shared_ptr<Device> device() const override { return device_; }
@@ -55,7 +59,7 @@ class CudaExecutor final : public Executor {
   }
   [[nodiscard]] bool synchronous() const override { return false; }
   [[nodiscard]] const char* gemm_engine() const override {
-    return device_->has_wgmma() ? "wgmma" : "";
+    return launch_gemm_ != nullptr ? "wgmma" : "";
   }
 
   void require_scratch(const Context& context, const DispatchCall& call) const override {
@@ -94,15 +98,15 @@ class CudaExecutor final : public Executor {
     enqueue(local_kernel(), how, context, call, 0, false);
   }
   void launch(const Launch& how, const Context& context, const PulledDispatchCall& call) override {
-    enqueue(overlap_kernels().dispatch, how, context, call, work_bytes(call),
-            has_stages(context, call), /*large=*/true);
+    enqueue(overlap_.dispatch, how, context, call, work_bytes(call), has_stages(context, call),
+            /*large=*/true);
   }
   void launch(const Launch& how, const Context& context,
               const OverlappedCombineCall& call) override {
-    enqueue(overlap_kernels().combine, how, context, call, work_bytes(call), false, /*large=*/true);
+    enqueue(overlap_.combine, how, context, call, work_bytes(call), false, /*large=*/true);
   }
   void launch(const Launch& how, const GemmCall& call) override {
-    cuda::gemm::launch(*device_, call, how.ctas, static_cast<cudaStream_t>(how.stream));
+    launch_gemm_(*device_, call, how.ctas, static_cast<cudaStream_t>(how.stream));
   }
 
  private:
@@ -170,6 +174,9 @@ class CudaExecutor final : public Executor {
   std::shared_ptr<cuda::GpuDevice> device_;
   Kernels kernels_ = intranode_kernels();
   int most_paired_ = 0;
+  // These are null without the fused layer.
+  OverlapKernels overlap_{};
+  decltype(&cuda::gemm::launch) launch_gemm_ = nullptr;
 };
 
 }  // namespace

@@ -43,8 +43,8 @@ class LayerCall {
   auto read_or_refuse(bool host_waits, Read read) {
     try {
       require(*parts_.executor.gemm_engine() != '\0',
-              "the experts' kernels need a GPU of compute capability 9.0. On this one, call a "
-              "grouped GEMM between a dispatch and a combine");
+              "the experts' kernels need compute capability 9.0, and a build with CUDA 12.4 or "
+              "later. Here, call a grouped GEMM between a dispatch and a combine");
       return read();
     } catch (const Error& error) {
       parts_.sequencer.refuse(FERRY_OP_DISPATCH, host_waits, error, stream_);

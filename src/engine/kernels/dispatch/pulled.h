@@ -62,7 +62,7 @@ class PulledDispatch : IntranodeDispatch<Cta> {
     if (cta_.index() == this->planners() - 1) withdraw_unless_idle();
     if (own_.offered == nullptr) return;
     const int planning = call_.reuses_plan ? 0 : this->planners();
-    if (cta_.index() < planning) {
+    if (planning > 0 && cta_.index() < planning) {
       const Span tokens = split(plan_.tokens, planning, cta_.index());
       auto* routes = reinterpret_cast<PackedRoute*>(own_.offered) + tokens.begin * plan_.topk;
       cta_.for_each_loaded_sync(

@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "core/runs.h"
-#include "engine/kernels/experts/gradients.h"
+#include "engine/kernels/local/expert_gradients.h"
 #include "engine/kernels/local/gradients.h"
 #include "engine/kernels/local/masks.h"
 #include "engine/kernels/local/route_maps.h"

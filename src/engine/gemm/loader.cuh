@@ -1,11 +1,11 @@
 // A GEMM's loader: one thread that takes pairs of tiles, and copies their operands to the stages.
 #pragma once
 
-#include "cuda/gemm/pipeline.cuh"
+#include "engine/gemm/pipeline.cuh"
 
 namespace ferry::cuda::gemm {
 
-// launch.cu gives their dimensions. Each block loads its own columns of `b`, and half of the
+// hopper.cu gives their dimensions. Each block loads its own columns of `b`, and half of the
 // rows of `a` for both. A map fixes its box, so `a` has one for each height of a tile.
 struct TensorMaps {
   CUtensorMap b;

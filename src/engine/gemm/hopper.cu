@@ -1,8 +1,8 @@
 // Describes a GEMM's operands to the copy engine, and launches its kernel.
 #include <array>
 
-#include "cuda/gemm/kernel.cuh"
-#include "cuda/gemm/launch.h"
+#include "engine/gemm/hopper.h"
+#include "engine/gemm/kernel.cuh"
 
 namespace ferry::cuda::gemm {
 namespace {

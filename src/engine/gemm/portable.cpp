@@ -1,4 +1,4 @@
-#include "engine/launch/cpu_gemm.h"
+#include "engine/gemm/portable.h"
 
 #include <array>
 

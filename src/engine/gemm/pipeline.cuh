@@ -1,7 +1,7 @@
 // The shared memory of a GEMM's block, and the barriers through which its warps hand it on.
 #pragma once
 
-#include "cuda/gemm/ptx.cuh"
+#include "cuda/ptx_gemm.cuh"
 #include "cuda/quotient.cuh"
 #include "engine/kernels/experts/tiles.h"
 

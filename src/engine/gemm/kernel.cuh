@@ -6,7 +6,7 @@
 //   epilogue   take it from there to memory, while the math warps are on the next tile
 #pragma once
 
-#include "cuda/gemm/loader.cuh"
+#include "engine/gemm/loader.cuh"
 #include "engine/kernels/experts/epilogues.h"
 
 namespace ferry::cuda::gemm {
