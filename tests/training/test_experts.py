@@ -29,6 +29,12 @@ def test_it_matches_float64(me, route):
 
 
 @on_ranks(2, worlds=TORCH)
+def test_a_gate_that_rounds_onto_the_limit_has_the_slope_below_it(me):
+    """With this seed, one is 0.501."""
+    Case(me, me.communicator(EXPERTS), (7, 12), seed=339061321).verify(activation=CLAMPED)
+
+
+@on_ranks(2, worlds=TORCH)
 def test_it_follows_the_placement(me):
     ep = me.communicator(EXPERTS)
     ep.set_placement([[3, 0], [2, 1]])
