@@ -96,8 +96,8 @@ class Case:
         )
         return {"y": y.detach()} | dict(zip(names, gradients, strict=True))
 
-    def expected(self, activation="swiglu", rounded=None):
-        """The same for all ranks together. `rounded` gives gate and up from product and bias."""
+    def expected(self, activation="swiglu", rounding=None):
+        """The same for all ranks together. Gate and up are rounded to the dtype `rounding`."""
         given = {name: value.clone().requires_grad_() for name, value in self.whole.items()}
         y = given.get("bias", 0 * given["x"])
         for expert in range(self.ep.num_experts):
@@ -105,8 +105,9 @@ class Case:
             own = {name: given[name][expert] if name in given else 0 for name in OF_EXPERTS}
             product = given["x"][tokens] @ own["gate_up"].T
             both = product + own["gate_up_bias"]
-            if rounded:
-                both = both + (rounded(product, own["gate_up_bias"]) - both).detach()
+            if rounding:
+                rounded = (product.to(rounding).double() + own["gate_up_bias"]).to(rounding)
+                both = both + (rounded - both).detach()
             rows = JOINS[activation](*both.chunk(2, 1)) @ own["down"].T + own["down_bias"]
             y = y.index_add(0, tokens, rows * given["topk_weights"][tokens, slots, None])
         gradients = self.me.torch.autograd.grad(y, list(given.values()), self.of_y)
@@ -130,15 +131,9 @@ class Case:
     def verify(self, call=None, dtype="bfloat16", activation="swiglu", **options):
         found = self.run(call, dtype, activation=activation, **options)
         kind = found["y"].dtype
-
-        def rounded(product, bias):
-            if self.ep.info.layer != "fused":
-                product = product.to(kind).double()
-            return (product + bias).to(kind).double()
-
         # Where the slope jumps, the rounding of gate and up decides which side they are on.
         jumps = activation in (CLAMPED, abs)
-        errors = self.errors(found, self.expected(activation, rounded if jumps else None))
+        errors = self.errors(found, self.expected(activation, kind if jumps else None))
         bound = max(2 * self.me.torch.finfo(kind).eps, 1e-6)
         assert all(error < bound for error in errors.values()), errors
         return found
