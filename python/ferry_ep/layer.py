@@ -32,8 +32,8 @@ class Layer(Operations):
         x: Tensor,
         topk_idx: Tensor,
         topk_weights: Tensor,
-        gate_up: Tensor,
-        down: Tensor,
+        gate_up: Tensor | tuple[Tensor, Tensor],
+        down: Tensor | tuple[Tensor, Tensor],
         *,
         activation: Activation = "swiglu",
         gate_up_bias: Tensor | None = None,
@@ -50,8 +50,9 @@ class Layer(Operations):
             x: ``[tokens, hidden]`` in bf16, fp16 or fp32. The experts and biases have its dtype.
             topk_idx: ``[tokens, topk]``, where -1 is an unused slot.
             topk_weights: ``[tokens, topk]``, of any floating dtype.
-            gate_up: ``[local_experts, 2 * intermediate, hidden]``, with the gate first.
-            down: ``[local_experts, hidden, intermediate]``.
+            gate_up: ``[local_experts, 2 * intermediate, hidden]``, with the gate first. For
+                inference it may be ``(data, scales)``: FP8, with a scale for each 128 x 128 block.
+            down: ``[local_experts, hidden, intermediate]``, in the same form.
             activation: ``"swiglu"``, ``"geglu"``, ``"geglu_tanh"``, a ``ClampedSwiglu``, or a
                 function of the gate.
             gate_up_bias: ``[local_experts, 2 * intermediate]``.
@@ -59,14 +60,19 @@ class Layer(Operations):
             bias: ``[tokens, hidden]``, such as a shared expert's output. It joins the fp32 sum.
             capacity: As for ``dispatch``.
         """
-        from ferry_ep.operators.experts import GatedMlps, by_name
+        from ferry_ep.operators.experts import as_mlps
 
-        mlps = GatedMlps(gate_up, down, by_name(activation), gate_up_bias, down_bias)
+        mlps = as_mlps(gate_up, down, activation, gate_up_bias, down_bias)
         self._check_layer(x, topk_idx, topk_weights, mlps, bias, capacity)
-        if self.fuses(x, x.dtype, down.shape[1], down.shape[2], mlps.activation):
+        _, hidden, inner = mlps.down.shape
+        if self.fuses(x, mlps.down.dtype, hidden, inner, mlps.activation):
             return self._fused(x, topk_idx, topk_weights, mlps, bias, capacity, 0)
-        got = self.dispatch(x, topk_idx, topk_weights.float(), capacity=capacity)
-        return self.combine(mlps.run(got.x, got.counts), got.plan, bias=bias)
+        fp8 = mlps.scales is not None
+        got = self.dispatch(
+            x, topk_idx, topk_weights.float(), capacity=capacity, quantize="fp8" if fp8 else None
+        )
+        run = mlps.run_in_fp8 if fp8 else mlps.run
+        return self.combine(run(got.x, got.counts), got.plan, bias=bias)
 
     def fuses(self, x: Tensor, dtype: Any, hidden: int, inner: int, activation: Any) -> bool:
         """Choose between the fused and the composed layer, and record that in ``info``.
@@ -101,7 +107,7 @@ class Layer(Operations):
     def _check_layer(
         self, x: Any, ids: Any, weights: Any, mlps: GatedMlps, bias: Any, capacity: Any
     ) -> None:
-        from ferry_ep.operators.experts import why_unusable
+        from ferry_ep.operators.expert_checks import why_unusable
 
         reason = why_unusable(self._name, self._held, x, ids, weights, mlps, bias, capacity)
         if reason := (_DROPS if self._drops else reason):

@@ -1,4 +1,4 @@
-"""A rank's gated MLPs composed of grouped GEMMs, and what ``Communicator.experts`` checks first.
+"""A rank's gated MLPs composed of grouped GEMMs, and which of them the fused kernels cover.
 
 ``torch.compile`` traces this module.
 """
@@ -12,16 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, silu
 
-from ferry_ep._native import MAX_ROWS
 from ferry_ep.activations import Activation, ClampedSwiglu
-from ferry_ep.engines.checks import SUMMABLE, integer, require_matrix
-from ferry_ep.errors import UsageError
 from ferry_ep.frameworks.for_torch import has_values
 from ferry_ep.operators import registry
-from ferry_ep.operators.calls import require_operand
+from ferry_ep.operators.block_scaled import scaled_matrices, scaled_rows, through_fp8
 from ferry_ep.operators.grouped import grouped_linear
 
-_OF_GATE: dict[str, Callable[[Tensor], Tensor]] = {
+OF_GATE: dict[str, Callable[[Tensor], Tensor]] = {
     "swiglu": silu,
     "geglu": gelu,
     "geglu_tanh": lambda gate: gelu(gate, approximate="tanh"),
@@ -45,6 +42,8 @@ class GatedMlps(NamedTuple):
     activation: Activation
     gate_up_bias: Tensor | None = None
     down_bias: Tensor | None = None
+    scales: tuple[Tensor, Tensor] | None = None
+    """Those of ``gate_up`` and ``down``, if they are in FP8."""
 
     def run(self, rows: Any, counts: Tensor, factors: Tensor | None = None) -> Tensor:
         """Run them on a dispatch's rows. ``factors`` scale those ahead of the second GEMM."""
@@ -54,13 +53,32 @@ class GatedMlps(NamedTuple):
             inner = inner * factors.unsqueeze(1)
         return grouped_linear(inner.to(rows.dtype), self.down, counts, bias=self.down_bias)
 
+    def run_in_fp8(self, rows: Any, counts: Tensor) -> Tensor:
+        """The same, for the ``(data, scales)`` of a dispatch that has quantised."""
+        assert self.scales is not None
+
+        def linear(rows: Tensor, data: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+            return grouped_linear(rows, scaled_matrices(data, scales), counts, bias=bias)
+
+        both = linear(scaled_rows(*rows), self.gate_up, self.scales[0], self.gate_up_bias)
+        inner = through_fp8(self._join(*both.float().chunk(2, dim=1)).bfloat16())
+        return linear(inner, self.down, self.scales[1], self.down_bias)
+
     def _join(self, gate: Tensor, up: Tensor) -> Tensor:
         how = self.activation
         if isinstance(how, ClampedSwiglu):
             gate = gate.clamp(max=how.limit)
             return gate * torch.sigmoid(how.alpha * gate) * (up.clamp(-how.limit, how.limit) + 1)
-        inner: Tensor = (_OF_GATE[how] if isinstance(how, str) else how)(gate) * up
+        inner: Tensor = (OF_GATE[how] if isinstance(how, str) else how)(gate) * up
         return inner
+
+
+def as_mlps(gate_up: Any, down: Any, activation: Any, *biases: Any) -> GatedMlps:
+    """From the arguments of ``Communicator.experts``, which are yet to be checked."""
+    if all(isinstance(each, tuple | list) and len(each) == 2 for each in (gate_up, down)):
+        scales = gate_up[1], down[1]
+        return GatedMlps(gate_up[0], down[0], by_name(activation), biases[0], biases[1], scales)
+    return GatedMlps(gate_up, down, by_name(activation), *biases)
 
 
 def by_name(activation: Any) -> Any:
@@ -91,70 +109,3 @@ def note_layer(ep: str, reason: str) -> bool:
     """Record the choice for ``Info.layer``. A compiler calls this as it traces."""
     registry.last_layers[registry.engine_of(ep)] = f"composed: {reason}" if reason else "fused"
     return not reason
-
-
-def why_unusable(
-    ep: str,
-    held: int,
-    x: Any,
-    topk_idx: Any,
-    topk_weights: Any,
-    mlps: GatedMlps,
-    bias: Any,
-    capacity: Any,
-) -> str | None:
-    """Find what an operator would not take, and what would fail later, or on this rank alone."""
-    try:
-        _check_tokens(ep, x, topk_idx, topk_weights)
-        if capacity is not None:
-            integer(capacity, "capacity", 0, MAX_ROWS)
-        _check_activation(mlps.activation)
-        require_operand(ep, mlps.down, "down", x)
-        hidden = x.shape[1]
-        inner = mlps.down.shape[-1] if mlps.down.ndim > 0 else 0
-        _check_like_x(ep, x, "down", mlps.down, [held, hidden, inner])
-        _check_like_x(ep, x, "gate_up", mlps.gate_up, [held, 2 * inner, hidden])
-        for name, value, shape in (
-            ("gate_up_bias", mlps.gate_up_bias, [held, 2 * inner]),
-            ("down_bias", mlps.down_bias, [held, hidden]),
-            ("bias", bias, list(x.shape)),
-        ):
-            if value is not None:
-                _check_like_x(ep, x, name, value, shape)
-    except UsageError as error:
-        return str(error)
-    return None
-
-
-def _check_tokens(ep: str, x: Any, topk_idx: Any, topk_weights: Any) -> None:
-    require_operand(ep, x, "x", x)
-    if x.ndim != 2 or x.dtype not in SUMMABLE:
-        raise UsageError(
-            f"x is {x.dtype} {list(x.shape)}, but must be a matrix of bfloat16, float16 or float32"
-        )
-    for name, value in (("topk_idx", topk_idx), ("topk_weights", topk_weights)):
-        require_operand(ep, value, name, x)
-        require_matrix(value, name)
-    if not topk_weights.is_floating_point():
-        raise UsageError(f"topk_weights is {topk_weights.dtype}, but must be of a floating type")
-
-
-def _check_activation(how: Any) -> None:
-    if isinstance(how, ClampedSwiglu):
-        if not (all(isinstance(each, int | float) for each in how) and how.limit > 0):
-            raise UsageError(f"activation is {how}, but needs two numbers, and a positive limit")
-    elif not (how in _OF_GATE if isinstance(how, str) else callable(how)):
-        raise UsageError(
-            f"activation is {how!r}, but must be {', '.join(_OF_GATE)}, a ClampedSwiglu or a "
-            "function"
-        )
-
-
-def _check_like_x(ep: str, x: Tensor, name: str, value: Any, shape: list[int]) -> None:
-    require_operand(ep, value, name, x)
-    if list(value.shape) != shape or value.dtype != x.dtype:
-        raise UsageError(
-            f"{name} is {value.dtype} {list(value.shape)}, but must be {x.dtype} {shape}"
-        )
-    if value.device != x.device:
-        raise UsageError(f"{name} is on {value.device}, but x is on {x.device}")

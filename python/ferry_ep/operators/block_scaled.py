@@ -1,0 +1,52 @@
+"""FP8 operands with a scale for each block, as the composed layer's GEMMs take them: in bf16.
+
+These are operators of their own so that a compiler changes none of their roundings.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ferry_ep.engines.arithmetic import quantize
+from ferry_ep.formats import WIRE_FORMATS
+
+EDGE = WIRE_FORMATS["fp8"].group
+"""Of a matrix's square blocks. A row's are as long."""
+
+
+def _scale_into(out: Tensor, data: Tensor, scales: Tensor, height: int) -> None:
+    """bf16 holds every FP8 value, so only the fp32 product is rounded."""
+    blocks = out.copy_(data).view(len(scales), height, scales.shape[1], EDGE)
+    blocks.mul_(scales.float()[:, None, :, None])
+
+
+@torch.library.custom_op("ferry::scaled_rows", mutates_args=())
+def scaled_rows(data: Tensor, scales: Tensor) -> Tensor:
+    out = _in_bf16(data)
+    _scale_into(out, data, scales, 1)
+    return out
+
+
+@torch.library.custom_op("ferry::scaled_matrices", mutates_args=())
+def scaled_matrices(data: Tensor, scales: Tensor) -> Tensor:
+    """One expert at a time, since on the CPU torch holds the whole product in fp32."""
+    out = _in_bf16(data)
+    for matrix, own_data, own_scales in zip(out, data, scales, strict=True):
+        _scale_into(matrix, own_data, own_scales, EDGE)
+    return out
+
+
+@torch.library.custom_op("ferry::through_fp8", mutates_args=())
+def through_fp8(rows: Tensor) -> Tensor:
+    """What is left of ``rows`` once they have been quantised, as a dispatch would."""
+    left: Tensor = scaled_rows(*quantize(rows, "fp8", None))
+    return left
+
+
+def _in_bf16(data: Tensor, *_: Tensor) -> Tensor:
+    return data.new_empty(data.shape, dtype=torch.bfloat16)
+
+
+for _operator in (scaled_rows, scaled_matrices, through_fp8):
+    _operator.register_fake(_in_bf16)
