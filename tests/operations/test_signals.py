@@ -194,6 +194,7 @@ def test_ctrl_c_ends_the_wait_for_a_signal(me):
         ep.combine(plan=plan, **args)
         ep.check()  # On a GPU, this is where the host waits.
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         combine()

@@ -41,6 +41,9 @@ def test_each_architecture_has_every_kernel_and_none_calls_into_the_driver():
     for binary in cuobjdump("--dump-elf-symbols").split("Fatbin elf code:")[1:]:
         architecture = re.search(r"arch = sm_(\w+)", binary)[1]
         symbols[architecture] = symbols.get(architecture, "") + binary
+    fused = symbols.pop("90a")
+    assert all(name in fused for name in ("gemm", "PulledDispatchCall", "OverlappedCombineCall"))
+    assert not re.findall(r"__cuda_syscall\w*", fused)
     assert set(symbols) == architectures_but("-virtual")
     for architecture, listed in symbols.items():
         kernels = set(re.findall(r" (_ZN5ferry12ferry_kernel\w+)$", listed, re.MULTILINE))

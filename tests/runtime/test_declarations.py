@@ -45,6 +45,7 @@ def test_a_calls_keywords_are_its_options(method, record):
 def test_the_native_module_has_every_member_of_an_engine():
     """mypy compares only its stub with the protocol."""
     members = {name for name in dir(Engine) if not name.startswith("_")}
+    members |= {"experts", "experts_backward"}  # Other engines compose the layer.
     assert members == {name for name in dir(_native.Communicator) if not name.startswith("_")}
 
 
