@@ -271,6 +271,21 @@ def test_a_rank_that_leaves_while_another_comes_back(me):
     me.barrier()
 
 
+@on_layouts(4, "1", "2+2")
+def test_a_rank_that_missed_the_accusation_joins_the_welcome(me):
+    decode, others = Decode(me), without(me, 2)
+    with stopped(me, 2):
+        if me.rank == 0:
+            decode.ep.mask(3)
+        if me.rank != 2:
+            meet(me, others, "masked")
+            decode.ep.unmask(3)
+    time.sleep(0.3)  # For the news to cross between nodes.
+    if me.rank == 2:
+        decode.ep.unmask(3)
+    decode.expect()
+
+
 @pytest.mark.slow
 @on_layouts(2, "1+1", netns=True)
 def test_a_split_just_after_a_welcome_leaves_one_group(me):

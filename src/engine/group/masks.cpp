@@ -96,7 +96,15 @@ void Masks::adopt_accusations() {
     if (view.accuses == 0 || view.standing != MaskView::kMember) continue;
     if (own_.records.at(author).masked() || !current(author)) continue;
     for (int rank = 0; rank < setup_.ranks; ++rank) {
-      if (view.records.at(rank).masked() && rank != setup_.rank) raise(rank, view.records.at(rank));
+      if (rank == setup_.rank) continue;
+      const MaskRecord theirs = view.records.at(rank);
+      const MaskRecord own = own_.records.at(rank);
+      if (theirs.masked()) {
+        raise(rank, theirs);
+      } else if (theirs.term() > own.term() && !own.masked()) {
+        // This host has missed the accusation, and the rank now waits for its welcome too.
+        raise(rank, own.masked_from(view.at.sequence));
+      }
     }
   }
 }

@@ -11,6 +11,7 @@
 //             go on.
 //   leave     A host that finds itself accused, or finds no majority in time, is left out.
 //   welcome   Unmasking raises a rank's term, and is never adopted: each caller does it for itself.
+//             A host that has missed the accusation takes the higher term as one.
 //   return    A rank that is left out copies the others' records, and takes their sequence number,
 //             once all of them have welcomed it before the same operation.
 //
