@@ -8,6 +8,7 @@ import signal
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import ferry_ep
 import numpy as np
@@ -271,19 +272,25 @@ def test_a_rank_that_leaves_while_another_comes_back(me):
     me.barrier()
 
 
+@pytest.mark.parametrize(("accuser", "masked", "times"), [(0, [2], 1), (0, [2], 2), (2, [0, 1], 1)])
 @on_layouts(4, "1", "2+2")
-def test_a_rank_that_missed_the_accusation_joins_the_welcome(me):
-    decode, others = Decode(me), without(me, 2)
-    with stopped(me, 2):
-        if me.rank == 0:
-            decode.ep.mask(3)
-        if me.rank != 2:
-            meet(me, others, "masked")
-            decode.ep.unmask(3)
-    time.sleep(0.3)  # For the news to cross between nodes.
-    if me.rank == 2:
-        decode.ep.unmask(3)
-    decode.expect()
+def test_a_rank_that_missed_an_accusation_joins_the_welcome(me, accuser, masked, times):
+    """Rank 3 stands still until the masked ranks are waiting to return."""
+    decode, others = Decode(me), without(me, 3)
+    with ThreadPoolExecutor(1) as pool, stopped(me, 3):
+        if me.rank == 3:
+            time.sleep(0.2)  # For the news to cross between nodes.
+            decode.ep.unmask(*masked)
+        else:
+            for turn in range(times):
+                for rank in masked if me.rank == accuser else ():
+                    decode.ep.mask(rank)
+                meet(me, others, f"masked {turn}")
+                decode.ep.unmask(*masked)
+                meet(me, others, f"unmasked {turn}")
+        step = pool.submit(decode.expect)
+        time.sleep(0.2)
+    step.result()
 
 
 @pytest.mark.slow

@@ -69,9 +69,12 @@ void Masks::read_views() {
 }
 
 // Whether the rank is sure to be in no group that goes on. One that merely cannot be reached is
-// not.
+// not. One that is returning needs this host's welcome, or this host to be masked.
 bool Masks::gone(int rank) const {
-  return ended(rank) || (views_[rank].standing == MaskView::kLeftOut && current(rank));
+  const MaskView& view = views_[rank];
+  if (ended(rank) || (view.standing == MaskView::kLeftOut && current(rank))) return true;
+  return view.standing == MaskView::kReturning &&
+         view.records.at(rank).term() > own_.records.at(rank).term();
 }
 
 // Whether the rank's view is from the term that this rank knows it to be in.
@@ -101,9 +104,10 @@ void Masks::adopt_accusations() {
       const MaskRecord own = own_.records.at(rank);
       if (theirs.masked()) {
         raise(rank, theirs);
-      } else if (theirs.term() > own.term() && !own.masked()) {
+      } else if (theirs.term() > own.term() + (own.masked() ? 1 : 0)) {
         // This host has missed the accusation, and the rank now waits for its welcome too.
-        raise(rank, own.masked_from(view.at.sequence));
+        const MaskRecord missed{(theirs.term() - 1) << MaskRecord::kTermShift};
+        raise(rank, missed.masked_from(std::min(view.at.sequence, own.from())));
       }
     }
   }
