@@ -1,7 +1,5 @@
 """`ep.experts` in its composed form, and what it checks in either. See also test_fused.py."""
 
-import functools
-
 import ferry_ep
 import pytest
 from support import layers
@@ -11,7 +9,26 @@ from support.layers import CLAMPED, JOINS
 from support.worlds import TORCH, on_ranks
 
 EXPERTS = 4
-Case = functools.partial(layers.Case, hidden=16, inner=8)
+
+
+class Case(layers.Case):
+    """Small, in float32 unless a test says otherwise, and checked element by element too."""
+
+    def __init__(self, me, ep, tokens, **options):
+        super().__init__(me, ep, tokens, hidden=16, inner=8, **options)
+
+    def errors(self, found, expected):
+        torch = self.me.torch
+        for name, got in found.items():
+            want = expected[name]
+            largest = float(want.abs().max()) if want.numel() else 0
+            error = 8 * torch.finfo(found["y"].dtype).eps * largest
+            own = {name: self.part(name, want)}
+            torch.testing.assert_close({name: got.double()}, own, rtol=0, atol=error)
+        return super().errors(found, expected)
+
+    def verify(self, call=None, dtype="float32", **options):
+        return super().verify(call, dtype, **options)
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -21,7 +38,7 @@ def test_it_matches_float64(me, route):
     with on_route(me, route) as communicator:
         ep = communicator(EXPERTS)
         for activation in JOINS:
-            Case(me, ep, (17, 0, 9)).verify(dtype="float32", activation=activation)
+            Case(me, ep, (17, 0, 9)).verify(activation=activation)
         for dtype in ("bfloat16", "float16"):
             Case(me, ep, (5, 11, 9)).verify(dtype=dtype, capacity=80)
         Case(me, ep, (0, 0, 0)).verify()
@@ -31,7 +48,8 @@ def test_it_matches_float64(me, route):
 @on_ranks(2, worlds=TORCH)
 def test_a_gate_that_rounds_onto_the_limit_has_the_slope_below_it(me):
     """With this seed, one is 0.501."""
-    Case(me, me.communicator(EXPERTS), (7, 12), seed=339061321).verify(activation=CLAMPED)
+    case = Case(me, me.communicator(EXPERTS), (7, 12), seed=339061321)
+    case.verify(dtype="bfloat16", activation=CLAMPED)
 
 
 @on_ranks(2, worlds=TORCH)
