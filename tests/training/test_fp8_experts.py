@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from ferry_ep import reference
 from support.failures import raises
 from support.gradients import ROUTES, on_route
 from support.graphs import capture, needs_torchs_cache
@@ -34,10 +35,8 @@ class Fp8Case(Case):
         }
 
     def through_fp8(self, rows):
-        blocks = rows.float().unflatten(1, (-1, 128))
-        largest = blocks.abs().amax(2, keepdim=True).clamp(min=1e-4)
-        data = (blocks * (448 / largest.double()).float()).to(self.me.torch.float8_e4m3fn)
-        return (data.float() * (largest * (1 / 448))).flatten(1)
+        data, scales = reference.quantize(self.me.get(rows.bfloat16()))
+        return self.me.put(data.astype(np.float32) * scales.repeat(128, 1))
 
     def as_documented(self, activation):
         """In float64, but for the roundings that docs/formats.md states."""
