@@ -41,7 +41,6 @@ def test_a_masked_rank_sits_out_and_rejoins(me):
             buffer.low_latency_clean_mask_buffer()
         LowLatency(me).round_trip(buffer)
         assert_masked(me, buffer, [])
-    me.barrier()  # A rank that closes may be masked by one that has just been waiting for it.
 
 
 @on_ranks(3, worlds=TORCH)

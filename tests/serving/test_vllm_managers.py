@@ -126,5 +126,4 @@ def test_fault_tolerance_goes_on_without_rank_0(me):
         manager.update_mask(0, masked=True)
         assert decode(me, buffer) == 12
         assert not manager.query_fault()
-        me.barrier()
         manager.destroy()

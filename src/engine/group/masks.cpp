@@ -130,7 +130,9 @@ void Masks::accuse_awaited() {
     const double allowed = record.masked() ? std::min(setup_.timeout, 1.0)
                            : excused       ? patience_
                                            : setup_.timeout;
-    const bool hopeless = gone(rank) || setup_.pages.own().lost.has(rank);
+    // A rank may have sent what is awaited just before it closed. Only the kernels can tell.
+    const bool hopeless = setup_.pages.own().lost.has(rank) ||
+                          (ended(rank) ? load(setup_.report.missed[rank]) != 0 : gone(rank));
     if (hopeless || waited > allowed) raise(rank, record.masked_from(operation));
     if (waited > setup_.timeout / 2) own_.stalled = 1;
   }

@@ -61,7 +61,9 @@ struct MaskReport {
   uint64_t left_out;          // From the host: the others go on without this rank.
   // From the kernels: the operation in which they are waiting for each rank, or 0.
   uint64_t awaited[kMaxRanks];
-  uint64_t halted;  // From the kernels: this rank has halted because it is left out.
+  uint64_t
+      missed[kMaxRanks];  // From the kernels: a wait has fallen short after the rank had ended.
+  uint64_t halted;        // From the kernels: this rank has halted because it is left out.
 };
 
 // Header::zero_copy.rows in the header that stands in for a masked rank's.

@@ -175,6 +175,9 @@ class MaskedWait {
     // Pairs with the store in Masks::agree. Between nodes, it follows the proxy's last delivery.
     const MaskRecord record{cta_.acquire(report().masked[other_.rank])};
     cta_.store_unordered(report().awaited[other_.rank], operation());
+    // A rank closes after all that it has sent, so its end is read before the epoch.
+    if (cta_.acquire(report().ended[other_.rank]) != 0 && cta_.acquire(epoch_) < value_)
+      cta_.store_unordered(report().missed[other_.rank], 1);
     if (!covers(record) || (who_ < kMaxPeers && !bar_.holds(record))) return {};
     // Pairs with the acquire in `run`, and passes on what the bar has acquired.
     cta_.release_to_ctas(state_.masks.barred[other_.rank], record.word);
