@@ -1,12 +1,10 @@
 """from_pretrained on checkpoints as they are published: quantised, or with a vision tower."""
 
-import json
-from pathlib import Path
-
 import ferry_ep.torch as moe
 import pytest
 import torch
 from jobs import model_of
+from published import own_folder, quantised, rewrite
 from small_models import VOCABULARY, assert_near, my_part, needs, prompts
 from support.failures import raises
 from support.worlds import TORCH, on_ranks
@@ -24,43 +22,6 @@ STYLES = {
 }
 
 
-def own_folder(me, model, **options):
-    """Gives the folder, and its tensors."""
-    from safetensors.torch import load_file
-
-    model.save_pretrained(folder := Path(me.folder, str(me.rank)), **options)
-    return folder, load_file(folder / "model.safetensors")
-
-
-def rewrite(folder, tensors, quantization=None):
-    from safetensors.torch import save_file
-
-    save_file({key: value.clone() for key, value in tensors.items()}, folder / "new")
-    (folder / "new").replace(folder / "model.safetensors")
-    config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"] = quantization
-    (folder / "config.json").write_text(json.dumps(config))
-
-
-def quantised(weight, style):
-    """The FP8 weight, its scales, and what they stand for, block by block."""
-    rows, columns = (1, weight.shape[-1]) if style == "rows" else BLOCK
-    counts = -(-weight.shape[-2] // rows), -(-weight.shape[-1] // columns)
-    exponents = torch.randint(-9, -4, (*weight.shape[:-2], *counts))
-    data, meant = torch.empty_like(weight, dtype=torch.float8_e4m3fn), torch.empty_like(weight)
-    for row in range(counts[0]):
-        for column in range(counts[1]):
-            at = (
-                ...,
-                slice(row * rows, (row + 1) * rows),
-                slice(column * columns, (column + 1) * columns),
-            )
-            scale = 2.0 ** exponents[..., row, column, None, None]
-            data[at] = (weight[at] / scale).clamp(-448, 448).to(data.dtype)
-            meant[at] = data[at].float() * scale
-    return data, (exponents + 127).byte() if style == "exponents" else 2.0**exponents, meant
-
-
 def assert_holds_its_part(model, whole, ep):
     wanted = {name: my_part(tensor, name, ep) for name, tensor in whole.state_dict().items()}
     assert_close(moe.local_state(model.state_dict()), wanted, rtol=0, atol=0, check_device=False)
@@ -73,7 +34,7 @@ def test_fp8_weights_are_converted_as_they_are_read(me, style):
     folder, tensors = own_folder(me, whole, save_original_format=style != "fused")
     stored, meant = dict(tensors), dict(tensors)
     for key in [key for key in tensors if "_proj" in key]:
-        stored[key], stored[key + suffix], meant[key] = quantised(tensors[key], style)
+        stored[key], stored[key + suffix], meant[key] = quantised(tensors[key], style, BLOCK)
     rewrite(folder, meant)
     whole = whole.from_pretrained(folder, dtype=torch.bfloat16)
     rewrite(folder, stored, quantization)

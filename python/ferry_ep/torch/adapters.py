@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from ferry_ep.errors import UsageError
-from ferry_ep.torch.experts import Experts
+from ferry_ep.torch.experts import Experts, refuse_fp8
 
 
 def is_adapter(module: object) -> bool:
@@ -64,6 +64,7 @@ def _shard_new_adapter(wrapper: nn.Module, name: str, module: nn.Module | None) 
     if isinstance(layer, Experts):
         from ferry_ep.torch.lora import adopt
 
+        refuse_fp8("LoRA", layer)
         adopt(wrapper, layer)
     elif getattr(layer, "_plugged_into_ferry", False):
         raise UsageError(

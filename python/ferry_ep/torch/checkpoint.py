@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 
 from ferry_ep.errors import EnvironmentError, UsageError  # noqa: A004
 from ferry_ep.groups import as_group
+from ferry_ep.torch.experts import refuse_fp8
 from ferry_ep.torch.initialization import compute_unsaved_buffers
 from ferry_ep.torch.meshes import Ranks, group_of
 from ferry_ep.torch.optimizers import as_shard, parameters_of
@@ -216,6 +217,7 @@ def _without_empty_groups(optimizer: Optimizer) -> Iterator[None]:
 def _model_state(model: nn.Module) -> dict[str, Any]:
     from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
+    refuse_fp8("checkpoint", model)
     return get_model_state_dict(model)
 
 

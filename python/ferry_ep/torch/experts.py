@@ -19,6 +19,8 @@ from ferry_ep.torch.replica_checks import rank_with_same_sample, sample_of
 from ferry_ep.torch.sharded import Sharded, refuse_dtensor
 from ferry_ep.torch.shards import Split
 
+FP8_IS_FOR_INFERENCE = "the experts are in FP8, for inference. Load the model without keep_fp8"
+
 
 class Experts(Sharded):
     """Gated MLPs spread over a communicator's ranks, which run as ``Communicator.experts`` does.
@@ -148,6 +150,12 @@ class Experts(Sharded):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         given = state.get(prefix + "down_proj")
+        # torch would convert the values, which mean nothing without their scales.
+        if isinstance(given, Tensor) and _is_fp8(given) != _is_fp8(self.down_proj):
+            raise UsageError(
+                f"load_state_dict: {prefix}down_proj is {given.dtype}, but the layer's is "
+                f"{self.down_proj.dtype}. ferry_ep.torch.from_pretrained converts FP8 checkpoints"
+            )
         super()._load_from_state_dict(state, prefix, *rest)
         self._watch()
         # A tensor with every expert is sliced correctly. One that is already a shard's size may
@@ -232,19 +240,21 @@ class Experts(Sharded):
             self._check_weights()
         dtype = self._dtype()
         bias = None if bias is None else bias.to(dtype)
-        if self.ep.fuses(x, dtype, self.hidden, self.intermediate, self._activation()):
+        return self._run(x.to(dtype), topk_idx, topk_weights, bias).to(x.dtype)
+
+    def _run(self, x: Tensor, ids: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
+        """``x`` and ``bias`` have the dtype of the GEMMs."""
+        if self.ep.fuses(x, x.dtype, self.hidden, self.intermediate, self._activation()):
             most = (self._rules.max_tokens or 0) if self._rules else 0
             fused: Tensor = self.ep.fused_experts(
-                x.to(dtype), topk_idx, topk_weights, self._mlps(dtype), bias, self.capacity, most
+                x, ids, weights, self._mlps(x.dtype), bias, self.capacity, most
             )
-            return fused.to(x.dtype)
+            return fused
         # Dispatch does the checking, so that one rank's bad input raises on every rank.
-        got = self.ep.dispatch(
-            x.to(dtype), topk_idx, topk_weights.float(), capacity=self.capacity, rules=self._rules
-        )
-        rows = self._compute(got, dtype)
+        got = self.ep.dispatch(x, ids, weights.float(), capacity=self.capacity, rules=self._rules)
+        rows = self._compute(got, x.dtype)
         y: Tensor = self.ep.combine(rows, got.plan, weighted=not self.fold_weights, bias=bias)
-        return y.to(x.dtype)
+        return y
 
     def _activation(self) -> Any:
         """As ``Communicator.experts`` takes it, or None if that cannot describe these experts."""
@@ -274,6 +284,15 @@ class Experts(Sharded):
             f"held={self.held}, num_experts={self.num_experts}, hidden={self.hidden}, "
             f"intermediate={self.intermediate}, top_k={self.top_k}, capacity={self.capacity}"
         )
+
+
+def _is_fp8(matrices: Tensor) -> bool:
+    return matrices.is_floating_point() and matrices.itemsize == 1
+
+
+def refuse_fp8(operation: str, model: nn.Module) -> None:
+    if any(_is_fp8(layer.down_proj) for layer in expert_layers(model).values()):
+        raise UsageError(f"{operation}: {FP8_IS_FOR_INFERENCE}")
 
 
 def require_default_placement(operation: str, ep: Communicator) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ferry_ep.errors import UsageError
-from ferry_ep.torch.experts import Experts, require_default_placement
+from ferry_ep.torch.experts import Experts, refuse_fp8, require_default_placement
 from ferry_ep.torch.sharded import Part, parts_of
 from ferry_ep.torch.shards import is_dtensor
 
@@ -25,6 +25,8 @@ def gather_state_dict(model: nn.Module, *, adapters_only: bool = False) -> dict[
     parts: dict[Tensor, Part] = {part.parameter: part for part in parts_of(model).values()}
     if not parts:
         raise UsageError(f"gather_state_dict: {type(model).__name__} has no sharded experts")
+    if not adapters_only:
+        refuse_fp8("gather_state_dict", model)
     for part in parts.values():
         require_default_placement("gather_state_dict", part.holder.ep)
     is_first = next(iter(parts.values())).holder.ep.rank == 0

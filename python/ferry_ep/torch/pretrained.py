@@ -13,6 +13,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from ferry_ep.communicator import Communicator
 from ferry_ep.errors import EnvironmentError, UsageError  # noqa: A004
 from ferry_ep.torch.experts import held_by
+from ferry_ep.torch.fp8_experts import Fp8Experts, load_scales, make_room_for_fp8, why_not_in_fp8
+from ferry_ep.torch.mixins import mix_in
 from ferry_ep.torch.sharding import connect, convert, drop_remote_experts, find_experts
 from ferry_ep.torch.weight_files import Checkpoint
 
@@ -29,6 +31,7 @@ def from_pretrained(
     attn_implementation: str | None = None,
     capacity: int | None = None,
     fold_weights: bool = False,
+    keep_fp8: bool = False,
     **options: Any,
 ) -> tuple[Any, Communicator]:
     """Load a transformers model that no one rank could hold. Every rank must call it.
@@ -43,6 +46,7 @@ def from_pretrained(
             architecture that has only that.
         dtype, attn_implementation: As transformers takes them.
         group, capacity, fold_weights: As for ``shard_experts``.
+        keep_fp8: Leaves an FP8 checkpoint's routed experts in FP8, and freezes the model.
         options: Settings of the communicator, values for the model's config, and the Hub's
             ``revision``, ``token``, ``cache_dir``, ``local_files_only`` and ``force_download``.
 
@@ -64,12 +68,17 @@ def from_pretrained(
         seeing = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         kind = "ImageTextToText" if seeing and not causal else "CausalLM"
         model_class = getattr(transformers, f"AutoModelFor{kind}")
-    checkpoint = Checkpoint(name, vars(config).pop("quantization_config", None), **hub)
+    quantization = vars(config).pop("quantization_config", None)
+    checkpoint = Checkpoint(name, quantization, keep_fp8=keep_fp8, **hub)
     with torch.device("meta"):
         meta_model = getattr(model_class, "from_config", model_class)(config)
     if device is None and not isinstance(group, Communicator | DeviceMesh):
         device = "cuda"
-    ep = connect(find_experts(meta_model), group, device, settings)
+    layers = find_experts(meta_model)
+    for path, layer in layers.items():
+        if keep_fp8 and (reason := why_not_in_fp8(layer)):
+            raise UsageError(f"from_pretrained: {path} {reason}, so leave out keep_fp8")
+    ep = connect(layers, group, device, settings)
 
     dtype = config.dtype if dtype in (None, "auto") else dtype
     model, originals = load_local_weights(checkpoint, meta_model, ep, dtype, attn_implementation)
@@ -77,6 +86,10 @@ def from_pretrained(
     with suppress(OSError):  # A checkpoint need not have a generation config.
         model.generation_config = transformers.GenerationConfig.from_pretrained(checkpoint.folder)
     convert(model, originals, ep, capacity, fold_weights)
+    if keep_fp8:
+        for layer in originals.values():
+            mix_in(Fp8Experts, layer)
+        model.requires_grad_(False)
     return model, ep
 
 
@@ -114,6 +127,8 @@ def load_local_weights(
         whole.__init__(model, *args, **options)
         originals.update(find_experts(model))
         drop_remote_experts(originals, ep)
+        for layer in originals.values() if checkpoint.keep_fp8 else ():
+            make_room_for_fp8(layer)
         wanted = like.state_dict(keep_vars=True) if like is not None else {}
         for name, tensor in model.state_dict(keep_vars=True).items():
             if name in wanted:
@@ -138,4 +153,6 @@ def load_local_weights(
         raise UsageError(
             f"from_pretrained: {checkpoint.name} lacks {len(missing)} tensors: {missing[:3]}"
         )
+    if checkpoint.keep_fp8:
+        load_scales(model, originals, checkpoint.kept_scales)
     return model, originals

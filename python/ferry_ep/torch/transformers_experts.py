@@ -29,6 +29,8 @@ class DeclaredExperts(Experts):
     has_gate = True
     has_bias: bool
     is_transposed: bool
+    gate_up_proj_bias: Tensor
+    down_proj_bias: Tensor
     act_fn: Any
     _apply_gate: Any
     _apply_post_expert_norm: Any

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 from ferry_ep.errors import UsageError
+from ferry_ep.operators.block_scaled import EDGE
+from ferry_ep.torch.conversions import Conversions
 
 _ONE_EXPERT = re.compile(r"(?P<layer>.+\.experts)\.(?P<id>\d+)\.(?P<matrix>.+)")
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -29,7 +31,12 @@ class Checkpoint:
     """The safetensors files of a folder, or of a model on the Hub."""
 
     def __init__(
-        self, name: str | os.PathLike[str], quantization: dict[str, Any] | None = None, **hub: Any
+        self,
+        name: str | os.PathLike[str],
+        quantization: dict[str, Any] | None = None,
+        *,
+        keep_fp8: bool = False,
+        **hub: Any,
     ) -> None:
         from huggingface_hub import snapshot_download
 
@@ -40,6 +47,11 @@ class Checkpoint:
                 f"from_pretrained: {name} is quantised by {self.method}, but Ferry reads only FP8 "
                 "and MXFP4; use a bf16 copy of it"
             )
+        self.keep_fp8 = keep_fp8
+        self.kept_scales: dict[str, Tensor] = {}
+        """With ``keep_fp8``, those of the experts' matrices that ``local_tensors`` left in FP8."""
+        if keep_fp8 and self.method not in _FP8_METHODS:
+            raise UsageError(f"from_pretrained: {name} is not in FP8, so leave out keep_fp8")
         self.folder = Path(name)
         if not self.folder.is_dir():
             wanted = ["model*.safetensors*", "generation_config.json"]
@@ -69,19 +81,15 @@ class Checkpoint:
         The tensors are memory-mapped, so nothing is read yet.
         """
         from safetensors import safe_open
-        from transformers import core_model_loading as loading
-        from transformers.conversion_mapping import get_model_conversion_mapping
 
-        mapping = get_model_conversion_mapping(meta_model)
-        renamings = [each for each in mapping if isinstance(each, loading.WeightRenaming)]
-        converters = [each for each in mapping if isinstance(each, loading.WeightConverter)]
+        conversions = Conversions(meta_model)
 
         def is_stacked(key: str, tensor: Tensor) -> bool:
             if tensor.ndim < 2 or len(tensor) != experts:
                 return False
-            return ".experts." in loading.rename_source_key(key, renamings, converters)[0]
+            return ".experts." in conversions.target_of(key)[0]
 
-        tensors = {}
+        routed, dense = {}, {}
         for name in self.files:
             with safe_open(self.folder / name, "pt") as file:
                 for key in file.keys():  # noqa: SIM118 - it is no dict
@@ -90,14 +98,18 @@ class Checkpoint:
                         kind, expert = divmod(int(one["id"]), experts)
                         if expert in held:
                             index = kind * len(held) + held.index(expert)
-                            tensors[f"{one['layer']}.{index}.{one['matrix']}"] = file.get_tensor(
-                                key
-                            )
+                            routed[f"{one['layer']}.{index}.{one['matrix']}"] = file.get_tensor(key)
                     elif is_stacked(key, tensor := file.get_tensor(key)):
-                        tensors[key] = tensor[held.start : held.stop]
+                        routed[key] = tensor[held.start : held.stop]
                     else:
-                        tensors[key] = tensor
-        return self._scaled(tensors) if self.method in _FP8_METHODS else tensors
+                        dense[key] = tensor
+        if self.method not in _FP8_METHODS:
+            return dense | routed
+        tensors = self._scaled(dense | routed)
+        for key in routed if self.keep_fp8 else ():
+            if isinstance(kept := tensors.get(key), _Scaled):
+                tensors[key], self.kept_scales[key] = kept.weight, kept.block_scales(key)
+        return tensors
 
     def _scaled(self, tensors: dict[str, Any]) -> dict[str, Any]:
         """Put each FP8 weight together with its scales."""
@@ -150,9 +162,23 @@ class _Scaled:
         return _Scaled(weight, scales, tuple(block))
 
     def __getitem__(self, _: object) -> Tensor:
+        return self.weight.float().mul_(self._scale_for_every(1))
+
+    def block_scales(self, key: str) -> Tensor:
+        """The scales as ``Communicator.experts`` takes them."""
+        if self.weight.dtype != torch.float8_e4m3fn or any(edge % EDGE for edge in self.block):
+            raise UsageError(
+                f"from_pretrained: {key} is {self.weight.dtype} in blocks of {list(self.block)}, "
+                f"but keep_fp8 needs float8_e4m3fn in blocks of {EDGE} x {EDGE}"
+            )
+        return self._scale_for_every(EDGE)
+
+    def _scale_for_every(self, step: int) -> Tensor:
+        """A float32 scale for each ``step`` rows and columns."""
         scales = self.scales.float()
         if self.scales.dtype == torch.uint8:  # The scales are biased exponents, as in MXFP8.
             scales = (scales - 127).exp2()
         for dim, edge in zip((-2, -1), self.block, strict=True):
-            scales = scales.repeat_interleave(edge, dim).narrow(dim, 0, self.weight.size(dim))
-        return self.weight.float().mul_(scales)
+            scales = scales.repeat_interleave(edge // step, dim)
+            scales = scales.narrow(dim, 0, self.weight.size(dim) // step)
+        return scales
