@@ -6,7 +6,7 @@ import functools
 import importlib
 import sys
 
-from ferry_ep_hooks import when_imported
+from ferry_ep_hooks import vllm_backend, when_imported
 from ferry_ep_hooks.sleep import set_asleep
 
 TYPE_CHECKING = False
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 
 def install() -> None:
+    vllm_backend.install()
     when_imported("vllm.utils.import_utils", _offer_v2)
     when_imported("vllm.distributed.device_communicators.all2all", _adapt_managers)
     when_imported("vllm.v1.worker.gpu_worker", _adapt_worker)
@@ -39,6 +40,9 @@ def _adapt_managers(all2all: Any) -> None:
         kind.ferry_set_asleep = _set_asleep
         kind.checkpoint_prepare = functools.partialmethod(_set_asleep, "checkpoint", True)
         kind.checkpoint_restore = functools.partialmethod(_set_asleep, "checkpoint", False)
+    of_layers = all2all.PassThroughAll2AllManager
+    of_layers.checkpoint_prepare = lambda _: vllm_backend.set_layers_asleep("checkpoint", True)
+    of_layers.checkpoint_restore = lambda _: vllm_backend.set_layers_asleep("checkpoint", False)
 
 
 def _adapt_worker(gpu_worker: Any) -> None:
@@ -53,6 +57,7 @@ def _adapt_worker(gpu_worker: Any) -> None:
                 manager.ferry_set_asleep("sleep", asleep)
 
         parallel_state._apply_to_device_comms(tell)
+        vllm_backend.set_layers_asleep("sleep", asleep)
 
     @functools.wraps(sleep)
     def sleep_with_ferry(self: Any, *args: Any, **keywords: Any) -> None:

@@ -21,7 +21,7 @@ class Conversions:
         self._converters = [each for each in mapping if isinstance(each, loading.WeightConverter)]
 
     def target_of(self, key: str) -> tuple[str, str | None]:
-        """The parameter that a stored tensor goes into, and the pattern of its converter, if any."""
+        """The parameter that a stored tensor goes into, and its converter's pattern, if any."""
         found: tuple[str, str | None] = self._loading.rename_source_key(
             key, self._renamings, self._converters, self._model.base_model_prefix, self._state
         )

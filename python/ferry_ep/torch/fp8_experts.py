@@ -76,8 +76,8 @@ def make_room_for_fp8(module: nn.Module) -> None:
 
 
 def load_scales(model: Any, layers: dict[str, Any], stored: dict[str, Tensor]) -> None:
-    """Give each matrix of ``layers`` its scales. ``stored`` has them by the matrices' names on disk."""
-    wanted = {}
+    """Give ``layers`` their scales, which ``stored`` has by the matrices' names on disk."""
+    wanted: dict[str, Tensor] = {}
     for path, layer in layers.items():
         for name in _MATRICES:
             held, rows, columns = layer.get_parameter(name).shape
@@ -88,7 +88,7 @@ def load_scales(model: Any, layers: dict[str, Any], stored: dict[str, Tensor]) -
     for name, scales in wanted.items():
         if name not in joined or joined[name].shape != scales.shape:
             raise UsageError(
-                f"from_pretrained: the checkpoint does not have all of {name.removesuffix(_SCALES)} "
-                "in FP8, so leave out keep_fp8"
+                "from_pretrained: the checkpoint does not have all of "
+                f"{name.removesuffix(_SCALES)} in FP8, so leave out keep_fp8"
             )
         scales.copy_(joined[name])

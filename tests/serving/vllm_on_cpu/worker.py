@@ -8,6 +8,7 @@ import json
 from types import SimpleNamespace
 
 import torch
+from ferry_ep_hooks import vllm_backend
 from vllm.distributed import get_ep_group
 from vllm.distributed.device_communicators import all2all
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
@@ -37,6 +38,7 @@ MANAGERS = {
     "deepep_high_throughput": all2all.DeepEPHTAll2AllManager,
     "deepep_low_latency": all2all.DeepEPLLAll2AllManager,
     "deepep_v2": all2all.DeepEPV2All2AllManager,
+    "passthrough": all2all.PassThroughAll2AllManager,
 }
 
 
@@ -51,15 +53,25 @@ class Worker(cpu_worker.CPUWorker):
     sleep, wake_up = gpu_worker.Worker.sleep, gpu_worker.Worker.wake_up
     sleep_mode_backend = SimpleNamespace(suspend=lambda _: None, resume=lambda _: None)
 
+    def load_model(self, *args, **keywords):
+        super().load_model(*args, **keywords)
+        for ep in vllm_backend.communicators.values():
+            ep._why_composed = ""  # The CPU has the fused layer's kernels too, for tests.
+
     def describe_buffer(self):
-        manager = get_ep_group().device_communicator.all2all_manager
-        (buffer,) = manager.handle_cache._cache.values()
+        manager = getattr(get_ep_group().device_communicator, "all2all_manager", None)
+        if layers := list(vllm_backend.communicators.values()):
+            (buffer,) = (ep,) = layers
+        else:
+            (buffer,) = manager.handle_cache._cache.values()
+            ep = buffer.runtime
         return json.dumps(
             {
                 "manager": type(manager).__name__,
                 "module": type(buffer).__module__,
-                "ranks": buffer.runtime.world_size,
-                "timeout": buffer.runtime.timeout,
-                "asleep": buffer.runtime.info.asleep,
+                "ranks": ep.world_size,
+                "timeout": ep.timeout,
+                "asleep": ep.info.asleep,
+                "layer": ep.info.layer,
             }
         )
