@@ -361,8 +361,12 @@ typedef struct ferry_mlps {
   ferry_tensor down;         /* [local experts, hidden, intermediate] */
   ferry_tensor gate_up_bias; /* Optional: [local experts, 2 x intermediate]. */
   ferry_tensor down_bias;    /* Optional: [local experts, hidden]. */
-  int32_t activation;        /* FERRY_ACTIVATION_* */
-  float alpha;               /* These two are for FERRY_ACTIVATION_CLAMPED_SWIGLU. */
+  /* For inference, the two matrices may be FERRY_FLOAT8_E4M3, with `hidden` and `intermediate`
+   * multiples of 128. These then have an fp32 scale for each of their 128 x 128 blocks. */
+  ferry_tensor gate_up_scales;
+  ferry_tensor down_scales;
+  int32_t activation; /* FERRY_ACTIVATION_* */
+  float alpha;        /* These two are for FERRY_ACTIVATION_CLAMPED_SWIGLU. */
   float limit;
   int32_t reserved;
 } ferry_mlps;

@@ -58,6 +58,7 @@ void require_fields(const std::string& record, const std::vector<std::string>& f
 void bind_declarations(nb::module_& module) {
   module.attr("MAX_TOPK") = kMaxTopk;
   module.attr("MAX_ROWS") = kMaxRows;
+  module.attr("GEMM_BLOCK") = kGemmBlock;
   module.attr("MAX_ALIGNMENT") = kMaxAlignment;
   module.attr("MAX_DECODE_TOKENS") = kMaxDecodeTokens;
   module.attr("MAX_SIGNALS") = kMaxSignals;

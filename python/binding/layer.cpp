@@ -9,6 +9,8 @@ ferry_mlps Communicator::read_mlps(PendingOp& pending, MlpsRecord mlps) {
           .down = view(pending, mlps["down"], "down"),
           .gate_up_bias = view_if_given(pending, mlps["gate_up_bias"], "gate_up_bias"),
           .down_bias = view_if_given(pending, mlps["down_bias"], "down_bias"),
+          .gate_up_scales = view_if_given(pending, mlps["gate_up_scales"], "gate_up_scales"),
+          .down_scales = view_if_given(pending, mlps["down_scales"], "down_scales"),
           .activation = choice(mlps["activation"], "activation",
                                std::array{"swiglu", "geglu", "geglu_tanh", "clamped_swiglu"}),
           .alpha = nb::cast<float>(mlps["alpha"]),

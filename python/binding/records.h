@@ -23,8 +23,9 @@ inline constexpr std::array kRoutingTables{"per_expert", "per_rank", "to_ranks",
 inline constexpr std::array kPlanTables{"tokens", "sources",     "slot_rows",   "row_tokens",
                                         "runs",   "source_ends", "expert_ends", "totals"};
 inline constexpr std::array kDenseRouting{"routing_map", "topk_idx", "probs", "topk_weights"};
-inline constexpr std::array kMlps{"gate_up",    "down",  "gate_up_bias", "down_bias",
-                                  "activation", "alpha", "limit"};
+inline constexpr std::array kMlps{"gate_up",    "down",           "gate_up_bias",
+                                  "down_bias",  "gate_up_scales", "down_scales",
+                                  "activation", "alpha",          "limit"};
 inline constexpr std::array kLayerOptions{"bias", "out", "capacity", "max_tokens", "keep"};
 inline constexpr std::array kLayerGradients{"x",    "topk_weights", "gate_up",
                                             "down", "gate_up_bias", "down_bias"};

@@ -22,6 +22,7 @@ __version__: str
 # From src/core/limits.h.
 MAX_TOPK: int
 MAX_ROWS: int
+GEMM_BLOCK: int
 MAX_ALIGNMENT: int
 MAX_DECODE_TOKENS: int
 MAX_SIGNALS: int

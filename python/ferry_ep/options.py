@@ -105,6 +105,8 @@ class Mlps(NamedTuple):
     down: Tensor
     gate_up_bias: Tensor | None
     down_bias: Tensor | None
+    gate_up_scales: Tensor | None
+    down_scales: Tensor | None
     activation: str
     alpha: float
     limit: float

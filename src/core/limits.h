@@ -20,6 +20,8 @@ inline constexpr int64_t kMaxRows = INT32_MAX - 1;  // Also the most slots, toke
 inline constexpr int kMaxAlignment = 1 << 20;       // Of an expert's first row.
 inline constexpr int64_t kMaxRowBytes = int64_t{1} << 28;
 inline constexpr int64_t kMaxMemoryBytes = int64_t{1} << 42;  // Of a heap or a window.
+// The fused layer's widths are multiples of this: 128 bytes of bf16, the width of a swizzled box.
+inline constexpr int kGemmBlock = 64;
 
 template <class T>
 constexpr T ceil_div(T value, T unit) {

@@ -53,16 +53,16 @@ TEST(Abi, Info) {
 
 TEST(Abi, Mlps) {
   using T = ferry_mlps;
-  EXPECT_EQ(layout(&T::gate_up, &T::down, &T::gate_up_bias, &T::down_bias, &T::activation,
-                   &T::alpha, &T::limit),
-            (Numbers{0, 64, 128, 192, 256, 260, 264, 272}));
+  EXPECT_EQ(layout(&T::gate_up, &T::down, &T::gate_up_bias, &T::down_bias, &T::gate_up_scales,
+                   &T::down_scales, &T::activation, &T::alpha, &T::limit),
+            (Numbers{0, 64, 128, 192, 256, 320, 384, 388, 392, 400}));
 }
 
 TEST(Abi, ExpertsArgs) {
   using T = ferry_experts_args;
   EXPECT_EQ(layout(&T::size, &T::x, &T::topk_idx, &T::topk_weights, &T::mlps, &T::bias, &T::out,
                    &T::keep, &T::has_capacity, &T::capacity, &T::max_tokens, &T::allocator),
-            (Numbers{0, 8, 72, 136, 200, 472, 536, 600, 604, 608, 616, 624, 640}));
+            (Numbers{0, 8, 72, 136, 200, 600, 664, 728, 732, 736, 744, 752, 768}));
 }
 
 TEST(Abi, ExpertsResult) {
@@ -77,7 +77,7 @@ TEST(Abi, ExpertsBackwardArgs) {
   EXPECT_EQ(layout(&T::size, &T::gradient, &T::plan, &T::rows, &T::gate_and_up, &T::mlps, &T::of_x,
                    &T::of_topk_weights, &T::of_gate_up, &T::of_down, &T::of_gate_up_bias,
                    &T::of_down_bias, &T::allocator),
-            (Numbers{0, 8, 72, 80, 144, 208, 480, 544, 608, 672, 736, 800, 864, 880}));
+            (Numbers{0, 8, 72, 80, 144, 208, 608, 672, 736, 800, 864, 928, 992, 1008}));
 }
 
 TEST(Abi, SlotGather) {

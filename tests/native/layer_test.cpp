@@ -45,6 +45,52 @@ TEST(Layer, GivesTheSumsAndTheirGradients) {
   });
 }
 
+// Each of x's groups has the largest value 448, so that every step is exact.
+TEST(Layer, TakesExpertsInFp8ForInference) {
+  on_ranks(2, [](const ferry_config& config) {
+    constexpr int kHeld = kExperts / 2;
+    constexpr int kWidth = 128;
+    constexpr uint8_t kOne = 0x38;
+    Communicator ep(with_small_batches(config));
+    std::vector<uint8_t> gate_up(kHeld * 2 * kWidth * kWidth);
+    std::vector<uint8_t> down(kHeld * kWidth * kWidth);
+    for (int line = 0; line < kHeld * kWidth; ++line) {
+      gate_up[((line / kWidth * 2 + 1) * kWidth + line % kWidth) * kWidth + line % kWidth] = kOne;
+      down[line * kWidth + line % kWidth] = kOne;
+    }
+    Values gates(kHeld * 2 * kWidth);
+    for (size_t i = 0; i < gates.size(); ++i) gates[i] = bf16(i / kWidth % 2 == 0 ? 32 : 0);
+    const std::vector<float> gate_up_scales(kHeld * 2, 0.25F);
+    const std::vector<float> down_scales(kHeld, 0.125F);
+    for (const int tokens : {3, 7}) {
+      Layer layer(tokens, kWidth, kHeld, kExperts, 0);
+      for (size_t i = 0; i < layer.x.size(); ++i)
+        layer.x[i] = bf16(i % kWidth == 9 ? 448 : static_cast<float>(i % 15));
+      ferry_experts_args args = layer.args();
+      args.mlps = {.gate_up = view(gate_up.data(), FERRY_FLOAT8_E4M3, {kHeld, 2 * kWidth, kWidth}),
+                   .down = view(down.data(), FERRY_FLOAT8_E4M3, {kHeld, kWidth, kWidth}),
+                   .gate_up_bias = view(gates.data(), FERRY_BFLOAT16, {kHeld, 2 * kWidth}),
+                   .gate_up_scales = view(gate_up_scales.data(), FERRY_FLOAT32, {kHeld, 2, 1}),
+                   .down_scales = view(down_scales.data(), FERRY_FLOAT32, {kHeld, 1, 1})};
+      ep.experts(args);
+      EXPECT_EQ(layer.out, layer.x);
+
+      using Args = ferry_experts_args;
+      const std::vector<std::pair<void (*)(Args&), const char*>> mistakes{
+          {[](Args& bad) { bad.keep = 1; }, "no backward pass"},
+          {[](Args& bad) { bad.mlps.down_scales = {}; }, "need gate_up_scales and down_scales"},
+          {[](Args& bad) { bad.mlps.down.shape[2] = 64; }, "multiple of 128"},
+          {[](Args& bad) { bad.mlps.gate_up_scales.shape[1] = 1; }, "gate_up_scales has the"}};
+      for (const auto& [spoil, words] : mistakes) {
+        Args bad = args;
+        if (config.rank == 1) spoil(bad);
+        EXPECT_THAT([&] { ep.experts(bad); }, fails_with(FERRY_ERROR_USAGE, words));
+      }
+    }
+    EXPECT_EQ(ep.info().heap_used, 0);
+  });
+}
+
 TEST(Layer, OneRanksBadArgumentFailsOnAll) {
   on_ranks(2, [](const ferry_config& config) {
     Communicator ep(with_small_batches(config));

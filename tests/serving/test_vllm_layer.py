@@ -23,8 +23,7 @@ def test_its_tokens_are_those_of_float32_or_near_them(tmp_path, weights, ranks):
     ):
         answers = list(pool.map(lambda each: server.complete(each, small_moe.NEW_TOKENS), prompts))
         buffer = server.buffer()
-    assert buffer["ranks"] == ranks
-    assert (buffer["layer"] == "fused") == (weights == "bf16")
+    assert (buffer["ranks"], buffer["layer"]) == (ranks, "fused")
     near = small_moe.shortfall(model, prompts, answers)
     small_moe.lose_a_rank(model)
     # Rounding changes a few tokens' experts, so single logits can be far off.

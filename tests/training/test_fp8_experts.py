@@ -1,66 +1,14 @@
 """`ep.experts` on block-scaled FP8 weights."""
 
-import numpy as np
 import pytest
-from ferry_ep import reference
 from support.failures import raises
+from support.fp8_layers import Fp8Case
 from support.gradients import ROUTES, on_route
 from support.graphs import capture, needs_torchs_cache
-from support.layers import CLAMPED, JOINS, Case
+from support.layers import CLAMPED, Case
 from support.worlds import ONE_CUDA, TORCH, on_ranks
 
 EXPERTS = 4
-
-
-class Fp8Case(Case):
-    """The blocks' scales are far apart, so that none can stand in for another."""
-
-    def __init__(self, me, ep, tokens):
-        super().__init__(me, ep, tokens, hidden=256, inner=384)
-        rng, self.pairs = np.random.default_rng(me.seed()), {}
-        for name in ("gate_up", "down"):
-            data = (self.whole[name] * 1024).to(me.torch.float8_e4m3fn)
-            blocks = (EXPERTS, data.shape[1] // 128, data.shape[2] // 128)
-            scales = me.put(np.float32(2 ** rng.uniform(-12, -9, blocks))).bfloat16().float()
-            self.pairs[name] = data, scales
-            self.whole[name] = data.double() * scales.repeat_interleave(128, 1).repeat_interleave(
-                128, 2
-            )
-
-    def arguments(self):
-        first = self.held[0] if self.held else 0
-        return super().arguments(frozen=self.whole) | {
-            name: tuple(each[first : first + len(self.held)] for each in pair)
-            for name, pair in self.pairs.items()
-        }
-
-    def through_fp8(self, rows):
-        data, scales = reference.quantize(self.me.get(rows.bfloat16()))
-        return self.me.put(data.astype(np.float32) * scales.repeat(128, 1))
-
-    def as_documented(self, activation):
-        """In float64, but for the roundings that docs/formats.md states."""
-
-        def linear(rows, name, expert):
-            matrix, bias = self.whole[name][expert], self.whole[f"{name}_bias"][expert]
-            product = self.through_fp8(rows).bfloat16().double() @ matrix.bfloat16().double().T
-            return (product.bfloat16().double() + bias).bfloat16().double()
-
-        y = self.whole["bias"].clone()
-        for expert in range(EXPERTS):
-            tokens, slots = (self.ids == expert).nonzero().T
-            both = linear(self.whole["x"][tokens], "gate_up", expert)
-            rows = linear(JOINS[activation](*both.chunk(2, 1)).bfloat16(), "down", expert)
-            y.index_add_(0, tokens, rows * self.whole["topk_weights"][tokens, slots, None])
-        return {"y": y}
-
-    def verify(self, call=None, activation="swiglu", **options):
-        y = (call or self.ep.experts)(**self.arguments(), activation=activation, **options)
-        assert y.dtype == self.me.torch.bfloat16
-        # With the inner activation left in bf16, the first error is above 0.015.
-        assert self.errors({"y": y}, self.as_documented(activation))["y"] < 0.005
-        assert self.errors({"y": y}, self.expected(activation))["y"] < 0.06
-        return y
 
 
 @pytest.mark.parametrize("route", ROUTES)

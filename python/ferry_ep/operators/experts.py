@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, silu
 
+from ferry_ep._native import GEMM_BLOCK
 from ferry_ep.activations import Activation, ClampedSwiglu
 from ferry_ep.frameworks.for_torch import has_values
 from ferry_ep.operators import registry
@@ -30,8 +31,6 @@ _MODULES = {
     "transformers.activations.GELUTanh": "geglu_tanh",
     "transformers.activations.NewGELUActivation": "geglu_tanh",
 }
-_BLOCK = 64
-"""The fused kernels need widths that are multiples of this."""
 
 
 class GatedMlps(NamedTuple):
@@ -97,10 +96,10 @@ def why_composed(x: Any, dtype: torch.dtype, hidden: int, inner: int, activation
     """Say what keeps a layer from the fused kernels, on a device that has them."""
     if not isinstance(activation, str | ClampedSwiglu):
         return "the fused kernels lack the experts' activation or form"
-    if dtype != torch.bfloat16:
+    if dtype != torch.bfloat16 and not (dtype == torch.float8_e4m3fn and x.is_cpu):
         return "the fused kernels need bfloat16"
-    if hidden % _BLOCK != 0 or inner % _BLOCK != 0 or hidden == 0 or inner == 0:
-        return f"the fused kernels need hidden and intermediate to be multiples of {_BLOCK}"
+    if hidden % GEMM_BLOCK != 0 or inner % GEMM_BLOCK != 0 or hidden == 0 or inner == 0:
+        return f"the fused kernels need hidden and intermediate to be multiples of {GEMM_BLOCK}"
     return "" if torch.compiler.is_compiling() or has_values(x) else "the tensors have no values"
 
 

@@ -34,18 +34,15 @@ class _Constants(NamedTuple):
     """Which of ``LayerGradients`` the backward pass gives."""
 
     def mlps(self, *tensors: Tensor | None) -> Mlps:
-        gate_up, down, gate_up_bias, down_bias = map(_packed, tensors)
-        return Mlps(
-            gate_up, down, gate_up_bias, down_bias, self.activation, self.alpha, float(self.limit)
-        )
+        return Mlps._make((*map(_packed, tensors), self.activation, self.alpha, float(self.limit)))
 
 
 _MLPS = "Tensor gate_up, Tensor down, Tensor? gate_up_bias, Tensor? down_bias"
 # It gives the sums and, if a gradient is wanted, the rows, their gates and ups, and the plan.
 _forward = ops.define(
     "experts",
-    f"(Tensor x, Tensor topk_weights, {_MLPS}, Tensor? bias, Tensor topk_idx, SymInt? capacity, "
-    "str ep, str how) -> Tensor[]",
+    f"(Tensor x, Tensor topk_weights, {_MLPS}, Tensor? gate_up_scales, Tensor? down_scales, "
+    "Tensor? bias, Tensor topk_idx, SymInt? capacity, str ep, str how) -> Tensor[]",
 )
 _backward = ops.define(
     "experts_backward",
@@ -77,9 +74,10 @@ def run(
         )
     else:
         constants = _Constants(f"{how}", 0.0, "0", max_tokens, wanted)
-    call = _forward if operators.needed(None, *inputs, bias) else _run_forward
+    scales = [each.float() for each in mlps.scales] if mlps.scales else [None, None]
+    call = _forward if operators.needed(None, *inputs, *scales, bias) else _run_forward
     rows = None if capacity is None else integer(capacity, "capacity", 0, MAX_ROWS)
-    y: Tensor = call(*inputs, bias, topk_idx, rows, ep, encode(constants))[0]
+    y: Tensor = call(*inputs, *scales, bias, topk_idx, rows, ep, encode(constants))[0]
     return y
 
 
@@ -153,7 +151,7 @@ def _(gradient: Tensor, *rest: Any) -> list[Tensor]:
         operators.join_plan(engine, head, sent, received),
         rows,
         gate_and_up,
-        decode(_Constants, how).mlps(*mlps),
+        decode(_Constants, how).mlps(*mlps, None, None),
         LayerGradients(*gradients),
     )
     return [each for each in gradients if each is not None]
@@ -166,7 +164,8 @@ def _(gradient: Tensor, *rest: Any) -> list[Tensor]:
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    x, weights, *mlps, _, _, _, ep, ctx.how = inputs
+    x, weights, *mlps = inputs[: len(LayerGradients._fields)]
+    ep, ctx.how = inputs[-2:]
     ctx.shape, ctx.topk = x.shape, weights.shape[1]
     wanted = LayerGradients(*decode(_Constants, ctx.how).wanted)
     if not any(wanted):
@@ -184,8 +183,8 @@ def _differentiate(ctx: Any, gradients: list[Tensor | None]) -> autograd.Gradien
         # A rank that got no gradient must still send its peers one.
         gradient = saved[0].new_zeros(ctx.shape) if gradient is None else gradient
         found = iter(_backward(gradient, *saved, ctx.topk, ctx.ep, ctx.how))
-    of_bias = gradient if ctx.needs_input_grad[len(wanted)] else None
-    return *(next(found) if each else None for each in wanted), of_bias, *[None] * 4
+    of_bias = gradient if ctx.needs_input_grad[len(wanted) + 2] else None
+    return *(next(found) if each else None for each in wanted), None, None, of_bias, *[None] * 4
 
 
 torch.library.register_autograd("ferry::experts", _differentiate, setup_context=_setup)

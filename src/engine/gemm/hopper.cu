@@ -14,7 +14,7 @@ struct Axis {
 };
 
 // The first axis is contiguous, and a box has one block of it.
-CUtensorMap describe(const Bf16* data, int64_t contiguous, const std::array<Axis, 3>& outer) {
+CUtensorMap describe(const void* data, int64_t contiguous, const std::array<Axis, 3>& outer) {
   std::array<cuuint64_t, 4> lengths{static_cast<cuuint64_t>(contiguous)};
   std::array<cuuint64_t, 3> strides{};
   std::array<cuuint32_t, 4> box{kGemmBlock};
@@ -26,7 +26,7 @@ CUtensorMap describe(const Bf16* data, int64_t contiguous, const std::array<Axis
   }
   CUtensorMap map;
   check(driver().encode_tensor_map(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, lengths.size(),
-                                   const_cast<Bf16*>(data), lengths.data(), strides.data(),
+                                   const_cast<void*>(data), lengths.data(), strides.data(),
                                    box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
                                    CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
@@ -36,7 +36,7 @@ CUtensorMap describe(const Bf16* data, int64_t contiguous, const std::array<Axis
 
 // For an operand whose rows are the inner dimension. The last axis chooses the first row.
 template <class Shape>
-CUtensorMap describe_across(const Bf16* data, int64_t rows, int64_t columns, Axis start) {
+CUtensorMap describe_across(const void* data, int64_t rows, int64_t columns, Axis start) {
   return describe(
       data, kGemmBlock,
       {{{rows, columns, Shape::kStageDepth}, {columns / kGemmBlock, kGemmBlock, 2}, start}});

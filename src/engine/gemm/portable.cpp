@@ -1,7 +1,9 @@
 #include "engine/gemm/portable.h"
 
 #include <array>
+#include <cstring>
 
+#include "cpu/rows.h"
 #include "engine/kernels/experts/epilogues.h"
 
 namespace ferry::cpu {
@@ -23,22 +25,24 @@ struct Operand {
 };
 
 Operand operand_b(const GemmCall& call, int expert) {
+  const auto* b = static_cast<const Bf16*>(call.b);
   const int64_t matrix = int64_t{call.width} * call.columns;
   switch (call.kind) {
     case GemmCall::kGateUp:
-      return {call.b + 2 * matrix * expert, call.width, 1};
+      return {b + 2 * matrix * expert, call.width, 1};
     case GemmCall::kDown:
-      return {call.b + matrix * expert, call.width, 1};
+      return {b + matrix * expert, call.width, 1};
     case GemmCall::kWeightGradient:
-      return {call.b, 1, call.columns};
+      return {b, 1, call.columns};
     default:
-      return {call.b + matrix * expert, 1, call.columns};
+      return {b + matrix * expert, 1, call.columns};
   }
 }
 
 Sums multiply_row(const GemmCall& call, const TilePair& pair, int first_column, int row) {
-  const Operand a = call.kind == GemmCall::kWeightGradient ? Operand{call.a, 1, call.width}
-                                                           : Operand{call.a, call.width, 1};
+  const auto* rows = static_cast<const Bf16*>(call.a);
+  const Operand a = call.kind == GemmCall::kWeightGradient ? Operand{rows, 1, call.width}
+                                                           : Operand{rows, call.width, 1};
   const Operand b = operand_b(call, pair.expert);
   const int second = first_column + (call.kind == GemmCall::kGateUp ? call.columns : kGemmBlock);
   const bool both = call.kind == GemmCall::kGateUp || second < call.columns;
@@ -53,15 +57,64 @@ Sums multiply_row(const GemmCall& call, const TilePair& pair, int first_column, 
   return sums;
 }
 
+constexpr std::array<float, 256> kE4m3 = [] {
+  std::array<float, 256> values{};
+  for (uint32_t byte = 0; byte < values.size(); ++byte) {
+    const uint32_t exponent = byte >> 3 & 15;
+    const uint32_t steps = exponent == 0 ? byte & 7 : (8 + (byte & 7)) << (exponent - 1);
+    const float size =
+        (byte & 0x7f) == 0x7f ? std::bit_cast<float>(kNan32) : static_cast<float>(steps) / 512;
+    values[byte] = byte < 128 ? size : -size;
+  }
+  return values;
+}();
+
+// The row times kFp8Group lines of `b`, which are counted through all the experts.
+Sums multiply_row_in_fp8(const GemmCall& call, int64_t first_line, int64_t row) {
+  const int groups = call.width / kFp8Group;
+  const auto* a = static_cast<const uint8_t*>(call.a) + row * call.width;
+  const auto* b = static_cast<const uint8_t*>(call.b) + first_line * call.width;
+  const float* a_scales = call.fp8.a_scales + row * groups;
+  const float* b_scales = call.fp8.b_scales + first_line / kFp8Group * groups;
+  Sums sums{};
+  for (float& sum : sums) {
+    for (int group = 0; group < groups; ++group) {
+      float part = 0;
+      for (int k = group * kFp8Group; k < (group + 1) * kFp8Group; ++k)
+        part += kE4m3[a[k]] * kE4m3[b[k]];
+      sum = std::fma(part, a_scales[group] * b_scales[group], sum);
+    }
+    b += call.width;
+  }
+  return sums;
+}
+
+Bf16Vector rounded(const Sums& sums, int first) {
+  return Bf16Vector::of<PortableMath>([&](int i) { return sums[first + i]; });
+}
+
+template <class MakeEpilogue>
+void quantize_row(const GemmCall& call, TileLane lane, int row, MakeEpilogue make) {
+  const int64_t line = int64_t{2} * lane.expert * call.columns + lane.column;
+  const Sums gates = multiply_row_in_fp8(call, line, row);
+  const Sums ups = multiply_row_in_fp8(call, line + call.columns, row);
+  const int64_t start = int64_t{row} * call.columns + lane.column;
+  std::array<Bf16Vector, kFp8Group / kVectorColumns> inner{};
+  for (int first = 0; first < kFp8Group; first += kVectorColumns, lane.column += kVectorColumns)
+    inner[first / kVectorColumns] = make(lane).inner(rounded(gates, first), rounded(ups, first));
+  std::array<std::byte, kFp8Group + sizeof(float)> group{};
+  kPortable.quantize(reinterpret_cast<const std::byte*>(inner.data()), kFp8Group,
+                     FERRY_QUANTIZE_FP8, {}, group.data());
+  std::memcpy(static_cast<std::byte*>(call.out) + start, group.data(), kFp8Group);
+  std::memcpy(call.fp8.out_scales + start / kFp8Group, &group[kFp8Group], sizeof(float));
+}
+
 template <class MakeEpilogue>
 void finish_row(const Sums& sums, TileLane lane, int row, MakeEpilogue make) {
   float dot = 0;
   for (int first = 0; first < kGemmBlock; first += kVectorColumns, lane.column += kVectorColumns) {
     const auto epilogue = make(lane);
-    const auto vector = [&](int block) {
-      return Bf16Vector::of<PortableMath>(
-          [&](int i) { return sums[block * kGemmBlock + first + i]; });
-    };
+    const auto vector = [&](int block) { return rounded(sums, block * kGemmBlock + first); };
     if constexpr (requires { epilogue.store_dot(row, dot); }) {
       dot += epilogue.finish(row, vector(0), vector(1), epilogue.load(row));
       epilogue.store_dot(row, dot);
@@ -71,9 +124,10 @@ void finish_row(const Sums& sums, TileLane lane, int row, MakeEpilogue make) {
   }
 }
 
-template <GemmCall::Kind kKind>
-void multiply_as(const GemmCall& call, int thread, int threads) {
-  with_epilogue<PortableMath, kKind>(call, [&](auto make) {
+// Calls do_row(pair, lane, row, make) for each row of each of this thread's tiles.
+template <GemmCall::Kind kEpilogue, class DoRow>
+void for_each_row(const GemmCall& call, int thread, int threads, DoRow do_row) {
+  with_epilogue<PortableMath, kEpilogue>(call, [&](auto make) {
     TileOrder order(call, kMostRows);
     for (int index = 2 * thread;; index += index % 2 == 0 ? 1 : 2 * threads - 1) {
       const TilePair pair = order.at(index / 2);
@@ -81,7 +135,7 @@ void multiply_as(const GemmCall& call, int thread, int threads) {
       const int tile = pair.first_column_tile + index % 2;
       const int column = tile * call.tile_columns();
       for (int row = pair.rows.begin; row < pair.rows.end() && column < call.columns; ++row)
-        finish_row(multiply_row(call, pair, column, row), {pair.expert, tile, column}, row, make);
+        do_row(pair, TileLane{pair.expert, tile, column}, row, make);
     }
   });
 }
@@ -89,13 +143,30 @@ void multiply_as(const GemmCall& call, int thread, int threads) {
 }  // namespace
 
 void multiply(const GemmCall& call, int thread, int threads) {
+  const auto in_bf16 = [&](const TilePair& pair, TileLane lane, int row, auto make) {
+    finish_row(multiply_row(call, pair, lane.column, row), lane, row, make);
+  };
+  const auto gate_up_in_fp8 = [&](const TilePair& /*pair*/, TileLane lane, int row, auto make) {
+    quantize_row(call, lane, row, make);
+  };
+  const auto down_in_fp8 = [&](const TilePair& /*pair*/, TileLane lane, int row, auto make) {
+    const int end = std::min(lane.column + call.tile_columns(), call.columns);
+    for (; lane.column < end; lane.column += kFp8Group) {
+      const int64_t line = int64_t{lane.expert} * call.columns + lane.column;
+      finish_row(multiply_row_in_fp8(call, line, row), lane, row, make);
+    }
+  };
   switch (call.kind) {
     case GemmCall::kGateUp:
-      return multiply_as<GemmCall::kGateUp>(call, thread, threads);
+      return for_each_row<GemmCall::kGateUp>(call, thread, threads, in_bf16);
     case GemmCall::kGateUpGradient:
-      return multiply_as<GemmCall::kGateUpGradient>(call, thread, threads);
+      return for_each_row<GemmCall::kGateUpGradient>(call, thread, threads, in_bf16);
+    case GemmCall::kGateUpInFp8:
+      return for_each_row<GemmCall::kGateUp>(call, thread, threads, gate_up_in_fp8);
+    case GemmCall::kDownInFp8:
+      return for_each_row<GemmCall::kDown>(call, thread, threads, down_in_fp8);
     default:
-      return multiply_as<GemmCall::kDown>(call, thread, threads);
+      return for_each_row<GemmCall::kDown>(call, thread, threads, in_bf16);
   }
 }
 

@@ -36,11 +36,7 @@ class CpuExecutor final : public Executor {
   }
 
   void launch(const Launch& how, const Context& context, const DispatchCall& call) override {
-    start_workers(how.ctas);
-    if (call.quantize != FERRY_QUANTIZE_NONE) {
-      for (cpu::Workspace& space : workspaces_) grow(space.quantized, call.format.total_bytes());
-    }
-    run_ctas(how.ctas, context, call);
+    run_dispatch(how.ctas, context, call);
   }
   void launch(const Launch& how, const Context& context, const CombineCall& call) override {
     start_workers(how.ctas);
@@ -61,8 +57,7 @@ class CpuExecutor final : public Executor {
     run_ctas(how.ctas, context, call);
   }
   void launch(const Launch& how, const Context& context, const PulledDispatchCall& call) override {
-    start_workers(how.ctas);
-    run_ctas(how.ctas, context, call);
+    run_dispatch(how.ctas, context, call);
   }
   void launch(const Launch& how, const Context& context,
               const OverlappedCombineCall& call) override {
@@ -88,6 +83,15 @@ class CpuExecutor final : public Executor {
     if (count <= std::ssize(workspaces_)) return;
     workers_ = std::make_unique<cpu::Workers>(count, spins_);
     workspaces_.resize(count);
+  }
+
+  template <class Call>
+  void run_dispatch(int ctas, const Context& context, const Call& call) {
+    start_workers(ctas);
+    if (call.quantize != FERRY_QUANTIZE_NONE) {
+      for (cpu::Workspace& space : workspaces_) grow(space.quantized, call.format.total_bytes());
+    }
+    run_ctas(ctas, context, call);
   }
 
   template <class Call>

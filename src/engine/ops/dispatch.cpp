@@ -132,14 +132,17 @@ void Dispatcher::try_to_offer(PendingOp& pending, ferry_stream stream) {
   LayerDispatch& layer = *pending.layer;
   if (call.header.small != 0 || !sequencer_.allows_overlap()) return;
   int64_t offset = 0;
+  const int64_t bytes = call.routes_bytes(call.plan.tokens) + call.plan.tokens * call.cell();
   if (call.plan.ranks > 1) {
-    const int64_t bytes = call.routes_bytes(call.plan.tokens) + call.plan.tokens * call.cell();
     ferry_tensor batch = dense(FERRY_UINT8, {bytes});
-    layer.batch = allocate_in_heap(heap_, batch, stream);
-    offset = layer.batch ? heap_.offset_for_peers(batch.data, bytes) : -1;
+    layer.batch_block = allocate_in_heap(heap_, batch, stream);
+    layer.batch = static_cast<std::byte*>(batch.data);
+    offset = layer.batch_block ? heap_.offset_for_peers(batch.data, bytes) : -1;
+  } else if (call.quantize != FERRY_QUANTIZE_NONE) {
+    layer.batch = allocate_table(pending.allocator, FERRY_OUTPUT_SCRATCH, bytes);
   }
   if (offset < 0) {
-    layer.batch.reset();
+    layer.batch_block.reset();
     call.missed |= node_.heap(node_.rank()) ? 1 << kMissedHeap : 0;
     return;
   }
@@ -299,8 +302,7 @@ void Dispatcher::launch(PendingOp& pending, uint32_t phases, ferry_stream stream
       /*whole_call=*/false,       joined};
   if (const LayerDispatch* layer = pending.layer; layer != nullptr && layer->offered) [[unlikely]] {
     request.within_layer = receiving;
-    std::byte* batch = layer->batch ? layer->batch->block->data() : nullptr;
-    sequencer_.run(request, PulledDispatchCall{call, batch, pending.table, layer->pullers});
+    sequencer_.run(request, PulledDispatchCall{call, layer->batch, pending.table, layer->pullers});
   } else {
     sequencer_.run(request, call);
   }

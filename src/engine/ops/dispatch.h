@@ -16,7 +16,8 @@ struct LayerDispatch {
   std::function<void(const ferry_dispatch_result&)> allocate;
   // If so, the layer launches a GEMM beside the dispatch. If not, the dispatch is an ordinary one.
   bool offered = false;
-  std::unique_ptr<ferry_block> batch;  // What the peers read.
+  std::byte* batch = nullptr;  // What the rows are pulled from, unless that is `x` itself.
+  std::unique_ptr<ferry_block> batch_block;
 };
 
 class Dispatcher {

@@ -63,7 +63,9 @@ class LayerCall {
       got_ = outputs;
       allocate();
     };
-    rows_block_.reset(parts_.dispatcher.dispatch(args, stream_, &dispatch_).x_block);
+    const ferry_dispatch_result result = parts_.dispatcher.dispatch(args, stream_, &dispatch_);
+    rows_block_.reset(result.x_block);
+    scales_block_.reset(result.scales_block);
     launched_ = true;
     if (overlaps()) next_start_ = GemmCall::kBesideDispatch;
     return got_;
@@ -77,11 +79,12 @@ class LayerCall {
     allocate_output(allocator_, output, tensor);
     return tensor;
   }
-  // Memory like the dispatch's rows for a combine's input, which peers may read in place if it is
-  // in the heap. `reuses` says that the GEMMs no longer need those rows.
+  // Memory for a combine's input, which peers may read in place if it is in the heap. `reuses` says
+  // that the dispatch's rows are in bf16, and that the GEMMs no longer need them.
   ferry_tensor allocate_results(bool reuses) {
     if (reuses && parts_.heap.offset_of(got_.x.data, 1) >= 0) return got_.x;
-    ferry_tensor tensor = got_.x;
+    ferry_tensor tensor =
+        reuses ? got_.x : dense(FERRY_BFLOAT16, {got_.plan.rows, got_.x.shape[1]});
     if (got_.plan.ranks > 1 && got_.plan.tokens > parts_.node.settings().small_batch)
       results_block_ = allocate_in_heap(parts_.heap, tensor, stream_);
     return results_block_ || reuses ? tensor : allocate(FERRY_BFLOAT16, got_.x.shape[1]);
@@ -101,7 +104,8 @@ class LayerCall {
     call.counts = static_cast<const int32_t*>(got_.counts.data);
     call.counter = &state.tiles[gemms_++ % 2];
     call.rows_ready = state.rows_ready;
-    use({call.a, call.b, call.bias, call.out, call.gate_and_up});
+    use({call.a, call.b, call.bias, call.out, call.gate_and_up, call.fp8.a_scales,
+         call.fp8.b_scales});
     launch_or_abandon(call);
   }
   void run_locally(const LocalCall& call) {
@@ -128,8 +132,10 @@ class LayerCall {
   }
   // Combines what `product` writes, each slice of columns beside the next one's GEMM.
   void multiply_and_combine(GemmCall product, const ferry_combine_args& args) {
-    constexpr int kUnit = 2 * kTileColumns;
-    const int units = ceil_div(product.columns, kUnit);
+    const int unit = 2 * product.tile_columns();
+    const int units = ceil_div(product.columns, unit);
+    // The tensor cores multiply FP8 twice as fast.
+    const int depth = product.width / (product.kind == GemmCall::kDownInFp8 ? 2 : 1);
     const int slices = overlaps() ? budget_.slices(product.columns) : 1;
     if (slices == 1) {
       multiply(product);
@@ -139,10 +145,10 @@ class LayerCall {
     const Span whole{0, product.columns};
     for (int slice = 0; slice < slices; ++slice) {
       const Span own = split(units, slices, slice);
-      product.slice = common({own.begin * kUnit, own.count * kUnit}, whole);
+      product.slice = common({own.begin * unit, own.count * unit}, whole);
       multiply(product);
       combine_part(product.slice, OverlappedCombineCall::kIfAllOffered,
-                   slice + 1 < slices ? product.width : 0);
+                   slice + 1 < slices ? depth : 0);
     }
     combine_part(whole, OverlappedCombineCall::kUnlessAllOffered, /*depth=*/0);
     parts_.sequencer.retire(ticket_);
@@ -176,6 +182,7 @@ class LayerCall {
   // Freeing a block records an event, which must follow the last launch.
   LayerDispatch dispatch_;
   std::unique_ptr<ferry_block> rows_block_;
+  std::unique_ptr<ferry_block> scales_block_;
   std::unique_ptr<ferry_block> results_block_;
   ferry_dispatch_result got_{};
   GemmCall::Start next_start_ = GemmCall::kAfterPrevious;
@@ -185,46 +192,58 @@ class LayerCall {
 };
 
 Bf16* values_of(const ferry_tensor& tensor) { return static_cast<Bf16*>(tensor.data); }
+float* scales_of(const ferry_tensor& tensor) { return static_cast<float*>(tensor.data); }
 
 }  // namespace
 
 ferry_experts_result run_experts(const LayerParts& parts, const ferry_experts_args& args,
                                  ferry_stream stream) {
   LayerCall call(parts, args.allocator, stream);
-  const Mlps mlps = call.read_or_refuse(args.has_capacity == 0,
-                                        [&] { return read_forward(args, parts.local_experts); });
+  const Mlps mlps = call.read_or_refuse(args.has_capacity == 0, [&] {
+    const Mlps read = read_forward(args, parts.local_experts);
+    require(!read.in_fp8 || parts.executor.synchronous(),
+            "the GPU's kernels take no experts in FP8. Call a grouped GEMM between a dispatch and "
+            "a combine");
+    return read;
+  });
+  const bool fp8 = mlps.in_fp8;
   ferry_tensor inner{};
+  ferry_tensor inner_scales{};
   ferry_tensor gate_and_up{};
   ferry_tensor results{};
   const auto allocate = [&] {
-    inner = call.allocate(FERRY_BFLOAT16, mlps.intermediate);
+    inner = call.allocate(fp8 ? FERRY_FLOAT8_E4M3 : FERRY_BFLOAT16, mlps.intermediate);
+    if (fp8) inner_scales = call.allocate(FERRY_FLOAT32, mlps.intermediate / kFp8Group);
     if (args.keep != 0)
       gate_and_up = call.allocate(FERRY_BFLOAT16, 2 * mlps.intermediate, FERRY_OUTPUT_GATE_AND_UP);
-    results = call.allocate_results(/*reuses=*/args.keep == 0);
+    results = call.allocate_results(/*reuses=*/args.keep == 0 && !fp8);
   };
-  const ferry_dispatch_args routed{.x = args.x,
-                                   .topk_idx = args.topk_idx,
-                                   .topk_weights = args.topk_weights,
-                                   .has_capacity = args.has_capacity,
-                                   .capacity = args.capacity,
-                                   .rules = {.max_tokens = args.max_tokens}};
+  ferry_dispatch_args routed{.x = args.x,
+                             .topk_idx = args.topk_idx,
+                             .topk_weights = args.topk_weights,
+                             .has_capacity = args.has_capacity,
+                             .capacity = args.capacity,
+                             .rules = {.max_tokens = args.max_tokens}};
+  if (fp8) routed.quantize = FERRY_QUANTIZE_FP8;
   const ferry_dispatch_result& got = call.dispatch(routed, 2 * mlps.intermediate, allocate);
-  call.multiply({.kind = GemmCall::kGateUp,
+  call.multiply({.kind = fp8 ? GemmCall::kGateUpInFp8 : GemmCall::kGateUp,
                  .width = mlps.hidden,
                  .columns = mlps.intermediate,
-                 .a = values_of(got.x),
+                 .a = got.x.data,
                  .b = mlps.gate_up,
                  .bias = mlps.gate_up_bias,
-                 .out = values_of(inner),
+                 .out = inner.data,
                  .activation = mlps.activation,
-                 .gate_and_up = values_of(gate_and_up)});
-  call.multiply_and_combine({.kind = GemmCall::kDown,
+                 .gate_and_up = values_of(gate_and_up),
+                 .fp8 = {scales_of(got.scales), mlps.gate_up_scales, scales_of(inner_scales)}});
+  call.multiply_and_combine({.kind = fp8 ? GemmCall::kDownInFp8 : GemmCall::kDown,
                              .width = mlps.intermediate,
                              .columns = mlps.hidden,
-                             .a = values_of(inner),
+                             .a = inner.data,
                              .b = mlps.down,
                              .bias = mlps.down_bias,
-                             .out = values_of(results)},
+                             .out = values_of(results),
+                             .fp8 = {scales_of(inner_scales), mlps.down_scales}},
                             {.x = results, .bias = {args.bias}, .out = args.out});
   if (args.keep == 0) return {};
   return {sizeof(ferry_experts_result), got.plan, got.x, gate_and_up, call.hand_over_rows()};
@@ -291,7 +310,7 @@ void run_experts_backward(const LayerParts& parts, const ferry_experts_backward_
          .slot_gradients = {rows.plan, dots, static_cast<float*>(of_slots.data), dot_parts}});
   }
 
-  const auto multiply = [&](GemmCall::Kind kind, const Bf16* a, int width, const Bf16* b,
+  const auto multiply = [&](GemmCall::Kind kind, const Bf16* a, int width, const void* b,
                             int columns, Bf16* out) {
     if (out == nullptr) return;
     call.multiply({.kind = kind, .width = width, .columns = columns, .a = a, .b = b, .out = out});

@@ -9,11 +9,14 @@ struct Mlps {
   int experts;
   int hidden;
   int intermediate;
-  const Bf16* gate_up;
-  const Bf16* down;
+  const void* gate_up;
+  const void* down;
   const Bf16* gate_up_bias;
   const Bf16* down_bias;
   Activation activation;
+  bool in_fp8;  // Only then are there scales.
+  const float* gate_up_scales;
+  const float* down_scales;
 };
 
 // Each is null unless it is wanted.

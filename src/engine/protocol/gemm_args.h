@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "core/formats.h"
+#include "core/limits.h"
 #include "core/runs.h"
 #include "engine/protocol/state.h"
 #include "ferry/types.h"
@@ -11,10 +13,9 @@ namespace ferry {
 
 using Bf16 = uint16_t;
 
-// `hidden` and `intermediate` are multiples of this: 128 bytes, the width of a swizzled box.
-inline constexpr int kGemmBlock = 64;
 // A tile's columns. Each of its two warpgroups takes one block.
 inline constexpr int kTileColumns = 2 * kGemmBlock;
+static_assert(kTileColumns == kFp8Group);
 
 struct Activation {
   int32_t kind;  // FERRY_ACTIVATION_*.
@@ -32,6 +33,8 @@ struct GemmCall {
     kGateUpGradient,  // The gradient of `gate_and_up`, from a b[e], where b[e] is [width, columns].
     kRowGradient,     // a b[e], likewise.
     kWeightGradient,  // a^T b over e's rows, [width, columns], where b is [rows, columns].
+    kGateUpInFp8,     // As kGateUp, but from FP8 operands, and into FERRY_QUANTIZE_FP8.
+    kDownInFp8,       // As kDown, but from FP8 operands.
   } kind;
   // A launch that starts beside the one before it still ends after it.
   enum Start : int32_t {
@@ -47,10 +50,10 @@ struct GemmCall {
   const int32_t* counts;
   TileCounter* counter;
   uint64_t* rows_ready;  // OverlapState's.
-  const Bf16* a;
-  const Bf16* b;
+  const void* a;
+  const void* b;
   const Bf16* bias;  // Optional.
-  Bf16* out;
+  void* out;
 
   Activation activation;
   // [rows, 2 x columns]. kGateUp writes it, if it is given, and kGateUpGradient reads it.
@@ -63,9 +66,18 @@ struct GemmCall {
   float* dots;
   int32_t dots_pitch;
 
-  // How many of `columns` a tile covers. One of kGateUp has their gates and their ups.
+  // The products of each kFp8Group of the inner dimension are added up, multiplied by the product
+  // of their two scales, and added to the fp32 sum.
+  struct Fp8 {
+    const float* a_scales;  // [rows, width / kFp8Group]
+    const float* b_scales;  // One for each square block of `b`.
+    float* out_scales;      // For kGateUpInFp8: [rows, columns / kFp8Group].
+  } fp8;
+
+  // How many of `columns` a tile covers. A tile of gates has their ups too, and one in FP8 is twice
+  // as wide, so that it holds whole groups of the inner activation.
   [[nodiscard]] constexpr int tile_columns() const {
-    return kind == kGateUp ? kGemmBlock : kTileColumns;
+    return kind == kGateUp ? kGemmBlock : kind == kDownInFp8 ? 2 * kFp8Group : kTileColumns;
   }
 };
 

@@ -14,10 +14,10 @@ struct alignas(16) PulledRow {
   int32_t copies;  // 0 if a lower row brings it, 1 for this row alone, or else the arrival's rows.
 };
 
-// A large batch on one node, in the expert layout with no alignment and no scales. The header's
-// `zero_copy` offers it to the peers.
+// A large batch on one node, in the expert layout with no alignment. The header's `zero_copy`
+// offers it to the peers. If it is to be quantised, that is done once, as it is offered.
 struct PulledDispatchCall : DispatchCall {
-  std::byte* offered;  // That block of the heap. A rank without peers needs none.
+  std::byte* offered;  // That block of the heap. A rank without peers needs it only to quantise.
   PulledRow* table;    // For each row of the output.
   int32_t pullers;     // The CTAs that stay beside the GEMM: at most kMaxPullers.
 };

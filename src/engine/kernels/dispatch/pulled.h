@@ -49,9 +49,9 @@ class PulledDispatch : IntranodeDispatch<Cta> {
   [[nodiscard]] FERRY_DEVICE_FN bool feeds_gemm() const {
     return call_.output_address.data.rows > 0 && call_.local_experts > 0;
   }
-  [[nodiscard]] FERRY_DEVICE_FN ScatterJobs jobs(int count, int fanout) const {
-    return {scratch_.regions, fixed_.from,  fixed_.table.to,     count,
-            fanout,           call_.format, FERRY_QUANTIZE_NONE, /*throughput=*/true};
+  [[nodiscard]] FERRY_DEVICE_FN ScatterJobs jobs(int count, int fanout, int quantize) const {
+    return {scratch_.regions, fixed_.from,  fixed_.table.to, count,
+            fanout,           call_.format, quantize,        /*throughput=*/true};
   }
 
   // ---- The send phase ----
@@ -81,7 +81,7 @@ class PulledDispatch : IntranodeDispatch<Cta> {
         fixed_.from[i] = {this->input(), tokens.begin + i};
         fixed_.table.to[i] = {this->window_of(me_), tokens.begin + i};
       });
-      cta_.scatter(jobs(tokens.count, 1));
+      cta_.scatter(jobs(tokens.count, 1, call_.quantize));
     });
   }
 
@@ -150,7 +150,8 @@ class PulledDispatch : IntranodeDispatch<Cta> {
     const int tokens = static_cast<int>(op_.headers[p].tokens);
     if (p == me_) {
       this->copy_lists().expect(p, reinterpret_cast<std::byte*>(plan_.routes(0)), {0, tokens});
-      scratch_.regions[this->window_of(p)] = call_.x;
+      scratch_.regions[this->window_of(p)] =
+          call_.quantize == FERRY_QUANTIZE_NONE ? call_.x : this->cells(own_.offered, tokens);
       return;
     }
     const int64_t offset = op_.headers[p].zero_copy.offset;
@@ -214,7 +215,7 @@ class PulledDispatch : IntranodeDispatch<Cta> {
         cta_.release_to_ctas(state().rows_ready[i], done ? kAllRowsReady : begin);
       });
       if (count == 0) return;
-      cta_.scatter(jobs(count, fanout));
+      cta_.scatter(jobs(count, fanout, FERRY_QUANTIZE_NONE));
       round += pullers * length;
     }
   }

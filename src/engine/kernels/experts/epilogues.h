@@ -30,7 +30,7 @@ class StoreEpilogue {
   struct Loaded {};
 
   FERRY_DEVICE_FN StoreEpilogue(const GemmCall& call, const TileLane& lane)
-      : out_(call.out + lane.column),
+      : out_(static_cast<Bf16*>(call.out) + lane.column),
         pitch_(call.columns),
         both_(lane.column + kGemmBlock < call.columns),
         biased_(call.bias != nullptr) {
@@ -75,21 +75,30 @@ class GateUpEpilogue {
 
   static FERRY_DEVICE_FN Loaded load(int /*row*/) { return {}; }
   FERRY_DEVICE_FN void finish(int row, Bf16Vector gate, Bf16Vector up, Loaded /*none*/) const {
-    if (call_.bias != nullptr) {
-      gate = Bf16Vector::of<Math>([&](int i) { return gate[i] + bias_[0][i]; });
-      up = Bf16Vector::of<Math>([&](int i) { return up[i] + bias_[1][i]; });
-    }
+    add_bias(gate, up);
     const int64_t start = int64_t{row} * call_.columns;
     if (call_.gate_and_up != nullptr) {
       gate.store(call_.gate_and_up + 2 * start + column_);
       up.store(call_.gate_and_up + 2 * start + call_.columns + column_);
     }
-    Bf16Vector::of<Math>([&](int i) {
-      return join_(gate[i], up[i]).value;
-    }).store(call_.out + start + column_);
+    joined(gate, up).store(static_cast<Bf16*>(call_.out) + start + column_);
+  }
+  // In place of `finish`, for a caller that quantises the inner activation.
+  [[nodiscard]] FERRY_DEVICE_FN Bf16Vector inner(Bf16Vector gate, Bf16Vector up) const {
+    add_bias(gate, up);
+    return joined(gate, up);
   }
 
  private:
+  FERRY_DEVICE_FN void add_bias(Bf16Vector& gate, Bf16Vector& up) const {
+    if (call_.bias == nullptr) return;
+    gate = Bf16Vector::of<Math>([&](int i) { return gate[i] + bias_[0][i]; });
+    up = Bf16Vector::of<Math>([&](int i) { return up[i] + bias_[1][i]; });
+  }
+  [[nodiscard]] FERRY_DEVICE_FN Bf16Vector joined(Bf16Vector gate, Bf16Vector up) const {
+    return Bf16Vector::of<Math>([&](int i) { return join_(gate[i], up[i]).value; });
+  }
+
   const GemmCall& call_;
   Join join_;
   int column_;
@@ -139,7 +148,7 @@ class GateUpGradientEpilogue {
     const float weight = loaded.weight;
     const int64_t start = int64_t{row} * call_.columns;
     const int column = lane_.column + block * kGemmBlock;
-    Bf16* gate = call_.out + 2 * start + column;
+    Bf16* gate = static_cast<Bf16*>(call_.out) + 2 * start + column;
     Bf16Vector::of<Math>([&](int i) {
       return weight * products[i] * joined[i].by_gate;
     }).store(gate);
