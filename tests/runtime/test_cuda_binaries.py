@@ -28,11 +28,13 @@ def cuobjdump(option):
     return subprocess.check_output([program, option, library], text=True)
 
 
+def probed():
+    """What the doctor is told of the build."""
+    return json.loads(_native.probe("host", b"/", b"", 0, 0, b""))
+
+
 def architectures_but(kind):
-    """The build's, as the doctor is told them."""
-    entries = json.loads(_native.probe("host", b"/", b"", 0, 0, b""))["cuda_architectures"].split(
-        ","
-    )
+    entries = probed()["cuda_architectures"].split(",")
     return {entry.partition("-")[0] for entry in entries if not entry.endswith(kind)}
 
 
@@ -41,8 +43,10 @@ def test_each_architecture_has_every_kernel_and_none_calls_into_the_driver():
     for binary in cuobjdump("--dump-elf-symbols").split("Fatbin elf code:")[1:]:
         architecture = re.search(r"arch = sm_(\w+)", binary)[1]
         symbols[architecture] = symbols.get(architecture, "") + binary
-    fused = symbols.pop("90a")
-    assert all(name in fused for name in ("gemm", "PulledDispatchCall", "OverlappedCombineCall"))
+    fused = symbols.pop("90a", "")
+    has_wgmma = tuple(map(int, probed()["built_with_cuda"].split("."))) >= (12, 4)
+    for name in ("gemm", "PulledDispatchCall", "OverlappedCombineCall"):
+        assert (name in fused) == has_wgmma
     assert not re.findall(r"__cuda_syscall\w*", fused)
     assert set(symbols) == architectures_but("-virtual")
     for architecture, listed in symbols.items():
