@@ -89,6 +89,18 @@ def test_skewed_routing_across_nodes_with_a_rank_that_holds_no_expert(command: A
     assert layer["network"]["nodes"] == [0, 0, 1]
 
 
+def test_fp8_has_only_the_forward_pass_and_is_checked(command: Any) -> None:
+    line = f"{SMALL} --intermediate 128 --experts 4 --tokens 20 --ranks 2 --dtype fp8"
+    report = command.report(line)
+    (layer,) = report["layers"]
+    assert (layer["dtype"], layer["forward_backward"]) == ("fp8", None)
+    display.show(report, Console(file=(screen := io.StringIO()), width=80))
+    assert "FP8, capacity" in screen.getvalue()
+    assert "backward" not in screen.getvalue()
+    command.inject(WRAP_EXPERTS.format("y * 1.1 if isinstance(args[3], tuple) else y"))
+    assert "and the limit is 0.05" in command.run(line, status=1)[1]
+
+
 def test_a_routing_file_and_a_full_heap(command: Any) -> None:
     ids = np.random.default_rng(0).integers(-1, 8, (3000, TOPK))
     np.save(command.folder / "ids.npy", ids)
@@ -120,10 +132,10 @@ def test_the_bare_gemms_do_a_layers_work(backward: bool) -> None:
     from torch.utils.flop_counter import FlopCounterMode
 
     model = Model("test", HIDDEN, 8, TOPK, intermediate=INTERMEDIATE)
-    request = settings.Request(model, layer=True)
+    request = settings.Request(model, layer=True, tokens=(16,))
     chosen = settings.resolve(request, Machine(1, 0, 1 << 40), False, None)
     with ferry_ep.Communicator(ferry_ep.thread_group(1)[0], 8, "cpu") as ep:
-        work = LayerWorkload(ALONE, chosen, 16, ep)
+        work = LayerWorkload(ALONE, chosen, chosen.cases[0], ep)
     with FlopCounterMode(display=False) as counter:
         work.gemms(backward)
     forward = 2 * 16 * TOPK * HIDDEN * 3 * INTERMEDIATE

@@ -64,7 +64,10 @@ def bench(
     seed: Annotated[int, options.count("Workload", "Seeds the routing and the rows.", 0)] = 0,
     tokens: Annotated[list[str] | None, _list("Tokens on each rank.", "N")] = None,
     layout: Annotated[list[str] | None, _list("expert (default), rank or masked.")] = None,
-    dtype: Annotated[list[str] | None, _list("Dispatch in bf16 (default) or fp8.")] = None,
+    dtype: Annotated[
+        list[str] | None,
+        _list("Dispatch in bf16 (default) or fp8. --layer multiplies in it too."),
+    ] = None,
     reduction: Annotated[list[str] | None, _list("fast (default) or exact.")] = None,
     num_sms: Annotated[list[str] | None, _list("SMs, or CPU threads, a rank.", "N")] = None,
     device: Annotated[

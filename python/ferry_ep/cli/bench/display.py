@@ -54,21 +54,27 @@ def _show_cases(report: Entry, console: Console) -> None:
         console.print(Text(note))
 
 
+def _passes(layer: Entry) -> dict[str, str]:
+    return {key: name for key, name in _PASSES.items() if layer[key]}
+
+
 def _show_layers(report: Entry, console: Console) -> None:
     for layer in report["layers"]:
         title = (
             f"{many(layer['tokens'], 'token')} and {many(layer['local_experts'], 'expert')} a "
-            f"rank, BF16, capacity {layer['capacity']}"
+            f"rank, {layer['dtype'].upper()}, capacity {layer['capacity']}"
         )
         console.print()
         console.print(Text(title, "bold"))
         console.print(_layer_table(report, layer))
-        for key, name in _PASSES.items():
+        for key, name in _passes(layer).items():
             console.print(Text(f"ep.experts, {name}, ran {layer[key]['ran']}"))
     trials = many(report["settings"]["iterations"], "interleaved trial")
     console.print()
-    console.print(Text("Every rank's output and gradients match the composed layer's.", "green"))
+    console.print(Text("Every rank's results match the composed layer's.", "green"))
     console.print(Text(f"Times are the slowest rank's, over {trials}."))
+    if any(layer["dtype"] == "fp8" for layer in report["layers"]):
+        console.print(Text("The bare GEMMs are in BF16, beside a layer in FP8 too."))
 
 
 def warn(report: Entry, console: Console) -> None:
@@ -176,7 +182,7 @@ def _layer_table(report: Entry, layer: Entry) -> Table:
     table = Table("", "", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="")
     for header in (f"median\n{unit}", "over\nGEMMs", "TFLOP/s\na rank", "saved\nMB"):
         table.add_column(header, justify="right", overflow="fold")
-    for key, pass_name in _PASSES.items():
+    for key, pass_name in _passes(layer).items():
         for row, name in _LAYER_ROWS.items():
             figures = layer[key][row]
             table.add_row(

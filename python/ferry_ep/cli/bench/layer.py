@@ -12,27 +12,30 @@ from ferry_ep.cli.bench import network
 from ferry_ep.cli.bench.compare import require_no_mismatch
 from ferry_ep.cli.bench.layer_workload import LayerWorkload, Results
 from ferry_ep.cli.bench.measure import communicator, summarise
-from ferry_ep.cli.bench.settings import Settings
+from ferry_ep.cli.bench.settings import Case, Settings
 from ferry_ep.cli.bench.timer import Timer
 from ferry_ep.cli.rank_context import RankContext
 
-# Two right layers that round to bf16 at different points differ by about 0.005.
-_TOLERANCE = 0.02
+# Two right layers that round to bf16 at different points differ by about 0.005, and by about 0.02
+# if that changes some of their roundings to FP8.
+_TOLERANCES = {"bf16": 0.02, "fp8": 0.05}
 # About 2 ms. A layer and its backward pass take the host far longer to enqueue than a dispatch.
 _HEAD_START_CYCLES = 4_000_000
 
 
-def measure_layer(ctx: RankContext, settings: Settings, tokens: int) -> dict[str, Any]:
+def measure_layer(ctx: RankContext, settings: Settings, case: Case) -> dict[str, Any]:
     """The case's entry under the report's ``layers``."""
     with communicator(ctx, settings) as ep:
-        work = LayerWorkload(ctx, settings, tokens, ep)
+        work = LayerWorkload(ctx, settings, case, ep)
         ctx.barrier()
+        measure = partial(_measure_pass, ctx, settings, ep, work)
         passes = {
-            "forward": _measure_pass(ctx, settings, ep, work, backward=False),
-            "forward_backward": _measure_pass(ctx, settings, ep, work, backward=True),
+            "forward": measure(backward=False),
+            "forward_backward": measure(backward=True) if case.dtype == "bf16" else None,
         }
         return {
-            "tokens": tokens,
+            "tokens": case.tokens,
+            "dtype": case.dtype,
             "local_experts": ep.local_experts,
             "capacity": work.capacity,
             "rows_by_rank": work.rows_by_rank,
@@ -52,7 +55,7 @@ def _measure_pass(
     expected = work.run(work.composed, backward)
     ep.check()
     context = f"ep.experts, {'with gradients' if backward else 'under no_grad'}, {ran}"
-    require_no_mismatch(ctx, _mismatch(got, expected), context)
+    require_no_mismatch(ctx, _mismatch(got, expected, _TOLERANCES[work.dtype]), context)
     del got, expected
 
     saved = {}
@@ -79,13 +82,13 @@ def _measure_pass(
     return entry
 
 
-def _mismatch(got: Results, expected: Results) -> str | None:
+def _mismatch(got: Results, expected: Results, tolerance: float) -> str | None:
     for name, wanted in expected.items():
         error = torch.linalg.vector_norm(got[name] - wanted, dtype=torch.float32)
         size = torch.linalg.vector_norm(wanted, dtype=torch.float32)
-        if not error <= _TOLERANCE * size:  # NaN fails too.
+        if not error <= tolerance * size:  # NaN fails too.
             return (
                 f"the {name} differs from the composed layer's by {float(error / size):.3g} of "
-                f"its norm, and the limit is {_TOLERANCE}"
+                f"its norm, and the limit is {tolerance}"
             )
     return None

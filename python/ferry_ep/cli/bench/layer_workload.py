@@ -3,28 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
 from ferry_ep import Communicator
-from ferry_ep.cli.bench.settings import Settings
+from ferry_ep.cli.bench.settings import Case, Settings
 from ferry_ep.cli.rank_context import RankContext
-from ferry_ep.operators.grouped import grouped_linear
+from ferry_ep.operators.block_scaled import EDGE
+from ferry_ep.operators.experts import as_mlps
 
 Layer = Callable[[], Tensor]
 Results = dict[str, Tensor]
 
 
+def _in_fp8(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """Each block's largest magnitude becomes FP8's."""
+    held, rows, columns = matrices.shape
+    blocks = matrices.view(held, rows // EDGE, EDGE, columns // EDGE, EDGE)
+    scales = blocks.abs().amax((2, 4), keepdim=True) / 448
+    data = (blocks / scales).clamp_(-448, 448).to(torch.float8_e4m3fn)
+    return data.view_as(matrices), scales.squeeze((2, 4)).float()
+
+
 class LayerWorkload:
     """The data is random, since a GPU multiplies zeros with less power and so at higher clocks."""
 
-    def __init__(self, ctx: RankContext, settings: Settings, tokens: int, ep: Communicator) -> None:
+    def __init__(self, ctx: RankContext, settings: Settings, case: Case, ep: Communicator) -> None:
         model, held = settings.model, ep.local_experts
         hidden, intermediate = model.hidden, model.intermediate
-        self._ep = ep
+        self._ep, self.dtype, tokens = ep, case.dtype, case.tokens
 
         ids = settings.topk_idx(tokens)
         owners = ids[ids >= 0] // -(-model.experts // ctx.size)
@@ -51,6 +61,10 @@ class LayerWorkload:
             "down": self._down.requires_grad_(),
         }
 
+        self._matrices: list[Any] = [self._gate_up, self._down]
+        if case.dtype == "fp8":
+            self._matrices = [_in_fp8(each.detach()) for each in self._matrices]
+
         group = max(-(-len(owners) // model.experts), 1)
         self.gemm_rows = held * group
         """This rank's rows if every expert had the mean load, rounded up."""
@@ -71,16 +85,16 @@ class LayerWorkload:
             torch.bmm(left, right, out=output)
 
     def composed(self) -> Tensor:
-        got = self._ep.dispatch(self._x, self._topk_idx, self._topk_weights, capacity=self.capacity)
-        assert isinstance(got.x, Tensor)
-        gate, up = grouped_linear(got.x, self._gate_up, got.counts).chunk(2, dim=1)
-        out = grouped_linear(silu(gate) * up, self._down, got.counts)
+        tokens, fp8 = (self._x, self._topk_idx, self._topk_weights), self.dtype == "fp8"
+        got = self._ep.dispatch(*tokens, capacity=self.capacity, quantize="fp8" if fp8 else None)
+        mlps = as_mlps(self._matrices[0], self._matrices[1], "swiglu", None, None)
+        out = (mlps.run_in_fp8 if fp8 else mlps.run)(got.x, got.counts)
         y: Tensor = self._ep.combine(out, got.plan)
         return y
 
     def experts(self) -> Tensor:
         tokens = (self._x, self._topk_idx, self._topk_weights)
-        y: Tensor = self._ep.experts(*tokens, self._gate_up, self._down, capacity=self.capacity)
+        y: Tensor = self._ep.experts(*tokens, *self._matrices, capacity=self.capacity)
         return y
 
     def run(self, layer: Layer, backward: bool) -> Results:

@@ -90,8 +90,7 @@ def _warnings(
         for operation in case["operations"]
     ):
         warnings.append("Some rows were not in the heap, so not every call took the direct path.")
-    if any(
-        layer[key]["heap_was_full"] for layer in layers for key in ("forward", "forward_backward")
-    ):
+    passes = [layer[key] for layer in layers for key in ("forward", "forward_backward")]
+    if any(each and each["heap_was_full"] for each in passes):
         warnings.append("The heap was full, so some calls were staged. Raise FERRY_HEAP_BYTES.")
     return warnings

@@ -15,6 +15,7 @@ from ferry_ep.cli.bench.routing import RoutingFile, draw
 from ferry_ep.cli.errors import InputError
 from ferry_ep.cli.machine import Machine
 from ferry_ep.cli.numbering import many
+from ferry_ep.formats import WIRE_FORMATS
 
 if TYPE_CHECKING:
     from ferry_ep.communicator import Reduction
@@ -151,7 +152,6 @@ def _check_layer(request: Request) -> None:
     given = {
         "--decode": request.decode,
         "--layout": request.layouts,
-        "--dtype": request.dtypes,
         "--reduction": request.reductions,
         "--num-sms": request.num_sms,
         "--window-bytes": request.window_bytes,
@@ -161,8 +161,14 @@ def _check_layer(request: Request) -> None:
     }
     if unusable := [option for option, value in given.items() if value]:
         raise InputError(
-            "--layer times ep.experts in bf16, on the communicator's default settings, beside two "
+            "--layer times ep.experts on the communicator's default settings, beside two "
             f"baselines. Leave out {', '.join(unusable)}"
+        )
+    widths, edge = (request.model.hidden, request.model.intermediate), WIRE_FORMATS["fp8"].group
+    if "fp8" in request.dtypes and any(width % edge for width in widths):
+        raise InputError(
+            f"hidden is {widths[0]} and intermediate is {widths[1]}, but a layer in FP8 needs "
+            f"multiples of {edge}"
         )
 
 

@@ -31,7 +31,7 @@ def run(ctx: RankContext, settings: Settings) -> dict[str, Any]:
         done, share = number / len(settings.cases), 1 / len(settings.cases)
         if settings.layer:
             ctx.progress(f"the layer: {many(case.tokens, 'token')}", done + 0.1 * share)
-            layers.append(measure_layer(ctx, settings, case.tokens))
+            layers.append(measure_layer(ctx, settings, case))
             continue
         ctx.progress(f"Ferry: {case}", done + 0.1 * share)
         entry, load = measure(ctx, settings, case)
