@@ -1,6 +1,7 @@
 """from_pretrained with keep_fp8."""
 
 import copy
+from unittest.mock import patch
 
 import ferry_ep
 import ferry_ep.torch as moe
@@ -142,3 +143,18 @@ def test_a_checkpoint_that_cannot_stay_in_fp8_is_refused(me):
     rewrite(folder, tensors, {"quant_method": "fp8"})
     with raises("has a gate, a norm or a layout of its own"):
         moe.from_pretrained(folder, ep, keep_fp8=True)
+
+
+@on_ranks(1, worlds=CPU)
+def test_matrices_whose_rows_are_interleaved_on_disk_are_refused(me):
+    """As Inkling's are. No order of their scales would be right."""
+    from transformers import conversion_mapping, core_model_loading
+
+    folder, _ = fp8_checkpoint(me, "qwen3_moe", "fused")
+    interleave = core_model_loading.Interleave(dim=1)
+    converter = core_model_loading.WeightConverter("gate_up_proj", "gate_up_proj", [interleave])
+    with (
+        patch.object(conversion_mapping, "get_model_conversion_mapping", lambda _: [converter]),
+        raises("applies Interleave to .*gate_up_proj", "leave out keep_fp8"),
+    ):
+        moe.from_pretrained(folder, me.communicator(8), keep_fp8=True)

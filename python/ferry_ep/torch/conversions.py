@@ -7,6 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
+from ferry_ep.errors import UsageError
+
+_KEEP_BLOCKS = {"Concatenate", "MergeModulelist", "Transpose"}
+"""The operations that move whole blocks of a matrix, and so can be applied to its scales too."""
+
 
 class Conversions:
     """An architecture's renamings, and its converters, which stack, join and transpose tensors."""
@@ -27,20 +32,26 @@ class Conversions:
         )
         return found
 
-    def apply_beside(self, companions: dict[str, Tensor], suffix: str) -> dict[str, Tensor]:
-        """Convert tensors as those that they are named after, for parameters with this suffix."""
+    def apply_to_scales(self, scales: dict[str, Tensor], suffix: str) -> dict[str, Tensor]:
+        """Convert scales, given by their matrices' names, for the parameters with this suffix."""
         by_pattern = {at: each for each in self._converters for at in each.source_patterns}
         done, converters = {}, {}
-        for key in sorted(companions, key=self._loading.dot_natural_key):
+        for key in sorted(scales, key=self._loading.dot_natural_key):
             target, pattern = self.target_of(key)
             if (name := target + suffix) not in self._state:
                 continue
             if pattern is None:
-                done[name] = companions[key]
+                done[name] = scales[key]
                 continue
+            kinds = {type(operation).__name__ for operation in by_pattern[pattern].operations}
+            if others := kinds - _KEEP_BLOCKS:
+                raise UsageError(
+                    f"from_pretrained: transformers applies {min(others)} to {key}, which would "
+                    "part its values from their scales, so leave out keep_fp8"
+                )
             if name not in converters:
                 converters[name] = copy.deepcopy(by_pattern[pattern])
-            converters[name].add_tensor(name, key, pattern, companions[key])
+            converters[name].add_tensor(name, key, pattern, scales[key])
         for name, converter in converters.items():
             done |= converter.convert(name, self._model, self._model.config)
         return done

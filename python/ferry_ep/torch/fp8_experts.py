@@ -84,7 +84,7 @@ def load_scales(model: Any, layers: dict[str, Any], stored: dict[str, Tensor]) -
             scales = torch.empty(held, rows // EDGE, columns // EDGE, dtype=torch.float32)
             layer.register_parameter(name + _SCALES, nn.Parameter(scales, requires_grad=False))
             wanted |= {f"{path}.{name}{_SCALES}": scales} if held else {}
-    joined = Conversions(model).apply_beside(stored, _SCALES)
+    joined = Conversions(model).apply_to_scales(stored, _SCALES)
     for name, scales in wanted.items():
         if name not in joined or joined[name].shape != scales.shape:
             raise UsageError(
