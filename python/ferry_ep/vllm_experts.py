@@ -17,6 +17,7 @@ from ferry_ep.errors import UsageError
 from ferry_ep.frameworks.for_torch import is_capturing
 
 _ACTIVATIONS: dict[str, Activation] = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
+_MOST_SMALL_BATCH = 1024
 _SCHEMES = ((None, None), (quant_utils.kFp8Static128BlockSym, quant_utils.kFp8Dynamic128Sym))
 
 
@@ -25,7 +26,11 @@ def _communicator(config: Any) -> Communicator:
     key = group, experts = get_ep_group().cpu_group, config.num_experts
     ep: Communicator | None = communicators.get(key)
     if ep is None:
-        ep = communicators[key] = Communicator(group, experts, config.device)
+        # A graph keeps whatever it takes of the heap, which the prefills need. Small batches take
+        # none of it.
+        small_batch = min(config.max_capture_size or 0, _MOST_SMALL_BATCH) or None
+        ep = Communicator(group, experts, config.device, small_batch=small_batch)
+        communicators[key] = ep
     return ep
 
 
@@ -81,7 +86,7 @@ class FerryExperts(modular_kernel.FusedMoEExpertsModular):  # type: ignore[misc]
         if apply_router_weight_on_input:  # vLLM does so only with one slot for each token.
             x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
         # vLLM pads all ranks to the same number of tokens when it uses a graph.
-        most_rows = ep.world_size * len(x) * min(topk_ids.shape[1], len(w1))
+        most_rows = ep.world_size * len(x) * topk_ids.shape[1]
         in_fp8 = self.w1_scale is not None
         y = ep.experts(
             x,

@@ -31,6 +31,7 @@ def set_layers_asleep(reason: str, asleep: bool) -> None:
 
 def install() -> None:
     when_imported("vllm.config.kernel", _accept_name)
+    when_imported("vllm.config.speculative", _refuse_other_drafts)
     when_imported(f"{_MOE}.oracle.base", _offer_experts)
     when_imported(f"{_MOE}.oracle.unquantized", _as_triton("map_unquantized_backend"))
     when_imported(f"{_MOE}.oracle.fp8", _as_triton("_resolve_fp8_backend"))
@@ -62,6 +63,22 @@ def _accept_name(kernel: Any) -> None:
 
     kernel.validate_moe_backend = lambda name: None if name == NAME else validate(name)
     kernel.bind_passthrough_all2all_backend = bind_for_ferry
+
+
+def _refuse_other_drafts(speculative: Any) -> None:
+    """A draft model shares its target's all-to-all back end."""
+    usual = speculative.SpeculativeConfig.apply_draft_overrides
+
+    def check(draft: Any, target: Any) -> Any:
+        names = {draft.moe_backend, target.kernel_config.moe_backend} - {None}
+        if NAME in names and len(names) > 1:
+            raise ValueError(
+                f"--moe-backend {NAME} must serve both the model and its draft. Leave moe_backend "
+                "out of --speculative-config"
+            )
+        return usual(draft, target)
+
+    speculative.SpeculativeConfig.apply_draft_overrides = check
 
 
 def _as_triton(function: str) -> Callable[[Any], None]:
