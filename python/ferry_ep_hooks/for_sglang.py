@@ -1,10 +1,11 @@
-"""What SGLang needs beyond the name ``deep_ep``: sleep, and the SMs that it sets aside."""
+"""What SGLang needs beyond the name ``deep_ep``: sleep, errors, and the SMs that it sets aside."""
 
 from __future__ import annotations
 
 import functools
 
 from ferry_ep_hooks import when_imported
+from ferry_ep_hooks.replays import raise_if_stuck
 from ferry_ep_hooks.sleep import set_asleep
 
 TYPE_CHECKING = False
@@ -21,6 +22,7 @@ SETTLED_AT_IMPORT = (
 def install() -> None:
     when_imported("sglang.srt.layers.moe.token_dispatcher.deepep", _adapt_dispatcher)
     when_imported("sglang.srt.managers.scheduler_components.weight_updater", _adapt_updater)
+    when_imported("sglang.srt.managers.scheduler_components.output_streamer", _adapt_streamer)
 
 
 def _adapt_dispatcher(deepep: Any) -> None:
@@ -38,6 +40,17 @@ def _buffers() -> list[Any]:
 
     made = (holder._state().buffer for holder in (DeepEPBuffer, DeepEPv2Buffer))
     return [buffer for buffer in made if buffer is not None]
+
+
+def _adapt_streamer(module: Any) -> None:
+    stream = module.SchedulerOutputStreamer.stream_output
+
+    @functools.wraps(stream)
+    def stream_unless_stuck(*args: Any, **keywords: Any) -> Any:
+        raise_if_stuck(buffer.runtime for buffer in _buffers())
+        return stream(*args, **keywords)
+
+    module.SchedulerOutputStreamer.stream_output = stream_unless_stuck
 
 
 def _then_follow_kv_cache(method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:

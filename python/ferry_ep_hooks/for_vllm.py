@@ -1,4 +1,4 @@
-"""What vLLM needs beyond the name ``deep_ep``: a way past its checks of NCCL, and sleep."""
+"""What vLLM needs beyond the name ``deep_ep``: a way past NCCL's checks, sleep, and errors."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ import importlib
 import sys
 
 from ferry_ep_hooks import vllm_backend, when_imported
+from ferry_ep_hooks.replays import raise_if_stuck
 from ferry_ep_hooks.sleep import set_asleep
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 
@@ -30,14 +32,18 @@ def _offer_v2(import_utils: Any) -> None:
     import_utils._has_module.cache_clear()  # It may have found that there is no deep_ep.
 
 
+def _buffers_of(manager: Any) -> list[Any]:
+    return list(manager.handle_cache._cache.values())
+
+
 def _set_asleep(manager: Any, reason: str, asleep: bool) -> None:
-    set_asleep(list(manager.handle_cache._cache.values()), reason, asleep)
+    set_asleep(_buffers_of(manager), reason, asleep)
 
 
 def _adapt_managers(all2all: Any) -> None:
     all2all.DeepEPV2All2AllManager._check_gin_support = lambda self, group: None
     for kind in (all2all.DeepEPAll2AllManagerBase, all2all.DeepEPV2All2AllManager):
-        kind.ferry_set_asleep = _set_asleep
+        kind.ferry_buffers = _buffers_of
         kind.checkpoint_prepare = functools.partialmethod(_set_asleep, "checkpoint", True)
         kind.checkpoint_restore = functools.partialmethod(_set_asleep, "checkpoint", False)
     of_layers = all2all.PassThroughAll2AllManager
@@ -45,18 +51,43 @@ def _adapt_managers(all2all: Any) -> None:
     of_layers.checkpoint_restore = lambda _: vllm_backend.set_layers_asleep("checkpoint", False)
 
 
-def _adapt_worker(gpu_worker: Any) -> None:
-    """The worker calls its communicators' ``suspend`` only under an experimental flag of NCCL's."""
+def _buffers() -> list[Any]:
     from vllm.distributed import parallel_state
 
-    sleep, wake_up = gpu_worker.Worker.sleep, gpu_worker.Worker.wake_up
+    found: list[Any] = []
+    parallel_state._apply_to_device_comms(
+        lambda each: found.extend(getattr(each.all2all_manager, "ferry_buffers", list)())
+    )
+    return found
+
+
+def _then_check(step: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(step)
+    def checked(*args: Any, **keywords: Any) -> Any:
+        output = step(*args, **keywords)
+        if hasattr(output, "get_output"):
+            _check_later(output.__class__)
+        elif output is not None:
+            runtimes = [buffer.runtime for buffer in _buffers()]
+            raise_if_stuck([*runtimes, *vllm_backend.communicators.values()])
+        return output
+
+    return checked
+
+
+@functools.cache
+def _check_later(kind: Any) -> None:
+    """An asynchronous output waits for the device only in its ``get_output``."""
+    kind.get_output = _then_check(kind.get_output)
+
+
+def _adapt_worker(gpu_worker: Any) -> None:
+    """The worker calls its communicators' ``suspend`` only under an experimental flag of NCCL's."""
+    worker = gpu_worker.Worker
+    sleep, wake_up = worker.sleep, worker.wake_up
 
     def tell_managers(asleep: bool) -> None:
-        def tell(communicator: Any) -> None:
-            if hasattr(manager := communicator.all2all_manager, "ferry_set_asleep"):
-                manager.ferry_set_asleep("sleep", asleep)
-
-        parallel_state._apply_to_device_comms(tell)
+        set_asleep(_buffers(), "sleep", asleep)
         vllm_backend.set_layers_asleep("sleep", asleep)
 
     @functools.wraps(sleep)
@@ -71,4 +102,6 @@ def _adapt_worker(gpu_worker: Any) -> None:
         if tags is None or "kv_cache" in tags:
             tell_managers(False)
 
-    gpu_worker.Worker.sleep, gpu_worker.Worker.wake_up = sleep_with_ferry, wake_up_with_ferry
+    worker.sleep, worker.wake_up = sleep_with_ferry, wake_up_with_ferry
+    worker.execute_model = _then_check(worker.execute_model)
+    worker.sample_tokens = _then_check(worker.sample_tokens)

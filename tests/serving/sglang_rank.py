@@ -33,7 +33,7 @@ def load():
         from sglang.srt.layers.moe import topk, utils
         from sglang.srt.layers.moe.token_dispatcher import deepep, deepep_v2
         from sglang.srt.managers import io_struct
-        from sglang.srt.managers.scheduler_components import weight_updater
+        from sglang.srt.managers.scheduler_components import output_streamer, weight_updater
 
     return SimpleNamespace(
         context=runtime_context,
@@ -46,6 +46,7 @@ def load():
         v1=deepep,
         v2=deepep_v2,
         requests=io_struct,
+        streamer=output_streamer,
         updater=weight_updater,
     )
 

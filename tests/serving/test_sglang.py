@@ -7,7 +7,8 @@ from unittest.mock import Mock, patch
 
 import pytest
 from engines import needs
-from ferry_ep import reference
+from ferry_ep import PeerError, reference
+from support.failures import raises
 from support.worlds import ONE_CUDA, TORCH, on_ranks
 
 pytestmark = needs("sglang")
@@ -231,6 +232,24 @@ def test_the_buffer_sleeps_while_the_kv_cache_is_released(me):
                 method(request(tags=[tag]))
             assert sgl.v1.DeepEPBuffer._state().buffer.runtime.info.asleep == asleep
         one_layer(me, sgl, dispatcher, 9)
+
+
+@on_ranks(2, worlds=("cpu",))
+def test_a_step_whose_replay_failed_streams_no_tokens(me):
+    """The CPU has no graphs, so an error that is caught stands in for one that a replay hides."""
+    import sglang_rank as rank
+
+    with rank.engine(me) as sgl:
+        one_layer(me, sgl, dispatcher := rank.v1_dispatcher(me, sgl, "low_latency"), 9)
+        ep, streamer = sgl.v1.DeepEPBuffer._state().buffer.runtime, Mock(defer_outputs=False)
+        stream = sgl.streamer.SchedulerOutputStreamer.stream_output
+        stream(streamer, [], False)
+        with contextlib.suppress(PeerError):  # A check on only some ranks sticks.
+            ep.check() if me.rank == 0 else one_layer(me, sgl, dispatcher, 9)
+        with raises("out of step", kind=PeerError):
+            stream(streamer, [], False)
+        assert streamer._stream_output_generation.call_count == 1
+        ep.recover(at=0)
 
 
 @on_ranks(2, worlds=ONE_CUDA)

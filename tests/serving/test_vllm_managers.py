@@ -7,7 +7,10 @@ import socket
 from types import SimpleNamespace
 from unittest.mock import Mock, patch
 
+import pytest
 from engines import OFFLINE, needs
+from ferry_ep import PeerError
+from support.failures import raises
 from support.worlds import on_ranks
 
 pytestmark = needs("vllm")
@@ -127,3 +130,46 @@ def test_fault_tolerance_goes_on_without_rank_0(me):
         assert decode(me, buffer) == 12
         assert not manager.query_fault()
         manager.destroy()
+
+
+@on_ranks(2, worlds=("cpu",))
+def test_a_step_whose_replay_failed_gives_no_tokens(me):
+    """The CPU has no graphs, so an error that is caught stands in for one that a replay hides."""
+    with managers() as all2all:
+        from vllm.distributed import parallel_state
+        from vllm.v1.worker.gpu_worker import Worker
+
+        class Later:
+            def get_output(self):
+                return "tokens"
+
+        def sample(output):
+            runner = SimpleNamespace(sample_tokens=lambda _: output)
+            return Worker.sample_tokens(Mock(model_runner=runner, iteration_timer=None), None)
+
+        manager, buffer = low_latency(me, all2all, 2)
+        group = SimpleNamespace(device_communicator=SimpleNamespace(all2all_manager=manager))
+        with patch.dict(parallel_state._groups, ep=lambda: group):
+            assert sample("tokens") == "tokens"
+            done, pending = sample(Later()), sample(Later())
+            assert done.get_output() == "tokens"
+            me.barrier()
+            if me.rank == 1:
+                buffer.runtime.close()
+                return
+            with contextlib.suppress(PeerError):
+                decode(me, buffer)
+            for step in (lambda: sample("tokens"), pending.get_output):
+                with raises("rank 1", "closed", kind=PeerError):
+                    step()
+
+
+@on_ranks(1, worlds=("cpu",))
+def test_a_draft_model_cannot_have_another_moe_back_end(me):
+    with managers():
+        from vllm.config import SpeculativeConfig
+
+        for own, theirs in (("ferry", "triton"), ("auto", "ferry")):
+            target = SimpleNamespace(kernel_config=SimpleNamespace(moe_backend=own))
+            with pytest.raises(ValueError, match="both the model and its draft"):
+                SpeculativeConfig.apply_draft_overrides(SimpleNamespace(moe_backend=theirs), target)
