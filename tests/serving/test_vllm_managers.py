@@ -173,3 +173,14 @@ def test_a_draft_model_cannot_have_another_moe_back_end(me):
             target = SimpleNamespace(kernel_config=SimpleNamespace(moe_backend=own))
             with pytest.raises(ValueError, match="both the model and its draft"):
                 SpeculativeConfig.apply_draft_overrides(SimpleNamespace(moe_backend=theirs), target)
+
+
+@on_ranks(1, worlds=("cpu",))
+def test_experts_that_ignore_the_moe_back_end_are_refused(me):
+    with managers():
+        from vllm.model_executor.layers.fused_moe.prepare_finalize import passthrough
+
+        stages = passthrough.PassThroughPrepareAndFinalize()
+        stages.post_init_setup(Mock(moe_config=Mock(moe_backend="flashinfer_moe_ep_cutedsl")))
+        with pytest.raises(ValueError, match="this model's quantisation needs Mock"):
+            stages.post_init_setup(Mock(moe_config=Mock(moe_backend="ferry")))
