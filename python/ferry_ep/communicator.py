@@ -84,8 +84,9 @@ class Communicator(Overlap, Layer):
     ``timeout`` is left out, its variable (``FERRY_NUM_SMS`` and so on) comes before the default.
 
     The attributes ``engine``, ``frameworks``, ``store``, ``settings``, ``timeout`` and
-    ``placement``, and the methods ``begin_combine``, ``hold``, ``fuses`` and ``fused_experts``, are
-    what Ferry's own adapters and models build on. They may change between releases.
+    ``placement``, and the methods ``begin_combine``, ``hold``, ``fuses``, ``fused_experts`` and
+    ``composed_experts``, are what Ferry's own adapters and models build on. They may change between
+    releases.
     """
 
     def __init__(

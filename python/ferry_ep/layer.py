@@ -67,6 +67,18 @@ class Layer(Operations):
         _, hidden, inner = mlps.down.shape
         if self.fuses(x, mlps.down.dtype, hidden, inner, mlps.activation):
             return self._fused(x, topk_idx, topk_weights, mlps, bias, capacity, 0)
+        return self.composed_experts(x, topk_idx, topk_weights, mlps, bias, capacity)
+
+    def composed_experts(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        topk_weights: Tensor,
+        mlps: GatedMlps,
+        bias: Tensor | None = None,
+        capacity: int | None = None,
+    ) -> Tensor:
+        """``experts`` as a dispatch, torch's GEMMs and a combine. It does not check ``mlps``."""
         fp8 = mlps.scales is not None
         got = self.dispatch(
             x, topk_idx, topk_weights.float(), capacity=capacity, quantize="fp8" if fp8 else None

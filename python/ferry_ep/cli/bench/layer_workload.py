@@ -64,6 +64,8 @@ class LayerWorkload:
         self._matrices: list[Any] = [self._gate_up, self._down]
         if case.dtype == "fp8":
             self._matrices = [_in_fp8(each.detach()) for each in self._matrices]
+        self._mlps = as_mlps(self._matrices[0], self._matrices[1], "swiglu", None, None)
+        self._tokens = self._x, self._topk_idx, self._topk_weights
 
         group = max(-(-len(owners) // model.experts), 1)
         self.gemm_rows = held * group
@@ -85,16 +87,11 @@ class LayerWorkload:
             torch.bmm(left, right, out=output)
 
     def composed(self) -> Tensor:
-        tokens, fp8 = (self._x, self._topk_idx, self._topk_weights), self.dtype == "fp8"
-        got = self._ep.dispatch(*tokens, capacity=self.capacity, quantize="fp8" if fp8 else None)
-        mlps = as_mlps(self._matrices[0], self._matrices[1], "swiglu", None, None)
-        out = (mlps.run_in_fp8 if fp8 else mlps.run)(got.x, got.counts)
-        y: Tensor = self._ep.combine(out, got.plan)
+        y: Tensor = self._ep.composed_experts(*self._tokens, self._mlps, capacity=self.capacity)
         return y
 
     def experts(self) -> Tensor:
-        tokens = (self._x, self._topk_idx, self._topk_weights)
-        y: Tensor = self._ep.experts(*tokens, *self._matrices, capacity=self.capacity)
+        y: Tensor = self._ep.experts(*self._tokens, *self._matrices, capacity=self.capacity)
         return y
 
     def run(self, layer: Layer, backward: bool) -> Results:
