@@ -30,6 +30,12 @@ def fusing(me, ep):
     return ep
 
 
+def communicator(me, experts=6, **options):
+    """One that fuses. Its batches are large from 9 tokens on."""
+    threads = {} if me.cuda else {"num_sms": 5}
+    return fusing(me, me.communicator(experts, **{"small_batch": 8} | threads | options))
+
+
 def composed(ep):
     """`ep.experts`, as it is where there are no fused kernels."""
 

@@ -7,19 +7,13 @@ import pytest
 from support import tracing
 from support.failures import raises, sticks
 from support.graphs import capture
-from support.layers import CLAMPED, Case, assert_same_bits, composed, fusing
+from support.layers import CLAMPED, Case, assert_same_bits, communicator, composed, fusing
 from support.mishaps import DEAD, on_layouts
 from support.worlds import ONE_CUDA, TORCH, on_nodes, on_ranks
 
 EVERY_COPY = (*TORCH, "cuda-vector")
 # Wide enough for two slices, of which the last ends with half a tile.
 WIDE = 2112
-
-
-def communicator(me, experts=6, **options):
-    """Its batches are large from 9 tokens on."""
-    threads = {} if me.cuda else {"num_sms": 5}
-    return fusing(me, me.communicator(experts, **{"small_batch": 8} | threads | options))
 
 
 def assert_no_further_off(case, **options):

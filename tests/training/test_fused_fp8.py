@@ -3,18 +3,12 @@
 import ferry_ep
 import pytest
 from support.fp8_layers import Fp8Case
-from support.layers import CLAMPED, composed, fusing
+from support.layers import CLAMPED, communicator, composed, fusing
 from support.worlds import on_nodes, on_ranks
 
 WORLDS = ("cpu",)
 # Wide enough for two slices, of which the last ends with half a tile.
 WIDE = {"hidden": 2176, "inner": 128}
-
-
-def communicator(me, experts=6, **options):
-    """Its batches are large from 9 tokens on."""
-    threads = {} if me.cuda else {"num_sms": 5}
-    return fusing(me, me.communicator(experts, **{"small_batch": 8} | threads | options))
 
 
 @on_ranks(1, 4, worlds=WORLDS)
