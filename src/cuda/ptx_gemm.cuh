@@ -21,6 +21,16 @@ __device__ __forceinline__ bool elect_one() {
   return elected != 0;
 }
 
+// A whole warpgroup calls these. The first waits until others have given the registers back.
+template <int kCount>
+__device__ __forceinline__ void raise_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <int kCount>
+__device__ __forceinline__ void lower_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
 // ---- Ordering with other kernels ----
 
 __device__ __forceinline__ ulonglong2 load_relaxed_gpu(const uint64_t* two) {
@@ -149,8 +159,15 @@ __device__ __forceinline__ void load_box_for_both(uint32_t to, const CUtensorMap
 
 // ---- Tensor cores ----
 
-// Stores four 8 x 8 matrices of 16-bit values, transposed. Lane l gives the address of row l % 8 of
-// matrix l / 8.
+// Stores four 8 x 8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l
+// / 8.
+__device__ __forceinline__ void store_matrices(uint32_t row, uint4 fragments) {
+  asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(fragments.x), "r"(fragments.y), "r"(fragments.z), "r"(fragments.w)
+               : "memory");
+}
+
+// The same, with each matrix transposed.
 __device__ __forceinline__ void store_transposed(uint32_t row, uint4 fragments) {
   asm volatile("stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
                "r"(fragments.x), "r"(fragments.y), "r"(fragments.z), "r"(fragments.w)
@@ -230,6 +247,15 @@ __device__ __forceinline__ void wgmma(float (&sums)[128], uint64_t m, uint64_t n
   FERRY_WGMMA_IF(224);
   FERRY_WGMMA_IF(240);
   FERRY_WGMMA_IF(256);
+}
+
+// The product of a 64 x 32 operand and a 128 x 32 one, which replaces the sums unless it `kAdds`.
+template <bool kAdds>
+__device__ __forceinline__ void wgmma_e4m3(float (&sums)[64], uint64_t m, uint64_t n_side) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" FERRY_SUMS_128
+               "}, %64, %65, %66, 1, 1;"
+               : FERRY_BIND_64(0)
+               : "l"(m), "l"(n_side), "n"(int{kAdds}));
 }
 
 }  // namespace ferry::cuda::ptx

@@ -1,22 +1,14 @@
 // Converts bf16 to FP8 on the way out. A lane has 16 elements, so a warp has four groups of 128.
 #pragma once
 
-#include <cuda_fp8.h>
-
 #include "core/numerics.h"
+#include "cuda/fp8.cuh"
 #include "cuda/row_job.cuh"
 
 namespace ferry::cuda {
 
 // The bytes that a warp writes at a time, in any format.
 inline constexpr int kQuantizePiece = 4 * kFp8Group;
-
-// Saturates, and gives 0x7f for any NaN.
-__device__ __forceinline__ uint32_t to_fp8x2(uint32_t bf16x2, float multiplier) {
-  const float2 pair{__fmul_rn(__uint_as_float(bf16x2 << 16), multiplier),
-                    __fmul_rn(__uint_as_float(bf16x2 & 0xffff0000), multiplier)};
-  return __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3);
-}
 
 // Loads the 16 elements from `first` into `pairs`, which stays zero past the row's end. If the row
 // is `aligned`, it has all of them or none.
@@ -35,22 +27,6 @@ __device__ __forceinline__ void load_elements(const std::byte* row, int first, i
       if (first + i < hidden) pairs[i / 2] |= uint32_t{elements[i]} << (i % 2 * 16);
     }
   }
-}
-
-// The largest magnitude that kLanes neighbouring lanes hold, NaN aside.
-template <int kLanes>
-__device__ __forceinline__ float largest_among(const uint32_t (&pairs)[8]) {
-  float largest = 0;  // fmaxf passes over NaN.
-#pragma unroll
-  for (const uint32_t pair : pairs) {
-    largest = fmaxf(largest, fabsf(__uint_as_float(pair << 16)));
-    largest = fmaxf(largest, fabsf(__uint_as_float(pair & 0xffff0000)));
-  }
-#pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2) {
-    largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, distance));
-  }
-  return largest;
 }
 
 // Writes a lane's 16 bytes at `first` in each destination, as far as they lie before `end`.
@@ -77,8 +53,7 @@ __device__ __forceinline__ void store_fp8(const Job& job, int first, int hidden,
                                           const uint32_t (&pairs)[8], float multiplier) {
   uint32_t bytes[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i)
-    bytes[i] = to_fp8x2(pairs[2 * i], multiplier) | to_fp8x2(pairs[2 * i + 1], multiplier) << 16;
+  for (int i = 0; i < 4; ++i) bytes[i] = to_fp8x4(pairs[2 * i], pairs[2 * i + 1], multiplier);
   store_bytes(job, first, hidden, aligned, bytes);
 }
 

@@ -5,7 +5,7 @@ from support.failures import raises
 from support.fp8_layers import Fp8Case
 from support.gradients import ROUTES, on_route
 from support.graphs import capture, needs_torchs_cache
-from support.layers import CLAMPED, Case
+from support.layers import CLAMPED, Case, composed
 from support.worlds import ONE_CUDA, TORCH, on_ranks
 
 EXPERTS = 4
@@ -21,6 +21,8 @@ def test_it_follows_its_arithmetic_and_is_near_float64(me, route):
             Fp8Case(me, ep, (17, 0, 9)).verify(activation=activation)
         Fp8Case(me, ep, (5, 11, 9)).verify(capacity=80)
         Fp8Case(me, ep, (0, 0, 0)).verify()
+        case = Fp8Case(me, ep, (17, 0, 9))
+        case.verify(composed(ep))
         assert ep.info.layer.startswith("composed: ")
 
 

@@ -4,14 +4,13 @@ import ferry_ep
 import pytest
 from support.fp8_layers import Fp8Case
 from support.layers import CLAMPED, communicator, composed, fusing
-from support.worlds import on_nodes, on_ranks
+from support.worlds import TORCH, on_nodes, on_ranks
 
-WORLDS = ("cpu",)
 # Wide enough for two slices, of which the last ends with half a tile.
 WIDE = {"hidden": 2176, "inner": 128}
 
 
-@on_ranks(1, 4, worlds=WORLDS)
+@on_ranks(1, 4, worlds=TORCH)
 def test_it_follows_its_arithmetic_on_any_routing(me):
     """Of four ranks, the last has no experts."""
     ep = communicator(me)
@@ -30,14 +29,14 @@ def test_it_follows_its_arithmetic_on_any_routing(me):
         verify(tokens, inner=128, capacity=200)
 
 
-@on_nodes("2x2", worlds=WORLDS)
+@on_nodes("2x2", worlds=TORCH)
 def test_it_runs_across_nodes(me):
     case = Fp8Case(me, communicator(me, 8), (30, 5, 21, 10), inner=128)
     case.verify()
     assert case.ep.info.layer == "fused"
 
 
-@on_ranks(2, worlds=WORLDS)
+@on_ranks(2, worlds=TORCH)
 def test_a_token_has_the_same_bits_in_decode_as_in_prefill(me):
     tokens = 3000 if me.cuda else 90
     case = Fp8Case(me, communicator(me), (tokens, tokens), inner=256)
@@ -47,7 +46,7 @@ def test_a_token_has_the_same_bits_in_decode_as_in_prefill(me):
         assert case.ep.experts(**case.arguments()).equal(whole[first : first + count])
 
 
-@on_ranks(2, 4, worlds=WORLDS)
+@on_ranks(2, 4, worlds=TORCH)
 def test_under_exact_the_bits_do_not_depend_on_the_ranks(me):
     each, seed = 600 if me.cuda else 12, me.seed()
     (member,) = ferry_ep.thread_group(1)
@@ -59,7 +58,7 @@ def test_under_exact_the_bits_do_not_depend_on_the_ranks(me):
 
 
 @pytest.mark.one_node("only there do the ranks pull their rows")
-@on_ranks(3, worlds=WORLDS)
+@on_ranks(3, worlds=TORCH)
 def test_a_token_is_pulled_once_in_fp8_and_any_rank_may_decline_to_overlap(me):
     seed, tokens, hidden = me.seed(), (20, 11, 14), WIDE["hidden"]
     case = Fp8Case(me, ep := communicator(me), tokens, seed=seed, **WIDE)
@@ -78,7 +77,7 @@ def test_a_token_is_pulled_once_in_fp8_and_any_rank_may_decline_to_overlap(me):
 
 
 @pytest.mark.one_node("the compiler sees the same operators across nodes")
-@on_ranks(2, worlds=WORLDS)
+@on_ranks(2, worlds=TORCH)
 def test_it_compiles_and_takes_other_forms_of_the_same_weights(me):
     me.torch.compiler.reset()
     case = Fp8Case(me, ep := communicator(me), (17, 12))
@@ -91,7 +90,7 @@ def test_it_compiles_and_takes_other_forms_of_the_same_weights(me):
     assert ep.info.layer == "fused"
 
 
-@on_ranks(2, worlds=WORLDS)
+@on_ranks(2, worlds=TORCH)
 def test_a_token_that_is_not_finite_spoils_only_its_own_sum(me):
     case = Fp8Case(me, ep := communicator(me), (12, 12), routing="distinct")
     args = case.arguments()

@@ -96,8 +96,8 @@ def why_composed(x: Any, dtype: torch.dtype, hidden: int, inner: int, activation
     """Say what keeps a layer from the fused kernels, on a device that has them."""
     if not isinstance(activation, str | ClampedSwiglu):
         return "the fused kernels lack the experts' activation or form"
-    if dtype != torch.bfloat16 and not (dtype == torch.float8_e4m3fn and x.is_cpu):
-        return "the fused kernels need bfloat16"
+    if dtype not in (torch.bfloat16, torch.float8_e4m3fn):
+        return "the fused kernels need bfloat16 or FP8"
     if hidden % GEMM_BLOCK != 0 or inner % GEMM_BLOCK != 0 or hidden == 0 or inner == 0:
         return f"the fused kernels need hidden and intermediate to be multiples of {GEMM_BLOCK}"
     return "" if torch.compiler.is_compiling() or has_values(x) else "the tensors have no values"

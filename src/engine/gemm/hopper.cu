@@ -14,21 +14,24 @@ struct Axis {
 };
 
 // The first axis is contiguous, and a box has one block of it.
+template <class Shape>
 CUtensorMap describe(const void* data, int64_t contiguous, const std::array<Axis, 3>& outer) {
   std::array<cuuint64_t, 4> lengths{static_cast<cuuint64_t>(contiguous)};
   std::array<cuuint64_t, 3> strides{};
-  std::array<cuuint32_t, 4> box{kGemmBlock};
+  std::array<cuuint32_t, 4> box{Shape::kBlock};
   constexpr std::array<cuuint32_t, 4> kEveryElement{1, 1, 1, 1};
   for (size_t i = 0; i < outer.size(); ++i) {
     lengths[i + 1] = std::max<int64_t>(outer[i].length, 1);
-    strides[i] = outer[i].stride * sizeof(Bf16);
+    strides[i] = outer[i].stride * Shape::kElementBytes;
     box[i + 1] = outer[i].box;
   }
+  constexpr CUtensorMapDataType kType =
+      Shape::kInFp8 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
   CUtensorMap map;
-  check(driver().encode_tensor_map(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, lengths.size(),
-                                   const_cast<void*>(data), lengths.data(), strides.data(),
-                                   box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                   CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+  check(driver().encode_tensor_map(&map, kType, lengths.size(), const_cast<void*>(data),
+                                   lengths.data(), strides.data(), box.data(), kEveryElement.data(),
+                                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                   CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describe an operand of the experts");
   return map;
@@ -37,7 +40,7 @@ CUtensorMap describe(const void* data, int64_t contiguous, const std::array<Axis
 // For an operand whose rows are the inner dimension. The last axis chooses the first row.
 template <class Shape>
 CUtensorMap describe_across(const void* data, int64_t rows, int64_t columns, Axis start) {
-  return describe(
+  return describe<Shape>(
       data, kGemmBlock,
       {{{rows, columns, Shape::kStageDepth}, {columns / kGemmBlock, kGemmBlock, 2}, start}});
 }
@@ -48,7 +51,7 @@ CUtensorMap describe_a(const GemmCall& call, int height) {
   const Axis unused{1, width, 1};
   return Shape::kOfWeights
              ? describe_across<Shape>(call.a, call.rows, width, {call.rows, width, 1})
-             : describe(call.a, width, {{{call.rows, width, height / 2}, unused, unused}});
+             : describe<Shape>(call.a, width, {{{call.rows, width, height / 2}, unused, unused}});
 }
 
 template <class Shape>
@@ -56,21 +59,19 @@ CUtensorMap describe_b(const GemmCall& call) {
   const int64_t width = call.width;
   const int64_t columns = call.columns;
   const int64_t matrix = width * columns;
-  switch (call.kind) {
-    case GemmCall::kGateUp:
-      return describe(
-          call.b, width,
-          {{{columns, width, kGemmBlock}, {2, matrix, 2}, {call.experts, 2 * matrix, 1}}});
-    case GemmCall::kDown:
-      return describe(call.b, width,
-                      {{{kGemmBlock, width, kGemmBlock},
-                        {columns / kGemmBlock, kGemmBlock * width, 2},
-                        {call.experts, matrix, 1}}});
-    case GemmCall::kWeightGradient:
-      return describe_across<Shape>(call.b, call.rows, columns, {call.rows, columns, 1});
-    default:
-      return describe_across<Shape>(call.b, width, columns, {call.experts, matrix, 1});
+  constexpr int kBlock = Shape::kBlock;
+  if (Shape::kOfWeights)
+    return describe_across<Shape>(call.b, call.rows, columns, {call.rows, columns, 1});
+  if (Shape::kAcrossB)
+    return describe_across<Shape>(call.b, width, columns, {call.experts, matrix, 1});
+  if (Shape::kOfGates) {
+    return describe<Shape>(
+        call.b, width, {{{columns, width, kBlock}, {2, matrix, 2}, {call.experts, 2 * matrix, 1}}});
   }
+  return describe<Shape>(call.b, width,
+                         {{{kBlock, width, kBlock},
+                           {columns / kBlock, kBlock * width, 2},
+                           {call.experts, matrix, 1}}});
 }
 
 template <class Shape>
@@ -89,6 +90,8 @@ void for_each_shape(F f) {
   f(Shape<GemmCall::kGateUpGradient>{});
   f(Shape<GemmCall::kRowGradient>{});
   f(Shape<GemmCall::kWeightGradient>{});
+  f(Shape<GemmCall::kGateUpInFp8>{});
+  f(Shape<GemmCall::kDownInFp8>{});
 }
 
 }  // namespace

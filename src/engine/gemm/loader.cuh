@@ -34,7 +34,7 @@ class Loader {
   // Clusters take pairs from a counter, so none is held up by an SM that another kernel has.
   __device__ __forceinline__ void lead() {
     await_rows(1);
-    TileOrder order(call_, Shape::kMostRows);
+    TileOrder order(call_, Shape::kMostRows, Shape::kRowUnit);
     int index = take_index();
     for (RingPosition<Memory::kQueueSlots> at;; at.advance()) {
       const TilePair pair = order.at(index);
@@ -117,7 +117,7 @@ class Loader {
   static __device__ __forceinline__ int4 box_of_b(const TilePair& pair, int tile, int depth) {
     if (Shape::kAcrossB)
       return {0, depth, 2 * tile, Shape::kOfWeights ? pair.depth.begin : pair.expert};
-    if (Shape::kKind == GemmCall::kGateUp) return {depth, tile * kGemmBlock, 0, pair.expert};
+    if (Shape::kOfGates) return {depth, tile * Shape::kBlock, 0, pair.expert};
     return {depth, 0, 2 * tile, pair.expert};
   }
 

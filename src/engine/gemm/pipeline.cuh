@@ -4,6 +4,7 @@
 #include "cuda/ptx_gemm.cuh"
 #include "cuda/quotient.cuh"
 #include "engine/kernels/experts/tiles.h"
+#include "engine/kernels/experts/vectors.h"
 
 namespace ferry::cuda::gemm {
 
@@ -14,23 +15,31 @@ inline constexpr int kThreads = 32 * (kLoaderWarp + 1);
 inline constexpr int kBlocksInCluster = 2;
 inline constexpr int kLineBytes = kGemmBlock * sizeof(Bf16);
 
-// The tensor cores compute a tile's transpose. Its columns take their fixed side, and its rows the
-// side whose length an instruction chooses, so a ragged tile costs only the rows that it has.
+// The first lane's value, which the compiler may then keep in a uniform register.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(0xffffffff, value, 0); }
+
 template <GemmCall::Kind kKindOfCall>
 struct Shape {
   static constexpr GemmCall::Kind kKind = kKindOfCall;
   static constexpr bool kOfWeights = kKind == GemmCall::kWeightGradient;
+  static constexpr bool kInFp8 = kKind == GemmCall::kGateUpInFp8 || kKind == GemmCall::kDownInFp8;
+  static constexpr bool kOfGates = kKind == GemmCall::kGateUp || kKind == GemmCall::kGateUpInFp8;
   // Whether the operand's contiguous dimension is not the inner one.
   static constexpr bool kAcrossA = kOfWeights;
-  static constexpr bool kAcrossB = kKind != GemmCall::kGateUp && kKind != GemmCall::kDown;
+  static constexpr bool kAcrossB =
+      !kInFp8 && kKind != GemmCall::kGateUp && kKind != GemmCall::kDown;
 
-  // The largest with which four stages fit beside a whole tile of products.
-  static constexpr int kMostRows = kOfWeights ? 256 : 208;
-  static constexpr int kStageDepth = kOfWeights ? 48 : kGemmBlock;
-  static constexpr int kStages = 4;
+  static constexpr int kElementBytes = kInFp8 ? 1 : sizeof(Bf16);
+  static constexpr int kBlock = kLineBytes / kElementBytes;  // A tile has two blocks of columns.
+  // In bf16, the largest with which four stages fit beside a whole tile of products. In FP8 the
+  // registers are the limit.
+  static constexpr int kMostRows = kInFp8 ? 128 : kOfWeights ? 256 : 208;
+  static constexpr int kRowUnit = kInFp8 ? 64 : kRowStep;  // A tile's time grows in such steps.
+  static constexpr int kStageDepth = kOfWeights ? 48 : kBlock;
+  static constexpr int kStages = kInFp8 ? 3 : 4;
 
-  static constexpr int kRowBytes = kStageDepth * sizeof(Bf16);  // Of `a` in a stage.
-  static constexpr int kBlockBytes = kGemmBlock * kRowBytes;
+  static constexpr int kRowBytes = kStageDepth * kElementBytes;  // Of `a` in a stage.
+  static constexpr int kBlockBytes = kBlock * kRowBytes;
 
   // An empty expert's weight gradient takes one stage too, of zeros.
   static __device__ __forceinline__ int steps(const TilePair& pair) {
@@ -95,7 +104,7 @@ struct alignas(1024) SharedMemory {
   };
   Stage stages[Shape::kStages];
   // A tile in bf16. Vector v of row r lies at v ^ r % 8, which spreads a column over the banks.
-  std::byte products[Shape::kMostRows][2 * kLineBytes];
+  std::byte products[Shape::kMostRows][2 * Shape::kBlock * sizeof(Bf16)];
   TilePair queue[kQueueSlots];
 
   Barrier announced[kQueueSlots];  // The first block's loader has put a pair there.
@@ -112,6 +121,12 @@ struct alignas(1024) SharedMemory {
     ptx::mbarrier_init(multiplied.address(), 32 * kMathWarps);
     ptx::mbarrier_init(stored.address(), 32 * kEpilogueWarps);
     ptx::fence_mbarrier_init();
+  }
+
+  // A math warp has read the stage. Both blocks' loaders write to it, so both must hear.
+  __device__ __forceinline__ void release(int slot, int lane) const {
+    if (lane < kBlocksInCluster)
+      ptx::mbarrier_arrive_remote(ptx::in_block(used[slot].address(), lane));
   }
 
   // Calls body(pair) for each pair that this cluster takes.

@@ -128,7 +128,7 @@ void finish_row(const Sums& sums, TileLane lane, int row, MakeEpilogue make) {
 template <GemmCall::Kind kEpilogue, class DoRow>
 void for_each_row(const GemmCall& call, int thread, int threads, DoRow do_row) {
   with_epilogue<PortableMath, kEpilogue>(call, [&](auto make) {
-    TileOrder order(call, kMostRows);
+    TileOrder order(call, kMostRows, kRowStep);
     for (int index = 2 * thread;; index += index % 2 == 0 ? 1 : 2 * threads - 1) {
       const TilePair pair = order.at(index / 2);
       if (pair.expert < 0) return;

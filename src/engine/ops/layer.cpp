@@ -199,13 +199,8 @@ float* scales_of(const ferry_tensor& tensor) { return static_cast<float*>(tensor
 ferry_experts_result run_experts(const LayerParts& parts, const ferry_experts_args& args,
                                  ferry_stream stream) {
   LayerCall call(parts, args.allocator, stream);
-  const Mlps mlps = call.read_or_refuse(args.has_capacity == 0, [&] {
-    const Mlps read = read_forward(args, parts.local_experts);
-    require(!read.in_fp8 || parts.executor.synchronous(),
-            "the GPU's kernels take no experts in FP8. Call a grouped GEMM between a dispatch and "
-            "a combine");
-    return read;
-  });
+  const Mlps mlps = call.read_or_refuse(args.has_capacity == 0,
+                                        [&] { return read_forward(args, parts.local_experts); });
   const bool fp8 = mlps.in_fp8;
   ferry_tensor inner{};
   ferry_tensor inner_scales{};

@@ -8,7 +8,7 @@
 
 namespace ferry {
 
-// A tile's time grows with its rows in steps of this many.
+// A tile's rows are loaded in steps of this many.
 inline constexpr int kRowStep = 16;
 
 // Two tiles side by side, which share their rows of `a`.
@@ -23,10 +23,11 @@ struct alignas(16) TilePair {
 // the next band, so that those which run at the same time share their operands in the cache.
 class TileOrder {
  public:
-  // `most_rows` is a multiple of kRowStep.
-  FERRY_HOST_DEVICE TileOrder(const GemmCall& call, int most_rows)
+  // An expert's rows are cut at multiples of `row_unit`, which divides `most_rows`.
+  FERRY_HOST_DEVICE TileOrder(const GemmCall& call, int most_rows, int row_unit)
       : call_(call),
         most_rows_(most_rows),
+        row_unit_(row_unit),
         left_(call.slice.begin / call.tile_columns()),
         across_(ceil_div(call.slice.count, 2 * call.tile_columns())) {}
 
@@ -67,13 +68,14 @@ class TileOrder {
   // An expert's rows are shared out evenly, since a tile with very few would wait for its weights.
   [[nodiscard]] FERRY_HOST_DEVICE Span rows_of(int row_tile) const {
     if (of_weights()) return common({row_tile * most_rows_, most_rows_}, {0, call_.width});
-    const Span steps = split((expert_rows_.count - 1) / kRowStep + 1, down_, row_tile);
-    const int begin = steps.begin * kRowStep;
-    return {begin, std::min(steps.count * kRowStep, expert_rows_.count - begin)};
+    const Span steps = split((expert_rows_.count - 1) / row_unit_ + 1, down_, row_tile);
+    const int begin = steps.begin * row_unit_;
+    return {begin, std::min(steps.count * row_unit_, expert_rows_.count - begin)};
   }
 
   const GemmCall& call_;
   int most_rows_;
+  int row_unit_;
   int left_;  // The first column tile.
   int across_;
   int expert_ = -1;

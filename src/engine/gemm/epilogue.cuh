@@ -1,0 +1,114 @@
+// A GEMM's epilogue warps, which take each tile from `products` to memory.
+#pragma once
+
+#include "cuda/fp8.cuh"
+#include "engine/gemm/pipeline.cuh"
+#include "engine/kernels/experts/epilogues.h"
+
+namespace ferry::cuda::gemm {
+
+struct Math {
+  static __device__ __forceinline__ float exp2(float x) { return ptx::approximate_exp2(x); }
+  static __device__ __forceinline__ float reciprocal(float x) {
+    return ptx::approximate_reciprocal(x);
+  }
+  static __device__ __forceinline__ uint32_t round_pair(float low, float high) {
+    return ptx::round_to_bf16x2(low, high);
+  }
+};
+
+// Stores kTileColumns columns of a tile, from the `first` of them. The whole warp calls this.
+template <class Shape, class Epilogue>
+__device__ __forceinline__ void store_tile(const SharedMemory<Shape>& memory, Span rows, int first,
+                                           const Epilogue& epilogue, int thread) {
+  constexpr int kRowsAtOnce = 32 * kEpilogueWarps / kLanesPerRow;
+  constexpr int kBatch = 4;
+  const int lane = thread % kLanesPerRow;
+#pragma unroll 1
+  for (int done = 0; done < rows.count; done += kBatch * kRowsAtOnce) {
+    const auto row_of = [&](int i) { return done + i * kRowsAtOnce + thread / kLanesPerRow; };
+    typename Epilogue::Loaded loaded[kBatch];
+    Bf16Vector products[kBatch][2];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int row = min(row_of(i), rows.count - 1);
+      loaded[i] = epilogue.load(rows.begin + row);
+      const auto* vectors =
+          reinterpret_cast<const Bf16Vector*>(memory.products[row]) + first / kVectorColumns;
+      products[i][0] = vectors[lane ^ row % 8];
+      products[i][1] = vectors[kLanesPerRow + (lane ^ row % 8)];
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const bool wanted = row_of(i) < rows.count;
+      const int row = rows.begin + row_of(i);
+      const auto finish = [&] {
+        return epilogue.finish(row, products[i][0], products[i][1], loaded[i]);
+      };
+      if constexpr (Shape::kKind == GemmCall::kGateUpGradient) {
+        float dot = wanted ? finish() : 0;
+        for (int apart = kLanesPerRow / 2; apart > 0; apart /= 2)
+          dot += __shfl_xor_sync(0xffffffff, dot, apart);
+        if (wanted && lane == 0) epilogue.store_dot(row, dot);
+      } else if (wanted) {
+        finish();
+      }
+    }
+  }
+}
+
+// A row of the tile has the gates and ups of one group of the inner activation.
+inline constexpr int kLanesPerGroup = kFp8Group / kVectorColumns;
+
+template <class Shape, class Epilogue>
+__device__ __forceinline__ void quantize_tile(const GemmCall& call,
+                                              const SharedMemory<Shape>& memory, Span rows,
+                                              int column, const Epilogue& epilogue, int thread) {
+  constexpr int kRowsAtOnce = 32 * kEpilogueWarps / kLanesPerGroup;
+  const int lane = thread % kLanesPerGroup;
+#pragma unroll 2
+  for (int done = 0; done < rows.count; done += kRowsAtOnce) {
+    // Lanes past the last row write it again, since all of them take part in the shuffles.
+    const int row = min(done + thread / kLanesPerGroup, rows.count - 1);
+    const auto* gate = reinterpret_cast<const Bf16Vector*>(memory.products[row]) + (lane ^ row % 8);
+    const Bf16Vector inner = epilogue.inner(gate[0], gate[kLanesPerGroup]);
+    const GroupScale scale =
+        group_scale(largest_among<kLanesPerGroup>(inner.pairs), FERRY_QUANTIZE_FP8);
+    const auto word = [&](int i) {
+      return to_fp8x4(inner.pairs[2 * i], inner.pairs[2 * i + 1], scale.multiplier);
+    };
+    const int64_t at = int64_t{rows.begin + row} * call.columns + column;
+    *reinterpret_cast<uint2*>(static_cast<std::byte*>(call.out) + at) = {word(0), word(1)};
+    if (lane == 0) call.fp8.out_scales[at / kFp8Group] = __uint_as_float(scale.scale);
+  }
+}
+
+template <class Shape>
+__device__ __forceinline__ void run_epilogue(const GemmCall& call, SharedMemory<Shape>& memory) {
+  constexpr bool kQuantizes = Shape::kKind == GemmCall::kGateUpInFp8;
+  constexpr int kColumns = Shape::kOfGates ? Shape::kBlock : 2 * Shape::kBlock;
+  const int thread = static_cast<int>(threadIdx.x) - 32 * kMathWarps;
+  const int own = thread % (kQuantizes ? kLanesPerGroup : kLanesPerRow) * kVectorColumns;
+  with_epilogue<Math, kQuantizes ? GemmCall::kGateUp : Shape::kKind>(call, [&](auto make) {
+    uint32_t parity = 0;
+    memory.for_each_pair([&](const TilePair& pair) {
+      const int tile = pair.first_column_tile + static_cast<int>(ptx::rank_in_cluster());
+      memory.multiplied.wait(parity);
+#pragma unroll 1
+      for (int first = 0; first < kColumns; first += kTileColumns) {
+        const int column = tile * kColumns + first + own;
+        // With an odd number of tiles across, the second block's last has only zeros.
+        if (column >= call.columns) break;
+        if constexpr (kQuantizes) {
+          quantize_tile(call, memory, pair.rows, column, make({pair.expert, tile, column}), thread);
+        } else {
+          store_tile(memory, pair.rows, first, make({pair.expert, tile, column}), thread);
+        }
+      }
+      ptx::mbarrier_arrive(memory.stored.address());
+      parity ^= 1;
+    });
+  });
+}
+
+}  // namespace ferry::cuda::gemm
