@@ -69,7 +69,7 @@ __device__ __forceinline__ void fan_out(const FanJobs& jobs, CellOf cell_of) {
       if (has_small_blocks(jobs.quantize)) [[unlikely]] {
         fan_out_blocks(job, format.bytes, jobs.quantize, piece, jobs.source.global_scale());
       } else {
-        quantize_piece(job, format.bytes, jobs.quantize, piece);
+        quantize_pieces<1>(job, format.bytes, jobs.quantize, {piece, 1});
       }
     } else if (piece < copied) {
       copy_as<uint4>(job, piece * kCopyPiece, min(format.bytes, (piece + 1) * kCopyPiece));

@@ -1,8 +1,10 @@
 // The steps of quantising pairs of bf16 in a warp's registers.
 #pragma once
 
+#include <cuda_bf16.h>
 #include <cuda_fp8.h>
 
+#include <bit>
 #include <cstdint>
 
 namespace ferry::cuda {
@@ -21,12 +23,11 @@ __device__ __forceinline__ uint32_t to_fp8x4(uint32_t low, uint32_t high, float 
 // The largest magnitude that kLanes neighbouring lanes hold, NaN aside.
 template <int kLanes, int kPairs>
 __device__ __forceinline__ float largest_among(const uint32_t (&pairs)[kPairs]) {
-  float largest = 0;  // fmaxf passes over NaN.
+  __nv_bfloat162 both{};  // __hmax2 passes over NaN.
 #pragma unroll
-  for (const uint32_t pair : pairs) {
-    largest = fmaxf(largest, fabsf(__uint_as_float(pair << 16)));
-    largest = fmaxf(largest, fabsf(__uint_as_float(pair & 0xffff0000)));
-  }
+  for (const uint32_t pair : pairs)
+    both = __hmax2(both, __habs2(std::bit_cast<__nv_bfloat162_raw>(pair)));
+  float largest = fmaxf(__low2float(both), __high2float(both));
 #pragma unroll
   for (int distance = 1; distance < kLanes; distance *= 2) {
     largest = fmaxf(largest, __shfl_xor_sync(0xffffffff, largest, distance));

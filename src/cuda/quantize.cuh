@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/numerics.h"
+#include "core/runs.h"
 #include "cuda/fp8.cuh"
 #include "cuda/row_job.cuh"
 
@@ -57,15 +58,13 @@ __device__ __forceinline__ void store_fp8(const Job& job, int first, int hidden,
   store_bytes(job, first, hidden, aligned, bytes);
 }
 
-// A warp quantises one piece of a row of `hidden` elements. An element takes one byte, so callers
-// pass RowFormat::bytes.
+// A warp quantises one piece of a row of `hidden` elements, of which each lane has loaded its own.
+// An element takes one byte, so callers pass RowFormat::bytes.
 template <class Job>
-__device__ __forceinline__ void quantize_piece(const Job& job, int hidden, int mode, int piece) {
+__device__ __forceinline__ void quantize_loaded(const Job& job, int hidden, int mode, int piece,
+                                                bool aligned, const uint32_t (&pairs)[8]) {
   const int lane = lane_index();
   const int first = piece * kQuantizePiece + lane * 16;
-  const bool aligned = job.aligned(hidden, 16);
-  uint32_t pairs[8] = {};
-  load_elements(job.source_row(), first, hidden, aligned, pairs);
   const GroupScale scale = group_scale(largest_among<8>(pairs), mode);
   store_fp8(job, first, hidden, aligned, pairs, scale.multiplier);
 
@@ -81,6 +80,30 @@ __device__ __forceinline__ void quantize_piece(const Job& job, int hidden, int m
     if (packed ? group != 0 : !exists) return;
     *reinterpret_cast<uint32_t*>(scales + (packed ? piece : own_group) * step) = word;
   });
+}
+
+// Quantises up to kMost pieces, whose loads are all in flight at once. They queue up in registers,
+// so that the rest is compiled only once.
+template <int kMost, class Job>
+__device__ __forceinline__ void quantize_pieces(const Job& job, int hidden, int mode, Span pieces) {
+  const bool aligned = job.aligned(hidden, 16);
+  const auto load = [&](int piece, bool whole, uint32_t (&pairs)[8]) {
+    load_elements(job.source_row(), piece * kQuantizePiece + lane_index() * 16, hidden, whole,
+                  pairs);
+  };
+  uint32_t queue[kMost][8] = {};
+#pragma unroll
+  for (int i = 0; i < kMost; ++i) {
+    if (aligned && i < pieces.count) load(pieces.begin + i, true, queue[i]);
+  }
+#pragma unroll 1
+  for (int i = 0; i < min(pieces.count, kMost); ++i) {
+    if (!aligned) load(pieces.begin + i, false, queue[0]);
+    quantize_loaded(job, hidden, mode, pieces.begin + i, aligned, queue[0]);
+#pragma unroll
+    for (int word = 0; word < 8 * kMost; ++word)
+      queue[word / 8][word % 8] = word + 8 < 8 * kMost ? queue[word / 8 + 1][word % 8] : 0;
+  }
 }
 
 }  // namespace ferry::cuda

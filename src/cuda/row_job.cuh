@@ -139,6 +139,46 @@ struct SoleJob {
   }
 };
 
+// A RowJob that has one destination, with its addresses worked out.
+class OneTargetJob {
+ public:
+  __device__ __forceinline__ OneTargetJob(const ScatterJobs& jobs, int job) {
+    const RowRef from = in_shared(jobs.from)[job];
+    const RowRef to = in_shared(jobs.to)[job];
+    if (to.region < 0) return;
+    const Region* regions = in_shared(jobs.regions);
+    copy_ = {regions[from.region].row(from.row), regions[to.region].row(to.row),
+             regions[to.region].row_scales(to.row)};
+    scale_step_ = regions[to.region].scale_step;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ bool empty() const { return copy_.to == nullptr; }
+  [[nodiscard]] __device__ __forceinline__ const std::byte* source_row() const {
+    return copy_.from;
+  }
+  [[nodiscard]] __device__ __forceinline__ bool aligned(int bytes, unsigned unit) const {
+    const auto addresses =
+        reinterpret_cast<uintptr_t>(copy_.from) | reinterpret_cast<uintptr_t>(copy_.to);
+    return ((addresses | bytes) & (unit - 1)) == 0;
+  }
+  template <class F>
+  __device__ __forceinline__ void each_row(F f) const {
+    f(copy_.to);
+  }
+  template <class F>
+  __device__ __forceinline__ void each_row_unrolled(F f) const {
+    f(copy_.to);
+  }
+  template <class F>
+  __device__ __forceinline__ void each_scales(F f) const {
+    if (lane_index() % 8 == 0) f(copy_.to_scales, scale_step_, lane_index() / 8);
+  }
+
+ private:
+  Copy copy_{};
+  int64_t scale_step_ = 0;
+};
+
 // Names a job's source and destinations to the hooks.
 template <class Job>
 __device__ __forceinline__ link_hooks::Access start_access(const Job& job, int bytes) {

@@ -35,18 +35,23 @@ inline __device__ __noinline__ void scatter_in_pieces(const ScatterJobs jobs) {
   }
 }
 
-template <bool kSmallBlocks>
+template <bool kSmallBlocks, class Job = RowJob>
 __device__ __noinline__ void scatter_quantizing(const ScatterJobs jobs) {
+  constexpr int kMost = kSmallBlocks ? 1 : 4;
   const int pieces = ceil_div(jobs.format.bytes, kQuantizePiece);
-  for (int unit = warp_index(); unit < jobs.count * pieces; unit += kWarps) {
-    const int index = quotient(unit, pieces);
-    const RowJob job(jobs, index);
+  // A warp takes several pieces at once only if that leaves no other idle.
+  const int at_once = std::clamp(jobs.count * pieces / kWarps, 1, kMost);
+  const int units = ceil_div(pieces, at_once);
+  for (int unit = warp_index(); unit < jobs.count * units; unit += kWarps) {
+    const int index = quotient(unit, units);
+    const Job job(jobs, index);
     if (job.empty()) continue;
-    const int piece = unit - index * pieces;
+    const int piece = (unit - index * units) * at_once;
     if constexpr (kSmallBlocks) {
       quantize_blocks(job, jobs.format.bytes, jobs.quantize, piece, job.source().global_scale());
     } else {
-      quantize_piece(job, jobs.format.bytes, jobs.quantize, piece);
+      quantize_pieces<kMost>(job, jobs.format.bytes, jobs.quantize,
+                             {piece, min(at_once, pieces - piece)});
     }
   }
 }
@@ -112,6 +117,8 @@ __device__ __forceinline__ void scatter(const ScatterJobs& jobs) {
   if (jobs.quantize != FERRY_QUANTIZE_NONE) {
     if (has_small_blocks(jobs.quantize)) [[unlikely]] {
       scatter_quantizing<true>(jobs);
+    } else if (jobs.fanout == 1) {
+      scatter_quantizing<false, OneTargetJob>(jobs);
     } else {
       scatter_quantizing<false>(jobs);
     }

@@ -56,7 +56,8 @@ class PulledDispatch : IntranodeDispatch<Cta> {
 
   // ---- The send phase ----
 
-  // Each planning CTA copies its own routes. The others copy the rows, if there are enough of them.
+  // Each planning CTA copies its own routes. The others copy the rows, if there are enough of them
+  // and the rows need no quantising.
   FERRY_DEVICE_FN void offer() const {
     if (op_.failed()) return;
     if (cta_.index() == this->planners() - 1) withdraw_unless_idle();
@@ -69,7 +70,8 @@ class PulledDispatch : IntranodeDispatch<Cta> {
           tokens.count * plan_.topk, [&](int i) { return plan_.routes(tokens.begin)[i]; },
           [&](int i, PackedRoute route) { routes[i] = route; });
     }
-    const int first = cta_.count() >= 2 * planning ? planning : 0;
+    const bool all = cta_.count() < 2 * planning || call_.quantize != FERRY_QUANTIZE_NONE;
+    const int first = all ? 0 : planning;
     if (cta_.index() < first) return;
     cta_.for_each(1, [&](int) {
       scratch_.regions[this->input()] = call_.x;
