@@ -163,7 +163,10 @@ def measure(name: str, sizes: list[int], with_deep_gemm: bool, out: Figures) -> 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--tokens", type=int, nargs="+", default=[1, 4, 16, 64, 128, 256, 512, 1024, 2048, 4096, 8192]
+        "--tokens",
+        type=int,
+        nargs="+",
+        default=[1, 4, 16, 64, 128, 256, 512, 1024, 2048, 4096, 8192],
     )
     parser.add_argument(
         "--deep-gemm", action="store_true", help="needs sgl-deep-gemm 0.1.5, and nvcc"

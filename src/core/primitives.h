@@ -169,8 +169,9 @@ concept CtaHints = requires(Cta cta, const std::byte* memory, int bytes) {
   // No value that has been computed so far will be used again, so none need keep a register.
   cta.drop_cached_values();
   // Programmatic dependent launch. Until pdl_wait, the launch before may still be running, and only
-  // scratch and `prefetch` are safe. pdl_trigger lets the next launch take SMs. Unless that is a
-  // GEMM which runs beside this launch, it must have no more rows to move, and no peer to wait for.
+  // scratch and `prefetch` are safe, unless that launch is known to be a GEMM. pdl_trigger lets the
+  // next launch take SMs. Unless that is a GEMM which runs beside this launch, it must have no more
+  // rows to move, and no peer to wait for.
   cta.pdl_wait();
   cta.pdl_trigger();
 };

@@ -53,12 +53,12 @@ __device__ __forceinline__ void add_unit(const Term* terms, int fanin, std::byte
 }
 
 // The block has one part of the columns. If that is only a few units, each warp takes one at a
-// time.
+// time. That takes less code, which after a layer's GEMMs must come from HBM.
 __device__ __forceinline__ void gather_part(const GatherJobs& jobs, int part, int parts) {
   const int units = ceil_div(jobs.bytes, kColumnUnit);
   const int per_part = small_quotient(units + parts - 1, parts);
   const int first = part * per_part;
-  if (jobs.dtype == FERRY_BFLOAT16 && jobs.count * per_part <= 2 * kWarps) {
+  if (jobs.dtype == FERRY_BFLOAT16 && jobs.count * per_part <= 8 * kWarps) {
 #pragma unroll 1
     for (int unit = warp_index(); unit < jobs.count * per_part; unit += kWarps) {
       const int job = small_quotient(unit, per_part);

@@ -33,17 +33,20 @@ __device__ __forceinline__ void lower_registers() {
 
 // ---- Ordering with other kernels ----
 
-__device__ __forceinline__ ulonglong2 load_relaxed_gpu(const uint64_t* two) {
-  ulonglong2 values;
-  asm volatile("ld.relaxed.gpu.global.v2.u64 {%0, %1}, [%2];"
-               : "=l"(values.x), "=l"(values.y)
-               : "l"(two)
-               : "memory");
-  return values;
+__device__ __forceinline__ uint64_t load_acquire_gpu(const uint64_t* from) {
+  uint64_t value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
+  return value;
 }
 
-__device__ __forceinline__ void fence_acq_rel_gpu() {
-  asm volatile("fence.acq_rel.gpu;" ::: "memory");
+__device__ __forceinline__ uint32_t load_acquire_gpu(const uint32_t* from) {
+  uint32_t value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  return value;
+}
+
+__device__ __forceinline__ void add_release_gpu(uint32_t* counter, uint32_t value) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
 }
 
 __device__ __forceinline__ void fence_proxy_global() {
@@ -113,7 +116,20 @@ __device__ __forceinline__ bool mbarrier_passed(uint32_t barrier, uint32_t parit
   return passed != 0;
 }
 
-// The same, acquiring what the other block has released too.
+// The same, with no sleep.
+__device__ __forceinline__ bool mbarrier_test(uint32_t barrier, uint32_t parity) {
+  uint32_t passed;
+  asm volatile(
+      "{\n\t.reg .pred p;\n\t"
+      "mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\n\t"
+      "selp.u32 %0, 1, 0, p;\n\t}"
+      : "=r"(passed)
+      : "r"(barrier), "r"(parity)
+      : "memory");
+  return passed != 0;
+}
+
+// Like mbarrier_passed, but acquires what the other block has released too.
 __device__ __forceinline__ bool mbarrier_passed_in_cluster(uint32_t barrier, uint32_t parity) {
   uint32_t passed;
   asm volatile(
@@ -126,7 +142,17 @@ __device__ __forceinline__ bool mbarrier_passed_in_cluster(uint32_t barrier, uin
   return passed != 0;
 }
 
-// ---- Copies that count their bytes on an mbarrier ----
+// ---- Copies that count on an mbarrier ----
+
+__device__ __forceinline__ void copy_word(float* to, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
+               : "memory");
+}
+
+// The arrival comes once this thread's words have landed.
+__device__ __forceinline__ void mbarrier_arrive_after_words(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
 
 // Both addresses are from in_block. Its count is a release for the cluster.
 __device__ __forceinline__ void store_remote(uint32_t to, int4 value, uint32_t barrier) {
@@ -137,13 +163,28 @@ __device__ __forceinline__ void store_remote(uint32_t to, int4 value, uint32_t b
       : "memory");
 }
 
+__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+// Tells L2 whether to evict what a copy reads before other lines.
+__device__ __forceinline__ uint64_t cache_policy(bool evict_first) {
+  uint64_t policy;
+  if (evict_first) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
+  return policy;
+}
+
 // What lies outside the tensor is read as zeros, and counts as bytes too.
 __device__ __forceinline__ void load_box(uint32_t to, const CUtensorMap& map, int4 at,
-                                         uint32_t barrier) {
+                                         uint32_t barrier, uint64_t policy) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], "
-      "[%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
-      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier)
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "l"(policy)
       : "memory");
 }
 

@@ -55,7 +55,9 @@ class Fp8Case(Case):
     def verify(self, call=None, activation="swiglu", **options):
         y = (call or self.ep.experts)(**self.arguments(), activation=activation, **options)
         assert y.dtype == self.me.torch.bfloat16
-        # With the inner activation left in bf16, the first error is above 0.015.
-        assert self.errors({"y": y}, self.as_documented(activation))["y"] < 0.005
+        # With the inner activation left in bf16, the first error is above 0.015. Tensor cores add
+        # FP8 products with fewer bits than fp32 has, which changes some of the later roundings.
+        error = self.errors({"y": y}, self.as_documented(activation))["y"]
+        assert error < (0.005 if y.is_cpu else 0.01), error
         assert self.errors({"y": y}, self.expected(activation))["y"] < 0.06
         return y

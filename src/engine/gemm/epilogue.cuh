@@ -57,29 +57,36 @@ __device__ __forceinline__ void store_tile(const SharedMemory<Shape>& memory, Sp
   }
 }
 
-// A row of the tile has the gates and ups of one group of the inner activation.
-inline constexpr int kLanesPerGroup = kFp8Group / kVectorColumns;
-
+// A row of the tile has the gates and ups of one group of the inner activation. A lane takes a
+// vector from each half of it, and has an epilogue for each.
 template <class Shape, class Epilogue>
 __device__ __forceinline__ void quantize_tile(const GemmCall& call,
                                               const SharedMemory<Shape>& memory, Span rows,
-                                              int column, const Epilogue& epilogue, int thread) {
-  constexpr int kRowsAtOnce = 32 * kEpilogueWarps / kLanesPerGroup;
-  const int lane = thread % kLanesPerGroup;
-#pragma unroll 2
+                                              int column, const Epilogue (&epilogues)[2],
+                                              int thread) {
+  constexpr int kRowsAtOnce = 32 * kEpilogueWarps / kLanesPerRow;
+  constexpr int kPairs = kVectorColumns / 2;
+  const int own = thread % kLanesPerRow;
+#pragma unroll 1
   for (int done = 0; done < rows.count; done += kRowsAtOnce) {
     // Lanes past the last row write it again, since all of them take part in the shuffles.
-    const int row = min(done + thread / kLanesPerGroup, rows.count - 1);
-    const auto* gate = reinterpret_cast<const Bf16Vector*>(memory.products[row]) + (lane ^ row % 8);
-    const Bf16Vector inner = epilogue.inner(gate[0], gate[kLanesPerGroup]);
-    const GroupScale scale =
-        group_scale(largest_among<kLanesPerGroup>(inner.pairs), FERRY_QUANTIZE_FP8);
+    const int row = min(done + thread / kLanesPerRow, rows.count - 1);
+    const auto* gate = reinterpret_cast<const Bf16Vector*>(memory.products[row]) + (own ^ row % 8);
+    uint32_t pairs[2 * kPairs];
+#pragma unroll
+    for (int half = 0; half < 2; ++half, gate += kLanesPerRow) {
+      const Bf16Vector inner = epilogues[half].inner(gate[0], gate[kFp8Group / kVectorColumns]);
+      for (int i = 0; i < kPairs; ++i) pairs[half * kPairs + i] = inner.pairs[i];
+    }
+    const GroupScale scale = group_scale(largest_among<kLanesPerRow>(pairs), FERRY_QUANTIZE_FP8);
     const auto word = [&](int i) {
-      return to_fp8x4(inner.pairs[2 * i], inner.pairs[2 * i + 1], scale.multiplier);
+      return to_fp8x4(pairs[2 * i], pairs[2 * i + 1], scale.multiplier);
     };
     const int64_t at = int64_t{rows.begin + row} * call.columns + column;
-    *reinterpret_cast<uint2*>(static_cast<std::byte*>(call.out) + at) = {word(0), word(1)};
-    if (lane == 0) call.fp8.out_scales[at / kFp8Group] = __uint_as_float(scale.scale);
+    auto* out = reinterpret_cast<uint2*>(static_cast<std::byte*>(call.out) + at);
+    out[0] = {word(0), word(1)};
+    out[kLanesPerRow] = {word(2), word(3)};
+    if (own == 0) call.fp8.out_scales[at / kFp8Group] = __uint_as_float(scale.scale);
   }
 }
 
@@ -88,7 +95,7 @@ __device__ __forceinline__ void run_epilogue(const GemmCall& call, SharedMemory<
   constexpr bool kQuantizes = Shape::kKind == GemmCall::kGateUpInFp8;
   constexpr int kColumns = Shape::kOfGates ? Shape::kBlock : 2 * Shape::kBlock;
   const int thread = static_cast<int>(threadIdx.x) - 32 * kMathWarps;
-  const int own = thread % (kQuantizes ? kLanesPerGroup : kLanesPerRow) * kVectorColumns;
+  const int own = thread % kLanesPerRow * kVectorColumns;
   with_epilogue<Math, kQuantizes ? GemmCall::kGateUp : Shape::kKind>(call, [&](auto make) {
     uint32_t parity = 0;
     memory.for_each_pair([&](const TilePair& pair) {
@@ -100,12 +107,20 @@ __device__ __forceinline__ void run_epilogue(const GemmCall& call, SharedMemory<
         // With an odd number of tiles across, the second block's last has only zeros.
         if (column >= call.columns) break;
         if constexpr (kQuantizes) {
-          quantize_tile(call, memory, pair.rows, column, make({pair.expert, tile, column}), thread);
+          quantize_tile(
+              call, memory, pair.rows, column,
+              {make({pair.expert, tile, column}), make({pair.expert, tile, column + kGemmBlock})},
+              thread);
         } else {
           store_tile(memory, pair.rows, first, make({pair.expert, tile, column}), thread);
         }
       }
       ptx::mbarrier_arrive(memory.stored.address());
+      if (Shape::kOfGates && call.finished_tiles != nullptr) {
+        // Pairs with the acquire in the second GEMM's loader, and publishes the whole warp's rows.
+        __syncwarp();
+        if (lane() == 0) ptx::add_release_gpu(call.finished_tiles + pair.expert, 1);
+      }
       parity ^= 1;
     });
   });

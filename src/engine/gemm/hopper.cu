@@ -31,7 +31,7 @@ CUtensorMap describe(const void* data, int64_t contiguous, const std::array<Axis
   check(driver().encode_tensor_map(&map, kType, lengths.size(), const_cast<void*>(data),
                                    lengths.data(), strides.data(), box.data(), kEveryElement.data(),
                                    CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                   CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                                   CU_TENSOR_MAP_L2_PROMOTION_NONE,
                                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describe an operand of the experts");
   return map;
@@ -107,15 +107,17 @@ void launch(const GpuDevice& device, const GemmCall& call, int sms, cudaStream_t
   const ContextGuard guard(device.gpu());
   for_each_shape([&]<class Shape>(Shape) {
     if (call.kind != Shape::kKind) return;
+    // The next launch starts only once every block of this one has, even those with no tile.
+    const int64_t pairs = TileOrder(call, Shape::kMostRows, Shape::kRowUnit).most_pairs();
+    const auto clusters = std::max<int64_t>(std::min<int64_t>(sms / kBlocksInCluster, pairs), 1);
     cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
     early.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{
-        .gridDim = dim3(std::max(sms / kBlocksInCluster, 1) * kBlocksInCluster),
-        .blockDim = dim3(kThreads),
-        .dynamicSmemBytes = sizeof(SharedMemory<Shape>),
-        .stream = stream,
-        .attrs = &early,
-        .numAttrs = device.supports_pdl() ? 1U : 0U};
+    const cudaLaunchConfig_t config{.gridDim = dim3(clusters * kBlocksInCluster),
+                                    .blockDim = dim3(kThreads),
+                                    .dynamicSmemBytes = sizeof(SharedMemory<Shape>),
+                                    .stream = stream,
+                                    .attrs = &early,
+                                    .numAttrs = device.supports_pdl() ? 1U : 0U};
     check(cudaLaunchKernelEx(&config, ferry_gemm<Shape>, call, describe_operands<Shape>(call)),
           "launch a GEMM");
   });

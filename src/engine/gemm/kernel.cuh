@@ -1,7 +1,7 @@
 // The grouped GEMM for Hopper. It is persistent, and its blocks run in clusters of two, which share
 // a pair of tiles. A block's warps have three roles:
 //
-//   loader     takes the next pair, announces it, and fills the stages (loader.cuh)
+//   loader     takes the next pair (scheduler.cuh), announces it, and fills the stages (loader.cuh)
 //   math       multiply stage after stage, and leave the tile in `products` (math_*.cuh)
 //   epilogue   take it from there to memory, while the math warps are on the next (epilogue.cuh)
 #pragma once
@@ -22,16 +22,20 @@ __global__ __launch_bounds__(kThreads, 1)
     __cluster_dims__(kBlocksInCluster) void ferry_gemm(const __grid_constant__ GemmCall call,
                                                        const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) std::byte gemm_memory[];
-  auto& memory = *reinterpret_cast<SharedMemory<Shape>*>(gemm_memory);
+  // Left to itself, the compiler rereads the address from a slow special register at every use.
+  auto& memory = *static_cast<SharedMemory<Shape>*>(__cvta_shared_to_generic(
+      static_cast<uint32_t>(uniform(static_cast<int>(ptx::shared_address(gemm_memory))))));
   const int warp = uniform(static_cast<int>(threadIdx.x / 32));
   if (threadIdx.x == 0) memory.init_barriers();
+  if (threadIdx.x == 32) ptx::prefetch_map(maps.b);
   ptx::sync_cluster();
-  if (call.start == GemmCall::kAfterPrevious) ptx::wait_for_previous_kernel();
+  if (call.start == GemmCall::kAfterPrevious && warp != kLoaderWarp)
+    ptx::wait_for_previous_kernel();
 
   if (warp < kMathWarps) {
     if constexpr (Shape::kInFp8) {
       ptx::raise_registers<kFp8MathRegisters>();
-      Fp8MathWarp<Shape>(call, memory, warp).run();
+      Fp8MathWarp<Shape>(memory, warp).run();
     } else {
       MathWarp<Shape>(memory, warp).run();
     }
@@ -39,7 +43,7 @@ __global__ __launch_bounds__(kThreads, 1)
     if constexpr (Shape::kInFp8) ptx::lower_registers<kFp8OtherRegisters>();
     if (warp < kLoaderWarp) {
       run_epilogue(call, memory);
-    } else if (ptx::elect_one()) {
+    } else {
       Loader<Shape>(call, maps, memory).run();
     }
   }

@@ -1,7 +1,7 @@
-// A GEMM's loader: one thread that takes pairs of tiles, and copies their operands to the stages.
+// A GEMM's loader: one warp that takes pairs of tiles, and copies their operands to the stages.
 #pragma once
 
-#include "engine/gemm/pipeline.cuh"
+#include "engine/gemm/scheduler.cuh"
 
 namespace ferry::cuda::gemm {
 
@@ -15,6 +15,7 @@ struct TensorMaps {
 template <class Shape>
 class Loader {
   using Memory = SharedMemory<Shape>;
+  using Position = RingPosition<Shape::kStages>;
 
  public:
   __device__ __forceinline__ Loader(const GemmCall& call, const TensorMaps& maps, Memory& memory)
@@ -23,6 +24,7 @@ class Loader {
   __device__ __forceinline__ void run() {
     if (rank_ == 0) return lead();
     ptx::let_next_kernel_start();
+    if (call_.start == GemmCall::kAfterPrevious) ptx::wait_for_previous_kernel();
     memory_.for_each_pair([&](const TilePair& pair) { load(pair, [] {}); });
   }
 
@@ -31,85 +33,153 @@ class Loader {
   // and early enough to hide the atomic.
   static constexpr int kLookAhead = 3;
 
-  // Clusters take pairs from a counter, so none is held up by an SM that another kernel has.
   __device__ __forceinline__ void lead() {
-    await_rows(1);
-    TileOrder order(call_, Shape::kMostRows, Shape::kRowUnit);
-    int index = take_index();
+    Scheduler<Shape> scheduler(call_);
+    scheduler.take_index();
+    if (call_.start == GemmCall::kAfterPrevious) ptx::wait_for_previous_kernel();
+    if (!beside_collective()) ptx::let_next_kernel_start();
+    // The announcements pass this acquire of the counts and weights on to the other warps.
+    spin_until([&] { return dispatched(1); });
     for (RingPosition<Memory::kQueueSlots> at;; at.advance()) {
-      const TilePair pair = order.at(index);
-      if (pair.expert >= 0) await_rows(pair.rows.end());
+      const TilePair pair = scheduler.next();
       announce(pair, at.slot);
       if (pair.expert < 0) break;
-      load(pair, [&] { index = take_index(); });
+      load(pair, [&] { scheduler.take_index(); });
     }
-    // The last cluster to run out of pairs keeps the launch from ending, and the next from
-    // starting, until the one before has ended. So a rank never has two that wait for peers.
-    const uint32_t clusters = gridDim.x / kBlocksInCluster;
-    if (ptx::add_acq_rel_gpu(&call_.counter->ended, 1) == clusters - 1) {
-      *call_.counter = {};
+    if (last_to_end()) {
+      // This keeps the launch from ending, and beside a collective the next from starting, until
+      // the one before has ended. So a rank never has two that wait for peers.
       ptx::wait_for_previous_kernel();
+      const int counted = call_.start == GemmCall::kBesideGateUp ? call_.experts : 0;
+      for (int expert = lane(); expert < counted; expert += 32) call_.finished_tiles[expert] = 0;
     }
     ptx::let_next_kernel_start();
   }
 
-  [[nodiscard]] __device__ __forceinline__ int take_index() const {
-    return static_cast<int>(atomicAdd(&call_.counter->next, 1));
+  [[nodiscard]] __device__ __forceinline__ bool beside_collective() const {
+    return call_.start == GemmCall::kBesideDispatch || call_.start == GemmCall::kBesideCombine;
   }
 
-  // Pairs with the releases in dispatch/pulled.h. The announcement passes that on to the cluster's
-  // other warps.
-  __device__ __forceinline__ void await_rows(uint64_t end) {
-    if (ready_ >= end) return;
-    spin_until([&] {
-      ready_ = kAllRowsReady;
-#pragma unroll
-      for (int i = 0; i < kMaxPullers; i += 2) {
-        const ulonglong2 two = ptx::load_relaxed_gpu(call_.rows_ready + i);
-        ready_ = min(ready_, static_cast<uint64_t>(min(two.x, two.y)));
-      }
-      return ready_ >= end;
-    });
-    ptx::fence_acq_rel_gpu();
+  [[nodiscard]] __device__ __forceinline__ bool last_to_end() const {
+    // The other block's loader has polled for the last time once its copies have landed.
+    if (call_.start == GemmCall::kBesideGateUp && latest_.slot >= 0)
+      memory_.loaded[latest_.slot].wait(latest_.parity);
+    const uint32_t clusters = gridDim.x / kBlocksInCluster;
+    const bool last = lane() == 0 && ptx::add_acq_rel_gpu(&call_.counter->ended, 1) == clusters - 1;
+    if (last) *call_.counter = {};
+    return __any_sync(kWholeWarp, last) != 0;
+  }
+
+  // Whether the rows before `end` are there. Pairs with the releases in dispatch/pulled.h.
+  __device__ __forceinline__ bool dispatched(uint32_t end) {
+    static_assert(kMaxPullers == 32);
+    if (dispatched_ >= end) return true;
+    const uint64_t own = ptx::load_acquire_gpu(call_.rows_ready + lane());
+    dispatched_ =
+        __reduce_min_sync(kWholeWarp, static_cast<uint32_t>(min(own, uint64_t{UINT32_MAX})));
+    __syncwarp();
+    return dispatched_ >= end;
+  }
+
+  // Whether the pair's rows of `a` are there. Pairs with the release in run_epilogue.
+  __device__ __forceinline__ bool has_rows(const TilePair& pair) {
+    if (call_.start != GemmCall::kBesideGateUp) return dispatched(pair.rows.end());
+    if (pair.expert == finished_) return true;
+    // The first GEMM cuts the expert's rows as this one does, and has `width` columns.
+    const int across = kBlocksInCluster * ceil_div(call_.width, kBlocksInCluster * Shape::kBlock);
+    const uint32_t count = ptx::load_acquire_gpu(call_.finished_tiles + pair.expert);
+    if (__all_sync(kWholeWarp, count == pair.down * across * kEpilogueWarps))
+      finished_ = pair.expert;
+    return pair.expert == finished_;
   }
 
   __device__ __forceinline__ void announce(const TilePair& pair, int slot) const {
-    const uint32_t place = ptx::shared_address(&memory_.queue[slot]);
-    for (int rank = 0; rank < kBlocksInCluster; ++rank) {
-      const uint32_t barrier = ptx::in_block(memory_.announced[slot].address(), rank);
-      const uint32_t to = ptx::in_block(place, rank);
-      ptx::mbarrier_expect_remote(barrier, sizeof pair);
-      ptx::store_remote(to, {pair.expert, pair.first_column_tile, pair.rows.begin, pair.rows.count},
-                        barrier);
-      ptx::store_remote(to + 16, {pair.depth.begin, pair.depth.count, 0, 0}, barrier);
-    }
+    if (lane() >= kBlocksInCluster) return;
+    const uint32_t barrier = ptx::in_block(memory_.announced[slot].address(), lane());
+    const uint32_t to = ptx::in_block(ptx::shared_address(&memory_.queue[slot]), lane());
+    ptx::mbarrier_expect_remote(barrier, sizeof pair);
+    ptx::store_remote(to, {pair.expert, pair.first_column_tile, pair.rows.begin, pair.rows.count},
+                      barrier);
+    ptx::store_remote(to + 16, {pair.depth.begin, pair.depth.count, pair.down, 0}, barrier);
   }
 
   template <class NearTheEnd>
-  __device__ __forceinline__ void load(const TilePair& pair, NearTheEnd near_the_end) {
+  __device__ __forceinline__ void load(const TilePair& given, NearTheEnd near_the_end) {
+    const TilePair pair{uniform(given.expert),
+                        uniform(given.first_column_tile),
+                        {uniform(given.rows.begin), uniform(given.rows.count)},
+                        {uniform(given.depth.begin), uniform(given.depth.count)},
+                        uniform(given.down)};
     const int steps = Shape::steps(pair);
-    const int rows = Shape::padded_rows(pair);
-    const int column_tile = pair.first_column_tile + rank_;
-    const int first_row = pair.rows.begin + rank_ * rows / 2;
-    const CUtensorMap& map_of_a = maps_.a[rows / kRowStep - 1];
-    // A weight gradient's last step ends with the expert's rows. So its first may begin at a
-    // negative depth, which is outside the tensors and reads as zeros.
-    int depth = pair.depth.count - steps * Shape::kStageDepth;
+    if (ptx::elect_one()) ptx::prefetch_map(map_of_a(pair));
+    // The weights need not wait for the rows.
+    const int early = has_rows(pair) ? 0 : min(steps, Shape::kStages);
+    Position ahead = at_;
+#pragma unroll 1
+    for (int step = 0; step < early; ++step, ahead.advance()) load_b(pair, step, ahead);
+    spin_until([&] { return has_rows(pair); });
     // The rows were acquired by ordinary loads, which this orders before the copies.
-    if (call_.start == GemmCall::kBesideDispatch) ptx::fence_proxy_global();
-    for (int left = steps; left > 0; --left, depth += Shape::kStageDepth, at_.advance()) {
-      if (left == min(steps, kLookAhead)) near_the_end();
-      auto& stage = memory_.stages[at_.slot];
-      const uint32_t loaded = memory_.loaded[at_.slot].address();
-      memory_.used[at_.slot].wait(at_.parity ^ 1);
-      ptx::mbarrier_expect(loaded, sizeof stage.b + rows * Shape::kRowBytes);
-      ptx::load_box(ptx::shared_address(stage.b), maps_.b, box_of_b(pair, column_tile, depth),
-                    loaded);
-      ptx::load_box_for_both(ptx::shared_address(stage.a) + rank_ * rows / 2 * Shape::kRowBytes,
-                             map_of_a, box_of_a(pair, first_row, depth), loaded);
+    if (call_.start != GemmCall::kAfterPrevious) ptx::fence_proxy_global();
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, at_.advance()) {
+      if (step == max(steps - kLookAhead, 0)) near_the_end();
+      if (step >= early) load_b(pair, step, at_);
+      load_a(pair, step);
+      if constexpr (Shape::kInFp8) load_scales(pair, step);
+      latest_ = at_;
     }
   }
 
+  // A weight gradient's last step ends with the expert's rows. So its first may begin at a negative
+  // depth, which is outside the tensors and reads as zeros.
+  static __device__ __forceinline__ int depth_of(const TilePair& pair, int step) {
+    const int first = pair.depth.count - Shape::steps(pair) * Shape::kStageDepth;
+    return (Shape::kOfWeights ? first : 0) + step * Shape::kStageDepth;
+  }
+
+  __device__ __forceinline__ void load_b(const TilePair& pair, int step, Position at) const {
+    auto& stage = memory_.stages[at.slot];
+    const uint32_t loaded = memory_.loaded[at.slot].address();
+    memory_.used[at.slot].wait(at.parity ^ 1);
+    if (!ptx::elect_one()) return;
+    ptx::mbarrier_expect(loaded, sizeof stage.b + Shape::padded_rows(pair) * Shape::kRowBytes);
+    // Weights that no other tile reads should not push the rest out of the cache.
+    ptx::load_box(ptx::shared_address(stage.b), maps_.b,
+                  box_of_b(pair, pair.first_column_tile + rank_, depth_of(pair, step)), loaded,
+                  ptx::cache_policy(!Shape::kOfWeights && pair.down == 1));
+  }
+
+  __device__ __forceinline__ void load_a(const TilePair& pair, int step) const {
+    if (!ptx::elect_one()) return;
+    const int first = rank_ * Shape::padded_rows(pair) / 2;
+    ptx::load_box_for_both(
+        ptx::shared_address(memory_.stages[at_.slot].a) + first * Shape::kRowBytes, map_of_a(pair),
+        box_of_a(pair, pair.rows.begin + first, depth_of(pair, step)),
+        memory_.loaded[at_.slot].address());
+  }
+
+  // A block past the last column is never stored, so it borrows the last one's scale.
+  __device__ __forceinline__ void load_scales(const TilePair& pair, int step) const {
+    StageScales& to = memory_.scales[at_.slot];
+    const int64_t pitch = Shape::steps(pair);
+    const float* const of_rows = call_.fp8.a_scales + (pair.rows.begin + lane()) * pitch + step;
+#pragma unroll
+    for (int row = 0; row < Shape::kMostRows; row += 32) {
+      if (row + lane() < pair.rows.count)
+        ptx::copy_word(&to.rows[row + lane()], of_rows + row * pitch);
+    }
+    const int tile = pair.first_column_tile + rank_;
+    const int across = call_.columns / kFp8Group;
+    const int64_t block = Shape::kOfGates
+                              ? (int64_t{2} * pair.expert + lane()) * across + min(tile, across - 1)
+                              : int64_t{pair.expert} * across + min(2 * tile + lane(), across - 1);
+    if (lane() < 2) ptx::copy_word(&to.blocks[lane()], call_.fp8.b_scales + block * pitch + step);
+    ptx::mbarrier_arrive_after_words(memory_.loaded[at_.slot].address());
+  }
+
+  [[nodiscard]] __device__ __forceinline__ const CUtensorMap& map_of_a(const TilePair& pair) const {
+    return maps_.a[Shape::padded_rows(pair) / kRowStep - 1];
+  }
   static __device__ __forceinline__ int4 box_of_a(const TilePair& pair, int row, int depth) {
     if (Shape::kOfWeights) return {0, depth, row / kGemmBlock, pair.depth.begin};
     return {depth, row, 0, 0};
@@ -125,8 +195,10 @@ class Loader {
   const TensorMaps& maps_;
   Memory& memory_;
   int rank_ = static_cast<int>(ptx::rank_in_cluster());
-  RingPosition<Shape::kStages> at_;
-  uint64_t ready_ = call_.start == GemmCall::kBesideDispatch ? 0 : kAllRowsReady;
+  Position at_;
+  Position latest_{.slot = -1};  // The stage that was filled last.
+  uint32_t dispatched_ = call_.start == GemmCall::kBesideDispatch ? 0 : UINT32_MAX;
+  int finished_ = -1;  // The latest expert that the first GEMM was seen to have finished.
 };
 
 }  // namespace ferry::cuda::gemm

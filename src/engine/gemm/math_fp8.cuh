@@ -12,17 +12,17 @@ namespace ferry::cuda::gemm {
 template <class Shape>
 class Fp8MathWarp {
  public:
-  __device__ __forceinline__ Fp8MathWarp(const GemmCall& call, SharedMemory<Shape>& memory,
-                                         int warp)
-      : call_(call), memory_(memory), warp_(warp) {}
+  __device__ __forceinline__ Fp8MathWarp(SharedMemory<Shape>& memory, int warp)
+      : memory_(memory), warp_(warp) {}
 
   __device__ __forceinline__ void run() {
     memory_.for_each_pair([&](const TilePair& pair) {
       const int warpgroup = warp_ / 4;
+      const int steps = uniform(Shape::steps(pair));
       if (uniform(pair.rows.count) > Shape::kRowUnit) {
-        multiply<2>(pair, warpgroup * Shape::kRowUnit, 0);
+        multiply<2>(steps, warpgroup * Shape::kRowUnit, 0);
       } else {
-        multiply<1>(pair, 0, warpgroup);
+        multiply<1>(steps, 0, warpgroup);
       }
     });
   }
@@ -31,48 +31,54 @@ class Fp8MathWarp {
   static constexpr int kInstructionDepth = 32;
   static constexpr int kSums = kFp8Group / 2;  // A thread's, of one block.
 
+  // Two warpgroups keep the tensor cores busy only if each does no more between its parts than add
+  // one up. So all else comes while its own part is being multiplied. Values are carried from step
+  // to step, or kept `in_register`, since the compiler would work them out again between the parts.
   template <int kBlocks>
-  struct Scales {
-    float rows[2];
-    float blocks[kBlocks];
-  };
-
-  template <int kBlocks>
-  __device__ __forceinline__ void multiply(const TilePair& pair, int first_row, int first_block) {
-    const int steps = call_.width / kFp8Group;
-    // Rows and blocks past the end are never stored, so they borrow the last one's scales.
-    const int top = first_row + warp_ % 4 * 16 + lane_ / 4;
-    const float* const of_rows[2] = {scales_of_row(pair, top), scales_of_row(pair, top + 8)};
-    const float* of_blocks[kBlocks];
-    for (int block = 0; block < kBlocks; ++block)
-      of_blocks[block] = scales_of_block(pair, first_block + block);
-    const auto load = [&](int step) {
-      Scales<kBlocks> found{{of_rows[0][step], of_rows[1][step]}};
-      for (int block = 0; block < kBlocks; ++block) found.blocks[block] = of_blocks[block][step];
-      return found;
-    };
-
+  __device__ __forceinline__ void multiply(int steps, int first_row, int first_block) {
+    const uint32_t top = ptx::in_register(first_row + warp_ % 4 * 16 + lane() / 4);
     float sums[kBlocks][kSums] = {};
     float part[kSums] = {};
-    Scales<kBlocks> scales = load(0);
+    const auto& stage = memory_.stages[at_.slot];
+    const auto describe = [](const std::byte* operand) {
+      return ptx::describe_operand(ptx::shared_address(operand), Shape::kBlockBytes);
+    };
+    // A description counts in units of 16 bytes.
+    uint64_t a = describe(stage.a + first_row * Shape::kRowBytes);
+    uint64_t b = describe(stage.b + first_block * Shape::kBlockBytes);
+    bool loaded = false;
 #pragma unroll 1
-    for (int step = 1; step <= steps; ++step, at_.advance()) {
-      float factors[kBlocks][2];
-      for (int i = 0; i < 2 * kBlocks; ++i)
-        factors[i / 2][i % 2] = scales.rows[i % 2] * scales.blocks[i / 2];
-      memory_.loaded[at_.slot].wait(at_.parity);
+    for (int step = 0; step < steps; ++step) {
+      if (!loaded) [[unlikely]]
+        memory_.loaded[at_.slot].wait(at_.parity);
+      loaded = false;
+      auto next = at_;
+      next.advance();
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
-        start_part(part, first_row, first_block + block);
-        if (block == 0) scales = load(min(step, steps - 1));
+        start_part(part, a, b + block * Shape::kBlockBytes / 16);
+        // The test also keeps the compiler from moving the scales' loads up among the
+        // multiplications.
+        loaded = memory_.loaded[next.slot].passed(next.parity) || loaded;
+        const StageScales& scales = memory_.scales[at_.slot];
+        float factors[2];
+        for (int i = 0; i < 2; ++i) {
+          factors[i] = scales.rows[top + 8 * i] * scales.blocks[first_block + block];
+          ptx::pin(factors[i]);
+        }
+        if (block + 1 == kBlocks) {
+          const int to_next = (next.slot == 0 ? 1 - Shape::kStages : 1) * int{sizeof stage / 16};
+          a += to_next;
+          b += to_next;
+        }
         ptx::wgmma_wait();
         for (float& sum : part) ptx::pin(sum);
-        if (block + 1 == kBlocks) memory_.release(at_.slot, lane_);
-        // The other warpgroup keeps the tensor cores busy meanwhile.
+        if (block + 1 == kBlocks) memory_.release(at_.slot);
 #pragma unroll
         for (int i = 0; i < kSums; ++i)
-          sums[block][i] = __fmaf_rn(part[i], factors[block][i / 2 % 2], sums[block][i]);
+          sums[block][i] = __fmaf_rn(part[i], factors[i / 2 % 2], sums[block][i]);
       }
+      at_ = next;
     }
     memory_.stored.wait(tiles_ ^ 1);
 #pragma unroll
@@ -82,30 +88,10 @@ class Fp8MathWarp {
     tiles_ ^= 1;
   }
 
-  // The announcement has passed on the loader's acquire of the rows, and so of their scales.
-  __device__ __forceinline__ const float* scales_of_row(const TilePair& pair, int row) const {
-    const int64_t index = pair.rows.begin + min(row, pair.rows.count - 1);
-    return call_.fp8.a_scales + index * (call_.width / kFp8Group);
-  }
-  __device__ __forceinline__ const float* scales_of_block(const TilePair& pair, int block) const {
-    const int tile = uniform(pair.first_column_tile) + static_cast<int>(ptx::rank_in_cluster());
-    const int64_t expert = uniform(pair.expert);
-    const int across = call_.columns / kFp8Group;
-    const int64_t index = Shape::kOfGates ? (2 * expert + block) * across + min(tile, across - 1)
-                                          : expert * across + min(2 * tile + block, across - 1);
-    return call_.fp8.b_scales + index * (call_.width / kFp8Group);
-  }
-
-  __device__ __forceinline__ void start_part(float (&part)[kSums], int first_row, int block) const {
-    const auto& stage = memory_.stages[at_.slot];
-    const uint64_t a = ptx::describe_operand(
-        ptx::shared_address(stage.a) + first_row * Shape::kRowBytes, Shape::kBlockBytes);
-    const uint64_t b = ptx::describe_operand(
-        ptx::shared_address(stage.b) + block * Shape::kBlockBytes, Shape::kBlockBytes);
+  static __device__ __forceinline__ void start_part(float (&part)[kSums], uint64_t a, uint64_t b) {
     for (float& sum : part) ptx::pin(sum);
     ptx::wgmma_fence();
     ptx::wgmma_e4m3</*kAdds=*/false>(part, a, b);
-    // A description counts in units of 16 bytes.
 #pragma unroll
     for (int k = kInstructionDepth; k < Shape::kStageDepth; k += kInstructionDepth)
       ptx::wgmma_e4m3</*kAdds=*/true>(part, a + k / 16, b + k / 16);
@@ -116,22 +102,20 @@ class Fp8MathWarp {
   __device__ __forceinline__ void hand_over(const float (&sums)[kSums], int first_row,
                                             int block) const {
     const uint32_t row =
-        ptx::shared_address(memory_.products[first_row + warp_ % 4 * 16 + lane_ % 16]) +
+        ptx::shared_address(memory_.products[first_row + warp_ % 4 * 16 + lane() % 16]) +
         block * kFp8Group * sizeof(Bf16);
 #pragma unroll
     for (int vector = 0; vector < kFp8Group / kVectorColumns; vector += 2) {
       const auto pair = [&](int i) {
         return ptx::round_to_bf16x2(sums[4 * vector + i], sums[4 * vector + i + 1]);
       };
-      ptx::store_matrices(row + ((vector + lane_ / 16) ^ lane_ % 8) * sizeof(Bf16Vector),
+      ptx::store_matrices(row + ((vector + lane() / 16) ^ lane() % 8) * sizeof(Bf16Vector),
                           {pair(0), pair(2), pair(4), pair(6)});
     }
   }
 
-  const GemmCall& call_;
   SharedMemory<Shape>& memory_;
   int warp_;
-  int lane_ = static_cast<int>(threadIdx.x % 32);
   RingPosition<Shape::kStages> at_;
   uint32_t tiles_ = 0;  // The parity of their number so far.
 };

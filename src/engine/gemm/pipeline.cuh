@@ -15,15 +15,17 @@ inline constexpr int kThreads = 32 * (kLoaderWarp + 1);
 inline constexpr int kBlocksInCluster = 2;
 inline constexpr int kLineBytes = kGemmBlock * sizeof(Bf16);
 
+inline constexpr unsigned kWholeWarp = 0xffffffff;
+__device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % 32); }
 // The first lane's value, which the compiler may then keep in a uniform register.
-__device__ __forceinline__ int uniform(int value) { return __shfl_sync(0xffffffff, value, 0); }
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 
 template <GemmCall::Kind kKindOfCall>
 struct Shape {
   static constexpr GemmCall::Kind kKind = kKindOfCall;
   static constexpr bool kOfWeights = kKind == GemmCall::kWeightGradient;
   static constexpr bool kInFp8 = kKind == GemmCall::kGateUpInFp8 || kKind == GemmCall::kDownInFp8;
-  static constexpr bool kOfGates = kKind == GemmCall::kGateUp || kKind == GemmCall::kGateUpInFp8;
+  static constexpr bool kOfGates = GemmCall{.kind = kKind}.of_gates();
   // Whether the operand's contiguous dimension is not the inner one.
   static constexpr bool kAcrossA = kOfWeights;
   static constexpr bool kAcrossB =
@@ -50,8 +52,9 @@ struct Shape {
   }
 };
 
-// A GEMM waits only for its own warps and copies, and for a dispatch that has heard from every peer
-// and is copying rows. So only a fault of Ferry's can make a wait reach this deadline.
+// A GEMM waits only for its own warps and copies, for a GEMM that is running, and for a dispatch
+// that has heard from every peer and is copying rows. So only a fault of Ferry's can make a wait
+// reach this deadline.
 template <class Done>
 __device__ __forceinline__ void spin_until(Done done) {
   constexpr uint64_t kDeadlineNs = 60'000'000'000;
@@ -72,6 +75,10 @@ class Barrier {
   __device__ __forceinline__ void wait(uint32_t parity) const {
     spin_until([&] { return ptx::mbarrier_passed(address(), parity); });
   }
+  // Does not sleep.
+  [[nodiscard]] __device__ __forceinline__ bool passed(uint32_t parity) const {
+    return ptx::mbarrier_test(address(), parity);
+  }
 
  private:
   uint64_t state_;
@@ -90,6 +97,12 @@ struct RingPosition {
   }
 };
 
+// Those of a stage in FP8.
+struct alignas(8) StageScales {
+  float blocks[2];
+  float rows[kFp8Group];
+};
+
 template <class Shape>
 struct alignas(1024) SharedMemory {
   // A pair has at least one step, and its loader waits for both blocks' math warps, which wait for
@@ -106,6 +119,7 @@ struct alignas(1024) SharedMemory {
   // A tile in bf16. Vector v of row r lies at v ^ r % 8, which spreads a column over the banks.
   std::byte products[Shape::kMostRows][2 * Shape::kBlock * sizeof(Bf16)];
   TilePair queue[kQueueSlots];
+  StageScales scales[Shape::kInFp8 ? Shape::kStages : 1];
 
   Barrier announced[kQueueSlots];  // The first block's loader has put a pair there.
   Barrier loaded[Shape::kStages];  // The bytes from both blocks' loaders have landed.
@@ -115,7 +129,9 @@ struct alignas(1024) SharedMemory {
 
   __device__ __forceinline__ void init_barriers() {
     for (const Barrier& barrier : announced) ptx::mbarrier_init(barrier.address(), 1);
-    for (const Barrier& barrier : loaded) ptx::mbarrier_init(barrier.address(), 1);
+    // In FP8, each lane of the loader arrives too, once its scales have landed.
+    for (const Barrier& barrier : loaded)
+      ptx::mbarrier_init(barrier.address(), Shape::kInFp8 ? 33 : 1);
     for (const Barrier& barrier : used)
       ptx::mbarrier_init(barrier.address(), kBlocksInCluster * kMathWarps);
     ptx::mbarrier_init(multiplied.address(), 32 * kMathWarps);
@@ -124,9 +140,10 @@ struct alignas(1024) SharedMemory {
   }
 
   // A math warp has read the stage. Both blocks' loaders write to it, so both must hear.
-  __device__ __forceinline__ void release(int slot, int lane) const {
-    if (lane < kBlocksInCluster)
-      ptx::mbarrier_arrive_remote(ptx::in_block(used[slot].address(), lane));
+  __device__ __forceinline__ void release(int slot) const {
+    if (!ptx::elect_one()) return;
+    for (int rank = 0; rank < kBlocksInCluster; ++rank)
+      ptx::mbarrier_arrive_remote(ptx::in_block(used[slot].address(), rank));
   }
 
   // Calls body(pair) for each pair that this cluster takes.

@@ -128,14 +128,20 @@ void finish_row(const Sums& sums, TileLane lane, int row, MakeEpilogue make) {
 template <GemmCall::Kind kEpilogue, class DoRow>
 void for_each_row(const GemmCall& call, int thread, int threads, DoRow do_row) {
   with_epilogue<PortableMath, kEpilogue>(call, [&](auto make) {
-    TileOrder order(call, kMostRows, kRowStep);
-    for (int index = 2 * thread;; index += index % 2 == 0 ? 1 : 2 * threads - 1) {
-      const TilePair pair = order.at(index / 2);
-      if (pair.expert < 0) return;
-      const int tile = pair.first_column_tile + index % 2;
-      const int column = tile * call.tile_columns();
-      for (int row = pair.rows.begin; row < pair.rows.end() && column < call.columns; ++row)
-        do_row(pair, TileLane{pair.expert, tile, column}, row, make);
+    const TileOrder order(call, kMostRows, kRowStep);
+    Span rows{0, 0};
+    int index = thread;
+    for (int expert = 0; expert < call.experts; ++expert) {
+      rows = {rows.end(), std::clamp(call.counts[expert], 0, call.rows - rows.end())};
+      for (; index < order.pairs(rows.count); index += threads) {
+        const TilePair pair = order.at(expert, rows, index);
+        for (const int tile : {pair.first_column_tile, pair.first_column_tile + 1}) {
+          const int column = tile * call.tile_columns();
+          for (int row = pair.rows.begin; row < pair.rows.end() && column < call.columns; ++row)
+            do_row(pair, TileLane{expert, tile, column}, row, make);
+        }
+      }
+      index -= order.pairs(rows.count);
     }
   });
 }

@@ -11,7 +11,8 @@ class Combiner {
   Combiner(const Node& node, Executor& executor, Sequencer& sequencer, Heap& heap)
       : node_(node), executor_(executor), sequencer_(sequencer), heap_(heap) {}
 
-  void combine(const ferry_combine_args& args, ferry_stream stream, ferry_combine_result& result);
+  void combine(const ferry_combine_args& args, ferry_stream stream, ferry_combine_result& result,
+               bool follows_gemm = false);
   ferry_ticket send(const ferry_combine_args& args, ferry_stream stream);
   void receive(ferry_ticket ticket, bool keep_input, ferry_stream stream,
                ferry_combine_result& result);

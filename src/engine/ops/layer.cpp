@@ -11,6 +11,9 @@
 // The first GEMM's tiles wait for their rows (kernels/dispatch/pulled.h). The second GEMM and the
 // combine go in slices of columns, so neither waits within a kernel for the other. If the launches
 // run one after another, as under a profiler, the result is the same.
+//
+// With any other batch, the GEMMs follow the dispatch. The second of the forward pass then takes
+// each SM that the first leaves, loads weights at once, and waits only for its tile's expert.
 #include "engine/ops/layer.h"
 
 #include "core/tensor.h"
@@ -57,7 +60,8 @@ class LayerCall {
   const ferry_dispatch_result& dispatch(ferry_dispatch_args args, int depth, Allocate allocate) {
     args.allocator = allocator_;
     args.no_drops = 1;
-    args.num_sms = budget_.alone();
+    alone_ = budget_.alone(args.x, args.plan != nullptr ? args.plan->topk : args.topk_idx.shape[1]);
+    args.num_sms = alone_;
     dispatch_.pullers = budget_.pullers(depth);
     dispatch_.allocate = [this, allocate](const ferry_dispatch_result& outputs) {
       got_ = outputs;
@@ -104,11 +108,17 @@ class LayerCall {
     call.counts = static_cast<const int32_t*>(got_.counts.data);
     call.counter = &state.tiles[gemms_++ % 2];
     call.rows_ready = state.rows_ready;
+    const bool leads = call.of_gates() && !overlaps();
+    if (leads) next_start_ = GemmCall::kBesideGateUp;
+    if (leads || call.start == GemmCall::kBesideGateUp)
+      call.finished_tiles = parts_.sequencer.context().control().state.tallies.finished_tiles;
     use({call.a, call.b, call.bias, call.out, call.gate_and_up, call.fp8.a_scales,
          call.fp8.b_scales});
     launch_or_abandon(call);
+    gemm_was_last_ = true;
   }
   void run_locally(const LocalCall& call) {
+    gemm_was_last_ = false;
     if (got_.plan.local_experts > 0) launch_or_abandon(parts_.sequencer.context(), call);
   }
   [[nodiscard]] ExpertRows expert_rows() const {
@@ -124,7 +134,8 @@ class LayerCall {
   void combine(const ferry_combine_args& args, int depth) {
     if (!overlaps()) {
       ferry_combine_result result{};
-      return parts_.combiner.combine(completed(args), stream_, result);
+      return parts_.combiner.combine(completed(args), stream_, result,
+                                     std::exchange(gemm_was_last_, false));
     }
     ticket_ = parts_.combiner.open(completed(args), stream_);
     combine_part({0, static_cast<int>(args.x.shape[1])}, OverlappedCombineCall::kInAnyCase, depth);
@@ -134,8 +145,7 @@ class LayerCall {
   void multiply_and_combine(GemmCall product, const ferry_combine_args& args) {
     const int unit = 2 * product.tile_columns();
     const int units = ceil_div(product.columns, unit);
-    // The tensor cores multiply FP8 twice as fast.
-    const int depth = product.width / (product.kind == GemmCall::kDownInFp8 ? 2 : 1);
+    const int depth = LayerBudget::depth(product.width, product.kind == GemmCall::kDownInFp8);
     const int slices = overlaps() ? budget_.slices(product.columns) : 1;
     if (slices == 1) {
       multiply(product);
@@ -165,13 +175,13 @@ class LayerCall {
   }
   [[nodiscard]] ferry_combine_args completed(ferry_combine_args args) const {
     args.plan = &got_.plan;
-    args.num_sms = budget_.alone();
+    args.num_sms = alone_;
     return args;
   }
   void combine_part(Span columns, OverlappedCombineCall::When when, int depth) {
     const bool leads = depth > 0 && has_rows();
     parts_.combiner.launch_part(
-        ticket_, {columns, leads ? budget_.combine(depth) : budget_.alone(), when, leads}, stream_);
+        ticket_, {columns, leads ? budget_.combine(depth) : alone_, when, leads}, stream_);
     next_start_ = leads ? GemmCall::kBesideCombine : GemmCall::kAfterPrevious;
   }
 
@@ -187,7 +197,9 @@ class LayerCall {
   ferry_dispatch_result got_{};
   GemmCall::Start next_start_ = GemmCall::kAfterPrevious;
   bool launched_ = false;
+  bool gemm_was_last_ = false;  // Of the launches so far.
   int gemms_ = 0;
+  int alone_ = 0;            // As LayerBudget gives it.
   ferry_ticket ticket_ = 0;  // Of the latest combine that goes in parts.
 };
 
@@ -220,7 +232,8 @@ ferry_experts_result run_experts(const LayerParts& parts, const ferry_experts_ar
                              .capacity = args.capacity,
                              .rules = {.max_tokens = args.max_tokens}};
   if (fp8) routed.quantize = FERRY_QUANTIZE_FP8;
-  const ferry_dispatch_result& got = call.dispatch(routed, 2 * mlps.intermediate, allocate);
+  const ferry_dispatch_result& got =
+      call.dispatch(routed, LayerBudget::depth(2 * mlps.intermediate, fp8), allocate);
   call.multiply({.kind = fp8 ? GemmCall::kGateUpInFp8 : GemmCall::kGateUp,
                  .width = mlps.hidden,
                  .columns = mlps.intermediate,

@@ -16,9 +16,19 @@ class LayerBudget {
         one_node_(node.network() == nullptr),
         link_gb_per_s_(ranks_ > 1 ? node.device()->traits().link_gb_per_s : 0) {}
 
+  // The tensor cores multiply FP8 twice as fast.
+  static int depth(int multiply_adds, bool in_fp8) { return multiply_adds / (in_fp8 ? 2 : 1); }
+
   [[nodiscard]] int gemm() const { return ctas_.most; }
   // For a dispatch or a combine with no GEMM beside it. Between nodes it has its usual number.
-  [[nodiscard]] int alone() const { return one_node_ ? ctas_.small_batch_ctas : 0; }
+  // A lone rank waits for no peer, so it may take them all, but a few start sooner.
+  [[nodiscard]] int alone(const ferry_tensor& x, int64_t topk) const {
+    if (ranks_ > 1) return one_node_ ? ctas_.small_batch_ctas : 0;
+    constexpr double kElementsAnSm = 1 << 15;
+    const double wanted = static_cast<double>(x.shape[0]) * static_cast<double>(x.shape[1]) *
+                          static_cast<double>(topk) / kElementsAnSm;
+    return static_cast<int>(std::clamp<double>(wanted, ceil_div(ctas_.most, 4), ctas_.most));
+  }
   [[nodiscard]] int pullers(int depth) const { return std::min(beside(kPull, depth), kMaxPullers); }
   [[nodiscard]] int combine(int depth) const {
     return beside(ranks_ > 1 ? kCombine : kLocalSums, depth);
@@ -27,8 +37,7 @@ class LayerBudget {
   // Fewer slices leave more of the combine to the end. More cost a launch each, and make its rows
   // short, which only a link to hide repays. Every rank must find the same number.
   [[nodiscard]] int slices(int hidden) const {
-    constexpr int kFewestColumns = 1024;
-    return std::clamp(hidden / kFewestColumns, 1, ranks_ > 1 ? 4 : 2);
+    return ranks_ > 1 ? std::clamp(hidden / 1024, 1, 4) : std::clamp(hidden / 2048, 1, 2);
   }
 
  private:

@@ -124,7 +124,7 @@ struct DispatchCall {
   [[nodiscard]] constexpr int small_planners() const { return plan.tokens * plan.topk / 128 + 1; }
   // How many of `ctas` plan a small batch. The others push its rows, and a lone CTA does both.
   [[nodiscard]] constexpr int planners_among(int ctas) const {
-    return std::clamp(ctas - plan.tokens, 1, small_planners());
+    return std::clamp(std::max(ctas - plan.tokens, ctas / 16), 1, small_planners());
   }
 
   [[nodiscard]] constexpr int64_t cell() const {
@@ -188,6 +188,9 @@ struct CombineCall {
   // Between nodes, in place of a snapshot, each half of a combine may launch the receive phase. The
   // send half's runs only if the rows must go in rounds, and the other only if that has not run.
   enum Receives : uint8_t { kAlways, kIfInRounds, kUnlessReceived } receives;
+  // The launch before is a layer's GEMM. That writes only x, and lets this launch start only once
+  // the rank's earlier operations have ended.
+  bool follows_gemm;
   int32_t dtype;
   int32_t row_bytes;
   int32_t columns;  // Of `extra`. They follow a row in its cell, as a dispatched row's scales do.
@@ -218,6 +221,8 @@ struct CombineCall {
   [[nodiscard]] constexpr Byte* extra_in(Byte* cell) const {
     return cell + scales_in_cell(row_bytes);
   }
+  // Whether a rank's partial sum is rounded before more is added to it.
+  [[nodiscard]] constexpr bool nests() const { return grouped && (plan.ranks > 1 || biases > 0); }
   [[nodiscard]] constexpr int cells_among(int peers) const {
     return grouped ? std::min(plan.topk, peers) : plan.topk;
   }

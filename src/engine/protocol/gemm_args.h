@@ -40,6 +40,7 @@ struct GemmCall {
   enum Start : int32_t {
     kAfterPrevious,
     kBesideDispatch,  // Each tile waits for `rows_ready` to cover its rows of `a`.
+    kBesideGateUp,    // Each tile waits for `finished_tiles` to have all of its expert's.
     kBesideCombine,
   } start;
   int32_t experts;
@@ -49,7 +50,8 @@ struct GemmCall {
   Span slice;  // The columns to compute. It begins at a multiple of two tiles.
   const int32_t* counts;
   TileCounter* counter;
-  uint64_t* rows_ready;  // OverlapState's.
+  uint64_t* rows_ready;      // OverlapState's.
+  uint32_t* finished_tiles;  // Tallies', in both GEMMs if the second starts kBesideGateUp.
   const void* a;
   const void* b;
   const Bf16* bias;  // Optional.
@@ -74,6 +76,7 @@ struct GemmCall {
     float* out_scales;      // For kGateUpInFp8: [rows, columns / kFp8Group].
   } fp8;
 
+  [[nodiscard]] constexpr bool of_gates() const { return kind == kGateUp || kind == kGateUpInFp8; }
   // How many of `columns` a tile covers. A tile of gates has their ups too, and one in FP8 is twice
   // as wide, so that it holds whole groups of the inner activation.
   [[nodiscard]] constexpr int tile_columns() const {

@@ -72,6 +72,9 @@ struct Tallies {
   uint64_t staged_rows;              // The cells that a small combine has taken in its share.
   uint64_t gave_up;                  // The CTAs that did not see all the peers post in time.
   uint64_t message_rows[kMaxRanks];  // The rows in the message to each neighbour.
+  // For each expert, the parts of tiles that a layer's first GEMM has written. The second GEMM
+  // waits for them, and zeroes them as it ends.
+  uint32_t finished_tiles[kMaxPhysicalExperts];
 };
 
 // The most CTAs that move a dispatch's rows beside a GEMM.

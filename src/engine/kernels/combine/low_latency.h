@@ -36,11 +36,11 @@ class LowLatencyCombine : CombineBase {
   [[nodiscard]] FERRY_DEVICE_FN Handover run() const {
     if (!call_.low_latency) return Handover::kUntouched;
     if (op_.has(kSend)) {
-      if (!send()) return op_.hand_over(/*posted=*/false);
+      if (!send()) return hand_over(/*posted=*/false);
       op_.post(call_.row_bytes);
       if (!op_.has(kReceive)) return Handover::kDone;
     }
-    if (!receive()) return op_.hand_over(/*posted=*/true);
+    if (!receive()) return hand_over(/*posted=*/true);
     terms().finish();
     return Handover::kDone;
   }
@@ -48,9 +48,18 @@ class LowLatencyCombine : CombineBase {
  private:
   [[nodiscard]] FERRY_DEVICE_FN Terms<Cta> terms() const { return {op_, *this}; }
 
+  // After a GEMM, only what reads x or offers it to a peer waits for the launch before.
+  FERRY_DEVICE_FN void await_input() const {
+    if (call_.follows_gemm) cta_.pdl_wait();
+  }
+  [[nodiscard]] FERRY_DEVICE_FN Handover hand_over(bool posted) const {
+    await_input();
+    return op_.hand_over(posted);
+  }
+
   // This must come before any access to memory.
   FERRY_DEVICE_FN void start() const {
-    cta_.pdl_wait();
+    if (!call_.follows_gemm) cta_.pdl_wait();
     cta_.for_each_on(kOwnerWarps, plan_.ranks, [&](int p) { terms().read_owner(p, nullptr); });
   }
 
@@ -108,7 +117,8 @@ class LowLatencyCombine : CombineBase {
     const int jobs = jobs_for(std::clamp(arrivals, 0, room));
     if (arrivals > room) return false;
     if (last) op_.write_header({fixed_.plan_id, 0});
-    if (!pushes) return true;
+    if (plan_.ranks > 1) await_input();
+    if (!pushes || (plan_.ranks == 1 && !call_.reads_early)) return true;
     Span piece{0, std::min(jobs, most)};
     cta_.for_each_preloaded(preloaded, piece.count * plan_.width(),
                             [&](int i, const PushedRow& row) { list_push(i, row); });
@@ -200,7 +210,8 @@ class LowLatencyCombine : CombineBase {
       if (slot == 0) fixed_.to[job] = entry.to;
     });
     cta_.barrier();
-    if (entries > 0) cta_.gather_part(sums(tokens.count, fanin, !call_.grouped), part, parts);
+    await_input();
+    if (entries > 0) cta_.gather_part(sums(tokens.count, fanin, !call_.nests()), part, parts);
     if (tokens.count == own.count) [[likely]]
       return true;
     cta_.barrier();

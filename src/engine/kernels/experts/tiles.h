@@ -15,8 +15,9 @@ inline constexpr int kRowStep = 16;
 struct alignas(16) TilePair {
   int32_t expert;  // Negative past the last pair.
   int32_t first_column_tile;
-  Span rows;   // Of `out`, or in a weight gradient, of the expert's matrix in it.
-  Span depth;  // The inner dimension: columns of `a`, or in a weight gradient, its rows.
+  Span rows;     // Of `out`, or in a weight gradient, of the expert's matrix in it.
+  Span depth;    // The inner dimension: columns of `a`, or in a weight gradient, its rows.
+  int32_t down;  // The expert's tiles in one column.
 };
 
 // The pairs go expert by expert. Within one they go down a band of rows, then across, and then to
@@ -31,23 +32,36 @@ class TileOrder {
         left_(call.slice.begin / call.tile_columns()),
         across_(ceil_div(call.slice.count, 2 * call.tile_columns())) {}
 
-  // `index` must not be lower than it was in the last call.
-  FERRY_HOST_DEVICE TilePair at(int index) {
-    while (index >= end_) {
-      if (expert_ + 1 == call_.experts) return {.expert = -1};
-      enter_next_expert();
-    }
-    const int within = index - (end_ - down_ * across_);
-    const int top = quotient(within, kBand * across_) * kBand;
-    const int height = std::min(int{kBand}, down_ - top);
-    const int in_band = within - top * across_;
+  // Those of an expert that has so many rows.
+  [[nodiscard]] FERRY_HOST_DEVICE int pairs(int rows) const { return down(rows) * across_; }
+
+  // No counts give all the experts more than this.
+  [[nodiscard]] int64_t most_pairs() const {
+    if (of_weights()) return int64_t{call_.experts} * pairs(0);
+    return (int64_t{std::min(call_.experts, call_.rows)} + call_.rows / most_rows_) * across_;
+  }
+
+  // `index` counts from the expert's first pair.
+  [[nodiscard]] FERRY_HOST_DEVICE TilePair at(int expert, Span expert_rows, int index) const {
+    const int tiles = down(expert_rows.count);
+    const int top = quotient(index, kBand * across_) * kBand;
+    const int height = std::min(int{kBand}, tiles - top);
+    const int in_band = index - top * across_;
     const int column = quotient(in_band, height);
-    const Span rows = rows_of(top + in_band - column * height);
-    if (of_weights()) return {expert_, left_ + 2 * column, rows, expert_rows_};
-    return {expert_,
-            left_ + 2 * column,
-            {expert_rows_.begin + rows.begin, rows.count},
-            {0, call_.width}};
+    const int row_tile = top + in_band - column * height;
+    if (of_weights()) {
+      const Span rows = common({row_tile * most_rows_, most_rows_}, {0, call_.width});
+      return {expert, left_ + 2 * column, rows, expert_rows, tiles};
+    }
+    // The rows are shared out evenly, since a tile with very few would wait for its weights.
+    const Span units = split((expert_rows.count - 1) / row_unit_ + 1, tiles, row_tile);
+    const int begin = units.begin * row_unit_;
+    return {
+        expert,
+        left_ + 2 * column,
+        {expert_rows.begin + begin, std::min(units.count * row_unit_, expert_rows.count - begin)},
+        {0, call_.width},
+        tiles};
   }
 
  private:
@@ -56,21 +70,9 @@ class TileOrder {
   [[nodiscard]] FERRY_HOST_DEVICE bool of_weights() const {
     return call_.kind == GemmCall::kWeightGradient;
   }
-
-  FERRY_HOST_DEVICE void enter_next_expert() {
-    const int begin = expert_rows_.end();
-    expert_rows_ = {begin, std::clamp(call_.counts[++expert_], 0, call_.rows - begin)};
-    const int rows = of_weights() ? call_.width : expert_rows_.count;
-    down_ = rows > 0 ? quotient(rows - 1, most_rows_) + 1 : 0;
-    end_ += down_ * across_;
-  }
-
-  // An expert's rows are shared out evenly, since a tile with very few would wait for its weights.
-  [[nodiscard]] FERRY_HOST_DEVICE Span rows_of(int row_tile) const {
-    if (of_weights()) return common({row_tile * most_rows_, most_rows_}, {0, call_.width});
-    const Span steps = split((expert_rows_.count - 1) / row_unit_ + 1, down_, row_tile);
-    const int begin = steps.begin * row_unit_;
-    return {begin, std::min(steps.count * row_unit_, expert_rows_.count - begin)};
+  [[nodiscard]] FERRY_HOST_DEVICE int down(int expert_rows) const {
+    const int rows = of_weights() ? call_.width : expert_rows;
+    return rows > 0 ? quotient(rows - 1, most_rows_) + 1 : 0;
   }
 
   const GemmCall& call_;
@@ -78,10 +80,6 @@ class TileOrder {
   int row_unit_;
   int left_;  // The first column tile.
   int across_;
-  int expert_ = -1;
-  Span expert_rows_{0, 0};
-  int down_ = 0;  // The expert's tiles in one column.
-  int end_ = 0;   // The index past its last pair.
 };
 
 }  // namespace ferry
