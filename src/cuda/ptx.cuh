@@ -79,7 +79,10 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 #endif
 }
 
-// Such a kernel may be launched once every block has said this, or has ended. It orders nothing.
+// Such a kernel may be launched once every block has said this, or has ended. It orders none of
+// this kernel's writes. But if every cluster has waited for the previous kernel first, the next is
+// launched after that one's flush, and Ferry relies on its seeing that one's writes as any later
+// launch would.
 __device__ __forceinline__ void let_next_kernel_start() {
 #if FERRY_HAS_TMA
   asm volatile("griddepcontrol.launch_dependents;");

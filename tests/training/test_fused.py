@@ -1,6 +1,7 @@
 """The fused layer. On the CPU it has the same host code, dispatch, tiles and epilogues."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import ferry_ep
 import pytest
@@ -63,6 +64,39 @@ def test_large_shapes(me):
         (1500, 7168, 256, "first"),
     ):
         assert_no_further_off(Case(me, ep, (tokens,), hidden, inner, 4, routing))
+
+
+@pytest.mark.one_node("it has one rank")
+@on_ranks(1, worlds=ONE_CUDA)
+def test_a_lone_rank_needs_no_sm_that_another_kernel_holds(me):
+    """The other kernel is a dispatch whose peer comes only after the layer."""
+    ep = fusing(me, me.communicator(8))
+    args = Case(me, ep, (900,), hidden=2048, topk=8).arguments()
+    wanted, side = ep.experts(**args), [me.torch.cuda.Stream() for _ in range(2)]
+    batch = args["x"].detach()[:4], args["topk_idx"][:4]
+    with ThreadPoolExecutor(2) as threads:
+        make = functools.partial(ferry_ep.Communicator, num_experts=8, device="cuda", heap_bytes=0)
+        pair = list(threads.map(make, ferry_ep.thread_group(2)))
+
+    def dispatch(rank):
+        with me.torch.cuda.stream(side[rank]):
+            return pair[rank].dispatch(*batch, capacity=64).counts
+
+    first = dispatch(0)
+    got = ep.experts(**args)
+    ep.check()
+    second = dispatch(1)
+    me.torch.cuda.synchronize()
+    assert got.equal(wanted)
+    assert int(first.sum() + second.sum()) == 2 * int((batch[1] >= 0).sum())
+    for each in pair:
+        each.close()
+
+
+@pytest.mark.parametrize("tokens", [2, 300])
+@on_ranks(1, worlds=TORCH)
+def test_a_rank_may_have_more_experts_than_a_warp_has_lanes(me, tokens):
+    Case(me, communicator(me, 100), (tokens,), routing="skewed").verify()
 
 
 @on_ranks(2, worlds=TORCH)

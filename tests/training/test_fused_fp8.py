@@ -3,8 +3,9 @@
 import ferry_ep
 import pytest
 from support.fp8_layers import Fp8Case
-from support.layers import CLAMPED, communicator, composed, fusing
-from support.worlds import TORCH, on_nodes, on_ranks
+from support.graphs import capture
+from support.layers import CLAMPED, Case, communicator, composed, fusing
+from support.worlds import ONE_CUDA, TORCH, on_nodes, on_ranks
 
 # Wide enough for two slices, of which the last ends with half a tile.
 WIDE = {"hidden": 2176, "inner": 128}
@@ -100,3 +101,38 @@ def test_a_token_that_is_not_finite_spoils_only_its_own_sum(me):
     others = [token for token in range(12) if token not in (3, 7)]
     assert spoilt[[3, 7]].isnan().all()
     assert spoilt[others].equal(y[others])
+
+
+@pytest.mark.one_node("it has one rank")
+@on_ranks(1, worlds=ONE_CUDA)
+def test_large_shapes(me):
+    for experts, tokens, hidden, inner, routing in (
+        (16, 20000, 256, 128, "distinct"),
+        (6, 3000, 2944, 1408, "skewed"),
+        (70, 900, 7168, 128, "any"),
+    ):
+        ep = fusing(me, me.communicator(experts))
+        Fp8Case(me, ep, (tokens,), hidden, inner, topk=4, routing=routing).verify()
+
+
+@pytest.mark.parametrize("kind", [Fp8Case, Case])
+@on_ranks(1, 2, worlds=ONE_CUDA)
+def test_replays_of_small_batches_give_the_same_bits(me, kind):
+    """Two cases take turns in one graph's memory, so that a launch which read its rows before the
+    one beside it had written them would get the other's."""
+    ep = fusing(me, me.communicator(40))
+    cases = [kind(me, ep, (70, 3)[: me.size], 1024, 384, topk=8) for _ in range(2)]
+    with me.torch.no_grad():
+        arguments = [case.arguments() for case in cases]
+        wanted = [ep.experts(**each) for each in arguments]
+        wrong = me.torch.zeros((), dtype=me.torch.int64, device=me.device)
+
+        def layers():
+            for i in range(10):
+                wrong.add_((ep.experts(**arguments[i % 2], capacity=600) != wanted[i % 2]).sum())
+
+        replay = capture(me, layers)
+        for _ in range(me.soak(200)):
+            replay()
+    ep.check()
+    assert int(wrong) == 0

@@ -141,6 +141,7 @@ struct alignas(1024) SharedMemory {
 
   // A math warp has read the stage. Both blocks' loaders write to it, so both must hear.
   __device__ __forceinline__ void release(int slot) const {
+    if constexpr (Shape::kInFp8) __syncwarp();  // The other lanes have read its scales.
     if (!ptx::elect_one()) return;
     for (int rank = 0; rank < kBlocksInCluster; ++rank)
       ptx::mbarrier_arrive_remote(ptx::in_block(used[slot].address(), rank));

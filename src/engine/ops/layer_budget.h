@@ -21,13 +21,14 @@ class LayerBudget {
 
   [[nodiscard]] int gemm() const { return ctas_.most; }
   // For a dispatch or a combine with no GEMM beside it. Between nodes it has its usual number.
-  // A lone rank waits for no peer, so it may take them all, but a few start sooner.
+  // A lone rank knows how many rows will come, and for a few, fewer CTAs start sooner.
   [[nodiscard]] int alone(const ferry_tensor& x, int64_t topk) const {
-    if (ranks_ > 1) return one_node_ ? ctas_.small_batch_ctas : 0;
+    const int most = ctas_.small_batch_ctas;
+    if (ranks_ > 1) return one_node_ ? most : 0;
     constexpr double kElementsAnSm = 1 << 15;
-    const double wanted = static_cast<double>(x.shape[0]) * static_cast<double>(x.shape[1]) *
-                          static_cast<double>(topk) / kElementsAnSm;
-    return static_cast<int>(std::clamp<double>(wanted, ceil_div(ctas_.most, 4), ctas_.most));
+    const auto elements = static_cast<double>(x.shape[0]) * static_cast<double>(x.shape[1]) *
+                          static_cast<double>(topk);
+    return static_cast<int>(std::clamp<double>(elements / kElementsAnSm, ceil_div(most, 2), most));
   }
   [[nodiscard]] int pullers(int depth) const { return std::min(beside(kPull, depth), kMaxPullers); }
   [[nodiscard]] int combine(int depth) const {

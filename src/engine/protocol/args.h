@@ -221,8 +221,6 @@ struct CombineCall {
   [[nodiscard]] constexpr Byte* extra_in(Byte* cell) const {
     return cell + scales_in_cell(row_bytes);
   }
-  // Whether a rank's partial sum is rounded before more is added to it.
-  [[nodiscard]] constexpr bool nests() const { return grouped && (plan.ranks > 1 || biases > 0); }
   [[nodiscard]] constexpr int cells_among(int peers) const {
     return grouped ? std::min(plan.topk, peers) : plan.topk;
   }

@@ -211,7 +211,7 @@ class LowLatencyCombine : CombineBase {
     });
     cta_.barrier();
     await_input();
-    if (entries > 0) cta_.gather_part(sums(tokens.count, fanin, !call_.nests()), part, parts);
+    if (entries > 0) cta_.gather_part(sums(tokens.count, fanin, !call_.grouped), part, parts);
     if (tokens.count == own.count) [[likely]]
       return true;
     cta_.barrier();

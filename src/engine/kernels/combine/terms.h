@@ -119,8 +119,7 @@ class Terms : CombineBase {
       return kNoTerm;
     }
     if (rank != me_ && once) cta_.add(&op_.scratch.moved[1][rank], 1);
-    return {input.data + row * input.pitch, weight,
-            partial && call_.nests() ? role_in_rank(route) : Term::kOuter};
+    return {input.data + row * input.pitch, weight, partial ? role_in_rank(route) : Term::kOuter};
   }
 
   // ---- The end ----
