@@ -8,6 +8,6 @@ install(DIRECTORY include/ferry TYPE INCLUDE COMPONENT library)
 install(EXPORT ferry NAMESPACE ferry:: FILE ferryConfig.cmake DESTINATION ${package_dir}
         COMPONENT library)
 # Before 1.0, a minor release may change the C++ header.
-write_basic_package_version_file(ferryConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(ferryConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/ferryConfigVersion.cmake DESTINATION ${package_dir}
         COMPONENT library)

@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(ferry_example LANGUAGES CXX)
 
-find_package(ferry 0.1 REQUIRED)
+find_package(ferry 0.2 REQUIRED)
 find_package(Threads REQUIRED)
 
 add_executable(moe_layer moe_layer.cpp)
