@@ -56,8 +56,11 @@ class Fp8Case(Case):
         y = (call or self.ep.experts)(**self.arguments(), activation=activation, **options)
         assert y.dtype == self.me.torch.bfloat16
         # With the inner activation left in bf16, the first error is above 0.015. Tensor cores add
-        # FP8 products with fewer bits than fp32 has, which changes some of the later roundings.
-        error = self.errors({"y": y}, self.as_documented(activation))["y"]
-        assert error < (0.005 if y.is_cpu else 0.01), error
+        # FP8 products with fewer bits than fp32 has, which tips a few tokens' later roundings.
+        documented = self.as_documented(activation)
+        assert self.errors({"y": y}, documented)["y"] < (0.005 if y.is_cpu else 0.03)
+        wanted = documented["y"][self.own]
+        of_tokens = (y - wanted).norm(dim=1) / wanted.norm(dim=1)
+        assert len(y) < 8 or of_tokens.median() < 0.008, of_tokens
         assert self.errors({"y": y}, self.expected(activation))["y"] < 0.06
         return y

@@ -37,7 +37,7 @@ class MathWarp {
       add_stage<kRows>(sums);
       // The other warpgroup keeps the tensor cores busy meanwhile.
       ptx::wgmma_wait();
-      memory_.release(at_.slot);
+      memory_.release(at_.slot, other_block_);
     }
     for (int i = 0; i < kRows / 2; ++i) ptx::pin(sums[i]);
     hand_over<kRows>(sums);
@@ -81,6 +81,7 @@ class MathWarp {
 
   SharedMemory<Shape>& memory_;
   int warp_;
+  int other_block_ = uniform(static_cast<int>(ptx::rank_in_cluster()) ^ 1);
   int lane_ = lane();
   RingPosition<Shape::kStages> at_;
   uint32_t tiles_ = 0;  // The parity of their number so far.

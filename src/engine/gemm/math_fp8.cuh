@@ -73,7 +73,7 @@ class Fp8MathWarp {
         }
         ptx::wgmma_wait();
         for (float& sum : part) ptx::pin(sum);
-        if (block + 1 == kBlocks) memory_.release(at_.slot);
+        if (block + 1 == kBlocks) memory_.release(at_.slot, other_block_);
 #pragma unroll
         for (int i = 0; i < kSums; ++i)
           sums[block][i] = __fmaf_rn(part[i], factors[i / 2 % 2], sums[block][i]);
@@ -116,6 +116,7 @@ class Fp8MathWarp {
 
   SharedMemory<Shape>& memory_;
   int warp_;
+  int other_block_ = uniform(static_cast<int>(ptx::rank_in_cluster()) ^ 1);
   RingPosition<Shape::kStages> at_;
   uint32_t tiles_ = 0;  // The parity of their number so far.
 };

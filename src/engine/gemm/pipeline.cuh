@@ -139,12 +139,13 @@ struct alignas(1024) SharedMemory {
     ptx::fence_mbarrier_init();
   }
 
-  // A math warp has read the stage. Both blocks' loaders write to it, so both must hear.
-  __device__ __forceinline__ void release(int slot) const {
+  // A math warp has read the stage. Both blocks' loaders write to it, so both must hear. `other` is
+  // that block's rank.
+  __device__ __forceinline__ void release(int slot, int other) const {
     if constexpr (Shape::kInFp8) __syncwarp();  // The other lanes have read its scales.
     if (!ptx::elect_one()) return;
-    for (int rank = 0; rank < kBlocksInCluster; ++rank)
-      ptx::mbarrier_arrive_remote(ptx::in_block(used[slot].address(), rank));
+    ptx::mbarrier_arrive(used[slot].address());
+    ptx::mbarrier_arrive_remote(ptx::in_block(used[slot].address(), other));
   }
 
   // Calls body(pair) for each pair that this cluster takes.
