@@ -124,7 +124,7 @@ struct DispatchCall {
   [[nodiscard]] constexpr int small_planners() const { return plan.tokens * plan.topk / 128 + 1; }
   // How many of `ctas` plan a small batch. The others push its rows, and a lone CTA does both.
   [[nodiscard]] constexpr int planners_among(int ctas) const {
-    return std::clamp(std::max(ctas - plan.tokens, ctas / 16), 1, small_planners());
+    return std::clamp(plan.tokens < ctas ? ctas - plan.tokens : ctas / 16, 1, small_planners());
   }
 
   [[nodiscard]] constexpr int64_t cell() const {
