@@ -30,7 +30,7 @@ class Model(NamedTuple):
     held: int
 
 
-MODELS = {"V3": Model(7168, 2048, 32), "Qwen3-30B": Model(2048, 768, 16)}
+MODELS = {"V3": Model(7168, 2048, 32), "Qwen3": Model(2048, 768, 16)}
 TOPK, BLOCK, TURNS, CHECKED_TOKENS = 8, 128, 9, 64
 
 
