@@ -1,8 +1,11 @@
 """A checkpoint of one EP size loads at another."""
 
 import contextlib
+import errno
 import importlib
+import os
 from pathlib import Path
+from unittest.mock import patch
 
 import ferry_ep
 import ferry_ep.torch as moe
@@ -10,6 +13,7 @@ import pytest
 import torch
 from small_models import my_part, needs_transformers, small_model
 from support.deepep import gloo
+from support.failures import raises
 from support.worlds import TORCH, on_ranks
 from torch.testing import assert_close
 from trained_states import EXPERTS, advance, training
@@ -148,3 +152,52 @@ def test_a_checkpoint_that_does_not_fit_is_refused(me):
         moe.load_checkpoint(folder, larger)
     with pytest.raises(ferry_ep.UsageError, match="to_empty"):
         moe.load_checkpoint(folder, model.to("meta"))
+
+
+@on_ranks(2, worlds=("cpu",))
+def test_a_save_that_stops_halfway_leaves_the_folders_last_checkpoint(me):
+    from torch.distributed.checkpoint import FileSystemWriter
+
+    ep, folder = me.communicator(EXPERTS), Path(me.folder, "latest")
+    old, new, got = (training(ep, seed, steps=1, lr=0.1) for seed in range(3))
+
+    def assert_holds(wanted):
+        me.barrier()
+        assert len(os.listdir(folder)) == me.size + 1
+        moe.load_checkpoint(folder, *got)
+        assert_close(list(got[0].parameters()), list(wanted[0].parameters()), rtol=0, atol=0)
+        me.barrier()
+
+    full = OSError(errno.ENOSPC, "No space left on device")
+    failing = patch.object(FileSystemWriter, "write_data", side_effect=full)
+    with gloo(me):
+        moe.save_checkpoint(folder, *old)
+        for rank in range(me.size):
+            with (
+                failing if me.rank == rank else contextlib.nullcontext(),
+                raises("No space left", kind=ferry_ep.EnvironmentError),
+            ):
+                moe.save_checkpoint(folder, *new)
+            assert_holds(old)
+        (folder / f"__{me.rank}_of_a_killed_job_0.distcp").touch()
+        moe.save_checkpoint(folder, *new)
+        assert_holds(new)
+
+
+@on_ranks(1, worlds=("cpu",))
+def test_an_unfinished_copy_names_the_file_and_loads_nothing(me):
+    ep, folder = me.communicator(EXPERTS), Path(me.folder, "checkpoint")
+    moe.save_checkpoint(folder, *training(ep, seed=0, steps=1, lr=0.1))
+    got, wanted = (training(ep, seed=1, steps=0, lr=0.1) for _ in range(2))
+    (data,) = folder.glob("*.distcp")
+    size = data.stat().st_size
+    for damage, words in (
+        (lambda: os.truncate(data, size - 1), f"{data.name} has {size - 1} of its {size} bytes"),
+        (data.unlink, f"no {data.name}"),
+        (lambda: os.truncate(folder / ".metadata", 100), "metadata is damaged"),
+        (lambda: os.truncate(folder / ".metadata", 0), "metadata is damaged"),
+    ):
+        damage()
+        with raises("no complete checkpoint", words):
+            moe.load_checkpoint(folder, *got)
+        assert_close(list(got[0].parameters()), list(wanted[0].parameters()), rtol=0, atol=0)

@@ -10,7 +10,6 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, KeysView
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -18,7 +17,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ferry_ep.errors import EnvironmentError, UsageError  # noqa: A004
-from ferry_ep.groups import as_group
 from ferry_ep.torch.experts import refuse_fp8
 from ferry_ep.torch.initialization import compute_unsaved_buffers
 from ferry_ep.torch.meshes import Ranks, group_of
@@ -41,7 +39,8 @@ def save_checkpoint(
     """Write a checkpoint that loads at any EP size. Every rank of ``group`` must call it.
 
     Args:
-        folder: Every rank must reach the same one.
+        folder: Every rank must reach the same one. A checkpoint that is there already is replaced
+            only once the new one is whole.
         model: Sharded or not. Pipeline stages must keep the whole model's parameter names.
         optimizer: Its state is saved too.
         extra: Whatever else is the same on every rank, such as the step.
@@ -62,6 +61,8 @@ def save_optimizer(folder: Folder, model: nn.Module, optimizer: Optimizer) -> No
 
 def _write(folder: Folder, state: dict[str, Any], model: nn.Module, among: Ranks = None) -> None:
     from torch.distributed.checkpoint.state_dict_saver import save
+
+    from ferry_ep.torch.checkpoint_files import ReplacingWriter
 
     group, ranks = group_of("save_checkpoint", among)
     if group is not None and group not in dist.distributed_c10d._world.pg_map:
@@ -92,24 +93,13 @@ def _write(folder: Folder, state: dict[str, Any], model: nn.Module, among: Ranks
             f"save_checkpoint: {mismatch}, and only one would be saved. Pipeline stages must keep "
             "the whole model's parameter names"
         )
-    with _reporting("save_checkpoint", folder):
-        save(state, checkpoint_id=folder, process_group=group)
-    _require_one_folder(folder, group)
-
-
-def _require_one_folder(folder: Folder, group: dist.ProcessGroup | None) -> None:
-    """Check that the ranks wrote to one folder: their files must lie beside rank 0's index."""
-    from torch.distributed.checkpoint.filesystem import FileSystemReader
-
-    members, absent = as_group(group), []
-    if members.rank == 0:
-        index = FileSystemReader(folder).read_metadata().storage_data
-        absent = sorted({each.relative_path for each in index.values()} - set(os.listdir(folder)))
-    if name := members.all_gather("".join(absent[:1]).encode())[0].decode():
-        raise UsageError(
-            f"save_checkpoint: the checkpoint is incomplete: rank 0 does not find {name} in its "
-            "folder. Give every rank the same one, on a file system that they share"
-        )
+    writer = ReplacingWriter(folder)
+    try:
+        with _reporting("save_checkpoint", folder):
+            save(state, storage_writer=writer, process_group=group)
+    except BaseException:
+        writer.discard()
+        raise
 
 
 def load_checkpoint(
@@ -128,26 +118,26 @@ def load_checkpoint(
 
     if any(parameter.is_meta for parameter in model.parameters()):
         raise UsageError("load_checkpoint: the model is on the meta device; call to_empty first")
-    _require_complete(folder)
+    saved = _saved_keys(folder)
     state = {"model": _model_state(model)}
     if extra is not None:
         state["extra"] = extra
     if optimizer is None:
         _read(folder, state)
     else:
-        _read_with_optimizer(folder, state, model, optimizer, state["model"])
+        _read_with_optimizer(folder, saved, state, model, optimizer, state["model"])
     set_model_state_dict(model, state["model"])
     compute_unsaved_buffers(model)
 
 
 def load_optimizer(folder: Folder, model: nn.Module, optimizer: Optimizer) -> None:
-    _require_complete(folder)
-    _read_with_optimizer(folder, {}, model, optimizer, _model_state(model))
+    _read_with_optimizer(folder, _saved_keys(folder), {}, model, optimizer, _model_state(model))
 
 
-def _require_complete(folder: Folder) -> None:
-    if not Path(folder, ".metadata").is_file():
-        raise UsageError(f"load_checkpoint: {folder} holds no complete checkpoint: no .metadata")
+def _saved_keys(folder: Folder) -> Iterable[str]:
+    from ferry_ep.torch.checkpoint_files import checked_index
+
+    return checked_index(folder).state_dict_metadata
 
 
 def _read(folder: Folder, state: dict[str, Any]) -> None:
@@ -159,6 +149,7 @@ def _read(folder: Folder, state: dict[str, Any]) -> None:
 
 def _read_with_optimizer(
     folder: Folder,
+    saved_keys: Iterable[str],
     state: dict[str, Any],
     model: nn.Module,
     optimizer: Optimizer,
@@ -166,15 +157,11 @@ def _read_with_optimizer(
 ) -> None:
     """Load ``state`` and the optimizer in one read, so that a bad checkpoint changes neither."""
     from torch.distributed.checkpoint import state_dict as states
-    from torch.distributed.checkpoint.filesystem import FileSystemReader
 
     # torch creates the optimizer's state to load into only if no parameter has a gradient.
     optimizer.zero_grad()
     wanted = _optimizer_state(model, optimizer, weights)
-    saved = [
-        key.removeprefix("optimizer.")
-        for key in FileSystemReader(folder).read_metadata().state_dict_metadata
-    ]
+    saved = [key.removeprefix("optimizer.") for key in saved_keys]
     # A parameter that had never had a gradient is in its group, but has no state.
     unused = _owners(saved, "param_groups.") - _owners(saved, "state.")
     state["optimizer"] = {
@@ -252,10 +239,11 @@ def _reporting(operation: str, folder: object) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+            warnings.filterwarnings("ignore", "Detected an existing checkpoint")
             yield
     except CheckpointException as error:
         cause, _ = next(iter(error.failures.values()))
         if not isinstance(cause, Exception):
             raise cause from None
         kind = EnvironmentError if isinstance(cause, OSError) else UsageError
-        raise kind(f"{operation}: {folder}: {cause}") from error
+        raise kind(f"{operation}: {folder}: {str(cause) or repr(cause)}") from error
