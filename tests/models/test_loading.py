@@ -1,5 +1,10 @@
 """from_pretrained on checkpoints as they are published: quantised, or with a vision tower."""
 
+import codecs
+import json
+from pathlib import Path
+
+import ferry_ep
 import ferry_ep.torch as moe
 import pytest
 import torch
@@ -43,6 +48,9 @@ def test_fp8_weights_are_converted_as_they_are_read(me, style):
     assert not hasattr(model.config, "quantization_config")
     assert model(prompts(me.rank, me.device)).logits.isfinite().all()
 
+    rewrite(folder, stored, None)
+    with raises("is torch.float8_e4m3fn, but config.json has no quantization_config"):
+        moe.from_pretrained(folder, ep)
     del stored["model.layers.0.self_attn.o_proj.weight" + suffix]
     rewrite(folder, stored, quantization)
     with raises(r"o_proj\.weight of", "with its scales"):
@@ -50,6 +58,103 @@ def test_fp8_weights_are_converted_as_they_are_read(me, style):
     rewrite(folder, stored, {"quant_method": "gptq"})
     with raises("quantised by gptq"):
         moe.from_pretrained(folder, ep)
+
+
+def in_fp8(folder, whole, tensors, quantise):
+    """Gives the tensors with their experts quantised, and the model that those stand for."""
+    stored, meant = dict(tensors), dict(tensors)
+    for key in [key for key in tensors if ".experts." in key]:
+        stored[key], stored[f"{key}_scale_inv"], meant[key] = quantise(tensors[key])
+    rewrite(folder, meant)
+    return stored, whole.from_pretrained(folder, dtype=torch.bfloat16)
+
+
+def in_usual_blocks(weight):
+    return quantised(weight, "blocks", (128, 128))
+
+
+def for_each_expert(weight):
+    data, scales, meant = quantised(weight, "blocks", weight.shape[1:])
+    return data, scales.flatten(), meant
+
+
+@pytest.mark.parametrize("quantise", [in_usual_blocks, for_each_expert])
+@on_ranks(2, worlds=CPU)
+def test_a_config_need_not_give_the_blocks_size(me, quantise):
+    """Two blocks of 128 cover 192 columns, and so would two of 96."""
+    whole = model_of(me, hidden_size=192)
+    folder, tensors = own_folder(me, whole, save_original_format=False)
+    stored, whole = in_fp8(folder, whole, tensors, quantise)
+    rewrite(folder, stored, {"quant_method": "fp8"})
+    model, ep = moe.from_pretrained(folder, me.communicator(8), dtype=torch.bfloat16)
+    assert_holds_its_part(model, whole, ep)
+
+
+@on_ranks(1, worlds=CPU)
+def test_only_rotations_that_are_merged_into_the_weights_are_accepted(me):
+    def declare(*places):
+        group = {"apply": [{"targets": ["Linear"], "location": place} for place in places]}
+        transforms = {"transform_config": {"config_groups": {"v": group}}}
+        rewrite(folder, tensors, {"quant_method": "compressed-tensors", **transforms})
+
+    whole, ep = model_of(me), me.communicator(8)
+    folder, tensors = own_folder(me, whole)
+    declare("weight_input", "weight_output")
+    assert_holds_its_part(moe.from_pretrained(folder, ep)[0], whole, ep)
+    declare("weight_input", "input")
+    with raises("transform_config", "input as they run"):
+        moe.from_pretrained(folder, ep)
+
+
+@on_ranks(1, worlds=CPU)
+def test_a_damaged_file_is_named(me):
+    whole, ep, folder = model_of(me), me.communicator(8), Path(me.folder)
+    whole.save_pretrained(folder, max_shard_size="40KB")
+    shard, index = max(folder.glob("*.safetensors")), folder / "model.safetensors.index.json"
+    pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 40000\n"
+    for path, content in (
+        (shard, shard.read_bytes()[:-1]),
+        (shard, pointer),
+        (shard, b""),
+        (index, index.read_bytes()[:50]),
+        (index, b"{}"),
+        (folder / "generation_config.json", b'{"eos_token_id": 5,}'),
+    ):
+        clean = path.read_bytes()
+        path.write_bytes(content)
+        with pytest.raises((ferry_ep.UsageError, OSError), match=path.name):
+            moe.from_pretrained(folder, ep)
+        path.write_bytes(clean)
+    index.write_bytes(codecs.BOM_UTF8 + index.read_bytes())
+    assert_holds_its_part(moe.from_pretrained(folder, ep)[0], whole, ep)
+
+
+@pytest.mark.parametrize("stale", ["model-0.safetensors", "model-z.safetensors"])
+@on_ranks(1, worlds=CPU)
+def test_the_index_decides_between_two_copies_of_a_tensor(me, stale):
+    from safetensors.torch import save_file
+
+    whole, ep = model_of(me), me.communicator(8)
+    folder, tensors = own_folder(me, whole)
+    (folder / "model.safetensors").rename(folder / "model-m.safetensors")
+    only = "model.norm.weight"
+    save_file({key: value * (key == only) for key, value in tensors.items()}, folder / stale)
+    files = dict.fromkeys(tensors, "model-m.safetensors") | {only: stale}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    assert_holds_its_part(moe.from_pretrained(folder, ep)[0], whole, ep)
+
+
+@on_ranks(2, worlds=CPU)
+def test_the_language_models_own_config_may_declare_fp8(me):
+    whole = seeing_model("qwen3_vl_moe")
+    folder, tensors = own_folder(me, whole)
+    stored, whole = in_fp8(folder, whole, tensors, in_usual_blocks)
+    rewrite(folder, stored)
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"]["quantization_config"] = {"quant_method": "fp8"}
+    (folder / "config.json").write_text(json.dumps(config))
+    model, ep = moe.from_pretrained(folder, me.communicator(4), dtype=torch.bfloat16)
+    assert_holds_its_part(model, whole, ep)
 
 
 @on_ranks(2, worlds=TORCH)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import os
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -68,8 +67,13 @@ def from_pretrained(
         seeing = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         kind = "ImageTextToText" if seeing and not causal else "CausalLM"
         model_class = getattr(transformers, f"AutoModelFor{kind}")
-    quantization = vars(config).pop("quantization_config", None)
+    holders = config, config.get_text_config()
+    declared = [vars(holder).pop("quantization_config", None) for holder in holders]
+    quantization = next(filter(None, declared), None)
     checkpoint = Checkpoint(name, quantization, keep_fp8=keep_fp8, **hub)
+    generation = None
+    if (checkpoint.folder / "generation_config.json").is_file():
+        generation = transformers.GenerationConfig.from_pretrained(checkpoint.folder)
     with torch.device("meta"):
         meta_model = getattr(model_class, "from_config", model_class)(config)
     if device is None and not isinstance(group, Communicator | DeviceMesh):
@@ -83,8 +87,8 @@ def from_pretrained(
     dtype = config.dtype if dtype in (None, "auto") else dtype
     model, originals = load_local_weights(checkpoint, meta_model, ep, dtype, attn_implementation)
     model.name_or_path = model.config.name_or_path = os.fspath(name)
-    with suppress(OSError):  # A checkpoint need not have a generation config.
-        model.generation_config = transformers.GenerationConfig.from_pretrained(checkpoint.folder)
+    if generation is not None:
+        model.generation_config = generation
     convert(model, originals, ep, capacity, fold_weights)
     if keep_fp8:
         for layer in originals.values():

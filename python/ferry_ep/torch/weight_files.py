@@ -6,25 +6,38 @@ import copy
 import json
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ferry_ep.errors import UsageError
-from ferry_ep.operators.block_scaled import EDGE
 from ferry_ep.torch.conversions import Conversions
+from ferry_ep.torch.fp8_weights import FP8_METHODS, Scaled, with_scales
 
 _ONE_EXPERT = re.compile(r"(?P<layer>.+\.experts)\.(?P<id>\d+)\.(?P<matrix>.+)")
-_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-_FP8_METHODS = ("fp8", "compressed-tensors")
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def has_weights(folder: str | os.PathLike[str]) -> bool:
     return any(Path(folder, name).is_file() for name in (_SINGLE, _INDEX))
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    try:
+        return dict(json.loads(path.read_bytes())["weight_map"])
+    except (ValueError, LookupError, TypeError) as error:
+        raise UsageError(
+            f"from_pretrained: {path} is not JSON with a weight_map: {error!r}"
+        ) from error
+
+
+def _transforms_at_run_time(quantization: dict[str, Any]) -> set[str]:
+    """Where compressed-tensors applies rotations that it could not merge into the weights."""
+    groups = (quantization.get("transform_config") or {}).get("config_groups", {})
+    places = {each["location"] for group in groups.values() for each in group["apply"]}
+    return places - {"weight_input", "weight_output"}
 
 
 class Checkpoint:
@@ -42,24 +55,28 @@ class Checkpoint:
 
         self.name, self.quantization = os.fspath(name), quantization or {}
         self.method: str | None = self.quantization.get("quant_method")
-        if quantization and self.method not in (*_FP8_METHODS, "mxfp4"):
+        if quantization and self.method not in (*FP8_METHODS, "mxfp4"):
             raise UsageError(
                 f"from_pretrained: {name} is quantised by {self.method}, but Ferry reads only FP8 "
                 "and MXFP4; use a bf16 copy of it"
             )
+        if places := _transforms_at_run_time(self.quantization):
+            raise UsageError(
+                f"from_pretrained: the transform_config of {name} rotates its layers' "
+                f"{min(places)} as they run, which Ferry does not do; use a bf16 copy of it"
+            )
         self.keep_fp8 = keep_fp8
         self.kept_scales: dict[str, Tensor] = {}
         """With ``keep_fp8``, those of the experts' matrices that ``local_tensors`` left in FP8."""
-        if keep_fp8 and self.method not in _FP8_METHODS:
+        if keep_fp8 and self.method not in FP8_METHODS:
             raise UsageError(f"from_pretrained: {name} is not in FP8, so leave out keep_fp8")
         self.folder = Path(name)
         if not self.folder.is_dir():
             wanted = ["model*.safetensors*", "generation_config.json"]
             self.folder = Path(snapshot_download(self.name, allow_patterns=wanted, **hub))
-        self.files = [_SINGLE]
-        if (self.folder / _INDEX).is_file() and not (self.folder / _SINGLE).is_file():
-            index = json.loads((self.folder / _INDEX).read_bytes())
-            self.files = sorted(set(index["weight_map"].values()))
+        sharded = (self.folder / _INDEX).is_file() and not (self.folder / _SINGLE).is_file()
+        self._file_of = _read_index(self.folder / _INDEX) if sharded else {}
+        self.files = sorted(set(self._file_of.values())) or [_SINGLE]
         for file in self.files:
             if not (self.folder / file).is_file():
                 raise UsageError(f"from_pretrained: {name} has no {file}")
@@ -67,7 +84,7 @@ class Checkpoint:
     def config_for(self, meta_model: Any) -> Any:
         """The config to load with, which has transformers dequantize MXFP4 but not FP8.
 
-        transformers' FP8 code refuses or misreads a matrix with a partial block, so ``_Scaled``
+        transformers' FP8 code refuses or misreads a matrix with a partial block, so ``Scaled``
         converts those weights.
         """
         config = copy.deepcopy(meta_model.config)
@@ -80,105 +97,63 @@ class Checkpoint:
 
         The tensors are memory-mapped, so nothing is read yet.
         """
-        from safetensors import safe_open
-
         conversions = Conversions(meta_model)
 
         def is_stacked(key: str, tensor: Tensor) -> bool:
-            if tensor.ndim < 2 or len(tensor) != experts:
+            # Of vectors, only scales have an element for each expert.
+            if tensor.ndim < (1 if "_scale" in key else 2) or len(tensor) != experts:
                 return False
             return ".experts." in conversions.target_of(key)[0]
 
         routed, dense = {}, {}
-        for name in self.files:
-            with safe_open(self.folder / name, "pt") as file:
-                for key in file.keys():  # noqa: SIM118 - it is no dict
-                    if one := _ONE_EXPERT.fullmatch(key):
-                        # ERNIE numbers its image experts after its text experts, in one sequence.
-                        kind, expert = divmod(int(one["id"]), experts)
-                        if expert in held:
-                            index = kind * len(held) + held.index(expert)
-                            routed[f"{one['layer']}.{index}.{one['matrix']}"] = file.get_tensor(key)
-                    elif is_stacked(key, tensor := file.get_tensor(key)):
-                        routed[key] = tensor[held.start : held.stop]
-                    else:
-                        dense[key] = tensor
-        if self.method not in _FP8_METHODS:
+        for key, read in self._readers().items():
+            if one := _ONE_EXPERT.fullmatch(key):
+                # ERNIE numbers its image experts after its text experts, in one sequence.
+                kind, expert = divmod(int(one["id"]), experts)
+                if expert in held:
+                    index = kind * len(held) + held.index(expert)
+                    routed[f"{one['layer']}.{index}.{one['matrix']}"] = read(key)
+            elif is_stacked(key, tensor := read(key)):
+                routed[key] = tensor[held.start : held.stop]
+            else:
+                dense[key] = tensor
+        if self.method is None:
+            self._refuse_undeclared_quantisation(dense | routed, meta_model)
+        if self.method not in FP8_METHODS:
             return dense | routed
-        tensors = self._scaled(dense | routed)
+        tensors = with_scales(self.name, dense | routed, self.quantization)
         for key in routed if self.keep_fp8 else ():
-            if isinstance(kept := tensors.get(key), _Scaled):
+            if isinstance(kept := tensors.get(key), Scaled):
                 tensors[key], self.kept_scales[key] = kept.weight, kept.block_scales(key)
         return tensors
 
-    def _scaled(self, tensors: dict[str, Any]) -> dict[str, Any]:
-        """Put each FP8 weight together with its scales."""
-        groups = self.quantization.get("config_groups", {}).values()
-        blocks = [(group.get("weights") or {}).get("block_structure") for group in groups]
-        block = self.quantization.get("weight_block_size") or next(filter(None, blocks), None)
-        for key in list(tensors):
-            stem = key.removesuffix(".weight")
-            names = (f"{key}_scale_inv", f"{key}_scale", f"{stem}.scale", f"{stem}.qscale_weight")
-            scales = next((name for name in names if name in tensors), None)
-            weight = tensors.get(key)
-            if weight is None or weight.ndim < 2:
-                continue
-            if weight.dtype in _FP8 and scales:
-                tensors[key] = _Scaled.checked(key, weight, tensors.pop(scales), block)
-            elif (
-                weight.dtype in _FP8 or key.endswith("_packed") or (scales and weight.itemsize == 1)
-            ):
+    def _readers(self) -> dict[str, Callable[[str], Tensor]]:
+        """What reads each tensor. If two files have one, the index decides."""
+        from safetensors import SafetensorError, safe_open
+
+        readers: dict[str, Callable[[str], Tensor]] = {}
+        for name in self.files:
+            try:
+                file: Any = safe_open(self.folder / name, "pt")
+            except SafetensorError as error:
+                size = (self.folder / name).stat().st_size
                 raise UsageError(
-                    f"from_pretrained: {key} of {self.name} is {weight.dtype}, but not an FP8 "
-                    "weight with its scales beside it; use a bf16 copy of the model"
-                )
-        unused = ("activation_scale", "input_scale")
-        return {key: value for key, value in tensors.items() if not key.endswith(unused)}
+                    f"from_pretrained: {name} of {self.name} is not a whole safetensors file, at "
+                    f"{size} bytes. It may be an unfinished download or a Git LFS pointer: {error}"
+                ) from error
+            for key in file.keys():  # noqa: SIM118 - it is no dict
+                if key not in readers or self._file_of.get(key) == name:
+                    readers[key] = file.get_tensor
+        return readers
 
-
-@dataclass(frozen=True)
-class _Scaled:
-    """An FP8 weight, which is converted only as transformers reads it."""
-
-    weight: Tensor
-    scales: Tensor
-    block: tuple[int, ...]
-
-    @staticmethod
-    def checked(key: str, weight: Tensor, scales: Tensor, declared: list[int] | None) -> _Scaled:
-        """The scales may be for the whole matrix, for each row, or for blocks."""
-        if scales.ndim < weight.ndim:
-            scales = scales.reshape(*scales.shape, *[1] * (weight.ndim - scales.ndim))
-        block = []
-        for size, count, edge in zip(
-            weight.shape[-2:], scales.shape[-2:], declared or (1, 1), strict=True
-        ):
-            if -(-size // edge) != count and size % count:
+    def _refuse_undeclared_quantisation(self, tensors: dict[str, Tensor], model: Any) -> None:
+        """transformers would convert such a weight, and drop its scales."""
+        state, conversions = model.state_dict(), Conversions(model)
+        for key, tensor in tensors.items():
+            wanted = state.get(conversions.target_of(key)[0]) if tensor.itemsize == 1 else None
+            if wanted is not None and wanted.is_floating_point():
                 raise UsageError(
-                    f"from_pretrained: {key} is {list(weight.shape)}, which its scales of "
-                    f"{list(scales.shape)} do not cover in blocks of {declared}"
+                    f"from_pretrained: {key} of {self.name} is {tensor.dtype}, but config.json has "
+                    'no quantization_config. For FP8 with scales, add {"quant_method": "fp8"} '
+                    "under that name, with the weight_block_size if that is not [128, 128]"
                 )
-            block.append(edge if -(-size // edge) == count else size // count)
-        return _Scaled(weight, scales, tuple(block))
-
-    def __getitem__(self, _: object) -> Tensor:
-        return self.weight.float().mul_(self._scale_for_every(1))
-
-    def block_scales(self, key: str) -> Tensor:
-        """The scales as ``Communicator.experts`` takes them."""
-        if self.weight.dtype != torch.float8_e4m3fn or any(edge % EDGE for edge in self.block):
-            raise UsageError(
-                f"from_pretrained: {key} is {self.weight.dtype} in blocks of {list(self.block)}, "
-                f"but keep_fp8 needs float8_e4m3fn in blocks of {EDGE} x {EDGE}"
-            )
-        return self._scale_for_every(EDGE)
-
-    def _scale_for_every(self, step: int) -> Tensor:
-        """A float32 scale for each ``step`` rows and columns."""
-        scales = self.scales.float()
-        if self.scales.dtype == torch.uint8:  # The scales are biased exponents, as in MXFP8.
-            scales = (scales - 127).exp2()
-        for dim, edge in zip((-2, -1), self.block, strict=True):
-            scales = scales.repeat_interleave(edge // step, dim)
-            scales = scales.narrow(dim, 0, self.weight.size(dim) // step)
-        return scales
