@@ -15,6 +15,7 @@ LEFT_OUT = re.compile(
     r"host1|node1|--nnodes|\$run|scontrol|srun"
     r"|--device cuda|--require gpu|throughput\.py|link_model"
     r"|gpu_nodes\.py(?! --device cpu)"
+    r"|--data-parallel-size 8|--tp-size 8"
     r"|make test|pytest|ctest"
 )
 
