@@ -16,6 +16,7 @@ from rich.console import Console
 
 torch = pytest.importorskip("torch")
 
+from ferry_ep.cli.bench.layer import _mismatch  # noqa: E402
 from ferry_ep.cli.bench.layer_workload import LayerWorkload  # noqa: E402
 from ferry_ep.cli.bench.timer import Timer  # noqa: E402
 
@@ -140,6 +141,20 @@ def test_the_bare_gemms_do_a_layers_work(backward: bool) -> None:
         work.gemms(backward)
     forward = 2 * 16 * TOPK * HIDDEN * 3 * INTERMEDIATE
     assert counter.get_total_flops() == forward * (3 if backward else 1)
+
+
+def test_a_lone_routing_gradient_that_cancels_is_no_wrong_result() -> None:
+    model = Model("test", HIDDEN, 8, 1, intermediate=128)
+    with ferry_ep.Communicator(ferry_ep.thread_group(1)[0], 8, "cpu") as ep:
+        ep._why_composed = ""  # The fused layer rounds at other points than the composed one.
+        for seed in range(16):
+            request = settings.Request(model, layer=True, tokens=(1,), seed=seed)
+            chosen = settings.resolve(request, Machine(1, 0, 1 << 40), False, None)
+            work = LayerWorkload(ALONE, chosen, chosen.cases[0], ep)
+            got, expected = work.run(work.experts, True), work.run(work.composed, True)
+            assert _mismatch(got, expected, 0.02) is None
+    got["gradient of topk_weights"] += 1
+    assert "topk_weights" in str(_mismatch(got, expected, 0.02))
 
 
 def test_the_calls_take_turns() -> None:

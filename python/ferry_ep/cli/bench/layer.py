@@ -86,6 +86,10 @@ def _mismatch(got: Results, expected: Results, tolerance: float) -> str | None:
     for name, wanted in expected.items():
         error = torch.linalg.vector_norm(got[name] - wanted, dtype=torch.float32)
         size = torch.linalg.vector_norm(wanted, dtype=torch.float32)
+        if name == "gradient of topk_weights":
+            # Each value is a dot product of about this size. One may cancel to nearly zero, but
+            # its rounding error does not, which matters where a rank has only a few.
+            size = size.clamp(min=expected["output"].shape[1] ** 0.5)
         if not error <= tolerance * size:  # NaN fails too.
             return (
                 f"the {name} differs from the composed layer's by {float(error / size):.3g} of "
