@@ -6,13 +6,14 @@ Each is collective, so what it runs must not depend on which gradients reached i
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from ferry_ep.engines.outputs import Outputs
-from ferry_ep.errors import UsageError
+from ferry_ep.errors import PeerError, UsageError
 from ferry_ep.operators import library as ops
 from ferry_ep.operators.encoding import (
     CombineConstants,
@@ -24,6 +25,11 @@ from ferry_ep.operators.encoding import (
 from ferry_ep.operators.registry import engine_of
 
 Gradients = tuple[Tensor | None, ...]
+
+_MUST_AGREE = (
+    "This is a backward pass, which every rank must run. All must agree on whether x, topk_weights "
+    "and the experts require a gradient, even a rank that has no tokens"
+)
 
 
 def save(ctx: Any, ep: str, *tensors: Tensor | None) -> None:
@@ -129,18 +135,21 @@ def _setup_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.anchor_shape, ctx.sum_shape = anchor.shape, output.shape
     # The rows are large, and only the gradient of their weights needs them.
     needs_rows = ctx.weighted and constants.weights_require_grad and anchor.requires_grad
-    save(ctx, ep, x if needs_rows else None, *tables)
+    save(ctx, ep, *((x, anchor) if needs_rows else (None, None)), *tables)
 
 
 def _combine_backward(ctx: Any, gradient: Tensor | None) -> Gradients:
-    x, *tables = ctx.saved_tensors
+    x, weights, *tables = ctx.saved_tensors
     rows, bias, second, anchor = ctx.wanted
     gradient = _or_zeros(gradient, tables, ctx.sum_shape, ctx.dtype)
     of_x = of_anchor = None
     # Even if this rank's rows need no gradient, its peers' rows may need that of its sums.
     if rows or anchor:
+        sent = gradient
+        if weights is not None and torch.is_grad_enabled():
+            sent = _DependsOnWeights.apply(gradient, weights)  # type: ignore[no-untyped-call]
         of_x, dots = ops.combine_backward(
-            gradient, x, *tables, ctx.shape[:-1], ctx.ep, ctx.weighted, ctx.heap, ctx.num_sms
+            sent, x, *tables, ctx.shape[:-1], ctx.ep, ctx.weighted, ctx.heap, ctx.num_sms
         )
         of_anchor = None if x is None else dots.view(ctx.anchor_shape)
     return (
@@ -158,6 +167,38 @@ def no_second_derivative(ctx: Any, *gradients: Tensor) -> NoReturn:
     )
 
 
+class _DependsOnWeights(torch.autograd.Function):
+    """Tells autograd that combine's backward pass uses the weights, which it reads from the plan.
+
+    Otherwise a second derivative with respect to them would be taken for zero, and not refused.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, weights: Tensor) -> Tensor:
+        return gradient.view_as(gradient)
+
+    backward = staticmethod(no_second_derivative)
+
+
+def register_collective(
+    name: str, backward: Callable[..., Gradients], setup: Callable[..., None]
+) -> None:
+    """Register a backward pass, with the likely cause added to an error of ranks that disagree.
+
+    The engine sees only that they made different operations, and only its text says so.
+    """
+
+    def explained(ctx: Any, *gradients: Any) -> Gradients:
+        try:
+            return backward(ctx, *gradients)
+        except (UsageError, PeerError) as error:
+            if any(words in str(error) for words in ("same on every rank", "out of step")):
+                error.args = (f"{error}\n{_MUST_AGREE}",)
+            raise
+
+    torch.library.register_autograd(f"ferry::{name}", explained, setup_context=setup)
+
+
 def register() -> None:
     for name in ("combine_backward", "keep_own_slots"):
         torch.library.register_autograd(f"ferry::{name}", no_second_derivative)
@@ -166,4 +207,4 @@ def register() -> None:
         ("redispatch", _redispatch_backward, _setup_redispatch),
         ("combine", _combine_backward, _setup_combine),
     ):
-        torch.library.register_autograd(f"ferry::{name}", backward, setup_context=setup)
+        register_collective(name, backward, setup)

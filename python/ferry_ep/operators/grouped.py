@@ -159,4 +159,16 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None,
     return of_rows, of_weight, None, None
 
 
+def _save_outer(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _outer_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    left, right, ends = ctx.saved_tensors
+    of_left = _product(right, gradient, ends, True) if ctx.needs_input_grad[0] else None
+    of_right = _product(left, gradient, ends, False) if ctx.needs_input_grad[1] else None
+    return of_left, of_right, None
+
+
 _product.register_autograd(_backward, setup_context=_save)
+_outer.register_autograd(_outer_backward, setup_context=_save_outer)
