@@ -15,9 +15,14 @@ from ferry_ep.plans import TensorPlan
 from ferry_ep.results import Tensor
 
 
+def _aligned(table: Tensor) -> Tensor:
+    return table if table.is_contiguous() and table.data_ptr() % 16 == 0 else table.clone()
+
+
 def join_plan(engine: Engine, head: Tensor, sent: Tensor, received: Tensor) -> EnginePlan:
     """The engine's own plan, from ``TensorPlan.tables``."""
-    plan = engine.join_plan(head.numpy().tobytes(), sent, received)
+    # A saved-tensor hook may hand back views of a flat buffer, and the header on the GPU.
+    plan = engine.join_plan(head.cpu().numpy().tobytes(), _aligned(sent), _aligned(received))
     # Raising here would leave the peers waiting. The engine refuses the text on every rank.
     return "a plan of another route" if plan is None else plan
 
