@@ -83,8 +83,11 @@ class Layer(Operations):
         got = self.dispatch(
             x, topk_idx, topk_weights.float(), capacity=capacity, quantize="fp8" if fp8 else None
         )
-        run = mlps.run_in_fp8 if fp8 else mlps.run
-        return self.combine(run(got.x, got.counts), got.plan, bias=bias)
+        if fp8:
+            rows = mlps.run_in_fp8(got.x, got.counts)
+        else:
+            rows = mlps.run(got.x, got.counts, spare=capacity is not None)
+        return self.combine(rows, got.plan, bias=bias)
 
     def fuses(self, x: Tensor, dtype: Any, hidden: int, inner: int, activation: Any) -> bool:
         """Choose between the fused and the composed layer, and record that in ``info``.

@@ -209,7 +209,29 @@ def test_one_ranks_bad_input_raises_on_both(me):
     x = torch.zeros(3, HIDDEN + me.rank)
     with pytest.raises(ferry_ep.UsageError, match="rank 1"):
         layer.experts(x, torch.zeros(3, TOPK, dtype=torch.long), torch.ones(3, TOPK))
+    x, weights = torch.zeros(3, HIDDEN), torch.ones(3, TOPK)
+    good = {"x": x, "topk_idx": weights.long(), "topk_weights": weights}
+    for name, value, words in (
+        ("x", x.long(), "floating"),
+        ("x", x.numpy(), "torch tensor"),
+        ("topk_weights", weights.long(), "floating"),
+        ("topk_weights", None, "torch tensor"),
+        ("bias", (x, None), "torch tensor"),
+    ):
+        with pytest.raises(ferry_ep.UsageError, match=f"rank 1: {name} is .*{words}"):
+            layer.experts(**good | ({name: value} if me.rank == 1 else {}))
     assert_matches(me, layer, layer, (3, 4))
+
+
+@on_ranks(1, worlds=("cpu",))
+def test_a_bad_activation_is_refused_as_it_is_set(me):
+    ep = me.communicator(8)
+    layer = moe.Experts(ep, HIDDEN, 8, TOPK)
+    for bad in ("relu", None, nn.SiLU, ferry_ep.ClampedSwiglu(limit=-1)):
+        with pytest.raises(ferry_ep.UsageError, match="activation is"):
+            moe.Experts(ep, HIDDEN, 8, TOPK, activation=bad)
+        with pytest.raises(ferry_ep.UsageError, match="activation is"):
+            layer.activation = bad
 
 
 @on_ranks(2, worlds=("cpu",))

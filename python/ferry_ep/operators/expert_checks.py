@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numbers import Real
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ferry_ep.operators.calls import require_operand
 from ferry_ep.operators.experts import OF_GATE, GatedMlps
 
 _FP8 = torch.float8_e4m3fn
+_FLOAT32 = torch.finfo(torch.float32)
 
 
 def why_unusable(
@@ -33,7 +35,7 @@ def why_unusable(
         _check_tokens(ep, x, topk_idx, topk_weights)
         if capacity is not None:
             integer(capacity, "capacity", 0, MAX_ROWS)
-        _check_activation(mlps.activation)
+        check_activation(mlps.activation)
         hidden, inner = _check_matrices(ep, held, x, mlps)
         for name, value, shape in (
             ("gate_up_bias", mlps.gate_up_bias, [held, 2 * inner]),
@@ -102,10 +104,16 @@ def _check_inference(*arguments: Any) -> None:
         )
 
 
-def _check_activation(how: Any) -> None:
+def check_activation(how: Any) -> None:
     if isinstance(how, ClampedSwiglu):
-        if not (all(isinstance(each, int | float) for each in how) and how.limit > 0):
-            raise UsageError(f"activation is {how}, but needs two numbers, and a positive limit")
+        numbers = all(isinstance(each, Real) for each in how)
+        if not (numbers and abs(how.alpha) <= _FLOAT32.max and how.limit >= _FLOAT32.tiny):
+            raise UsageError(
+                f"activation is {how}, but needs two numbers: in float32, a finite alpha and a "
+                "positive limit"
+            )
+    elif isinstance(how, type):
+        raise UsageError(f"activation is the class {how.__name__}, but must be an instance of it")
     elif not (how in OF_GATE if isinstance(how, str) else callable(how)):
         raise UsageError(
             f"activation is {how!r}, but must be {', '.join(OF_GATE)}, a ClampedSwiglu or a "

@@ -5,12 +5,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu, silu
+from torch.nn.functional import gelu, relu, silu
 
 from ferry_ep._native import GEMM_BLOCK
 from ferry_ep.activations import Activation, ClampedSwiglu
@@ -31,6 +32,7 @@ _MODULES = {
     "transformers.activations.GELUTanh": "geglu_tanh",
     "transformers.activations.NewGELUActivation": "geglu_tanh",
 }
+_WITHOUT_PARAMETERS = (relu, torch.relu, torch.sigmoid, torch.tanh)
 
 
 class GatedMlps(NamedTuple):
@@ -44,10 +46,21 @@ class GatedMlps(NamedTuple):
     scales: tuple[Tensor, Tensor] | None = None
     """Those of ``gate_up`` and ``down``, if they are in FP8."""
 
-    def run(self, rows: Any, counts: Tensor, factors: Tensor | None = None) -> Tensor:
-        """Run them on a dispatch's rows. ``factors`` scale those ahead of the second GEMM."""
+    def run(
+        self, rows: Any, counts: Tensor, factors: Tensor | None = None, *, spare: bool
+    ) -> Tensor:
+        """Run them on a dispatch's rows. ``factors`` scale those ahead of the second GEMM.
+
+        ``spare`` says that the dispatch had a capacity.
+        """
         both = grouped_linear(rows, self.gate_up, counts, bias=self.gate_up_bias)
-        inner = self._join(*both.chunk(2, dim=1))
+        gate, up = both.chunk(2, dim=1)
+        if spare and _may_be_trained(self.activation):
+            # Spare rows and their gradients hold anything, which a parameter's gradient would sum.
+            used = (torch.arange(rows.shape[0], device=rows.device) < counts.sum()).unsqueeze(1)
+            inner = self._join(gate.where(used, 0), up.where(used, 0)).where(used, 0)
+        else:
+            inner = self._join(gate, up)
         if factors is not None:
             inner = inner * factors.unsqueeze(1)
         return grouped_linear(inner.to(rows.dtype), self.down, counts, bias=self.down_bias)
@@ -66,10 +79,27 @@ class GatedMlps(NamedTuple):
     def _join(self, gate: Tensor, up: Tensor) -> Tensor:
         how = self.activation
         if isinstance(how, ClampedSwiglu):
-            gate = gate.clamp(max=how.limit)
-            return gate * torch.sigmoid(how.alpha * gate) * (up.clamp(-how.limit, how.limit) + 1)
+            limit = limit_in(how, gate.dtype)
+            gate = gate.clamp(max=limit)
+            return gate * torch.sigmoid(float(how.alpha) * gate) * (up.clamp(-limit, limit) + 1)
+        if getattr(how, "inplace", False):  # Autograd refuses an edit to one of chunk's views.
+            gate = gate.clone()
         inner: Tensor = (OF_GATE[how] if isinstance(how, str) else how)(gate) * up
         return inner
+
+
+def _may_be_trained(activation: Activation) -> bool:
+    """A module shows its parameters, but an unknown function may close over some."""
+    if isinstance(activation, str | ClampedSwiglu) or not torch.is_grad_enabled():
+        return False
+    if isinstance(activation, nn.Module):
+        return any(each.requires_grad for each in activation.parameters())
+    return not any(activation is each for each in _WITHOUT_PARAMETERS)
+
+
+def limit_in(how: ClampedSwiglu, dtype: torch.dtype) -> float:
+    """A limit beyond the dtype's range clamps nothing, but torch would refuse to convert it."""
+    return float(how.limit) if how.limit <= torch.finfo(dtype).max else math.inf
 
 
 def as_mlps(gate_up: Any, down: Any, activation: Any, *biases: Any) -> GatedMlps:
@@ -84,18 +114,29 @@ def by_name(activation: Any) -> Any:
     """The name of a function or module that the fused kernels have. Any other is given back."""
     if activation is silu or activation is gelu:
         return "swiglu" if activation is silu else "geglu"
+    if not isinstance(activation, nn.Module) or _is_hooked(activation):
+        return activation
     kind = type(activation)
     if kind is nn.GELU:
         return "geglu_tanh" if activation.approximate == "tanh" else "geglu"
-    if not isinstance(activation, nn.Module):
-        return activation
     return _MODULES.get(f"{kind.__module__}.{kind.__name__}", activation)
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    """Whether a call of the module runs more than its class's ``forward``."""
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or "forward" in module.__dict__
+    )
 
 
 def why_composed(x: Any, dtype: torch.dtype, hidden: int, inner: int, activation: Any) -> str:
     """Say what keeps a layer from the fused kernels, on a device that has them."""
     if not isinstance(activation, str | ClampedSwiglu):
-        return "the fused kernels lack the experts' activation or form"
+        return "the fused kernels lack the experts' activation or form, or the activation has hooks"
     if dtype not in (torch.bfloat16, torch.float8_e4m3fn):
         return "the fused kernels need bfloat16 or FP8"
     if hidden % GEMM_BLOCK != 0 or inner % GEMM_BLOCK != 0 or hidden == 0 or inner == 0:

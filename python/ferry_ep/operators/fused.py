@@ -5,11 +5,13 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ferry_ep import operators
 from ferry_ep._native import MAX_ROWS
@@ -19,7 +21,7 @@ from ferry_ep.engines.checks import integer
 from ferry_ep.operators import autograd
 from ferry_ep.operators import library as ops
 from ferry_ep.operators.encoding import decode, encode
-from ferry_ep.operators.experts import GatedMlps
+from ferry_ep.operators.experts import GatedMlps, limit_in
 from ferry_ep.operators.registry import engine_of, geometry_of
 from ferry_ep.options import LayerGradients, LayerOptions, Mlps
 
@@ -67,11 +69,11 @@ def run(
     inputs = (x, topk_weights, mlps.gate_up, mlps.down, mlps.gate_up_bias, mlps.down_bias)
     records = torch.is_grad_enabled()
     wanted = tuple(records and each is not None and each.requires_grad for each in inputs)
-    how = mlps.activation
+    # A compiler may take any of these numbers to be symbolic, but the text needs their values.
+    how, max_tokens = mlps.activation, operator.index(max_tokens)
     if isinstance(how, ClampedSwiglu):
-        constants = _Constants(
-            "clamped_swiglu", float(how.alpha), f"{how.limit}", max_tokens, wanted
-        )
+        alpha, limit = guard_scalar(float(how.alpha)), guard_scalar(limit_in(how, torch.float32))
+        constants = _Constants("clamped_swiglu", alpha, f"{limit}", max_tokens, wanted)
     else:
         constants = _Constants(f"{how}", 0.0, "0", max_tokens, wanted)
     scales = [each.float() for each in mlps.scales] if mlps.scales else [None, None]
@@ -149,8 +151,8 @@ def _(gradient: Tensor, *rest: Any) -> list[Tensor]:
     engine.experts_backward(
         gradient,
         operators.join_plan(engine, head, sent, received),
-        rows,
-        gate_and_up,
+        _packed(rows),
+        _packed(gate_and_up),
         decode(_Constants, how).mlps(*mlps, None, None),
         LayerGradients(*gradients),
     )
@@ -171,7 +173,9 @@ def _setup(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     if not any(wanted):
         return
     _, rows, gate_and_up, *tables = output
-    ctx.mark_non_differentiable(rows, gate_and_up)
+    # gate_and_up stays differentiable, which makes the gradients depend on every input. Otherwise
+    # autograd would take a second derivative to be zero, and never reach the node that refuses it.
+    ctx.mark_non_differentiable(rows)
     autograd.save(ctx, ep, *mlps, rows if wanted.gate_up else None, gate_and_up, *tables)
 
 
@@ -187,7 +191,7 @@ def _differentiate(ctx: Any, gradients: list[Tensor | None]) -> autograd.Gradien
     return *(next(found) if each else None for each in wanted), None, None, of_bias, *[None] * 4
 
 
-torch.library.register_autograd("ferry::experts", _differentiate, setup_context=_setup)
+autograd.register_collective("experts", _differentiate, _setup)
 torch.library.register_autograd("ferry::experts_backward", autograd.no_second_derivative)
 
 if not ops.COMPILABLE:

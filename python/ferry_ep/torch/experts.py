@@ -9,9 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 
+from ferry_ep.activations import Activation
 from ferry_ep.communicator import Communicator
 from ferry_ep.errors import UsageError
+from ferry_ep.frameworks.compiler import outside_graph
 from ferry_ep.frameworks.for_torch import is_capturing
+from ferry_ep.operators.expert_checks import check_activation
 from ferry_ep.operators.experts import GatedMlps, by_name
 from ferry_ep.results import Dispatched
 from ferry_ep.rules import Rules
@@ -33,7 +36,7 @@ class Experts(Sharded):
         hidden: The width of a token.
         intermediate: The width inside an expert.
         top_k: Slots for each token.
-        activation: Is applied to the gate.
+        activation: As for ``Communicator.experts``.
         capacity: Fixes the rows that this rank takes, so that the host never waits.
         fold_weights: Applies the routing weights ahead of the second GEMM, so that its output is
             not saved for backward. Their gradient is then torch's sum, and not Ferry's. The fused
@@ -49,7 +52,7 @@ class Experts(Sharded):
         intermediate: int,
         top_k: int,
         *,
-        activation: Callable[[Tensor], Tensor] = nn.functional.silu,
+        activation: Activation = nn.functional.silu,
         capacity: int | None = None,
         fold_weights: bool = False,
         device: Any = None,
@@ -115,6 +118,8 @@ class Experts(Sharded):
     def __setattr__(self, name: str, value: Any) -> None:
         """Refuse FSDP2's DTensors as it assigns them, before it has freed the original weights."""
         refuse_dtensor(name, value)
+        if name == "activation":
+            check_activation(value)
         super().__setattr__(name, value)
 
     def reset_parameters(self, *, std: float | None = None) -> None:
@@ -238,9 +243,24 @@ class Experts(Sharded):
             and torch.is_grad_enabled() not in self._checked_grad_modes
         ):
             self._check_weights()
+        if problem := self._arguments_problem(x, topk_weights, bias):
+            host_waits = self.capacity is None
+            outside_graph(lambda: self.ep.refuse("dispatch", problem, host_waits=host_waits))
         dtype = self._dtype()
         bias = None if bias is None else bias.to(dtype)
         return self._run(x.to(dtype), topk_idx, topk_weights, bias).to(x.dtype)
+
+    def _arguments_problem(self, x: Any, weights: Any, bias: Any) -> str | None:
+        """Find what a conversion of dtype would hide, or what would fail on this rank alone."""
+        for name, value in (("x", x), ("topk_weights", weights), ("bias", bias)):
+            if isinstance(value, Tensor):
+                if not value.is_floating_point():
+                    return f"{name} is {value.dtype}, but must be of a floating type"
+            elif value is not None or name != "bias":
+                return f"{name} is of type {type(value).__name__}, but must be a torch tensor"
+        if x.ndim != 2 or x.shape[1] != self.hidden:
+            return f"x is {list(x.shape)}, but must be [tokens, {self.hidden}]"
+        return None
 
     def _run(self, x: Tensor, ids: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
         """``x`` and ``bias`` have the dtype of the GEMMs."""
@@ -250,7 +270,7 @@ class Experts(Sharded):
                 x, ids, weights, self._mlps(x.dtype), bias, self.capacity, most
             )
             return fused
-        # Dispatch does the checking, so that one rank's bad input raises on every rank.
+        # Dispatch checks the rest, so that one rank's bad input raises on every rank.
         got = self.ep.dispatch(x, ids, weights.float(), capacity=self.capacity, rules=self._rules)
         rows = self._compute(got, x.dtype)
         y: Tensor = self.ep.combine(rows, got.plan, weighted=not self.fold_weights, bias=bias)
@@ -265,7 +285,8 @@ class Experts(Sharded):
 
     def _compute(self, got: Dispatched, dtype: torch.dtype) -> Tensor:
         """Run the experts on the dispatched rows, and apply the routing weights if folded."""
-        return self._mlps(dtype).run(got.x, got.counts, got.weights if self.fold_weights else None)
+        factors = got.weights if self.fold_weights else None
+        return self._mlps(dtype).run(got.x, got.counts, factors, spare=self.capacity is not None)
 
     def _no_tokens(self) -> tuple[Tensor, Tensor, Tensor]:
         """Empty arguments for ``forward``, with which this rank only runs other ranks' tokens."""
