@@ -2,11 +2,13 @@
 
 import copy
 from pathlib import Path
+from unittest.mock import patch
 
 import ferry_ep
 import ferry_ep.torch as moe
 import pytest
 import torch
+from ferry_ep.operators import grouped
 from small_models import (
     ARCHITECTURES,
     FORMS,
@@ -135,6 +137,30 @@ def test_every_form_takes_the_layers_options(me, kind, options):
     with gloo(me):
         moe.reduce_gradients(model)
     assert_same_gradients(model, whole, ep)
+
+
+@pytest.mark.parametrize("kind", ["llama4_text", "nemotron_h"])
+@pytest.mark.one_node("it has one rank")
+@on_ranks(1, worlds=TORCH)
+def test_spare_rows_reach_no_gradient_of_a_learnt_activation(me, kind):
+    """A GPU's grouped GEMM leaves those rows unwritten. Here they are NaN on any device."""
+    model, product = small_model(kind, me.device), grouped._product
+    moe.shard_experts(model, me.communicator(4))
+    layer = next(each for each in model.modules() if isinstance(each, moe.Experts))
+    layer.act_fn = torch.nn.PReLU(device=me.device)
+
+    def spoiling(rows, weight, ends, transpose):
+        result = product(rows, weight, ends, transpose)
+        result.data[int(ends[-1]) :] = torch.nan
+        return result
+
+    def gradient():
+        logits = model(prompts(0, me.device), use_cache=False).logits
+        return torch.autograd.grad(logits.sum(), layer.act_fn.weight)
+
+    wanted, layer.capacity = gradient(), 200
+    with patch.object(grouped, "_product", spoiling):
+        assert_close(gradient(), wanted, rtol=1e-4, atol=1e-4)
 
 
 @on_ranks(2, worlds=("cpu",))

@@ -54,13 +54,8 @@ class GatedMlps(NamedTuple):
         ``spare`` says that the dispatch had a capacity.
         """
         both = grouped_linear(rows, self.gate_up, counts, bias=self.gate_up_bias)
-        gate, up = both.chunk(2, dim=1)
-        if spare and _may_be_trained(self.activation):
-            # Spare rows and their gradients hold anything, which a parameter's gradient would sum.
-            used = (torch.arange(rows.shape[0], device=rows.device) < counts.sum()).unsqueeze(1)
-            inner = self._join(gate.where(used, 0), up.where(used, 0)).where(used, 0)
-        else:
-            inner = self._join(gate, up)
+        masked = spare and may_be_trained(self.activation)
+        inner = on_used_rows(self._join, both, counts) if masked else self._join(both)
         if factors is not None:
             inner = inner * factors.unsqueeze(1)
         return grouped_linear(inner.to(rows.dtype), self.down, counts, bias=self.down_bias)
@@ -73,11 +68,11 @@ class GatedMlps(NamedTuple):
             return grouped_linear(rows, scaled_matrices(data, scales), counts, bias=bias)
 
         both = linear(scaled_rows(*rows), self.gate_up, self.scales[0], self.gate_up_bias)
-        inner = through_fp8(self._join(*both.float().chunk(2, dim=1)).bfloat16())
+        inner = through_fp8(self._join(both.float()).bfloat16())
         return linear(inner, self.down, self.scales[1], self.down_bias)
 
-    def _join(self, gate: Tensor, up: Tensor) -> Tensor:
-        how = self.activation
+    def _join(self, both: Tensor) -> Tensor:
+        how, (gate, up) = self.activation, both.chunk(2, dim=1)
         if isinstance(how, ClampedSwiglu):
             limit = limit_in(how, gate.dtype)
             gate = gate.clamp(max=limit)
@@ -88,7 +83,13 @@ class GatedMlps(NamedTuple):
         return inner
 
 
-def _may_be_trained(activation: Activation) -> bool:
+def on_used_rows(function: Callable[[Tensor], Tensor], rows: Tensor, counts: Tensor) -> Tensor:
+    """Spare rows and their gradients hold anything, which a parameter's gradient would sum."""
+    used = (torch.arange(rows.shape[0], device=rows.device) < counts.sum()).unsqueeze(1)
+    return function(rows.where(used, 0)).where(used, 0)
+
+
+def may_be_trained(activation: Activation) -> bool:
     """A module shows its parameters, but an unknown function may close over some."""
     if isinstance(activation, str | ClampedSwiglu) or not torch.is_grad_enabled():
         return False

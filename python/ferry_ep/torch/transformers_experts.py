@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ferry_ep.communicator import Communicator
-from ferry_ep.operators.experts import GatedMlps, by_name
+from ferry_ep.operators.experts import GatedMlps, by_name, may_be_trained, on_used_rows
 from ferry_ep.operators.grouped import grouped_linear
 from ferry_ep.results import Dispatched
 from ferry_ep.torch.experts import Experts
@@ -58,13 +59,18 @@ class DeclaredExperts(Experts):
             rows.to(dtype), weight, counts, bias=bias, transposed=self.is_transposed
         )
 
+    def _activate(self, how: Callable[[Tensor], Tensor], rows: Tensor, counts: Tensor) -> Tensor:
+        if self.capacity is not None and may_be_trained(getattr(self, "act_fn", "swiglu")):
+            return on_used_rows(how, rows, counts)
+        return how(rows)
+
     def _compute(self, got: Dispatched, dtype: torch.dtype) -> Tensor:
         assert isinstance(got.x, Tensor)
         assert got.weights is not None
-        if self.has_gate:
-            inner = self._apply_gate(self._linear("gate_up_proj", got.x, got.counts, dtype))
-        else:
-            inner = self.act_fn(self._linear("up_proj", got.x, got.counts, dtype))
+        name, how = (
+            ("gate_up_proj", self._apply_gate) if self.has_gate else ("up_proj", self.act_fn)
+        )
+        inner = self._activate(how, self._linear(name, got.x, got.counts, dtype), got.counts)
         if self.fold_weights:
             inner = inner * got.weights.unsqueeze(1)
         rows = self._linear("down_proj", inner, got.counts, dtype)
@@ -89,8 +95,14 @@ class Llama4Experts(DeclaredExperts):
         assert isinstance(got.x, Tensor)
         assert got.weights is not None
         rows = got.x * got.weights.unsqueeze(1)
-        gate, up = self._linear("gate_up_proj", rows, got.counts, dtype).chunk(2, dim=1)
-        return self._linear("down_proj", self.act_fn(gate) * up, got.counts, dtype)
+        both = self._linear("gate_up_proj", rows, got.counts, dtype)
+        inner = self._activate(self._gated, both, got.counts)
+        return self._linear("down_proj", inner, got.counts, dtype)
+
+    def _gated(self, both: Tensor) -> Tensor:
+        gate, up = both.chunk(2, dim=1)
+        inner: Tensor = self.act_fn(gate) * up
+        return inner
 
 
 class Llama4Block(nn.Module):
