@@ -2,5 +2,5 @@
 
 ``file`` decodes one rank's records, ``operations`` interprets them, and ``folder`` groups the
 ranks. ``failures`` and ``slowness`` make the findings of a ``summary``, which ``text`` and ``page``
-print. ``difference`` compares two runs.
+print. ``difference`` compares two runs. Both commands learn from ``masks`` which ranks were masked.
 """

@@ -9,11 +9,16 @@ from itertools import pairwise
 
 from ferry_ep.cli.numbering import named, ranges
 from ferry_ep.cli.trace.folder import Group
+from ferry_ep.cli.trace.masks import absences
 from ferry_ep.cli.trace.operations import WEIGHTED, Fingerprints, Operation
 from ferry_ep.cli.trace.words import counted
 
 # One operation's record on each rank that has one.
 Collective = dict[int, Operation]
+# The ranks that were masked in each operation, by its sequence number.
+Masked = defaultdict[int, set[int]]
+# A run's operations before and after the first gap in its traces.
+Split = tuple[list[Collective], list[Collective]]
 
 _RADIX, _MODULUS = 0x9E3779B97F4A7C15, 1 << 64
 # These fingerprints index their rows by the rank's own tokens. The others cover rows on the
@@ -60,11 +65,20 @@ def group_fingerprint(collective: Collective, part: str) -> int:
     return total % _MODULUS
 
 
-def _split_at_gap(group: Group) -> tuple[list[Collective], list[Collective]]:
+def _masked_ranks(group: Group) -> Masked:
+    masked: Masked = defaultdict(set)
+    for rank, sequences in absences(group):
+        for sequence in sequences:
+            masked[sequence].add(rank)
+    return masked
+
+
+def _split_at_gap(group: Group, masked: Masked) -> Split:
     """The operations that moved rows, split into those before and after the traces' first gap."""
     gaps = [trace.whole_until for trace in group.ranks.values() if trace.whole_until is not None]
-    parts: tuple[list[Collective], list[Collective]] = [], []
-    for sequence, collective in group.collectives.items():
+    parts: Split = [], []
+    for sequence, records in group.collectives.items():
+        collective = {rank: one for rank, one in records.items() if rank not in masked[sequence]}
         kinds = {one.kind for one in collective.values()}
         done = {rank: one for rank, one in collective.items() if one.finished}
         failed = any(one.failed for one in collective.values())
@@ -193,13 +207,30 @@ class _Pair:
         return f"This sum depends on which rank holds each expert. If that is the same: {suspect}"
 
 
-def _pairs(a: Group, b: Group) -> Iterator[tuple[Collective, Collective, bool]]:
+def _mask_difference(
+    operation: Operation, ordinal: int | None, a: set[int], b: set[int]
+) -> Difference | None:
+    if a == b:
+        return None
+    lists = [named("rank", ranks) if ranks else "none" for ranks in (a, b)]
+    return Difference(
+        "call",
+        operation.sequence,
+        operation.kind,
+        ordinal,
+        sorted(a ^ b),
+        f"The masked ranks differ. A: {lists[0]}. B: {lists[1]}.",
+        "A masked rank's tokens and experts take no part. ferry-ep report says for how long.",
+    )
+
+
+def _pairs(a: Split, b: Split) -> Iterator[tuple[Collective, Collective, bool]]:
     """Pair the two runs' operations, and say of each pair whether it was matched by order.
 
     Matching by order tolerates an extra ``check()`` in one run. After a gap in the traces the order
     is unknown, so operations are matched by sequence number.
     """
-    (head_a, tail_a), (head_b, tail_b) = _split_at_gap(a), _split_at_gap(b)
+    (head_a, tail_a), (head_b, tail_b) = a, b
     yield from ((one, other, True) for one, other in zip(head_a, head_b, strict=False))
     done = min(len(head_a), len(head_b))
     if tail_a or tail_b:
@@ -260,22 +291,27 @@ def compare_groups(a: Group, b: Group) -> Comparison:
     compared: dict[str, set[int]] = {"A": set(), "B": set()}
     in_part = defaultdict[str, list[int]](list)
     seen, moved = Counter[str](), False
-    for one, other, in_order in _pairs(a, b):
+    masked_a, masked_b = _masked_ranks(a), _masked_ranks(b)
+    splits = _split_at_gap(a, masked_a), _split_at_gap(b, masked_b)
+    for one, other, in_order in _pairs(*splits):
         if _any(one).kind == "dispatch":  # A combine's record does not name its experts.
             moved = _placed_apart(one, other)
         pair = _Pair((a, b), one, other, moved)
         seen[pair.kind] += 1
-        if not pair.comparable:
-            continue
-        result.difference = pair.difference(seen[pair.kind] if in_order else None)
+        ordinal = seen[pair.kind] if in_order else None
+        result.difference = _mask_difference(
+            _any(one), ordinal, masked_a[_any(one).sequence], masked_b[_any(other).sequence]
+        ) or (pair.difference(ordinal) if pair.comparable else None)
         if result.difference:
             return result
+        if not pair.comparable:
+            continue
         result.matched += 1
         compared["A"].add(_any(one).sequence)
         compared["B"].add(_any(other).sequence)
         if left_out := pair.left_out():
             in_part[left_out].append(_any(one).sequence)
-    lengths = [sum(map(len, _split_at_gap(group))) for group in (a, b)]
+    lengths = [sum(map(len, split)) for split in splits]
     cut = any(one.whole_until is not None for run in (a, b) for one in run.ranks.values())
     if lengths[0] != lengths[1] and not cut:
         result.partial.append(

@@ -1,4 +1,4 @@
-"""Findings that need no timing: a dead rank, ranks out of step, and the fallback to TCP."""
+"""Findings that need no timing: a dead or masked rank, ranks out of step, and fallback to TCP."""
 
 from __future__ import annotations
 
@@ -7,10 +7,18 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ferry_ep.cli.numbering import named
-from ferry_ep.cli.trace.finding import DEAD_RANK, OUT_OF_STEP, SLOW_RANK, TCP_FALLBACK, Finding
+from ferry_ep.cli.trace.finding import (
+    DEAD_RANK,
+    MASKED_RANK,
+    OUT_OF_STEP,
+    SLOW_RANK,
+    TCP_FALLBACK,
+    Finding,
+)
 from ferry_ep.cli.trace.folder import Group
+from ferry_ep.cli.trace.masks import absences
 from ferry_ep.cli.trace.operations import Cause, Fault
-from ferry_ep.cli.trace.words import sentence
+from ferry_ep.cli.trace.words import counted, sentence
 
 # Traces newer than this may belong to a running job, whose files end at different operations with
 # no rank at fault.
@@ -33,6 +41,7 @@ def find_failures(group: Group) -> Iterator[Finding]:
             yield _left_early(group, culprit, reporters)
     if not blamed:
         yield from _never_arrived(group)
+    yield from _masked(group)
     yield from _fallbacks(group)
 
 
@@ -116,6 +125,29 @@ def _left_early(group: Group, rank: int, reporters: dict[int, Fault]) -> Finding
         f"Look for an exception in the log of {group.describe_rank(rank)}, or for a loop that ends "
         "sooner there. A rank with no tokens must still make every call.",
     )
+
+
+def _masked(group: Group) -> Iterator[Finding]:
+    missed = defaultdict[int, list[int]](list)
+    for rank, sequences in absences(group):
+        missed[rank] += sequences
+    for rank, sequences in missed.items():
+        trace = group.ranks[rank]
+        if _last(group, rank) > sequences[-1]:
+            fate = "It then came back."
+        elif trace.closed:
+            fate = "It closed its communicator without coming back."
+        else:
+            fate = _last_seen(group, rank)
+        yield Finding(
+            MASKED_RANK,
+            f"rank {rank}",
+            [rank],
+            f"The others made {counted(len(sequences), 'operation')} without it, from number "
+            f"{sequences[0]} to {sequences[-1]}, so their sums lack its experts. {fate}",
+            f"Unless mask() was called on purpose, read the log of {group.describe_rank(rank)}: it "
+            "died, closed, lost its link or was later than the timeout.",
+        )
 
 
 def _never_arrived(group: Group) -> Iterator[Finding]:

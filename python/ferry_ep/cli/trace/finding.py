@@ -9,6 +9,7 @@ SLOW_LINK = "slow link"
 SKEWED_ROUTING = "skewed routing"
 SLOW_PATH = "off a fast path"
 DEAD_RANK = "dead rank"
+MASKED_RANK = "masked rank"
 OUT_OF_STEP = "ranks out of step"
 TCP_FALLBACK = "fallback to TCP"
 
