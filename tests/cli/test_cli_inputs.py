@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import re
+import tracemalloc
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,25 @@ BAD_FILES = {
     "rank 0, token 0, slot 2 has expert -2": saved(IDS[None] * 2),
     "expert 65535, but ids run from 0 to 255. An unused slot is -1": saved(IDS.astype("u2")),
 }
+
+
+@pytest.mark.parametrize("cause", ["zip archive", "holds float64"])
+def test_a_large_wrong_file_is_refused_by_its_start(tmp_path: Path, cause: str) -> None:
+    with (tmp_path / "ids.npy").open("wb") as file:
+        file.write(BAD_FILES[cause])
+        file.truncate(1 << 26)
+    tracemalloc.start()
+    try:
+        assert cause in refusal(f"--routing {file.name}")
+        assert tracemalloc.get_traced_memory()[1] < 1 << 25
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_long_file_is_read_whole(tmp_path: Path) -> None:
+    ids = np.arange(100_000).reshape(-1, 8)
+    np.save(tmp_path / "ids.npy", ids)
+    assert np.array_equal(routing.load(str(tmp_path / "ids.npy")).ids, ids)
 
 
 @pytest.mark.parametrize("cause", BAD_FILES)

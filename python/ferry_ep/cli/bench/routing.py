@@ -7,7 +7,7 @@ import os
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,8 @@ from ferry_ep.cli.bench.models import Model
 from ferry_ep.cli.errors import InputError
 
 KINDS = ("uniform", "grouped", "skewed")
+# More than the longest header that NumPy reads.
+_HEAD_BYTES = 1 << 16
 
 
 def draw(kind: str, model: Model, ranks: int, tokens: int, seed: int) -> NDArray[np.int64]:
@@ -92,7 +94,8 @@ class RoutingFile:
 def load(name: str) -> RoutingFile:
     """Read a routing file, or say what is wrong with it. Nothing is ever unpickled."""
     try:
-        ids = _parse(Path(os.path.expanduser(name)).read_bytes())
+        with Path(os.path.expanduser(name)).open("rb") as file:
+            ids = _parse(file)
     except FileNotFoundError:
         raise InputError(
             f"--routing is {name!r}, which is neither a file nor one of {', '.join(KINDS)}"
@@ -104,7 +107,8 @@ def load(name: str) -> RoutingFile:
     return RoutingFile(name, ids)
 
 
-def _parse(data: bytes) -> NDArray[np.integer[Any]]:
+def _parse(file: BinaryIO) -> NDArray[np.integer[Any]]:
+    data = file.read(_HEAD_BYTES)
     save = "Save one integer array with numpy.save"
     if not data:
         raise InputError(f"the file is empty. {save}")
@@ -113,7 +117,7 @@ def _parse(data: bytes) -> NDArray[np.integer[Any]]:
     if not data.startswith(np.lib.format.MAGIC_PREFIX):
         raise InputError(f"this is not a .npy file. {save}")
 
-    # The header comes first, so that a wrong one is refused before anything is allocated.
+    # The header comes first, so that a wrong one is refused before the rest is read.
     stream = io.BytesIO(data)
     try:
         old = np.lib.format.read_magic(stream) == (1, 0)
@@ -139,7 +143,7 @@ def _parse(data: bytes) -> NDArray[np.integer[Any]]:
             f"its shape is {list(shape)}, but must be [tokens, topk] or [ranks, tokens, topk], "
             "with no size 0"
         )
-    body = data[stream.tell() :]
+    body = data[stream.tell() :] + file.read()
     needed = int(np.prod(shape, dtype=object)) * dtype.itemsize
     if len(body) != needed:
         problem = "is cut short" if len(body) < needed else "has more after its first array"
