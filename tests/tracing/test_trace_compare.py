@@ -300,5 +300,29 @@ def test_whole_files_that_do_not_show_everything(me):
         assert "was not closed" in partial(a, folder_of(me, "open"))["partial"][0]
         by_rank = partial(folder_of(me, "by rank"), folder_of(me, "moved"))
         assert "operations 1: the experts' rows" in by_rank["partial"][0]
-        assert "no fingerprints" in partial(mixed, mixed)["partial"][0]
+        copy = shutil.copytree(mixed, folder_of(me, "copy"))
+        assert "no fingerprints" in partial(mixed, copy)["partial"][0]
     me.barrier()
+
+
+@on_ranks(1, worlds=("threads",))
+def test_two_runs_in_one_folder_are_not_each_compared_with_itself(me):
+    record(me, "both", 1)
+    both = record(me, "both", 1, experts=lambda _, rows: rows.fill(0))
+    with pytest.raises(InputError, match=r"compared with itself.* --group-a"):
+        tracing.run("compare", both, both / ".." / "both")
+    a, b = (path.name[:16] for path in both.iterdir())
+    tracing.run("compare", both, both, "--group-a", a, "--group-b", b, status=1)
+
+
+@pytest.mark.parametrize("replicas", [True, False])
+@on_ranks(1, worlds=("threads",))
+def test_only_groups_of_different_processes_may_begin_in_another_order(me, replicas):
+    """The first step is the same in each, as a warm-up is."""
+    for name, values in (("a", (1, 2)), ("b", (2, 1))):
+        for value in values:
+            record(me, name, 2, before=lambda step, x, *_, value=value: x.fill(step * value))
+        for path in folder_of(me, name).iterdir() if replicas else ():
+            host = f'"host": "{path.name}", "was":'.encode()
+            path.write_bytes(path.read_bytes().replace(b'"host":', host, 1))
+    tracing.run("compare", folder_of(me, "a"), folder_of(me, "b"), status=int(not replicas))

@@ -105,6 +105,23 @@ def test_a_file_may_be_cut_anywhere(folder):
     assert report(folder)["findings"] == []
 
 
+@pytest.mark.parametrize("suffix", [" (1).trace", "_old.trace"])
+def test_an_earlier_copy_beside_a_file_is_passed_over(folder, suffix):
+    path = file_of(folder, 1)
+    path.with_name(path.stem + suffix).write_bytes(path.read_bytes()[:1500])
+    assert report(folder) == report(STORED)
+
+
+@pytest.mark.parametrize("name", ["report.html", "timeline.json"])
+def test_a_report_replaces_only_its_own_files(folder, name):
+    for _ in range(2):
+        run("report", folder)
+    (folder / name).write_text("the user's")
+    with pytest.raises(InputError, match=f"{name} is not from ferry-ep report"):
+        run("report", folder)
+    assert (folder / name).read_text() == "the user's"
+
+
 def test_a_damaged_byte_is_noticed(folder):
     path = file_of(folder, 3)
     whole = path.read_bytes()

@@ -2,5 +2,6 @@
 
 ``file`` decodes one rank's records, ``operations`` interprets them, and ``folder`` groups the
 ranks. ``failures`` and ``slowness`` make the findings of a ``summary``, which ``text`` and ``page``
-print. ``difference`` compares two runs. Both commands learn from ``masks`` which ranks were masked.
+print. ``pairing`` matches two runs' groups, and ``difference`` compares them. Both commands learn
+from ``masks`` which ranks were masked.
 """

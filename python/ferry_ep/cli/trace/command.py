@@ -17,12 +17,15 @@ from ferry_ep.cli.trace import text
 from ferry_ep.cli.trace.difference import Comparison, compare_groups
 from ferry_ep.cli.trace.folder import Group, open_folder
 from ferry_ep.cli.trace.page import as_page
+from ferry_ep.cli.trace.pairing import pair_groups
 from ferry_ep.cli.trace.summary import summarize
 from ferry_ep.cli.trace.timeline import as_timeline
 from ferry_ep.cli.trace.words import counted, printable
 
 _RECORDS, _FEWEST = 100_000, 200
 _PANEL = "Options"
+# Each file that a report writes, and text near its start that shows that an earlier report did.
+_SIGNATURES = {"report.html": b"<title>Ferry report</title>", "timeline.json": b'"Ferry group '}
 
 
 def _folder(name: str, help_text: str) -> Any:
@@ -73,10 +76,23 @@ def report(
         typer.echo(printable(line), err=bool(plain))
 
 
+def _is_foreign(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(1024)
+    return bool(start) and _SIGNATURES[path.name] not in start
+
+
 def _write(out: Path, html: str, groups: list[Group]) -> list[str]:
     """Write the page and the timeline, and return the lines that say where they are."""
-    page, timeline = out / "report.html", out / "timeline.json"
+    page, timeline = (out / name for name in _SIGNATURES)
     try:
+        if foreign := next(filter(_is_foreign, (page, timeline)), None):
+            raise InputError(
+                f"{printable(str(foreign))} is not from ferry-ep report, and would be overwritten. "
+                "Move it, or name another folder with --out"
+            )
         out.mkdir(parents=True, exist_ok=True)
         page.write_text(html, encoding="utf-8")
         timeline.write_text(as_timeline(groups), encoding="utf-8")
@@ -125,7 +141,13 @@ def compare(
             f"{len(b.groups)} ({lists[1]}). Choose with --group-a and --group-b"
         )
     results = []
-    for ours, theirs in zip(a.groups, b.groups, strict=True):
+    for ours, theirs in pair_groups(a.groups, b.groups):
+        if ours[0].path.resolve() == theirs[0].path.resolve():
+            known = ", ".join(files[0].description.group for files in open_folder(first).groups)
+            raise InputError(
+                f"group {ours[0].description.group} would be compared with itself. Give two "
+                f"folders, or choose two groups with --group-a and --group-b. {a.name} has {known}"
+            )
         result = compare_groups(Group(ours, None), Group(theirs, None))
         for name, folder in (("A", a), ("B", b)):
             result.partial += [f"Run {name}: {note}" for note in folder.unreadable]

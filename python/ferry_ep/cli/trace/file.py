@@ -166,6 +166,14 @@ class TraceFile:
         except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
             raise UnreadableError("has a damaged header") from None
 
+    def extent(self) -> tuple[int, int]:
+        """How far the records go, which orders copies that were made at different times."""
+        try:
+            newest = next(self.blocks_from_last())
+        except OSError:
+            return -1, 0
+        return newest.number, len(newest.records)
+
     def blocks_from_last(self) -> Iterator[Block]:
         """The newest block first. Each is read only when it is asked for."""
         size = self.description.block_bytes

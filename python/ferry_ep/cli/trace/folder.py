@@ -85,7 +85,9 @@ def open_folder(path: Path, only: str | None = None) -> Folder:
             unreadable.append(f"{printable(one.name)} {error}.")
             continue
         about = file.description
-        found[about.group, len(about.nodes)].setdefault(about.rank, file)
+        files = found[about.group, len(about.nodes)]
+        if about.rank not in files or file.extent() > files[about.rank].extent():
+            files[about.rank] = file
     if not found:
         why = " ".join(unreadable[:3]) or f"Run the job with FERRY_TRACE={name}"
         raise InputError(f"{name} holds no trace that can be read. {why}")
