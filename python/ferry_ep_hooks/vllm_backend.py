@@ -35,7 +35,7 @@ def install() -> None:
     when_imported(f"{_MOE}.oracle.base", _offer_experts)
     when_imported(f"{_MOE}.oracle.unquantized", _as_triton("map_unquantized_backend"))
     when_imported(f"{_MOE}.oracle.fp8", _as_triton("_resolve_fp8_backend"))
-    when_imported(f"{_MOE}.prepare_finalize.passthrough", _refuse_other_experts)
+    when_imported(f"{_MOE}.prepare_finalize.passthrough", _adapt_passthrough)
 
 
 def _experts_class() -> Any:
@@ -102,16 +102,38 @@ def _offer_experts(base: Any) -> None:
     base.MoEKernelOracle.return_or_raise = choose
 
 
-def _refuse_other_experts(passthrough: Any) -> None:
-    """Some quantisations ignore ``--moe-backend``. They would add up only this rank's experts."""
+def _adapt_passthrough(passthrough: Any) -> None:
     usual = passthrough.PassThroughPrepareAndFinalize.post_init_setup
 
-    def check(stages: Any, experts: Any) -> None:
-        if experts.moe_config.moe_backend == NAME and not isinstance(experts, _experts_class()):
-            raise ValueError(
-                f"--moe-backend {NAME} takes unquantised experts, or FP8 in blocks of 128 x 128, "
-                f"but this model's quantisation needs {type(experts).__name__}"
-            )
+    def set_up(stages: Any, experts: Any) -> None:
+        if experts.moe_config.moe_backend == NAME:
+            _refuse_other_experts(experts)
+            if experts.moe_config.skip_final_all_reduce:
+                _leave_reduction_to_model(stages)
         usual(stages, experts)
 
-    passthrough.PassThroughPrepareAndFinalize.post_init_setup = check
+    passthrough.PassThroughPrepareAndFinalize.post_init_setup = set_up
+
+
+def _refuse_other_experts(experts: Any) -> None:
+    """Some quantisations ignore ``--moe-backend``. They would add up only this rank's experts."""
+    if not isinstance(experts, _experts_class()):
+        raise ValueError(
+            f"--moe-backend {NAME} takes unquantised experts, or FP8 in blocks of 128 x 128, "
+            f"but this model's quantisation needs {type(experts).__name__}"
+        )
+
+
+def _leave_reduction_to_model(stages: Any) -> None:
+    """Some models, such as DeepSeek-V3.2, add up the tensor-parallel ranks' outputs themselves.
+
+    vLLM then asserts that the outputs are partial sums. With one such rank, a whole sum is one too.
+    """
+    from vllm.distributed import get_tensor_model_parallel_world_size
+
+    if get_tensor_model_parallel_world_size() > 1:
+        raise ValueError(
+            f"--moe-backend {NAME} gives whole sums, but this model would add them up again over "
+            "its tensor-parallel ranks. Use --data-parallel-size in place of --tensor-parallel-size"
+        )
+    stages.output_is_reduced = lambda: False
