@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from ferry_ep.frameworks.for_torch import is_capturing
 
 _ACTIVATIONS: dict[str, Activation] = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
 _MOST_SMALL_BATCH = 1024
+_SCALES_AND_BIASES = ("w1_scale", "w2_scale", "w1_bias", "w2_bias")
 _SCHEMES = ((None, None), (quant_utils.kFp8Static128BlockSym, quant_utils.kFp8Dynamic128Sym))
 
 
@@ -34,6 +36,23 @@ def _communicator(config: Any) -> Communicator:
     return ep
 
 
+def _why_not_spread(config: Any) -> str | None:
+    """Each rank needs tokens of its own, and an equal share of whole experts."""
+    parallel, ranks = config.moe_parallel_config, get_ep_group().world_size
+    remedies = [] if parallel.use_ep else ["--enable-expert-parallel"]
+    if parallel.dp_size == 1:
+        remedies.append("--data-parallel-size in place of --tensor-parallel-size")
+    if parallel.tp_size > 1:
+        return f"each rank has a part of every expert. Use {', and '.join(remedies)}"
+    if parallel.ep_size != ranks:
+        return f"the model spreads a layer's experts over {parallel.ep_size} of {ranks} ranks"
+    if ranks > 1 and not parallel.use_all2all_kernels:
+        return f"all ranks have the same tokens. Use {remedies[0]}"
+    if config.num_experts % ranks != 0:
+        return f"{config.num_experts} experts cannot be divided equally among {ranks} ranks"
+    return None
+
+
 class FerryExperts(modular_kernel.FusedMoEExpertsModular):  # type: ignore[misc]
     """Is given this rank's own tokens, and gives their whole sums."""
 
@@ -44,22 +63,48 @@ class FerryExperts(modular_kernel.FusedMoEExpertsModular):  # type: ignore[misc]
     _supports_quant_scheme = staticmethod(lambda *keys: keys in _SCHEMES)
     _supports_activation = staticmethod(lambda kind: kind.value in _ACTIVATIONS)
     _supports_expert_bias = staticmethod(lambda: True)
+    _supports_parallel_config = staticmethod(lambda _: True)  # `is_supported_config` checks it.
 
     def __init__(self, moe_config: Any, quant_config: Any) -> None:
         super().__init__(moe_config, quant_config)
-        if moe_config.num_experts % moe_config.ep_size != 0:
+        # For compressed-tensors, vLLM names the scheme of 128 x 128 whatever the blocks are.
+        if self.block_shape is not None and list(self.block_shape) != [128, 128]:
             raise UsageError(
-                f"--moe-backend {NAME} needs as many experts on each rank, but there are "
-                f"{moe_config.num_experts} for {moe_config.ep_size} ranks"
+                f"--moe-backend {NAME} takes FP8 in blocks of 128 x 128, but this model's are "
+                f"{self.block_shape[0]} x {self.block_shape[1]}"
             )
         self._ep = _communicator(moe_config)
         self._checked = False
+        self._layer: Any = None
+        self._names: dict[str, str] = {}
+        """The layer's name for each of ``_SCALES_AND_BIASES`` that is its parameter."""
 
     @staticmethod
-    def _supports_parallel_config(parallel: Any) -> bool:
-        """Otherwise the ranks have the same tokens, or a part of every expert."""
-        alone = parallel.tp_size == parallel.ep_size == 1
-        return bool(alone or parallel.use_all2all_kernels)
+    def is_supported_config(kind: Any, config: Any, weight_key: Any, *rest: Any) -> Any:
+        """vLLM asks before it loads any weights, and stops with the reason."""
+        if reason := _why_not_spread(config):
+            return False, reason
+        if weight_key == quant_utils.kFp8Static128BlockSym and config.in_dtype != torch.bfloat16:
+            return False, "its FP8 experts need --dtype bfloat16"
+        return modular_kernel.FusedMoEExperts.is_supported_config(kind, config, weight_key, *rest)
+
+    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+        """Find the layer's own scales and biases, which ``apply`` reads by name.
+
+        After a reload, ``quant_config`` keeps the temporary tensors that vLLM has copied into the
+        layer. Those miss any later change, as when EPLB moves an expert.
+        """
+        self._layer = weakref.proxy(layer)
+        self._names = {
+            field: name
+            for field in _SCALES_AND_BIASES
+            for name, parameter in layer.named_parameters(recurse=False)
+            if parameter is getattr(self, field)
+        }
+
+    def _current(self, field: str) -> Any:
+        name = self._names.get(field)
+        return getattr(self, field) if name is None else getattr(self._layer, name)
 
     def workspace_shapes(self, tokens: int, _: int, hidden: int, *__: Any) -> tuple[Any, ...]:
         return (0,), (0,), (tokens, hidden)
@@ -87,16 +132,16 @@ class FerryExperts(modular_kernel.FusedMoEExpertsModular):  # type: ignore[misc]
             x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
         # vLLM pads all ranks to the same number of tokens when it uses a graph.
         most_rows = ep.world_size * len(x) * topk_ids.shape[1]
-        in_fp8 = self.w1_scale is not None
+        w1_scale, w2_scale, w1_bias, w2_bias = map(self._current, _SCALES_AND_BIASES)
         y = ep.experts(
             x,
             topk_ids,
             topk_weights,
-            (w1, self.w1_scale) if in_fp8 else w1,
-            (w2, self.w2_scale) if in_fp8 else w2,
+            w1 if w1_scale is None else (w1, w1_scale),
+            w2 if w2_scale is None else (w2, w2_scale),
             activation=_ACTIVATIONS[activation.value],
-            gate_up_bias=self.w1_bias,
-            down_bias=self.w2_bias,
+            gate_up_bias=w1_bias,
+            down_bias=w2_bias,
             capacity=most_rows if is_capturing(x.device) else None,
         )
         output.copy_(y)

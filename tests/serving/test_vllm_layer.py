@@ -34,8 +34,8 @@ def test_its_tokens_are_those_of_float32_or_near_them(tmp_path, weights, ranks):
     ("experts", "flags", "words"),
     [
         (8, "--all2all-backend deepep_v2", "does not go with --all2all-backend"),
-        (8, "--no-enable-expert-parallel", "'ferry' does not support .* parallel config"),
-        (7, "", "there are 7 for 2 ranks"),
+        (8, "--no-enable-expert-parallel", "'ferry' does not .* Use --enable-expert-parallel"),
+        (7, "", "7 experts cannot be divided equally among 2 ranks"),
     ],
 )
 def test_what_it_cannot_do_stops_the_server(tmp_path, experts, flags, words):
