@@ -292,16 +292,25 @@ def zero_copy_send(buffer, args):
 def test_a_buffer_that_no_zero_copy_combine_took_stays_the_callers(me):
     buffer, step = low_latency_buffer(me), LowLatency(me)
     args = step.combine_args(step.dispatch(buffer))
-    kept = []
+    kept, other = [], step.dispatch(buffer)
     for between in (
         lambda: buffer.low_latency_combine(**args | {"x": kept[-1]}),
         lambda: step.dispatch(buffer),
-        lambda: None,
+        lambda: args.update(handle=other),
         lambda: None,
     ):
         kept.append(buffer.get_next_low_latency_combine_buffer(args["handle"]))
         between()
     assert len({rows.data_ptr() for rows in kept}) == len(kept)
+
+
+@on_ranks(2, worlds=TORCH)
+def test_asking_again_for_a_zero_copy_buffer_gives_the_same_memory(me):
+    buffer, step = low_latency_buffer(me), LowLatency(me)
+    args = step.combine_args(step.dispatch(buffer))
+    for expert, rows in enumerate(args["x"]):
+        buffer.get_next_low_latency_combine_buffer(args["handle"])[expert] = rows
+    step.combine(buffer, args, zero_copy=True)
 
 
 @on_ranks(2, worlds=TORCH)

@@ -98,6 +98,16 @@ def test_results_stay_valid_and_normal_calls_mix_in(me):
 
 
 @on_ranks(2, worlds=TORCH)
+def test_a_combine_before_its_dispatchs_hook_is_refused(me):
+    buffer, step = low_latency_buffer(me), LowLatency(me)
+    rows, _, handle, _, _hook = buffer.low_latency_dispatch(
+        **step.dispatch_args(return_recv_hook=True)
+    )
+    with raises("the hook of the handle's dispatch has not run"):
+        buffer.low_latency_combine(rows, handle=handle, **step.routing_args())
+
+
+@on_ranks(2, worlds=TORCH)
 def test_a_send_waits_for_nobody(me):
     """Rank 0 is through each send before rank 1 begins its own."""
     buffer = low_latency_buffer(me, options={"timeout": me.timeout / 4})

@@ -87,6 +87,8 @@ class LowLatency(Adapter):
     low_latency_mode: bool
     _combine_buffers: CombineBuffers
     _next_combine_buffer: CombineBuffer | None = None
+    _next_combine_key: object = None
+    """Identifies the dispatch and the shape that ``_next_combine_buffer`` was taken for."""
     _handle_has_hidden = True
 
     def _check_flags(self, args: DispatchArgs | CombineArgs) -> None:
@@ -187,6 +189,7 @@ class LowLatency(Adapter):
             for step in then:
                 step()
             return (rows, counts, handle), None
+        state.awaits_hook = True
         hook = DispatchHook(ep, ticket)
         hook.tables, hook.then = tables, then
         return (rows, counts, handle), hook
@@ -208,7 +211,11 @@ class LowLatency(Adapter):
             raise UsageError("handle must come from low_latency_dispatch")
         if state.mistake is not None:
             raise UsageError(state.mistake)
-        self._next_combine_buffer = self._combine_buffers.take(self._ep, state.shape)
+        # A caller may ask again for each part that it writes, since DeepEP gives the same memory.
+        key = id(state.plan), state.shape
+        if self._next_combine_buffer is None or key != self._next_combine_key:
+            self._next_combine_buffer = self._combine_buffers.take(self._ep, state.shape)
+            self._next_combine_key = key
         return self._next_combine_buffer.rows.detach()
 
     def _combine(self, args: CombineArgs) -> tuple[Tensor, EventOverlap, Hook | None]:
@@ -226,6 +233,8 @@ class LowLatency(Adapter):
             raise UsageError("handle must come from low_latency_dispatch")
         if state.mistake is not None:
             raise UsageError(state.mistake)
+        if state.awaits_hook:
+            raise UsageError("the hook of the handle's dispatch has not run, or has failed")
         if tuple(args.x.shape)[:-1] != state.shape[:-1]:
             raise UsageError(f"x is {list(args.x.shape)}, but must be {list(state.shape)}")
         if args.zero_copy and self._next_combine_buffer is None:

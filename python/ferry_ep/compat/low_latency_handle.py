@@ -26,6 +26,8 @@ class HandleState:
     """The second table, and both tables' versions. To keep the first here would make a cycle."""
     mistake: str | None = None
     """An edit to the handle that Ferry cannot follow."""
+    awaits_hook = False
+    """The receive half writes the plan, so until then the plan is uninitialised memory."""
 
     def __init__(self, plan: Plan, shape: tuple[int, int, int]) -> None:
         self.plan, self.shape = plan, shape
@@ -51,6 +53,10 @@ class LowLatencyTables(HandleTables):
     def _note_versions(self, tensors: tuple[Tensor, ...]) -> None:
         super()._note_versions(tensors)
         self.state.written = self._source.framework, tensors[1], self._versions
+
+    def note_received(self, engine: Engine) -> None:
+        self.state.awaits_hook = False
+        super().note_received(engine)
 
     def _describe(self, engine: Engine, *tensors: Tensor) -> None:
         experts, totals = self.state.shape[0], self.totals
