@@ -259,3 +259,19 @@ def test_a_bad_handle_raises_at_once_on_all_that_are_not_masked(me):
             buffer.low_latency_combine(**args | ({"handle": None} if me.rank else {}))
         step.combine(buffer, args)
     me.barrier()
+
+
+@on_ranks(2, worlds=TORCH)
+def test_a_variable_that_ferry_does_not_read_changes_no_setting(me):
+    with me.environment("FERRY_MASKS", "1"):
+        buffer = low_latency_buffer(me, enable_shrink=True)
+    assert buffer.runtime.masked_ranks().tolist() == [0] * me.size
+
+
+@on_ranks(3, worlds=TORCH)
+def test_the_rank_to_mask_may_be_a_tensor(me):
+    buffer = low_latency_buffer(me, enable_shrink=True)
+    buffer.low_latency_update_mask_buffer(me.torch.tensor(2), True)
+    if me.rank != 2:
+        LowLatency(me, masked=(2,)).round_trip(buffer)
+    me.barrier()

@@ -34,6 +34,8 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 _HEAP_BYTES = 512 << 20
 _SIZE_THE_WINDOW = frozenset(("window_bytes", "small_batch", "max_in_flight"))
+_HAVE_A_VARIABLE = frozenset(("heap_bytes", "window_bytes", "timeout"))
+"""Those of the adapters' default settings for which the engine reads a ``FERRY_`` variable."""
 
 
 def default_device(group: object) -> str:
@@ -52,7 +54,7 @@ def _without_variables(defaults: dict[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in defaults.items()
-        if name == "reduction" or not os.environ.get(f"FERRY_{name.upper()}")
+        if name not in _HAVE_A_VARIABLE or not os.environ.get(f"FERRY_{name.upper()}")
     }
 
 

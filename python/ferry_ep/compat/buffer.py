@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -296,11 +297,11 @@ class Buffer(Common):
         return self._ep
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        ep = self._with_masks
+        ep, rank = self._with_masks, operator.index(rank_to_mask)
         if not mask:
-            ep.unmask(rank_to_mask)
-        elif rank_to_mask != self._rank:
-            ep.mask(rank_to_mask)
+            ep.unmask(rank)
+        elif rank != self._rank:
+            ep.mask(rank)
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
         ep = self._with_masks
