@@ -152,6 +152,38 @@ def test_max_routes_narrows_a_map_and_drops_nothing(me):
         buffer.dispatch_with_permute(**batch.arguments(num_permuted_tokens=999, non_blocking=True))
 
 
+@on_ranks(3, worlds=TORCH)
+def test_the_largest_max_routes_holds_for_all(me):
+    buffer, batch = hybrid_buffer(me, max_routes=(None, 4, 3)[me.rank % 3]), Batch(me, topk=3)
+    assert slots_of(batch.round_trip(buffer)) == 4
+    with raises("max_routes", "rank 1", "must be from 1 to 256"):
+        hybrid_buffer(me, max_routes=0 if me.rank == 1 else 4)
+
+
+@on_ranks(2, worlds=TORCH)
+def test_a_handle_takes_new_topk_weights(me):
+    buffer, batch = hybrid_buffer(me), Batch(me, tokens=(9, 5), topk=1, pad=4)
+    handle, ids = batch.round_trip(buffer), batch.ids[me.rank]
+    batch.probs = [1 - each for each in batch.probs]
+    weights = np.take_along_axis(batch.probs[me.rank], ids, 1)
+    given = batch.arguments(routing_map=None, probs=None, topk_weights=weights, handle=handle)
+    batch.check_dispatch(buffer.dispatch_with_permute(**given, topk_idx=me.put(ids)))
+    with rejected(buffer, "topk_weights needs topk_idx"):
+        buffer.dispatch_with_permute(**given)
+
+
+@on_ranks(2, worlds=TORCH)
+def test_a_wrong_type_is_named(me):
+    buffer, batch = hybrid_buffer(me), Batch(me, tokens=(5, 0))
+    for name, value in (
+        ("routing_map", batch.maps[me.rank].astype("float32")),
+        ("num_permuted_tokens", 99.0),
+        ("pad_multiple", 4.0),
+    ):
+        with rejected(buffer, f"{name} is (float32|99.0|4.0), but must be"):
+            buffer.dispatch_with_permute(**batch.arguments(**{name: value}))
+
+
 @on_ranks(3, worlds=TORCH, or_more=True)
 def test_a_handle_repeats_its_dispatch(me):
     buffer, batch = hybrid_buffer(me), Batch(me, pad=4)

@@ -23,6 +23,7 @@ from ferry_ep.compat.hybrid_handle import (
 )
 from ferry_ep.compat.refusals import NotOfferedError, require, without
 from ferry_ep.errors import UsageError
+from ferry_ep.groups import Group, as_group
 from ferry_ep.options import CombineOptions, DenseRouting, DispatchOptions, Rows
 from ferry_ep.results import Tensor
 
@@ -30,6 +31,8 @@ __all__ = ["HybridEPBuffer", "HybridEpConfigInstance", "indices_to_map"]
 
 Permuted = tuple[Tensor, Tensor | None, Tensor | None, Tensor, Handle]
 """The rows by expert, each row's probability, the scales, the padded counts and the handle."""
+
+_BAD_MAX_ROUTES = MAX_TOPK + 1
 
 
 def indices_to_map(
@@ -50,15 +53,29 @@ def indices_to_map(
     return routing_map, probs.scatter_add_(1, columns, topk_weights.float())[:, 1:].contiguous()
 
 
-def _read_max_routes(given: Any) -> int | None:
-    name, value = "max_routes", given
-    if given is None:
-        name = "FERRY_MAX_ROUTES"
-        if not (value := os.environ.get(name)):
-            return None
-    if not (str(value).isdecimal() and 1 <= int(value) <= MAX_TOPK):
-        raise UsageError(f"{name} is {value!r}, but must be from 1 to {MAX_TOPK}")
-    return int(value)
+def _agree_on_max_routes(members: Group, given: Any) -> int | None:
+    """Collective: the largest bound that any rank gives, since all need the same slots."""
+    value = (os.environ.get("FERRY_MAX_ROUTES") or None) if given is None else given
+    valid = str(value).isdecimal() and 1 <= int(str(value)) <= MAX_TOPK
+    own = int(str(value)) if valid else 0 if value is None else _BAD_MAX_ROUTES
+    bounds = [
+        int.from_bytes(theirs, "little") for theirs in members.all_gather(own.to_bytes(2, "little"))
+    ]
+    if _BAD_MAX_ROUTES in bounds:
+        rank = members.rank if own == _BAD_MAX_ROUTES else bounds.index(_BAD_MAX_ROUTES)
+        shown = repr(value) if rank == members.rank else "invalid"
+        raise UsageError(
+            f"max_routes or FERRY_MAX_ROUTES is {shown} on rank {rank}, but must be from 1 to "
+            f"{MAX_TOPK}"
+        )
+    return max(bounds) or None
+
+
+def _integer(value: Any, name: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise UsageError(f"{name} is {value!r}, but must be an integer") from None
 
 
 def _columns(tensor: Any, name: str) -> int:
@@ -100,11 +117,12 @@ class HybridEPBuffer(Adapter):
         device: Any = None,
         options: dict[str, Any] | None = None,
     ) -> None:
+        members = as_group(group)
+        is_fake = getattr(members, "fake", False)
+        self.max_routes = None if is_fake else _agree_on_max_routes(members, max_routes)
         super().__init__(group, device, Declared(), {"heap_bytes": 0}, options)
         if self._ep.route != "native":
             raise NotOfferedError("HybridEPBuffer on a fake group or the portable route")
-        # This comes after the collective part, so that a bad value leaves no peer waiting there.
-        self.max_routes = _read_max_routes(max_routes)
         self.group, self.rank, self.group_size = group, self._rank, self._size
         self.use_fp8 = use_fp8
         self.num_sms_dispatch_api = num_sms_dispatch_api
@@ -166,12 +184,14 @@ class HybridEPBuffer(Adapter):
         try:
             require(scaling_factor is not None or not use_fp8, "use_fp8 needs a scaling_factor")
             _columns(hidden, "hidden")
-            alignment = 1 if pad_multiple is None else operator.index(pad_multiple) or 1
+            alignment = 1 if pad_multiple is None else _integer(pad_multiple, "pad_multiple") or 1
             if handle is None:
                 require(not (waits and non_blocking), "non_blocking needs num_permuted_tokens")
-                capacity = None if waits else operator.index(num_permuted_tokens)
+                capacity = None if waits else _integer(num_permuted_tokens, "num_permuted_tokens")
                 experts = self._num_experts(num_of_experts_per_rank, num_of_experts)
                 width = self._known_width(routing_map, topk_idx, experts, waits)
+            elif probs is None and topk_weights is not None:
+                probs = self._as_probs(topk_idx, topk_weights, routed_of(handle).num_experts)
         except Exception as error:
             engine.refuse("dispatch", str(error), waits)
 
@@ -190,7 +210,19 @@ class HybridEPBuffer(Adapter):
         each = self.config.num_of_experts_per_rank if per_rank is None else per_rank
         if total is not None and total != each * self._size:
             raise UsageError(f"num_of_experts is {total}, but {self._size} ranks have {each} each")
-        return operator.index(each) * self._size
+        return _integer(each, "num_of_experts_per_rank") * self._size
+
+    def _as_probs(self, topk_idx: Tensor | None, topk_weights: Tensor, experts: int) -> Tensor:
+        """Give the weights as ``[tokens, experts]``. A handle's slots may be in another order."""
+        engine, empty = self._ep.engine, self._framework.empty
+        require(topk_idx is not None, "topk_weights needs topk_idx")
+        topk = _columns(topk_weights, "topk_weights")
+        tokens = topk_weights.shape[0]
+        ids, weights = empty((tokens, topk), self._int32), empty((tokens, topk), self._float32)
+        probs = empty((tokens, experts), self._float32)
+        engine.list_routes(DenseRouting(None, topk_idx, None, topk_weights), experts, ids, weights)
+        engine.spread_routes(ids, weights, probs)
+        return probs
 
     def _known_width(
         self, routing_map: Tensor | None, topk_idx: Tensor | None, experts: int, waits: bool
@@ -213,7 +245,7 @@ class HybridEPBuffer(Adapter):
         try:
             most = framework.zeros((self._size, 1), self._int64)
             if routing_map.shape[0] > 0:
-                most = most + routing_map.sum(1).max()
+                most[:] = routing_map.sum(1).max()
         except Exception as error:
             engine.refuse("dispatch", f"routing_map must be bool, on the device: {error}", True)
         everyone: Tensor = engine.dispatch(
