@@ -326,3 +326,14 @@ def test_only_groups_of_different_processes_may_begin_in_another_order(me, repli
             host = f'"host": "{path.name}", "was":'.encode()
             path.write_bytes(path.read_bytes().replace(b'"host":', host, 1))
     tracing.run("compare", folder_of(me, "a"), folder_of(me, "b"), status=int(not replicas))
+
+
+@on_ranks(2, worlds=("threads",))
+def test_an_overflow_is_no_fault_of_communication(me):
+    roomy, tight = (
+        record(me, f"{rows}", 1, capacity=rows, overflow=np.zeros(1, np.int32)) for rows in (200, 8)
+    )
+    if me.rank == 0:
+        found = compare(roomy, tight, differ=True)["difference"]
+        assert (found["side"], found["operation"]) == ("call", 1), found
+        assert "capacity" in found["evidence"]

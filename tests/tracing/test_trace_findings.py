@@ -147,6 +147,19 @@ def test_a_timeout_is_a_slow_rank(me):
         assert causes(folder_of(me)) == [("slow rank", [1])]
 
 
+@on_ranks(2, worlds=("threads",))
+def test_a_late_rank_is_no_witness_of_its_own_timeout(me):
+    ep = traced(me, timeout=0.3 if me.rank == 0 else me.timeout)
+    for turn in range(2):
+        if me.rank == turn:
+            with raises("rank 1 is late", kind=ferry_ep.PeerError):
+                tracing.train(me, ep, 1)
+        me.barrier()
+    if finish(me, ep):
+        (finding,) = tracing.report(folder_of(me))["findings"]
+        assert finding["evidence"] == "Rank 0 timed out on it in operation 1."
+
+
 @on_ranks(3, worlds=("threads", *ONE_CUDA))
 def test_a_rank_that_skips_a_combine(me):
     ep = traced(me)

@@ -112,6 +112,14 @@ def _placed_apart(a: Collective, b: Collective) -> bool:
     return any(experts(a[rank]) != experts(b[rank]) for rank in a.keys() & b.keys())
 
 
+def _overflowed(collective: Collective) -> bool:
+    """Whether a dispatch with ``overflow=`` found its capacity too small, and gave no rows."""
+    return all(
+        one.load == [] and one.shape.capacity_plus_one and not one.fingerprints.output
+        for one in collective.values()
+    )
+
+
 class _Pair:
     """One operation in both runs. ``moved`` says that they place the experts differently."""
 
@@ -182,6 +190,10 @@ class _Pair:
             )
         if not self._differs("output"):
             return None
+        for name, run in (("A", self.a), ("B", self.b)):
+            if _overflowed(run):
+                evidence = f"The rows overflowed the capacity in run {name}"
+                return found("call", [], evidence, "Give both runs a capacity that holds them.")
         if self._hidden("rows") or not self.whole:
             why = "a rank's record is missing" if not self.whole else "of the rank layout"
             advice = f"Whether all its input was the same cannot be told, because {why}."

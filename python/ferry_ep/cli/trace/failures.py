@@ -105,6 +105,8 @@ def _dead(group: Group, rank: int, sign: str) -> Finding:
 
 
 def _timed_out(group: Group, rank: int, reporters: dict[int, Fault]) -> Finding:
+    # The late rank hears of the timeout too, but perhaps only in a later operation.
+    reporters = {peer: fault for peer, fault in reporters.items() if peer != rank} or reporters
     return Finding(
         SLOW_RANK,
         f"rank {rank}",
