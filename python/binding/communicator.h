@@ -20,6 +20,7 @@ struct Plan {
   nb::object received;
   int device_index;
   std::array<ferry_stream, 2> streams;  // The streams on which the tables were allocated.
+  bool written = true;  // False from `dispatch_reserve` until the receive half has succeeded.
   // Only Python uses these two, which ferry_ep/plans.py describes.
   nb::object returned_weights = nb::tuple();
   nb::object zeroed = nb::bool_(false);

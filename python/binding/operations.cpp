@@ -116,6 +116,7 @@ const ferry_plan* Communicator::borrow_plan(PendingOp& pending, nb::handle plan)
     bad_input("plan is ", short_repr(plan), ", but must come from dispatch");
   const Plan& native = nb::cast<const Plan&>(plan);
   if (native.device_index != device_index_) bad_input("the plan was made on another device");
+  if (!native.written) bad_input("the plan's dispatch still awaits its wait() or hook, or failed");
   pending.plan = nb::borrow(plan);
   pending.tensors->keep(native.sent);
   if (!native.received.is_none()) pending.tensors->keep(native.received);
@@ -345,7 +346,12 @@ nb::object Communicator::dispatch_reserve(ferry_ticket ticket) {
   ferry_dispatch_result result{.size = sizeof result};
   return operate(
       kept, [&] { return ferry_dispatch_reserve(handle_, ticket, current, &result); },
-      [&] { return kept.reserved = dispatched(kept, result, current); });
+      [&] {
+        const bool plans = !kept.plan.is_valid();
+        kept.reserved = dispatched(kept, result, current);
+        if (plans) nb::cast<Plan&>(kept.plan).written = false;
+        return kept.reserved;
+      });
 }
 
 nb::object Communicator::dispatch_receive(ferry_ticket ticket) {
@@ -355,8 +361,9 @@ nb::object Communicator::dispatch_receive(ferry_ticket ticket) {
   return operate(
       pending, [&] { return ferry_dispatch_receive(handle_, ticket, current, &result); },
       [&] {
-        return pending.reserved.is_valid() ? pending.reserved
-                                           : dispatched(pending, result, current);
+        if (!pending.reserved.is_valid()) return dispatched(pending, result, current);
+        nb::cast<Plan&>(pending.plan).written = true;
+        return pending.reserved;
       });
 }
 

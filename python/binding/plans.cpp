@@ -12,7 +12,8 @@ namespace {
 // the tables need not record that stream with the framework.
 struct PlanHeader {
   ferry_plan plan;
-  int64_t device_index;
+  int32_t device_index;
+  int32_t written;
   std::array<ferry_stream, 2> streams;
 };
 
@@ -24,7 +25,7 @@ std::array<int64_t, 2> table_bytes(const ferry_plan& plan) {
 }
 
 nb::tuple parts_of(const Plan& self) {
-  const PlanHeader head{self.plan, self.device_index, self.streams};
+  const PlanHeader head{self.plan, self.device_index, self.written ? 1 : 0, self.streams};
   return nb::make_tuple(nb::bytes(&head, sizeof head), self.sent, self.received);
 }
 
@@ -36,8 +37,8 @@ std::optional<Plan> Communicator::join_plan(const nb::bytes& bytes, nb::handle s
   PlanHeader head{};
   if (bytes.size() != sizeof head) return std::nullopt;
   std::memcpy(&head, bytes.data(), sizeof head);
-  Plan joined{head.plan, nb::borrow(sent), nb::borrow(received),
-              static_cast<int>(head.device_index), head.streams};
+  Plan joined{head.plan,         nb::borrow(sent), nb::borrow(received),
+              head.device_index, head.streams,     head.written != 0};
   if (joined.device_index != device_index_) return joined;  // borrow_plan will refuse it.
 
   const auto [sent_bytes, received_bytes] = table_bytes(head.plan);

@@ -313,6 +313,19 @@ def test_asking_again_for_a_zero_copy_buffer_gives_the_same_memory(me):
     step.combine(buffer, args, zero_copy=True)
 
 
+@on_ranks(2, worlds=("cpu",))
+def test_a_zero_copy_combine_does_not_read_a_later_handles_buffer(me):
+    buffer, steps = low_latency_buffer(me), [LowLatency(me), LowLatency(me)]
+    inputs = [step.combine_args(step.dispatch(buffer)) for step in steps]
+    for args in inputs:
+        buffer.get_next_low_latency_combine_buffer(args["handle"]).copy_(args["x"])
+    with raises("another handle has taken one"):
+        buffer.low_latency_combine(**inputs[0], zero_copy=True)
+    # A handle gives the buffer only its shape.
+    buffer.get_next_low_latency_combine_buffer(inputs[1]["handle"]).copy_(inputs[0]["x"])
+    steps[0].combine(buffer, inputs[0], zero_copy=True)
+
+
 @on_ranks(2, worlds=TORCH)
 def test_two_micro_batches_share_two_zero_copy_buffers(me):
     buffer, steps = low_latency_buffer(me), [LowLatency(me), LowLatency(me)]

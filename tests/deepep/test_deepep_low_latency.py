@@ -103,7 +103,7 @@ def test_a_combine_before_its_dispatchs_hook_is_refused(me):
     rows, _, handle, _, _hook = buffer.low_latency_dispatch(
         **step.dispatch_args(return_recv_hook=True)
     )
-    with raises("the hook of the handle's dispatch has not run"):
+    with raises("dispatch still awaits its wait.. or hook"):
         buffer.low_latency_combine(rows, handle=handle, **step.routing_args())
 
 

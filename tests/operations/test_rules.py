@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 import pytest
-from ferry_ep import Rules, reference
+from ferry_ep import Rules, reference, tables
 from support import data
 from support.data import assert_same
 from support.failures import raises, sticks
@@ -305,6 +305,22 @@ def test_reserved_outputs_are_the_ones_that_get_filled(me, path):
     with raises("without a capacity"):
         pending.reserve()
     assert pending.wait().host_counts == step.route.counts.tolist()
+
+
+@on_ranks(2, worlds=("cpu",))
+def test_a_reserved_plan_is_refused_until_it_is_written(me):
+    ep = me.communicator()
+    x, (weights, ids) = me.torch.randn(9, 16), me.torch.rand(9, ep.num_experts).topk(2)
+    for call in (
+        lambda got: ep.combine(got.x, got.plan),
+        lambda got: ep.combine(got.x, got.plan, bias=x.clone().requires_grad_()),
+        lambda got: ep.dispatch(x, plan=got.plan),
+        lambda got: tables.copy_rows(ep, got.plan, got.x, out=got.x.clone()),
+    ):
+        pending = ep.dispatch_send(x, ids, weights, capacity=40)
+        with raises("still awaits its wait"):
+            call(pending.reserve())
+        call(pending.wait())
 
 
 @pytest.mark.one_node("a stream waits for other nodes between kernels")

@@ -87,8 +87,8 @@ class LowLatency(Adapter):
     low_latency_mode: bool
     _combine_buffers: CombineBuffers
     _next_combine_buffer: CombineBuffer | None = None
-    _next_combine_key: object = None
-    """Identifies the dispatch and the shape that ``_next_combine_buffer`` was taken for."""
+    _buffer_takers: tuple[object, ...] = ()
+    """The handles that have asked for a buffer in a row. ``_next_combine_buffer`` is the last's."""
     _handle_has_hidden = True
 
     def _check_flags(self, args: DispatchArgs | CombineArgs) -> None:
@@ -189,7 +189,6 @@ class LowLatency(Adapter):
             for step in then:
                 step()
             return (rows, counts, handle), None
-        state.awaits_hook = True
         hook = DispatchHook(ep, ticket)
         hook.tables, hook.then = tables, then
         return (rows, counts, handle), hook
@@ -212,10 +211,10 @@ class LowLatency(Adapter):
         if state.mistake is not None:
             raise UsageError(state.mistake)
         # A caller may ask again for each part that it writes, since DeepEP gives the same memory.
-        key = id(state.plan), state.shape
-        if self._next_combine_buffer is None or key != self._next_combine_key:
+        takers = () if self._next_combine_buffer is None else self._buffer_takers
+        if self._next_combine_buffer is None or takers[-1] != state.identity():
             self._next_combine_buffer = self._combine_buffers.take(self._ep, state.shape)
-            self._next_combine_key = key
+            self._buffer_takers = (*takers, state.identity())
         return self._next_combine_buffer.rows.detach()
 
     def _combine(self, args: CombineArgs) -> tuple[Tensor, EventOverlap, Hook | None]:
@@ -233,12 +232,15 @@ class LowLatency(Adapter):
             raise UsageError("handle must come from low_latency_dispatch")
         if state.mistake is not None:
             raise UsageError(state.mistake)
-        if state.awaits_hook:
-            raise UsageError("the hook of the handle's dispatch has not run, or has failed")
         if tuple(args.x.shape)[:-1] != state.shape[:-1]:
             raise UsageError(f"x is {list(args.x.shape)}, but must be {list(state.shape)}")
         if args.zero_copy and self._next_combine_buffer is None:
             raise UsageError("zero_copy needs get_next_low_latency_combine_buffer just before it")
+        if args.zero_copy and state.identity() in self._buffer_takers[:-1]:
+            raise UsageError(
+                "zero_copy reads only the last buffer from get_next_low_latency_combine_buffer, "
+                "but another handle has taken one since this one did. Combine before the next asks"
+            )
         return state
 
     def _begin_combine(self, ep: Communicator, args: CombineArgs) -> tuple[Tensor, Hook | None]:

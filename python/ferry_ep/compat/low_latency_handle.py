@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from typing import Any
 
 from ferry_ep.compat.handle_edits import refuse_edit, require_copy
@@ -26,11 +27,13 @@ class HandleState:
     """The second table, and both tables' versions. To keep the first here would make a cycle."""
     mistake: str | None = None
     """An edit to the handle that Ferry cannot follow."""
-    awaits_hook = False
-    """The receive half writes the plan, so until then the plan is uninitialised memory."""
 
     def __init__(self, plan: Plan, shape: tuple[int, int, int]) -> None:
         self.plan, self.shape = plan, shape
+
+    def identity(self) -> object:
+        """Is equal for the copies of one handle, and does not keep their plan alive."""
+        return weakref.ref(self.plan), self.shape
 
 
 class LowLatencyTables(HandleTables):
@@ -53,10 +56,6 @@ class LowLatencyTables(HandleTables):
     def _note_versions(self, tensors: tuple[Tensor, ...]) -> None:
         super()._note_versions(tensors)
         self.state.written = self._source.framework, tensors[1], self._versions
-
-    def note_received(self, engine: Engine) -> None:
-        self.state.awaits_hook = False
-        super().note_received(engine)
 
     def _describe(self, engine: Engine, *tensors: Tensor) -> None:
         experts, totals = self.state.shape[0], self.totals
