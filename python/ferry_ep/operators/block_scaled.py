@@ -21,14 +21,18 @@ def _scale_into(out: Tensor, data: Tensor, scales: Tensor, height: int) -> None:
     blocks.mul_(scales.float()[:, None, :, None])
 
 
-@torch.library.custom_op("ferry::scaled_rows", mutates_args=())
+@torch.library.custom_op(
+    "ferry::scaled_rows", mutates_args=(), schema="(Tensor data, Tensor scales) -> Tensor"
+)
 def scaled_rows(data: Tensor, scales: Tensor) -> Tensor:
     out = _in_bf16(data)
     _scale_into(out, data, scales, 1)
     return out
 
 
-@torch.library.custom_op("ferry::scaled_matrices", mutates_args=())
+@torch.library.custom_op(
+    "ferry::scaled_matrices", mutates_args=(), schema="(Tensor data, Tensor scales) -> Tensor"
+)
 def scaled_matrices(data: Tensor, scales: Tensor) -> Tensor:
     """One expert at a time, since on the CPU torch holds the whole product in fp32."""
     out = _in_bf16(data)
@@ -37,7 +41,7 @@ def scaled_matrices(data: Tensor, scales: Tensor) -> Tensor:
     return out
 
 
-@torch.library.custom_op("ferry::through_fp8", mutates_args=())
+@torch.library.custom_op("ferry::through_fp8", mutates_args=(), schema="(Tensor rows) -> Tensor")
 def through_fp8(rows: Tensor) -> Tensor:
     """What is left of ``rows`` once they have been quantised, as a dispatch would."""
     left: Tensor = scaled_rows(*quantize(rows, "fp8", None))

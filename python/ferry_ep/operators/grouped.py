@@ -100,7 +100,12 @@ def _spans(ends: Tensor, rows: int) -> Iterator[slice]:
         start = end
 
 
-@torch.library.custom_op("ferry::grouped_product", mutates_args=())
+# torch 2.4 cannot infer a schema from postponed annotations.
+@torch.library.custom_op(
+    "ferry::grouped_product",
+    mutates_args=(),
+    schema="(Tensor rows, Tensor weight, Tensor ends, bool transpose) -> Tensor",
+)
 def _product(rows: Tensor, weight: Tensor, ends: Tensor, transpose: bool) -> Tensor:
     """``rows @ weight[e]``, or ``rows @ weight[e].T``, for the rows of each expert ``e``."""
     rows, weight = rows.contiguous(), weight.contiguous()
@@ -117,7 +122,11 @@ def _product(rows: Tensor, weight: Tensor, ends: Tensor, transpose: bool) -> Ten
     return result
 
 
-@torch.library.custom_op("ferry::grouped_outer", mutates_args=())
+@torch.library.custom_op(
+    "ferry::grouped_outer",
+    mutates_args=(),
+    schema="(Tensor left, Tensor right, Tensor ends) -> Tensor",
+)
 def _outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     """``left.T @ right`` over the rows of each expert, which is zero for one that has none."""
     left, right = left.contiguous(), right.contiguous()

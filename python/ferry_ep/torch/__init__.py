@@ -1,5 +1,8 @@
 """Expert-parallel layers for torch, and what training and serving them needs."""
 
+from torch import __version__ as _torch_version
+
+from ferry_ep import errors as _errors
 from ferry_ep.operators.grouped import grouped_linear
 from ferry_ep.torch import trainer
 from ferry_ep.torch.checkpoint import load_checkpoint, save_checkpoint
@@ -38,4 +41,9 @@ __all__ = [
     "uneven_steps",
 ]
 
+if _torch_version < "2.6":  # It compares as a version, and not as text.
+    raise _errors.EnvironmentError(
+        f"ferry_ep.torch does not work with torch {_torch_version}: install 2.11 or later. A "
+        "Communicator, with its experts(), needs only 2.4"
+    )
 trainer.install()
