@@ -201,6 +201,19 @@ def test_a_handle_repeats_its_dispatch(me):
         assert buffer.combine_with_unpermute(hidden=rows, handle=handle)[1] is None
 
 
+@pytest.mark.parametrize("with_probs", [False, True])
+@on_ranks(2, worlds=TORCH)
+def test_handles_of_different_dispatches_are_refused(me, with_probs):
+    buffer, batch = hybrid_buffer(me), Batch(me, tokens=(9,), topk=2)
+    handles = [batch.round_trip(buffer, 40)]
+    batch.maps = [np.roll(each, 1, 1) for each in batch.maps]
+    given = batch.arguments(num_permuted_tokens=40, non_blocking=True)
+    handles.append(buffer.dispatch_with_permute(**given)[-1])
+    probs = given["probs"] if with_probs else None
+    with sticks(me, buffer.runtime, "the plan of dispatch", "must be the same on every rank"):
+        buffer.dispatch_with_permute(hidden=given["hidden"], probs=probs, handle=handles[me.rank])
+
+
 @pytest.mark.parametrize("path", ["small", "direct"])
 @on_ranks(3, worlds=TORCH, or_more=True)
 def test_spare_rows_may_be_cut_off(me, path):

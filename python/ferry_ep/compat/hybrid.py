@@ -320,22 +320,24 @@ class HybridEPBuffer(Adapter):
             plan = routed.plan_for(int(rows), "num_permuted_tokens") if known else routed.plan
         except Exception as error:
             engine.refuse("dispatch", str(error), False)
-        if probs is None:
-            got = engine.dispatch(x, None, None, self._options(plan=plan))
-        else:  # A plan keeps its weights. Routing again gives the same rows, with the new ones.
-            routing = DenseRouting(None, routed.ids, probs)
-            ids, weights = self._listed(
-                routing, routed.num_experts, (plan.tokens, plan.topk), False
-            )
-            options = self._options(
-                alignment=routed.alignment,
-                capacity=plan.rows,
-                num_experts=routed.num_experts,
-                overflow=routed.overflow,
-            )
-            got = engine.dispatch(x, ids, weights, options)
+        by_row = None if probs is None else self._probs_by_row(probs, routed, plan)
+        # The rows follow the plan, so the engine raises if the ranks' handles differ.
+        got = engine.dispatch(x, None, None, self._options(plan=plan))
         data, scales = got.x if isinstance(got.x, tuple) else (got.x, None)
-        return data, None if probs is None else got.weights, scales, routed.padded_counts, handle
+        return data, by_row, scales, routed.padded_counts, handle
+
+    def _probs_by_row(self, probs: Tensor, routed: Routed, plan: Any) -> Tensor | None:
+        """Collective. A plan keeps its weights, so new ones are routed again, in the same order."""
+        routing = DenseRouting(None, routed.ids, probs)
+        ids, weights = self._listed(routing, routed.num_experts, (plan.tokens, plan.topk), False)
+        options = self._options(
+            alignment=routed.alignment,
+            capacity=plan.rows,
+            num_experts=routed.num_experts,
+            overflow=routed.overflow,
+        )
+        placeholder = self._framework.zeros((plan.tokens, 1), self._float32)
+        return self._ep.engine.dispatch(placeholder, ids, weights, options).weights
 
     @opaque
     def combine_with_unpermute(
