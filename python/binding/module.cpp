@@ -3,6 +3,8 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
+#include <tuple>
+
 #include "communicator.h"
 #include "config.h"
 #include "declarations.h"
@@ -26,31 +28,30 @@ void* pointer(uintptr_t address) {
 
 void bind_sizes(nb::module_& module) {
   module.def("memory_needed", [](nb::handle ranks, const nb::dict& settings, nb::handle nodes) {
-    return read_or_raise("memory_needed", [&] {
-      const ferry_config config = config_of(ranks, settings);
-      ferry_memory memory{.size = sizeof memory};
-      int64_t link = 0;
-      raise_unless_ok(ferry_memory_needed(&config, &memory));
-      raise_unless_ok(
-          ferry_link_memory_needed(&config, integer<int32_t>(nodes, "nodes", 1), &link));
-      nb::dict fields;
-      fields["window_bytes"] = memory.window_bytes;
-      fields["heap_bytes"] = memory.heap_bytes;
-      fields["host_bytes"] = memory.host_bytes;
-      fields["link_bytes"] = link;
-      return fields;
+    const auto [config, node_count] = read_or_raise("memory_needed", [&] {
+      return std::tuple{config_of(ranks, settings), integer<int32_t>(nodes, "nodes", 1)};
     });
+    ferry_memory memory{.size = sizeof memory};
+    int64_t link = 0;
+    raise_unless_ok(ferry_memory_needed(&config, &memory));
+    raise_unless_ok(ferry_link_memory_needed(&config, node_count, &link));
+    nb::dict fields;
+    fields["window_bytes"] = memory.window_bytes;
+    fields["heap_bytes"] = memory.heap_bytes;
+    fields["host_bytes"] = memory.host_bytes;
+    fields["link_bytes"] = link;
+    return fields;
   });
   module.def("window_needed", [](nb::handle ranks, const nb::dict& settings, nb::handle tokens,
                                  nb::handle row_bytes, nb::handle topk) {
-    return read_or_raise("window_needed", [&] {
-      const ferry_config config = config_of(ranks, settings);
-      int64_t bytes = 0;
-      raise_unless_ok(ferry_window_needed(&config, integer<int64_t>(tokens, "tokens", 0),
-                                          integer<int64_t>(row_bytes, "row_bytes", 0),
-                                          integer<int32_t>(topk, "topk", 1), &bytes));
-      return bytes;
+    const auto [config, rows, width, slots] = read_or_raise("window_needed", [&] {
+      return std::tuple{config_of(ranks, settings), integer<int64_t>(tokens, "tokens", 0),
+                        integer<int64_t>(row_bytes, "row_bytes", 0),
+                        integer<int32_t>(topk, "topk", 1)};
     });
+    int64_t bytes = 0;
+    raise_unless_ok(ferry_window_needed(&config, rows, width, slots, &bytes));
+    return bytes;
   });
 }
 

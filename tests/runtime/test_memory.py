@@ -181,6 +181,14 @@ def test_sizes_past_32_bits():
     assert ferry_ep.window_needed(16, 1 << 16, 10240, 8) > 1 << 32
 
 
+@pytest.mark.parametrize("ranks", ["8", 5000], ids=["a wrong type", "past the limit"])
+def test_a_size_query_names_itself_once(ranks):
+    for query, rest in ((ferry_ep.memory_needed, ()), (ferry_ep.window_needed, (1, 64, 2))):
+        with raises(str(ranks)) as caught:
+            query(ranks, *rest)
+        assert str(caught.value).count(query.__name__) == 1
+
+
 def rows_on_each_link(step, by_slot=False):
     """[a, b]: the tokens, or slots, that go from a to b. They enter another node at a relay."""
     nodes = step.me.nodes
