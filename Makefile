@@ -32,14 +32,13 @@ endef
 
 .PHONY: demo test build test-wheel test-release lint format sanitize sanitize-address sanitize-thread clean \
   memcheck prerequisites setup clients sanitize-brief lint-brief test-nodes test-nodes-brief test-rdma fuzz model \
-  test-hybrid test-serving test-torch wheels
+  test-hybrid test-serving test-torch wheels build-tests
 .NOTPARALLEL:
 
 demo: build
 	@"$(BIN)/ferry-ep" bench
 
-test: build
-	@"$(BIN)/cmake" --build build/dev
+test: build-tests
 	@"$(BIN)/ctest" --test-dir build/dev --output-on-failure --no-tests=error
 	@"$(BIN)/pytest" --nodes 1 --nodes rotate $(PYTEST_ARGS)
 
@@ -78,6 +77,9 @@ build: .venv/dev.stamp
 	@rm -f python/ferry_ep/*.so
 	@"$(BIN)/cmake" --install build/dev --component python --prefix python > /dev/null
 	@echo; cat build/dev/back-ends.txt; echo
+
+build-tests: build
+	@"$(BIN)/cmake" --build build/dev
 
 test-wheel: .venv/dev.stamp
 	@scripts/check-wheel
