@@ -27,9 +27,11 @@ struct GroupScale {
   [[nodiscard]] constexpr uint32_t exponent() const { return scale >> 23; }
 };
 
-// The scale of a group whose largest magnitude, NaN aside, is `largest`.
+// What a scale must cover, for a group whose largest magnitude, NaN aside, is `largest`.
+constexpr float fp8_range(float largest) { return largest > 1e-4F ? largest : 1e-4F; }
+
 constexpr GroupScale group_scale(float largest, int quantize) {
-  const float range = largest > 1e-4F ? largest : 1e-4F;
+  const float range = fp8_range(largest);
   const auto scale = std::bit_cast<uint32_t>(range * (1.0F / kFp8Max));
   if (quantize == FERRY_QUANTIZE_FP8) return {kFp8Max / range, scale};
   // Any mantissa bit carries into the exponent, which rounds up to a power of two exactly.

@@ -1,9 +1,22 @@
 """A layer with block-scaled FP8 weights, and what it should give."""
 
+import ml_dtypes
 import numpy as np
 from ferry_ep import reference
 
 from support.layers import JOINS, Case
+
+
+def quantize_inner(rows):
+    groups = rows.astype(np.float32).reshape(len(rows), rows.shape[1] // 128, 128)
+    peaks = np.abs(groups).reshape(*groups.shape[:2], 16, 8).max(3)
+    largest = peaks.max(2, keepdims=True, initial=1e-4)
+    tops = np.float32([448, 256, 240])
+    scaled = [peaks / largest * top for top in tops]
+    errors = [each.astype(ml_dtypes.float8_e4m3fn).astype(np.float64) - each for each in scaled]
+    top = tops[(np.linalg.norm(errors, axis=3, keepdims=True).T / tops).T.argmin(0)]
+    data = (groups * (top * (1 / largest))).astype(ml_dtypes.float8_e4m3fn)
+    return data.reshape(rows.shape), (largest * (1 / top))[..., 0]
 
 
 class Fp8Case(Case):
@@ -29,8 +42,10 @@ class Fp8Case(Case):
             for name, pair in self.pairs.items()
         }
 
-    def through_fp8(self, rows):
-        data, scales = reference.quantize(self.me.get(rows.bfloat16()))
+    def through_fp8(self, rows, name):
+        """The rows that the matrix `name` is multiplied by."""
+        rows = self.me.get(rows.bfloat16())
+        data, scales = (reference.quantize if name == "gate_up" else quantize_inner)(rows)
         return self.me.put(data.astype(np.float32) * scales.repeat(128, 1))
 
     def as_documented(self, activation):
@@ -41,7 +56,7 @@ class Fp8Case(Case):
 
         def linear(rows, name, expert):
             matrix, bias = self.whole[name][expert], self.whole[f"{name}_bias"][expert]
-            product = operand(self.through_fp8(rows)) @ operand(matrix).T
+            product = operand(self.through_fp8(rows, name)) @ operand(matrix).T
             return (product.bfloat16().double() + bias).bfloat16().double()
 
         y = self.whole["bias"].clone()

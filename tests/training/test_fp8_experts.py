@@ -81,3 +81,15 @@ def test_one_ranks_bad_argument_fails_on_all(me):
     with me.torch.no_grad():
         y = ep.experts(**good | {"x": good["x"].clone().requires_grad_()})
     assert y.equal(case.verify())
+
+
+def test_the_inner_activation_loses_less_than_with_a_scale_for_each_64_values():
+    torch = pytest.importorskip("torch")
+    from ferry_ep.operators.block_scaled import through_fp8
+
+    gate, up = torch.randn(2, 1024, 512, generator=torch.Generator().manual_seed(0))
+    inner = (torch.nn.functional.silu(gate) * up).bfloat16()
+    halves = inner.float().view(-1, 64)
+    scales = halves.abs().amax(1, keepdim=True) / 448
+    plain = (halves / scales).to(torch.float8_e4m3fn).float() * scales
+    assert (through_fp8(inner).float() - inner).norm() < 0.99 * (plain - halves).norm()

@@ -8,11 +8,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ferry_ep.engines.arithmetic import quantize
 from ferry_ep.formats import WIRE_FORMATS
 
 EDGE = WIRE_FORMATS["fp8"].group
 """Of a matrix's square blocks. A row's are as long."""
+_TOPS = (448.0, 256.0, 240.0)
+"""What the largest value of a block of the inner activation may become."""
 
 
 def _scale_into(out: Tensor, data: Tensor, scales: Tensor, height: int) -> None:
@@ -43,8 +44,24 @@ def scaled_matrices(data: Tensor, scales: Tensor) -> Tensor:
 
 @torch.library.custom_op("ferry::through_fp8", mutates_args=(), schema="(Tensor rows) -> Tensor")
 def through_fp8(rows: Tensor) -> Tensor:
-    """What is left of ``rows`` once they have been quantised, as a dispatch would."""
-    left: Tensor = scaled_rows(*quantize(rows, "fp8", None))
+    """What is left of an inner activation once it is quantised, as ``docs/formats.md`` says."""
+    blocks = rows.unflatten(1, (-1, EDGE))
+    sizes = blocks.abs().nan_to_num_(nan=0, posinf=torch.inf)
+    peaks = sizes.unflatten(2, (-1, 8)).amax(3).float()
+    largest = peaks.amax(2, keepdim=True).clamp_(min=1e-4)
+    inverse = largest.reciprocal()
+
+    def squares(top: float) -> Tensor:
+        scaled = peaks * inverse * top
+        return ((scaled.to(torch.float8_e4m3fn).float() - scaled) / top).square().sum(2, True)
+
+    # No tensor of the tops, since a graph could not capture its copy to the device.
+    top, least = torch.full_like(largest, _TOPS[0]), squares(_TOPS[0])
+    for other in _TOPS[1:]:
+        error = squares(other)
+        top, least = top.masked_fill(error < least, other), least.minimum(error)
+    data = (blocks * (top * inverse)).to(torch.float8_e4m3fn)
+    left: Tensor = scaled_rows(data.flatten(1), (largest * top.reciprocal()).squeeze(2))
     return left
 
 

@@ -4,6 +4,7 @@
 #include "cuda/fp8.cuh"
 #include "engine/gemm/pipeline.cuh"
 #include "engine/kernels/experts/epilogues.h"
+#include "engine/kernels/experts/inner_scale.h"
 
 namespace ferry::cuda::gemm {
 
@@ -16,6 +17,13 @@ struct Math {
     return ptx::round_to_bf16x2(low, high);
   }
 };
+
+// The sum over the lanes that share a row, with the same bits in each.
+__device__ __forceinline__ float total_of_row(float own) {
+  for (int apart = kLanesPerRow / 2; apart > 0; apart /= 2)
+    own += __shfl_xor_sync(kWholeWarp, own, apart);
+  return own;
+}
 
 // Stores kTileColumns columns of a tile, from the `first` of them. The whole warp calls this.
 template <class Shape, class Epilogue>
@@ -46,9 +54,7 @@ __device__ __forceinline__ void store_tile(const SharedMemory<Shape>& memory, Sp
         return epilogue.finish(row, products[i][0], products[i][1], loaded[i]);
       };
       if constexpr (Shape::kKind == GemmCall::kGateUpGradient) {
-        float dot = wanted ? finish() : 0;
-        for (int apart = kLanesPerRow / 2; apart > 0; apart /= 2)
-          dot += __shfl_xor_sync(0xffffffff, dot, apart);
+        const float dot = total_of_row(wanted ? finish() : 0);
         if (wanted && lane == 0) epilogue.store_dot(row, dot);
       } else if (wanted) {
         finish();
@@ -65,27 +71,30 @@ __device__ __forceinline__ void quantize_tile(const GemmCall& call,
                                               int column, const Epilogue (&epilogues)[2],
                                               int thread) {
   constexpr int kRowsAtOnce = 32 * kEpilogueWarps / kLanesPerRow;
-  constexpr int kPairs = kVectorColumns / 2;
   const int own = thread % kLanesPerRow;
 #pragma unroll 1
   for (int done = 0; done < rows.count; done += kRowsAtOnce) {
     // Lanes past the last row write it again, since all of them take part in the shuffles.
     const int row = min(done + thread / kLanesPerRow, rows.count - 1);
     const auto* gate = reinterpret_cast<const Bf16Vector*>(memory.products[row]) + (own ^ row % 8);
-    uint32_t pairs[2 * kPairs];
+    Bf16Vector inner[2];
+    float peaks[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half, gate += kLanesPerRow) {
-      const Bf16Vector inner = epilogues[half].inner(gate[0], gate[kFp8Group / kVectorColumns]);
-      for (int i = 0; i < kPairs; ++i) pairs[half * kPairs + i] = inner.pairs[i];
+      inner[half] = epilogues[half].inner(gate[0], gate[kFp8Group / kVectorColumns]);
+      peaks[half] = largest_among<1>(inner[half].pairs);
     }
-    const GroupScale scale = group_scale(largest_among<kLanesPerRow>(pairs), FERRY_QUANTIZE_FP8);
-    const auto word = [&](int i) {
-      return to_fp8x4(pairs[2 * i], pairs[2 * i + 1], scale.multiplier);
-    };
+    InnerScale choice(largest_among<kLanesPerRow>(fmaxf(peaks[0], peaks[1])));
+    for (const float peak : peaks) choice.add_peak(peak);
+    const GroupScale scale = choice.best([](float own) { return total_of_row(own); });
     const int64_t at = int64_t{rows.begin + row} * call.columns + column;
     auto* out = reinterpret_cast<uint2*>(static_cast<std::byte*>(call.out) + at);
-    out[0] = {word(0), word(1)};
-    out[kLanesPerRow] = {word(2), word(3)};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const auto& pairs = inner[half].pairs;
+      out[half * kLanesPerRow] = {to_fp8x4(pairs[0], pairs[1], scale.multiplier),
+                                  to_fp8x4(pairs[2], pairs[3], scale.multiplier)};
+    }
     if (own == 0) call.fp8.out_scales[at / kFp8Group] = __uint_as_float(scale.scale);
   }
 }

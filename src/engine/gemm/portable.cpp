@@ -1,10 +1,10 @@
 #include "engine/gemm/portable.h"
 
+#include <algorithm>
 #include <array>
-#include <cstring>
 
-#include "cpu/rows.h"
 #include "engine/kernels/experts/epilogues.h"
+#include "engine/kernels/experts/inner_scale.h"
 
 namespace ferry::cpu {
 namespace {
@@ -69,6 +69,15 @@ constexpr std::array<float, 256> kE4m3 = [] {
   return values;
 }();
 
+// To nearest even. It saturates.
+uint8_t to_e4m3(float value) {
+  if (std::isnan(value)) return 0x7f;
+  const float size = std::min(std::fabs(value), kFp8Max);
+  const float step = std::ldexp(1.0F, std::max(std::ilogb(size), -6) - 3);
+  const float* found = std::lower_bound(kE4m3.data(), &kE4m3[0x7f], std::rint(size / step) * step);
+  return static_cast<uint8_t>((std::signbit(value) ? 0x80 : 0) | (found - kE4m3.data()));
+}
+
 // The row times kFp8Group lines of `b`, which are counted through all the experts.
 Sums multiply_row_in_fp8(const GemmCall& call, int64_t first_line, int64_t row) {
   const int groups = call.width / kFp8Group;
@@ -100,13 +109,19 @@ void quantize_row(const GemmCall& call, TileLane lane, int row, MakeEpilogue mak
   const Sums ups = multiply_row_in_fp8(call, line + call.columns, row);
   const int64_t start = int64_t{row} * call.columns + lane.column;
   std::array<Bf16Vector, kFp8Group / kVectorColumns> inner{};
-  for (int first = 0; first < kFp8Group; first += kVectorColumns, lane.column += kVectorColumns)
-    inner[first / kVectorColumns] = make(lane).inner(rounded(gates, first), rounded(ups, first));
-  std::array<std::byte, kFp8Group + sizeof(float)> group{};
-  kPortable.quantize(reinterpret_cast<const std::byte*>(inner.data()), kFp8Group,
-                     FERRY_QUANTIZE_FP8, {}, group.data());
-  std::memcpy(static_cast<std::byte*>(call.out) + start, group.data(), kFp8Group);
-  std::memcpy(call.fp8.out_scales + start / kFp8Group, &group[kFp8Group], sizeof(float));
+  std::array<float, inner.size()> peaks{};
+  for (size_t v = 0; v < inner.size(); ++v, lane.column += kVectorColumns) {
+    const int first = static_cast<int>(v) * kVectorColumns;
+    inner[v] = make(lane).inner(rounded(gates, first), rounded(ups, first));
+    for (int i = 0; i < kVectorColumns; ++i) peaks[v] = std::fmax(peaks[v], std::fabs(inner[v][i]));
+  }
+  InnerScale choice(std::ranges::max(peaks));
+  for (const float peak : peaks) choice.add_peak(peak);
+  const GroupScale scale = choice.best([](float all) { return all; });
+  auto* out = static_cast<uint8_t*>(call.out) + start;
+  for (int i = 0; i < kFp8Group; ++i)
+    out[i] = to_e4m3(inner[i / kVectorColumns][i % kVectorColumns] * scale.multiplier);
+  call.fp8.out_scales[start / kFp8Group] = std::bit_cast<float>(scale.scale);
 }
 
 template <class MakeEpilogue>

@@ -33,7 +33,7 @@ struct GemmCall {
     kGateUpGradient,  // The gradient of `gate_and_up`, from a b[e], where b[e] is [width, columns].
     kRowGradient,     // a b[e], likewise.
     kWeightGradient,  // a^T b over e's rows, [width, columns], where b is [rows, columns].
-    kGateUpInFp8,     // As kGateUp, but from FP8 operands, and into FERRY_QUANTIZE_FP8.
+    kGateUpInFp8,     // As kGateUp, but from FP8 operands, and into FP8 under an InnerScale.
     kDownInFp8,       // As kDown, but from FP8 operands.
   } kind;
   // A launch that starts beside the one before it still ends after it.
