@@ -75,8 +75,8 @@ FERRY_API ferry_status ferry_dispatch_reads_late(ferry_comm* comm, const ferry_d
 FERRY_API ferry_status ferry_dispatch_receive(ferry_comm* comm, ferry_ticket ticket,
                                               ferry_stream stream, ferry_dispatch_result* result);
 /* Gives, before the receive half, the outputs that it will fill. Needs a capacity or a plan. Blocks
- * are handed over only once, and must be kept until that half. No call may be given the plan before
- * that half has written it. */
+ * are handed over only once, and must be kept until that half. Before it, the plan is like that
+ * of a dispatch that has failed. */
 FERRY_API ferry_status ferry_dispatch_reserve(ferry_comm* comm, ferry_ticket ticket,
                                               ferry_stream stream, ferry_dispatch_result* result);
 FERRY_API ferry_status ferry_combine_send(ferry_comm* comm, const ferry_combine_args* args,

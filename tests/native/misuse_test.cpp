@@ -1,4 +1,6 @@
 // What only a C caller can get wrong. Each mistake gives a status, and harms nothing.
+#include <cstring>
+
 #include "ranks.h"
 
 namespace ferry::test {
@@ -103,6 +105,34 @@ TEST_F(Misuse, NullsInsideArguments) {
     EXPECT_THAT(ferry_combine(comm, &combine, nullptr, &combined), IsUsageError("plan"));
   }
   expect_round_trip(ep, batch);
+}
+
+TEST_F(Misuse, AReservedPlanBeforeItsReceiveHalf) {
+  // The memory holds an earlier plan, as an allocator's often does.
+  struct Stale {
+    const ferry_plan& plan;
+    ferry_allocator inner;
+  } stale{*combine.plan, dispatch.allocator};
+  dispatch.has_capacity = 1;
+  dispatch.capacity = stale.plan.rows;
+  const auto allocate = [](void* context, int32_t output, size_t bytes, ferry_tensor* tensor) {
+    const auto& [plan, inner] = *static_cast<Stale*>(context);
+    const int status = inner.allocate(inner.context, output, bytes, tensor);
+    int64_t sent = 0;
+    int64_t received = 0;
+    EXPECT_EQ(ferry_plan_bytes(&plan, &sent, &received), FERRY_OK);
+    if (output == FERRY_OUTPUT_PLAN_SENT) std::memcpy(tensor->data, plan.sent, sent);
+    return status;
+  };
+  dispatch.allocator = {allocate, &stale};
+  ASSERT_EQ(ferry_dispatch_send(comm, &dispatch, nullptr, &ticket), FERRY_OK);
+  ASSERT_EQ(ferry_dispatch_reserve(comm, ticket, nullptr, &dispatched), FERRY_OK);
+  combine.plan = &dispatched.plan;
+  EXPECT_THAT(ferry_combine(comm, &combine, nullptr, &combined),
+              IsUsageError("awaits its receive half"));
+  ASSERT_EQ(ferry_dispatch_receive(comm, ticket, nullptr, &dispatched), FERRY_OK);
+  ASSERT_EQ(ferry_combine(comm, &combine, nullptr, &combined), FERRY_OK);
+  EXPECT_EQ(values(outputs.take(combined)), batch.x);
 }
 
 TEST_F(Misuse, BadTickets) {

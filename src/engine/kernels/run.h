@@ -48,6 +48,9 @@ FERRY_DEVICE_FN void run_phases(Cta& cta, const Context& context, const Dispatch
     const Handover handover = LowLatencyDispatch<Cta>(cta, context, call, plan).run();
     take_over<IntranodeDispatch<Cta>>(cta, context, call, handover);
   }
+  // The caller may hold the plan before the receive phase fills it in, and until then it is dead.
+  const bool begins_plan = context.phases == kSend && !call.reuses_plan && cta.index() == 0;
+  cta.for_each(begins_plan ? 1 : 0, [&](int) { call.plan.head() = {}; });
 }
 
 template <bool kInternode, CtaBackEnd Cta>

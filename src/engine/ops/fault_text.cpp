@@ -171,7 +171,8 @@ Error explain(const Fault& fault, const Node& node) {
       return blame(FERRY_ERROR_USAGE, " would receive at least ", a, " rows, but the limit is ",
                    kMaxRows, ". Split the batch");
     case Fault::kDeadPlan:
-      return blame(FERRY_ERROR_USAGE, " passed the plan of a dispatch that failed. Dispatch again");
+      return blame(FERRY_ERROR_USAGE,
+                   " passed the plan of a dispatch that failed, or that awaits its receive half");
     case Fault::kPlacementWidth:
       return blame(FERRY_ERROR_USAGE, " replayed a graph made for ", a,
                    " places on it, but the placement now gives it ", b,
