@@ -45,15 +45,16 @@ def scaled_matrices(data: Tensor, scales: Tensor) -> Tensor:
 @torch.library.custom_op("ferry::through_fp8", mutates_args=(), schema="(Tensor rows) -> Tensor")
 def through_fp8(rows: Tensor) -> Tensor:
     """What is left of an inner activation once it is quantised, as ``docs/formats.md`` says."""
-    blocks = rows.unflatten(1, (-1, EDGE))
+    blocks = torch.unflatten(rows, 1, (-1, EDGE))
     sizes = blocks.abs().nan_to_num_(nan=0, posinf=torch.inf)
-    peaks = sizes.unflatten(2, (-1, 8)).amax(3).float()
+    peaks = torch.unflatten(sizes, 2, (-1, 8)).amax(3).float()
     largest = peaks.amax(2, keepdim=True).clamp_(min=1e-4)
     inverse = largest.reciprocal()
 
     def squares(top: float) -> Tensor:
         scaled = peaks * inverse * top
-        return ((scaled.to(torch.float8_e4m3fn).float() - scaled) / top).square().sum(2, True)
+        errors = (scaled.to(torch.float8_e4m3fn).float() - scaled) / top
+        return errors.square().sum(2, keepdim=True)
 
     # No tensor of the tops, since a graph could not capture its copy to the device.
     top, least = torch.full_like(largest, _TOPS[0]), squares(_TOPS[0])
