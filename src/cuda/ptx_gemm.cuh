@@ -31,6 +31,21 @@ __device__ __forceinline__ void lower_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
+// A barrier of the block's first kThreads threads.
+template <int kThreads>
+__device__ __forceinline__ void sync_first() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
+
+// With no branch, by which the compiler could skip the work that makes the value.
+__device__ __forceinline__ void store_if(bool wanted, uint2* to, uint2 value) {
+  asm volatile(
+      "{\n\t.reg .pred p;\n\tsetp.ne.u32 p, %0, 0;\n\t@p st.global.v2.u32 [%1], {%2, %3};\n\t}" ::
+          "r"(uint32_t{wanted}),
+      "l"(to), "r"(value.x), "r"(value.y)
+      : "memory");
+}
+
 // ---- Ordering with other kernels ----
 
 __device__ __forceinline__ uint64_t load_acquire_gpu(const uint64_t* from) {

@@ -36,7 +36,7 @@ class ForwardingExecutor : public Executor {
               const OverlappedCombineCall& call) override {
     cpu_->launch(how, context, call);
   }
-  void launch(const Launch& how, const GemmCall& call) override { cpu_->launch(how, call); }
+  void launch(const Launch& how, GemmCalls calls) override { cpu_->launch(how, calls); }
 
  protected:
   std::unique_ptr<Executor> cpu_ = make_cpu_executor();

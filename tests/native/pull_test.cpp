@@ -42,7 +42,7 @@ class EagerReader final : public ForwardingExecutor {
     pulled = context.control().state.overlap.all_offered != 0;
     EXPECT_TRUE(std::ranges::equal(early, std::span(call.out_data, rows * call.format.bytes)));
   }
-  void launch(const Launch& /*how*/, const GemmCall& /*call*/) override {}
+  void launch(const Launch& /*how*/, GemmCalls /*calls*/) override {}
 
   bool pulled = false;
 };

@@ -1,4 +1,4 @@
-// A GEMM's epilogue warps, which take each tile from `products` to memory.
+// A GEMM's epilogue, which takes a tile from `products` to memory.
 #pragma once
 
 #include "cuda/fp8.cuh"
@@ -18,6 +18,18 @@ struct Math {
   }
 };
 
+inline constexpr int kRowsInWarp = 32 / kLanesPerRow;
+
+// One of the threads that share a tile, kLanesPerRow to a row.
+struct Share {
+  int thread;
+  int threads;
+
+  [[nodiscard]] __device__ __forceinline__ int lane() const { return thread % kLanesPerRow; }
+  [[nodiscard]] __device__ __forceinline__ int first_row() const { return thread / kLanesPerRow; }
+  [[nodiscard]] __device__ __forceinline__ int row_step() const { return threads / kLanesPerRow; }
+};
+
 // The sum over the lanes that share a row, with the same bits in each.
 __device__ __forceinline__ float total_of_row(float own) {
   for (int apart = kLanesPerRow / 2; apart > 0; apart /= 2)
@@ -26,20 +38,19 @@ __device__ __forceinline__ float total_of_row(float own) {
 }
 
 // Stores kTileColumns columns of a tile, from the `first` of them. The whole warp calls this.
-template <class Shape, class Epilogue>
-__device__ __forceinline__ void store_tile(const SharedMemory<Shape>& memory, Span rows, int first,
-                                           const Epilogue& epilogue, int thread) {
-  constexpr int kRowsAtOnce = 32 * kEpilogueWarps / kLanesPerRow;
+template <class Shape, class Memory, class Epilogue>
+__device__ __forceinline__ void store_tile(const Memory& memory, Span rows, int first,
+                                           const Epilogue& epilogue, Share share) {
   constexpr int kBatch = 4;
-  const int lane = thread % kLanesPerRow;
+  const int lane = share.lane();
 #pragma unroll 1
-  for (int done = 0; done < rows.count; done += kBatch * kRowsAtOnce) {
-    const auto row_of = [&](int i) { return done + i * kRowsAtOnce + thread / kLanesPerRow; };
+  for (int done = 0; done < max(rows.count, 1); done += kBatch * share.row_step()) {
+    const auto row_of = [&](int i) { return done + i * share.row_step() + share.first_row(); };
     typename Epilogue::Loaded loaded[kBatch];
     Bf16Vector products[kBatch][2];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int row = min(row_of(i), rows.count - 1);
+      const int row = max(min(row_of(i), rows.count - 1), 0);
       loaded[i] = epilogue.load(rows.begin + row);
       const auto* vectors =
           reinterpret_cast<const Bf16Vector*>(memory.products[row]) + first / kVectorColumns;
@@ -65,17 +76,16 @@ __device__ __forceinline__ void store_tile(const SharedMemory<Shape>& memory, Sp
 
 // A row of the tile has the gates and ups of one group of the inner activation. A lane takes a
 // vector from each half of it, and has an epilogue for each.
-template <class Shape, class Epilogue>
-__device__ __forceinline__ void quantize_tile(const GemmCall& call,
-                                              const SharedMemory<Shape>& memory, Span rows,
+template <class Memory, class Epilogue>
+__device__ __forceinline__ void quantize_tile(const GemmCall& call, const Memory& memory, Span rows,
                                               int column, const Epilogue (&epilogues)[2],
-                                              int thread) {
-  constexpr int kRowsAtOnce = 32 * kEpilogueWarps / kLanesPerRow;
-  const int own = thread % kLanesPerRow;
+                                              Share share) {
+  const int own = share.lane();
+  // All of a warp's lanes take part in the shuffles. With no rows, each warp goes round once.
+  const int end =
+      rows.count > 0 ? ceil_div(rows.count, kRowsInWarp) * kRowsInWarp : share.row_step();
 #pragma unroll 1
-  for (int done = 0; done < rows.count; done += kRowsAtOnce) {
-    // Lanes past the last row write it again, since all of them take part in the shuffles.
-    const int row = min(done + thread / kLanesPerRow, rows.count - 1);
+  for (int row = share.first_row(); row < end; row += share.row_step()) {
     const auto* gate = reinterpret_cast<const Bf16Vector*>(memory.products[row]) + (own ^ row % 8);
     Bf16Vector inner[2];
     float peaks[2];
@@ -89,50 +99,61 @@ __device__ __forceinline__ void quantize_tile(const GemmCall& call,
     const GroupScale scale = choice.best([](float own) { return total_of_row(own); });
     const int64_t at = int64_t{rows.begin + row} * call.columns + column;
     auto* out = reinterpret_cast<uint2*>(static_cast<std::byte*>(call.out) + at);
+    const bool wanted = row < rows.count;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const auto& pairs = inner[half].pairs;
-      out[half * kLanesPerRow] = {to_fp8x4(pairs[0], pairs[1], scale.multiplier),
-                                  to_fp8x4(pairs[2], pairs[3], scale.multiplier)};
+      const uint2 bytes{to_fp8x4(pairs[0], pairs[1], scale.multiplier),
+                        to_fp8x4(pairs[2], pairs[3], scale.multiplier)};
+      ptx::store_if(wanted, out + half * kLanesPerRow, bytes);
     }
-    if (own == 0) call.fp8.out_scales[at / kFp8Group] = __uint_as_float(scale.scale);
+    if (wanted && own == 0) call.fp8.out_scales[at / kFp8Group] = __uint_as_float(scale.scale);
   }
 }
 
-template <class Shape>
-__device__ __forceinline__ void run_epilogue(const GemmCall& call, SharedMemory<Shape>& memory) {
+template <class Shape, class Memory>
+__device__ __forceinline__ void finish_tile(const GemmCall& call, const Memory& memory,
+                                            const TilePair& pair, Share share) {
   constexpr bool kQuantizes = Shape::kKind == GemmCall::kGateUpInFp8;
   constexpr int kColumns = Shape::kOfGates ? Shape::kBlock : 2 * Shape::kBlock;
-  const int thread = static_cast<int>(threadIdx.x) - 32 * kMathWarps;
-  const int own = thread % kLanesPerRow * kVectorColumns;
+  const int tile = pair.first_column_tile + static_cast<int>(ptx::rank_in_cluster());
   with_epilogue<Math, kQuantizes ? GemmCall::kGateUp : Shape::kKind>(call, [&](auto make) {
-    uint32_t parity = 0;
-    memory.for_each_pair([&](const TilePair& pair) {
-      const int tile = pair.first_column_tile + static_cast<int>(ptx::rank_in_cluster());
-      memory.multiplied.wait(parity);
 #pragma unroll 1
-      for (int first = 0; first < kColumns; first += kTileColumns) {
-        const int column = tile * kColumns + first + own;
-        // With an odd number of tiles across, the second block's last has only zeros.
-        if (column >= call.columns) break;
-        if constexpr (kQuantizes) {
-          quantize_tile(
-              call, memory, pair.rows, column,
-              {make({pair.expert, tile, column}), make({pair.expert, tile, column + kGemmBlock})},
-              thread);
-        } else {
-          store_tile(memory, pair.rows, first, make({pair.expert, tile, column}), thread);
-        }
+    for (int first = 0; first < kColumns; first += kTileColumns) {
+      const int column = tile * kColumns + first + share.lane() * kVectorColumns;
+      // With an odd number of tiles across, the second block's last has only zeros.
+      if (column >= call.columns) break;
+      if constexpr (kQuantizes) {
+        quantize_tile(
+            call, memory, pair.rows, column,
+            {make({pair.expert, tile, column}), make({pair.expert, tile, column + kGemmBlock})},
+            share);
+      } else {
+        store_tile<Shape>(memory, pair.rows, first, make({pair.expert, tile, column}), share);
       }
-      ptx::mbarrier_arrive(memory.stored.address());
-      if (Shape::kOfGates && call.finished_tiles != nullptr) {
-        // Pairs with the acquire in the second GEMM's loader, and publishes the whole warp's rows.
-        __syncwarp();
-        if (lane() == 0) ptx::add_release_gpu(call.finished_tiles + pair.expert, 1);
-      }
-      parity ^= 1;
-    });
+    }
   });
+}
+
+// Does this warp's part of the epilogue of the tile in `products`.
+template <class Shape>
+__device__ __forceinline__ void finish(const Gemms<Shape>& gemms, const SharedMemory<Shape>& memory,
+                                       const TilePair& pair) {
+  const int idle = Shape::math_helps(pair) ? 0 : 32 * kMathWarps;
+  const Share share{static_cast<int>(threadIdx.x) - idle, 32 * kLoaderWarp - idle};
+  if constexpr (Shape::kMostGemms > 1) {
+    if (pair.gemm > 0)
+      return finish_tile<typename Shape::Second>(gemms.calls[1], memory, pair, share);
+  }
+  finish_tile<Shape>(gemms.calls[0], memory, pair, share);
+}
+
+// Tells the second GEMM of one part of a tile: an epilogue warp's, or all the math warps'. One
+// thread calls this, after a barrier of those who wrote it. Pairs with the acquire in has_rows.
+template <class Shape>
+__device__ __forceinline__ void count_finished(const Gemms<Shape>& gemms, const TilePair& pair) {
+  if (Shape::kMostGemms > 1 && gemms.count > 1 && pair.gemm == 0 && pair.rows.count > 0)
+    ptx::add_release_gpu(gemms.calls[0].finished_tiles + pair.expert, 1);
 }
 
 }  // namespace ferry::cuda::gemm

@@ -1,4 +1,4 @@
-// Describes a GEMM's operands to the copy engine, and launches its kernel.
+// Describes GEMMs' operands to the copy engine, and launches their kernel.
 #include <array>
 
 #include "engine/gemm/hopper.h"
@@ -74,13 +74,25 @@ CUtensorMap describe_b(const GemmCall& call) {
                            {call.experts, matrix, 1}}});
 }
 
-template <class Shape>
-TensorMaps describe_operands(const GemmCall& call) {
-  TensorMaps maps{describe_b<Shape>(call)};
+template <class Shape, class Maps>
+void describe_operands(const GemmCall& call, Maps& maps) {
+  maps.b = describe_b<Shape>(call);
   const int lowest = Shape::kOfWeights ? Shape::kMostRows : kRowStep;
   for (int height = lowest; height <= Shape::kMostRows; height += kRowStep)
     maps.a[height / kRowStep - 1] = describe_a<Shape>(call, height);
-  return maps;
+}
+
+template <class Shape>
+Gemms<Shape> describe_gemms(GemmCalls calls) {
+  Gemms<Shape> gemms{.calls = {calls[0]}, .count = static_cast<int>(calls.size())};
+  describe_operands<Shape>(calls[0], gemms.maps[0]);
+  if constexpr (Shape::kMostGemms > 1) {
+    if (calls.size() > 1) {
+      gemms.calls[1] = calls[1];
+      describe_operands<typename Shape::Second>(calls[1], gemms.maps[1]);
+    }
+  }
+  return gemms;
 }
 
 template <class F>
@@ -103,12 +115,14 @@ void load_kernels(const GpuDevice& device) {
   });
 }
 
-void launch(const GpuDevice& device, const GemmCall& call, int sms, cudaStream_t stream) {
+void launch(const GpuDevice& device, GemmCalls calls, int sms, cudaStream_t stream) {
   const ContextGuard guard(device.gpu());
   for_each_shape([&]<class Shape>(Shape) {
-    if (call.kind != Shape::kKind) return;
+    if (calls[0].kind != Shape::kKind) return;
     // The next launch starts only once every block of this one has, even those with no tile.
-    const int64_t pairs = TileOrder(call, Shape::kMostRows, Shape::kRowUnit).most_pairs();
+    int64_t pairs = 0;
+    for (const GemmCall& call : calls)
+      pairs += TileOrder(call, Shape::kMostRows, Shape::kRowUnit).most_pairs();
     const auto clusters = std::max<int64_t>(std::min<int64_t>(sms / kBlocksInCluster, pairs), 1);
     cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
     early.val.programmaticStreamSerializationAllowed = 1;
@@ -118,7 +132,7 @@ void launch(const GpuDevice& device, const GemmCall& call, int sms, cudaStream_t
                                     .stream = stream,
                                     .attrs = &early,
                                     .numAttrs = device.supports_pdl() ? 1U : 0U};
-    check(cudaLaunchKernelEx(&config, ferry_gemm<Shape>, call, describe_operands<Shape>(call)),
+    check(cudaLaunchKernelEx(&config, ferry_gemm<Shape>, describe_gemms<Shape>(calls)),
           "launch a GEMM");
   });
 }

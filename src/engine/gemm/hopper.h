@@ -8,6 +8,6 @@ namespace ferry::cuda::gemm {
 
 void load_kernels(const GpuDevice& device);
 // Takes up to `sms` SMs, and at least two.
-void launch(const GpuDevice& device, const GemmCall& call, int sms, cudaStream_t stream);
+void launch(const GpuDevice& device, GemmCalls calls, int sms, cudaStream_t stream);
 
 }  // namespace ferry::cuda::gemm

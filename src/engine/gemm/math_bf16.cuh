@@ -14,10 +14,10 @@ class MathWarp {
   __device__ __forceinline__ MathWarp(SharedMemory<Shape>& memory, int warp)
       : memory_(memory), warp_(warp) {}
 
-  __device__ __forceinline__ void run() {
-    memory_.for_each_pair([&](const TilePair& pair) {
-      multiply<Shape::kMostRows>(uniform(Shape::padded_rows(pair)), uniform(Shape::steps(pair)));
-    });
+  // Leaves the tile in `products`, once the epilogue warps have read the one before.
+  __device__ __forceinline__ void multiply(const TilePair& pair, uint32_t parity) {
+    multiply<Shape::kMostRows>(uniform(Shape::padded_rows(pair)), uniform(Shape::steps(pair)),
+                               parity);
   }
 
  private:
@@ -25,9 +25,9 @@ class MathWarp {
 
   // Each height of a tile has code of its own.
   template <int kRows>
-  __device__ __forceinline__ void multiply(int rows, int steps) {
+  __device__ __forceinline__ void multiply(int rows, int steps, uint32_t parity) {
     if constexpr (!Shape::kOfWeights && kRows > kRowStep) {
-      if (rows < kRows) return multiply<kRows - kRowStep>(rows, steps);
+      if (rows < kRows) return multiply<kRows - kRowStep>(rows, steps, parity);
     }
     float sums[128] = {};
     for (int i = 0; i < kRows / 2; ++i) ptx::pin(sums[i]);
@@ -40,6 +40,7 @@ class MathWarp {
       memory_.release(at_.slot, other_block_);
     }
     for (int i = 0; i < kRows / 2; ++i) ptx::pin(sums[i]);
+    memory_.stored.wait(parity ^ 1);
     hand_over<kRows>(sums);
   }
 
@@ -62,11 +63,10 @@ class MathWarp {
 
   // A warp has 16 columns of every row: vectors 2 x warp and the next.
   template <int kRows>
-  __device__ __forceinline__ void hand_over(const float (&sums)[128]) {
+  __device__ __forceinline__ void hand_over(const float (&sums)[128]) const {
     const int vector = 2 * warp_ + lane_ / 8 % 2;
     const uint32_t first = ptx::shared_address(memory_.products[lane_ / 16 * 8 + lane_ % 8]) +
                            (vector ^ lane_ % 8) * sizeof(Bf16Vector);
-    memory_.stored.wait(tiles_ ^ 1);
 #pragma unroll
     for (int row = 0; row < kRows; row += 16) {
       const auto pair = [&](int i) {
@@ -75,16 +75,13 @@ class MathWarp {
       ptx::store_transposed(first + row * sizeof memory_.products[0],
                             {pair(0), pair(2), pair(4), pair(6)});
     }
-    ptx::mbarrier_arrive(memory_.multiplied.address());
-    tiles_ ^= 1;
   }
 
   SharedMemory<Shape>& memory_;
   int warp_;
-  int other_block_ = uniform(static_cast<int>(ptx::rank_in_cluster()) ^ 1);
+  int other_block_ = other_block();
   int lane_ = lane();
   RingPosition<Shape::kStages> at_;
-  uint32_t tiles_ = 0;  // The parity of their number so far.
 };
 
 }  // namespace ferry::cuda::gemm

@@ -15,16 +15,15 @@ class Fp8MathWarp {
   __device__ __forceinline__ Fp8MathWarp(SharedMemory<Shape>& memory, int warp)
       : memory_(memory), warp_(warp) {}
 
-  __device__ __forceinline__ void run() {
-    memory_.for_each_pair([&](const TilePair& pair) {
-      const int warpgroup = warp_ / 4;
-      const int steps = uniform(Shape::steps(pair));
-      if (uniform(pair.rows.count) > Shape::kRowUnit) {
-        multiply<2>(steps, warpgroup * Shape::kRowUnit, 0);
-      } else {
-        multiply<1>(steps, 0, warpgroup);
-      }
-    });
+  // Leaves the tile in `products`, once the epilogue warps have read the one before.
+  __device__ __forceinline__ void multiply(const TilePair& pair, uint32_t parity) {
+    const int warpgroup = warp_ / 4;
+    const int steps = uniform(Shape::steps(pair));
+    if (uniform(pair.rows.count) > Shape::kRowUnit) {
+      multiply<2>(steps, warpgroup * Shape::kRowUnit, 0, parity);
+    } else {
+      multiply<1>(steps, 0, warpgroup, parity);
+    }
   }
 
  private:
@@ -35,7 +34,8 @@ class Fp8MathWarp {
   // one up. So all else comes while its own part is being multiplied. Values are carried from step
   // to step, or kept `in_register`, since the compiler would work them out again between the parts.
   template <int kBlocks>
-  __device__ __forceinline__ void multiply(int steps, int first_row, int first_block) {
+  __device__ __forceinline__ void multiply(int steps, int first_row, int first_block,
+                                           uint32_t parity) {
     const uint32_t top = ptx::in_register(first_row + warp_ % 4 * 16 + lane() / 4);
     float sums[kBlocks][kSums] = {};
     float part[kSums] = {};
@@ -80,12 +80,10 @@ class Fp8MathWarp {
       }
       at_ = next;
     }
-    memory_.stored.wait(tiles_ ^ 1);
+    memory_.stored.wait(parity ^ 1);
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block)
       hand_over(sums[block], first_row, first_block + block);
-    ptx::mbarrier_arrive(memory_.multiplied.address());
-    tiles_ ^= 1;
   }
 
   static __device__ __forceinline__ void start_part(float (&part)[kSums], uint64_t a, uint64_t b) {
@@ -116,9 +114,8 @@ class Fp8MathWarp {
 
   SharedMemory<Shape>& memory_;
   int warp_;
-  int other_block_ = uniform(static_cast<int>(ptx::rank_in_cluster()) ^ 1);
+  int other_block_ = other_block();
   RingPosition<Shape::kStages> at_;
-  uint32_t tiles_ = 0;  // The parity of their number so far.
 };
 
 }  // namespace ferry::cuda::gemm

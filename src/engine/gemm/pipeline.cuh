@@ -19,6 +19,11 @@ inline constexpr unsigned kWholeWarp = 0xffffffff;
 __device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % 32); }
 // The first lane's value, which the compiler may then keep in a uniform register.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+// The rank of the cluster's other block. Adding the lane keeps the compiler from rereading a slow
+// special register in the math warps' loop.
+__device__ __forceinline__ int other_block() {
+  return uniform((static_cast<int>(ptx::rank_in_cluster()) ^ 1) + lane());
+}
 
 template <GemmCall::Kind kKindOfCall>
 struct Shape {
@@ -26,6 +31,9 @@ struct Shape {
   static constexpr bool kOfWeights = kKind == GemmCall::kWeightGradient;
   static constexpr bool kInFp8 = kKind == GemmCall::kGateUpInFp8 || kKind == GemmCall::kDownInFp8;
   static constexpr bool kOfGates = GemmCall{.kind = kKind}.of_gates();
+  // A launch of gates may have the GEMM that follows too, whose stages and tiles are alike.
+  static constexpr int kMostGemms = kOfGates ? 2 : 1;
+  using Second = Shape<kInFp8 ? GemmCall::kDownInFp8 : GemmCall::kDown>;
   // Whether the operand's contiguous dimension is not the inner one.
   static constexpr bool kAcrossA = kOfWeights;
   static constexpr bool kAcrossB =
@@ -45,14 +53,23 @@ struct Shape {
 
   // An empty expert's weight gradient takes one stage too, of zeros.
   static __device__ __forceinline__ int steps(const TilePair& pair) {
-    return (max(pair.depth.count, 1) - 1) / kStageDepth + 1;
+    return kOfWeights ? (max(pair.depth.count, 1) - 1) / kStageDepth + 1
+                      : pair.depth.count / kStageDepth;
+  }
+  static __device__ __forceinline__ int gemm_of(const TilePair& pair) {
+    return kMostGemms > 1 ? pair.gemm : 0;
+  }
+  // With so few rows the math warps mostly wait for weights, so they help with the epilogue. That
+  // holds for all of an expert's tiles or for none, in both GEMMs.
+  static __device__ __forceinline__ bool math_helps(const TilePair& pair) {
+    return kOfGates && pair.down == 1 && pair.rows.count <= 128;
   }
   static __device__ __forceinline__ int padded_rows(const TilePair& pair) {
     return kOfWeights ? kMostRows : (pair.rows.count + kRowStep - 1) / kRowStep * kRowStep;
   }
 };
 
-// A GEMM waits only for its own warps and copies, for a GEMM that is running, and for a dispatch
+// A GEMM waits only for its own warps and copies, for tiles that are under way, and for a dispatch
 // that has heard from every peer and is copying rows. So only a fault of Ferry's can make a wait
 // reach this deadline.
 template <class Done>
@@ -97,6 +114,20 @@ struct RingPosition {
   }
 };
 
+// A kernel's argument.
+template <class Shape>
+struct Gemms {
+  // hopper.cu gives their dimensions. Each block loads its own columns of `b`, and half of the
+  // rows of `a` for both. A map fixes its box, so `a` has one for each height of a tile.
+  struct Maps {
+    CUtensorMap b;
+    CUtensorMap a[Shape::kMostRows / kRowStep];
+  };
+  Maps maps[Shape::kMostGemms];
+  GemmCall calls[Shape::kMostGemms];
+  int count;
+};
+
 // Those of a stage in FP8.
 struct alignas(8) StageScales {
   float blocks[2];
@@ -105,11 +136,11 @@ struct alignas(8) StageScales {
 
 template <class Shape>
 struct alignas(1024) SharedMemory {
-  // A pair has at least one step, and its loader waits for both blocks' math warps, which wait for
-  // their epilogues. So no reader is more than kStages + 3 pairs behind the one being announced,
-  // and a slot of the queue needs no barrier to say that it is free.
+  // Every pair but the first two has a step, and its loader waits for both blocks' math warps,
+  // which wait for their epilogues. So no reader is more than kStages + 5 pairs behind the one
+  // being announced, and a slot of the queue needs no barrier to say that it is free.
   static constexpr int kQueueSlots = 16;
-  static_assert(Shape::kStages + 3 < kQueueSlots);
+  static_assert(Shape::kStages + 5 < kQueueSlots);
 
   struct alignas(1024) Stage {
     std::byte b[2 * Shape::kBlockBytes];
@@ -125,7 +156,7 @@ struct alignas(1024) SharedMemory {
   Barrier loaded[Shape::kStages];  // The bytes from both blocks' loaders have landed.
   Barrier used[Shape::kStages];    // Both blocks' math warps have read the stage.
   Barrier multiplied;              // The math warps have written `products`.
-  Barrier stored;                  // The epilogue warps have read it.
+  Barrier stored;                  // The epilogue warps have read their part of it.
 
   __device__ __forceinline__ void init_barriers() {
     for (const Barrier& barrier : announced) ptx::mbarrier_init(barrier.address(), 1);

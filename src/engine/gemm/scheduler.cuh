@@ -1,25 +1,23 @@
-// Gives a cluster its pairs of tiles. A whole warp runs this, and a lane looks after one expert.
+// Finds a pair of tiles by its index. A whole warp runs this, and a lane looks after one expert.
 #pragma once
 
 #include "engine/gemm/pipeline.cuh"
 
 namespace ferry::cuda::gemm {
 
-// Clusters take pairs from a counter, so none is held up by an SM that another kernel has.
 template <class Shape>
 class Scheduler {
  public:
-  __device__ __forceinline__ explicit Scheduler(const GemmCall& call)
-      : call_(call), order_(call, Shape::kMostRows, Shape::kRowUnit) {}
+  // `first_index` is the counter's value for this GEMM's first pair.
+  __device__ __forceinline__ Scheduler(const GemmCall& call, int first_index)
+      : call_(call), order_(call, Shape::kMostRows, Shape::kRowUnit), end_(first_index) {}
 
-  // Starts to take the next pair's index, which `next` waits for.
-  __device__ __forceinline__ void take_index() {
-    if (lane() == 0) index_ = static_cast<int>(atomicAdd(&call_.counter->next, 1));
-  }
+  // Once `at` has found no pair, the index past the last.
+  [[nodiscard]] __device__ __forceinline__ int end() const { return of_lane(end_, 31); }
 
-  __device__ __forceinline__ TilePair next() {
+  // The indices must rise.
+  __device__ __forceinline__ TilePair at(int index) {
     if (first_expert_ < 0) enter_next_experts();
-    const int index = uniform(index_);
     unsigned later = 0;
     while ((later = __ballot_sync(kWholeWarp, index < end_)) == 0) {
       if (first_expert_ + 32 >= call_.experts) return {.expert = -1};
@@ -61,10 +59,9 @@ class Scheduler {
 
   const GemmCall& call_;
   TileOrder order_;
-  int index_ = 0;
   int first_expert_ = -32;  // The first lane's.
   Span rows_{0, 0};         // Of this lane's expert.
-  int end_ = 0;             // The index past its last pair.
+  int end_;                 // The index past its last pair.
 };
 
 }  // namespace ferry::cuda::gemm

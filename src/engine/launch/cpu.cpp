@@ -64,13 +64,15 @@ class CpuExecutor final : public Executor {
     start_workers(how.ctas);
     run_ctas(how.ctas, context, call);
   }
-  void launch(const Launch& how, const GemmCall& call) override {
+  void launch(const Launch& how, GemmCalls calls) override {
     start_workers(how.ctas);
-    const auto task = [&](int index) {
-      const cpu::IeeeArithmetic arithmetic;
-      cpu::multiply(call, index, how.ctas);
-    };
-    workers_->run(how.ctas, std::cref(task), idle_);
+    for (const GemmCall& call : calls) {
+      const auto task = [&](int index) {
+        const cpu::IeeeArithmetic arithmetic;
+        cpu::multiply(call, index, how.ctas);
+      };
+      workers_->run(how.ctas, std::cref(task), idle_);
+    }
   }
 
  private:

@@ -105,8 +105,8 @@ class CudaExecutor final : public Executor {
               const OverlappedCombineCall& call) override {
     enqueue(overlap_.combine, how, context, call, work_bytes(call), false, /*large=*/true);
   }
-  void launch(const Launch& how, const GemmCall& call) override {
-    launch_gemm_(*device_, call, how.ctas, static_cast<cudaStream_t>(how.stream));
+  void launch(const Launch& how, GemmCalls calls) override {
+    launch_gemm_(*device_, calls, how.ctas, static_cast<cudaStream_t>(how.stream));
   }
 
  private:

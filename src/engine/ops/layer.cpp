@@ -12,8 +12,8 @@
 // combine go in slices of columns, so neither waits within a kernel for the other. If the launches
 // run one after another, as under a profiler, the result is the same.
 //
-// With any other batch, the GEMMs follow the dispatch. The second of the forward pass then takes
-// each SM that the first leaves, loads weights at once, and waits only for its tile's expert.
+// With any other batch, the GEMMs follow the dispatch. The two of the forward pass are then one
+// launch, so that the second's weights are loaded while the first's last tiles are finished.
 #include "engine/ops/layer.h"
 
 #include "core/tensor.h"
@@ -95,26 +95,29 @@ class LayerCall {
   }
 
   [[nodiscard]] bool has_rows() const { return got_.plan.rows > 0 && got_.plan.local_experts > 0; }
-  void multiply(GemmCall call) {
-    call.start = std::exchange(next_start_, GemmCall::kAfterPrevious);
+  template <std::same_as<GemmCall>... Calls>
+  void multiply(const Calls&... given) {
+    std::array calls{given...};
+    const GemmCall::Start start = std::exchange(next_start_, GemmCall::kAfterPrevious);
     if (!has_rows()) {
-      if (call.kind != GemmCall::kWeightGradient || got_.plan.local_experts == 0) return;
-      call.a = call.b = call.out;  // It writes zeros and reads nothing, but needs addresses.
+      if (calls[0].kind != GemmCall::kWeightGradient || got_.plan.local_experts == 0) return;
+      calls[0].a = calls[0].b = calls[0].out;  // It writes zeros and reads nothing.
     }
-    OverlapState& state = parts_.sequencer.context().control().state.overlap;
-    call.experts = got_.plan.local_experts;
-    call.rows = static_cast<int32_t>(got_.plan.rows);
-    if (call.slice.count == 0) call.slice = {0, call.columns};
-    call.counts = static_cast<const int32_t*>(got_.counts.data);
-    call.counter = &state.tiles[gemms_++ % 2];
-    call.rows_ready = state.rows_ready;
-    const bool leads = call.of_gates() && !overlaps();
-    if (leads) next_start_ = GemmCall::kBesideGateUp;
-    if (leads || call.start == GemmCall::kBesideGateUp)
-      call.finished_tiles = parts_.sequencer.context().control().state.tallies.finished_tiles;
-    use({call.a, call.b, call.bias, call.out, call.gate_and_up, call.fp8.a_scales,
-         call.fp8.b_scales});
-    launch_or_abandon(call);
+    State& state = parts_.sequencer.context().control().state;
+    TileCounter* const counter = &state.overlap.tiles[launches_++ % 2];
+    for (GemmCall& call : calls) {
+      call.start = start;
+      call.experts = got_.plan.local_experts;
+      call.rows = static_cast<int32_t>(got_.plan.rows);
+      if (call.slice.count == 0) call.slice = {0, call.columns};
+      call.counts = static_cast<const int32_t*>(got_.counts.data);
+      call.counter = counter;
+      call.rows_ready = state.overlap.rows_ready;
+      if (calls.size() > 1) call.finished_tiles = state.tallies.finished_tiles;
+      use({call.a, call.b, call.bias, call.out, call.gate_and_up, call.fp8.a_scales,
+           call.fp8.b_scales});
+    }
+    launch_or_abandon(GemmCalls(calls));
     gemm_was_last_ = true;
   }
   void run_locally(const LocalCall& call) {
@@ -141,12 +144,20 @@ class LayerCall {
     combine_part({0, static_cast<int>(args.x.shape[1])}, OverlappedCombineCall::kInAnyCase, depth);
     parts_.sequencer.retire(ticket_);
   }
-  // Combines what `product` writes, each slice of columns beside the next one's GEMM.
-  void multiply_and_combine(GemmCall product, const ferry_combine_args& args) {
+  // Combines what `product` makes of the result of `gate_up`, each slice of columns beside the next
+  // one's GEMM.
+  void multiply_and_combine(const GemmCall& gate_up, GemmCall product,
+                            const ferry_combine_args& args) {
+    if (!overlaps()) {
+      multiply(gate_up, product);
+      return combine(args, /*depth=*/0);
+    }
+    // A launch of its own: a dispatch that fails beside it zeroes the counts.
+    multiply(gate_up);
     const int unit = 2 * product.tile_columns();
     const int units = ceil_div(product.columns, unit);
     const int depth = LayerBudget::depth(product.width, product.kind == GemmCall::kDownInFp8);
-    const int slices = overlaps() ? budget_.slices(product.columns) : 1;
+    const int slices = budget_.slices(product.columns);
     if (slices == 1) {
       multiply(product);
       return combine(args, /*depth=*/0);
@@ -198,9 +209,9 @@ class LayerCall {
   GemmCall::Start next_start_ = GemmCall::kAfterPrevious;
   bool launched_ = false;
   bool gemm_was_last_ = false;  // Of the launches so far.
-  int gemms_ = 0;
-  int alone_ = 0;            // As LayerBudget gives it.
-  ferry_ticket ticket_ = 0;  // Of the latest combine that goes in parts.
+  int launches_ = 0;            // Of GEMMs.
+  int alone_ = 0;               // As LayerBudget gives it.
+  ferry_ticket ticket_ = 0;     // Of the latest combine that goes in parts.
 };
 
 Bf16* values_of(const ferry_tensor& tensor) { return static_cast<Bf16*>(tensor.data); }
@@ -234,25 +245,26 @@ ferry_experts_result run_experts(const LayerParts& parts, const ferry_experts_ar
   if (fp8) routed.quantize = FERRY_QUANTIZE_FP8;
   const ferry_dispatch_result& got =
       call.dispatch(routed, LayerBudget::depth(2 * mlps.intermediate, fp8), allocate);
-  call.multiply({.kind = fp8 ? GemmCall::kGateUpInFp8 : GemmCall::kGateUp,
-                 .width = mlps.hidden,
-                 .columns = mlps.intermediate,
-                 .a = got.x.data,
-                 .b = mlps.gate_up,
-                 .bias = mlps.gate_up_bias,
-                 .out = inner.data,
-                 .activation = mlps.activation,
-                 .gate_and_up = values_of(gate_and_up),
-                 .fp8 = {scales_of(got.scales), mlps.gate_up_scales, scales_of(inner_scales)}});
-  call.multiply_and_combine({.kind = fp8 ? GemmCall::kDownInFp8 : GemmCall::kDown,
-                             .width = mlps.intermediate,
-                             .columns = mlps.hidden,
-                             .a = inner.data,
-                             .b = mlps.down,
-                             .bias = mlps.down_bias,
-                             .out = values_of(results),
-                             .fp8 = {scales_of(inner_scales), mlps.down_scales}},
-                            {.x = results, .bias = {args.bias}, .out = args.out});
+  const GemmCall gate_up{
+      .kind = fp8 ? GemmCall::kGateUpInFp8 : GemmCall::kGateUp,
+      .width = mlps.hidden,
+      .columns = mlps.intermediate,
+      .a = got.x.data,
+      .b = mlps.gate_up,
+      .bias = mlps.gate_up_bias,
+      .out = inner.data,
+      .activation = mlps.activation,
+      .gate_and_up = values_of(gate_and_up),
+      .fp8 = {scales_of(got.scales), mlps.gate_up_scales, scales_of(inner_scales)}};
+  const GemmCall down{.kind = fp8 ? GemmCall::kDownInFp8 : GemmCall::kDown,
+                      .width = mlps.intermediate,
+                      .columns = mlps.hidden,
+                      .a = inner.data,
+                      .b = mlps.down,
+                      .bias = mlps.down_bias,
+                      .out = values_of(results),
+                      .fp8 = {scales_of(inner_scales), mlps.down_scales}};
+  call.multiply_and_combine(gate_up, down, {.x = results, .bias = {args.bias}, .out = args.out});
   if (args.keep == 0) return {};
   return {sizeof(ferry_experts_result), got.plan, got.x, gate_and_up, call.hand_over_rows()};
 }
@@ -286,18 +298,18 @@ void run_experts_backward(const LayerParts& parts, const ferry_experts_backward_
       call.dispatch({.x = args.gradient, .plan = args.plan}, inner, allocate);
   const Bf16* of_results = values_of(got.x);  // But for the routing weights.
   const auto* row_weights = static_cast<const float*>(got.weights.data);
-  call.multiply({.kind = GemmCall::kGateUpGradient,
-                 .width = hidden,
-                 .columns = inner,
-                 .a = of_results,
-                 .b = mlps.down,
-                 .out = of_gate_and_up,
-                 .activation = mlps.activation,
-                 .gate_and_up = given.gate_and_up,
-                 .row_weights = row_weights,
-                 .weighted_inner = weighted_inner,
-                 .dots = dots,
-                 .dots_pitch = dot_parts});
+  call.multiply(GemmCall{.kind = GemmCall::kGateUpGradient,
+                         .width = hidden,
+                         .columns = inner,
+                         .a = of_results,
+                         .b = mlps.down,
+                         .out = of_gate_and_up,
+                         .activation = mlps.activation,
+                         .gate_and_up = given.gate_and_up,
+                         .row_weights = row_weights,
+                         .weighted_inner = weighted_inner,
+                         .dots = dots,
+                         .dots_pitch = dot_parts});
 
   const ExpertRows rows = call.expert_rows();
   call.use({mlps.down_bias, wanted.gate_up_bias, wanted.down_bias});
@@ -321,7 +333,8 @@ void run_experts_backward(const LayerParts& parts, const ferry_experts_backward_
   const auto multiply = [&](GemmCall::Kind kind, const Bf16* a, int width, const void* b,
                             int columns, Bf16* out) {
     if (out == nullptr) return;
-    call.multiply({.kind = kind, .width = width, .columns = columns, .a = a, .b = b, .out = out});
+    call.multiply(
+        GemmCall{.kind = kind, .width = width, .columns = columns, .a = a, .b = b, .out = out});
   };
   // Each combine runs beside the weight gradient that follows it, if that is wanted.
   const auto combine = [&](const ferry_tensor& x, const ferry_tensor& out, const Bf16* next) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "core/formats.h"
 #include "core/limits.h"
@@ -23,7 +24,7 @@ struct Activation {
   float limit;
 };
 
-// One launch multiplies every expert's rows. All the matrices are contiguous and aligned to 16
+// One GEMM multiplies every expert's rows. All the matrices are contiguous and aligned to 16
 // bytes, and those of `rows` rows are in the expert layout with no alignment.
 struct GemmCall {
   // With `a` and `b` as the operands, each gives `out` for an expert e:
@@ -40,7 +41,6 @@ struct GemmCall {
   enum Start : int32_t {
     kAfterPrevious,
     kBesideDispatch,  // Each tile waits for `rows_ready` to cover its rows of `a`.
-    kBesideGateUp,    // Each tile waits for `finished_tiles` to have all of its expert's.
     kBesideCombine,
   } start;
   int32_t experts;
@@ -51,7 +51,7 @@ struct GemmCall {
   const int32_t* counts;
   TileCounter* counter;
   uint64_t* rows_ready;      // OverlapState's.
-  uint32_t* finished_tiles;  // Tallies', in both GEMMs if the second starts kBesideGateUp.
+  uint32_t* finished_tiles;  // Tallies', if the launch has two GEMMs.
   const void* a;
   const void* b;
   const Bf16* bias;  // Optional.
@@ -83,5 +83,10 @@ struct GemmCall {
     return kind == kGateUp ? kGemmBlock : kind == kDownInFp8 ? 2 * kFp8Group : kTileColumns;
   }
 };
+
+// Those of one launch. One of gates may be followed by the one that takes its result, whose tiles
+// then wait for their own expert's. The two have the same `start` and `counter`, and their counts
+// must not change while they run.
+using GemmCalls = std::span<const GemmCall>;
 
 }  // namespace ferry

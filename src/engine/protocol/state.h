@@ -72,8 +72,8 @@ struct Tallies {
   uint64_t staged_rows;              // The cells that a small combine has taken in its share.
   uint64_t gave_up;                  // The CTAs that did not see all the peers post in time.
   uint64_t message_rows[kMaxRanks];  // The rows in the message to each neighbour.
-  // For each expert, the parts of tiles that a layer's first GEMM has written. The second GEMM
-  // waits for them, and zeroes them as it ends.
+  // For each expert, the parts of tiles that a layer's first GEMM has written. The second GEMM,
+  // in the same launch, waits for them, and zeroes them as it ends.
   uint32_t finished_tiles[kMaxPhysicalExperts];
 };
 
@@ -81,7 +81,7 @@ struct Tallies {
 inline constexpr int kMaxPullers = 32;
 inline constexpr uint64_t kAllRowsReady = UINT64_MAX;
 
-// Shares out a GEMM's tiles. Both words are 0 between launches.
+// Shares out a launch's tiles. Both words are 0 between launches.
 struct TileCounter {
   uint32_t next;
   uint32_t ended;  // The clusters that have found no tile left.
@@ -94,7 +94,7 @@ struct OverlapState {
   alignas(128) uint64_t rows_ready[kMaxPullers];
   alignas(128) uint64_t met;  // An epoch for each barrier among the dispatch's CTAs.
   uint64_t all_offered;       // Whether every rank offered its batch in the last such dispatch.
-  alignas(128) TileCounter tiles[2];  // Two GEMMs may be running at once, so they take turns.
+  alignas(128) TileCounter tiles[2];  // Two launches may be running at once, so they take turns.
 };
 
 // A rank's own state. It is on the device, so that a graph's replays advance it too.

@@ -18,6 +18,7 @@ struct alignas(16) TilePair {
   Span rows;     // Of `out`, or in a weight gradient, of the expert's matrix in it.
   Span depth;    // The inner dimension: columns of `a`, or in a weight gradient, its rows.
   int32_t down;  // The expert's tiles in one column.
+  int32_t gemm;  // Which of the launch's.
 };
 
 // The pairs go expert by expert. Within one they go down a band of rows, then across, and then to
