@@ -104,6 +104,8 @@ concept CtaSignals = requires(const Cta cta, int peer, uint64_t& epoch, uint64_t
   // A release in two steps, so that one fence can serve several stores.
   cta.fence();
   cta.store_relaxed(peer, epoch, value);
+  // The first step of release_to_ctas.
+  cta.fence_for_ctas();
   // A fence that also keeps a store before a later load.
   cta.sequential_fence();
   { cta.acquire(epoch) } -> std::same_as<uint64_t>;
@@ -149,6 +151,7 @@ concept CtaRowMovers =
       // gather_part(jobs, part, parts) adds this CTA's columns of sums that `parts` CTAs share. It
       // needs fanin <= kFewTerms, and rows of whole, aligned 16-byte vectors.
       cta.gather_part(gathers, n, n);
+      cta.gather_part(gathers, n, n, /*rehearsed=*/true);
 
       // With copy_rows(count, width, bytes, describe), all the CTAs together make the copy
       // describe(job, k) for each job < count and k < width, unless its `to` is null. width <=
@@ -166,6 +169,9 @@ template <class Cta>
 concept CtaHints = requires(Cta cta, const std::byte* memory, int bytes) {
   // The memory is this device's own.
   cta.prefetch(memory, bytes);
+  // rehearse_gather(warp, flat) has that warp run the code of a `rehearsed` gather_part on nothing.
+  // A GEMM pushes that code out of every cache, and a launch behind one has time to fetch it.
+  cta.rehearse_gather(FirstWarp{}, true);
   // No value that has been computed so far will be used again, so none need keep a register.
   cta.drop_cached_values();
   // Programmatic dependent launch. Until pdl_wait, the launch before may still be running, and only

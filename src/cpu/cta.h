@@ -149,7 +149,8 @@ class Cta {
     }
   }
   void copy(const CopyJobs& jobs) const;
-  void gather_part(const GatherJobs& jobs, int part, int /*parts*/) const {
+  void gather_part(const GatherJobs& jobs, int part, int /*parts*/,
+                   bool /*rehearsed*/ = false) const {
     if (part == 0) gather(jobs);
   }
   template <class Locate, class Use>
@@ -169,6 +170,7 @@ class Cta {
 
   static void prefetch(const std::byte* /*from*/, int /*bytes*/) {}
 
+  static void rehearse_gather(FirstWarp /*warp*/, bool /*flat*/) {}
   static void drop_cached_values() {}
   static void pdl_wait() {}
   static void pdl_trigger() {}
@@ -194,6 +196,7 @@ class Cta {
     release(setup_.rank, epoch, value);
   }
   static void fence();
+  static void fence_for_ctas() { fence(); }
   static void sequential_fence() { fence(); }
   void store_relaxed(int peer, uint64_t& epoch, uint64_t value) const {
     release(peer, epoch, value);

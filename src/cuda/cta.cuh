@@ -129,8 +129,9 @@ class Cta {
     cuda::fan_out(jobs, cell_of);
   }
   static FERRY_DEVICE_FN void copy(const CopyJobs& jobs) { cuda::copy(jobs); }
-  FERRY_DEVICE_FN void gather_part(const GatherJobs& jobs, int part, int parts) {
-    cuda::gather_part(jobs, part, parts);
+  FERRY_DEVICE_FN void gather_part(const GatherJobs& jobs, int part, int parts,
+                                   bool rehearsed = false) {
+    cuda::gather_part(jobs, part, parts, rehearsed);
     drop_cached_values();  // Long sums take every register.
   }
 
@@ -154,6 +155,10 @@ class Cta {
   static FERRY_DEVICE_FN void prefetch(const std::byte* from, int bytes) {
     if (((reinterpret_cast<uintptr_t>(from) | bytes) & 15) == 0 && bytes > 0)
       ptx::prefetch_to_l2(from, bytes);
+  }
+
+  FERRY_DEVICE_FN void rehearse_gather(FirstWarp warp, bool flat) const {
+    if (first_on(warp) < 32) cuda::rehearse_unit(flat);
   }
 
   // Without this, the compiler keeps values for later code, and spills what the code before it
@@ -198,6 +203,7 @@ class Cta {
     ptx::fence_acq_rel_sys();
     link_hooks::await_fence();
   }
+  static FERRY_DEVICE_FN void fence_for_ctas() { ptx::fence_acq_rel_gpu(); }
   static FERRY_DEVICE_FN void sequential_fence() { ptx::fence_sc_sys(); }
   static FERRY_DEVICE_FN void store_relaxed(int /*peer*/, uint64_t& epoch, uint64_t value) {
     ptx::store_relaxed_sys(&epoch, value);

@@ -34,27 +34,44 @@ __device__ __forceinline__ void add_units(const GatherJobs& jobs, int job, Span 
 // A warp adds one unit of bf16 terms. An absent term adds zero, which changes no sum that starts
 // from zero.
 template <bool kNesting>
-__device__ __forceinline__ void add_unit(const Term* terms, int fanin, std::byte* to, int at) {
+__device__ __forceinline__ uint4 add_unit(const Term* terms, int fanin, int at, Term absent = {}) {
   Sum<BFloat16, 4, kNesting> sum;
+  int first = 0;
 #pragma unroll 1
-  for (int first = 0; first < fanin; first += 8) {
+  do {
     Term own[8];
     uint4 loaded[8];
 #pragma unroll
     for (int t = 0; t < 8; ++t) {
-      own[t] = first + t < fanin ? terms[first + t] : Term{};
+      own[t] = first + t < fanin ? terms[first + t] : absent;
       loaded[t] = own[t].row != nullptr ? ptx::load_once(own[t].row + at) : uint4{};
     }
 #pragma unroll
     for (int t = 0; t < 8; ++t)
       sum.add({loaded[t].x, loaded[t].y, loaded[t].z, loaded[t].w}, own[t]);
-  }
-  ptx::store_once(to + at, {sum.word(0), sum.word(1), sum.word(2), sum.word(3)});
+    first += 8;
+  } while (first < fanin);
+  return {sum.word(0), sum.word(1), sum.word(2), sum.word(3)};
+}
+
+// The same, but not inlined, so that a rehearsal with no terms and no `to` fetches the very code
+// that is to run. Absent terms then take the longest branch.
+template <bool kNesting>
+__device__ __noinline__ void add_rehearsed(const Term* terms, int fanin, std::byte* to, int at) {
+  const Term absent{nullptr, 0, fanin > 0 ? Term::kOuter : Term::kClose};
+  const uint4 sum = add_unit<kNesting>(in_shared(terms), fanin, at, absent);
+  if (to != nullptr) ptx::store_once(to + at, sum);
+}
+
+__device__ __forceinline__ void rehearse_unit(bool flat) {
+  const auto* terms = reinterpret_cast<const Term*>(block_memory);
+  flat ? add_rehearsed<false>(terms, 0, nullptr, 0) : add_rehearsed<true>(terms, 0, nullptr, 0);
 }
 
 // The block has one part of the columns. If that is only a few units, each warp takes one at a
 // time. That takes less code, which after a layer's GEMMs must come from HBM.
-__device__ __forceinline__ void gather_part(const GatherJobs& jobs, int part, int parts) {
+__device__ __forceinline__ void gather_part(const GatherJobs& jobs, int part, int parts,
+                                            bool rehearsed) {
   const int units = ceil_div(jobs.bytes, kColumnUnit);
   const int per_part = small_quotient(units + parts - 1, parts);
   const int first = part * per_part;
@@ -66,8 +83,13 @@ __device__ __forceinline__ void gather_part(const GatherJobs& jobs, int part, in
       std::byte* to = jobs.to[job];
       if (at >= jobs.bytes || to == nullptr) continue;
       const Term* terms = jobs.terms + job * jobs.fanin;
-      jobs.flat ? add_unit<false>(terms, jobs.fanin, to, at)
-                : add_unit<true>(terms, jobs.fanin, to, at);
+      if (rehearsed) {
+        jobs.flat ? add_rehearsed<false>(terms, jobs.fanin, to, at)
+                  : add_rehearsed<true>(terms, jobs.fanin, to, at);
+      } else {
+        ptx::store_once(to + at, jobs.flat ? add_unit<false>(terms, jobs.fanin, at)
+                                           : add_unit<true>(terms, jobs.fanin, at));
+      }
     }
     return;
   }

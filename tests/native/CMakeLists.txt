@@ -47,7 +47,8 @@ endfunction()
 ferry_add_tests(ferry_api_tests ferry
   abi_test.cpp allocator_failure_test.cpp cpp_api_test.cpp layer_test.cpp misuse_test.cpp)
 ferry_add_tests(ferry_engine_tests ferry_engine
-  fd_exchange_test.cpp heap_test.cpp masks_test.cpp pull_test.cpp rows_test.cpp trace_test.cpp)
+  fd_exchange_test.cpp heap_test.cpp lone_test.cpp masks_test.cpp pull_test.cpp rows_test.cpp
+  trace_test.cpp)
 if(FERRY_WITH_CUDA)
   add_subdirectory(cuda)
 endif()

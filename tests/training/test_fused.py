@@ -299,6 +299,28 @@ def test_a_bad_id_or_an_overflow_raises_on_every_rank(me, tokens):
     case.verify(capacity=6 * tokens)
 
 
+@pytest.mark.one_node("it has one rank")
+@pytest.mark.parametrize("reduction", ["fast", "exact"])
+@on_ranks(1, worlds=TORCH)
+def test_a_lone_ranks_small_layers_keep_in_step_with_its_other_calls(me, reduction):
+    """Their combines take a short cut, which must leave the rank as the long way does."""
+    ep = communicator(me, reduction=reduction, small_batch=128)
+    case = Case(me, ep, (90,), routing="distinct")
+    with me.torch.no_grad():
+        args = case.arguments()
+        whole = ep.experts(**args)
+        for tokens in (1, 2, 7, 40, 0, 3, 89):
+            case.own = slice(tokens)
+            assert ep.experts(**case.arguments(), capacity=270).equal(whole[:tokens])
+            pending = ep.dispatch_send(args["x"], args["topk_idx"], args["topk_weights"])
+            assert ep.experts(**case.arguments()).equal(whole[:tokens])
+            assert pending.wait().counts.sum() == 270
+        with sticks(me, ep, "rank 0", "capacity", scattered=True):
+            assert ep.experts(**args, capacity=269).isnan().all()
+        assert ep.experts(**args, capacity=270).equal(whole)
+    ep.check()
+
+
 @on_ranks(2, worlds=TORCH)
 def test_a_late_rank_is_named(me):
     ep = communicator(me, timeout=1)

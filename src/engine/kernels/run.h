@@ -11,12 +11,14 @@
 //
 // All of them follow the protocol in sync/operation.h. So does combine/signals.h, which is the send
 // phase of a combine whose input is still being written, and dispatch/pulled.h, which feeds a GEMM.
+// combine/lone.h is a short cut for a layer with no peers.
 #pragma once
 
 #include <type_traits>
 
 #include "engine/kernels/combine/internode.h"
 #include "engine/kernels/combine/intranode.h"
+#include "engine/kernels/combine/lone.h"
 #include "engine/kernels/combine/low_latency.h"
 #include "engine/kernels/combine/signals.h"
 #include "engine/kernels/dispatch/internode.h"
@@ -58,6 +60,7 @@ FERRY_DEVICE_FN void run_phases(Cta& cta, const Context& context, const CombineC
   if constexpr (kInternode) {
     InternodeCombine<Cta>(cta, context, call).run();
   } else {
+    if (LoneCombine<Cta>(cta, context, call).run()) return;
     const Handover handover = LowLatencyCombine<Cta>(cta, context, call).run();
     take_over<IntranodeCombine<Cta>>(cta, context, call, handover);
   }

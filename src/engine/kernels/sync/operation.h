@@ -192,7 +192,7 @@ class Operation {
       uint64_t& credit =
           mailbox(p, (sequence_.buffer == 0 ? context.buffers : sequence_.buffer) - 1)
               .credit[context.peer];
-      cta.fence();
+      context.ranks > 1 ? cta.fence() : cta.fence_for_ctas();
       // Pairs with the peer's `await_posts`, and publishes the header, counts and small batch.
       cta.store_relaxed(p, posted, sequence_.number);
       if (enters) cta.store_relaxed(p, mailbox(p).entered[context.peer], sequence_.number);
