@@ -321,6 +321,27 @@ def test_a_lone_ranks_small_layers_keep_in_step_with_its_other_calls(me, reducti
     ep.check()
 
 
+@pytest.mark.one_node("it has one rank")
+@on_ranks(1, worlds=ONE_CUDA)
+def test_a_lone_ranks_backward_pass_behind_a_failure_gives_nan(me):
+    """Its plan is alive, though the dispatch that reuses it has failed."""
+    case = Case(me, ep := communicator(me), (5,), routing="distinct")
+    args = case.arguments()
+
+    def gradients():
+        y = ep.experts(**args, capacity=15)
+        with me.torch.no_grad():
+            ep.experts(**args | {"topk_idx": ids}, capacity=15)
+        return me.torch.autograd.grad(y.sum(), (args["x"], args["topk_weights"]))
+
+    ids = args["topk_idx"].clone()
+    replay = capture(me, gradients)
+    assert all(each.isfinite().all() for each in replay())
+    ids[2, 1] = 6
+    with sticks(me, ep, "rank 0", "token 2", scattered=True):
+        assert all(each.isnan().all() for each in replay())
+
+
 @on_ranks(2, worlds=TORCH)
 def test_a_late_rank_is_named(me):
     ep = communicator(me, timeout=1)

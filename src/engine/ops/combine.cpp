@@ -16,10 +16,11 @@ bool is_zero_copy(const CombineCall& call) { return call.header.zero_copy.offset
 }  // namespace
 
 void Combiner::combine(const ferry_combine_args& args, ferry_stream stream,
-                       ferry_combine_result& result, bool follows_gemm) {
+                       ferry_combine_result& result, LayerCombine layer) {
   std::unique_ptr<ferry_block> block;
   PendingOp& pending = begin(args, stream, &block);
-  pending.call.follows_gemm = follows_gemm;
+  pending.call.follows_gemm = layer.follows_gemm;
+  pending.call.new_plan = layer.new_plan;
   launch(pending, kSend | kReceive | (is_zero_copy(pending.call) ? kRelease : 0U), stream);
   sequencer_.retire(pending.ticket);
   result.out = pending.out;

@@ -6,13 +6,19 @@
 
 namespace ferry {
 
+// What a layer knows of its combine. CombineCall describes the fields.
+struct LayerCombine {
+  bool follows_gemm;
+  bool new_plan;
+};
+
 class Combiner {
  public:
   Combiner(const Node& node, Executor& executor, Sequencer& sequencer, Heap& heap)
       : node_(node), executor_(executor), sequencer_(sequencer), heap_(heap) {}
 
   void combine(const ferry_combine_args& args, ferry_stream stream, ferry_combine_result& result,
-               bool follows_gemm = false);
+               LayerCombine layer = {});
   ferry_ticket send(const ferry_combine_args& args, ferry_stream stream);
   void receive(ferry_ticket ticket, bool keep_input, ferry_stream stream,
                ferry_combine_result& result);

@@ -60,6 +60,7 @@ class LayerCall {
   const ferry_dispatch_result& dispatch(ferry_dispatch_args args, int depth, Allocate allocate) {
     args.allocator = allocator_;
     args.no_drops = 1;
+    new_plan_ = args.plan == nullptr;
     alone_ = budget_.alone(args.x, args.plan != nullptr ? args.plan->topk : args.topk_idx.shape[1]);
     args.num_sms = alone_;
     dispatch_.pullers = budget_.pullers(depth);
@@ -138,7 +139,7 @@ class LayerCall {
     if (!overlaps()) {
       ferry_combine_result result{};
       return parts_.combiner.combine(completed(args), stream_, result,
-                                     std::exchange(gemm_was_last_, false));
+                                     {std::exchange(gemm_was_last_, false), new_plan_});
     }
     ticket_ = parts_.combiner.open(completed(args), stream_);
     combine_part({0, static_cast<int>(args.x.shape[1])}, OverlappedCombineCall::kInAnyCase, depth);
@@ -208,6 +209,7 @@ class LayerCall {
   ferry_dispatch_result got_{};
   GemmCall::Start next_start_ = GemmCall::kAfterPrevious;
   bool launched_ = false;
+  bool new_plan_ = false;
   bool gemm_was_last_ = false;  // Of the launches so far.
   int launches_ = 0;            // Of GEMMs.
   int alone_ = 0;               // As LayerBudget gives it.

@@ -1,8 +1,8 @@
-// A layer's combine of a small batch, in a group of one rank.
+// The combine of a layer's forward pass, for a small batch in a group of one rank.
 //
-// No row comes from a peer, and the plan is the layer's own, so nothing can fail once the dispatch
-// has succeeded. The CTAs therefore never meet. The first ends the operation while the GEMM still
-// runs, and only the sums follow that.
+// No row comes from a peer, and the plan is new, so the sums are right if the plan is alive. The
+// CTAs therefore never meet. The first ends the operation while the GEMM still runs, and only the
+// sums follow that.
 #pragma once
 
 #include "engine/kernels/combine/own_sums.h"
@@ -48,8 +48,8 @@ class LoneCombine : CombineBase {
   // A trace's end is taken by the last CTA to arrive, and under masks all leave through the gate.
   [[nodiscard]] FERRY_DEVICE_FN bool applies() const {
     const int fanin = plan_.topk + call_.biases;
-    return plan_.ranks == 1 && call_.follows_gemm && call_.low_latency && !op_.has(kRelease) &&
-           !context_.traced() && !has_masks(cta_, context_) &&
+    return plan_.ranks == 1 && call_.follows_gemm && call_.new_plan && call_.low_latency &&
+           !op_.has(kRelease) && !context_.traced() && !has_masks(cta_, context_) &&
            plan_.tokens <= small_quotient(kMaxPreloads, fanin) * cta_.count();
   }
 
@@ -58,6 +58,8 @@ class LoneCombine : CombineBase {
     if (op_.begin(true)) {
       op_.release_post(/*enters=*/false);
       op_.finish(/*awaited=*/false);
+    } else {
+      op_.announce();  // An unfinished operation holds the buffer.
     }
     op_.answer();
   }
