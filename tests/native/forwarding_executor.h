@@ -36,6 +36,9 @@ class ForwardingExecutor : public Executor {
               const OverlappedCombineCall& call) override {
     cpu_->launch(how, context, call);
   }
+  void launch(const Launch& how, const Context& context, const LoneCombineCall& call) override {
+    cpu_->launch(how, context, call);
+  }
   void launch(const Launch& how, GemmCalls calls) override { cpu_->launch(how, calls); }
 
  protected:

@@ -45,7 +45,7 @@ def test_each_architecture_has_every_kernel_and_none_calls_into_the_driver():
         symbols[architecture] = symbols.get(architecture, "") + binary
     fused = symbols.pop("90a", "")
     has_wgmma = tuple(map(int, probed()["built_with_cuda"].split("."))) >= (12, 4)
-    for name in ("gemm", "PulledDispatchCall", "OverlappedCombineCall"):
+    for name in ("gemm", "PulledDispatchCall", "OverlappedCombineCall", "LoneCombineCall"):
         assert (name in fused) == has_wgmma
     assert not re.findall(r"__cuda_syscall\w*", fused)
     assert set(symbols) == architectures_but("-virtual")

@@ -60,13 +60,12 @@ FERRY_DEVICE_FN void run_phases(Cta& cta, const Context& context, const CombineC
   if constexpr (kInternode) {
     InternodeCombine<Cta>(cta, context, call).run();
   } else {
-    if (LoneCombine<Cta>(cta, context, call).run()) return;
     const Handover handover = LowLatencyCombine<Cta>(cta, context, call).run();
     take_over<IntranodeCombine<Cta>>(cta, context, call, handover);
   }
 }
 
-// The host launches these two on one node only.
+// The host launches these three on one node only.
 template <bool kInternode, CtaBackEnd Cta>
 FERRY_DEVICE_FN void run_phases(Cta& cta, const Context& context, const PulledDispatchCall& call) {
   PulledDispatch<Cta>(cta, context, call).run();
@@ -75,6 +74,10 @@ template <bool kInternode, CtaBackEnd Cta>
 FERRY_DEVICE_FN void run_phases(Cta& cta, const Context& context,
                                 const OverlappedCombineCall& call) {
   IntranodeCombine<Cta>(cta, context, call, Handover::kUntouched).run();
+}
+template <bool kInternode, CtaBackEnd Cta>
+FERRY_DEVICE_FN void run_phases(Cta& cta, const Context& context, const LoneCombineCall& call) {
+  LoneCombine<Cta>(cta, context, call).run();
 }
 
 // A check, or the refusal of a call with bad arguments, is an operation that has only a header.

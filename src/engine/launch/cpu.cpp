@@ -64,6 +64,10 @@ class CpuExecutor final : public Executor {
     start_workers(how.ctas);
     run_ctas(how.ctas, context, call);
   }
+  void launch(const Launch& how, const Context& context, const LoneCombineCall& call) override {
+    start_workers(how.ctas);
+    run_ctas(how.ctas, context, call);
+  }
   void launch(const Launch& how, GemmCalls calls) override {
     start_workers(how.ctas);
     for (const GemmCall& call : calls) {

@@ -42,7 +42,7 @@ class CudaExecutor final : public Executor {
     cuda::gemm::load_kernels(*device_);
     launch_gemm_ = cuda::gemm::launch;
     overlap_ = overlap_kernels();
-    for (const void* kernel : {overlap_.dispatch, overlap_.combine})
+    for (const void* kernel : {overlap_.dispatch, overlap_.combine, overlap_.lone_combine})
       device_->load_kernel(kernel, shared_bytes());
 #endif
   }
@@ -104,6 +104,9 @@ class CudaExecutor final : public Executor {
   void launch(const Launch& how, const Context& context,
               const OverlappedCombineCall& call) override {
     enqueue(overlap_.combine, how, context, call, work_bytes(call), false, /*large=*/true);
+  }
+  void launch(const Launch& how, const Context& context, const LoneCombineCall& call) override {
+    enqueue(overlap_.lone_combine, how, context, call, work_bytes(call), false);
   }
   void launch(const Launch& how, GemmCalls calls) override {
     launch_gemm_(*device_, calls, how.ctas, static_cast<cudaStream_t>(how.stream));

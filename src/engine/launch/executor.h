@@ -30,7 +30,7 @@ class Executor {
   virtual void start(const Node& node, std::function<void()> idle) = 0;
   // Whether a launch returns only when it is done.
   [[nodiscard]] virtual bool synchronous() const = 0;
-  // What runs GemmCalls, as ferry_info names it. If it is empty, the last three launches below are
+  // What runs GemmCalls, as ferry_info names it. If it is empty, the last four launches below are
   // not to be used.
   [[nodiscard]] virtual const char* gemm_engine() const = 0;
   // Throw unless a CTA has room for the call's scratch, as a CPU's always has.
@@ -48,6 +48,7 @@ class Executor {
                       const PulledDispatchCall& call) = 0;
   virtual void launch(const Launch& how, const Context& context,
                       const OverlappedCombineCall& call) = 0;
+  virtual void launch(const Launch& how, const Context& context, const LoneCombineCall& call) = 0;
   virtual void launch(const Launch& how, GemmCalls calls) = 0;
 };
 

@@ -17,6 +17,7 @@ struct Kernels {
 struct OverlapKernels {
   const void* dispatch;
   const void* combine;
+  const void* lone_combine;
 };
 
 OverlapKernels overlap_kernels();

@@ -20,7 +20,7 @@ void Combiner::combine(const ferry_combine_args& args, ferry_stream stream,
   std::unique_ptr<ferry_block> block;
   PendingOp& pending = begin(args, stream, &block);
   pending.call.follows_gemm = layer.follows_gemm;
-  pending.call.new_plan = layer.new_plan;
+  pending.new_plan = layer.new_plan;
   launch(pending, kSend | kReceive | (is_zero_copy(pending.call) ? kRelease : 0U), stream);
   sequencer_.retire(pending.ticket);
   result.out = pending.out;
@@ -209,8 +209,21 @@ void Combiner::launch(PendingOp& pending, uint32_t phases, ferry_stream stream) 
     request.joined = pending.by_blocks;
     if (pending.by_blocks) request.phases &= ~kSend;
   }
-  if (request.phases != 0) sequencer_.run(request, call);
+  if (is_lone(pending, ctas)) [[unlikely]] {
+    sequencer_.run(request, LoneCombineCall{call});
+  } else if (request.phases != 0) {
+    sequencer_.run(request, call);
+  }
   pending.received = receiving;
+}
+
+// A trace's end is taken by the last CTA to arrive, and under masks all leave through the gate.
+bool Combiner::is_lone(const PendingOp& pending, int ctas) const {
+  const Context& context = sequencer_.context();
+  const CombineCall& call = pending.call;
+  return pending.new_plan && call.follows_gemm && context.ranks == 1 && call.low_latency &&
+         !is_zero_copy(call) && !context.traced() && !context.masks &&
+         call.plan.tokens <= kMaxPreloads / (call.plan.topk + call.biases) * ctas;
 }
 
 void Combiner::record_uses(const PendingOp& pending, ferry_stream stream) {

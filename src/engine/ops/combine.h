@@ -6,10 +6,10 @@
 
 namespace ferry {
 
-// What a layer knows of its combine. CombineCall describes the fields.
+// What a layer knows of its combine.
 struct LayerCombine {
-  bool follows_gemm;
-  bool new_plan;
+  bool follows_gemm;  // As in CombineCall.
+  bool new_plan;      // Its dispatch made the plan, whose head so says whether that succeeded.
 };
 
 class Combiner {
@@ -47,6 +47,7 @@ class Combiner {
     uint64_t* waited;
     bool received;
     bool outside_heap;
+    bool new_plan;          // As in LayerCombine.
     bool may_finish_early;  // See CombineCall::receives.
     Signals signals;
     int signal_ctas;
@@ -59,6 +60,7 @@ class Combiner {
   void prepare_signals(PendingOp& pending, const ferry_combine_args& args) const;
   std::unique_ptr<ferry_block> allocate(PendingOp& pending, ferry_stream stream);
   void launch(PendingOp& pending, uint32_t phases, ferry_stream stream);
+  [[nodiscard]] bool is_lone(const PendingOp& pending, int ctas) const;
   void record_uses(const PendingOp& pending, ferry_stream stream);
   void follow_signals(const PendingOp& pending, ferry_stream stream, bool whole_call);
 

@@ -191,7 +191,6 @@ struct CombineCall {
   // The launch before is a layer's GEMM. That writes only x, and lets this launch start only once
   // the rank's earlier operations have ended.
   bool follows_gemm;
-  bool new_plan;  // That layer's dispatch made the plan, whose head so says whether it succeeded.
   int32_t dtype;
   int32_t row_bytes;
   int32_t columns;  // Of `extra`. They follow a row in its cell, as a dispatched row's scales do.

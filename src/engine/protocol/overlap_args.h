@@ -35,4 +35,7 @@ struct OverlappedCombineCall : CombineCall {
   }
 };
 
+// That of kernels/combine/lone.h.
+struct LoneCombineCall : CombineCall {};
+
 }  // namespace ferry

@@ -2,7 +2,7 @@
 //
 // No row comes from a peer, and the plan is new, so the sums are right if the plan is alive. The
 // CTAs therefore never meet. The first ends the operation while the GEMM still runs, and only the
-// sums follow that.
+// sums follow that. Combiner::is_lone has the conditions.
 #pragma once
 
 #include "engine/kernels/combine/own_sums.h"
@@ -21,9 +21,7 @@ class LoneCombine : CombineBase {
         op_(cta, context, *scratch_.common, scratch_.headers),
         cta_(cta) {}
 
-  // Returns false in all CTAs or in none, and then has written only scratch.
-  [[nodiscard]] FERRY_DEVICE_FN bool run() const {
-    if (!applies()) return false;
+  FERRY_DEVICE_FN void run() const {
     if (cta_.index() < kEarlyCtas) cta_.rehearse_gather(kRehearsalWarp, /*flat=*/!call_.grouped);
     const OwnSums<Cta> sums(op_, *this);
     const auto routes = sums.load_routes();
@@ -32,34 +30,29 @@ class LoneCombine : CombineBase {
       planned = plan_.head().id != 0;
       fixed_.inputs[me_] = {call_.x, call_.header.zero_copy.rows};
     });
-    if (!cta_.sync_and(planned)) return false;
-    sums.list(routes, nullptr);
+    planned = cta_.sync_and(planned);
+    if (planned) sums.list(routes, nullptr);
     if (cta_.index() == 0) end_operation();
     cta_.pdl_wait();
     cta_.pdl_trigger();
-    sums.add(/*rehearsed=*/true);
-    return true;
+    if (planned) [[likely]] {
+      sums.add(/*rehearsed=*/true);
+    } else if (cta_.index() == 0) {
+      fill_with_nan(cta_, call_);
+    }
   }
 
  private:
   // These get their SMs first, so they have the time to fetch code for all.
   static constexpr int kEarlyCtas = 8;
 
-  // A trace's end is taken by the last CTA to arrive, and under masks all leave through the gate.
-  [[nodiscard]] FERRY_DEVICE_FN bool applies() const {
-    const int fanin = plan_.topk + call_.biases;
-    return plan_.ranks == 1 && call_.follows_gemm && call_.new_plan && call_.low_latency &&
-           !op_.has(kRelease) && !context_.traced() && !has_masks(cta_, context_) &&
-           plan_.tokens <= small_quotient(kMaxPreloads, fanin) * cta_.count();
-  }
-
-  // No other CTA reads the rank's progress.
+  // No other CTA reads the rank's progress. If the dispatch has failed, the rank has halted.
   FERRY_DEVICE_FN void end_operation() const {
     if (op_.begin(true)) {
       op_.release_post(/*enters=*/false);
       op_.finish(/*awaited=*/false);
     } else {
-      op_.announce();  // An unfinished operation holds the buffer.
+      op_.announce();
     }
     op_.answer();
   }
