@@ -34,38 +34,37 @@ __device__ __forceinline__ void add_units(const GatherJobs& jobs, int job, Span 
 // A warp adds one unit of bf16 terms. An absent term adds zero, which changes no sum that starts
 // from zero.
 template <bool kNesting>
-__device__ __forceinline__ uint4 add_unit(const Term* terms, int fanin, int at, Term absent = {}) {
+__device__ __forceinline__ uint4 add_unit(const Term* terms, int fanin, int at) {
   Sum<BFloat16, 4, kNesting> sum;
-  int first = 0;
 #pragma unroll 1
-  do {
+  for (int first = 0; first < fanin; first += 8) {
     Term own[8];
     uint4 loaded[8];
 #pragma unroll
     for (int t = 0; t < 8; ++t) {
-      own[t] = first + t < fanin ? terms[first + t] : absent;
+      own[t] = first + t < fanin ? terms[first + t] : Term{};
       loaded[t] = own[t].row != nullptr ? ptx::load_once(own[t].row + at) : uint4{};
     }
 #pragma unroll
     for (int t = 0; t < 8; ++t)
       sum.add({loaded[t].x, loaded[t].y, loaded[t].z, loaded[t].w}, own[t]);
-    first += 8;
-  } while (first < fanin);
+  }
   return {sum.word(0), sum.word(1), sum.word(2), sum.word(3)};
 }
 
-// The same, but not inlined, so that a rehearsal with no terms and no `to` fetches the very code
-// that is to run. Absent terms then take the longest branch.
+// The same, but not inlined, so that a rehearsal fetches the very code that is to run.
 template <bool kNesting>
 __device__ __noinline__ void add_rehearsed(const Term* terms, int fanin, std::byte* to, int at) {
-  const Term absent{nullptr, 0, fanin > 0 ? Term::kOuter : Term::kClose};
-  const uint4 sum = add_unit<kNesting>(in_shared(terms), fanin, at, absent);
+  const uint4 sum = add_unit<kNesting>(in_shared(terms), fanin, at);
   if (to != nullptr) ptx::store_once(to + at, sum);
 }
 
+// One warp adds terms that have no rows, and take the longest branch.
 __device__ __forceinline__ void rehearse_unit(bool flat) {
-  const auto* terms = reinterpret_cast<const Term*>(block_memory);
-  flat ? add_rehearsed<false>(terms, 0, nullptr, 0) : add_rehearsed<true>(terms, 0, nullptr, 0);
+  __shared__ Term none[8];
+  if (lane_index() < 8) none[lane_index()] = {nullptr, 0, Term::kClose};
+  __syncwarp();
+  flat ? add_rehearsed<false>(none, 8, nullptr, 0) : add_rehearsed<true>(none, 8, nullptr, 0);
 }
 
 // The block has one part of the columns. If that is only a few units, each warp takes one at a

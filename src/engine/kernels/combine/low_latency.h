@@ -15,7 +15,7 @@
 // A CTA that has more rows or terms than threads goes on to the rest after step 3 or step 7.
 #pragma once
 
-#include "engine/kernels/combine/own_sums.h"
+#include "engine/kernels/combine/terms.h"
 #include "engine/kernels/sync/low_latency.h"
 
 namespace ferry {
@@ -24,6 +24,7 @@ template <class Cta>
 class LowLatencyCombine : CombineBase {
   static constexpr FirstWarp kOwnerWarps{9};    // Read each owner's entry of the plan.
   static constexpr FirstWarp kArrivalWarps{0};  // Send: load the arrivals, and list their pushes.
+  static constexpr FirstWarp kRouteWarps{10};   // Receive: load the routes, and list their terms.
   static constexpr FirstWarp kInputWarps{14};   // Receive: find each peer's input from its header.
 
  public:
@@ -124,9 +125,7 @@ class LowLatencyCombine : CombineBase {
     for (;;) {
       cta_.barrier();
       if (pushes_sums()) {
-        cta_.gather_part({fixed_.terms, fixed_.to, piece.count, plan_.width(), call_.dtype,
-                          call_.row_bytes, false, /*flat=*/true},
-                         0, 1);
+        cta_.gather_part(sums(piece.count, plan_.width(), /*flat=*/true), 0, 1);
       } else {
         cta_.copy({fixed_.copies, op_.scratch.listed, {call_.row_bytes, 0, 0}, 0});
       }
@@ -160,24 +159,38 @@ class LowLatencyCombine : CombineBase {
 
   // ---- The receive phase ----
 
+  // If there are more CTAs than tokens, several share a token, each with a part of its columns.
   FERRY_DEVICE_FN bool receive() const {
-    const OwnSums<Cta> sums(op_, *this);
+    const int fanin = terms().fanin();
+    const int parts =
+        std::clamp(small_quotient(cta_.count(), std::max(plan_.tokens, 1)), 1, int{kMostParts});
+    const int group = small_quotient(cta_.index(), parts);
+    const int part = cta_.index() - group * parts;
+    const Span own = small_split(plan_.tokens, cta_.count(), group);
+    const Span tokens{own.begin, std::min(own.count, small_quotient(kMaxPreloads, fanin))};
+    const int entries = tokens.count * fanin;
     if (!op_.has(kSend)) start();
-    const auto routes = sums.load_routes();
+    const auto preloaded = cta_.preload(kRouteWarps, entries, [&](int i) {
+      const int job = small_quotient(i, fanin);
+      const int slot = i - job * fanin;
+      return slot < plan_.topk ? call_.route(tokens.begin + job, slot) : Route{.physical_id = -1};
+    });
+    terms().read_bases();
     if (!op_.await_posts()) return false;
 
     std::byte* cells = op_.own_share();
     // The headers have not been read yet, so this guesses: if this rank's input is not zero-copy,
     // its peers' most likely are not either. With few rows the prefetch is not worth its
     // instructions.
-    if (call_.header.zero_copy.offset < 0 && sums.parts == 1 && fixed_.plan_id != 0) {
-      sums.for_each_route(routes, [&](int token, int slot, const Route& route) {
-        const int rank = plan_.rank_of(std::max<int>(route.physical_id, 0));
-        if (route.physical_id < 0 || rank == me_ || (call_.grouped && route.index_on_rank != 0))
-          return;
-        cta_.prefetch(cell_of(call_, cells, token, rank, slot), call_.row_bytes);
-      });
-    }
+    const bool pushed = call_.header.zero_copy.offset < 0 && parts == 1 && fixed_.plan_id != 0;
+    cta_.for_each_preloaded(preloaded, pushed ? entries : 0, [&](int i, const Route& route) {
+      const int job = small_quotient(i, fanin);
+      const int slot = i - job * fanin;
+      const int rank = plan_.rank_of(std::max<int>(route.physical_id, 0));
+      if (route.physical_id < 0 || rank == me_ || (call_.grouped && route.index_on_rank != 0))
+        return;
+      cta_.prefetch(cell_of(call_, cells, tokens.begin + job, rank, slot), call_.row_bytes);
+    });
     bool ordinary = true;
     cta_.for_each_on(kInputWarps, plan_.ranks, [&](int p) {
       const HeapRows zero_copy = op_.own_mailbox().header[p].zero_copy;
@@ -187,18 +200,34 @@ class LowLatencyCombine : CombineBase {
     });
     if (!op_.agree(ordinary)) return false;
 
-    sums.list(routes, cells);
+    cta_.for_each_preloaded(preloaded, entries, [&](int i, const Route& route) {
+      const int job = small_quotient(i, fanin);
+      const int slot = i - job * fanin;
+      const TaggedEntry entry = summand(call_, tokens.begin + job, slot, [&](int token, int) {
+        return terms().added_entry(token, slot, route, cells, 0, /*once=*/part == 0);
+      });
+      fixed_.terms[job * fanin + entry.position] = entry.term;
+      if (slot == 0) fixed_.to[job] = entry.to;
+    });
+    cta_.barrier();
     await_input();
-    sums.add();
-    const Span rest{sums.tokens.end(), sums.all.count - sums.tokens.count};
-    if (rest.count == 0) [[likely]]
+    if (entries > 0) cta_.gather_part(sums(tokens.count, fanin, !call_.grouped), part, parts);
+    if (tokens.count == own.count) [[likely]]
       return true;
     cta_.barrier();
-    add_to_output(op_, call_, scratch_, rest, [&](int token, int slot) {
-      return terms().added_entry(token, slot, call_.route(token, slot), cells, 0, true);
-    });
+    add_to_output(
+        op_, call_, scratch_, {tokens.end(), own.count - tokens.count}, [&](int token, int slot) {
+          return terms().added_entry(token, slot, call_.route(token, slot), cells, 0, true);
+        });
     return true;
   }
+
+  [[nodiscard]] FERRY_DEVICE_FN GatherJobs sums(int count, int fanin, bool flat) const {
+    return {fixed_.terms, fixed_.to, count, fanin, call_.dtype, call_.row_bytes, false, flat};
+  }
+
+  // More parts would leave a CTA too few columns to pay for its lists.
+  static constexpr int kMostParts = 8;
 
   LowLatencyOperation<Cta> op_;
   Cta& cta_;
