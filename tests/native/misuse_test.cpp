@@ -127,12 +127,14 @@ TEST_F(Misuse, AReservedPlanBeforeItsReceiveHalf) {
   dispatch.allocator = {allocate, &stale};
   ASSERT_EQ(ferry_dispatch_send(comm, &dispatch, nullptr, &ticket), FERRY_OK);
   ASSERT_EQ(ferry_dispatch_reserve(comm, ticket, nullptr, &dispatched), FERRY_OK);
+  detail::Outputs sums{allocate_on_host, nullptr, {}};  // `outputs` holds the reserved rows.
+  sums.serve(combine);
   combine.plan = &dispatched.plan;
   EXPECT_THAT(ferry_combine(comm, &combine, nullptr, &combined),
               IsUsageError("awaits its receive half"));
   ASSERT_EQ(ferry_dispatch_receive(comm, ticket, nullptr, &dispatched), FERRY_OK);
   ASSERT_EQ(ferry_combine(comm, &combine, nullptr, &combined), FERRY_OK);
-  EXPECT_EQ(values(outputs.take(combined)), batch.x);
+  EXPECT_EQ(values(sums.take(combined)), batch.x);
 }
 
 TEST_F(Misuse, BadTickets) {
